@@ -1,0 +1,130 @@
+//! Reading the parts of a request, with our own errors and limits.
+
+use axum::body::HttpBody;
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::request::Parts;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::de::DeserializeOwned;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::Api;
+use super::error::{ApiError, ErrorCode};
+use super::limits::Peer;
+use crate::job::{Bytes, JobId, Report, Span, document, printable};
+use crate::node::Caller;
+
+const LARGEST_BODY: Bytes = Bytes::mib(4);
+const BODY_PATIENCE: Span = Span::seconds(10);
+
+fn peer(extensions: &axum::http::Extensions) -> Result<Peer, ApiError> {
+    extensions
+        .get()
+        .cloned()
+        .ok_or_else(|| ApiError::new(ErrorCode::Forbidden, "the caller is unknown"))
+}
+
+fn invalid(message: &str) -> ApiError {
+    ApiError::new(ErrorCode::Invalid, printable(message))
+}
+
+fn too_large() -> ApiError {
+    ApiError::new(
+        ErrorCode::TooLarge,
+        format!("the request is over {LARGEST_BODY}; keep large data in files"),
+    )
+}
+
+pub fn check_size(body_bytes: u64) -> Result<(), ApiError> {
+    if body_bytes > LARGEST_BODY.0 { Err(too_large()) } else { Ok(()) }
+}
+
+impl FromRequestParts<Api> for Peer {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, ApiError> {
+        peer(&parts.extensions)
+    }
+}
+
+/// The job that the path names, if it is the caller's or the caller is root.
+/// No handler reaches a job in any other way.
+pub struct OwnJob {
+    pub job: Report,
+    pub caller: Caller,
+}
+
+impl FromRequestParts<Api> for OwnJob {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, ApiError> {
+        let caller = peer(&parts.extensions)?.caller;
+        let Path(id) = Path::<JobId>::from_request_parts(parts, api)
+            .await
+            .map_err(|error| invalid(&error.body_text()))?;
+        let job = api.node.recorded(id).await?;
+        if job.uid != caller.uid && !caller.is_root() {
+            return Err(ApiError::new(
+                ErrorCode::Forbidden,
+                format!("job {id} belongs to {}", job.user),
+            ));
+        }
+        Ok(Self { job, caller })
+    }
+}
+
+pub struct Admin(pub Caller);
+
+impl FromRequestParts<Api> for Admin {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, ApiError> {
+        let caller = peer(&parts.extensions)?.caller;
+        caller
+            .is_admin()
+            .then_some(Self(caller))
+            .ok_or_else(|| ApiError::new(ErrorCode::Forbidden, "only root may change the node"))
+    }
+}
+
+pub struct Params<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequestParts<Api> for Params<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, ApiError> {
+        Query::try_from_uri(&parts.uri)
+            .map(|Query(params)| Self(params))
+            .map_err(|error| invalid(&error.body_text()))
+    }
+}
+
+/// A JSON body. It takes one of its user's few turns, until it is dropped.
+pub struct Body<T> {
+    pub value: T,
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl<T: DeserializeOwned> FromRequest<Api> for Body<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &Api) -> Result<Self, ApiError> {
+        check_size(request.body().size_hint().lower())?;
+        let peer = peer(request.extensions())?;
+        let read = async {
+            let turn = peer.turn_to_send_body().await;
+            let most = usize::try_from(LARGEST_BODY.0).unwrap_or(usize::MAX);
+            (turn, Limited::new(request.into_body(), most).collect().await)
+        };
+        let too_slow = |_| {
+            ApiError::new(
+                ErrorCode::TooSlow,
+                format!("the request's body did not arrive within {BODY_PATIENCE}"),
+            )
+        };
+        let (turn, body) = tokio::time::timeout(BODY_PATIENCE.0, read).await.map_err(too_slow)?;
+        let body = body.map_err(|error| {
+            if error.is::<LengthLimitError>() { too_large() } else { invalid(&error.to_string()) }
+        })?;
+        Ok(Self { value: document::from_json(&document::decode(&body.to_bytes())?)?, _turn: turn })
+    }
+}

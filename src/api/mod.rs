@@ -1,0 +1,95 @@
+//! The HTTP/JSON API, on a Unix socket.
+
+mod attach;
+mod error;
+mod extract;
+mod jobs;
+mod limits;
+mod node;
+mod server;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use utoipa::OpenApi;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+pub use attach::UPGRADE_PROTOCOL;
+pub use error::{ErrorBody, ErrorCode};
+pub use extract::check_size;
+pub use jobs::{JobChange, JobList, SignalRequest};
+pub use node::DrainRequest;
+pub use server::{Socket, serve};
+
+use crate::controller::Controller;
+use crate::node::Node;
+use error::ApiError;
+
+#[derive(Clone)]
+struct Api {
+    node: Node,
+    controller: Arc<dyn Controller>,
+}
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "jobfence",
+        version = "1",
+        description = "Served on a Unix socket. The caller is known by its peer credentials. \
+                       Later releases may add fields, and values to enumerations."
+    ),
+    components(schemas(crate::job::Event, crate::launch::Terminal))
+)]
+struct Document;
+
+fn routes() -> OpenApiRouter<Api> {
+    let mut document = Document::openapi();
+    document.info.license = None;
+    OpenApiRouter::with_openapi(document)
+        .routes(routes!(jobs::submit, jobs::list))
+        .routes(routes!(jobs::show, jobs::change))
+        .routes(routes!(jobs::cancel))
+        .routes(routes!(jobs::signal))
+        .routes(routes!(jobs::suspend))
+        .routes(routes!(jobs::resume))
+        .routes(routes!(attach::attach))
+        .routes(routes!(attach::start_step))
+        .routes(routes!(node::status))
+        .routes(routes!(node::drain))
+        .routes(routes!(node::resume_node))
+        .routes(routes!(node::events))
+        .routes(routes!(openapi))
+}
+
+fn router(api: Api) -> Router {
+    let no_route = async || {
+        ApiError::new(ErrorCode::NotFound, "there is no such route; /v1/openapi.json lists them")
+    };
+    let no_method = async || {
+        ApiError::new(
+            ErrorCode::MethodNotAllowed,
+            "this route takes another method; see /v1/openapi.json",
+        )
+    };
+    routes()
+        .split_for_parts()
+        .0
+        .fallback(no_route)
+        .method_not_allowed_fallback(no_method)
+        .with_state(api)
+}
+
+/// This document.
+#[utoipa::path(get, path = "/v1/openapi.json", responses((status = 200, description = "OpenAPI 3.1", content_type = "application/json")))]
+async fn openapi(_: State<Api>) -> Result<impl IntoResponse, ApiError> {
+    let json = routes()
+        .into_openapi()
+        .to_pretty_json()
+        .map_err(crate::node::Error::unavailable("write the document"))?;
+    Ok((StatusCode::OK, [(header::CONTENT_TYPE, "application/json")], json))
+}

@@ -1,0 +1,109 @@
+//! The node itself, and its event stream.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::IntoResponse;
+use axum::response::sse::{self, KeepAlive, Sse};
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::Api;
+use super::error::{ApiError, ErrorBody};
+use super::extract::{Admin, Body, Params};
+use super::limits::Peer;
+use crate::job::{Cursor, Event, Invalid, JobId, check_label};
+use crate::node::Status;
+
+type Answer = Result<Json<Status>, ApiError>;
+
+/// Read the node's inventory and state.
+#[utoipa::path(get, path = "/v1/node", responses(
+    (status = 200, description = "The node", body = Status),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn status(State(api): State<Api>) -> Answer {
+    Ok(Json(api.node.status().await?))
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DrainRequest {
+    pub reason: String,
+}
+
+/// Start no more jobs. Running ones go on, and new ones wait. Root only.
+#[utoipa::path(post, path = "/v1/node/drain", request_body = DrainRequest, responses(
+    (status = 200, description = "The node", body = Status),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn drain(
+    State(api): State<Api>,
+    Admin(caller): Admin,
+    request: Body<DrainRequest>,
+) -> Answer {
+    check_label("reason", &request.value.reason)?;
+    Ok(Json(api.node.set_drain(caller.uid, Some(request.value.reason)).await?))
+}
+
+/// End a drain. Root only.
+#[utoipa::path(post, path = "/v1/node/resume", responses(
+    (status = 200, description = "The node", body = Status),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn resume_node(State(api): State<Api>, Admin(caller): Admin) -> Answer {
+    Ok(Json(api.node.set_drain(caller.uid, None).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct EventParams {
+    /// Resume after this cursor; `Last-Event-ID` overrides it. The default is now.
+    after: Option<Cursor>,
+    /// Only this job's events.
+    job: Option<JobId>,
+}
+
+/// Follow events, as Server-Sent Events whose id is the cursor. Users get the node's and their own jobs'.
+#[utoipa::path(get, path = "/v1/events", params(EventParams), responses(
+    (status = 200, description = "An endless stream; each `data` line is one event", content_type = "text/event-stream", body = Event),
+    (status = "default", description = "Refused; 410 if the cursor is no longer in the journal", body = ErrorBody),
+))]
+pub async fn events(
+    State(api): State<Api>,
+    peer: Peer,
+    headers: HeaderMap,
+    Params(params): Params<EventParams>,
+) -> Result<impl IntoResponse, ApiError> {
+    let resumed = headers.get("last-event-id").map(|id| {
+        let cursor = id.to_str().ok().and_then(|id| id.parse().ok());
+        cursor.ok_or_else(|| {
+            Invalid::new("Last-Event-ID", format!("{id:?} is not a cursor; send an event's id"))
+        })
+    });
+    let events = api.node.events(resumed.transpose()?.or(params.after)).await?;
+    let caller = peer.caller;
+    let wanted = move |event: &Event| match event.job() {
+        Some(job) => {
+            (job.uid == caller.uid || caller.is_root()) && params.job.is_none_or(|id| id == job.id)
+        }
+        None => params.job.is_none(),
+    };
+    // Gives a cursor to resume from, even to a client that loses us before the first event.
+    let opening = sse::Event::default().id(events.cursor.to_string());
+    // A reader that has lost its place sees the stream end, and is told why when it resumes.
+    let rest = stream::unfold(events, move |mut events| async move {
+        loop {
+            let event = events.next().await.ok()?;
+            if wanted(&event) {
+                return Some((
+                    sse::Event::default().id(event.cursor.to_string()).json_data(&event),
+                    events,
+                ));
+            }
+        }
+    });
+    Ok(Sse::new(stream::iter([Ok(opening)]).chain(rest)).keep_alive(KeepAlive::default()))
+}

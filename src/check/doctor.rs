@@ -1,0 +1,231 @@
+//! `doctor`'s probes. Each tries the real thing, in a cgroup that is removed again.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use serde::Serialize;
+
+use crate::config::Config;
+use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
+use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
+use crate::{launch, sys};
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Grade {
+    Ok,
+    /// Jobs run, with less than the best.
+    Gap,
+    /// The daemon will not start, or no job will.
+    Fail,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub grade: Grade,
+    pub detail: String,
+    pub mend: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Diagnosis {
+    pub ready: bool,
+    pub minimum_level: Level,
+    pub enforcement: Enforcement,
+    pub findings: Vec<Finding>,
+}
+
+impl Finding {
+    fn ok(check: &'static str, detail: impl Into<String>) -> Self {
+        Self { check, grade: Grade::Ok, detail: detail.into(), mend: None }
+    }
+
+    fn lacking(
+        check: &'static str,
+        grade: Grade,
+        detail: impl Into<String>,
+        mend: impl Into<String>,
+    ) -> Self {
+        Self { check, grade, detail: detail.into(), mend: Some(mend.into()) }
+    }
+}
+
+/// Why the daemon must not start on this site, and how to mend it.
+pub fn shortfall(site: &Site, minimum: Level) -> Option<String> {
+    let failing: Vec<Finding> =
+        controllers(site, minimum).filter(|finding| finding.grade == Grade::Fail).collect();
+    let gaps: String = failing
+        .iter()
+        .map(|finding| format!("\n  {}: {}", finding.check, finding.detail))
+        .collect();
+    let mut mends: Vec<String> = failing.into_iter().filter_map(|finding| finding.mend).collect();
+    mends.dedup();
+    (!gaps.is_empty()).then(|| {
+        format!(
+            "this host cannot hold jobs at minimum_level = \"{minimum}\":{gaps}\nTo mend it, {}.\n\
+             To accept limits held by sampling, put minimum_level = \"watched\" in the configuration file.",
+            mends.join("; and ")
+        )
+    })
+}
+
+pub fn diagnose(config: &Config) -> anyhow::Result<Diagnosis> {
+    let site = match config.cgroup_root.as_deref() {
+        // A cgroup that the daemon has yet to make would get what its parent hands down.
+        Some(root) => {
+            Site::private_below(if root.exists() { root } else { root.parent().unwrap_or(root) })?
+        }
+        None => Site::find_private(),
+    };
+    let mut findings = vec![hierarchy(&site)];
+    findings.extend(controllers(&site, config.minimum_level));
+    match Host::inspect(config, &site) {
+        Ok(host) => findings.extend([resources(&host), trial(&site, &host)]),
+        Err(error) => findings.push(Finding::lacking(
+            "resources",
+            Grade::Fail,
+            format!("{error:#}"),
+            "correct the configuration",
+        )),
+    }
+    site.remove()?;
+    findings.extend(site.controllers.has(Controller::Memory).then(kernel_log));
+    findings.extend([memlock(), daemon(&config.socket)]);
+    Ok(Diagnosis {
+        ready: findings.iter().all(|finding| finding.grade != Grade::Fail),
+        minimum_level: config.minimum_level,
+        enforcement: site.controllers.best_enforcement(),
+        findings,
+    })
+}
+
+fn hierarchy(site: &Site) -> Finding {
+    match site.path().and_then(Path::parent) {
+        Some(parent) => {
+            Finding::ok("cgroup", format!("cgroups can be made in {}", parent.display()))
+        }
+        None => Finding::lacking(
+            "cgroup",
+            Grade::Gap,
+            "no cgroup v2 directory is ours, so a job is known only as its supervisor's descendants",
+            "mount cgroup v2 writable, and run as root or in a delegated cgroup",
+        ),
+    }
+}
+
+fn controllers(site: &Site, minimum: Level) -> impl Iterator<Item = Finding> {
+    Controller::ALL.into_iter().map(move |controller| {
+        let level = site.controllers.level(controller);
+        let Some((why, mend)) = site.gap(controller) else {
+            return Finding::ok(controller.name(), format!("level {level}"));
+        };
+        // I/O limits are optional: a job that asks for one is refused.
+        let grade =
+            if controller != Controller::Io && level < minimum { Grade::Fail } else { Grade::Gap };
+        Finding::lacking(
+            controller.name(),
+            grade,
+            format!("level {level}; no v2 controller ({why})"),
+            mend,
+        )
+    })
+}
+
+fn resources(host: &Host) -> Finding {
+    let detail = format!(
+        "jobs get CPUs {} ({} cores) and {} of {}",
+        host.offer.cpus,
+        host.cores.len(),
+        host.job_memory,
+        host.total_memory
+    );
+    Finding::ok("resources", detail)
+}
+
+/// Builds a real fence, starts a process in it, freezes it and kills it.
+fn trial(site: &Site, host: &Host) -> Finding {
+    let attempt = || -> anyhow::Result<()> {
+        let request = host.offer.resolve(&Spec { mem: Some(Bytes::mib(16)), ..Spec::default() })?;
+        let request = crate::job::Request { cpu: CpuRequest::Any, ..request };
+        let fence =
+            Fence::new(FencePlan::private(site, JobId(0), request, Some(host.offer.cpus.clone())));
+        fence.build()?;
+        let step = fence.open_step(StepId::MAIN)?;
+        let child = sys::fork_into(step.as_ref().map(std::os::fd::AsFd::as_fd), |forked| {
+            std::thread::sleep(Duration::from_secs(20));
+            u8::from(forked.close_all_except(&[]).is_err())
+        })?;
+        let frozen =
+            fence.set_frozen(true).and_then(|()| fence.wait_until_frozen(Duration::from_secs(5)));
+        fence.kill(Scope::Job)?;
+        await_death(child)?;
+        anyhow::ensure!(frozen?, "a process did not freeze");
+        Ok(())
+    };
+    match attempt() {
+        Ok(()) => Finding::ok("trial", "a process was started in a fence, frozen and killed"),
+        Err(error) => Finding::lacking(
+            "trial",
+            Grade::Fail,
+            format!("{error:#}"),
+            "use Linux 5.9 or later, with no seccomp filter on pidfd calls",
+        ),
+    }
+}
+
+fn await_death(child: Pid) -> anyhow::Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(5);
+    while sys::reap(Some(child))?.is_none() {
+        anyhow::ensure!(Instant::now() < deadline, "a process outlived SIGKILL");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+fn kernel_log() -> Finding {
+    match fence::open_kernel_log() {
+        Ok(_) => {
+            Finding::ok("kernel log", "reports can name each process that the OOM killer takes")
+        }
+        Err(error) => Finding::lacking(
+            "kernel log",
+            Grade::Gap,
+            format!(
+                "cannot read /dev/kmsg ({error}), so of OOM victims only a main process can be named"
+            ),
+            "run as root, with CAP_SYSLOG and /dev/kmsg",
+        ),
+    }
+}
+
+fn memlock() -> Finding {
+    match launch::hard_limit(Rlimit::Memlock) {
+        None => Finding::ok("memlock", "jobs may lock as much memory as their submitters"),
+        Some(hard) => Finding::lacking(
+            "memlock",
+            Grade::Gap,
+            format!(
+                "a daemon started from here lets jobs lock {}, too little for InfiniBand",
+                Bytes(hard)
+            ),
+            "start it with `LimitMEMLOCK=infinity` or after `ulimit -l unlimited`",
+        ),
+    }
+}
+
+fn daemon(socket: &Path) -> Finding {
+    match std::os::unix::net::UnixStream::connect(socket) {
+        Ok(_) => Finding::ok("daemon", format!("listening on {}", socket.display())),
+        Err(_) => Finding::lacking(
+            "daemon",
+            Grade::Gap,
+            format!(
+                "none listens on {}, so there is no queue and no exclusive core",
+                socket.display()
+            ),
+            "start `jobfence daemon` as root",
+        ),
+    }
+}

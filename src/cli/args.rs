@@ -1,0 +1,202 @@
+//! The command line's grammar and help.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::options::JobOptions;
+use crate::job::{Cursor, JobId, Signal, TimeLimit};
+
+const EXIT_STATUS: &str = "\
+Exit status: the command's own, or
+  124  TIMEOUT
+  125  NODE_FAIL, or jobfence itself failed
+  126  the command cannot be executed
+  127  the command was not found
+  137  OUT_OF_MEMORY, even if the command exited 0
+  143  CANCELLED, if the command exited 0 or never started";
+
+/// Runs jobs inside a cgroup v2 fence, and reports how they truly ended.
+#[derive(Parser)]
+#[command(
+    name = "jobfence",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  jobfence run --mem 64M --time 90s -- python3 train.py
+  id=$(jobfence submit -c 4 --mem 8G -- ./simulate); jobfence logs -f $id; jobfence show $id
+  jobfence doctor"
+)]
+pub struct Cli {
+    /// The daemon's socket [default: as configured, or /run/jobfence/api.sock]
+    #[arg(
+        long,
+        global = true,
+        env = "JOBFENCE_SOCKET",
+        hide_env_values = true,
+        value_name = "PATH",
+        help_heading = "General"
+    )]
+    pub socket: Option<PathBuf>,
+    /// Answer in JSON
+    #[arg(long, global = true, help_heading = "General")]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a job in the foreground, passing on stdio, signals and exit status
+    ///
+    /// With no daemon on the node, it builds the fence by itself, at the best level that it can get.
+    /// With --json, the report goes to stderr when the job ends.
+    #[command(after_help = EXIT_STATUS)]
+    Run(RunArgs),
+    /// Queue a job, and print its id
+    Submit(SubmitArgs),
+    /// Run a further command inside a running job's fence
+    #[command(after_help = EXIT_STATUS)]
+    Exec(ExecArgs),
+    /// Wait for jobs to end, and exit as the first that did not complete
+    #[command(after_help = EXIT_STATUS)]
+    Wait {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<JobId>,
+        /// Write the job's report to this file, as JSON
+        #[arg(long, value_name = "FILE")]
+        report: Option<PathBuf>,
+    },
+    /// Show a job's state, reason, limits and usage
+    Show { id: JobId },
+    /// List the jobs that wait or run
+    List {
+        /// Include jobs that have ended
+        #[arg(short, long)]
+        all: bool,
+        /// Only this user's jobs
+        #[arg(short, long)]
+        user: Option<String>,
+    },
+    /// Print a submitted job's output
+    Logs {
+        id: JobId,
+        /// Go on printing until the job ends
+        #[arg(short, long)]
+        follow: bool,
+        /// Print the error file instead
+        #[arg(long)]
+        stderr: bool,
+    },
+    /// End jobs: SIGTERM to every process, then SIGKILL after the grace
+    Cancel {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<JobId>,
+    },
+    /// Send a signal to the main process of each of a job's steps
+    Signal {
+        id: JobId,
+        /// A name such as USR1, or a number
+        signal: Signal,
+        /// Send it to every process
+        #[arg(short, long)]
+        all: bool,
+    },
+    /// Freeze a job, and stop its clock
+    Suspend { id: JobId },
+    /// Let a suspended job run on; without an id, end the node's drain
+    Resume { id: Option<JobId> },
+    /// Change a job's time limit (only root may raise it)
+    Update {
+        id: JobId,
+        /// The new limit, counted from the job's start
+        #[arg(short, long)]
+        time: TimeLimit,
+    },
+    /// Follow the changes of your jobs and of the node
+    Events {
+        /// Start after this cursor, and not from now
+        #[arg(long, value_name = "CURSOR")]
+        after: Option<Cursor>,
+        /// Only this job's events
+        #[arg(long, value_name = "ID")]
+        job: Option<JobId>,
+    },
+    /// Show the node's state, cores, memory and enforcement levels
+    Node,
+    /// Start no more jobs until `resume`; running ones go on (root only)
+    Drain {
+        /// Shown to the users whose jobs wait
+        #[arg(long, value_name = "TEXT")]
+        reason: String,
+    },
+    /// Run the node. Stopping it stops no job
+    Daemon {
+        /// [default: /etc/jobfence/config.toml, if it exists]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    /// Say what this host can enforce, and how to mend each gap
+    ///
+    /// Exits 1 if the daemon would refuse to start.
+    Doctor {
+        /// [default: /etc/jobfence/config.toml, if it exists]
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// Write the job's report to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    /// Print nothing of our own but errors
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// Build the fence without a daemon, even if the node has one
+    #[arg(long)]
+    pub standalone: bool,
+    #[command(flatten)]
+    pub job: Box<JobOptions>,
+}
+
+#[derive(Args)]
+pub struct SubmitArgs {
+    /// Submitting again under this key gives the same job, so a retry is safe
+    #[arg(long)]
+    pub key: Option<String>,
+    /// Wait for the job to end, and exit as it did
+    #[arg(short = 'W', long)]
+    pub wait: bool,
+    /// With --wait, write the job's report to this file, as JSON
+    #[arg(long, value_name = "FILE", requires = "wait")]
+    pub report: Option<PathBuf>,
+    #[command(flatten)]
+    pub job: Box<JobOptions>,
+}
+
+#[derive(Args)]
+pub struct ExecArgs {
+    pub id: JobId,
+    /// Work in this directory, and not in the job's
+    #[arg(short = 'D', long, value_name = "DIR")]
+    pub chdir: Option<PathBuf>,
+    /// The program and its arguments, after --
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+impl Command {
+    pub fn passes_on_exit_status(&self) -> bool {
+        matches!(
+            self,
+            Self::Run(_)
+                | Self::Exec(_)
+                | Self::Wait { .. }
+                | Self::Submit(SubmitArgs { wait: true, .. })
+        )
+    }
+}

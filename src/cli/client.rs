@@ -1,0 +1,302 @@
+//! The CLI's side of the API.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Bytes, Incoming};
+use hyper::{Method, Request, Response, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::runtime::Runtime;
+use tokio::time::timeout;
+
+use crate::api::{DrainRequest, ErrorBody, ErrorCode, JobChange, SignalRequest, UPGRADE_PROTOCOL};
+use crate::config::{Config, DEFAULT_FILE};
+use crate::job::{Cursor, Event, JobId, Report, Signal, Spec, TimeLimit};
+use crate::launch::{Channel, Terminal};
+use crate::node::Status;
+
+const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a client that is already waiting gives the daemon to come back.
+const RESTART_PATIENCE: Duration = Duration::from_secs(300);
+const RATE_PATIENCE: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_millis(100);
+const NO_BODY: Option<&()> = None;
+
+/// No answer came, as opposed to a refusal.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot reach the daemon at {}: {cause}; start it with `jobfence daemon`", socket.display())]
+struct Unreachable {
+    socket: PathBuf,
+    cause: String,
+}
+
+pub struct Client {
+    socket: PathBuf,
+    /// Whether there is any sign that this node is meant to have a daemon.
+    pub is_configured: bool,
+    runtime: Runtime,
+}
+
+impl Client {
+    pub fn locate(named: Option<PathBuf>) -> anyhow::Result<Self> {
+        let has_file = Path::new(DEFAULT_FILE).exists();
+        let is_named = named.is_some();
+        let socket = match named {
+            Some(socket) => socket,
+            // An admin may keep the file to root. One that we can read must be right.
+            None if std::fs::File::open(DEFAULT_FILE).is_ok() => Config::load(None)?.socket,
+            None => Config::default().socket,
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(Self { is_configured: is_named || has_file || socket.exists(), socket, runtime })
+    }
+
+    fn unreachable(&self, cause: impl ToString) -> Unreachable {
+        Unreachable { socket: self.socket.clone(), cause: cause.to_string() }
+    }
+
+    fn finish<T, E: ToString>(
+        &self,
+        exchange: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Unreachable> {
+        let answer = self.runtime.block_on(async { timeout(ANSWER_PATIENCE, exchange).await });
+        answer
+            .map_err(|_| self.unreachable("it gave no answer"))?
+            .map_err(|error| self.unreachable(error))
+    }
+
+    fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+        upgrade: bool,
+    ) -> anyhow::Result<Response<Incoming>> {
+        let body = Bytes::from(body.map(serde_json::to_vec).transpose()?.unwrap_or_default());
+        let mut request =
+            Request::builder().method(method).uri(path).header(header::HOST, "jobfence");
+        request = request.header(header::CONTENT_TYPE, "application/json");
+        if upgrade {
+            request = request
+                .header(header::CONNECTION, "upgrade")
+                .header(header::UPGRADE, UPGRADE_PROTOCOL);
+        }
+        // The daemon would hang up on the rest of a large body, and we would miss its answer.
+        crate::api::check_size(body.len() as u64)?;
+        let request = request.body(Full::new(body))?;
+        let give_up = Instant::now() + RATE_PATIENCE;
+        loop {
+            let response = self.finish(async {
+                let stream = TokioIo::new(UnixStream::connect(&self.socket).await?);
+                let (mut sender, connection) = hyper::client::conn::http1::handshake(stream)
+                    .await
+                    .map_err(io::Error::other)?;
+                tokio::spawn(connection.with_upgrades());
+                let hung_up = |_| {
+                    io::Error::other(
+                        "it hung up, as it does when it stops or you have too many connections",
+                    )
+                };
+                sender.send_request(request.clone()).await.map_err(hung_up)
+            })?;
+            if response.status().is_success()
+                || response.status() == StatusCode::SWITCHING_PROTOCOLS
+            {
+                return Ok(response);
+            }
+            let status = response.status();
+            let ErrorBody { error } =
+                self.read(response).with_context(|| format!("the daemon answered {status}"))?;
+            if error.code != ErrorCode::RateLimited || Instant::now() >= give_up {
+                return Err(error.into());
+            }
+            std::thread::sleep(RETRY);
+        }
+    }
+
+    fn read<T: DeserializeOwned>(&self, response: Response<Incoming>) -> anyhow::Result<T> {
+        let body = self.finish(response.into_body().collect())?.to_bytes();
+        serde_json::from_slice(&body).context("cannot understand the daemon's answer")
+    }
+
+    fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&impl Serialize>,
+    ) -> anyhow::Result<T> {
+        self.read(self.send(method, path, body, false)?)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
+        self.call(Method::GET, path, NO_BODY)
+    }
+
+    pub fn submit(&self, spec: &Spec) -> anyhow::Result<Report> {
+        self.call(Method::POST, "/v1/jobs", Some(spec))
+    }
+
+    pub fn report(&self, id: JobId) -> anyhow::Result<Report> {
+        self.get(&format!("/v1/jobs/{id}"))
+    }
+
+    pub fn act(&self, id: JobId, action: &str) -> anyhow::Result<Report> {
+        self.call(Method::POST, &format!("/v1/jobs/{id}/{action}"), NO_BODY)
+    }
+
+    pub fn signal(&self, id: JobId, signal: Signal, all: bool) -> anyhow::Result<Report> {
+        self.call(
+            Method::POST,
+            &format!("/v1/jobs/{id}/signal"),
+            Some(&SignalRequest { signal, all }),
+        )
+    }
+
+    pub fn set_time_limit(&self, id: JobId, time: TimeLimit) -> anyhow::Result<Report> {
+        self.call(Method::PATCH, &format!("/v1/jobs/{id}"), Some(&JobChange { time }))
+    }
+
+    pub fn status(&self) -> anyhow::Result<Status> {
+        self.get("/v1/node")
+    }
+
+    pub fn drain(&self, reason: String) -> anyhow::Result<Status> {
+        self.call(Method::POST, "/v1/node/drain", Some(&DrainRequest { reason }))
+    }
+
+    pub fn undrain(&self) -> anyhow::Result<Status> {
+        self.call(Method::POST, "/v1/node/resume", NO_BODY)
+    }
+
+    /// Posts to a route that makes the connection a step's.
+    pub fn attach(
+        &self,
+        path: &str,
+        terminal: Option<Terminal>,
+        body: Option<&impl Serialize>,
+    ) -> anyhow::Result<Channel> {
+        let query = match terminal {
+            Some(Terminal::Foreground) => "?terminal=foreground",
+            Some(Terminal::OnDemand) => "?terminal=on_demand",
+            None => "",
+        };
+        let upgraded = self.finish(hyper::upgrade::on(self.send(
+            Method::POST,
+            &format!("{path}{query}"),
+            body,
+            true,
+        )?))?;
+        let parts = upgraded
+            .downcast::<TokioIo<UnixStream>>()
+            .map_err(|_| self.unreachable("the connection changed type"))?;
+        let stream = parts.io.into_inner().into_std()?;
+        stream.set_nonblocking(false)?;
+        Ok(Channel::resumed(stream, parts.read_buf.into()))
+    }
+
+    /// Repeats `call` while the daemon is away.
+    pub fn patiently<T>(&self, mut call: impl FnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let give_up = Instant::now() + RESTART_PATIENCE;
+        loop {
+            match call() {
+                Err(error) if error.is::<Unreachable>() && Instant::now() < give_up => {
+                    std::thread::sleep(RETRY)
+                }
+                result => return result,
+            }
+        }
+    }
+
+    pub fn events(
+        &self,
+        after: Option<Cursor>,
+        job: Option<JobId>,
+    ) -> anyhow::Result<EventStream<'_>> {
+        let query =
+            [after.map(|cursor| format!("after={cursor}")), job.map(|id| format!("job={id}"))];
+        let path =
+            format!("/v1/events?{}", query.into_iter().flatten().collect::<Vec<_>>().join("&"));
+        let body = self.send(Method::GET, &path, NO_BODY, false)?.into_body();
+        Ok(EventStream { client: self, body, unread: Vec::new(), cursor: after, job })
+    }
+
+    /// Calls `meanwhile` every `pace` until the job has ended, and returns its report.
+    pub fn wait(
+        &self,
+        id: JobId,
+        pace: Duration,
+        mut meanwhile: impl FnMut() -> anyhow::Result<()>,
+    ) -> anyhow::Result<Report> {
+        // The stream is open before the job is read, so its ending cannot fall between them.
+        let mut events = self.events(None, Some(id))?;
+        loop {
+            let report = self.patiently(|| self.report(id))?;
+            if report.verdict.state.has_ended() {
+                return Ok(report);
+            }
+            loop {
+                match events.next(pace)? {
+                    Heard::Nothing => meanwhile()?,
+                    Heard::Event(event) if event.job().is_some_and(|job| job.state.has_ended()) => {
+                        break;
+                    }
+                    Heard::Event(_) => {}
+                    Heard::HangUp => {
+                        events = self.patiently(|| self.events(None, Some(id)))?;
+                        break;
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub enum Heard {
+    Event(Box<Event>),
+    Nothing,
+    HangUp,
+}
+
+pub struct EventStream<'a> {
+    client: &'a Client,
+    body: Incoming,
+    unread: Vec<u8>,
+    cursor: Option<Cursor>,
+    job: Option<JobId>,
+}
+
+impl EventStream<'_> {
+    pub fn next(&mut self, patience: Duration) -> anyhow::Result<Heard> {
+        loop {
+            while let Some(end) = self.unread.windows(2).position(|pair| pair == b"\n\n") {
+                let block = String::from_utf8(self.unread.drain(..end + 2).collect())?;
+                let field = |name| block.lines().find_map(|line| line.strip_prefix(name));
+                self.cursor = field("id:").and_then(|id| id.parse().ok()).or(self.cursor);
+                if let Some(data) = field("data:") {
+                    return Ok(Heard::Event(
+                        serde_json::from_str(data).context("cannot understand an event")?,
+                    ));
+                }
+            }
+            match self.client.runtime.block_on(async { timeout(patience, self.body.frame()).await })
+            {
+                Ok(Some(Ok(frame))) => self.unread.extend(frame.into_data().unwrap_or_default()),
+                Ok(_) => return Ok(Heard::HangUp),
+                Err(_) => return Ok(Heard::Nothing),
+            }
+        }
+    }
+
+    /// Goes on after the last event heard.
+    pub fn resume(&mut self) -> anyhow::Result<()> {
+        let client = self.client;
+        *self = client.patiently(|| client.events(self.cursor, self.job))?;
+        Ok(())
+    }
+}

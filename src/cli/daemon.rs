@@ -1,0 +1,82 @@
+//! `jobfence daemon`: puts the node, its controller and the API together.
+
+use anyhow::{Context, bail};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::api::{self, Socket};
+use crate::config::Config;
+use crate::fence::{Host, Tree};
+use crate::job::Signal;
+use crate::node::{Node, StateDir};
+use crate::{check, controller, sys};
+
+/// Not -1000: if the node has nothing else left to kill, it should not hang instead.
+const OOM_SHELTER: &str = "-999";
+
+pub fn run(config: Config) -> anyhow::Result<()> {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    std::env::set_current_dir("/")?;
+    // Supervisors are ours to reap, whatever our parent did with SIGCHLD.
+    sys::reset_signal(Signal(libc::SIGCHLD))?;
+    // Each running job takes a few descriptors.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+
+    let tree = Tree::claim(&config)?;
+    let checked = match check::shortfall(&tree.site, config.minimum_level) {
+        Some(shortfall) => Err(anyhow::anyhow!(shortfall)),
+        None => Host::inspect(&config, &tree.site).and_then(|host| {
+            Ok((host, StateDir::claim(&config.state_dir)?, Socket::bind(&config.socket)?))
+        }),
+    };
+    let (host, state_dir, socket) = match checked {
+        Ok(checked) => checked,
+        Err(error) => {
+            if let Err(leftover) = tree.remove_if_idle() {
+                tracing::warn!("{leftover}");
+            }
+            return Err(error);
+        }
+    };
+    if let Err(error) = std::fs::write("/proc/self/oom_score_adj", OOM_SHELTER) {
+        tracing::warn!(
+            "the daemon and its supervisors are not sheltered from the OOM killer: {error}"
+        );
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.block_on(serve(config, tree, host, state_dir, &socket));
+    socket.remove().context("cannot remove the socket")?;
+    served
+}
+
+async fn serve(
+    config: Config,
+    tree: Tree,
+    host: Host,
+    state_dir: StateDir,
+    socket: &Socket,
+) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let (levels, cpus, memory) =
+        (tree.site.controllers.best_enforcement(), host.offer.cpus.clone(), host.job_memory);
+    let node = Node::open(config.clone(), tree, host, state_dir)?;
+    let controller = controller::build(config.controller, node.clone());
+    tracing::info!(socket = ?config.socket, %cpus, "ready: jobs share {memory}, held at {levels}");
+    tokio::select! {
+        error = api::serve(socket, node.clone(), controller.clone(), config.api) => bail!("the API stopped: {error}"),
+        error = controller.run() => bail!("the controller stopped: {error}"),
+        error = node.keep_house() => bail!("the node stopped: {error}"),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; running jobs go on");
+    Ok(node.close().await?)
+}

@@ -1,0 +1,208 @@
+//! Being a step's client: handing over stdio, and passing on keys, signals and stops.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use nix::poll::PollFlags;
+use nix::sys::signal::{self, SigSet};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Pid, dup2_stdin, dup2_stdout, geteuid};
+
+use super::relay::{Relay, is_our_terminal};
+use crate::job::{Report, Signal, StepId, Uid};
+use crate::launch::{Channel, FromClient, Terminal, ToClient};
+use crate::sys::{self, wait_for};
+
+const PASSED_ON: [signal::Signal; 9] = [
+    signal::SIGHUP,
+    signal::SIGINT,
+    signal::SIGQUIT,
+    signal::SIGTERM,
+    signal::SIGUSR1,
+    signal::SIGUSR2,
+    signal::SIGALRM,
+    signal::SIGWINCH,
+    signal::SIGTSTP,
+];
+/// A launch that takes longer than this can be ended by a signal, like any waiting command.
+const LAUNCH_HOLDS_SIGNALS: Duration = Duration::from_secs(5);
+/// A wait shorter than this is not worth a message.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
+
+pub enum Parting {
+    Ended(StepId, Box<Report>),
+    LostWhileWaiting,
+    LostWhileRunning,
+}
+
+pub struct Foreground {
+    relay: Option<Relay>,
+}
+
+impl Foreground {
+    pub fn new() -> anyhow::Result<Self> {
+        Ok(Self {
+            relay: Relay::open()
+                .map_err(|error| anyhow::anyhow!("cannot make a terminal for the job: {error}"))?,
+        })
+    }
+
+    pub fn terminal(&self) -> Option<Terminal> {
+        self.relay.as_ref().map(|relay| relay.mode)
+    }
+
+    /// Serves the step until it ends. `on_delay` is called once if it does not start soon.
+    pub fn attend(
+        &mut self,
+        mut step: Channel,
+        owner: Uid,
+        on_delay: impl FnOnce(),
+    ) -> anyhow::Result<Parting> {
+        if !step.has_unread() && wait_for(&[(&step, PollFlags::POLLIN)], QUIET_WAIT)? == [false] {
+            on_delay();
+        }
+        match step.receive() {
+            Ok(ToClient::SendDescriptors) => {}
+            Ok(ToClient::Ended { step, report }) => return Ok(Parting::Ended(step, report)),
+            Ok(ToClient::Refused { reason }) => bail!(reason),
+            Ok(other) => bail!("the job began with {other:?}, which this release does not expect"),
+            Err(_) => return Ok(Parting::LostWhileWaiting),
+        }
+        let mut wanted = SigSet::empty();
+        for signal in PASSED_ON {
+            // Under nohup, the bare command would not get SIGHUP either.
+            if !sys::is_ignored(Signal(signal as i32))? {
+                wanted.add(signal);
+            }
+        }
+        wanted.thread_block()?;
+        self.hand_over(&step, owner)?;
+        let parting = self.serve(&mut step, &wanted);
+        self.relay.as_mut().map(Relay::pause).transpose()?;
+        if !matches!(parting, Ok(Parting::Ended(..))) {
+            wanted.thread_unblock()?;
+        }
+        parting
+    }
+
+    fn hand_over(&self, step: &Channel, owner: Uid) -> io::Result<()> {
+        let stdio = (io::stdin(), io::stdout(), io::stderr());
+        let mut descriptors = vec![stdio.0.as_fd(), stdio.1.as_fd(), stdio.2.as_fd()];
+        if let Some(relay) = &self.relay {
+            if geteuid().is_root() {
+                relay.give_to(owner)?;
+            }
+            descriptors
+                .iter_mut()
+                .filter(|fd| is_our_terminal(**fd))
+                .for_each(|fd| *fd = relay.slave.as_fd());
+            descriptors.push(relay.slave.as_fd());
+        }
+        match sys::send_with_descriptors(step.as_fd(), &descriptors) {
+            // The launch has already failed, and its report is waiting to be read.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+                ) => {}
+            result => result?,
+        }
+        // Our copies would keep the pipeline's other ends from seeing the job close them.
+        let null = File::options().read(true).write(true).open("/dev/null")?;
+        Ok(dup2_stdin(&null).and_then(|()| dup2_stdout(&null))?)
+    }
+
+    fn serve(&mut self, step: &mut Channel, wanted: &SigSet) -> anyhow::Result<Parting> {
+        let signals = SignalFd::with_flags(wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let began = Instant::now();
+        let mut started = false;
+        loop {
+            while let Some(message) = step.take()? {
+                match (message, &mut self.relay) {
+                    (ToClient::Ended { step, report }, _) => {
+                        return Ok(Parting::Ended(step, report));
+                    }
+                    (ToClient::Started, relay) => {
+                        started = true;
+                        wanted.thread_block()?;
+                        relay.iter_mut().for_each(|relay| {
+                            relay.wants_keyboard |= relay.mode == Terminal::Foreground
+                        });
+                    }
+                    (ToClient::WantsKeyboard, Some(relay)) => relay.take_keyboard()?,
+                    (ToClient::Stopped, _) => self.stop_with(step)?,
+                    _ => {}
+                }
+            }
+            if !started && began.elapsed() > LAUNCH_HOLDS_SIGNALS {
+                wanted.thread_unblock()?;
+            }
+            // Nothing tells a running process that `fg` has given it the terminal.
+            let mut must_look_again = !started;
+            if let Some(relay) =
+                self.relay.as_mut().filter(|relay| relay.wants_keyboard && !relay.has_keyboard())
+            {
+                if relay.is_in_foreground() {
+                    relay.take_keyboard()?
+                } else {
+                    must_look_again = true
+                }
+            }
+            // The launch reads the connection until then, so we must not write to it.
+            let signal_interest = if started { PollFlags::POLLIN } else { PollFlags::empty() };
+            let mut sources =
+                vec![(step.as_fd(), PollFlags::POLLIN), (signals.as_fd(), signal_interest)];
+            sources.extend(self.relay.iter().flat_map(Relay::interests));
+            let ready = wait_for(
+                &sources,
+                Duration::from_millis(if must_look_again { 200 } else { 3_600_000 }),
+            )?;
+
+            if let Some(relay) = &mut self.relay {
+                if ready.get(3) == Some(&true)
+                    && let Some(signal) = relay.read_keys()?.filter(|_| started)
+                {
+                    step.offer(&FromClient::Typed { signal });
+                }
+                relay.pump()?;
+            }
+            while let Some(info) = if started { signals.read_signal()? } else { None } {
+                self.pass_on(Signal(info.ssi_signo.cast_signed()), step)?;
+            }
+            if ready[0] && step.fill().is_err() {
+                return Ok(Parting::LostWhileRunning);
+            }
+        }
+    }
+
+    fn pass_on(&mut self, signal: Signal, step: &Channel) -> anyhow::Result<()> {
+        match (signal.0, &self.relay) {
+            (libc::SIGWINCH, Some(relay)) => relay.resize()?,
+            // With no terminal the step leads its own session, where SIGTSTP has no effect.
+            (libc::SIGTSTP, None) => {
+                step.offer(&FromClient::Signal { signal: Signal::STOP });
+                self.stop_with(step)?;
+            }
+            _ => {
+                step.offer(&FromClient::Signal { signal });
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops until the shell continues us, and then continues the step. Its clock runs on.
+    fn stop_with(&mut self, step: &Channel) -> anyhow::Result<()> {
+        // In raw mode Ctrl-Z reached the job alone, and not the rest of our pipeline.
+        let whole_group = self.relay.as_ref().is_some_and(Relay::has_keyboard);
+        self.relay.as_mut().map(Relay::pause).transpose()?;
+        signal::kill(if whole_group { Pid::from_raw(0) } else { Pid::this() }, signal::SIGTSTP)?;
+        let before =
+            SigSet::from(signal::SIGTSTP).thread_swap_mask(signal::SigmaskHow::SIG_UNBLOCK)?;
+        before.thread_set_mask()?;
+        step.offer(&FromClient::Signal { signal: Signal::CONT });
+        Ok(())
+    }
+}

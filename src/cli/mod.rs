@@ -1,0 +1,99 @@
+//! The commands.
+
+mod args;
+mod client;
+mod daemon;
+mod ending;
+mod foreground;
+mod jobs;
+mod logs;
+mod options;
+mod relay;
+mod render;
+mod run;
+mod standalone;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::config::Config;
+use crate::job::printable;
+use crate::{check, node, supervisor};
+use args::{Cli, Command};
+use client::Client;
+
+/// As for `env` and `timeout`: the failure is ours, not the command's.
+const OWN_FAILURE: u8 = 125;
+
+pub fn main() -> ExitCode {
+    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    let (result, failure_code) = match &args[..] {
+        [role] if role.as_encoded_bytes() == supervisor::ROLE.to_bytes() => {
+            (supervisor::main().map(|()| 0), OWN_FAILURE)
+        }
+        [role, who] if role == node::LOOKUP_ROLE => {
+            (node::look_up_user(&who.to_string_lossy()).map(|()| 0), 1)
+        }
+        _ => {
+            let cli = Cli::parse();
+            let failure_code = if cli.command.passes_on_exit_status() { OWN_FAILURE } else { 1 };
+            (dispatch(cli), failure_code)
+        }
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        // The reader of our output has had enough, as `head` does.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+            && error.chain().count() == 1
+        {
+            return 141;
+        }
+        say(format!("{error:#}"));
+        failure_code
+    }))
+}
+
+fn dispatch(cli: Cli) -> anyhow::Result<u8> {
+    let out = render::Output { json: cli.json };
+    let client = || Client::locate(cli.socket.clone());
+    let done = |()| 0;
+    match cli.command {
+        Command::Daemon { config } => daemon::run(Config::load(config.as_deref())?).map(done),
+        Command::Doctor { config } => {
+            let mut config = Config::load(config.as_deref())?;
+            config.socket = cli.socket.clone().unwrap_or(config.socket);
+            let diagnosis = check::diagnose(&config)?;
+            out.show(&diagnosis, render::diagnosis)?;
+            Ok(u8::from(!diagnosis.ready))
+        }
+        Command::Run(args) => run::run(args, client, cli.json),
+        Command::Exec(args) => run::exec(args, &client()?),
+        Command::Submit(args) => jobs::submit(args, &client()?, out),
+        Command::Wait { ids, report } => jobs::wait(&ids, report.as_deref(), &client()?, out),
+        Command::Show { id } => out.show(&client()?.report(id)?, render::report).map(done),
+        Command::List { all, user } => jobs::list(all, user, &client()?, out).map(done),
+        Command::Logs { id, follow, stderr } => {
+            logs::logs(id, follow, stderr, &client()?).map(done)
+        }
+        Command::Cancel { ids } => jobs::cancel(&ids, &client()?, out),
+        Command::Signal { id, signal, all } => {
+            out.confirm(&client()?.signal(id, signal, all)?).map(done)
+        }
+        Command::Suspend { id } => out.confirm(&client()?.act(id, "suspend")?).map(done),
+        Command::Resume { id: Some(id) } => out.confirm(&client()?.act(id, "resume")?).map(done),
+        Command::Update { id, time } => out.confirm(&client()?.set_time_limit(id, time)?).map(done),
+        Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
+        Command::Node => out.show(&client()?.status()?, render::node).map(done),
+        Command::Drain { reason } => out.confirm(&client()?.drain(reason)?).map(done),
+        Command::Resume { id: None } => out.confirm(&client()?.undrain()?).map(done),
+    }
+}
+
+/// Our own words go to stderr. If that is closed there is nobody left to tell.
+fn say(message: impl AsRef<str>) {
+    let lines: Vec<String> = message.as_ref().lines().map(printable).collect();
+    drop(io::stderr().write_all(format!("jobfence: {}\n", lines.join("\n")).as_bytes()));
+}

@@ -1,0 +1,241 @@
+//! From options, a spec file and the submitter's shell, to a spec.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use clap::{Args, ValueEnum};
+use nix::sys::stat::{Mode, umask};
+
+use crate::config::read_text;
+use crate::job::{
+    Bytes, CpuSet, CpuShare, OsText, Span, Spec, TimeLimit, Umask, Warning, document,
+};
+use crate::launch;
+
+/// These describe the submitter's own login, and would mislead another user's job.
+const LOGIN_VARIABLES: [&str; 8] = [
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "SHELL",
+    "MAIL",
+    "XDG_RUNTIME_DIR",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "SSH_AUTH_SOCK",
+];
+
+#[derive(Args)]
+pub struct JobOptions {
+    /// The program and its arguments, after --
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+
+    /// Memory limit, such as 64M or 1.5G; a bare number is MiB, and 0 is all
+    /// [default: the node's memory in proportion to the CPUs]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = "Limits")]
+    mem: Option<Bytes>,
+    /// Memory limit for each CPU
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    mem_per_cpu: Option<Bytes>,
+    /// Swap on top of the memory limit [default: none]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    swap: Option<Bytes>,
+    /// Kill the whole job at its first out-of-memory kill
+    #[arg(long, help_heading = "Limits")]
+    oom_kill_job: bool,
+    /// CPUs for this job alone, rounded up to whole cores [default: 1; without a daemon, no limit]
+    #[arg(short, long, value_name = "N", allow_hyphen_values = true, help_heading = "Limits")]
+    cpus_per_task: Option<u32>,
+    /// These CPUs for this job alone, such as 0-3,8
+    #[arg(long, value_name = "LIST", help_heading = "Limits")]
+    cpu_list: Option<CpuSet>,
+    /// A quota, such as 0.5, on the cores that no job has for itself
+    #[arg(long, value_name = "SHARE", allow_hyphen_values = true, help_heading = "Limits")]
+    cpus: Option<CpuShare>,
+    /// Every core of the node
+    #[arg(long, help_heading = "Limits")]
+    exclusive: bool,
+    /// Most processes and threads at one time [default: 1024 for each CPU]
+    #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = "Limits")]
+    pids: Option<u32>,
+    /// Most bytes read in a second, on each disk
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    io_read_bps: Option<Bytes>,
+    /// Most bytes written in a second, on each disk
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    io_write_bps: Option<Bytes>,
+    /// Most reads in a second, on each disk
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    io_read_iops: Option<u32>,
+    /// Most writes in a second, on each disk
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    io_write_iops: Option<u32>,
+
+    /// Time limit: 90s, 2h30m, M:S, H:M:S or D-H:M:S; a bare number is minutes [default: none]
+    #[arg(short, long, allow_hyphen_values = true, help_heading = "Time")]
+    time: Option<TimeLimit>,
+    /// Warn before the time limit, as in USR1@30; B: aims at a script's shell
+    #[arg(long, value_name = "[B:]SIGNAL[@SECONDS]", help_heading = "Time")]
+    signal: Option<Warning>,
+    /// The grace between SIGTERM and SIGKILL; a bare number is seconds [default: 30s]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = "Time")]
+    kill_wait: Option<Span>,
+
+    /// Read the job from a JSON or TOML file (- is stdin); options override it
+    #[arg(long, value_name = "FILE", help_heading = "Job")]
+    spec: Option<PathBuf>,
+    /// Run a copy of this script, taken now; the command becomes its arguments
+    #[arg(long, value_name = "FILE", help_heading = "Job")]
+    script: Option<PathBuf>,
+    /// [default: the program's name]
+    #[arg(short = 'J', long, visible_alias = "name", value_name = "NAME", help_heading = "Job")]
+    job_name: Option<String>,
+    /// Run as this user (root only)
+    #[arg(long, help_heading = "Job")]
+    user: Option<String>,
+    /// Working directory [default: the present one]
+    #[arg(short = 'D', long, value_name = "DIR", help_heading = "Job")]
+    chdir: Option<PathBuf>,
+    /// Variables to pass on: ALL, NONE, or a list such as ALL,A=1 or PATH,B
+    #[arg(long, value_name = "LIST", default_value = "ALL", help_heading = "Job")]
+    export: String,
+    /// Set a variable; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", help_heading = "Job")]
+    env: Vec<String>,
+    /// Read stdin from this file
+    #[arg(short, long, value_name = "FILE", help_heading = "Job")]
+    input: Option<OsString>,
+    /// Write output here; %j is the id, %x the name, %u the user [submit's default: jobfence-%j.out]
+    #[arg(short, long, value_name = "FILE", help_heading = "Job")]
+    output: Option<OsString>,
+    /// Write stderr here [default: with the output]
+    #[arg(short, long, value_name = "FILE", help_heading = "Job")]
+    error: Option<OsString>,
+    /// What to do with output files that exist [default: truncate]
+    #[arg(long, value_name = "MODE", ignore_case = true, help_heading = "Job")]
+    open_mode: Option<OpenMode>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum OpenMode {
+    Append,
+    Truncate,
+}
+
+impl JobOptions {
+    pub fn into_spec(self) -> anyhow::Result<Spec> {
+        let mut spec = self.spec.as_deref().map(read_spec).transpose()?.unwrap_or_default();
+        // An option replaces the file's whole choice of memory or of CPUs.
+        if self.mem.is_some() || self.mem_per_cpu.is_some() {
+            (spec.mem, spec.mem_per_cpu) = (self.mem, self.mem_per_cpu);
+        }
+        if self.cpus_per_task.is_some()
+            || self.cpu_list.is_some()
+            || self.cpus.is_some()
+            || self.exclusive
+        {
+            (spec.cpus_per_task, spec.cpu_list, spec.cpus, spec.exclusive) =
+                (self.cpus_per_task, self.cpu_list, self.cpus, self.exclusive);
+        }
+        if !self.command.is_empty() {
+            spec.command = self.command.into_iter().map(OsText).collect();
+        }
+        if let Some(path) = &self.script {
+            spec.script = Some(read_text(path).with_context(|| path.display().to_string())?);
+            spec.name = spec.name.or(Some(crate::job::program_name(&[path.into()])));
+        }
+        spec.user = self.user.or(spec.user);
+        let chdir = absolute(
+            self.chdir
+                .as_deref()
+                .or(spec.chdir.as_ref().map(OsText::as_path))
+                .unwrap_or(Path::new(".")),
+        )?;
+
+        let mut env = exported(&self.export, spec.user.is_some())?;
+        // `PWD` may name the present directory through a link, which a program may rely on.
+        if self.chdir.is_some() || spec.chdir.is_some() {
+            env.entry("PWD".to_owned()).and_modify(|pwd| *pwd = chdir.clone());
+        }
+        env.append(&mut spec.env);
+        for setting in &self.env {
+            let (name, value) = setting
+                .split_once('=')
+                .with_context(|| format!("--env: {setting:?} has no value; write NAME=VALUE"))?;
+            env.insert(name.to_owned(), value.into());
+        }
+        Ok(Spec {
+            name: self.job_name.or(spec.name),
+            env,
+            chdir: Some(chdir),
+            input: self.input.map(OsText).or(spec.input),
+            output: self.output.map(OsText).or(spec.output),
+            error: self.error.map(OsText).or(spec.error),
+            append: self.open_mode.map_or(spec.append, |mode| mode == OpenMode::Append),
+            umask: spec.umask.or_else(|| Some(own_umask())),
+            rlimits: launch::own_soft_limits()?.into_iter().chain(spec.rlimits).collect(),
+            swap: self.swap.or(spec.swap),
+            oom_kill_job: self.oom_kill_job || spec.oom_kill_job,
+            pids: self.pids.or(spec.pids),
+            io_read_bps: self.io_read_bps.or(spec.io_read_bps),
+            io_write_bps: self.io_write_bps.or(spec.io_write_bps),
+            io_read_iops: self.io_read_iops.or(spec.io_read_iops),
+            io_write_iops: self.io_write_iops.or(spec.io_write_iops),
+            time: self.time.or(spec.time),
+            signal: self.signal.or(spec.signal),
+            kill_wait: self.kill_wait.or(spec.kill_wait),
+            ..spec
+        })
+    }
+}
+
+fn read_spec(path: &Path) -> anyhow::Result<Spec> {
+    read_text(path)
+        .and_then(|text| Ok(document::from_json_or_toml(&text)?))
+        .with_context(|| path.display().to_string())
+}
+
+pub fn absolute(directory: &Path) -> anyhow::Result<OsText> {
+    let path = std::path::absolute(directory)
+        .with_context(|| format!("chdir: cannot resolve {directory:?}"))?;
+    Ok(path.into())
+}
+
+/// Slurm's `--export`, applied left to right.
+fn exported(list: &str, for_another_user: bool) -> anyhow::Result<BTreeMap<String, OsText>> {
+    let mut env = BTreeMap::new();
+    for item in list.split(',').filter(|item| !item.is_empty()) {
+        match item.split_once('=') {
+            Some((name, value)) => env.extend([(name.to_owned(), value.into())]),
+            None if item.eq_ignore_ascii_case("ALL") => {
+                for (name, value) in std::env::vars_os() {
+                    match name.into_string() {
+                        Ok(name)
+                            if for_another_user && LOGIN_VARIABLES.contains(&name.as_str()) => {}
+                        Ok(name) if !name.contains('=') => env.extend([(name, OsText(value))]),
+                        odd => super::say(format!(
+                            "the variable {odd:?} is not passed on, since its name is not plain text"
+                        )),
+                    }
+                }
+            }
+            None if item.eq_ignore_ascii_case("NONE") => {}
+            None => match std::env::var_os(item) {
+                Some(value) => env.extend([(item.to_owned(), OsText(value))]),
+                None => bail!(
+                    "--export: the variable {item:?} is not set; set it, or write {item}=VALUE"
+                ),
+            },
+        }
+    }
+    Ok(env)
+}
+
+fn own_umask() -> Umask {
+    // The only way to read it is to set it.
+    let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
+    umask(mask);
+    Umask(mask.bits())
+}

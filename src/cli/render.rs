@@ -1,0 +1,260 @@
+//! Answers as people read them. Every line is escaped, since users choose much of the text.
+
+use std::io::{self, Write};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::check::{Diagnosis, Grade};
+use crate::job::{
+    Bytes, CpuRequest, Event, Happening, Report, Span, Summary, TimeLimit, printable,
+};
+use crate::node::Status;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    pub fn show<T: Serialize + ?Sized>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> anyhow::Result<()> {
+        Ok(print(&if self.json {
+            serde_json::to_string_pretty(value)?
+        } else {
+            for_people(value)
+        })?)
+    }
+
+    /// An action that worked says nothing, unless JSON was asked for.
+    pub fn confirm(self, value: &impl Serialize) -> anyhow::Result<()> {
+        if self.json { self.show(value, |_| String::new()) } else { Ok(()) }
+    }
+}
+
+pub fn print(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+}
+
+/// Pads each column but the last to its widest cell.
+fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<[String; N]> =
+        rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let cells =
+            row.iter().zip(widths).take(N - 1).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.chain(row.last().cloned()).collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn labelled(rows: Vec<(&str, Option<String>)>) -> String {
+    table(rows.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])))
+}
+
+fn time(at: Timestamp) -> String {
+    at.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S %Z").to_string()
+}
+
+fn seconds(count: f64) -> String {
+    if count < 60.0 { format!("{count:.2}s") } else { Span::coarse(count).to_string() }
+}
+
+fn cpus(request: &CpuRequest) -> String {
+    match request {
+        CpuRequest::Share { cpus } => format!("{cpus} shared"),
+        _ => request.share().map_or("any".to_owned(), |cpus| cpus.to_string()),
+    }
+}
+
+pub fn ending(job: &Report) -> String {
+    printable(&format!("job {} {}: {}", job.id, job.verdict.state, job.verdict.reason))
+}
+
+pub fn report(job: &Report) -> String {
+    let (verdict, usage, asked) = (&job.verdict, &job.usage, &job.requested);
+    let status = verdict
+        .exit_code
+        .map(|code| format!(" (exit code {code})"))
+        .or(verdict.signal.map(|signal| format!(" ({signal})")));
+    let allocation = job.allocation.as_ref();
+    let mut rows = vec![
+        ("job", Some(format!("{} ({}) of {}", job.id, job.name, job.user))),
+        ("state", Some(format!("{}{}", verdict.state, status.unwrap_or_default()))),
+        ("reason", Some(verdict.reason.clone())),
+    ];
+    rows.extend(job.notes.iter().map(|note| ("note", Some(note.clone()))));
+    rows.extend([
+        ("submitted", Some(time(job.submitted_at))),
+        ("started", job.started_at.map(time)),
+        ("ended", job.ended_at.map(time)),
+        ("suspended", (usage.suspended_seconds > 0.0).then(|| seconds(usage.suspended_seconds))),
+        ("output", job.output.as_ref().map(ToString::to_string)),
+        ("error", job.error.as_ref().filter(|_| job.error != job.output).map(ToString::to_string)),
+        (
+            "CPUs",
+            allocation.map(|got| {
+                format!("{} ({})", got.cpus, if got.exclusive { "its own" } else { "shared" })
+            }),
+        ),
+        ("held at", allocation.map(|_| job.enforcement.to_string())),
+    ]);
+    let further = job.steps.iter().skip(1);
+    rows.extend(further.map(|step| {
+        (
+            "step",
+            Some(format!(
+                "{} ({}) {}: {}",
+                step.id, step.name, step.verdict.state, step.verdict.reason
+            )),
+        )
+    }));
+
+    let percent = |ratio: Option<f64>| {
+        ratio
+            .filter(|_| allocation.is_some())
+            .map(|ratio| format!("{:.0}%", ratio * 100.0))
+            .unwrap_or_default()
+    };
+    let used = |text: String| if allocation.is_some() { text } else { "-".to_owned() };
+    let memory = format!(
+        "{} peak: {} anonymous, {} shared, {} cache",
+        usage.memory_peak_bytes,
+        usage.anonymous_peak_bytes,
+        usage.shared_peak_bytes,
+        usage.cache_peak_bytes
+    );
+    let hit = if usage.pids_limit_hit { ", and the limit was hit" } else { "" };
+    let swap = [
+        "swap".into(),
+        asked.swap_bytes.to_string(),
+        String::new(),
+        used(format!("{} peak", usage.swap_peak_bytes)),
+    ];
+    let against = [
+        ["", "ASKED", "USED", ""].map(str::to_owned),
+        [
+            "memory".into(),
+            asked.memory_bytes.to_string(),
+            percent(job.efficiency.memory),
+            used(memory),
+        ],
+        [
+            "CPUs".into(),
+            cpus(&asked.cpu),
+            percent(job.efficiency.cpu),
+            used(format!("{} of CPU time", seconds(usage.cpu_seconds))),
+        ],
+        [
+            "time".into(),
+            TimeLimit::from_seconds(asked.time_limit_seconds).to_string(),
+            percent(job.efficiency.time),
+            used(seconds(usage.elapsed_seconds)),
+        ],
+        [
+            "processes".into(),
+            asked.pids.to_string(),
+            String::new(),
+            used(format!("{} peak{hit}", usage.pids_peak)),
+        ],
+        [
+            "disk".into(),
+            String::new(),
+            String::new(),
+            used(format!("{} read, {} written", usage.io_read_bytes, usage.io_write_bytes)),
+        ],
+    ];
+    format!(
+        "{}\n\n{}",
+        labelled(rows),
+        table(against.into_iter().chain((asked.swap_bytes.0 > 0).then_some(swap)))
+    )
+}
+
+pub fn jobs(jobs: &[Summary]) -> String {
+    let header =
+        ["ID", "USER", "STATE", "CPUS", "MEMORY", "TIME", "LIMIT", "NAME"].map(str::to_owned);
+    let row = |job: &Summary| {
+        [
+            job.id.to_string(),
+            job.user.clone(),
+            job.state.to_string(),
+            cpus(&job.requested.cpu),
+            job.requested.memory_bytes.to_string(),
+            Span::coarse(job.elapsed_seconds).to_string(),
+            TimeLimit::from_seconds(job.requested.time_limit_seconds).to_string(),
+            job.name.clone(),
+        ]
+    };
+    table([header].into_iter().chain(jobs.iter().map(row)))
+}
+
+pub fn event(event: &Event) -> String {
+    let what = match &event.what {
+        Happening::Job { job, verdict } => {
+            format!("job {} {}: {}", job.id, job.state, verdict.reason)
+        }
+        Happening::Drained { by, reason } => format!("node drained by uid {by}: {reason}"),
+        Happening::Resumed { by } => format!("node resumed by uid {by}"),
+    };
+    printable(&format!("{}  {}  {what}", event.cursor, time(event.time)))
+}
+
+pub fn node(node: &Status) -> String {
+    let numa = node
+        .numa_nodes
+        .iter()
+        .map(|numa| format!("{} cores on node {}", numa.cores.len(), numa.id));
+    let free =
+        if node.free_cpus.is_empty() { "none".to_owned() } else { node.free_cpus.to_string() };
+    let memory = [node.memory_bytes, node.free_memory_bytes, node.reserved_memory_bytes].map(Bytes);
+    labelled(vec![
+        ("node", Some(format!("{} (jobfence {})", node.name, node.version))),
+        ("state", Some(node.state.to_string())),
+        (
+            "drain",
+            node.drain.as_ref().map(|drain| {
+                format!("{} (by uid {}, {})", drain.reason, drain.by, time(drain.since))
+            }),
+        ),
+        ("jobs", Some(format!("{} running, {} pending", node.running_jobs, node.pending_jobs))),
+        ("CPUs", Some(format!("{} (free: {free})", node.cpus))),
+        ("NUMA", Some(numa.collect::<Vec<_>>().join(", "))),
+        (
+            "memory",
+            Some(format!("{} ({} free); the node keeps {}", memory[0], memory[1], memory[2])),
+        ),
+        ("levels", Some(node.enforcement.to_string())),
+    ])
+}
+
+pub fn diagnosis(diagnosis: &Diagnosis) -> String {
+    let mut rows = Vec::new();
+    for (index, finding) in diagnosis.findings.iter().enumerate() {
+        let grade = match finding.grade {
+            Grade::Ok => "ok",
+            Grade::Gap => "gap",
+            Grade::Fail => "FAIL",
+        };
+        rows.push([grade.to_owned(), finding.check.to_owned(), finding.detail.clone()]);
+        // One mend often serves several findings in a row.
+        let next = diagnosis.findings.get(index + 1).and_then(|next| next.mend.as_ref());
+        let mend = finding.mend.as_ref().filter(|mend| Some(*mend) != next);
+        rows.extend(mend.map(|mend| [String::new(), String::new(), format!("mend: {mend}")]));
+    }
+    let minimum = diagnosis.minimum_level;
+    let summary = if diagnosis.ready {
+        format!("The daemon can run here at minimum_level = \"{minimum}\".")
+    } else {
+        format!(
+            "The daemon cannot run here at minimum_level = \"{minimum}\". `jobfence run` uses what there is."
+        )
+    };
+    format!("{}\n\nLevels: {}.\n{summary}", table(rows), diagnosis.enforcement)
+}

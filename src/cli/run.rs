@@ -1,0 +1,105 @@
+//! `run` and `exec`: a step in the foreground.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+
+use super::args::{ExecArgs, RunArgs};
+use super::client::Client;
+use super::ending::{ReportFile, die_like, exit_status, is_commands_own};
+use super::foreground::{Foreground, Parting};
+use super::{options, say, standalone};
+use crate::job::{OsText, Report, Spec, State, StepSpec};
+
+pub fn run(
+    args: RunArgs,
+    locate: impl FnOnce() -> anyhow::Result<Client>,
+    json: bool,
+) -> anyhow::Result<u8> {
+    let spec = Spec { attach: true, ..args.job.into_spec()? };
+    spec.validate()?;
+    let client = (!args.standalone).then(locate).transpose()?.filter(|client| client.is_configured);
+    let report_file = ReportFile::open(args.report.as_deref())?;
+    let mut foreground = Foreground::new()?;
+    let tell = |message: String| {
+        if !args.quiet && !json {
+            say(message);
+        }
+    };
+    spec.warnings().into_iter().for_each(tell);
+    let report = match client {
+        Some(client) => through_daemon(&spec, &client, &mut foreground, tell)?,
+        None => standalone::run(spec, &mut foreground, tell)?,
+    };
+    let verdict = &report.verdict;
+    if json {
+        writeln!(std::io::stderr(), "{}", serde_json::to_string_pretty(&report)?)?;
+    } else if !is_commands_own(verdict) || report.usage.pids_limit_hit {
+        say(super::render::ending(&report));
+    }
+    report_file.map(|file| file.write(&report)).transpose()?;
+    die_like(verdict)?;
+    Ok(exit_status(verdict))
+}
+
+fn through_daemon(
+    spec: &Spec,
+    client: &Client,
+    foreground: &mut Foreground,
+    tell: impl Fn(String),
+) -> anyhow::Result<Report> {
+    let Report { id, uid, .. } = client.submit(spec)?;
+    let explain_delay = || match client.report(id) {
+        Ok(job) if job.verdict.state == State::Pending => {
+            tell(format!("job {id} PENDING: {}", job.verdict.reason))
+        }
+        // It has started after all, or the connection is about to tell what is wrong.
+        _ => {}
+    };
+    loop {
+        let step = client.patiently(|| {
+            client.attach(&format!("/v1/jobs/{id}/attach"), foreground.terminal(), None::<&()>)
+        })?;
+        match foreground.attend(step, uid, explain_delay) {
+            Ok(Parting::Ended(_, report)) => return Ok(*report),
+            // The daemon restarted, or the supervisor died before the launch.
+            Ok(Parting::LostWhileWaiting)
+                if client.patiently(|| client.report(id))?.verdict.state == State::Pending => {}
+            Ok(_) => {
+                return client.patiently(|| client.wait(id, Duration::from_secs(3600), || Ok(())));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+pub fn exec(args: ExecArgs, client: &Client) -> anyhow::Result<u8> {
+    let id = args.id;
+    let spec = StepSpec {
+        command: args.command.into_iter().map(OsText).collect(),
+        env: std::env::var_os("TERM")
+            .map(|term| ("TERM".to_owned(), OsText(term)))
+            .into_iter()
+            .collect(),
+        chdir: args.chdir.as_deref().map(options::absolute).transpose()?,
+    };
+    let owner = client.report(id)?.uid;
+    let mut foreground = Foreground::new()?;
+    let channel =
+        client.attach(&format!("/v1/jobs/{id}/steps"), foreground.terminal(), Some(&spec))?;
+    let Parting::Ended(step, report) = foreground.attend(channel, owner, || ())? else {
+        bail!("the step lost its supervisor; `jobfence show {id}` tells what became of the job");
+    };
+    let verdict = &report
+        .steps
+        .iter()
+        .find(|found| found.id == step)
+        .context("the report lacks the step")?
+        .verdict;
+    if !is_commands_own(verdict) {
+        say(format!("step {id}.{step} {}: {}", verdict.state, verdict.reason));
+    }
+    die_like(verdict)?;
+    Ok(exit_status(verdict))
+}

@@ -1,0 +1,85 @@
+//! `run` without a daemon: the same supervisor, in a cgroup made for this one job.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::Context;
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::wait::waitpid;
+use nix::unistd::{Pid, getegid, geteuid};
+
+use super::foreground::{Foreground, Parting};
+use crate::config::Config;
+use crate::fence::{FencePlan, Host, Site};
+use crate::job::{CpuRequest, JobId, Offer, Report, Spec, Uid};
+use crate::launch::{Account, Channel, Terminal};
+use crate::node::{Caller, place};
+use crate::supervisor::{Admitted, Plan, salvage};
+
+pub fn run(
+    spec: Spec,
+    foreground: &mut Foreground,
+    tell: impl Fn(String),
+) -> anyhow::Result<Report> {
+    let caller = Caller { uid: Uid(geteuid().as_raw()), gid: getegid().as_raw() };
+    let user = spec.user.as_deref();
+    let account = caller.account_for(
+        user,
+        Account::look_up(&caller.who(user)).context("cannot look up the user")?,
+    )?;
+
+    // From here until the supervisor has the cgroup, a signal would leave it behind.
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let site = Site::find_private();
+    let started = start(spec, account, &site, foreground.terminal());
+    if started.is_err() {
+        site.remove()?;
+    }
+    mask.thread_set_mask()?;
+    let (plan, supervisor, step) = started?;
+
+    let place = if site.path().is_some() { "" } else { " and no cgroup" };
+    tell(format!(
+        "no daemon{place}; job {} is held at: {}",
+        plan.report.id, plan.report.enforcement
+    ));
+    if let Parting::Ended(_, report) = foreground.attend(step, plan.report.uid, || ())? {
+        // It is exiting, and a container's init might never reap it. ECHILD means that it needs no reaping.
+        waitpid(supervisor, None)
+            .map(drop)
+            .or_else(|errno| (errno == nix::Error::ECHILD).then_some(()).ok_or(errno))?;
+        return Ok(*report);
+    }
+    Ok(salvage(plan.report, plan.fence, "the job's supervisor died, so the job was killed"))
+}
+
+fn start(
+    spec: Spec,
+    account: Account,
+    site: &Site,
+    terminal: Option<Terminal>,
+) -> anyhow::Result<(Plan, Pid, Channel)> {
+    let host = Host::inspect(&Config::default(), site)?;
+    let offer = Offer { default_cpu: CpuRequest::Any, ..host.offer };
+    let request = offer.resolve(&spec)?;
+    let id = JobId(std::process::id().into());
+    let cpus = match &request.cpu {
+        CpuRequest::Cores { count } => {
+            // Nobody keeps a ledger, so runs side by side should at least not all pick one core.
+            let mut cores: Vec<_> = host.cores.iter().collect();
+            cores.rotate_left(std::process::id() as usize % host.cores.len().max(1));
+            Some(place(&cores, *count).context("the cores changed under us")?)
+        }
+        CpuRequest::Named { list } => Some(list.clone()),
+        CpuRequest::Share { .. } | CpuRequest::Any => None,
+    };
+    let admitted =
+        Admitted { kill_wait: spec.kill_wait.unwrap_or(offer.default_kill_wait), spec, account };
+    let report = admitted.first_report(id, request.clone());
+    let plan =
+        admitted.into_plan(report, FencePlan::private(site, id, request, cpus), terminal, false)?;
+    let (ours, theirs) = UnixStream::pair()?;
+    let supervisor =
+        plan.spawn(None, &[theirs.as_fd()]).context("cannot start the job's supervisor")?;
+    Ok((plan, supervisor, Channel::new(ours)))
+}

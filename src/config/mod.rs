@@ -1,0 +1,215 @@
+//! The TOML configuration file. Every key has a default, so there need be no file.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::num::NonZeroU32;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+
+use crate::job::{Bytes, CpuSet, Invalid, Level, Span, document};
+
+pub const DEFAULT_FILE: &str = "/etc/jobfence/config.toml";
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/jobfence";
+const DEFAULT_SOCKET: &str = "/run/jobfence/api.sock";
+/// `sun_path`, less the final NUL.
+const LONGEST_SOCKET_PATH: usize = 107;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub socket: PathBuf,
+    pub state_dir: PathBuf,
+    pub controller: ControllerName,
+    pub minimum_level: Level,
+    pub cgroup_root: Option<PathBuf>,
+    pub node: Node,
+    pub jobs: Jobs,
+    pub journal: Journal,
+    pub api: Api,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ControllerName {
+    Local,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Node {
+    pub cpus: Option<CpuSet>,
+    pub reserved_memory: Option<Bytes>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Jobs {
+    pub default_mem_per_cpu: Option<Bytes>,
+    pub default_pids_per_cpu: NonZeroU32,
+    pub max_pids: Option<NonZeroU32>,
+    pub kill_wait: Span,
+    pub max_kill_wait: Span,
+    pub max_unfinished_per_user: NonZeroU32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Journal {
+    pub keep_jobs: NonZeroU32,
+    pub keep_for: Span,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Api {
+    pub requests_per_second: NonZeroU32,
+    pub connections_per_user: NonZeroU32,
+}
+
+const fn count<const N: u32>() -> NonZeroU32 {
+    const { NonZeroU32::new(N).unwrap() }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            socket: DEFAULT_SOCKET.into(),
+            state_dir: DEFAULT_STATE_DIR.into(),
+            controller: ControllerName::Local,
+            minimum_level: Level::Kernel,
+            cgroup_root: None,
+            node: Node::default(),
+            jobs: Jobs::default(),
+            journal: Journal::default(),
+            api: Api::default(),
+        }
+    }
+}
+
+impl Default for Jobs {
+    fn default() -> Self {
+        Self {
+            default_mem_per_cpu: None,
+            default_pids_per_cpu: count::<1024>(),
+            max_pids: None,
+            kill_wait: Span::seconds(30),
+            max_kill_wait: Span::seconds(600),
+            max_unfinished_per_user: count::<10_000>(),
+        }
+    }
+}
+
+impl Default for Journal {
+    fn default() -> Self {
+        Self { keep_jobs: count::<10_000>(), keep_for: Span::seconds(30 * 24 * 3600) }
+    }
+}
+
+impl Default for Api {
+    fn default() -> Self {
+        Self { requests_per_second: count::<200>(), connections_per_user: count::<256>() }
+    }
+}
+
+impl Config {
+    /// Reads the named file, which must exist, or else the default one, which need not.
+    pub fn load(named: Option<&Path>) -> anyhow::Result<Self> {
+        let path = named.unwrap_or(Path::new(DEFAULT_FILE));
+        if named.is_none() && matches!(path.try_exists(), Ok(false)) {
+            return Ok(Self::default());
+        }
+        read_text(path)
+            .and_then(|text| Self::parse(&text))
+            .with_context(|| path.display().to_string())
+    }
+
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        let config: Self = document::from_toml(text)?;
+        config.validate()?;
+        Ok(config)
+    }
+
+    fn validate(&self) -> Result<(), Invalid> {
+        let paths = [
+            ("socket", Some(&self.socket)),
+            ("state_dir", Some(&self.state_dir)),
+            ("cgroup_root", self.cgroup_root.as_ref()),
+        ];
+        for (field, path) in paths {
+            let unfit = |path: &&PathBuf| {
+                path.is_relative() || path.components().any(|part| part == Component::ParentDir)
+            };
+            if let Some(path) = path.filter(unfit) {
+                return Err(Invalid::new(
+                    field,
+                    format!("{path:?} must be an absolute path without `..`"),
+                ));
+            }
+        }
+        if self.socket.as_os_str().len() > LONGEST_SOCKET_PATH {
+            let problem = format!(
+                "{:?} is too long; a socket's path holds {LONGEST_SOCKET_PATH} bytes",
+                self.socket
+            );
+            return Err(Invalid::new("socket", problem));
+        }
+        let Jobs { kill_wait, max_kill_wait, .. } = self.jobs;
+        if kill_wait > max_kill_wait {
+            let problem = format!(
+                "{kill_wait} is above jobs.max_kill_wait ({max_kill_wait}); raise that too"
+            );
+            return Err(Invalid::new("jobs.kill_wait", problem));
+        }
+        Ok(())
+    }
+}
+
+/// Reads a file that a person wrote; `-` is standard input.
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    const LARGEST: Bytes = Bytes::mib(4);
+    let source: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut bytes = Vec::new();
+    source.take(LARGEST.0 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= LARGEST.0, "it is larger than {LARGEST}; is it the right file?");
+    Ok(document::decode(&bytes)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_name_the_key_and_the_mend() {
+        let cases = [
+            (
+                "minimum_level = \"Kernel\"",
+                "minimum_level: unknown value `Kernel`; did you mean `kernel`?",
+            ),
+            (
+                "[jobs]\nkil_wait = 3",
+                "jobs.kil_wait: unknown key `kil_wait`; did you mean `kill_wait`?",
+            ),
+            ("controller = \"pbs\"", "controller: unknown value `pbs`; use one of local"),
+            ("state_dir = \"state\"", "state_dir: \"state\" must be an absolute path"),
+            ("[jobs]\nkill_wait = \"1h\"", "jobs.kill_wait: 1h is above"),
+            ("[journal]\nkeep_jobs = 0", "journal.keep_jobs: invalid value: integer `0`"),
+        ];
+        for (text, start) in cases {
+            let error = Config::parse(text).unwrap_err().to_string();
+            assert!(error.starts_with(start), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_manual_shows_the_true_defaults() {
+        let manual = include_str!("../../docs/configuration.md");
+        let example = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+        assert_eq!(
+            format!("{:?}", Config::parse(example).unwrap()),
+            format!("{:?}", Config::default())
+        );
+    }
+}

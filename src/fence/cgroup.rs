@@ -1,0 +1,170 @@
+//! One cgroup v2 directory.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+/// Says what was tried, on which file, and what the kernel answered.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {}: {cause}", path.display())]
+pub struct Error {
+    action: String,
+    path: PathBuf,
+    cause: io::Error,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub(super) fn new(
+        action: impl Into<String>,
+        path: impl Into<PathBuf>,
+        cause: io::Error,
+    ) -> Self {
+        Self { action: action.into(), path: path.into(), cause }
+    }
+
+    /// The file, its cgroup or its process does not exist, or no longer does.
+    pub(super) fn is_gone(&self) -> bool {
+        matches!(self.cause.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESRCH))
+    }
+}
+
+/// Turns "gone" into `None`.
+pub(super) fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.is_gone() => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// Process names are any bytes, so no kernel file may be assumed to be UTF-8.
+pub(super) fn read_file(path: impl AsRef<Path>) -> Result<String> {
+    let bytes = fs::read(&path).map_err(|cause| Error::new("read", path.as_ref(), cause))?;
+    Ok(String::from_utf8_lossy(&bytes).trim_end().to_owned())
+}
+
+pub(super) fn parse<T: std::str::FromStr>(
+    text: Option<&str>,
+    path: impl Into<PathBuf>,
+) -> Result<T> {
+    text.and_then(|text| text.parse().ok())
+        .ok_or_else(|| Error::new("understand", path, io::Error::other(format!("found {text:?}"))))
+}
+
+/// The first word after `key` in a file of `key value` lines.
+pub(super) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_ascii_whitespace();
+        (words.next() == Some(key)).then(|| words.next())?
+    })
+}
+
+pub(super) fn is_cgroup2(path: &Path) -> bool {
+    statfs(path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC)
+}
+
+/// Where cgroup v2 is mounted, on a unified or a hybrid host.
+pub fn hierarchy_root() -> Option<&'static Path> {
+    ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"]
+        .map(Path::new)
+        .into_iter()
+        .find(|path| is_cgroup2(path))
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Cgroup(pub PathBuf);
+
+impl Cgroup {
+    pub fn child(&self, name: impl AsRef<Path>) -> Self {
+        Self(self.0.join(name))
+    }
+
+    /// Fails if it exists: a cgroup that was once killed must not be used again.
+    pub fn create(&self) -> Result<()> {
+        fs::DirBuilder::new()
+            .mode(0o755)
+            .create(&self.0)
+            .map_err(|cause| Error::new("create", &self.0, cause))
+    }
+
+    pub fn ensure(&self) -> Result<()> {
+        match self.create() {
+            Err(error) if error.cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            result => result,
+        }
+    }
+
+    pub fn open(&self) -> Result<File> {
+        File::open(&self.0).map_err(|cause| Error::new("open", &self.0, cause))
+    }
+
+    pub fn has(&self, file: &str) -> bool {
+        self.0.join(file).exists()
+    }
+
+    pub fn read(&self, file: &str) -> Result<String> {
+        read_file(self.0.join(file))
+    }
+
+    pub fn number<T: std::str::FromStr>(&self, file: &str) -> Result<T> {
+        parse(Some(&self.read(file)?), self.0.join(file))
+    }
+
+    pub fn counter(&self, file: &str, key: &str) -> Result<u64> {
+        parse(field(&self.read(file)?, key), self.0.join(file))
+    }
+
+    pub fn write(&self, file: &str, value: &str) -> Result<()> {
+        let path = self.0.join(file);
+        File::options()
+            .write(true)
+            .open(&path)
+            .and_then(|mut file| file.write_all(value.as_bytes()))
+            .map_err(|cause| Error::new(format!("write {value:?} to"), path, cause))
+    }
+
+    pub fn children(&self) -> Result<Vec<Self>> {
+        let list = || -> io::Result<Vec<Self>> {
+            let mut children = Vec::new();
+            for entry in fs::read_dir(&self.0)? {
+                let entry = entry?;
+                if entry.file_type()?.is_dir() {
+                    children.push(Self(entry.path()));
+                }
+            }
+            Ok(children)
+        };
+        Ok(unless_gone(list().map_err(|cause| Error::new("list", &self.0, cause)))?
+            .unwrap_or_default())
+    }
+
+    /// The processes here and below.
+    pub fn processes(&self) -> Result<Vec<Pid>> {
+        let own = unless_gone(self.read("cgroup.procs"))?.unwrap_or_default();
+        // A process of another PID namespace shows as 0.
+        let own = own.lines().filter_map(|line| line.parse().ok()).filter(|pid| *pid > 0);
+        let mut pids: Vec<Pid> = own.map(Pid::from_raw).collect();
+        for child in self.children()? {
+            pids.extend(child.processes()?);
+        }
+        Ok(pids)
+    }
+
+    pub fn is_populated(&self) -> Result<bool> {
+        Ok(unless_gone(self.counter("cgroup.events", "populated"))? == Some(1))
+    }
+
+    /// Removes it and the cgroups below, which must hold no process.
+    pub fn remove(&self) -> Result<()> {
+        self.children()?.iter().try_for_each(Self::remove)?;
+        unless_gone(fs::remove_dir(&self.0).map_err(|cause| Error::new("remove", &self.0, cause)))
+            .map(drop)
+    }
+}

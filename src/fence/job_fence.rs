@@ -1,0 +1,354 @@
+//! One job's fence: `job_<id>/work/step_<n>`, or the supervisor's descendants where the host
+//! gave us no cgroup.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use super::cgroup::{Cgroup, Error, Result, unless_gone};
+use super::controllers::{Controller, Controllers};
+use super::limits::Limit;
+use super::{Site, host, processes};
+use crate::job::{
+    CpuRequest, CpuSet, CpuShare, Enforcement, JobId, Level, Request, Signal, StepId,
+};
+use crate::sys::{self, PidFd};
+
+/// Set in a job without a cgroup, so that its processes can be found once its supervisor is gone.
+pub const MARKER_VARIABLE: &str = "JOBFENCE_FENCE";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FencePlan {
+    cgroup: Option<Cgroup>,
+    /// A parent that was made for this job alone, and goes with it.
+    private_root: Option<Cgroup>,
+    controllers: Controllers,
+    marker: String,
+    pub request: Request,
+    /// `None` leaves the job wherever its caller may run.
+    pub cpus: Option<CpuSet>,
+    pub kill_all_on_oom: bool,
+}
+
+impl FencePlan {
+    pub fn new(
+        site: &Site,
+        cgroup: Option<Cgroup>,
+        request: Request,
+        cpus: Option<CpuSet>,
+    ) -> Self {
+        Self {
+            cgroup,
+            private_root: None,
+            controllers: site.controllers.clone(),
+            marker: format!("{}-{}", Pid::this(), jiff::Timestamp::now().as_nanosecond()),
+            request,
+            cpus,
+            kill_all_on_oom: false,
+        }
+    }
+
+    /// For the only job that `site` will ever hold.
+    pub fn private(site: &Site, id: JobId, request: Request, cpus: Option<CpuSet>) -> Self {
+        let cgroup = site.root.as_ref().map(|root| root.child(format!("job_{id}")));
+        Self { private_root: site.root.clone(), ..Self::new(site, cgroup, request, cpus) }
+    }
+
+    pub fn cgroup_path(&self) -> Option<&Path> {
+        self.cgroup.as_ref().map(|cgroup| cgroup.0.as_path())
+    }
+
+    pub fn marker(&self) -> Option<&str> {
+        self.cgroup.is_none().then_some(&self.marker)
+    }
+
+    pub fn enforcement(&self) -> Enforcement {
+        let best = self.controllers.best_enforcement();
+        let placement = self.cpus.as_ref().map(|_| self.controllers.level(Controller::Cpuset));
+        let quota = self.quota().map(|_| self.controllers.level(Controller::Cpu));
+        Enforcement {
+            cpu: placement.into_iter().chain(quota).min().unwrap_or(Level::None),
+            io: if self.request.io.is_empty() { Level::None } else { best.io },
+            ..best
+        }
+    }
+
+    pub fn has(&self, controller: Controller) -> bool {
+        self.controllers.has(controller)
+    }
+
+    /// The quota that only sampling holds.
+    pub fn watched_quota(&self) -> Option<CpuShare> {
+        self.quota().filter(|_| !self.has(Controller::Cpu))
+    }
+
+    fn quota(&self) -> Option<CpuShare> {
+        match self.request.cpu {
+            CpuRequest::Share { cpus } => Some(cpus),
+            _ => None,
+        }
+    }
+
+    /// The CPUs to which only affinity holds the job, which the job can undo.
+    pub fn watched_cpus(&self) -> Option<&CpuSet> {
+        self.cpus.as_ref().filter(|_| !self.has(Controller::Cpuset))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Scope {
+    Job,
+    /// Without a cgroup, a step is known by its session.
+    Step {
+        id: StepId,
+        session: Option<Pid>,
+    },
+}
+
+pub struct Fence {
+    pub plan: FencePlan,
+    /// Children of the supervisor that are not the job's.
+    pub helpers: BTreeSet<Pid>,
+    /// Whether the job's orphans come to this process.
+    is_reaper: bool,
+}
+
+impl Fence {
+    /// The fence of a job that this process will start. Nothing stands until `build`.
+    pub fn new(plan: FencePlan) -> Self {
+        Self { plan, helpers: BTreeSet::new(), is_reaper: true }
+    }
+
+    /// Whatever stands of the fence of a job whose supervisor is gone.
+    pub fn abandoned(plan: FencePlan) -> Self {
+        Self { is_reaper: false, ..Self::new(plan) }
+    }
+
+    pub fn build(&self) -> Result<()> {
+        let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else { return Ok(()) };
+        let FencePlan { request, controllers, .. } = &self.plan;
+        let limits_io = !request.io.is_empty();
+        job.create()?;
+        controllers
+            .only(|one| {
+                matches!(one, Controller::Memory | Controller::Pids)
+                    || (one == Controller::Io && limits_io)
+            })
+            .enable_below(job)?;
+        work.create()?;
+        // Each step counts its own OOM kills.
+        controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
+
+        let mut limits =
+            vec![(&work, Limit::Memory(request.memory_bytes)), (&work, Limit::Pids(request.pids))];
+        if work.has("memory.swap.max") || host::swap_total()?.0 > 0 {
+            limits.push((&work, Limit::Swap(request.swap_bytes)));
+        }
+        // A job with a quota takes its CPUs from its parent, as the shared cores change.
+        limits.extend(
+            self.plan
+                .quota()
+                .map(Limit::Quota)
+                .or(self.plan.cpus.as_ref().map(Limit::Cpus))
+                .map(|limit| (job, limit)),
+        );
+        limits.retain(|(_, limit)| controllers.has(limit.controller()));
+        if limits_io {
+            limits.extend(
+                host::disks()?
+                    .into_iter()
+                    .map(|disk| (&work, Limit::Io { disk, limits: &request.io })),
+            );
+        }
+        limits.iter().try_for_each(|(cgroup, limit)| limit.apply(cgroup))?;
+        if self.plan.kill_all_on_oom && controllers.has(Controller::Memory) {
+            work.write("memory.oom.group", "1")?;
+        }
+        Ok(())
+    }
+
+    /// Whether the job has a cgroup at this moment.
+    pub fn stands(&self) -> bool {
+        self.work().is_some_and(|work| work.has("cgroup.procs"))
+    }
+
+    pub(super) fn work(&self) -> Option<Cgroup> {
+        self.plan.cgroup.as_ref().map(|job| job.child("work"))
+    }
+
+    /// The `work` cgroup, if the kernel applies `controller` there.
+    pub(super) fn work_with(&self, controller: Controller) -> Option<Cgroup> {
+        self.work().filter(|_| self.plan.has(controller))
+    }
+
+    pub(super) fn step(&self, id: StepId) -> Option<Cgroup> {
+        self.work().map(|work| work.child(format!("step_{id}")))
+    }
+
+    fn cgroup(&self, scope: Scope) -> Option<Cgroup> {
+        match scope {
+            Scope::Job => self.work(),
+            Scope::Step { id, .. } => self.step(id),
+        }
+    }
+
+    /// Makes a step's cgroup, and opens it for `clone3`.
+    pub fn open_step(&self, id: StepId) -> Result<Option<File>> {
+        self.step(id).map(|step| step.create().and_then(|()| step.open())).transpose()
+    }
+
+    pub fn members(&self, scope: Scope) -> Result<BTreeSet<Pid>> {
+        if let Some(cgroup) = self.cgroup(scope) {
+            return Ok(cgroup.processes()?.into_iter().collect());
+        }
+        let roots = if self.is_reaper {
+            vec![Pid::this()]
+        } else {
+            processes::with_variable(&format!("{MARKER_VARIABLE}={}", self.plan.marker))?
+        };
+        let mut members = processes::family(roots)?;
+        members.retain(|pid| *pid != Pid::this() && !self.helpers.contains(pid));
+        if let Scope::Step { session, .. } = scope {
+            members.retain(|pid| {
+                processes::stat(*pid)
+                    .is_some_and(|stat| Some(Pid::from_raw(stat.session)) == session)
+            });
+        }
+        Ok(members)
+    }
+
+    pub fn is_empty(&self, scope: Scope) -> Result<bool> {
+        match self.cgroup(scope) {
+            Some(cgroup) => Ok(!cgroup.is_populated()?),
+            None => Ok(self.members(scope)?.is_empty()),
+        }
+    }
+
+    /// Sends the signals, in order, to every process.
+    pub fn signal(&self, scope: Scope, signals: &[Signal]) -> Result<()> {
+        let listed: Vec<Pid> = self.members(scope)?.into_iter().collect();
+        for batch in listed.chunks(512) {
+            let failed = |pid: &Pid, cause| Error::new("signal", format!("/proc/{pid}"), cause);
+            let mut handles = Vec::new();
+            for pid in batch {
+                handles.extend(
+                    PidFd::open(*pid)
+                        .map_err(|cause| failed(pid, cause))?
+                        .map(|handle| (pid, handle)),
+                );
+            }
+            // A number may have passed to a stranger before its handle was opened.
+            let members = self.members(scope)?;
+            for (pid, handle) in handles.iter().filter(|(pid, _)| members.contains(pid)) {
+                match signals.iter().try_for_each(|signal| handle.signal(*signal)) {
+                    // An ordinary user cannot signal a setuid program. If it outlives the
+                    // kill, the report names it.
+                    Err(cause) if cause.raw_os_error() == Some(libc::EPERM) => {}
+                    result => result.map_err(|cause| failed(pid, cause))?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Like `signal`, with the job frozen meanwhile: no fork slips past the list, and what a
+    /// handler starts, such as a clean-up command, is not caught by it. Leaves the job frozen.
+    pub fn signal_frozen(&self, scope: Scope, signals: &[Signal]) -> Result<()> {
+        self.work().map(|work| work.write("cgroup.freeze", "1")).transpose()?;
+        self.signal(scope, signals)
+    }
+
+    /// Sends SIGKILL to every process. They take time to go: repeat until `is_empty`.
+    pub fn kill(&self, scope: Scope) -> Result<()> {
+        // The file is missing before Linux 5.14.
+        self.cgroup(scope)
+            .map(|cgroup| unless_gone(cgroup.write("cgroup.kill", "1")))
+            .transpose()?;
+        // Some kernels let a racing fork, or a process without its main thread, survive that.
+        self.signal(scope, &[Signal::KILL])
+    }
+
+    /// Dying needs CPU time and waits for pending I/O, so a throttled job would die slowly.
+    pub fn lift_throttles(&self) -> Result<()> {
+        if let Some(job) = self.plan.cgroup.as_ref().filter(|_| self.plan.quota().is_some()) {
+            unless_gone(job.write("cpu.max", "max"))?;
+        }
+        let Some(work) = self.work().filter(|_| !self.plan.request.io.is_empty()) else {
+            return Ok(());
+        };
+        let limits = unless_gone(work.read("io.max"))?.unwrap_or_default();
+        limits.lines().filter_map(|line| line.split(' ').next()).try_for_each(|disk| {
+            work.write("io.max", &format!("{disk} rbps=max wbps=max riops=max wiops=max"))
+        })
+    }
+
+    /// Stops or restarts every process. Stopping takes time: see `wait_until_frozen`.
+    pub fn set_frozen(&self, frozen: bool) -> Result<()> {
+        match self.work() {
+            Some(work) => work.write("cgroup.freeze", if frozen { "1" } else { "0" }),
+            None => self.signal(Scope::Job, &[if frozen { Signal::STOP } else { Signal::CONT }]),
+        }
+    }
+
+    /// Whether the job froze in time. A process in uninterruptible I/O holds it up.
+    pub fn wait_until_frozen(&self, patience: Duration) -> Result<bool> {
+        let Some(work) = self.work() else { return Ok(true) };
+        let deadline = Instant::now() + patience;
+        while work.counter("cgroup.events", "frozen")? == 0 {
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(true)
+    }
+
+    /// Puts back any thread that runs outside the job's CPUs, and says whether there was one.
+    /// With `all`, gives every thread the whole set.
+    pub fn pin(&self, all: bool) -> Result<bool> {
+        let Some(cpus) = self.plan.watched_cpus() else { return Ok(false) };
+        let mut moved = false;
+        for thread in self.members(Scope::Job)?.into_iter().flat_map(processes::threads) {
+            let pin_one = || -> io::Result<bool> {
+                let astray = all || !sys::affinity(thread)?.is_subset(cpus);
+                if astray {
+                    sys::set_affinity(thread, Some(cpus)).map(|()| true)
+                } else {
+                    Ok(false)
+                }
+            };
+            moved |= match pin_one() {
+                // Gone, or a setuid program, or a kernel worker that cannot be moved.
+                Err(cause)
+                    if matches!(
+                        cause.raw_os_error(),
+                        Some(libc::ESRCH | libc::EPERM | libc::EINVAL)
+                    ) =>
+                {
+                    false
+                }
+                result => result.map_err(|cause| {
+                    Error::new("set the affinity of", format!("/proc/{thread}"), cause)
+                })?,
+            };
+        }
+        Ok(moved)
+    }
+
+    pub fn remove(&self, scope: Scope) -> Result<()> {
+        match scope {
+            Scope::Job => self
+                .plan
+                .private_root
+                .as_ref()
+                .or(self.plan.cgroup.as_ref())
+                .map_or(Ok(()), Cgroup::remove),
+            Scope::Step { id, .. } => self.step(id).map_or(Ok(()), |step| step.remove()),
+        }
+    }
+}

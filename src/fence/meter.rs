@@ -1,0 +1,237 @@
+//! Samples what a job uses, and notices when it passes a limit that the kernel does not hold.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::cgroup::{Cgroup, Result, field, parse, unless_gone};
+use super::processes::{self, Memory, Status};
+use super::{Controller, Fence, Process, Scope};
+use crate::job::{Bytes, Level, Usage};
+use crate::sys::{self, Reaped};
+
+/// How fast a job is assumed to fill memory: the nearer its limit, the sooner the next sample.
+const FILL_BYTES_PER_SECOND: f64 = 4e9;
+const SHORTEST_WATCH: Duration = Duration::from_millis(5);
+const LONGEST_WATCH: Duration = Duration::from_millis(100);
+/// At level `kernel`, samples only split the peak into kinds, and can be rare.
+const SHORTEST_LOOK: Duration = Duration::from_millis(50);
+const LONGEST_BUSY_LOOK: Duration = Duration::from_secs(1);
+const LONGEST_IDLE_LOOK: Duration = Duration::from_secs(5);
+const PIN_EVERY: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Breach {
+    Memory { largest: Process, held: Bytes },
+    Pids { count: u32 },
+}
+
+pub struct Meter {
+    pub due: Instant,
+    /// CPU time at the last sample.
+    pub cpu: Duration,
+    /// Whether a thread had to be put back on the job's CPUs.
+    pub strayed: bool,
+    peaks: Usage,
+    held: Bytes,
+    began: Instant,
+    last_busy: Instant,
+    pin_due: Instant,
+    exact_due: Instant,
+    reaped_cpu: Duration,
+    reaped_io: (u64, u64),
+    largest_resident: Bytes,
+}
+
+impl Meter {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            due: now,
+            cpu: Duration::ZERO,
+            strayed: false,
+            peaks: Usage::default(),
+            held: Bytes(0),
+            began: now,
+            last_busy: now,
+            pin_due: now,
+            exact_due: now,
+            reaped_cpu: Duration::ZERO,
+            reaped_io: (0, 0),
+            largest_resident: Bytes(0),
+        }
+    }
+
+    pub fn count_reaped(&mut self, child: &Reaped) {
+        self.reaped_cpu += child.cpu;
+        self.reaped_io = (self.reaped_io.0 + child.read.0, self.reaped_io.1 + child.written.0);
+        self.largest_resident = self.largest_resident.max(child.largest_resident);
+    }
+
+    pub fn sample(&mut self, fence: &Fence) -> Result<Option<Breach>> {
+        let now = Instant::now();
+        let mut breach = None;
+        let cpu = self.read_cpu(fence)?;
+        // A job that has not run has not grown. Only a cgroup's clock is fine enough to tell.
+        if cpu > self.cpu || fence.work().is_none() {
+            self.cpu = cpu;
+            self.last_busy = now;
+            breach = self.read_memory_and_pids(fence)?;
+            if now >= self.pin_due {
+                self.strayed |= fence.pin(false)?;
+                self.pin_due = now + PIN_EVERY;
+            }
+        }
+        // However many processes a job has, watching it takes at most a fifth of a CPU.
+        self.due = now + self.interval(fence, now).max((now.elapsed() * 5).min(LONGEST_BUSY_LOOK));
+        Ok(breach)
+    }
+
+    /// Usage so far. The caller adds what only it knows: times and OOM kills.
+    pub fn usage(&mut self, fence: &Fence) -> Result<Usage> {
+        let cpu = self.read_cpu(fence)?;
+        let mut usage = self.read_kernel_peaks(fence)?;
+        if !fence.plan.has(Controller::Memory) {
+            usage.memory_peak_bytes = usage.memory_peak_bytes.max(self.largest_resident);
+        }
+        // A spike between two samples shows in the total and in a process's own record, but in
+        // no kind. What both vouch for is taken to have been anonymous.
+        let unexplained = usage
+            .memory_peak_bytes
+            .0
+            .saturating_sub(usage.cache_peak_bytes.0 + usage.shared_peak_bytes.0);
+        usage.anonymous_peak_bytes =
+            usage.anonymous_peak_bytes.max(Bytes(unexplained).min(self.largest_resident));
+
+        let live = fence.members(Scope::Job)?.into_iter().map(processes::storage_io);
+        let (read, written) = live.fold(self.reaped_io, |sum, io| (sum.0 + io.0, sum.1 + io.1));
+        usage.io_read_bytes = Bytes(read);
+        usage.io_write_bytes = Bytes(written);
+        usage.cpu_seconds = cpu.as_micros() as f64 / 1e6;
+        Ok(usage)
+    }
+
+    fn interval(&self, fence: &Fence, now: Instant) -> Duration {
+        let levels = fence.plan.enforcement();
+        let idle = now.duration_since(self.last_busy);
+        if ![levels.memory, levels.pids, levels.cpu].contains(&Level::Watched) {
+            let busy = (now.duration_since(self.began) / 4).clamp(SHORTEST_LOOK, LONGEST_BUSY_LOOK);
+            return busy.max(idle / 2).min(LONGEST_IDLE_LOOK);
+        }
+        let headroom = fence.plan.request.memory_bytes.0.saturating_sub(self.held.0);
+        let to_fill = Duration::from_secs_f64(headroom as f64 / FILL_BYTES_PER_SECOND);
+        // Forks and spinning need no memory, so headroom alone must not stretch the wait.
+        to_fill.clamp(SHORTEST_WATCH, LONGEST_WATCH / 4).max(idle / 200).min(LONGEST_WATCH)
+    }
+
+    fn read_cpu(&self, fence: &Fence) -> Result<Duration> {
+        let cpu = match fence.work() {
+            Some(work) => Duration::from_micros(work.counter("cpu.stat", "usage_usec")?),
+            None => {
+                self.reaped_cpu
+                    + fence.members(Scope::Job)?.into_iter().map(processes::cpu_time).sum()
+            }
+        };
+        Ok(cpu.max(self.cpu))
+    }
+
+    fn read_memory_and_pids(&mut self, fence: &Fence) -> Result<Option<Breach>> {
+        self.read_kernel_peaks(fence)?;
+        let [watch_memory, watch_pids] =
+            [Controller::Memory, Controller::Pids].map(|one| !fence.plan.has(one));
+        if !watch_memory && !watch_pids {
+            return Ok(None);
+        }
+        let members = fence.members(Scope::Job)?.into_iter();
+        let members: Vec<Status> =
+            members.filter_map(|pid| Status::read(pid).transpose()).collect::<Result<_>>()?;
+        if watch_pids {
+            let count = members.iter().map(|member| member.threads).sum();
+            self.peaks.pids_peak = self.peaks.pids_peak.max(count);
+            if count > fence.plan.request.pids {
+                self.peaks.pids_limit_hit = true;
+                return Ok(Some(Breach::Pids { count }));
+            }
+        }
+        let request = &fence.plan.request;
+        let limit = Bytes(request.memory_bytes.0 + request.swap_bytes.0);
+        Ok(if watch_memory { self.watch_memory(&members, limit) } else { None })
+    }
+
+    fn watch_memory(&mut self, members: &[Status], limit: Bytes) -> Option<Breach> {
+        let mut memory = Memory::sum(members.iter().map(|member| member.memory));
+        self.held = memory.held();
+        // That sum counts a page once for each process that shares it. The exact one is slow,
+        // so it is taken before any kill, and otherwise only now and then for a new peak.
+        if members.len() > 1 {
+            let now = Instant::now();
+            let new_peak = self.held.0 + memory.cache > self.peaks.memory_peak_bytes.0;
+            if self.held <= limit && !(new_peak && now >= self.exact_due) {
+                return None;
+            }
+            memory = exact_memory(members);
+            if memory.held() > limit {
+                // Processes that end during a pass hand their share to those read after them.
+                memory = exact_memory(members);
+            }
+            self.exact_due = now + now.elapsed() * 10;
+        }
+        self.record(memory, memory.anonymous + memory.shared + memory.cache);
+        let largest = members.iter().max_by_key(|member| member.memory.held())?;
+        (memory.held() > limit)
+            .then(|| Breach::Memory { largest: Process::of(largest.pid), held: memory.held() })
+    }
+
+    fn read_kernel_peaks(&mut self, fence: &Fence) -> Result<Usage> {
+        self.peaks.memory_peak_sampled = true;
+        if let Some(work) = fence.work_with(Controller::Memory) {
+            let stat = work.read("memory.stat")?;
+            let kind = |key| parse::<u64>(field(&stat, key), work.0.join("memory.stat"));
+            let (total, exact) = peak_or_current(&work, "memory")?.unwrap_or_default();
+            let (swap, _) = peak_or_current(&work, "memory.swap")?.unwrap_or_default();
+            // The kernel counts shared memory as file cache too.
+            let cache = kind("file")?.saturating_sub(kind("shmem")?);
+            self.record(
+                Memory { anonymous: kind("anon")?, shared: kind("shmem")?, cache, swap },
+                total,
+            );
+            self.peaks.memory_peak_sampled = !exact;
+        }
+        if let Some(work) = fence.work_with(Controller::Pids) {
+            let (count, _) = peak_or_current(&work, "pids")?.unwrap_or_default();
+            let count = u32::try_from(count).unwrap_or(u32::MAX).min(fence.plan.request.pids);
+            self.peaks.pids_peak = self.peaks.pids_peak.max(count);
+            self.peaks.pids_limit_hit = work.counter("pids.events", "max")? > 0;
+        }
+        Ok(self.peaks.clone())
+    }
+
+    fn record(&mut self, memory: Memory, total: u64) {
+        let peaks = &mut self.peaks;
+        for (peak, now) in [
+            (&mut peaks.memory_peak_bytes, total),
+            (&mut peaks.anonymous_peak_bytes, memory.anonymous),
+            (&mut peaks.shared_peak_bytes, memory.shared),
+            (&mut peaks.cache_peak_bytes, memory.cache),
+            (&mut peaks.swap_peak_bytes, memory.swap),
+        ] {
+            peak.0 = peak.0.max(now);
+        }
+    }
+}
+
+fn exact_memory(members: &[Status]) -> Memory {
+    let pids: BTreeSet<_> = members.iter().map(|member| member.pid).collect();
+    let borrows = |member: &Status| {
+        pids.contains(&member.parent) && sys::share_memory(member.pid, member.parent)
+    };
+    Memory::sum(members.iter().filter(|member| !borrows(member)).map(Status::proportional_memory))
+}
+
+/// The kernel's own record (`true`), or on older kernels the present value.
+fn peak_or_current(cgroup: &Cgroup, prefix: &str) -> Result<Option<(u64, bool)>> {
+    match unless_gone(cgroup.number(&format!("{prefix}.peak")))? {
+        Some(peak) => Ok(Some((peak, true))),
+        None => {
+            Ok(unless_gone(cgroup.number(&format!("{prefix}.current")))?.map(|now| (now, false)))
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! The cgroup tree, a job's limits, and readings of what it uses.
+
+mod cgroup;
+mod controllers;
+mod host;
+mod job_fence;
+mod limits;
+mod meter;
+mod oom;
+mod processes;
+mod site;
+mod throttle;
+mod tree;
+
+pub use cgroup::{Error, hierarchy_root};
+pub use controllers::Controller;
+pub use host::{Core, Host};
+pub use job_fence::{Fence, FencePlan, MARKER_VARIABLE, Scope};
+pub use meter::{Breach, Meter};
+pub use oom::{OomKill, OomWatch, open_kernel_log};
+pub use processes::Process;
+pub use site::Site;
+pub use throttle::Throttle;
+pub use tree::Tree;

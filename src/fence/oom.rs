@@ -1,0 +1,160 @@
+//! The kernel's out-of-memory kills: how many, whose fault, and who died.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+
+use nix::unistd::Pid;
+
+use super::cgroup::{Error, Result, field, parse, unless_gone};
+use super::{Controller, Fence, Process};
+use crate::job::StepId;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct OomKill {
+    /// Known only from the kernel's log, which is root's and is rate-limited.
+    pub victim: Option<Process>,
+    /// Otherwise the node, or a cgroup above the job's, ran out.
+    pub at_own_limit: bool,
+}
+
+pub struct OomWatch {
+    events: File,
+    log: Option<File>,
+    /// The victims in this job, each with its cgroup.
+    victims: Vec<(String, Process)>,
+    pub kills: u64,
+}
+
+/// Opens the kernel's log at its end.
+pub fn open_kernel_log() -> io::Result<File> {
+    let mut log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
+    log.seek(SeekFrom::End(0))?;
+    Ok(log)
+}
+
+impl OomWatch {
+    /// `None` where the kernel does not limit the job's memory.
+    pub fn open(fence: &Fence) -> Result<Option<Self>> {
+        let Some(work) = fence.work_with(Controller::Memory) else { return Ok(None) };
+        let path = work.0.join("memory.events");
+        let events = File::open(&path).map_err(|cause| Error::new("open", path, cause))?;
+        Ok(Some(Self { events, log: open_kernel_log().ok(), victims: Vec::new(), kills: 0 }))
+    }
+
+    /// Raises `POLLPRI` when a counter changes.
+    pub fn notifier(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    /// Reads the counters, which also clears the notification. True if there was a new kill.
+    pub fn refresh(&mut self, fence: &Fence) -> Result<bool> {
+        let Some(work) = fence.work() else { return Ok(false) };
+        let path = work.0.join("memory.events");
+        let mut buffer = [0; 512];
+        let length = self
+            .events
+            .read_at(&mut buffer, 0)
+            .map_err(|cause| Error::new("read", &path, cause))?;
+        let kills = parse(field(&String::from_utf8_lossy(&buffer[..length]), "oom_kill"), path)?;
+        let is_new = kills > std::mem::replace(&mut self.kills, kills);
+        if is_new {
+            self.read_log(&work.0);
+        }
+        Ok(is_new)
+    }
+
+    /// The first kill in a step, if it has had one.
+    pub fn kill_in(&self, fence: &Fence, id: StepId) -> Result<Option<OomKill>> {
+        let (Some(work), Some(step)) = (fence.work(), fence.step(id)) else { return Ok(None) };
+        if unless_gone(step.counter("memory.events", "oom_kill"))?.unwrap_or(0) == 0 {
+            return Ok(None);
+        }
+        let victim = self.victims.iter().find(|(cgroup, _)| is_same_cgroup(cgroup, &step.0));
+        // `oom_kill` counts at the victim, whoever ran short; a local `oom` at the limit that was hit.
+        let at_own_limit = work.counter("memory.events.local", "oom")? > 0;
+        Ok(Some(OomKill { victim: victim.map(|(_, process)| process.clone()), at_own_limit }))
+    }
+
+    fn read_log(&mut self, work: &Path) {
+        let Some(log) = &mut self.log else { return };
+        let mut record = [0; 8192];
+        loop {
+            match log.read(&mut record) {
+                Ok(length @ 1..) => {
+                    if let Some((cgroup, victim)) =
+                        victim_in(&String::from_utf8_lossy(&record[..length]))
+                        && cgroup
+                            .rsplit_once('/')
+                            .is_some_and(|(parent, _)| is_same_cgroup(parent, work))
+                        && self.victims.iter().all(|(known, _)| *known != cgroup)
+                    {
+                        self.victims.push((cgroup, victim));
+                    }
+                }
+                // Records were overwritten before we read them; the next read goes on after them.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+                _ => return,
+            }
+        }
+    }
+}
+
+/// The log's paths start at the hierarchy's true root, and ours at its mount point.
+fn is_same_cgroup(logged: &str, ours: &Path) -> bool {
+    let inner = super::hierarchy_root().and_then(|top| ours.strip_prefix(top).ok());
+    inner.is_some_and(|inner| Path::new(logged).ends_with(inner))
+}
+
+/// Reads `…;oom-kill:…,task_memcg=PATH,task=NAME,pid=N,uid=N`, from `mm/oom_kill.c`.
+fn victim_in(record: &str) -> Option<(String, Process)> {
+    let (header, text) = record.lines().next()?.split_once(';')?;
+    // Facility 0 is the kernel's alone.
+    header.split(',').next()?.parse::<u32>().ok().filter(|priority| *priority < 8)?;
+    let (_, rest) = text.strip_prefix("oom-kill:")?.split_once(",task_memcg=")?;
+    // The job chooses the name, so the fields around it are found from the outside in.
+    let (cgroup, rest) = rest.split_once(",task=")?;
+    let (name, rest) = rest.rsplit_once(",pid=")?;
+    let pid = Pid::from_raw(rest.split(',').next()?.parse().ok()?);
+    Some((unescape(cgroup), Process { pid, name: unescape(name) }))
+}
+
+/// The log writes each byte outside printable ASCII, and the backslash, as `\xNN`.
+fn unescape(text: &str) -> String {
+    let mut parts = text.split("\\x");
+    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(2)) {
+        bytes.extend(u8::from_str_radix(digits, 16));
+        bytes.extend(rest.bytes());
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(priority: u32, name: &str) -> String {
+        format!(
+            "{priority},812,9031,-;oom-kill:constraint=CONSTRAINT_MEMCG,nodemask=(null),cpuset=job_7,\
+             mems_allowed=0,oom_memcg=/j/work,task_memcg=/j/work/step_0,task={name},pid=4242,uid=1001\n"
+        )
+    }
+
+    #[test]
+    fn a_name_cannot_forge_the_other_fields() {
+        for (logged, name) in
+            [("python", "python"), ("a,pid=1,task=b", "a,pid=1,task=b"), ("caf\\xc3\\xa9", "café")]
+        {
+            let victim = Process { pid: Pid::from_raw(4242), name: name.to_owned() };
+            assert_eq!(victim_in(&record(6, logged)), Some(("/j/work/step_0".to_owned(), victim)));
+        }
+    }
+
+    #[test]
+    fn records_from_user_space_do_not_count() {
+        assert_eq!(victim_in(&record(14, "python")), None);
+    }
+}

@@ -1,0 +1,122 @@
+//! The daemon's cgroup subtree:
+//!
+//! ```text
+//! supervisors/            outside every limit, and never killed
+//! jobs/                   the ceiling over all jobs
+//!   job_7/                a job with cores of its own
+//!   shared/job_8/         a job with a quota on the remaining cores
+//! ```
+
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+
+use super::cgroup::{Cgroup, Result, is_cgroup2};
+use super::controllers::Controller;
+use super::limits::Limit;
+use super::{Host, Site};
+use crate::config::{Config, DEFAULT_STATE_DIR};
+use crate::job::{CpuSet, JobId};
+
+pub struct Tree {
+    pub site: Site,
+    /// Whether we chose the root, and so may remove it.
+    owns_root: bool,
+    _lock: Option<File>,
+}
+
+impl Tree {
+    /// Finds or makes the subtree, and locks it against other daemons.
+    pub fn claim(config: &Config) -> anyhow::Result<Self> {
+        let site = match &config.cgroup_root {
+            Some(path) => {
+                let inside = is_cgroup2(path) || path.parent().is_some_and(is_cgroup2);
+                ensure!(
+                    inside,
+                    "cgroup_root: {path:?} is not in a cgroup v2 file system; name a cgroup, or leave the key out"
+                );
+                Site::at(path).context("cgroup_root")?
+            }
+            None => Site::find(&default_name(&config.state_dir)),
+        };
+        let lock = site.root.as_ref().map(Cgroup::open).transpose()?;
+        if let (Some(lock), Some(path)) = (&lock, site.path()) {
+            lock.try_lock()
+                .with_context(|| format!("another daemon uses the cgroup {}", path.display()))?;
+        }
+        Ok(Self { site, owns_root: config.cgroup_root.is_none(), _lock: lock })
+    }
+
+    /// Makes the fixed cgroups and sets the ceiling. Changes nothing that is already right, so
+    /// it also mends a tree that someone removed.
+    pub fn prepare(&self, host: &Host) -> Result<()> {
+        let Some(root) = &self.site.root else { return Ok(()) };
+        let controllers = &self.site.controllers;
+        let jobs = root.child("jobs");
+        for cgroup in [root, &jobs, &jobs.child("shared")] {
+            cgroup.ensure()?;
+            controllers.enable_below(cgroup)?;
+        }
+        root.child("supervisors").ensure()?;
+        let ceiling = [Limit::Memory(host.job_memory), Limit::Pids(host.job_pids)];
+        ceiling
+            .iter()
+            .filter(|limit| controllers.has(limit.controller()))
+            .try_for_each(|limit| limit.apply(&jobs))
+    }
+
+    pub fn is_intact(&self) -> bool {
+        self.site
+            .root
+            .as_ref()
+            .is_none_or(|root| root.has("jobs/shared") && root.has("supervisors"))
+    }
+
+    /// Moves every job with a CPU share to these CPUs, in one write.
+    pub fn set_shared_cpus(&self, cpus: &CpuSet) -> Result<()> {
+        match &self.site.root {
+            Some(root) if self.site.controllers.has(Controller::Cpuset) => {
+                Limit::Cpus(cpus).apply(&root.child("jobs/shared"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn job_cgroup(&self, id: JobId, exclusive: bool) -> Option<Cgroup> {
+        let parent = if exclusive { "jobs" } else { "jobs/shared" };
+        Some(self.site.root.as_ref()?.child(format!("{parent}/job_{id}")))
+    }
+
+    pub fn open_supervisors(&self) -> Result<Option<File>> {
+        self.site.root.as_ref().map(|root| root.child("supervisors").open()).transpose()
+    }
+
+    /// Removes the subtree, unless a job or a supervisor still lives in it.
+    pub fn remove_if_idle(&self) -> Result<()> {
+        let Some(root) = &self.site.root else { return Ok(()) };
+        let parts = [root.child("jobs"), root.child("supervisors")];
+        for part in &parts {
+            if part.is_populated()? {
+                return Ok(());
+            }
+        }
+        parts.iter().try_for_each(Cgroup::remove)?;
+        if self.owns_root { root.remove() } else { Ok(()) }
+    }
+}
+
+/// Each state directory has its own subtree, and finds it again after a restart.
+fn default_name(state_dir: &Path) -> String {
+    if state_dir == Path::new(DEFAULT_STATE_DIR) {
+        return "jobfence".to_owned();
+    }
+    // FNV-1a, since the standard hashers may change between releases.
+    let bytes =
+        state_dir.components().flat_map(|part| part.as_os_str().as_bytes().iter().chain(b"/"));
+    let hash = bytes.fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| {
+        (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    format!("jobfence-{hash:016x}")
+}

@@ -1,0 +1,30 @@
+//! Plain data that every other module speaks in. No I/O.
+
+mod cpus;
+pub mod document;
+mod event;
+mod ids;
+mod output;
+mod report;
+mod request;
+mod signal;
+mod size;
+mod span;
+mod spec;
+mod text;
+mod value;
+
+pub use cpus::{CpuSet, CpuShare};
+pub use event::{Cursor, Event, Happening};
+pub use ids::{JobId, StepId, Uid};
+pub use output::expand_output_pattern;
+pub use report::{
+    Allocation, Cause, Efficiency, Enforcement, Level, Report, State, StepReport, Summary, Usage,
+    Verdict,
+};
+pub use request::{CpuRequest, IoLimits, Offer, Request};
+pub use signal::{Signal, Warning};
+pub use size::Bytes;
+pub use span::{Span, TimeLimit};
+pub use spec::{Invalid, Rlimit, Spec, StepSpec, Umask, check_label, program_name};
+pub use text::{OsText, printable};

@@ -1,0 +1,278 @@
+//! What is said about a job: its state, why, what it had and what it used.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::size::count;
+use super::{Bytes, CpuSet, JobId, OsText, Request, Signal, StepId, Uid};
+
+/// Shows an enum under its JSON name, so that people and programs see the same word.
+macro_rules! display_as_json {
+    ($type:ty) => {
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum State {
+    Pending,
+    Running,
+    Suspended,
+    Completing,
+    Completed,
+    Failed,
+    Cancelled,
+    Timeout,
+    OutOfMemory,
+    NodeFail,
+}
+display_as_json!(State);
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running | Self::Suspended | Self::Completing)
+    }
+}
+
+/// The reason for an ending, for programs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Exit,
+    Signal,
+    /// The user's command, directory or files could not be used.
+    Launch,
+    MemoryLimit,
+    ProcessLimit,
+    TimeLimit,
+    Cancel,
+    /// It died of a signal that its client passed on, such as Ctrl-C.
+    Interrupt,
+    /// The node ran out of memory while the job was within its limit.
+    NodeMemory,
+    /// The node could not build or keep the fence.
+    NodeFault,
+}
+
+/// How strongly a limit is held, weakest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    /// Not limited.
+    None,
+    /// The excess is seen by sampling, and then stopped.
+    Watched,
+    /// The kernel refuses the excess.
+    Kernel,
+}
+display_as_json!(Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Enforcement {
+    pub memory: Level,
+    pub cpu: Level,
+    pub pids: Level,
+    pub io: Level,
+    pub devices: Level,
+}
+
+impl fmt::Display for Enforcement {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { memory, cpu, pids, io, devices } = self;
+        write!(f, "memory {memory}, cpu {cpu}, pids {pids}, io {io}, devices {devices}")
+    }
+}
+
+/// A state, and why a job or step is in it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Verdict {
+    pub state: State,
+    /// The main process's exit code; null if it died of a signal, or has not exited.
+    pub exit_code: Option<u8>,
+    /// The signal that killed the main process.
+    #[schema(value_type = Option<i32>)]
+    pub signal: Option<Signal>,
+    /// One sentence, for people.
+    pub reason: String,
+    /// Null until the end.
+    pub cause: Option<Cause>,
+}
+
+impl Verdict {
+    pub fn ongoing(state: State, reason: impl Into<String>) -> Self {
+        Self { state, exit_code: None, signal: None, reason: reason.into(), cause: None }
+    }
+
+    pub fn ended(cause: Cause, reason: impl Into<String>) -> Self {
+        let state = match cause {
+            Cause::Exit | Cause::Signal | Cause::Launch | Cause::ProcessLimit => State::Failed,
+            Cause::MemoryLimit => State::OutOfMemory,
+            Cause::TimeLimit => State::Timeout,
+            Cause::Cancel | Cause::Interrupt => State::Cancelled,
+            Cause::NodeMemory | Cause::NodeFault => State::NodeFail,
+        };
+        Self { cause: Some(cause), ..Self::ongoing(state, reason) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Usage {
+    /// All kinds together, reclaimable file cache included.
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub memory_peak_bytes: Bytes,
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub anonymous_peak_bytes: Bytes,
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub shared_peak_bytes: Bytes,
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub cache_peak_bytes: Bytes,
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub swap_peak_bytes: Bytes,
+    /// Whether the total peak comes from sampling, and not from the kernel's own record.
+    pub memory_peak_sampled: bool,
+    pub cpu_seconds: f64,
+    /// Time on the job's clock, which stops while it is suspended.
+    pub elapsed_seconds: f64,
+    pub suspended_seconds: f64,
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub io_read_bytes: Bytes,
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub io_write_bytes: Bytes,
+    /// Processes and threads at one time.
+    pub pids_peak: u32,
+    pub pids_limit_hit: bool,
+    pub oom_kills: u64,
+}
+
+/// Used against asked for, where 1 is all of it. Null where nothing was asked for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Efficiency {
+    /// Anonymous and shared memory: cache would fill any limit.
+    pub memory: Option<f64>,
+    pub cpu: Option<f64>,
+    pub time: Option<f64>,
+}
+
+impl Efficiency {
+    pub fn of(usage: &Usage, request: &Request) -> Self {
+        let ratio = |used: f64, asked: Option<f64>| {
+            asked.filter(|asked| *asked > 0.0).map(|asked| (used / asked * 1e4).round() / 1e4)
+        };
+        let held = usage.anonymous_peak_bytes.0 + usage.shared_peak_bytes.0;
+        let cpu_seconds = request.cpu.share().map(|share| share.as_f64() * usage.elapsed_seconds);
+        Self {
+            memory: ratio(
+                held.min(usage.memory_peak_bytes.0) as f64,
+                Some(request.memory_bytes.0 as f64),
+            ),
+            cpu: ratio(usage.cpu_seconds, cpu_seconds),
+            time: ratio(usage.elapsed_seconds, request.time_limit_seconds),
+        }
+    }
+}
+
+/// Where a started job runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Allocation {
+    #[schema(value_type = String)]
+    pub cpus: CpuSet,
+    /// Whether no other job runs on these CPUs.
+    pub exclusive: bool,
+    /// The job's cgroup directory; null where the host gave us none.
+    pub cgroup: Option<OsText>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct StepReport {
+    pub id: StepId,
+    pub name: String,
+    /// The step's main process.
+    pub pid: Option<i32>,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}
+
+/// All that a job's owner may know about it. It never holds the environment or the script.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Report {
+    pub id: JobId,
+    /// Counts from 1.
+    pub attempt: u32,
+    pub name: String,
+    pub user: String,
+    pub uid: Uid,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    /// Other things worth knowing, a sentence each.
+    pub notes: Vec<String>,
+    pub requested: Request,
+    pub usage: Usage,
+    pub efficiency: Efficiency,
+    pub enforcement: Enforcement,
+    pub allocation: Option<Allocation>,
+    pub steps: Vec<StepReport>,
+    /// Null for a job whose output goes to a client.
+    pub output: Option<OsText>,
+    pub error: Option<OsText>,
+    #[schema(value_type = String, format = DateTime)]
+    pub submitted_at: Timestamp,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub started_at: Option<Timestamp>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub ended_at: Option<Timestamp>,
+}
+
+/// What any user of the node may know about a job.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Summary {
+    pub id: JobId,
+    pub name: String,
+    pub user: String,
+    pub uid: Uid,
+    pub state: State,
+    pub requested: Request,
+    pub elapsed_seconds: f64,
+}
+
+impl Report {
+    pub fn summary(&self) -> Summary {
+        Summary {
+            id: self.id,
+            name: self.name.clone(),
+            user: self.user.clone(),
+            uid: self.uid,
+            state: self.verdict.state,
+            requested: self.requested.clone(),
+            elapsed_seconds: self.usage.elapsed_seconds,
+        }
+    }
+
+    /// Adds a note, unless the report already has it.
+    pub fn note(&mut self, note: impl Into<String>) {
+        const MOST: usize = 16;
+        let note = note.into();
+        if self.notes.len() < MOST && !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
+    #[cfg(test)]
+    pub fn sample() -> Self {
+        serde_json::from_str(include_str!("../../tests/formats/report-1.json")).unwrap()
+    }
+}

@@ -1,0 +1,247 @@
+//! The resources that a spec asks for, once a node's defaults are filled in.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::size::count;
+use super::{Bytes, CpuSet, CpuShare, Invalid, Span, Spec};
+
+/// Below this the launch itself would not fit.
+const LEAST_MEMORY: Bytes = Bytes::mib(1);
+const LEAST_DEFAULT_MEMORY: Bytes = Bytes::mib(64);
+/// The kernel counts in pages, and this is the largest page size in use.
+const MEMORY_STEP: u64 = 64 * 1024;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum CpuRequest {
+    /// Whole cores with at least this many CPUs.
+    Cores { count: u32 },
+    /// The whole cores that hold these CPUs.
+    Named { list: CpuSet },
+    /// A quota on the cores that no job holds for itself.
+    Share { cpus: CpuShare },
+    /// No limit: only for a job that runs without a daemon.
+    Any,
+}
+
+impl CpuRequest {
+    pub fn share(&self) -> Option<CpuShare> {
+        match self {
+            Self::Cores { count } => Some(CpuShare::whole(*count)),
+            Self::Named { list } => Some(CpuShare::whole(list.count())),
+            Self::Share { cpus } => Some(*cpus),
+            Self::Any => None,
+        }
+    }
+}
+
+/// Limits per second, on each disk.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct IoLimits {
+    pub read_bps: Option<u64>,
+    pub write_bps: Option<u64>,
+    pub read_iops: Option<u64>,
+    pub write_iops: Option<u64>,
+}
+
+impl IoLimits {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Request {
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub memory_bytes: Bytes,
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub swap_bytes: Bytes,
+    pub cpu: CpuRequest,
+    pub pids: u32,
+    pub io: IoLimits,
+    pub time_limit_seconds: Option<f64>,
+}
+
+/// The most that a node can give one job, and what it gives a job that does not say.
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub cpus: CpuSet,
+    pub memory: Bytes,
+    pub swap: Bytes,
+    pub max_pids: u32,
+    pub limits_io: bool,
+    pub default_cpu: CpuRequest,
+    pub default_memory_per_cpu: Bytes,
+    pub default_pids_per_cpu: u32,
+    pub default_kill_wait: Span,
+    pub max_kill_wait: Span,
+}
+
+impl Offer {
+    /// Fills in the defaults, and refuses what this node could never give.
+    pub fn resolve(&self, spec: &Spec) -> Result<Request, Invalid> {
+        if let Some(wait) = spec.kill_wait.filter(|wait| *wait > self.max_kill_wait) {
+            let problem = format!("{wait} is too long; this node allows {}", self.max_kill_wait);
+            return Err(Invalid::new("kill_wait", problem));
+        }
+        let cpu = self.cpu(spec)?;
+        let share = cpu.share().unwrap_or(CpuShare::whole(self.cpus.count()));
+        Ok(Request {
+            memory_bytes: self.memory(spec, share)?,
+            swap_bytes: self.swap(spec)?,
+            pids: self.pids(spec, share)?,
+            io: self.io(spec)?,
+            time_limit_seconds: spec.time.unwrap_or_default().as_seconds(),
+            cpu,
+        })
+    }
+
+    fn cpu(&self, spec: &Spec) -> Result<CpuRequest, Invalid> {
+        let total = self.cpus.count();
+        let refuse = |field, asked: String| {
+            let mend = format!("this node gives jobs {total} CPUs ({})", self.cpus);
+            Err(Invalid::new(field, format!("{asked} can never be granted; {mend}")))
+        };
+        match (spec.cpus_per_task, &spec.cpu_list, spec.cpus) {
+            (Some(count), ..) if count == 0 || count > total => {
+                refuse("cpus_per_task", count.to_string())
+            }
+            (_, Some(list), _) if list.is_empty() || !list.is_subset(&self.cpus) => {
+                refuse("cpu_list", format!("\"{list}\""))
+            }
+            (.., Some(cpus)) if cpus.cpus_needed() > total => refuse("cpus", cpus.to_string()),
+            _ if spec.exclusive => Ok(CpuRequest::Cores { count: total }),
+            (Some(count), ..) => Ok(CpuRequest::Cores { count }),
+            (_, Some(list), _) => Ok(CpuRequest::Named { list: list.clone() }),
+            (.., Some(cpus)) => Ok(CpuRequest::Share { cpus }),
+            (None, None, None) => Ok(self.default_cpu.clone()),
+        }
+    }
+
+    fn memory(&self, spec: &Spec, cpus: CpuShare) -> Result<Bytes, Invalid> {
+        let for_cpus = |each: Bytes| Bytes(each.0.saturating_mul(cpus.thousandths()) / 1000);
+        let most = self.memory;
+        let (field, asked) = match (spec.mem, spec.mem_per_cpu) {
+            (Some(Bytes(0)), _) => return Ok(most),
+            (Some(mem), _) => ("mem", mem),
+            (None, Some(each)) => ("mem_per_cpu", for_cpus(each)),
+            (None, None) => {
+                // Rounded down, so that default jobs on every CPU fit at once.
+                let share = for_cpus(self.default_memory_per_cpu).0 / MEMORY_STEP * MEMORY_STEP;
+                return Ok(Bytes(share).max(LEAST_DEFAULT_MEMORY).min(most));
+            }
+        };
+        let rounded = Bytes(asked.0.next_multiple_of(MEMORY_STEP));
+        let problem = if asked < LEAST_MEMORY {
+            format!("{asked} is too little to start a process; ask for at least {LEAST_MEMORY}")
+        } else if rounded > most {
+            format!(
+                "{asked} can never be granted; this node gives jobs at most {most} \
+                 (a number without a unit means MiB)"
+            )
+        } else {
+            return Ok(rounded);
+        };
+        Err(Invalid::new(field, problem))
+    }
+
+    fn swap(&self, spec: &Spec) -> Result<Bytes, Invalid> {
+        let asked = spec.swap.unwrap_or_default();
+        if asked > self.swap {
+            let problem =
+                format!("{asked} can never be granted; this node has {} of swap", self.swap);
+            return Err(Invalid::new("swap", problem));
+        }
+        Ok(Bytes(asked.0.next_multiple_of(MEMORY_STEP)))
+    }
+
+    fn pids(&self, spec: &Spec, cpus: CpuShare) -> Result<u32, Invalid> {
+        match spec.pids {
+            None => {
+                Ok(self.default_pids_per_cpu.saturating_mul(cpus.cpus_needed()).min(self.max_pids))
+            }
+            Some(pids) if (1..=self.max_pids).contains(&pids) => Ok(pids),
+            Some(pids) => {
+                let problem =
+                    format!("{pids} can never be granted; ask for 1 to {}", self.max_pids);
+                Err(Invalid::new("pids", problem))
+            }
+        }
+    }
+
+    fn io(&self, spec: &Spec) -> Result<IoLimits, Invalid> {
+        let check = |field, limit: Option<u64>| match limit {
+            Some(_) if !self.limits_io => Err(Invalid::new(
+                field,
+                "this host gives us no cgroup v2 io controller; leave the limit out, or see `jobfence doctor`",
+            )),
+            // The kernel refuses 0 and 1.
+            Some(limit @ 0..2) => {
+                Err(Invalid::new(field, format!("{limit} is too low; ask for at least 2")))
+            }
+            _ => Ok(limit),
+        };
+        // To the kernel, the largest count of operations means no limit.
+        let operations = |limit: Option<u32>| limit.map(|limit| limit.min(u32::MAX - 1).into());
+        Ok(IoLimits {
+            read_bps: check("io_read_bps", spec.io_read_bps.map(|bytes| bytes.0))?,
+            write_bps: check("io_write_bps", spec.io_write_bps.map(|bytes| bytes.0))?,
+            read_iops: check("io_read_iops", operations(spec.io_read_iops))?,
+            write_iops: check("io_write_iops", operations(spec.io_write_iops))?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(json: &str) -> Result<Request, Invalid> {
+        let offer = Offer {
+            cpus: "0-3".parse().unwrap(),
+            memory: Bytes::mib(4000),
+            swap: Bytes(0),
+            max_pids: 3000,
+            limits_io: false,
+            default_cpu: CpuRequest::Cores { count: 1 },
+            default_memory_per_cpu: Bytes::mib(1000),
+            default_pids_per_cpu: 1024,
+            default_kill_wait: Span::seconds(30),
+            max_kill_wait: Span::seconds(300),
+        };
+        offer.resolve(&serde_json::from_str(json).unwrap())
+    }
+
+    #[test]
+    fn defaults_grow_with_the_cpus() {
+        let of = |json| resolve(json).map(|request| (request.memory_bytes, request.pids)).unwrap();
+        assert_eq!(of("{}"), (Bytes::mib(1000), 1024));
+        assert_eq!(of(r#"{"cpus": 0.01}"#), (Bytes::mib(64), 1024));
+        assert_eq!(of(r#"{"exclusive": true}"#), (Bytes::mib(4000), 3000));
+        assert_eq!(of(r#"{"mem": 0}"#), (Bytes::mib(4000), 1024));
+        assert_eq!(of(r#"{"mem_per_cpu": "10M", "cpus_per_task": 2}"#), (Bytes::mib(20), 2048));
+    }
+
+    #[test]
+    fn refuses_what_can_never_be_granted() {
+        let cases = [
+            ("mem", "\"4G\""),
+            ("mem", "\"1K\""),
+            ("mem_per_cpu", "\"4000P\""),
+            ("swap", "1"),
+            ("cpus_per_task", "5"),
+            ("cpus_per_task", "0"),
+            ("cpu_list", "\"3-4\""),
+            ("cpus", "4.001"),
+            ("pids", "0"),
+            ("io_write_bps", "\"1M\""),
+            ("kill_wait", "\"1h\""),
+        ];
+        for (field, value) in cases {
+            assert_eq!(resolve(&format!("{{\"{field}\": {value}}}")).unwrap_err().field, field);
+        }
+    }
+}

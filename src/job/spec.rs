@@ -1,0 +1,327 @@
+//! A job as its submitter describes it.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::value::{BadValue, text_value};
+use super::{Bytes, CpuSet, CpuShare, OsText, Span, TimeLimit, Warning, printable};
+
+/// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
+const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
+const LONGEST_PATH: usize = 4095;
+const LONGEST_LABEL: usize = 256;
+
+/// A field that cannot be accepted, and how to mend it.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {problem}")]
+pub struct Invalid {
+    pub field: String,
+    pub problem: String,
+}
+
+impl Invalid {
+    pub fn new(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self { field: field.into(), problem: problem.into() }
+    }
+}
+
+/// Fields have the names and the syntax of the command-line options.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Spec {
+    /// The program and its arguments. No shell reads them.
+    pub command: Vec<OsText>,
+    /// A script that starts with `#!`. `command` then holds its arguments.
+    pub script: Option<String>,
+    /// Defaults to the program's file name.
+    #[serde(alias = "job_name")]
+    pub name: Option<String>,
+    /// A user's name or number. Only root may name another user.
+    pub user: Option<String>,
+    /// A second submission under one key, for one user, returns the first job.
+    pub key: Option<String>,
+    /// Added to `PATH`, `HOME`, `USER`, `LOGNAME` and `SHELL`.
+    pub env: BTreeMap<String, OsText>,
+    /// An absolute path. Defaults to the user's home.
+    pub chdir: Option<OsText>,
+    pub input: Option<OsText>,
+    /// Defaults to `jobfence-%j.out` in the working directory.
+    pub output: Option<OsText>,
+    /// Defaults to the output file.
+    pub error: Option<OsText>,
+    /// Append to the output files instead of emptying them.
+    pub append: bool,
+    /// Wait for a client to attach, and use its descriptors where no file is named.
+    pub attach: bool,
+    pub umask: Option<Umask>,
+    /// Soft limits, in the kernel's units; null is unlimited.
+    pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+
+    /// 0 is all the memory that the node gives to jobs.
+    pub mem: Option<Bytes>,
+    pub mem_per_cpu: Option<Bytes>,
+    /// Swap on top of `mem`. Defaults to none.
+    pub swap: Option<Bytes>,
+    /// Kill the whole job at its first out-of-memory kill.
+    pub oom_kill_job: bool,
+    /// CPUs for this job alone, rounded up to whole cores.
+    pub cpus_per_task: Option<u32>,
+    /// These CPUs, and their sibling threads, for this job alone.
+    pub cpu_list: Option<CpuSet>,
+    /// A quota on the cores that no job holds for itself.
+    pub cpus: Option<CpuShare>,
+    /// Every core of the node.
+    pub exclusive: bool,
+    /// Processes and threads at one time.
+    pub pids: Option<u32>,
+    pub io_read_bps: Option<Bytes>,
+    pub io_write_bps: Option<Bytes>,
+    pub io_read_iops: Option<u32>,
+    pub io_write_iops: Option<u32>,
+    pub time: Option<TimeLimit>,
+    pub signal: Option<Warning>,
+    /// The grace between SIGTERM and SIGKILL.
+    pub kill_wait: Option<Span>,
+}
+
+/// A further command to run inside a job's fence, on an attached client's descriptors.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct StepSpec {
+    pub command: Vec<OsText>,
+    /// Added to the job's environment.
+    pub env: BTreeMap<String, OsText>,
+    /// An absolute path. Defaults to the job's working directory.
+    pub chdir: Option<OsText>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Rlimit {
+    As,
+    Core,
+    Cpu,
+    Data,
+    Fsize,
+    Memlock,
+    Nofile,
+    Nproc,
+    Rss,
+    Stack,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Umask(pub u32);
+
+impl FromStr for Umask {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        u32::from_str_radix(text.trim(), 8).ok().filter(|mask| *mask <= 0o777).map(Self).ok_or_else(
+            || BadValue::new(text, "a umask", "write three octal digits, such as \"022\""),
+        )
+    }
+}
+
+text_value!(Umask, "022", "Octal digits.", |mask: &Umask| format!("{:03o}", mask.0));
+
+impl Spec {
+    /// Checks what can be checked without knowing the node.
+    pub fn validate(&self) -> Result<(), Invalid> {
+        match &self.script {
+            Some(script) => check_script(script)?,
+            None => check_program(&self.command)?,
+        }
+        check_process(&self.command, &self.env, self.chdir.as_ref())?;
+        for (field, path) in
+            [("input", &self.input), ("output", &self.output), ("error", &self.error)]
+        {
+            path.iter().try_for_each(|path| check_path(field, path))?;
+        }
+        for (field, label) in [("name", &self.name), ("key", &self.key), ("user", &self.user)] {
+            label.iter().try_for_each(|label| check_label(field, label))?;
+        }
+        at_most_one(&[("mem", self.mem.is_some()), ("mem_per_cpu", self.mem_per_cpu.is_some())])?;
+        at_most_one(&[
+            ("cpus_per_task", self.cpus_per_task.is_some()),
+            ("cpu_list", self.cpu_list.is_some()),
+            ("cpus", self.cpus.is_some()),
+        ])?;
+        at_most_one(&[("exclusive", self.exclusive), ("cpus", self.cpus.is_some())])?;
+        at_most_one(&[("exclusive", self.exclusive), ("cpu_list", self.cpu_list.is_some())])
+    }
+
+    pub fn display_name(&self) -> String {
+        match (&self.name, &self.script) {
+            (Some(name), _) => name.clone(),
+            (None, Some(_)) => "script".to_owned(),
+            (None, None) => program_name(&self.command),
+        }
+    }
+
+    /// The spec less what a shell passes on by itself, which a retry need not repeat.
+    pub fn without_context(&self) -> Self {
+        Self { env: BTreeMap::new(), umask: None, rlimits: BTreeMap::new(), ..self.clone() }
+    }
+
+    /// Things that will work as written, but probably not as meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let Some(warning) = self.signal else { return Vec::new() };
+        let text = match self.time.unwrap_or_default().0 {
+            None => "is never sent, since the job has no time limit".to_owned(),
+            Some(limit) if warning.before >= limit => {
+                format!(
+                    "is not sent, since the time limit is only {limit}; give a shorter lead after the @"
+                )
+            }
+            Some(_) if self.script.is_some() && !warning.batch_only => {
+                format!("reaches further steps only, not the script; write B:{warning} for that")
+            }
+            Some(_) => return Vec::new(),
+        };
+        vec![format!("signal {warning} {text}")]
+    }
+}
+
+impl StepSpec {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        check_program(&self.command)?;
+        check_process(&self.command, &self.env, self.chdir.as_ref())
+    }
+
+    pub fn display_name(&self) -> String {
+        program_name(&self.command)
+    }
+}
+
+pub fn program_name(command: &[OsText]) -> String {
+    let file = command.first().and_then(|program| program.as_path().file_name());
+    printable(&file.unwrap_or_default().to_string_lossy()).chars().take(64).collect()
+}
+
+fn check_program(command: &[OsText]) -> Result<(), Invalid> {
+    match command.first() {
+        Some(program) if !program.0.is_empty() => check_path("command[0]", program),
+        _ => Err(Invalid::new(
+            "command",
+            "there is no program to run; name one, as in `-- python train.py`",
+        )),
+    }
+}
+
+fn check_script(script: &str) -> Result<(), Invalid> {
+    let first_line = script.split('\n').next().unwrap_or_default();
+    let problem = if !first_line.starts_with("#!") {
+        "it must start with an interpreter line, such as #!/bin/sh"
+    } else if first_line.ends_with('\r') {
+        "it has Windows line endings; save it with LF"
+    } else {
+        return Ok(());
+    };
+    Err(Invalid::new("script", problem))
+}
+
+fn check_process(
+    command: &[OsText],
+    env: &BTreeMap<String, OsText>,
+    chdir: Option<&OsText>,
+) -> Result<(), Invalid> {
+    for (index, argument) in command.iter().enumerate() {
+        check_c_string(argument, LONGEST_ARGUMENT)
+            .map_err(|problem| Invalid::new(format!("command[{index}]"), problem))?;
+    }
+    for (name, value) in env {
+        if name.is_empty() || name.contains(['=', '\0']) {
+            let problem = format!("{name:?} is not a variable's name; it needs text, without `=`");
+            return Err(Invalid::new("env", problem));
+        }
+        check_c_string(value, LONGEST_ARGUMENT.saturating_sub(name.len() + 1))
+            .map_err(|problem| Invalid::new(format!("env.{}", printable(name)), problem))?;
+    }
+    let Some(chdir) = chdir else { return Ok(()) };
+    check_path("chdir", chdir)?;
+    if chdir.as_path().is_relative() {
+        return Err(Invalid::new(
+            "chdir",
+            format!("\"{chdir}\" is relative; give an absolute path"),
+        ));
+    }
+    Ok(())
+}
+
+fn check_path(field: &str, path: &OsText) -> Result<(), Invalid> {
+    if path.0.is_empty() {
+        return Err(Invalid::new(field, "the path is empty; give one, or leave the field out"));
+    }
+    check_c_string(path, LONGEST_PATH).map_err(|problem| Invalid::new(field, problem))
+}
+
+fn check_c_string(text: &OsText, longest: usize) -> Result<(), String> {
+    let length = text.as_bytes().len();
+    if length > longest {
+        Err(format!("it has {length} bytes; the kernel takes at most {longest}"))
+    } else if text.as_bytes().contains(&0) {
+        Err("it holds a NUL byte, which the kernel cannot pass on; remove it".to_owned())
+    } else {
+        Ok(())
+    }
+}
+
+pub fn check_label(field: &str, label: &str) -> Result<(), Invalid> {
+    if label.is_empty() || label.len() > LONGEST_LABEL {
+        let problem = format!("it has {} bytes; give 1 to {LONGEST_LABEL}", label.len());
+        Err(Invalid::new(field, problem))
+    } else if printable(label) != label {
+        Err(Invalid::new(field, format!("{label:?} holds control characters; remove them")))
+    } else {
+        Ok(())
+    }
+}
+
+fn at_most_one(fields: &[(&str, bool)]) -> Result<(), Invalid> {
+    let mut given = fields.iter().filter(|(_, given)| *given).map(|(field, _)| *field);
+    match (given.next(), given.next()) {
+        (Some(first), Some(second)) => Err(Invalid::new(
+            second,
+            format!("it cannot be combined with {first}; give one of them"),
+        )),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spec(json: &str) -> Spec {
+        serde_json::from_str(json).unwrap()
+    }
+
+    #[test]
+    fn names_the_field_at_fault() {
+        let cases = [
+            (r#"{}"#, "command"),
+            (r#"{"command": ["a", "b\u0000"]}"#, "command[1]"),
+            (r#"{"command": ["a"], "env": {"A=B": ""}}"#, "env"),
+            (r#"{"command": ["a"], "chdir": "here"}"#, "chdir"),
+            (r#"{"command": ["a"], "name": "x\ny"}"#, "name"),
+            (r#"{"command": ["a"], "cpus": 1, "cpus_per_task": 1}"#, "cpus"),
+            (r#"{"script": "echo"}"#, "script"),
+        ];
+        for (json, field) in cases {
+            assert_eq!(spec(json).validate().unwrap_err().field, field, "{json}");
+        }
+    }
+
+    #[test]
+    fn warns_of_a_signal_that_will_not_arrive() {
+        let warnings = |json| spec(json).warnings().join("");
+        assert!(warnings(r#"{"signal": "USR1@5"}"#).contains("no time limit"));
+        assert!(warnings(r#"{"signal": "USR1", "time": "30s"}"#).contains("shorter lead"));
+        assert!(warnings(r#"{"signal": "USR1@5", "time": 1, "script": ""}"#).contains("B:"));
+        assert_eq!(warnings(r#"{"signal": "USR1@5", "time": 1}"#), "");
+    }
+}

@@ -1,0 +1,78 @@
+//! Users, as the name service knows them.
+
+use std::ffi::CString;
+use std::io;
+
+use nix::unistd::{Gid, User, getgrouplist, setgroups, setresgid, setresuid};
+use serde::{Deserialize, Serialize};
+
+use crate::job::{OsText, Uid};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Who {
+    Id(Uid),
+    /// A name, or else a number.
+    Name(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Account {
+    pub uid: Uid,
+    pub gid: u32,
+    pub name: String,
+    pub home: OsText,
+    pub shell: OsText,
+    /// The group in the user's passwd entry; `None` for a uid that has no entry.
+    listed_gid: Option<u32>,
+}
+
+impl Account {
+    /// Can block for as long as the name service does.
+    pub fn look_up(who: &Who) -> io::Result<Option<Self>> {
+        let user = match who {
+            Who::Id(uid) => User::from_uid(uid.0.into())?,
+            Who::Name(name) => match (User::from_name(name)?, name.parse::<u32>()) {
+                (None, Ok(uid)) => User::from_uid(uid.into())?,
+                (user, _) => user,
+            },
+        };
+        Ok(user.map(|user| Self {
+            uid: Uid(user.uid.as_raw()),
+            gid: user.gid.as_raw(),
+            name: user.name,
+            home: user.dir.into(),
+            shell: user.shell.into(),
+            listed_gid: Some(user.gid.as_raw()),
+        }))
+    }
+
+    /// The account of a running process, which keeps its present group, as after `newgrp`.
+    /// Containers often run under a uid that has no entry.
+    pub fn of_process(entry: Option<Self>, uid: Uid, gid: u32) -> Self {
+        let unlisted = || Self {
+            uid,
+            gid,
+            name: uid.to_string(),
+            home: "/".into(),
+            shell: "/bin/sh".into(),
+            listed_gid: None,
+        };
+        Self { gid, ..entry.unwrap_or_else(unlisted) }
+    }
+
+    /// Becomes this user for good, with the groups that the name service gives now.
+    pub fn assume(&self) -> io::Result<()> {
+        // To the kernel, -1 means "leave it as it is", which here is root.
+        if self.uid.0 == u32::MAX || self.gid == u32::MAX {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let groups = match self.listed_gid {
+            Some(gid) => getgrouplist(&CString::new(self.name.as_str())?, gid.into())?,
+            None => Vec::new(),
+        };
+        let (uid, gid) = (self.uid.0.into(), Gid::from_raw(self.gid));
+        setgroups(&groups)?;
+        setresgid(gid, gid, gid)?;
+        Ok(setresuid(uid, uid, uid)?)
+    }
+}

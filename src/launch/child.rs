@@ -1,0 +1,125 @@
+//! The child's side of a launch: the steps between `clone3` and `exec`, in order.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+
+use super::program::Program;
+use super::start::Progress;
+use super::{Channel, Failure, Launch, Redirects, identity};
+use crate::job::OsText;
+use crate::sys::{self, Forked};
+
+/// `stdio` is given when a terminal's leader has already taken it from the client.
+pub(super) fn run(
+    forked: &Forked,
+    launch: &Launch,
+    stdio: Option<&[OwnedFd]>,
+    progress: &Channel,
+) -> u8 {
+    let Err(failure) = become_command(forked, launch, stdio, progress);
+    let code = failure.user_code.unwrap_or(125);
+    if launch.client.is_none() {
+        // People look in the output file first. The report has the reason either way.
+        drop(writeln!(io::stderr(), "jobfence: {}", failure.reason));
+    }
+    progress.offer(&Progress::Failed(failure));
+    code
+}
+
+fn become_command(
+    forked: &Forked,
+    launch: &Launch,
+    stdio: Option<&[OwnedFd]>,
+    progress: &Channel,
+) -> Result<Infallible, Failure> {
+    let command = launch.command;
+    let client = launch.client.filter(|_| stdio.is_none());
+    let mut kept = vec![progress.as_fd()];
+    kept.extend(client.map(AsFd::as_fd));
+    kept.extend(stdio.into_iter().flatten().map(AsFd::as_fd));
+    forked.close_all_except(&kept).map_err(Failure::of_node("close descriptors"))?;
+    if stdio.is_none() {
+        setsid().map_err(Failure::of_node("start a session"))?;
+    }
+    sys::reset_signals().map_err(Failure::of_node("reset signals"))?;
+    if let Some(cpus) = launch.affinity {
+        sys::set_affinity(Pid::this(), cpus).map_err(Failure::of_node("set the CPU affinity"))?;
+    }
+    identity::drop_privileges(command, launch.cgroup.is_some())?;
+
+    // From here on we are the user, and may touch what is the user's.
+    let received = client.map(|client| receive_descriptors(client, 3)).transpose()?;
+    if let Some([input, output, error, ..]) = stdio.or(received.as_deref()) {
+        dup2_stdin(input)
+            .and_then(|()| dup2_stdout(output))
+            .and_then(|()| dup2_stderr(error))
+            .map_err(Failure::of_node("install the client's descriptors"))?;
+    }
+    umask(Mode::from_bits_truncate(command.umask.0));
+    std::env::set_current_dir(command.chdir.as_path()).map_err(Failure::of_user(format_args!(
+        "enter the working directory {} as {} (--chdir picks another)",
+        command.chdir, command.account.name
+    )))?;
+    redirect(&command.redirects)?;
+    // Again, since a name service module may have left some open.
+    forked.close_all_except(&[progress.as_fd()]).map_err(Failure::of_node("close descriptors"))?;
+    std::mem::forget(received);
+    let program = Program::prepare(command)?;
+    identity::set_soft_limits(&command.rlimits)?;
+    Err(program.execute())
+}
+
+pub(super) fn receive_descriptors(client: &Channel, count: usize) -> Result<Vec<OwnedFd>, Failure> {
+    let receive = || {
+        poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+        let descriptors = sys::receive_with_descriptors(client.as_fd())?;
+        if descriptors.len() != count {
+            return Err(io::Error::other(format!("it sent {}, not {count}", descriptors.len())));
+        }
+        Ok(descriptors)
+    };
+    receive().map_err(Failure::of_user("take the client's descriptors"))
+}
+
+fn redirect(files: &Redirects) -> Result<(), Failure> {
+    let failed =
+        |what, path: &OsText| Failure::of_user::<io::Error>(format!("open the {what} file {path}"));
+    if let Some(path) = &files.output {
+        create(path, files.append)
+            .and_then(|file| Ok(dup2_stdout(file)?))
+            .map_err(failed("output", path))?;
+    }
+    if let Some(path) = &files.error {
+        let file = if files.error == files.output {
+            io::stdout().as_fd().try_clone_to_owned().map(File::from)
+        } else {
+            create(path, files.append)
+        };
+        file.and_then(|file| Ok(dup2_stderr(file)?)).map_err(failed("error", path))?;
+    }
+    if let Some(path) = &files.input {
+        let file = File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path());
+        file.and_then(|file| Ok(dup2_stdin(file)?)).map_err(failed("input", path))?;
+    }
+    Ok(())
+}
+
+fn create(path: &OsText, append: bool) -> io::Result<File> {
+    // Always O_APPEND, so that two names for one file do not overwrite each other.
+    let flags = libc::O_NOCTTY | if append { 0 } else { libc::O_TRUNC };
+    let open =
+        || File::options().create(true).append(true).custom_flags(flags).open(path.as_path());
+    match (open(), path.as_path().parent()) {
+        (Err(error), Some(directory)) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(directory).and_then(|()| open())
+        }
+        (result, _) => result,
+    }
+}

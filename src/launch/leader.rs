@@ -1,0 +1,95 @@
+//! The session leader of a step that has a terminal.
+//!
+//! The kernel ignores Ctrl-Z for a process group that has no parent in its session, so the
+//! command cannot lead the session itself. The leader stays outside the fence, and leaves the
+//! command unreaped, so that the supervisor gets its true status.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::{Pid, geteuid, seteuid, setpgid, setsid, tcsetpgrp};
+
+use super::start::{Progress, fork_failure};
+use super::{Channel, Failure, Launch, Terminal, ToClient, child};
+use crate::sys::{self, Forked};
+
+pub(super) fn run(
+    forked: &Forked,
+    launch: &Launch,
+    mode: Terminal,
+    client: &Channel,
+    progress: &Channel,
+) -> u8 {
+    let (command, descriptors) = match start_command(forked, launch, mode, client, progress) {
+        Ok(started) => started,
+        Err(failure) => {
+            progress.offer(&Progress::Failed(failure));
+            return 1;
+        }
+    };
+    progress.offer(&Progress::Forked(command.as_raw()));
+    let Some(pty) = descriptors.into_iter().next_back() else { return 1 };
+    let led = forked.close_all_except(&[pty.as_fd(), client.as_fd()]).is_ok()
+        && lead(command, &pty, mode, client, launch.cgroup.is_some()).is_ok();
+    u8::from(!led)
+}
+
+fn start_command(
+    forked: &Forked,
+    launch: &Launch,
+    mode: Terminal,
+    client: &Channel,
+    progress: &Channel,
+) -> Result<(Pid, Vec<OwnedFd>), Failure> {
+    let kept: Vec<_> =
+        [client.as_fd(), progress.as_fd()].into_iter().chain(launch.cgroup).collect();
+    forked.close_all_except(&kept).map_err(Failure::of_node("close descriptors"))?;
+    SigSet::all().thread_block().map_err(Failure::of_node("block signals"))?;
+    setsid().map_err(Failure::of_node("start a session"))?;
+    let descriptors = child::receive_descriptors(client, 4)?;
+    let pty = &descriptors[3];
+
+    // The descriptor is the user's, and need not be a terminal: ask without root's powers.
+    let own_uid = geteuid();
+    seteuid(launch.command.account.uid.0.into()).map_err(Failure::of_node("act as the user"))?;
+    sys::take_controlling_terminal(pty.as_fd()).map_err(Failure::of_user("take the terminal"))?;
+    seteuid(own_uid).map_err(Failure::of_node("stop acting as the user"))?;
+
+    let command = sys::fork_into(launch.cgroup, |forked| {
+        let foreground =
+            |()| if mode == Terminal::Foreground { tcsetpgrp(pty, Pid::this()) } else { Ok(()) };
+        if let Err(cause) = setpgid(Pid::this(), Pid::this()).and_then(foreground) {
+            progress.offer(&Progress::Failed(Failure::of_user("take the terminal")(cause)));
+            return 1;
+        }
+        child::run(forked, launch, Some(&descriptors), progress)
+    });
+    Ok((command.map_err(fork_failure)?, descriptors))
+}
+
+/// Tells the client of each stop, until the command ends.
+fn lead(
+    command: Pid,
+    pty: &OwnedFd,
+    mode: Terminal,
+    client: &Channel,
+    has_freezer: bool,
+) -> nix::Result<()> {
+    let mut has_keyboard = mode == Terminal::Foreground;
+    let peek = WaitPidFlag::WEXITED | WaitPidFlag::WSTOPPED | WaitPidFlag::WNOWAIT;
+    while let Ok(WaitStatus::Stopped(_, signal)) = waitid(Id::Pid(command), peek) {
+        waitid(Id::Pid(command), WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG)?;
+        if !has_keyboard && matches!(signal, Signal::SIGTTIN | Signal::SIGTTOU) {
+            has_keyboard = true;
+            client.offer(&ToClient::WantsKeyboard);
+            tcsetpgrp(pty, command)?;
+            killpg(command, Signal::SIGCONT)?;
+        } else if signal != Signal::SIGSTOP || has_freezer {
+            // Without a freezer, SIGSTOP is how the supervisor holds a job.
+            client.offer(&ToClient::Stopped);
+        }
+    }
+    // When a leader exits, the foreground gets SIGHUP, which would cut its grace short.
+    tcsetpgrp(pty, Pid::this())
+}

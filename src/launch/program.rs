@@ -1,0 +1,101 @@
+//! Finding and executing the program, as a shell would, on the job's own `PATH`.
+
+use std::ffi::{CString, OsStr};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::{execve, getpid};
+
+use super::{Command, Failure};
+use crate::job::OsText;
+
+/// Above the descriptors that scripts use for themselves.
+const SCRIPT_DESCRIPTOR: i32 = 100;
+
+/// Allocated ahead, since the job's own limits may leave no room for that.
+pub(super) struct Program {
+    name: String,
+    candidates: Vec<CString>,
+    argv: Vec<CString>,
+    env: Vec<CString>,
+}
+
+impl Program {
+    pub fn prepare(command: &Command) -> Result<Self, Failure> {
+        Self::build(command).map_err(Failure::of_node("prepare the command"))
+    }
+
+    fn build(command: &Command) -> io::Result<Self> {
+        let script = command.script.as_deref().map(store_script).transpose()?;
+        let argv: Vec<&OsText> = script.iter().chain(&command.argv).collect();
+        let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
+        let candidates = match command.env.get("PATH") {
+            Some(path) if !program.as_bytes().contains(&b'/') => std::env::split_paths(&path.0)
+                .map(|directory| directory.join(program.as_path()))
+                .collect(),
+            _ => vec![program.as_path().to_owned()],
+        };
+        let variable = |(name, value): (&String, &OsText)| {
+            CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
+        };
+        Ok(Self {
+            name: if script.is_some() { "the script".to_owned() } else { program.to_string() },
+            candidates: candidates
+                .iter()
+                .map(|path| CString::new(path.as_os_str().as_bytes()))
+                .collect::<Result<_, _>>()?,
+            argv: argv
+                .iter()
+                .map(|argument| CString::new(argument.as_bytes()))
+                .collect::<Result<_, _>>()?,
+            env: command.env.iter().map(variable).collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// Returns only if nothing could be executed.
+    pub fn execute(self) -> Failure {
+        let (mut cause, mut code) = ("command not found".to_owned(), 127);
+        for path in &self.candidates {
+            let Err(mut errno) = execve(path, &self.argv, &self.env);
+            if errno == Errno::ENOEXEC {
+                let shell = c"/bin/sh";
+                let argv: Vec<_> = [shell, path]
+                    .into_iter()
+                    .chain(self.argv.iter().skip(1).map(AsRef::as_ref))
+                    .collect();
+                Err(errno) = execve(shell, &argv, &self.env);
+            }
+            // A directory on the path that we may not enter hides nothing that we could run.
+            let exists = Path::new(OsStr::from_bytes(path.as_bytes())).exists();
+            match errno {
+                Errno::ENOENT if exists => {
+                    (cause, code) = (
+                        "its interpreter does not exist (check the #! line, and its line ending)"
+                            .to_owned(),
+                        126,
+                    );
+                }
+                Errno::ENOENT | Errno::ENOTDIR => {}
+                _ if exists || self.candidates.len() == 1 => {
+                    (cause, code) = (io::Error::from(errno).to_string(), 126)
+                }
+                _ => {}
+            }
+        }
+        Failure { reason: format!("cannot run {}: {cause}", self.name), user_code: Some(code) }
+    }
+}
+
+/// Keeps the script in memory that the job pays for, so that no copy can be left on disk.
+fn store_script(script: &str) -> io::Result<OsText> {
+    let mut file = File::from(memfd_create(c"script", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(script.as_bytes())?;
+    // The copy stays open across `exec`, for the interpreter to read.
+    let kept = fcntl(&file, FcntlArg::F_DUPFD(SCRIPT_DESCRIPTOR))?;
+    Ok(format!("/proc/{}/fd/{kept}", getpid()).into())
+}

@@ -1,0 +1,140 @@
+//! The parent's side of a launch. It never waits for the child, which can hang on a name
+//! service or a file system, and is then killed like any other process of the job.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use super::{Account, Channel, Terminal, child, leader};
+use crate::job::{CpuSet, OsText, Rlimit, Umask};
+use crate::sys;
+
+/// What to run, as whom and where.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub argv: Vec<OsText>,
+    pub script: Option<String>,
+    pub env: BTreeMap<String, OsText>,
+    pub chdir: OsText,
+    pub account: Account,
+    /// False where the job keeps the ids and groups of the process that starts it.
+    pub assume_account: bool,
+    pub umask: Umask,
+    pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+    pub redirects: Redirects,
+}
+
+/// Files that take the place of the client's descriptors, or of `/dev/null`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Redirects {
+    pub input: Option<OsText>,
+    pub output: Option<OsText>,
+    pub error: Option<OsText>,
+    pub append: bool,
+}
+
+pub struct Launch<'a> {
+    pub command: &'a Command,
+    pub cgroup: Option<BorrowedFd<'a>>,
+    pub affinity: Affinity<'a>,
+    pub client: Option<&'a Channel>,
+    pub terminal: Option<Terminal>,
+}
+
+/// `None` keeps the parent's; `Some(None)` leaves the choice to the cpuset.
+pub type Affinity<'a> = Option<Option<&'a CpuSet>>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub reason: String,
+    /// The exit code that a shell would give, where the fault is the user's and not the node's.
+    pub user_code: Option<u8>,
+}
+
+impl Failure {
+    pub fn of_node<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
+        move |cause| Self { reason: format!("cannot {action}: {cause}"), user_code: None }
+    }
+
+    pub(super) fn of_user<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
+        move |cause| Self { user_code: Some(1), ..Self::of_node(action)(cause) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Progress {
+    Forked(i32),
+    Failed(Failure),
+}
+
+#[derive(Default)]
+pub struct Launched {
+    /// The command's process. With a terminal it is known only once the leader has made it.
+    pub pid: Option<Pid>,
+    /// The terminal's session leader, which stays outside the fence.
+    pub leader: Option<Pid>,
+    pub failure: Option<Failure>,
+    /// Closes when the child executes the command, or dies.
+    progress: Option<Channel>,
+}
+
+impl Launch<'_> {
+    pub fn start(&self) -> Launched {
+        self.fork().unwrap_or_else(|cause| Launched {
+            failure: Some(fork_failure(cause)),
+            ..Launched::default()
+        })
+    }
+
+    fn fork(&self) -> io::Result<Launched> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let theirs = Channel::new(theirs);
+        let mut launched = Launched { progress: Some(Channel::new(ours)), ..Launched::default() };
+        if let (Some(terminal), Some(client)) = (self.terminal, self.client) {
+            launched.leader = Some(sys::fork_into(None, |forked| {
+                leader::run(forked, self, terminal, client, &theirs)
+            })?);
+        } else {
+            launched.pid = Some(sys::fork_into(self.cgroup, |forked| {
+                child::run(forked, self, None, &theirs)
+            })?);
+        }
+        Ok(launched)
+    }
+}
+
+pub(super) fn fork_failure(cause: io::Error) -> Failure {
+    if cause.kind() == io::ErrorKind::WouldBlock {
+        Failure::of_node("start a process, since a process limit is reached")(cause)
+    } else {
+        Failure::of_node("start a process")(cause)
+    }
+}
+
+impl Launched {
+    /// While the launch is under way, becomes readable when there is news for `advance`.
+    pub fn notifier(&self) -> Option<BorrowedFd<'_>> {
+        self.progress.as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        self.progress.is_some()
+    }
+
+    pub fn advance(&mut self) {
+        while let Some(progress) = &mut self.progress {
+            match progress.receive() {
+                Ok(Progress::Forked(pid)) => self.pid = Some(Pid::from_raw(pid)),
+                Ok(Progress::Failed(failure)) => self.failure = Some(failure),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => self.progress = None,
+            }
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Why the node turned a request down.
+
+use std::fmt::Display;
+
+use crate::job::{Invalid, JobId};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("there is no job {0}; it never existed, or is older than the journal keeps")]
+    NoSuchJob(JobId),
+    /// The request does not fit the job's state.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    CursorGone(String),
+    #[error("{0}")]
+    OverQuota(String),
+    /// The node's own trouble. The same request may work later.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl Error {
+    pub fn unavailable<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
+        move |cause| Self::Unavailable(format!("cannot {action}: {cause}"))
+    }
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(cause: rusqlite::Error) -> Self {
+        Self::unavailable("use the journal")(cause)
+    }
+}

@@ -1,0 +1,161 @@
+//! Who holds which cores and how much memory. Nothing here is handed out twice.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::placement::place;
+use crate::fence::Core;
+use crate::job::{Bytes, CpuRequest, CpuSet, JobId, Request};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    memory: Bytes,
+    /// Empty for a job with a share.
+    pub own_cpus: CpuSet,
+    /// A share is a ceiling and not a reservation, so shares are not added up. But this many
+    /// CPUs stay shared while the job runs.
+    shared_cpus_needed: u32,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Shortage {
+    #[error("{asked} of memory, with {free} free")]
+    Memory { asked: Bytes, free: Bytes },
+    #[error("{asked} CPUs, with {free} free")]
+    Cpus { asked: u32, free: u32 },
+    #[error("CPUs {0}, which are taken")]
+    Named(CpuSet),
+    #[error("cores that jobs with a CPU share are using")]
+    Shared,
+}
+
+pub struct Ledger {
+    cores: Vec<Core>,
+    memory: Bytes,
+    grants: BTreeMap<JobId, Grant>,
+}
+
+impl Ledger {
+    pub fn new(cores: Vec<Core>, memory: Bytes) -> Self {
+        Self { cores, memory, grants: BTreeMap::new() }
+    }
+
+    pub fn free_memory(&self) -> Bytes {
+        Bytes(self.memory.0.saturating_sub(self.grants.values().map(|grant| grant.memory.0).sum()))
+    }
+
+    fn free_cores(&self) -> Vec<&Core> {
+        let taken: CpuSet = self.grants.values().flat_map(|grant| grant.own_cpus.iter()).collect();
+        self.cores.iter().filter(|core| !core.cpus.overlaps(&taken)).collect()
+    }
+
+    /// The CPUs that no job holds for itself, on which shares run.
+    pub fn shared_cpus(&self) -> CpuSet {
+        self.free_cores().iter().flat_map(|core| core.cpus.iter()).collect()
+    }
+
+    /// What the request would get now. Nothing is held until `hold`.
+    pub fn offer(&self, request: &Request) -> Result<Grant, Shortage> {
+        let (asked, free) = (request.memory_bytes, self.free_memory());
+        if asked > free {
+            return Err(Shortage::Memory { asked, free });
+        }
+        let (cores, shared) = (self.free_cores(), self.shared_cpus());
+        let too_few = |asked| Shortage::Cpus { asked, free: shared.count() };
+        let (own_cpus, shared_cpus_needed) = match &request.cpu {
+            CpuRequest::Cores { count } => (place(&cores, *count).ok_or(too_few(*count))?, 0),
+            CpuRequest::Named { list } if list.is_subset(&shared) => (
+                cores
+                    .iter()
+                    .filter(|core| core.cpus.overlaps(list))
+                    .flat_map(|core| core.cpus.iter())
+                    .collect(),
+                0,
+            ),
+            CpuRequest::Named { list } => return Err(Shortage::Named(list.without(&shared))),
+            CpuRequest::Share { cpus } => (CpuSet::default(), cpus.cpus_needed()),
+            CpuRequest::Any => (CpuSet::default(), 1),
+        };
+        let left = shared.without(&own_cpus).count();
+        if left < shared_cpus_needed {
+            return Err(too_few(shared_cpus_needed));
+        }
+        if !own_cpus.is_empty() && self.grants.values().any(|grant| left < grant.shared_cpus_needed)
+        {
+            return Err(Shortage::Shared);
+        }
+        Ok(Grant { memory: asked, own_cpus, shared_cpus_needed })
+    }
+
+    /// What the request would lack even on an idle node.
+    pub fn lasting_shortage(&self, request: &Request) -> Option<Shortage> {
+        Self::new(self.cores.clone(), self.memory).offer(request).err()
+    }
+
+    pub fn hold(&mut self, id: JobId, grant: Grant) {
+        self.grants.insert(id, grant);
+    }
+
+    pub fn release(&mut self, id: JobId) {
+        self.grants.remove(&id);
+    }
+
+    pub fn sharers(&self) -> impl Iterator<Item = JobId> + '_ {
+        self.grants.iter().filter(|(_, grant)| grant.own_cpus.is_empty()).map(|(id, _)| *id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::Report;
+    use crate::node::placement::tests::machines;
+    use proptest::prelude::*;
+
+    fn requests() -> impl Strategy<Value = Request> {
+        let cpu = prop_oneof![
+            (1u32..6).prop_map(|count| CpuRequest::Cores { count }),
+            (0u16..4).prop_map(|cpu| CpuRequest::Named { list: [cpu].into_iter().collect() }),
+            (1..30).prop_map(|tenths| CpuRequest::Share {
+                cpus: (f64::from(tenths) / 10.0).to_string().parse().unwrap()
+            }),
+        ];
+        let sample = Report::sample().requested;
+        (cpu, 1u64..50).prop_map(move |(cpu, mib)| Request {
+            cpu,
+            memory_bytes: Bytes::mib(mib),
+            ..sample.clone()
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn nothing_is_handed_out_twice(cores in machines(), turns in prop::collection::vec((requests(), 0u64..30), 30)) {
+            let mut ledger = Ledger::new(cores, Bytes::mib(100));
+            let mut running: BTreeMap<u64, (Request, CpuSet)> = BTreeMap::new();
+            for (id, (request, ending)) in (0..).zip(turns) {
+                match ledger.offer(&request) {
+                    Ok(grant) => {
+                        running.insert(id, (request, grant.own_cpus.clone()));
+                        ledger.hold(JobId(id), grant);
+                    }
+                    // A job that waits on an idle node would wait for ever.
+                    Err(_) => prop_assert!(!running.is_empty() || ledger.lasting_shortage(&request).is_some()),
+                }
+                prop_assert!(running.values().map(|(request, _)| request.memory_bytes.0).sum::<u64>() <= Bytes::mib(100).0);
+                let mut seen = ledger.shared_cpus();
+                for (request, own) in running.values() {
+                    prop_assert!(!own.overlaps(&seen));
+                    seen.add(own);
+                    let usable = if own.is_empty() { ledger.shared_cpus() } else { own.clone() };
+                    prop_assert!(usable.count() >= request.cpu.share().unwrap().cpus_needed());
+                }
+                ledger.release(JobId(ending));
+                running.remove(&ending);
+            }
+        }
+    }
+}

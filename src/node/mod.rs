@@ -1,0 +1,294 @@
+//! The node: admission, the ledger, the journal, recovery, drain and events.
+//!
+//! [`Node`] is the interface that controllers use. A controller decides what runs and when;
+//! the node decides whether it can be fenced, and fences it.
+
+mod accounts;
+mod error;
+mod events;
+mod journal;
+mod ledger;
+mod placement;
+mod registry;
+mod state_dir;
+mod status;
+mod watch;
+
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use tokio::sync::{oneshot, watch as signal};
+
+pub use accounts::{Caller, LOOKUP_ROLE, look_up_user};
+pub use error::Error;
+pub use events::Events;
+pub use journal::Filter;
+pub use placement::place;
+pub use registry::{Accepted, Wait};
+pub use state_dir::StateDir;
+pub use status::Status;
+
+use crate::config::Config;
+use crate::fence::{Host, Tree};
+use crate::job::{Cursor, JobId, Report, Signal, Spec, StepSpec, Summary, TimeLimit, Uid};
+use crate::launch::{Channel, Terminal, ToClient};
+use crate::supervisor::Order;
+use accounts::Accounts;
+use registry::{Client, Registry, Routed};
+
+pub type Result<T> = std::result::Result<T, Error>;
+type Work = Box<dyn FnOnce(&mut Registry) + Send>;
+
+/// A handle to the node. Clones share it.
+#[derive(Clone)]
+pub struct Node {
+    work: mpsc::Sender<Work>,
+    changes: signal::Receiver<()>,
+    accounts: Arc<Accounts>,
+    state_dir: Arc<StateDir>,
+}
+
+impl Node {
+    /// Opens the journal, and takes over the jobs that an earlier daemon left.
+    pub fn open(
+        config: Config,
+        tree: Tree,
+        host: Host,
+        state_dir: StateDir,
+    ) -> anyhow::Result<Self> {
+        let state_dir = Arc::new(state_dir);
+        let (changed, changes) = signal::channel(());
+        let (mut registry, started) =
+            Registry::open(config, tree, host, state_dir.clone(), changed)?;
+        let (work, queue) = mpsc::channel::<Work>();
+        // One thread owns all state, so each decision sees the last, and no fsync stalls a socket.
+        std::thread::Builder::new().name("registry".to_owned()).spawn(move || {
+            for work in queue {
+                work(&mut registry);
+            }
+        })?;
+        let node = Self { work, changes, accounts: Arc::default(), state_dir };
+        for adopted in started {
+            tokio::spawn(watch::follow(node.clone(), adopted));
+        }
+        Ok(node)
+    }
+
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Registry) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let stopped = || Error::Unavailable("the node is shutting down".to_owned());
+        let (answer, answered) = oneshot::channel();
+        // The asker may have hung up; the work stands all the same.
+        self.work
+            .send(Box::new(move |registry| drop(answer.send(work(registry)))))
+            .map_err(|_| stopped())?;
+        answered.await.map_err(|_| stopped())?
+    }
+
+    /// Expires what is overdue, for as long as the node works.
+    pub async fn keep_house(&self) -> Error {
+        loop {
+            if let Err(error) = self
+                .with(|registry| {
+                    registry.keep_house();
+                    Ok(())
+                })
+                .await
+            {
+                return error;
+            }
+            tokio::time::sleep(Duration::from_secs(5)).await;
+        }
+    }
+
+    /// Stops no job. Removes the cgroup tree if no job is left in it.
+    pub async fn close(&self) -> Result<()> {
+        self.with(Registry::close).await
+    }
+
+    /// Checks a spec against this node and journals it as a waiting job.
+    pub async fn accept(&self, caller: Caller, spec: Spec) -> Result<Accepted> {
+        spec.validate()?;
+        let account = self.accounts.for_job(caller, spec.user.as_deref()).await?;
+        self.with(move |registry| registry.accept(spec, account)).await
+    }
+
+    /// The first job after `after`, in order of arrival, that needs only resources to start.
+    pub async fn next_waiting(&self, after: Option<JobId>) -> Result<Option<JobId>> {
+        self.with(move |registry| Ok(registry.next_waiting(after))).await
+    }
+
+    /// Starts a waiting job now, or says why it must wait.
+    pub async fn start(&self, id: JobId) -> Result<Option<Wait>> {
+        let node = self.clone();
+        let runtime = tokio::runtime::Handle::current();
+        self.with(move |registry| {
+            Ok(registry
+                .start(id)
+                .map(|started| started.map(|started| runtime.spawn(watch::follow(node, started))))
+                .err())
+        })
+        .await
+    }
+
+    /// Marked whenever a waiting job may have become able to start.
+    pub fn changes(&self) -> signal::Receiver<()> {
+        self.changes.clone()
+    }
+
+    /// Events after `cursor`, or from now on.
+    pub async fn events(&self, cursor: Option<Cursor>) -> Result<Events> {
+        Events::open(self.clone(), cursor).await
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        self.with(|registry| registry.status()).await
+    }
+
+    /// With a reason, stops starting jobs; without one, starts again.
+    pub async fn set_drain(&self, by: Uid, reason: Option<String>) -> Result<Status> {
+        self.with(move |registry| registry.set_drain(by, reason).and_then(|()| registry.status()))
+            .await
+    }
+
+    pub async fn list(&self, filter: Filter) -> Result<Vec<Summary>> {
+        self.with(move |registry| registry.list(&filter)).await
+    }
+
+    /// The job as last journalled.
+    pub async fn recorded(&self, id: JobId) -> Result<Report> {
+        self.with(move |registry| registry.report(id)).await
+    }
+
+    /// The job with its usage at this moment, if its supervisor answers.
+    pub async fn report(&self, id: JobId) -> Result<Report> {
+        match self.order(id, Order::Report).await {
+            Err(Error::Conflict(_) | Error::Unavailable(_)) => self.recorded(id).await,
+            result => result,
+        }
+    }
+
+    /// Succeeds too if the job has already ended.
+    pub async fn cancel(&self, id: JobId, reason: String) -> Result<Report> {
+        self.order(id, Order::Cancel { reason }).await
+    }
+
+    pub async fn signal(&self, id: JobId, signal: Signal, all: bool) -> Result<Report> {
+        self.order(id, Order::Signal { signal, all }).await
+    }
+
+    pub async fn suspend(&self, id: JobId) -> Result<Report> {
+        self.order(id, Order::Suspend).await
+    }
+
+    pub async fn resume(&self, id: JobId) -> Result<Report> {
+        self.order(id, Order::Resume).await
+    }
+
+    pub async fn set_time_limit(
+        &self,
+        id: JobId,
+        limit: TimeLimit,
+        may_raise: bool,
+    ) -> Result<Report> {
+        self.order(id, Order::SetTimeLimit { limit, may_raise }).await
+    }
+
+    /// Runs a further step on the client's descriptors. The client is told of any refusal.
+    pub async fn start_step(
+        &self,
+        id: JobId,
+        spec: StepSpec,
+        terminal: Option<Terminal>,
+        client: UnixStream,
+    ) {
+        let order = Order::StartStep { spec, terminal };
+        let client = Channel::new(client);
+        if let Err(error) = self.order_with(id, order, Some(&client)).await {
+            client.offer(&ToClient::Refused { reason: error.to_string() });
+        }
+    }
+
+    /// Gives a job the client that it waits for, and returns once the job no longer waits.
+    /// If the client hangs up first, the job is cancelled.
+    pub async fn attach(
+        &self,
+        id: JobId,
+        terminal: Option<Terminal>,
+        stream: tokio::net::UnixStream,
+    ) -> Result<()> {
+        let (waiting, over) = oneshot::channel::<()>();
+        let copy = std::os::fd::AsFd::as_fd(&stream)
+            .try_clone_to_owned()
+            .map_err(Error::unavailable("keep the connection"))?;
+        let client = Client { channel: Channel::new(copy.into()), terminal, _waiting: waiting };
+        self.with(move |registry| {
+            registry.attach(id, client);
+            Ok(())
+        })
+        .await?;
+        // A waiting client sends nothing, so whatever there is to read is its hang-up.
+        let hang_up = async {
+            loop {
+                stream.readable().await?;
+                let peek = || {
+                    let flags = nix::sys::socket::MsgFlags::MSG_PEEK;
+                    Ok(nix::sys::socket::recv(
+                        std::os::fd::AsRawFd::as_raw_fd(&stream),
+                        &mut [0],
+                        flags,
+                    )?)
+                };
+                match stream.try_io(tokio::io::Interest::READABLE, peek) {
+                    Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {}
+                    result => return result,
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = over => Ok(()),
+            _ = hang_up => self.with(move |registry| registry.lose_client(id)).await,
+        }
+    }
+
+    async fn order(&self, id: JobId, order: Order) -> Result<Report> {
+        self.order_with(id, order, None).await
+    }
+
+    async fn order_with(
+        &self,
+        id: JobId,
+        order: Order,
+        client: Option<&Channel>,
+    ) -> Result<Report> {
+        let (order, attempt) = match self.with(move |registry| registry.route(id, order)).await? {
+            Routed::Done(report) => return Ok(*report),
+            Routed::ToSupervisor(order, attempt) => (order, attempt),
+        };
+        let failure = match watch::ask(&self.state_dir, attempt, &order, client).await {
+            Ok(answer) => return answer,
+            Err(failure) => failure,
+        };
+        // A supervisor that hangs up has most likely just ended, and the journal is about to say so.
+        let mut changes = self.changes();
+        let ended = async {
+            while !self.recorded(id).await?.verdict.state.has_ended()
+                && changes.changed().await.is_ok()
+            {}
+            Result::Ok(())
+        };
+        let silent =
+            Error::Unavailable(format!("the supervisor of job {id} does not answer: {failure}"));
+        tokio::time::timeout(Duration::from_secs(1), ended).await.map_err(|_| silent)??;
+        match self.with(move |registry| registry.route(id, order)).await? {
+            Routed::Done(report) => Ok(*report),
+            Routed::ToSupervisor(..) => {
+                Err(Error::Unavailable("the node is shutting down".to_owned()))
+            }
+        }
+    }
+}

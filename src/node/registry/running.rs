@@ -1,0 +1,192 @@
+//! A job from its start until its supervisor is done.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::unistd::Pid;
+
+use super::{Phase, Registry};
+use crate::fence::FencePlan;
+use crate::job::{Cause, CpuSet, JobId, Report, State, Verdict};
+use crate::node::journal::Placement;
+use crate::node::ledger::{Grant, Shortage};
+use crate::node::state_dir::Attempt;
+use crate::node::watch::{Origin, Started};
+use crate::node::{Error, Result};
+use crate::supervisor::{Order, Plan, Task};
+
+/// Why a job cannot start now.
+#[derive(Debug, thiserror::Error)]
+pub enum Wait {
+    #[error("the job waits for {0}")]
+    Resources(#[from] Shortage),
+    #[error("the node is drained: {0}")]
+    Drained(String),
+    #[error("the node cannot start jobs: {0}")]
+    Trouble(#[from] Error),
+}
+
+impl Registry {
+    /// `None` if the job no longer waits, or ended without a supervisor.
+    pub fn start(&mut self, id: JobId) -> std::result::Result<Option<Started>, Wait> {
+        if !self.waiting.contains(&id) {
+            return Ok(None);
+        }
+        if self.closed {
+            return Err(Error::Unavailable("the daemon is stopping".to_owned()).into());
+        }
+        if let Some(drain) = &self.drain {
+            return Err(Wait::Drained(drain.reason.clone()));
+        }
+        let request = &self.live(id)?.report.requested;
+        if let Some(shortage) = self.ledger.lasting_shortage(request) {
+            // It fitted when it was submitted. Left waiting, it would hold up the queue for ever.
+            self.end_unstarted(
+                id,
+                Cause::NodeFault,
+                &format!("the node has shrunk, and the job needs {shortage}"),
+            )?;
+            return Ok(None);
+        }
+        let grant = self.ledger.offer(request)?;
+        Ok(self.launch(id, grant)?)
+    }
+
+    fn launch(&mut self, id: JobId, grant: Grant) -> Result<Option<Started>> {
+        // Whatever can fail for a passing reason comes first, and leaves the job waiting.
+        self.mend_tree()?;
+        let shared = self.ledger.shared_cpus().without(&grant.own_cpus);
+        let job = self.live(id)?;
+        let (attempt, report) = (Attempt::of(&job.report), job.report.clone());
+        let terminal = match &job.phase {
+            Phase::Waiting(Some(client)) => client.terminal,
+            _ => None,
+        };
+        let exclusive = !grant.own_cpus.is_empty();
+        let cpus = if exclusive { grant.own_cpus.clone() } else { shared.clone() };
+        let fence = FencePlan::new(
+            &self.tree.site,
+            self.tree.job_cgroup(id, exclusive),
+            report.requested.clone(),
+            Some(cpus),
+        );
+        let plan = self
+            .journal
+            .submission(id)?
+            .into_plan(report, fence, terminal, true)
+            .map_err(Error::unavailable("plan the job"))?;
+        let (listener, outcome) = self
+            .state_dir
+            .prepare(attempt)
+            .map_err(Error::unavailable("write to the state directory"))?;
+        let link = self
+            .state_dir
+            .tell(attempt, &Order::Watch)
+            .map_err(Error::unavailable("connect to the supervisor"))?;
+        self.move_sharers(shared)?;
+
+        // The intent is durable before anything runs, so no attempt starts twice.
+        let placement =
+            Placement { boot_id: self.boot_id.clone(), grant, fence: plan.fence.clone() };
+        self.record(plan.report.clone(), Some(&placement))?;
+        let client = match self.set_phase(id, Phase::Started(Box::new(placement))) {
+            Some(Phase::Waiting(client)) => client,
+            _ => None,
+        };
+        let mut descriptors = vec![listener.as_fd(), outcome.as_fd()];
+        descriptors.extend(client.as_ref().map(|client| client.channel.as_fd()));
+        match self.spawn(&plan, &descriptors) {
+            Ok(supervisor) => {
+                tracing::info!(job = %id, user = ?plan.report.user, %supervisor, "started");
+                Ok(Some(Started { attempt, origin: Origin::Spawned(supervisor, link) }))
+            }
+            Err(error) => {
+                self.set_phase(id, Phase::Waiting(client));
+                self.end_unstarted(id, Cause::NodeFault, &error.to_string()).map(|()| None)
+            }
+        }
+    }
+
+    fn spawn(&self, plan: &Plan, descriptors: &[BorrowedFd]) -> Result<Pid> {
+        let cgroup = self
+            .tree
+            .open_supervisors()
+            .map_err(Error::unavailable("start the job's supervisor"))?;
+        plan.spawn(cgroup.as_ref().map(AsFd::as_fd), descriptors)
+            .map_err(Error::unavailable("start the job's supervisor"))
+    }
+
+    fn mend_tree(&mut self) -> Result<()> {
+        if !self.tree.is_intact() {
+            tracing::warn!("part of the cgroup tree was removed; making it again");
+            self.tree.prepare(&self.host).map_err(Error::unavailable("rebuild the cgroup tree"))?;
+            self.shared_cpus = CpuSet::default();
+        }
+        Ok(())
+    }
+
+    /// Confines the jobs with a CPU share to these CPUs.
+    pub(super) fn move_sharers(&mut self, cpus: CpuSet) -> Result<()> {
+        // With every core taken there are no such jobs, and an empty cpuset would mean all CPUs.
+        if cpus == self.shared_cpus || cpus.is_empty() {
+            return Ok(());
+        }
+        self.tree
+            .set_shared_cpus(&cpus)
+            .map_err(Error::unavailable("move the jobs with a CPU share"))?;
+        let order = Order::SetCpus { cpus: cpus.clone() };
+        for job in self.ledger.sharers().filter_map(|id| self.jobs.get(&id)) {
+            // A supervisor that cannot be reached has ended, or is about to be replaced.
+            if let Err(error) = self.state_dir.tell(Attempt::of(&job.report), &order) {
+                tracing::debug!(job = %job.report.id, "cannot pass on the shared cores: {error}");
+            }
+        }
+        self.shared_cpus = cpus;
+        Ok(())
+    }
+
+    fn placement(&self, id: JobId) -> Result<Placement> {
+        match &self.live(id)?.phase {
+            Phase::Started(placement) => Ok((**placement).clone()),
+            _ => Err(Error::Conflict(format!("job {id} has not started"))),
+        }
+    }
+
+    /// Takes a supervisor's news. Only a change of state or limit is worth a write.
+    pub fn observe(&mut self, report: Report) -> Result<()> {
+        let known = &self.live(report.id)?.report;
+        if (&known.verdict, &known.requested) == (&report.verdict, &report.requested) {
+            self.remember(report);
+            return Ok(());
+        }
+        tracing::info!(job = %report.id, state = %report.verdict.state, reason = ?report.verdict.reason, "changed");
+        let placement = self.placement(report.id)?;
+        self.record(report, Some(&placement))
+    }
+
+    /// Undoes a start that the last daemon journalled, but did not live to make.
+    pub fn requeue(&mut self, id: JobId) -> Result<()> {
+        let job = self.live(id)?;
+        let phase = if job.needs_client { Phase::AwaitingClient } else { Phase::Waiting(None) };
+        let verdict = Verdict::ongoing(State::Pending, "the job has not started");
+        self.record(
+            Report { verdict, started_at: None, allocation: None, ..job.report.clone() },
+            None,
+        )?;
+        self.set_phase(id, phase);
+        Ok(())
+    }
+
+    /// Starts a supervisor that kills and removes what a lost one left.
+    pub fn salvage(&mut self, id: JobId, reason: &str) -> Result<Pid> {
+        tracing::warn!(job = %id, reason, "cleaning up");
+        self.mend_tree()?;
+        let report = self.live(id)?.report.clone();
+        let (listener, outcome) = self
+            .state_dir
+            .prepare(Attempt::of(&report))
+            .map_err(Error::unavailable("write to the state directory"))?;
+        let task = Task::Salvage { reason: reason.to_owned() };
+        let plan = Plan { report, fence: self.placement(id)?.fence, task, has_daemon: true };
+        self.spawn(&plan, &[listener.as_fd(), outcome.as_fd()])
+    }
+}

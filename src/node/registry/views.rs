@@ -1,0 +1,106 @@
+//! Reading the node's state.
+
+use std::collections::BTreeMap;
+
+use tokio::sync::broadcast;
+
+use super::{Live, Phase, Registry};
+use crate::job::{Cursor, Event, JobId, Report, State, Summary};
+use crate::node::journal::Filter;
+use crate::node::status::{NodeState, NumaNode, Status};
+use crate::node::{Error, Result};
+
+const EVENTS_PER_READ: usize = 200;
+
+impl Live {
+    fn report_now(&self) -> Report {
+        let mut report = self.report.clone();
+        if matches!(report.verdict.state, State::Running | State::Completing) {
+            report.usage.elapsed_seconds += self.as_of.elapsed().as_secs_f64();
+        }
+        report
+    }
+}
+
+impl Registry {
+    pub fn report(&self, id: JobId) -> Result<Report> {
+        match self.jobs.get(&id) {
+            Some(job) => {
+                let mut report = job.report_now();
+                if matches!(job.phase, Phase::AwaitingClient) {
+                    "the job waits for its client to attach".clone_into(&mut report.verdict.reason);
+                }
+                Ok(report)
+            }
+            None => self.journal.report(id)?.ok_or(Error::NoSuchJob(id)),
+        }
+    }
+
+    pub fn list(&self, filter: &Filter) -> Result<Vec<Summary>> {
+        if filter.ended_too {
+            let freshest = |stored: Report| {
+                self.jobs.get(&stored.id).map_or(stored, Live::report_now).summary()
+            };
+            return Ok(self.journal.reports(filter)?.into_iter().map(freshest).collect());
+        }
+        let wanted = |job: &&Live| {
+            Some(job.report.id) > filter.after && filter.uid.is_none_or(|uid| uid == job.report.uid)
+        };
+        Ok(self
+            .jobs
+            .values()
+            .filter(wanted)
+            .take(filter.limit)
+            .map(|job| job.report_now().summary())
+            .collect())
+    }
+
+    /// The cursor that was meant, the next events, and the live feed if these reach the present.
+    pub fn events_after(
+        &self,
+        cursor: Option<Cursor>,
+    ) -> Result<(Cursor, Vec<Event>, Option<broadcast::Receiver<Event>>)> {
+        let kept = self.journal.cursors()?;
+        let cursor = cursor.unwrap_or(*kept.end());
+        if !kept.contains(&cursor) {
+            return Err(Error::CursorGone(format!(
+                "the journal can resume from cursors {} to {}, not from {cursor}; list the jobs and follow from now",
+                kept.start(),
+                kept.end()
+            )));
+        }
+        let events = self.journal.events_after(cursor, EVENTS_PER_READ)?;
+        let live = (events.len() < EVENTS_PER_READ).then(|| self.events.subscribe());
+        Ok((cursor, events, live))
+    }
+
+    pub fn status(&self) -> Result<Status> {
+        let pending_jobs = self.unstarted();
+        let running_jobs = self.jobs.len() - pending_jobs;
+        let mut numa_nodes: BTreeMap<u32, Vec<_>> = BTreeMap::new();
+        for core in &self.host.cores {
+            numa_nodes.entry(core.numa_node).or_default().push(core.cpus.clone());
+        }
+        Ok(Status {
+            name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            state: match (&self.drain, running_jobs) {
+                (None, 0) => NodeState::Idle,
+                (None, _) => NodeState::Mixed,
+                (Some(_), 0) => NodeState::Drained,
+                (Some(_), _) => NodeState::Draining,
+            },
+            drain: self.drain.clone(),
+            enforcement: self.tree.site.controllers.best_enforcement(),
+            cpus: self.host.offer.cpus.clone(),
+            free_cpus: self.ledger.shared_cpus(),
+            numa_nodes: numa_nodes.into_iter().map(|(id, cores)| NumaNode { id, cores }).collect(),
+            memory_bytes: self.host.job_memory.0,
+            free_memory_bytes: self.ledger.free_memory().0,
+            reserved_memory_bytes: self.host.total_memory.0 - self.host.job_memory.0,
+            running_jobs,
+            pending_jobs,
+            cursor: *self.journal.cursors()?.end(),
+        })
+    }
+}

@@ -1,0 +1,65 @@
+//! The node's inventory and state, as callers see it.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::job::{CpuSet, Cursor, Enforcement, Uid};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeState {
+    Idle,
+    Mixed,
+    /// Drained, with jobs still running.
+    Draining,
+    Drained,
+}
+
+impl std::fmt::Display for NodeState {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Drain {
+    pub reason: String,
+    pub by: Uid,
+    #[schema(value_type = String, format = DateTime)]
+    pub since: Timestamp,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct NumaNode {
+    pub id: u32,
+    /// Each entry is one core's threads.
+    #[schema(value_type = Vec<String>)]
+    pub cores: Vec<CpuSet>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = NodeStatus)]
+pub struct Status {
+    pub name: String,
+    pub version: String,
+    pub state: NodeState,
+    pub drain: Option<Drain>,
+    /// The strongest level that a job can get here.
+    pub enforcement: Enforcement,
+    #[schema(value_type = String)]
+    pub cpus: CpuSet,
+    /// Those that no job holds for itself.
+    #[schema(value_type = String)]
+    pub free_cpus: CpuSet,
+    pub numa_nodes: Vec<NumaNode>,
+    /// What jobs may have, together.
+    pub memory_bytes: u64,
+    pub free_memory_bytes: u64,
+    /// What the node keeps for itself.
+    pub reserved_memory_bytes: u64,
+    pub running_jobs: usize,
+    pub pending_jobs: usize,
+    /// The latest event. Follow from here to miss nothing after this answer.
+    pub cursor: Cursor,
+}

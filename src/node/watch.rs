@@ -1,0 +1,208 @@
+//! Talking to supervisors, and dealing with the loss of one.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+use super::state_dir::{Attempt, StateDir};
+use super::{Error, Node, Result};
+use crate::job::Report;
+use crate::launch::Channel;
+use crate::supervisor::{Envelope, Order, Outcome, Reply};
+use crate::sys;
+
+const RETRY: Duration = Duration::from_secs(1);
+
+/// A started job to follow.
+pub struct Started {
+    pub attempt: Attempt,
+    pub origin: Origin,
+}
+
+pub enum Origin {
+    /// We started its supervisor, and are already connected.
+    Spawned(Pid, UnixStream),
+    Adopted,
+    AdoptedAfterReboot,
+}
+
+#[derive(Debug, PartialEq)]
+enum Recovery {
+    Finish(Box<Report>),
+    Requeue,
+    Salvage(&'static str),
+}
+
+/// What to do about a job whose supervisor is gone.
+fn recovery(outcome: Outcome, origin: &Origin) -> Recovery {
+    match (outcome, origin) {
+        (Outcome::Ended(report), _) => Recovery::Finish(report),
+        // The mark is not synced, so after a power cut its absence proves nothing.
+        (_, Origin::AdoptedAfterReboot) => {
+            Recovery::Salvage("the node went down while the job was running")
+        }
+        (Outcome::Untouched, Origin::Adopted) => Recovery::Requeue,
+        (Outcome::Untouched, Origin::Spawned(..)) => {
+            Recovery::Salvage("the job's supervisor could not start")
+        }
+        (Outcome::Begun, _) => {
+            Recovery::Salvage("the job's supervisor died, so the job was killed")
+        }
+    }
+}
+
+/// Follows a job until its ending is in the journal.
+pub async fn follow(node: Node, started: Started) {
+    let mut connected = match &started.origin {
+        Origin::Spawned(_, stream) => stream.try_clone().ok(),
+        _ => None,
+    };
+    let mut salvaged = false;
+    loop {
+        match follow_once(&node, &started, connected.take(), &mut salvaged).await {
+            Ok(true) => break,
+            Ok(false) => {}
+            Err(error) => {
+                tracing::error!(job = %started.attempt.id, "{error}; trying again");
+                tokio::time::sleep(RETRY).await;
+            }
+        }
+    }
+    if let Origin::Spawned(supervisor, _) = started.origin {
+        reap(supervisor).await;
+    }
+}
+
+/// True once the job needs no more following.
+async fn follow_once(
+    node: &Node,
+    started: &Started,
+    connected: Option<UnixStream>,
+    salvaged: &mut bool,
+) -> Result<bool> {
+    let attempt = started.attempt;
+    match connected.map_or_else(|| node.state_dir.tell(attempt, &Order::Watch), Ok) {
+        Ok(stream) => return listen(node, stream).await,
+        // Only a live supervisor holds the listener, so this needs no pid.
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound
+            ) => {}
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+            ) =>
+        {
+            return Ok(false);
+        }
+        Err(error) => return Err(Error::unavailable("reach the supervisor")(error)),
+    }
+    let outcome =
+        node.state_dir.outcome(attempt).map_err(Error::unavailable("read the outcome"))?;
+    match recovery(outcome, &started.origin) {
+        Recovery::Finish(report) => {
+            node.with(|registry| registry.finish(*report)).await.map(|()| true)
+        }
+        Recovery::Requeue => {
+            node.with(move |registry| registry.requeue(attempt.id)).await.map(|()| true)
+        }
+        Recovery::Salvage(reason) => {
+            if std::mem::replace(salvaged, true) {
+                tokio::time::sleep(RETRY).await;
+            }
+            tokio::spawn(reap(
+                node.with(move |registry| registry.salvage(attempt.id, reason)).await?,
+            ));
+            Ok(false)
+        }
+    }
+}
+
+async fn listen(node: &Node, stream: UnixStream) -> Result<bool> {
+    let stream = tokio::net::UnixStream::from_std(stream)
+        .map_err(Error::unavailable("watch the supervisor"))?;
+    let mut lines = BufReader::with_capacity(1024, stream).lines();
+    while let Ok(Some(line)) = lines.next_line().await {
+        // A line is cut short when the supervisor dies, or gives up on us.
+        let Ok(report) = serde_json::from_str::<Report>(&line) else { break };
+        if report.verdict.state.has_ended() {
+            // The supervisor may have failed to save this, so it is not let go of.
+            while let Err(error) = node
+                .with({
+                    let report = report.clone();
+                    |registry| registry.finish(report)
+                })
+                .await
+            {
+                tracing::error!(job = %report.id, "{error}; trying again");
+                tokio::time::sleep(RETRY).await;
+            }
+            // The supervisor waits for our hang-up.
+            drop(lines.into_inner().into_inner().shutdown().await);
+            return Ok(true);
+        }
+        node.with(|registry| registry.observe(report)).await?;
+    }
+    Ok(false)
+}
+
+/// For a supervisor that is done, or soon will be.
+async fn reap(child: Pid) {
+    let mut pause = Duration::from_millis(5);
+    loop {
+        tokio::time::sleep(pause).await;
+        match sys::reap(Some(child)) {
+            Ok(None) => pause = (pause * 2).min(RETRY),
+            Ok(Some(_)) => return,
+            Err(error) => return tracing::warn!("cannot reap supervisor {child}: {error}"),
+        }
+    }
+}
+
+/// The outer error means that no answer came.
+pub async fn ask(
+    state_dir: &StateDir,
+    attempt: Attempt,
+    order: &Order,
+    client: Option<&Channel>,
+) -> io::Result<Result<Report>> {
+    let exchange = async {
+        let mut stream = tokio::net::UnixStream::from_std(state_dir.call(attempt, client)?)?;
+        stream.write_all(&Envelope::encode(order)?).await?;
+        let line = BufReader::new(stream)
+            .lines()
+            .next_line()
+            .await?
+            .ok_or(io::ErrorKind::UnexpectedEof)?;
+        Ok(match serde_json::from_str(&line)? {
+            Reply::Done(report) => Ok(*report),
+            Reply::Refused(reason) => Err(Error::Conflict(format!("job {}: {reason}", attempt.id))),
+        })
+    };
+    let patience = Duration::from_secs(if matches!(order, Order::Report) { 2 } else { 10 });
+    tokio::time::timeout(patience, exchange).await?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_runs_again_only_if_it_provably_never_began() {
+        let spawned = || Origin::Spawned(Pid::this(), UnixStream::pair().unwrap().0);
+        assert_eq!(recovery(Outcome::Untouched, &Origin::Adopted), Recovery::Requeue);
+        for origin in [spawned(), Origin::AdoptedAfterReboot] {
+            assert!(matches!(recovery(Outcome::Untouched, &origin), Recovery::Salvage(_)));
+        }
+        for origin in [spawned(), Origin::Adopted, Origin::AdoptedAfterReboot] {
+            assert!(matches!(recovery(Outcome::Begun, &origin), Recovery::Salvage(_)));
+            let report = || Box::new(Report::sample());
+            assert_eq!(recovery(Outcome::Ended(report()), &origin), Recovery::Finish(report()));
+        }
+    }
+}

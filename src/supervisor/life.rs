@@ -1,0 +1,549 @@
+//! A job from its fence to its verdict.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use nix::poll::PollFlags;
+use nix::sys::signal::{self, SigSet};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use super::Link;
+use super::clock::Clock;
+use super::plan::Run;
+use super::step::Step;
+use super::verdict::Trouble;
+use crate::fence::{Breach, Fence, FencePlan, Meter, OomWatch, Process, Scope, Throttle};
+use crate::job::{
+    Efficiency, Level, Report, Signal, Span, State, StepId, StepReport, TimeLimit, Verdict,
+};
+use crate::launch::Channel;
+use crate::sys::{self, wait_for};
+
+/// After this long, a process that SIGKILL has not ended is named in the report.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
+/// How soon to look again at processes that are expected to go. SIGCHLD usually comes first.
+const RECHECK: Duration = Duration::from_millis(100);
+/// Ended steps beyond this many drop out of the report.
+const STEPS_KEPT: usize = 32;
+
+pub(super) struct Job {
+    pub report: Report,
+    pub run: Run,
+    pub fence: Fence,
+    pub link: Link,
+    pub clock: Clock,
+    pub main: Step,
+    pub others: Vec<Step>,
+    pub next_step: StepId,
+    pub warned: bool,
+    ended_steps: Vec<StepReport>,
+    signals: SignalFd,
+    meter: Meter,
+    oom: Option<OomWatch>,
+    throttle: Option<Throttle>,
+    throttled_until: Option<Instant>,
+}
+
+pub(super) fn live(
+    report: Report,
+    plan: FencePlan,
+    run: Run,
+    client: Option<Channel>,
+    link: Link,
+) -> anyhow::Result<()> {
+    let mut job = Job::new(report, plan, run, client, link)?;
+    if let Err(error) = job.begin().and_then(|()| job.supervise()) {
+        job.suffer(&Trouble::Fault(format!("{error:#}")));
+    }
+    job.sweep();
+    job.conclude();
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Signals,
+    Orders,
+    Oom,
+    Launch,
+    Client(StepId),
+}
+
+impl Job {
+    fn new(
+        report: Report,
+        plan: FencePlan,
+        run: Run,
+        client: Option<Channel>,
+        link: Link,
+    ) -> anyhow::Result<Self> {
+        // An ignored SIGCHLD, which we may have inherited, would discard exit statuses.
+        sys::reset_signal(Signal(libc::SIGCHLD))?;
+        let wanted: SigSet = [signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP]
+            .into_iter()
+            .collect();
+        wanted.thread_block()?;
+        nix::sys::prctl::set_child_subreaper(true)?;
+        let now = Instant::now();
+        Ok(Self {
+            main: Step::unstarted(StepId::MAIN, report.name.clone(), client),
+            others: Vec::new(),
+            ended_steps: Vec::new(),
+            next_step: StepId(1),
+            warned: false,
+            clock: Clock::default(),
+            signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
+            meter: Meter::new(now),
+            oom: None,
+            throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
+            throttled_until: None,
+            fence: Fence::new(plan),
+            report,
+            run,
+            link,
+        })
+    }
+
+    /// No instruction of the job runs before its whole fence stands.
+    fn begin(&mut self) -> anyhow::Result<()> {
+        self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
+        self.fence
+            .build()
+            .map_err(|error| anyhow::anyhow!("the fence could not be built: {error}"))?;
+        self.oom = OomWatch::open(&self.fence)?;
+        let (name, command, client) =
+            (self.report.name.clone(), self.run.command.clone(), self.main.client.take());
+        self.main = Step::start(
+            StepId::MAIN,
+            name,
+            command,
+            client,
+            self.run.terminal,
+            &mut self.fence,
+            &self.report,
+        );
+        Ok(())
+    }
+
+    /// Returns when nothing of the job has a right to go on.
+    fn supervise(&mut self) -> anyhow::Result<()> {
+        loop {
+            let now = Instant::now();
+            if !self.main.launched.is_under_way() {
+                self.clock.start(now);
+            }
+            self.keep_time(now)?;
+            if let Some(breach) = self.measure(now)? {
+                self.suffer(&Trouble::Breach(breach));
+                return Ok(());
+            }
+            self.finish_other_steps(now)?;
+            match self.main.kill_at {
+                // The grace is every process's: a shell dies at once, while its child saves its work.
+                Some(_) if self.main.is_over() && self.fence.is_empty(Scope::Job)? => return Ok(()),
+                Some(kill_at) if now >= kill_at => {
+                    self.main.spent_grace = Some(self.run.kill_wait);
+                    return Ok(());
+                }
+                None if self.main.is_over() => return self.note_leftovers(),
+                _ => {
+                    self.wait(self.next_deadline(now).saturating_duration_since(Instant::now()))?
+                }
+            }
+        }
+    }
+
+    /// Kills until nothing is left. An error cannot end this, as the job would still be there.
+    fn sweep(&mut self) {
+        let began = Instant::now();
+        for step in self.steps_mut() {
+            step.begin_grace(began, Duration::ZERO);
+        }
+        for step in &mut self.others {
+            step.suffer(Trouble::Cancel("the step was killed when its job ended".to_owned()));
+        }
+        let lifted = self.fence.lift_throttles();
+        self.note_failure(lifted.map_err(Into::into));
+        loop {
+            match self.kill_once(began.elapsed()) {
+                Ok(true) => return,
+                Ok(false) => {}
+                Err(error) => {
+                    self.note_failure(Err(error));
+                    std::thread::sleep(RECHECK);
+                }
+            }
+        }
+    }
+
+    fn kill_once(&mut self, so_far: Duration) -> anyhow::Result<bool> {
+        self.reap()?;
+        if self.steps().all(Step::is_over) && self.fence.is_empty(Scope::Job)? {
+            return Ok(true);
+        }
+        self.fence.kill(Scope::Job)?;
+        self.steps().try_for_each(Step::kill_strays)?;
+        if so_far >= KILL_PATIENCE
+            && let Some(pid) = self.fence.members(Scope::Job)?.first()
+        {
+            self.enter(
+                State::Completing,
+                format!(
+                    "{} has not yet died of SIGKILL, so the job keeps its resources",
+                    Process::of(*pid)
+                ),
+            );
+        }
+        self.wait((so_far / 2).clamp(Duration::from_millis(2), Duration::from_secs(1)))?;
+        Ok(false)
+    }
+
+    fn conclude(mut self) {
+        // The counters go with the cgroup, so they are read first.
+        let read = self.reap().and_then(|()| self.check_oom()).and_then(|()| self.update_usage());
+        if self.main.launched.pid.is_some() {
+            self.note_failure(read);
+        }
+        self.note_unseen_excess();
+        let mut steps = std::mem::take(&mut self.others);
+        self.ended_steps.extend(steps.iter_mut().map(|step| step.judge(&mut self.report)));
+        let main = self.main.judge(&mut self.report);
+        let removed = self.fence.remove(Scope::Job);
+        self.note_failure(removed.map_err(Into::into));
+        self.report.verdict = main.verdict.clone();
+        self.report.steps = [main].into_iter().chain(self.ended_steps).collect();
+        self.report.steps.sort_by_key(|step| step.id);
+        self.report.ended_at = Some(Timestamp::now());
+        self.link.conclude(&mut self.report);
+        for step in steps.into_iter().chain([self.main]) {
+            step.tell_client(&self.report);
+        }
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        [&self.main].into_iter().chain(&self.others)
+    }
+
+    fn steps_mut(&mut self) -> impl Iterator<Item = &mut Step> {
+        [&mut self.main].into_iter().chain(&mut self.others)
+    }
+
+    fn suffer(&mut self, trouble: &Trouble) {
+        self.steps_mut().for_each(|step| step.suffer(trouble.clone()));
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.main.kill_at.is_some() || self.main.is_over()
+    }
+
+    /// Sends SIGTERM to every process, and starts the grace.
+    pub fn terminate(&mut self, trouble: &Trouble, why: &str) -> anyhow::Result<()> {
+        if self.is_ending() {
+            return Ok(());
+        }
+        let now = Instant::now();
+        self.clock.resume(now);
+        self.throttled_until = None;
+        // A kill that came before must be on record before this is.
+        self.check_oom()?;
+        self.suffer(trouble);
+        self.signal_all(Scope::Job, &[Signal::TERM, Signal::CONT])?;
+        let grace = self.run.kill_wait;
+        self.main.begin_grace(now, grace.0);
+        self.enter(
+            State::Completing,
+            format!("{why}; it has had SIGTERM, and gets SIGKILL after {grace}"),
+        );
+        Ok(())
+    }
+
+    pub fn signal_all(&self, scope: Scope, signals: &[Signal]) -> anyhow::Result<()> {
+        let sent = self.fence.signal_frozen(scope, signals);
+        if self.fence.stands() {
+            self.settle_freezer()?;
+        }
+        Ok(sent?)
+    }
+
+    pub fn settle_freezer(&self) -> anyhow::Result<()> {
+        Ok(self.fence.set_frozen(self.clock.is_paused() || self.throttled_until.is_some())?)
+    }
+
+    pub fn time_limit(&self) -> TimeLimit {
+        TimeLimit::from_seconds(self.report.requested.time_limit_seconds)
+    }
+
+    fn warning_due(&self) -> Option<Instant> {
+        let lead = self.run.warning.filter(|_| !self.warned && !self.is_ending())?.before;
+        self.clock.reaches(self.time_limit().0?.0.checked_sub(lead.0).filter(|at| !at.is_zero())?)
+    }
+
+    fn limit_due(&self) -> Option<(Instant, Span)> {
+        let limit = self.time_limit().0.filter(|_| !self.is_ending())?;
+        Some((self.clock.reaches(limit.0)?, limit))
+    }
+
+    fn keep_time(&mut self, now: Instant) -> anyhow::Result<()> {
+        if let Some(warning) =
+            self.run.warning.filter(|_| self.warning_due().is_some_and(|due| now >= due))
+        {
+            self.warned = true;
+            // As in Slurm, a script's shell is warned only on request, since it would die of it.
+            let main =
+                (warning.batch_only || self.run.command.script.is_none()).then_some(&self.main);
+            let others = self.others.iter().filter(|_| !warning.batch_only);
+            main.into_iter()
+                .chain(others)
+                .try_for_each(|step| step.signal_main(false, warning.signal))?;
+        }
+        match self.limit_due() {
+            Some((due, limit)) if now >= due => {
+                self.terminate(&Trouble::TimeLimit(limit), "the job reached its time limit")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn measure(&mut self, now: Instant) -> anyhow::Result<Option<Breach>> {
+        if self.throttled_until.take_if(|until| now >= *until).is_some() {
+            self.settle_freezer()?;
+        }
+        // Until the launch is over, the child is a copy of us and not the job.
+        if now < self.meter.due || self.main.launched.is_under_way() {
+            return Ok(None);
+        }
+        let breach = self.meter.sample(&self.fence)?;
+        if let Some(throttle) = self.throttle.as_mut().filter(|_| self.throttled_until.is_none()) {
+            self.throttled_until = throttle.hold_until(now, self.meter.cpu);
+            if self.throttled_until.is_some() {
+                self.settle_freezer()?;
+            }
+        }
+        Ok(breach)
+    }
+
+    fn finish_other_steps(&mut self, now: Instant) -> anyhow::Result<()> {
+        for index in (0..self.others.len()).rev() {
+            let step = &self.others[index];
+            if !step.is_over() && step.kill_at.is_none_or(|kill_at| now < kill_at) {
+                continue;
+            }
+            if !(step.is_over() && self.fence.is_empty(step.scope())?) {
+                self.fence.kill(step.scope())?;
+                step.kill_strays()?;
+                continue;
+            }
+            self.check_oom()?;
+            self.update_usage()?;
+            let mut step = self.others.remove(index);
+            self.fence.remove(step.scope())?;
+            let ended = step.judge(&mut self.report);
+            if ended.verdict.state == State::OutOfMemory {
+                self.report
+                    .note(format!("step {} ran out of memory: {}", ended.id, ended.verdict.reason));
+            }
+            self.ended_steps.push(ended);
+            self.ended_steps.drain(..self.ended_steps.len().saturating_sub(STEPS_KEPT));
+            self.list_steps();
+            step.tell_client(&self.report);
+        }
+        Ok(())
+    }
+
+    fn next_deadline(&self, now: Instant) -> Instant {
+        let expects_exits = self.steps().any(|step| step.is_over() || step.kill_at.is_some());
+        let sample = (!self.main.launched.is_under_way()).then_some(self.meter.due);
+        let own = [
+            self.warning_due(),
+            self.limit_due().map(|(due, _)| due),
+            sample,
+            self.throttled_until,
+            expects_exits.then(|| now + RECHECK),
+        ];
+        let steps = self
+            .steps()
+            .flat_map(|step| [step.launch_deadline(), step.kill_at.filter(|at| *at > now)]);
+        // The kernel lets a poll run late by a thousandth of its length.
+        own.into_iter().chain(steps).flatten().fold(now + Duration::from_secs(5), Instant::min)
+    }
+
+    fn wait(&mut self, timeout: Duration) -> anyhow::Result<()> {
+        let mut sources: Vec<(Source, (BorrowedFd, PollFlags))> = Vec::new();
+        // Clients come first: word of a Ctrl-C must be in before the death that it causes.
+        for step in self.steps() {
+            let wanted =
+                if step.launched.is_under_way() { PollFlags::empty() } else { PollFlags::POLLIN };
+            sources.extend(
+                step.client
+                    .as_ref()
+                    .map(|client| (Source::Client(step.id), (client.as_fd(), wanted))),
+            );
+            sources.extend(
+                step.launched.notifier().map(|fd| (Source::Launch, (fd, PollFlags::POLLIN))),
+            );
+        }
+        sources.push((Source::Signals, (self.signals.as_fd(), PollFlags::POLLIN)));
+        sources.extend(
+            self.oom.as_ref().map(|oom| (Source::Oom, (oom.notifier(), PollFlags::POLLPRI))),
+        );
+        sources.extend(
+            self.link
+                .listener
+                .as_ref()
+                .map(|listener| (Source::Orders, (listener.as_fd(), PollFlags::POLLIN))),
+        );
+        let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
+        let ready = wait_for(&descriptors, timeout)?;
+        for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
+            match source {
+                Source::Client(id) => self.hear_client(id)?,
+                Source::Signals => self.take_signals()?,
+                Source::Oom => self.check_oom()?,
+                Source::Orders => self.take_order()?,
+                Source::Launch => {}
+            }
+        }
+        self.advance_launches();
+        Ok(())
+    }
+
+    fn advance_launches(&mut self) {
+        let now = Instant::now();
+        self.steps_mut().for_each(|step| step.advance_launch(now));
+    }
+
+    fn hear_client(&mut self, id: StepId) -> anyhow::Result<()> {
+        let grace = self.run.kill_wait;
+        let Some(step) = self.steps_mut().find(|step| step.id == id) else { return Ok(()) };
+        if step.hear_client() || step.is_over() {
+            return Ok(());
+        }
+        let why = "the job was cancelled because its client went away";
+        if id == StepId::MAIN {
+            return self.terminate(&Trouble::Cancel(why.to_owned()), why);
+        }
+        step.suffer(Trouble::Cancel(why.replace("job", "step")));
+        step.begin_grace(Instant::now(), grace.0);
+        let scope = step.scope();
+        self.signal_all(scope, &[Signal::TERM, Signal::CONT])
+    }
+
+    fn take_signals(&mut self) -> anyhow::Result<()> {
+        while let Some(info) = self.signals.read_signal()? {
+            let signal = Signal(info.ssi_signo.cast_signed());
+            if signal.is_interrupt() {
+                let why = format!("the job's supervisor got {signal}, as when the node shuts down");
+                self.terminate(&Trouble::Fault(why.clone()), &why)?;
+            }
+        }
+        self.reap()
+    }
+
+    fn reap(&mut self) -> anyhow::Result<()> {
+        if self.oom.is_some() {
+            self.steps_mut().for_each(Step::remember_name);
+        }
+        // Bounded, so that a job that sheds orphans without end cannot stop the clock.
+        for _ in 0..256 {
+            let Some(child) = sys::reap(None)? else { return Ok(()) };
+            // A leader's word of the command's pid comes before either of them can be reaped.
+            self.advance_launches();
+            self.steps_mut().for_each(|step| step.claim(&child));
+            if !self.fence.helpers.remove(&child.pid) {
+                self.meter.count_reaped(&child);
+            }
+        }
+        Ok(signal::raise(signal::SIGCHLD)?)
+    }
+
+    fn check_oom(&mut self) -> anyhow::Result<()> {
+        let Some(oom) = &mut self.oom else { return Ok(()) };
+        if oom.refresh(&self.fence)? {
+            // Memory is still as it was at the kill, or nearly.
+            self.meter.sample(&self.fence)?;
+            for step in [&mut self.main].into_iter().chain(&mut self.others) {
+                if let Some(kill) = oom.kill_in(&self.fence, step.id)? {
+                    step.suffer(Trouble::Oom(kill));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn update_usage(&mut self) -> anyhow::Result<()> {
+        let now = Instant::now();
+        let seconds = |time: Duration| time.as_millis() as f64 / 1e3;
+        let read = self.meter.usage(&self.fence).map(|usage| self.report.usage = usage);
+        let usage = &mut self.report.usage;
+        usage.elapsed_seconds = seconds(self.clock.elapsed(now));
+        usage.suspended_seconds = seconds(self.clock.paused(now));
+        usage.oom_kills = self.oom.as_ref().map_or(0, |oom| oom.kills);
+        self.report.efficiency = Efficiency::of(usage, &self.report.requested);
+        if self.meter.strayed {
+            self.report.note("the job moved threads off its CPUs, and they were put back");
+        }
+        Ok(read?)
+    }
+
+    pub fn list_steps(&mut self) {
+        let state = self.report.verdict.state;
+        let mut steps: Vec<_> = self
+            .steps()
+            .map(|step| step.running_report(state))
+            .chain(self.ended_steps.clone())
+            .collect();
+        steps.sort_by_key(|step| step.id);
+        self.report.steps = steps;
+    }
+
+    /// Tells the daemon of a new state.
+    pub fn enter(&mut self, state: State, reason: impl Into<String>) {
+        let verdict = Verdict::ongoing(state, reason);
+        if verdict != self.report.verdict {
+            self.report.verdict = verdict;
+            self.publish();
+        }
+    }
+
+    pub fn publish(&mut self) {
+        let updated = self.update_usage();
+        self.note_failure(updated);
+        self.list_steps();
+        self.link.publish(&self.report);
+    }
+
+    fn note_leftovers(&mut self) -> anyhow::Result<()> {
+        let left = self.fence.members(Scope::Job)?;
+        if let Some(first) = left.first().filter(|_| self.others.is_empty()) {
+            let more = if left.len() > 1 {
+                format!(" and {} more", left.len() - 1)
+            } else {
+                String::new()
+            };
+            self.report.note(format!(
+                "{}{more} outlived the command, and had to be killed",
+                Process::of(*first)
+            ));
+        }
+        Ok(())
+    }
+
+    /// Sampling can miss a short spike, which the kernel's record of each process gives away.
+    fn note_unseen_excess(&mut self) {
+        let (peak, limit) =
+            (self.report.usage.memory_peak_bytes, self.report.requested.memory_bytes);
+        if self.report.enforcement.memory == Level::Watched
+            && peak > limit
+            && !self.main.has_trouble()
+        {
+            self.report.note(format!("the peak of {peak} is above the {limit} limit: it was mapped files, or fell between two samples"));
+        }
+    }
+
+    fn note_failure(&mut self, result: anyhow::Result<()>) {
+        if let Err(error) = result {
+            self.report.note(format!("{error:#}"));
+        }
+    }
+}

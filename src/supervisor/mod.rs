@@ -1,0 +1,83 @@
+//! One job's life. The supervisor is a process of its own, with one thread and no runtime, so
+//! that the job needs no daemon.
+
+mod clock;
+mod life;
+mod orders;
+mod outcome;
+mod plan;
+mod protocol;
+mod salvage;
+mod step;
+mod verdict;
+
+use std::fs::File;
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use anyhow::Context;
+
+pub use outcome::{Outcome, OutcomeFile};
+pub use plan::{Admitted, Plan, ROLE, Task};
+pub use protocol::{Envelope, Order, Reply};
+pub use salvage::salvage;
+
+use crate::job::Report;
+use crate::launch::Channel;
+use crate::sys::Inherited;
+
+/// The entry point of `jobfence supervise`, which `Plan::spawn` starts.
+pub fn main() -> anyhow::Result<()> {
+    let mut inherited = Inherited::claim();
+    let mut next = || inherited.next().context("this command is for jobfence's own use");
+    let plan = Plan::read(File::from(next()?))?;
+    nix::sys::prctl::set_name(c"jobfence")?;
+    std::env::set_current_dir("/")?;
+    let mut link = Link::default();
+    if plan.has_daemon {
+        link.listener = Some(UnixListener::from(next()?));
+        link.outcome = Some(OutcomeFile::from(File::from(next()?)));
+    }
+    match plan.task {
+        Task::Run(run) => {
+            let client = run.attached.then(&mut next).transpose()?;
+            let client = client.map(|socket| Channel::untrusted(socket.into())).transpose()?;
+            life::live(plan.report, plan.fence, *run, client, link)
+        }
+        Task::Salvage { reason } => {
+            link.conclude(&mut salvage(plan.report, plan.fence, &reason));
+            Ok(())
+        }
+    }
+}
+
+/// The supervisor's ties to a daemon. A job that runs without one has none.
+#[derive(Default)]
+struct Link {
+    listener: Option<UnixListener>,
+    outcome: Option<OutcomeFile>,
+    watcher: Option<Channel>,
+}
+
+impl Link {
+    /// A daemon that is not keeping up is cut off; it connects again and gets the latest.
+    fn publish(&mut self, report: &Report) {
+        self.watcher.take_if(|watcher| !watcher.offer(report));
+    }
+
+    /// Makes the ending durable, and gives the daemon a moment to journal it, so that a client
+    /// that hears of it from us finds it there too.
+    fn conclude(&mut self, report: &mut Report) {
+        if let Some(Err(error)) = self.outcome.as_ref().map(|file| file.record(report)) {
+            report.note(format!("the outcome could not be saved: {error}"));
+        }
+        self.publish(report);
+        if let Some(watcher) = &self.watcher {
+            // It hangs up when it is done. The file serves if it never does.
+            drop(crate::sys::wait_for(
+                &[(watcher, nix::poll::PollFlags::POLLIN)],
+                Duration::from_secs(2),
+            ));
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Carrying out the daemon's orders. The daemon has checked who is asking.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+
+use super::life::Job;
+use super::protocol::VERSION;
+use super::step::Step;
+use super::verdict::Trouble;
+use super::{Envelope, Order, Reply};
+use crate::fence::Scope;
+use crate::job::{State, StepId, StepSpec};
+use crate::launch::{Channel, Command, Redirects, Terminal, ToClient};
+use crate::sys;
+
+/// A daemon that stalls in the middle of an order may hold up the job's clock this long.
+const DAEMON_PATIENCE: Duration = Duration::from_secs(1);
+const FREEZE_PATIENCE: Duration = Duration::from_secs(3);
+const MOST_STEPS_AT_ONCE: usize = 64;
+
+impl Job {
+    /// Fails only if the fence does. A bad or refused order harms no job.
+    pub(super) fn take_order(&mut self) -> anyhow::Result<()> {
+        let Some(Ok((stream, _))) = self.link.listener.as_ref().map(|listener| listener.accept())
+        else {
+            return Ok(());
+        };
+        let Ok((mut daemon, descriptor)) = greet(&stream) else { return Ok(()) };
+        let done = match daemon.receive() {
+            Ok(Envelope { version: VERSION, order: Order::Watch }) => {
+                stream.set_nonblocking(true)?;
+                self.link.watcher = Some(daemon);
+                self.publish();
+                return Ok(());
+            }
+            Ok(Envelope { version: VERSION, order: Order::Cancel { reason } }) => {
+                self.terminate(&Trouble::Cancel(reason.clone()), &reason)?;
+                Ok(())
+            }
+            Ok(Envelope { version: VERSION, order: Order::SetCpus { cpus } }) => {
+                self.report
+                    .allocation
+                    .iter_mut()
+                    .for_each(|allocation| allocation.cpus = cpus.clone());
+                self.fence.plan.cpus = Some(cpus);
+                return Ok(self.fence.pin(true).map(drop)?);
+            }
+            Ok(Envelope { version: VERSION, order }) => self.obey(order, descriptor),
+            Ok(Envelope { version, .. }) => {
+                Err(anyhow::anyhow!("its supervisor speaks version {VERSION}, not {version}"))
+            }
+            Err(error) => {
+                Err(anyhow::anyhow!("its supervisor did not understand the order: {error}"))
+            }
+        };
+        let reply = done.and_then(|()| self.update_usage()).map_or_else(
+            |error| Reply::Refused(format!("{error:#}")),
+            |()| {
+                self.list_steps();
+                Reply::Done(Box::new(self.report.clone()))
+            },
+        );
+        daemon.offer(&reply);
+        Ok(())
+    }
+
+    fn obey(&mut self, order: Order, descriptor: Option<OwnedFd>) -> anyhow::Result<()> {
+        match order {
+            Order::Watch | Order::Report | Order::Cancel { .. } | Order::SetCpus { .. } => Ok(()),
+            Order::Signal { signal, all } => {
+                ensure!(!self.main.launched.is_under_way(), "it is still starting");
+                if all {
+                    return self.signal_all(Scope::Job, &[signal]);
+                }
+                Ok(self.steps().try_for_each(|step| step.signal_main(false, signal))?)
+            }
+            Order::Suspend => self.suspend(),
+            Order::Resume => {
+                ensure!(!self.is_ending(), "it is ending");
+                self.clock.resume(Instant::now());
+                self.settle_freezer()?;
+                self.enter(State::Running, "the job is running");
+                Ok(())
+            }
+            Order::SetTimeLimit { limit, may_raise } => {
+                ensure!(!self.is_ending(), "it is ending");
+                let raises = limit.is_longer_than(self.time_limit());
+                ensure!(
+                    may_raise || !raises,
+                    "only root may raise its time limit of {}",
+                    self.time_limit()
+                );
+                self.warned &= !raises;
+                self.report.requested.time_limit_seconds = limit.as_seconds();
+                self.publish();
+                Ok(())
+            }
+            Order::StartStep { spec, terminal } => {
+                let client = Channel::untrusted(
+                    descriptor.context("the order came without a client")?.into(),
+                )?;
+                match self.check_room_for_step() {
+                    Ok(()) => self.start_step(spec, terminal, client),
+                    Err(reason) => {
+                        client.offer(&ToClient::Refused { reason: reason.to_string() });
+                    }
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn suspend(&mut self) -> anyhow::Result<()> {
+        ensure!(!self.is_ending(), "it is ending");
+        ensure!(self.steps().all(|step| !step.launched.is_under_way()), "it is still starting");
+        let asked_at = Instant::now();
+        self.fence.set_frozen(true)?;
+        if !self.fence.wait_until_frozen(FREEZE_PATIENCE)? {
+            self.settle_freezer()?;
+            bail!("a process is in uninterruptible I/O and does not freeze; the job runs on");
+        }
+        self.clock.pause(asked_at);
+        self.enter(State::Suspended, "the job is frozen, and its clock is stopped");
+        Ok(())
+    }
+
+    fn check_room_for_step(&self) -> anyhow::Result<()> {
+        ensure!(!self.is_ending(), "the job is ending");
+        ensure!(!self.clock.is_paused(), "the job is suspended");
+        ensure!(
+            self.others.len() < MOST_STEPS_AT_ONCE,
+            "the job already has {MOST_STEPS_AT_ONCE} further steps"
+        );
+        Ok(())
+    }
+
+    fn start_step(&mut self, spec: StepSpec, terminal: Option<Terminal>, client: Channel) {
+        let id = self.next_step;
+        self.next_step = StepId(id.0.saturating_add(1));
+        let name = spec.display_name();
+        let main = self.run.command.clone();
+        let command = Command {
+            argv: spec.command,
+            script: None,
+            env: main.env.into_iter().chain(spec.env).collect(),
+            chdir: spec.chdir.unwrap_or(main.chdir),
+            redirects: Redirects::default(),
+            ..main
+        };
+        let step =
+            Step::start(id, name, command, Some(client), terminal, &mut self.fence, &self.report);
+        self.others.push(step);
+    }
+}
+
+fn greet(stream: &UnixStream) -> io::Result<(Channel, Option<OwnedFd>)> {
+    stream.set_read_timeout(Some(DAEMON_PATIENCE))?;
+    stream.set_write_timeout(Some(DAEMON_PATIENCE))?;
+    let descriptor = sys::receive_with_descriptors(stream.as_fd())?.pop();
+    Ok((Channel::new(stream.try_clone()?), descriptor))
+}

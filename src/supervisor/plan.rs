@@ -1,0 +1,184 @@
+//! All that a supervisor is told at its start. It comes from the same binary, so has no version.
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+
+use jiff::Timestamp;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use crate::fence::FencePlan;
+use crate::job::{
+    Allocation, CpuRequest, Efficiency, Enforcement, JobId, Level, OsText, Report, Request, Span,
+    Spec, State, Umask, Usage, Verdict, Warning, expand_output_pattern,
+};
+use crate::launch::{self, Account, Command, Redirects, Terminal};
+use crate::sys;
+
+pub const ROLE: &CStr = c"supervise";
+
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub report: Report,
+    pub fence: FencePlan,
+    pub task: Task,
+    pub has_daemon: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    Run(Box<Run>),
+    /// Clean up after a supervisor that is gone.
+    Salvage {
+        reason: String,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub(super) command: Command,
+    pub(super) warning: Option<Warning>,
+    pub(super) kill_wait: Span,
+    pub(super) attached: bool,
+    pub(super) terminal: Option<Terminal>,
+}
+
+/// A spec that a node has accepted, and whose job it is.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Admitted {
+    pub spec: Spec,
+    pub account: Account,
+    pub kill_wait: Span,
+}
+
+impl Admitted {
+    /// The job's report before it starts.
+    pub fn first_report(&self, id: JobId, requested: Request) -> Report {
+        let spec = &self.spec;
+        let none = Level::None;
+        let mut report = Report {
+            id,
+            attempt: 1,
+            name: spec.display_name(),
+            user: self.account.name.clone(),
+            uid: self.account.uid,
+            verdict: Verdict::ongoing(State::Pending, "the job has not started"),
+            notes: spec.warnings(),
+            requested,
+            usage: Usage::default(),
+            efficiency: Efficiency::default(),
+            enforcement: Enforcement {
+                memory: none,
+                cpu: none,
+                pids: none,
+                io: none,
+                devices: none,
+            },
+            allocation: None,
+            steps: Vec::new(),
+            output: None,
+            error: None,
+            submitted_at: Timestamp::now(),
+            started_at: None,
+            ended_at: None,
+        };
+        for (limit, soft) in &spec.rlimits {
+            if let Some(hard) =
+                launch::hard_limit(*limit).filter(|hard| soft.is_none_or(|soft| soft > *hard))
+            {
+                let limit = format!("{limit:?}").to_lowercase();
+                report.note(format!(
+                    "the {limit} limit is cut to {hard}, which is the daemon's hard limit"
+                ));
+            }
+        }
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let node = host.split('.').next().unwrap_or_default();
+        let resolve = |pattern: &OsText| -> OsText {
+            self.chdir()
+                .as_path()
+                .join(expand_output_pattern(pattern, &report, node).as_path())
+                .into()
+        };
+        let default = (!spec.attach).then(|| OsText::from("jobfence-%j.out"));
+        let output = spec.output.as_ref().or(default.as_ref()).map(resolve);
+        let error = spec.error.as_ref().map(resolve).or(output.clone());
+        Report { output, error, ..report }
+    }
+
+    fn chdir(&self) -> &OsText {
+        self.spec.chdir.as_ref().unwrap_or(&self.account.home)
+    }
+
+    fn environment(&self) -> BTreeMap<String, OsText> {
+        let Account { name, home, shell, .. } = &self.account;
+        let path = ("PATH", "/usr/local/bin:/usr/bin:/bin".into());
+        let own = [
+            ("HOME", home.clone()),
+            ("USER", name.into()),
+            ("LOGNAME", name.into()),
+            ("SHELL", shell.clone()),
+        ];
+        let defaults = own.into_iter().chain([path]).map(|(name, value)| (name.to_owned(), value));
+        defaults.chain(self.spec.env.clone()).collect()
+    }
+
+    /// The plan that runs the job. Its report says RUNNING.
+    pub fn into_plan(
+        self,
+        mut report: Report,
+        mut fence: FencePlan,
+        terminal: Option<Terminal>,
+        has_daemon: bool,
+    ) -> io::Result<Plan> {
+        fence.kill_all_on_oom = self.spec.oom_kill_job;
+        report.verdict = Verdict::ongoing(State::Running, "the job is running");
+        report.started_at = Some(Timestamp::now());
+        report.enforcement = fence.enforcement();
+        report.allocation = Some(Allocation {
+            cpus: fence.cpus.clone().map_or_else(|| sys::affinity(Pid::this()), Ok)?,
+            exclusive: has_daemon && !matches!(fence.request.cpu, CpuRequest::Share { .. }),
+            cgroup: fence.cgroup_path().map(OsText::from),
+        });
+        let (env, chdir) = (self.environment(), self.chdir().clone());
+        let Self { spec, account, kill_wait } = self;
+        let command = Command {
+            argv: spec.command,
+            script: spec.script,
+            env,
+            chdir,
+            assume_account: nix::unistd::geteuid().is_root() && (has_daemon || spec.user.is_some()),
+            account,
+            umask: spec.umask.unwrap_or(Umask(0o022)),
+            rlimits: spec.rlimits,
+            redirects: Redirects {
+                input: spec.input,
+                output: report.output.clone(),
+                error: report.error.clone(),
+                append: spec.append,
+            },
+        };
+        let run = Run { command, warning: spec.signal, kill_wait, attached: spec.attach, terminal };
+        Ok(Plan { report, fence, task: Task::Run(Box::new(run)), has_daemon })
+    }
+}
+
+impl Plan {
+    /// Starts a supervisor. `descriptors` are the listener and the outcome file, if there is a
+    /// daemon, and then the client's connection, if the job has one.
+    pub fn spawn(&self, cgroup: Option<BorrowedFd>, descriptors: &[BorrowedFd]) -> io::Result<Pid> {
+        // A file in memory, since a pipe would make us wait for the reader.
+        let file = File::from(memfd_create(c"plan", MFdFlags::MFD_CLOEXEC)?);
+        file.write_all_at(&serde_json::to_vec(self)?, 0)?;
+        sys::spawn_role(ROLE, cgroup, &[&[file.as_fd()], descriptors].concat())
+    }
+
+    pub(super) fn read(file: File) -> serde_json::Result<Self> {
+        serde_json::from_reader(BufReader::new(file))
+    }
+}

@@ -1,0 +1,262 @@
+//! One step of a job: a command, all that it starts, and the client that watches it.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+
+use super::verdict::{self, Facts, Trouble};
+use crate::fence::{Fence, MARKER_VARIABLE, OomKill, Process, Scope};
+use crate::job::{Report, Signal, Span, State, StepId, StepReport, Verdict};
+use crate::launch::{Channel, Command, Failure, FromClient, Launch, Launched, Terminal, ToClient};
+use crate::sys::{self, Exit, Reaped};
+
+/// How long a name service, a file system or a client may hold up a launch.
+const LAUNCH_PATIENCE: Span = Span::seconds(120);
+
+pub struct Step {
+    pub id: StepId,
+    name: String,
+    pub launched: Launched,
+    launch_deadline: Instant,
+    session: Option<Pid>,
+    /// The main process as it last called itself.
+    last_seen: Option<Process>,
+    pub exit: Option<Exit>,
+    pub client: Option<Channel>,
+    interrupt: Option<Signal>,
+    /// In order; the first decides the verdict.
+    troubles: Vec<Trouble>,
+    /// When the grace after SIGTERM ends.
+    pub kill_at: Option<Instant>,
+    pub spent_grace: Option<Span>,
+}
+
+impl Step {
+    /// A step that cannot start is still a step: its failure is its trouble.
+    pub fn start(
+        id: StepId,
+        name: String,
+        mut command: Command,
+        client: Option<Channel>,
+        terminal: Option<Terminal>,
+        fence: &mut Fence,
+        job: &Report,
+    ) -> Self {
+        let plan = &fence.plan;
+        let variables = [
+            ("JOBFENCE_JOB_ID", Some(job.id.to_string())),
+            ("JOBFENCE_STEP_ID", Some(id.to_string())),
+            ("JOBFENCE_MEMORY_BYTES", Some(plan.request.memory_bytes.0.to_string())),
+            ("JOBFENCE_CPUS", plan.request.cpu.share().map(|share| share.to_string())),
+            (MARKER_VARIABLE, plan.marker().map(str::to_owned)),
+        ];
+        for (name, value) in variables {
+            match value {
+                Some(value) => command.env.insert(name.to_owned(), value.into()),
+                None => command.env.remove(name),
+            };
+        }
+        // A client that has left shows as a hang-up in the next poll.
+        client.as_ref().map(|client| client.offer(&ToClient::SendDescriptors));
+        let mut launched = Launched::default();
+        match fence.open_step(id) {
+            Ok(cgroup) => {
+                let cgroup = cgroup.as_ref().map(AsFd::as_fd);
+                let affinity = plan.cpus.as_ref().map(|_| plan.watched_cpus());
+                launched = Launch {
+                    command: &command,
+                    cgroup,
+                    affinity,
+                    client: client.as_ref(),
+                    terminal,
+                }
+                .start();
+            }
+            Err(error) => launched.failure = Some(Failure::of_node("fence the step")(error)),
+        }
+        fence.helpers.extend(launched.leader);
+        let mut step = Self::unstarted(id, name, client);
+        step.session = launched.leader.or(launched.pid);
+        step.troubles.extend(launched.failure.take().map(Trouble::Launch));
+        Self { launched, ..step }
+    }
+
+    pub fn unstarted(id: StepId, name: String, client: Option<Channel>) -> Self {
+        Self {
+            id,
+            name,
+            launched: Launched::default(),
+            launch_deadline: Instant::now() + LAUNCH_PATIENCE.0,
+            session: None,
+            last_seen: None,
+            exit: None,
+            client,
+            interrupt: None,
+            troubles: Vec::new(),
+            kill_at: None,
+            spent_grace: None,
+        }
+    }
+
+    /// The main step ends with the job, and takes all of the job's processes with it.
+    pub fn scope(&self) -> Scope {
+        match self.id {
+            StepId::MAIN => Scope::Job,
+            id => Scope::Step { id, session: self.session },
+        }
+    }
+
+    pub fn launch_deadline(&self) -> Option<Instant> {
+        self.launched
+            .is_under_way()
+            .then_some(self.launch_deadline)
+            .filter(|_| self.kill_at.is_none())
+    }
+
+    pub fn advance_launch(&mut self, now: Instant) {
+        if !self.launched.is_under_way() {
+            return;
+        }
+        self.launched.advance();
+        if let Some(failure) = self.launched.failure.take() {
+            self.suffer(Trouble::Launch(failure));
+        } else if self.launch_deadline().is_some_and(|deadline| now >= deadline) {
+            let reason = format!(
+                "the launch hung for {LAUNCH_PATIENCE} on the name service, the client, the working directory or an output file"
+            );
+            self.suffer(Trouble::Launch(Failure { reason, user_code: Some(1) }));
+            self.kill_at = Some(now);
+        } else if !self.launched.is_under_way() && self.troubles.is_empty() {
+            self.client.as_ref().map(|client| client.offer(&ToClient::Started));
+        }
+    }
+
+    /// The main process, while its number is still ours to use.
+    fn unreaped(&self) -> Option<Pid> {
+        self.launched.pid.filter(|_| self.exit.is_none())
+    }
+
+    /// Whether its main process has ended, or never began.
+    pub fn is_over(&self) -> bool {
+        self.unreaped().is_none() && self.launched.leader.is_none()
+    }
+
+    pub fn remember_name(&mut self) {
+        self.last_seen = self.unreaped().map(Process::of).or(self.last_seen.take());
+    }
+
+    /// Takes note of a reaped process, if it is this step's.
+    pub fn claim(&mut self, child: &Reaped) {
+        if self.launched.leader == Some(child.pid) {
+            self.launched.leader = None;
+        } else if self.unreaped() == Some(child.pid) {
+            self.exit = Some(child.exit);
+        }
+    }
+
+    pub fn signal_main(&self, whole_group: bool, signal: Signal) -> io::Result<()> {
+        self.unreaped().map_or(Ok(()), |pid| sys::signal_child(pid, whole_group, signal))
+    }
+
+    /// Kills what `Fence::kill` cannot reach: the leader, and a main process that has left the cgroup.
+    pub fn kill_strays(&self) -> io::Result<()> {
+        self.signal_main(false, Signal::KILL)?;
+        self.launched.leader.map_or(Ok(()), |leader| sys::signal_child(leader, false, Signal::KILL))
+    }
+
+    pub fn has_trouble(&self) -> bool {
+        !self.troubles.is_empty()
+    }
+
+    /// Records trouble, once for each kind.
+    pub fn suffer(&mut self, trouble: Trouble) {
+        let kind = std::mem::discriminant(&trouble);
+        if self.troubles.iter().all(|known| std::mem::discriminant(known) != kind) {
+            self.troubles.push(trouble);
+        }
+    }
+
+    /// Obeys what the client has sent. False if the client is lost.
+    pub fn hear_client(&mut self) -> bool {
+        // During the launch the child reads this socket, and only a hang-up wakes us.
+        let heard = !self.launched.is_under_way() && self.obey_client().is_ok();
+        self.client.take_if(|_| !heard);
+        heard
+    }
+
+    fn obey_client(&mut self) -> io::Result<()> {
+        match self.client.as_mut().map(Channel::fill) {
+            Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            _ => {}
+        }
+        while let Some(message) = self.client.as_mut().map(Channel::take).transpose()?.flatten() {
+            if let FromClient::Signal { signal } | FromClient::Typed { signal } = message {
+                self.interrupt =
+                    Some(signal).filter(|signal| signal.is_interrupt()).or(self.interrupt);
+            }
+            if let FromClient::Signal { signal } = message {
+                self.signal_main(true, signal)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn begin_grace(&mut self, now: Instant, grace: Duration) {
+        self.kill_at.get_or_insert(now + grace);
+    }
+
+    pub fn running_report(&self, state: State) -> StepReport {
+        let verdict = if self.launched.is_under_way() {
+            Verdict::ongoing(State::Pending, "the step is starting")
+        } else {
+            Verdict::ongoing(state, "the step has started")
+        };
+        StepReport {
+            id: self.id,
+            name: self.name.clone(),
+            pid: self.launched.pid.map(Pid::as_raw),
+            verdict,
+        }
+    }
+
+    /// The step's ending. Later troubles become notes in the job's report.
+    pub fn judge(&mut self, job: &mut Report) -> StepReport {
+        if let Some(Trouble::Oom(OomKill { victim: victim @ None, .. })) = self.troubles.first_mut()
+            && self.exit == Some(Exit::Signal(Signal::KILL))
+            && self.spent_grace.is_none()
+            && job.usage.oom_kills == 1
+        {
+            victim.clone_from(&self.last_seen);
+        }
+        let facts = Facts {
+            name: &self.name,
+            trouble: self.troubles.first(),
+            exit: self.exit,
+            interrupt: self.interrupt,
+            spent_grace: self.spent_grace,
+            request: &job.requested,
+            usage: &job.usage,
+        };
+        let verdict = verdict::judge(&facts);
+        let is_news = |trouble: &&Trouble| !matches!(trouble, Trouble::Launch(_));
+        let later: Vec<String> = self
+            .troubles
+            .iter()
+            .skip(1)
+            .filter(is_news)
+            .map(|trouble| verdict::explain(trouble, &facts).1)
+            .collect();
+        for reason in later {
+            job.note(format!("later in step {}: {reason}", self.id));
+        }
+        StepReport { verdict, ..self.running_report(State::Completing) }
+    }
+
+    pub fn tell_client(self, job: &Report) {
+        self.client.map(|client| {
+            client.offer(&ToClient::Ended { step: self.id, report: Box::new(job.clone()) })
+        });
+    }
+}

@@ -1,0 +1,210 @@
+//! From what happened to a step, to its state and reason.
+
+use crate::fence::{Breach, OomKill};
+use crate::job::{Cause, Request, Signal, Span, State, Usage, Verdict};
+use crate::launch::Failure;
+use crate::sys::Exit;
+
+/// Something that decides a step's ending, whatever its exit status. The first one stands:
+/// a job that loses a worker to its memory limit and then hangs did not die of its time limit.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Trouble {
+    Oom(OomKill),
+    Breach(Breach),
+    TimeLimit(Span),
+    Cancel(String),
+    Launch(Failure),
+    Fault(String),
+}
+
+pub struct Facts<'a> {
+    pub name: &'a str,
+    pub trouble: Option<&'a Trouble>,
+    pub exit: Option<Exit>,
+    /// The last interrupt that its client passed on.
+    pub interrupt: Option<Signal>,
+    /// The grace that ran out, if it came to SIGKILL.
+    pub spent_grace: Option<Span>,
+    pub request: &'a Request,
+    pub usage: &'a Usage,
+}
+
+pub fn judge(facts: &Facts) -> Verdict {
+    let (exit_code, signal) = match facts.exit {
+        Some(Exit::Code(code)) => (Some(code), None),
+        Some(Exit::Signal(signal)) => (None, Some(signal)),
+        None => (None, None),
+    };
+    let (cause, reason) =
+        facts.trouble.map_or_else(|| own_ending(facts), |trouble| explain(trouble, facts));
+    let mut verdict = Verdict { exit_code, signal, ..Verdict::ended(cause, shorten(reason)) };
+    if cause == Cause::Exit && exit_code == Some(0) {
+        verdict.state = State::Completed;
+    }
+    verdict
+}
+
+fn own_ending(facts: &Facts) -> (Cause, String) {
+    let name = facts.name;
+    let (cause, ending) = match facts.exit {
+        Some(Exit::Signal(signal)) if facts.interrupt == Some(signal) => {
+            return (Cause::Interrupt, format!("{name} was interrupted by its user with {signal}"));
+        }
+        Some(Exit::Signal(signal)) => (Cause::Signal, format!("{name} was killed by {signal}")),
+        Some(Exit::Code(code)) => (Cause::Exit, format!("{name} exited with code {code}")),
+        None => return (Cause::NodeFault, format!("the launch of {name} was cut short")),
+    };
+    let limit = format!("the job hit its limit of {} processes and threads", facts.request.pids);
+    match facts.exit {
+        _ if !facts.usage.pids_limit_hit => (cause, ending),
+        Some(Exit::Code(0)) => (cause, format!("{ending}, though {limit}")),
+        _ => (Cause::ProcessLimit, format!("{ending} after {limit}")),
+    }
+}
+
+pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
+    let (limit, peak) = (facts.request.memory_bytes, facts.usage.memory_peak_bytes);
+    let killed = facts
+        .spent_grace
+        .map(|grace| format!(", and was killed {grace} after SIGTERM"))
+        .unwrap_or_default();
+    match trouble {
+        Trouble::Oom(OomKill { victim, at_own_limit }) => {
+            let victim = victim.as_ref().map_or("a process".to_owned(), ToString::to_string);
+            if !at_own_limit {
+                let within = format!("the job was within its {limit} limit (peak {peak})");
+                return (
+                    Cause::NodeMemory,
+                    format!("{victim} was killed because the node ran out of memory; {within}"),
+                );
+            }
+            let shared = facts.usage.shared_peak_bytes;
+            let detail = if shared.0 > peak.0 / 2 {
+                format!(", {shared} of it shared memory or tmpfs files")
+            } else {
+                String::new()
+            };
+            (
+                Cause::MemoryLimit,
+                format!(
+                    "{victim} was killed at the job's {limit} memory limit (peak {peak}{detail})"
+                ),
+            )
+        }
+        Trouble::Breach(Breach::Memory { largest, held }) => (
+            Cause::MemoryLimit,
+            format!(
+                "{largest} was killed when the job passed its {limit} memory limit (peak {held})"
+            ),
+        ),
+        Trouble::Breach(Breach::Pids { count }) => {
+            let limit = facts.request.pids;
+            (
+                Cause::ProcessLimit,
+                format!(
+                    "the job was killed with {count} processes and threads, over its limit of {limit}"
+                ),
+            )
+        }
+        Trouble::TimeLimit(limit) => {
+            (Cause::TimeLimit, format!("the job reached its {limit} time limit{killed}"))
+        }
+        Trouble::Cancel(reason) => (Cause::Cancel, format!("{reason}{killed}")),
+        Trouble::Launch(Failure { reason, user_code: Some(_) }) => (Cause::Launch, reason.clone()),
+        Trouble::Launch(Failure { reason, .. }) | Trouble::Fault(reason) => {
+            (Cause::NodeFault, reason.clone())
+        }
+    }
+}
+
+/// A path can be long, and the cause comes after it, so the middle goes.
+fn shorten(reason: String) -> String {
+    const KEPT_AT_EACH_END: usize = 200;
+    let characters: Vec<char> = reason.chars().collect();
+    match characters.len().checked_sub(KEPT_AT_EACH_END).filter(|tail| *tail > KEPT_AT_EACH_END) {
+        Some(tail) => {
+            characters[..KEPT_AT_EACH_END].iter().chain(&['…']).chain(&characters[tail..]).collect()
+        }
+        None => reason,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::job::Report;
+    use proptest::prelude::*;
+
+    fn verdict(trouble: Option<Trouble>, exit: Exit, pids_limit_hit: bool) -> Verdict {
+        let Report { requested, usage, .. } = Report::sample();
+        judge(&Facts {
+            name: "python",
+            trouble: trouble.as_ref(),
+            exit: Some(exit),
+            interrupt: Some(Signal(libc::SIGINT)),
+            spent_grace: None,
+            request: &requested,
+            usage: &Usage { pids_limit_hit, ..usage },
+        })
+    }
+
+    fn exits() -> impl Strategy<Value = Exit> {
+        prop_oneof![
+            Just(Exit::Code(0)),
+            any::<u8>().prop_map(Exit::Code),
+            (1..65).prop_map(|n| Exit::Signal(Signal(n)))
+        ]
+    }
+
+    #[test]
+    fn the_nodes_shortage_is_not_the_jobs() {
+        let kill = |at_own_limit| {
+            verdict(
+                Some(Trouble::Oom(OomKill { victim: None, at_own_limit })),
+                Exit::Code(0),
+                false,
+            )
+        };
+        assert_eq!(
+            kill(true).reason,
+            "a process was killed at the job's 64 MiB memory limit (peak 64 MiB)"
+        );
+        assert_eq!(
+            (kill(false).state, kill(false).cause),
+            (State::NodeFail, Some(Cause::NodeMemory))
+        );
+    }
+
+    #[test]
+    fn a_long_reason_keeps_its_cause() {
+        let reason = shorten(format!("cannot open {}: denied", "é".repeat(4000)));
+        assert!(reason.chars().count() == 401 && reason.ends_with(": denied"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_exit_status_hides_trouble(exit in exits(), hit: bool) {
+            let cases = [
+                (Trouble::Oom(OomKill { victim: None, at_own_limit: true }), State::OutOfMemory),
+                (Trouble::TimeLimit(Span::seconds(1)), State::Timeout),
+                (Trouble::Cancel("cancelled".into()), State::Cancelled),
+                (Trouble::Fault("broken".into()), State::NodeFail),
+            ];
+            for (trouble, state) in cases {
+                prop_assert_eq!(verdict(Some(trouble), exit, hit).state, state);
+            }
+        }
+
+        #[test]
+        fn no_exit_status_invents_trouble(exit in exits(), hit: bool) {
+            let expected = match exit {
+                Exit::Code(0) => State::Completed,
+                Exit::Signal(Signal(libc::SIGINT)) => State::Cancelled,
+                _ => State::Failed,
+            };
+            prop_assert_eq!(verdict(None, exit, hit).state, expected);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Starting a process inside a cgroup, so that it never runs outside it.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::unistd::Pid;
+
+use super::check;
+use super::descriptors::close_range;
+
+/// From `linux/sched.h`. libc's constant has a type that is too narrow to hold it.
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+/// The exit code of a child that failed before it could say why.
+const CHILD_FAILED: u8 = 125;
+
+/// `struct clone_args` of `linux/sched.h`, as of Linux 5.7.
+#[repr(C)]
+#[derive(Default)]
+struct CloneArgs {
+    flags: u64,
+    pidfd: u64,
+    child_tid: u64,
+    parent_tid: u64,
+    exit_signal: u64,
+    stack: u64,
+    stack_size: u64,
+    tls: u64,
+    set_tid: u64,
+    set_tid_size: u64,
+    cgroup: u64,
+}
+
+/// Proof of being in a child that will never return to its parent's stack frames.
+pub struct Forked(());
+
+impl Forked {
+    /// Closes every descriptor above 2 but those given. The child must use no other that it
+    /// inherited; their owners are never dropped, since the child ends in `_exit` or `exec`.
+    pub fn close_all_except(&self, kept: &[BorrowedFd]) -> io::Result<()> {
+        let mut kept: Vec<u32> = kept.iter().map(|fd| fd.as_raw_fd().cast_unsigned()).collect();
+        kept.sort_unstable();
+        let mut first = 3;
+        for fd in kept.into_iter().filter(|fd| *fd >= 3) {
+            // SAFETY: the owners live in frames to which this process never returns.
+            unsafe { close_range(first, fd - 1) }?;
+            first = fd + 1;
+        }
+        // SAFETY: as above.
+        unsafe { close_range(first, u32::MAX) }
+    }
+}
+
+/// Like `fork`; returns `None` in the child.
+///
+/// # Safety
+/// If the process has other threads, the child may make only raw system calls.
+unsafe fn clone_process(cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>> {
+    let parent_side = |pid: i64| i32::try_from(pid).ok().filter(|pid| *pid != 0).map(Pid::from_raw);
+    if let Some(cgroup) = cgroup {
+        let args = CloneArgs {
+            flags: CLONE_INTO_CGROUP,
+            exit_signal: libc::SIGCHLD.cast_unsigned().into(),
+            cgroup: cgroup.as_raw_fd().cast_unsigned().into(),
+            ..CloneArgs::default()
+        };
+        // SAFETY: `args` is valid for its size. Without CLONE_VM or a stack, the child runs on
+        // a copy of our memory, as after `fork`.
+        match check(unsafe {
+            libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>())
+        }) {
+            // Container runtimes hide clone3 this way. Any other error is a real refusal.
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {}
+            result => return result.map(parent_side),
+        }
+    }
+    // SAFETY: the caller keeps the child to what is allowed after a fork.
+    let child = parent_side(check(unsafe { libc::fork() })?.into());
+    if let (None, Some(cgroup)) = (child, cgroup) {
+        // SAFETY: raw system calls on static strings, and on a descriptor opened here.
+        unsafe {
+            let procs = libc::openat(cgroup.as_raw_fd(), c"cgroup.procs".as_ptr(), libc::O_WRONLY);
+            if libc::write(procs, c"0".as_ptr().cast(), 1) != 1 || libc::close(procs) != 0 {
+                libc::_exit(CHILD_FAILED.into());
+            }
+        }
+    }
+    Ok(child)
+}
+
+/// Runs `child` in a new process, which exits with its result. Refuses if we have threads.
+pub fn fork_into(cgroup: Option<BorrowedFd>, child: impl FnOnce(&Forked) -> u8) -> io::Result<Pid> {
+    // The directory has two links of its own, and one for each thread.
+    if std::fs::metadata("/proc/self/task")?.nlink() != 3 {
+        return Err(io::Error::other("refusing to fork a process that has threads"));
+    }
+    // SAFETY: with one thread no lock is held across the fork, so the child may run any code.
+    if let Some(pid) = unsafe { clone_process(cgroup) }? {
+        return Ok(pid);
+    }
+    let code = catch_unwind(AssertUnwindSafe(|| child(&Forked(())))).unwrap_or(CHILD_FAILED);
+    // SAFETY: `_exit` runs no destructor or handler that belongs to the parent.
+    unsafe { libc::_exit(code.into()) }
+}
+
+/// Executes this program again as `jobfence ROLE`, in a session of its own, with an empty
+/// environment, `/dev/null` for stdio, and `descriptors` at 3 and up. Safe with threads.
+pub fn spawn_role(
+    role: &CStr,
+    cgroup: Option<BorrowedFd>,
+    descriptors: &[BorrowedFd],
+) -> io::Result<Pid> {
+    let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+    let sources: Vec<BorrowedFd> =
+        [null.as_fd(); 3].into_iter().chain(descriptors.iter().copied()).collect();
+    let count = RawFd::try_from(sources.len()).map_err(io::Error::other)?;
+    // Copies above the targets, so that no `dup2` overwrites a later source.
+    let mut copies = Vec::new();
+    for source in sources {
+        let copy = fcntl(source, FcntlArg::F_DUPFD_CLOEXEC(count))?;
+        // SAFETY: `fcntl` has just made this descriptor.
+        copies.push(unsafe { OwnedFd::from_raw_fd(copy) });
+    }
+    let argv = [c"jobfence".as_ptr(), role.as_ptr(), std::ptr::null()];
+    let envp = [std::ptr::null()];
+
+    // SAFETY: the child below makes raw system calls only, and allocates nothing.
+    if let Some(pid) = unsafe { clone_process(cgroup) }? {
+        return Ok(pid);
+    }
+    // SAFETY: `argv` and `envp` end in NULL and point to live strings. The child never returns,
+    // so the owners of the descriptors that it replaces and closes are never dropped.
+    unsafe {
+        let placed =
+            copies.iter().zip(0..).all(|(copy, target)| libc::dup2(copy.as_raw_fd(), target) >= 0);
+        if placed && close_range(count.cast_unsigned(), u32::MAX).is_ok() && libc::setsid() >= 0 {
+            // The path on disk changes in an upgrade; this link does not.
+            libc::execve(c"/proc/self/exe".as_ptr(), argv.as_ptr(), envp.as_ptr());
+        }
+        libc::_exit(CHILD_FAILED.into())
+    }
+}

@@ -1,0 +1,21 @@
+//! System calls that `nix` lacks, behind safe functions. The only module with `unsafe`.
+#![allow(unsafe_code)]
+
+mod affinity;
+mod descriptors;
+mod fork;
+mod process;
+mod signals;
+mod terminal;
+
+pub use affinity::{affinity, set_affinity};
+pub use descriptors::{Inherited, receive_with_descriptors, send_with_descriptors, wait_for};
+pub use fork::{Forked, fork_into, spawn_role};
+pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};
+pub use signals::{is_ignored, reset_signal, reset_signals, signal_child};
+pub use terminal::{copy_window_size, take_controlling_terminal};
+
+/// Turns a C return value into a result.
+fn check<T: PartialOrd + Default>(result: T) -> std::io::Result<T> {
+    if result < T::default() { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+}
