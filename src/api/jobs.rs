@@ -148,7 +148,7 @@ job_route! {
     /// Freeze a job and stop its clock. It keeps its cores and memory.
     post "/v1/jobs/{id}/suspend";
     pub async fn suspend(State(api): State<Api>, own: OwnJob) -> Answer {
-        Ok(Json(api.node.suspend(own.job.id).await?))
+        Ok(Json(api.node.suspend(own.job.id, own.caller.is_admin()).await?))
     }
 }
 
@@ -156,6 +156,6 @@ job_route! {
     /// Let a suspended job run on.
     post "/v1/jobs/{id}/resume";
     pub async fn resume(State(api): State<Api>, own: OwnJob) -> Answer {
-        Ok(Json(api.node.resume(own.job.id).await?))
+        Ok(Json(api.node.resume(own.job.id, own.caller.is_admin()).await?))
     }
 }

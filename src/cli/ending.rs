@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use nix::sys::signal::{self, SigSet};
+use nix::unistd::Pid;
 
 use super::OWN_FAILURE;
-use crate::job::{Cause, Report, State, Verdict};
+use crate::job::{Cause, Report, Signal, State, Verdict};
 use crate::sys;
 
 /// Zero only for COMPLETED.
@@ -31,8 +32,8 @@ pub fn is_commands_own(verdict: &Verdict) -> bool {
 }
 
 /// Dies of the signal that killed the command, if one did. A shell leaves a loop on Ctrl-C only
-/// if its child died of it.
-pub fn die_like(verdict: &Verdict) -> anyhow::Result<()> {
+/// if its child died of it, and a script only if it got the `typed` signal too.
+pub fn die_like(verdict: &Verdict, typed: Option<Signal>) -> anyhow::Result<()> {
     let Some(signal) = verdict.signal.filter(|_| is_commands_own(verdict)) else { return Ok(()) };
     let Ok(known) = signal::Signal::try_from(signal.0) else { return Ok(()) };
     // A core dump of ours would overwrite the command's.
@@ -41,49 +42,47 @@ pub fn die_like(verdict: &Verdict) -> anyhow::Result<()> {
         sys::reset_signal(signal)?;
     }
     SigSet::from(known).thread_unblock()?;
-    Ok(signal::raise(known)?)
+    Ok(signal::kill(if typed == Some(signal) { Pid::from_raw(0) } else { Pid::this() }, known)?)
 }
 
-/// Opened before the job starts, so that a bad path costs no run, and emptied only when there
-/// is a report to put in it.
+/// Tried before the job starts, so that a bad path costs no run, and changed only when there is
+/// a report to put in it.
 pub struct ReportFile {
     path: PathBuf,
-    file: File,
-    is_placeholder: bool,
+    /// Kept open, since a path such as `/dev/stdout` changes its meaning once the job has started.
+    existing: Option<File>,
 }
 
 impl ReportFile {
     pub fn open(path: Option<&Path>) -> anyhow::Result<Option<Self>> {
         let Some(path) = path else { return Ok(None) };
-        let is_placeholder = fs::symlink_metadata(path).is_err();
-        let file = File::options().append(true).create(true).open(path);
-        let file = file.with_context(|| format!("--report: cannot write {}", path.display()))?;
-        Ok(Some(Self { path: path.to_owned(), file, is_placeholder }))
+        let existing = match File::create_new(path) {
+            Ok(_) => fs::remove_file(path).map(|()| None),
+            Err(_) => File::options().append(true).create(true).open(path).map(Some),
+        };
+        Ok(Some(Self {
+            path: path.to_owned(),
+            existing: existing.with_context(|| complaint(path))?,
+        }))
     }
 
-    pub fn write(mut self, report: &Report) -> anyhow::Result<()> {
-        self.is_placeholder = false;
-        let mut write = || {
-            // Through /dev/stdout, the file may be the one that holds the job's output.
-            if self.file.metadata()?.is_file()
-                && !["/dev", "/proc"]
-                    .iter()
-                    .any(|top| self.path.starts_with(top) && self.path.is_symlink())
-            {
-                self.file.set_len(0)?;
-            }
-            writeln!(self.file, "{}", serde_json::to_string_pretty(report)?)
+    pub fn write(self, report: &Report) -> anyhow::Result<()> {
+        let Self { path, existing } = self;
+        let names_a_stream = ["/dev/std", "/dev/fd/", "/proc/"]
+            .iter()
+            .any(|start| path.to_string_lossy().starts_with(start));
+        let write = || {
+            let mut file = match existing {
+                // Emptying it would lose the job's output, or hang up on a FIFO's reader.
+                Some(file) if names_a_stream || !file.metadata()?.is_file() => file,
+                _ => File::create(&path)?,
+            };
+            writeln!(file, "{}", serde_json::to_string_pretty(report)?)
         };
-        write().with_context(|| format!("--report: cannot write {}", self.path.display()))
+        write().with_context(|| complaint(&path))
     }
 }
 
-impl Drop for ReportFile {
-    fn drop(&mut self) {
-        if self.is_placeholder
-            && let Err(error) = fs::remove_file(&self.path)
-        {
-            super::say(format!("cannot remove the empty {}: {error}", self.path.display()));
-        }
-    }
+fn complaint(path: &Path) -> String {
+    format!("--report: cannot write {}", path.display())
 }

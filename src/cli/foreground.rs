@@ -40,11 +40,14 @@ pub enum Parting {
 
 pub struct Foreground {
     relay: Option<Relay>,
+    /// The last signal that a key made the pty send, and that our own group therefore missed.
+    pub typed: Option<Signal>,
 }
 
 impl Foreground {
     pub fn new() -> anyhow::Result<Self> {
         Ok(Self {
+            typed: None,
             relay: Relay::open()
                 .map_err(|error| anyhow::anyhow!("cannot make a terminal for the job: {error}"))?,
         })
@@ -165,6 +168,7 @@ impl Foreground {
                 if ready.get(3) == Some(&true)
                     && let Some(signal) = relay.read_keys()?.filter(|_| started)
                 {
+                    self.typed = Some(signal);
                     step.offer(&FromClient::Typed { signal });
                 }
                 relay.pump()?;

@@ -23,8 +23,8 @@ pub struct Relay {
     /// Held open, so that the master never hangs up.
     pub slave: File,
     pub wants_keyboard: bool,
-    /// The settings to put back, while we have the terminal in raw mode.
-    saved: Option<Termios>,
+    /// While we have the terminal in raw mode: the settings that we found, and those that we made.
+    saved: Option<(Termios, Termios)>,
     typed: Vec<u8>,
     hung_up: bool,
 }
@@ -35,17 +35,13 @@ pub fn is_our_terminal(fd: BorrowedFd) -> bool {
 }
 
 impl Relay {
-    /// `None` if none of stdin, stdout and stderr is our terminal.
+    /// `None` if we have no terminal. Even with stdio redirected, a job may want `/dev/tty`.
     pub fn open() -> io::Result<Option<Self>> {
-        let [input, output, error] =
-            [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(is_our_terminal);
-        if !(input || output || error) {
-            return Ok(None);
-        }
         let open = |path: &str| {
             File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open(path)
         };
-        let real = open("/dev/tty")?;
+        let Ok(real) = open("/dev/tty") else { return Ok(None) };
+        let input = is_our_terminal(io::stdin().as_fd());
         let master =
             posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         grantpt(&master)?;
@@ -112,13 +108,14 @@ impl Relay {
             raw.output_flags = saved.output_flags;
         }
         termios::tcsetattr(&self.real, SetArg::TCSADRAIN, &raw)?;
-        self.saved = Some(saved);
+        self.saved = Some((saved, termios::tcgetattr(&self.real)?));
         self.resize()
     }
 
     pub fn release_keyboard(&mut self) -> io::Result<()> {
         match self.saved.take() {
-            Some(saved) if !self.hung_up => {
+            // Another `run` on this terminal may have put the true settings back already.
+            Some((saved, raw)) if !self.hung_up && termios::tcgetattr(&self.real)? == raw => {
                 Ok(termios::tcsetattr(&self.real, SetArg::TCSADRAIN, &saved)?)
             }
             _ => Ok(()),

@@ -39,7 +39,7 @@ pub fn run(
         say(super::render::ending(&report));
     }
     report_file.map(|file| file.write(&report)).transpose()?;
-    die_like(verdict)?;
+    die_like(verdict, foreground.typed)?;
     Ok(exit_status(verdict))
 }
 
@@ -100,6 +100,6 @@ pub fn exec(args: ExecArgs, client: &Client) -> anyhow::Result<u8> {
     if !is_commands_own(verdict) {
         say(format!("step {id}.{step} {}: {}", verdict.state, verdict.reason));
     }
-    die_like(verdict)?;
+    die_like(verdict, foreground.typed)?;
     Ok(exit_status(verdict))
 }

@@ -75,7 +75,7 @@ fn start(
     };
     let admitted =
         Admitted { kill_wait: spec.kill_wait.unwrap_or(offer.default_kill_wait), spec, account };
-    let report = admitted.first_report(id, request.clone());
+    let report = admitted.first_report(id, request.clone())?;
     let plan =
         admitted.into_plan(report, FencePlan::private(site, id, request, cpus), terminal, false)?;
     let (ours, theirs) = UnixStream::pair()?;

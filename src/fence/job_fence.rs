@@ -231,7 +231,11 @@ impl Fence {
 
     /// Sends the signals, in order, to every process.
     pub fn signal(&self, scope: Scope, signals: &[Signal]) -> Result<()> {
-        let listed: Vec<Pid> = self.members(scope)?.into_iter().collect();
+        let mut listed: Vec<Pid> = self.members(scope)?.into_iter().collect();
+        // Parents mostly have the lower pids. Stopped first and continued last, they see no child stop.
+        if signals == [Signal::CONT] {
+            listed.reverse();
+        }
         for batch in listed.chunks(512) {
             let failed = |pid: &Pid, cause| Error::new("signal", format!("/proc/{pid}"), cause);
             let mut handles = Vec::new();

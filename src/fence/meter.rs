@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use nix::unistd::Pid;
+
 use super::cgroup::{Cgroup, Result, field, parse, unless_gone};
 use super::processes::{self, Memory, Status};
 use super::{Controller, Fence, Process, Scope};
@@ -17,7 +19,10 @@ const LONGEST_WATCH: Duration = Duration::from_millis(100);
 const SHORTEST_LOOK: Duration = Duration::from_millis(50);
 const LONGEST_BUSY_LOOK: Duration = Duration::from_secs(1);
 const LONGEST_IDLE_LOOK: Duration = Duration::from_secs(5);
-const PIN_EVERY: Duration = Duration::from_millis(50);
+/// A process's high-water mark survives `exec`, so a lower one may be that of our own launch.
+const LAUNCH_SIZE: Bytes = Bytes::mib(24);
+/// For the checks that visit every thread.
+const SCAN_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Breach {
@@ -37,6 +42,8 @@ pub struct Meter {
     last_busy: Instant,
     pin_due: Instant,
     exact_due: Instant,
+    zombies_due: Instant,
+    zombies: BTreeSet<Pid>,
     reaped_cpu: Duration,
     reaped_io: (u64, u64),
     largest_resident: Bytes,
@@ -54,6 +61,8 @@ impl Meter {
             last_busy: now,
             pin_due: now,
             exact_due: now,
+            zombies_due: now,
+            zombies: BTreeSet::new(),
             reaped_cpu: Duration::ZERO,
             reaped_io: (0, 0),
             largest_resident: Bytes(0),
@@ -77,7 +86,7 @@ impl Meter {
             breach = self.read_memory_and_pids(fence)?;
             if now >= self.pin_due {
                 self.strayed |= fence.pin(false)?;
-                self.pin_due = now + PIN_EVERY;
+                self.pin_due = now + SCAN_EVERY;
             }
         }
         // However many processes a job has, watching it takes at most a fifth of a CPU.
@@ -89,7 +98,7 @@ impl Meter {
     pub fn usage(&mut self, fence: &Fence) -> Result<Usage> {
         let cpu = self.read_cpu(fence)?;
         let mut usage = self.read_kernel_peaks(fence)?;
-        if !fence.plan.has(Controller::Memory) {
+        if !fence.plan.has(Controller::Memory) && self.largest_resident > LAUNCH_SIZE {
             usage.memory_peak_bytes = usage.memory_peak_bytes.max(self.largest_resident);
         }
         // A spike between two samples shows in the total and in a process's own record, but in
@@ -144,7 +153,8 @@ impl Meter {
         let members: Vec<Status> =
             members.filter_map(|pid| Status::read(pid).transpose()).collect::<Result<_>>()?;
         if watch_pids {
-            let count = members.iter().map(|member| member.threads).sum();
+            let threads: u32 = members.iter().map(|member| member.threads).sum();
+            let count = threads + self.count_zombies(&members)?;
             self.peaks.pids_peak = self.peaks.pids_peak.max(count);
             if count > fence.plan.request.pids {
                 self.peaks.pids_limit_hit = true;
@@ -154,6 +164,23 @@ impl Meter {
         let request = &fence.plan.request;
         let limit = Bytes(request.memory_bytes.0 + request.swap_bytes.0);
         Ok(if watch_memory { self.watch_memory(&members, limit) } else { None })
+    }
+
+    /// A zombie has left its cgroup, but keeps its pid. Only one that two scans in a row find is
+    /// sure to have existed at the same time as the members that were listed between them.
+    fn count_zombies(&mut self, members: &[Status]) -> Result<u32> {
+        let now = Instant::now();
+        if now < self.zombies_due {
+            return Ok(0);
+        }
+        let mut zombies = processes::family(vec![Pid::this()])?;
+        for member in members {
+            zombies.remove(&member.pid);
+        }
+        zombies.retain(|pid| processes::stat(*pid).is_some_and(|stat| stat.state == 'Z'));
+        let lasting = zombies.intersection(&self.zombies).count();
+        (self.zombies, self.zombies_due) = (zombies, now + SCAN_EVERY);
+        Ok(u32::try_from(lasting).unwrap_or(u32::MAX / 2))
     }
 
     fn watch_memory(&mut self, members: &[Status], limit: Bytes) -> Option<Breach> {

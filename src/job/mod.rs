@@ -26,5 +26,5 @@ pub use request::{CpuRequest, IoLimits, Offer, Request};
 pub use signal::{Signal, Warning};
 pub use size::Bytes;
 pub use span::{Span, TimeLimit};
-pub use spec::{Invalid, Rlimit, Spec, StepSpec, Umask, check_label, program_name};
+pub use spec::{Invalid, Rlimit, Spec, StepSpec, Umask, check_label, check_path, program_name};
 pub use text::{OsText, printable};

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::value::{BadValue, text_value};
@@ -162,9 +164,17 @@ impl Spec {
         }
     }
 
-    /// The spec less what a shell passes on by itself, which a retry need not repeat.
-    pub fn without_context(&self) -> Self {
-        Self { env: BTreeMap::new(), umask: None, rlimits: BTreeMap::new(), ..self.clone() }
+    /// What a retry under the same key must match: all but what a shell passes on by itself.
+    pub fn digest(&self) -> serde_json::Result<Vec<u8>> {
+        let mut fields: BTreeMap<String, Value> =
+            serde_json::from_value(serde_json::to_value(self)?)?;
+        // Unset fields are left out, so that a release that adds one keeps the digests.
+        fields.retain(|name, value| {
+            !["env", "umask", "rlimits"].contains(&name.as_str())
+                && !matches!(value, Value::Null | Value::Bool(false))
+                && value.as_array().is_none_or(|items| !items.is_empty())
+        });
+        Ok(Sha256::digest(serde_json::to_vec(&fields)?).to_vec())
     }
 
     /// Things that will work as written, but probably not as meant.
@@ -252,7 +262,7 @@ fn check_process(
     Ok(())
 }
 
-fn check_path(field: &str, path: &OsText) -> Result<(), Invalid> {
+pub fn check_path(field: &str, path: &OsText) -> Result<(), Invalid> {
     if path.0.is_empty() {
         return Err(Invalid::new(field, "the path is empty; give one, or leave the field out"));
     }
@@ -314,6 +324,12 @@ mod tests {
         for (json, field) in cases {
             assert_eq!(spec(json).validate().unwrap_err().field, field, "{json}");
         }
+    }
+
+    #[test]
+    fn the_digest_covers_what_was_set_but_for_the_shells_part() {
+        let digest = spec(r#"{"command": ["a"], "mem": 64, "env": {"A": "1"}}"#).digest().unwrap();
+        assert_eq!(digest, Sha256::digest(r#"{"command":["a"],"mem":"64M"}"#).to_vec());
     }
 
     #[test]

@@ -10,7 +10,7 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, geteuid, seteuid, setpgid, setsid, tcsetpgrp};
 
-use super::start::{Progress, fork_failure};
+use super::start::Progress;
 use super::{Channel, Failure, Launch, Terminal, ToClient, child};
 use crate::sys::{self, Forked};
 
@@ -65,7 +65,7 @@ fn start_command(
         }
         child::run(forked, launch, Some(&descriptors), progress)
     });
-    Ok((command.map_err(fork_failure)?, descriptors))
+    Ok((command.map_err(|cause| launch.fork_failure(cause))?, descriptors))
 }
 
 /// Tells the client of each stop, until the command ends.

@@ -44,6 +44,8 @@ pub struct Launch<'a> {
     pub affinity: Affinity<'a>,
     pub client: Option<&'a Channel>,
     pub terminal: Option<Terminal>,
+    /// Whether the job already has processes, which may have used up its limit.
+    pub joins_job: bool,
 }
 
 /// `None` keeps the parent's; `Some(None)` leaves the choice to the cpuset.
@@ -69,6 +71,7 @@ impl Failure {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Progress {
     Forked(i32),
+
     Failed(Failure),
 }
 
@@ -79,6 +82,7 @@ pub struct Launched {
     /// The terminal's session leader, which stays outside the fence.
     pub leader: Option<Pid>,
     pub failure: Option<Failure>,
+
     /// Closes when the child executes the command, or dies.
     progress: Option<Channel>,
 }
@@ -86,7 +90,7 @@ pub struct Launched {
 impl Launch<'_> {
     pub fn start(&self) -> Launched {
         self.fork().unwrap_or_else(|cause| Launched {
-            failure: Some(fork_failure(cause)),
+            failure: Some(self.fork_failure(cause)),
             ..Launched::default()
         })
     }
@@ -107,13 +111,13 @@ impl Launch<'_> {
         }
         Ok(launched)
     }
-}
 
-pub(super) fn fork_failure(cause: io::Error) -> Failure {
-    if cause.kind() == io::ErrorKind::WouldBlock {
-        Failure::of_node("start a process, since a process limit is reached")(cause)
-    } else {
-        Failure::of_node("start a process")(cause)
+    pub(super) fn fork_failure(&self, cause: io::Error) -> Failure {
+        if self.joins_job && cause.kind() == io::ErrorKind::WouldBlock {
+            Failure::of_user("start a process, since the job is at its process limit")(cause)
+        } else {
+            Failure::of_node("start a process")(cause)
+        }
     }
 }
 
@@ -131,6 +135,7 @@ impl Launched {
         while let Some(progress) = &mut self.progress {
             match progress.receive() {
                 Ok(Progress::Forked(pid)) => self.pid = Some(Pid::from_raw(pid)),
+
                 Ok(Progress::Failed(failure)) => self.failure = Some(failure),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => self.progress = None,

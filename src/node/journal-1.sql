@@ -3,8 +3,8 @@ CREATE TABLE jobs (
     id          INTEGER PRIMARY KEY AUTOINCREMENT,
     uid         INTEGER NOT NULL,
     key         TEXT,
-    -- With a key: the spec that a repeated submission must match.
-    keyed_spec  TEXT,
+    -- With a key: what a repeated submission must match.
+    spec_digest BLOB,
     report      TEXT NOT NULL,
     -- From the start to the end: what the job holds, and where its fence is.
     placement   TEXT,

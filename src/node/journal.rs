@@ -16,7 +16,7 @@ use super::ledger::Grant;
 use super::status::Drain;
 use crate::config;
 use crate::fence::FencePlan;
-use crate::job::{Cursor, Event, Happening, JobId, Report, Spec, Uid};
+use crate::job::{Cursor, Event, Happening, JobId, Report, Uid};
 use crate::supervisor::Admitted;
 
 /// "jfnc"
@@ -87,6 +87,8 @@ impl Journal {
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
              PRAGMA journal_size_limit = 8388608; PRAGMA cache_size = -512;",
         )?;
+        // An admin's open `sqlite3` must not stall the daemon.
+        db.busy_timeout(std::time::Duration::from_millis(100))?;
         for (version, migration) in (version + 1..).zip(migrations) {
             let change = db.transaction()?;
             change.execute_batch(migration)?;
@@ -101,15 +103,20 @@ impl Journal {
         Ok(JobId(last_serial(&self.0, "jobs")? + 1))
     }
 
-    pub fn insert(&mut self, report: &Report, admitted: &Admitted) -> Result<Event> {
+    pub fn insert(
+        &mut self,
+        report: &Report,
+        admitted: &Admitted,
+        digest: Option<&[u8]>,
+    ) -> Result<Event> {
         let key = admitted.spec.key.as_ref();
-        let keyed_spec = key.map(|_| Json(admitted.spec.without_context()));
+
         let change = self.0.transaction()?;
         change
             .prepare_cached(
-                "INSERT INTO jobs (id, uid, key, keyed_spec, report) VALUES (?, ?, ?, ?, ?)",
+                "INSERT INTO jobs (id, uid, key, spec_digest, report) VALUES (?, ?, ?, ?, ?)",
             )?
-            .execute(params![report.id.0, report.uid.0, key, keyed_spec, Json(report)])?;
+            .execute(params![report.id.0, report.uid.0, key, digest, Json(report)])?;
         change
             .prepare_cached("INSERT INTO submissions VALUES (?, ?)")?
             .execute(params![report.id.0, Json(admitted)])?;
@@ -155,12 +162,10 @@ impl Journal {
         self.one("SELECT body FROM submissions WHERE job = ?", [id.0])
     }
 
-    pub fn find_key(&self, uid: Uid, key: &str) -> Result<Option<(JobId, Spec)>> {
+    pub fn find_key(&self, uid: Uid, key: &str) -> Result<Option<(JobId, Vec<u8>)>> {
         self.0
-            .prepare_cached("SELECT id, keyed_spec FROM jobs WHERE uid = ? AND key = ?")?
-            .query_row(params![uid.0, key], |row| {
-                Ok((JobId(row.get(0)?), row.get::<_, Json<Spec>>(1)?.0))
-            })
+            .prepare_cached("SELECT id, spec_digest FROM jobs WHERE uid = ? AND key = ?")?
+            .query_row(params![uid.0, key], |row| Ok((JobId(row.get(0)?), row.get(1)?)))
             .optional()
     }
 
@@ -222,7 +227,9 @@ impl Journal {
                                                         FROM events INDEXED BY events_by_time WHERE time < ?))",
             params![surplus, oldest],
         )?;
-        change.commit()
+        change.commit()?;
+        // The log still holds the environments of ended jobs. A reader may put this off.
+        self.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")
     }
 
     fn one<T: DeserializeOwned>(&self, query: &str, params: impl rusqlite::Params) -> Result<T> {
@@ -261,18 +268,14 @@ fn commit_with_event(change: Transaction, what: Happening) -> Result<Event> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::Span;
+    use crate::job::{Span, Spec};
     use crate::launch::Account;
 
     fn add_job(journal: &mut Journal, ended_at: Option<Timestamp>) {
         let report = Report { id: journal.next_id().unwrap(), ended_at, ..Report::sample() };
         let account = Account::of_process(None, report.uid, 1);
-        journal
-            .insert(
-                &report,
-                &Admitted { spec: Spec::default(), account, kill_wait: Span::seconds(1) },
-            )
-            .unwrap();
+        let admitted = Admitted { spec: Spec::default(), account, kill_wait: Span::seconds(1) };
+        journal.insert(&report, &admitted, None).unwrap();
         journal.update(&report, None).unwrap();
     }
 

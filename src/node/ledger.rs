@@ -22,7 +22,7 @@ pub struct Grant {
 pub enum Shortage {
     #[error("{asked} of memory, with {free} free")]
     Memory { asked: Bytes, free: Bytes },
-    #[error("{asked} CPUs, with {free} free")]
+    #[error("{asked} CPU{}, with {free} free", if *asked == 1 { "" } else { "s" })]
     Cpus { asked: u32, free: u32 },
     #[error("CPUs {0}, which are taken")]
     Named(CpuSet),

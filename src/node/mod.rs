@@ -180,12 +180,12 @@ impl Node {
         self.order(id, Order::Signal { signal, all }).await
     }
 
-    pub async fn suspend(&self, id: JobId) -> Result<Report> {
-        self.order(id, Order::Suspend).await
+    pub async fn suspend(&self, id: JobId, by_admin: bool) -> Result<Report> {
+        self.order(id, Order::Suspend { by_admin }).await
     }
 
-    pub async fn resume(&self, id: JobId) -> Result<Report> {
-        self.order(id, Order::Resume).await
+    pub async fn resume(&self, id: JobId, by_admin: bool) -> Result<Report> {
+        self.order(id, Order::Resume { by_admin }).await
     }
 
     pub async fn set_time_limit(

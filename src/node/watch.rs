@@ -64,7 +64,7 @@ pub async fn follow(node: Node, started: Started) {
     loop {
         match follow_once(&node, &started, connected.take(), &mut salvaged).await {
             Ok(true) => break,
-            Ok(false) => {}
+            Ok(false) => tokio::time::sleep(RETRY / 100).await,
             Err(error) => {
                 tracing::error!(job = %started.attempt.id, "{error}; trying again");
                 tokio::time::sleep(RETRY).await;

@@ -37,6 +37,7 @@ pub(super) struct Job {
     pub others: Vec<Step>,
     pub next_step: StepId,
     pub warned: bool,
+    pub suspended_by_admin: bool,
     ended_steps: Vec<StepReport>,
     signals: SignalFd,
     meter: Meter,
@@ -83,7 +84,8 @@ impl Job {
         let wanted: SigSet = [signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP]
             .into_iter()
             .collect();
-        wanted.thread_block()?;
+        // All of them, since a program may signal its parent to say that it is ready.
+        SigSet::all().thread_block()?;
         nix::sys::prctl::set_child_subreaper(true)?;
         let now = Instant::now();
         Ok(Self {
@@ -92,6 +94,7 @@ impl Job {
             ended_steps: Vec::new(),
             next_step: StepId(1),
             warned: false,
+            suspended_by_admin: false,
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             meter: Meter::new(now),
@@ -143,7 +146,8 @@ impl Job {
                 // The grace is every process's: a shell dies at once, while its child saves its work.
                 Some(_) if self.main.is_over() && self.fence.is_empty(Scope::Job)? => return Ok(()),
                 Some(kill_at) if now >= kill_at => {
-                    self.main.spent_grace = Some(self.run.kill_wait);
+                    let had_grace = !self.main.launched.is_under_way();
+                    self.main.spent_grace = had_grace.then_some(self.run.kill_wait);
                     return Ok(());
                 }
                 None if self.main.is_over() => return self.note_leftovers(),
@@ -247,7 +251,13 @@ impl Job {
         self.throttled_until = None;
         // A kill that came before must be on record before this is.
         self.check_oom()?;
+        self.advance_launches();
         self.suffer(trouble);
+        if self.main.launched.is_under_way() {
+            // Nothing has run that could use a grace, and a leader may fork after the signal.
+            self.main.begin_grace(now, Duration::ZERO);
+            return Ok(());
+        }
         self.signal_all(Scope::Job, &[Signal::TERM, Signal::CONT])?;
         let grace = self.run.kill_wait;
         self.main.begin_grace(now, grace.0);
@@ -514,6 +524,11 @@ impl Job {
     }
 
     fn note_leftovers(&mut self) -> anyhow::Result<()> {
+        let elapsed = self.clock.elapsed(Instant::now());
+        if self.time_limit().0.is_some_and(|limit| elapsed > limit.0 + Duration::from_secs(1)) {
+            self.report
+                .note("the supervisor was stopped or stalled, so the time limit was not held");
+        }
         let left = self.fence.members(Scope::Job)?;
         if let Some(first) = left.first().filter(|_| self.others.is_empty()) {
             let more = if left.len() > 1 {

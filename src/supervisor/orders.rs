@@ -61,7 +61,12 @@ impl Job {
             |error| Reply::Refused(format!("{error:#}")),
             |()| {
                 self.list_steps();
-                Reply::Done(Box::new(self.report.clone()))
+                let mut report = Box::new(self.report.clone());
+                if self.main.launched.is_under_way() && !self.is_ending() {
+                    "the job is starting: it looks up its user, and opens its files"
+                        .clone_into(&mut report.verdict.reason);
+                }
+                Reply::Done(report)
             },
         );
         daemon.offer(&reply);
@@ -78,8 +83,17 @@ impl Job {
                 }
                 Ok(self.steps().try_for_each(|step| step.signal_main(false, signal))?)
             }
-            Order::Suspend => self.suspend(),
-            Order::Resume => {
+            Order::Suspend { by_admin } => {
+                self.suspend()?;
+                self.suspended_by_admin |= by_admin;
+                Ok(())
+            }
+            Order::Resume { by_admin } => {
+                ensure!(
+                    by_admin || !self.suspended_by_admin,
+                    "root suspended it, so only root may resume it"
+                );
+                self.suspended_by_admin = false;
                 ensure!(!self.is_ending(), "it is ending");
                 self.clock.resume(Instant::now());
                 self.settle_freezer()?;

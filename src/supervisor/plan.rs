@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::fence::FencePlan;
 use crate::job::{
-    Allocation, CpuRequest, Efficiency, Enforcement, JobId, Level, OsText, Report, Request, Span,
-    Spec, State, Umask, Usage, Verdict, Warning, expand_output_pattern,
+    Allocation, CpuRequest, Efficiency, Enforcement, Invalid, JobId, Level, OsText, Report,
+    Request, Span, Spec, State, Umask, Usage, Verdict, Warning, check_path, expand_output_pattern,
 };
 use crate::launch::{self, Account, Command, Redirects, Terminal};
 use crate::sys;
@@ -58,7 +58,7 @@ pub struct Admitted {
 
 impl Admitted {
     /// The job's report before it starts.
-    pub fn first_report(&self, id: JobId, requested: Request) -> Report {
+    pub fn first_report(&self, id: JobId, requested: Request) -> Result<Report, Invalid> {
         let spec = &self.spec;
         let none = Level::None;
         let mut report = Report {
@@ -108,7 +108,11 @@ impl Admitted {
         let default = (!spec.attach).then(|| OsText::from("jobfence-%j.out"));
         let output = spec.output.as_ref().or(default.as_ref()).map(resolve);
         let error = spec.error.as_ref().map(resolve).or(output.clone());
-        Report { output, error, ..report }
+        // Patterns can make a short name long.
+        for (field, path) in [("output", &output), ("error", &error)] {
+            path.iter().try_for_each(|path| check_path(field, path))?;
+        }
+        Ok(Report { output, error, ..report })
     }
 
     fn chdir(&self) -> &OsText {

@@ -22,8 +22,12 @@ pub enum Order {
         signal: Signal,
         all: bool,
     },
-    Suspend,
-    Resume,
+    Suspend {
+        by_admin: bool,
+    },
+    Resume {
+        by_admin: bool,
+    },
     SetTimeLimit {
         limit: TimeLimit,
         may_raise: bool,

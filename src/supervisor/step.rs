@@ -69,6 +69,7 @@ impl Step {
                     command: &command,
                     cgroup,
                     affinity,
+                    joins_job: id != StepId::MAIN,
                     client: client.as_ref(),
                     terminal,
                 }

@@ -27,10 +27,16 @@ pub enum Routed {
 
 impl Registry {
     pub fn accept(&mut self, spec: Spec, account: Account) -> Result<Accepted> {
+        let digest = spec
+            .key
+            .as_ref()
+            .map(|_| spec.digest())
+            .transpose()
+            .map_err(Error::unavailable("encode the job"))?;
         if let Some(key) = &spec.key
             && let Some((id, earlier)) = self.journal.find_key(account.uid, key)?
         {
-            if earlier != spec.without_context() {
+            if Some(earlier) != digest {
                 return Err(Error::Conflict(format!(
                     "key: {key:?} belongs to job {id}, which has another spec; use a new key"
                 )));
@@ -48,8 +54,8 @@ impl Registry {
             .len() as u64;
         self.check_quota(&admitted.account, bytes)?;
 
-        let report = admitted.first_report(self.journal.next_id()?, request);
-        let event = self.journal.insert(&report, &admitted)?;
+        let report = admitted.first_report(self.journal.next_id()?, request)?;
+        let event = self.journal.insert(&report, &admitted, digest.as_deref())?;
         tracing::info!(job = %report.id, user = ?report.user, name = ?report.name, "submitted");
         self.announce(event);
         self.add(report.clone(), admitted.spec.attach, bytes);

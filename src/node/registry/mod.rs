@@ -231,6 +231,7 @@ impl Registry {
 
     pub fn close(&mut self) -> Result<()> {
         self.closed = true;
+        self.keep_house();
         if self.jobs.len() > self.unstarted() {
             return Ok(());
         }

@@ -1,0 +1,230 @@
+/* The misbehaving job of the system tests. Each subcommand commits one accident. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MIB (1L << 20)
+
+static char **args;
+
+static long number(int index) { return atol(args[index]); }
+
+static void require(int condition, const char *what) {
+    if (!condition) {
+        perror(what);
+        exit(70);
+    }
+}
+
+static long now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+static void rest(long ms) {
+    struct timespec left = {ms / 1000, ms % 1000 * 1000000};
+    while (nanosleep(&left, &left) != 0) {}
+}
+
+static char *touch(long mib, int sharing) {
+    char *memory = mmap(NULL, mib * MIB, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+    require(memory != MAP_FAILED, "mmap");
+    for (long at = 0; at < mib * MIB; at += 4096) memory[at] = 1;
+    return memory;
+}
+
+/* hog MIB MS */
+static void hog(void) {
+    touch(number(0), MAP_PRIVATE);
+    rest(number(1));
+}
+
+/* shared MIB MS */
+static void shared(void) {
+    touch(number(0), MAP_SHARED);
+    rest(number(1));
+}
+
+/* spike MIB MS: quiet before and after. */
+static void spike(void) {
+    rest(700);
+    char *memory = touch(number(0), MAP_PRIVATE);
+    rest(number(1));
+    munmap(memory, number(0) * MIB);
+    rest(700);
+}
+
+static void *hog_later(void *unused) {
+    rest(200);
+    hog();
+    return unused;
+}
+
+/* headless MIB MS: hogs after its main thread has exited. */
+static void headless(void) {
+    pthread_t thread;
+    require(pthread_create(&thread, NULL, hog_later, NULL) == 0, "pthread_create");
+    pthread_exit(NULL);
+}
+
+/* borrow MIB: four forks and a vfork, none of which copies a page. */
+static void borrow(void) {
+    touch(number(0), MAP_PRIVATE);
+    for (int child = 0; child < 4; child++) {
+        if (fork() == 0) {
+            rest(500);
+            _exit(0);
+        }
+    }
+    while (wait(NULL) > 0) {}
+    if (vfork() == 0) {
+        rest(500);
+        _exit(0);
+    }
+}
+
+/* cache HELD_MIB FILE_MIB: writes a file, then maps and reads it. */
+static void cache(void) {
+    char *held = touch(number(0), MAP_PRIVATE);
+    int file = open("cached", O_RDWR | O_CREAT, 0600);
+    for (long written = 0; written < number(1); written++) {
+        require(write(file, held, MIB) == MIB, "write");
+    }
+    volatile char *mapped = mmap(NULL, number(1) * MIB, PROT_READ, MAP_SHARED, file, 0);
+    require(mapped != MAP_FAILED, "mmap");
+    for (long at = 0; at < number(1) * MIB; at += 4096) (void)mapped[at];
+    rest(300);
+    unlink("cached");
+}
+
+/* forks COUNT MS: prints how many forks worked, and fails if not all did. */
+static void forks(void) {
+    long made = 0;
+    for (long tried = 0; tried < number(0); tried++) {
+        pid_t child = fork();
+        if (child == 0) {
+            for (;;) pause();
+        }
+        made += child > 0;
+    }
+    printf("%ld\n", made);
+    rest(number(1));
+    exit(made != number(0));
+}
+
+/* zombies COUNT: never waits for its children. */
+static void zombies(void) {
+    for (long tried = 0; tried < number(0); tried++) {
+        pid_t child = fork();
+        require(child >= 0, "fork");
+        if (child == 0) _exit(0);
+        rest(30);
+    }
+}
+
+static cpu_set_t visited;
+
+static void *spin_anywhere(void *unused) {
+    cpu_set_t all;
+    memset(&all, 0xff, sizeof all);
+    require(sched_setaffinity(0, sizeof all, &all) == 0, "sched_setaffinity");
+    for (long end = now_ms() + number(1); now_ms() < end;) {
+        int cpu = sched_getcpu();
+        if (!CPU_ISSET(cpu, &visited)) CPU_SET(cpu, &visited);
+    }
+    return unused;
+}
+
+/* spin THREADS MS: each thread asks for every CPU. Prints the CPUs that they ran on. */
+static void spin(void) {
+    pthread_t threads[64];
+    for (long i = 0; i < number(0); i++) pthread_create(&threads[i], NULL, spin_anywhere, NULL);
+    for (long i = 0; i < number(0); i++) pthread_join(threads[i], NULL);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (CPU_ISSET(cpu, &visited)) printf("%d\n", cpu);
+    }
+}
+
+/* stubborn: with a child in another session, logs each signal's time and never exits. */
+static void stubborn(void) {
+    long began = now_ms();
+    sigset_t wanted;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGTERM);
+    sigaddset(&wanted, SIGUSR1);
+    sigprocmask(SIG_BLOCK, &wanted, NULL);
+    const char *who = "parent";
+    if (fork() == 0) {
+        setsid();
+        who = "child";
+        puts("ready");
+    }
+    for (;;) {
+        int signal = sigwaitinfo(&wanted, NULL);
+        if (signal > 0) printf("%s %s %ld\n", who, sigabbrev_np(signal), now_ms() - began);
+    }
+}
+
+static int dial(void) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "%s", args[0]);
+    int connection = socket(AF_UNIX, SOCK_STREAM, 0);
+    require(connect(connection, (struct sockaddr *)&address, sizeof address) == 0, "connect");
+    return connection;
+}
+
+static void copy(int from, int to) {
+    char buffer[65536];
+    ssize_t length;
+    while ((length = read(from, buffer, sizeof buffer)) > 0 && write(to, buffer, length) == length) {}
+}
+
+/* talk SOCKET: sends stdin, and prints the answer. */
+static void talk(void) {
+    signal(SIGPIPE, SIG_IGN);
+    int connection = dial();
+    copy(0, connection);
+    copy(connection, 1);
+}
+
+/* hold SOCKET COUNT: opens connections, and says nothing on them. */
+static void hold(void) {
+    for (long i = 0; i < number(1); i++) dial();
+    puts("ready");
+    pause();
+}
+
+int main(int argc, char **argv) {
+    static const struct {
+        const char *name;
+        int arguments;
+        void (*run)(void);
+    } commands[] = {
+        {"hog", 2, hog},       {"shared", 2, shared},     {"spike", 2, spike}, {"headless", 2, headless},
+        {"borrow", 1, borrow}, {"cache", 2, cache},       {"forks", 2, forks}, {"spin", 2, spin},
+        {"talk", 1, talk},     {"stubborn", 0, stubborn}, {"hold", 2, hold},   {"zombies", 1, zombies},
+    };
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    args = argv + 2;
+    for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
+        if (argc == 2 + commands[i].arguments && strcmp(argv[1], commands[i].name) == 0) {
+            commands[i].run();
+            return 0;
+        }
+    }
+    fputs("probe: unknown command, or wrong arguments\n", stderr);
+    return 64;
+}

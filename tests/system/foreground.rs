@@ -1,0 +1,136 @@
+//! `run` in a pipeline, with and without a daemon.
+
+use std::os::unix::process::ExitStatusExt;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::User::{Alice, Bob, Root};
+use crate::harness::{Bed, Report, RunExt, is_alive, read, until};
+
+tests![
+    streams_and_status_pass_through,
+    a_closed_pipe_ends_the_job_quietly,
+    a_job_that_closes_its_output_closes_the_pipe,
+    signals_pass_through,
+    a_stop_stops_the_job_too,
+    losing_the_client_cancels_the_job,
+    losing_a_waiting_client_frees_its_place,
+    losing_a_steps_client_ends_that_step_only,
+];
+
+const RUNS: [&str; 2] = ["run", "run -q --standalone"];
+
+fn streams_and_status_pass_through() {
+    let bed = Bed::new();
+    for run in RUNS {
+        let input = "line\n".repeat(200_000);
+        let ran = bed
+            .shell(Alice, &format!("jobfence {run} -- sh -c 'cat; echo aside >&2; exit 7'"))
+            .feed(input.as_bytes());
+        assert!(ran.out == input);
+        assert_eq!((ran.err.as_str(), ran.status.code()), ("aside\n", Some(7)));
+        // What the job does not read is still there for the next command.
+        assert_eq!(
+            bed.shell(Alice, &format!("jobfence {run} true; cat")).feed(b"kept").ok(),
+            "kept"
+        );
+        let killed = bed.sh(Alice, &format!("exec jobfence {run} -- sh -c 'kill -SEGV $$'"));
+        assert_eq!((killed.status.signal(), killed.err.as_str()), (Some(libc::SIGSEGV), ""));
+    }
+}
+
+fn a_closed_pipe_ends_the_job_quietly() {
+    let bed = Bed::new();
+    for run in RUNS {
+        let ran = bed.sh(Alice, &format!("jobfence {run} yes | head -1; echo ${{PIPESTATUS[0]}}"));
+        assert_eq!((ran.out.as_str(), ran.err.as_str()), ("y\n141\n", ""));
+    }
+}
+
+fn a_job_that_closes_its_output_closes_the_pipe() {
+    let bed = Bed::new();
+    for run in RUNS {
+        let mut client = bed.spawn(Alice, &format!("{run} -- sh -c 'exec >&-; read x'"));
+        assert_eq!(client.next_line(), None);
+        client.send("");
+        assert!(client.wait().success());
+    }
+}
+
+fn signals_pass_through() {
+    let bed = Bed::new();
+    for run in RUNS {
+        let script = r#"trap "echo caught" USR1; echo ready; while :; do read x; done"#;
+        let mut client = bed.spawn(Alice, &format!("{run} --report r.json -- sh -c '{script}'"));
+        assert_eq!(client.line(), "ready");
+        client.signal(Signal::SIGUSR1);
+        assert_eq!(client.line(), "caught");
+        client.signal(Signal::SIGTERM);
+        assert_eq!(client.wait().signal(), Some(libc::SIGTERM));
+        let report: serde_json::Value = bed.file("r.json").parse().unwrap();
+        report.assert_ended("CANCELLED", "interrupted by its user with SIGTERM");
+    }
+}
+
+fn a_stop_stops_the_job_too() {
+    let bed = Bed::new();
+    // A group of its own, since the kernel ignores SIGTSTP in an orphaned one.
+    let mut shell = bed.shell(Alice, "exec jobfence run -- sh -c 'echo $$; read x'");
+    let mut client = std::os::unix::process::CommandExt::process_group(&mut shell, 0).background();
+    let pids = [client.line(), client.pid().to_string()];
+    client.signal(Signal::SIGTSTP);
+    until("both stop", || {
+        pids.iter().all(|pid| read(format!("/proc/{pid}/status")).contains("State:\tT"))
+    });
+    client.signal(Signal::SIGCONT);
+    client.send("");
+    assert!(client.wait().success());
+}
+
+fn losing_the_client_cancels_the_job() {
+    let bed = Bed::new();
+    let client = bed.spawn(Alice, "run -- sh -c 'echo ready; sleep 600'");
+    client.line();
+    client.signal(Signal::SIGKILL);
+    bed.wait(1).assert_ended("CANCELLED", "its client went away");
+}
+
+fn losing_a_waiting_client_frees_its_place() {
+    let bed = Bed::new();
+    let blocker = bed.occupy(Bob, "--exclusive --mem 16M");
+    let client = bed.spawn(Alice, "run -- touch ran 2>&1");
+    assert!(client.line().starts_with("jobfence: job 2 PENDING: the job waits for 1 CPU"));
+    client.signal(Signal::SIGINT);
+    bed.wait(2).assert_ended("CANCELLED", "before it started");
+
+    let mut client = bed.spawn(Alice, "run -- touch ran 2>&1");
+    client.line();
+    bed.sh(Root, "jobfence cancel 3").ok();
+    assert_eq!(
+        client.line(),
+        "jobfence: job 3 CANCELLED: the job was cancelled by root before it started"
+    );
+    assert_eq!(client.wait().code(), Some(143));
+    bed.release(blocker);
+    assert!(!bed.work.join("ran").exists());
+}
+
+fn losing_a_steps_client_ends_that_step_only() {
+    let bed = Bed::new();
+    let id = bed.occupy(Alice, "");
+    let client = bed.spawn(Alice, &format!("exec {id} -- sh -c 'echo $$; exec sleep 600'"));
+    let pid = client.line();
+    client.signal(Signal::SIGKILL);
+    until("the step ends", || bed.show(id)["steps"][1]["state"] == "CANCELLED");
+    assert!(!is_alive(pid));
+
+    let mut client =
+        bed.spawn(Alice, &format!("exec {id} -- sh -c 'echo ready; exec sleep 600' 2>&1"));
+    client.line();
+    bed.release(id);
+    assert_eq!(
+        client.line(),
+        "jobfence: step 1.2 CANCELLED: the step was killed when its job ended"
+    );
+    assert_eq!(client.wait().code(), Some(137));
+}

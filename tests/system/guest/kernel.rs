@@ -1,0 +1,206 @@
+//! What only a full cgroup v2 kernel, and systemd, can show.
+
+use nix::sys::signal::Signal;
+
+use crate::harness::User::{Alice, Bob, Root};
+use crate::harness::{Bed, MIB, Report, assert_has, hierarchy, read, until};
+
+tests![
+    every_limit_is_in_the_kernel,
+    a_limit_that_cannot_be_applied_stops_the_launch,
+    cores_follow_the_numa_topology,
+    the_nodes_shortage_is_not_the_jobs_fault,
+    an_earlier_kill_outranks_a_later_timeout,
+    a_kill_by_tmpfs_files_says_so,
+    swap_is_used_only_on_request,
+    io_limits_slow_the_job_but_not_its_death,
+    the_daemon_is_sheltered_and_the_job_is_not,
+    an_ordinary_user_gets_kernel_limits_from_systemd,
+    a_delegated_subtree_is_enough,
+    the_daemon_needs_no_configuration,
+    a_full_state_disk_loses_no_outcome,
+];
+
+/// Runs a shell line when dropped, to undo what a test did to the guest.
+struct Undo<'a>(&'a Bed, &'a str);
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        self.0.sh(Root, self.1);
+    }
+}
+
+fn every_limit_is_in_the_kernel() {
+    let bed = Bed::new();
+    let id = bed
+        .occupy(Alice, "--mem 1.5G --cpu-list 2-3 --pids 50 --io-read-iops 500 --io-write-bps 10M");
+    let job = bed.cgroup(id);
+    let disk = read("/sys/block/vda/dev");
+    let expected = [
+        ("work/memory.max", "1610612736".to_owned()),
+        ("work/memory.swap.max", "0".to_owned()),
+        ("work/pids.max", "50".to_owned()),
+        ("work/io.max", format!("{disk} rbps=max wbps=10485760 riops=500 wiops=max")),
+        ("cpuset.cpus.effective", "2-3".to_owned()),
+        ("../memory.max", bed.node()["memory_bytes"].to_string()),
+        ("work/step_0/cgroup.procs", bed.main_pid(id).to_string()),
+    ];
+    for (file, value) in expected {
+        assert_eq!(read(job.join(file)), value, "{file}");
+    }
+    assert!(job.ends_with(format!("job_{id}")));
+    bed.release(id);
+    for (share, max) in [("1.5", "150000 100000"), ("0.005", "5000 1000000")] {
+        let id = bed.submit(Alice, &format!("--cpus {share} --mem 16M -- sleep 600"));
+        until("the quota is set", || {
+            bed.show(id)["allocation"].is_object() && read(bed.cgroup(id).join("cpu.max")) == max
+        });
+        bed.sh(Alice, &format!("jobfence signal {id} KILL || jobfence cancel {id}")).ok();
+    }
+}
+
+fn a_limit_that_cannot_be_applied_stops_the_launch() {
+    let bed = Bed::new();
+    let (_, first) = bed.run(Alice, "true");
+    let jobs = std::path::Path::new(first.text("/allocation/cgroup")).parent().unwrap();
+    // The kernel takes this cpuset without complaint, and gives the parent's.
+    std::fs::write(jobs.join("cpuset.cpus"), "0").unwrap();
+    let (ran, report) = bed.run(Alice, "--cpu-list 3 -- touch ran");
+    report.assert_ended("NODE_FAIL", "job_2/cpuset.cpus: cpuset.cpus.effective reads \"0\"");
+    ran.fails(125, "the fence could not be built: cannot set \"3\"");
+    std::fs::write(jobs.join("cgroup.max.depth"), "1").unwrap();
+    bed.run(Alice, "-- touch ran")
+        .1
+        .assert_ended("NODE_FAIL", "job_3/work: Resource temporarily unavailable (os error 11)");
+    assert!(!bed.work.join("ran").exists());
+}
+
+fn cores_follow_the_numa_topology() {
+    let bed = Bed::new();
+    let cpus = ["-c 1", "-c 2", "-c 1"]
+        .map(|option| bed.show(bed.occupy(Alice, option)).text("/allocation/cpus").to_owned());
+    assert_eq!(cpus, ["0", "2-3", "1"]);
+}
+
+fn the_nodes_shortage_is_not_the_jobs_fault() {
+    let bed = Bed::new();
+    let id =
+        bed.start(Alice, "--mem 1200M -- sh -c 'probe hog 1100 600000 & echo ready; wait; exit 0'");
+    let current = bed.cgroup(id).join("memory.current");
+    until("the job holds its memory", || read(&current).parse::<f64>().unwrap() > 1100.0 * MIB);
+    // Outside any job, and smaller than the job, so that the kernel picks the job.
+    bed.sh(Bob, "probe hog 850 0").ok();
+    let report = bed.wait(id);
+    report.assert_ended(
+        "NODE_FAIL",
+        "because the node ran out of memory; the job was within its 1.2 GiB limit",
+    );
+    assert_eq!(
+        (report.text("/cause"), &report.text("/reason")[..10]),
+        ("node_memory", "probe (pid")
+    );
+}
+
+fn an_earlier_kill_outranks_a_later_timeout() {
+    let bed = Bed::new();
+    let id = bed.start(Alice, "--mem 32M -- sh -c 'probe hog 100 0; echo ready; sleep 600'");
+    bed.sh(Alice, &format!("jobfence update {id} --time 1ms")).ok();
+    let report = bed.wait(id);
+    report.assert_ended("OUT_OF_MEMORY", "probe (pid");
+    assert_has(report["notes"].to_string(), "later in step 0: the job reached its 1ms time limit");
+}
+
+fn a_kill_by_tmpfs_files_says_so() {
+    let bed = Bed::new();
+    let _undo = Undo(&bed, "rm /dev/shm/filler");
+    let (_, report) =
+        bed.run(Alice, "--mem 32M -- dd if=/dev/zero of=/dev/shm/filler bs=1M count=100");
+    report.assert_ended("OUT_OF_MEMORY", "of it shared memory or tmpfs files");
+}
+
+fn swap_is_used_only_on_request() {
+    let mut bed = Bed::without_daemon();
+    bed.sh(Root, "fallocate -l 256M swap && chmod 600 swap && mkswap -q swap && swapon swap").ok();
+    bed.start_daemon();
+    let _undo = Undo(&bed, "swapoff swap");
+    bed.run(Alice, "--mem 32M -- probe hog 64 0").1.assert_ended("OUT_OF_MEMORY", "32 MiB");
+    let (_, report) = bed.run(Alice, "--mem 32M --swap 100M -- probe hog 64 0");
+    report.assert_ended("COMPLETED", "code 0");
+    report.assert_within("/usage/swap_peak_bytes", 30.0 * MIB..100.0 * MIB);
+}
+
+fn io_limits_slow_the_job_but_not_its_death() {
+    let bed = Bed::new();
+    let write = "dd if=/dev/zero of=data oflag=direct bs=1M count=4";
+    let (_, report) = bed.run(Alice, &format!("--io-write-bps 1M -- {write}"));
+    assert!(report.number("/usage/elapsed_seconds") > 3.0, "{report:#}");
+    assert_eq!(report["enforcement"]["io"], "kernel");
+    // At this rate the write in flight would take a quarter of an hour.
+    let (_, report) = bed.run(Alice, &format!("--io-write-bps 1K -t 2s --kill-wait 1 -- {write}"));
+    report.assert_ended("TIMEOUT", "time limit");
+}
+
+fn the_daemon_is_sheltered_and_the_job_is_not() {
+    let bed = Bed::new();
+    let script = "cat /proc/$PPID/oom_score_adj /proc/$$/oom_score_adj; id -Gn; echo -1 > /proc/$$/oom_score_adj || echo denied";
+    assert_eq!(
+        bed.run(Alice, &format!("-- sh -c '{script}'")).0.ok(),
+        "-999\n0\nalice research\ndenied"
+    );
+}
+
+fn an_ordinary_user_gets_kernel_limits_from_systemd() {
+    let bed = Bed::without_daemon();
+    let _undo = Undo(&bed, "systemctl stop user@1001.service user-runtime-dir@1001.service");
+    bed.sh(Root, "systemctl start user@1001.service").ok();
+    let (ran, report) = bed.run(Alice, "--standalone --mem 64M --cpus 1 -- probe hog 300 0");
+    report.assert_ended("OUT_OF_MEMORY", "was killed at the job's 64 MiB memory limit");
+    assert_has(report.text("/reason"), "probe (pid");
+    assert_has(ran.err, "memory kernel, cpu kernel, pids kernel");
+    until("the scope is gone", || {
+        bed.sh(Root, "find /sys/fs/cgroup/user.slice -name 'jobfence*'").out.is_empty()
+    });
+}
+
+fn a_delegated_subtree_is_enough() {
+    let mut bed = Bed::without_daemon();
+    bed.configure(&format!("cgroup_root = {:?}", hierarchy().join("system.slice/delegated.scope")));
+    bed.start_daemon_after(
+        "wrapper='systemd-run --quiet --scope --unit delegated -p Delegate=yes -p MemoryMax=400M'",
+    );
+    assert_eq!(bed.node().number("/memory_bytes"), 300.0 * MIB);
+    let (_, report) = bed.run(Alice, "--mem 64M -- probe hog 300 0");
+    report.assert_ended("OUT_OF_MEMORY", "probe (pid");
+    assert_has(report.text("/allocation/cgroup"), "/delegated.scope/jobs/job_1");
+}
+
+fn the_daemon_needs_no_configuration() {
+    let bed = Bed::without_daemon();
+    let mut daemon = bed.spawn(Root, "daemon 2>&1");
+    assert_has(daemon.line(), "ready");
+    let _undo = Undo(&bed, "rm -r /var/lib/jobfence /run/jobfence");
+    let ran = bed.sh(Alice, "env -u JOBFENCE_SOCKET jobfence run -- cat /proc/self/cgroup");
+    assert_eq!(ran.ok(), "0::/jobfence/jobs/job_1/work/step_0");
+    daemon.signal(Signal::SIGTERM);
+    assert!(daemon.wait().success());
+}
+
+fn a_full_state_disk_loses_no_outcome() {
+    let mut bed = Bed::without_daemon();
+    let state = bed.state_dir();
+    bed.sh(Root, &format!("mkdir {state:?} && mount -t tmpfs -o size=2M,mode=755 state {state:?}"))
+        .ok();
+    bed.start_daemon();
+    let id = bed.occupy(Alice, "");
+    let supervisor = crate::harness::parent_of(bed.main_pid(id));
+    bed.sh(Root, &format!("cat /dev/zero > {state:?}/filler"));
+    bed.sh(Alice, "jobfence submit true").fails(1, "disk is full");
+    bed.open_gate(id);
+    until("the supervisor is done", || !crate::harness::is_alive(supervisor));
+    bed.stop_daemon(Signal::SIGKILL);
+    std::fs::remove_file(state.join("filler")).unwrap();
+    bed.start_daemon();
+    bed.wait(id).assert_ended("COMPLETED", "code 0");
+    bed.stop_daemon(Signal::SIGTERM);
+    bed.sh(Root, &format!("umount {state:?}")).ok();
+}

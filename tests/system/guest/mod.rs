@@ -1,0 +1,4 @@
+//! Tests that need every controller, or that would harm a real machine.
+
+pub mod accidents;
+pub mod kernel;

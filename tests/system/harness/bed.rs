@@ -1,0 +1,244 @@
+//! One test's directory, and its daemon.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Background, Ran, Report, RunExt, User, in_guest, level, read, until};
+
+pub struct Bed {
+    root: TempDir,
+    /// Where commands run; anyone may write there.
+    pub work: PathBuf,
+    pub socket: PathBuf,
+    pub config: PathBuf,
+    daemon: Option<Background>,
+}
+
+fn build_probe() -> &'static Path {
+    static PROBE: OnceLock<PathBuf> = OnceLock::new();
+    PROBE.get_or_init(|| {
+        let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        // Another test process may be copying the last one.
+        let fresh = directory.join(format!("probe.{}", std::process::id()));
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/probe.c");
+        Command::new("cc")
+            .args(["-O1", "-static", "-pthread", source, "-o"])
+            .arg(&fresh)
+            .run()
+            .ok();
+        fs::rename(fresh, directory.join("probe")).unwrap();
+        directory.join("probe")
+    })
+}
+
+impl Bed {
+    pub fn without_daemon() -> Self {
+        // On a disk, since /tmp may be memory.
+        let root =
+            tempfile::Builder::new().prefix("jobfence-test-").tempdir_in("/var/tmp").unwrap();
+        let [work, bin, socket, config] =
+            ["work", "bin", "api.sock", "config.toml"].map(|name| root.path().join(name));
+        for (directory, mode) in [(root.path(), 0o755), (&work, 0o777), (&bin, 0o755)] {
+            fs::create_dir_all(directory).unwrap();
+            fs::set_permissions(directory, Permissions::from_mode(mode)).unwrap();
+        }
+        if !in_guest() {
+            // Other users may not reach the build. A child does the copy: one of our forks could
+            // inherit a descriptor that is open for writing, and make the file busy.
+            Command::new("install")
+                .arg(env!("CARGO_BIN_EXE_jobfence"))
+                .arg(build_probe())
+                .arg(bin)
+                .run()
+                .ok();
+        }
+        let bed = Self { root, work, socket, config, daemon: None };
+        bed.configure("");
+        bed
+    }
+
+    pub fn new() -> Self {
+        Self::with_config("")
+    }
+
+    pub fn with_config(more: &str) -> Self {
+        let mut bed = Self::without_daemon();
+        bed.configure(more);
+        bed.start_daemon();
+        bed
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.root.path().join("state")
+    }
+
+    pub fn configure(&self, more: &str) {
+        let level = if more.contains("minimum_level") {
+            String::new()
+        } else {
+            format!("minimum_level = {:?}", level())
+        };
+        fs::write(
+            &self.config,
+            format!(
+                "socket = {:?}\nstate_dir = {:?}\n{level}\n{more}",
+                self.socket,
+                self.state_dir()
+            ),
+        )
+        .unwrap();
+    }
+
+    pub fn start_daemon(&mut self) {
+        self.start_daemon_after("");
+    }
+
+    /// The daemon inherits whatever this shell text sets up.
+    pub fn start_daemon_after(&mut self, setup: &str) {
+        let log =
+            File::options().create(true).append(true).open(self.root.path().join("log")).unwrap();
+        let line = format!("{setup}\nexec $wrapper jobfence daemon --config {:?}", self.config);
+        let mut daemon = self.shell(User::Root, &line).stderr(log).background();
+        until("the daemon listens", || {
+            assert!(!daemon.has_exited(), "{}", self.log());
+            UnixStream::connect(&self.socket).is_ok()
+        });
+        self.daemon = Some(daemon);
+    }
+
+    pub fn stop_daemon(&mut self, signal: Signal) {
+        let mut daemon = self.daemon.take().unwrap();
+        daemon.signal(signal);
+        assert_eq!(daemon.wait().success(), signal == Signal::SIGTERM, "{}", self.log());
+    }
+
+    pub fn log(&self) -> String {
+        read(self.root.path().join("log"))
+    }
+
+    /// A shell line, with `jobfence` and `probe` on its path.
+    pub fn shell(&self, user: User, line: &str) -> Command {
+        let account = user.account();
+        let mut command = Command::new("bash");
+        command
+            .args(["-c", line])
+            .current_dir(&self.work)
+            .uid(account.uid.as_raw())
+            .gid(account.gid.as_raw());
+        let path = format!(
+            "{}/bin:/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin",
+            self.root.path().display()
+        );
+        command
+            .env_clear()
+            .env("PATH", path)
+            .env("JOBFENCE_SOCKET", &self.socket)
+            .env("TERM", "dumb");
+        command
+    }
+
+    pub fn sh(&self, user: User, line: &str) -> Ran {
+        self.shell(user, line).run()
+    }
+
+    /// `jobfence ARGS` in the background, as the process itself.
+    pub fn spawn(&self, user: User, args: &str) -> Background {
+        self.shell(user, &format!("exec jobfence {args}")).background()
+    }
+
+    /// `jobfence run ARGS`, with its report.
+    #[track_caller]
+    pub fn run(&self, user: User, args: &str) -> (Ran, Value) {
+        let ran = self
+            .sh(user, &format!("rm -f report.json; exec jobfence run --report report.json {args}"));
+        let report = serde_json::from_str(&self.file("report.json"))
+            .unwrap_or_else(|_| panic!("no report: {ran:#?}"));
+        (ran, report)
+    }
+
+    #[track_caller]
+    pub fn submit(&self, user: User, args: &str) -> u64 {
+        self.sh(user, &format!("jobfence submit {args}")).ok().parse().unwrap()
+    }
+
+    /// Submits a job that prints `ready`, and waits until it has.
+    #[track_caller]
+    pub fn start(&self, user: User, args: &str) -> u64 {
+        let id = self.submit(user, args);
+        until("the job is ready", || self.output(id).contains("ready"));
+        id
+    }
+
+    /// Starts a well-behaved job that runs until `release`.
+    #[track_caller]
+    pub fn occupy(&self, user: User, options: &str) -> u64 {
+        self.start(user, &format!("{options} -- sh -c 'mkfifo -m 666 gate.$JOBFENCE_JOB_ID; echo ready; read x < gate.$JOBFENCE_JOB_ID'"))
+    }
+
+    pub fn open_gate(&self, id: u64) {
+        self.sh(User::Root, &format!("echo > gate.{id}")).ok();
+    }
+
+    #[track_caller]
+    pub fn release(&self, id: u64) {
+        assert_eq!(self.show(id)["state"], "RUNNING");
+        self.open_gate(id);
+        self.wait(id).assert_ended("COMPLETED", "exited with code 0");
+    }
+
+    #[track_caller]
+    pub fn show(&self, id: u64) -> Value {
+        self.sh(User::Root, &format!("jobfence show {id} --json")).json()
+    }
+
+    #[track_caller]
+    pub fn wait(&self, id: u64) -> Value {
+        self.sh(User::Root, &format!("jobfence wait {id} --json")).json()
+    }
+
+    #[track_caller]
+    pub fn node(&self) -> Value {
+        self.sh(User::Root, "jobfence node --json").json()
+    }
+
+    pub fn main_pid(&self, id: u64) -> i64 {
+        self.show(id)["steps"][0]["pid"].as_i64().unwrap()
+    }
+
+    pub fn cgroup(&self, id: u64) -> PathBuf {
+        self.show(id).text("/allocation/cgroup").into()
+    }
+
+    pub fn file(&self, name: &str) -> String {
+        read(self.work.join(name))
+    }
+
+    pub fn output(&self, id: u64) -> String {
+        self.file(&format!("jobfence-{id}.out"))
+    }
+}
+
+impl Drop for Bed {
+    /// Ends whatever a test left running, so that the daemon can remove its cgroups.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the daemon's log:\n{}", self.log());
+        }
+        let Some(mut daemon) = self.daemon.take() else { return };
+        let end_all = "ids=$(jobfence list | sed 1d | cut -d' ' -f1)
+                       for id in $ids; do jobfence cancel $id; jobfence signal --all $id KILL; done
+                       [ -z \"$ids\" ] || timeout 20 jobfence wait $ids";
+        self.sh(User::Root, end_all);
+        daemon.signal(Signal::SIGTERM);
+        daemon.wait();
+    }
+}

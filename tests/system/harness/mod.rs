@@ -1,0 +1,145 @@
+//! What the system tests share.
+
+mod bed;
+mod process;
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+pub use bed::Bed;
+pub use process::{Background, Ran, RunExt};
+
+/// Only ever spent by a test that is about to fail.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const MIB: f64 = 1_048_576.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum User {
+    Root,
+    /// Two ordinary users: the guest's own, or natively two accounts that every Debian has.
+    Alice,
+    Bob,
+}
+
+impl User {
+    pub fn account(self) -> nix::unistd::User {
+        let name = match (self, in_guest()) {
+            (Self::Root, _) => "root",
+            (Self::Alice, true) => "alice",
+            (Self::Bob, true) => "bob",
+            (Self::Alice, false) => "daemon",
+            (Self::Bob, false) => "nobody",
+        };
+        nix::unistd::User::from_name(name).unwrap().unwrap()
+    }
+
+    pub fn name(self) -> String {
+        self.account().name
+    }
+}
+
+pub fn in_guest() -> bool {
+    std::env::var_os("JOBFENCE_TEST_GUEST").is_some()
+}
+
+pub fn hierarchy() -> &'static Path {
+    let hybrid = Path::new("/sys/fs/cgroup/unified");
+    if hybrid.exists() { hybrid } else { Path::new("/sys/fs/cgroup") }
+}
+
+/// The level that this host should give, found without asking the product.
+pub fn level() -> &'static str {
+    if read(hierarchy().join("cgroup.controllers")).contains("memory") {
+        "kernel"
+    } else {
+        "watched"
+    }
+}
+
+/// Why a test cannot run here.
+pub fn obstacle(needs_guest: bool) -> Option<&'static str> {
+    let writable =
+        nix::unistd::access(&hierarchy().join("cgroup.procs"), nix::unistd::AccessFlags::W_OK);
+    if needs_guest && !in_guest() {
+        Some("needs the guest, which tests/run boots")
+    } else if !nix::unistd::geteuid().is_root() || writable.is_err() {
+        Some("needs root and a writable cgroup v2 hierarchy")
+    } else {
+        None
+    }
+}
+
+/// Empty if the file is missing.
+pub fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).trim_end().to_owned()
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn is_alive(pid: impl std::fmt::Display) -> bool {
+    let status = read(format!("/proc/{pid}/status"));
+    !status.is_empty() && !status.contains("State:\tZ")
+}
+
+pub fn kill(pid: i64, signal: nix::sys::signal::Signal) {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.try_into().unwrap()), signal).unwrap();
+}
+
+pub fn parent_of(pid: i64) -> i64 {
+    let status = read(format!("/proc/{pid}/status"));
+    status.lines().find_map(|line| line.strip_prefix("PPid:\t")).unwrap().parse().unwrap()
+}
+
+#[track_caller]
+pub fn assert_has(text: impl AsRef<str>, part: &str) {
+    assert!(text.as_ref().contains(part), "{part:?} is not in {:?}", text.as_ref());
+}
+
+/// Shorthands for a job's JSON report.
+pub trait Report {
+    fn text(&self, pointer: &str) -> &str;
+    fn number(&self, pointer: &str) -> f64;
+    fn assert_ended(&self, state: &str, reason: &str);
+    fn assert_within(&self, pointer: &str, range: std::ops::Range<f64>);
+}
+
+impl Report for Value {
+    #[track_caller]
+    fn text(&self, pointer: &str) -> &str {
+        self.pointer(pointer)
+            .and_then(Value::as_str)
+            .unwrap_or_else(|| panic!("no text at {pointer}: {self:#}"))
+    }
+
+    #[track_caller]
+    fn number(&self, pointer: &str) -> f64 {
+        self.pointer(pointer)
+            .and_then(Value::as_f64)
+            .unwrap_or_else(|| panic!("no number at {pointer}: {self:#}"))
+    }
+
+    /// Also that the job's cgroup is gone, which the kernel allows only once its processes are.
+    #[track_caller]
+    fn assert_ended(&self, state: &str, reason: &str) {
+        assert_eq!(self["state"], state, "{self:#}");
+        assert_has(self.text("/reason"), reason);
+        if let Some(cgroup) = self["allocation"]["cgroup"].as_str() {
+            assert!(!Path::new(cgroup).exists(), "{cgroup} is left");
+        }
+    }
+
+    #[track_caller]
+    fn assert_within(&self, pointer: &str, range: std::ops::Range<f64>) {
+        assert!(range.contains(&self.number(pointer)), "{pointer} is not in {range:?}: {self:#}");
+    }
+}

@@ -1,0 +1,56 @@
+//! Drives the real binary on a real kernel. The same tests run natively, at whatever level the
+//! host has, and in the guest at level `kernel`. Those under `guest::` run there only.
+
+/// Lists a module's tests. One that is left out is dead code, which fails the build in CI.
+macro_rules! tests {
+    ($($test:ident),* $(,)?) => {
+        pub const TESTS: &[(&str, fn())] =
+            &[$((concat!(module_path!(), "::", stringify!($test)), $test)),*];
+    };
+}
+
+mod api;
+mod foreground;
+mod guest;
+mod harness;
+mod input;
+mod launch;
+mod limits;
+mod queue;
+mod recovery;
+mod standalone;
+mod terminal;
+mod time;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+
+fn main() -> ExitCode {
+    let modules = [
+        api::TESTS,
+        foreground::TESTS,
+        input::TESTS,
+        launch::TESTS,
+        limits::TESTS,
+        queue::TESTS,
+        recovery::TESTS,
+        standalone::TESTS,
+        terminal::TESTS,
+        time::TESTS,
+        guest::accidents::TESTS,
+        guest::kernel::TESTS,
+    ];
+    let trials = modules.concat().into_iter().map(|(path, test)| {
+        let name = path.trim_start_matches("system::");
+        Trial::ignorable_test(name, move || match harness::obstacle(name.starts_with("guest::")) {
+            Some(why) if std::env::var_os("JOBFENCE_TEST_STRICT").is_some() => Err(why.into()),
+            Some(why) => Ok(Completion::ignored_with(why)),
+            None => {
+                test();
+                Ok(Completion::Completed)
+            }
+        })
+    });
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+}

@@ -1,0 +1,187 @@
+//! `run` typed at a real shell, on a real pty.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::Child;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use nix::pty::{Winsize, openpty};
+
+use crate::harness::User::Alice;
+use crate::harness::{Bed, PATIENCE, Report};
+
+tests![
+    the_job_gets_a_fresh_terminal_like_ours,
+    ctrl_c_interrupts_and_leaves_a_loop,
+    ctrl_z_and_fg_work,
+    a_pipeline_keeps_its_keyboard_until_the_job_asks,
+    a_background_job_that_reads_is_stopped,
+    overlapping_runs_leave_the_terminal_as_it_was,
+    a_redirected_job_can_still_prompt,
+];
+
+struct Screen {
+    shell: Child,
+    keyboard: File,
+    shown: Arc<Mutex<String>>,
+}
+
+impl Screen {
+    fn open(bed: &Bed) -> Self {
+        let pty = openpty(&Winsize { ws_row: 31, ws_col: 201, ws_xpixel: 0, ws_ypixel: 0 }, None)
+            .unwrap();
+        // Copies, since the originals would be inherited by other tests' children.
+        let slave = || pty.slave.try_clone().unwrap();
+        let keyboard = File::from(pty.master.try_clone().unwrap());
+        let mut command =
+            bed.shell(Alice, "PS1='prompt> ' exec setsid -c bash --norc --noediting -i");
+        let shell = command.stdin(slave()).stdout(slave()).stderr(slave()).spawn().unwrap();
+        let shown = Arc::new(Mutex::new(String::new()));
+        let (mut display, sink) = (keyboard.try_clone().unwrap(), shown.clone());
+        std::thread::spawn(move || {
+            let mut buffer = [0; 4096];
+            while let Ok(length @ 1..) = display.read(&mut buffer) {
+                sink.lock().unwrap().push_str(&String::from_utf8_lossy(&buffer[..length]));
+            }
+        });
+        let mut screen = Self { shell, keyboard, shown };
+        screen.press("", "prompt> ");
+        screen
+    }
+
+    /// Types, waits for `expected`, and returns what came before it.
+    #[track_caller]
+    fn press(&mut self, keys: &str, expected: &str) -> String {
+        self.keyboard.write_all(keys.as_bytes()).unwrap();
+        let deadline = Instant::now() + PATIENCE / 4;
+        loop {
+            let mut shown = self.shown.lock().unwrap();
+            if let Some(at) = shown.find(expected) {
+                return shown.drain(..at + expected.len()).take(at).collect();
+            }
+            assert!(Instant::now() < deadline, "no {expected:?} in {shown:?}");
+            drop(shown);
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    }
+
+    /// Waits until `run` has put our terminal in raw mode.
+    fn await_raw(&self) {
+        use nix::sys::termios::{LocalFlags, tcgetattr};
+        crate::harness::until("the terminal is raw", || {
+            !tcgetattr(&self.keyboard).unwrap().local_flags.contains(LocalFlags::ISIG)
+        });
+    }
+}
+
+impl Drop for Screen {
+    fn drop(&mut self) {
+        self.shell.kill().unwrap();
+        self.shell.wait().unwrap();
+    }
+}
+
+fn the_job_gets_a_fresh_terminal_like_ours() {
+    let bed = Bed::new();
+    let mut screen = Screen::open(&bed);
+    for run in ["run", "run -q --standalone"] {
+        let job = r#"sh -c 'stty size; [ $(tty) != $1 ] && read x && echo got-$x >/dev/tty; stty raw; exit 3' - $(tty)"#;
+        screen.press(&format!("before=$(stty -g); jobfence {run} -- {job}\n"), "31 201\r\n");
+        screen.press("ab\x7fc\r", "got-ac\r\n");
+        screen.press("", "prompt> ");
+        screen.press(
+            "echo status-$? same-$([ $before = $(stty -g) ] && echo yes)\n",
+            "status-3 same-yes",
+        );
+    }
+    screen.press("jobfence run -- sh -c 'trap \"stty size; exit\" WINCH; echo a$((1+1)); while :; do sleep 0.1; done'\n", "a2");
+    let resize = std::process::Command::new("stty")
+        .args(["cols", "99"])
+        .stdin(screen.keyboard.try_clone().unwrap())
+        .status();
+    assert!(resize.unwrap().success());
+    screen.press("", "31 99");
+}
+
+fn ctrl_c_interrupts_and_leaves_a_loop() {
+    let bed = Bed::new();
+    let mut screen = Screen::open(&bed);
+    screen.press(
+        "for i in 1 2; do jobfence run -- sh -c 'echo a$((1+1)); exec sleep 600'; done\n",
+        "a2",
+    );
+    screen.await_raw();
+    screen.press("\x03", "prompt> ");
+    screen.press("echo status-$?\n", "status-130");
+    bed.wait(1).assert_ended("CANCELLED", "SIGINT");
+
+    let script = "for i in 1 2; do jobfence run -- sh -c 'echo b$((2+2)); exec sleep 600'; done";
+    std::fs::write(bed.work.join("script"), script).unwrap();
+    screen.press("bash script\n", "b4");
+    screen.await_raw();
+    screen.press("\x03", "prompt> ");
+}
+
+fn ctrl_z_and_fg_work() {
+    let bed = Bed::new();
+    let mut screen = Screen::open(&bed);
+    screen.press("jobfence run -- sh -c 'echo a$((1+1)); read x; echo got-$x' 2>errors\n", "a2");
+    screen.await_raw();
+    screen.press("\x1a", "Stopped");
+    screen.press("echo b$((2+2))\n", "b4");
+    screen.press("fg\n", "2> errors");
+    screen.await_raw();
+    screen.press("back\r", "got-back");
+    bed.wait(1).assert_ended("COMPLETED", "code 0");
+}
+
+fn a_pipeline_keeps_its_keyboard_until_the_job_asks() {
+    let bed = Bed::new();
+    let mut screen = Screen::open(&bed);
+    // The reader stands for a pager, and the job outlasts it.
+    let pager = "(read first; echo a$((1+1)); read key </dev/tty; echo pager-$key; touch paged)";
+    screen.press(
+        &format!(
+            "jobfence run -- sh -c 'echo 1; until [ -e paged ]; do sleep 0.1; done' | {pager}\n"
+        ),
+        "a2",
+    );
+    screen.press("q\n", "pager-q");
+    screen.press("", "prompt> ");
+    screen.press(
+        "echo piped | jobfence run -- sh -c 'read a; read b </dev/tty; echo $a-$b' | tr a-z A-Z\n",
+        "\n",
+    );
+    screen.await_raw();
+    screen.press("typed\r", "PIPED-TYPED\r\n");
+}
+
+fn a_background_job_that_reads_is_stopped() {
+    let bed = Bed::new();
+    let mut screen = Screen::open(&bed);
+    screen.press("set -b; jobfence run -- sh -c 'read x; echo got-$x' &\n", "Stopped");
+    screen.press("echo b$((2+2))\n", "b4");
+    screen.press("fg\n", "got-$x'");
+    screen.await_raw();
+    screen.press("late\r", "got-late");
+}
+
+fn overlapping_runs_leave_the_terminal_as_it_was() {
+    let bed = Bed::new();
+    let script = "before=$(stty -g); mkfifo first second
+        jobfence run -- sh -c 'read x < first' </dev/tty & until [ $before != $(stty -g) ]; do sleep 0.1; done; first=$!
+        jobfence run -- sh -c 'sleep 1; echo > first; read x < second' </dev/tty & wait $first; echo > second; wait
+        echo same-$([ $before = $(stty -g) ] && echo yes)-";
+    std::fs::write(bed.work.join("script"), script).unwrap();
+    assert!(Screen::open(&bed).press("bash script\n", "-\r\n").ends_with("same-yes"));
+}
+
+fn a_redirected_job_can_still_prompt() {
+    let bed = Bed::new();
+    let mut screen = Screen::open(&bed);
+    screen.press("jobfence run -- sh -c 'read x </dev/tty; echo $x' </dev/null &>answer\n", "\n");
+    screen.await_raw();
+    screen.press("secret\r", "prompt> ");
+    assert_eq!(bed.file("answer"), "secret");
+}
