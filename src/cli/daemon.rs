@@ -36,15 +36,7 @@ pub fn run(config: Config) -> anyhow::Result<()> {
             Ok((host, StateDir::claim(&config.state_dir)?, Socket::bind(&config.socket)?))
         }),
     };
-    let (host, state_dir, socket) = match checked {
-        Ok(checked) => checked,
-        Err(error) => {
-            if let Err(leftover) = tree.remove_if_idle() {
-                tracing::warn!("{leftover}");
-            }
-            return Err(error);
-        }
-    };
+    let (host, state_dir, socket) = checked.inspect_err(|_| tree.abandon())?;
     if let Err(error) = std::fs::write("/proc/self/oom_score_adj", OOM_SHELTER) {
         tracing::warn!(
             "the daemon and its supervisors are not sheltered from the OOM killer: {error}"

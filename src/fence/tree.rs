@@ -10,6 +10,7 @@
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
@@ -94,13 +95,22 @@ impl Tree {
     }
 
     /// Removes the subtree, unless a job or a supervisor still lives in it.
-    pub fn remove_if_idle(&self) -> Result<()> {
+    pub fn abandon(&self) {
+        if let Err(error) = self.remove_if_idle() {
+            tracing::warn!("the cgroup tree stays: {error}");
+        }
+    }
+
+    fn remove_if_idle(&self) -> Result<()> {
         let Some(root) = &self.site.root else { return Ok(()) };
         let parts = [root.child("jobs"), root.child("supervisors")];
-        for part in &parts {
-            if part.is_populated()? {
-                return Ok(());
-            }
+        // The supervisor of a job that has just ended needs a moment to exit.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while parts[1].is_populated()? && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        if parts[0].is_populated()? || parts[1].is_populated()? {
+            return Ok(());
         }
         parts.iter().try_for_each(Cgroup::remove)?;
         if self.owns_root { root.remove() } else { Ok(()) }

@@ -82,6 +82,8 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, DocumentError> {
         |error: &toml::de::Error| error.span().map(|span| line_at(text.as_bytes(), span.start));
     let input = toml::Deserializer::parse(text).map_err(|error| {
         let culprit = line(&error).and_then(|line| text.lines().nth(line - 1)).unwrap_or_default();
+        // Pasted text often has these, and they look like spaces.
+        let culprit = culprit.replace('\u{a0}', "<no-break space>");
         let message = format!("`{}` is not valid TOML: {}", culprit.trim(), error.message());
         DocumentError::new(None, &message, line(&error))
     })?;
@@ -139,6 +141,14 @@ mod tests {
                 assert_eq!(read(bytes).unwrap(), clean);
             }
         }
+    }
+
+    #[test]
+    fn counts_may_be_text_or_have_a_point() {
+        for text in ["pids = 4", "pids = \"4\"", "pids = 4.0", r#"{"pids": 4.0}"#] {
+            assert_eq!(read(text.as_bytes()).unwrap().pids, Some(4));
+        }
+        assert!(read(b"pids = 4.5").unwrap_err().problem.contains("write a whole number"));
     }
 
     #[test]

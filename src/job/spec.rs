@@ -8,7 +8,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
-use super::value::{BadValue, text_value};
+use super::value::{BadValue, optional_count, text_value};
 use super::{Bytes, CpuSet, CpuShare, OsText, Span, TimeLimit, Warning, printable};
 
 /// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
@@ -70,6 +70,7 @@ pub struct Spec {
     /// Kill the whole job at its first out-of-memory kill.
     pub oom_kill_job: bool,
     /// CPUs for this job alone, rounded up to whole cores.
+    #[serde(deserialize_with = "optional_count")]
     pub cpus_per_task: Option<u32>,
     /// These CPUs, and their sibling threads, for this job alone.
     pub cpu_list: Option<CpuSet>,
@@ -78,10 +79,13 @@ pub struct Spec {
     /// Every core of the node.
     pub exclusive: bool,
     /// Processes and threads at one time.
+    #[serde(deserialize_with = "optional_count")]
     pub pids: Option<u32>,
     pub io_read_bps: Option<Bytes>,
     pub io_write_bps: Option<Bytes>,
+    #[serde(deserialize_with = "optional_count")]
     pub io_read_iops: Option<u32>,
+    #[serde(deserialize_with = "optional_count")]
     pub io_write_iops: Option<u32>,
     pub time: Option<TimeLimit>,
     pub signal: Option<Warning>,

@@ -71,7 +71,6 @@ impl Failure {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Progress {
     Forked(i32),
-
     Failed(Failure),
 }
 
@@ -82,7 +81,6 @@ pub struct Launched {
     /// The terminal's session leader, which stays outside the fence.
     pub leader: Option<Pid>,
     pub failure: Option<Failure>,
-
     /// Closes when the child executes the command, or dies.
     progress: Option<Channel>,
 }

@@ -106,7 +106,11 @@ impl Node {
 
     /// Stops no job. Removes the cgroup tree if no job is left in it.
     pub async fn close(&self) -> Result<()> {
-        self.with(Registry::close).await
+        self.with(|registry| {
+            registry.close();
+            Ok(())
+        })
+        .await
     }
 
     /// Checks a spec against this node and journals it as a waiting job.

@@ -1,10 +1,8 @@
 //! A job from its fence to its verdict.
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use nix::poll::PollFlags;
 use nix::sys::signal::{self, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
@@ -14,11 +12,9 @@ use super::plan::Run;
 use super::step::Step;
 use super::verdict::Trouble;
 use crate::fence::{Breach, Fence, FencePlan, Meter, OomWatch, Process, Scope, Throttle};
-use crate::job::{
-    Efficiency, Level, Report, Signal, Span, State, StepId, StepReport, TimeLimit, Verdict,
-};
+use crate::job::{Report, Signal, Span, State, StepId, StepReport, TimeLimit};
 use crate::launch::Channel;
-use crate::sys::{self, wait_for};
+use crate::sys;
 
 /// After this long, a process that SIGKILL has not ended is named in the report.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
@@ -38,10 +34,10 @@ pub(super) struct Job {
     pub next_step: StepId,
     pub warned: bool,
     pub suspended_by_admin: bool,
-    ended_steps: Vec<StepReport>,
-    signals: SignalFd,
-    meter: Meter,
-    oom: Option<OomWatch>,
+    pub ended_steps: Vec<StepReport>,
+    pub signals: SignalFd,
+    pub meter: Meter,
+    pub oom: Option<OomWatch>,
     throttle: Option<Throttle>,
     throttled_until: Option<Instant>,
 }
@@ -60,15 +56,6 @@ pub(super) fn live(
     job.sweep();
     job.conclude();
     Ok(())
-}
-
-#[derive(Clone, Copy)]
-enum Source {
-    Signals,
-    Orders,
-    Oom,
-    Launch,
-    Client(StepId),
 }
 
 impl Job {
@@ -229,7 +216,7 @@ impl Job {
         [&self.main].into_iter().chain(&self.others)
     }
 
-    fn steps_mut(&mut self) -> impl Iterator<Item = &mut Step> {
+    pub fn steps_mut(&mut self) -> impl Iterator<Item = &mut Step> {
         [&mut self.main].into_iter().chain(&mut self.others)
     }
 
@@ -376,189 +363,5 @@ impl Job {
             .flat_map(|step| [step.launch_deadline(), step.kill_at.filter(|at| *at > now)]);
         // The kernel lets a poll run late by a thousandth of its length.
         own.into_iter().chain(steps).flatten().fold(now + Duration::from_secs(5), Instant::min)
-    }
-
-    fn wait(&mut self, timeout: Duration) -> anyhow::Result<()> {
-        let mut sources: Vec<(Source, (BorrowedFd, PollFlags))> = Vec::new();
-        // Clients come first: word of a Ctrl-C must be in before the death that it causes.
-        for step in self.steps() {
-            let wanted =
-                if step.launched.is_under_way() { PollFlags::empty() } else { PollFlags::POLLIN };
-            sources.extend(
-                step.client
-                    .as_ref()
-                    .map(|client| (Source::Client(step.id), (client.as_fd(), wanted))),
-            );
-            sources.extend(
-                step.launched.notifier().map(|fd| (Source::Launch, (fd, PollFlags::POLLIN))),
-            );
-        }
-        sources.push((Source::Signals, (self.signals.as_fd(), PollFlags::POLLIN)));
-        sources.extend(
-            self.oom.as_ref().map(|oom| (Source::Oom, (oom.notifier(), PollFlags::POLLPRI))),
-        );
-        sources.extend(
-            self.link
-                .listener
-                .as_ref()
-                .map(|listener| (Source::Orders, (listener.as_fd(), PollFlags::POLLIN))),
-        );
-        let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
-        let ready = wait_for(&descriptors, timeout)?;
-        for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
-            match source {
-                Source::Client(id) => self.hear_client(id)?,
-                Source::Signals => self.take_signals()?,
-                Source::Oom => self.check_oom()?,
-                Source::Orders => self.take_order()?,
-                Source::Launch => {}
-            }
-        }
-        self.advance_launches();
-        Ok(())
-    }
-
-    fn advance_launches(&mut self) {
-        let now = Instant::now();
-        self.steps_mut().for_each(|step| step.advance_launch(now));
-    }
-
-    fn hear_client(&mut self, id: StepId) -> anyhow::Result<()> {
-        let grace = self.run.kill_wait;
-        let Some(step) = self.steps_mut().find(|step| step.id == id) else { return Ok(()) };
-        if step.hear_client() || step.is_over() {
-            return Ok(());
-        }
-        let why = "the job was cancelled because its client went away";
-        if id == StepId::MAIN {
-            return self.terminate(&Trouble::Cancel(why.to_owned()), why);
-        }
-        step.suffer(Trouble::Cancel(why.replace("job", "step")));
-        step.begin_grace(Instant::now(), grace.0);
-        let scope = step.scope();
-        self.signal_all(scope, &[Signal::TERM, Signal::CONT])
-    }
-
-    fn take_signals(&mut self) -> anyhow::Result<()> {
-        while let Some(info) = self.signals.read_signal()? {
-            let signal = Signal(info.ssi_signo.cast_signed());
-            if signal.is_interrupt() {
-                let why = format!("the job's supervisor got {signal}, as when the node shuts down");
-                self.terminate(&Trouble::Fault(why.clone()), &why)?;
-            }
-        }
-        self.reap()
-    }
-
-    fn reap(&mut self) -> anyhow::Result<()> {
-        if self.oom.is_some() {
-            self.steps_mut().for_each(Step::remember_name);
-        }
-        // Bounded, so that a job that sheds orphans without end cannot stop the clock.
-        for _ in 0..256 {
-            let Some(child) = sys::reap(None)? else { return Ok(()) };
-            // A leader's word of the command's pid comes before either of them can be reaped.
-            self.advance_launches();
-            self.steps_mut().for_each(|step| step.claim(&child));
-            if !self.fence.helpers.remove(&child.pid) {
-                self.meter.count_reaped(&child);
-            }
-        }
-        Ok(signal::raise(signal::SIGCHLD)?)
-    }
-
-    fn check_oom(&mut self) -> anyhow::Result<()> {
-        let Some(oom) = &mut self.oom else { return Ok(()) };
-        if oom.refresh(&self.fence)? {
-            // Memory is still as it was at the kill, or nearly.
-            self.meter.sample(&self.fence)?;
-            for step in [&mut self.main].into_iter().chain(&mut self.others) {
-                if let Some(kill) = oom.kill_in(&self.fence, step.id)? {
-                    step.suffer(Trouble::Oom(kill));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    pub fn update_usage(&mut self) -> anyhow::Result<()> {
-        let now = Instant::now();
-        let seconds = |time: Duration| time.as_millis() as f64 / 1e3;
-        let read = self.meter.usage(&self.fence).map(|usage| self.report.usage = usage);
-        let usage = &mut self.report.usage;
-        usage.elapsed_seconds = seconds(self.clock.elapsed(now));
-        usage.suspended_seconds = seconds(self.clock.paused(now));
-        usage.oom_kills = self.oom.as_ref().map_or(0, |oom| oom.kills);
-        self.report.efficiency = Efficiency::of(usage, &self.report.requested);
-        if self.meter.strayed {
-            self.report.note("the job moved threads off its CPUs, and they were put back");
-        }
-        Ok(read?)
-    }
-
-    pub fn list_steps(&mut self) {
-        let state = self.report.verdict.state;
-        let mut steps: Vec<_> = self
-            .steps()
-            .map(|step| step.running_report(state))
-            .chain(self.ended_steps.clone())
-            .collect();
-        steps.sort_by_key(|step| step.id);
-        self.report.steps = steps;
-    }
-
-    /// Tells the daemon of a new state.
-    pub fn enter(&mut self, state: State, reason: impl Into<String>) {
-        let verdict = Verdict::ongoing(state, reason);
-        if verdict != self.report.verdict {
-            self.report.verdict = verdict;
-            self.publish();
-        }
-    }
-
-    pub fn publish(&mut self) {
-        let updated = self.update_usage();
-        self.note_failure(updated);
-        self.list_steps();
-        self.link.publish(&self.report);
-    }
-
-    fn note_leftovers(&mut self) -> anyhow::Result<()> {
-        let elapsed = self.clock.elapsed(Instant::now());
-        if self.time_limit().0.is_some_and(|limit| elapsed > limit.0 + Duration::from_secs(1)) {
-            self.report
-                .note("the supervisor was stopped or stalled, so the time limit was not held");
-        }
-        let left = self.fence.members(Scope::Job)?;
-        if let Some(first) = left.first().filter(|_| self.others.is_empty()) {
-            let more = if left.len() > 1 {
-                format!(" and {} more", left.len() - 1)
-            } else {
-                String::new()
-            };
-            self.report.note(format!(
-                "{}{more} outlived the command, and had to be killed",
-                Process::of(*first)
-            ));
-        }
-        Ok(())
-    }
-
-    /// Sampling can miss a short spike, which the kernel's record of each process gives away.
-    fn note_unseen_excess(&mut self) {
-        let (peak, limit) =
-            (self.report.usage.memory_peak_bytes, self.report.requested.memory_bytes);
-        if self.report.enforcement.memory == Level::Watched
-            && peak > limit
-            && !self.main.has_trouble()
-        {
-            self.report.note(format!("the peak of {peak} is above the {limit} limit: it was mapped files, or fell between two samples"));
-        }
-    }
-
-    fn note_failure(&mut self, result: anyhow::Result<()>) {
-        if let Err(error) = result {
-            self.report.note(format!("{error:#}"));
-        }
     }
 }

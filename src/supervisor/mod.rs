@@ -7,9 +7,11 @@ mod orders;
 mod outcome;
 mod plan;
 mod protocol;
+mod reporting;
 mod salvage;
 mod step;
 mod verdict;
+mod wakeups;
 
 use std::fs::File;
 use std::os::unix::net::UnixListener;

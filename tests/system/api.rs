@@ -148,7 +148,7 @@ fn bad_requests_get_an_error_of_one_shape() {
     let cases = [
         ("POST /v1/jobs", r#"{"comand": []}"#, 400, "did you mean `command`?"),
         ("POST /v1/jobs", r#"{"command": "ls -l"}"#, 400, "command: invalid type"),
-        ("POST /v1/jobs", r#"{"command": ["true"], "pids": -1}"#, 400, "pids: invalid value"),
+        ("POST /v1/jobs", r#"{"command": ["true"], "pids": -1}"#, 400, "is not a count"),
         ("POST /v1/jobs", "", 400, "expected a JSON object"),
         ("POST /v1/jobs", &nested, 400, "command"),
         ("GET /v1/jobs/x", "", 400, "Cannot parse"),

@@ -85,8 +85,9 @@ impl Registry {
             let journal = Journal::open(&state_dir.journal)?;
             anyhow::Ok((journal.unfinished()?, journal.drain()?, journal))
         };
-        let (unfinished, drain, journal) =
-            read().with_context(|| format!("the journal {}", state_dir.journal.display()))?;
+        let (unfinished, drain, journal) = read()
+            .with_context(|| format!("the journal {}", state_dir.journal.display()))
+            .inspect_err(|_| tree.abandon())?;
         tree.prepare(&host)?;
         let mut registry = Self {
             boot_id: procfs::sys::kernel::random::boot_id()?,
@@ -229,13 +230,12 @@ impl Registry {
         Ok(())
     }
 
-    pub fn close(&mut self) -> Result<()> {
+    pub fn close(&mut self) {
         self.closed = true;
         self.keep_house();
-        if self.jobs.len() > self.unstarted() {
-            return Ok(());
+        if self.jobs.len() == self.unstarted() {
+            self.tree.abandon();
         }
-        self.tree.remove_if_idle().map_err(Error::unavailable("remove the cgroup tree"))
     }
 
     fn unstarted(&self) -> usize {

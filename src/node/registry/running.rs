@@ -82,7 +82,11 @@ impl Registry {
             .state_dir
             .tell(attempt, &Order::Watch)
             .map_err(Error::unavailable("connect to the supervisor"))?;
-        self.move_sharers(shared)?;
+        if exclusive {
+            self.move_sharers(shared)?
+        } else {
+            self.set_shared_cpus(shared)?
+        }
 
         // The intent is durable before anything runs, so no attempt starts twice.
         let placement =
@@ -124,9 +128,13 @@ impl Registry {
         Ok(())
     }
 
-    /// Confines the jobs with a CPU share to these CPUs.
+    /// Confines the jobs with a CPU share, if there are any, to these CPUs.
     pub(super) fn move_sharers(&mut self, cpus: CpuSet) -> Result<()> {
-        // With every core taken there are no such jobs, and an empty cpuset would mean all CPUs.
+        if self.ledger.sharers().next().is_none() { Ok(()) } else { self.set_shared_cpus(cpus) }
+    }
+
+    fn set_shared_cpus(&mut self, cpus: CpuSet) -> Result<()> {
+        // An empty cpuset would mean every CPU.
         if cpus == self.shared_cpus || cpus.is_empty() {
             return Ok(());
         }

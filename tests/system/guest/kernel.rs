@@ -32,12 +32,14 @@ impl Drop for Undo<'_> {
 
 fn every_limit_is_in_the_kernel() {
     let bed = Bed::new();
-    let id = bed
-        .occupy(Alice, "--mem 1.5G --cpu-list 2-3 --pids 50 --io-read-iops 500 --io-write-bps 10M");
+    let id = bed.occupy(
+        Alice,
+        "--mem 1.25G --cpu-list 2-3 --pids 50 --io-read-iops 500 --io-write-bps 10M",
+    );
     let job = bed.cgroup(id);
     let disk = read("/sys/block/vda/dev");
     let expected = [
-        ("work/memory.max", "1610612736".to_owned()),
+        ("work/memory.max", "1342177280".to_owned()),
         ("work/memory.swap.max", "0".to_owned()),
         ("work/pids.max", "50".to_owned()),
         ("work/io.max", format!("{disk} rbps=max wbps=10485760 riops=500 wiops=max")),

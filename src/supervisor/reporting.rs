@@ -1,0 +1,90 @@
+//! Keeping the job's report up to date.
+
+use std::time::{Duration, Instant};
+
+use super::life::Job;
+use crate::fence::{Process, Scope};
+use crate::job::{Efficiency, Level, State, Verdict};
+
+impl Job {
+    pub fn update_usage(&mut self) -> anyhow::Result<()> {
+        let now = Instant::now();
+        let seconds = |time: Duration| time.as_millis() as f64 / 1e3;
+        let read = self.meter.usage(&self.fence).map(|usage| self.report.usage = usage);
+        let usage = &mut self.report.usage;
+        usage.elapsed_seconds = seconds(self.clock.elapsed(now));
+        usage.suspended_seconds = seconds(self.clock.paused(now));
+        usage.oom_kills = self.oom.as_ref().map_or(0, |oom| oom.kills);
+        self.report.efficiency = Efficiency::of(usage, &self.report.requested);
+        if self.meter.strayed {
+            self.report.note("the job moved threads off its CPUs, and they were put back");
+        }
+        Ok(read?)
+    }
+
+    pub fn list_steps(&mut self) {
+        let state = self.report.verdict.state;
+        let mut steps: Vec<_> = self
+            .steps()
+            .map(|step| step.running_report(state))
+            .chain(self.ended_steps.clone())
+            .collect();
+        steps.sort_by_key(|step| step.id);
+        self.report.steps = steps;
+    }
+
+    /// Tells the daemon of a new state.
+    pub fn enter(&mut self, state: State, reason: impl Into<String>) {
+        let verdict = Verdict::ongoing(state, reason);
+        if verdict != self.report.verdict {
+            self.report.verdict = verdict;
+            self.publish();
+        }
+    }
+
+    pub fn publish(&mut self) {
+        let updated = self.update_usage();
+        self.note_failure(updated);
+        self.list_steps();
+        self.link.publish(&self.report);
+    }
+
+    pub fn note_leftovers(&mut self) -> anyhow::Result<()> {
+        let elapsed = self.clock.elapsed(Instant::now());
+        if self.time_limit().0.is_some_and(|limit| elapsed > limit.0 + Duration::from_secs(1)) {
+            self.report
+                .note("the supervisor was stopped or stalled, so the time limit was not held");
+        }
+        let left = self.fence.members(Scope::Job)?;
+        if let Some(first) = left.first().filter(|_| self.others.is_empty()) {
+            let more = if left.len() > 1 {
+                format!(" and {} more", left.len() - 1)
+            } else {
+                String::new()
+            };
+            self.report.note(format!(
+                "{}{more} outlived the command, and had to be killed",
+                Process::of(*first)
+            ));
+        }
+        Ok(())
+    }
+
+    /// Sampling can miss a short spike, which the kernel's record of each process gives away.
+    pub fn note_unseen_excess(&mut self) {
+        let (peak, limit) =
+            (self.report.usage.memory_peak_bytes, self.report.requested.memory_bytes);
+        if self.report.enforcement.memory == Level::Watched
+            && peak > limit
+            && !self.main.has_trouble()
+        {
+            self.report.note(format!("the peak of {peak} is above the {limit} limit: it was mapped files, or fell between two samples"));
+        }
+    }
+
+    pub fn note_failure(&mut self, result: anyhow::Result<()>) {
+        if let Err(error) = result {
+            self.report.note(format!("{error:#}"));
+        }
+    }
+}

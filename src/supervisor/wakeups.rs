@@ -1,0 +1,127 @@
+//! Sleeping until something happens to the job, and taking it in.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use nix::poll::PollFlags;
+use nix::sys::signal;
+
+use super::life::Job;
+use super::step::Step;
+use super::verdict::Trouble;
+use crate::job::{Signal, StepId};
+use crate::sys::{self, wait_for};
+
+#[derive(Clone, Copy)]
+enum Source {
+    Signals,
+    Orders,
+    Oom,
+    Launch,
+    Client(StepId),
+}
+
+impl Job {
+    pub fn wait(&mut self, timeout: Duration) -> anyhow::Result<()> {
+        let mut sources: Vec<(Source, (BorrowedFd, PollFlags))> = Vec::new();
+        // Clients come first: word of a Ctrl-C must be in before the death that it causes.
+        for step in self.steps() {
+            let wanted =
+                if step.launched.is_under_way() { PollFlags::empty() } else { PollFlags::POLLIN };
+            sources.extend(
+                step.client
+                    .as_ref()
+                    .map(|client| (Source::Client(step.id), (client.as_fd(), wanted))),
+            );
+            sources.extend(
+                step.launched.notifier().map(|fd| (Source::Launch, (fd, PollFlags::POLLIN))),
+            );
+        }
+        sources.push((Source::Signals, (self.signals.as_fd(), PollFlags::POLLIN)));
+        sources.extend(
+            self.oom.as_ref().map(|oom| (Source::Oom, (oom.notifier(), PollFlags::POLLPRI))),
+        );
+        sources.extend(
+            self.link
+                .listener
+                .as_ref()
+                .map(|listener| (Source::Orders, (listener.as_fd(), PollFlags::POLLIN))),
+        );
+        let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
+        let ready = wait_for(&descriptors, timeout)?;
+        for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
+            match source {
+                Source::Client(id) => self.hear_client(id)?,
+                Source::Signals => self.take_signals()?,
+                Source::Oom => self.check_oom()?,
+                Source::Orders => self.take_order()?,
+                Source::Launch => {}
+            }
+        }
+        self.advance_launches();
+        Ok(())
+    }
+
+    pub fn advance_launches(&mut self) {
+        let now = Instant::now();
+        self.steps_mut().for_each(|step| step.advance_launch(now));
+    }
+
+    fn hear_client(&mut self, id: StepId) -> anyhow::Result<()> {
+        let grace = self.run.kill_wait;
+        let Some(step) = self.steps_mut().find(|step| step.id == id) else { return Ok(()) };
+        if step.hear_client() || step.is_over() {
+            return Ok(());
+        }
+        let why = "the job was cancelled because its client went away";
+        if id == StepId::MAIN {
+            return self.terminate(&Trouble::Cancel(why.to_owned()), why);
+        }
+        step.suffer(Trouble::Cancel(why.replace("job", "step")));
+        step.begin_grace(Instant::now(), grace.0);
+        let scope = step.scope();
+        self.signal_all(scope, &[Signal::TERM, Signal::CONT])
+    }
+
+    fn take_signals(&mut self) -> anyhow::Result<()> {
+        while let Some(info) = self.signals.read_signal()? {
+            let signal = Signal(info.ssi_signo.cast_signed());
+            if signal.is_interrupt() {
+                let why = format!("the job's supervisor got {signal}, as when the node shuts down");
+                self.terminate(&Trouble::Fault(why.clone()), &why)?;
+            }
+        }
+        self.reap()
+    }
+
+    pub fn reap(&mut self) -> anyhow::Result<()> {
+        if self.oom.is_some() {
+            self.steps_mut().for_each(Step::remember_name);
+        }
+        // Bounded, so that a job that sheds orphans without end cannot stop the clock.
+        for _ in 0..256 {
+            let Some(child) = sys::reap(None)? else { return Ok(()) };
+            // A leader's word of the command's pid comes before either of them can be reaped.
+            self.advance_launches();
+            self.steps_mut().for_each(|step| step.claim(&child));
+            if !self.fence.helpers.remove(&child.pid) {
+                self.meter.count_reaped(&child);
+            }
+        }
+        Ok(signal::raise(signal::SIGCHLD)?)
+    }
+
+    pub fn check_oom(&mut self) -> anyhow::Result<()> {
+        let Some(oom) = &mut self.oom else { return Ok(()) };
+        if oom.refresh(&self.fence)? {
+            // Memory is still as it was at the kill, or nearly.
+            self.meter.sample(&self.fence)?;
+            for step in [&mut self.main].into_iter().chain(&mut self.others) {
+                if let Some(kill) = oom.kill_in(&self.fence, step.id)? {
+                    step.suffer(Trouble::Oom(kill));
+                }
+            }
+        }
+        Ok(())
+    }
+}
