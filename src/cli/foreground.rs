@@ -131,9 +131,10 @@ impl Foreground {
                     (ToClient::Started, relay) => {
                         started = true;
                         wanted.thread_block()?;
-                        relay.iter_mut().for_each(|relay| {
-                            relay.wants_keyboard |= relay.mode == Terminal::Foreground
-                        });
+                        if let Some(relay) = relay {
+                            relay.wants_keyboard |= relay.mode == Terminal::Foreground;
+                            relay.retake_keyboard()?;
+                        }
                     }
                     (ToClient::WantsKeyboard, Some(relay)) => relay.take_keyboard()?,
                     (ToClient::Stopped, _) => self.stop_with(step)?,
@@ -144,29 +145,23 @@ impl Foreground {
                 wanted.thread_unblock()?;
             }
             // Nothing tells a running process that `fg` has given it the terminal.
-            let mut must_look_again = !started;
-            if let Some(relay) =
-                self.relay.as_mut().filter(|relay| relay.wants_keyboard && !relay.has_keyboard())
-            {
-                if relay.is_in_foreground() {
-                    relay.take_keyboard()?
-                } else {
-                    must_look_again = true
-                }
-            }
+            let lacks_keyboard =
+                self.relay.as_mut().map(Relay::retake_keyboard).transpose()? == Some(false);
+            let must_look_again = !started || lacks_keyboard;
             // The launch reads the connection until then, so we must not write to it.
             let signal_interest = if started { PollFlags::POLLIN } else { PollFlags::empty() };
             let mut sources =
                 vec![(step.as_fd(), PollFlags::POLLIN), (signals.as_fd(), signal_interest)];
-            sources.extend(self.relay.iter().flat_map(Relay::interests));
+            // Output waits too: shown before the terminal is raw, it would get its CRs twice.
+            sources.extend(self.relay.iter().filter(|_| started).flat_map(Relay::interests));
             let ready = wait_for(
                 &sources,
                 Duration::from_millis(if must_look_again { 200 } else { 3_600_000 }),
             )?;
 
-            if let Some(relay) = &mut self.relay {
+            if let Some(relay) = self.relay.as_mut().filter(|_| started) {
                 if ready.get(3) == Some(&true)
-                    && let Some(signal) = relay.read_keys()?.filter(|_| started)
+                    && let Some(signal) = relay.read_keys()?
                 {
                     self.typed = Some(signal);
                     step.offer(&FromClient::Typed { signal });

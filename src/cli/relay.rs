@@ -90,8 +90,15 @@ impl Relay {
         self.saved.is_some()
     }
 
-    pub fn is_in_foreground(&self) -> bool {
-        tcgetpgrp(&self.real) == Ok(getpgrp())
+    /// Takes the keyboard if it is wanted and ours to take. False while it is wanted but not.
+    pub fn retake_keyboard(&mut self) -> io::Result<bool> {
+        if !self.wants_keyboard || self.has_keyboard() || self.hung_up {
+            return Ok(true);
+        }
+        if tcgetpgrp(&self.real) != Ok(getpgrp()) {
+            return Ok(false);
+        }
+        self.take_keyboard().map(|()| true)
     }
 
     /// In the background this stops us with SIGTTOU, as it would the bare command.

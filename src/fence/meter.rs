@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use super::cgroup::{Cgroup, Result, field, parse, unless_gone};
+use super::memory_files::MemoryFiles;
 use super::processes::{self, Memory, Status};
-use super::{Controller, Fence, Process, Scope};
+use super::{Controller, Fence, FencePlan, Process, Scope};
 use crate::job::{Bytes, Level, Usage};
 use crate::sys::{self, Reaped};
 
@@ -42,6 +43,9 @@ pub struct Meter {
     last_busy: Instant,
     pin_due: Instant,
     exact_due: Instant,
+    files: Option<MemoryFiles>,
+    files_due: Instant,
+    file_bytes: u64,
     zombies_due: Instant,
     zombies: BTreeSet<Pid>,
     reaped_cpu: Duration,
@@ -50,7 +54,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(plan: &FencePlan, now: Instant) -> Self {
         Self {
             due: now,
             cpu: Duration::ZERO,
@@ -61,6 +65,9 @@ impl Meter {
             last_busy: now,
             pin_due: now,
             exact_due: now,
+            files: (!plan.has(Controller::Memory)).then(MemoryFiles::from_now),
+            files_due: now,
+            file_bytes: 0,
             zombies_due: now,
             zombies: BTreeSet::new(),
             reaped_cpu: Duration::ZERO,
@@ -184,20 +191,28 @@ impl Meter {
     }
 
     fn watch_memory(&mut self, members: &[Status], limit: Bytes) -> Option<Breach> {
-        let mut memory = Memory::sum(members.iter().map(|member| member.memory));
+        let now = Instant::now();
+        // A file may have been deleted since, so an old figure must not be the cause of a kill.
+        let resident = Memory::sum(members.iter().map(|member| member.memory));
+        if let Some(files) = &self.files
+            && (now >= self.files_due || resident.with_files(self.file_bytes).held() > limit)
+        {
+            self.file_bytes = files.written_by(members.iter().map(|member| member.pid));
+            self.files_due = now + SCAN_EVERY.max(now.elapsed() * 20);
+        }
+        let mut memory = resident.with_files(self.file_bytes);
         self.held = memory.held();
         // That sum counts a page once for each process that shares it. The exact one is slow,
         // so it is taken before any kill, and otherwise only now and then for a new peak.
         if members.len() > 1 {
-            let now = Instant::now();
             let new_peak = self.held.0 + memory.cache > self.peaks.memory_peak_bytes.0;
             if self.held <= limit && !(new_peak && now >= self.exact_due) {
                 return None;
             }
-            memory = exact_memory(members);
+            memory = exact_memory(members).with_files(self.file_bytes);
             if memory.held() > limit {
                 // Processes that end during a pass hand their share to those read after them.
-                memory = exact_memory(members);
+                memory = exact_memory(members).with_files(self.file_bytes);
             }
             self.exact_due = now + now.elapsed() * 10;
         }

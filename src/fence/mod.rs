@@ -5,6 +5,7 @@ mod controllers;
 mod host;
 mod job_fence;
 mod limits;
+mod memory_files;
 mod meter;
 mod oom;
 mod processes;

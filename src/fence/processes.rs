@@ -45,6 +45,11 @@ impl Memory {
         Bytes(self.anonymous + self.shared + self.swap)
     }
 
+    /// Counts files that live in memory. They may be the very ones that are mapped.
+    pub fn with_files(self, bytes: u64) -> Self {
+        Self { shared: self.shared.max(bytes), ..self }
+    }
+
     pub fn sum(parts: impl Iterator<Item = Self>) -> Self {
         parts.fold(Self::default(), |sum, part| Self {
             anonymous: sum.anonymous + part.anonymous,

@@ -84,7 +84,7 @@ impl Job {
             suspended_by_admin: false,
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
-            meter: Meter::new(now),
+            meter: Meter::new(&plan, now),
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
             throttled_until: None,

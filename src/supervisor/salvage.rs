@@ -38,7 +38,8 @@ pub fn salvage(mut report: Report, plan: FencePlan, reason: &str) -> Report {
 
 /// The cgroup, if it still stands, knows what the job used. After a reboot nothing does.
 fn collect(fence: &Fence, report: &mut Report) -> Result<(), fence::Error> {
-    let usage = fence.stands().then(|| Meter::new(Instant::now()).usage(fence)).transpose();
+    let usage =
+        fence.stands().then(|| Meter::new(&fence.plan, Instant::now()).usage(fence)).transpose();
     fence.remove(Scope::Job)?;
     if let (Some(usage), Some(started)) = (usage?, report.started_at) {
         let suspended_seconds = report.usage.suspended_seconds;

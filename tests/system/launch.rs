@@ -14,6 +14,7 @@ tests![
     output_follows_patterns_and_modes,
     each_failed_launch_says_why,
     a_launch_that_hangs_delays_nobody_and_can_be_cancelled,
+    a_hung_name_service_holds_up_nothing_else,
     odd_bytes_stay_as_they_are,
     a_script_is_copied_at_submission,
     logs_follow_a_job_from_the_queue_to_its_end,
@@ -123,6 +124,19 @@ fn a_launch_that_hangs_delays_nobody_and_can_be_cancelled() {
     assert_eq!(bed.show(stuck)["steps"][0]["reason"], "the step is starting");
     bed.sh(Alice, &format!("jobfence cancel {stuck}")).ok();
     bed.wait(stuck).assert_ended("CANCELLED", "cancelled by");
+}
+
+fn a_hung_name_service_holds_up_nothing_else() {
+    let mut bed = Bed::without_daemon();
+    // For the daemon alone, the user database is a FIFO that nobody writes to.
+    fs::write(bed.work.join("hang"), "mkfifo fifo && mount --bind fifo /etc/passwd && exec \"$@\"")
+        .unwrap();
+    bed.start_daemon_after("wrapper='unshare --mount --propagation private sh hang'");
+    let mut stuck = bed.spawn(Alice, "submit true 2>&1");
+    assert_eq!(bed.node()["state"], "idle");
+    assert!(!stuck.has_exited());
+    assert_has(stuck.line(), "cannot look up the user: the name service gave no answer in 10s");
+    assert_eq!(bed.sh(Alice, "jobfence list --all --json").ok(), "[]");
 }
 
 fn odd_bytes_stay_as_they_are() {

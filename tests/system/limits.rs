@@ -12,6 +12,7 @@ tests![
     pages_shared_by_forks_count_once,
     a_short_spike_shows_in_the_peak,
     the_process_limit_holds_and_is_reported,
+    a_file_in_memory_counts_but_not_for_its_readers,
     zombies_count_as_processes,
     a_small_job_is_not_charged_for_its_launch,
     spinning_threads_stay_on_their_core,
@@ -97,6 +98,18 @@ fn the_process_limit_holds_and_is_reported() {
         (report.number("/usage/pids_peak"), &report["usage"]["pids_limit_hit"]),
         (20.0, &false.into())
     );
+}
+
+fn a_file_in_memory_counts_but_not_for_its_readers() {
+    let bed = Bed::new();
+    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let file = directory.path().join("data");
+    let (_, writer) = bed.run(Root, &format!("--mem 32M -- sh -c 'exec > {file:?}; head -c 100M /dev/zero && exec probe spin 1 60000'"));
+    writer.assert_ended("OUT_OF_MEMORY", "32 MiB");
+    bed.sh(Root, &format!("rm {file:?}; head -c 100M /dev/zero > {file:?}; sleep 0.1")).ok();
+    let (_, reader) =
+        bed.run(Root, &format!("--mem 32M -- sh -c 'exec probe spin 1 500 3<> {file:?}'"));
+    reader.assert_ended("COMPLETED", "code 0");
 }
 
 fn zombies_count_as_processes() {

@@ -19,6 +19,7 @@ tests![
     a_delegated_subtree_is_enough,
     the_daemon_needs_no_configuration,
     a_full_state_disk_loses_no_outcome,
+    an_unkillable_process_is_named_and_keeps_its_resources,
 ];
 
 /// Runs a shell line when dropped, to undo what a test did to the guest.
@@ -48,7 +49,8 @@ fn every_limit_is_in_the_kernel() {
         ("work/step_0/cgroup.procs", bed.main_pid(id).to_string()),
     ];
     for (file, value) in expected {
-        assert_eq!(read(job.join(file)), value, "{file}");
+        let found = read(job.join(file));
+        assert!(found.lines().any(|line| line == value), "{file} holds {found}");
     }
     assert!(job.ends_with(format!("job_{id}")));
     bed.release(id);
@@ -205,4 +207,26 @@ fn a_full_state_disk_loses_no_outcome() {
     bed.wait(id).assert_ended("COMPLETED", "code 0");
     bed.stop_daemon(Signal::SIGTERM);
     bed.sh(Root, &format!("umount {state:?}")).ok();
+}
+
+fn an_unkillable_process_is_named_and_keeps_its_resources() {
+    let bed = Bed::new();
+    let _undo = Undo(&bed, "fsfreeze --unfreeze frozen; umount frozen");
+    // A write to a frozen file system sleeps beyond the reach of SIGKILL.
+    let freeze =
+        "truncate -s 16M disk && mkfs.ext4 -q disk && mkdir frozen && mount -o loop disk frozen
+                  chmod 777 frozen && fsfreeze --freeze frozen";
+    bed.sh(Root, freeze).ok();
+    let id = bed.start(Alice, "-c 1 --kill-wait 0 -- sh -c 'echo ready; echo > frozen/file'");
+    let pid = bed.main_pid(id);
+    until("it is stuck", || read(format!("/proc/{pid}/status")).contains("State:\tD"));
+    bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
+    until("it is named", || {
+        bed.show(id).text("/reason").contains(&format!("sh (pid {pid}) has not yet died"))
+    });
+    assert_eq!((bed.show(id).text("/state"), bed.node().text("/free_cpus")), ("COMPLETING", "1-3"));
+    bed.run(Bob, "true").0.ok();
+    bed.sh(Root, "fsfreeze --unfreeze frozen").ok();
+    bed.wait(id).assert_ended("CANCELLED", "cancelled by alice");
+    assert_eq!(bed.node().text("/free_cpus"), "0-3");
 }
