@@ -12,6 +12,7 @@ mod cli;
 mod config;
 mod controller;
 mod fence;
+mod gpu;
 mod job;
 mod launch;
 mod node;

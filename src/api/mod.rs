@@ -60,6 +60,7 @@ fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(attach::attach))
         .routes(routes!(attach::start_step))
         .routes(routes!(node::status))
+        .routes(routes!(node::gpus))
         .routes(routes!(node::drain))
         .routes(routes!(node::resume_node))
         .routes(routes!(node::events))

@@ -14,7 +14,7 @@ use super::error::{ApiError, ErrorBody};
 use super::extract::{Admin, Body, Params};
 use super::limits::Peer;
 use crate::job::{Cursor, Event, Invalid, JobId, check_label};
-use crate::node::Status;
+use crate::node::{GpuList, Status};
 
 type Answer = Result<Json<Status>, ApiError>;
 
@@ -25,6 +25,15 @@ type Answer = Result<Json<Status>, ApiError>;
 ))]
 pub async fn status(State(api): State<Api>) -> Answer {
     Ok(Json(api.node.status().await?))
+}
+
+/// List the GPUs, and who holds them.
+#[utoipa::path(get, path = "/v1/gpus", responses(
+    (status = 200, description = "The GPUs", body = GpuList),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn gpus(State(api): State<Api>) -> Result<Json<GpuList>, ApiError> {
+    Ok(Json(api.node.gpus().await?))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

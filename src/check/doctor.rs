@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use crate::config::Config;
 use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
-use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
+use crate::gpu::Helper;
+use crate::job::{Bytes, CpuRequest, Enforcement, GpuOffer, JobId, Level, Rlimit, Spec, StepId};
 use crate::{launch, sys};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -81,6 +82,7 @@ pub fn diagnose(config: &Config) -> anyhow::Result<Diagnosis> {
     };
     let mut findings = vec![hierarchy(&site)];
     findings.extend(controllers(&site, config.minimum_level));
+    findings.push(devices(&site));
     match Host::inspect(config, &site) {
         Ok(host) => findings.extend([resources(&host), trial(&site, &host)]),
         Err(error) => findings.push(Finding::lacking(
@@ -92,11 +94,11 @@ pub fn diagnose(config: &Config) -> anyhow::Result<Diagnosis> {
     }
     site.remove()?;
     findings.extend(site.controllers.has(Controller::Memory).then(kernel_log));
-    findings.extend([memlock(), daemon(&config.socket)]);
+    findings.extend([gpus(config)?, memlock(), daemon(&config.socket)]);
     Ok(Diagnosis {
         ready: findings.iter().all(|finding| finding.grade != Grade::Fail),
         minimum_level: config.minimum_level,
-        enforcement: site.controllers.best_enforcement(),
+        enforcement: site.best_enforcement(),
         findings,
     })
 }
@@ -130,6 +132,38 @@ fn controllers(site: &Site, minimum: Level) -> impl Iterator<Item = Finding> {
             format!("level {level}; no v2 controller ({why})"),
             mend,
         )
+    })
+}
+
+fn devices(site: &Site) -> Finding {
+    match site.device_gap() {
+        None => Finding::ok("devices", "level kernel"),
+        Some(why) => Finding::lacking(
+            "devices",
+            Grade::Gap,
+            format!("level none, so the daemon offers no GPU ({why})"),
+            "run as root, on a kernel with CONFIG_CGROUP_BPF",
+        ),
+    }
+}
+
+fn gpus(config: &Config) -> std::io::Result<Finding> {
+    let gap = |why| {
+        Finding::lacking(
+            "GPUs",
+            Grade::Gap,
+            why,
+            "if the node has GPUs, get `nvidia-smi` working, or set gpu.nvml_library",
+        )
+    };
+    Ok(match Helper::survey_once(config.gpu.clone())? {
+        Ok(survey) if survey.failures.is_empty() => {
+            let offer =
+                GpuOffer::of(survey.cards.iter().map(|card| (&card.gpu, card.in_mig_mode)), None);
+            Finding::ok("GPUs", format!("{}; driver {}", offer.describe(), survey.driver_version))
+        }
+        Ok(survey) => gap(survey.failures.join("; ")),
+        Err(why) => gap(why),
     })
 }
 

@@ -126,6 +126,8 @@ pub enum Command {
     },
     /// Show the node's state, cores, memory and enforcement levels
     Node,
+    /// Show each GPU, and who holds it
+    Gpus,
     /// Start no more jobs until `resume`; running ones go on (root only)
     Drain {
         /// Shown to the users whose jobs wait

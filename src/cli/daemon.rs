@@ -58,7 +58,7 @@ async fn serve(
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let (levels, cpus, memory) =
-        (tree.site.controllers.best_enforcement(), host.offer.cpus.clone(), host.job_memory);
+        (tree.site.best_enforcement(), host.offer.cpus.clone(), host.job_memory);
     let node = Node::open(config.clone(), tree, host, state_dir)?;
     let controller = controller::build(config.controller, node.clone());
     tracing::info!(socket = ?config.socket, %cpus, "ready: jobs share {memory}, held at {levels}");

@@ -10,7 +10,8 @@ use nix::sys::stat::{Mode, umask};
 
 use crate::config::read_text;
 use crate::job::{
-    Bytes, CpuSet, CpuShare, OsText, Span, Spec, TimeLimit, Umask, Warning, document,
+    Bytes, CpuSet, CpuShare, GpuRequest, Gres, OsText, Span, Spec, TimeLimit, Umask, Warning,
+    document,
 };
 use crate::launch;
 
@@ -57,6 +58,12 @@ pub struct JobOptions {
     /// Every core of the node
     #[arg(long, help_heading = "Limits")]
     exclusive: bool,
+    /// Whole GPUs for this job alone; a job opens no others
+    #[arg(short = 'G', long, value_name = "[TYPE:]N", help_heading = "Limits")]
+    gpus: Option<GpuRequest>,
+    /// The same, as in gpu:2 or gpu:a100:1
+    #[arg(long, value_name = "gpu[:TYPE][:N]", help_heading = "Limits")]
+    gres: Option<Gres>,
     /// Most processes and threads at one time [default: 1024 for each CPU]
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = "Limits")]
     pids: Option<u32>,
@@ -127,7 +134,7 @@ enum OpenMode {
 impl JobOptions {
     pub fn into_spec(self) -> anyhow::Result<Spec> {
         let mut spec = self.spec.as_deref().map(read_spec).transpose()?.unwrap_or_default();
-        // An option replaces the file's whole choice of memory or of CPUs.
+        // An option replaces the file's whole choice of memory, CPUs or GPUs.
         if self.mem.is_some() || self.mem_per_cpu.is_some() {
             (spec.mem, spec.mem_per_cpu) = (self.mem, self.mem_per_cpu);
         }
@@ -138,6 +145,9 @@ impl JobOptions {
         {
             (spec.cpus_per_task, spec.cpu_list, spec.cpus, spec.exclusive) =
                 (self.cpus_per_task, self.cpu_list, self.cpus, self.exclusive);
+        }
+        if self.gpus.is_some() || self.gres.is_some() {
+            (spec.gpus, spec.gres) = (self.gpus, self.gres);
         }
         if !self.command.is_empty() {
             spec.command = self.command.into_iter().map(OsText).collect();

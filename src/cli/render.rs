@@ -9,7 +9,7 @@ use crate::check::{Diagnosis, Grade};
 use crate::job::{
     Bytes, CpuRequest, Event, Happening, Report, Span, Summary, TimeLimit, printable,
 };
-use crate::node::Status;
+use crate::node::{GpuList, GpuState, Status};
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -105,6 +105,10 @@ pub fn report(job: &Report) -> String {
         ),
         ("held at", allocation.map(|_| job.enforcement.to_string())),
     ]);
+    let cards = allocation.iter().flat_map(|allocation| &allocation.gpus);
+    rows.extend(
+        cards.map(|gpu| ("GPU", Some(format!("{} ({}, {})", gpu.minor, gpu.name, gpu.uuid)))),
+    );
     let further = job.steps.iter().skip(1);
     rows.extend(further.map(|step| {
         (
@@ -178,14 +182,15 @@ pub fn report(job: &Report) -> String {
 }
 
 pub fn jobs(jobs: &[Summary]) -> String {
-    let header =
-        ["ID", "USER", "STATE", "CPUS", "MEMORY", "TIME", "LIMIT", "NAME"].map(str::to_owned);
+    let header = ["ID", "USER", "STATE", "CPUS", "GPUS", "MEMORY", "TIME", "LIMIT", "NAME"]
+        .map(str::to_owned);
     let row = |job: &Summary| {
         [
             job.id.to_string(),
             job.user.clone(),
             job.state.to_string(),
             cpus(&job.requested.cpu),
+            job.requested.gpus.as_ref().map_or("0".to_owned(), ToString::to_string),
             job.requested.memory_bytes.to_string(),
             Span::coarse(job.elapsed_seconds).to_string(),
             TimeLimit::from_seconds(job.requested.time_limit_seconds).to_string(),
@@ -232,6 +237,42 @@ pub fn node(node: &Status) -> String {
         ),
         ("levels", Some(node.enforcement.to_string())),
     ])
+}
+
+pub fn gpus(list: &GpuList) -> String {
+    let problem = list.problem.as_deref().map(printable);
+    if list.gpus.is_empty() {
+        return format!(
+            "no GPUs: {}",
+            problem.unwrap_or_else(|| "the driver lists none".to_owned())
+        );
+    }
+    let header = ["GPU", "NAME", "MEMORY", "USED", "UUID", "STATE"].map(str::to_owned);
+    let rows = list.gpus.iter().map(|card| {
+        let holders: Vec<String> =
+            card.jobs.iter().map(|job| format!("job {} of {}", job.id, job.user)).collect();
+        let state = match card.state {
+            GpuState::Free => "free".to_owned(),
+            GpuState::Allocated => holders.join(", "),
+            GpuState::Withheld => {
+                format!("withheld: {}", card.reason.as_deref().unwrap_or_default())
+            }
+        };
+        let (gpu, used) = (&card.gpu, Bytes(card.used_memory_bytes));
+        [
+            gpu.minor.to_string(),
+            gpu.name.clone(),
+            gpu.memory_bytes.to_string(),
+            used.to_string(),
+            gpu.uuid.clone(),
+            state,
+        ]
+    });
+    [table([header].into_iter().chain(rows))]
+        .into_iter()
+        .chain(problem)
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 pub fn diagnosis(diagnosis: &Diagnosis) -> String {

@@ -11,9 +11,10 @@ use nix::unistd::{Pid, getegid, geteuid};
 use super::foreground::{Foreground, Parting};
 use crate::config::Config;
 use crate::fence::{FencePlan, Host, Site};
-use crate::job::{CpuRequest, JobId, Offer, Report, Spec, Uid};
+use crate::gpu::{Helper, Survey};
+use crate::job::{CpuRequest, GpuOffer, JobId, Offer, Report, Spec, Uid};
 use crate::launch::{Account, Channel, Terminal};
-use crate::node::{Caller, place};
+use crate::node::{Caller, choose_gpus, place_near};
 use crate::supervisor::{Admitted, Plan, salvage};
 
 pub fn run(
@@ -28,10 +29,13 @@ pub fn run(
         Account::look_up(&caller.who(user)).context("cannot look up the user")?,
     )?;
 
+    let survey =
+        spec.wanted_gpus().map(|_| Helper::survey_once(Config::default().gpu)).transpose()?;
+
     // From here until the supervisor has the cgroup, a signal would leave it behind.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let site = Site::find_private();
-    let started = start(spec, account, &site, foreground.terminal());
+    let started = start(spec, account, survey, &site, foreground.terminal());
     if started.is_err() {
         site.remove()?;
     }
@@ -56,19 +60,33 @@ pub fn run(
 fn start(
     spec: Spec,
     account: Account,
+    survey: Option<Result<Survey, String>>,
     site: &Site,
     terminal: Option<Terminal>,
 ) -> anyhow::Result<(Plan, Pid, Channel)> {
     let host = Host::inspect(&Config::default(), site)?;
-    let offer = Offer { default_cpu: CpuRequest::Any, ..host.offer };
+    let (cards, problem) = match survey {
+        Some(Ok(survey)) => (survey.cards, survey.failures.into_iter().next()),
+        survey => (Vec::new(), survey.and_then(Result::err)),
+    };
+    let gpus =
+        GpuOffer::of(cards.iter().map(|card| (&card.gpu, card.in_mig_mode)), problem.as_deref());
+    let offer = Offer { default_cpu: CpuRequest::Any, gpus, ..host.offer };
     let request = offer.resolve(&spec)?;
     let id = JobId(std::process::id().into());
+    let gpus = request.gpus.as_ref().map(|wanted| {
+let idle = cards.iter().filter(|card| card.obstacle().is_none() && wanted.accepts(&card.gpu));
+let idle: Vec<_> = idle.map(|card| &card.gpu).collect();
+let busy = || format!("gpus: {wanted} cannot be granted now, with {} idle; without a daemon there is no queue", idle.len());
+choose_gpus(&idle, wanted.count, &offer.cpus, 0).with_context(busy)
+});
+    let gpus = gpus.transpose()?.unwrap_or_default();
     let cpus = match &request.cpu {
         CpuRequest::Cores { count } => {
             // Nobody keeps a ledger, so runs side by side should at least not all pick one core.
             let mut cores: Vec<_> = host.cores.iter().collect();
             cores.rotate_left(std::process::id() as usize % host.cores.len().max(1));
-            Some(place(&cores, *count).context("the cores changed under us")?)
+            Some(place_near(&cores, *count, &gpus).context("the cores changed under us")?)
         }
         CpuRequest::Named { list } => Some(list.clone()),
         CpuRequest::Share { .. } | CpuRequest::Any => None,
@@ -76,8 +94,9 @@ fn start(
     let admitted =
         Admitted { kill_wait: spec.kill_wait.unwrap_or(offer.default_kill_wait), spec, account };
     let report = admitted.first_report(id, request.clone())?;
-    let plan =
-        admitted.into_plan(report, FencePlan::private(site, id, request, cpus), terminal, false)?;
+    let mut fence = FencePlan::private(site, id, request, cpus);
+    fence.gpus = gpus;
+    let plan = admitted.into_plan(report, fence, terminal, false)?;
     let (ours, theirs) = UnixStream::pair()?;
     let supervisor =
         plan.spawn(None, &[theirs.as_fd()]).context("cannot start the job's supervisor")?;

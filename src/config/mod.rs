@@ -26,6 +26,7 @@ pub struct Config {
     pub cgroup_root: Option<PathBuf>,
     pub node: Node,
     pub jobs: Jobs,
+    pub gpu: Gpu,
     pub journal: Journal,
     pub api: Api,
 }
@@ -68,6 +69,19 @@ pub struct Api {
     pub connections_per_user: NonZeroU32,
 }
 
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Gpu {
+    pub nvml_library: PathBuf,
+    pub timeout: Span,
+}
+
+impl Default for Gpu {
+    fn default() -> Self {
+        Self { nvml_library: "libnvidia-ml.so.1".into(), timeout: Span::seconds(30) }
+    }
+}
+
 const fn count<const N: u32>() -> NonZeroU32 {
     const { NonZeroU32::new(N).unwrap() }
 }
@@ -82,6 +96,7 @@ impl Default for Config {
             cgroup_root: None,
             node: Node::default(),
             jobs: Jobs::default(),
+            gpu: Gpu::default(),
             journal: Journal::default(),
             api: Api::default(),
         }
@@ -154,6 +169,12 @@ impl Config {
                 self.socket
             );
             return Err(Invalid::new("socket", problem));
+        }
+        if self.minimum_level == Level::Hardware {
+            return Err(Invalid::new(
+                "minimum_level",
+                "only GPUs reach \"hardware\"; use \"kernel\"",
+            ));
         }
         let Jobs { kill_wait, max_kill_wait, .. } = self.jobs;
         if kill_wait > max_kill_wait {

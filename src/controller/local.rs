@@ -1,5 +1,6 @@
 //! The built-in queue: each job starts when its resources are free, in order of arrival.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,24 +15,28 @@ const RETRY_AFTER_TROUBLE: Duration = Duration::from_secs(2);
 
 pub struct Local {
     node: Node,
-    /// The job at the head of the queue, and what holds it up.
-    head: watch::Sender<Option<(JobId, Wait)>>,
+    /// The jobs that the last pass could not start, and why. Only the last can hold up others.
+    waits: watch::Sender<BTreeMap<JobId, Wait>>,
 }
 
 impl Local {
     pub fn new(node: Node) -> Self {
-        Self { node, head: watch::Sender::new(None) }
+        Self { node, waits: watch::Sender::default() }
     }
 
-    async fn start_what_fits(&self) -> node::Result<Option<(JobId, Wait)>> {
-        let mut last = None;
+    async fn start_what_fits(&self) -> node::Result<BTreeMap<JobId, Wait>> {
+        let (mut waits, mut last) = (BTreeMap::new(), None);
         while let Some(id) = self.node.next_waiting(last).await? {
-            if let Some(wait) = self.node.start(id).await? {
-                return Ok(Some((id, wait)));
-            }
             last = Some(id);
+            if let Some(wait) = self.node.start(id).await? {
+                let may_be_overtaken = matches!(wait, Wait::Withheld(_));
+                waits.insert(id, wait);
+                if !may_be_overtaken {
+                    break;
+                }
+            }
         }
-        Ok(None)
+        Ok(waits)
     }
 }
 
@@ -41,17 +46,17 @@ impl Controller for Local {
         let mut changes = self.node.changes();
         loop {
             changes.mark_unchanged();
-            let head = match self.start_what_fits().await {
-                Ok(head) => head,
+            let waits = match self.start_what_fits().await {
+                Ok(waits) => waits,
                 Err(error) => return error,
             };
-            if let Some((id, Wait::Trouble(error))) = &head {
+            if let Some((id, Wait::Trouble(error))) = waits.last_key_value() {
                 tracing::error!(job = %id, "{error}");
-                self.head.send_replace(head);
+                self.waits.send_replace(waits);
                 tokio::time::sleep(RETRY_AFTER_TROUBLE).await;
                 continue;
             }
-            self.head.send_replace(head);
+            self.waits.send_replace(waits);
             if changes.changed().await.is_err() {
                 return node::Error::Unavailable("the node has stopped".to_owned());
             }
@@ -63,11 +68,13 @@ impl Controller for Local {
     }
 
     fn why_waiting(&self, id: JobId) -> Option<String> {
-        match self.head.borrow().as_ref()? {
-            (head, Wait::Resources(_)) if *head < id => {
+        match self.waits.borrow().range(..=id).next_back()? {
+            (own, wait) if *own == id => Some(wait.to_string()),
+            (_, Wait::Withheld(_)) => None,
+            (head, Wait::Resources(_) | Wait::Survey) => {
                 Some(format!("the job waits its turn behind job {head}"))
             }
-            (head, wait) => (*head <= id).then(|| wait.to_string()),
+            (_, wait) => Some(wait.to_string()),
         }
     }
 }

@@ -78,14 +78,14 @@ impl Controllers {
         }
     }
 
-    /// What a job gets that asks for every kind of limit.
-    pub fn best_enforcement(&self) -> Enforcement {
+    /// What a job gets that asks for every kind of limit that a controller holds.
+    pub(super) fn best_enforcement(&self) -> Enforcement {
         Enforcement {
             memory: self.level(Controller::Memory),
             cpu: self.level(Controller::Cpu).min(self.level(Controller::Cpuset)),
             pids: self.level(Controller::Pids),
             io: self.level(Controller::Io),
-            devices: Level::None,
+            ..Enforcement::default()
         }
     }
 

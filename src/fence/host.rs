@@ -9,7 +9,7 @@ use super::Site;
 use super::cgroup::{Cgroup, Result, field, hierarchy_root, parse, read_file, unless_gone};
 use super::controllers::Controller;
 use crate::config::Config;
-use crate::job::{Bytes, CpuRequest, CpuSet, Invalid, Offer};
+use crate::job::{Bytes, CpuRequest, CpuSet, GpuOffer, Invalid, Offer};
 use crate::sys;
 
 /// A physical core and its hardware threads.
@@ -52,6 +52,7 @@ impl Host {
         let job_pids = pids / 4 * 3;
         let jobs = &config.jobs;
         let offer = Offer {
+            gpus: GpuOffer::default(),
             memory: job_memory,
             swap: swap_total()?,
             max_pids: jobs.max_pids.map_or(pids / 4, |most| most.get().min(job_pids)),

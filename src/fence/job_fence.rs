@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::cgroup::{Cgroup, Error, Result, unless_gone};
 use super::controllers::{Controller, Controllers};
 use super::limits::Limit;
-use super::{Site, host, processes};
+use super::{Site, devices, host, processes};
 use crate::job::{
-    CpuRequest, CpuSet, CpuShare, Enforcement, JobId, Level, Request, Signal, StepId,
+    CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, Signal, StepId,
 };
 use crate::sys::{self, PidFd};
 
@@ -33,6 +33,10 @@ pub struct FencePlan {
     /// `None` leaves the job wherever its caller may run.
     pub cpus: Option<CpuSet>,
     pub kill_all_on_oom: bool,
+    #[serde(default)]
+    pub filters_devices: bool,
+    #[serde(default)]
+    pub gpus: Vec<Gpu>,
 }
 
 impl FencePlan {
@@ -50,6 +54,8 @@ impl FencePlan {
             request,
             cpus,
             kill_all_on_oom: false,
+            filters_devices: site.device_gap().is_none(),
+            gpus: Vec::new(),
         }
     }
 
@@ -74,6 +80,7 @@ impl FencePlan {
         Enforcement {
             cpu: placement.into_iter().chain(quota).min().unwrap_or(Level::None),
             io: if self.request.io.is_empty() { Level::None } else { best.io },
+            devices: if self.filters_devices { Level::Kernel } else { Level::None },
             ..best
         }
     }
@@ -141,6 +148,9 @@ impl Fence {
             })
             .enable_below(job)?;
         work.create()?;
+        if self.plan.filters_devices {
+            devices::apply(job, &self.plan.gpus)?;
+        }
         // Each step counts its own OOM kills.
         controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
 

@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod controllers;
+mod devices;
 mod host;
 mod job_fence;
 mod limits;

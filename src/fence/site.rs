@@ -8,7 +8,9 @@ use nix::unistd::{AccessFlags, access, geteuid, getpid};
 
 use super::cgroup::{Cgroup, Result, hierarchy_root, read_file};
 use super::controllers::{Controller, Controllers};
+use super::devices;
 use super::host::swap_total;
+use crate::job::{Enforcement, Level};
 
 const DELEGATE: &str = "run as root, or in a cgroup that is delegated to you (`Delegate=yes` under \
                         systemd; a container needs /sys/fs/cgroup writable and no other process in its top cgroup)";
@@ -21,6 +23,8 @@ pub struct Site {
     /// The first thing that the kernel refused on the way.
     obstacle: Option<String>,
     uncounted_swap: bool,
+    /// Why cgroup BPF is closed to us.
+    bpf_refusal: Option<String>,
 }
 
 impl Site {
@@ -67,6 +71,17 @@ impl Site {
         self.root.iter().try_for_each(Cgroup::remove)
     }
 
+    /// Why devices cannot be filtered here.
+    pub fn device_gap(&self) -> Option<&str> {
+        if self.root.is_some() { self.bpf_refusal.as_deref() } else { Some("no cgroup is ours") }
+    }
+
+    /// What a job gets that asks for every kind of limit.
+    pub fn best_enforcement(&self) -> Enforcement {
+        let devices = if self.device_gap().is_none() { Level::Kernel } else { Level::None };
+        Enforcement { devices, ..self.controllers.best_enforcement() }
+    }
+
     /// Why a controller is missing, and how to mend that.
     pub fn gap(&self, controller: Controller) -> Option<(String, String)> {
         if self.controllers.has(controller) {
@@ -95,6 +110,7 @@ impl Site {
             root.has("memory.max") && !root.has("memory.swap.max") && swap_total()?.0 > 0;
         self.controllers =
             enabled.only(|found| found != Controller::Memory || !self.uncounted_swap);
+        self.bpf_refusal = devices::probe(&root).err().map(|error| error.to_string());
         self.root = Some(root);
         Ok(())
     }

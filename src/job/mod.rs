@@ -3,6 +3,7 @@
 mod cpus;
 pub mod document;
 mod event;
+mod gpus;
 mod ids;
 mod output;
 mod report;
@@ -16,13 +17,14 @@ mod value;
 
 pub use cpus::{CpuSet, CpuShare};
 pub use event::{Cursor, Event, Happening};
+pub use gpus::{Gpu, GpuRequest, Gres};
 pub use ids::{JobId, StepId, Uid};
 pub use output::expand_output_pattern;
 pub use report::{
     Allocation, Cause, Efficiency, Enforcement, Level, Report, State, StepReport, Summary, Usage,
     Verdict,
 };
-pub use request::{CpuRequest, IoLimits, Offer, Request};
+pub use request::{CpuRequest, GpuOffer, IoLimits, Offer, Request};
 pub use signal::{Signal, Warning};
 pub use size::Bytes;
 pub use span::{Span, TimeLimit};

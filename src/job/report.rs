@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::size::count;
-use super::{Bytes, CpuSet, JobId, OsText, Request, Signal, StepId, Uid};
+use super::{Bytes, CpuSet, Gpu, JobId, OsText, Request, Signal, StepId, Uid};
 
 /// Shows an enum under its JSON name, so that people and programs see the same word.
 macro_rules! display_as_json {
@@ -63,31 +63,41 @@ pub enum Cause {
 }
 
 /// How strongly a limit is held, weakest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     /// Not limited.
+    #[default]
     None,
     /// The excess is seen by sampling, and then stopped.
     Watched,
     /// The kernel refuses the excess.
     Kernel,
+    /// Nothing is shared.
+    Hardware,
 }
 display_as_json!(Level);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Enforcement {
     pub memory: Level,
     pub cpu: Level,
     pub pids: Level,
     pub io: Level,
+    /// Whether the job is kept from the GPUs that are not its own.
     pub devices: Level,
+    /// Whether others are kept from the job's GPUs.
+    #[serde(default)]
+    pub gpu: Level,
 }
 
 impl fmt::Display for Enforcement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { memory, cpu, pids, io, devices } = self;
-        write!(f, "memory {memory}, cpu {cpu}, pids {pids}, io {io}, devices {devices}")
+        let Self { memory, cpu, pids, io, devices, gpu } = self;
+        write!(f, "memory {memory}, cpu {cpu}, pids {pids}, io {io}, devices {devices}")?;
+        if *gpu == Level::None { Ok(()) } else { write!(f, ", gpu {gpu}") }
     }
 }
 
@@ -193,6 +203,8 @@ pub struct Allocation {
     pub cpus: CpuSet,
     /// Whether no other job runs on these CPUs.
     pub exclusive: bool,
+    #[serde(default)]
+    pub gpus: Vec<Gpu>,
     /// The job's cgroup directory; null where the host gave us none.
     pub cgroup: Option<OsText>,
 }

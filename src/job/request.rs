@@ -1,10 +1,12 @@
 //! The resources that a spec asks for, once a node's defaults are filled in.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::size::count;
-use super::{Bytes, CpuSet, CpuShare, Invalid, Span, Spec};
+use super::{Bytes, CpuSet, CpuShare, Gpu, GpuRequest, Invalid, Span, Spec};
 
 /// Below this the launch itself would not fit.
 const LEAST_MEMORY: Bytes = Bytes::mib(1);
@@ -60,9 +62,45 @@ pub struct Request {
     #[schema(value_type = u64)]
     pub swap_bytes: Bytes,
     pub cpu: CpuRequest,
+    pub gpus: Option<GpuRequest>,
     pub pids: u32,
     pub io: IoLimits,
     pub time_limit_seconds: Option<f64>,
+}
+
+/// The GPUs that a node can grant whole.
+#[derive(Clone, Debug, Default)]
+pub struct GpuOffer {
+    pub cards: Vec<Gpu>,
+    /// Why there are not more.
+    limited_by: Option<String>,
+}
+
+impl GpuOffer {
+    /// Takes each card with whether it is in MIG mode.
+    pub fn of<'a>(cards: impl Iterator<Item = (&'a Gpu, bool)>, problem: Option<&str>) -> Self {
+        let (sliced, whole): (Vec<_>, Vec<_>) = cards.partition(|(_, in_mig_mode)| *in_mig_mode);
+        let sliced =
+            (!sliced.is_empty()).then(|| format!("{} in MIG mode cannot be granted", sliced.len()));
+        Self {
+            cards: whole.into_iter().map(|(gpu, _)| gpu.clone()).collect(),
+            limited_by: problem.map(str::to_owned).or(sliced),
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        let mut models = BTreeMap::new();
+        for gpu in &self.cards {
+            *models.entry(&gpu.name).or_insert(0) += 1;
+        }
+        let models: Vec<String> =
+            models.iter().map(|(name, count)| format!("{count} {name}")).collect();
+        let has = if models.is_empty() { "no GPUs".to_owned() } else { models.join(" and ") };
+        format!(
+            "this node has {has}{}",
+            self.limited_by.as_ref().map(|why| format!(" ({why})")).unwrap_or_default()
+        )
+    }
 }
 
 /// The most that a node can give one job, and what it gives a job that does not say.
@@ -71,6 +109,7 @@ pub struct Offer {
     pub cpus: CpuSet,
     pub memory: Bytes,
     pub swap: Bytes,
+    pub gpus: GpuOffer,
     pub max_pids: u32,
     pub limits_io: bool,
     pub default_cpu: CpuRequest,
@@ -92,6 +131,7 @@ impl Offer {
         Ok(Request {
             memory_bytes: self.memory(spec, share)?,
             swap_bytes: self.swap(spec)?,
+            gpus: self.gpus(spec)?,
             pids: self.pids(spec, share)?,
             io: self.io(spec)?,
             time_limit_seconds: spec.time.unwrap_or_default().as_seconds(),
@@ -146,6 +186,19 @@ impl Offer {
             return Ok(rounded);
         };
         Err(Invalid::new(field, problem))
+    }
+
+    fn gpus(&self, spec: &Spec) -> Result<Option<GpuRequest>, Invalid> {
+        let Some(wanted) = spec.wanted_gpus() else { return Ok(None) };
+        if self.gpus.cards.iter().filter(|gpu| wanted.accepts(gpu)).count() < wanted.count as usize
+        {
+            let field = if spec.gres.is_some() { "gres" } else { "gpus" };
+            return Err(Invalid::new(
+                field,
+                format!("{wanted} cannot be granted; {}", self.gpus.describe()),
+            ));
+        }
+        Ok(Some(wanted.clone()))
     }
 
     fn swap(&self, spec: &Spec) -> Result<Bytes, Invalid> {
@@ -204,6 +257,7 @@ mod tests {
             cpus: "0-3".parse().unwrap(),
             memory: Bytes::mib(4000),
             swap: Bytes(0),
+            gpus: GpuOffer::default(),
             max_pids: 3000,
             limits_io: false,
             default_cpu: CpuRequest::Cores { count: 1 },
@@ -237,6 +291,8 @@ mod tests {
             ("cpu_list", "\"3-4\""),
             ("cpus", "4.001"),
             ("pids", "0"),
+            ("gpus", "1"),
+            ("gres", "\"gpu\""),
             ("io_write_bps", "\"1M\""),
             ("kill_wait", "\"1h\""),
         ];

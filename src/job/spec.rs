@@ -9,7 +9,9 @@ use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::value::{BadValue, optional_count, text_value};
-use super::{Bytes, CpuSet, CpuShare, OsText, Span, TimeLimit, Warning, printable};
+use super::{
+    Bytes, CpuSet, CpuShare, GpuRequest, Gres, OsText, Span, TimeLimit, Warning, printable,
+};
 
 /// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
 const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
@@ -78,6 +80,10 @@ pub struct Spec {
     pub cpus: Option<CpuShare>,
     /// Every core of the node.
     pub exclusive: bool,
+    /// Whole GPUs, for this job alone.
+    pub gpus: Option<GpuRequest>,
+    /// The same, in the syntax of Slurm's `--gres`.
+    pub gres: Option<Gres>,
     /// Processes and threads at one time.
     #[serde(deserialize_with = "optional_count")]
     pub pids: Option<u32>,
@@ -156,8 +162,13 @@ impl Spec {
             ("cpu_list", self.cpu_list.is_some()),
             ("cpus", self.cpus.is_some()),
         ])?;
+        at_most_one(&[("gpus", self.gpus.is_some()), ("gres", self.gres.is_some())])?;
         at_most_one(&[("exclusive", self.exclusive), ("cpus", self.cpus.is_some())])?;
         at_most_one(&[("exclusive", self.exclusive), ("cpu_list", self.cpu_list.is_some())])
+    }
+
+    pub fn wanted_gpus(&self) -> Option<&GpuRequest> {
+        self.gpus.as_ref().or(self.gres.as_ref().map(|gres| &gres.0)).filter(|gpus| gpus.count > 0)
     }
 
     pub fn display_name(&self) -> String {

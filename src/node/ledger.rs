@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::placement::place;
+use super::placement::{choose_gpus, place_near};
 use crate::fence::Core;
-use crate::job::{Bytes, CpuRequest, CpuSet, JobId, Request};
+use crate::job::{Bytes, CpuRequest, CpuSet, CpuShare, Gpu, JobId, Request};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
@@ -16,6 +16,8 @@ pub struct Grant {
     /// A share is a ceiling and not a reservation, so shares are not added up. But this many
     /// CPUs stay shared while the job runs.
     shared_cpus_needed: u32,
+    #[serde(default)]
+    pub gpus: Vec<Gpu>,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -24,6 +26,8 @@ pub enum Shortage {
     Memory { asked: Bytes, free: Bytes },
     #[error("{asked} CPU{}, with {free} free", if *asked == 1 { "" } else { "s" })]
     Cpus { asked: u32, free: u32 },
+    #[error("{asked} GPU{}, with {free} free", if *asked == 1 { "" } else { "s" })]
+    Gpus { asked: u32, free: usize },
     #[error("CPUs {0}, which are taken")]
     Named(CpuSet),
     #[error("cores that jobs with a CPU share are using")]
@@ -55,16 +59,37 @@ impl Ledger {
         self.free_cores().iter().flat_map(|core| core.cpus.iter()).collect()
     }
 
-    /// What the request would get now. Nothing is held until `hold`.
-    pub fn offer(&self, request: &Request) -> Result<Grant, Shortage> {
+    pub fn holder(&self, gpu: &Gpu) -> Option<JobId> {
+        self.grants
+            .iter()
+            .find(|(_, grant)| grant.gpus.iter().any(|held| held.uuid == gpu.uuid))
+            .map(|(id, _)| *id)
+    }
+
+    /// What the request would get now, given the GPUs in service. Nothing is held until `hold`.
+    pub fn offer(&self, request: &Request, gpus: &[Gpu]) -> Result<Grant, Shortage> {
         let (asked, free) = (request.memory_bytes, self.free_memory());
         if asked > free {
             return Err(Shortage::Memory { asked, free });
         }
         let (cores, shared) = (self.free_cores(), self.shared_cpus());
+        let gpus = match &request.gpus {
+            Some(wanted) => {
+                let free: Vec<&Gpu> = gpus
+                    .iter()
+                    .filter(|gpu| wanted.accepts(gpu) && self.holder(gpu).is_none())
+                    .collect();
+                let cpus = request.cpu.share().map_or(0, CpuShare::cpus_needed);
+                choose_gpus(&free, wanted.count, &shared, cpus)
+                    .ok_or(Shortage::Gpus { asked: wanted.count, free: free.len() })?
+            }
+            None => Vec::new(),
+        };
         let too_few = |asked| Shortage::Cpus { asked, free: shared.count() };
         let (own_cpus, shared_cpus_needed) = match &request.cpu {
-            CpuRequest::Cores { count } => (place(&cores, *count).ok_or(too_few(*count))?, 0),
+            CpuRequest::Cores { count } => {
+                (place_near(&cores, *count, &gpus).ok_or(too_few(*count))?, 0)
+            }
             CpuRequest::Named { list } if list.is_subset(&shared) => (
                 cores
                     .iter()
@@ -85,12 +110,14 @@ impl Ledger {
         {
             return Err(Shortage::Shared);
         }
-        Ok(Grant { memory: asked, own_cpus, shared_cpus_needed })
+        Ok(Grant { memory: asked, own_cpus, shared_cpus_needed, gpus })
     }
 
-    /// What the request would lack even on an idle node.
+    /// What the request would lack even on an idle node. GPUs may come back, so they are left out.
     pub fn lasting_shortage(&self, request: &Request) -> Option<Shortage> {
-        Self::new(self.cores.clone(), self.memory).offer(request).err()
+        Self::new(self.cores.clone(), self.memory)
+            .offer(&Request { gpus: None, ..request.clone() }, &[])
+            .err()
     }
 
     pub fn hold(&mut self, id: JobId, grant: Grant) {
@@ -122,8 +149,9 @@ mod tests {
             }),
         ];
         let sample = Report::sample().requested;
-        (cpu, 1u64..50).prop_map(move |(cpu, mib)| Request {
+        (cpu, 1u64..50, prop::option::of(1u32..3)).prop_map(move |(cpu, mib, gpus)| Request {
             cpu,
+            gpus: gpus.map(|count| crate::job::GpuRequest { count, model: None }),
             memory_bytes: Bytes::mib(mib),
             ..sample.clone()
         })
@@ -135,9 +163,10 @@ mod tests {
         #[test]
         fn nothing_is_handed_out_twice(cores in machines(), turns in prop::collection::vec((requests(), 0u64..30), 30)) {
             let mut ledger = Ledger::new(cores, Bytes::mib(100));
+            let gpus = [(0, "0-1"), (1, "0-1"), (2, "2-3")].map(|(minor, near)| Gpu::sample(minor, "A30", near));
             let mut running: BTreeMap<u64, (Request, CpuSet)> = BTreeMap::new();
             for (id, (request, ending)) in (0..).zip(turns) {
-                match ledger.offer(&request) {
+                match ledger.offer(&request, &gpus) {
                     Ok(grant) => {
                         running.insert(id, (request, grant.own_cpus.clone()));
                         ledger.hold(JobId(id), grant);
@@ -146,6 +175,9 @@ mod tests {
                     Err(_) => prop_assert!(!running.is_empty() || ledger.lasting_shortage(&request).is_some()),
                 }
                 prop_assert!(running.values().map(|(request, _)| request.memory_bytes.0).sum::<u64>() <= Bytes::mib(100).0);
+                let held: Vec<u32> = ledger.grants.values().flat_map(|grant| &grant.gpus).map(|gpu| gpu.minor).collect();
+                let asked = running.values().filter_map(|(request, _)| request.gpus.as_ref()).map(|gpus| gpus.count as usize);
+                prop_assert_eq!(held.iter().collect::<std::collections::BTreeSet<_>>().len(), asked.sum::<usize>());
                 let mut seen = ledger.shared_cpus();
                 for (request, own) in running.values() {
                     prop_assert!(!own.overlaps(&seen));

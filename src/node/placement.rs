@@ -1,13 +1,37 @@
-//! Which free cores a job gets.
+//! Which free cores and GPUs a job gets.
 
 use std::collections::BTreeMap;
 
 use crate::fence::Core;
-use crate::job::CpuSet;
+use crate::job::{CpuSet, Gpu};
+
+/// GPUs that are near the same CPUs, if there are enough such. Those with `cpus` free CPUs near
+/// them come first, and then the smallest group that will do.
+pub fn choose_gpus(free: &[&Gpu], count: u32, free_cpus: &CpuSet, cpus: u32) -> Option<Vec<Gpu>> {
+    let count = count as usize;
+    let mut groups: BTreeMap<&CpuSet, Vec<&Gpu>> = BTreeMap::new();
+    for gpu in free {
+        groups.entry(&gpu.near_cpus).or_default().push(gpu);
+    }
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by_key(|(near, gpus)| {
+        (gpus.len() < count, near.within(free_cpus).count() < cpus, gpus.len().abs_diff(count))
+    });
+    let chosen: Vec<Gpu> =
+        groups.into_iter().flat_map(|(_, gpus)| gpus).take(count).cloned().collect();
+    (chosen.len() == count).then_some(chosen)
+}
+
+/// Like `place`, near the GPUs if enough cores are free there.
+pub fn place_near(free: &[&Core], count: u32, gpus: &[Gpu]) -> Option<CpuSet> {
+    let is_near = |core: &&Core| gpus.iter().any(|gpu| gpu.near_cpus.overlaps(&core.cpus));
+    place(&free.iter().copied().filter(is_near).collect::<Vec<_>>(), count)
+        .or_else(|| place(free, count))
+}
 
 /// Whole cores with at least `count` CPUs, on as few NUMA nodes as can hold them. Among nodes
 /// that fit, the fullest is taken, which keeps the emptier ones for larger jobs.
-pub fn place(free: &[&Core], count: u32) -> Option<CpuSet> {
+fn place(free: &[&Core], count: u32) -> Option<CpuSet> {
     let mut nodes: BTreeMap<u32, Vec<&Core>> = BTreeMap::new();
     for core in free {
         nodes.entry(core.numa_node).or_default().push(core);
@@ -45,6 +69,21 @@ pub(super) mod tests {
             };
             (0..).zip(cores).map(core).collect()
         })
+    }
+
+    #[test]
+    fn gpus_come_from_one_side_that_has_cores_free() {
+        let gpus = [(0, "0-1"), (1, "2-3"), (2, "2-3")]
+            .map(|(minor, near)| Gpu::sample(minor, "A30", near));
+        let minors = |count, free: &str| {
+            let chosen = choose_gpus(&gpus.each_ref(), count, &free.parse().unwrap(), 1)?;
+            Some(chosen.iter().map(|gpu| gpu.minor).collect::<Vec<_>>())
+        };
+        assert_eq!(
+            [minors(1, "0-3"), minors(1, "3"), minors(2, "0")],
+            [Some(vec![0]), Some(vec![1]), Some(vec![1, 2])]
+        );
+        assert_eq!([minors(3, "0"), minors(4, "0")], [Some(vec![0, 1, 2]), None]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::job::{CpuSet, Cursor, Enforcement, Uid};
+use crate::job::{CpuSet, Cursor, Enforcement, Gpu, Summary, Uid};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -62,4 +62,31 @@ pub struct Status {
     pub pending_jobs: usize,
     /// The latest event. Follow from here to miss nothing after this answer.
     pub cursor: Cursor,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum GpuState {
+    Free,
+    Allocated,
+    Withheld,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct GpuStatus {
+    #[serde(flatten)]
+    pub gpu: Gpu,
+    pub used_memory_bytes: u64,
+    pub state: GpuState,
+    /// Why it is withheld.
+    pub reason: Option<String>,
+    pub jobs: Vec<Summary>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct GpuList {
+    pub driver_version: Option<String>,
+    /// Why the list is empty, short or out of date.
+    pub problem: Option<String>,
+    pub gpus: Vec<GpuStatus>,
 }

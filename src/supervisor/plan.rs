@@ -60,7 +60,7 @@ impl Admitted {
     /// The job's report before it starts.
     pub fn first_report(&self, id: JobId, requested: Request) -> Result<Report, Invalid> {
         let spec = &self.spec;
-        let none = Level::None;
+
         let mut report = Report {
             id,
             attempt: 1,
@@ -72,13 +72,7 @@ impl Admitted {
             requested,
             usage: Usage::default(),
             efficiency: Efficiency::default(),
-            enforcement: Enforcement {
-                memory: none,
-                cpu: none,
-                pids: none,
-                io: none,
-                devices: none,
-            },
+            enforcement: Enforcement::default(),
             allocation: None,
             steps: Vec::new(),
             output: None,
@@ -144,9 +138,14 @@ impl Admitted {
         report.verdict = Verdict::ongoing(State::Running, "the job is running");
         report.started_at = Some(Timestamp::now());
         report.enforcement = fence.enforcement();
+        // Only a daemon's ledger keeps other jobs off the card.
+        if has_daemon && !fence.gpus.is_empty() {
+            report.enforcement.gpu = Level::Hardware;
+        }
         report.allocation = Some(Allocation {
             cpus: fence.cpus.clone().map_or_else(|| sys::affinity(Pid::this()), Ok)?,
             exclusive: has_daemon && !matches!(fence.request.cpu, CpuRequest::Share { .. }),
+            gpus: fence.gpus.clone(),
             cgroup: fence.cgroup_path().map(OsText::from),
         });
         let (env, chdir) = (self.environment(), self.chdir().clone());

@@ -45,7 +45,19 @@ impl Step {
         job: &Report,
     ) -> Self {
         let plan = &fence.plan;
+        let listed = |items: Vec<String>| Some(items.join(",")).filter(|list| !list.is_empty());
+        let uuids = listed(plan.gpus.iter().map(|gpu| gpu.uuid.clone()).collect());
+        // Behind the filter CUDA numbers the job's own GPUs from 0, and many programs expect numbers.
+        let visible = if plan.filters_devices {
+            listed((0..plan.gpus.len()).map(|ordinal| ordinal.to_string()).collect())
+        } else {
+            uuids
+                .clone()
+                .or_else(|| command.env.get("CUDA_VISIBLE_DEVICES").map(ToString::to_string))
+        };
         let variables = [
+            ("CUDA_VISIBLE_DEVICES", visible),
+            ("JOBFENCE_GPUS", uuids),
             ("JOBFENCE_JOB_ID", Some(job.id.to_string())),
             ("JOBFENCE_STEP_ID", Some(id.to_string())),
             ("JOBFENCE_MEMORY_BYTES", Some(plan.request.memory_bytes.0.to_string())),

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod affinity;
+mod bpf;
 mod descriptors;
 mod fork;
 mod process;
@@ -9,6 +10,7 @@ mod signals;
 mod terminal;
 
 pub use affinity::{affinity, set_affinity};
+pub use bpf::{Instruction, attach_device_program, count_device_programs, load_device_program};
 pub use descriptors::{Inherited, receive_with_descriptors, send_with_descriptors, wait_for};
 pub use fork::{Forked, fork_into, spawn_role};
 pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};

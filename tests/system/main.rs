@@ -11,6 +11,7 @@ macro_rules! tests {
 
 mod api;
 mod foreground;
+mod gpus;
 mod guest;
 mod harness;
 mod input;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     let modules = [
         api::TESTS,
         foreground::TESTS,
+        gpus::TESTS,
         input::TESTS,
         launch::TESTS,
         limits::TESTS,

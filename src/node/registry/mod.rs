@@ -2,6 +2,7 @@
 //! so a failed write leaves things as they were.
 
 mod admission;
+mod gpus;
 mod running;
 mod views;
 
@@ -11,11 +12,12 @@ use std::time::Instant;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use tokio::sync::{broadcast, oneshot, watch};
+use tokio::sync::{Notify, broadcast, oneshot, watch};
 
 pub use admission::{Accepted, Routed};
 pub use running::Wait;
 
+use super::inventory::Inventory;
 use super::journal::{Journal, Placement};
 use super::ledger::Ledger;
 use super::state_dir::{Attempt, StateDir};
@@ -59,6 +61,8 @@ pub struct Registry {
     state_dir: Arc<StateDir>,
     journal: Journal,
     ledger: Ledger,
+    inventory: Inventory,
+    pub survey_wanted: Arc<Notify>,
     /// The CPUs to which jobs with a share were last moved.
     shared_cpus: CpuSet,
     jobs: BTreeMap<JobId, Live>,
@@ -92,6 +96,8 @@ impl Registry {
         let mut registry = Self {
             boot_id: procfs::sys::kernel::random::boot_id()?,
             ledger: Ledger::new(host.cores.clone(), host.job_memory),
+            inventory: Inventory::default(),
+            survey_wanted: Arc::default(),
             shared_cpus: CpuSet::default(),
             jobs: BTreeMap::new(),
             waiting: BTreeSet::new(),
@@ -189,6 +195,9 @@ impl Registry {
         tracing::info!(job = %id, user = ?report.user, state = %verdict.state, reason = ?verdict.reason, "ended");
         if let Err(error) = self.state_dir.forget(Attempt::of(&report)) {
             tracing::warn!(job = %id, "cannot remove the supervisor's files: {error}");
+        }
+        for gpu in report.allocation.iter().flat_map(|allocation| &allocation.gpus) {
+            self.inventory.release(&gpu.uuid);
         }
         if let Some(Phase::Waiting(Some(client))) = self.set_phase(id, Phase::AwaitingClient) {
             client.channel.offer(&ToClient::Ended { step: StepId::MAIN, report: Box::new(report) });

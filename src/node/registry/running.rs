@@ -19,6 +19,11 @@ use crate::supervisor::{Order, Plan, Task};
 pub enum Wait {
     #[error("the job waits for {0}")]
     Resources(#[from] Shortage),
+    #[error("the job waits for a check that its GPUs are idle")]
+    Survey,
+    /// It may last, and other jobs should not wait behind it.
+    #[error("the job waits for GPUs; {0}")]
+    Withheld(String),
     #[error("the node is drained: {0}")]
     Drained(String),
     #[error("the node cannot start jobs: {0}")]
@@ -47,7 +52,7 @@ impl Registry {
             )?;
             return Ok(None);
         }
-        let grant = self.ledger.offer(request)?;
+        let grant = self.grant(request)?;
         Ok(self.launch(id, grant)?)
     }
 
@@ -63,12 +68,13 @@ impl Registry {
         };
         let exclusive = !grant.own_cpus.is_empty();
         let cpus = if exclusive { grant.own_cpus.clone() } else { shared.clone() };
-        let fence = FencePlan::new(
+        let mut fence = FencePlan::new(
             &self.tree.site,
             self.tree.job_cgroup(id, exclusive),
             report.requested.clone(),
             Some(cpus),
         );
+        fence.gpus.clone_from(&grant.gpus);
         let plan = self
             .journal
             .submission(id)?

@@ -91,7 +91,7 @@ impl Registry {
                 (Some(_), _) => NodeState::Draining,
             },
             drain: self.drain.clone(),
-            enforcement: self.tree.site.controllers.best_enforcement(),
+            enforcement: self.tree.site.best_enforcement(),
             cpus: self.host.offer.cpus.clone(),
             free_cpus: self.ledger.shared_cpus(),
             numa_nodes: numa_nodes.into_iter().map(|(id, cores)| NumaNode { id, cores }).collect(),

@@ -181,7 +181,7 @@ fn a_delegated_subtree_is_enough() {
 fn the_daemon_needs_no_configuration() {
     let bed = Bed::without_daemon();
     let mut daemon = bed.spawn(Root, "daemon 2>&1");
-    assert_has(daemon.line(), "ready");
+    assert_has(daemon.line(), "ready: ");
     let _undo = Undo(&bed, "rm -r /var/lib/jobfence /run/jobfence");
     let ran = bed.sh(Alice, "env -u JOBFENCE_SOCKET jobfence run -- cat /proc/self/cgroup");
     assert_eq!(ran.ok(), "0::/jobfence/jobs/job_1/work/step_0");

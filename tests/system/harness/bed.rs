@@ -23,21 +23,28 @@ pub struct Bed {
     daemon: Option<Background>,
 }
 
-fn build_probe() -> &'static Path {
-    static PROBE: OnceLock<PathBuf> = OnceLock::new();
-    PROBE.get_or_init(|| {
-        let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
-        // Another test process may be copying the last one.
-        let fresh = directory.join(format!("probe.{}", std::process::id()));
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/probe.c");
-        Command::new("cc")
-            .args(["-O1", "-static", "-pthread", source, "-o"])
-            .arg(&fresh)
-            .run()
-            .ok();
-        fs::rename(fresh, directory.join("probe")).unwrap();
-        directory.join("probe")
-    })
+/// Compiles a C file under `tests/`. The guest has no compiler, and is given the results.
+fn compile(source: &str, name: &str, flags: [&str; 2]) -> PathBuf {
+    if in_guest() {
+        return Path::new("/usr/local/bin").join(name);
+    }
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    // Another test process may be copying the last one.
+    let fresh = directory.join(format!("{name}.{}", std::process::id()));
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(source);
+    Command::new("cc").arg("-O1").args(flags).arg(source).arg("-o").arg(&fresh).run().ok();
+    fs::rename(fresh, directory.join(name)).unwrap();
+    directory.join(name)
+}
+
+fn probe() -> &'static Path {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| compile("probe.c", "probe", ["-static", "-pthread"]))
+}
+
+pub fn gpu_simulator() -> &'static Path {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| compile("gpu-simulator/nvml.c", "nvml.so", ["-shared", "-fPIC"]))
 }
 
 impl Bed {
@@ -56,7 +63,7 @@ impl Bed {
             // inherit a descriptor that is open for writing, and make the file busy.
             Command::new("install")
                 .arg(env!("CARGO_BIN_EXE_jobfence"))
-                .arg(build_probe())
+                .arg(probe())
                 .arg(bin)
                 .run()
                 .ok();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-pub use bed::Bed;
+pub use bed::{Bed, gpu_simulator};
 pub use process::{Background, Ran, RunExt};
 
 /// Only ever spent by a test that is about to fail.

@@ -1,0 +1,187 @@
+//! The device filter: a job opens its own GPUs' nodes and no other of NVIDIA's.
+//! Every other device, InfiniBand among them, is left alone.
+
+use std::fs;
+use std::io;
+use std::os::fd::AsFd;
+
+use super::cgroup::{Cgroup, Error, Result, read_file};
+use crate::job::Gpu;
+use crate::sys::{self, Instruction};
+
+/// Fixed, so it is denied even while no driver is loaded.
+const NVIDIA_MAJOR: u32 = 195;
+const CONTROL_MINOR: u32 = 255;
+const NVIDIA_VENDOR: &str = "0x10de";
+
+/// About a character device. The first rule that matches decides; without one, it is allowed.
+#[derive(Debug, PartialEq)]
+struct Rule {
+    allow: bool,
+    major: u32,
+    minor: Option<u32>,
+}
+
+/// A `/dev/dri` node of an NVIDIA card, through which the card can be reached too.
+struct RenderNode {
+    pci_address: String,
+    major: u32,
+    minor: u32,
+}
+
+/// Attaches the filter, and checks that it is there.
+pub(super) fn apply(cgroup: &Cgroup, own: &[Gpu]) -> Result<()> {
+    // The other majors are chosen anew each time the driver loads.
+    let rules = rules(&read_file("/proc/devices")?, &render_nodes(), own);
+    let directory = cgroup.open()?;
+    let attach = || {
+        sys::attach_device_program(
+            directory.as_fd(),
+            sys::load_device_program(&assemble(&rules))?.as_fd(),
+        )?;
+        match sys::count_device_programs(directory.as_fd())? {
+            0 => Err(io::Error::other("it is not there afterwards")),
+            _ => Ok(()),
+        }
+    };
+    attach().map_err(|cause| Error::new("attach the device filter to", &cgroup.0, cause))
+}
+
+/// Whether this process may filter devices below `cgroup`. Attaches nothing.
+pub(super) fn probe(cgroup: &Cgroup) -> Result<()> {
+    let directory = cgroup.open()?;
+    let tried = sys::load_device_program(&assemble(&[]))
+        .and_then(|_| sys::count_device_programs(directory.as_fd()));
+    tried.map(drop).map_err(|cause| Error::new("use cgroup BPF in", &cgroup.0, cause))
+}
+
+fn rules(proc_devices: &str, render_nodes: &[RenderNode], own: &[Gpu]) -> Vec<Rule> {
+    let character_devices = proc_devices.lines().take_while(|line| !line.starts_with("Block"));
+    let drivers = character_devices.filter_map(|line| {
+        let (major, name) = line.trim().split_once(' ')?;
+        Some((major.parse().ok()?, name))
+    });
+    let minors = own.iter().map(|gpu| gpu.minor).chain(own.first().map(|_| CONTROL_MINOR));
+    let mut rules: Vec<Rule> =
+        minors.map(|minor| Rule { allow: true, major: NVIDIA_MAJOR, minor: Some(minor) }).collect();
+    rules.push(Rule { allow: false, major: NVIDIA_MAJOR, minor: None });
+    for (major, name) in
+        drivers.filter(|(major, name)| name.starts_with("nvidia") && *major != NVIDIA_MAJOR)
+    {
+        // CUDA needs unified memory; MIG capabilities, NVSwitch and NVLink are for admins.
+        rules.push(Rule { allow: name == "nvidia-uvm" && !own.is_empty(), major, minor: None });
+    }
+    for node in render_nodes {
+        let allow = own.iter().any(|gpu| gpu.pci_address == node.pci_address);
+        rules.push(Rule { allow, major: node.major, minor: Some(node.minor) });
+    }
+    rules
+}
+
+fn render_nodes() -> Vec<RenderNode> {
+    // Connectors have no number, and a host may have no such class at all.
+    let node = |entry: fs::DirEntry| {
+        let path = entry.path();
+        read_file(path.join("device/vendor")).ok().filter(|vendor| vendor == NVIDIA_VENDOR)?;
+        let number = read_file(path.join("dev")).ok()?;
+        let (major, minor) = number.split_once(':')?;
+        let pci_address =
+            fs::read_link(path.join("device")).ok()?.file_name()?.to_str()?.to_owned();
+        Some(RenderNode { pci_address, major: major.parse().ok()?, minor: minor.parse().ok()? })
+    };
+    fs::read_dir("/sys/class/drm").into_iter().flatten().flatten().filter_map(node).collect()
+}
+
+/// The program gets a `struct bpf_cgroup_dev_ctx` in register 1, and returns 1 to allow.
+fn assemble(rules: &[Rule]) -> Vec<Instruction> {
+    const LOAD_WORD: u8 = 0x61;
+    const AND: u8 = 0x57;
+    const SKIP_IF_EQUAL: u8 = 0x15;
+    const SKIP_UNLESS_EQUAL: u8 = 0x55;
+    const MOVE: u8 = 0xb7;
+    const EXIT: u8 = 0x95;
+    const CHARACTER_DEVICE: u32 = 2;
+    let (result, context, kind, major, minor) = (0, 1, 2, 3, 4);
+
+    let instruction = |opcode, target: u8, source: u8, offset, value: u32| Instruction {
+        opcode,
+        registers: if cfg!(target_endian = "little") {
+            source << 4 | target
+        } else {
+            target << 4 | source
+        },
+        offset,
+        immediate: value.cast_signed(),
+    };
+    let decide = |allow: bool| {
+        [instruction(MOVE, result, 0, 0, allow.into()), instruction(EXIT, 0, 0, 0, 0)]
+    };
+    let mut program = vec![
+        instruction(LOAD_WORD, kind, context, 0, 0),
+        instruction(AND, kind, 0, 0, 0xffff),
+        instruction(SKIP_IF_EQUAL, kind, 0, 2, CHARACTER_DEVICE),
+    ];
+    program.extend(decide(true));
+    for rule in rules {
+        // Loaded anew for each rule: the verifier would else track every earlier comparison.
+        program.push(instruction(LOAD_WORD, major, context, 4, 0));
+        program.push(instruction(
+            SKIP_UNLESS_EQUAL,
+            major,
+            0,
+            if rule.minor.is_some() { 4 } else { 2 },
+            rule.major,
+        ));
+        if let Some(wanted) = rule.minor {
+            program.push(instruction(LOAD_WORD, minor, context, 8, 0));
+            program.push(instruction(SKIP_UNLESS_EQUAL, minor, 0, 2, wanted));
+        }
+        program.extend(decide(rule.allow));
+    }
+    program.extend(decide(true));
+    program
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DEVICES: &str = "Character devices:\n  1 mem\n195 nvidia\n195 nvidiactl\n226 drm\n231 infiniband_verbs\n\
+                           508 nvidia-uvm\n511 nvidia-caps\n\nBlock devices:\n231 nvidia-lookalike";
+
+    #[test]
+    fn a_job_gets_its_own_nodes_and_what_is_not_nvidias() {
+        let render_nodes = [(1, 128), (2, 129)].map(|(card, minor)| RenderNode {
+            pci_address: Gpu::sample(card, "", "").pci_address,
+            major: 226,
+            minor,
+        });
+        let allowed = |own: &[Gpu]| {
+            let rules = rules(DEVICES, &render_nodes, own);
+            let nodes = [
+                (195, 1),
+                (195, 2),
+                (195, 254),
+                (195, 255),
+                (508, 0),
+                (511, 1),
+                (226, 128),
+                (226, 129),
+                (226, 130),
+                (231, 192),
+            ];
+            let is_allowed = |(major, minor): &(u32, u32)| {
+                rules
+                    .iter()
+                    .find(|rule| rule.major == *major && rule.minor.is_none_or(|own| own == *minor))
+                    .is_none_or(|rule| rule.allow)
+            };
+            nodes.into_iter().filter(is_allowed).collect::<Vec<_>>()
+        };
+        assert_eq!(allowed(&[]), [(226, 130), (231, 192)]);
+        assert_eq!(
+            allowed(&[Gpu::sample(2, "", "")]),
+            [(195, 2), (195, 255), (508, 0), (226, 129), (226, 130), (231, 192)]
+        );
+    }
+}

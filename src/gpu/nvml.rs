@@ -1,0 +1,89 @@
+//! The helper's side: the only code that calls NVML.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+
+use anyhow::anyhow;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
+
+use super::{Card, Survey};
+use crate::job::{Bytes, CpuSet, Gpu};
+
+pub fn survey_to_stdout(library: &OsStr) -> anyhow::Result<()> {
+    let nvml = Nvml::builder().lib_path(library).init().map_err(|error| match error {
+        NvmlError::LibloadingError(_) => {
+            anyhow!("{} cannot be loaded, so there seems to be no NVIDIA driver", library.display())
+        }
+        error => anyhow!("NVML does not start: {error}"),
+    })?;
+    let mut survey = Survey {
+        driver_version: nvml.sys_driver_version()?,
+        cards: Vec::new(),
+        failures: Vec::new(),
+    };
+    for index in 0..nvml.device_count()? {
+        // One card that has fallen off the bus must not hide the others.
+        match nvml.device_by_index(index).and_then(|device| read_card(&device)) {
+            Ok(card) => survey.cards.push(card),
+            Err(error) => survey
+                .failures
+                .push(format!("the GPU at NVML index {index} cannot be read: {error}")),
+        }
+    }
+    Ok(serde_json::to_writer(std::io::stdout(), &survey)?)
+}
+
+fn read_card(device: &Device) -> Result<Card, NvmlError> {
+    let (memory, pci) = (device.memory_info()?, device.pci_info()?);
+    let function = pci.bus_id.rsplit_once('.').map_or("0", |(_, function)| function);
+    let mask =
+        optional(device.cpu_affinity(usize::from(CpuSet::CAPACITY) / 64))?.unwrap_or_default();
+    let is_near =
+        |cpu: &u16| mask.get(usize::from(cpu / 64)).is_some_and(|word| word >> (cpu % 64) & 1 == 1);
+    let in_mig_mode = optional(device.mig_mode())?.is_some_and(|mode| mode.current != 0);
+    Ok(Card {
+        gpu: Gpu {
+            uuid: device.uuid()?,
+            name: device.name()?,
+            minor: device.minor_number()?,
+            pci_address: format!(
+                "{:04x}:{:02x}:{:02x}.{function}",
+                pci.domain, pci.bus, pci.device
+            ),
+            memory_bytes: Bytes(memory.total),
+            near_cpus: (0..CpuSet::CAPACITY).filter(is_near).collect(),
+        },
+        in_mig_mode,
+        used: Bytes(memory.used),
+        pids: if in_mig_mode { Vec::new() } else { pids(device)? },
+    })
+}
+
+/// A process may be on any of three lists, or on several.
+fn pids(device: &Device) -> Result<Vec<u32>, NvmlError> {
+    let mut pids = BTreeSet::new();
+    for list in [
+        Device::running_compute_processes,
+        Device::mps_running_compute_processes,
+        Device::running_graphics_processes,
+    ] {
+        let mut found = list(device);
+        // The list can grow between the call that counts it and the one that reads it.
+        for _ in 0..5 {
+            if matches!(found, Err(NvmlError::InsufficientSize(_))) {
+                found = list(device);
+            }
+        }
+        pids.extend(optional(found)?.into_iter().flatten().map(|process| process.pid));
+    }
+    Ok(pids.into_iter().collect())
+}
+
+/// For what some cards or older drivers lack.
+fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match result {
+        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,98 @@
+//! What the node believes about its GPUs, from the surveys so far.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::gpu::{Card, Survey};
+use crate::job::{Gpu, GpuOffer};
+
+/// A GPU is handed out only on a survey this recent.
+const FRESH_FOR: Duration = Duration::from_secs(3);
+
+pub struct Known {
+    pub card: Card,
+    /// Why the last survey did not show it.
+    missing: Option<String>,
+    released_at: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Inventory {
+    /// By UUID. A card that goes missing stays, withheld.
+    known: BTreeMap<String, Known>,
+    pub driver_version: Option<String>,
+    pub problem: Option<String>,
+    /// Whether a survey is under way, and is taking long.
+    pub is_slow: bool,
+    /// When the last survey began and ended.
+    surveyed: Option<(Instant, Instant)>,
+}
+
+impl Inventory {
+    pub fn update(&mut self, survey: Result<Survey, String>, began: Instant) {
+        let (cards, problem) = match survey {
+            Ok(survey) => {
+                self.driver_version = Some(survey.driver_version);
+                (survey.cards, Some(survey.failures.join("; ")).filter(|text| !text.is_empty()))
+            }
+            Err(problem) => (Vec::new(), Some(problem)),
+        };
+        for known in self.known.values_mut() {
+            known.missing =
+                Some(problem.clone().unwrap_or_else(|| "the driver no longer lists it".to_owned()));
+        }
+        for card in cards {
+            let released_at = self.known.get(&card.gpu.uuid).and_then(|known| known.released_at);
+            self.known.insert(card.gpu.uuid.clone(), Known { card, missing: None, released_at });
+        }
+        self.problem = problem;
+        self.is_slow = false;
+        self.surveyed = Some((began, Instant::now()));
+    }
+
+    pub fn release(&mut self, uuid: &str) {
+        if let Some(known) = self.known.get_mut(uuid) {
+            known.released_at = Some(Instant::now());
+        }
+    }
+
+    pub fn has_been_surveyed(&self) -> bool {
+        self.surveyed.is_some()
+    }
+
+    /// Whether the last survey is recent, and began after every GPU was given back.
+    pub fn is_fresh(&self) -> bool {
+        self.surveyed.is_some_and(|(began, ended)| {
+            ended.elapsed() < FRESH_FOR
+                && self.known.values().all(|known| known.released_at < Some(began))
+        })
+    }
+
+    /// In the order of their device nodes.
+    pub fn all(&self) -> Vec<&Known> {
+        let mut all: Vec<&Known> = self.known.values().collect();
+        all.sort_by_key(|known| known.card.gpu.minor);
+        all
+    }
+
+    /// Why a GPU that no job has cannot be handed out.
+    pub fn obstacle(&self, known: &Known) -> Option<String> {
+        // What the survey saw may have been the job that has ended since.
+        let outdated = known.released_at > self.surveyed.map(|(began, _)| began);
+        known.missing.clone().or_else(|| known.card.obstacle().filter(|_| !outdated))
+    }
+
+    /// The GPUs that a job has, or could have now.
+    pub fn in_service(&self, is_held: impl Fn(&Gpu) -> bool) -> Vec<Gpu> {
+        let serves = |known: &&Known| is_held(&known.card.gpu) || self.obstacle(known).is_none();
+        self.all().into_iter().filter(serves).map(|known| known.card.gpu.clone()).collect()
+    }
+
+    /// The GPUs that a job may ever get.
+    pub fn offer(&self) -> GpuOffer {
+        GpuOffer::of(
+            self.all().into_iter().map(|known| (&known.card.gpu, known.card.in_mig_mode)),
+            self.problem.as_deref(),
+        )
+    }
+}
