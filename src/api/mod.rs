@@ -22,7 +22,7 @@ pub use attach::UPGRADE_PROTOCOL;
 pub use error::{ErrorBody, ErrorCode};
 pub use extract::check_size;
 pub use jobs::{JobChange, JobList, SignalRequest};
-pub use node::DrainRequest;
+pub use node::{DrainRequest, RestoreRequest};
 pub use server::{Socket, serve};
 
 use crate::controller::Controller;
@@ -61,6 +61,7 @@ fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(attach::start_step))
         .routes(routes!(node::status))
         .routes(routes!(node::gpus))
+        .routes(routes!(node::restore_gpu))
         .routes(routes!(node::drain))
         .routes(routes!(node::resume_node))
         .routes(routes!(node::events))

@@ -38,6 +38,27 @@ pub async fn gpus(State(api): State<Api>) -> Result<Json<GpuList>, ApiError> {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+pub struct RestoreRequest {
+    /// A UUID, or a minor number.
+    pub gpu: String,
+}
+
+/// Put a GPU that failed under a job back in service. Root only.
+#[utoipa::path(post, path = "/v1/gpus/restore", request_body = RestoreRequest, responses(
+    (status = 200, description = "The GPUs", body = GpuList),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn restore_gpu(
+    State(api): State<Api>,
+    _: Admin,
+    request: Body<RestoreRequest>,
+) -> Result<Json<GpuList>, ApiError> {
+    api.node.restore_gpu(request.value.gpu).await?;
+    Ok(Json(api.node.gpus().await?))
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 pub struct DrainRequest {
     pub reason: String,
 }

@@ -127,7 +127,11 @@ pub enum Command {
     /// Show the node's state, cores, memory and enforcement levels
     Node,
     /// Show each GPU, and who holds it
-    Gpus,
+    Gpus {
+        /// Put a GPU that failed under a job back in service, by number or UUID (root only)
+        #[arg(long, value_name = "GPU")]
+        restore: Option<String>,
+    },
     /// Start no more jobs until `resume`; running ones go on (root only)
     Drain {
         /// Shown to the users whose jobs wait

@@ -15,11 +15,13 @@ use tokio::net::UnixStream;
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
-use crate::api::{DrainRequest, ErrorBody, ErrorCode, JobChange, SignalRequest, UPGRADE_PROTOCOL};
+use crate::api::{
+    DrainRequest, ErrorBody, ErrorCode, JobChange, RestoreRequest, SignalRequest, UPGRADE_PROTOCOL,
+};
 use crate::config::{Config, DEFAULT_FILE};
 use crate::job::{Cursor, Event, JobId, Report, Signal, Spec, TimeLimit};
 use crate::launch::{Channel, Terminal};
-use crate::node::Status;
+use crate::node::{GpuList, Status};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a client that is already waiting gives the daemon to come back.
@@ -164,6 +166,13 @@ impl Client {
 
     pub fn status(&self) -> anyhow::Result<Status> {
         self.get("/v1/node")
+    }
+
+    pub fn gpus(&self, restore: Option<String>) -> anyhow::Result<GpuList> {
+        match restore {
+            Some(gpu) => self.call(Method::POST, "/v1/gpus/restore", Some(&RestoreRequest { gpu })),
+            None => self.get("/v1/gpus"),
+        }
     }
 
     pub fn drain(&self, reason: String) -> anyhow::Result<Status> {

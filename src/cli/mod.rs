@@ -36,6 +36,9 @@ pub fn main() -> ExitCode {
         [role, who] if role == node::LOOKUP_ROLE => {
             (node::look_up_user(&who.to_string_lossy()).map(|()| 0), 1)
         }
+        [role] if role.as_encoded_bytes() == gpu::WATCH_ROLE.to_bytes() => {
+            (gpu::watch().map(|()| 0), 1)
+        }
         [role, library] if role == gpu::ROLE => (gpu::survey_to_stdout(library).map(|()| 0), 1),
         _ => {
             let cli = Cli::parse();
@@ -88,7 +91,7 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
         Command::Update { id, time } => out.confirm(&client()?.set_time_limit(id, time)?).map(done),
         Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
         Command::Node => out.show(&client()?.status()?, render::node).map(done),
-        Command::Gpus => out.show(&client()?.get("/v1/gpus")?, render::gpus).map(done),
+        Command::Gpus { restore } => out.show(&client()?.gpus(restore)?, render::gpus).map(done),
         Command::Drain { reason } => out.confirm(&client()?.drain(reason)?).map(done),
         Command::Resume { id: None } => out.confirm(&client()?.undrain()?).map(done),
     }

@@ -141,6 +141,17 @@ pub fn report(job: &Report) -> String {
         String::new(),
         used(format!("{} peak", usage.swap_peak_bytes)),
     ];
+    let gpus = asked.gpus.as_ref().map(|wanted| {
+        let gpu = usage.gpu.clone().unwrap_or_default();
+        let unwatched = (gpu.unwatched_seconds > 0.0)
+            .then(|| format!("; unwatched for {}", seconds(gpu.unwatched_seconds)));
+        let detail = format!(
+            "{} of GPU memory at its peak{}",
+            gpu.memory_peak_bytes,
+            unwatched.unwrap_or_default()
+        );
+        ["GPUs".into(), wanted.to_string(), percent(gpu.utilization), used(detail)]
+    });
     let against = [
         ["", "ASKED", "USED", ""].map(str::to_owned),
         [
@@ -177,7 +188,7 @@ pub fn report(job: &Report) -> String {
     format!(
         "{}\n\n{}",
         labelled(rows),
-        table(against.into_iter().chain((asked.swap_bytes.0 > 0).then_some(swap)))
+        table(against.into_iter().chain(gpus).chain((asked.swap_bytes.0 > 0).then_some(swap)))
     )
 }
 
@@ -206,6 +217,8 @@ pub fn event(event: &Event) -> String {
             format!("job {} {}: {}", job.id, job.state, verdict.reason)
         }
         Happening::Drained { by, reason } => format!("node drained by uid {by}: {reason}"),
+        Happening::Gpu { uuid, withdrawn: Some(reason) } => format!("{uuid} withdrawn: {reason}"),
+        Happening::Gpu { uuid, withdrawn: None } => format!("{uuid} restored"),
         Happening::Resumed { by } => format!("node resumed by uid {by}"),
     };
     printable(&format!("{}  {}  {what}", event.cursor, time(event.time)))

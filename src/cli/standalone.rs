@@ -65,8 +65,12 @@ fn start(
     terminal: Option<Terminal>,
 ) -> anyhow::Result<(Plan, Pid, Channel)> {
     let host = Host::inspect(&Config::default(), site)?;
+    let mut gpu_config = Config::default().gpu;
     let (cards, problem) = match survey {
-        Some(Ok(survey)) => (survey.cards, survey.failures.into_iter().next()),
+        Some(Ok(survey)) => {
+            gpu_config.nvml_library = survey.library;
+            (survey.cards, survey.failures.into_iter().next())
+        }
         survey => (Vec::new(), survey.and_then(Result::err)),
     };
     let gpus =
@@ -96,7 +100,7 @@ choose_gpus(&idle, wanted.count, &offer.cpus, 0).with_context(busy)
     let report = admitted.first_report(id, request.clone())?;
     let mut fence = FencePlan::private(site, id, request, cpus);
     fence.gpus = gpus;
-    let plan = admitted.into_plan(report, fence, terminal, false)?;
+    let plan = admitted.into_plan(report, fence, terminal, false, gpu_config)?;
     let (ours, theirs) = UnixStream::pair()?;
     let supervisor =
         plan.spawn(None, &[theirs.as_fd()]).context("cannot start the job's supervisor")?;

@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::job::{Bytes, CpuSet, Invalid, Level, Span, document};
 
@@ -69,16 +69,22 @@ pub struct Api {
     pub connections_per_user: NonZeroU32,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Gpu {
     pub nvml_library: PathBuf,
     pub timeout: Span,
+    pub harmless_xids: Vec<u64>,
 }
 
 impl Default for Gpu {
     fn default() -> Self {
-        Self { nvml_library: "libnvidia-ml.so.1".into(), timeout: Span::seconds(30) }
+        Self {
+            nvml_library: "libnvidia-ml.so.1".into(),
+            timeout: Span::seconds(30),
+            // Those that NVIDIA's catalogue lays at the application's door, or only has recorded.
+            harmless_xids: vec![8, 11, 13, 25, 31, 32, 43, 45, 63, 68, 69, 92, 94, 121, 137],
+        }
     }
 }
 

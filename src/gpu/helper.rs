@@ -8,11 +8,10 @@ use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
 use super::Survey;
-use crate::{config, sys};
+use crate::config;
 
 pub const ROLE: &str = "survey-gpus";
-/// A monitor that is killed in the middle of a call can freeze the GPU, so it is asked first.
-const GRACE: Duration = Duration::from_secs(1);
+const DEATH_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Helper {
     config: config::Gpu,
@@ -35,8 +34,7 @@ impl Helper {
     async fn try_survey(&mut self) -> io::Result<Result<Survey, String>> {
         let hung = format!("NVML gave no answer in {}", self.config.timeout);
         if let Some(child) = &mut self.overdue {
-            child.start_kill()?;
-            if tokio::time::timeout(GRACE, child.wait()).await.is_err() {
+            if tokio::time::timeout(DEATH_PATIENCE, child.wait()).await.is_err() {
                 return Ok(Err(format!("{hung}, and the helper does not die of SIGKILL")));
             }
             self.overdue = None;
@@ -54,16 +52,8 @@ impl Helper {
             child.wait().await
         };
         let Ok(status) = tokio::time::timeout(self.config.timeout.0, finish).await else {
-            if let Some(pid) = child.id() {
-                sys::signal_child(
-                    nix::unistd::Pid::from_raw(pid.cast_signed()),
-                    false,
-                    crate::job::Signal::TERM,
-                )?;
-            }
-            if tokio::time::timeout(GRACE, child.wait()).await.is_err() {
-                self.overdue = Some(child);
-            }
+            child.start_kill()?;
+            self.overdue = Some(child);
             return Ok(Err(hung));
         };
         let status = status?;

@@ -1,12 +1,18 @@
-//! NVIDIA GPUs. Any NVML call can hang beyond killing, so only a helper process loads it.
+//! NVIDIA GPUs. Any NVML call can hang beyond killing, so only helper processes load it.
 
 mod helper;
+mod monitor;
 mod nvml;
+mod watcher;
+
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 pub use helper::{Helper, ROLE};
+pub use monitor::{Monitor, WATCH_ROLE};
 pub use nvml::survey_to_stdout;
+pub use watcher::watch;
 
 use crate::job::{Bytes, Gpu};
 
@@ -17,6 +23,8 @@ const MOST_USED_WHEN_IDLE: Bytes = Bytes::mib(128);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Survey {
     pub driver_version: String,
+    /// The file that was loaded. A supervisor has no `LD_LIBRARY_PATH` with which to find it.
+    pub library: PathBuf,
     pub cards: Vec<Card>,
     /// Why each card that is missing from `cards` could not be read.
     pub failures: Vec<String>,
@@ -26,6 +34,8 @@ pub struct Survey {
 pub struct Card {
     pub gpu: Gpu,
     pub in_mig_mode: bool,
+    /// Since the card was last reset.
+    pub uncorrected_ecc_errors: u64,
     pub used: Bytes,
     pub pids: Vec<u32>,
 }
@@ -35,6 +45,8 @@ impl Card {
     pub fn obstacle(&self) -> Option<String> {
         if self.in_mig_mode {
             Some("it is in MIG mode, and only whole GPUs can be granted".to_owned())
+        } else if self.uncorrected_ecc_errors > 0 {
+            Some("it has had an uncorrectable ECC error, and needs a reset".to_owned())
         } else if let Some(pid) = self.pids.first() {
             Some(format!("pid {pid}, which is in no job of this GPU, is using it"))
         } else {

@@ -1,9 +1,11 @@
-//! The helper's side: the only code that calls NVML.
+//! The survey helper's side.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::path::PathBuf;
 
 use anyhow::anyhow;
+use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
@@ -19,6 +21,7 @@ pub fn survey_to_stdout(library: &OsStr) -> anyhow::Result<()> {
     })?;
     let mut survey = Survey {
         driver_version: nvml.sys_driver_version()?,
+        library: loaded_path().unwrap_or_else(|| library.into()),
         cards: Vec::new(),
         failures: Vec::new(),
     };
@@ -32,6 +35,12 @@ pub fn survey_to_stdout(library: &OsStr) -> anyhow::Result<()> {
         }
     }
     Ok(serde_json::to_writer(std::io::stdout(), &survey)?)
+}
+
+fn loaded_path() -> Option<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
+    let line = maps.lines().find(|line| line.contains("/libnvidia-ml.so"))?;
+    Some(line[line.find('/')?..].into())
 }
 
 fn read_card(device: &Device) -> Result<Card, NvmlError> {
@@ -55,6 +64,10 @@ fn read_card(device: &Device) -> Result<Card, NvmlError> {
             near_cpus: (0..CpuSet::CAPACITY).filter(is_near).collect(),
         },
         in_mig_mode,
+        uncorrected_ecc_errors: optional(
+            device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile),
+        )?
+        .unwrap_or(0),
         used: Bytes(memory.used),
         pids: if in_mig_mode { Vec::new() } else { pids(device)? },
     })
@@ -81,7 +94,7 @@ fn pids(device: &Device) -> Result<Vec<u32>, NvmlError> {
 }
 
 /// For what some cards or older drivers lack.
-fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+pub(super) fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match result {
         Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_)) => Ok(None),
         result => result.map(Some),

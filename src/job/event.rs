@@ -30,13 +30,15 @@ pub enum Happening {
     Drained { by: Uid, reason: String },
     /// The node starts jobs again.
     Resumed { by: Uid },
+    /// A GPU was withdrawn for this reason or, with none, put back in service.
+    Gpu { uuid: String, withdrawn: Option<String> },
 }
 
 impl Event {
     pub fn job(&self) -> Option<&Summary> {
         match &self.what {
             Happening::Job { job, .. } => Some(job),
-            Happening::Drained { .. } | Happening::Resumed { .. } => None,
+            _ => None,
         }
     }
 }

@@ -115,6 +115,25 @@ pub struct Gpu {
     pub near_cpus: CpuSet,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct GpuUsage {
+    /// Summed over the job's GPUs, and sampled.
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub memory_peak_bytes: Bytes,
+    /// The mean part of the time in which a kernel ran, from 0 to 1.
+    pub utilization: Option<f64>,
+    /// Time for which NVML gave no reading, so that a peak or a fault may have been missed.
+    pub unwatched_seconds: f64,
+}
+
+/// Why a GPU is unfit for further jobs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct GpuFault {
+    pub uuid: String,
+    pub reason: String,
+}
+
 #[cfg(test)]
 impl Gpu {
     pub fn sample(minor: u32, name: &str, near_cpus: &str) -> Self {

@@ -17,7 +17,7 @@ mod value;
 
 pub use cpus::{CpuSet, CpuShare};
 pub use event::{Cursor, Event, Happening};
-pub use gpus::{Gpu, GpuRequest, Gres};
+pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
 pub use ids::{JobId, StepId, Uid};
 pub use output::expand_output_pattern;
 pub use report::{

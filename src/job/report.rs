@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::size::count;
-use super::{Bytes, CpuSet, Gpu, JobId, OsText, Request, Signal, StepId, Uid};
+use super::{Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, OsText, Request, Signal, StepId, Uid};
 
 /// Shows an enum under its JSON name, so that people and programs see the same word.
 macro_rules! display_as_json {
@@ -60,6 +60,8 @@ pub enum Cause {
     NodeMemory,
     /// The node could not build or keep the fence.
     NodeFault,
+    /// One of the job's GPUs failed.
+    GpuFault,
 }
 
 /// How strongly a limit is held, weakest first.
@@ -127,7 +129,7 @@ impl Verdict {
             Cause::MemoryLimit => State::OutOfMemory,
             Cause::TimeLimit => State::Timeout,
             Cause::Cancel | Cause::Interrupt => State::Cancelled,
-            Cause::NodeMemory | Cause::NodeFault => State::NodeFail,
+            Cause::NodeMemory | Cause::NodeFault | Cause::GpuFault => State::NodeFail,
         };
         Self { cause: Some(cause), ..Self::ongoing(state, reason) }
     }
@@ -167,6 +169,8 @@ pub struct Usage {
     pub pids_peak: u32,
     pub pids_limit_hit: bool,
     pub oom_kills: u64,
+    /// Null for a job without GPUs.
+    pub gpu: Option<GpuUsage>,
 }
 
 /// Used against asked for, where 1 is all of it. Null where nothing was asked for.
@@ -237,6 +241,8 @@ pub struct Report {
     pub efficiency: Efficiency,
     pub enforcement: Enforcement,
     pub allocation: Option<Allocation>,
+    #[serde(default)]
+    pub gpu_faults: Vec<GpuFault>,
     pub steps: Vec<StepReport>,
     /// Null for a job whose output goes to a client.
     pub output: Option<OsText>,

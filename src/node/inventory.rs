@@ -1,6 +1,7 @@
 //! What the node believes about its GPUs, from the surveys so far.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use crate::gpu::{Card, Survey};
@@ -20,6 +21,9 @@ pub struct Known {
 pub struct Inventory {
     /// By UUID. A card that goes missing stays, withheld.
     known: BTreeMap<String, Known>,
+    /// Reasons by UUID, for the cards that have failed under a job.
+    pub withdrawn: BTreeMap<String, String>,
+    pub library: Option<PathBuf>,
     pub driver_version: Option<String>,
     pub problem: Option<String>,
     /// Whether a survey is under way, and is taking long.
@@ -33,6 +37,7 @@ impl Inventory {
         let (cards, problem) = match survey {
             Ok(survey) => {
                 self.driver_version = Some(survey.driver_version);
+                self.library = Some(survey.library);
                 (survey.cards, Some(survey.failures.join("; ")).filter(|text| !text.is_empty()))
             }
             Err(problem) => (Vec::new(), Some(problem)),
@@ -79,7 +84,11 @@ impl Inventory {
     pub fn obstacle(&self, known: &Known) -> Option<String> {
         // What the survey saw may have been the job that has ended since.
         let outdated = known.released_at > self.surveyed.map(|(began, _)| began);
-        known.missing.clone().or_else(|| known.card.obstacle().filter(|_| !outdated))
+        let withdrawn = self
+            .withdrawn
+            .get(&known.card.gpu.uuid)
+            .map(|reason| format!("{reason}; `jobfence gpus --restore` puts it back"));
+        withdrawn.or(known.missing.clone()).or_else(|| known.card.obstacle().filter(|_| !outdated))
     }
 
     /// The GPUs that a job has, or could have now.

@@ -1,6 +1,7 @@
 //! The durable record, in SQLite. Each change and its event are one transaction, on disk
 //! before the call returns.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -22,7 +23,7 @@ use crate::supervisor::Admitted;
 /// "jfnc"
 const APPLICATION_ID: u32 = 0x6a66_6e63;
 /// Entry `n` takes a journal from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 1] = [include_str!("journal-1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("journal-1.sql"), include_str!("journal-2.sql")];
 /// A job usually has three events, but can be suspended and resumed without end.
 const EVENTS_KEPT_PER_JOB: u64 = 5;
 
@@ -148,6 +149,35 @@ impl Journal {
             reason: drain.reason.clone(),
         });
         commit_with_event(change, what)
+    }
+
+    /// Without a reason, puts the GPU back in service.
+    pub fn set_withdrawn(
+        &mut self,
+        uuid: &str,
+        reason: Option<&str>,
+        boot_id: &str,
+    ) -> Result<Event> {
+        let change = self.0.transaction()?;
+        change.execute(
+            "DELETE FROM withdrawn_gpus WHERE uuid = ? OR boot_id != ?",
+            [uuid, boot_id],
+        )?;
+        if let Some(reason) = reason {
+            change
+                .execute("INSERT INTO withdrawn_gpus VALUES (?, ?, ?)", [uuid, boot_id, reason])?;
+        }
+        commit_with_event(
+            change,
+            Happening::Gpu { uuid: uuid.to_owned(), withdrawn: reason.map(str::to_owned) },
+        )
+    }
+
+    /// Reasons by UUID.
+    pub fn withdrawn(&self, boot_id: &str) -> Result<BTreeMap<String, String>> {
+        let mut query =
+            self.0.prepare("SELECT uuid, reason FROM withdrawn_gpus WHERE boot_id = ?")?;
+        query.query_map([boot_id], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     }
 
     pub fn drain(&self) -> Result<Option<Drain>> {
@@ -331,6 +361,7 @@ mod tests {
             .unwrap();
         let journal = Journal::open(&path).unwrap();
         assert_eq!(ids(&journal), [1, 2, 3]);
+        assert!(journal.withdrawn("any").unwrap().is_empty());
         let unfinished = journal.unfinished().unwrap();
         assert_eq!(
             unfinished.iter().map(|job| job.placement.is_some()).collect::<Vec<_>>(),

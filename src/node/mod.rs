@@ -141,6 +141,11 @@ impl Node {
         self.with(|registry| Ok(registry.gpus())).await
     }
 
+    /// Puts a GPU that failed under a job back in service.
+    pub async fn restore_gpu(&self, name: String) -> Result<()> {
+        self.with(move |registry| registry.restore_gpu(&name)).await
+    }
+
     /// Expires what is overdue, for as long as the node works.
     pub async fn keep_house(&self) -> Error {
         loop {

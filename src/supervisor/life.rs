@@ -12,6 +12,7 @@ use super::plan::Run;
 use super::step::Step;
 use super::verdict::Trouble;
 use crate::fence::{Breach, Fence, FencePlan, Meter, OomWatch, Process, Scope, Throttle};
+use crate::gpu::Monitor;
 use crate::job::{Report, Signal, Span, State, StepId, StepReport, TimeLimit};
 use crate::launch::Channel;
 use crate::sys;
@@ -37,6 +38,7 @@ pub(super) struct Job {
     pub ended_steps: Vec<StepReport>,
     pub signals: SignalFd,
     pub meter: Meter,
+    pub gpus: Option<Monitor>,
     pub oom: Option<OomWatch>,
     throttle: Option<Throttle>,
     throttled_until: Option<Instant>,
@@ -85,6 +87,8 @@ impl Job {
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             meter: Meter::new(&plan, now),
+            gpus: (!plan.gpus.is_empty())
+                .then(|| Monitor::new(run.gpu.clone(), plan.gpus.clone(), now)),
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
             throttled_until: None,
@@ -124,6 +128,7 @@ impl Job {
                 self.clock.start(now);
             }
             self.keep_time(now)?;
+            self.watch_gpus(now)?;
             if let Some(breach) = self.measure(now)? {
                 self.suffer(&Trouble::Breach(breach));
                 return Ok(());
@@ -191,6 +196,11 @@ impl Job {
     }
 
     fn conclude(mut self) {
+        let finished = self.gpus.as_mut().map_or(Ok(()), Monitor::finish);
+        self.note_failure(finished.map_err(Into::into));
+        if let Some(fault) = self.gpus.as_ref().and_then(|gpus| gpus.faults.first()) {
+            self.suffer(&Trouble::Gpu(fault.reason.clone()));
+        }
         // The counters go with the cgroup, so they are read first.
         let read = self.reap().and_then(|()| self.check_oom()).and_then(|()| self.update_usage());
         if self.main.launched.pid.is_some() {
@@ -320,6 +330,16 @@ impl Job {
         Ok(breach)
     }
 
+    fn watch_gpus(&mut self, now: Instant) -> anyhow::Result<()> {
+        let Some(gpus) = &mut self.gpus else { return Ok(()) };
+        gpus.tend(now);
+        self.fence.helpers.extend(gpus.watcher);
+        match gpus.faults.first().map(|fault| fault.reason.clone()) {
+            Some(reason) => self.terminate(&Trouble::Gpu(reason.clone()), &reason),
+            None => Ok(()),
+        }
+    }
+
     fn finish_other_steps(&mut self, now: Instant) -> anyhow::Result<()> {
         for index in (0..self.others.len()).rev() {
             let step = &self.others[index];
@@ -356,6 +376,7 @@ impl Job {
             self.limit_due().map(|(due, _)| due),
             sample,
             self.throttled_until,
+            self.gpus.as_ref().map(|gpus| gpus.due),
             expects_exits.then(|| now + RECHECK),
         ];
         let steps = self

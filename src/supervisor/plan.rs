@@ -18,7 +18,7 @@ use crate::job::{
     Request, Span, Spec, State, Umask, Usage, Verdict, Warning, check_path, expand_output_pattern,
 };
 use crate::launch::{self, Account, Command, Redirects, Terminal};
-use crate::sys;
+use crate::{config, sys};
 
 pub const ROLE: &CStr = c"supervise";
 
@@ -44,6 +44,7 @@ pub struct Run {
     pub(super) command: Command,
     pub(super) warning: Option<Warning>,
     pub(super) kill_wait: Span,
+    pub(super) gpu: config::Gpu,
     pub(super) attached: bool,
     pub(super) terminal: Option<Terminal>,
 }
@@ -74,6 +75,7 @@ impl Admitted {
             efficiency: Efficiency::default(),
             enforcement: Enforcement::default(),
             allocation: None,
+            gpu_faults: Vec::new(),
             steps: Vec::new(),
             output: None,
             error: None,
@@ -133,6 +135,7 @@ impl Admitted {
         mut fence: FencePlan,
         terminal: Option<Terminal>,
         has_daemon: bool,
+        gpu: config::Gpu,
     ) -> io::Result<Plan> {
         fence.kill_all_on_oom = self.spec.oom_kill_job;
         report.verdict = Verdict::ongoing(State::Running, "the job is running");
@@ -166,7 +169,8 @@ impl Admitted {
                 append: spec.append,
             },
         };
-        let run = Run { command, warning: spec.signal, kill_wait, attached: spec.attach, terminal };
+        let run =
+            Run { command, warning: spec.signal, kill_wait, gpu, attached: spec.attach, terminal };
         Ok(Plan { report, fence, task: Task::Run(Box::new(run)), has_daemon })
     }
 }

@@ -15,7 +15,12 @@ impl Job {
         usage.elapsed_seconds = seconds(self.clock.elapsed(now));
         usage.suspended_seconds = seconds(self.clock.paused(now));
         usage.oom_kills = self.oom.as_ref().map_or(0, |oom| oom.kills);
+        usage.gpu = self.gpus.as_ref().map(|gpus| gpus.usage(now));
         self.report.efficiency = Efficiency::of(usage, &self.report.requested);
+        if let Some(gpus) = &self.gpus {
+            self.report.gpu_faults.clone_from(&gpus.faults);
+            gpus.notes.iter().for_each(|note| self.report.note(note));
+        }
         if self.meter.strayed {
             self.report.note("the job moved threads off its CPUs, and they were put back");
         }

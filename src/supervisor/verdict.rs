@@ -15,6 +15,7 @@ pub enum Trouble {
     Cancel(String),
     Launch(Failure),
     Fault(String),
+    Gpu(String),
 }
 
 pub struct Facts<'a> {
@@ -109,6 +110,7 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
         Trouble::TimeLimit(limit) => {
             (Cause::TimeLimit, format!("the job reached its {limit} time limit{killed}"))
         }
+        Trouble::Gpu(reason) => (Cause::GpuFault, reason.clone()),
         Trouble::Cancel(reason) => (Cause::Cancel, format!("{reason}{killed}")),
         Trouble::Launch(Failure { reason, user_code: Some(_) }) => (Cause::Launch, reason.clone()),
         Trouble::Launch(Failure { reason, .. }) | Trouble::Fault(reason) => {

@@ -9,6 +9,7 @@ use nix::sys::signal;
 use super::life::Job;
 use super::step::Step;
 use super::verdict::Trouble;
+use crate::gpu::Monitor;
 use crate::job::{Signal, StepId};
 use crate::sys::{self, wait_for};
 
@@ -17,7 +18,10 @@ enum Source {
     Signals,
     Orders,
     Oom,
+
     Launch,
+
+    Gpus,
     Client(StepId),
 }
 
@@ -47,6 +51,8 @@ impl Job {
                 .as_ref()
                 .map(|listener| (Source::Orders, (listener.as_fd(), PollFlags::POLLIN))),
         );
+        let readings = self.gpus.as_ref().and_then(Monitor::notifier);
+        sources.extend(readings.map(|fd| (Source::Gpus, (fd, PollFlags::POLLIN))));
         let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
         let ready = wait_for(&descriptors, timeout)?;
         for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
@@ -55,6 +61,7 @@ impl Job {
                 Source::Signals => self.take_signals()?,
                 Source::Oom => self.check_oom()?,
                 Source::Orders => self.take_order()?,
+                Source::Gpus => self.gpus.iter_mut().for_each(|gpus| gpus.read(Instant::now())),
                 Source::Launch => {}
             }
         }
@@ -104,6 +111,9 @@ impl Job {
             // A leader's word of the command's pid comes before either of them can be reaped.
             self.advance_launches();
             self.steps_mut().for_each(|step| step.claim(&child));
+            if let Some(gpus) = &mut self.gpus {
+                gpus.watcher.take_if(|watcher| *watcher == child.pid);
+            }
             if !self.fence.helpers.remove(&child.pid) {
                 self.meter.count_reaped(&child);
             }

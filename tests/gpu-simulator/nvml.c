@@ -1,6 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1, with NVML's C ABI. It shares no code with jobfence.
  *
- * At each nvmlInit it reads the file `node` beside itself, one fact a line:
+ * At each nvmlInit and each wait for events, it reads the file `node` beside itself, one fact a line:
  *
  *   driver VERSION
  *   gpu UUID MINOR PCI_BUS MIB NEAR_CPU_MASK NAME...   listed in NVML's order, which is not the minors'
@@ -8,6 +8,9 @@
  *   lost UUID                                          it has fallen off the bus
  *   leak UUID MIB                                      memory in use by no process
  *   process UUID PID MIB compute|mps|graphics          counts only while that pid lives
+ *   busy UUID PERCENT
+ *   xid UUID NUMBER                                    an event, for sets made before the line was added
+ *   ecc UUID                                           the same, and a count of uncorrectable errors
  *   fail FUNCTION hang|crash|ERROR_NUMBER
  *
  * Without a `driver` line, the driver is not loaded.
@@ -22,7 +25,7 @@
 #include <unistd.h>
 
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZE = 7, NO_DRIVER = 9,
-       GPU_IS_LOST = 15, VERSION_MISMATCH = 25 };
+       NOT_FOUND = 6, TIMEOUT = 10, GPU_IS_LOST = 15, VERSION_MISMATCH = 25 };
 
 #define MIB (1ULL << 20)
 #define RESERVED (512 * MIB)
@@ -31,8 +34,8 @@ enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, INSUFFICIENT_SIZ
 
 struct gpu {
     char uuid[96], name[96];
-    unsigned minor, bus;
-    unsigned long long mib, leaked_mib;
+    unsigned minor, bus, busy;
+    unsigned long long mib, leaked_mib, ecc_errors;
     unsigned long near;
     int mig, lost;
 };
@@ -44,12 +47,22 @@ struct process {
     char list[16];
 };
 
+enum { DOUBLE_BIT_ECC = 0x2, XID = 0x8 };
+
+struct event {
+    struct gpu *gpu;
+    unsigned long long type, data;
+    unsigned gpu_instance, compute_instance;
+};
+_Static_assert(sizeof(struct event) == 32, "nvmlEventData_t");
+
 static struct {
     char driver[80];
     struct gpu gpus[MOST];
     struct process processes[MOST];
     struct { char function[96], how[16]; } faults[MOST];
-    unsigned gpu_count, process_count, fault_count;
+    struct event events[MOST];
+    unsigned gpu_count, process_count, fault_count, event_count;
 } node;
 static int initialised;
 
@@ -62,11 +75,14 @@ static struct gpu *find(const char *uuid) {
 }
 
 static void read_fact(const char *line) {
-    if (node.gpu_count == MOST || node.process_count == MOST || node.fault_count == MOST) abort();
+    if (node.gpu_count == MOST || node.process_count == MOST || node.fault_count == MOST ||
+        node.event_count == MOST) {
+        abort();
+    }
     struct gpu *gpu = &node.gpus[node.gpu_count];
     struct process *process = &node.processes[node.process_count];
     char uuid[96];
-    unsigned long long mib;
+    unsigned long long number;
     if (sscanf(line, " gpu %95s %u %x %llu %lx %95[^\n]", gpu->uuid, &gpu->minor, &gpu->bus, &gpu->mib,
                &gpu->near, gpu->name) == 6) {
         node.gpu_count++;
@@ -77,8 +93,15 @@ static void read_fact(const char *line) {
     } else if (sscanf(line, " fail %95s %15s", node.faults[node.fault_count].function,
                       node.faults[node.fault_count].how) == 2) {
         node.fault_count++;
-    } else if (sscanf(line, " leak %95s %llu", uuid, &mib) == 2) {
-        find(uuid)->leaked_mib = mib;
+    } else if (sscanf(line, " leak %95s %llu", uuid, &number) == 2) {
+        find(uuid)->leaked_mib = number;
+    } else if (sscanf(line, " busy %95s %llu", uuid, &number) == 2) {
+        find(uuid)->busy = number;
+    } else if (sscanf(line, " xid %95s %llu", uuid, &number) == 2) {
+        node.events[node.event_count++] = (struct event){find(uuid), XID, number, ~0u, ~0u};
+    } else if (sscanf(line, " ecc %95s", uuid) == 1) {
+        node.events[node.event_count++] = (struct event){find(uuid), DOUBLE_BIT_ECC, 0, ~0u, ~0u};
+        find(uuid)->ecc_errors++;
     } else if (sscanf(line, " mig %95s", uuid) == 1) {
         find(uuid)->mig = 1;
     } else if (sscanf(line, " lost %95s", uuid) == 1) {
@@ -252,4 +275,68 @@ int nvmlDeviceGetMPSComputeRunningProcesses_v3(struct gpu *gpu, unsigned *count,
 int nvmlDeviceGetGraphicsRunningProcesses_v3(struct gpu *gpu, unsigned *count, struct process_info *infos) {
     ENTER(gpu);
     return list_processes(gpu, "graphics", count, infos);
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, struct gpu **gpu) {
+    for (unsigned i = 0; i < node.gpu_count; i++) {
+        if (strcmp(node.gpus[i].uuid, uuid) == 0) return nvmlDeviceGetHandleByIndex_v2(i, gpu);
+    }
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetUtilizationRates(struct gpu *gpu, unsigned rates[2]) {
+    ENTER(gpu);
+    rates[0] = gpu->busy;
+    rates[1] = 0;
+    return gpu->mig ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetTotalEccErrors(struct gpu *gpu, int uncorrected, int aggregate, unsigned long long *count) {
+    ENTER(gpu);
+    /* Every card has an error in its past, which a reset has long since dealt with. */
+    *count = uncorrected ? gpu->ecc_errors + aggregate : 0;
+    return SUCCESS;
+}
+
+struct event_set {
+    unsigned long long types[MOST];
+    unsigned seen;
+};
+
+int nvmlEventSetCreate(struct event_set **set) {
+    ENTER(NULL);
+    *set = calloc(1, sizeof **set);
+    (*set)->seen = node.event_count;
+    return SUCCESS;
+}
+
+int nvmlEventSetFree(struct event_set *set) {
+    free(set);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetSupportedEventTypes(struct gpu *gpu, unsigned long long *types) {
+    ENTER(gpu);
+    *types = DOUBLE_BIT_ECC | XID;
+    return SUCCESS;
+}
+
+int nvmlDeviceRegisterEvents(struct gpu *gpu, unsigned long long types, struct event_set *set) {
+    ENTER(gpu);
+    if (types & ~(unsigned long long)(DOUBLE_BIT_ECC | XID)) return NOT_SUPPORTED;
+    set->types[gpu - node.gpus] |= types;
+    return SUCCESS;
+}
+
+int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned timeout_ms) {
+    for (unsigned waited = 0;; waited += 10) {
+        read_node();
+        ENTER(NULL);
+        while (set->seen < node.event_count) {
+            *event = node.events[set->seen++];
+            if (set->types[event->gpu - node.gpus] & event->type) return SUCCESS;
+        }
+        if (waited >= timeout_ms) return TIMEOUT;
+        usleep(10000);
+    }
 }

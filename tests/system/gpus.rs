@@ -9,7 +9,9 @@ use nix::sys::signal::Signal::SIGKILL;
 use serde_json::Value;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, Report, RunExt, assert_has, gpu_simulator, until};
+use crate::harness::{
+    Bed, MIB, Report, RunExt, assert_has, gpu_simulator, is_alive, parent_of, until,
+};
 
 tests![
     a_job_opens_its_own_gpus_only,
@@ -21,6 +23,10 @@ tests![
     a_node_without_a_driver_says_why_and_runs_cpu_jobs,
     a_hung_or_crashed_nvml_never_hangs_the_daemon,
     run_without_a_daemon_fences_gpus_too,
+    the_report_has_gpu_memory_and_utilisation,
+    a_failing_gpu_ends_its_job_and_no_other,
+    a_fault_while_the_daemon_is_down_still_withdraws_the_gpu,
+    a_hung_watcher_costs_readings_but_not_the_job,
 ];
 
 /// Prints the nodes that the filter lets us open.
@@ -202,4 +208,95 @@ fn run_without_a_daemon_fences_gpus_too() {
     assert_eq!(run("").ok(), "infiniband");
     simulate(&bed, "leak GPU-c 999");
     run("--gpus t4:1").fails(125, "cannot be granted now, with 0 idle");
+}
+
+/// A job on the T4, once its watcher has reported.
+fn watched_job(bed: &Bed) -> u64 {
+    let id = bed.occupy(Alice, "--cpus 1 --mem 32M --gpus t4:1");
+    until("its GPU is watched", || bed.show(id)["usage"]["gpu"]["utilization"].is_number());
+    id
+}
+
+fn the_report_has_gpu_memory_and_utilisation() {
+    let bed = gpu_bed("busy GPU-c 40\nbusy GPU-a 100");
+    let id = watched_job(&bed);
+    simulate(
+        &bed,
+        &format!("busy GPU-c 40\nprocess GPU-c {} 1020 compute\nxid GPU-c 31", bed.main_pid(id)),
+    );
+    until("the peak is seen", || {
+        bed.show(id).number("/usage/gpu/memory_peak_bytes") == 1024.0 * MIB
+    });
+    bed.release(id);
+    let report = bed.show(id);
+    assert_eq!(
+        (report.number("/usage/gpu/utilization"), report.number("/usage/gpu/memory_peak_bytes")),
+        (0.4, 1024.0 * MIB)
+    );
+    assert_has(report["notes"].to_string(), "GPU 201 raised XID 31");
+    // The application's XID has withdrawn nothing.
+    bed.run(Bob, "--gpus t4:1 true").0.ok();
+}
+
+fn a_failing_gpu_ends_its_job_and_no_other() {
+    let cases = [
+        ("xid GPU-c 119", "GPU 201 raised the fatal XID 119"),
+        ("ecc GPU-c", "an uncorrectable ECC error"),
+        ("lost GPU-c", "fell off the bus"),
+    ];
+    for (fault, reason) in cases {
+        let bed = gpu_bed("");
+        let neighbour = bed.occupy(Bob, "--cpus 1 --mem 32M --gpus a100:1");
+        let id = watched_job(&bed);
+        simulate(&bed, fault);
+        let report = bed.wait(id);
+        report.assert_ended("NODE_FAIL", reason);
+        assert_eq!(report["cause"], "gpu_fault");
+        let list = gpus(&bed);
+        assert_eq!(
+            [0, 1, 2].map(|index| list["gpus"][index].text("/state")),
+            ["allocated", "withheld", "free"]
+        );
+        bed.release(neighbour);
+    }
+}
+
+fn a_fault_while_the_daemon_is_down_still_withdraws_the_gpu() {
+    let mut bed = gpu_bed("");
+    let id = watched_job(&bed);
+    let supervisor = parent_of(bed.main_pid(id));
+    bed.stop_daemon(SIGKILL);
+    simulate(&bed, "xid GPU-c 48");
+    until("the job has been ended", || !is_alive(supervisor));
+    for _ in 0..2 {
+        bed.start_daemon();
+        bed.wait(id).assert_ended("NODE_FAIL", "XID 48");
+        assert_has(gpus(&bed).text("/gpus/1/reason"), "XID 48 under job 1");
+        bed.stop_daemon(SIGKILL);
+    }
+    bed.start_daemon();
+    let waiter = bed.submit(Alice, "--gpus t4:1 -- true");
+    bed.sh(Alice, "jobfence gpus --restore 201").fails(1, "only root");
+    assert_eq!(bed.show(waiter)["state"], "PENDING");
+    bed.sh(Root, "jobfence gpus --restore 201").ok();
+    bed.wait(waiter).assert_ended("COMPLETED", "code 0");
+}
+
+fn a_hung_watcher_costs_readings_but_not_the_job() {
+    let bed = gpu_bed("");
+    let id = watched_job(&bed);
+    let supervisor = parent_of(bed.main_pid(id));
+    let watchers = || bed.sh(Root, &format!("pgrep -P {supervisor} -f watch-gpus")).out;
+    let first = watchers();
+    simulate(&bed, "fail nvmlDeviceGetUtilizationRates hang");
+    until("the gap is on record", || bed.show(id).number("/usage/gpu/unwatched_seconds") > 0.0);
+    simulate(&bed, "leak GPU-c 96");
+    until("a new watcher reports", || {
+        bed.show(id).number("/usage/gpu/memory_peak_bytes") == 100.0 * MIB
+    });
+    let second = watchers();
+    bed.release(id);
+    assert!(bed.show(id).number("/usage/gpu/unwatched_seconds") >= 8.0);
+    assert_ne!(first, second);
+    until("no watcher is left", || !is_alive(first.trim()) && !is_alive(second.trim()));
 }

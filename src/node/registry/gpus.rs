@@ -3,8 +3,10 @@
 use std::time::Instant;
 
 use super::{Registry, Wait};
+use crate::config;
 use crate::gpu::Survey;
-use crate::job::Request;
+use crate::job::{Report, Request};
+use crate::node::Error;
 use crate::node::inventory::Known;
 use crate::node::ledger::Grant;
 use crate::node::status::{GpuList, GpuState, GpuStatus};
@@ -77,6 +79,56 @@ impl Registry {
         match self.ledger.offer(request, &in_service) {
             Ok(_) if !self.knows_gpus(true) => Err(self.await_survey()),
             grant => Ok(grant?),
+        }
+    }
+
+    /// Takes out the GPUs that failed under a job, before the job lets go of them.
+    pub(super) fn withdraw_faulty(&mut self, job: &Report) -> crate::node::Result<()> {
+        // A reboot has reset them since.
+        if job.gpu_faults.is_empty() || self.placement(job.id)?.boot_id != self.boot_id {
+            return Ok(());
+        }
+        job.gpu_faults.iter().try_for_each(|fault| {
+            self.set_withdrawn(&fault.uuid, Some(format!("{} under job {}", fault.reason, job.id)))
+        })
+    }
+
+    /// `name` is a UUID or a minor number.
+    pub fn restore_gpu(&mut self, name: &str) -> crate::node::Result<()> {
+        let mut cards = self.inventory.all().into_iter().map(|known| &known.card.gpu);
+        let uuid = cards
+            .find(|gpu| name.parse() == Ok(gpu.minor))
+            .map_or(name, |gpu| &gpu.uuid)
+            .to_owned();
+        if !self.inventory.withdrawn.contains_key(&uuid) {
+            return Err(Error::Conflict(format!(
+                "no GPU {name:?} is withdrawn; `jobfence gpus` lists them"
+            )));
+        }
+        self.set_withdrawn(&uuid, None)
+    }
+
+    fn set_withdrawn(&mut self, uuid: &str, reason: Option<String>) -> crate::node::Result<()> {
+        let event = self.journal.set_withdrawn(uuid, reason.as_deref(), &self.boot_id)?;
+        tracing::warn!(
+            gpu = uuid,
+            ?reason,
+            "{}",
+            if reason.is_some() { "withdrawn" } else { "restored" }
+        );
+        self.announce(event);
+        self.inventory.withdrawn.remove(uuid);
+        self.inventory.withdrawn.extend(reason.map(|reason| (uuid.to_owned(), reason)));
+        self.changed.send_replace(());
+        Ok(())
+    }
+
+    /// How a supervisor is to reach NVML.
+    pub(super) fn gpu_config(&self) -> config::Gpu {
+        let gpu = self.config.gpu.clone();
+        config::Gpu {
+            nvml_library: self.inventory.library.clone().unwrap_or(gpu.nvml_library),
+            ..gpu
         }
     }
 

@@ -112,6 +112,7 @@ impl Registry {
             drain,
             changed,
         };
+        registry.inventory.withdrawn = registry.journal.withdrawn(&registry.boot_id)?;
         let mut started = Vec::new();
         for job in unfinished {
             let attempt = Attempt::of(&job.report);
@@ -189,6 +190,7 @@ impl Registry {
     /// Journals an ending, and only then frees what the job held.
     pub fn finish(&mut self, mut report: Report) -> Result<()> {
         let id = report.id;
+        self.withdraw_faulty(&report)?;
         report.ended_at.get_or_insert_with(Timestamp::now);
         self.record(report.clone(), None)?;
         let verdict = &report.verdict;

@@ -78,7 +78,7 @@ impl Registry {
         let plan = self
             .journal
             .submission(id)?
-            .into_plan(report, fence, terminal, true)
+            .into_plan(report, fence, terminal, true, self.gpu_config())
             .map_err(Error::unavailable("plan the job"))?;
         let (listener, outcome) = self
             .state_dir
@@ -158,7 +158,7 @@ impl Registry {
         Ok(())
     }
 
-    fn placement(&self, id: JobId) -> Result<Placement> {
+    pub(super) fn placement(&self, id: JobId) -> Result<Placement> {
         match &self.live(id)?.phase {
             Phase::Started(placement) => Ok((**placement).clone()),
             _ => Err(Error::Conflict(format!("job {id} has not started"))),

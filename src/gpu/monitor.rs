@@ -1,0 +1,167 @@
+//! The supervisor's side of watching a job's GPUs.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use nix::poll::PollFlags;
+use nix::sys::socket::{Shutdown, shutdown};
+use nix::unistd::Pid;
+
+use super::watcher::{Assignment, Mishap, Reading};
+use crate::job::{Gpu, GpuFault, GpuUsage, Signal};
+use crate::launch::Channel;
+use crate::{config, sys};
+
+pub const WATCH_ROLE: &CStr = c"watch-gpus";
+/// A longer gap between readings counts as time unwatched.
+const LONGEST_GAP: Duration = Duration::from_secs(2);
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Monitor {
+    config: config::Gpu,
+    gpus: Vec<Gpu>,
+    /// Until it is reaped. No second one starts meanwhile, as it may be hung beyond killing.
+    pub watcher: Option<Pid>,
+    channel: Option<Channel>,
+    /// When to give up on the watcher or, without one, to start the next.
+    pub due: Instant,
+    heard_at: Instant,
+    unwatched: Duration,
+    usage: GpuUsage,
+    /// The sum of the utilisation readings, and their count.
+    busy: (f64, f64),
+    /// What makes a GPU unfit; the first for each.
+    pub faults: Vec<GpuFault>,
+    /// What the job's own programs caused.
+    pub notes: Vec<String>,
+}
+
+impl Monitor {
+    pub fn new(config: config::Gpu, gpus: Vec<Gpu>, now: Instant) -> Self {
+        Self {
+            config,
+            gpus,
+            watcher: None,
+            channel: None,
+            due: now,
+            heard_at: now,
+            unwatched: Duration::ZERO,
+            usage: GpuUsage::default(),
+            busy: (0.0, 0.0),
+            faults: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    pub fn notifier(&self) -> Option<BorrowedFd<'_>> {
+        self.channel.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Replaces a watcher that has died or hung. A job does not
+    /// suffer for that: the time shows as unwatched.
+    pub fn tend(&mut self, now: Instant) {
+        if now < self.due {
+            return;
+        }
+        self.due = now + RESTART_PAUSE;
+        let tended =
+            if self.watcher.is_some() { self.kill_watcher() } else { self.start_watcher(now) };
+        if let Err(error) = tended {
+            self.note(format!("the GPU watcher could not be replaced: {error}"));
+        }
+    }
+
+    /// Gets a last reading, since a fault may be why the job has just ended.
+    pub fn finish(&mut self) -> io::Result<()> {
+        let deadline = Instant::now() + LONGEST_GAP;
+        self.channel
+            .as_ref()
+            .map(|channel| shutdown(channel.as_fd().as_raw_fd(), Shutdown::Write))
+            .transpose()?;
+        while let Some(channel) = self.channel.as_ref().filter(|_| Instant::now() < deadline) {
+            sys::wait_for(
+                &[(channel, PollFlags::POLLIN)],
+                deadline.saturating_duration_since(Instant::now()),
+            )?;
+            self.read(Instant::now());
+        }
+        self.kill_watcher()
+    }
+
+    pub fn usage(&self, now: Instant) -> GpuUsage {
+        let (sum, count) = self.busy;
+        GpuUsage {
+            utilization: (count > 0.0).then(|| (sum / count).round() / 100.0),
+            unwatched_seconds: (self.unwatched + self.gap(now)).as_millis() as f64 / 1e3,
+            ..self.usage.clone()
+        }
+    }
+
+    fn gap(&self, now: Instant) -> Duration {
+        Some(now - self.heard_at).filter(|gap| *gap > LONGEST_GAP).unwrap_or_default()
+    }
+
+    fn start_watcher(&mut self, now: Instant) -> io::Result<()> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let channel = Channel::untrusted(ours)?;
+        let uuids = self.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+        channel.send(&Assignment { library: self.config.nvml_library.clone(), uuids })?;
+        self.watcher = Some(sys::spawn_role(WATCH_ROLE, None, &[theirs.as_fd()])?);
+        (self.channel, self.due) = (Some(channel), now + self.config.timeout.0);
+        Ok(())
+    }
+
+    fn kill_watcher(&mut self) -> io::Result<()> {
+        self.channel = None;
+        self.watcher.map_or(Ok(()), |watcher| sys::signal_child(watcher, false, Signal::KILL))
+    }
+
+    pub fn read(&mut self, now: Instant) {
+        while let Some(channel) = &mut self.channel {
+            match channel.receive() {
+                Ok(reading) => self.take(reading, now),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => (self.channel, self.due) = (None, now + RESTART_PAUSE),
+            }
+        }
+    }
+
+    fn take(&mut self, reading: Reading, now: Instant) {
+        self.unwatched += self.gap(now);
+        (self.heard_at, self.due) = (now, now + self.config.timeout.0);
+        self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
+        for percent in reading.busy_percent {
+            self.busy = (self.busy.0 + f64::from(percent), self.busy.1 + 1.0);
+        }
+        for (uuid, mishap) in reading.mishaps {
+            let Some(minor) = self.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.minor)
+            else {
+                continue;
+            };
+            let what = match mishap {
+                Mishap::Xid(Some(xid)) if self.config.harmless_xids.contains(&xid) => {
+                    self.note(format!(
+                        "GPU {minor} raised XID {xid}, which leaves the card fit for use"
+                    ));
+                    continue;
+                }
+                Mishap::Xid(Some(xid)) => format!("raised the fatal XID {xid}"),
+                Mishap::Xid(None) => "raised an unknown XID".to_owned(),
+                Mishap::UncorrectableEcc => "had an uncorrectable ECC error".to_owned(),
+                Mishap::Lost => "fell off the bus".to_owned(),
+            };
+            if self.faults.iter().all(|fault| fault.uuid != uuid) {
+                self.faults.push(GpuFault { reason: format!("GPU {minor} {what}"), uuid });
+            }
+        }
+    }
+
+    fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+}
