@@ -158,8 +158,8 @@ fn gpus(config: &Config) -> std::io::Result<Finding> {
     };
     Ok(match Helper::survey_once(config.gpu.clone())? {
         Ok(survey) if survey.failures.is_empty() => {
-            let offer =
-                GpuOffer::of(survey.cards.iter().map(|card| (&card.gpu, card.in_mig_mode)), None);
+            let mut offer = GpuOffer::default();
+            offer.set_cards(survey.cards.iter().map(|card| (&card.gpu, card.in_mig_mode)), None);
             Finding::ok("GPUs", format!("{}; driver {}", offer.describe(), survey.driver_version))
         }
         Ok(survey) => gap(survey.failures.join("; ")),

@@ -10,8 +10,8 @@ use nix::sys::stat::{Mode, umask};
 
 use crate::config::read_text;
 use crate::job::{
-    Bytes, CpuSet, CpuShare, GpuRequest, Gres, OsText, Span, Spec, TimeLimit, Umask, Warning,
-    document,
+    Bytes, CpuSet, CpuShare, GpuRequest, Gres, Level, OsText, Span, Spec, TimeLimit, Umask,
+    Warning, document,
 };
 use crate::launch;
 
@@ -61,9 +61,15 @@ pub struct JobOptions {
     /// Whole GPUs for this job alone; a job opens no others
     #[arg(short = 'G', long, value_name = "[TYPE:]N", help_heading = "Limits")]
     gpus: Option<GpuRequest>,
-    /// The same, as in gpu:2 or gpu:a100:1
-    #[arg(long, value_name = "gpu[:TYPE][:N]", help_heading = "Limits")]
+    /// Whole GPUs or a share of one, as in gpu:a100:2, mps:25 (percent) or shard:2
+    #[arg(long, value_name = "NAME[:TYPE][:N]", help_heading = "Limits")]
     gres: Option<Gres>,
+    /// A share of one GPU; the job is killed if it holds more GPU memory than this
+    #[arg(long, value_name = "SIZE", help_heading = "Limits")]
+    gpu_mem: Option<Bytes>,
+    /// The least level that will do for a share: watched, kernel or hardware
+    #[arg(long, value_name = "LEVEL", value_parser = parse_level, help_heading = "Limits")]
+    gpu_isolation: Option<Level>,
     /// Most processes and threads at one time [default: 1024 for each CPU]
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = "Limits")]
     pids: Option<u32>,
@@ -146,8 +152,8 @@ impl JobOptions {
             (spec.cpus_per_task, spec.cpu_list, spec.cpus, spec.exclusive) =
                 (self.cpus_per_task, self.cpu_list, self.cpus, self.exclusive);
         }
-        if self.gpus.is_some() || self.gres.is_some() {
-            (spec.gpus, spec.gres) = (self.gpus, self.gres);
+        if self.gpus.is_some() || self.gres.is_some() || self.gpu_mem.is_some() {
+            (spec.gpus, spec.gres, spec.gpu_mem) = (self.gpus, self.gres, self.gpu_mem);
         }
         if !self.command.is_empty() {
             spec.command = self.command.into_iter().map(OsText).collect();
@@ -188,6 +194,7 @@ impl JobOptions {
             rlimits: launch::own_soft_limits()?.into_iter().chain(spec.rlimits).collect(),
             swap: self.swap.or(spec.swap),
             oom_kill_job: self.oom_kill_job || spec.oom_kill_job,
+            gpu_isolation: self.gpu_isolation.or(spec.gpu_isolation),
             pids: self.pids.or(spec.pids),
             io_read_bps: self.io_read_bps.or(spec.io_read_bps),
             io_write_bps: self.io_write_bps.or(spec.io_write_bps),
@@ -199,6 +206,10 @@ impl JobOptions {
             ..spec
         })
     }
+}
+
+fn parse_level(text: &str) -> serde_json::Result<Level> {
+    serde_json::from_value(text.to_lowercase().into())
 }
 
 fn read_spec(path: &Path) -> anyhow::Result<Spec> {

@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use crate::check::{Diagnosis, Grade};
 use crate::job::{
-    Bytes, CpuRequest, Event, Happening, Report, Span, Summary, TimeLimit, printable,
+    Bytes, CpuRequest, Event, Happening, Report, Request, Span, Summary, TimeLimit, printable,
 };
-use crate::node::{GpuList, GpuState, Status};
+use crate::node::{GpuHolder, GpuList, Status};
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -71,6 +71,13 @@ fn cpus(request: &CpuRequest) -> String {
         CpuRequest::Share { cpus } => format!("{cpus} shared"),
         _ => request.share().map_or("any".to_owned(), |cpus| cpus.to_string()),
     }
+}
+
+fn gpu_request(request: &Request) -> Option<String> {
+    request
+        .gpu_share
+        .map(|share| share.to_string())
+        .or(request.gpus.as_ref().map(ToString::to_string))
 }
 
 pub fn ending(job: &Report) -> String {
@@ -141,7 +148,7 @@ pub fn report(job: &Report) -> String {
         String::new(),
         used(format!("{} peak", usage.swap_peak_bytes)),
     ];
-    let gpus = asked.gpus.as_ref().map(|wanted| {
+    let gpus = gpu_request(asked).map(|wanted| {
         let gpu = usage.gpu.clone().unwrap_or_default();
         let unwatched = (gpu.unwatched_seconds > 0.0)
             .then(|| format!("; unwatched for {}", seconds(gpu.unwatched_seconds)));
@@ -150,7 +157,7 @@ pub fn report(job: &Report) -> String {
             gpu.memory_peak_bytes,
             unwatched.unwrap_or_default()
         );
-        ["GPUs".into(), wanted.to_string(), percent(gpu.utilization), used(detail)]
+        ["GPUs".into(), wanted, percent(gpu.utilization), used(detail)]
     });
     let against = [
         ["", "ASKED", "USED", ""].map(str::to_owned),
@@ -201,7 +208,7 @@ pub fn jobs(jobs: &[Summary]) -> String {
             job.user.clone(),
             job.state.to_string(),
             cpus(&job.requested.cpu),
-            job.requested.gpus.as_ref().map_or("0".to_owned(), ToString::to_string),
+            gpu_request(&job.requested).unwrap_or_else(|| "0".to_owned()),
             job.requested.memory_bytes.to_string(),
             Span::coarse(job.elapsed_seconds).to_string(),
             TimeLimit::from_seconds(job.requested.time_limit_seconds).to_string(),
@@ -262,15 +269,13 @@ pub fn gpus(list: &GpuList) -> String {
     }
     let header = ["GPU", "NAME", "MEMORY", "USED", "UUID", "STATE"].map(str::to_owned);
     let rows = list.gpus.iter().map(|card| {
-        let holders: Vec<String> =
-            card.jobs.iter().map(|job| format!("job {} of {}", job.id, job.user)).collect();
-        let state = match card.state {
-            GpuState::Free => "free".to_owned(),
-            GpuState::Allocated => holders.join(", "),
-            GpuState::Withheld => {
-                format!("withheld: {}", card.reason.as_deref().unwrap_or_default())
-            }
+        let holder = |holder: &GpuHolder| {
+            let share = holder.memory_bytes.map(|bytes| format!(" ({})", Bytes(bytes)));
+            format!("job {} of {}{}", holder.job.id, holder.job.user, share.unwrap_or_default())
         };
+        let withheld = card.reason.as_ref().map(|reason| format!("withheld: {reason}"));
+        let parts: Vec<String> = card.holders.iter().map(holder).chain(withheld).collect();
+        let state = if parts.is_empty() { "free".to_owned() } else { parts.join(", ") };
         let (gpu, used) = (&card.gpu, Bytes(card.used_memory_bytes));
         [
             gpu.minor.to_string(),

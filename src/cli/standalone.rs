@@ -12,7 +12,7 @@ use super::foreground::{Foreground, Parting};
 use crate::config::Config;
 use crate::fence::{FencePlan, Host, Site};
 use crate::gpu::{Helper, Survey};
-use crate::job::{CpuRequest, GpuOffer, JobId, Offer, Report, Spec, Uid};
+use crate::job::{CpuRequest, JobId, Offer, Report, Spec, Uid};
 use crate::launch::{Account, Channel, Terminal};
 use crate::node::{Caller, choose_gpus, place_near};
 use crate::supervisor::{Admitted, Plan, salvage};
@@ -30,7 +30,7 @@ pub fn run(
     )?;
 
     let survey =
-        spec.wanted_gpus().map(|_| Helper::survey_once(Config::default().gpu)).transpose()?;
+        spec.wants_gpus().then(|| Helper::survey_once(Config::default().gpu)).transpose()?;
 
     // From here until the supervisor has the cgroup, a signal would leave it behind.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
@@ -73,13 +73,14 @@ fn start(
         }
         survey => (Vec::new(), survey.and_then(Result::err)),
     };
-    let gpus =
-        GpuOffer::of(cards.iter().map(|card| (&card.gpu, card.in_mig_mode)), problem.as_deref());
-    let offer = Offer { default_cpu: CpuRequest::Any, gpus, ..host.offer };
+    let mut offer = Offer { default_cpu: CpuRequest::Any, ..host.offer };
+    offer
+        .gpus
+        .set_cards(cards.iter().map(|card| (&card.gpu, card.in_mig_mode)), problem.as_deref());
     let request = offer.resolve(&spec)?;
     let id = JobId(std::process::id().into());
     let gpus = request.gpus.as_ref().map(|wanted| {
-let idle = cards.iter().filter(|card| card.obstacle().is_none() && wanted.accepts(&card.gpu));
+let idle = cards.iter().filter(|card| card.obstacle().is_none() && request.fits(&card.gpu));
 let idle: Vec<_> = idle.map(|card| &card.gpu).collect();
 let busy = || format!("gpus: {wanted} cannot be granted now, with {} idle; without a daemon there is no queue", idle.len());
 choose_gpus(&idle, wanted.count, &offer.cpus, 0).with_context(busy)

@@ -73,6 +73,8 @@ pub struct Api {
 #[serde(default, deny_unknown_fields)]
 pub struct Gpu {
     pub nvml_library: PathBuf,
+    pub minimum_level: Level,
+    pub shards_per_gpu: NonZeroU32,
     pub timeout: Span,
     pub harmless_xids: Vec<u64>,
 }
@@ -81,6 +83,8 @@ impl Default for Gpu {
     fn default() -> Self {
         Self {
             nvml_library: "libnvidia-ml.so.1".into(),
+            minimum_level: Level::Watched,
+            shards_per_gpu: count::<8>(),
             timeout: Span::seconds(30),
             // Those that NVIDIA's catalogue lays at the application's door, or only has recorded.
             harmless_xids: vec![8, 11, 13, 25, 31, 32, 43, 45, 63, 68, 69, 92, 94, 121, 137],

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::cgroup::{Cgroup, Error, Result, unless_gone};
+use super::cgroup::{Cgroup, Error, Result, hierarchy_root, read_file, unless_gone};
 use super::controllers::{Controller, Controllers};
 use super::limits::Limit;
 use super::{Site, devices, host, processes};
 use crate::job::{
-    CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, Signal, StepId,
+    Bytes, CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, Signal, StepId,
 };
 use crate::sys::{self, PidFd};
 
@@ -67,6 +67,28 @@ impl FencePlan {
 
     pub fn cgroup_path(&self) -> Option<&Path> {
         self.cgroup.as_ref().map(|cgroup| cgroup.0.as_path())
+    }
+
+    /// The limit of a GPU share.
+    pub fn gpu_memory(&self) -> Option<Bytes> {
+        self.request.gpu_memory_on(self.gpus.first()?)
+    }
+
+    /// Whether a process is the job's, as far as its cgroup tells. One that is gone may have been.
+    pub fn may_hold(&self, pid: u32) -> bool {
+        let Some(inner) = self
+            .cgroup_path()
+            .zip(hierarchy_root())
+            .and_then(|(own, top)| own.strip_prefix(top).ok())
+        else {
+            return false;
+        };
+        read_file(format!("/proc/{pid}/cgroup")).map_or(true, |lines| {
+            lines
+                .lines()
+                .filter_map(|line| line.strip_prefix("0::/"))
+                .any(|path| Path::new(path).starts_with(inner))
+        })
     }
 
     pub fn marker(&self) -> Option<&str> {

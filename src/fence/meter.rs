@@ -28,6 +28,7 @@ const SCAN_EVERY: Duration = Duration::from_millis(50);
 #[derive(Clone, Debug, PartialEq)]
 pub enum Breach {
     Memory { largest: Process, held: Bytes },
+    GpuMemory { largest: Process, held: Bytes, limit: Bytes },
     Pids { count: u32 },
 }
 

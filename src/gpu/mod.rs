@@ -5,6 +5,7 @@ mod monitor;
 mod nvml;
 mod watcher;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -37,21 +38,32 @@ pub struct Card {
     /// Since the card was last reset.
     pub uncorrected_ecc_errors: u64,
     pub used: Bytes,
-    pub pids: Vec<u32>,
+    /// Memory by pid.
+    pub processes: BTreeMap<u32, Bytes>,
+    /// The part of `used` that the card's jobs account for.
+    #[serde(skip)]
+    pub used_by_jobs: Bytes,
 }
 
 impl Card {
-    /// Why the card must not be handed to a job, given that no job has it.
+    /// Leaves only the processes that are not in the card's jobs.
+    pub fn discount(&mut self, is_a_jobs: impl Fn(u32) -> bool) {
+        self.used_by_jobs = Bytes(
+            self.processes.extract_if(.., |pid, _| is_a_jobs(*pid)).map(|(_, bytes)| bytes.0).sum(),
+        );
+    }
+
+    /// Why the card must not be handed to a further job.
     pub fn obstacle(&self) -> Option<String> {
         if self.in_mig_mode {
             Some("it is in MIG mode, and only whole GPUs can be granted".to_owned())
         } else if self.uncorrected_ecc_errors > 0 {
             Some("it has had an uncorrectable ECC error, and needs a reset".to_owned())
-        } else if let Some(pid) = self.pids.first() {
+        } else if let Some(pid) = self.processes.keys().next() {
             Some(format!("pid {pid}, which is in no job of this GPU, is using it"))
         } else {
-            (self.used > MOST_USED_WHEN_IDLE)
-                .then(|| format!("{} of its memory is still in use", self.used))
+            let stray = Bytes(self.used.0.saturating_sub(self.used_by_jobs.0));
+            (stray > MOST_USED_WHEN_IDLE).then(|| format!("{stray} of its memory is still in use"))
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The supervisor's side of watching a job's GPUs.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -11,7 +12,8 @@ use nix::sys::socket::{Shutdown, shutdown};
 use nix::unistd::Pid;
 
 use super::watcher::{Assignment, Mishap, Reading};
-use crate::job::{Gpu, GpuFault, GpuUsage, Signal};
+use crate::fence::{self, Breach, Fence, FencePlan, Process, Scope};
+use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Signal};
 use crate::launch::Channel;
 use crate::{config, sys};
 
@@ -23,6 +25,9 @@ const RESTART_PAUSE: Duration = Duration::from_secs(1);
 pub struct Monitor {
     config: config::Gpu,
     gpus: Vec<Gpu>,
+    /// The limit of a share, and the latest reading that has not been held against it.
+    limit: Option<Bytes>,
+    uncharged: BTreeMap<u32, Bytes>,
     /// Until it is reaped. No second one starts meanwhile, as it may be hung beyond killing.
     pub watcher: Option<Pid>,
     channel: Option<Channel>,
@@ -40,10 +45,12 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn new(config: config::Gpu, gpus: Vec<Gpu>, now: Instant) -> Self {
+    pub fn new(config: config::Gpu, plan: &FencePlan, now: Instant) -> Self {
         Self {
             config,
-            gpus,
+            gpus: plan.gpus.clone(),
+            limit: plan.gpu_memory(),
+            uncharged: BTreeMap::new(),
             watcher: None,
             channel: None,
             due: now,
@@ -72,6 +79,21 @@ impl Monitor {
         if let Err(error) = tended {
             self.note(format!("the GPU watcher could not be replaced: {error}"));
         }
+    }
+
+    /// Sums a share's memory over the job's processes, however many there are and whatever
+    /// their environment says.
+    pub fn charge(&mut self, fence: &Fence) -> Result<Option<Breach>, fence::Error> {
+        let processes = std::mem::take(&mut self.uncharged);
+        let Some(limit) = self.limit.filter(|_| !processes.is_empty()) else { return Ok(None) };
+        let members = fence.members(Scope::Job)?;
+        let own =
+            processes.into_iter().map(|(pid, bytes)| (bytes, Pid::from_raw(pid.cast_signed())));
+        let own: Vec<_> = own.filter(|(_, pid)| members.contains(pid)).collect();
+        let held = Bytes(own.iter().map(|(bytes, _)| bytes.0).sum());
+        self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(held);
+        let largest = own.iter().max().filter(|_| held > limit);
+        Ok(largest.map(|(_, pid)| Breach::GpuMemory { largest: Process::of(*pid), held, limit }))
     }
 
     /// Gets a last reading, since a fault may be why the job has just ended.
@@ -106,9 +128,14 @@ impl Monitor {
 
     fn start_watcher(&mut self, now: Instant) -> io::Result<()> {
         let (ours, theirs) = UnixStream::pair()?;
-        let channel = Channel::untrusted(ours)?;
+        ours.set_nonblocking(true)?;
+        let channel = Channel::new(ours);
         let uuids = self.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
-        channel.send(&Assignment { library: self.config.nvml_library.clone(), uuids })?;
+        channel.send(&Assignment {
+            library: self.config.nvml_library.clone(),
+            uuids,
+            is_shared: self.limit.is_some(),
+        })?;
         self.watcher = Some(sys::spawn_role(WATCH_ROLE, None, &[theirs.as_fd()])?);
         (self.channel, self.due) = (Some(channel), now + self.config.timeout.0);
         Ok(())
@@ -133,6 +160,7 @@ impl Monitor {
         self.unwatched += self.gap(now);
         (self.heard_at, self.due) = (now, now + self.config.timeout.0);
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
+        self.uncharged = reading.processes;
         for percent in reading.busy_percent {
             self.busy = (self.busy.0 + f64::from(percent), self.busy.1 + 1.0);
         }

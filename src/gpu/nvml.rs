@@ -1,15 +1,16 @@
 //! The survey helper's side.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use anyhow::anyhow;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
+use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::{Card, Survey};
+use super::{Card, MOST_USED_WHEN_IDLE, Survey};
 use crate::job::{Bytes, CpuSet, Gpu};
 
 pub fn survey_to_stdout(library: &OsStr) -> anyhow::Result<()> {
@@ -61,6 +62,9 @@ fn read_card(device: &Device) -> Result<Card, NvmlError> {
                 pci.domain, pci.bus, pci.device
             ),
             memory_bytes: Bytes(memory.total),
+            usable_memory_bytes: Bytes(
+                memory.total.saturating_sub(memory.reserved + MOST_USED_WHEN_IDLE.0),
+            ),
             near_cpus: (0..CpuSet::CAPACITY).filter(is_near).collect(),
         },
         in_mig_mode,
@@ -69,13 +73,14 @@ fn read_card(device: &Device) -> Result<Card, NvmlError> {
         )?
         .unwrap_or(0),
         used: Bytes(memory.used),
-        pids: if in_mig_mode { Vec::new() } else { pids(device)? },
+        processes: if in_mig_mode { BTreeMap::new() } else { processes(device)? },
+        used_by_jobs: Bytes(0),
     })
 }
 
 /// A process may be on any of three lists, or on several.
-fn pids(device: &Device) -> Result<Vec<u32>, NvmlError> {
-    let mut pids = BTreeSet::new();
+pub(super) fn processes(device: &Device) -> Result<BTreeMap<u32, Bytes>, NvmlError> {
+    let mut processes = BTreeMap::new();
     for list in [
         Device::running_compute_processes,
         Device::mps_running_compute_processes,
@@ -88,9 +93,14 @@ fn pids(device: &Device) -> Result<Vec<u32>, NvmlError> {
                 found = list(device);
             }
         }
-        pids.extend(optional(found)?.into_iter().flatten().map(|process| process.pid));
+        for process in optional(found)?.into_iter().flatten() {
+            let known: &mut Bytes = processes.entry(process.pid).or_default();
+            if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory {
+                known.0 = known.0.max(bytes);
+            }
+        }
     }
-    Ok(pids.into_iter().collect())
+    Ok(processes)
 }
 
 /// For what some cards or older drivers lack.

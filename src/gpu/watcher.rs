@@ -1,6 +1,7 @@
 //! The process that watches one job's GPUs. It belongs to the job's supervisor, so it needs no
 //! daemon, and a hang in it costs that job's readings only.
 
+use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,17 +14,19 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 use serde::{Deserialize, Serialize};
 
-use super::nvml::optional;
+use super::nvml::{optional, processes};
 use crate::job::Bytes;
 use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
-const READ_EVERY_MS: u32 = 200;
+const READ_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Assignment {
     pub library: PathBuf,
     pub uuids: Vec<String>,
+    /// The card's own figures then say nothing about the job.
+    pub is_shared: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,6 +40,8 @@ pub(super) enum Mishap {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Reading {
     pub used: Bytes,
+    /// For a share: memory by pid, of all jobs.
+    pub processes: BTreeMap<u32, Bytes>,
     pub busy_percent: Vec<u32>,
     pub mishaps: Vec<(String, Mishap)>,
 }
@@ -45,7 +50,7 @@ pub(super) struct Reading {
 pub fn watch() -> anyhow::Result<()> {
     let socket = Inherited::claim().next().context("this command is for jobfence's own use")?;
     let mut supervisor = Channel::new(UnixStream::from(socket));
-    let Assignment { library, uuids } = supervisor.receive()?;
+    let Assignment { library, uuids, is_shared } = supervisor.receive()?;
     let nvml = Nvml::builder().lib_path(library.as_os_str()).init()?;
     let mut reading = Reading::default();
     let mut cards = Vec::new();
@@ -68,13 +73,15 @@ pub fn watch() -> anyhow::Result<()> {
         }
     }
     loop {
-        let is_last = sys::wait_for(
-            &[(&supervisor, PollFlags::POLLIN)],
-            Duration::from_millis(READ_EVERY_MS.into()),
-        )? == [true];
+        let is_last = sys::wait_for(&[(&supervisor, PollFlags::POLLIN)], READ_EVERY)? == [true];
         read_events(&events, &cards, &mut reading)?;
         for (uuid, device) in &cards {
-            match read_use(device, &mut reading) {
+            let read = if is_shared {
+                processes(device).map(|found| reading.processes = found)
+            } else {
+                read_use(device, &mut reading)
+            };
+            match read {
                 Err(NvmlError::GpuLost) => reading.mishaps.push((uuid.clone(), Mishap::Lost)),
                 result => result?,
             }

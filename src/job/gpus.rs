@@ -60,42 +60,54 @@ impl fmt::Display for GpuRequest {
 
 text_value!(GpuRequest, "a100:2", "Whole GPUs: [TYPE:]COUNT.", GpuRequest::to_string);
 
-/// Slurm's `--gres`: `gpu[:TYPE][:COUNT]`.
+/// Slurm's `--gres`: `NAME[:TYPE][:COUNT]`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Gres(pub GpuRequest);
+pub struct Gres {
+    pub(super) kind: GresKind,
+    pub(super) request: GpuRequest,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum GresKind {
+    Gpu,
+    /// Hundredths of one GPU.
+    Mps,
+    Shard,
+}
 
 impl FromStr for Gres {
     type Err = BadValue;
 
     fn from_str(text: &str) -> Result<Self, BadValue> {
         let lower = text.trim().to_ascii_lowercase();
-        let request = match lower
-            .strip_prefix("gres/")
-            .unwrap_or(&lower)
-            .split(':')
-            .collect::<Vec<_>>()[..]
-        {
-            ["none"] => "0".parse().ok(),
-            ["gpu"] => "1".parse().ok(),
-            ["gpu", count]
-                if count.starts_with(|c: char| c.is_ascii_digit() || c == '-')
-                    && !count.contains(char::is_alphabetic) =>
-            {
-                count.parse().ok()
-            }
-            ["gpu", model] => format!("{model}:1").parse().ok(),
-            ["gpu", model, count] => format!("{model}:{count}").parse().ok(),
+        let mut fields = lower.strip_prefix("gres/").unwrap_or(&lower).split(':');
+        let (name, rest) = (fields.next().unwrap_or_default(), fields.collect::<Vec<_>>());
+        let kind = match name {
+            "gpu" | "none" => Some(GresKind::Gpu),
+            "mps" => Some(GresKind::Mps),
+            "shard" => Some(GresKind::Shard),
             _ => None,
         };
-        let mend = "write gpu[:TYPE][:COUNT]; only whole GPUs can be granted";
-        request
-            .filter(|_| !text.contains(','))
-            .map(Self)
+        let request = match rest[..] {
+            [] if name == "none" => "0".to_owned(),
+            [] => "1".to_owned(),
+            [model] if model.contains(char::is_alphabetic) => format!("{model}:1"),
+            _ => rest.join(":"),
+        };
+        let mend = "write one of gpu, mps or shard, then [:TYPE][:COUNT]";
+        let gres = kind.zip(request.parse().ok()).filter(|_| !text.contains(','));
+        gres.map(|(kind, request)| Self { kind, request })
             .ok_or_else(|| BadValue::new(text, "a resource", mend))
     }
 }
 
-text_value!(Gres, "gpu:a100:2", "gpu[:TYPE][:COUNT].", |gres: &Gres| format!("gpu:{}", gres.0));
+impl fmt::Display for Gres {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}:{}", format!("{:?}", self.kind).to_lowercase(), self.request)
+    }
+}
+
+text_value!(Gres, "gpu:a100:2", "gpu, mps or shard, then [:TYPE][:COUNT].", Gres::to_string);
 
 /// One card. Its minor number, NVML index and CUDA ordinal all differ: it is known by its UUID,
 /// and fenced by its minor.
@@ -110,6 +122,10 @@ pub struct Gpu {
     #[serde(with = "count")]
     #[schema(value_type = u64)]
     pub memory_bytes: Bytes,
+    /// What shares may add up to: less what the driver keeps, and some headroom.
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub usable_memory_bytes: Bytes,
     /// Empty if the driver does not say.
     #[schema(value_type = String)]
     pub near_cpus: CpuSet,
@@ -117,11 +133,11 @@ pub struct Gpu {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct GpuUsage {
-    /// Summed over the job's GPUs, and sampled.
+    /// Sampled, and summed over the job's GPUs or, for a share, over its processes.
     #[serde(with = "count")]
     #[schema(value_type = u64)]
     pub memory_peak_bytes: Bytes,
-    /// The mean part of the time in which a kernel ran, from 0 to 1.
+    /// The mean part of the time in which a kernel ran, from 0 to 1. Null for a share.
     pub utilization: Option<f64>,
     /// Time for which NVML gave no reading, so that a peak or a fault may have been missed.
     pub unwatched_seconds: f64,
@@ -143,6 +159,7 @@ impl Gpu {
             minor,
             pci_address: format!("0000:{minor:02x}:00.0"),
             memory_bytes: Bytes::mib(1024),
+            usable_memory_bytes: Bytes::mib(1000),
             near_cpus: near_cpus.parse().unwrap(),
         }
     }
@@ -162,10 +179,10 @@ mod tests {
             ("none", "0"),
         ];
         for (text, request) in cases {
-            assert_eq!(text.parse::<Gres>().unwrap().0.to_string(), request);
+            assert_eq!(text.parse::<Gres>().unwrap().request.to_string(), request);
         }
         for text in
-            ["mps:50", "gpu:", "gpu:-1", "gpu:1.5", "gpu:a100:x", "gpu:1,mps:10", "gpu:1,gpu"]
+            ["nic:1", "gpu:", "gpu:-1", "gpu:1.5", "gpu:a100:x", "gpu:1,mps:10", "gpu:1,gpu"]
         {
             assert!(text.parse::<Gres>().is_err(), "{text}");
         }

@@ -3,6 +3,8 @@
 mod cpus;
 pub mod document;
 mod event;
+mod gpu_offer;
+mod gpu_share;
 mod gpus;
 mod ids;
 mod output;
@@ -17,6 +19,8 @@ mod value;
 
 pub use cpus::{CpuSet, CpuShare};
 pub use event::{Cursor, Event, Happening};
+pub use gpu_offer::GpuOffer;
+pub use gpu_share::{GpuShare, ShareSize};
 pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
 pub use ids::{JobId, StepId, Uid};
 pub use output::expand_output_pattern;
@@ -24,7 +28,7 @@ pub use report::{
     Allocation, Cause, Efficiency, Enforcement, Level, Report, State, StepReport, Summary, Usage,
     Verdict,
 };
-pub use request::{CpuRequest, GpuOffer, IoLimits, Offer, Request};
+pub use request::{CpuRequest, IoLimits, Offer, Request};
 pub use signal::{Signal, Warning};
 pub use size::Bytes;
 pub use span::{Span, TimeLimit};

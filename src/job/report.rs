@@ -51,6 +51,7 @@ pub enum Cause {
     /// The user's command, directory or files could not be used.
     Launch,
     MemoryLimit,
+    GpuMemoryLimit,
     ProcessLimit,
     TimeLimit,
     Cancel,
@@ -126,7 +127,7 @@ impl Verdict {
     pub fn ended(cause: Cause, reason: impl Into<String>) -> Self {
         let state = match cause {
             Cause::Exit | Cause::Signal | Cause::Launch | Cause::ProcessLimit => State::Failed,
-            Cause::MemoryLimit => State::OutOfMemory,
+            Cause::MemoryLimit | Cause::GpuMemoryLimit => State::OutOfMemory,
             Cause::TimeLimit => State::Timeout,
             Cause::Cancel | Cause::Interrupt => State::Cancelled,
             Cause::NodeMemory | Cause::NodeFault | Cause::GpuFault => State::NodeFail,
@@ -209,6 +210,8 @@ pub struct Allocation {
     pub exclusive: bool,
     #[serde(default)]
     pub gpus: Vec<Gpu>,
+    /// The limit of a share.
+    pub gpu_memory_bytes: Option<u64>,
     /// The job's cgroup directory; null where the host gave us none.
     pub cgroup: Option<OsText>,
 }

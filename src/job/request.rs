@@ -1,12 +1,10 @@
 //! The resources that a spec asks for, once a node's defaults are filled in.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::size::count;
-use super::{Bytes, CpuSet, CpuShare, Gpu, GpuRequest, Invalid, Span, Spec};
+use super::{Bytes, CpuSet, CpuShare, Gpu, GpuOffer, GpuRequest, GpuShare, Invalid, Span, Spec};
 
 /// Below this the launch itself would not fit.
 const LEAST_MEMORY: Bytes = Bytes::mib(1);
@@ -63,43 +61,23 @@ pub struct Request {
     pub swap_bytes: Bytes,
     pub cpu: CpuRequest,
     pub gpus: Option<GpuRequest>,
+    /// With this, `gpus` is one card.
+    pub gpu_share: Option<GpuShare>,
     pub pids: u32,
     pub io: IoLimits,
     pub time_limit_seconds: Option<f64>,
 }
 
-/// The GPUs that a node can grant whole.
-#[derive(Clone, Debug, Default)]
-pub struct GpuOffer {
-    pub cards: Vec<Gpu>,
-    /// Why there are not more.
-    limited_by: Option<String>,
-}
-
-impl GpuOffer {
-    /// Takes each card with whether it is in MIG mode.
-    pub fn of<'a>(cards: impl Iterator<Item = (&'a Gpu, bool)>, problem: Option<&str>) -> Self {
-        let (sliced, whole): (Vec<_>, Vec<_>) = cards.partition(|(_, in_mig_mode)| *in_mig_mode);
-        let sliced =
-            (!sliced.is_empty()).then(|| format!("{} in MIG mode cannot be granted", sliced.len()));
-        Self {
-            cards: whole.into_iter().map(|(gpu, _)| gpu.clone()).collect(),
-            limited_by: problem.map(str::to_owned).or(sliced),
-        }
+impl Request {
+    /// Whether this card could be one of the job's.
+    pub fn fits(&self, gpu: &Gpu) -> bool {
+        self.gpus.as_ref().is_some_and(|wanted| wanted.accepts(gpu))
+            && self.gpu_share.is_none_or(|share| share.on(gpu).is_some())
     }
 
-    pub fn describe(&self) -> String {
-        let mut models = BTreeMap::new();
-        for gpu in &self.cards {
-            *models.entry(&gpu.name).or_insert(0) += 1;
-        }
-        let models: Vec<String> =
-            models.iter().map(|(name, count)| format!("{count} {name}")).collect();
-        let has = if models.is_empty() { "no GPUs".to_owned() } else { models.join(" and ") };
-        format!(
-            "this node has {has}{}",
-            self.limited_by.as_ref().map(|why| format!(" ({why})")).unwrap_or_default()
-        )
+    /// The job's limit on this card, if it shares it.
+    pub fn gpu_memory_on(&self, gpu: &Gpu) -> Option<Bytes> {
+        self.gpu_share.filter(|share| !share.alone)?.on(gpu)
     }
 }
 
@@ -128,10 +106,12 @@ impl Offer {
         }
         let cpu = self.cpu(spec)?;
         let share = cpu.share().unwrap_or(CpuShare::whole(self.cpus.count()));
+        let (gpus, gpu_share) = self.gpus.resolve(spec)?;
         Ok(Request {
             memory_bytes: self.memory(spec, share)?,
             swap_bytes: self.swap(spec)?,
-            gpus: self.gpus(spec)?,
+            gpus,
+            gpu_share,
             pids: self.pids(spec, share)?,
             io: self.io(spec)?,
             time_limit_seconds: spec.time.unwrap_or_default().as_seconds(),
@@ -186,19 +166,6 @@ impl Offer {
             return Ok(rounded);
         };
         Err(Invalid::new(field, problem))
-    }
-
-    fn gpus(&self, spec: &Spec) -> Result<Option<GpuRequest>, Invalid> {
-        let Some(wanted) = spec.wanted_gpus() else { return Ok(None) };
-        if self.gpus.cards.iter().filter(|gpu| wanted.accepts(gpu)).count() < wanted.count as usize
-        {
-            let field = if spec.gres.is_some() { "gres" } else { "gpus" };
-            return Err(Invalid::new(
-                field,
-                format!("{wanted} cannot be granted; {}", self.gpus.describe()),
-            ));
-        }
-        Ok(Some(wanted.clone()))
     }
 
     fn swap(&self, spec: &Spec) -> Result<Bytes, Invalid> {

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use super::value::{BadValue, optional_count, text_value};
 use super::{
-    Bytes, CpuSet, CpuShare, GpuRequest, Gres, OsText, Span, TimeLimit, Warning, printable,
+    Bytes, CpuSet, CpuShare, GpuRequest, Gres, Level, OsText, Span, TimeLimit, Warning, printable,
 };
 
 /// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
@@ -82,8 +82,12 @@ pub struct Spec {
     pub exclusive: bool,
     /// Whole GPUs, for this job alone.
     pub gpus: Option<GpuRequest>,
-    /// The same, in the syntax of Slurm's `--gres`.
+    /// Whole GPUs, or a share of one, in the syntax of Slurm's `--gres`.
     pub gres: Option<Gres>,
+    /// A share of one GPU, with this much of its memory.
+    pub gpu_mem: Option<Bytes>,
+    /// The least level that will do for a share.
+    pub gpu_isolation: Option<Level>,
     /// Processes and threads at one time.
     #[serde(deserialize_with = "optional_count")]
     pub pids: Option<u32>,
@@ -167,8 +171,9 @@ impl Spec {
         at_most_one(&[("exclusive", self.exclusive), ("cpu_list", self.cpu_list.is_some())])
     }
 
-    pub fn wanted_gpus(&self) -> Option<&GpuRequest> {
-        self.gpus.as_ref().or(self.gres.as_ref().map(|gres| &gres.0)).filter(|gpus| gpus.count > 0)
+    pub fn wants_gpus(&self) -> bool {
+        let asked = self.gpus.as_ref().or(self.gres.as_ref().map(|gres| &gres.request));
+        self.gpu_mem.is_some() || asked.is_some_and(|gpus| gpus.count > 0)
     }
 
     pub fn display_name(&self) -> String {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use crate::gpu::{Card, Survey};
-use crate::job::{Gpu, GpuOffer};
+use crate::job::Gpu;
 
 /// A GPU is handed out only on a survey this recent.
 const FRESH_FOR: Duration = Duration::from_secs(3);
@@ -80,7 +80,7 @@ impl Inventory {
         all
     }
 
-    /// Why a GPU that no job has cannot be handed out.
+    /// Why a GPU cannot be handed to a further job.
     pub fn obstacle(&self, known: &Known) -> Option<String> {
         // What the survey saw may have been the job that has ended since.
         let outdated = known.released_at > self.surveyed.map(|(began, _)| began);
@@ -91,17 +91,9 @@ impl Inventory {
         withdrawn.or(known.missing.clone()).or_else(|| known.card.obstacle().filter(|_| !outdated))
     }
 
-    /// The GPUs that a job has, or could have now.
-    pub fn in_service(&self, is_held: impl Fn(&Gpu) -> bool) -> Vec<Gpu> {
-        let serves = |known: &&Known| is_held(&known.card.gpu) || self.obstacle(known).is_none();
-        self.all().into_iter().filter(serves).map(|known| known.card.gpu.clone()).collect()
-    }
-
-    /// The GPUs that a job may ever get.
-    pub fn offer(&self) -> GpuOffer {
-        GpuOffer::of(
-            self.all().into_iter().map(|known| (&known.card.gpu, known.card.in_mig_mode)),
-            self.problem.as_deref(),
-        )
+    /// The GPUs that a further job could have now, room permitting.
+    pub fn usable(&self) -> Vec<Gpu> {
+        let usable = self.all().into_iter().filter(|known| self.obstacle(known).is_none());
+        usable.map(|known| known.card.gpu.clone()).collect()
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::placement::{choose_gpus, place_near};
 use crate::fence::Core;
-use crate::job::{Bytes, CpuRequest, CpuSet, CpuShare, Gpu, JobId, Request};
+use crate::job::{Bytes, CpuRequest, CpuSet, CpuShare, Gpu, GpuShare, JobId, Request};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
@@ -18,6 +18,8 @@ pub struct Grant {
     shared_cpus_needed: u32,
     #[serde(default)]
     pub gpus: Vec<Gpu>,
+    /// With this, the job has only a share of its one GPU.
+    gpu_memory: Option<Bytes>,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -28,6 +30,8 @@ pub enum Shortage {
     Cpus { asked: u32, free: u32 },
     #[error("{asked} GPU{}, with {free} free", if *asked == 1 { "" } else { "s" })]
     Gpus { asked: u32, free: usize },
+    #[error("a GPU with room for a share of {0}")]
+    GpuShare(GpuShare),
     #[error("CPUs {0}, which are taken")]
     Named(CpuSet),
     #[error("cores that jobs with a CPU share are using")]
@@ -59,11 +63,44 @@ impl Ledger {
         self.free_cores().iter().flat_map(|core| core.cpus.iter()).collect()
     }
 
-    pub fn holder(&self, gpu: &Gpu) -> Option<JobId> {
-        self.grants
+    /// The jobs on a GPU, each with its memory if it has only a share.
+    pub fn holders<'a>(
+        &'a self,
+        gpu: &'a Gpu,
+    ) -> impl Iterator<Item = (JobId, Option<Bytes>)> + 'a {
+        let on_it = self
+            .grants
             .iter()
-            .find(|(_, grant)| grant.gpus.iter().any(|held| held.uuid == gpu.uuid))
-            .map(|(id, _)| *id)
+            .filter(|(_, grant)| grant.gpus.iter().any(|held| held.uuid == gpu.uuid));
+        on_it.map(|(id, grant)| (*id, grant.gpu_memory))
+    }
+
+    fn offer_gpus(
+        &self,
+        request: &Request,
+        gpus: &[Gpu],
+        free_cpus: &CpuSet,
+    ) -> Result<Vec<Gpu>, Shortage> {
+        let Some(wanted) = &request.gpus else { return Ok(Vec::new()) };
+        let fitting = gpus.iter().filter(|gpu| request.fits(gpu));
+        if let Some(share) = request.gpu_share.filter(|share| !share.alone) {
+            let room_after = |gpu: &Gpu| {
+                let taken: Option<u64> =
+                    self.holders(gpu).map(|(_, memory)| memory.map(|bytes| bytes.0)).sum();
+                gpu.usable_memory_bytes.0.checked_sub(taken? + share.on(gpu)?.0)
+            };
+            // Cards that are shared already come first, the fullest of them, so that others stay whole.
+            let best = fitting
+                .filter_map(|gpu| {
+                    Some(((self.holders(gpu).next().is_none(), room_after(gpu)?), gpu))
+                })
+                .min_by_key(|(rank, _)| *rank);
+            return best.map(|(_, gpu)| vec![gpu.clone()]).ok_or(Shortage::GpuShare(share));
+        }
+        let free: Vec<&Gpu> = fitting.filter(|gpu| self.holders(gpu).next().is_none()).collect();
+        let cpus = request.cpu.share().map_or(0, CpuShare::cpus_needed);
+        choose_gpus(&free, wanted.count, free_cpus, cpus)
+            .ok_or(Shortage::Gpus { asked: wanted.count, free: free.len() })
     }
 
     /// What the request would get now, given the GPUs in service. Nothing is held until `hold`.
@@ -73,18 +110,7 @@ impl Ledger {
             return Err(Shortage::Memory { asked, free });
         }
         let (cores, shared) = (self.free_cores(), self.shared_cpus());
-        let gpus = match &request.gpus {
-            Some(wanted) => {
-                let free: Vec<&Gpu> = gpus
-                    .iter()
-                    .filter(|gpu| wanted.accepts(gpu) && self.holder(gpu).is_none())
-                    .collect();
-                let cpus = request.cpu.share().map_or(0, CpuShare::cpus_needed);
-                choose_gpus(&free, wanted.count, &shared, cpus)
-                    .ok_or(Shortage::Gpus { asked: wanted.count, free: free.len() })?
-            }
-            None => Vec::new(),
-        };
+        let gpus = self.offer_gpus(request, gpus, &shared)?;
         let too_few = |asked| Shortage::Cpus { asked, free: shared.count() };
         let (own_cpus, shared_cpus_needed) = match &request.cpu {
             CpuRequest::Cores { count } => {
@@ -110,7 +136,13 @@ impl Ledger {
         {
             return Err(Shortage::Shared);
         }
-        Ok(Grant { memory: asked, own_cpus, shared_cpus_needed, gpus })
+        Ok(Grant {
+            memory: asked,
+            own_cpus,
+            shared_cpus_needed,
+            gpu_memory: gpus.first().and_then(|gpu| request.gpu_memory_on(gpu)),
+            gpus,
+        })
     }
 
     /// What the request would lack even on an idle node. GPUs may come back, so they are left out.
@@ -136,7 +168,7 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::Report;
+    use crate::job::{GpuRequest, Report, ShareSize};
     use crate::node::placement::tests::machines;
     use proptest::prelude::*;
 
@@ -149,12 +181,19 @@ mod tests {
             }),
         ];
         let sample = Report::sample().requested;
-        (cpu, 1u64..50, prop::option::of(1u32..3)).prop_map(move |(cpu, mib, gpus)| Request {
-            cpu,
-            gpus: gpus.map(|count| crate::job::GpuRequest { count, model: None }),
-            memory_bytes: Bytes::mib(mib),
-            ..sample.clone()
-        })
+        let whole = (1u32..3).prop_map(|count| (count, None));
+        let share = (1u32..100, prop::bool::weighted(0.1)).prop_map(|(parts, alone)| {
+            (1, Some(GpuShare { size: ShareSize::Fraction { parts, of: 100 }, alone }))
+        });
+        (cpu, 1u64..50, prop::option::of(prop_oneof![whole, share])).prop_map(
+            move |(cpu, mib, gpus)| Request {
+                cpu,
+                gpus: gpus.map(|(count, _)| GpuRequest { count, model: None }),
+                gpu_share: gpus.and_then(|(_, share)| share),
+                memory_bytes: Bytes::mib(mib),
+                ..sample.clone()
+            },
+        )
     }
 
     proptest! {
@@ -175,9 +214,11 @@ mod tests {
                     Err(_) => prop_assert!(!running.is_empty() || ledger.lasting_shortage(&request).is_some()),
                 }
                 prop_assert!(running.values().map(|(request, _)| request.memory_bytes.0).sum::<u64>() <= Bytes::mib(100).0);
-                let held: Vec<u32> = ledger.grants.values().flat_map(|grant| &grant.gpus).map(|gpu| gpu.minor).collect();
-                let asked = running.values().filter_map(|(request, _)| request.gpus.as_ref()).map(|gpus| gpus.count as usize);
-                prop_assert_eq!(held.iter().collect::<std::collections::BTreeSet<_>>().len(), asked.sum::<usize>());
+                for gpu in &gpus {
+                    let on_it = running.iter().filter(|(id, _)| ledger.grants[&JobId(**id)].gpus.contains(gpu));
+                    let promised = on_it.map(|(_, (request, _))| request.gpu_memory_on(gpu).unwrap_or(gpu.usable_memory_bytes).0);
+                    prop_assert!(promised.sum::<u64>() <= gpu.usable_memory_bytes.0);
+                }
                 let mut seen = ledger.shared_cpus();
                 for (request, own) in running.values() {
                     prop_assert!(!own.overlaps(&seen));

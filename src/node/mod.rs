@@ -6,6 +6,7 @@
 mod accounts;
 mod error;
 mod events;
+mod gpus;
 mod inventory;
 mod journal;
 mod ledger;
@@ -17,9 +18,9 @@ mod watch;
 
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::sync::{Notify, oneshot, watch as signal};
+use tokio::sync::{oneshot, watch as signal};
 
 pub use accounts::{Caller, LOOKUP_ROLE, look_up_user};
 pub use error::Error;
@@ -28,7 +29,7 @@ pub use journal::Filter;
 pub use placement::{choose_gpus, place_near};
 pub use registry::{Accepted, Wait};
 pub use state_dir::StateDir;
-pub use status::{GpuList, GpuState, Status};
+pub use status::{GpuHolder, GpuList, Status};
 
 use crate::config::Config;
 use crate::fence::{Host, Tree};
@@ -38,12 +39,6 @@ use crate::launch::{Channel, Terminal, ToClient};
 use crate::supervisor::Order;
 use accounts::Accounts;
 use registry::{Client, Registry, Routed};
-
-/// Bounds the cost of surveys while a job waits for a withheld GPU.
-const SURVEY_PAUSE: Duration = Duration::from_millis(500);
-
-/// How long the queue stands still for a survey.
-const SLOW_SURVEY: Duration = Duration::from_secs(2);
 
 pub type Result<T> = std::result::Result<T, Error>;
 type Work = Box<dyn FnOnce(&mut Registry) + Send>;
@@ -99,53 +94,6 @@ impl Node {
         answered.await.map_err(|_| stopped())?
     }
 
-    /// Surveys the GPUs now, and then whenever it is asked for, until the node stops.
-    async fn survey_gpus(self, mut helper: Helper, wanted: Arc<Notify>) -> Result<()> {
-        loop {
-            let began = Instant::now();
-            let mut survey = std::pin::pin!(helper.survey());
-            let survey = match tokio::time::timeout(SLOW_SURVEY, &mut survey).await {
-                Ok(survey) => survey,
-                Err(_) => {
-                    self.with(|registry| {
-                        registry.note_slow_survey();
-                        Ok(())
-                    })
-                    .await?;
-                    survey.await
-                }
-            };
-            self.with(move |registry| {
-                registry.take_survey(survey, began);
-                Ok(())
-            })
-            .await?;
-            tokio::time::sleep(SURVEY_PAUSE).await;
-            wanted.notified().await;
-        }
-    }
-
-    async fn await_survey(&self, freshly: bool) -> Result<()> {
-        let mut changes = self.changes();
-        while !self.with(move |registry| Ok(registry.knows_gpus(freshly))).await?
-            && changes.changed().await.is_ok()
-        {}
-        Ok(())
-    }
-
-    /// The GPUs as they are now, or if NVML is slow, as they last were.
-    pub async fn gpus(&self) -> Result<GpuList> {
-        tokio::time::timeout(Duration::from_secs(5), self.await_survey(true))
-            .await
-            .unwrap_or(Ok(()))?;
-        self.with(|registry| Ok(registry.gpus())).await
-    }
-
-    /// Puts a GPU that failed under a job back in service.
-    pub async fn restore_gpu(&self, name: String) -> Result<()> {
-        self.with(move |registry| registry.restore_gpu(&name)).await
-    }
-
     /// Expires what is overdue, for as long as the node works.
     pub async fn keep_house(&self) -> Error {
         loop {
@@ -174,12 +122,8 @@ impl Node {
     /// Checks a spec against this node and journals it as a waiting job.
     pub async fn accept(&self, caller: Caller, spec: Spec) -> Result<Accepted> {
         spec.validate()?;
-        if spec.wanted_gpus().is_some() {
-            self.await_survey(false).await?;
-            // The driver may have been loaded since.
-            if self.with(|registry| Ok(registry.gpus().problem.is_some())).await? {
-                self.gpus().await?;
-            }
+        if spec.wants_gpus() {
+            self.learn_gpus().await?;
         }
         let account = self.accounts.for_job(caller, spec.user.as_deref()).await?;
         self.with(move |registry| registry.accept(spec, account)).await

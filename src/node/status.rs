@@ -69,6 +69,7 @@ pub struct Status {
 pub enum GpuState {
     Free,
     Allocated,
+    Shared,
     Withheld,
 }
 
@@ -78,9 +79,16 @@ pub struct GpuStatus {
     pub gpu: Gpu,
     pub used_memory_bytes: u64,
     pub state: GpuState,
-    /// Why it is withheld.
+    /// Why it would not be given to a further job.
     pub reason: Option<String>,
-    pub jobs: Vec<Summary>,
+    pub holders: Vec<GpuHolder>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct GpuHolder {
+    pub job: Summary,
+    /// The limit of a share; null for the whole card.
+    pub memory_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -87,8 +87,7 @@ impl Job {
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             meter: Meter::new(&plan, now),
-            gpus: (!plan.gpus.is_empty())
-                .then(|| Monitor::new(run.gpu.clone(), plan.gpus.clone(), now)),
+            gpus: (!plan.gpus.is_empty()).then(|| Monitor::new(run.gpu.clone(), &plan, now)),
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
             throttled_until: None,
@@ -129,7 +128,9 @@ impl Job {
             }
             self.keep_time(now)?;
             self.watch_gpus(now)?;
-            if let Some(breach) = self.measure(now)? {
+            let on_gpu =
+                self.gpus.as_mut().map(|gpus| gpus.charge(&self.fence)).transpose()?.flatten();
+            if let Some(breach) = self.measure(now)?.or(on_gpu) {
                 self.suffer(&Trouble::Breach(breach));
                 return Ok(());
             }

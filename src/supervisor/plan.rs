@@ -141,14 +141,17 @@ impl Admitted {
         report.verdict = Verdict::ongoing(State::Running, "the job is running");
         report.started_at = Some(Timestamp::now());
         report.enforcement = fence.enforcement();
-        // Only a daemon's ledger keeps other jobs off the card.
-        if has_daemon && !fence.gpus.is_empty() {
+        if fence.gpu_memory().is_some() {
+            report.enforcement.gpu = Level::Watched;
+        } else if has_daemon && !fence.gpus.is_empty() {
+            // Only a daemon's ledger keeps other jobs off the card.
             report.enforcement.gpu = Level::Hardware;
         }
         report.allocation = Some(Allocation {
             cpus: fence.cpus.clone().map_or_else(|| sys::affinity(Pid::this()), Ok)?,
             exclusive: has_daemon && !matches!(fence.request.cpu, CpuRequest::Share { .. }),
             gpus: fence.gpus.clone(),
+            gpu_memory_bytes: fence.gpu_memory().map(|bytes| bytes.0),
             cgroup: fence.cgroup_path().map(OsText::from),
         });
         let (env, chdir) = (self.environment(), self.chdir().clone());

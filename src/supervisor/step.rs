@@ -58,6 +58,7 @@ impl Step {
         let variables = [
             ("CUDA_VISIBLE_DEVICES", visible),
             ("JOBFENCE_GPUS", uuids),
+            ("JOBFENCE_GPU_MEMORY_BYTES", plan.gpu_memory().map(|bytes| bytes.0.to_string())),
             ("JOBFENCE_JOB_ID", Some(job.id.to_string())),
             ("JOBFENCE_STEP_ID", Some(id.to_string())),
             ("JOBFENCE_MEMORY_BYTES", Some(plan.request.memory_bytes.0.to_string())),

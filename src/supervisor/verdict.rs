@@ -98,6 +98,12 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
                 "{largest} was killed when the job passed its {limit} memory limit (peak {held})"
             ),
         ),
+        Trouble::Breach(Breach::GpuMemory { largest, held, limit }) => (
+            Cause::GpuMemoryLimit,
+            format!(
+                "{largest} was killed when the job held {held} of GPU memory, over its {limit} limit"
+            ),
+        ),
         Trouble::Breach(Breach::Pids { count }) => {
             let limit = facts.request.pids;
             (

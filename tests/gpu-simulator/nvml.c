@@ -219,7 +219,12 @@ int nvmlDeviceGetMemoryInfo_v2(struct gpu *gpu, struct memory *memory) {
     memory->reserved = RESERVED;
     memory->used = IDLE_USE + gpu->leaked_mib * MIB;
     for (unsigned i = 0; i < node.process_count; i++) {
-        if (node.processes[i].gpu == gpu) memory->used += node.processes[i].mib * MIB;
+        /* A process on two lists has allocated once. */
+        int counts = node.processes[i].gpu == gpu;
+        for (unsigned earlier = 0; earlier < i; earlier++) {
+            counts &= node.processes[earlier].gpu != gpu || node.processes[earlier].pid != node.processes[i].pid;
+        }
+        if (counts) memory->used += node.processes[i].mib * MIB;
     }
     memory->free = memory->total - memory->reserved - memory->used;
     return SUCCESS;

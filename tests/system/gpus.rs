@@ -33,7 +33,7 @@ tests![
 const OPENABLE: &str = r#"sh -c 'for node in dev/*; do (: < $node) 2>&1 | grep -q "not permitted" || echo ${node#dev/}; done | xargs'"#;
 
 /// Replaces the simulated node in one step, since a survey may be reading it.
-fn simulate(bed: &Bed, more: &str) {
+pub fn simulate(bed: &Bed, more: &str) {
     fs::write(
         bed.work.join("node.new"),
         format!("{}{more}\n", include_str!("../gpu-simulator/node")),
@@ -42,7 +42,7 @@ fn simulate(bed: &Bed, more: &str) {
     fs::rename(bed.work.join("node.new"), bed.work.join("node")).unwrap();
 }
 
-fn gpu_bed(more: &str) -> Bed {
+pub fn gpu_bed(more: &str) -> Bed {
     let mut bed = Bed::without_daemon();
     let nodes = "mkdir dev; for minor in 200 201 202; do mknod -m 666 dev/$minor c 195 $minor; done
                  mknod -m 666 dev/ctl c 195 255; mknod -m 666 dev/infiniband c 231 250";
@@ -59,7 +59,7 @@ fn gpu_bed(more: &str) -> Bed {
     bed
 }
 
-fn gpus(bed: &Bed) -> Value {
+pub fn gpus(bed: &Bed) -> Value {
     bed.sh(Bob, "jobfence gpus --json").json()
 }
 
@@ -184,7 +184,7 @@ fn a_hung_or_crashed_nvml_never_hangs_the_daemon() {
     for (fault, reason) in
         [("hang", "NVML gave no answer in 8s"), ("crash", "the GPU helper crashed (signal: 6")]
     {
-        simulate(&bed, &format!("fail nvmlDeviceGetUUID {fault}"));
+        simulate(&bed, &format!("fail nvmlDeviceGetName {fault}"));
         bed.release(previous);
         let script =
             "mkfifo -m 666 gate.$JOBFENCE_JOB_ID; echo ready; read x < gate.$JOBFENCE_JOB_ID";

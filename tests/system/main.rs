@@ -11,6 +11,7 @@ macro_rules! tests {
 
 mod api;
 mod foreground;
+mod gpu_shares;
 mod gpus;
 mod guest;
 mod harness;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
     let modules = [
         api::TESTS,
         foreground::TESTS,
+        gpu_shares::TESTS,
         gpus::TESTS,
         input::TESTS,
         launch::TESTS,

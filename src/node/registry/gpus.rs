@@ -9,23 +9,33 @@ use crate::job::{Report, Request};
 use crate::node::Error;
 use crate::node::inventory::Known;
 use crate::node::ledger::Grant;
-use crate::node::status::{GpuList, GpuState, GpuStatus};
+use crate::node::status::{GpuHolder, GpuList, GpuState, GpuStatus};
 
 impl Registry {
     pub fn take_survey(&mut self, survey: Result<Survey, String>, began: Instant) {
         // Without the filter a GPU would be every job's, so none is offered.
-        let survey = survey.and_then(|survey| match self.tree.site.device_gap() {
+        let mut survey = survey.and_then(|survey| match self.tree.site.device_gap() {
             Some(gap) if !survey.cards.is_empty() => {
                 Err(format!("its GPUs cannot be fenced: {gap}"))
             }
             _ => Ok(survey),
         });
+        for card in survey.iter_mut().flat_map(|survey| &mut survey.cards) {
+            let fences: Vec<_> = self
+                .ledger
+                .holders(&card.gpu)
+                .filter_map(|(id, _)| self.placement(id).ok())
+                .collect();
+            card.discount(|pid| fences.iter().any(|placement| placement.fence.may_hold(pid)));
+        }
         let before = (self.inventory.has_been_surveyed(), self.inventory.problem.clone());
         self.inventory.update(survey, began);
         if before != (true, self.inventory.problem.clone()) {
             tracing::info!(problem = ?self.inventory.problem, "{} GPUs are known", self.inventory.all().len());
         }
-        self.host.offer.gpus = self.inventory.offer();
+        let cards =
+            self.inventory.all().into_iter().map(|known| (&known.card.gpu, known.card.in_mig_mode));
+        self.host.offer.gpus.set_cards(cards, self.inventory.problem.as_deref());
         self.changed.send_replace(());
     }
 
@@ -58,25 +68,29 @@ impl Registry {
         if !self.inventory.has_been_surveyed() {
             return Err(self.await_survey());
         }
-        let in_service = self.inventory.in_service(|gpu| self.ledger.holder(gpu).is_some());
-        if in_service.iter().filter(|gpu| wanted.accepts(gpu)).count() < wanted.count as usize {
-            // No job's ending will help, so only another survey can.
+        let fitting: Vec<&Known> = self
+            .inventory
+            .all()
+            .into_iter()
+            .filter(|known| request.fits(&known.card.gpu))
+            .collect();
+        let obstacles: Vec<_> = fitting
+            .iter()
+            .filter_map(|known| Some((&known.card.gpu, self.inventory.obstacle(known)?)))
+            .collect();
+        // A job's ending may clear the obstacle on its own card, but on no other.
+        let withheld: Vec<_> =
+            obstacles.iter().filter(|(gpu, _)| self.ledger.holders(gpu).next().is_none()).collect();
+        let too_few = fitting.len() - withheld.len() < wanted.count as usize;
+        if too_few || !obstacles.is_empty() {
             self.survey_wanted.notify_one();
-            let withheld = self.inventory.all().into_iter().filter(|known| {
-                wanted.accepts(&known.card.gpu) && !in_service.contains(&known.card.gpu)
-            });
-            let why = withheld
-                .filter_map(|known| {
-                    Some(format!(
-                        "GPU {} is withheld: {}",
-                        known.card.gpu.minor,
-                        self.inventory.obstacle(known)?
-                    ))
-                })
-                .next();
+        }
+        if too_few {
+            let why =
+                withheld.first().map(|(gpu, why)| format!("GPU {} is withheld: {why}", gpu.minor));
             return Err(Wait::Withheld(why.unwrap_or_else(|| self.host.offer.gpus.describe())));
         }
-        match self.ledger.offer(request, &in_service) {
+        match self.ledger.offer(request, &self.inventory.usable()) {
             Ok(_) if !self.knows_gpus(true) => Err(self.await_survey()),
             grant => Ok(grant?),
         }
@@ -134,18 +148,27 @@ impl Registry {
 
     pub fn gpus(&self) -> GpuList {
         let status = |known: &Known| {
-            let holder = self.ledger.holder(&known.card.gpu).and_then(|id| self.jobs.get(&id));
-            let reason = self.inventory.obstacle(known).filter(|_| holder.is_none());
+            let holders: Vec<_> = self.ledger.holders(&known.card.gpu).collect();
+            let reason = self.inventory.obstacle(known);
             GpuStatus {
                 gpu: known.card.gpu.clone(),
                 used_memory_bytes: known.card.used.0,
-                state: match (holder, &reason) {
+                state: match (holders.first(), &reason) {
+                    (Some((_, Some(_))), _) => GpuState::Shared,
                     (Some(_), _) => GpuState::Allocated,
                     (None, Some(_)) => GpuState::Withheld,
                     (None, None) => GpuState::Free,
                 },
                 reason,
-                jobs: holder.map(|job| job.report.summary()).into_iter().collect(),
+                holders: holders
+                    .iter()
+                    .filter_map(|(id, memory)| {
+                        Some(GpuHolder {
+                            job: self.jobs.get(id)?.report.summary(),
+                            memory_bytes: memory.map(|bytes| bytes.0),
+                        })
+                    })
+                    .collect(),
             }
         };
         let waiting =

@@ -1,0 +1,86 @@
+//! Shares of a simulated GPU. The test tells the simulator what each real process has allocated.
+
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::gpus::{gpu_bed, gpus, simulate};
+use crate::harness::User::{Alice, Bob};
+use crate::harness::{Bed, MIB, Report, assert_has, is_alive, until};
+
+tests![
+    the_sum_over_a_jobs_processes_is_held_with_the_daemon_dead,
+    shares_are_packed_and_never_oversubscribed,
+    a_higher_level_gets_a_card_to_itself,
+];
+
+fn share(bed: &Bed, user: crate::harness::User, options: &str) -> u64 {
+    bed.occupy(user, &format!("--cpus 1 --mem 32M {options}"))
+}
+
+fn the_sum_over_a_jobs_processes_is_held_with_the_daemon_dead() {
+    let mut bed = gpu_bed("");
+    let neighbour = share(&bed, Bob, "--gpus t4:1 --gpu-mem 8G");
+    // On two of NVML's lists at once, which is still 7 GiB.
+    let busy = format!(
+        "process GPU-c {0} 7168 compute\nprocess GPU-c {0} 7168 mps\n",
+        bed.main_pid(neighbour)
+    );
+    simulate(&bed, &busy);
+    until("the neighbour's use is known", || {
+        gpus(&bed).number("/gpus/1/used_memory_bytes") > 7168.0 * MIB
+    });
+    let script = "env -i setsid sleep 600 & echo $! $JOBFENCE_GPU_MEMORY_BYTES ready; wait";
+    let offender = bed
+        .start(Alice, &format!("--cpus 1 --mem 32M --gpus t4:1 --gpu-mem 2G -- sh -c '{script}'"));
+    let (main, output) = (bed.main_pid(offender), bed.output(offender));
+    let child = output.strip_suffix(" 2147483648 ready").unwrap();
+    let one = format!("{busy}process GPU-c {main} 1500 compute\n");
+    simulate(&bed, &one);
+    until("the first is seen", || {
+        bed.show(offender).number("/usage/gpu/memory_peak_bytes") == 1500.0 * MIB
+    });
+
+    bed.stop_daemon(SIGKILL);
+    simulate(&bed, &format!("{one}process GPU-c {child} 1572 graphics"));
+    until("the offender is killed", || !is_alive(main) && !is_alive(child));
+    bed.start_daemon();
+    let report = bed.wait(offender);
+    report.assert_ended("OUT_OF_MEMORY", &format!("sleep (pid {child}) was killed when the job held 3 GiB of GPU memory, over its 2 GiB limit"));
+    assert_eq!(
+        (report.text("/cause"), report.text("/enforcement/gpu")),
+        ("gpu_memory_limit", "watched")
+    );
+    bed.release(neighbour);
+    assert_eq!(bed.show(neighbour).number("/usage/gpu/memory_peak_bytes"), 7168.0 * MIB);
+}
+
+fn shares_are_packed_and_never_oversubscribed() {
+    let bed = gpu_bed("");
+    let half = share(&bed, Alice, "--gres mps:a100:50");
+    let rest = share(&bed, Bob, "--gres shard:a100:4");
+    let whole = share(&bed, Bob, "--gpus a100:1");
+    let cards =
+        [half, rest, whole].map(|id| bed.show(id).text("/allocation/gpus/0/uuid").to_owned());
+    assert_eq!(cards, ["GPU-b", "GPU-b", "GPU-a"]);
+    assert_has(
+        bed.sh(Bob, "jobfence gpus").ok(),
+        &format!("job 1 of {} (39.7 GiB), job 2 of", Alice.name()),
+    );
+    let waiter = bed.submit(Alice, "--cpus 1 --mem 32M --gpu-mem 20G -- true");
+    until("it waits", || {
+        bed.show(waiter)["reason"] == "the job waits for a GPU with room for a share of 20 GiB"
+    });
+    bed.release(half);
+    assert_eq!(bed.wait(waiter).text("/allocation/gpus/0/uuid"), "GPU-b");
+    bed.sh(Alice, "jobfence submit --gpu-mem 80G true")
+        .fails(1, "gpu_mem: 80 GiB is more than one GPU; the largest");
+}
+
+fn a_higher_level_gets_a_card_to_itself() {
+    let bed = gpu_bed("");
+    share(&bed, Bob, "--gpu-mem 1G");
+    let (_, report) = bed.run(Alice, "--cpus 1 --mem 32M --gpu-mem 1G --gpu-isolation kernel true");
+    assert_eq!(
+        (report.text("/enforcement/gpu"), report.text("/allocation/gpus/0/uuid")),
+        ("hardware", "GPU-b")
+    );
+}
