@@ -68,8 +68,12 @@ fn rules(proc_devices: &str, render_nodes: &[RenderNode], own: &[Gpu]) -> Vec<Ru
     for (major, name) in
         drivers.filter(|(major, name)| name.starts_with("nvidia") && *major != NVIDIA_MAJOR)
     {
-        // CUDA needs unified memory; MIG capabilities, NVSwitch and NVLink are for admins.
-        rules.push(Rule { allow: name == "nvidia-uvm" && !own.is_empty(), major, minor: None });
+        // Jobs use unified memory and GPUDirect Storage. MIG capabilities and the fabric are for admins.
+        rules.push(Rule {
+            allow: matches!(name, "nvidia-uvm" | "nvidia-fs") && !own.is_empty(),
+            major,
+            minor: None,
+        });
     }
     for node in render_nodes {
         let allow = own.iter().any(|gpu| gpu.pci_address == node.pci_address);

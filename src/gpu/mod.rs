@@ -38,8 +38,8 @@ pub struct Card {
     /// Since the card was last reset.
     pub uncorrected_ecc_errors: u64,
     pub used: Bytes,
-    /// Memory by pid.
-    pub processes: BTreeMap<u32, Bytes>,
+    /// Memory by pid, where the driver tells it.
+    pub processes: BTreeMap<u32, Option<Bytes>>,
     /// The part of `used` that the card's jobs account for.
     #[serde(skip)]
     pub used_by_jobs: Bytes,
@@ -49,7 +49,10 @@ impl Card {
     /// Leaves only the processes that are not in the card's jobs.
     pub fn discount(&mut self, is_a_jobs: impl Fn(u32) -> bool) {
         self.used_by_jobs = Bytes(
-            self.processes.extract_if(.., |pid, _| is_a_jobs(*pid)).map(|(_, bytes)| bytes.0).sum(),
+            self.processes
+                .extract_if(.., |pid, _| is_a_jobs(*pid))
+                .filter_map(|(_, bytes)| Some(bytes?.0))
+                .sum(),
         );
     }
 

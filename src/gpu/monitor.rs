@@ -11,7 +11,7 @@ use nix::poll::PollFlags;
 use nix::sys::socket::{Shutdown, shutdown};
 use nix::unistd::Pid;
 
-use super::watcher::{Assignment, Mishap, Reading};
+use super::watcher::{Assignment, Mishap, News, Reading};
 use crate::fence::{self, Breach, Fence, FencePlan, Process, Scope};
 use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Signal};
 use crate::launch::Channel;
@@ -40,7 +40,7 @@ pub struct Monitor {
     busy: (f64, f64),
     /// What makes a GPU unfit; the first for each.
     pub faults: Vec<GpuFault>,
-    /// What the job's own programs caused.
+    /// What the job's own programs caused, and what could not be watched.
     pub notes: Vec<String>,
 }
 
@@ -149,7 +149,9 @@ impl Monitor {
     pub fn read(&mut self, now: Instant) {
         while let Some(channel) = &mut self.channel {
             match channel.receive() {
-                Ok(reading) => self.take(reading, now),
+                Ok(News::Reading(reading)) => self.take(reading, now),
+                Ok(News::Mishap { uuid, mishap }) => self.weigh(uuid, &mishap),
+                Ok(News::Gap(gap)) => self.note(gap),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => (self.channel, self.due) = (None, now + RESTART_PAUSE),
             }
@@ -164,26 +166,26 @@ impl Monitor {
         for percent in reading.busy_percent {
             self.busy = (self.busy.0 + f64::from(percent), self.busy.1 + 1.0);
         }
-        for (uuid, mishap) in reading.mishaps {
-            let Some(minor) = self.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.minor)
-            else {
-                continue;
-            };
-            let what = match mishap {
-                Mishap::Xid(Some(xid)) if self.config.harmless_xids.contains(&xid) => {
-                    self.note(format!(
-                        "GPU {minor} raised XID {xid}, which leaves the card fit for use"
-                    ));
-                    continue;
-                }
-                Mishap::Xid(Some(xid)) => format!("raised the fatal XID {xid}"),
-                Mishap::Xid(None) => "raised an unknown XID".to_owned(),
-                Mishap::UncorrectableEcc => "had an uncorrectable ECC error".to_owned(),
-                Mishap::Lost => "fell off the bus".to_owned(),
-            };
-            if self.faults.iter().all(|fault| fault.uuid != uuid) {
-                self.faults.push(GpuFault { reason: format!("GPU {minor} {what}"), uuid });
+    }
+
+    fn weigh(&mut self, uuid: String, mishap: &Mishap) {
+        let Some(minor) = self.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.minor) else {
+            return;
+        };
+        let what = match mishap {
+            Mishap::Xid(Some(xid)) if self.config.harmless_xids.contains(xid) => {
+                return self.note(format!(
+                    "GPU {minor} raised XID {xid}, which is not counted as the card's fault"
+                ));
             }
+            Mishap::Xid(Some(xid)) => format!("raised the fatal XID {xid}"),
+            Mishap::Xid(None) => "raised an unknown XID".to_owned(),
+            Mishap::UncorrectableEcc => "had an uncorrectable ECC error".to_owned(),
+            Mishap::NeedsReset => "needs a reset".to_owned(),
+            Mishap::Lost => "fell off the bus".to_owned(),
+        };
+        if self.faults.iter().all(|fault| fault.uuid != uuid) {
+            self.faults.push(GpuFault { reason: format!("GPU {minor} {what}"), uuid });
         }
     }
 

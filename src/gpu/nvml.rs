@@ -79,7 +79,7 @@ fn read_card(device: &Device) -> Result<Card, NvmlError> {
 }
 
 /// A process may be on any of three lists, or on several.
-pub(super) fn processes(device: &Device) -> Result<BTreeMap<u32, Bytes>, NvmlError> {
+pub(super) fn processes(device: &Device) -> Result<BTreeMap<u32, Option<Bytes>>, NvmlError> {
     let mut processes = BTreeMap::new();
     for list in [
         Device::running_compute_processes,
@@ -94,9 +94,9 @@ pub(super) fn processes(device: &Device) -> Result<BTreeMap<u32, Bytes>, NvmlErr
             }
         }
         for process in optional(found)?.into_iter().flatten() {
-            let known: &mut Bytes = processes.entry(process.pid).or_default();
+            let known: &mut Option<Bytes> = processes.entry(process.pid).or_default();
             if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory {
-                known.0 = known.0.max(bytes);
+                *known = Some(Bytes(bytes)).max(*known);
             }
         }
     }

@@ -7,6 +7,7 @@ use tokio::sync::Notify;
 
 use super::{GpuList, Node, Result};
 use crate::gpu::Helper;
+use crate::job::Spec;
 
 /// Bounds the cost of surveys while a job waits for a withheld GPU.
 const SURVEY_PAUSE: Duration = Duration::from_millis(500);
@@ -61,11 +62,11 @@ impl Node {
         self.with(move |registry| registry.restore_gpu(&name)).await
     }
 
-    /// Returns once a request for GPUs can be judged.
-    pub(super) async fn learn_gpus(&self) -> Result<()> {
+    /// Returns once a request for GPUs can be judged. None is refused on an old survey, since the
+    /// driver may have been loaded, or MIG mode turned off.
+    pub(super) async fn learn_gpus(&self, spec: Spec) -> Result<()> {
         self.await_survey(false).await?;
-        // The driver may have been loaded since.
-        if self.with(|registry| Ok(registry.gpus().problem.is_some())).await? {
+        if self.with(move |registry| Ok(registry.would_refuse(&spec))).await? {
             self.gpus().await?;
         }
         Ok(())

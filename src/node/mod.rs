@@ -122,10 +122,10 @@ impl Node {
     /// Checks a spec against this node and journals it as a waiting job.
     pub async fn accept(&self, caller: Caller, spec: Spec) -> Result<Accepted> {
         spec.validate()?;
-        if spec.wants_gpus() {
-            self.learn_gpus().await?;
-        }
         let account = self.accounts.for_job(caller, spec.user.as_deref()).await?;
+        if spec.wants_gpus() {
+            self.learn_gpus(spec.clone()).await?;
+        }
         self.with(move |registry| registry.accept(spec, account)).await
     }
 

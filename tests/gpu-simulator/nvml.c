@@ -1,6 +1,7 @@
 /* A stand-in for libnvidia-ml.so.1, with NVML's C ABI. It shares no code with jobfence.
  *
- * At each nvmlInit and each wait for events, it reads the file `node` beside itself, one fact a line:
+ * At nvmlInit, and at each wait for events or count of compute processes, it reads the file `node`
+ * beside itself, one fact a line:
  *
  *   driver VERSION
  *   gpu UUID MINOR PCI_BUS MIB NEAR_CPU_MASK NAME...   listed in NVML's order, which is not the minors'
@@ -268,6 +269,7 @@ static int list_processes(struct gpu *gpu, const char *list, unsigned *count, st
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(struct gpu *gpu, unsigned *count, struct process_info *infos) {
+    if (!infos) read_node();
     ENTER(gpu);
     return list_processes(gpu, "compute", count, infos);
 }

@@ -10,6 +10,8 @@ tests![
     the_sum_over_a_jobs_processes_is_held_with_the_daemon_dead,
     shares_are_packed_and_never_oversubscribed,
     a_higher_level_gets_a_card_to_itself,
+    no_share_joins_a_card_in_trouble_or_holds_up_the_queue,
+    what_nvml_cannot_tell_is_said_and_the_rest_still_watched,
 ];
 
 fn share(bed: &Bed, user: crate::harness::User, options: &str) -> u64 {
@@ -83,4 +85,43 @@ fn a_higher_level_gets_a_card_to_itself() {
         (report.text("/enforcement/gpu"), report.text("/allocation/gpus/0/uuid")),
         ("hardware", "GPU-b")
     );
+}
+
+fn no_share_joins_a_card_in_trouble_or_holds_up_the_queue() {
+    for (trouble, reason) in
+        [("leak GPU-c 200", "is still in use"), ("xid GPU-c 119", "XID 119 under job 1")]
+    {
+        let bed = gpu_bed("");
+        let first = bed
+            .start(Alice, "--cpus 1 --mem 32M --gres shard:t4:1 --kill-wait 9m -- probe stubborn");
+        simulate(&bed, &format!("process GPU-c {} 100 compute", bed.main_pid(first)));
+        until("it is watched", || bed.show(first).number("/usage/gpu/memory_peak_bytes") > 0.0);
+        simulate(&bed, trouble);
+        until("the node knows", || gpus(&bed)["gpus"][1]["reason"].to_string().contains(reason));
+        let second = bed.submit(Bob, "--cpus 1 --mem 32M --gres shard:t4:1 -- true");
+        bed.run(Bob, "--cpus 1 --mem 32M true").0.ok();
+        assert_has(bed.show(second).text("/reason"), reason);
+    }
+}
+
+fn what_nvml_cannot_tell_is_said_and_the_rest_still_watched() {
+    let bed = gpu_bed("fail nvmlDeviceRegisterEvents 999");
+    let id = share(&bed, Alice, "--gpus t4:1 --gpu-mem 1G");
+    simulate(
+        &bed,
+        &format!(
+            "fail nvmlDeviceRegisterEvents 999\nprocess GPU-c {} 9000 compute",
+            bed.main_pid(id)
+        ),
+    );
+    let report = bed.wait(id);
+    report.assert_ended("OUT_OF_MEMORY", "of GPU memory");
+    assert_has(report["notes"].to_string(), "the faults of GPU-c could not be watched");
+
+    simulate(&bed, "fail nvmlDeviceGetComputeRunningProcesses_v3 3");
+    let id = share(&bed, Alice, "--gpu-mem 1G");
+    until("the gap is on record", || bed.show(id).number("/usage/gpu/unwatched_seconds") > 0.0);
+    until("so is its cause", || {
+        bed.show(id)["notes"].to_string().contains("the memory of GPU-c could not be watched")
+    });
 }

@@ -160,6 +160,8 @@ fn a_lost_or_sliced_gpu_takes_no_other_with_it() {
     until("it is missed", || gpus(&bed)["gpus"][0]["state"] == "withheld");
     assert_has(gpus(&bed).text("/gpus/0/reason"), "fell off the bus");
     assert_eq!(bed.run(Alice, "--gpus 1 true").1.text("/allocation/gpus/0/uuid"), "GPU-c");
+    simulate(&bed, "");
+    until("all three can be had", || bed.sh(Alice, "jobfence run --gpus 3 true").status.success());
 }
 
 fn a_node_without_a_driver_says_why_and_runs_cpu_jobs() {
@@ -241,6 +243,7 @@ fn the_report_has_gpu_memory_and_utilisation() {
 fn a_failing_gpu_ends_its_job_and_no_other() {
     let cases = [
         ("xid GPU-c 119", "GPU 201 raised the fatal XID 119"),
+        ("xid GPU-c 119\nfail nvmlDeviceGetMemoryInfo_v2 hang", "the fatal XID 119"),
         ("ecc GPU-c", "an uncorrectable ECC error"),
         ("lost GPU-c", "fell off the bus"),
     ];
@@ -252,6 +255,8 @@ fn a_failing_gpu_ends_its_job_and_no_other() {
         let report = bed.wait(id);
         report.assert_ended("NODE_FAIL", reason);
         assert_eq!(report["cause"], "gpu_fault");
+        simulate(&bed, "");
+        until("the others are back", || gpus(&bed)["problem"].is_null());
         let list = gpus(&bed);
         assert_eq!(
             [0, 1, 2].map(|index| list["gpus"][index].text("/state")),

@@ -62,6 +62,10 @@ impl Registry {
         Ok(Accepted { report, is_new: true })
     }
 
+    pub fn would_refuse(&self, spec: &Spec) -> bool {
+        self.host.offer.resolve(spec).is_err()
+    }
+
     fn check_quota(&self, account: &Account, more_bytes: u64) -> Result<()> {
         let own = self.jobs.values().filter(|job| job.report.uid == account.uid);
         let (count, bytes) = own

@@ -78,11 +78,16 @@ impl Registry {
             .iter()
             .filter_map(|known| Some((&known.card.gpu, self.inventory.obstacle(known)?)))
             .collect();
-        // A job's ending may clear the obstacle on its own card, but on no other.
-        let withheld: Vec<_> =
-            obstacles.iter().filter(|(gpu, _)| self.ledger.holders(gpu).next().is_none()).collect();
+        // On a card that the job could not join anyway, what it waits for is the holders' ending.
+        let is_share = request.gpu_share.is_some_and(|share| !share.alone);
+        let could_join =
+            |gpu| self.ledger.holders(gpu).all(|(_, memory)| is_share && memory.is_some());
+        let withheld: Vec<_> = obstacles.iter().filter(|(gpu, _)| could_join(gpu)).collect();
         let too_few = fitting.len() - withheld.len() < wanted.count as usize;
-        if too_few || !obstacles.is_empty() {
+        // No survey ends a withdrawal, and it could get in the way of the card's reset.
+        if fitting.len() < wanted.count as usize
+            || obstacles.iter().any(|(gpu, _)| !self.inventory.withdrawn.contains_key(&gpu.uuid))
+        {
             self.survey_wanted.notify_one();
         }
         if too_few {
@@ -96,15 +101,21 @@ impl Registry {
         }
     }
 
-    /// Takes out the GPUs that failed under a job, before the job lets go of them.
+    /// Takes out the GPUs that have failed under a job, before any other can be put on them.
     pub(super) fn withdraw_faulty(&mut self, job: &Report) -> crate::node::Result<()> {
         // A reboot has reset them since.
         if job.gpu_faults.is_empty() || self.placement(job.id)?.boot_id != self.boot_id {
             return Ok(());
         }
-        job.gpu_faults.iter().try_for_each(|fault| {
-            self.set_withdrawn(&fault.uuid, Some(format!("{} under job {}", fault.reason, job.id)))
-        })
+        for fault in &job.gpu_faults {
+            if !self.inventory.withdrawn.contains_key(&fault.uuid) {
+                self.set_withdrawn(
+                    &fault.uuid,
+                    Some(format!("{} under job {}", fault.reason, job.id)),
+                )?;
+            }
+        }
+        Ok(())
     }
 
     /// `name` is a UUID or a minor number.

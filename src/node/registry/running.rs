@@ -167,6 +167,7 @@ impl Registry {
 
     /// Takes a supervisor's news. Only a change of state or limit is worth a write.
     pub fn observe(&mut self, report: Report) -> Result<()> {
+        self.withdraw_faulty(&report)?;
         let known = &self.live(report.id)?.report;
         if (&known.verdict, &known.requested) == (&report.verdict, &report.requested) {
             self.remember(report);
