@@ -80,11 +80,15 @@ fn start(
     let request = offer.resolve(&spec)?;
     let id = JobId(std::process::id().into());
     let gpus = request.gpus.as_ref().map(|wanted| {
-let idle = cards.iter().filter(|card| card.obstacle().is_none() && request.fits(&card.gpu));
-let idle: Vec<_> = idle.map(|card| &card.gpu).collect();
-let busy = || format!("gpus: {wanted} cannot be granted now, with {} idle; without a daemon there is no queue", idle.len());
-choose_gpus(&idle, wanted.count, &offer.cpus, 0).with_context(busy)
-});
+        let idle = cards.iter().filter(|card| card.obstacle().is_none() && request.fits(&card.gpu));
+        let idle: Vec<_> = idle.map(|card| &card.gpu).collect();
+        let count = idle.len();
+        let busy = || {
+            let why = "without a daemon there is no queue";
+            format!("gpus: {wanted} cannot be granted now, with {count} idle; {why}")
+        };
+        choose_gpus(&idle, wanted.count, &offer.cpus, 0).with_context(busy)
+    });
     let gpus = gpus.transpose()?.unwrap_or_default();
     let cpus = match &request.cpu {
         CpuRequest::Cores { count } => {

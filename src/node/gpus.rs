@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use super::{GpuList, Node, Result};
+use super::{GpuList, Node, Registry, Result};
 use crate::gpu::Helper;
 use crate::job::Spec;
 
@@ -23,19 +23,11 @@ impl Node {
             let survey = match tokio::time::timeout(SLOW_SURVEY, &mut survey).await {
                 Ok(survey) => survey,
                 Err(_) => {
-                    self.with(|registry| {
-                        registry.note_slow_survey();
-                        Ok(())
-                    })
-                    .await?;
+                    self.change(Registry::note_slow_survey).await?;
                     survey.await
                 }
             };
-            self.with(move |registry| {
-                registry.take_survey(survey, began);
-                Ok(())
-            })
-            .await?;
+            self.change(move |registry| registry.take_survey(survey, began)).await?;
             tokio::time::sleep(SURVEY_PAUSE).await;
             wanted.notified().await;
         }

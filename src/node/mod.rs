@@ -94,16 +94,19 @@ impl Node {
         answered.await.map_err(|_| stopped())?
     }
 
+    /// Like `with`, for a change that cannot fail.
+    async fn change(&self, change: impl FnOnce(&mut Registry) + Send + 'static) -> Result<()> {
+        self.with(|registry| {
+            change(registry);
+            Ok(())
+        })
+        .await
+    }
+
     /// Expires what is overdue, for as long as the node works.
     pub async fn keep_house(&self) -> Error {
         loop {
-            if let Err(error) = self
-                .with(|registry| {
-                    registry.keep_house();
-                    Ok(())
-                })
-                .await
-            {
+            if let Err(error) = self.change(Registry::keep_house).await {
                 return error;
             }
             tokio::time::sleep(Duration::from_secs(5)).await;
@@ -112,11 +115,7 @@ impl Node {
 
     /// Stops no job. Removes the cgroup tree if no job is left in it.
     pub async fn close(&self) -> Result<()> {
-        self.with(|registry| {
-            registry.close();
-            Ok(())
-        })
-        .await
+        self.change(Registry::close).await
     }
 
     /// Checks a spec against this node and journals it as a waiting job.
@@ -238,11 +237,7 @@ impl Node {
             .try_clone_to_owned()
             .map_err(Error::unavailable("keep the connection"))?;
         let client = Client { channel: Channel::new(copy.into()), terminal, _waiting: waiting };
-        self.with(move |registry| {
-            registry.attach(id, client);
-            Ok(())
-        })
-        .await?;
+        self.change(move |registry| registry.attach(id, client)).await?;
         // A waiting client sends nothing, so whatever there is to read is its hang-up.
         let hang_up = async {
             loop {
