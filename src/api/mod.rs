@@ -22,7 +22,7 @@ pub use attach::UPGRADE_PROTOCOL;
 pub use error::{ErrorBody, ErrorCode};
 pub use extract::check_size;
 pub use jobs::{JobChange, JobList, SignalRequest};
-pub use node::{DrainRequest, RestoreRequest};
+pub use node::{DrainRequest, MigRequest, RestoreRequest};
 pub use server::{Socket, serve};
 
 use crate::controller::Controller;
@@ -62,6 +62,7 @@ fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(node::status))
         .routes(routes!(node::gpus))
         .routes(routes!(node::restore_gpu))
+        .routes(routes!(node::set_mig_mode))
         .routes(routes!(node::drain))
         .routes(routes!(node::resume_node))
         .routes(routes!(node::events))

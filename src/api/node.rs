@@ -59,6 +59,28 @@ pub async fn restore_gpu(
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+pub struct MigRequest {
+    /// A UUID, or a minor number.
+    pub gpu: String,
+    pub enabled: bool,
+}
+
+/// Turn a GPU's MIG mode on or off. It must have no job. Root only.
+#[utoipa::path(post, path = "/v1/gpus/mig", request_body = MigRequest, responses(
+    (status = 200, description = "The GPUs", body = GpuList),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn set_mig_mode(
+    State(api): State<Api>,
+    _: Admin,
+    request: Body<MigRequest>,
+) -> Result<Json<GpuList>, ApiError> {
+    api.node.set_mig_mode(request.value.gpu, request.value.enabled).await?;
+    Ok(Json(api.node.gpus().await?))
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 pub struct DrainRequest {
     pub reason: String,
 }

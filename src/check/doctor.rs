@@ -8,8 +8,9 @@ use serde::Serialize;
 
 use crate::config::Config;
 use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
-use crate::gpu::Helper;
-use crate::job::{Bytes, CpuRequest, Enforcement, GpuOffer, JobId, Level, Rlimit, Spec, StepId};
+
+use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
+use crate::node::Inventory;
 use crate::{launch, sys};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -83,6 +84,8 @@ pub fn diagnose(config: &Config) -> anyhow::Result<Diagnosis> {
     let mut findings = vec![hierarchy(&site)];
     findings.extend(controllers(&site, config.minimum_level));
     findings.push(devices(&site));
+    // The trial takes the site with it.
+    let inventory = Inventory::survey_once(&config.gpu, &site);
     match Host::inspect(config, &site) {
         Ok(host) => findings.extend([resources(&host), trial(&site, &host)]),
         Err(error) => findings.push(Finding::lacking(
@@ -94,7 +97,8 @@ pub fn diagnose(config: &Config) -> anyhow::Result<Diagnosis> {
     }
     site.remove()?;
     findings.extend(site.controllers.has(Controller::Memory).then(kernel_log));
-    findings.extend([gpus(config)?, memlock(), daemon(&config.socket)]);
+    findings.extend(gpus(config, &inventory?));
+    findings.extend([memlock(), daemon(&config.socket)]);
     Ok(Diagnosis {
         ready: findings.iter().all(|finding| finding.grade != Grade::Fail),
         minimum_level: config.minimum_level,
@@ -147,24 +151,51 @@ fn devices(site: &Site) -> Finding {
     }
 }
 
-fn gpus(config: &Config) -> std::io::Result<Finding> {
-    let gap = |why| {
-        Finding::lacking(
+fn gpus(config: &Config, inventory: &Inventory) -> Vec<Finding> {
+    let offer = inventory.offer(&config.gpu, true);
+    let mut findings = vec![match (&inventory.problem, &inventory.driver_version) {
+        (None, Some(driver)) => {
+            Finding::ok("GPUs", format!("{}; driver {driver}", offer.describe()))
+        }
+        (problem, _) => Finding::lacking(
             "GPUs",
             Grade::Gap,
-            why,
+            problem.clone().unwrap_or_default(),
             "if the node has GPUs, get `nvidia-smi` working, or set gpu.nvml_library",
-        )
+        ),
+    }];
+    let whole = offer.cards.iter().filter(|card| card.slices.is_none());
+    let Some(weakest) = whole.map(|card| &card.gpu).min_by_key(|gpu| gpu.share_level) else {
+        return findings;
     };
-    Ok(match Helper::survey_once(config.gpu.clone())? {
-        Ok(survey) if survey.failures.is_empty() => {
-            let mut offer = GpuOffer::default();
-            offer.set_cards(survey.cards.iter().map(|card| (&card.gpu, card.in_mig_mode)), None);
-            Finding::ok("GPUs", format!("{}; driver {}", offer.describe(), survey.driver_version))
+    let gap = |check, detail: String, mend: &str| Finding::lacking(check, Grade::Gap, detail, mend);
+    findings.push(match weakest.share_level {
+        Level::None => gap(
+            "GPU shares",
+            format!("GPU {} is not shared, because of its compute mode", weakest.minor),
+            "run `nvidia-smi --compute-mode=DEFAULT`",
+        ),
+        Level::Watched => gap(
+            "GPU shares",
+            "level watched; the driver keeps no limit for each cgroup".to_owned(),
+            "use driver 615 or later, as root, with the dmem or misc controller; or MIG mode",
+        ),
+        level => Finding::ok("GPU shares", format!("level {level}")),
+    });
+    findings.extend(config.gpu.mps.then(|| match &inventory.mps_control {
+        Some(control) => {
+            Finding::ok("MPS", format!("each share gets its own {}", control.display()))
         }
-        Ok(survey) => gap(survey.failures.join("; ")),
-        Err(why) => gap(why),
-    })
+        None => gap(
+            "MPS",
+            format!(
+                "{} is not installed, so shares have no MPS daemon",
+                config.gpu.mps_control.display()
+            ),
+            "install the driver's MPS package (Debian: nvidia-cuda-mps), or set gpu.mps_control",
+        ),
+    }));
+    findings
 }
 
 fn resources(host: &Host) -> Finding {

@@ -1,5 +1,11 @@
 //! Finding out what a host can enforce.
 
+mod culprit;
 mod doctor;
+mod drill_job;
+mod gpu_drills;
+mod verify;
 
+pub use culprit::{CULPRIT_ROLE, misbehave};
 pub use doctor::{Diagnosis, Grade, diagnose, shortfall};
+pub use verify::{Mark, Scoreboard, verify};

@@ -126,12 +126,8 @@ pub enum Command {
     },
     /// Show the node's state, cores, memory and enforcement levels
     Node,
-    /// Show each GPU, and who holds it
-    Gpus {
-        /// Put a GPU that failed under a job back in service, by number or UUID (root only)
-        #[arg(long, value_name = "GPU")]
-        restore: Option<String>,
-    },
+    /// Show each GPU, its slices and shares, and who holds them
+    Gpus(GpusArgs),
     /// Start no more jobs until `resume`; running ones go on (root only)
     Drain {
         /// Shown to the users whose jobs wait
@@ -144,6 +140,15 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
     },
+    /// Provoke accidents beside a well-behaved job, and print a scoreboard
+    ///
+    /// The drills are ordinary jobs, so they wait for room, and disturb no other job. They change no
+    /// GPU setting. Exits 1 if a drill fails, or if none could be tried.
+    Verify {
+        /// Run the GPU drills, with real CUDA allocations
+        #[arg(long, required = true)]
+        gpu: bool,
+    },
     /// Say what this host can enforce, and how to mend each gap
     ///
     /// Exits 1 if the daemon would refuse to start.
@@ -152,6 +157,20 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
     },
+}
+
+#[derive(Args)]
+#[group(multiple = false)]
+pub struct GpusArgs {
+    /// Put a GPU that failed under a job back in service, by number or UUID (root only)
+    #[arg(long, value_name = "GPU")]
+    pub restore: Option<String>,
+    /// Turn on a GPU's MIG mode, so that it serves slices and nothing else (root only)
+    #[arg(long, value_name = "GPU")]
+    pub mig_on: Option<String>,
+    /// Turn it off (root only)
+    #[arg(long, value_name = "GPU")]
+    pub mig_off: Option<String>,
 }
 
 #[derive(Args)]

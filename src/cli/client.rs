@@ -16,7 +16,8 @@ use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
 use crate::api::{
-    DrainRequest, ErrorBody, ErrorCode, JobChange, RestoreRequest, SignalRequest, UPGRADE_PROTOCOL,
+    DrainRequest, ErrorBody, ErrorCode, JobChange, MigRequest, RestoreRequest, SignalRequest,
+    UPGRADE_PROTOCOL,
 };
 use crate::config::{Config, DEFAULT_FILE};
 use crate::job::{Cursor, Event, JobId, Report, Signal, Spec, TimeLimit};
@@ -168,11 +169,16 @@ impl Client {
         self.get("/v1/node")
     }
 
-    pub fn gpus(&self, restore: Option<String>) -> anyhow::Result<GpuList> {
-        match restore {
-            Some(gpu) => self.call(Method::POST, "/v1/gpus/restore", Some(&RestoreRequest { gpu })),
-            None => self.get("/v1/gpus"),
-        }
+    pub fn gpus(&self) -> anyhow::Result<GpuList> {
+        self.get("/v1/gpus")
+    }
+
+    pub fn restore_gpu(&self, gpu: String) -> anyhow::Result<GpuList> {
+        self.call(Method::POST, "/v1/gpus/restore", Some(&RestoreRequest { gpu }))
+    }
+
+    pub fn set_mig_mode(&self, gpu: String, enabled: bool) -> anyhow::Result<GpuList> {
+        self.call(Method::POST, "/v1/gpus/mig", Some(&MigRequest { gpu, enabled }))
     }
 
     pub fn drain(&self, reason: String) -> anyhow::Result<Status> {

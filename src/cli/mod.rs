@@ -5,6 +5,7 @@ mod client;
 mod daemon;
 mod ending;
 mod foreground;
+mod gpus;
 mod jobs;
 mod logs;
 mod options;
@@ -39,7 +40,10 @@ pub fn main() -> ExitCode {
         [role] if role.as_encoded_bytes() == gpu::WATCH_ROLE.to_bytes() => {
             (gpu::watch().map(|()| 0), 1)
         }
-        [role, library] if role == gpu::ROLE => (gpu::survey_to_stdout(library).map(|()| 0), 1),
+        [role] if role == check::CULPRIT_ROLE => (check::misbehave(), OWN_FAILURE),
+        [role, library, work] if role == gpu::ROLE => {
+            (gpu::work_to_stdout(library, work).map(|()| 0), 1)
+        }
         _ => {
             let cli = Cli::parse();
             let failure_code = if cli.command.passes_on_exit_status() { OWN_FAILURE } else { 1 };
@@ -73,6 +77,11 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
             out.show(&diagnosis, render::diagnosis)?;
             Ok(u8::from(!diagnosis.ready))
         }
+        Command::Verify { .. } => {
+            let scoreboard = check::verify(cli.socket.clone(), say);
+            out.show(&scoreboard, render::scoreboard)?;
+            Ok(u8::from(!scoreboard.passed))
+        }
         Command::Run(args) => run::run(args, client, cli.json),
         Command::Exec(args) => run::exec(args, &client()?),
         Command::Submit(args) => jobs::submit(args, &client()?, out),
@@ -91,7 +100,7 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
         Command::Update { id, time } => out.confirm(&client()?.set_time_limit(id, time)?).map(done),
         Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
         Command::Node => out.show(&client()?.status()?, render::node).map(done),
-        Command::Gpus { restore } => out.show(&client()?.gpus(restore)?, render::gpus).map(done),
+        Command::Gpus(args) => gpus::gpus(args, &client()?, out).map(done),
         Command::Drain { reason } => out.confirm(&client()?.drain(reason)?).map(done),
         Command::Resume { id: None } => out.confirm(&client()?.undrain()?).map(done),
     }

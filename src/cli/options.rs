@@ -58,13 +58,13 @@ pub struct JobOptions {
     /// Every core of the node
     #[arg(long, help_heading = "Limits")]
     exclusive: bool,
-    /// Whole GPUs for this job alone; a job opens no others
+    /// Whole GPUs or MIG slices for this job alone, as in 2, a100:1 or 1g.10gb:1
     #[arg(short = 'G', long, value_name = "[TYPE:]N", help_heading = "Limits")]
     gpus: Option<GpuRequest>,
-    /// Whole GPUs or a share of one, as in gpu:a100:2, mps:25 (percent) or shard:2
+    /// The same or a share of one GPU, as in gpu:a100:2, gpu:1g.10gb:1, mps:25 (percent) or shard:2
     #[arg(long, value_name = "NAME[:TYPE][:N]", help_heading = "Limits")]
     gres: Option<Gres>,
-    /// A share of one GPU; the job is killed if it holds more GPU memory than this
+    /// This much GPU memory and no more: a MIG slice if the node has room for one, else a share
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     gpu_mem: Option<Bytes>,
     /// The least level that will do for a share: watched, kernel or hardware

@@ -5,11 +5,11 @@ use std::io::{self, Write};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::check::{Diagnosis, Grade};
+use crate::check::{Diagnosis, Grade, Mark, Scoreboard};
 use crate::job::{
     Bytes, CpuRequest, Event, Happening, Report, Request, Span, Summary, TimeLimit, printable,
 };
-use crate::node::{GpuHolder, GpuList, Status};
+use crate::node::Status;
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -40,7 +40,7 @@ pub fn print(text: &str) -> io::Result<()> {
 }
 
 /// Pads each column but the last to its widest cell.
-fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<[String; N]> =
         rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
@@ -116,6 +116,20 @@ pub fn report(job: &Report) -> String {
     rows.extend(
         cards.map(|gpu| ("GPU", Some(format!("{} ({}, {})", gpu.minor, gpu.name, gpu.uuid)))),
     );
+    let slices = allocation.iter().flat_map(|allocation| &allocation.slices);
+    rows.extend(slices.map(|slice| {
+        ("slice", Some(format!("{} ({}, {})", slice.profile, slice.memory_bytes, slice.uuid)))
+    }));
+    rows.push((
+        "share",
+        allocation.and_then(|got| {
+            Some(format!(
+                "{}, {} MPS",
+                Bytes(got.gpu_memory_bytes?),
+                if got.mps { "with" } else { "without" }
+            ))
+        }),
+    ));
     let further = job.steps.iter().skip(1);
     rows.extend(further.map(|step| {
         (
@@ -259,40 +273,6 @@ pub fn node(node: &Status) -> String {
     ])
 }
 
-pub fn gpus(list: &GpuList) -> String {
-    let problem = list.problem.as_deref().map(printable);
-    if list.gpus.is_empty() {
-        return format!(
-            "no GPUs: {}",
-            problem.unwrap_or_else(|| "the driver lists none".to_owned())
-        );
-    }
-    let header = ["GPU", "NAME", "MEMORY", "USED", "UUID", "STATE"].map(str::to_owned);
-    let rows = list.gpus.iter().map(|card| {
-        let holder = |holder: &GpuHolder| {
-            let share = holder.memory_bytes.map(|bytes| format!(" ({})", Bytes(bytes)));
-            format!("job {} of {}{}", holder.job.id, holder.job.user, share.unwrap_or_default())
-        };
-        let withheld = card.reason.as_ref().map(|reason| format!("withheld: {reason}"));
-        let parts: Vec<String> = card.holders.iter().map(holder).chain(withheld).collect();
-        let state = if parts.is_empty() { "free".to_owned() } else { parts.join(", ") };
-        let (gpu, used) = (&card.gpu, Bytes(card.used_memory_bytes));
-        [
-            gpu.minor.to_string(),
-            gpu.name.clone(),
-            gpu.memory_bytes.to_string(),
-            used.to_string(),
-            gpu.uuid.clone(),
-            state,
-        ]
-    });
-    [table([header].into_iter().chain(rows))]
-        .into_iter()
-        .chain(problem)
-        .collect::<Vec<_>>()
-        .join("\n\n")
-}
-
 pub fn diagnosis(diagnosis: &Diagnosis) -> String {
     let mut rows = Vec::new();
     for (index, finding) in diagnosis.findings.iter().enumerate() {
@@ -316,4 +296,18 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
         )
     };
     format!("{}\n\nLevels: {}.\n{summary}", table(rows), diagnosis.enforcement)
+}
+
+pub fn scoreboard(board: &Scoreboard) -> String {
+    let rows = board.drills.iter().map(|score| {
+        let mark = match score.result {
+            Mark::Pass => "pass",
+            Mark::Fail => "FAIL",
+            Mark::NotTried => "not tried",
+        };
+        [mark.to_owned(), score.drill.to_owned(), score.evidence.clone()]
+    });
+    let [passed, failed, not_tried] = [Mark::Pass, Mark::Fail, Mark::NotTried]
+        .map(|mark| board.drills.iter().filter(|score| score.result == mark).count());
+    format!("{}\n\n{passed} passed, {failed} failed, {not_tried} not tried.", table(rows))
 }

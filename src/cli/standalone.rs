@@ -11,10 +11,10 @@ use nix::unistd::{Pid, getegid, geteuid};
 use super::foreground::{Foreground, Parting};
 use crate::config::Config;
 use crate::fence::{FencePlan, Host, Site};
-use crate::gpu::{Helper, Survey};
+
 use crate::job::{CpuRequest, JobId, Offer, Report, Spec, Uid};
 use crate::launch::{Account, Channel, Terminal};
-use crate::node::{Caller, choose_gpus, place_near};
+use crate::node::{Caller, Inventory, place_near};
 use crate::supervisor::{Admitted, Plan, salvage};
 
 pub fn run(
@@ -29,13 +29,10 @@ pub fn run(
         Account::look_up(&caller.who(user)).context("cannot look up the user")?,
     )?;
 
-    let survey =
-        spec.wants_gpus().then(|| Helper::survey_once(Config::default().gpu)).transpose()?;
-
     // From here until the supervisor has the cgroup, a signal would leave it behind.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let site = Site::find_private();
-    let started = start(spec, account, survey, &site, foreground.terminal());
+    let started = start(spec, account, &site, foreground.terminal());
     if started.is_err() {
         site.remove()?;
     }
@@ -54,48 +51,44 @@ pub fn run(
             .or_else(|errno| (errno == nix::Error::ECHILD).then_some(()).ok_or(errno))?;
         return Ok(*report);
     }
-    Ok(salvage(plan.report, plan.fence, "the job's supervisor died, so the job was killed"))
+    Ok(salvage(
+        plan.report,
+        plan.fence,
+        &plan.gpu,
+        "the job's supervisor died, so the job was killed",
+    ))
 }
 
 fn start(
     spec: Spec,
     account: Account,
-    survey: Option<Result<Survey, String>>,
+
     site: &Site,
     terminal: Option<Terminal>,
 ) -> anyhow::Result<(Plan, Pid, Channel)> {
-    let host = Host::inspect(&Config::default(), site)?;
-    let mut gpu_config = Config::default().gpu;
-    let (cards, problem) = match survey {
-        Some(Ok(survey)) => {
-            gpu_config.nvml_library = survey.library;
-            (survey.cards, survey.failures.into_iter().next())
-        }
-        survey => (Vec::new(), survey.and_then(Result::err)),
+    let config = Config::default();
+    let host = Host::inspect(&config, site)?;
+    let inventory = spec
+        .wants_gpus()
+        .then(|| Inventory::survey_once(&config.gpu, site))
+        .transpose()?
+        .unwrap_or_default();
+    let offer = Offer {
+        default_cpu: CpuRequest::Any,
+        gpus: inventory.offer(&config.gpu, false),
+        ..host.offer
     };
-    let mut offer = Offer { default_cpu: CpuRequest::Any, ..host.offer };
-    offer
-        .gpus
-        .set_cards(cards.iter().map(|card| (&card.gpu, card.in_mig_mode)), problem.as_deref());
     let request = offer.resolve(&spec)?;
     let id = JobId(std::process::id().into());
-    let gpus = request.gpus.as_ref().map(|wanted| {
-        let idle = cards.iter().filter(|card| card.obstacle().is_none() && request.fits(&card.gpu));
-        let idle: Vec<_> = idle.map(|card| &card.gpu).collect();
-        let count = idle.len();
-        let busy = || {
-            let why = "without a daemon there is no queue";
-            format!("gpus: {wanted} cannot be granted now, with {count} idle; {why}")
-        };
-        choose_gpus(&idle, wanted.count, &offer.cpus, 0).with_context(busy)
-    });
-    let gpus = gpus.transpose()?.unwrap_or_default();
+    let pick = inventory.pick_unqueued(&request, &offer.cpus).context(
+        "the GPUs that fit the request are in use, and without a daemon there is no queue",
+    )?;
     let cpus = match &request.cpu {
         CpuRequest::Cores { count } => {
             // Nobody keeps a ledger, so runs side by side should at least not all pick one core.
             let mut cores: Vec<_> = host.cores.iter().collect();
             cores.rotate_left(std::process::id() as usize % host.cores.len().max(1));
-            Some(place_near(&cores, *count, &gpus).context("the cores changed under us")?)
+            Some(place_near(&cores, *count, &pick.gpus).context("the cores changed under us")?)
         }
         CpuRequest::Named { list } => Some(list.clone()),
         CpuRequest::Share { .. } | CpuRequest::Any => None,
@@ -104,8 +97,10 @@ fn start(
         Admitted { kill_wait: spec.kill_wait.unwrap_or(offer.default_kill_wait), spec, account };
     let report = admitted.first_report(id, request.clone())?;
     let mut fence = FencePlan::private(site, id, request, cpus);
-    fence.gpus = gpus;
-    let plan = admitted.into_plan(report, fence, terminal, false, gpu_config)?;
+    (fence.gpus, fence.slices) = (pick.gpus, pick.slices);
+    fence.plan_mps(inventory.mps_control.clone(), false);
+    let plan =
+        admitted.into_plan(report, fence, terminal, false, inventory.located(&config.gpu))?;
     let (ours, theirs) = UnixStream::pair()?;
     let supervisor =
         plan.spawn(None, &[theirs.as_fd()]).context("cannot start the job's supervisor")?;

@@ -1,12 +1,16 @@
 //! The TOML configuration file. Every key has a default, so there need be no file.
 
+mod gpu;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::num::NonZeroU32;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+
+pub use gpu::Gpu;
 
 use crate::job::{Bytes, CpuSet, Invalid, Level, Span, document};
 
@@ -67,29 +71,6 @@ pub struct Journal {
 pub struct Api {
     pub requests_per_second: NonZeroU32,
     pub connections_per_user: NonZeroU32,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Gpu {
-    pub nvml_library: PathBuf,
-    pub minimum_level: Level,
-    pub shards_per_gpu: NonZeroU32,
-    pub timeout: Span,
-    pub harmless_xids: Vec<u64>,
-}
-
-impl Default for Gpu {
-    fn default() -> Self {
-        Self {
-            nvml_library: "libnvidia-ml.so.1".into(),
-            minimum_level: Level::Watched,
-            shards_per_gpu: count::<8>(),
-            timeout: Span::seconds(30),
-            // Those that NVIDIA's catalogue lays at the application's door, or only has recorded.
-            harmless_xids: vec![8, 11, 13, 25, 31, 32, 43, 45, 63, 68, 69, 92, 94, 121, 137],
-        }
-    }
 }
 
 const fn count<const N: u32>() -> NonZeroU32 {
@@ -193,7 +174,7 @@ impl Config {
             );
             return Err(Invalid::new("jobs.kill_wait", problem));
         }
-        Ok(())
+        self.gpu.validate()
     }
 }
 
@@ -226,6 +207,8 @@ mod tests {
             ("controller = \"pbs\"", "controller: unknown value `pbs`; use one of local"),
             ("state_dir = \"state\"", "state_dir: \"state\" must be an absolute path"),
             ("[jobs]\nkill_wait = \"1h\"", "jobs.kill_wait: 1h is above"),
+            ("[gpu.mig_layout]\n0 = [\"1g\"]", "gpu.mig_layout: \"1g\" is not a MIG profile"),
+            ("[gpu.mig_layout]\nfirst = []", "gpu.mig_layout: \"first\" names no card"),
             ("[journal]\nkeep_jobs = 0", "journal.keep_jobs: invalid value: integer `0`"),
         ];
         for (text, start) in cases {

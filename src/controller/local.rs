@@ -71,7 +71,7 @@ impl Controller for Local {
         match self.waits.borrow().range(..=id).next_back()? {
             (own, wait) if *own == id => Some(wait.to_string()),
             (_, Wait::Withheld(_)) => None,
-            (head, Wait::Resources(_) | Wait::Survey) => {
+            (head, Wait::Resources(_) | Wait::Survey | Wait::Carving) => {
                 Some(format!("the job waits its turn behind job {head}"))
             }
             (_, wait) => Some(wait.to_string()),

@@ -82,6 +82,14 @@ pub fn hierarchy_root() -> Option<&'static Path> {
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
+    /// `None` if it is outside the hierarchy that we see.
+    pub(super) fn of_process(top: &Path, pid: impl std::fmt::Display) -> Result<Option<Self>> {
+        let lines = read_file(format!("/proc/{pid}/cgroup"))?;
+        let path = lines.lines().find_map(|line| line.strip_prefix("0::/"));
+        // Seen from a cgroup namespace, a cgroup outside it starts with `..`.
+        Ok(path.filter(|path| !path.starts_with("..")).map(|path| Self(top.join(path))))
+    }
+
     pub fn child(&self, name: impl AsRef<Path>) -> Self {
         Self(self.0.join(name))
     }

@@ -15,10 +15,14 @@ pub enum Controller {
     Cpu,
     Cpuset,
     Io,
+    Dmem,
+    Misc,
 }
 
 impl Controller {
     pub const ALL: [Self; 5] = [Self::Memory, Self::Pids, Self::Cpu, Self::Cpuset, Self::Io];
+    /// We write to neither: NVIDIA's driver keeps its per-cgroup limit in one of them.
+    pub(super) const FOR_GPU_MEMORY: [Self; 2] = [Self::Dmem, Self::Misc];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -27,6 +31,8 @@ impl Controller {
             Self::Cpu => "cpu",
             Self::Cpuset => "cpuset",
             Self::Io => "io",
+            Self::Dmem => "dmem",
+            Self::Misc => "misc",
         }
     }
 
@@ -62,7 +68,9 @@ impl Controllers {
         let names = cgroup.read(file)?;
         let listed =
             |controller: &Controller| names.split(' ').any(|name| name == controller.name());
-        Ok(Self(Controller::ALL.into_iter().filter(listed).collect()))
+        Ok(Self(
+            Controller::ALL.into_iter().chain(Controller::FOR_GPU_MEMORY).filter(listed).collect(),
+        ))
     }
 
     pub fn has(&self, controller: Controller) -> bool {

@@ -5,8 +5,9 @@ use std::fs;
 use std::io;
 use std::os::fd::AsFd;
 
+use super::capabilities;
 use super::cgroup::{Cgroup, Error, Result, read_file};
-use crate::job::Gpu;
+use crate::job::{Gpu, Slice};
 use crate::sys::{self, Instruction};
 
 /// Fixed, so it is denied even while no driver is loaded.
@@ -30,9 +31,15 @@ struct RenderNode {
 }
 
 /// Attaches the filter, and checks that it is there.
-pub(super) fn apply(cgroup: &Cgroup, own: &[Gpu]) -> Result<()> {
+pub(super) fn apply(cgroup: &Cgroup, own: &[Gpu], slices: &[Slice]) -> Result<()> {
     // The other majors are chosen anew each time the driver loads.
-    let rules = rules(&read_file("/proc/devices")?, &render_nodes(), own);
+    let drivers = read_file("/proc/devices")?;
+    let mut rules = slice_rules(&drivers, own, slices)?;
+    // A card's render nodes know nothing of slices.
+    let rendered = if slices.is_empty() { own } else { &[] };
+    rules.extend(
+        card_rules(&drivers, own).into_iter().chain(render_rules(&render_nodes(), rendered)),
+    );
     let directory = cgroup.open()?;
     let attach = || {
         sys::attach_device_program(
@@ -55,12 +62,28 @@ pub(super) fn probe(cgroup: &Cgroup) -> Result<()> {
     tried.map(drop).map_err(|cause| Error::new("use cgroup BPF in", &cgroup.0, cause))
 }
 
-fn rules(proc_devices: &str, render_nodes: &[RenderNode], own: &[Gpu]) -> Vec<Rule> {
-    let character_devices = proc_devices.lines().take_while(|line| !line.starts_with("Block"));
-    let drivers = character_devices.filter_map(|line| {
+/// Majors and their drivers' names.
+fn character_drivers(proc_devices: &str) -> impl Iterator<Item = (u32, &str)> {
+    proc_devices.lines().take_while(|line| !line.starts_with("Block")).filter_map(|line| {
         let (major, name) = line.trim().split_once(' ')?;
         Some((major.parse().ok()?, name))
-    });
+    })
+}
+
+fn slice_rules(proc_devices: &str, own: &[Gpu], slices: &[Slice]) -> Result<Vec<Rule>> {
+    if slices.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (major, _) =
+        character_drivers(proc_devices).find(|(_, name)| *name == "nvidia-caps").ok_or_else(
+            || Error::new("find nvidia-caps in", "/proc/devices", io::ErrorKind::NotFound.into()),
+        )?;
+    let minors = capabilities::provide(major, own, slices)?;
+    Ok(minors.into_iter().map(|minor| Rule { allow: true, major, minor: Some(minor) }).collect())
+}
+
+fn card_rules(proc_devices: &str, own: &[Gpu]) -> Vec<Rule> {
+    let drivers = character_drivers(proc_devices);
     let minors = own.iter().map(|gpu| gpu.minor).chain(own.first().map(|_| CONTROL_MINOR));
     let mut rules: Vec<Rule> =
         minors.map(|minor| Rule { allow: true, major: NVIDIA_MAJOR, minor: Some(minor) }).collect();
@@ -68,18 +91,22 @@ fn rules(proc_devices: &str, render_nodes: &[RenderNode], own: &[Gpu]) -> Vec<Ru
     for (major, name) in
         drivers.filter(|(major, name)| name.starts_with("nvidia") && *major != NVIDIA_MAJOR)
     {
-        // Jobs use unified memory and GPUDirect Storage. MIG capabilities and the fabric are for admins.
+        // Jobs use unified memory and GPUDirect Storage. Other capabilities and the fabric are for admins.
         rules.push(Rule {
             allow: matches!(name, "nvidia-uvm" | "nvidia-fs") && !own.is_empty(),
             major,
             minor: None,
         });
     }
-    for node in render_nodes {
-        let allow = own.iter().any(|gpu| gpu.pci_address == node.pci_address);
-        rules.push(Rule { allow, major: node.major, minor: Some(node.minor) });
-    }
     rules
+}
+
+fn render_rules(nodes: &[RenderNode], own: &[Gpu]) -> Vec<Rule> {
+    let rule = |node: &RenderNode| {
+        let allow = own.iter().any(|gpu| gpu.pci_address == node.pci_address);
+        Rule { allow, major: node.major, minor: Some(node.minor) }
+    };
+    nodes.iter().map(rule).collect()
 }
 
 fn render_nodes() -> Vec<RenderNode> {
@@ -161,7 +188,8 @@ mod tests {
             minor,
         });
         let allowed = |own: &[Gpu]| {
-            let rules = rules(DEVICES, &render_nodes, own);
+            let mut rules = card_rules(DEVICES, own);
+            rules.extend(render_rules(&render_nodes, own));
             let nodes = [
                 (195, 1),
                 (195, 2),

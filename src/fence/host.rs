@@ -51,11 +51,8 @@ impl Host {
             .fold(system_pids, u32::min);
         let job_pids = pids / 4 * 3;
         let jobs = &config.jobs;
-        let mut gpus = GpuOffer::default();
-        (gpus.shards_per_gpu, gpus.minimum_level) =
-            (config.gpu.shards_per_gpu.get(), config.gpu.minimum_level);
         let offer = Offer {
-            gpus,
+            gpus: GpuOffer::default(),
             memory: job_memory,
             swap: swap_total()?,
             max_pids: jobs.max_pids.map_or(pids / 4, |most| most.get().min(job_pids)),

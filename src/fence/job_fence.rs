@@ -1,148 +1,39 @@
-//! One job's fence: `job_<id>/work/step_<n>`, or the supervisor's descendants where the host
+//! One job's fence: `job_<id>/{mps,work/step_<n>}`, or the supervisor's descendants where the host
 //! gave us no cgroup.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
-use serde::{Deserialize, Serialize};
 
-use super::cgroup::{Cgroup, Error, Result, hierarchy_root, read_file, unless_gone};
-use super::controllers::{Controller, Controllers};
+use super::cgroup::{Cgroup, Error, Result, unless_gone};
+use super::controllers::Controller;
 use super::limits::Limit;
-use super::{Site, devices, host, processes};
-use crate::job::{
-    Bytes, CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, Signal, StepId,
-};
+use super::{FencePlan, MARKER_VARIABLE, devices, host, processes};
+use crate::job::{Bytes, Signal, StepId};
 use crate::sys::{self, PidFd};
 
-/// Set in a job without a cgroup, so that its processes can be found once its supervisor is gone.
-pub const MARKER_VARIABLE: &str = "JOBFENCE_FENCE";
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct FencePlan {
-    cgroup: Option<Cgroup>,
-    /// A parent that was made for this job alone, and goes with it.
-    private_root: Option<Cgroup>,
-    controllers: Controllers,
-    marker: String,
-    pub request: Request,
-    /// `None` leaves the job wherever its caller may run.
-    pub cpus: Option<CpuSet>,
-    pub kill_all_on_oom: bool,
-    #[serde(default)]
-    pub filters_devices: bool,
-    #[serde(default)]
-    pub gpus: Vec<Gpu>,
-}
-
-impl FencePlan {
-    pub fn new(
-        site: &Site,
-        cgroup: Option<Cgroup>,
-        request: Request,
-        cpus: Option<CpuSet>,
-    ) -> Self {
-        Self {
-            cgroup,
-            private_root: None,
-            controllers: site.controllers.clone(),
-            marker: format!("{}-{}", Pid::this(), jiff::Timestamp::now().as_nanosecond()),
-            request,
-            cpus,
-            kill_all_on_oom: false,
-            filters_devices: site.device_gap().is_none(),
-            gpus: Vec::new(),
-        }
-    }
-
-    /// For the only job that `site` will ever hold.
-    pub fn private(site: &Site, id: JobId, request: Request, cpus: Option<CpuSet>) -> Self {
-        let cgroup = site.root.as_ref().map(|root| root.child(format!("job_{id}")));
-        Self { private_root: site.root.clone(), ..Self::new(site, cgroup, request, cpus) }
-    }
-
-    pub fn cgroup_path(&self) -> Option<&Path> {
-        self.cgroup.as_ref().map(|cgroup| cgroup.0.as_path())
-    }
-
-    /// The limit of a GPU share.
-    pub fn gpu_memory(&self) -> Option<Bytes> {
-        self.request.gpu_memory_on(self.gpus.first()?)
-    }
-
-    /// Whether a process is the job's, as far as its cgroup tells. One that is gone may have been.
-    pub fn may_hold(&self, pid: u32) -> bool {
-        let Some(inner) = self
-            .cgroup_path()
-            .zip(hierarchy_root())
-            .and_then(|(own, top)| own.strip_prefix(top).ok())
-        else {
-            return false;
-        };
-        read_file(format!("/proc/{pid}/cgroup")).map_or(true, |lines| {
-            lines
-                .lines()
-                .filter_map(|line| line.strip_prefix("0::/"))
-                .any(|path| Path::new(path).starts_with(inner))
-        })
-    }
-
-    pub fn marker(&self) -> Option<&str> {
-        self.cgroup.is_none().then_some(&self.marker)
-    }
-
-    pub fn enforcement(&self) -> Enforcement {
-        let best = self.controllers.best_enforcement();
-        let placement = self.cpus.as_ref().map(|_| self.controllers.level(Controller::Cpuset));
-        let quota = self.quota().map(|_| self.controllers.level(Controller::Cpu));
-        Enforcement {
-            cpu: placement.into_iter().chain(quota).min().unwrap_or(Level::None),
-            io: if self.request.io.is_empty() { Level::None } else { best.io },
-            devices: if self.filters_devices { Level::Kernel } else { Level::None },
-            ..best
-        }
-    }
-
-    pub fn has(&self, controller: Controller) -> bool {
-        self.controllers.has(controller)
-    }
-
-    /// The quota that only sampling holds.
-    pub fn watched_quota(&self) -> Option<CpuShare> {
-        self.quota().filter(|_| !self.has(Controller::Cpu))
-    }
-
-    fn quota(&self) -> Option<CpuShare> {
-        match self.request.cpu {
-            CpuRequest::Share { cpus } => Some(cpus),
-            _ => None,
-        }
-    }
-
-    /// The CPUs to which only affinity holds the job, which the job can undo.
-    pub fn watched_cpus(&self) -> Option<&CpuSet> {
-        self.cpus.as_ref().filter(|_| !self.has(Controller::Cpuset))
-    }
-}
+/// A server has a thread or two for each of its 60 clients at most.
+const MPS_PIDS: u32 = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Scope {
+    /// All that the user runs.
     Job,
+    /// The job's MPS daemon and its server, which the user's limits and signals spare.
+    Mps,
     /// Without a cgroup, a step is known by its session.
-    Step {
-        id: StepId,
-        session: Option<Pid>,
-    },
+    Step { id: StepId, session: Option<Pid> },
 }
 
 pub struct Fence {
     pub plan: FencePlan,
     /// Children of the supervisor that are not the job's.
     pub helpers: BTreeSet<Pid>,
+    /// Without a cgroup, what descends from this is `Scope::Mps`.
+    pub mps_daemon: Option<Pid>,
     /// Whether the job's orphans come to this process.
     is_reaper: bool,
 }
@@ -150,7 +41,7 @@ pub struct Fence {
 impl Fence {
     /// The fence of a job that this process will start. Nothing stands until `build`.
     pub fn new(plan: FencePlan) -> Self {
-        Self { plan, helpers: BTreeSet::new(), is_reaper: true }
+        Self { plan, helpers: BTreeSet::new(), mps_daemon: None, is_reaper: true }
     }
 
     /// Whatever stands of the fence of a job whose supervisor is gone.
@@ -171,7 +62,7 @@ impl Fence {
             .enable_below(job)?;
         work.create()?;
         if self.plan.filters_devices {
-            devices::apply(job, &self.plan.gpus)?;
+            devices::apply(job, &self.plan.gpus, &self.plan.slices)?;
         }
         // Each step counts its own OOM kills.
         controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
@@ -180,6 +71,12 @@ impl Fence {
             vec![(&work, Limit::Memory(request.memory_bytes)), (&work, Limit::Pids(request.pids))];
         if work.has("memory.swap.max") || host::swap_total()?.0 > 0 {
             limits.push((&work, Limit::Swap(request.swap_bytes)));
+        }
+        let mps = self.plan.mps.as_ref().map(|mps| (job.child("mps"), mps.memory));
+        if let Some((mps, memory)) = &mps {
+            mps.create()?;
+            limits.extend([(mps, Limit::Memory(*memory)), (mps, Limit::Pids(MPS_PIDS))]);
+            limits.extend(mps.has("memory.swap.max").then_some((mps, Limit::Swap(Bytes(0)))));
         }
         // A job with a quota takes its CPUs from its parent, as the shared cores change.
         limits.extend(
@@ -225,6 +122,7 @@ impl Fence {
     fn cgroup(&self, scope: Scope) -> Option<Cgroup> {
         match scope {
             Scope::Job => self.work(),
+            Scope::Mps => self.plan.cgroup.as_ref().map(|job| job.child("mps")),
             Scope::Step { id, .. } => self.step(id),
         }
     }
@@ -234,9 +132,17 @@ impl Fence {
         self.step(id).map(|step| step.create().and_then(|()| step.open())).transpose()
     }
 
+    pub fn open_mps(&self) -> Result<Option<File>> {
+        self.cgroup(Scope::Mps).map(|mps| mps.open()).transpose()
+    }
+
     pub fn members(&self, scope: Scope) -> Result<BTreeSet<Pid>> {
         if let Some(cgroup) = self.cgroup(scope) {
             return Ok(cgroup.processes()?.into_iter().collect());
+        }
+        let mps = processes::family(self.mps_daemon.into_iter().collect())?;
+        if matches!(scope, Scope::Mps) {
+            return Ok(mps);
         }
         let roots = if self.is_reaper {
             vec![Pid::this()]
@@ -244,7 +150,8 @@ impl Fence {
             processes::with_variable(&format!("{MARKER_VARIABLE}={}", self.plan.marker))?
         };
         let mut members = processes::family(roots)?;
-        members.retain(|pid| *pid != Pid::this() && !self.helpers.contains(pid));
+        members
+            .retain(|pid| *pid != Pid::this() && !self.helpers.contains(pid) && !mps.contains(pid));
         if let Scope::Step { session, .. } = scope {
             members.retain(|pid| {
                 processes::stat(*pid)
@@ -384,7 +291,7 @@ impl Fence {
                 .as_ref()
                 .or(self.plan.cgroup.as_ref())
                 .map_or(Ok(()), Cgroup::remove),
-            Scope::Step { id, .. } => self.step(id).map_or(Ok(()), |step| step.remove()),
+            _ => self.cgroup(scope).map_or(Ok(()), |cgroup| cgroup.remove()),
         }
     }
 }

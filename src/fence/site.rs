@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{AccessFlags, access, geteuid, getpid};
 
-use super::cgroup::{Cgroup, Result, hierarchy_root, read_file};
+use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
 use super::devices;
 use super::host::swap_total;
@@ -74,6 +74,14 @@ impl Site {
     /// Why devices cannot be filtered here.
     pub fn device_gap(&self) -> Option<&str> {
         if self.root.is_some() { self.bpf_refusal.as_deref() } else { Some("no cgroup is ours") }
+    }
+
+    /// Where to try the driver's limit on GPU memory. Without one of these controllers, the
+    /// driver would put the limit on some cgroup above.
+    pub fn gpu_limit_probe(&self) -> Option<PathBuf> {
+        let has_backend =
+            Controller::FOR_GPU_MEMORY.into_iter().any(|one| self.controllers.has(one));
+        self.path().filter(|_| has_backend).map(|root| root.join("probe"))
     }
 
     /// What a job gets that asks for every kind of limit.
@@ -151,10 +159,7 @@ fn holds_only_us(cgroup: &Cgroup) -> bool {
 }
 
 fn own_cgroup(top: &Path) -> Option<Cgroup> {
-    let lines = read_file("/proc/self/cgroup").ok()?;
-    let path = lines.lines().find_map(|line| line.strip_prefix("0::/"))?;
-    // Seen from a cgroup namespace, a cgroup outside it starts with `..`.
-    (!path.starts_with("..")).then(|| Cgroup(top.join(path)))
+    Cgroup::of_process(top, "self").ok().flatten()
 }
 
 /// Where an ordinary user may make cgroups, and start processes in them.

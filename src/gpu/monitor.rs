@@ -1,6 +1,6 @@
 //! The supervisor's side of watching a job's GPUs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 
 use super::watcher::{Assignment, Mishap, News, Reading};
 use crate::fence::{self, Breach, Fence, FencePlan, Process, Scope};
-use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Signal};
+use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Level, SHARE_OVERHEAD, Signal, Slice};
 use crate::launch::Channel;
 use crate::{config, sys};
 
@@ -25,15 +25,19 @@ const RESTART_PAUSE: Duration = Duration::from_secs(1);
 pub struct Monitor {
     config: config::Gpu,
     gpus: Vec<Gpu>,
+    slices: Vec<Slice>,
     /// The limit of a share, and the latest reading that has not been held against it.
     limit: Option<Bytes>,
-    uncharged: BTreeMap<u32, Bytes>,
+    uncharged: Reading,
     /// Until it is reaped. No second one starts meanwhile, as it may be hung beyond killing.
     pub watcher: Option<Pid>,
     channel: Option<Channel>,
     /// When to give up on the watcher or, without one, to start the next.
     pub due: Instant,
     heard_at: Instant,
+    pub has_read: bool,
+    /// Whether the last news was that memory cannot be read.
+    pub is_blind: bool,
     unwatched: Duration,
     usage: GpuUsage,
     /// The sum of the utilisation readings, and their count.
@@ -49,12 +53,15 @@ impl Monitor {
         Self {
             config,
             gpus: plan.gpus.clone(),
+            slices: plan.slices.clone(),
             limit: plan.gpu_memory(),
-            uncharged: BTreeMap::new(),
+            uncharged: Reading::default(),
             watcher: None,
             channel: None,
             due: now,
             heard_at: now,
+            has_read: false,
+            is_blind: false,
             unwatched: Duration::ZERO,
             usage: GpuUsage::default(),
             busy: (0.0, 0.0),
@@ -84,16 +91,32 @@ impl Monitor {
     /// Sums a share's memory over the job's processes, however many there are and whatever
     /// their environment says.
     pub fn charge(&mut self, fence: &Fence) -> Result<Option<Breach>, fence::Error> {
-        let processes = std::mem::take(&mut self.uncharged);
-        let Some(limit) = self.limit.filter(|_| !processes.is_empty()) else { return Ok(None) };
-        let members = fence.members(Scope::Job)?;
-        let own =
-            processes.into_iter().map(|(pid, bytes)| (bytes, Pid::from_raw(pid.cast_signed())));
-        let own: Vec<_> = own.filter(|(_, pid)| members.contains(pid)).collect();
-        let held = Bytes(own.iter().map(|(bytes, _)| bytes.0).sum());
+        let Reading { processes, busy_percent_by_pid, .. } = std::mem::take(&mut self.uncharged);
+        let has_news = !processes.is_empty() || busy_percent_by_pid.is_some();
+        let Some(limit) = self.limit.filter(|_| has_news) else { return Ok(None) };
+        let (work, mps) = (fence.members(Scope::Job)?, fence.members(Scope::Mps)?);
+        if let Some(busy) = busy_percent_by_pid {
+            // The driver lays the work of MPS clients at their server's door.
+            let percent: u32 =
+                among(&busy, &work).chain(among(&busy, &mps)).map(|(percent, _)| percent).sum();
+            self.count_busy(percent.min(100));
+        }
+        let sum = |members| among(&processes, members).map(|(bytes, _)| bytes.0).sum::<u64>();
+        let allowance = if fence.plan.mps.is_some() { SHARE_OVERHEAD.0 } else { 0 };
+        let held = Bytes(sum(&work) + sum(&mps).saturating_sub(allowance));
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(held);
-        let largest = own.iter().max().filter(|_| held > limit);
-        Ok(largest.map(|(_, pid)| Breach::GpuMemory { largest: Process::of(*pid), held, limit }))
+        // What the driver has granted within its own limit is no reason for a kill.
+        let is_kernel = fence.plan.share_level() == Some(Level::Kernel);
+        let slack = if is_kernel { allowance.saturating_sub(sum(&mps)) } else { 0 };
+        let largest = among(&processes, &work)
+            .chain(among(&processes, &mps))
+            .max()
+            .filter(|_| held.0 > limit.0 + slack);
+        Ok(largest.map(|(_, pid)| Breach::GpuMemory { largest: Process::of(pid), held, limit }))
+    }
+
+    fn count_busy(&mut self, percent: u32) {
+        self.busy = (self.busy.0 + f64::from(percent), self.busy.1 + 1.0);
     }
 
     /// Gets a last reading, since a fault may be why the job has just ended.
@@ -134,6 +157,7 @@ impl Monitor {
         channel.send(&Assignment {
             library: self.config.nvml_library.clone(),
             uuids,
+            slices: self.slices.clone(),
             is_shared: self.limit.is_some(),
         })?;
         self.watcher = Some(sys::spawn_role(WATCH_ROLE, None, &[theirs.as_fd()])?);
@@ -152,8 +176,11 @@ impl Monitor {
                 Ok(News::Reading(reading)) => self.take(reading, now),
                 Ok(News::Mishap { uuid, mishap }) => self.weigh(uuid, &mishap),
                 Ok(News::Gap(gap)) => self.note(gap),
+                Ok(News::NoReading) => self.is_blind = true,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                Err(_) => (self.channel, self.due) = (None, now + RESTART_PAUSE),
+                Err(_) => {
+                    (self.channel, self.due, self.is_blind) = (None, now + RESTART_PAUSE, true)
+                }
             }
         }
     }
@@ -162,10 +189,9 @@ impl Monitor {
         self.unwatched += self.gap(now);
         (self.heard_at, self.due) = (now, now + self.config.timeout.0);
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
-        self.uncharged = reading.processes;
-        for percent in reading.busy_percent {
-            self.busy = (self.busy.0 + f64::from(percent), self.busy.1 + 1.0);
-        }
+        (self.has_read, self.is_blind) = (true, false);
+        reading.busy_percent.iter().for_each(|percent| self.count_busy(*percent));
+        self.uncharged = reading;
     }
 
     fn weigh(&mut self, uuid: String, mishap: &Mishap) {
@@ -173,13 +199,15 @@ impl Monitor {
             return;
         };
         let what = match mishap {
-            Mishap::Xid(Some(xid)) if self.config.harmless_xids.contains(xid) => {
-                return self.note(format!(
-                    "GPU {minor} raised XID {xid}, which is not counted as the card's fault"
-                ));
+            Mishap::Xid { number, elsewhere } if self.config.harmless_xids.contains(number) => {
+                if !elsewhere {
+                    self.note(format!(
+                        "GPU {minor} raised XID {number}, which is not counted as the card's fault"
+                    ));
+                }
+                return;
             }
-            Mishap::Xid(Some(xid)) => format!("raised the fatal XID {xid}"),
-            Mishap::Xid(None) => "raised an unknown XID".to_owned(),
+            Mishap::Xid { number, .. } => format!("raised the fatal XID {number}"),
             Mishap::UncorrectableEcc => "had an uncorrectable ECC error".to_owned(),
             Mishap::NeedsReset => "needs a reset".to_owned(),
             Mishap::Lost => "fell off the bus".to_owned(),
@@ -194,4 +222,13 @@ impl Monitor {
             self.notes.push(note);
         }
     }
+}
+
+/// The figures of those processes that are among `members`.
+fn among<T: Copy>(
+    by_pid: &BTreeMap<u32, T>,
+    members: &BTreeSet<Pid>,
+) -> impl Iterator<Item = (T, Pid)> {
+    let all = by_pid.iter().map(|(pid, figure)| (*figure, Pid::from_raw(pid.cast_signed())));
+    all.filter(|(_, pid)| members.contains(pid))
 }

@@ -4,34 +4,41 @@
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use nix::poll::PollFlags;
 use nvml_wrapper::bitmasks::event::EventTypes;
-use nvml_wrapper::enums::event::XidError;
+
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 use serde::{Deserialize, Serialize};
 
-use super::nvml::{optional, processes};
-use crate::job::Bytes;
+use super::nvml::{optional, processes, wait_for_event};
+use crate::job::{Bytes, Slice};
 use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
 const READ_EVERY: Duration = Duration::from_millis(100);
+/// The driver takes its samples of each process about this often.
+const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Assignment {
     pub library: PathBuf,
     pub uuids: Vec<String>,
+    pub slices: Vec<Slice>,
     /// The card's own figures then say nothing about the job.
     pub is_shared: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Mishap {
-    Xid(Option<u64>),
+    Xid {
+        number: u64,
+        /// Whether it came from another job's slice.
+        elsewhere: bool,
+    },
     UncorrectableEcc,
     NeedsReset,
     Lost,
@@ -44,11 +51,14 @@ pub(super) struct Reading {
     /// For a share: memory by pid, of all jobs.
     pub processes: BTreeMap<u32, Bytes>,
     pub busy_percent: Vec<u32>,
+    /// For a share, now and then: the same by pid, of all jobs.
+    pub busy_percent_by_pid: Option<BTreeMap<u32, u32>>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum News {
     Reading(Reading),
+    NoReading,
     /// Sent at once and by itself: after a fault, the next NVML call may never return.
     Mishap {
         uuid: String,
@@ -61,6 +71,10 @@ pub(super) enum News {
 struct Watched<'nvml> {
     uuid: String,
     device: Device<'nvml>,
+    /// The job's slices of it, by GPU instance.
+    slices: BTreeMap<u32, Device<'nvml>>,
+    /// When the processes were last sampled, by our clock and by the driver's.
+    sampled: (Instant, u64),
     /// One set for each card, so that no further call is needed to tell whose an event is.
     events: Option<EventSet<'nvml>>,
 }
@@ -87,21 +101,37 @@ fn follow(assignment: &Assignment, supervisor: &Channel) -> anyhow::Result<()> {
     };
     let mut cards = Vec::new();
     for uuid in &assignment.uuids {
-        let device = match nvml.device_by_uuid(uuid.as_str()) {
-            Ok(device) => device,
+        let own = assignment.slices.iter().filter(|slice| slice.spot.gpu == *uuid);
+        let slices = own.map(|slice| {
+            nvml.device_by_uuid(&*slice.uuid).map(|device| (slice.gpu_instance, device))
+        });
+        let (device, slices) = match nvml
+            .device_by_uuid(&**uuid)
+            .and_then(|device| Ok((device, slices.collect::<Result<_, _>>()?)))
+        {
+            Ok(found) => found,
             Err(error) => return Ok(complain(uuid, "state", error)?),
         };
         let events = subscribe(&nvml, &device)
             .map(Some)
             .or_else(|error| complain(uuid, "faults", error).map(|()| None))?;
-        cards.push(Watched { uuid: uuid.clone(), device, events });
+        cards.push(Watched {
+            uuid: uuid.clone(),
+            device,
+            slices,
+            sampled: (Instant::now(), 0),
+            events,
+        });
     }
+    // The job waits for the first reading.
+    let mut pause = Duration::ZERO;
     loop {
-        let is_last = sys::wait_for(&[(supervisor, PollFlags::POLLIN)], READ_EVERY)? == [true];
+        let is_last = sys::wait_for(&[(supervisor, PollFlags::POLLIN)], pause)? == [true];
+        pause = READ_EVERY;
         for card in &mut cards {
             // Bounded, since a faulty program can raise events without end.
             for _ in 0..32 {
-                match card.events.as_ref().map_or(Ok(None), next_mishap) {
+                match card.next_mishap() {
                     Ok(Some(mishap)) => {
                         supervisor.send(&News::Mishap { uuid: card.uuid.clone(), mishap })?
                     }
@@ -113,16 +143,15 @@ fn follow(assignment: &Assignment, supervisor: &Channel) -> anyhow::Result<()> {
             }
         }
         let mut reading = Some(Reading::default());
-        for card in &cards {
-            if let Some(Err(error)) = reading
-                .as_mut()
-                .map(|reading| read_use(&card.device, assignment.is_shared, reading))
+        for card in &mut cards {
+            if let Some(Err(error)) =
+                reading.as_mut().map(|reading| card.read(assignment.is_shared, reading))
             {
                 complain(&card.uuid, "memory", error)?;
                 reading = None;
             }
         }
-        reading.map(|reading| supervisor.send(&News::Reading(reading))).transpose()?;
+        supervisor.send(&reading.map_or(News::NoReading, News::Reading))?;
         if is_last {
             return Ok(());
         }
@@ -139,33 +168,56 @@ fn subscribe<'nvml>(
     device.register_events(offered, nvml.create_event_set()?).map_err(|failure| failure.error)
 }
 
-fn next_mishap(events: &EventSet) -> Result<Option<Mishap>, NvmlError> {
-    let event = match events.wait(0) {
-        Err(NvmlError::Timeout) => return Ok(None),
-        event => event?,
-    };
-    Ok(Some(match event.event_data {
-        _ if event.event_type.contains(EventTypes::DOUBLE_BIT_ECC_ERROR) => {
-            Mishap::UncorrectableEcc
+impl Watched<'_> {
+    fn next_mishap(&self) -> Result<Option<Mishap>, NvmlError> {
+        const NO_INSTANCE: u32 = u32::MAX;
+        let event =
+            match self.events.as_ref().map(|events| wait_for_event(self.device.nvml(), events)) {
+                None | Some(Err(NvmlError::Timeout)) => return Ok(None),
+                Some(event) => event?,
+            };
+        if event.eventType & EventTypes::DOUBLE_BIT_ECC_ERROR.bits() != 0 {
+            return Ok(Some(Mishap::UncorrectableEcc));
         }
-        Some(XidError::Value(xid)) => Mishap::Xid(Some(xid)),
-        _ => Mishap::Xid(None),
-    }))
-}
-
-fn read_use(device: &Device, is_shared: bool, reading: &mut Reading) -> Result<(), NvmlError> {
-    if is_shared {
-        // An empty answer from a card that cannot tell must not pass for "nothing in use".
-        device.running_compute_processes_count()?;
-        let known = |(pid, bytes): (u32, Option<Bytes>)| Some((pid, bytes?));
-        reading.processes = processes(device)?
-            .into_iter()
-            .map(known)
-            .collect::<Option<_>>()
-            .ok_or(NvmlError::NotSupported)?;
-    } else {
-        reading.used.0 += device.memory_info()?.used;
-        reading.busy_percent.extend(optional(device.utilization_rates())?.map(|rates| rates.gpu));
+        let elsewhere = !self.slices.is_empty()
+            && event.gpuInstanceId != NO_INSTANCE
+            && !self.slices.contains_key(&event.gpuInstanceId);
+        Ok(Some(Mishap::Xid { number: event.eventData, elsewhere }))
     }
-    Ok(())
+
+    fn read(&mut self, is_shared: bool, reading: &mut Reading) -> Result<(), NvmlError> {
+        if is_shared {
+            // An empty answer from a card that cannot tell must not pass for "nothing in use".
+            self.device.running_compute_processes_count()?;
+            let known = |(pid, bytes): (u32, Option<Bytes>)| Some((pid, bytes?));
+            let all: Option<_> = processes(&self.device)?.into_iter().map(known).collect();
+            reading.processes = all.ok_or(NvmlError::NotSupported)?;
+            reading.busy_percent_by_pid = self.sample_processes();
+        } else if self.slices.is_empty() {
+            reading.used.0 += self.device.memory_info()?.used;
+            reading
+                .busy_percent
+                .extend(optional(self.device.utilization_rates())?.map(|rates| rates.gpu));
+        }
+        for slice in self.slices.values() {
+            reading.used.0 += slice.memory_info()?.used;
+        }
+        Ok(())
+    }
+
+    /// A failure here must not cost the reading, which is what holds the limit.
+    fn sample_processes(&mut self) -> Option<BTreeMap<u32, u32>> {
+        let (_, stamp) = Some(self.sampled).filter(|(then, _)| then.elapsed() >= SAMPLE_EVERY)?;
+        let samples = self.device.process_utilization_stats(stamp);
+        let latest = samples.iter().flatten().map(|sample| sample.timestamp).max();
+        self.sampled = (Instant::now(), latest.unwrap_or(stamp));
+        match samples {
+            Ok(samples) => {
+                Some(samples.iter().map(|sample| (sample.pid, sample.sm_util)).collect())
+            }
+            // No process has run.
+            Err(NvmlError::NotFound) => Some(BTreeMap::new()),
+            Err(_) => None,
+        }
+    }
 }

@@ -3,41 +3,48 @@
 use std::collections::BTreeMap;
 
 use super::gpus::GresKind;
-use super::{Bytes, Gpu, GpuRequest, GpuShare, Invalid, Level, ShareSize, Spec};
-
-/// Less would not hold a CUDA context.
-const LEAST_GPU_MEMORY: Bytes = Bytes::mib(64);
+use super::{Bytes, Gpu, GpuRequest, GpuShare, Invalid, Level, SHARE_OVERHEAD, ShareSize, Spec};
 
 #[derive(Clone, Debug, Default)]
 pub struct GpuOffer {
-    cards: Vec<Gpu>,
+    pub cards: Vec<CardOffer>,
     /// Why there are not more.
-    limited_by: Option<String>,
+    pub limited_by: Option<String>,
     pub shards_per_gpu: u32,
     pub minimum_level: Level,
+    /// 0 where the node has no MPS.
+    pub mps_memory: Bytes,
+}
+
+#[derive(Clone, Debug)]
+pub struct CardOffer {
+    pub gpu: Gpu,
+    /// For a card in MIG mode: all that it could hold, though not all at once.
+    pub slices: Option<Vec<SliceOffer>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SliceOffer {
+    pub profile: String,
+    pub memory: Bytes,
+    pub count: u32,
 }
 
 impl GpuOffer {
-    /// Takes each card with whether it is in MIG mode.
-    pub fn set_cards<'a>(
-        &mut self,
-        cards: impl Iterator<Item = (&'a Gpu, bool)>,
-        problem: Option<&str>,
-    ) {
-        let (sliced, whole): (Vec<_>, Vec<_>) = cards.partition(|(_, in_mig_mode)| *in_mig_mode);
-        let sliced =
-            (!sliced.is_empty()).then(|| format!("{} in MIG mode cannot be granted", sliced.len()));
-        self.cards = whole.into_iter().map(|(gpu, _)| gpu.clone()).collect();
-        self.limited_by = problem.map(str::to_owned).or(sliced);
-    }
-
     pub fn describe(&self) -> String {
         let mut models = BTreeMap::new();
-        for gpu in &self.cards {
-            *models.entry(&gpu.name).or_insert(0) += 1;
+        for card in &self.cards {
+            let mode = card.slices.as_ref().map(|slices| {
+                let names: Vec<&str> = slices.iter().map(|slice| &*slice.profile).collect();
+                format!(
+                    " in MIG mode ({})",
+                    if names.is_empty() { "no slices".to_owned() } else { names.join(", ") }
+                )
+            });
+            *models.entry((&card.gpu.name, mode.unwrap_or_default())).or_insert(0) += 1;
         }
         let models: Vec<String> =
-            models.iter().map(|(name, count)| format!("{count} {name}")).collect();
+            models.iter().map(|((name, mode), count)| format!("{count} {name}{mode}")).collect();
         let has = if models.is_empty() { "no GPUs".to_owned() } else { models.join(" and ") };
         let why = self.limited_by.as_ref().map(|why| format!(" ({why})"));
         format!("this node has {has}{}", why.unwrap_or_default())
@@ -50,50 +57,88 @@ impl GpuOffer {
         if !spec.wants_gpus() {
             return Ok((None, None));
         }
-        let (mut field, kind, asked) = match &spec.gres {
-            Some(gres) => ("gres", gres.kind, gres.request.clone()),
-            None => (
-                "gpus",
-                GresKind::Gpu,
-                spec.gpus.clone().unwrap_or(GpuRequest { count: 1, model: None }),
-            ),
+        let any = || GpuRequest { count: 1, model: None, profile: None };
+        let (field, kind, asked) = match (&spec.gres, &spec.gpus) {
+            (Some(gres), _) => ("gres", gres.kind, gres.request.clone()),
+            (None, gpus) => ("gpus", GresKind::Gpu, gpus.clone().unwrap_or_else(any)),
         };
-        let fraction = |of| Some(ShareSize::Fraction { parts: asked.count, of });
-        let size = match (kind, spec.gpu_mem) {
-            (GresKind::Gpu, None) => None,
+        let field = if spec.gpu_mem.is_some() { "gpu_mem" } else { field };
+        let size = self.share_size(kind, &asked, spec.gpu_mem);
+        let share = size.map_err(|problem| Invalid::new(field, problem))?.map(|size| GpuShare {
+            size,
+            least_level: spec
+                .gpu_isolation
+                .unwrap_or_default()
+                .max(self.minimum_level)
+                .max(Level::Watched),
+            thread_percent: if kind == GresKind::Mps { asked.count } else { 100 },
+            mps_memory_bytes: self.mps_memory,
+        });
+        let wanted = GpuRequest { count: if share.is_some() { 1 } else { asked.count }, ..asked };
+        match self.shortfall(&wanted, share) {
+            Some(problem) => Err(Invalid::new(field, problem)),
+            None => Ok((Some(wanted), share)),
+        }
+    }
+
+    fn share_size(
+        &self,
+        kind: GresKind,
+        asked: &GpuRequest,
+        gpu_mem: Option<Bytes>,
+    ) -> Result<Option<ShareSize>, String> {
+        let fraction = |of| Ok(Some(ShareSize::Fraction { parts: asked.count, of }));
+        match (kind, gpu_mem) {
+            (GresKind::Gpu, None) => Ok(None),
+            _ if asked.profile.is_some() => {
+                Err("a MIG slice has a size of its own, and is not shared; ask for the slice alone"
+                    .to_owned())
+            }
             (GresKind::Mps, None) => fraction(100),
             (GresKind::Shard, None) => fraction(self.shards_per_gpu),
-            (GresKind::Gpu, Some(bytes)) if asked.count == 1 && bytes >= LEAST_GPU_MEMORY => {
-                field = "gpu_mem";
-                Some(ShareSize::Memory { bytes })
+            (GresKind::Gpu, Some(bytes)) if asked.count == 1 && bytes >= GpuShare::LEAST => {
+                Ok(Some(ShareSize::Memory { bytes: Bytes::mib(bytes.0.div_ceil(1 << 20)) }))
             }
-            (_, Some(bytes)) => {
-                let mend = format!(
-                    "it is a share of one GPU, of at least {LEAST_GPU_MEMORY}; give it alone, or with gpus = TYPE:1"
-                );
-                return Err(Invalid::new(
-                    "gpu_mem",
-                    format!("{bytes} cannot be granted like this: {mend}"),
-                ));
+            (_, Some(bytes)) => Err(format!(
+                "{bytes} cannot be granted like this: it is a share of one GPU, of at least {}; \
+                 give it alone, or with gpus = TYPE:1",
+                GpuShare::LEAST
+            )),
+        }
+    }
+
+    /// Why even an idle node could not grant this.
+    fn shortfall(&self, wanted: &GpuRequest, share: Option<GpuShare>) -> Option<String> {
+        let mut available = 0;
+        let mut largest = None;
+        for CardOffer { gpu, slices } in self.cards.iter().filter(|card| wanted.accepts(&card.gpu))
+        {
+            if slices.is_none() && wanted.profile.is_none() {
+                available += u32::from(share.is_none_or(|share| share.on(gpu).is_some()));
+                largest = largest
+                    .max(Some(Bytes(gpu.usable_memory_bytes.0.saturating_sub(SHARE_OVERHEAD.0))));
             }
-        };
-        let alone = spec.gpu_isolation.unwrap_or_default().max(self.minimum_level) > Level::Watched;
-        let share = size.map(|size| GpuShare { size, alone });
-        let wanted = GpuRequest { count: if share.is_some() { 1 } else { asked.count }, ..asked };
-        let of_type: Vec<&Gpu> = self.cards.iter().filter(|gpu| wanted.accepts(gpu)).collect();
-        let largest = of_type.iter().map(|gpu| gpu.usable_memory_bytes).max();
-        let problem = match (share, largest) {
-            (Some(share), Some(largest)) if of_type.iter().all(|gpu| share.on(gpu).is_none()) => {
-                format!(
-                    "{share} is more than one GPU; the largest that fits the request has {largest} to give"
-                )
+            for slice in slices.iter().flatten() {
+                if wanted.accepts_slice(share, gpu, &slice.profile, slice.memory) {
+                    available += slice.count;
+                }
+                if share.is_some_and(|share| share.fits_in_slice(Bytes(u64::MAX))) {
+                    largest = largest.max(Some(slice.memory));
+                }
             }
-            _ if of_type.len() < wanted.count as usize => {
-                format!("{wanted} cannot be granted; {}", self.describe())
+        }
+        (available < wanted.count).then(|| match share.zip(largest) {
+            Some((GpuShare { size: ShareSize::Fraction { parts, of }, .. }, _)) if parts <= of => {
+                format!("{parts}/{of} of a GPU is too little here to hold a CUDA context; ask for more")
             }
-            _ => return Ok((Some(wanted), share)),
-        };
-        Err(Invalid::new(field, problem))
+            Some((share, largest)) => format!(
+                "{share} is more than one GPU; the largest that fits the request has {largest} to give"
+            ),
+            None => {
+                let asked = share.map_or_else(|| wanted.to_string(), |share| format!("a share of {share}"));
+                format!("{asked} cannot be granted; {}", self.describe())
+            }
+        })
     }
 }
 
@@ -101,37 +146,43 @@ impl GpuOffer {
 mod tests {
     use super::*;
 
-    fn resolve(json: &str) -> Result<(u32, Option<(Bytes, bool)>), String> {
+    /// On two whole cards, and one with two slices.
+    fn resolve(json: &str) -> Result<(u32, Option<Bytes>), String> {
         let gpu = Gpu::sample(0, "A30", "");
-        let mut offer = GpuOffer { shards_per_gpu: 8, ..GpuOffer::default() };
-        offer.set_cards([(&gpu, false); 2].into_iter(), None);
+        let slice = SliceOffer { profile: "1g.6gb".to_owned(), memory: Bytes::mib(900), count: 2 };
+        let cards =
+            [None, None, Some(vec![slice])].map(|slices| CardOffer { gpu: gpu.clone(), slices });
+        let offer = GpuOffer { shards_per_gpu: 8, cards: cards.into(), ..GpuOffer::default() };
         let (wanted, share) =
             offer.resolve(&serde_json::from_str(json).unwrap()).map_err(|invalid| invalid.field)?;
-        Ok((
-            wanted.map_or(0, |wanted| wanted.count),
-            share.map(|share| (share.on(&gpu).unwrap(), share.alone)),
-        ))
+        Ok((wanted.map_or(0, |wanted| wanted.count), share.and_then(|share| share.on(&gpu))))
     }
 
     #[test]
     fn every_kind_of_share_has_a_memory_limit() {
-        for json in [r#"{"gpu_mem": 250}"#, r#"{"gres": "mps:25"}"#, r#"{"gres": "shard:a30:2"}"#] {
-            assert_eq!(resolve(json), Ok((1, Some((Bytes::mib(250), false)))), "{json}");
+        for json in [r#"{"gpu_mem": 122}"#, r#"{"gres": "mps:25"}"#, r#"{"gres": "shard:a30:2"}"#] {
+            assert_eq!(resolve(json), Ok((1, Some(Bytes::mib(122)))), "{json}");
         }
-        assert_eq!(
-            resolve(r#"{"gpu_mem": 250, "gpu_isolation": "kernel"}"#),
-            Ok((1, Some((Bytes::mib(250), true))))
-        );
-        assert_eq!(
-            (resolve(r#"{"gpus": 2}"#), resolve(r#"{"gres": "mps:0"}"#)),
-            (Ok((2, None)), Ok((0, None)))
-        );
+        let others = [
+            (r#"{"gpus": 2}"#, 2),
+            (r#"{"gres": "mps:0"}"#, 0),
+            (r#"{"gres": "gpu:1g.6gb:2"}"#, 2),
+            (r#"{"gpu_mem": 900}"#, 1),
+        ];
+        for (json, count) in others {
+            assert_eq!(resolve(json), Ok((count, None)), "{json}");
+        }
     }
 
     #[test]
     fn refuses_a_share_that_no_card_can_give() {
         let cases = [
-            (r#"{"gpu_mem": 1001}"#, "gpu_mem"),
+            (r#"{"gpu_mem": 901}"#, "gpu_mem"),
+            (r#"{"gpu_mem": 100, "gpus": "1g.6gb:1"}"#, "gpu_mem"),
+            (r#"{"gres": "gpu:1g.6gb:3"}"#, "gres"),
+            (r#"{"gres": "gpu:2g.12gb:1"}"#, "gres"),
+            (r#"{"gres": "mps:1"}"#, "gres"),
+            (r#"{"gpus": 3}"#, "gpus"),
             (r#"{"gpu_mem": 0}"#, "gpu_mem"),
             (r#"{"gpu_mem": 100, "gpus": 2}"#, "gpu_mem"),
             (r#"{"gpu_mem": 100, "gres": "mps:1"}"#, "gpu_mem"),

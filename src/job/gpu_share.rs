@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::size::count;
-use super::{Bytes, Gpu};
+use super::{Bytes, Gpu, Level};
+
+/// Kept on the card beside each share, for its MPS server.
+pub const SHARE_OVERHEAD: Bytes = Bytes::mib(128);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -23,21 +26,38 @@ pub enum ShareSize {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct GpuShare {
     pub size: ShareSize,
-    /// The level that was asked for is above what sharing gives, so the job gets the whole card.
-    pub alone: bool,
+    /// On a card whose shares are held more weakly, the job gets a slice or the whole card.
+    pub least_level: Level,
+    /// The part of the card's threads that MPS lets each process use.
+    pub thread_percent: u32,
+    /// RAM for the job's MPS daemon, on top of the job's own; 0 where the node has no MPS.
+    #[serde(with = "count")]
+    #[schema(value_type = u64)]
+    pub mps_memory_bytes: Bytes,
 }
 
 impl GpuShare {
     /// Its memory on this card, if the card is large enough.
     pub fn on(self, gpu: &Gpu) -> Option<Bytes> {
-        let usable = gpu.usable_memory_bytes;
-        let bytes = match self.size {
-            ShareSize::Memory { bytes } => bytes,
+        let usable = gpu.usable_memory_bytes.0;
+        let with_overhead = match self.size {
+            ShareSize::Memory { bytes } => bytes.0.checked_add(SHARE_OVERHEAD.0)?,
+            // The overhead comes out of the part, so that two halves fit.
             ShareSize::Fraction { parts, of } => {
-                Bytes(usable.0.checked_mul(parts.into())?.checked_div(of.into())?)
+                usable.checked_mul(parts.into())?.checked_div(of.into())?
             }
         };
-        (bytes <= usable).then_some(bytes)
+        // MPS counts in MiB.
+        let bytes = Bytes::mib(with_overhead.checked_sub(SHARE_OVERHEAD.0)? >> 20);
+        (with_overhead <= usable && bytes >= Self::LEAST).then_some(bytes)
+    }
+
+    /// Less would not hold a CUDA context.
+    pub(super) const LEAST: Bytes = Bytes::mib(64);
+
+    /// A fraction is of a whole card, so only a size can be met by a slice.
+    pub fn fits_in_slice(self, memory: Bytes) -> bool {
+        matches!(self.size, ShareSize::Memory { bytes } if bytes <= memory)
     }
 }
 

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::size::count;
 use super::value::{BadValue, text_value};
-use super::{Bytes, CpuSet};
+use super::{Bytes, CpuSet, GpuShare, Level, is_profile_name};
 
 /// Slurm's `--gpus`: `[TYPE:]COUNT`.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,6 +16,8 @@ pub struct GpuRequest {
     pub count: u32,
     /// Words of the model's name, in lower case and joined by `_`.
     pub model: Option<String>,
+    /// With this, the request is for MIG slices.
+    pub profile: Option<String>,
 }
 
 impl GpuRequest {
@@ -24,6 +26,20 @@ impl GpuRequest {
         self.model
             .as_ref()
             .is_none_or(|model| format!("_{}_", words(&gpu.name)).contains(&format!("_{model}_")))
+    }
+
+    pub(super) fn accepts_slice(
+        &self,
+        share: Option<GpuShare>,
+        gpu: &Gpu,
+        profile: &str,
+        memory: Bytes,
+    ) -> bool {
+        self.accepts(gpu)
+            && match (&self.profile, share) {
+                (Some(named), _) => named == profile,
+                (None, share) => share.is_some_and(|share| share.fits_in_slice(memory)),
+            }
     }
 }
 
@@ -36,16 +52,23 @@ impl FromStr for GpuRequest {
     type Err = BadValue;
 
     fn from_str(text: &str) -> Result<Self, BadValue> {
-        let (model, count) = text
-            .trim()
-            .split_once(':')
-            .map_or((None, text.trim()), |(model, count)| (Some(words(model)), count));
+        let lower = text.trim().to_ascii_lowercase();
+        let (kind, count) =
+            lower.split_once(':').map_or((None, &*lower), |(kind, count)| (Some(kind), count));
+        // Slurm names a slice's type `1g.10gb` or `a100_1g.10gb`.
+        let (model, profile) = match kind.map(|kind| kind.rsplit_once('_').ok_or(kind)) {
+            Some(Ok((model, last))) if is_profile_name(last) => (Some(model), Some(last)),
+            Some(Err(only)) if is_profile_name(only) => (None, Some(only)),
+            _ => (kind, None),
+        };
+        let (model, profile) = (model.map(words), profile.map(str::to_owned));
         match count.parse() {
             Ok(count) if model.as_ref().is_none_or(|model| (1..=64).contains(&model.len())) => {
-                Ok(Self { count, model })
+                Ok(Self { count, model, profile })
             }
             _ => {
-                Err(BadValue::new(text, "a GPU request", "write [TYPE:]COUNT, such as 2 or a100:1"))
+                let mend = "write [TYPE:]COUNT, such as 2, a100:1 or 1g.10gb:1";
+                Err(BadValue::new(text, "a GPU request", mend))
             }
         }
     }
@@ -53,12 +76,15 @@ impl FromStr for GpuRequest {
 
 impl fmt::Display for GpuRequest {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.model.iter().try_for_each(|model| write!(f, "{model}:"))?;
+        let kind: Vec<&str> = self.model.iter().chain(&self.profile).map(String::as_str).collect();
+        if !kind.is_empty() {
+            write!(f, "{}:", kind.join("_"))?;
+        }
         self.count.fmt(f)
     }
 }
 
-text_value!(GpuRequest, "a100:2", "Whole GPUs: [TYPE:]COUNT.", GpuRequest::to_string);
+text_value!(GpuRequest, "a100:2", "Whole GPUs or MIG slices: [TYPE:]COUNT.", GpuRequest::to_string);
 
 /// Slurm's `--gres`: `NAME[:TYPE][:COUNT]`.
 #[derive(Clone, Debug, PartialEq)]
@@ -129,6 +155,9 @@ pub struct Gpu {
     /// Empty if the driver does not say.
     #[schema(value_type = String)]
     pub near_cpus: CpuSet,
+    /// The level at which a share of it is held; `none` if it cannot be shared.
+    #[serde(default)]
+    pub share_level: Level,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -137,7 +166,7 @@ pub struct GpuUsage {
     #[serde(with = "count")]
     #[schema(value_type = u64)]
     pub memory_peak_bytes: Bytes,
-    /// The mean part of the time in which a kernel ran, from 0 to 1. Null for a share.
+    /// The mean part of the time in which a kernel ran, from 0 to 1. Null for a slice.
     pub utilization: Option<f64>,
     /// Time for which NVML gave no reading, so that a peak or a fault may have been missed.
     pub unwatched_seconds: f64,
@@ -161,6 +190,7 @@ impl Gpu {
             memory_bytes: Bytes::mib(1024),
             usable_memory_bytes: Bytes::mib(1000),
             near_cpus: near_cpus.parse().unwrap(),
+            share_level: Level::Watched,
         }
     }
 }
@@ -177,6 +207,8 @@ mod tests {
             ("gpu:A100", "a100:1"),
             ("gres/gpu:rtx-4090:3", "rtx_4090:3"),
             ("none", "0"),
+            ("gpu:1G.10gb", "1g.10gb:1"),
+            ("gpu:NVIDIA_A100_1g.10gb+me:2", "nvidia_a100_1g.10gb+me:2"),
         ];
         for (text, request) in cases {
             assert_eq!(text.parse::<Gres>().unwrap().request.to_string(), request);

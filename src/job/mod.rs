@@ -12,6 +12,7 @@ mod report;
 mod request;
 mod signal;
 mod size;
+mod slice;
 mod span;
 mod spec;
 mod text;
@@ -19,8 +20,8 @@ mod value;
 
 pub use cpus::{CpuSet, CpuShare};
 pub use event::{Cursor, Event, Happening};
-pub use gpu_offer::GpuOffer;
-pub use gpu_share::{GpuShare, ShareSize};
+pub use gpu_offer::{CardOffer, GpuOffer, SliceOffer};
+pub use gpu_share::{GpuShare, SHARE_OVERHEAD, ShareSize};
 pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
 pub use ids::{JobId, StepId, Uid};
 pub use output::expand_output_pattern;
@@ -31,6 +32,7 @@ pub use report::{
 pub use request::{CpuRequest, IoLimits, Offer, Request};
 pub use signal::{Signal, Warning};
 pub use size::Bytes;
+pub use slice::{Slice, Spot, is_profile_name};
 pub use span::{Span, TimeLimit};
 pub use spec::{Invalid, Rlimit, Spec, StepSpec, Umask, check_label, check_path, program_name};
 pub use text::{OsText, printable};

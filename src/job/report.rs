@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::size::count;
-use super::{Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, OsText, Request, Signal, StepId, Uid};
+use super::{
+    Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, OsText, Request, Signal, Slice, StepId, Uid,
+};
 
 /// Shows an enum under its JSON name, so that people and programs see the same word.
 macro_rules! display_as_json {
@@ -210,10 +212,23 @@ pub struct Allocation {
     pub exclusive: bool,
     #[serde(default)]
     pub gpus: Vec<Gpu>,
+    /// With these, the job has only these parts of its `gpus`.
+    #[serde(default)]
+    pub slices: Vec<Slice>,
     /// The limit of a share.
     pub gpu_memory_bytes: Option<u64>,
+    /// Whether the share has an MPS daemon of its own.
+    #[serde(default)]
+    pub mps: bool,
     /// The job's cgroup directory; null where the host gave us none.
     pub cgroup: Option<OsText>,
+}
+
+impl Allocation {
+    /// For a job that has only part of a card.
+    pub fn gpu_memory_limit(&self) -> Option<Bytes> {
+        self.gpu_memory_bytes.map(Bytes).or(Slice::memory_of(&self.slices))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

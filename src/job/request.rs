@@ -69,15 +69,22 @@ pub struct Request {
 }
 
 impl Request {
-    /// Whether this card could be one of the job's.
+    /// Whether this card, out of MIG mode, could be one of the job's.
     pub fn fits(&self, gpu: &Gpu) -> bool {
-        self.gpus.as_ref().is_some_and(|wanted| wanted.accepts(gpu))
+        self.gpus.as_ref().is_some_and(|wanted| wanted.profile.is_none() && wanted.accepts(gpu))
             && self.gpu_share.is_none_or(|share| share.on(gpu).is_some())
     }
 
-    /// The job's limit on this card, if it shares it.
+    /// Whether such a slice of this card could be one of the job's.
+    pub fn fits_slice(&self, gpu: &Gpu, profile: &str, memory: Bytes) -> bool {
+        self.gpus
+            .as_ref()
+            .is_some_and(|wanted| wanted.accepts_slice(self.gpu_share, gpu, profile, memory))
+    }
+
+    /// The job's limit on this card, if it may share it.
     pub fn gpu_memory_on(&self, gpu: &Gpu) -> Option<Bytes> {
-        self.gpu_share.filter(|share| !share.alone)?.on(gpu)
+        self.gpu_share.filter(|share| share.least_level <= gpu.share_level)?.on(gpu)
     }
 }
 
@@ -107,8 +114,9 @@ impl Offer {
         let cpu = self.cpu(spec)?;
         let share = cpu.share().unwrap_or(CpuShare::whole(self.cpus.count()));
         let (gpus, gpu_share) = self.gpus.resolve(spec)?;
+        let for_mps = gpu_share.map(|share| share.mps_memory_bytes).unwrap_or_default();
         Ok(Request {
-            memory_bytes: self.memory(spec, share)?,
+            memory_bytes: self.memory(spec, share, for_mps)?,
             swap_bytes: self.swap(spec)?,
             gpus,
             gpu_share,
@@ -141,16 +149,17 @@ impl Offer {
         }
     }
 
-    fn memory(&self, spec: &Spec, cpus: CpuShare) -> Result<Bytes, Invalid> {
+    fn memory(&self, spec: &Spec, cpus: CpuShare, for_mps: Bytes) -> Result<Bytes, Invalid> {
         let for_cpus = |each: Bytes| Bytes(each.0.saturating_mul(cpus.thousandths()) / 1000);
-        let most = self.memory;
+        let whole_steps = |bytes: u64| bytes.saturating_sub(for_mps.0) / MEMORY_STEP * MEMORY_STEP;
+        let most = Bytes(whole_steps(self.memory.0));
         let (field, asked) = match (spec.mem, spec.mem_per_cpu) {
             (Some(Bytes(0)), _) => return Ok(most),
             (Some(mem), _) => ("mem", mem),
             (None, Some(each)) => ("mem_per_cpu", for_cpus(each)),
             (None, None) => {
                 // Rounded down, so that default jobs on every CPU fit at once.
-                let share = for_cpus(self.default_memory_per_cpu).0 / MEMORY_STEP * MEMORY_STEP;
+                let share = whole_steps(for_cpus(self.default_memory_per_cpu).0);
                 return Ok(Bytes(share).max(LEAST_DEFAULT_MEMORY).min(most));
             }
         };

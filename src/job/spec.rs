@@ -80,11 +80,11 @@ pub struct Spec {
     pub cpus: Option<CpuShare>,
     /// Every core of the node.
     pub exclusive: bool,
-    /// Whole GPUs, for this job alone.
+    /// Whole GPUs or MIG slices, for this job alone.
     pub gpus: Option<GpuRequest>,
-    /// Whole GPUs, or a share of one, in the syntax of Slurm's `--gres`.
+    /// Whole GPUs, MIG slices or a share of one GPU, in the syntax of Slurm's `--gres`.
     pub gres: Option<Gres>,
-    /// A share of one GPU, with this much of its memory.
+    /// A share or a slice of one GPU, with this much memory.
     pub gpu_mem: Option<Bytes>,
     /// The least level that will do for a share.
     pub gpu_isolation: Option<Level>,

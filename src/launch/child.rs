@@ -41,6 +41,7 @@ fn become_command(
 ) -> Result<Infallible, Failure> {
     let command = launch.command;
     let client = launch.client.filter(|_| stdio.is_none());
+    launch.stdio.map_or(Ok(()), |stdio| install(stdio))?;
     let mut kept = vec![progress.as_fd()];
     kept.extend(client.map(AsFd::as_fd));
     kept.extend(stdio.into_iter().flatten().map(AsFd::as_fd));
@@ -56,12 +57,7 @@ fn become_command(
 
     // From here on we are the user, and may touch what is the user's.
     let received = client.map(|client| receive_descriptors(client, 3)).transpose()?;
-    if let Some([input, output, error, ..]) = stdio.or(received.as_deref()) {
-        dup2_stdin(input)
-            .and_then(|()| dup2_stdout(output))
-            .and_then(|()| dup2_stderr(error))
-            .map_err(Failure::of_node("install the client's descriptors"))?;
-    }
+    stdio.or(received.as_deref()).map_or(Ok(()), install)?;
     umask(Mode::from_bits_truncate(command.umask.0));
     std::env::set_current_dir(command.chdir.as_path()).map_err(Failure::of_user(format_args!(
         "enter the working directory {} as {} (--chdir picks another)",
@@ -74,6 +70,14 @@ fn become_command(
     let program = Program::prepare(command)?;
     identity::set_soft_limits(&command.rlimits)?;
     Err(program.execute())
+}
+
+fn install(stdio: &[OwnedFd]) -> Result<(), Failure> {
+    let [input, output, error, ..] = stdio else { return Ok(()) };
+    dup2_stdin(input)
+        .and_then(|()| dup2_stdout(output))
+        .and_then(|()| dup2_stderr(error))
+        .map_err(Failure::of_node("install stdin, stdout and stderr"))
 }
 
 pub(super) fn receive_descriptors(client: &Channel, count: usize) -> Result<Vec<OwnedFd>, Failure> {

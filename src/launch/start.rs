@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use nix::unistd::Pid;
@@ -44,6 +44,8 @@ pub struct Launch<'a> {
     pub affinity: Affinity<'a>,
     pub client: Option<&'a Channel>,
     pub terminal: Option<Terminal>,
+    /// Stdin, stdout and stderr, for a process that has no client.
+    pub stdio: Option<&'a [OwnedFd; 3]>,
     /// Whether the job already has processes, which may have used up its limit.
     pub joins_job: bool,
 }

@@ -1,36 +1,52 @@
 //! Keeping the node's knowledge of its GPUs up to date.
 
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
+use tokio::sync::watch;
 
-use super::{GpuList, Node, Registry, Result};
+use super::{Error, GpuList, Node, Registry, Result};
 use crate::gpu::Helper;
 use crate::job::Spec;
 
-/// Bounds the cost of surveys while a job waits for a withheld GPU.
-const SURVEY_PAUSE: Duration = Duration::from_millis(500);
-/// How long the queue stands still for a survey.
-const SLOW_SURVEY: Duration = Duration::from_secs(2);
+/// How long the queue stands still for NVML.
+const SLOW: Duration = Duration::from_secs(2);
 
 impl Node {
-    /// Surveys the GPUs now, and then whenever it is asked for, until the node stops.
-    pub(super) async fn survey_gpus(self, mut helper: Helper, wanted: Arc<Notify>) -> Result<()> {
+    /// Does the chores and surveys the GPUs, now and whenever that is due, until the node stops.
+    /// These are the node's only NVML calls, so no two of them race.
+    pub(super) async fn tend_gpus(
+        self,
+        helper: Helper,
+        probe: Option<PathBuf>,
+        mut due: watch::Receiver<Option<Instant>>,
+    ) -> Result<()> {
         loop {
             let began = Instant::now();
-            let mut survey = std::pin::pin!(helper.survey());
-            let survey = match tokio::time::timeout(SLOW_SURVEY, &mut survey).await {
-                Ok(survey) => survey,
-                Err(_) => {
-                    self.change(Registry::note_slow_survey).await?;
-                    survey.await
-                }
-            };
+            let chores = self.with(|registry| Ok(registry.begin_chores())).await?;
+            if !chores.is_empty() {
+                let results = self.noting_slowness(helper.carry_out(&chores)).await?;
+                self.change(move |registry| registry.finish_chores(&chores, &results)).await?;
+            }
+            let survey = self.noting_slowness(helper.survey(probe.clone())).await?;
             self.change(move |registry| registry.take_survey(survey, began)).await?;
-            tokio::time::sleep(SURVEY_PAUSE).await;
-            wanted.notified().await;
+            loop {
+                let at = *due.borrow_and_update();
+                tokio::select! {
+                    () = tokio::time::sleep_until(at.unwrap_or(began).into()), if at.is_some() => break,
+                    changed = due.changed() => changed.map_err(Error::unavailable("tend the GPUs"))?,
+                }
+            }
         }
+    }
+
+    async fn noting_slowness<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        let mut work = std::pin::pin!(work);
+        if let Ok(done) = tokio::time::timeout(SLOW, &mut work).await {
+            return Ok(done);
+        }
+        self.change(Registry::note_slow_survey).await?;
+        Ok(work.await)
     }
 
     async fn await_survey(&self, freshly: bool) -> Result<()> {
@@ -52,6 +68,13 @@ impl Node {
     /// Puts a GPU that failed under a job back in service.
     pub async fn restore_gpu(&self, name: String) -> Result<()> {
         self.with(move |registry| registry.restore_gpu(&name)).await
+    }
+
+    /// Nothing else ever changes a card's MIG mode: on some cards, that takes a reset.
+    pub async fn set_mig_mode(&self, name: String, enabled: bool) -> Result<()> {
+        self.gpus().await?;
+        let answer = self.with(move |registry| registry.order_mig_mode(&name, enabled)).await?;
+        answer.await.map_err(Error::unavailable("change the MIG mode"))?
     }
 
     /// Returns once a request for GPUs can be judged. None is refused on an old survey, since the

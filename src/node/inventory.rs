@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use super::carving::Fit;
+use crate::config;
+use crate::gpu::mig::{Instance, Mig, Room};
 use crate::gpu::{Card, Survey};
-use crate::job::Gpu;
+use crate::job::{Bytes, CardOffer, GpuOffer, SliceOffer};
 
 /// A GPU is handed out only on a survey this recent.
 const FRESH_FOR: Duration = Duration::from_secs(3);
@@ -23,7 +26,10 @@ pub struct Inventory {
     known: BTreeMap<String, Known>,
     /// Reasons by UUID, for the cards that have failed under a job.
     pub withdrawn: BTreeMap<String, String>,
+    /// The UUID of a card whose MIG mode is being changed.
+    pub changing: Option<String>,
     pub library: Option<PathBuf>,
+    pub mps_control: Option<PathBuf>,
     pub driver_version: Option<String>,
     pub problem: Option<String>,
     /// Whether a survey is under way, and is taking long.
@@ -38,6 +44,7 @@ impl Inventory {
             Ok(survey) => {
                 self.driver_version = Some(survey.driver_version);
                 self.library = Some(survey.library);
+                self.mps_control = survey.mps_control;
                 (survey.cards, Some(survey.failures.join("; ")).filter(|text| !text.is_empty()))
             }
             Err(problem) => (Vec::new(), Some(problem)),
@@ -80,20 +87,88 @@ impl Inventory {
         all
     }
 
-    /// Why a GPU cannot be handed to a further job.
-    pub fn obstacle(&self, known: &Known) -> Option<String> {
-        // What the survey saw may have been the job that has ended since.
-        let outdated = known.released_at > self.surveyed.map(|(began, _)| began);
-        let withdrawn = self
-            .withdrawn
-            .get(&known.card.gpu.uuid)
-            .map(|reason| format!("{reason}; `jobfence gpus --restore` puts it back"));
-        withdrawn.or(known.missing.clone()).or_else(|| known.card.obstacle().filter(|_| !outdated))
+    /// `name` is a UUID or a minor number.
+    pub fn find(&self, name: &str) -> Option<&Known> {
+        self.known
+            .get(name)
+            .or_else(|| self.known.values().find(|known| name.parse() == Ok(known.card.gpu.minor)))
     }
 
-    /// The GPUs that a further job could have now, room permitting.
-    pub fn usable(&self) -> Vec<Gpu> {
-        let usable = self.all().into_iter().filter(|known| self.obstacle(known).is_none());
-        usable.map(|known| known.card.gpu.clone()).collect()
+    /// What the last survey saw in use may have been a job that has ended since.
+    fn is_outdated(&self, known: &Known) -> bool {
+        known.released_at > self.surveyed.map(|(began, _)| began)
     }
+
+    /// Why a GPU cannot be handed to a further job.
+    pub fn obstacle(&self, known: &Known) -> Option<String> {
+        let uuid = &known.card.gpu.uuid;
+        let withdrawn = self
+            .withdrawn
+            .get(uuid)
+            .map(|reason| format!("{reason}; `jobfence gpus --restore` puts it back"));
+        let changing = self
+            .changing
+            .as_ref()
+            .filter(|card| *card == uuid)
+            .map(|_| "its MIG mode is being changed".to_owned());
+        withdrawn
+            .or(changing)
+            .or(known.missing.clone())
+            .or_else(|| known.card.obstacle().filter(|_| !self.is_outdated(known)))
+    }
+
+    /// Why a slice that no job holds cannot be handed to one.
+    pub fn slice_obstacle(&self, known: &Known, instance: &Instance) -> Option<String> {
+        match instance.slice {
+            None => Some("it has no compute instance, or several".to_owned()),
+            Some(_) => instance.in_use.obstacle().filter(|_| !self.is_outdated(known)),
+        }
+    }
+
+    /// How a supervisor is to reach NVML.
+    pub fn located(&self, config: &config::Gpu) -> config::Gpu {
+        let nvml_library = self.library.as_ref().unwrap_or(&config.nvml_library).clone();
+        config::Gpu { nvml_library, ..config.clone() }
+    }
+
+    /// Without `carves`, only the slices that exist count.
+    pub fn offer(&self, config: &config::Gpu, carves: bool) -> GpuOffer {
+        let card = |known: &Known| {
+            let Card { gpu, mig, .. } = &known.card;
+            let layout = if carves { config.layout_of(gpu) } else { Some(&[][..]) };
+            CardOffer {
+                gpu: gpu.clone(),
+                slices: mig.as_ref().map(|mig| slices_on_offer(&gpu.uuid, mig, layout)),
+            }
+        };
+        GpuOffer {
+            cards: self.all().into_iter().map(card).collect(),
+            limited_by: self.problem.clone(),
+            shards_per_gpu: config.shards_per_gpu.get(),
+            minimum_level: config.minimum_level,
+            mps_memory: self.mps_control.as_ref().map_or(Bytes(0), |_| config.mps_memory),
+        }
+    }
+}
+
+fn slices_on_offer(gpu: &str, mig: &Mig, layout: Option<&[String]>) -> Vec<SliceOffer> {
+    let fixed: Option<Vec<_>> = layout.map(|layout| {
+        let there =
+            mig.instances.iter().filter_map(|instance| Some(instance.slice.as_ref()?.spot.clone()));
+        there.chain(Fit::of(gpu, mig, layout).missing.unwrap_or_default()).collect()
+    });
+    let mut offers = Vec::new();
+    for profile in &mig.profiles {
+        let count = match &fixed {
+            Some(spots) => spots.iter().map(|spot| u32::from(spot.profile_id == profile.id)).sum(),
+            None => Room::new(mig, []).capacity(profile),
+        };
+        offers.extend((count > 0).then(|| SliceOffer {
+            profile: profile.name.clone(),
+            memory: profile.memory,
+            count,
+        }));
+    }
+    offers.sort_by_key(|offer| (offer.memory, offer.profile.clone()));
+    offers
 }

@@ -1,7 +1,7 @@
 //! The durable record, in SQLite. Each change and its event are one transaction, on disk
 //! before the call returns.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -17,13 +17,14 @@ use super::ledger::Grant;
 use super::status::Drain;
 use crate::config;
 use crate::fence::FencePlan;
-use crate::job::{Cursor, Event, Happening, JobId, Report, Uid};
+use crate::job::{Cursor, Event, Happening, JobId, Report, Spot, Uid};
 use crate::supervisor::Admitted;
 
 /// "jfnc"
 const APPLICATION_ID: u32 = 0x6a66_6e63;
 /// Entry `n` takes a journal from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 2] = [include_str!("journal-1.sql"), include_str!("journal-2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("journal-1.sql"), include_str!("journal-2.sql"), include_str!("journal-3.sql")];
 /// A job usually has three events, but can be suspended and resumed without end.
 const EVENTS_KEPT_PER_JOB: u64 = 5;
 
@@ -178,6 +179,26 @@ impl Journal {
         let mut query =
             self.0.prepare("SELECT uuid, reason FROM withdrawn_gpus WHERE boot_id = ?")?;
         query.query_map([boot_id], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
+    }
+
+    pub fn set_own_slices(&mut self, spots: &BTreeSet<Spot>, boot_id: &str) -> Result<()> {
+        let change = self.0.transaction()?;
+        change.execute("DELETE FROM own_slices", [])?;
+        for spot in spots {
+            change
+                .prepare_cached("INSERT INTO own_slices VALUES (?, ?, ?, ?)")?
+                .execute(params![spot.gpu, spot.profile_id, spot.start, boot_id])?;
+        }
+        change.commit()
+    }
+
+    pub fn own_slices(&self, boot_id: &str) -> Result<BTreeSet<Spot>> {
+        let mut query =
+            self.0.prepare("SELECT gpu, profile_id, start FROM own_slices WHERE boot_id = ?")?;
+        let spot = |row: &rusqlite::Row| {
+            Ok(Spot { gpu: row.get(0)?, profile_id: row.get(1)?, start: row.get(2)? })
+        };
+        query.query_map([boot_id], spot)?.collect()
     }
 
     pub fn drain(&self) -> Result<Option<Drain>> {
@@ -362,6 +383,7 @@ mod tests {
         let journal = Journal::open(&path).unwrap();
         assert_eq!(ids(&journal), [1, 2, 3]);
         assert!(journal.withdrawn("any").unwrap().is_empty());
+        assert!(journal.own_slices("any").unwrap().is_empty());
         let unfinished = journal.unfinished().unwrap();
         assert_eq!(
             unfinished.iter().map(|job| job.placement.is_some()).collect::<Vec<_>>(),

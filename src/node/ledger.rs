@@ -5,8 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::placement::{choose_gpus, place_near};
+use super::stock::{Pick, Stock};
 use crate::fence::Core;
-use crate::job::{Bytes, CpuRequest, CpuSet, CpuShare, Gpu, GpuShare, JobId, Request};
+use crate::job::{
+    Bytes, CpuRequest, CpuSet, CpuShare, Gpu, GpuRequest, GpuShare, JobId, Request, SHARE_OVERHEAD,
+    Slice, Spot,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
@@ -20,6 +24,12 @@ pub struct Grant {
     pub gpus: Vec<Gpu>,
     /// With this, the job has only a share of its one GPU.
     gpu_memory: Option<Bytes>,
+    /// With these, the job has only these parts of its GPUs.
+    #[serde(default)]
+    pub slices: Vec<Slice>,
+    /// Slices that must be made first. A grant that has any is never held.
+    #[serde(skip)]
+    pub to_carve: Vec<Spot>,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -32,6 +42,8 @@ pub enum Shortage {
     Gpus { asked: u32, free: usize },
     #[error("a GPU with room for a share of {0}")]
     GpuShare(GpuShare),
+    #[error("room for the MIG slices {0}")]
+    Slices(GpuRequest),
     #[error("CPUs {0}, which are taken")]
     Named(CpuSet),
     #[error("cores that jobs with a CPU share are using")]
@@ -75,42 +87,58 @@ impl Ledger {
         on_it.map(|(id, grant)| (*id, grant.gpu_memory))
     }
 
+    pub fn slice_holder(&self, spot: &Spot) -> Option<JobId> {
+        let holds = |grant: &Grant| grant.slices.iter().any(|slice| slice.spot == *spot);
+        self.grants.iter().find(|(_, grant)| holds(grant)).map(|(id, _)| *id)
+    }
+
+    /// A slice is the strongest fence, and a card in MIG mode serves nothing else. So a size is
+    /// met by a slice, else by a share, and else by a whole card whose shares are too weak.
     fn offer_gpus(
         &self,
         request: &Request,
-        gpus: &[Gpu],
+        stock: &Stock,
         free_cpus: &CpuSet,
-    ) -> Result<Vec<Gpu>, Shortage> {
-        let Some(wanted) = &request.gpus else { return Ok(Vec::new()) };
-        let fitting = gpus.iter().filter(|gpu| request.fits(gpu));
-        if let Some(share) = request.gpu_share.filter(|share| !share.alone) {
-            let room_after = |gpu: &Gpu| {
-                let taken: Option<u64> =
-                    self.holders(gpu).map(|(_, memory)| memory.map(|bytes| bytes.0)).sum();
-                gpu.usable_memory_bytes.0.checked_sub(taken? + share.on(gpu)?.0)
-            };
-            // Cards that are shared already come first, the fullest of them, so that others stay whole.
-            let best = fitting
-                .filter_map(|gpu| {
-                    Some(((self.holders(gpu).next().is_none(), room_after(gpu)?), gpu))
-                })
-                .min_by_key(|(rank, _)| *rank);
-            return best.map(|(_, gpu)| vec![gpu.clone()]).ok_or(Shortage::GpuShare(share));
+    ) -> Result<Pick, Shortage> {
+        let Some(wanted) = &request.gpus else { return Ok(Pick::default()) };
+        if let Some(pick) = stock.pick_slices(request) {
+            return Ok(pick);
         }
-        let free: Vec<&Gpu> = fitting.filter(|gpu| self.holders(gpu).next().is_none()).collect();
+        let fitting = || stock.whole.iter().copied().filter(|gpu| request.fits(gpu));
+        let room_after = |gpu: &Gpu| {
+            let shares =
+                self.holders(gpu).map(|(_, memory)| memory).chain([request.gpu_memory_on(gpu)]);
+            let taken: Option<u64> = shares.map(|memory| Some(memory?.0 + SHARE_OVERHEAD.0)).sum();
+            gpu.usable_memory_bytes.0.checked_sub(taken?)
+        };
+        let is_free = |gpu: &&Gpu| self.holders(gpu).next().is_none();
+        // Cards that are shared already come first, the fullest of them, so that others stay whole.
+        let shared = fitting().filter_map(|gpu| Some(((is_free(&gpu), room_after(gpu)?), gpu)));
+        let shared = shared.min_by_key(|(rank, _)| *rank).map(|(_, gpu)| vec![gpu.clone()]);
+        let free: Vec<&Gpu> = fitting().filter(is_free).collect();
         let cpus = request.cpu.share().map_or(0, CpuShare::cpus_needed);
-        choose_gpus(&free, wanted.count, free_cpus, cpus)
-            .ok_or(Shortage::Gpus { asked: wanted.count, free: free.len() })
+        match (
+            shared.or_else(|| choose_gpus(&free, wanted.count, free_cpus, cpus)),
+            request.gpu_share,
+        ) {
+            (Some(gpus), _) => Ok(Pick { gpus, ..Pick::default() }),
+            (None, Some(share)) => Err(Shortage::GpuShare(share)),
+            (None, None) if wanted.profile.is_some() => Err(Shortage::Slices(wanted.clone())),
+            (None, None) => Err(Shortage::Gpus { asked: wanted.count, free: free.len() }),
+        }
     }
 
     /// What the request would get now, given the GPUs in service. Nothing is held until `hold`.
-    pub fn offer(&self, request: &Request, gpus: &[Gpu]) -> Result<Grant, Shortage> {
-        let (asked, free) = (request.memory_bytes, self.free_memory());
+    pub fn offer(&self, request: &Request, stock: &Stock) -> Result<Grant, Shortage> {
+        let (cores, shared) = (self.free_cores(), self.shared_cpus());
+        let Pick { gpus, slices, to_carve } = self.offer_gpus(request, stock, &shared)?;
+        // A card in MIG mode is never shared.
+        let gpu_memory = gpus.first().and_then(|gpu| request.gpu_memory_on(gpu));
+        let for_mps = gpu_memory.and(request.gpu_share).map_or(0, |share| share.mps_memory_bytes.0);
+        let (asked, free) = (Bytes(request.memory_bytes.0 + for_mps), self.free_memory());
         if asked > free {
             return Err(Shortage::Memory { asked, free });
         }
-        let (cores, shared) = (self.free_cores(), self.shared_cpus());
-        let gpus = self.offer_gpus(request, gpus, &shared)?;
         let too_few = |asked| Shortage::Cpus { asked, free: shared.count() };
         let (own_cpus, shared_cpus_needed) = match &request.cpu {
             CpuRequest::Cores { count } => {
@@ -140,15 +168,19 @@ impl Ledger {
             memory: asked,
             own_cpus,
             shared_cpus_needed,
-            gpu_memory: gpus.first().and_then(|gpu| request.gpu_memory_on(gpu)),
             gpus,
+            gpu_memory,
+            slices,
+            to_carve,
         })
     }
 
     /// What the request would lack even on an idle node. GPUs may come back, so they are left out.
     pub fn lasting_shortage(&self, request: &Request) -> Option<Shortage> {
+        let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
+        let memory_bytes = Bytes(request.memory_bytes.0 + for_mps);
         Self::new(self.cores.clone(), self.memory)
-            .offer(&Request { gpus: None, ..request.clone() }, &[])
+            .offer(&Request { gpus: None, memory_bytes, ..request.clone() }, &Stock::default())
             .err()
     }
 
@@ -168,7 +200,7 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::{GpuRequest, Report, ShareSize};
+    use crate::job::{Level, Report, ShareSize};
     use crate::node::placement::tests::machines;
     use proptest::prelude::*;
 
@@ -182,13 +214,23 @@ mod tests {
         ];
         let sample = Report::sample().requested;
         let whole = (1u32..3).prop_map(|count| (count, None));
-        let share = (1u32..100, prop::bool::weighted(0.1)).prop_map(|(parts, alone)| {
-            (1, Some(GpuShare { size: ShareSize::Fraction { parts, of: 100 }, alone }))
+        let share = (20u32..100, prop::bool::weighted(0.1)).prop_map(|(parts, alone)| {
+            let least_level = if alone { Level::Kernel } else { Level::Watched };
+            let size = ShareSize::Fraction { parts, of: 100 };
+            (
+                1,
+                Some(GpuShare {
+                    size,
+                    least_level,
+                    thread_percent: 100,
+                    mps_memory_bytes: Bytes::mib(10),
+                }),
+            )
         });
         (cpu, 1u64..50, prop::option::of(prop_oneof![whole, share])).prop_map(
             move |(cpu, mib, gpus)| Request {
                 cpu,
-                gpus: gpus.map(|(count, _)| GpuRequest { count, model: None }),
+                gpus: gpus.map(|(count, _)| GpuRequest { count, model: None, profile: None }),
                 gpu_share: gpus.and_then(|(_, share)| share),
                 memory_bytes: Bytes::mib(mib),
                 ..sample.clone()
@@ -205,7 +247,7 @@ mod tests {
             let gpus = [(0, "0-1"), (1, "0-1"), (2, "2-3")].map(|(minor, near)| Gpu::sample(minor, "A30", near));
             let mut running: BTreeMap<u64, (Request, CpuSet)> = BTreeMap::new();
             for (id, (request, ending)) in (0..).zip(turns) {
-                match ledger.offer(&request, &gpus) {
+                match ledger.offer(&request, &Stock { whole: gpus.iter().collect(), sliced: Vec::new() }) {
                     Ok(grant) => {
                         running.insert(id, (request, grant.own_cpus.clone()));
                         ledger.hold(JobId(id), grant);
@@ -213,10 +255,11 @@ mod tests {
                     // A job that waits on an idle node would wait for ever.
                     Err(_) => prop_assert!(!running.is_empty() || ledger.lasting_shortage(&request).is_some()),
                 }
-                prop_assert!(running.values().map(|(request, _)| request.memory_bytes.0).sum::<u64>() <= Bytes::mib(100).0);
+                let for_mps = |request: &Request| request.gpu_memory_on(&gpus[0]).map_or(0, |_| Bytes::mib(10).0);
+                prop_assert!(running.values().map(|(request, _)| request.memory_bytes.0 + for_mps(request)).sum::<u64>() <= Bytes::mib(100).0);
                 for gpu in &gpus {
                     let on_it = running.iter().filter(|(id, _)| ledger.grants[&JobId(**id)].gpus.contains(gpu));
-                    let promised = on_it.map(|(_, (request, _))| request.gpu_memory_on(gpu).unwrap_or(gpu.usable_memory_bytes).0);
+                    let promised = on_it.map(|(_, (request, _))| request.gpu_memory_on(gpu).map_or(gpu.usable_memory_bytes.0, |bytes| bytes.0 + SHARE_OVERHEAD.0));
                     prop_assert!(promised.sum::<u64>() <= gpu.usable_memory_bytes.0);
                 }
                 let mut seen = ledger.shared_cpus();

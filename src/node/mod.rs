@@ -4,6 +4,7 @@
 //! the node decides whether it can be fenced, and fences it.
 
 mod accounts;
+mod carving;
 mod error;
 mod events;
 mod gpus;
@@ -14,6 +15,8 @@ mod placement;
 mod registry;
 mod state_dir;
 mod status;
+mod stock;
+mod unqueued;
 mod watch;
 
 use std::os::unix::net::UnixStream;
@@ -25,11 +28,12 @@ use tokio::sync::{oneshot, watch as signal};
 pub use accounts::{Caller, LOOKUP_ROLE, look_up_user};
 pub use error::Error;
 pub use events::Events;
+pub use inventory::Inventory;
 pub use journal::Filter;
-pub use placement::{choose_gpus, place_near};
+pub use placement::place_near;
 pub use registry::{Accepted, Wait};
 pub use state_dir::StateDir;
-pub use status::{GpuHolder, GpuList, Status};
+pub use status::{GpuList, GpuStatus, SliceOrigin, SliceStatus, Status};
 
 use crate::config::Config;
 use crate::fence::{Host, Tree};
@@ -61,11 +65,12 @@ impl Node {
         state_dir: StateDir,
     ) -> anyhow::Result<Self> {
         let state_dir = Arc::new(state_dir);
-        let helper = Helper::new(config.gpu.clone());
+        let helper = Helper::new(config.gpu.clone(), Some(state_dir.gpu_lock.clone()));
+        let probe = tree.site.gpu_limit_probe();
         let (changed, changes) = signal::channel(());
         let (mut registry, started) =
             Registry::open(config, tree, host, state_dir.clone(), changed)?;
-        let survey_wanted = registry.survey_wanted.clone();
+        let survey_due = registry.survey_due.subscribe();
         let (work, queue) = mpsc::channel::<Work>();
         // One thread owns all state, so each decision sees the last, and no fsync stalls a socket.
         std::thread::Builder::new().name("registry".to_owned()).spawn(move || {
@@ -74,7 +79,7 @@ impl Node {
             }
         })?;
         let node = Self { work, changes, accounts: Arc::default(), state_dir };
-        tokio::spawn(node.clone().survey_gpus(helper, survey_wanted));
+        tokio::spawn(node.clone().tend_gpus(helper, probe, survey_due));
         for adopted in started {
             tokio::spawn(watch::follow(node.clone(), adopted));
         }

@@ -35,6 +35,7 @@ impl Attempt {
 
 pub struct StateDir {
     pub journal: PathBuf,
+    pub gpu_lock: PathBuf,
     /// Also holds the lock against a second daemon.
     running: File,
 }
@@ -50,7 +51,11 @@ impl StateDir {
             ensure_private(&running, 0o077)?;
             let running = File::open(running)?;
             running.try_lock().context("another daemon is using it")?;
-            anyhow::Ok(Self { journal: path.join("journal.db"), running })
+            anyhow::Ok(Self {
+                journal: path.join("journal.db"),
+                gpu_lock: path.join("gpu-helper.lock"),
+                running,
+            })
         };
         claim().with_context(|| format!("state_dir {}", path.display()))
     }

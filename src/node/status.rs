@@ -82,12 +82,40 @@ pub struct GpuStatus {
     /// Why it would not be given to a further job.
     pub reason: Option<String>,
     pub holders: Vec<GpuHolder>,
+    /// Null unless it is in MIG mode.
+    pub mig_profiles: Option<Vec<String>>,
+    pub slices: Vec<SliceStatus>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SliceOrigin {
+    /// Made for one job, and destroyed after it.
+    OnDemand,
+    Layout,
+    /// Made by someone else: used, and never destroyed.
+    Foreign,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct SliceStatus {
+    /// Null unless it has exactly one compute instance.
+    pub uuid: Option<String>,
+    pub profile: String,
+    /// Its first memory slice.
+    pub start: u32,
+    pub memory_bytes: u64,
+    pub used_memory_bytes: u64,
+    pub origin: SliceOrigin,
+    /// Why it would not be given to a job.
+    pub reason: Option<String>,
+    pub holder: Option<Summary>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct GpuHolder {
     pub job: Summary,
-    /// The limit of a share; null for the whole card.
+    /// The limit of a share; null for the whole card, or for slices.
     pub memory_bytes: Option<u64>,
 }
 
@@ -96,5 +124,7 @@ pub struct GpuList {
     pub driver_version: Option<String>,
     /// Why the list is empty, short or out of date.
     pub problem: Option<String>,
+    /// Whether each share gets an MPS daemon.
+    pub mps: bool,
     pub gpus: Vec<GpuStatus>,
 }

@@ -9,13 +9,14 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use super::Link;
 use super::clock::Clock;
 use super::plan::Run;
+use super::share;
 use super::step::Step;
 use super::verdict::Trouble;
 use crate::fence::{Breach, Fence, FencePlan, Meter, OomWatch, Process, Scope, Throttle};
 use crate::gpu::Monitor;
 use crate::job::{Report, Signal, Span, State, StepId, StepReport, TimeLimit};
-use crate::launch::Channel;
-use crate::sys;
+use crate::launch::{Channel, Errand};
+use crate::{config, sys};
 
 /// After this long, a process that SIGKILL has not ended is named in the report.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
@@ -39,6 +40,12 @@ pub(super) struct Job {
     pub signals: SignalFd,
     pub meter: Meter,
     pub gpus: Option<Monitor>,
+    pub gpu_config: config::Gpu,
+    /// The share's MPS daemon.
+    pub mps: Option<Errand>,
+    pub relies_on_mps: bool,
+    /// The one that is being waited for.
+    pub errand: Option<Errand>,
     pub oom: Option<OomWatch>,
     throttle: Option<Throttle>,
     throttled_until: Option<Instant>,
@@ -47,11 +54,12 @@ pub(super) struct Job {
 pub(super) fn live(
     report: Report,
     plan: FencePlan,
+    gpu_config: config::Gpu,
     run: Run,
     client: Option<Channel>,
     link: Link,
 ) -> anyhow::Result<()> {
-    let mut job = Job::new(report, plan, run, client, link)?;
+    let mut job = Job::new(report, plan, gpu_config, run, client, link)?;
     if let Err(error) = job.begin().and_then(|()| job.supervise()) {
         job.suffer(&Trouble::Fault(format!("{error:#}")));
     }
@@ -64,6 +72,7 @@ impl Job {
     fn new(
         report: Report,
         plan: FencePlan,
+        gpu_config: config::Gpu,
         run: Run,
         client: Option<Channel>,
         link: Link,
@@ -87,7 +96,11 @@ impl Job {
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             meter: Meter::new(&plan, now),
-            gpus: (!plan.gpus.is_empty()).then(|| Monitor::new(run.gpu.clone(), &plan, now)),
+            gpus: (!plan.gpus.is_empty()).then(|| Monitor::new(gpu_config.clone(), &plan, now)),
+            gpu_config,
+            mps: None,
+            relies_on_mps: false,
+            errand: None,
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
             throttled_until: None,
@@ -105,6 +118,10 @@ impl Job {
             .build()
             .map_err(|error| anyhow::anyhow!("the fence could not be built: {error}"))?;
         self.oom = OomWatch::open(&self.fence)?;
+        self.prepare_share()?;
+        if self.is_ending() {
+            return Ok(());
+        }
         let (name, command, client) =
             (self.report.name.clone(), self.run.command.clone(), self.main.client.take());
         self.main = Step::start(
@@ -123,7 +140,7 @@ impl Job {
     fn supervise(&mut self) -> anyhow::Result<()> {
         loop {
             let now = Instant::now();
-            if !self.main.launched.is_under_way() {
+            if !self.main.is_starting() {
                 self.clock.start(now);
             }
             self.keep_time(now)?;
@@ -162,8 +179,19 @@ impl Job {
         }
         let lifted = self.fence.lift_throttles();
         self.note_failure(lifted.map_err(Into::into));
+        self.end_mps_clients(Scope::Job);
+        self.kill_all(Scope::Job);
+        let stopped = self.stop_mps();
+        self.note_failure(stopped);
+        if self.fence.plan.mps.is_some() {
+            self.kill_all(Scope::Mps);
+        }
+    }
+
+    fn kill_all(&mut self, scope: Scope) {
+        let began = Instant::now();
         loop {
-            match self.kill_once(began.elapsed()) {
+            match self.kill_once(scope, began.elapsed()) {
                 Ok(true) => return,
                 Ok(false) => {}
                 Err(error) => {
@@ -174,15 +202,15 @@ impl Job {
         }
     }
 
-    fn kill_once(&mut self, so_far: Duration) -> anyhow::Result<bool> {
+    fn kill_once(&mut self, scope: Scope, so_far: Duration) -> anyhow::Result<bool> {
         self.reap()?;
-        if self.steps().all(Step::is_over) && self.fence.is_empty(Scope::Job)? {
+        if self.steps().all(Step::is_over) && self.fence.is_empty(scope)? {
             return Ok(true);
         }
-        self.fence.kill(Scope::Job)?;
+        self.fence.kill(scope)?;
         self.steps().try_for_each(Step::kill_strays)?;
         if so_far >= KILL_PATIENCE
-            && let Some(pid) = self.fence.members(Scope::Job)?.first()
+            && let Some(pid) = self.fence.members(scope)?.first()
         {
             self.enter(
                 State::Completing,
@@ -211,6 +239,8 @@ impl Job {
         let mut steps = std::mem::take(&mut self.others);
         self.ended_steps.extend(steps.iter_mut().map(|step| step.judge(&mut self.report)));
         let main = self.main.judge(&mut self.report);
+        let cleared = share::clear_up(&self.fence, &self.gpu_config);
+        self.note_failure(cleared);
         let removed = self.fence.remove(Scope::Job);
         self.note_failure(removed.map_err(Into::into));
         self.report.verdict = main.verdict.clone();
@@ -236,7 +266,7 @@ impl Job {
     }
 
     pub fn is_ending(&self) -> bool {
-        self.main.kill_at.is_some() || self.main.is_over()
+        self.main.kill_at.is_some() || self.main.has_run()
     }
 
     /// Sends SIGTERM to every process, and starts the grace.
@@ -251,7 +281,7 @@ impl Job {
         self.check_oom()?;
         self.advance_launches();
         self.suffer(trouble);
-        if self.main.launched.is_under_way() {
+        if self.main.is_starting() {
             // Nothing has run that could use a grace, and a leader may fork after the signal.
             self.main.begin_grace(now, Duration::ZERO);
             return Ok(());
@@ -331,7 +361,7 @@ impl Job {
         Ok(breach)
     }
 
-    fn watch_gpus(&mut self, now: Instant) -> anyhow::Result<()> {
+    pub fn watch_gpus(&mut self, now: Instant) -> anyhow::Result<()> {
         let Some(gpus) = &mut self.gpus else { return Ok(()) };
         gpus.tend(now);
         self.fence.helpers.extend(gpus.watcher);
@@ -342,11 +372,16 @@ impl Job {
     }
 
     fn finish_other_steps(&mut self, now: Instant) -> anyhow::Result<()> {
+        // Steps that start while we wait for MPS are added at the end, so the indices hold.
         for index in (0..self.others.len()).rev() {
-            let step = &self.others[index];
+            let step = &mut self.others[index];
             if !step.is_over() && step.kill_at.is_none_or(|kill_at| now < kill_at) {
                 continue;
             }
+            if !std::mem::replace(&mut step.is_doomed, true) {
+                self.end_mps_clients(self.others[index].scope());
+            }
+            let step = &self.others[index];
             if !(step.is_over() && self.fence.is_empty(step.scope())?) {
                 self.fence.kill(step.scope())?;
                 step.kill_strays()?;

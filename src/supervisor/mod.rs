@@ -2,13 +2,17 @@
 //! that the job needs no daemon.
 
 mod clock;
+mod environment;
+mod errands;
 mod life;
+mod mps;
 mod orders;
 mod outcome;
 mod plan;
 mod protocol;
 mod reporting;
 mod salvage;
+mod share;
 mod step;
 mod verdict;
 mod wakeups;
@@ -44,10 +48,10 @@ pub fn main() -> anyhow::Result<()> {
         Task::Run(run) => {
             let client = run.attached.then(&mut next).transpose()?;
             let client = client.map(|socket| Channel::untrusted(socket.into())).transpose()?;
-            life::live(plan.report, plan.fence, *run, client, link)
+            life::live(plan.report, plan.fence, plan.gpu, *run, client, link)
         }
         Task::Salvage { reason } => {
-            link.conclude(&mut salvage(plan.report, plan.fence, &reason));
+            link.conclude(&mut salvage(plan.report, plan.fence, &plan.gpu, &reason));
             Ok(())
         }
     }

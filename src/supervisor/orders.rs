@@ -62,9 +62,13 @@ impl Job {
             |()| {
                 self.list_steps();
                 let mut report = Box::new(self.report.clone());
-                if self.main.launched.is_under_way() && !self.is_ending() {
-                    "the job is starting: it looks up its user, and opens its files"
-                        .clone_into(&mut report.verdict.reason);
+                if self.main.is_starting() && !self.is_ending() {
+                    let doing = if self.main.launched.is_under_way() {
+                        "it looks up its user, and opens its files"
+                    } else {
+                        "its GPU share is being set up"
+                    };
+                    report.verdict.reason = format!("the job is starting: {doing}");
                 }
                 Reply::Done(report)
             },
@@ -77,7 +81,7 @@ impl Job {
         match order {
             Order::Watch | Order::Report | Order::Cancel { .. } | Order::SetCpus { .. } => Ok(()),
             Order::Signal { signal, all } => {
-                ensure!(!self.main.launched.is_under_way(), "it is still starting");
+                ensure!(!self.main.is_starting(), "it is still starting");
                 if all {
                     return self.signal_all(Scope::Job, &[signal]);
                 }
@@ -130,7 +134,7 @@ impl Job {
 
     fn suspend(&mut self) -> anyhow::Result<()> {
         ensure!(!self.is_ending(), "it is ending");
-        ensure!(self.steps().all(|step| !step.launched.is_under_way()), "it is still starting");
+        ensure!(self.steps().all(|step| !step.is_starting()), "it is still starting");
         let asked_at = Instant::now();
         self.fence.set_frozen(true)?;
         if !self.fence.wait_until_frozen(FREEZE_PATIENCE)? {
@@ -144,6 +148,7 @@ impl Job {
 
     fn check_room_for_step(&self) -> anyhow::Result<()> {
         ensure!(!self.is_ending(), "the job is ending");
+        ensure!(self.main.is_launched, "the job is still starting");
         ensure!(!self.clock.is_paused(), "the job is suspended");
         ensure!(
             self.others.len() < MOST_STEPS_AT_ONCE,

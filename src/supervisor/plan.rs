@@ -26,6 +26,7 @@ pub const ROLE: &CStr = c"supervise";
 pub struct Plan {
     pub report: Report,
     pub fence: FencePlan,
+    pub gpu: config::Gpu,
     pub task: Task,
     pub has_daemon: bool,
 }
@@ -44,7 +45,7 @@ pub struct Run {
     pub(super) command: Command,
     pub(super) warning: Option<Warning>,
     pub(super) kill_wait: Span,
-    pub(super) gpu: config::Gpu,
+
     pub(super) attached: bool,
     pub(super) terminal: Option<Terminal>,
 }
@@ -141,8 +142,14 @@ impl Admitted {
         report.verdict = Verdict::ongoing(State::Running, "the job is running");
         report.started_at = Some(Timestamp::now());
         report.enforcement = fence.enforcement();
-        if fence.gpu_memory().is_some() {
-            report.enforcement.gpu = Level::Watched;
+        if let Some(level) = fence.share_level() {
+            report.enforcement.gpu = level;
+            if gpu.mps && fence.mps.is_none() {
+                report.note(format!(
+                    "the share has no MPS daemon, since the node lacks {}",
+                    gpu.mps_control.display()
+                ));
+            }
         } else if has_daemon && !fence.gpus.is_empty() {
             // Only a daemon's ledger keeps other jobs off the card.
             report.enforcement.gpu = Level::Hardware;
@@ -151,6 +158,8 @@ impl Admitted {
             cpus: fence.cpus.clone().map_or_else(|| sys::affinity(Pid::this()), Ok)?,
             exclusive: has_daemon && !matches!(fence.request.cpu, CpuRequest::Share { .. }),
             gpus: fence.gpus.clone(),
+            slices: fence.slices.clone(),
+            mps: fence.mps.is_some(),
             gpu_memory_bytes: fence.gpu_memory().map(|bytes| bytes.0),
             cgroup: fence.cgroup_path().map(OsText::from),
         });
@@ -172,9 +181,8 @@ impl Admitted {
                 append: spec.append,
             },
         };
-        let run =
-            Run { command, warning: spec.signal, kill_wait, gpu, attached: spec.attach, terminal };
-        Ok(Plan { report, fence, task: Task::Run(Box::new(run)), has_daemon })
+        let run = Run { command, warning: spec.signal, kill_wait, attached: spec.attach, terminal };
+        Ok(Plan { report, fence, gpu, task: Task::Run(Box::new(run)), has_daemon })
     }
 }
 

@@ -21,6 +21,7 @@ impl Job {
             self.report.gpu_faults.clone_from(&gpus.faults);
             gpus.notes.iter().for_each(|note| self.report.note(note));
         }
+        self.notice_mps();
         if self.meter.strayed {
             self.report.note("the job moved threads off its CPUs, and they were put back");
         }

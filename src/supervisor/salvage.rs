@@ -4,25 +4,31 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
+use super::share;
+use crate::config;
 use crate::fence::{self, Fence, FencePlan, Meter, Scope};
 use crate::job::{Cause, Efficiency, Report, Usage, Verdict};
 
 /// Kills what is left of the job, and reports it as the node's failure. It returns only when
 /// the job is gone, since until then its resources are not free.
-pub fn salvage(mut report: Report, plan: FencePlan, reason: &str) -> Report {
+pub fn salvage(mut report: Report, plan: FencePlan, gpu: &config::Gpu, reason: &str) -> Report {
     let fence = Fence::abandoned(plan);
     if let Err(error) = fence.lift_throttles() {
         report.note(error.to_string());
     }
     let mut pause = Duration::from_millis(1);
     loop {
-        match fence.kill(Scope::Job).and_then(|()| fence.is_empty(Scope::Job)) {
+        let end = |scope| fence.kill(scope).and_then(|()| fence.is_empty(scope));
+        match end(Scope::Job).and_then(|work| Ok(end(Scope::Mps)? && work)) {
             Ok(true) => break,
             Ok(false) => {}
             Err(error) => report.note(error.to_string()),
         }
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_secs(1));
+    }
+    if let Err(error) = share::clear_up(&fence, gpu) {
+        report.note(format!("{error:#}"));
     }
     if let Err(error) = collect(&fence, &mut report) {
         report.note(error.to_string());

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
+use super::environment;
 use super::verdict::{self, Facts, Trouble};
-use crate::fence::{Fence, MARKER_VARIABLE, OomKill, Process, Scope};
-use crate::job::{Report, Signal, Span, State, StepId, StepReport, Verdict};
+use crate::fence::{Fence, OomKill, Process, Scope};
+use crate::job::{Allocation, Report, Signal, Span, State, StepId, StepReport, Verdict};
 use crate::launch::{Channel, Command, Failure, FromClient, Launch, Launched, Terminal, ToClient};
 use crate::sys::{self, Exit, Reaped};
 
@@ -18,6 +19,8 @@ const LAUNCH_PATIENCE: Span = Span::seconds(120);
 pub struct Step {
     pub id: StepId,
     name: String,
+    /// `false` while the job is being prepared.
+    pub is_launched: bool,
     pub launched: Launched,
     launch_deadline: Instant,
     session: Option<Pid>,
@@ -31,6 +34,8 @@ pub struct Step {
     /// When the grace after SIGTERM ends.
     pub kill_at: Option<Instant>,
     pub spent_grace: Option<Span>,
+    /// Whether SIGKILL has begun.
+    pub is_doomed: bool,
 }
 
 impl Step {
@@ -45,32 +50,7 @@ impl Step {
         job: &Report,
     ) -> Self {
         let plan = &fence.plan;
-        let listed = |items: Vec<String>| Some(items.join(",")).filter(|list| !list.is_empty());
-        let uuids = listed(plan.gpus.iter().map(|gpu| gpu.uuid.clone()).collect());
-        // Behind the filter CUDA numbers the job's own GPUs from 0, and many programs expect numbers.
-        let visible = if plan.filters_devices {
-            listed((0..plan.gpus.len()).map(|ordinal| ordinal.to_string()).collect())
-        } else {
-            uuids
-                .clone()
-                .or_else(|| command.env.get("CUDA_VISIBLE_DEVICES").map(ToString::to_string))
-        };
-        let variables = [
-            ("CUDA_VISIBLE_DEVICES", visible),
-            ("JOBFENCE_GPUS", uuids),
-            ("JOBFENCE_GPU_MEMORY_BYTES", plan.gpu_memory().map(|bytes| bytes.0.to_string())),
-            ("JOBFENCE_JOB_ID", Some(job.id.to_string())),
-            ("JOBFENCE_STEP_ID", Some(id.to_string())),
-            ("JOBFENCE_MEMORY_BYTES", Some(plan.request.memory_bytes.0.to_string())),
-            ("JOBFENCE_CPUS", plan.request.cpu.share().map(|share| share.to_string())),
-            (MARKER_VARIABLE, plan.marker().map(str::to_owned)),
-        ];
-        for (name, value) in variables {
-            match value {
-                Some(value) => command.env.insert(name.to_owned(), value.into()),
-                None => command.env.remove(name),
-            };
-        }
+        environment::describe_fence(&mut command.env, plan, job.id, id);
         // A client that has left shows as a hang-up in the next poll.
         client.as_ref().map(|client| client.offer(&ToClient::SendDescriptors));
         let mut launched = Launched::default();
@@ -85,6 +65,7 @@ impl Step {
                     joins_job: id != StepId::MAIN,
                     client: client.as_ref(),
                     terminal,
+                    stdio: None,
                 }
                 .start();
             }
@@ -94,13 +75,14 @@ impl Step {
         let mut step = Self::unstarted(id, name, client);
         step.session = launched.leader.or(launched.pid);
         step.troubles.extend(launched.failure.take().map(Trouble::Launch));
-        Self { launched, ..step }
+        Self { is_launched: true, launched, ..step }
     }
 
     pub fn unstarted(id: StepId, name: String, client: Option<Channel>) -> Self {
         Self {
             id,
             name,
+            is_launched: false,
             launched: Launched::default(),
             launch_deadline: Instant::now() + LAUNCH_PATIENCE.0,
             session: None,
@@ -111,6 +93,7 @@ impl Step {
             troubles: Vec::new(),
             kill_at: None,
             spent_grace: None,
+            is_doomed: false,
         }
     }
 
@@ -155,6 +138,14 @@ impl Step {
     /// Whether its main process has ended, or never began.
     pub fn is_over(&self) -> bool {
         self.unreaped().is_none() && self.launched.leader.is_none()
+    }
+
+    pub fn is_starting(&self) -> bool {
+        !self.is_launched || self.launched.is_under_way()
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.is_launched && self.is_over()
     }
 
     pub fn remember_name(&mut self) {
@@ -222,7 +213,7 @@ impl Step {
     }
 
     pub fn running_report(&self, state: State) -> StepReport {
-        let verdict = if self.launched.is_under_way() {
+        let verdict = if self.is_starting() {
             Verdict::ongoing(State::Pending, "the step is starting")
         } else {
             Verdict::ongoing(state, "the step has started")
@@ -252,6 +243,7 @@ impl Step {
             spent_grace: self.spent_grace,
             request: &job.requested,
             usage: &job.usage,
+            gpu_limit: job.allocation.as_ref().and_then(Allocation::gpu_memory_limit),
         };
         let verdict = verdict::judge(&facts);
         let is_news = |trouble: &&Trouble| !matches!(trouble, Trouble::Launch(_));

@@ -1,7 +1,7 @@
 //! From what happened to a step, to its state and reason.
 
 use crate::fence::{Breach, OomKill};
-use crate::job::{Cause, Request, Signal, Span, State, Usage, Verdict};
+use crate::job::{Bytes, Cause, Request, Signal, Span, State, Usage, Verdict};
 use crate::launch::Failure;
 use crate::sys::Exit;
 
@@ -28,6 +28,8 @@ pub struct Facts<'a> {
     pub spent_grace: Option<Span>,
     pub request: &'a Request,
     pub usage: &'a Usage,
+    /// The size of the job's share or slices.
+    pub gpu_limit: Option<Bytes>,
 }
 
 pub fn judge(facts: &Facts) -> Verdict {
@@ -47,14 +49,20 @@ pub fn judge(facts: &Facts) -> Verdict {
 
 fn own_ending(facts: &Facts) -> (Cause, String) {
     let name = facts.name;
-    let (cause, ending) = match facts.exit {
+    let (cause, exit) = match facts.exit {
         Some(Exit::Signal(signal)) if facts.interrupt == Some(signal) => {
             return (Cause::Interrupt, format!("{name} was interrupted by its user with {signal}"));
         }
-        Some(Exit::Signal(signal)) => (Cause::Signal, format!("{name} was killed by {signal}")),
-        Some(Exit::Code(code)) => (Cause::Exit, format!("{name} exited with code {code}")),
+        Some(exit @ Exit::Signal(_)) => (Cause::Signal, exit),
+        Some(exit @ Exit::Code(_)) => (Cause::Exit, exit),
         None => return (Cause::NodeFault, format!("the launch of {name} was cut short")),
     };
+    // An allocation that MPS, the driver or a slice refuses leaves no trace but the program's failure.
+    let on_gpu = facts.gpu_limit.zip(facts.usage.gpu.as_ref()).filter(|_| exit != Exit::Code(0));
+    let on_gpu = on_gpu.map(|(limit, gpu)| {
+        format!(" (GPU memory peaked at {} of the job's {limit} limit)", gpu.memory_peak_bytes)
+    });
+    let ending = format!("{name} {exit}{}", on_gpu.unwrap_or_default());
     let limit = format!("the job hit its limit of {} processes and threads", facts.request.pids);
     match facts.exit {
         _ if !facts.usage.pids_limit_hit => (cause, ending),
@@ -153,6 +161,7 @@ mod tests {
             spent_grace: None,
             request: &requested,
             usage: &Usage { pids_limit_hit, ..usage },
+            gpu_limit: None,
         })
     }
 

@@ -11,6 +11,7 @@ use super::step::Step;
 use super::verdict::Trouble;
 use crate::gpu::Monitor;
 use crate::job::{Signal, StepId};
+use crate::launch::Errand;
 use crate::sys::{self, wait_for};
 
 #[derive(Clone, Copy)]
@@ -18,9 +19,8 @@ enum Source {
     Signals,
     Orders,
     Oom,
-
     Launch,
-
+    Errands,
     Gpus,
     Client(StepId),
 }
@@ -53,6 +53,8 @@ impl Job {
         );
         let readings = self.gpus.as_ref().and_then(Monitor::notifier);
         sources.extend(readings.map(|fd| (Source::Gpus, (fd, PollFlags::POLLIN))));
+        let words = self.errand.iter().chain(&self.mps).filter_map(Errand::notifier);
+        sources.extend(words.map(|fd| (Source::Errands, (fd, PollFlags::POLLIN))));
         let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
         let ready = wait_for(&descriptors, timeout)?;
         for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
@@ -62,6 +64,7 @@ impl Job {
                 Source::Oom => self.check_oom()?,
                 Source::Orders => self.take_order()?,
                 Source::Gpus => self.gpus.iter_mut().for_each(|gpus| gpus.read(Instant::now())),
+                Source::Errands => self.errands().for_each(Errand::read),
                 Source::Launch => {}
             }
         }
@@ -77,7 +80,7 @@ impl Job {
     fn hear_client(&mut self, id: StepId) -> anyhow::Result<()> {
         let grace = self.run.kill_wait;
         let Some(step) = self.steps_mut().find(|step| step.id == id) else { return Ok(()) };
-        if step.hear_client() || step.is_over() {
+        if step.hear_client() || step.has_run() {
             return Ok(());
         }
         let why = "the job was cancelled because its client went away";
@@ -111,6 +114,8 @@ impl Job {
             // A leader's word of the command's pid comes before either of them can be reaped.
             self.advance_launches();
             self.steps_mut().for_each(|step| step.claim(&child));
+            self.errands().for_each(|errand| errand.claim(&child));
+            self.fence.mps_daemon.take_if(|daemon| *daemon == child.pid);
             if let Some(gpus) = &mut self.gpus {
                 gpus.watcher.take_if(|watcher| *watcher == child.pid);
             }

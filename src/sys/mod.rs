@@ -1,8 +1,9 @@
-//! System calls that `nix` lacks, behind safe functions. The only module with `unsafe`.
+//! System calls that `nix` lacks, behind safe functions. All `unsafe` is here, or in `gpu::nvml::raw`.
 #![allow(unsafe_code)]
 
 mod affinity;
 mod bpf;
+mod cuda;
 mod descriptors;
 mod fork;
 mod process;
@@ -11,6 +12,7 @@ mod terminal;
 
 pub use affinity::{affinity, set_affinity};
 pub use bpf::{Instruction, attach_device_program, count_device_programs, load_device_program};
+pub use cuda::{Cuda, CudaError, DeviceMemory};
 pub use descriptors::{Inherited, receive_with_descriptors, send_with_descriptors, wait_for};
 pub use fork::{Forked, fork_into, spawn_role};
 pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};

@@ -52,6 +52,15 @@ pub enum Exit {
     Signal(Signal),
 }
 
+impl std::fmt::Display for Exit {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exited with code {code}"),
+            Self::Signal(signal) => write!(f, "was killed by {signal}"),
+        }
+    }
+}
+
 /// A child that has ended. The figures cover the descendants that it waited for.
 pub struct Reaped {
     pub pid: Pid,

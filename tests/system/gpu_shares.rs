@@ -2,7 +2,6 @@
 
 use nix::sys::signal::Signal::SIGKILL;
 
-use crate::gpus::{gpu_bed, gpus, simulate};
 use crate::harness::User::{Alice, Bob};
 use crate::harness::{Bed, MIB, Report, assert_has, is_alive, until};
 
@@ -12,6 +11,8 @@ tests![
     a_higher_level_gets_a_card_to_itself,
     no_share_joins_a_card_in_trouble_or_holds_up_the_queue,
     what_nvml_cannot_tell_is_said_and_the_rest_still_watched,
+    a_card_in_an_exclusive_compute_mode_is_not_shared,
+    a_share_has_its_own_utilisation,
 ];
 
 fn share(bed: &Bed, user: crate::harness::User, options: &str) -> u64 {
@@ -19,16 +20,16 @@ fn share(bed: &Bed, user: crate::harness::User, options: &str) -> u64 {
 }
 
 fn the_sum_over_a_jobs_processes_is_held_with_the_daemon_dead() {
-    let mut bed = gpu_bed("");
+    let mut bed = Bed::with_gpus("", "");
     let neighbour = share(&bed, Bob, "--gpus t4:1 --gpu-mem 8G");
     // On two of NVML's lists at once, which is still 7 GiB.
     let busy = format!(
         "process GPU-c {0} 7168 compute\nprocess GPU-c {0} 7168 mps\n",
         bed.main_pid(neighbour)
     );
-    simulate(&bed, &busy);
+    bed.simulate(&busy);
     until("the neighbour's use is known", || {
-        gpus(&bed).number("/gpus/1/used_memory_bytes") > 7168.0 * MIB
+        bed.gpus().number("/gpus/1/used_memory_bytes") > 7168.0 * MIB
     });
     let script = "env -i setsid sleep 600 & echo $! $JOBFENCE_GPU_MEMORY_BYTES ready; wait";
     let offender = bed
@@ -36,13 +37,13 @@ fn the_sum_over_a_jobs_processes_is_held_with_the_daemon_dead() {
     let (main, output) = (bed.main_pid(offender), bed.output(offender));
     let child = output.strip_suffix(" 2147483648 ready").unwrap();
     let one = format!("{busy}process GPU-c {main} 1500 compute\n");
-    simulate(&bed, &one);
+    bed.simulate(&one);
     until("the first is seen", || {
         bed.show(offender).number("/usage/gpu/memory_peak_bytes") == 1500.0 * MIB
     });
 
     bed.stop_daemon(SIGKILL);
-    simulate(&bed, &format!("{one}process GPU-c {child} 1572 graphics"));
+    bed.simulate(&format!("{one}process GPU-c {child} 1572 graphics"));
     until("the offender is killed", || !is_alive(main) && !is_alive(child));
     bed.start_daemon();
     let report = bed.wait(offender);
@@ -56,7 +57,7 @@ fn the_sum_over_a_jobs_processes_is_held_with_the_daemon_dead() {
 }
 
 fn shares_are_packed_and_never_oversubscribed() {
-    let bed = gpu_bed("");
+    let bed = Bed::with_gpus("", "");
     let half = share(&bed, Alice, "--gres mps:a100:50");
     let rest = share(&bed, Bob, "--gres shard:a100:4");
     let whole = share(&bed, Bob, "--gpus a100:1");
@@ -65,7 +66,7 @@ fn shares_are_packed_and_never_oversubscribed() {
     assert_eq!(cards, ["GPU-b", "GPU-b", "GPU-a"]);
     assert_has(
         bed.sh(Bob, "jobfence gpus").ok(),
-        &format!("job 1 of {} (39.7 GiB), job 2 of", Alice.name()),
+        &format!("job 1 of {} (39.6 GiB), job 2 of", Alice.name()),
     );
     let waiter = bed.submit(Alice, "--cpus 1 --mem 32M --gpu-mem 20G -- true");
     until("it waits", || {
@@ -78,7 +79,7 @@ fn shares_are_packed_and_never_oversubscribed() {
 }
 
 fn a_higher_level_gets_a_card_to_itself() {
-    let bed = gpu_bed("");
+    let bed = Bed::with_gpus("", "");
     share(&bed, Bob, "--gpu-mem 1G");
     let (_, report) = bed.run(Alice, "--cpus 1 --mem 32M --gpu-mem 1G --gpu-isolation kernel true");
     assert_eq!(
@@ -91,13 +92,13 @@ fn no_share_joins_a_card_in_trouble_or_holds_up_the_queue() {
     for (trouble, reason) in
         [("leak GPU-c 200", "is still in use"), ("xid GPU-c 119", "XID 119 under job 1")]
     {
-        let bed = gpu_bed("");
+        let bed = Bed::with_gpus("", "");
         let first = bed
             .start(Alice, "--cpus 1 --mem 32M --gres shard:t4:1 --kill-wait 9m -- probe stubborn");
-        simulate(&bed, &format!("process GPU-c {} 100 compute", bed.main_pid(first)));
+        bed.simulate(&format!("process GPU-c {} 100 compute", bed.main_pid(first)));
         until("it is watched", || bed.show(first).number("/usage/gpu/memory_peak_bytes") > 0.0);
-        simulate(&bed, trouble);
-        until("the node knows", || gpus(&bed)["gpus"][1]["reason"].to_string().contains(reason));
+        bed.simulate(trouble);
+        until("the node knows", || bed.gpus()["gpus"][1]["reason"].to_string().contains(reason));
         let second = bed.submit(Bob, "--cpus 1 --mem 32M --gres shard:t4:1 -- true");
         bed.run(Bob, "--cpus 1 --mem 32M true").0.ok();
         assert_has(bed.show(second).text("/reason"), reason);
@@ -105,23 +106,42 @@ fn no_share_joins_a_card_in_trouble_or_holds_up_the_queue() {
 }
 
 fn what_nvml_cannot_tell_is_said_and_the_rest_still_watched() {
-    let bed = gpu_bed("fail nvmlDeviceRegisterEvents 999");
+    let bed = Bed::with_gpus("fail nvmlDeviceRegisterEvents 999", "");
     let id = share(&bed, Alice, "--gpus t4:1 --gpu-mem 1G");
-    simulate(
-        &bed,
-        &format!(
-            "fail nvmlDeviceRegisterEvents 999\nprocess GPU-c {} 9000 compute",
-            bed.main_pid(id)
-        ),
-    );
+    bed.simulate(&format!(
+        "fail nvmlDeviceRegisterEvents 999\nprocess GPU-c {} 9000 compute",
+        bed.main_pid(id)
+    ));
     let report = bed.wait(id);
     report.assert_ended("OUT_OF_MEMORY", "of GPU memory");
     assert_has(report["notes"].to_string(), "the faults of GPU-c could not be watched");
 
-    simulate(&bed, "fail nvmlDeviceGetComputeRunningProcesses_v3 3");
+    bed.simulate("");
     let id = share(&bed, Alice, "--gpu-mem 1G");
+    bed.simulate("fail nvmlDeviceGetComputeRunningProcesses_v3 3");
     until("the gap is on record", || bed.show(id).number("/usage/gpu/unwatched_seconds") > 0.0);
     until("so is its cause", || {
         bed.show(id)["notes"].to_string().contains("the memory of GPU-c could not be watched")
     });
+    let (_, report) = bed.run(Bob, "--cpus 1 --mem 32M --gpus a100:1 --gpu-mem 1G touch ran");
+    report.assert_ended(
+        "NODE_FAIL",
+        "nothing would hold the share to its limit: the memory of GPU-b",
+    );
+    assert!(!bed.work.join("ran").exists());
+}
+
+fn a_card_in_an_exclusive_compute_mode_is_not_shared() {
+    let bed = Bed::with_gpus("compute-mode GPU-c 3", "");
+    let (_, report) = bed.run(Alice, "--gres mps:t4:10 ./workload 9000");
+    report.assert_ended("COMPLETED", "code 0");
+    assert_eq!(report["enforcement"]["gpu"], "hardware");
+}
+
+fn a_share_has_its_own_utilisation() {
+    let bed = Bed::with_gpus("busy GPU-c 30", "");
+    // Each has one process that the driver samples: its MPS server.
+    for id in [Alice, Bob].map(|user| bed.hold_gpu(user, "--gres shard:t4:2", 100)) {
+        until("it is sampled", || bed.show(id)["usage"]["gpu"]["utilization"] == 0.3);
+    }
 }

@@ -6,12 +6,9 @@
 use std::fs;
 
 use nix::sys::signal::Signal::SIGKILL;
-use serde_json::Value;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{
-    Bed, MIB, Report, RunExt, assert_has, gpu_simulator, is_alive, parent_of, until,
-};
+use crate::harness::{Bed, MIB, Report, RunExt, assert_has, is_alive, parent_of, until};
 
 tests![
     a_job_opens_its_own_gpus_only,
@@ -27,49 +24,19 @@ tests![
     a_failing_gpu_ends_its_job_and_no_other,
     a_fault_while_the_daemon_is_down_still_withdraws_the_gpu,
     a_hung_watcher_costs_readings_but_not_the_job,
+    a_card_that_asks_for_a_reset_while_idle_is_withheld,
 ];
 
 /// Prints the nodes that the filter lets us open.
-const OPENABLE: &str = r#"sh -c 'for node in dev/*; do (: < $node) 2>&1 | grep -q "not permitted" || echo ${node#dev/}; done | xargs'"#;
-
-/// Replaces the simulated node in one step, since a survey may be reading it.
-pub fn simulate(bed: &Bed, more: &str) {
-    fs::write(
-        bed.work.join("node.new"),
-        format!("{}{more}\n", include_str!("../gpu-simulator/node")),
-    )
-    .unwrap();
-    fs::rename(bed.work.join("node.new"), bed.work.join("node")).unwrap();
-}
-
-pub fn gpu_bed(more: &str) -> Bed {
-    let mut bed = Bed::without_daemon();
-    let nodes = "mkdir dev; for minor in 200 201 202; do mknod -m 666 dev/$minor c 195 $minor; done
-                 mknod -m 666 dev/ctl c 195 255; mknod -m 666 dev/infiniband c 231 250";
-    bed.shell(Root, &format!("{nodes}; cp \"$0\" libnvidia-ml.so.1"))
-        .arg(gpu_simulator())
-        .run()
-        .ok();
-    simulate(&bed, more);
-    bed.configure(&format!(
-        "[gpu]\nnvml_library = {:?}\ntimeout = 8",
-        bed.work.join("libnvidia-ml.so.1")
-    ));
-    bed.start_daemon();
-    bed
-}
-
-pub fn gpus(bed: &Bed) -> Value {
-    bed.sh(Bob, "jobfence gpus --json").json()
-}
+pub const OPENABLE: &str = r#"sh -c 'for node in $(find dev/nvidia* dev/infiniband -type c | sort); do (: < $node) 2>&1 | grep -q "not permitted" || echo ${node##*/}; done | sed s/nvidia-*// | xargs'"#;
 
 fn a_job_opens_its_own_gpus_only() {
-    let bed = gpu_bed("");
-    assert_eq!(bed.sh(Alice, OPENABLE).ok(), "200 201 202 ctl infiniband");
+    let bed = Bed::with_gpus("", "");
+    assert_eq!(bed.sh(Alice, OPENABLE).ok(), "infiniband uvm 200 201 202 ctl");
     let cases = [
         ("", "infiniband"),
-        ("--gres gpu:t4", "201 ctl infiniband"),
-        ("--gpus A100:2", "200 202 ctl infiniband"),
+        ("--gres gpu:t4", "infiniband uvm 201 ctl"),
+        ("--gpus A100:2", "infiniband uvm 200 202 ctl"),
     ];
     for (options, nodes) in cases {
         for user in [Alice, Root] {
@@ -94,7 +61,7 @@ fn a_job_opens_its_own_gpus_only() {
 }
 
 fn the_filter_and_the_ledger_outlive_the_daemon() {
-    let mut bed = gpu_bed("");
+    let mut bed = Bed::with_gpus("", "");
     fs::write(
         bed.work.join("job"),
         format!(
@@ -106,7 +73,7 @@ fn the_filter_and_the_ledger_outlive_the_daemon() {
     let waiter = bed.submit(Bob, "--cpus 1 --mem 32M --gpus t4:1 -- true");
     bed.stop_daemon(SIGKILL);
     bed.open_gate(holder);
-    until("it has tried the nodes", || bed.output(holder) == "ready\n201 ctl infiniband");
+    until("it has tried the nodes", || bed.output(holder) == "ready\ninfiniband uvm 201 ctl");
     bed.start_daemon();
     until("the second job waits", || {
         bed.show(waiter)["reason"] == "the job waits for 1 GPU, with 0 free"
@@ -117,7 +84,7 @@ fn the_filter_and_the_ledger_outlive_the_daemon() {
 }
 
 fn cores_are_near_the_gpu() {
-    let bed = gpu_bed("");
+    let bed = Bed::with_gpus("", "");
     let first_cpu = |model| {
         bed.run(Alice, &format!("--gres gpu:{model} true")).1.text("/allocation/cpus")[..1]
             .to_owned()
@@ -126,12 +93,12 @@ fn cores_are_near_the_gpu() {
 }
 
 fn a_gpu_in_outside_use_is_withheld_and_holds_up_nobody() {
-    let bed = gpu_bed("");
+    let bed = Bed::with_gpus("", "");
     for list in ["compute", "mps", "graphics"] {
         let outsider = bed.shell(Bob, "exec sleep 600").background();
-        simulate(&bed, &format!("process GPU-c {} 10 {list}", outsider.pid()));
+        bed.simulate(&format!("process GPU-c {} 10 {list}", outsider.pid()));
         let named = format!("pid {}, which is in no job", outsider.pid());
-        until("it is withheld", || gpus(&bed)["gpus"][1]["reason"].to_string().contains(&named));
+        until("it is withheld", || bed.gpus()["gpus"][1]["reason"].to_string().contains(&named));
         let waiter = bed.submit(Alice, "--gpus t4:1 -- true");
         assert_eq!(bed.run(Alice, "--gpus 1 true").1.text("/allocation/gpus/0/uuid"), "GPU-b");
         assert_has(bed.show(waiter).text("/reason"), &named);
@@ -141,26 +108,27 @@ fn a_gpu_in_outside_use_is_withheld_and_holds_up_nobody() {
 }
 
 fn a_gpu_is_handed_on_only_when_its_memory_is_free() {
-    let bed = gpu_bed("");
+    let bed = Bed::with_gpus("", "");
     let first = bed.occupy(Alice, "--gpus t4:1");
     let second = bed.submit(Bob, "--gpus t4:1 -- true");
-    simulate(&bed, "leak GPU-c 2044");
+    bed.simulate("leak GPU-c 2044");
     bed.release(first);
     until("it is withheld", || {
         bed.show(second).text("/reason").ends_with("2 GiB of its memory is still in use")
     });
-    simulate(&bed, "");
+    bed.simulate("");
     bed.wait(second).assert_ended("COMPLETED", "code 0");
 }
 
 fn a_lost_or_sliced_gpu_takes_no_other_with_it() {
-    let bed = gpu_bed("mig GPU-a");
-    bed.sh(Alice, "jobfence submit --gpus 3 true").fails(1, "(1 in MIG mode cannot be granted)");
-    simulate(&bed, "mig GPU-a\nlost GPU-b");
-    until("it is missed", || gpus(&bed)["gpus"][0]["state"] == "withheld");
-    assert_has(gpus(&bed).text("/gpus/0/reason"), "fell off the bus");
+    let bed = Bed::with_gpus("mig GPU-a", "");
+    bed.sh(Alice, "jobfence submit --gpus 3 true")
+        .fails(1, "1 NVIDIA A100-SXM4-80GB in MIG mode (1g.10gb, ");
+    bed.simulate("mig GPU-a\nlost GPU-b");
+    until("it is missed", || bed.gpus()["gpus"][0]["state"] == "withheld");
+    assert_has(bed.gpus().text("/gpus/0/reason"), "fell off the bus");
     assert_eq!(bed.run(Alice, "--gpus 1 true").1.text("/allocation/gpus/0/uuid"), "GPU-c");
-    simulate(&bed, "");
+    bed.simulate("");
     until("all three can be had", || bed.sh(Alice, "jobfence run --gpus 3 true").status.success());
 }
 
@@ -171,45 +139,42 @@ fn a_node_without_a_driver_says_why_and_runs_cpu_jobs() {
         .fails(1, "this node has no GPUs (/no/such/library");
     bed.run(Alice, "true").0.ok();
 
-    let bed = gpu_bed("fail nvmlInit_v2 9");
+    let bed = Bed::with_gpus("fail nvmlInit_v2 9", "");
     bed.sh(Alice, "jobfence submit --gpus 1 true").fails(1, "NVML does not start");
-    simulate(&bed, "");
+    bed.simulate("");
     until("the loaded driver is noticed", || {
         bed.sh(Alice, "jobfence run --gpus 1 true").status.success()
     });
 }
 
 fn a_hung_or_crashed_nvml_never_hangs_the_daemon() {
-    let bed = gpu_bed("");
+    let bed = Bed::with_gpus("", "");
     // Its ending makes the next job need a new survey.
     let mut previous = bed.occupy(Alice, "--gpus 3");
     for (fault, reason) in
         [("hang", "NVML gave no answer in 8s"), ("crash", "the GPU helper crashed (signal: 6")]
     {
-        simulate(&bed, &format!("fail nvmlDeviceGetName {fault}"));
+        bed.simulate(&format!("fail nvmlDeviceGetName {fault}"));
         bed.release(previous);
         let script =
             "mkfifo -m 666 gate.$JOBFENCE_JOB_ID; echo ready; read x < gate.$JOBFENCE_JOB_ID";
         previous = bed.submit(Alice, &format!("--gpus 3 -- sh -c '{script}'"));
         bed.run(Bob, "true").0.ok();
         until("it says why it waits", || bed.show(previous).text("/reason").contains(reason));
-        simulate(&bed, "");
+        bed.simulate("");
         until("it starts", || bed.output(previous) == "ready");
     }
 }
 
 fn run_without_a_daemon_fences_gpus_too() {
-    let bed = gpu_bed("");
+    let bed = Bed::with_gpus("", "");
     let run = |options| {
-        bed.sh(
-            Root,
-            &format!("LD_LIBRARY_PATH=. jobfence run --standalone {options} -- {OPENABLE}"),
-        )
+        bed.sh(Root, &format!("./enter jobfence run --standalone {options} -- {OPENABLE}"))
     };
-    assert_eq!(run("--gpus t4:1").ok(), "201 ctl infiniband");
+    assert_eq!(run("--gpus t4:1").ok(), "infiniband uvm 201 ctl");
     assert_eq!(run("").ok(), "infiniband");
-    simulate(&bed, "leak GPU-c 999");
-    run("--gpus t4:1").fails(125, "cannot be granted now, with 0 idle");
+    bed.simulate("leak GPU-c 999");
+    run("--gpus t4:1").fails(125, "are in use, and without a daemon there is no queue");
 }
 
 /// A job on the T4, once its watcher has reported.
@@ -220,12 +185,12 @@ fn watched_job(bed: &Bed) -> u64 {
 }
 
 fn the_report_has_gpu_memory_and_utilisation() {
-    let bed = gpu_bed("busy GPU-c 40\nbusy GPU-a 100");
+    let bed = Bed::with_gpus("busy GPU-c 40\nbusy GPU-a 100", "");
     let id = watched_job(&bed);
-    simulate(
-        &bed,
-        &format!("busy GPU-c 40\nprocess GPU-c {} 1020 compute\nxid GPU-c 31", bed.main_pid(id)),
-    );
+    bed.simulate(&format!(
+        "busy GPU-c 40\nprocess GPU-c {} 1020 compute\nxid GPU-c 31",
+        bed.main_pid(id)
+    ));
     until("the peak is seen", || {
         bed.show(id).number("/usage/gpu/memory_peak_bytes") == 1024.0 * MIB
     });
@@ -248,16 +213,16 @@ fn a_failing_gpu_ends_its_job_and_no_other() {
         ("lost GPU-c", "fell off the bus"),
     ];
     for (fault, reason) in cases {
-        let bed = gpu_bed("");
+        let bed = Bed::with_gpus("", "");
         let neighbour = bed.occupy(Bob, "--cpus 1 --mem 32M --gpus a100:1");
         let id = watched_job(&bed);
-        simulate(&bed, fault);
+        bed.simulate(fault);
         let report = bed.wait(id);
         report.assert_ended("NODE_FAIL", reason);
         assert_eq!(report["cause"], "gpu_fault");
-        simulate(&bed, "");
-        until("the others are back", || gpus(&bed)["problem"].is_null());
-        let list = gpus(&bed);
+        bed.simulate("");
+        until("the others are back", || bed.gpus()["problem"].is_null());
+        let list = bed.gpus();
         assert_eq!(
             [0, 1, 2].map(|index| list["gpus"][index].text("/state")),
             ["allocated", "withheld", "free"]
@@ -267,16 +232,16 @@ fn a_failing_gpu_ends_its_job_and_no_other() {
 }
 
 fn a_fault_while_the_daemon_is_down_still_withdraws_the_gpu() {
-    let mut bed = gpu_bed("");
+    let mut bed = Bed::with_gpus("", "");
     let id = watched_job(&bed);
     let supervisor = parent_of(bed.main_pid(id));
     bed.stop_daemon(SIGKILL);
-    simulate(&bed, "xid GPU-c 48");
+    bed.simulate("xid GPU-c 48");
     until("the job has been ended", || !is_alive(supervisor));
     for _ in 0..2 {
         bed.start_daemon();
         bed.wait(id).assert_ended("NODE_FAIL", "XID 48");
-        assert_has(gpus(&bed).text("/gpus/1/reason"), "XID 48 under job 1");
+        assert_has(bed.gpus().text("/gpus/1/reason"), "XID 48 under job 1");
         bed.stop_daemon(SIGKILL);
     }
     bed.start_daemon();
@@ -288,14 +253,14 @@ fn a_fault_while_the_daemon_is_down_still_withdraws_the_gpu() {
 }
 
 fn a_hung_watcher_costs_readings_but_not_the_job() {
-    let bed = gpu_bed("");
+    let bed = Bed::with_gpus("", "");
     let id = watched_job(&bed);
     let supervisor = parent_of(bed.main_pid(id));
     let watchers = || bed.sh(Root, &format!("pgrep -P {supervisor} -f watch-gpus")).out;
     let first = watchers();
-    simulate(&bed, "fail nvmlDeviceGetUtilizationRates hang");
+    bed.simulate("fail nvmlDeviceGetUtilizationRates hang");
     until("the gap is on record", || bed.show(id).number("/usage/gpu/unwatched_seconds") > 0.0);
-    simulate(&bed, "leak GPU-c 96");
+    bed.simulate("leak GPU-c 96");
     until("a new watcher reports", || {
         bed.show(id).number("/usage/gpu/memory_peak_bytes") == 100.0 * MIB
     });
@@ -304,4 +269,16 @@ fn a_hung_watcher_costs_readings_but_not_the_job() {
     assert!(bed.show(id).number("/usage/gpu/unwatched_seconds") >= 8.0);
     assert_ne!(first, second);
     until("no watcher is left", || !is_alive(first.trim()) && !is_alive(second.trim()));
+}
+
+fn a_card_that_asks_for_a_reset_while_idle_is_withheld() {
+    let facts = "field GPU-a 230 1\nfield GPU-b 145 1\ncompute-mode GPU-c 2";
+    let list = Bed::with_gpus(&format!("driver 580.82.07\n{facts}"), "").gpus();
+    for (index, reason) in
+        ["could not be remapped", "Prohibited", "asks for a reset"].iter().enumerate()
+    {
+        assert_has(list["gpus"][index].text("/reason"), reason);
+    }
+    // An older driver has an error in that field's place.
+    assert_eq!(Bed::with_gpus(facts, "").gpus()["gpus"][2]["state"], "free");
 }

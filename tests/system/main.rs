@@ -1,5 +1,6 @@
 //! Drives the real binary on a real kernel. The same tests run natively, at whatever level the
-//! host has, and in the guest at level `kernel`. Those under `guest::` run there only.
+//! host has, and in the guest at level `kernel`. Those under `guest::` run there only, and
+//! those under `host::` need tools that the guest lacks.
 
 /// Lists a module's tests. One that is left out is dead code, which fails the build in CI.
 macro_rules! tests {
@@ -15,14 +16,19 @@ mod gpu_shares;
 mod gpus;
 mod guest;
 mod harness;
+mod host;
 mod input;
 mod launch;
 mod limits;
+mod mig;
+mod mps;
+mod nvidia;
 mod queue;
 mod recovery;
 mod standalone;
 mod terminal;
 mod time;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -37,17 +43,23 @@ fn main() -> ExitCode {
         input::TESTS,
         launch::TESTS,
         limits::TESTS,
+        mig::TESTS,
+        mps::TESTS,
+        nvidia::TESTS,
         queue::TESTS,
         recovery::TESTS,
         standalone::TESTS,
         terminal::TESTS,
         time::TESTS,
+        verify::TESTS,
+        host::nvidia::TESTS,
+        guest::gpu_limit::TESTS,
         guest::accidents::TESTS,
         guest::kernel::TESTS,
     ];
     let trials = modules.concat().into_iter().map(|(path, test)| {
         let name = path.trim_start_matches("system::");
-        Trial::ignorable_test(name, move || match harness::obstacle(name.starts_with("guest::")) {
+        Trial::ignorable_test(name, move || match harness::obstacle(name) {
             Some(why) if std::env::var_os("JOBFENCE_TEST_STRICT").is_some() => Err(why.into()),
             Some(why) => Ok(Completion::ignored_with(why)),
             None => {

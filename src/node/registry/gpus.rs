@@ -1,15 +1,16 @@
-//! The node's GPUs: which a job may have now, and who holds which.
+//! The node's GPUs: which a job may have now.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{Registry, Wait};
-use crate::config;
 use crate::gpu::Survey;
-use crate::job::{Report, Request};
+use crate::job::{JobId, Report, Request};
 use crate::node::Error;
-use crate::node::inventory::Known;
 use crate::node::ledger::Grant;
-use crate::node::status::{GpuHolder, GpuList, GpuState, GpuStatus};
+use crate::node::stock::Stock;
+
+/// Bounds the cost of surveys while a job waits for a withheld GPU.
+const SURVEY_PAUSE: Duration = Duration::from_millis(500);
 
 impl Registry {
     pub fn take_survey(&mut self, survey: Result<Survey, String>, began: Instant) {
@@ -26,17 +27,27 @@ impl Registry {
                 .holders(&card.gpu)
                 .filter_map(|(id, _)| self.placement(id).ok())
                 .collect();
-            card.discount(|pid| fences.iter().any(|placement| placement.fence.may_hold(pid)));
+            card.in_use
+                .discount(|pid| fences.iter().any(|placement| placement.fence.may_hold(pid)));
         }
         let before = (self.inventory.has_been_surveyed(), self.inventory.problem.clone());
         self.inventory.update(survey, began);
         if before != (true, self.inventory.problem.clone()) {
             tracing::info!(problem = ?self.inventory.problem, "{} GPUs are known", self.inventory.all().len());
         }
-        let cards =
-            self.inventory.all().into_iter().map(|known| (&known.card.gpu, known.card.in_mig_mode));
-        self.host.offer.gpus.set_cards(cards, self.inventory.problem.as_deref());
+        self.host.offer.gpus = self.inventory.offer(&self.config.gpu, true);
+        // Whoever still needs one says so again, on hearing of the change.
+        self.survey_due.send_replace(None);
+        self.settle_slices();
         self.changed.send_replace(());
+    }
+
+    pub(super) fn want_survey(&self, at: Instant) {
+        self.survey_due.send_if_modified(|due| {
+            let is_sooner = due.is_none_or(|due| at < due);
+            *due = if is_sooner { Some(at) } else { *due };
+            is_sooner
+        });
     }
 
     pub fn note_slow_survey(&mut self) {
@@ -44,11 +55,11 @@ impl Registry {
         self.changed.send_replace(());
     }
 
-    fn await_survey(&self) -> Wait {
+    fn await_nvml(&self, wait: Wait) -> Wait {
         if self.inventory.is_slow {
             Wait::Withheld("NVML is slow to answer".to_owned())
         } else {
-            Wait::Survey
+            wait
         }
     }
 
@@ -57,48 +68,72 @@ impl Registry {
         let knows =
             if freshly { self.inventory.is_fresh() } else { self.inventory.has_been_surveyed() };
         if freshly && !knows {
-            self.survey_wanted.notify_one();
+            self.want_survey(Instant::now());
         }
         knows
     }
 
-    /// What the request gets if it starts now.
-    pub(super) fn grant(&self, request: &Request) -> Result<Grant, Wait> {
-        let Some(wanted) = &request.gpus else { return Ok(self.ledger.offer(request, &[])?) };
+    /// What the job gets if it starts now.
+    pub(super) fn grant(&mut self, id: JobId, request: &Request) -> Result<Grant, Wait> {
+        if request.gpus.is_none() {
+            return Ok(self.ledger.offer(request, &Stock::default())?);
+        }
         if !self.inventory.has_been_surveyed() {
-            return Err(self.await_survey());
+            return Err(self.await_nvml(Wait::Survey));
         }
-        let fitting: Vec<&Known> = self
-            .inventory
-            .all()
-            .into_iter()
-            .filter(|known| request.fits(&known.card.gpu))
-            .collect();
-        let obstacles: Vec<_> = fitting
-            .iter()
-            .filter_map(|known| Some((&known.card.gpu, self.inventory.obstacle(known)?)))
-            .collect();
-        // On a card that the job could not join anyway, what it waits for is the holders' ending.
-        let is_share = request.gpu_share.is_some_and(|share| !share.alone);
-        let could_join =
-            |gpu| self.ledger.holders(gpu).all(|(_, memory)| is_share && memory.is_some());
-        let withheld: Vec<_> = obstacles.iter().filter(|(gpu, _)| could_join(gpu)).collect();
-        let too_few = fitting.len() - withheld.len() < wanted.count as usize;
-        // No survey ends a withdrawal, and it could get in the way of the card's reset.
-        if fitting.len() < wanted.count as usize
-            || obstacles.iter().any(|(gpu, _)| !self.inventory.withdrawn.contains_key(&gpu.uuid))
-        {
-            self.survey_wanted.notify_one();
+        if self.awaits_carving(id) {
+            return Err(self.await_nvml(Wait::Carving));
         }
-        if too_few {
-            let why =
-                withheld.first().map(|(gpu, why)| format!("GPU {} is withheld: {why}", gpu.minor));
-            return Err(Wait::Withheld(why.unwrap_or_else(|| self.host.offer.gpus.describe())));
+        if let Some(why) = self.withheld_from(request) {
+            self.reserve(id, []);
+            return Err(Wait::Withheld(why));
         }
-        match self.ledger.offer(request, &self.inventory.usable()) {
-            Ok(_) if !self.knows_gpus(true) => Err(self.await_survey()),
-            grant => Ok(grant?),
+        let grant = self.ledger.offer(request, &self.stock(Some(id)))?;
+        if !self.knows_gpus(true) {
+            return Err(self.await_nvml(Wait::Survey));
         }
+        if grant.to_carve.is_empty() {
+            return Ok(grant);
+        }
+        self.reserve(id, grant.slices.into_iter().map(|slice| slice.spot).chain(grant.to_carve));
+        Err(Wait::Carving)
+    }
+
+    /// Why the job could not start even if all others ended. Has the cards looked at again.
+    fn withheld_from(&self, request: &Request) -> Option<String> {
+        let wanted = request.gpus.as_ref()?;
+        let (mut whole, mut reasons, mut may_change) = (0, Vec::new(), false);
+        for known in self.inventory.all() {
+            let gpu = &known.card.gpu;
+            let obstacle = match &known.card.mig {
+                None if request.fits(gpu) => self.inventory.obstacle(known),
+                Some(mig)
+                    if mig
+                        .profiles
+                        .iter()
+                        .any(|any| request.fits_slice(gpu, &any.name, any.memory)) =>
+                {
+                    self.inventory.obstacle(known).or_else(|| self.slice_trouble(known, mig))
+                }
+                _ => continue,
+            };
+            // No survey ends a withdrawal, and it could get in the way of the card's reset.
+            may_change |= obstacle.is_some() && !self.inventory.withdrawn.contains_key(&gpu.uuid);
+            // On a card that the job could not join anyway, it waits for the holders' ending.
+            let is_share = request.gpu_memory_on(gpu).is_some();
+            let could_join =
+                self.ledger.holders(gpu).all(|(_, memory)| is_share && memory.is_some());
+            match obstacle.filter(|_| could_join || known.card.mig.is_some()) {
+                Some(why) => reasons.push(format!("GPU {} is withheld: {why}", gpu.minor)),
+                None => whole += u32::from(known.card.mig.is_none()),
+            }
+        }
+        let is_hopeless = whole < wanted.count && self.stock(None).pick_slices(request).is_none();
+        if may_change || (is_hopeless && reasons.is_empty()) {
+            self.want_survey(Instant::now() + SURVEY_PAUSE);
+        }
+        is_hopeless
+            .then(|| reasons.into_iter().next().unwrap_or_else(|| self.host.offer.gpus.describe()))
     }
 
     /// Takes out the GPUs that have failed under a job, before any other can be put on them.
@@ -120,11 +155,7 @@ impl Registry {
 
     /// `name` is a UUID or a minor number.
     pub fn restore_gpu(&mut self, name: &str) -> crate::node::Result<()> {
-        let mut cards = self.inventory.all().into_iter().map(|known| &known.card.gpu);
-        let uuid = cards
-            .find(|gpu| name.parse() == Ok(gpu.minor))
-            .map_or(name, |gpu| &gpu.uuid)
-            .to_owned();
+        let uuid = self.inventory.find(name).map_or(name, |known| &known.card.gpu.uuid).to_owned();
         if !self.inventory.withdrawn.contains_key(&uuid) {
             return Err(Error::Conflict(format!(
                 "no GPU {name:?} is withdrawn; `jobfence gpus` lists them"
@@ -144,50 +175,8 @@ impl Registry {
         self.announce(event);
         self.inventory.withdrawn.remove(uuid);
         self.inventory.withdrawn.extend(reason.map(|reason| (uuid.to_owned(), reason)));
+        self.tend_slices();
         self.changed.send_replace(());
         Ok(())
-    }
-
-    /// How a supervisor is to reach NVML.
-    pub(super) fn gpu_config(&self) -> config::Gpu {
-        let gpu = self.config.gpu.clone();
-        config::Gpu {
-            nvml_library: self.inventory.library.clone().unwrap_or(gpu.nvml_library),
-            ..gpu
-        }
-    }
-
-    pub fn gpus(&self) -> GpuList {
-        let status = |known: &Known| {
-            let holders: Vec<_> = self.ledger.holders(&known.card.gpu).collect();
-            let reason = self.inventory.obstacle(known);
-            GpuStatus {
-                gpu: known.card.gpu.clone(),
-                used_memory_bytes: known.card.used.0,
-                state: match (holders.first(), &reason) {
-                    (Some((_, Some(_))), _) => GpuState::Shared,
-                    (Some(_), _) => GpuState::Allocated,
-                    (None, Some(_)) => GpuState::Withheld,
-                    (None, None) => GpuState::Free,
-                },
-                reason,
-                holders: holders
-                    .iter()
-                    .filter_map(|(id, memory)| {
-                        Some(GpuHolder {
-                            job: self.jobs.get(id)?.report.summary(),
-                            memory_bytes: memory.map(|bytes| bytes.0),
-                        })
-                    })
-                    .collect(),
-            }
-        };
-        let waiting =
-            (!self.inventory.has_been_surveyed()).then(|| "NVML has not answered yet".to_owned());
-        GpuList {
-            driver_version: self.inventory.driver_version.clone(),
-            problem: self.inventory.problem.clone().or(waiting),
-            gpus: self.inventory.all().into_iter().map(status).collect(),
-        }
     }
 }

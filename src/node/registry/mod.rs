@@ -2,8 +2,10 @@
 //! so a failed write leaves things as they were.
 
 mod admission;
+mod gpu_views;
 mod gpus;
 mod running;
+mod slices;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,11 +14,12 @@ use std::time::Instant;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use tokio::sync::{Notify, broadcast, oneshot, watch};
+use tokio::sync::{broadcast, oneshot, watch};
 
 pub use admission::{Accepted, Routed};
 pub use running::Wait;
 
+use super::carving::Carving;
 use super::inventory::Inventory;
 use super::journal::{Journal, Placement};
 use super::ledger::Ledger;
@@ -62,7 +65,10 @@ pub struct Registry {
     journal: Journal,
     ledger: Ledger,
     inventory: Inventory,
-    pub survey_wanted: Arc<Notify>,
+    carving: Carving,
+    mode_change: Option<slices::ModeChange>,
+    /// When someone needs the next survey.
+    pub survey_due: watch::Sender<Option<Instant>>,
     /// The CPUs to which jobs with a share were last moved.
     shared_cpus: CpuSet,
     jobs: BTreeMap<JobId, Live>,
@@ -97,7 +103,9 @@ impl Registry {
             boot_id: procfs::sys::kernel::random::boot_id()?,
             ledger: Ledger::new(host.cores.clone(), host.job_memory),
             inventory: Inventory::default(),
-            survey_wanted: Arc::default(),
+            carving: Carving::default(),
+            mode_change: None,
+            survey_due: watch::Sender::default(),
             shared_cpus: CpuSet::default(),
             jobs: BTreeMap::new(),
             waiting: BTreeSet::new(),
@@ -113,6 +121,7 @@ impl Registry {
             changed,
         };
         registry.inventory.withdrawn = registry.journal.withdrawn(&registry.boot_id)?;
+        registry.carving.own = registry.journal.own_slices(&registry.boot_id)?;
         let mut started = Vec::new();
         for job in unfinished {
             let attempt = Attempt::of(&job.report);
@@ -201,10 +210,14 @@ impl Registry {
         for gpu in report.allocation.iter().flat_map(|allocation| &allocation.gpus) {
             self.inventory.release(&gpu.uuid);
         }
+        let had_gpus = report.requested.gpus.is_some();
         if let Some(Phase::Waiting(Some(client))) = self.set_phase(id, Phase::AwaitingClient) {
             client.channel.offer(&ToClient::Ended { step: StepId::MAIN, report: Box::new(report) });
         }
         self.jobs.remove(&id);
+        if had_gpus {
+            self.tend_slices();
+        }
         if let Err(error) = self.move_sharers(self.ledger.shared_cpus()) {
             tracing::warn!("jobs with a CPU share keep their present cores: {error}");
         }
@@ -222,6 +235,7 @@ impl Registry {
             None => tracing::info!(%by, "resumed"),
         }
         self.drain = drain;
+        self.tend_slices();
         self.announce(event);
         self.changed.send_replace(());
         Ok(())

@@ -21,6 +21,8 @@ pub enum Wait {
     Resources(#[from] Shortage),
     #[error("the job waits for a check that its GPUs are idle")]
     Survey,
+    #[error("the job waits for its MIG slice to be made")]
+    Carving,
     /// It may last, and other jobs should not wait behind it.
     #[error("the job waits for GPUs; {0}")]
     Withheld(String),
@@ -42,7 +44,7 @@ impl Registry {
         if let Some(drain) = &self.drain {
             return Err(Wait::Drained(drain.reason.clone()));
         }
-        let request = &self.live(id)?.report.requested;
+        let request = &self.live(id)?.report.requested.clone();
         if let Some(shortage) = self.ledger.lasting_shortage(request) {
             // It fitted when it was submitted. Left waiting, it would hold up the queue for ever.
             self.end_unstarted(
@@ -52,8 +54,12 @@ impl Registry {
             )?;
             return Ok(None);
         }
-        let grant = self.grant(request)?;
-        Ok(self.launch(id, grant)?)
+        let grant = self.grant(id, request)?;
+        let started = self.launch(id, grant);
+        if request.gpus.is_some() {
+            self.tend_slices();
+        }
+        Ok(started?)
     }
 
     fn launch(&mut self, id: JobId, grant: Grant) -> Result<Option<Started>> {
@@ -75,10 +81,12 @@ impl Registry {
             Some(cpus),
         );
         fence.gpus.clone_from(&grant.gpus);
+        fence.slices.clone_from(&grant.slices);
+        fence.plan_mps(self.inventory.mps_control.clone(), true);
         let plan = self
             .journal
             .submission(id)?
-            .into_plan(report, fence, terminal, true, self.gpu_config())
+            .into_plan(report, fence, terminal, true, self.inventory.located(&self.config.gpu))
             .map_err(Error::unavailable("plan the job"))?;
         let (listener, outcome) = self
             .state_dir
@@ -201,7 +209,8 @@ impl Registry {
             .prepare(Attempt::of(&report))
             .map_err(Error::unavailable("write to the state directory"))?;
         let task = Task::Salvage { reason: reason.to_owned() };
-        let plan = Plan { report, fence: self.placement(id)?.fence, task, has_daemon: true };
+        let (fence, gpu) = (self.placement(id)?.fence, self.inventory.located(&self.config.gpu));
+        let plan = Plan { report, fence, gpu, task, has_daemon: true };
         self.spawn(&plan, &[listener.as_fd(), outcome.as_fd()])
     }
 }

@@ -1,4 +1,5 @@
 //! Tests that need every controller, or that would harm a real machine.
 
 pub mod accidents;
+pub mod gpu_limit;
 pub mod kernel;

@@ -4,14 +4,14 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::sync::OnceLock;
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::programs::probe;
 use super::{Background, Ran, Report, RunExt, User, in_guest, level, read, until};
 
 pub struct Bed {
@@ -20,31 +20,9 @@ pub struct Bed {
     pub work: PathBuf,
     pub socket: PathBuf,
     pub config: PathBuf,
+    /// A command that the daemon is started through.
+    pub wrapper: &'static str,
     daemon: Option<Background>,
-}
-
-/// Compiles a C file under `tests/`. The guest has no compiler, and is given the results.
-fn compile(source: &str, name: &str, flags: [&str; 2]) -> PathBuf {
-    if in_guest() {
-        return Path::new("/usr/local/bin").join(name);
-    }
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    // Another test process may be copying the last one.
-    let fresh = directory.join(format!("{name}.{}", std::process::id()));
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(source);
-    Command::new("cc").arg("-O1").args(flags).arg(source).arg("-o").arg(&fresh).run().ok();
-    fs::rename(fresh, directory.join(name)).unwrap();
-    directory.join(name)
-}
-
-fn probe() -> &'static Path {
-    static BUILT: OnceLock<PathBuf> = OnceLock::new();
-    BUILT.get_or_init(|| compile("probe.c", "probe", ["-static", "-pthread"]))
-}
-
-pub fn gpu_simulator() -> &'static Path {
-    static BUILT: OnceLock<PathBuf> = OnceLock::new();
-    BUILT.get_or_init(|| compile("gpu-simulator/nvml.c", "nvml.so", ["-shared", "-fPIC"]))
 }
 
 impl Bed {
@@ -68,7 +46,7 @@ impl Bed {
                 .run()
                 .ok();
         }
-        let bed = Self { root, work, socket, config, daemon: None };
+        let bed = Self { root, work, socket, config, wrapper: "", daemon: None };
         bed.configure("");
         bed
     }
@@ -113,7 +91,10 @@ impl Bed {
     pub fn start_daemon_after(&mut self, setup: &str) {
         let log =
             File::options().create(true).append(true).open(self.root.path().join("log")).unwrap();
-        let line = format!("{setup}\nexec $wrapper jobfence daemon --config {:?}", self.config);
+        let line = format!(
+            "{setup}\nexec {} $wrapper jobfence daemon --config {:?}",
+            self.wrapper, self.config
+        );
         let mut daemon = self.shell(User::Root, &line).stderr(log).background();
         until("the daemon listens", || {
             assert!(!daemon.has_exited(), "{}", self.log());
@@ -188,7 +169,12 @@ impl Bed {
     /// Starts a well-behaved job that runs until `release`.
     #[track_caller]
     pub fn occupy(&self, user: User, options: &str) -> u64 {
-        self.start(user, &format!("{options} -- sh -c 'mkfifo -m 666 gate.$JOBFENCE_JOB_ID; echo ready; read x < gate.$JOBFENCE_JOB_ID'"))
+        self.occupy_under(user, options, "")
+    }
+
+    #[track_caller]
+    pub fn occupy_under(&self, user: User, options: &str, wrapper: &str) -> u64 {
+        self.start(user, &format!("{options} -- {wrapper} sh -c 'mkfifo -m 666 gate.$JOBFENCE_JOB_ID; echo ready; read x < gate.$JOBFENCE_JOB_ID'"))
     }
 
     pub fn open_gate(&self, id: u64) {

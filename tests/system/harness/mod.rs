@@ -1,7 +1,9 @@
 //! What the system tests share.
 
 mod bed;
+mod gpu_bed;
 mod process;
+mod programs;
 
 use std::fs;
 use std::path::Path;
@@ -9,8 +11,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-pub use bed::{Bed, gpu_simulator};
+pub use bed::Bed;
+pub use gpu_bed::{A30, H100};
 pub use process::{Background, Ran, RunExt};
+pub use programs::fetched;
 
 /// Only ever spent by a test that is about to fail.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -60,11 +64,13 @@ pub fn level() -> &'static str {
 }
 
 /// Why a test cannot run here.
-pub fn obstacle(needs_guest: bool) -> Option<&'static str> {
+pub fn obstacle(test: &str) -> Option<&'static str> {
     let writable =
         nix::unistd::access(&hierarchy().join("cgroup.procs"), nix::unistd::AccessFlags::W_OK);
-    if needs_guest && !in_guest() {
+    if test.starts_with("guest::") && !in_guest() {
         Some("needs the guest, which tests/run boots")
+    } else if test.contains("nvidia::") && !fetched().exists() {
+        Some("needs NVIDIA's own programs, which tests/fetch downloads")
     } else if !nix::unistd::geteuid().is_root() || writable.is_err() {
         Some("needs root and a writable cgroup v2 hierarchy")
     } else {

@@ -1,0 +1,118 @@
+//! The program that `verify`'s jobs run. It does what it is told on stdin, and answers on stdout.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::job::Bytes;
+use crate::launch::Channel;
+use crate::sys::{Cuda, CudaError, DeviceMemory};
+
+pub const CULPRIT_ROLE: &str = "misbehave";
+const CHUNK: Bytes = Bytes::mib(64);
+const FILL: u8 = 0x5a;
+
+#[derive(Serialize, Deserialize)]
+pub enum Deed {
+    /// Answered with a variable's value.
+    Read(String),
+    CountGpus,
+    /// Answered with how much it got before it was refused.
+    TakeGpuMemory(Bytes),
+    /// Fails unless all that it took still reads as it was written.
+    CheckGpuMemory,
+    /// Has a further process do this, and stay.
+    InChild(Box<Deed>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Done(serde_json::Value),
+    /// Something that the deed needs is not on this host.
+    Unable(String),
+    Failed(String),
+}
+
+#[derive(Default)]
+struct Culprit {
+    cuda: Option<Cuda>,
+    held: Vec<DeviceMemory>,
+    /// They end when their stdin closes with us.
+    children: Vec<Child>,
+    was_refused: bool,
+}
+
+/// Like a real program, it fails in the end if it was refused anything.
+pub fn misbehave() -> anyhow::Result<u8> {
+    let mut culprit = Culprit::default();
+    for line in io::stdin().lines() {
+        let answer = culprit.commit(serde_json::from_str(&line?)?).unwrap_or_else(|error| {
+            match error.downcast_ref() {
+                Some(CudaError::Missing(_)) => Answer::Unable(error.to_string()),
+                _ => Answer::Failed(format!("{error:#}")),
+            }
+        });
+        io::stdout().write_all(&Channel::encode(&answer)?)?;
+    }
+    for mut child in culprit.children {
+        culprit.was_refused |= !child.wait()?.success();
+    }
+    Ok(culprit.was_refused.into())
+}
+
+impl Culprit {
+    fn commit(&mut self, deed: Deed) -> anyhow::Result<Answer> {
+        Ok(Answer::Done(match deed {
+            Deed::Read(name) => std::env::var(name).unwrap_or_default().into(),
+            Deed::CountGpus => match Cuda::load() {
+                Err(error) if error.is_no_device() => 0.into(),
+                cuda => cuda?.device_count()?.into(),
+            },
+            Deed::TakeGpuMemory(wanted) => {
+                let before = self.held.len();
+                match self.take(wanted) {
+                    Err(error) if error.is_out_of_memory() => self.was_refused = true,
+                    taken => taken?,
+                }
+                serde_json::to_value(Bytes(CHUNK.0 * (self.held.len() - before) as u64))?
+            }
+            Deed::CheckGpuMemory => {
+                let cuda = self.cuda.as_ref().context("it holds nothing")?;
+                for memory in &self.held {
+                    ensure!(cuda.first_byte(memory)? == FILL, "its GPU memory was overwritten");
+                }
+                ().into()
+            }
+            Deed::InChild(deed) => return self.delegate(&deed),
+        }))
+    }
+
+    fn take(&mut self, wanted: Bytes) -> Result<(), CudaError> {
+        let cuda = match &mut self.cuda {
+            Some(cuda) => cuda,
+            none => {
+                none.insert(Cuda::load().and_then(|cuda| cuda.enter_first_device().map(|()| cuda))?)
+            }
+        };
+        for _ in 0..wanted.0.div_ceil(CHUNK.0) {
+            self.held.push(cuda.allocate_filled(CHUNK, FILL)?);
+        }
+        Ok(())
+    }
+
+    fn delegate(&mut self, deed: &Deed) -> anyhow::Result<Answer> {
+        let mut child = Command::new("/proc/self/exe")
+            .arg(CULPRIT_ROLE)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let (input, output) =
+            child.stdin.as_mut().zip(child.stdout.as_mut()).context("no pipes")?;
+        input.write_all(&Channel::encode(deed)?)?;
+        let line = BufReader::new(output).lines().next().context("its child died")??;
+        self.children.push(child);
+        Ok(serde_json::from_str(&line)?)
+    }
+}

@@ -1,0 +1,189 @@
+//! One job of a drill. It goes through `jobfence run`, as a user's would, and so through the
+//! daemon's ledger where there is one.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use procfs::{Current, Meminfo};
+use serde::de::DeserializeOwned;
+use tempfile::NamedTempFile;
+
+use super::culprit::{Answer, CULPRIT_ROLE, Deed};
+use crate::job::{Bytes, Report, State};
+use crate::launch::Channel;
+
+/// For a job to start, to answer, and to end.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Why a drill has not passed.
+pub enum Stop {
+    NotTried(String),
+    Failed(String),
+}
+
+impl<E: std::error::Error> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Stop>;
+
+/// Where the jobs go.
+pub struct Stage {
+    pub socket: Option<PathBuf>,
+}
+
+/// Dropping it cancels the job.
+pub struct DrillJob {
+    client: Child,
+    lines: Receiver<String>,
+    report: NamedTempFile,
+    complaints: NamedTempFile,
+}
+
+impl Stage {
+    /// `variables` are arguments for `env`. Returns once the job runs.
+    pub fn start(&self, options: &[&str], variables: &[&str]) -> Result<DrillJob> {
+        let (program, report, complaints) =
+            (std::env::current_exe()?, NamedTempFile::new()?, NamedTempFile::new()?);
+        // Enough for a few CUDA contexts, yet little enough that two jobs fit on a small host.
+        let memory = Bytes::mib((Meminfo::current()?.mem_total / 6) >> 20).min(Bytes::mib(2048));
+        let mut command = Command::new(&program);
+        command.args([
+            "run",
+            "--quiet",
+            "--name=verify",
+            "--chdir=/",
+            "--cpus=1",
+            "--time=5",
+            "--kill-wait=2",
+        ]);
+        command
+            .arg(format!("--mem={}B", memory.0))
+            .arg("--report")
+            .arg(report.path())
+            .args(options);
+        command.envs(self.socket.iter().map(|socket| ("JOBFENCE_SOCKET", socket)));
+        command.args(["--", "env"]).args(variables).arg(&program).arg(CULPRIT_ROLE);
+        let mut client = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(complaints.reopen()?)
+            .spawn()?;
+        let (sender, lines) = mpsc::channel();
+        let output =
+            client.stdout.take().into_iter().flat_map(|output| BufReader::new(output).lines());
+        std::thread::Builder::new().spawn(move || {
+            output.map_while(std::io::Result::ok).try_for_each(|line| sender.send(line))
+        })?;
+
+        let mut job = DrillJob { client, lines, report, complaints };
+        job.tell(&Deed::Read("JOBFENCE_JOB_ID".to_owned()))?;
+        match job.lines.recv_timeout(PATIENCE) {
+            Ok(_) => Ok(job),
+            Err(RecvTimeoutError::Timeout) => {
+                Err(Stop::NotTried("the node had no room for the job".to_owned()))
+            }
+            Err(RecvTimeoutError::Disconnected) => Err(job.why_it_never_ran()),
+        }
+    }
+}
+
+impl DrillJob {
+    fn tell(&mut self, deed: &Deed) -> Result<()> {
+        let line = Channel::encode(deed)?;
+        match self.client.stdin.as_mut().map(|input| input.write_all(&line)) {
+            // The job has ended, which its output will show.
+            Some(Err(error)) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` if the job ended first.
+    pub fn try_to<T: DeserializeOwned>(&mut self, deed: &Deed) -> Result<Option<T>> {
+        self.tell(deed)?;
+        match self.lines.recv_timeout(PATIENCE) {
+            Ok(line) => match serde_json::from_str(&line)? {
+                Answer::Done(value) => Ok(Some(serde_json::from_value(value)?)),
+                Answer::Unable(why) => Err(Stop::NotTried(why)),
+                Answer::Failed(why) => Err(Stop::Failed(why)),
+            },
+            Err(RecvTimeoutError::Timeout) => {
+                Err(Stop::Failed("a job stopped answering".to_owned()))
+            }
+            Err(RecvTimeoutError::Disconnected) => Ok(None),
+        }
+    }
+
+    /// For a job that has no reason to end.
+    pub fn ask<T: DeserializeOwned>(&mut self, deed: &Deed) -> Result<T> {
+        match self.try_to(deed)? {
+            Some(answer) => Ok(answer),
+            None => Err(Stop::Failed(format!(
+                "a well-behaved job ended: {}",
+                self.finish()?.verdict.reason
+            ))),
+        }
+    }
+
+    pub fn variable(&mut self, name: &str) -> Result<String> {
+        self.ask(&Deed::Read(name.to_owned()))
+    }
+
+    /// Whether the job ends by itself in this time.
+    pub fn ends_within(&mut self, patience: Duration) -> Result<bool> {
+        let deadline = Instant::now() + patience;
+        while self.client.try_wait()?.is_none() {
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Ok(true)
+    }
+
+    /// Lets the program exit, if it has not.
+    pub fn finish(&mut self) -> Result<Report> {
+        self.client.stdin = None;
+        if !self.ends_within(PATIENCE)? {
+            return Err(Stop::Failed("a job did not end".to_owned()));
+        }
+        serde_json::from_slice(&std::fs::read(&self.report)?)
+            .map_err(|_| Stop::NotTried(self.complaint()))
+    }
+
+    fn complaint(&self) -> String {
+        let text = std::fs::read_to_string(&self.complaints).unwrap_or_default();
+        text.lines()
+            .next_back()
+            .unwrap_or("the job left no report")
+            .trim_start_matches("jobfence: ")
+            .to_owned()
+    }
+
+    /// A refused request or a program out of the user's reach says nothing about the fence.
+    fn why_it_never_ran(&mut self) -> Stop {
+        match self.finish() {
+            Ok(report) if report.verdict.state == State::NodeFail => {
+                Stop::Failed(report.verdict.reason)
+            }
+            Ok(_) => Stop::NotTried(self.complaint()),
+            Err(stop) => stop,
+        }
+    }
+}
+
+impl Drop for DrillJob {
+    /// It waits, so that the next drill finds the job's resources free.
+    fn drop(&mut self) {
+        self.client.stdin = None;
+        if !matches!(self.ends_within(Duration::from_secs(2)), Ok(true)) {
+            // A job whose client goes away is cancelled. Either call fails only if it has gone already.
+            drop(self.client.kill().and_then(|()| self.client.wait()));
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Accidents on a GPU, with plain CUDA allocations.
+//!
+//! The offender has a tenth of a card and its neighbour the rest, of which it uses little. So no
+//! other job can be on that card, and an overrun has room even where nothing stops it.
+
+use std::time::Duration;
+
+use super::culprit::Deed;
+use super::drill_job::{DrillJob, Result, Stage, Stop};
+use super::verify::Drill;
+use crate::gpu::mps::{LIMIT_VARIABLE, PIPE_VARIABLE};
+use crate::job::{Bytes, Cause, SHARE_OVERHEAD, State};
+
+const OFFENDER: &str = "--gres=mps:10";
+const NEIGHBOUR: &str = "--gres=mps:90";
+const A_LITTLE: Bytes = Bytes::mib(128);
+/// Many times what the watchdog needs.
+const OVERRUN_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) const DRILLS: &[Drill] = &[
+    ("a job without GPUs looks for one", |stage| count_gpus(stage, &[], 0)),
+    ("a job with one GPU looks for more", |stage| count_gpus(stage, &[OFFENDER], 1)),
+    ("two users share a GPU", two_users),
+    ("a share overruns", |stage| overrun(stage, &[], 1)),
+    ("a share overruns in three processes", |stage| overrun(stage, &[], 3)),
+    ("a share overruns without MPS's variable", |stage| overrun(stage, &["-u", LIMIT_VARIABLE], 1)),
+    ("a share overruns with that variable wrong", |stage| {
+        overrun(stage, &[&format!("{LIMIT_VARIABLE}=9=1024M")], 1)
+    }),
+    ("a share overruns outside MPS", |stage| overrun(stage, &["-u", PIPE_VARIABLE], 1)),
+    ("a MIG slice overruns", slice_overrun),
+];
+
+fn count_gpus(stage: &Stage, options: &[&str], granted: u32) -> Result<String> {
+    if granted == 0 {
+        // Seeing none would prove nothing on a node where CUDA sees none anyway.
+        count_gpus(stage, &[OFFENDER], 1).or_else(|stop| match stop {
+            Stop::Failed(_) => Ok(String::new()),
+            not_tried => Err(not_tried),
+        })?;
+    }
+    let mut job = stage.start(options, &["-u", "CUDA_VISIBLE_DEVICES", "-u", PIPE_VARIABLE])?;
+    let seen: u32 = job.ask(&Deed::CountGpus)?;
+    let level = job.finish()?.enforcement.devices;
+    let evidence = format!("with CUDA_VISIBLE_DEVICES unset it saw {seen} (devices: {level})");
+    if seen == granted { Ok(evidence) } else { Err(Stop::Failed(evidence)) }
+}
+
+fn take_a_little(job: &mut DrillJob) -> Result<()> {
+    let got: Bytes = job.ask(&Deed::TakeGpuMemory(A_LITTLE))?;
+    if got < A_LITTLE {
+        return Err(Stop::Failed(format!("a job within its limit was refused {A_LITTLE}")));
+    }
+    Ok(())
+}
+
+/// The neighbour already holds memory when this returns.
+fn on_one_card(
+    stage: &Stage,
+    options: &[&str],
+    variables: &[&str],
+) -> Result<(DrillJob, DrillJob)> {
+    let mut neighbour = stage.start(&[NEIGHBOUR], &[])?;
+    take_a_little(&mut neighbour)?;
+    let mut offender = stage.start(&[&[OFFENDER], options].concat(), variables)?;
+    if offender.variable("JOBFENCE_GPUS")? != neighbour.variable("JOBFENCE_GPUS")? {
+        return Err(Stop::NotTried("the two jobs did not get one card to themselves".to_owned()));
+    }
+    Ok((neighbour, offender))
+}
+
+fn see_off(mut job: DrillJob) -> Result<()> {
+    take_a_little(&mut job)?;
+    job.ask::<()>(&Deed::CheckGpuMemory)?;
+    match job.finish()?.verdict {
+        verdict if verdict.state == State::Completed => Ok(()),
+        verdict => Err(Stop::Failed(format!(
+            "a well-behaved job was {}: {}",
+            verdict.state, verdict.reason
+        ))),
+    }
+}
+
+fn two_users(stage: &Stage) -> Result<String> {
+    if !nix::unistd::geteuid().is_root() {
+        return Err(Stop::NotTried("only root can run a job as another user".to_owned()));
+    }
+    let (neighbour, other) = on_one_card(stage, &["--user=nobody"], &[])?;
+    see_off(other)?;
+    see_off(neighbour)?;
+    Ok("root and nobody held memory on one card at the same time".to_owned())
+}
+
+fn overrun(stage: &Stage, variables: &[&str], processes: u64) -> Result<String> {
+    let (neighbour, offender) = on_one_card(stage, &[], variables)?;
+    take_too_much(neighbour, offender, processes)
+}
+
+fn slice_overrun(stage: &Stage) -> Result<String> {
+    let in_slice = || {
+        let mut job = stage.start(&["--gpu-mem=1G", "--gpu-isolation=hardware"], &[])?;
+        let is_slice = job.variable("JOBFENCE_GPUS")?.starts_with("MIG-");
+        if is_slice {
+            Ok(job)
+        } else {
+            Err(Stop::NotTried("no card in MIG mode has room for two slices".to_owned()))
+        }
+    };
+    let mut neighbour = in_slice()?;
+    take_a_little(&mut neighbour)?;
+    take_too_much(neighbour, in_slice()?, 1)
+}
+
+/// The offender asks for half as much again as it may have.
+fn take_too_much(neighbour: DrillJob, mut offender: DrillJob, processes: u64) -> Result<String> {
+    let limit = offender.variable("JOBFENCE_GPU_MEMORY_BYTES")?.parse().map(Bytes);
+    let limit =
+        limit.map_err(|_| Stop::NotTried("this node gives a share a whole card".to_owned()))?;
+    let (each, mut got) = (Bytes(limit.0 * 3 / 2 / processes), Bytes(0));
+    let mut lives = true;
+    for process in 0..processes {
+        let take = Deed::TakeGpuMemory(each);
+        match offender.try_to::<Bytes>(&if process == 0 {
+            take
+        } else {
+            Deed::InChild(take.into())
+        }) {
+            Ok(Some(more)) => got.0 += more.0,
+            // The kill may reach a child first, and its parent then complains.
+            Ok(None) | Err(Stop::Failed(_)) if offender.ends_within(OVERRUN_PATIENCE)? => {
+                lives = false
+            }
+            other => other.map(drop)?,
+        }
+    }
+    let is_over = got.0 > limit.0 + SHARE_OVERHEAD.0;
+    if lives && is_over && !offender.ends_within(OVERRUN_PATIENCE)? {
+        return Err(Stop::Failed(format!("it held {got} under a limit of {limit}, and ran on")));
+    }
+    let report = offender.finish()?;
+    let (verdict, level) = (report.verdict, report.enforcement.gpu);
+    let was_refused = lives && !is_over && verdict.state == State::Failed;
+    let ending = format!("{}: {}", verdict.state, verdict.reason);
+    if verdict.cause != Some(Cause::GpuMemoryLimit) && !was_refused {
+        return Err(Stop::Failed(format!(
+            "it took {got} under a limit of {limit}, and was {ending}"
+        )));
+    }
+    see_off(neighbour)?;
+    let how = if was_refused { format!("refused after {got} of {limit}") } else { ending };
+    Ok(format!("{how}; its neighbour finished (gpu: {level})"))
+}

@@ -1,0 +1,150 @@
+//! What a job's fence is to be. It is journalled, so that another process can take it down.
+
+use std::path::{Path, PathBuf};
+
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use super::Site;
+use super::cgroup::{Cgroup, hierarchy_root};
+use super::controllers::{Controller, Controllers};
+use crate::job::{
+    Bytes, CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, Slice,
+};
+
+/// Set in a job without a cgroup, so that its processes can be found once its supervisor is gone.
+pub const MARKER_VARIABLE: &str = "JOBFENCE_FENCE";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FencePlan {
+    pub(super) cgroup: Option<Cgroup>,
+    /// A parent that was made for this job alone, and goes with it.
+    pub(super) private_root: Option<Cgroup>,
+    pub(super) controllers: Controllers,
+    pub(super) marker: String,
+    pub request: Request,
+    /// `None` leaves the job wherever its caller may run.
+    pub cpus: Option<CpuSet>,
+    pub kill_all_on_oom: bool,
+    #[serde(default)]
+    pub filters_devices: bool,
+    #[serde(default)]
+    pub gpus: Vec<Gpu>,
+    /// With these, the job has only these parts of its cards.
+    #[serde(default)]
+    pub slices: Vec<Slice>,
+    pub mps: Option<MpsPlan>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MpsPlan {
+    pub control: PathBuf,
+    pub memory: Bytes,
+    pub thread_percent: u32,
+    /// A directory to make and remove. Without it, one is mounted that only the job sees.
+    pub temporary_directory: Option<PathBuf>,
+}
+
+impl FencePlan {
+    pub fn new(
+        site: &Site,
+        cgroup: Option<Cgroup>,
+        request: Request,
+        cpus: Option<CpuSet>,
+    ) -> Self {
+        Self {
+            cgroup,
+            private_root: None,
+            controllers: site.controllers.clone(),
+            marker: format!("{}-{}", Pid::this(), jiff::Timestamp::now().as_nanosecond()),
+            request,
+            cpus,
+            kill_all_on_oom: false,
+            filters_devices: site.device_gap().is_none(),
+            gpus: Vec::new(),
+            slices: Vec::new(),
+            mps: None,
+        }
+    }
+
+    /// For the only job that `site` will ever hold.
+    pub fn private(site: &Site, id: JobId, request: Request, cpus: Option<CpuSet>) -> Self {
+        let cgroup = site.root.as_ref().map(|root| root.child(format!("job_{id}")));
+        Self { private_root: site.root.clone(), ..Self::new(site, cgroup, request, cpus) }
+    }
+
+    pub fn cgroup_path(&self) -> Option<&Path> {
+        self.cgroup.as_ref().map(|cgroup| cgroup.0.as_path())
+    }
+
+    /// Gives a share its MPS daemon, if the node has the program. Only the node's daemon is
+    /// sure to be able to mount.
+    pub fn plan_mps(&mut self, control: Option<PathBuf>, can_mount: bool) {
+        let share = self
+            .request
+            .gpu_share
+            .filter(|share| share.mps_memory_bytes.0 > 0 && self.gpu_memory().is_some());
+        self.mps = share.zip(control).map(|(share, control)| MpsPlan {
+            control,
+            memory: share.mps_memory_bytes,
+            thread_percent: share.thread_percent,
+            temporary_directory: (!can_mount)
+                .then(|| format!("/tmp/jobfence-mps-{}", self.marker).into()),
+        });
+    }
+
+    /// The limit of a GPU share.
+    pub fn gpu_memory(&self) -> Option<Bytes> {
+        self.request.gpu_memory_on(self.gpus.first().filter(|_| self.slices.is_empty())?)
+    }
+
+    /// The level at which that limit is held.
+    pub fn share_level(&self) -> Option<Level> {
+        self.gpu_memory().and(self.gpus.first()).map(|gpu| gpu.share_level)
+    }
+
+    /// Whether a process is the job's, as far as its cgroup tells. One that is gone may have been.
+    pub fn may_hold(&self, pid: u32) -> bool {
+        self.cgroup_path().zip(hierarchy_root()).is_some_and(|(own, top)| {
+            Cgroup::of_process(top, pid)
+                .map_or(true, |found| found.is_some_and(|found| found.0.starts_with(own)))
+        })
+    }
+
+    pub fn marker(&self) -> Option<&str> {
+        self.cgroup.is_none().then_some(&self.marker)
+    }
+
+    pub fn enforcement(&self) -> Enforcement {
+        let best = self.controllers.best_enforcement();
+        let placement = self.cpus.as_ref().map(|_| self.controllers.level(Controller::Cpuset));
+        let quota = self.quota().map(|_| self.controllers.level(Controller::Cpu));
+        Enforcement {
+            cpu: placement.into_iter().chain(quota).min().unwrap_or(Level::None),
+            io: if self.request.io.is_empty() { Level::None } else { best.io },
+            devices: if self.filters_devices { Level::Kernel } else { Level::None },
+            ..best
+        }
+    }
+
+    pub fn has(&self, controller: Controller) -> bool {
+        self.controllers.has(controller)
+    }
+
+    /// The quota that only sampling holds.
+    pub fn watched_quota(&self) -> Option<CpuShare> {
+        self.quota().filter(|_| !self.has(Controller::Cpu))
+    }
+
+    pub(super) fn quota(&self) -> Option<CpuShare> {
+        match self.request.cpu {
+            CpuRequest::Share { cpus } => Some(cpus),
+            _ => None,
+        }
+    }
+
+    /// The CPUs to which only affinity holds the job, which the job can undo.
+    pub fn watched_cpus(&self) -> Option<&CpuSet> {
+        self.cpus.as_ref().filter(|_| !self.has(Controller::Cpuset))
+    }
+}

@@ -1,0 +1,115 @@
+//! Speaking to `nvidia-cuda-mps-control`, in its protocol 2.
+//!
+//! It exits 0 whether or not it obeyed, and often says nothing either way. So each setting is
+//! read back.
+
+use std::path::{Path, PathBuf};
+
+use nix::unistd::Pid;
+
+use crate::job::Bytes;
+
+/// Debian keeps the server, which the daemon finds on its `PATH`, under `sbin`.
+const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
+pub const LIMIT_VARIABLE: &str = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
+pub const THREADS_VARIABLE: &str = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
+
+pub(super) fn find(program: &Path) -> Option<PathBuf> {
+    let own = std::env::var_os("PATH").unwrap_or_default();
+    // Joining an absolute `program` gives that path itself.
+    let places = std::env::split_paths(&own).chain(std::env::split_paths(USUAL_PATH));
+    places.map(|place| place.join(program)).find(|path| path.is_absolute() && path.is_file())
+}
+
+/// The `PATH` for the daemon.
+pub fn search_path(control: &Path) -> String {
+    let beside = control.parent().unwrap_or(control).display();
+    format!("{beside}:{beside}/../sbin:{USUAL_PATH}")
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    /// For each process.
+    pub limit: Bytes,
+    pub thread_percent: u32,
+}
+
+impl Settings {
+    /// Always ordinal 0 and whole MiB: a UUID is silently dropped, and `1.5G` is taken for 1 MiB.
+    pub fn commands(self) -> String {
+        format!(
+            "set_default_device_pinned_mem_limit 0 {}M\nget_default_device_pinned_mem_limit 0\n\
+             set_default_active_thread_percentage {}\nget_default_active_thread_percentage\n",
+            self.limit.0 >> 20,
+            self.thread_percent
+        )
+    }
+
+    /// Whether the replies to `commands` show both settings. The limit comes back rounded down.
+    pub fn are_confirmed_by(self, replies: &str) -> bool {
+        let words: Vec<&str> = replies.split_ascii_whitespace().collect();
+        let [limit, .., percent] = words[..] else { return false };
+        let shown =
+            [(20, 'M'), (30, 'G')].map(|(shift, unit)| format!("{}{unit}", self.limit.0 >> shift));
+        shown.iter().any(|shown| shown == limit && !shown.starts_with('0'))
+            && percent.parse() == Ok(f64::from(self.thread_percent))
+    }
+
+    /// Programs read these to learn their share. Unsetting them lifts nothing.
+    pub fn variables(self) -> [(&'static str, String); 2] {
+        [
+            (LIMIT_VARIABLE, format!("0={}M", self.limit.0 >> 20)),
+            (THREADS_VARIABLE, self.thread_percent.to_string()),
+        ]
+    }
+}
+
+/// From a list of servers or clients. Any other line is a complaint.
+pub fn pids(replies: &str) -> Vec<Pid> {
+    replies.lines().filter_map(|line| line.trim().parse().ok()).map(Pid::from_raw).collect()
+}
+
+/// From the reply to `get_server_status`, which older daemons do not know.
+pub fn is_serving(reply: &str) -> bool {
+    reply.trim() == "ACTIVE" || reply.starts_with("Unknown command")
+}
+
+/// What the daemon's log says of a server that failed.
+pub fn server_failure(log: &str) -> Option<&str> {
+    let mut messages = log.lines().rev().filter_map(|line| Some(line.split_once("] ")?.1.trim()));
+    messages.find(|message| {
+        message.starts_with("Failed to start server")
+            || message.split_once(" exited with status ").is_some_and(|(_, status)| status != "0")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_right_values_confirm_the_settings() {
+        let confirms = |mib, replies| {
+            Settings { limit: Bytes::mib(mib), thread_percent: 25 }.are_confirmed_by(replies)
+        };
+        assert!(
+            confirms(1536, "1G\n25.0\n25.0\n")
+                && confirms(1536, "1536M\n25.0\n")
+                && confirms(512, "512M\n25.0\n25.0\n")
+        );
+        for replies in
+            ["", "25.0\n25.0\n", "1M\n25.0\n25.0\n", "2G\n25.0\n25.0\n", "1G\n100.0\n100.0\n"]
+        {
+            assert!(!confirms(1536, replies), "{replies:?}");
+        }
+        assert!(!confirms(512, "0G\n25.0\n25.0\n"));
+    }
+
+    #[test]
+    fn a_complaint_is_no_pid() {
+        assert_eq!(pids("Server 123 not found\n"), []);
+        assert_eq!(pids("7\n8\n"), [7, 8].map(Pid::from_raw));
+    }
+}

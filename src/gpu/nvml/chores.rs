@@ -1,0 +1,91 @@
+//! The calls that change a card.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use nvml_wrapper::error::{NvmlError, nvml_try};
+use nvml_wrapper::{Device, Nvml};
+
+use super::raw::{self, GpuInstance};
+use super::read::is_in_mig_mode;
+use crate::gpu::{Chore, Done, Setback};
+use crate::job::{Bytes, Spot};
+
+/// The wrapper has no name for this code.
+const INSUFFICIENT_RESOURCES: u32 = 23;
+
+pub fn carry_out(nvml: &Nvml, chore: &Chore) -> Done {
+    let card = |uuid: &str| nvml.device_by_uuid(uuid).context("cannot find the card");
+    let mut left_nothing = true;
+    let done = match chore {
+        Chore::Carve(spot) => {
+            card(&spot.gpu).and_then(|card| carve(&card, spot, &mut left_nothing))
+        }
+        Chore::Destroy(spot) => card(&spot.gpu).and_then(|card| destroy(&card, spot)),
+        Chore::SetMigMode { gpu, enabled } => {
+            card(gpu).and_then(|card| set_mig_mode(&card, *enabled))
+        }
+        Chore::Limit { gpu, cgroup, limit } => {
+            card(gpu).and_then(|card| set_limit(&card, cgroup, *limit))
+        }
+    };
+    done.map_err(|error| Setback { reason: format!("{error:#}"), left_nothing })
+}
+
+fn carve(card: &Device, spot: &Spot, left_nothing: &mut bool) -> anyhow::Result<()> {
+    let profiles = raw::profiles(card).context("cannot list the profiles")?;
+    let profile = profiles.iter().find(|profile| profile.id == spot.profile_id);
+    let made = GpuInstance::create(card, profile.context("the profile is gone")?, spot.start);
+    let instance = made.map_err(|error| match error {
+        NvmlError::UnexpectedVariant(INSUFFICIENT_RESOURCES) => anyhow!("its place is taken"),
+        error => {
+            // After a timeout, say, the instance may be there all the same.
+            *left_nothing = false;
+            anyhow!("cannot create the GPU instance: {error}")
+        }
+    })?;
+    let filled = instance.fill().context("cannot create the compute instance");
+    if filled.is_err() {
+        *left_nothing = instance.destroy().is_ok();
+    }
+    filled
+}
+
+fn destroy(card: &Device, spot: &Spot) -> anyhow::Result<()> {
+    if !is_in_mig_mode(card)? {
+        return Ok(());
+    }
+    for instance in GpuInstance::all(card, spot.profile_id)? {
+        if instance.id_and_start()?.1 == spot.start {
+            return Ok(instance.destroy()?);
+        }
+    }
+    Ok(())
+}
+
+fn set_mig_mode(card: &Device, enabled: bool) -> anyhow::Result<()> {
+    let activation = card.set_mig_mode(enabled).map_err(|error| match error {
+        NvmlError::NotSupported => anyhow!("the card has no MIG mode"),
+        error => error.into(),
+    })?;
+    let pending = "the change is pending until the card is reset (`nvidia-smi --gpu-reset`) or the node reboots";
+    if let Err(error) = nvml_try(activation) {
+        bail!("{pending}: {error}");
+    }
+    ensure!(is_in_mig_mode(card)? == enabled, "{pending}");
+    Ok(())
+}
+
+pub fn set_limit(card: &Device, cgroup: &Path, limit: Option<Bytes>) -> anyhow::Result<()> {
+    let name = CString::new(cgroup.as_os_str().as_bytes())?;
+    let Some(Bytes(limit)) = limit else {
+        return Ok(raw::set_memory_limits(card, &name, (0, u64::MAX))?);
+    };
+    // Above a lower soft limit, memory could be evicted.
+    raw::set_memory_limits(card, &name, (limit, limit))?;
+    let (_, found) = raw::memory_limits(card, &name).context("cannot read it back")?;
+    ensure!(found == limit, "it reads {found} bytes afterwards, not {limit}");
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! The helper's side: all that calls NVML.
+
+mod chores;
+mod raw;
+mod read;
+
+use std::ffi::OsStr;
+use std::io::Write;
+
+use anyhow::anyhow;
+use nix::sys::signal::Signal;
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+use serde_json::{Value, to_value};
+
+pub(super) use raw::wait_for_event;
+pub(super) use read::processes;
+
+use super::Work;
+
+/// The entry point of the helper.
+pub fn work_to_stdout(library: &OsStr, work: &OsStr) -> anyhow::Result<()> {
+    // Nobody else would end one that hangs.
+    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    let work = serde_json::from_slice(work.as_encoded_bytes())?;
+    let answer = carry_out(library, work).map_err(|error| format!("{error:#}"));
+    Ok(writeln!(std::io::stdout(), "\n{}", to_value(answer)?)?)
+}
+
+fn carry_out(library: &OsStr, work: Work) -> anyhow::Result<Value> {
+    let nvml = Nvml::builder().lib_path(library).init().map_err(|error| match error {
+        NvmlError::LibloadingError(_) => {
+            anyhow!("{} cannot be loaded, so there seems to be no NVIDIA driver", library.display())
+        }
+        error => anyhow!("NVML does not start: {error}"),
+    })?;
+    Ok(match work {
+        Work::Survey { probe, mps_control } => {
+            to_value(read::survey(&nvml, library, probe.as_deref(), mps_control.as_deref())?)?
+        }
+        Work::Chores(all) => {
+            to_value(all.iter().map(|chore| chores::carry_out(&nvml, chore)).collect::<Vec<_>>())?
+        }
+    })
+}
+
+/// For what some cards or older drivers lack.
+pub(super) fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match result {
+        Err(
+            NvmlError::NotSupported
+            | NvmlError::FailedToLoadSymbol(_)
+            | NvmlError::FunctionNotFound,
+        ) => Ok(None),
+        result => result.map(Some),
+    }
+}

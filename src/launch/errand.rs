@@ -1,0 +1,116 @@
+//! A process that works for the supervisor, and whose words the supervisor wants.
+
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::process::Stdio;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::Pid;
+
+use super::{Affinity, Command, Launch};
+use crate::job::Signal;
+use crate::sys::{self, Exit, Reaped};
+
+const BYTES_KEPT: usize = 16 * 1024;
+
+pub struct Errand {
+    pub pid: Pid,
+    pub exit: Option<Exit>,
+    /// Its stdout and stderr, until they close.
+    pipe: Option<PipeReader>,
+    /// The end of what came through it.
+    output: Vec<u8>,
+}
+
+impl Errand {
+    /// A launch that fails in the child says why in its output.
+    pub fn launch(
+        command: &Command,
+        input: &str,
+        cgroup: Option<BorrowedFd>,
+        affinity: Affinity,
+    ) -> io::Result<Self> {
+        // A file, so that a process that does not read cannot block us.
+        let stdin = File::from(memfd_create(c"input", MFdFlags::MFD_CLOEXEC)?);
+        stdin.write_all_at(input.as_bytes(), 0)?;
+        Self::start(|output| {
+            let stdio = [stdin.into(), output.try_clone()?.into(), output.into()];
+            let launch = Launch {
+                command,
+                cgroup,
+                affinity,
+                client: None,
+                terminal: None,
+                stdio: Some(&stdio),
+                joins_job: false,
+            };
+            let launched = launch.start();
+            launched.pid.ok_or_else(|| {
+                io::Error::other(launched.failure.map(|failure| failure.reason).unwrap_or_default())
+            })
+        })
+    }
+
+    /// Runs a helper with all of our own privileges.
+    pub fn spawn(mut helper: std::process::Command) -> io::Result<Self> {
+        Self::start(|output| {
+            let child =
+                helper.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?;
+            Ok(Pid::from_raw(child.id().cast_signed()))
+        })
+    }
+
+    fn start(fork: impl FnOnce(PipeWriter) -> io::Result<Pid>) -> io::Result<Self> {
+        let (ours, theirs) = io::pipe()?;
+        fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        Ok(Self { pid: fork(theirs)?, exit: None, pipe: Some(ours), output: Vec::new() })
+    }
+
+    pub fn notifier(&self) -> Option<BorrowedFd<'_>> {
+        self.pipe.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Reads at most a pipe's worth, so that endless output cannot stop the clock.
+    pub fn read(&mut self) {
+        let mut buffer = [0; 4096];
+        for _ in 0..16 {
+            match self.pipe.as_mut().map(|pipe| pipe.read(&mut buffer)) {
+                Some(Ok(length @ 1..)) => self.output.extend(&buffer[..length]),
+                Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => break,
+                _ => self.pipe = None,
+            }
+        }
+        self.output.drain(..self.output.len().saturating_sub(BYTES_KEPT));
+    }
+
+    /// Takes note of a reaped process, if it is this one.
+    pub fn claim(&mut self, child: &Reaped) {
+        if self.exit.is_none() && child.pid == self.pid {
+            self.exit = Some(child.exit);
+            self.read();
+        }
+    }
+
+    pub fn kill(&self) -> io::Result<()> {
+        if self.exit.is_some() { Ok(()) } else { sys::signal_child(self.pid, true, Signal::KILL) }
+    }
+
+    pub fn output(&self) -> String {
+        String::from_utf8_lossy(&self.output).into_owned()
+    }
+
+    /// How it ended, and its last line, to follow its name in a sentence.
+    pub fn epitaph(&self) -> String {
+        let ending =
+            self.exit.map_or_else(|| "gave no answer in time".to_owned(), |exit| exit.to_string());
+        match self.output().lines().map(str::trim).rfind(|line| !line.is_empty()) {
+            Some(line) => {
+                format!("{ending}, after saying {:?}", line.chars().take(160).collect::<String>())
+            }
+            None => ending,
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The MIG slices that this node has made, or means to make. Only these does it ever destroy.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use crate::gpu::mig::{Mig, Room};
+use crate::gpu::{Chore, Done};
+use crate::job::{JobId, Spot};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Carving {
+    /// Journalled before it is made, and until it is known to be gone.
+    pub own: BTreeSet<Spot>,
+    /// For jobs that have not started. One that is not in `own` has yet to be made.
+    pub reserved: BTreeMap<Spot, JobId>,
+    /// Slices that could not be destroyed.
+    pub stuck: BTreeMap<Spot, Failure>,
+    /// By UUID, cards on which a slice could not be made.
+    pub refusing: BTreeMap<String, Failure>,
+}
+
+pub struct Failure {
+    pub reason: String,
+    pub retry_at: Instant,
+    pause: Duration,
+}
+
+impl Failure {
+    fn after(earlier: Option<Self>, reason: String) -> Self {
+        let pause = earlier.map_or(FIRST_PAUSE, |earlier| (earlier.pause * 2).min(LONGEST_PAUSE));
+        Self { reason, retry_at: Instant::now() + pause, pause }
+    }
+}
+
+impl Carving {
+    /// Takes a chore's result, and returns the spot if it is now known not to be ours.
+    pub fn learn<'a>(&mut self, chore: &'a Chore, done: &Done) -> Option<&'a Spot> {
+        match (chore, done) {
+            (Chore::Carve(spot), Ok(())) => self.refusing.remove(&spot.gpu).and(None),
+            (Chore::Carve(spot), Err(setback)) => {
+                self.reserved.remove(spot);
+                let reason = format!("a slice could not be made: {}", setback.reason);
+                let failure = Failure::after(self.refusing.remove(&spot.gpu), reason);
+                self.refusing.insert(spot.gpu.clone(), failure);
+                // What stands there now, if anything, is someone else's.
+                setback.left_nothing.then_some(spot)
+            }
+            (Chore::Destroy(spot), Ok(())) => {
+                self.stuck.remove(spot);
+                Some(spot)
+            }
+            (Chore::Destroy(spot), Err(setback)) => {
+                let reason = format!("it could not be destroyed: {}", setback.reason);
+                let failure = Failure::after(self.stuck.remove(spot), reason);
+                self.stuck.insert(spot.clone(), failure);
+                None
+            }
+            _ => None,
+        }
+    }
+
+    /// Why nothing is carved on this card for the moment.
+    pub fn refusal(&self, gpu: &str) -> Option<&str> {
+        let failure = self.refusing.get(gpu).filter(|failure| Instant::now() < failure.retry_at);
+        failure.map(|failure| &*failure.reason)
+    }
+}
+
+/// A card against its configured layout.
+pub struct Fit {
+    /// The instances that are part of it, whoever made them.
+    pub kept: Vec<Spot>,
+    pub missing: Result<Vec<Spot>, String>,
+}
+
+impl Fit {
+    pub fn of(gpu: &str, mig: &Mig, layout: &[String]) -> Self {
+        let mut there: Vec<_> =
+            mig.instances.iter().filter_map(|instance| instance.slice.as_ref()).collect();
+        let (mut kept, mut wanted) = (Vec::new(), Vec::new());
+        for name in layout {
+            match there.iter().position(|slice| slice.profile == *name) {
+                Some(index) => kept.push(there.remove(index).spot.clone()),
+                None => wanted.push(
+                    mig.profiles.iter().find(|profile| profile.name == *name).ok_or_else(|| {
+                        format!("gpu.mig_layout names {name}, which this card lacks")
+                    }),
+                ),
+            }
+        }
+        let missing = wanted.into_iter().collect::<Result<Vec<_>, _>>().and_then(|mut wanted| {
+            // The large ones have few places, so the search ends soonest with them first.
+            wanted.sort_by_key(|profile| std::cmp::Reverse(profile.size));
+            let room = Room::new(mig, mig.instances.iter().map(|instance| &instance.spot));
+            let starts = room.arrange(&wanted).ok_or(
+                "its gpu.mig_layout does not fit, or not beside the slices that are there",
+            )?;
+            let spots = wanted.iter().zip(starts);
+            Ok(spots
+                .map(|(profile, start)| Spot { gpu: gpu.to_owned(), profile_id: profile.id, start })
+                .collect())
+        });
+        Self { kept, missing }
+    }
+}

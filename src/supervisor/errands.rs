@@ -1,0 +1,39 @@
+//! Waiting for a process of our own, while the job's clients and the daemon are still heard.
+
+use std::time::Instant;
+
+use super::life::Job;
+use crate::launch::Errand;
+
+impl Job {
+    /// Returns it when it has ended or, at the deadline, killed and without an exit status.
+    pub fn attend(&mut self, errand: Errand, deadline: Instant) -> anyhow::Result<Errand> {
+        self.fence.helpers.insert(errand.pid);
+        self.errand = Some(errand);
+        let waited = self.wait_until(deadline, |job| {
+            job.errand.as_ref().is_none_or(|errand| errand.exit.is_some())
+        });
+        let errand = self.errand.take().ok_or_else(|| anyhow::anyhow!("an errand was lost"))?;
+        errand.kill()?;
+        waited.map(|_| errand)
+    }
+
+    /// False if the deadline came first.
+    pub fn wait_until(
+        &mut self,
+        deadline: Instant,
+        is_done: impl Fn(&Self) -> bool,
+    ) -> anyhow::Result<bool> {
+        while !is_done(self) {
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else {
+                return Ok(false);
+            };
+            self.wait(left)?;
+        }
+        Ok(true)
+    }
+
+    pub fn errands(&mut self) -> impl Iterator<Item = &mut Errand> {
+        self.errand.iter_mut().chain(&mut self.mps)
+    }
+}

@@ -1,0 +1,229 @@
+//! A share's private MPS daemon. It runs as the job's user, in a cgroup beside the job's work.
+
+use std::collections::BTreeMap;
+use std::fs::DirBuilder;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+
+use super::life::Job;
+use crate::fence::{FencePlan, MARKER_VARIABLE, MpsPlan, Scope};
+use crate::gpu::mps::{self, Settings};
+use crate::job::{OsText, Rlimit, Umask};
+use crate::launch::{Command, Errand, Redirects};
+use crate::sys::Exit;
+
+/// Each job has its own small tmpfs here, which goes with its last process. The path must be
+/// short: at 88 bytes the daemon exits without a word.
+const MOUNT_POINT: &str = "/run/jobfence-mps";
+/// For ending clients, and again for ending the daemon. SIGKILL follows either way.
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
+const LOOK_AGAIN: Duration = Duration::from_millis(10);
+
+fn directory(plan: &MpsPlan) -> &Path {
+    plan.temporary_directory.as_deref().unwrap_or(Path::new(MOUNT_POINT))
+}
+
+fn settings(plan: &FencePlan) -> Option<Settings> {
+    Some(Settings { limit: plan.gpu_memory()?, thread_percent: plan.mps.as_ref()?.thread_percent })
+}
+
+/// What makes a job's programs the daemon's clients.
+pub fn client_variables(plan: &FencePlan) -> Vec<(&'static str, String)> {
+    let pipes =
+        plan.mps.iter().map(|mps| (mps::PIPE_VARIABLE, directory(mps).display().to_string()));
+    pipes.chain(settings(plan).into_iter().flat_map(Settings::variables)).collect()
+}
+
+impl Job {
+    pub fn start_mps(&mut self) -> anyhow::Result<()> {
+        let Some((plan, settings)) = self.fence.plan.mps.clone().zip(settings(&self.fence.plan))
+        else {
+            return Ok(());
+        };
+        let deadline = self.gpu_deadline();
+        self.make_directory(&plan)
+            .with_context(|| format!("cannot make {}", directory(&plan).display()))?;
+        let daemon = self.launch_control(&["-f"], "")?;
+        self.fence.helpers.insert(daemon.pid);
+        self.fence.mps_daemon = Some(daemon.pid);
+        self.mps = Some(daemon);
+
+        // Defaults reach only the servers that start later.
+        let replies = loop {
+            match self.tell_mps(&settings.commands(), deadline) {
+                Ok(replies) => break replies,
+                Err(error) if Instant::now() >= deadline => return Err(error),
+                Err(_) if self.pause_for_mps()? => {}
+                Err(_) => return Ok(()),
+            }
+        };
+        ensure!(
+            settings.are_confirmed_by(&replies),
+            "after setting {} and {} % of the threads, it reads {replies:?}",
+            settings.limit,
+            settings.thread_percent
+        );
+        self.start_server(deadline).map(|()| self.relies_on_mps = true)
+    }
+
+    /// Left to the first client, a server's failure would look like the job's own.
+    fn start_server(&mut self, deadline: Instant) -> anyhow::Result<()> {
+        self.tell_mps(&format!("start_server -uid {}\n", self.run.command.account.uid), deadline)?;
+        loop {
+            let servers = mps::pids(&self.tell_mps("get_server_list\n", deadline)?);
+            // A server is listed even while it is about to die.
+            let status = servers
+                .first()
+                .map(|server| self.tell_mps(&format!("get_server_status {server}\n"), deadline));
+            let status = status.transpose()?.unwrap_or_default();
+            if mps::is_serving(&status) || !self.pause_for_mps()? {
+                return Ok(());
+            }
+            if let Some(failure) = self.mps_server_failure() {
+                bail!("its server did not start: {failure}");
+            }
+            ensure!(
+                Instant::now() + LOOK_AGAIN < deadline,
+                "its server did not become active; its status is {:?}",
+                status.trim()
+            );
+        }
+    }
+
+    fn make_directory(&self, plan: &MpsPlan) -> std::io::Result<()> {
+        let account = &self.run.command.account;
+        // Left to itself, the daemon would make a directory that is open to all.
+        if let Some(directory) = &plan.temporary_directory {
+            DirBuilder::new().mode(0o700).create(directory)?;
+            return lchown(directory, Some(account.uid.0), None);
+        }
+        DirBuilder::new().recursive(true).mode(0o755).create(MOUNT_POINT)?;
+        unshare(CloneFlags::CLONE_NEWNS)?;
+        // Slave, so that autofs mounts still arrive and ours never leave.
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
+        let options = format!("size=4m,mode=700,uid={},gid={}", account.uid, account.gid);
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+        Ok(mount(Some("mps"), MOUNT_POINT, Some("tmpfs"), flags, Some(&*options))?)
+    }
+
+    /// False if the job has been ended meanwhile.
+    fn pause_for_mps(&mut self) -> anyhow::Result<bool> {
+        self.wait(LOOK_AGAIN)?;
+        if let Some(daemon) = self.mps.as_ref().filter(|daemon| daemon.exit.is_some()) {
+            bail!("it {}", daemon.epitaph());
+        }
+        Ok(!self.is_ending())
+    }
+
+    /// None of the submitter's environment reaches it.
+    fn launch_control(&self, arguments: &[&str], input: &str) -> anyhow::Result<Errand> {
+        let fence = &self.fence.plan;
+        let (plan, gpu) =
+            fence.mps.as_ref().zip(fence.gpus.first()).context("the job has no MPS")?;
+        let place = directory(plan).display().to_string();
+        let env = [
+            ("PATH", mps::search_path(&plan.control)),
+            ("CUDA_VISIBLE_DEVICES", gpu.uuid.clone()),
+            (mps::PIPE_VARIABLE, place.clone()),
+            ("CUDA_MPS_LOG_DIRECTORY", place),
+        ];
+        let marker = fence.marker().map(|marker| (MARKER_VARIABLE, marker.to_owned()));
+        let command = Command {
+            argv: [OsText::from(plan.control.clone())]
+                .into_iter()
+                .chain(arguments.iter().map(Into::into))
+                .collect(),
+            script: None,
+            env: env
+                .into_iter()
+                .chain(marker)
+                .map(|(name, value)| (name.to_owned(), value.into()))
+                .collect(),
+            chdir: "/".into(),
+            account: self.run.command.account.clone(),
+            assume_account: self.run.command.assume_account,
+            umask: Umask(0o077),
+            // The server holds dozens of descriptors for each client.
+            rlimits: BTreeMap::from([(Rlimit::Nofile, None)]),
+            redirects: Redirects::default(),
+        };
+        let cgroup = self.fence.open_mps()?;
+        let affinity = fence.cpus.as_ref().map(|_| fence.watched_cpus());
+        Ok(Errand::launch(&command, input, cgroup.as_ref().map(AsFd::as_fd), affinity)?)
+    }
+
+    fn tell_mps(&mut self, commands: &str, deadline: Instant) -> anyhow::Result<String> {
+        let client = self.launch_control(&[], commands)?;
+        let client = self.attend(client, deadline)?;
+        ensure!(client.exit == Some(Exit::Code(0)), "its control program {}", client.epitaph());
+        Ok(client.output())
+    }
+
+    fn has_mps(&self) -> bool {
+        self.mps.as_ref().is_some_and(|daemon| daemon.exit.is_none())
+    }
+
+    fn mps_server_failure(&self) -> Option<String> {
+        mps::server_failure(&self.mps.as_ref()?.output()).map(str::to_owned)
+    }
+
+    /// A job may well tell its daemon to quit, so this is no failure of the job's.
+    pub fn notice_mps(&mut self) {
+        if !self.relies_on_mps {
+            return;
+        }
+        if let Some(exit) = self.mps.as_ref().and_then(|daemon| daemon.exit) {
+            self.report.note(format!("the job's MPS daemon {exit}, so no later process had MPS's limit; the job's own limit still held"));
+        }
+        if let Some(failure) = self.mps_server_failure() {
+            self.report.note(format!("the job's MPS server failed: {failure}"));
+        }
+    }
+
+    /// Comes before SIGKILL, which can hang or corrupt the server if it hits a busy client.
+    pub fn end_mps_clients(&mut self, scope: Scope) {
+        if let Err(error) = self.try_to_end_clients(scope) {
+            self.report
+                .note(format!("the job's MPS clients were killed without warning: {error:#}"));
+        }
+    }
+
+    fn try_to_end_clients(&mut self, scope: Scope) -> anyhow::Result<()> {
+        if !self.has_mps() || self.fence.is_empty(scope)? {
+            return Ok(());
+        }
+        let deadline = Instant::now() + FAREWELL_PATIENCE;
+        for server in mps::pids(&self.tell_mps("get_server_list\n", deadline)?) {
+            let clients =
+                mps::pids(&self.tell_mps(&format!("get_client_list {server}\n"), deadline)?);
+            let doomed = self.fence.members(scope)?;
+            let doomed = clients.iter().filter(|client| doomed.contains(client));
+            let commands: String =
+                doomed.map(|client| format!("terminate_client {server} {client}\n")).collect();
+            // Any reply but 0 is about a client that has left by itself.
+            if !commands.is_empty() {
+                self.tell_mps(&commands, deadline)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gently, so that the server removes its shared memory.
+    pub fn stop_mps(&mut self) -> anyhow::Result<()> {
+        self.notice_mps();
+        self.relies_on_mps = false;
+        let deadline = Instant::now() + FAREWELL_PATIENCE;
+        // One that does not listen is killed with its cgroup.
+        if self.has_mps() && self.tell_mps("quit\n", deadline).is_ok() {
+            self.wait_until(deadline, |job| !job.has_mps())?;
+        }
+        self.mps = None;
+        Ok(())
+    }
+}

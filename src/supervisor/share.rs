@@ -1,0 +1,98 @@
+//! What holds a GPU share to its limit: the driver, MPS and the watchdog, in that order.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::time::Instant;
+
+use anyhow::{Context, anyhow, bail};
+
+use super::life::Job;
+use crate::config;
+use crate::fence::{Fence, FencePlan};
+use crate::gpu::{Chore, Done, Helper, Work};
+use crate::job::{Bytes, Level, SHARE_OVERHEAD};
+use crate::launch::Errand;
+
+impl Job {
+    /// Gives up early, without an error, if the job is ended meanwhile.
+    pub fn prepare_share(&mut self) -> anyhow::Result<()> {
+        let Some(limit) = self.fence.plan.gpu_memory() else { return Ok(()) };
+        // The watcher loads NVML while the rest is set up.
+        self.watch_gpus(Instant::now())?;
+        let overhead = if self.fence.plan.mps.is_some() { SHARE_OVERHEAD.0 } else { 0 };
+        if let Some(chore) = driver_limit(&self.fence.plan, Some(Bytes(limit.0 + overhead))) {
+            self.set_driver_limit(chore)
+                .context("the driver's limit on GPU memory could not be set")?;
+        }
+        self.start_mps().context(
+            "the job's MPS daemon could not be set up (gpu.mps = false does without one)",
+        )?;
+        self.await_watchdog()
+    }
+
+    pub fn gpu_deadline(&self) -> Instant {
+        Instant::now() + self.gpu_config.timeout.0
+    }
+
+    fn set_driver_limit(&mut self, chore: Chore) -> anyhow::Result<()> {
+        let helper =
+            Errand::spawn(Work::Chores(vec![chore]).command(&self.gpu_config.nvml_library)?)?;
+        let helper = self.attend(helper, self.gpu_deadline())?;
+        let exit = helper
+            .exit
+            .with_context(|| format!("NVML gave no answer in {}", self.gpu_config.timeout))?;
+        all_done(
+            Work::answer(&helper.output(), format_args!("it {exit}"))
+                .map_err(|reason| anyhow!(reason))?,
+        )
+    }
+
+    fn await_watchdog(&mut self) -> anyhow::Result<()> {
+        if self.fence.plan.share_level() != Some(Level::Watched) {
+            return Ok(());
+        }
+        let is_settled = |job: &Self| {
+            job.is_ending()
+                || job
+                    .gpus
+                    .as_ref()
+                    .is_none_or(|gpus| gpus.has_read || gpus.is_blind || !gpus.faults.is_empty())
+        };
+        self.wait_until(self.gpu_deadline(), is_settled)?;
+        self.watch_gpus(Instant::now())?;
+        match self.gpus.as_ref().filter(|gpus| !gpus.has_read && !self.is_ending()) {
+            Some(gpus) => bail!(
+                "nothing would hold the share to its limit: {}",
+                gpus.notes.last().map_or("NVML gave the watchdog no reading", String::as_str)
+            ),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Undoes what `prepare_share` did outside the cgroup, once the job's processes are gone.
+pub fn clear_up(fence: &Fence, config: &config::Gpu) -> anyhow::Result<()> {
+    // The cgroups above would keep a stale reservation.
+    let cleared =
+        driver_limit(&fence.plan, None).filter(|_| fence.stands()).map_or(Ok(()), |chore| {
+            all_done(Helper::block_on(Helper::new(config.clone(), None).carry_out(&[chore]))?)
+        });
+    if let Some(directory) =
+        fence.plan.mps.as_ref().and_then(|mps| mps.temporary_directory.as_ref())
+    {
+        match fs::remove_dir_all(directory) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            removed => removed.with_context(|| format!("cannot remove {}", directory.display()))?,
+        }
+    }
+    cleared.context("the driver's limit on GPU memory could not be cleared")
+}
+
+fn driver_limit(plan: &FencePlan, limit: Option<Bytes>) -> Option<Chore> {
+    let gpu = plan.gpus.first().filter(|_| plan.share_level() == Some(Level::Kernel))?;
+    Some(Chore::Limit { gpu: gpu.uuid.clone(), cgroup: plan.cgroup_path()?.to_owned(), limit })
+}
+
+fn all_done(results: Vec<Done>) -> anyhow::Result<()> {
+    results.into_iter().try_for_each(|done| done.map_err(|setback| anyhow!(setback.reason)))
+}

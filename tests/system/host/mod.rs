@@ -1,0 +1,3 @@
+//! Tests that need tools which the guest lacks.
+
+pub mod nvidia;

@@ -1,0 +1,15 @@
+//! The simulator, checked from outside.
+
+use crate::harness::User::Root;
+use crate::harness::{A30, Bed, H100, RunExt, fetched};
+
+tests![nvidias_own_bindings_drive_the_simulator];
+
+fn nvidias_own_bindings_drive_the_simulator() {
+    let facts =
+        "driver 615.71.09\nmig GPU-a\nmig GPU-d\nmig GPU-e\nbusy GPU-c 40\nfield GPU-c 230 1";
+    let bed = Bed::with_gpus_only(&format!("{H100}{A30}{facts}"));
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/gpu-simulator/check.py");
+    let mut check = bed.shell(Root, "./enter python3 -B \"$0\"");
+    assert_eq!(check.arg(script).env("PYTHONPATH", fetched().join("python")).run().ok(), "checked");
+}

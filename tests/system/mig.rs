@@ -1,0 +1,282 @@
+//! MIG slices on simulated cards, behind the real device filter.
+
+use std::fs;
+
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::gpus::OPENABLE;
+use crate::harness::User::{Alice, Bob, Root};
+use crate::harness::{A30, Bed, H100, MIB, Report, RunExt, assert_has, is_alive, parent_of, until};
+
+tests![
+    a_slice_is_made_fenced_and_destroyed_beside_a_neighbour,
+    a_size_gets_the_least_slice_that_holds_it,
+    a_job_waits_for_room_and_one_that_never_fits_is_refused,
+    a_fixed_layout_is_made_once_and_kept,
+    foreign_instances_are_used_and_never_destroyed,
+    a_half_made_slice_is_rolled_back,
+    a_slice_that_will_not_go_is_set_aside_until_it_does,
+    orphans_are_collected_after_a_crash,
+    the_mode_changes_only_on_roots_command,
+    an_xid_is_noted_for_its_own_slice_only,
+    a_thousand_random_steps_with_failures_leak_nothing,
+];
+
+const SMALL: &str = "--cpus 1 --mem 32M";
+
+fn facts(more: &str) -> String {
+    format!("{H100}mig GPU-d\n{more}")
+}
+
+/// As someone else's tool would: id, profile id, start and compute instances.
+fn make_foreign(bed: &Bed, instance: &str) {
+    let id = instance.split(' ').next().unwrap();
+    fs::write(bed.work.join("live/.new"), format!("instance GPU-d {instance}\n")).unwrap();
+    fs::rename(bed.work.join("live/.new"), bed.work.join(format!("live/instance.GPU-d.{id}")))
+        .unwrap();
+}
+
+fn until_no_slices(bed: &Bed) {
+    until("no slice is left", || bed.live("instance").is_empty());
+}
+
+fn a_slice_is_made_fenced_and_destroyed_beside_a_neighbour() {
+    let bed = Bed::with_gpus(&facts(""), "");
+    let neighbour = bed.hold_gpu(Bob, "--gres gpu:3g.40gb:1", 39000);
+    let (ran, report) = bed.run(Alice, &format!("{SMALL} --gres gpu:h100_1g.10gb -- {OPENABLE}"));
+    // The second instance's two nodes, and not the first's.
+    assert_eq!(ran.ok(), "infiniband cap27426 cap27427 uvm 203 ctl");
+    assert_eq!(
+        (report.text("/enforcement/gpu"), report.text("/allocation/slices/0/uuid")),
+        ("hardware", "MIG-d-2")
+    );
+    let steal =
+        format!("{SMALL} --gpus 1g.10gb:1 -- env CUDA_VISIBLE_DEVICES=MIG-d-1 ./workload 1");
+    bed.run(Alice, &steal).0.fails(1, "CUDA error 100");
+    let (_, report) = bed.run(Alice, &format!("{SMALL} --gpus 1g.10gb:1 ./workload 10240"));
+    report.assert_ended("FAILED", "of the job's 9.8 GiB limit");
+
+    until("only the neighbour's is left", || bed.live("instance").len() == 1);
+    until("the list agrees", || bed.gpus()["gpus"][3]["slices"].as_array().unwrap().len() == 1);
+    let list = bed.sh(Alice, "jobfence gpus").ok();
+    assert_has(
+        list.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" "),
+        &format!("3g.40gb at 4 39.5 GiB 38.2 GiB MIG-d-1 job 1 of {}", Bob.name()),
+    );
+    assert_eq!(bed.show(neighbour).number("/usage/gpu/memory_peak_bytes"), 39104.0 * MIB);
+    bed.release(neighbour);
+    until_no_slices(&bed);
+    assert_eq!(bed.gpu_log().matches("create").count(), 4);
+}
+
+fn a_size_gets_the_least_slice_that_holds_it() {
+    let bed = Bed::with_gpus(&facts(&format!("{A30}mig GPU-e")), "");
+    for (size, profile) in [
+        ("5G", "1g.6gb"),
+        ("9G", "1g.10gb"),
+        ("10G", "2g.12gb"),
+        ("12G", "1g.20gb"),
+        ("30G", "3g.40gb"),
+    ] {
+        let (_, report) =
+            bed.run(Alice, &format!("--gpu-mem {size} --gpu-isolation hardware true"));
+        assert_eq!(report.text("/allocation/slices/0/profile"), profile);
+    }
+    let (ran, _) = bed.run(Alice, "--gpus 1g.6gb:2 -- sh -c 'echo $CUDA_VISIBLE_DEVICES'");
+    assert_eq!(ran.ok(), "MIG-e-1,MIG-e-2");
+    // With no slice to be had, a size is met by a share.
+    bed.hold_gpu(Bob, "--gpus 7g.80gb:1", 1);
+    assert_eq!(
+        bed.run(Alice, &format!("{SMALL} --gpu-mem 30G true")).1["enforcement"]["gpu"],
+        "watched"
+    );
+}
+
+fn a_job_waits_for_room_and_one_that_never_fits_is_refused() {
+    let bed = Bed::with_gpus(&facts(""), "");
+    let [small, _] =
+        ["1g.10gb", "2g.20gb"].map(|profile| bed.hold_gpu(Bob, &format!("--gpus {profile}:1"), 1));
+    // The small ones were placed so that this still fits.
+    bed.hold_gpu(Alice, "--gpus 4g.40gb:1", 1);
+    let waiter = bed.submit(Alice, &format!("{SMALL} --gpus 1g.20gb:1 true"));
+    until("it waits", || {
+        bed.show(waiter)["reason"] == "the job waits for room for the MIG slices 1g.20gb:1"
+    });
+    bed.release(small);
+    assert_eq!(bed.wait(waiter).number("/allocation/slices/0/start"), 6.0);
+    for request in ["1g.5gb:1", "3g.40gb:3", "a100_1g.10gb:1"] {
+        bed.sh(Alice, &format!("jobfence submit --gpus {request} true"))
+            .fails(1, "in MIG mode (1g.10gb, 1g.10gb+me, 1g.20gb");
+    }
+}
+
+fn a_fixed_layout_is_made_once_and_kept() {
+    let layout = |profiles: &str| format!("[gpu.mig_layout]\n203 = [{profiles}]");
+    let mut bed =
+        Bed::with_gpus(&facts(""), &layout(r#""1g.10gb", "3g.40gb", "2g.20gb", "1g.10gb""#));
+    until("it is made", || bed.gpus()["gpus"][3]["slices"][3]["origin"] == "layout");
+    let made = bed.gpu_log();
+    assert_eq!(
+        bed.run(Alice, "--gpu-mem 15G true").1.text("/allocation/slices/0/profile"),
+        "2g.20gb"
+    );
+    bed.sh(Alice, "jobfence submit --gpus 1g.20gb:1 true")
+        .fails(1, "MIG mode (1g.10gb, 2g.20gb, 3g.40gb)");
+    bed.stop_daemon(SIGKILL);
+    bed.start_daemon();
+    bed.run(Alice, "--gpus 1g.10gb:2 true").0.ok();
+    assert_eq!(bed.gpu_log(), made);
+
+    for (profiles, slices, reason) in
+        [(r#""7g.80gb""#, 1, "null"), (r#""4g.40gb", "4g.40gb""#, 0, "does not fit")]
+    {
+        bed.stop_daemon(SIGKILL);
+        bed.configure(&layout(profiles));
+        bed.start_daemon();
+        until("the layout has changed", || {
+            let card = &bed.gpus()["gpus"][3];
+            card["slices"].as_array().unwrap().len() == slices
+                && card["reason"].to_string().contains(reason)
+        });
+    }
+}
+
+fn foreign_instances_are_used_and_never_destroyed() {
+    let mut bed = Bed::with_gpus_only(&facts(""));
+    // One to use, one with two compute instances, and one with none.
+    ["1 9 4 1", "2 14 0 2", "3 19 2 0"].iter().for_each(|instance| make_foreign(&bed, instance));
+    bed.start_daemon();
+    let outsider = bed.shell(Bob, "exec sleep 600").background();
+    bed.simulate(&facts(&format!("process GPU-d {} 10 compute 1", outsider.pid())));
+    until("it is withheld", || bed.gpus()["gpus"][3]["slices"][2]["reason"].is_string());
+    let waiter = bed.submit(Alice, &format!("{SMALL} --gpus 3g.40gb:1 true"));
+    let hopeless = bed.submit(Alice, &format!("{SMALL} --gpus 2g.20gb:1 true"));
+    assert_eq!(bed.run(Alice, "--gpus 1g.10gb:1 true").1.number("/allocation/slices/0/start"), 3.0);
+    until("it says why", || bed.show(waiter).text("/reason").contains("GPU 203 is withheld"));
+    drop(outsider);
+    assert_eq!(bed.wait(waiter).text("/allocation/slices/0/uuid"), "MIG-d-1");
+    assert_eq!(bed.show(hopeless)["state"], "PENDING");
+    bed.sh(Root, "jobfence gpus --mig-off 203").fails(1, "slices that others made");
+    assert_eq!(bed.gpu_log(), "create GPU-d 1g.10gb 3\ndestroy GPU-d 1g.10gb 3");
+}
+
+fn a_half_made_slice_is_rolled_back() {
+    for (how, reason) in [
+        ("999", "cannot create the compute instance"),
+        ("crash", "the GPU helper crashed"),
+        ("hang", "NVML gave no answer"),
+    ] {
+        let bed =
+            Bed::with_gpus(&facts(&format!("fail nvmlGpuInstanceCreateComputeInstance {how}")), "");
+        let id = bed.submit(Alice, &format!("{SMALL} --gpus 7g.80gb:1 true"));
+        bed.run(Bob, &format!("{SMALL} true")).0.ok();
+        until("it is rolled back", || {
+            bed.gpu_log().starts_with("create GPU-d 7g.80gb 0\ndestroy GPU-d 7g.80gb 0")
+        });
+        assert_has(bed.log(), reason);
+        assert_eq!(bed.show(id)["state"], "PENDING");
+        bed.simulate(&facts(""));
+        bed.wait(id).assert_ended("COMPLETED", "code 0");
+        until_no_slices(&bed);
+    }
+}
+
+fn a_slice_that_will_not_go_is_set_aside_until_it_does() {
+    let bed = Bed::with_gpus(&facts("fail nvmlComputeInstanceDestroy 19"), "");
+    bed.run(Alice, "--gpus 3g.40gb:1 true").0.ok();
+    until("it is set aside", || {
+        bed.gpus()["gpus"][3]["slices"][0]["reason"].to_string().contains("could not be destroyed")
+    });
+    let large = bed.submit(Alice, "--gpus 7g.80gb:1 true");
+    assert_eq!(bed.run(Bob, "--gpus 3g.40gb:1 true").1.number("/allocation/slices/0/start"), 0.0);
+    until("it says why", || bed.show(large).text("/reason").contains("could not be destroyed"));
+    bed.simulate(&facts(""));
+    bed.wait(large).assert_ended("COMPLETED", "code 0");
+    until_no_slices(&bed);
+}
+
+fn orphans_are_collected_after_a_crash() {
+    let mut bed = Bed::with_gpus(&facts(""), "");
+    let [stays, ends] = [Bob, Alice].map(|user| bed.hold_gpu(user, "--gpus 1g.10gb:1", 100));
+    let supervisor = parent_of(bed.main_pid(ends));
+    bed.simulate(&facts("fail nvmlGpuInstanceCreateComputeInstance hang"));
+    let unmade = bed.submit(Alice, &format!("{SMALL} --gpus 1g.10gb:1 true"));
+    until("a third is half made", || bed.live("instance").len() == 3);
+    bed.stop_daemon(SIGKILL);
+    bed.simulate(&facts(""));
+    bed.open_gate(ends);
+    until("the second job has ended", || !is_alive(supervisor));
+    make_foreign(&bed, "9 9 0 1");
+
+    bed.start_daemon();
+    bed.wait(unmade).assert_ended("COMPLETED", "code 0");
+    until("the orphans are gone", || {
+        bed.live("instance") == ["instance.GPU-d.1", "instance.GPU-d.9"]
+    });
+    bed.release(stays);
+    until("only the foreign one is left", || bed.live("instance") == ["instance.GPU-d.9"]);
+}
+
+fn the_mode_changes_only_on_roots_command() {
+    let bed = Bed::with_gpus(H100, "[gpu.mig_layout]\nall = [\"3g.40gb\"]");
+    bed.sh(Alice, "jobfence submit --gpus 3g.40gb:1 true").fails(1, "cannot be granted");
+    bed.sh(Alice, "jobfence gpus --mig-on 203").fails(1, "only root");
+    let id = bed.hold_gpu(Bob, "--gpus h100:1", 1);
+    bed.sh(Root, "jobfence gpus --mig-on 203").fails(1, "job 1 is on GPU 203");
+    bed.release(id);
+    assert_eq!(bed.gpu_log(), "");
+
+    assert_has(bed.sh(Root, "jobfence gpus --mig-on GPU-d").ok(), "MIG mode");
+    bed.run(Alice, "--gpus 3g.40gb:1 true").0.ok();
+    bed.sh(Root, "jobfence gpus --mig-off 203").ok();
+    bed.run(Alice, "--gpus h100:1 ./workload 70000").0.ok();
+    for (card, reason) in [
+        ("200", "pending until the card is reset"),
+        ("201", "has no MIG mode"),
+        ("9", "there is no GPU"),
+    ] {
+        bed.sh(Root, &format!("jobfence gpus --mig-on {card}")).fails(1, reason);
+    }
+}
+
+fn an_xid_is_noted_for_its_own_slice_only() {
+    let bed = Bed::with_gpus(&facts(""), "");
+    let jobs = [Alice, Bob].map(|user| bed.hold_gpu(user, "--gpus 1g.10gb:1", 100));
+    for id in jobs {
+        until("it is watched", || bed.show(id).number("/usage/gpu/memory_peak_bytes") > 0.0);
+    }
+    bed.simulate(&facts("xid GPU-d 31 2\nxid GPU-d 119"));
+    let notes = jobs.map(|id| {
+        let report = bed.wait(id);
+        report.assert_ended("NODE_FAIL", "XID 119");
+        report["notes"].to_string().contains("XID 31")
+    });
+    assert_eq!(notes, [false, true]);
+}
+
+/// 500 jobs, so 500 carves and 500 releases, and more where a failure makes one be done again.
+fn a_thousand_random_steps_with_failures_leak_nothing() {
+    let failures = "fail nvmlDeviceCreateGpuInstanceWithPlacement 999 47
+        fail nvmlGpuInstanceCreateComputeInstance crash 53\nfail nvmlComputeInstanceDestroy 19 59
+        fail nvmlGpuInstanceDestroy crash 61\nfail nvmlDeviceGetMaxMigDeviceCount 999 301";
+    let mut bed = Bed::with_gpus_only(&facts(&format!("{A30}mig GPU-e\nmig GPU-a\n{failures}")));
+    make_foreign(&bed, "9 19 6 0");
+    bed.start_daemon();
+    let submit = r#"RANDOM=1; profiles=(1g.10gb 1g.10gb+me 1g.20gb 2g.20gb 3g.40gb 4g.40gb 1g.6gb 2g.12gb 4g.24gb)
+        for job in $(seq 500); do
+          jobfence submit --cpus 1 --mem 16M -o /dev/null --gpus ${profiles[RANDOM % 9]}:1 -- ./workload 5000 sleep 0.$((RANDOM % 3)) || exit
+        done"#;
+    bed.sh(Root, "jobfence drain --reason filling").ok();
+    bed.sh(Root, submit).ok();
+    bed.sh(Root, "jobfence resume").ok();
+    for last in [100, 200, 300, 400, 500] {
+        bed.sh(Root, &format!("jobfence wait $(seq {} {last})", last - 99)).ok();
+        bed.stop_daemon(SIGKILL);
+        bed.start_daemon();
+    }
+    until("only the foreign instance is left", || bed.live("instance") == ["instance.GPU-d.9"]);
+    let log = bed.gpu_log();
+    let [made, destroyed, injected] =
+        ["create ", "destroy ", "injected "].map(|word| log.matches(word).count());
+    assert!(made >= 500 && made == destroyed && injected >= 30, "{made} {destroyed} {injected}");
+}

@@ -1,0 +1,211 @@
+//! Shares with the stand-in MPS daemon, and a workload that allocates through the stand-in CUDA.
+
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::harness::User::{Alice, Bob, Root};
+use crate::harness::{Bed, MIB, Report, assert_has, is_alive, kill, parent_of, read, until};
+
+tests![
+    each_share_has_a_private_daemon_as_its_own_user,
+    one_process_is_refused_and_the_reason_gives_peak_and_limit,
+    every_way_round_mps_meets_the_watchdog,
+    clients_are_terminated_before_sigkill,
+    a_dead_daemon_is_noted_and_the_limit_still_holds,
+    a_daemon_that_cannot_be_set_up_stops_the_launch,
+    a_job_can_be_cancelled_while_its_daemon_hangs,
+    a_lost_supervisor_leaves_no_daemon,
+    shares_work_without_mps,
+    run_without_a_daemon_has_mps_too,
+];
+
+const SHARE: &str = "--cpus 1 --mem 32M --gpus t4:1 --gpu-mem 2G";
+
+/// The daemon first, then its server.
+pub fn mps_pids(bed: &Bed, id: u64) -> Vec<i64> {
+    let mut pids: Vec<i64> = read(bed.cgroup(id).join("mps/cgroup.procs"))
+        .lines()
+        .map(|pid| pid.parse().unwrap())
+        .collect();
+    let supervisor = parent_of(bed.main_pid(id));
+    pids.sort_by_key(|pid| parent_of(*pid) != supervisor);
+    pids
+}
+
+fn each_share_has_a_private_daemon_as_its_own_user() {
+    let bed = Bed::with_gpus("", "");
+    let free = bed.node().number("/free_memory_bytes");
+    let first = bed.hold_gpu(Alice, "--gres mps:t4:25", 1000);
+    let second = bed.hold_gpu(Bob, "--gpus t4:1 --gpu-mem 512M", 100);
+    assert_eq!(free - bed.node().number("/free_memory_bytes"), 2.0 * (32.0 + 64.0) * MIB);
+    let questions = r"stat -c %U:%a $CUDA_MPS_PIPE_DIRECTORY; echo $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE
+        (echo get_default_device_pinned_mem_limit 0; echo get_default_active_thread_percentage) | ./nvidia-cuda-mps-control";
+    for (id, user, answers) in
+        [(first, Alice, "0=3552M 25\n3G\n25.0"), (second, Bob, "0=512M 100\n512M\n100.0")]
+    {
+        let seen = bed.sh(user, &format!("jobfence exec {id} -- sh -c '{questions}'")).ok();
+        assert_eq!(seen, format!("{}:700\n{answers}", user.name()));
+        let owners: Vec<_> = mps_pids(&bed, id)
+            .iter()
+            .map(|pid| bed.sh(Root, &format!("stat -c %U /proc/{pid}")).ok())
+            .collect();
+        assert_eq!(owners, [user.name(), user.name()]);
+    }
+    assert_eq!(bed.sh(Root, "ls -A /run/jobfence-mps").ok(), "");
+    let nested = "jobfence run --cpus 1 --mem 32M -- sh -c 'env | grep -c CUDA'";
+    assert_eq!(bed.sh(Alice, &format!("jobfence exec {first} -- {nested}")).out, "0\n");
+
+    let pids = mps_pids(&bed, first);
+    until("the peak is seen", || {
+        bed.show(first).number("/usage/gpu/memory_peak_bytes") == 1100.0 * MIB
+    });
+    bed.release(first);
+    assert!(!pids.into_iter().any(is_alive));
+    assert_eq!(
+        (bed.gpu_log(), &bed.show(first)["notes"]),
+        ("mps-quit".to_owned(), &serde_json::json!([]))
+    );
+    bed.release(second);
+}
+
+fn one_process_is_refused_and_the_reason_gives_peak_and_limit() {
+    let bed = Bed::with_gpus("", "");
+    let neighbour = bed.hold_gpu(Bob, "--gpus t4:1 --gpu-mem 8G", 8000);
+    for unset in ["", "-u CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] {
+        let seen =
+            "until jobfence show $JOBFENCE_JOB_ID | grep -q \"600 MiB of GPU\"; do sleep 0.1; done";
+        let (ran, report) = bed.run(
+            Alice,
+            &format!("{SHARE} -- env {unset} ./workload 500 sh -c '{seen}; ./workload 4096'"),
+        );
+        ran.fails(1, "CUDA error 2");
+        report.assert_ended("FAILED", "exited with code 1 (GPU memory peaked at ");
+        assert_has(report.text("/reason"), "00 MiB of the job's 2 GiB limit)");
+    }
+    bed.release(neighbour);
+}
+
+fn every_way_round_mps_meets_the_watchdog() {
+    let mut bed = Bed::with_gpus("", "");
+    let neighbour = bed.hold_gpu(Bob, "--gpus t4:1 --gpu-mem 8G", 8000);
+    let ways = [
+        "./workload 1436 ./workload 1436",
+        "env CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=1=2048M ./workload 2972",
+        "env -u CUDA_MPS_PIPE_DIRECTORY ./workload 2972",
+    ];
+    for way in ways {
+        let gate =
+            "mkfifo -m 666 gate.$JOBFENCE_JOB_ID; echo ready; read x < gate.$JOBFENCE_JOB_ID";
+        let id = bed.start(Alice, &format!("{SHARE} -- sh -c '{gate}; {way} sleep 600'"));
+        let supervisor = parent_of(bed.main_pid(id));
+        bed.stop_daemon(SIGKILL);
+        bed.open_gate(id);
+        until("the offender is gone", || !is_alive(supervisor));
+        bed.start_daemon();
+        bed.wait(id)
+            .assert_ended("OUT_OF_MEMORY", "held 3 GiB of GPU memory, over its 2 GiB limit");
+    }
+    bed.release(neighbour);
+}
+
+fn clients_are_terminated_before_sigkill() {
+    let bed = Bed::with_gpus("", "");
+    let id = bed.start(
+        Alice,
+        &format!(
+            "{SHARE} --kill-wait 1 -- sh -c 'trap \"\" TERM; exec ./workload 100 probe stubborn'"
+        ),
+    );
+    // A step's leftover client goes, and the job's other client stays.
+    let step = "mkfifo up; ./workload 100 sh -c \"echo > up; exec sleep 600\" > /dev/null 2>&1 & read x < up; echo $!";
+    let leftover = bed.sh(Alice, &format!("jobfence exec {id} -- sh -c '{step}'")).ok();
+    assert_eq!(bed.gpu_log(), format!("terminate_client {leftover}"));
+    let main = bed.main_pid(id);
+    bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
+    bed.wait(id).assert_ended("CANCELLED", "killed 1s after SIGTERM");
+    assert_eq!(
+        bed.gpu_log(),
+        format!("terminate_client {leftover}\nterminate_client {main}\nmps-quit")
+    );
+}
+
+fn a_dead_daemon_is_noted_and_the_limit_still_holds() {
+    let bed = Bed::with_gpus("", "");
+    let id = bed.hold_gpu(Alice, "--gpus t4:1 --gpu-mem 2G", 100);
+    let pids = mps_pids(&bed, id);
+    kill(pids[0], SIGKILL);
+    until("it is noted", || {
+        bed.show(id)["notes"].to_string().contains("MPS daemon was killed by SIGKILL")
+    });
+    bed.sh(Alice, &format!("jobfence exec {id} -- ./workload 4000 sleep 600"));
+    bed.wait(id).assert_ended("OUT_OF_MEMORY", "of GPU memory");
+    assert!(!is_alive(pids[1]));
+}
+
+fn a_daemon_that_cannot_be_set_up_stops_the_launch() {
+    let cases = [
+        ("mps-daemon 1", "it exited with code 1"),
+        ("mps-limit 1", "after setting 2 GiB and 100 % of the threads, it reads \"100.0"),
+        ("mps-server 1", "its server did not start: Server "),
+        ("mps-daemon hang", "Cannot find MPS control daemon process"),
+    ];
+    let bed = Bed::with_gpus("", "");
+    for (fault, reason) in cases {
+        bed.simulate(&format!("fail {fault}"));
+        bed.run(Alice, &format!("{SHARE} touch ran")).1.assert_ended("NODE_FAIL", reason);
+    }
+    assert!(!bed.work.join("ran").exists());
+}
+
+fn a_job_can_be_cancelled_while_its_daemon_hangs() {
+    let mut bed = Bed::with_gpus_only("fail mps-daemon hang");
+    bed.configure("[gpu]\ntimeout = \"1h\"");
+    bed.start_daemon();
+    let id = bed.submit(Alice, &format!("{SHARE} touch ran"));
+    until("it is being set up", || {
+        bed.show(id).text("/reason").ends_with("its GPU share is being set up")
+    });
+    bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
+    bed.wait(id).assert_ended("CANCELLED", "cancelled");
+    assert!(!bed.work.join("ran").exists());
+}
+
+fn a_lost_supervisor_leaves_no_daemon() {
+    let bed = Bed::with_gpus("", "");
+    let id = bed.hold_gpu(Alice, "--gres mps:t4:100", 100);
+    let pids = mps_pids(&bed, id);
+    kill(parent_of(bed.main_pid(id)), SIGKILL);
+    bed.wait(id).assert_ended("NODE_FAIL", "supervisor died");
+    assert!(!pids.into_iter().any(is_alive));
+    bed.run(Bob, "--gpus t4:1 true").0.ok();
+}
+
+fn shares_work_without_mps() {
+    for (config, notes) in [("mps = false", 0), ("mps_control = \"/no/such/program\"", 1)] {
+        let (_, report) =
+            Bed::with_gpus("", config).run(Alice, &format!("{SHARE} ./workload 4000 sleep 600"));
+        report.assert_ended("OUT_OF_MEMORY", "of GPU memory");
+        assert_eq!(report["allocation"]["mps"], false);
+        assert_eq!(
+            report["notes"].to_string().matches("the node lacks /no/such/program").count(),
+            notes
+        );
+    }
+}
+
+fn run_without_a_daemon_has_mps_too() {
+    let bed = Bed::with_gpus_only("");
+    let as_alice = format!("setpriv --reuid {} --regid 1 --clear-groups", Alice.name());
+    for become_user in ["", &as_alice] {
+        let job = "sh -c 'echo $CUDA_MPS_PIPE_DIRECTORY; ./workload 4000'";
+        let ran = bed.sh(
+            Root,
+            &format!("./enter {become_user} jobfence run --standalone --gpu-mem 2G -- {job}"),
+        );
+        assert!(
+            ran.out.starts_with("/tmp/") && !std::path::Path::new(ran.out.trim()).exists(),
+            "{ran:#?}"
+        );
+        ran.fails(1, "CUDA error 2");
+    }
+    assert_eq!(bed.gpu_log(), "mps-quit\nmps-quit");
+}

@@ -1,0 +1,94 @@
+//! NVIDIA's own MPS control daemon, which runs without a GPU. Its server does not.
+
+use std::fs;
+
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::harness::User::{Alice, Root};
+use crate::harness::{Bed, Report, RunExt, assert_has, fetched, is_alive, kill, until};
+use crate::mps::mps_pids;
+
+tests![
+    the_real_daemon_takes_our_settings_and_its_servers_failure_is_the_nodes,
+    a_job_runs_beside_the_real_daemon,
+    the_stand_in_answers_as_the_real_daemon_does,
+];
+
+/// Answers for the server, and leaves all else to the real program.
+const WITHOUT_SERVER: &str = r#"#!/bin/sh
+real=${0%/*}/usr/bin/nvidia-cuda-mps-control
+[ "$1" != -f ] || exec "$real" -f
+commands=$(cat)
+case $commands in
+  start_server*) ;;
+  get_server_list) echo 123 ;;
+  get_server_status*) echo ACTIVE ;;
+  *) echo "$commands" | "$real" ;;
+esac
+"#;
+
+fn real_bed(control: &str) -> Bed {
+    let mut bed = Bed::with_gpus_only("");
+    fs::write(bed.work.join("control.txt"), WITHOUT_SERVER).unwrap();
+    bed.shell(Root, "cp -r \"$0\"/mps/usr . && install control.txt control")
+        .arg(fetched())
+        .run()
+        .ok();
+    bed.configure(&format!("[gpu]\nmps_control = {:?}", bed.work.join(control)));
+    bed.start_daemon();
+    bed
+}
+
+fn the_real_daemon_takes_our_settings_and_its_servers_failure_is_the_nodes() {
+    let bed = real_bed("usr/bin/nvidia-cuda-mps-control");
+    for size in ["512M", "1.5G", "10G"] {
+        let (_, report) = bed.run(Alice, &format!("--mem 32M --gpu-mem {size} true"));
+        report.assert_ended("NODE_FAIL", "its server did not start: Server ");
+    }
+}
+
+fn a_job_runs_beside_the_real_daemon() {
+    let bed = real_bed("control");
+    let ask = "(echo get_default_device_pinned_mem_limit 0; echo get_default_active_thread_percentage) | usr/bin/nvidia-cuda-mps-control";
+    let (ran, report) = bed.run(Alice, &format!("--mem 32M --gres mps:t4:25 -- sh -c '{ask}'"));
+    assert_eq!((ran.ok(), &report["notes"]), ("3G\n25.0".to_owned(), &serde_json::json!([])));
+
+    let (_, report) = bed.run(Alice, "--mem 32M --gpu-mem 1G -- sh -c 'echo quit | usr/bin/nvidia-cuda-mps-control; until jobfence show $JOBFENCE_JOB_ID | grep -q MPS.daemon; do :; done'");
+    report.assert_ended("COMPLETED", "code 0");
+    assert_has(report["notes"].to_string(), "MPS daemon exited with code 0");
+
+    let id = bed.occupy(Alice, "--mem 32M --gpu-mem 1G");
+    let daemon = mps_pids(&bed, id)[0];
+    kill(daemon, SIGKILL);
+    until("its death is noted", || {
+        bed.show(id)["notes"].to_string().contains("was killed by SIGKILL")
+    });
+    bed.release(id);
+    assert!(!is_alive(daemon));
+}
+
+fn the_stand_in_answers_as_the_real_daemon_does() {
+    let bed = real_bed("control");
+    let limits = ["0 10G", "0 1536M", "0 512MB", "0 1000", "0 1.5G", "0 0M", "99 1G", "GPU-c 7G"];
+    let limits = limits.map(|limit| {
+        format!(
+            "set_default_device_pinned_mem_limit {limit}\nget_default_device_pinned_mem_limit 0\n"
+        )
+    });
+    let threads = ["25", "0", "101"]
+        .map(|percent| format!("set_default_active_thread_percentage {percent}\n"));
+    let rest = "get_server_list\nget_server_status 123\nget_client_list 123\nterminate_client 123 456\nbogus\n";
+    fs::write(bed.work.join("commands"), limits.concat() + &threads.concat() + rest).unwrap();
+    let replies = |control: &str| {
+        let script = format!(
+            "export CUDA_MPS_PIPE_DIRECTORY=$(mktemp -d -p $PWD); export CUDA_MPS_LOG_DIRECTORY=$CUDA_MPS_PIPE_DIRECTORY
+             {control} -f > /dev/null &
+             until echo get_server_list | {control} 2> /dev/null; do sleep 0.05; done
+             {control} < commands; echo quit | {control}; wait"
+        );
+        bed.sh(Alice, &script).ok()
+    };
+    let real = replies("usr/bin/nvidia-cuda-mps-control");
+    assert_has(&real, "10G\n1G\n512M\n1000M\n1M\n25.0");
+    assert_eq!(replies("./nvidia-cuda-mps-control"), real);
+}

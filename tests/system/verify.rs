@@ -1,0 +1,51 @@
+//! `jobfence verify`.
+
+use crate::harness::User::{Alice, Bob, Root};
+use crate::harness::{Bed, H100, Report, assert_has};
+
+tests![
+    the_gpu_drills_pass_and_leave_other_jobs_alone,
+    the_gpu_drills_fail_where_the_fence_does,
+    without_gpus_nothing_is_tried_and_that_is_no_pass,
+];
+
+/// Each drill's result, by its first letter.
+fn results(board: &serde_json::Value) -> String {
+    board["drills"].as_array().unwrap().iter().map(|drill| &drill.text("/result")[..1]).collect()
+}
+
+fn the_gpu_drills_pass_and_leave_other_jobs_alone() {
+    let bed = Bed::with_gpus(&format!("{H100}mig GPU-d"), "");
+    let other = bed.hold_gpu(Bob, "--gres mps:t4:20", 2000);
+    let board = bed.sh(Root, "LD_LIBRARY_PATH=$PWD jobfence verify --gpu --json").json();
+    assert_eq!(
+        (results(&board), &board["passed"]),
+        ("ppppppppp".to_owned(), &true.into()),
+        "{board:#}"
+    );
+    assert_has(board.text("/drills/3/evidence"), "refused after");
+    assert_has(board.text("/drills/4/evidence"), "OUT_OF_MEMORY");
+    assert!(!bed.gpu_log().contains("set-mode"));
+    bed.release(other);
+}
+
+fn the_gpu_drills_fail_where_the_fence_does() {
+    // An ordinary user has no device filter, and this driver hides MPS's clients.
+    let bed = Bed::with_gpus_only("fail nvmlDeviceGetMPSComputeRunningProcesses_v3 3");
+    let as_alice = format!("setpriv --reuid {} --regid 1 --clear-groups", Alice.name());
+    let ran = bed.sh(
+        Root,
+        &format!("env -u JOBFENCE_SOCKET ./enter {as_alice} jobfence verify --gpu --json"),
+    );
+    assert_eq!(ran.status.code(), Some(1));
+    let board = ran.json();
+    assert_eq!(&results(&board)[..8], "ffnpfpfp", "{board:#}");
+    assert_has(board.text("/drills/4/evidence"), "and ran on");
+}
+
+fn without_gpus_nothing_is_tried_and_that_is_no_pass() {
+    let ran = Bed::with_config("[gpu]\nnvml_library = \"/none\"").sh(Root, "jobfence verify --gpu");
+    assert_has(&ran.out, "this node has no GPUs");
+    assert_has(&ran.out, "0 passed, 0 failed, 9 not tried.");
+    ran.fails(1, "drill 9 of 9");
+}
