@@ -34,10 +34,10 @@ pub(super) const DRILLS: &[Drill] = &[
 fn count_gpus(stage: &Stage, options: &[&str], granted: u32) -> Result<String> {
     if granted == 0 {
         // Seeing none would prove nothing on a node where CUDA sees none anyway.
-        count_gpus(stage, &[OFFENDER], 1).or_else(|stop| match stop {
-            Stop::Failed(_) => Ok(String::new()),
-            not_tried => Err(not_tried),
-        })?;
+        let mut control = stage.start(&[OFFENDER], &[])?;
+        if control.ask::<u32>(&Deed::CountGpus)? == 0 {
+            return Err(Stop::NotTried("CUDA sees no GPU even in a job that has one".to_owned()));
+        }
     }
     let mut job = stage.start(options, &["-u", "CUDA_VISIBLE_DEVICES", "-u", PIPE_VARIABLE])?;
     let seen: u32 = job.ask(&Deed::CountGpus)?;
@@ -139,7 +139,8 @@ fn take_too_much(neighbour: DrillJob, mut offender: DrillJob, processes: u64) ->
     }
     let report = offender.finish()?;
     let (verdict, level) = (report.verdict, report.enforcement.gpu);
-    let was_refused = lives && !is_over && verdict.state == State::Failed;
+    // Its contexts take part of the limit, but a fence that leaves it nothing is wrong too.
+    let was_refused = lives && !is_over && got.0 >= limit.0 / 4 && verdict.state == State::Failed;
     let ending = format!("{}: {}", verdict.state, verdict.reason);
     if verdict.cause != Some(Cause::GpuMemoryLimit) && !was_refused {
         return Err(Stop::Failed(format!(

@@ -8,12 +8,13 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
+use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
 use super::{Chore, Done, Setback, Survey, Work};
 use crate::config;
 
-const DEATH_PATIENCE: Duration = Duration::from_secs(1);
+const DEATH_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Helper {
     config: config::Gpu,
@@ -28,15 +29,21 @@ impl Helper {
     }
 
     /// The error is a sentence for the node's users.
-    pub async fn survey(&self, probe: Option<PathBuf>) -> Result<Survey, String> {
+    pub async fn survey(
+        &self,
+        probe: Option<PathBuf>,
+        skipped: Vec<String>,
+    ) -> Result<Survey, String> {
         let mps_control = self.config.mps.then(|| self.config.mps_control.clone());
-        self.ask(&Work::Survey { probe, mps_control }).await
+        self.ask(&Work::Survey { probe, mps_control, skipped })
+            .await
+            .map_err(|setback| setback.reason)
     }
 
     pub async fn carry_out(&self, chores: &[Chore]) -> Vec<Done> {
-        self.ask(&Work::Chores(chores.to_vec())).await.unwrap_or_else(|reason| {
-            vec![Err(Setback { reason, left_nothing: false }); chores.len()]
-        })
+        self.ask(&Work::Chores(chores.to_vec()))
+            .await
+            .unwrap_or_else(|setback| vec![Err(setback); chores.len()])
     }
 
     /// For a caller that has no runtime.
@@ -44,39 +51,51 @@ impl Helper {
         Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work))
     }
 
-    async fn ask<T: DeserializeOwned>(&self, work: &Work) -> Result<T, String> {
-        self.try_to_ask(work)
-            .await
-            .unwrap_or_else(|error| Err(format!("the GPU helper failed: {error}")))
-    }
-
-    async fn try_to_ask<T: DeserializeOwned>(&self, work: &Work) -> io::Result<Result<T, String>> {
-        let hung = format!("NVML gave no answer in {}", self.config.timeout);
-        let Some(lock) = self.take_lock().await? else {
-            return Ok(Err(format!("{hung}, and the helper does not die of SIGKILL")));
+    async fn ask<T: DeserializeOwned>(&self, work: &Work) -> Result<T, Setback> {
+        let failed = |left_nothing| {
+            move |error: io::Error| Setback {
+                reason: format!("the GPU helper failed: {error}"),
+                left_nothing,
+            }
         };
-        let child = Command::from(work.command(&self.config.nvml_library)?)
-            .kill_on_drop(true)
+        let hung = format!("NVML gave no answer in {}", self.config.timeout);
+        let lock = self.take_lock().await.map_err(failed(true))?.ok_or_else(|| Setback {
+            reason: format!("{hung}, and the helper does not die of SIGKILL"),
+            left_nothing: true,
+        })?;
+        let mut command = Command::from(work.command(&self.config).map_err(failed(true))?);
+        let mut child = command
             .stdin(lock)
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
-            .spawn()?;
-        let Ok(output) =
-            tokio::time::timeout(self.config.timeout.0, child.wait_with_output()).await
-        else {
-            return Ok(Err(hung));
+            .spawn()
+            .map_err(failed(true))?;
+        // It holds a copy of the lock.
+        drop(command);
+        let mut output = Vec::new();
+        let ended = async {
+            child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?.read_to_end(&mut output).await?;
+            child.wait().await
         };
-        output.map(|output| Work::answer(&String::from_utf8_lossy(&output.stdout), output.status))
+        match tokio::time::timeout(self.config.timeout.0, ended).await {
+            Ok(status) => {
+                Work::answer(&String::from_utf8_lossy(&output), status.map_err(failed(false))?)
+            }
+            Err(_) => {
+                child.start_kill().map_err(failed(false))?;
+                Err(Setback { reason: hung, left_nothing: false })
+            }
+        }
     }
 
     async fn take_lock(&self) -> io::Result<Option<Stdio>> {
         let Some(path) = &self.lock else { return Ok(Some(Stdio::null())) };
         let file = File::options().append(true).create(true).mode(0o600).open(path)?;
-        let deadline = Instant::now() + DEATH_PATIENCE;
+        let deadline = Instant::now() + self.config.timeout.0 + DEATH_PATIENCE;
         while Instant::now() < deadline {
             match file.try_lock() {
                 Ok(()) => return Ok(Some(file.into())),
-                Err(TryLockError::WouldBlock) => tokio::time::sleep(DEATH_PATIENCE / 100).await,
+                Err(TryLockError::WouldBlock) => tokio::time::sleep(DEATH_PATIENCE / 300).await,
                 Err(TryLockError::Error(error)) => return Err(error),
             }
         }

@@ -29,6 +29,8 @@ pub struct Monitor {
     /// The limit of a share, and the latest reading that has not been held against it.
     limit: Option<Bytes>,
     uncharged: Reading,
+    /// The job's processes in the last reading.
+    charged: BTreeSet<Pid>,
     /// Until it is reaped. No second one starts meanwhile, as it may be hung beyond killing.
     pub watcher: Option<Pid>,
     channel: Option<Channel>,
@@ -56,6 +58,7 @@ impl Monitor {
             slices: plan.slices.clone(),
             limit: plan.gpu_memory(),
             uncharged: Reading::default(),
+            charged: BTreeSet::new(),
             watcher: None,
             channel: None,
             due: now,
@@ -94,7 +97,10 @@ impl Monitor {
         let Reading { processes, busy_percent_by_pid, .. } = std::mem::take(&mut self.uncharged);
         let has_news = !processes.is_empty() || busy_percent_by_pid.is_some();
         let Some(limit) = self.limit.filter(|_| has_news) else { return Ok(None) };
-        let (work, mps) = (fence.members(Scope::Job)?, fence.members(Scope::Mps)?);
+        let (mut work, mps) = (fence.members(Scope::Job)?, fence.members(Scope::Mps)?);
+        // A child that has its descriptors keeps a dead process's memory, under the dead pid.
+        work.extend(&self.charged);
+        self.charged = among(&processes, &work).map(|(_, pid)| pid).collect();
         if let Some(busy) = busy_percent_by_pid {
             // The driver lays the work of MPS clients at their server's door.
             let percent: u32 =
@@ -191,6 +197,7 @@ impl Monitor {
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
         (self.has_read, self.is_blind) = (true, false);
         reading.busy_percent.iter().for_each(|percent| self.count_busy(*percent));
+        self.charged.retain(|pid| reading.processes.contains_key(&pid.as_raw().cast_unsigned()));
         self.uncharged = reading;
     }
 

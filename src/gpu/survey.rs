@@ -42,6 +42,8 @@ pub struct Use {
     /// The part of `memory` that its jobs account for.
     #[serde(skip)]
     pub by_jobs: Bytes,
+    /// What a slice shows in use, beyond what an idle card does, while nothing runs on it.
+    pub overhead: Bytes,
 }
 
 impl Card {
@@ -63,6 +65,7 @@ impl Use {
             return Some(format!("pid {pid}, which is in no job of this GPU, is using it"));
         }
         let stray = Bytes(self.memory.0.saturating_sub(self.by_jobs.0));
-        (stray > MOST_USED_WHEN_IDLE).then(|| format!("{stray} of its memory is still in use"))
+        (stray.0 > MOST_USED_WHEN_IDLE.0 + self.overhead.0)
+            .then(|| format!("{stray} of its memory is still in use"))
     }
 }

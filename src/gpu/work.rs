@@ -3,12 +3,13 @@
 use std::fmt::Display;
 use std::io;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::config;
 use crate::job::{Bytes, Spot};
 
 pub const ROLE: &str = "gpu-helper";
@@ -20,6 +21,8 @@ pub enum Work {
         /// A cgroup to make for a moment, on which to try the driver's memory limit.
         probe: Option<PathBuf>,
         mps_control: Option<PathBuf>,
+        /// By UUID. A card that has failed can hang each call, and so hide all others.
+        skipped: Vec<String>,
     },
     /// Answered by a `Done` for each.
     Chores(Vec<Chore>),
@@ -52,15 +55,24 @@ pub struct Setback {
 }
 
 impl Work {
-    pub fn command(&self, library: &Path) -> io::Result<Command> {
+    pub fn command(&self, config: &config::Gpu) -> io::Result<Command> {
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("jobfence").arg(ROLE).arg(library).arg(serde_json::to_string(self)?);
+        let order = serde_json::to_string(&(self, config.timeout))?;
+        command.arg0("jobfence").arg(ROLE).arg(&config.nvml_library).arg(order);
         Ok(command)
     }
 
-    /// The answer is the last line, since the driver may print too. An error is a sentence.
-    pub fn answer<T: DeserializeOwned>(output: &str, ending: impl Display) -> Result<T, String> {
-        serde_json::from_str(output.lines().next_back().unwrap_or_default())
-            .unwrap_or_else(|_| Err(format!("the GPU helper crashed ({ending})")))
+    /// The answer is the last line, since the driver may print too.
+    pub fn answer<T: DeserializeOwned>(output: &str, ending: impl Display) -> Result<T, Setback> {
+        match serde_json::from_str::<Result<T, String>>(
+            output.lines().next_back().unwrap_or_default(),
+        ) {
+            // It gives up only before its first chore.
+            Ok(answer) => answer.map_err(|reason| Setback { reason, left_nothing: true }),
+            Err(_) => Err(Setback {
+                reason: format!("the GPU helper crashed ({ending})"),
+                left_nothing: false,
+            }),
+        }
     }
 }

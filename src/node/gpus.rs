@@ -22,13 +22,13 @@ impl Node {
         mut due: watch::Receiver<Option<Instant>>,
     ) -> Result<()> {
         loop {
-            let began = Instant::now();
             let chores = self.with(|registry| Ok(registry.begin_chores())).await?;
             if !chores.is_empty() {
                 let results = self.noting_slowness(helper.carry_out(&chores)).await?;
                 self.change(move |registry| registry.finish_chores(&chores, &results)).await?;
             }
-            let survey = self.noting_slowness(helper.survey(probe.clone())).await?;
+            let (began, skipped) = self.with(|registry| Ok(registry.begin_survey())).await?;
+            let survey = self.noting_slowness(helper.survey(probe.clone(), skipped)).await?;
             self.change(move |registry| registry.take_survey(survey, began)).await?;
             loop {
                 let at = *due.borrow_and_update();

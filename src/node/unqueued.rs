@@ -13,8 +13,9 @@ use crate::job::{CpuSet, Request, SHARE_OVERHEAD};
 impl Inventory {
     pub fn survey_once(config: &config::Gpu, site: &Site) -> std::io::Result<Self> {
         let mut inventory = Self::default();
-        let survey =
-            Helper::block_on(Helper::new(config.clone(), None).survey(site.gpu_limit_probe()))?;
+        let survey = Helper::block_on(
+            Helper::new(config.clone(), None).survey(site.gpu_limit_probe(), Vec::new()),
+        )?;
         inventory.update(survey, Instant::now());
         Ok(inventory)
     }

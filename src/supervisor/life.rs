@@ -44,6 +44,7 @@ pub(super) struct Job {
     /// The share's MPS daemon.
     pub mps: Option<Errand>,
     pub relies_on_mps: bool,
+    pub mps_is_deaf: bool,
     /// The one that is being waited for.
     pub errand: Option<Errand>,
     pub oom: Option<OomWatch>,
@@ -100,6 +101,7 @@ impl Job {
             gpu_config,
             mps: None,
             relies_on_mps: false,
+            mps_is_deaf: false,
             errand: None,
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
@@ -378,7 +380,12 @@ impl Job {
             if !step.is_over() && step.kill_at.is_none_or(|kill_at| now < kill_at) {
                 continue;
             }
-            if !std::mem::replace(&mut step.is_doomed, true) {
+            if !step.is_doomed {
+                // That takes time, in which no limit is watched.
+                if now.elapsed() > RECHECK {
+                    continue;
+                }
+                step.is_doomed = true;
                 self.end_mps_clients(self.others[index].scope());
             }
             let step = &self.others[index];

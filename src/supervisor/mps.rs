@@ -55,11 +55,15 @@ impl Job {
         self.mps = Some(daemon);
 
         // Defaults reach only the servers that start later.
+        let mut first_error = None;
         let replies = loop {
             match self.tell_mps(&settings.commands(), deadline) {
                 Ok(replies) => break replies,
-                Err(error) if Instant::now() >= deadline => return Err(error),
-                Err(_) if self.pause_for_mps()? => {}
+                // The last try was most likely cut short.
+                Err(error) if Instant::now() >= deadline => {
+                    return Err(first_error.unwrap_or(error));
+                }
+                Err(error) if self.pause_for_mps()? => first_error = first_error.or(Some(error)),
                 Err(_) => return Ok(()),
             }
         };
@@ -189,13 +193,15 @@ impl Job {
     /// Comes before SIGKILL, which can hang or corrupt the server if it hits a busy client.
     pub fn end_mps_clients(&mut self, scope: Scope) {
         if let Err(error) = self.try_to_end_clients(scope) {
+            // The job can stop its daemon, and must not stall us with it again.
+            self.mps_is_deaf = true;
             self.report
                 .note(format!("the job's MPS clients were killed without warning: {error:#}"));
         }
     }
 
     fn try_to_end_clients(&mut self, scope: Scope) -> anyhow::Result<()> {
-        if !self.has_mps() || self.fence.is_empty(scope)? {
+        if self.mps_is_deaf || !self.has_mps() || self.fence.is_empty(scope)? {
             return Ok(());
         }
         let deadline = Instant::now() + FAREWELL_PATIENCE;

@@ -1,4 +1,4 @@
-//! What holds a GPU share to its limit: the driver, MPS and the watchdog, in that order.
+//! What holds a GPU share to its limit: the watchdog, the driver and MPS.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -17,17 +17,19 @@ impl Job {
     /// Gives up early, without an error, if the job is ended meanwhile.
     pub fn prepare_share(&mut self) -> anyhow::Result<()> {
         let Some(limit) = self.fence.plan.gpu_memory() else { return Ok(()) };
-        // The watcher loads NVML while the rest is set up.
+        // First, since the driver forgets the limits of a card that nobody has open.
         self.watch_gpus(Instant::now())?;
+        self.await_watchdog()?;
+        if self.is_ending() {
+            return Ok(());
+        }
         let overhead = if self.fence.plan.mps.is_some() { SHARE_OVERHEAD.0 } else { 0 };
         if let Some(chore) = driver_limit(&self.fence.plan, Some(Bytes(limit.0 + overhead))) {
             self.set_driver_limit(chore)
                 .context("the driver's limit on GPU memory could not be set")?;
         }
-        self.start_mps().context(
-            "the job's MPS daemon could not be set up (gpu.mps = false does without one)",
-        )?;
-        self.await_watchdog()
+        self.start_mps()
+            .context("the job's MPS daemon could not be set up (gpu.mps = false does without one)")
     }
 
     pub fn gpu_deadline(&self) -> Instant {
@@ -35,22 +37,18 @@ impl Job {
     }
 
     fn set_driver_limit(&mut self, chore: Chore) -> anyhow::Result<()> {
-        let helper =
-            Errand::spawn(Work::Chores(vec![chore]).command(&self.gpu_config.nvml_library)?)?;
+        let helper = Errand::spawn(Work::Chores(vec![chore]).command(&self.gpu_config)?)?;
         let helper = self.attend(helper, self.gpu_deadline())?;
         let exit = helper
             .exit
             .with_context(|| format!("NVML gave no answer in {}", self.gpu_config.timeout))?;
         all_done(
             Work::answer(&helper.output(), format_args!("it {exit}"))
-                .map_err(|reason| anyhow!(reason))?,
+                .map_err(|setback| anyhow!(setback.reason))?,
         )
     }
 
     fn await_watchdog(&mut self) -> anyhow::Result<()> {
-        if self.fence.plan.share_level() != Some(Level::Watched) {
-            return Ok(());
-        }
         let is_settled = |job: &Self| {
             job.is_ending()
                 || job
@@ -60,7 +58,8 @@ impl Job {
         };
         self.wait_until(self.gpu_deadline(), is_settled)?;
         self.watch_gpus(Instant::now())?;
-        match self.gpus.as_ref().filter(|gpus| !gpus.has_read && !self.is_ending()) {
+        let is_needed = self.fence.plan.share_level() == Some(Level::Watched) && !self.is_ending();
+        match self.gpus.as_ref().filter(|gpus| is_needed && !gpus.has_read) {
             Some(gpus) => bail!(
                 "nothing would hold the share to its limit: {}",
                 gpus.notes.last().map_or("NVML gave the watchdog no reading", String::as_str)

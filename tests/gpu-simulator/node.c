@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 
 #define IDLE_MIB 4
+#define IDLE_SLICE_MIB 36 /* for each compute slice */
 
 struct node node;
 
@@ -187,7 +188,9 @@ static int counts_on(const struct process *process, const struct gpu *gpu) {
 }
 
 unsigned long long used_mib(const struct gpu *gpu, unsigned instance) {
-    unsigned long long mib = IDLE_MIB + (instance == NO_INSTANCE ? gpu->leaked_mib : 0);
+    unsigned long long mib = instance == NO_INSTANCE
+                                 ? IDLE_MIB + gpu->leaked_mib
+                                 : IDLE_SLICE_MIB * profile_of(gpu, gpu->instances[instance].profile_id)->compute;
     for (const struct process *process = node.processes; process < node.processes + node.process_count; process++) {
         if (counts_on(process, gpu) && (instance == NO_INSTANCE || process->instance == instance)) mib += process->mib;
     }

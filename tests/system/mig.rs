@@ -61,7 +61,7 @@ fn a_slice_is_made_fenced_and_destroyed_beside_a_neighbour() {
     let list = bed.sh(Alice, "jobfence gpus").ok();
     assert_has(
         list.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" "),
-        &format!("3g.40gb at 4 39.5 GiB 38.2 GiB MIG-d-1 job 1 of {}", Bob.name()),
+        &format!("3g.40gb at 4 39.5 GiB 38.3 GiB MIG-d-1 job 1 of {}", Bob.name()),
     );
     assert_eq!(bed.show(neighbour).number("/usage/gpu/memory_peak_bytes"), 39104.0 * MIB);
     bed.release(neighbour);

@@ -8,7 +8,6 @@ use std::ffi::OsStr;
 use std::io::Write;
 
 use anyhow::anyhow;
-use nix::sys::signal::Signal;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use serde_json::{Value, to_value};
@@ -17,12 +16,15 @@ pub(super) use raw::wait_for_event;
 pub(super) use read::processes;
 
 use super::Work;
+use crate::job::Span;
+use crate::sys;
 
 /// The entry point of the helper.
 pub fn work_to_stdout(library: &OsStr, work: &OsStr) -> anyhow::Result<()> {
-    // Nobody else would end one that hangs.
-    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-    let work = serde_json::from_slice(work.as_encoded_bytes())?;
+    let (work, timeout): (Work, Span) = serde_json::from_slice(work.as_encoded_bytes())?;
+    // A kill in mid-call can freeze a card, so we outlive a daemon that stops, but not for ever.
+    sys::reset_signals()?;
+    nix::unistd::alarm::set(u32::try_from(timeout.0.as_secs() + 2).unwrap_or(u32::MAX));
     let answer = carry_out(library, work).map_err(|error| format!("{error:#}"));
     Ok(writeln!(std::io::stdout(), "\n{}", to_value(answer)?)?)
 }
@@ -35,9 +37,13 @@ fn carry_out(library: &OsStr, work: Work) -> anyhow::Result<Value> {
         error => anyhow!("NVML does not start: {error}"),
     })?;
     Ok(match work {
-        Work::Survey { probe, mps_control } => {
-            to_value(read::survey(&nvml, library, probe.as_deref(), mps_control.as_deref())?)?
-        }
+        Work::Survey { probe, mps_control, skipped } => to_value(read::survey(
+            &nvml,
+            library,
+            probe.as_deref(),
+            mps_control.as_deref(),
+            &skipped,
+        )?)?,
         Work::Chores(all) => {
             to_value(all.iter().map(|chore| chores::carry_out(&nvml, chore)).collect::<Vec<_>>())?
         }

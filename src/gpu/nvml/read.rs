@@ -26,6 +26,7 @@ pub fn survey(
     library: &OsStr,
     probe: Option<&Path>,
     mps_control: Option<&Path>,
+    skipped: &[String],
 ) -> anyhow::Result<Survey> {
     let mut survey = Survey {
         driver_version: nvml.sys_driver_version()?,
@@ -38,8 +39,11 @@ pub fn survey(
     let probe = probe.filter(|probe| probe.exists() || fs::create_dir(probe).is_ok());
     for index in 0..nvml.device_count()? {
         // One card that has fallen off the bus must not hide the others.
-        match nvml.device_by_index(index).and_then(|device| read_card(&device, probe)) {
-            Ok(card) => survey.cards.push(card),
+        let read = |device: Device| {
+            (!skipped.contains(&device.uuid()?)).then(|| read_card(&device, probe)).transpose()
+        };
+        match nvml.device_by_index(index).and_then(read) {
+            Ok(card) => survey.cards.extend(card),
             Err(error) => survey
                 .failures
                 .push(format!("the GPU at NVML index {index} cannot be read: {error}")),
@@ -131,7 +135,7 @@ fn ailment(device: &Device, compute_mode: ComputeMode) -> Result<Option<String>,
 fn read_use(device: &Device) -> Result<Use, NvmlError> {
     // Memory first: a process that allocates in between is then not taken for a leak.
     let memory = Bytes(device.memory_info()?.used);
-    Ok(Use { memory, processes: processes(device)?, by_jobs: Bytes(0) })
+    Ok(Use { memory, processes: processes(device)?, ..Use::default() })
 }
 
 fn read_mig(card: &Device, uuid: &str) -> Result<Mig, NvmlError> {
@@ -162,7 +166,10 @@ fn read_mig(card: &Device, uuid: &str) -> Result<Mig, NvmlError> {
                 gpu_instance,
                 compute_instance: *compute_instance,
             };
-            instances.push(Instance { spot, slice: Some(slice), in_use: read_use(device)? });
+            // An idle A100 shows about 36 MiB for each seventh of the card.
+            let in_use =
+                Use { overhead: Bytes::mib(48 * u64::from(profile.size)), ..read_use(device)? };
+            instances.push(Instance { spot, slice: Some(slice), in_use });
         }
     }
     instances.sort_by_key(|instance| instance.spot.start);

@@ -13,6 +13,13 @@ use crate::node::stock::Stock;
 const SURVEY_PAUSE: Duration = Duration::from_millis(500);
 
 impl Registry {
+    /// With the cards to leave out. Only the first survey tries withdrawn ones, to list them.
+    pub fn begin_survey(&self) -> (Instant, Vec<String>) {
+        let withdrawn =
+            self.inventory.withdrawn.keys().filter(|_| self.inventory.has_been_surveyed());
+        (Instant::now(), withdrawn.cloned().collect())
+    }
+
     pub fn take_survey(&mut self, survey: Result<Survey, String>, began: Instant) {
         // Without the filter a GPU would be every job's, so none is offered.
         let mut survey = survey.and_then(|survey| match self.tree.site.device_gap() {
@@ -88,7 +95,11 @@ impl Registry {
             self.reserve(id, []);
             return Err(Wait::Withheld(why));
         }
-        let grant = self.ledger.offer(request, &self.stock(Some(id)))?;
+        let grant = self.ledger.offer(request, &self.stock(Some(id))).inspect_err(|_| {
+            // A job that overtook this one while it was withheld is now stuck behind it.
+            self.carving.reserved.retain(|_, job| *job <= id);
+            self.tend_slices();
+        })?;
         if !self.knows_gpus(true) {
             return Err(self.await_nvml(Wait::Survey));
         }
@@ -173,6 +184,7 @@ impl Registry {
             if reason.is_some() { "withdrawn" } else { "restored" }
         );
         self.announce(event);
+        self.inventory.release(uuid);
         self.inventory.withdrawn.remove(uuid);
         self.inventory.withdrawn.extend(reason.map(|reason| (uuid.to_owned(), reason)));
         self.tend_slices();

@@ -206,6 +206,10 @@ impl Registry {
                 Ok(()) => tracing::info!(?chore, "done"),
                 Err(setback) => tracing::warn!(?chore, reason = ?setback.reason, "failed"),
             }
+            if let Chore::Destroy(spot) = chore {
+                // Until the next survey it would pass for a foreign slice that is idle.
+                self.inventory.release(&spot.gpu);
+            }
             self.carving.learn(chore, done).map(|gone| own.remove(gone));
             if let Some(change) = self.mode_change.as_mut().filter(|change| change.chore == *chore)
             {
