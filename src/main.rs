@@ -13,6 +13,7 @@ mod config;
 mod controller;
 mod fence;
 mod gpu;
+mod hooks;
 mod job;
 mod launch;
 mod node;

@@ -8,7 +8,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::error::{ApiError, ErrorBody};
-use super::extract::{Body, OwnJob, Params};
+use super::extract::{Admin, Body, OwnJob, Params};
 use super::limits::Peer;
 use crate::job::{self, JobId, Report, Signal, Spec, Summary, TimeLimit, Uid};
 use crate::node::Filter;
@@ -32,6 +32,8 @@ macro_rules! job_route {
 impl Api {
     fn explained(&self, mut report: Report) -> Json<Report> {
         if report.verdict.state == job::State::Pending
+            && !report.held
+            && report.started_at.is_none()
             && let Some(reason) = self.controller.why_waiting(report.id)
         {
             report.verdict.reason = reason;
@@ -158,4 +160,31 @@ job_route! {
     pub async fn resume(State(api): State<Api>, own: OwnJob) -> Answer {
         Ok(Json(api.node.resume(own.job.id, own.caller.is_admin()).await?))
     }
+}
+
+job_route! {
+    /// Let a held job wait its turn.
+    post "/v1/jobs/{id}/release";
+    pub async fn release(State(api): State<Api>, own: OwnJob) -> Answer {
+        Ok(api.explained(api.node.release(own.job.id).await?))
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AdoptRequest {
+    pub uid: Uid,
+    pub pid: i32,
+    /// Defaults to the user's newest running job.
+    pub job: Option<JobId>,
+}
+
+/// Move a process, such as a login's, into a user's running job. Root only.
+#[utoipa::path(post, path = "/v1/adopt", request_body = AdoptRequest, responses(
+    (status = 200, description = "The job that it is now in", body = Report),
+    (status = "default", description = "Refused; 403 if the user has no job", body = ErrorBody),
+))]
+pub async fn adopt(State(api): State<Api>, _: Admin, request: Body<AdoptRequest>) -> Answer {
+    let AdoptRequest { uid, pid, job } = request.value;
+    Ok(Json(api.node.adopt(uid, job, pid).await?))
 }

@@ -21,7 +21,7 @@ use utoipa_axum::routes;
 pub use attach::UPGRADE_PROTOCOL;
 pub use error::{ErrorBody, ErrorCode};
 pub use extract::check_size;
-pub use jobs::{JobChange, JobList, SignalRequest};
+pub use jobs::{AdoptRequest, JobChange, JobList, SignalRequest};
 pub use node::{DrainRequest, MigRequest, RestoreRequest};
 pub use server::{Socket, serve};
 
@@ -57,6 +57,8 @@ fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(jobs::signal))
         .routes(routes!(jobs::suspend))
         .routes(routes!(jobs::resume))
+        .routes(routes!(jobs::release))
+        .routes(routes!(jobs::adopt))
         .routes(routes!(attach::attach))
         .routes(routes!(attach::start_step))
         .routes(routes!(node::status))

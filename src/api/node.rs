@@ -83,6 +83,9 @@ pub async fn set_mig_mode(
 #[serde(deny_unknown_fields)]
 pub struct DrainRequest {
     pub reason: String,
+    /// Also end the running jobs, as NODE_FAIL.
+    #[serde(default)]
+    pub down: bool,
 }
 
 /// Start no more jobs. Running ones go on, and new ones wait. Root only.
@@ -96,16 +99,16 @@ pub async fn drain(
     request: Body<DrainRequest>,
 ) -> Answer {
     check_label("reason", &request.value.reason)?;
-    Ok(Json(api.node.set_drain(caller.uid, Some(request.value.reason)).await?))
+    Ok(Json(api.node.drain(caller.uid, request.value.reason, request.value.down).await?))
 }
 
-/// End a drain. Root only.
+/// End every drain. Root only.
 #[utoipa::path(post, path = "/v1/node/resume", responses(
     (status = 200, description = "The node", body = Status),
     (status = "default", description = "Refused", body = ErrorBody),
 ))]
 pub async fn resume_node(State(api): State<Api>, Admin(caller): Admin) -> Answer {
-    Ok(Json(api.node.set_drain(caller.uid, None).await?))
+    Ok(Json(api.node.undrain(caller.uid).await?))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 use serde::Serialize;
 
 use crate::config::Config;
 use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
-
 use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
 use crate::node::Inventory;
 use crate::{launch, sys};
@@ -97,12 +97,14 @@ pub fn diagnose(config: &Config) -> anyhow::Result<Diagnosis> {
     }
     site.remove()?;
     findings.extend(site.controllers.has(Controller::Memory).then(kernel_log));
+    findings.extend(isolation(config));
+    findings.push(hooks(config));
     findings.extend(gpus(config, &inventory?));
     findings.extend([memlock(), daemon(&config.socket)]);
     Ok(Diagnosis {
         ready: findings.iter().all(|finding| finding.grade != Grade::Fail),
         minimum_level: config.minimum_level,
-        enforcement: site.best_enforcement(),
+        enforcement: site.best_enforcement(&config.isolation),
         findings,
     })
 }
@@ -217,7 +219,7 @@ fn trial(site: &Site, host: &Host) -> Finding {
         let fence =
             Fence::new(FencePlan::private(site, JobId(0), request, Some(host.offer.cpus.clone())));
         fence.build()?;
-        let step = fence.open_step(StepId::MAIN)?;
+        let step = fence.open_new(Scope::Step { id: StepId::MAIN, session: None })?;
         let child = sys::fork_into(step.as_ref().map(std::os::fd::AsFd::as_fd), |forked| {
             std::thread::sleep(Duration::from_secs(20));
             u8::from(forked.close_all_except(&[]).is_err())
@@ -247,6 +249,62 @@ fn await_death(child: Pid) -> anyhow::Result<()> {
         std::thread::sleep(Duration::from_millis(1));
     }
     Ok(())
+}
+
+fn isolation(config: &Config) -> [Finding; 2] {
+    let try_mounting = || {
+        let child = sys::fork_into(None, |_| fence::leave_host_mounts().is_err().into())?;
+        anyhow::Ok(matches!(waitpid(child, None)?, WaitStatus::Exited(_, 0)))
+    };
+    let mend = "run as root with CAP_SYS_ADMIN, and with no profile that forbids mounts";
+    let scratch = match (config.isolation.scratch, fence::can_mount()) {
+        (false, _) => Finding::lacking(
+            "scratch",
+            Grade::Gap,
+            "level none, so jobs share /tmp",
+            "set isolation.scratch = true",
+        ),
+        (_, false) => {
+            Finding::lacking("scratch", Grade::Gap, "level none, so jobs share /tmp and IPC", mend)
+        }
+        _ if matches!(try_mounting(), Ok(true)) => Finding::ok("scratch", "level kernel"),
+        _ => Finding::lacking(
+            "scratch",
+            Grade::Fail,
+            "a mount namespace cannot be made",
+            format!("{mend}; or turn off all of [isolation]"),
+        ),
+    };
+    let on_disk = match fence::disk_scratch_offer(&config.isolation, fence::can_mount(), Bytes(0)) {
+        Ok(total) => Finding::ok(
+            "--tmp",
+            format!("{total} in {}", config.isolation.disk_directory.display()),
+        ),
+        Err(why) => Finding::lacking(
+            "--tmp",
+            Grade::Gap,
+            format!("refused, since {why}"),
+            "it needs private scratch, loop devices and e2fsprogs",
+        ),
+    };
+    [scratch, on_disk]
+}
+
+fn hooks(config: &Config) -> Finding {
+    match config.ensure_trusted() {
+        Ok(hooks) if hooks.is_empty() => Finding::ok("hooks", "none is configured"),
+        Ok(hooks) => {
+            let counts: Vec<String> =
+                hooks.iter().map(|(key, programs)| format!("{key} ({})", programs.len())).collect();
+            Finding::ok("hooks", format!("only root can change them: {}", counts.join(", ")))
+        }
+        Err(error) => Finding::lacking(
+            "hooks",
+            Grade::Fail,
+            format!("{error:#}"),
+            "the configuration and each hook must be root's alone",
+        ),
+    }
 }
 
 fn kernel_log() -> Finding {

@@ -7,7 +7,6 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use procfs::{Current, Meminfo};
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
@@ -35,6 +34,17 @@ pub type Result<T> = std::result::Result<T, Stop>;
 /// Where the jobs go.
 pub struct Stage {
     pub socket: Option<PathBuf>,
+    /// For a job that names none.
+    pub memory: Bytes,
+}
+
+/// Passes or fails with the same evidence.
+pub fn judge(is_right: bool, evidence: String) -> Result<String> {
+    if is_right { Ok(evidence) } else { Err(Stop::Failed(evidence)) }
+}
+
+pub fn ending(job: &Report) -> String {
+    format!("{}: {}", job.verdict.state, job.verdict.reason)
 }
 
 /// Dropping it cancels the job.
@@ -46,28 +56,60 @@ pub struct DrillJob {
 }
 
 impl Stage {
+    /// The program itself, aimed at this stage.
+    pub fn command(&self, arguments: &[&str]) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(arguments).envs(self.socket.iter().map(|socket| ("JOBFENCE_SOCKET", socket)));
+        Ok(command)
+    }
+
+    /// The inner error is the command's complaint.
+    pub fn query<T: DeserializeOwned>(
+        &self,
+        arguments: &[&str],
+    ) -> Result<std::result::Result<T, String>> {
+        let output = self.command(&["--json"])?.args(arguments).output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        Ok(serde_json::from_slice(&output.stdout)
+            .map_err(|_| complaint.trim().trim_start_matches("jobfence: ").to_owned()))
+    }
+
     /// `variables` are arguments for `env`. Returns once the job runs.
     pub fn start(&self, options: &[&str], variables: &[&str]) -> Result<DrillJob> {
+        let mut job = self.submit(options, variables)?;
+        job.tell(&Deed::Read("JOBFENCE_JOB_ID".to_owned()))?;
+        match job.lines.recv_timeout(PATIENCE) {
+            Ok(_) => Ok(job),
+            Err(RecvTimeoutError::Timeout) => {
+                Err(Stop::NotTried("the node had no room for the job".to_owned()))
+            }
+            Err(RecvTimeoutError::Disconnected) => Err(job.why_it_never_ran()),
+        }
+    }
+
+    pub fn submit(&self, options: &[&str], variables: &[&str]) -> Result<DrillJob> {
         let (program, report, complaints) =
             (std::env::current_exe()?, NamedTempFile::new()?, NamedTempFile::new()?);
-        // Enough for a few CUDA contexts, yet little enough that two jobs fit on a small host.
-        let memory = Bytes::mib((Meminfo::current()?.mem_total / 6) >> 20).min(Bytes::mib(2048));
-        let mut command = Command::new(&program);
-        command.args([
-            "run",
-            "--quiet",
-            "--name=verify",
-            "--chdir=/",
-            "--cpus=1",
-            "--time=5",
-            "--kill-wait=2",
-        ]);
-        command
-            .arg(format!("--mem={}B", memory.0))
-            .arg("--report")
-            .arg(report.path())
-            .args(options);
-        command.envs(self.socket.iter().map(|socket| ("JOBFENCE_SOCKET", socket)));
+        let mut command = self.command(&["run", "--quiet", "--name=verify", "--chdir=/"])?;
+        let memory = format!("--mem={}B", self.memory.0);
+        let defaults = [
+            ("--cpu", "--cpus=1"),
+            ("--time", "--time=5"),
+            ("--kill-wait", "--kill-wait=2"),
+            ("--mem", &memory),
+        ];
+        let is_unset =
+            |(kind, _): &(&str, &str)| !options.iter().any(|option| option.starts_with(kind));
+        command.args(defaults.into_iter().filter(is_unset).map(|(_, option)| option));
+        command.arg("--report").arg(report.path()).args(options);
+        // What is on a job's path stays in its reach, even below /tmp.
+        let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+        command.env(
+            "PATH",
+            std::env::join_paths(
+                std::env::split_paths(&path).chain(program.parent().map(Into::into)),
+            )?,
+        );
         command.args(["--", "env"]).args(variables).arg(&program).arg(CULPRIT_ROLE);
         let mut client = command
             .stdin(Stdio::piped())
@@ -81,15 +123,7 @@ impl Stage {
             output.map_while(std::io::Result::ok).try_for_each(|line| sender.send(line))
         })?;
 
-        let mut job = DrillJob { client, lines, report, complaints };
-        job.tell(&Deed::Read("JOBFENCE_JOB_ID".to_owned()))?;
-        match job.lines.recv_timeout(PATIENCE) {
-            Ok(_) => Ok(job),
-            Err(RecvTimeoutError::Timeout) => {
-                Err(Stop::NotTried("the node had no room for the job".to_owned()))
-            }
-            Err(RecvTimeoutError::Disconnected) => Err(job.why_it_never_ran()),
-        }
+        Ok(DrillJob { client, lines, report, complaints })
     }
 }
 
@@ -132,6 +166,22 @@ impl DrillJob {
 
     pub fn variable(&mut self, name: &str) -> Result<String> {
         self.ask(&Deed::Read(name.to_owned()))
+    }
+
+    /// Whether a process of a job that has ended still has its output open.
+    pub fn has_survivors(&self) -> bool {
+        self.lines.recv_timeout(Duration::from_secs(1)) != Err(RecvTimeoutError::Disconnected)
+    }
+
+    /// For a job that has every right to complete.
+    pub fn see_off(mut self) -> Result<Report> {
+        self.variable("JOBFENCE_JOB_ID")?;
+        let report = self.finish()?;
+        judge(
+            report.verdict.state == State::Completed,
+            format!("a well-behaved job was {}", ending(&report)),
+        )
+        .map(|_| report)
     }
 
     /// Whether the job ends by itself in this time.

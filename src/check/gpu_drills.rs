@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::culprit::Deed;
-use super::drill_job::{DrillJob, Result, Stage, Stop};
+use super::drill_job::{DrillJob, Result, Stage, Stop, judge};
 use super::verify::Drill;
 use crate::gpu::mps::{LIMIT_VARIABLE, PIPE_VARIABLE};
 use crate::job::{Bytes, Cause, SHARE_OVERHEAD, State};
@@ -43,7 +43,7 @@ fn count_gpus(stage: &Stage, options: &[&str], granted: u32) -> Result<String> {
     let seen: u32 = job.ask(&Deed::CountGpus)?;
     let level = job.finish()?.enforcement.devices;
     let evidence = format!("with CUDA_VISIBLE_DEVICES unset it saw {seen} (devices: {level})");
-    if seen == granted { Ok(evidence) } else { Err(Stop::Failed(evidence)) }
+    judge(seen == granted, evidence)
 }
 
 fn take_a_little(job: &mut DrillJob) -> Result<()> {
@@ -72,13 +72,7 @@ fn on_one_card(
 fn see_off(mut job: DrillJob) -> Result<()> {
     take_a_little(&mut job)?;
     job.ask::<()>(&Deed::CheckGpuMemory)?;
-    match job.finish()?.verdict {
-        verdict if verdict.state == State::Completed => Ok(()),
-        verdict => Err(Stop::Failed(format!(
-            "a well-behaved job was {}: {}",
-            verdict.state, verdict.reason
-        ))),
-    }
+    job.see_off().map(drop)
 }
 
 fn two_users(stage: &Stage) -> Result<String> {

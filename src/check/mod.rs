@@ -4,6 +4,10 @@ mod culprit;
 mod doctor;
 mod drill_job;
 mod gpu_drills;
+mod job_drills;
+mod misdeeds;
+mod node_drills;
+mod rig;
 mod verify;
 
 pub use culprit::{CULPRIT_ROLE, misbehave};

@@ -2,13 +2,37 @@
 
 use std::path::PathBuf;
 
+use procfs::{Current, Meminfo};
 use serde::Serialize;
 
 use super::drill_job::{Result, Stage, Stop};
-use super::gpu_drills;
+use super::{gpu_drills, job_drills as job, node_drills as node};
+use crate::job::Bytes;
 
 /// What goes wrong, and the function that provokes it and returns the evidence.
 pub(super) type Drill = (&'static str, fn(&Stage) -> Result<String>);
+
+const ACCIDENTS: &[Drill] = &[
+    ("a job takes 300 MiB under a 64 MiB limit", job::overrun),
+    ("its child does so, and it exits 0", job::overrun_in_a_child),
+    ("it forks without end", job::fork),
+    ("it spins on every CPU", job::spin),
+    ("it leaves a daemon", job::leave_a_daemon),
+    ("it leaves files in /tmp and /dev/shm", job::leave_files),
+    ("it leaves SysV shared memory", job::leave_shared_memory),
+    ("it fills /var/tmp", job::fill_scratch),
+    ("it ignores SIGTERM at its time limit", job::ignore_term),
+    ("it opens a GPU that it was not given", job::open_a_gpu),
+    ("it kills its user's other job", job::kill_by_name),
+    ("it calls its user's service manager", job::call_the_service_manager),
+    ("its Prolog hangs", node::hang_a_prolog),
+    ("it ends while the daemon is down", node::end_without_a_daemon),
+    ("its supervisor is killed", node::kill_a_supervisor),
+    ("its time is up while the daemon is down", node::time_out_without_a_daemon),
+    ("the power fails", |_| Err(Stop::NotTried("that is not safe on a live host".to_owned()))),
+    ("a 200 MiB spike lasts 100 ms", job::spike),
+    ("the state disk fills", node::fill_the_state_disk),
+];
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -32,8 +56,21 @@ pub struct Scoreboard {
     pub drills: Vec<Score>,
 }
 
-pub fn verify(socket: Option<PathBuf>, progress: impl Fn(String)) -> Scoreboard {
-    let (stage, all) = (Stage { socket }, gpu_drills::DRILLS);
+pub fn verify(
+    socket: Option<PathBuf>,
+    on_gpus: bool,
+    progress: impl Fn(String),
+) -> anyhow::Result<Scoreboard> {
+    let (all, memory) = if on_gpus {
+        // Enough for a few CUDA contexts, yet little enough that two jobs fit on a small host.
+        (
+            gpu_drills::DRILLS,
+            Bytes::mib((Meminfo::current()?.mem_total / 6) >> 20).min(Bytes::mib(2048)),
+        )
+    } else {
+        (ACCIDENTS, Bytes::mib(64))
+    };
+    let stage = Stage { socket, memory };
     let run = |(index, &(drill, provoke)): (usize, &Drill)| {
         progress(format!("drill {} of {}: {drill}", index + 1, all.len()));
         let (result, evidence) = match provoke(&stage) {
@@ -45,5 +82,5 @@ pub fn verify(socket: Option<PathBuf>, progress: impl Fn(String)) -> Scoreboard 
     };
     let drills: Vec<Score> = all.iter().enumerate().map(run).collect();
     let has = |mark| drills.iter().any(|score| score.result == mark);
-    Scoreboard { passed: has(Mark::Pass) && !has(Mark::Fail), drills }
+    Ok(Scoreboard { passed: has(Mark::Pass) && !has(Mark::Fail), drills })
 }

@@ -108,6 +108,8 @@ pub enum Command {
     Suspend { id: JobId },
     /// Let a suspended job run on; without an id, end the node's drain
     Resume { id: Option<JobId> },
+    /// Let a job that is held, after a failed Prolog, wait its turn
+    Release { id: JobId },
     /// Change a job's time limit (only root may raise it)
     Update {
         id: JobId,
@@ -133,7 +135,12 @@ pub enum Command {
         /// Shown to the users whose jobs wait
         #[arg(long, value_name = "TEXT")]
         reason: String,
+        /// Set the node down: also end the running jobs, as NODE_FAIL
+        #[arg(long)]
+        down: bool,
     },
+    /// Put a login into its user's job, or deny it; for pam_exec (root only)
+    Adopt(AdoptArgs),
     /// Run the node. Stopping it stops no job
     Daemon {
         /// [default: /etc/jobfence/config.toml, if it exists]
@@ -145,8 +152,8 @@ pub enum Command {
     /// The drills are ordinary jobs, so they wait for room, and disturb no other job. They change no
     /// GPU setting. Exits 1 if a drill fails, or if none could be tried.
     Verify {
-        /// Run the GPU drills, with real CUDA allocations
-        #[arg(long, required = true)]
+        /// Run the GPU drills instead, with real CUDA allocations
+        #[arg(long)]
         gpu: bool,
     },
     /// Say what this host can enforce, and how to mend each gap
@@ -171,6 +178,19 @@ pub struct GpusArgs {
     /// Turn it off (root only)
     #[arg(long, value_name = "GPU")]
     pub mig_off: Option<String>,
+}
+
+#[derive(Args)]
+pub struct AdoptArgs {
+    /// Root is always let in, and not adopted
+    #[arg(long, env = "PAM_USER", hide_env_values = true)]
+    pub user: String,
+    /// The process to move [default: the one that runs this command]
+    #[arg(long)]
+    pub pid: Option<i32>,
+    /// [default: the user's newest running job]
+    #[arg(long, value_name = "ID")]
+    pub job: Option<JobId>,
 }
 
 #[derive(Args)]

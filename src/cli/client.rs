@@ -16,8 +16,8 @@ use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
 use crate::api::{
-    DrainRequest, ErrorBody, ErrorCode, JobChange, MigRequest, RestoreRequest, SignalRequest,
-    UPGRADE_PROTOCOL,
+    AdoptRequest, DrainRequest, ErrorBody, ErrorCode, JobChange, MigRequest, RestoreRequest,
+    SignalRequest, UPGRADE_PROTOCOL,
 };
 use crate::config::{Config, DEFAULT_FILE};
 use crate::job::{Cursor, Event, JobId, Report, Signal, Spec, TimeLimit};
@@ -181,8 +181,12 @@ impl Client {
         self.call(Method::POST, "/v1/gpus/mig", Some(&MigRequest { gpu, enabled }))
     }
 
-    pub fn drain(&self, reason: String) -> anyhow::Result<Status> {
-        self.call(Method::POST, "/v1/node/drain", Some(&DrainRequest { reason }))
+    pub fn adopt(&self, request: &AdoptRequest) -> anyhow::Result<Report> {
+        self.call(Method::POST, "/v1/adopt", Some(request))
+    }
+
+    pub fn drain(&self, reason: String, down: bool) -> anyhow::Result<Status> {
+        self.call(Method::POST, "/v1/node/drain", Some(&DrainRequest { reason, down }))
     }
 
     pub fn undrain(&self) -> anyhow::Result<Status> {

@@ -29,6 +29,7 @@ pub fn run(config: Config) -> anyhow::Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
+    config.ensure_trusted()?;
     let tree = Tree::claim(&config)?;
     let checked = match check::shortfall(&tree.site, config.minimum_level) {
         Some(shortfall) => Err(anyhow::anyhow!(shortfall)),
@@ -58,7 +59,7 @@ async fn serve(
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let (levels, cpus, memory) =
-        (tree.site.best_enforcement(), host.offer.cpus.clone(), host.job_memory);
+        (tree.site.best_enforcement(&config.isolation), host.offer.cpus.clone(), host.job_memory);
     let node = Node::open(config.clone(), tree, host, state_dir)?;
     let controller = controller::build(config.controller, node.clone());
     tracing::info!(socket = ?config.socket, %cpus, "ready: jobs share {memory}, held at {levels}");

@@ -1,7 +1,7 @@
 //! Being a step's client: handing over stdio, and passing on keys, signals and stops.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -137,6 +137,11 @@ impl Foreground {
                         }
                     }
                     (ToClient::WantsKeyboard, Some(relay)) => relay.take_keyboard()?,
+                    (ToClient::Stderr { text }, relay) => {
+                        relay.as_mut().map(Relay::pause).transpose()?;
+                        // If that is closed there is nobody left to tell.
+                        drop(io::stderr().write_all(text.as_bytes()));
+                    }
                     (ToClient::Stopped, _) => self.stop_with(step)?,
                     _ => {}
                 }

@@ -1,5 +1,6 @@
 //! The commands.
 
+mod adopt;
 mod args;
 mod client;
 mod daemon;
@@ -21,7 +22,7 @@ use clap::Parser;
 
 use crate::config::Config;
 use crate::job::printable;
-use crate::{check, gpu, node, supervisor};
+use crate::{check, gpu, hooks, node, supervisor};
 use args::{Cli, Command};
 use client::Client;
 
@@ -39,6 +40,9 @@ pub fn main() -> ExitCode {
         }
         [role] if role.as_encoded_bytes() == gpu::WATCH_ROLE.to_bytes() => {
             (gpu::watch().map(|()| 0), 1)
+        }
+        [role] if role.as_encoded_bytes() == hooks::ROLE.to_bytes() => {
+            (hooks::run_as_role(), OWN_FAILURE)
         }
         [role] if role == check::CULPRIT_ROLE => (check::misbehave(), OWN_FAILURE),
         [role, library, work] if role == gpu::ROLE => {
@@ -77,8 +81,8 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
             out.show(&diagnosis, render::diagnosis)?;
             Ok(u8::from(!diagnosis.ready))
         }
-        Command::Verify { .. } => {
-            let scoreboard = check::verify(cli.socket.clone(), say);
+        Command::Verify { gpu } => {
+            let scoreboard = check::verify(cli.socket.clone(), gpu, say)?;
             out.show(&scoreboard, render::scoreboard)?;
             Ok(u8::from(!scoreboard.passed))
         }
@@ -101,7 +105,9 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
         Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
         Command::Node => out.show(&client()?.status()?, render::node).map(done),
         Command::Gpus(args) => gpus::gpus(args, &client()?, out).map(done),
-        Command::Drain { reason } => out.confirm(&client()?.drain(reason)?).map(done),
+        Command::Release { id } => out.confirm(&client()?.act(id, "release")?).map(done),
+        Command::Adopt(args) => adopt::adopt(args, client, out).map(done),
+        Command::Drain { reason, down } => out.confirm(&client()?.drain(reason, down)?).map(done),
         Command::Resume { id: None } => out.confirm(&client()?.undrain()?).map(done),
     }
 }

@@ -10,8 +10,8 @@ use nix::sys::stat::{Mode, umask};
 
 use crate::config::read_text;
 use crate::job::{
-    Bytes, CpuSet, CpuShare, GpuRequest, Gres, Level, OsText, Span, Spec, TimeLimit, Umask,
-    Warning, document,
+    Bytes, CpuSet, CpuShare, GpuRequest, Gres, Level, MailType, OsText, Span, Spec, TimeLimit,
+    Umask, Warning, document,
 };
 use crate::launch;
 
@@ -73,6 +73,13 @@ pub struct JobOptions {
     /// Most processes and threads at one time [default: 1024 for each CPU]
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = "Limits")]
     pids: Option<u32>,
+    /// Put the job's private /tmp and /var/tmp on disk, with this much room
+    /// [default: in memory, within --mem]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = "Limits")]
+    tmp: Option<Bytes>,
+    /// Let the job see and signal only its own processes
+    #[arg(long, help_heading = "Limits")]
+    isolate_pids: bool,
     /// Most bytes read in a second, on each disk
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     io_read_bps: Option<Bytes>,
@@ -129,6 +136,18 @@ pub struct JobOptions {
     /// What to do with output files that exist [default: truncate]
     #[arg(long, value_name = "MODE", ignore_case = true, help_heading = "Job")]
     open_mode: Option<OpenMode>,
+    /// Queue a submitted job again if the node fails under it, as in a reboot
+    #[arg(long, overrides_with = "no_requeue", help_heading = "Job")]
+    requeue: bool,
+    /// Do not even keep it, held, after a failed Prolog
+    #[arg(long, help_heading = "Job")]
+    no_requeue: bool,
+    /// Which endings the site's notify hook is to tell of: END, FAIL, TIME_LIMIT or ALL
+    #[arg(long, value_name = "LIST", help_heading = "Job")]
+    mail_type: Option<MailType>,
+    /// Whom it is to tell [default: the job's user]
+    #[arg(long, value_name = "ADDRESS", help_heading = "Job")]
+    mail_user: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -175,6 +194,10 @@ impl JobOptions {
         if self.chdir.is_some() || spec.chdir.is_some() {
             env.entry("PWD".to_owned()).and_modify(|pwd| *pwd = chdir.clone());
         }
+        // It may have been removed, and the job have another.
+        env.extend(
+            std::env::current_dir().ok().map(|here| ("SLURM_SUBMIT_DIR".to_owned(), here.into())),
+        );
         env.append(&mut spec.env);
         for setting in &self.env {
             let (name, value) = setting
@@ -192,6 +215,11 @@ impl JobOptions {
             append: self.open_mode.map_or(spec.append, |mode| mode == OpenMode::Append),
             umask: spec.umask.or_else(|| Some(own_umask())),
             rlimits: launch::own_soft_limits()?.into_iter().chain(spec.rlimits).collect(),
+            tmp: self.tmp.or(spec.tmp),
+            isolate_pids: self.isolate_pids || spec.isolate_pids,
+            requeue: (self.requeue || self.no_requeue).then_some(self.requeue).or(spec.requeue),
+            mail_type: self.mail_type.or(spec.mail_type),
+            mail_user: self.mail_user.or(spec.mail_user),
             swap: self.swap.or(spec.swap),
             oom_kill_job: self.oom_kill_job || spec.oom_kill_job,
             gpu_isolation: self.gpu_isolation.or(spec.gpu_isolation),

@@ -9,7 +9,7 @@ use crate::check::{Diagnosis, Grade, Mark, Scoreboard};
 use crate::job::{
     Bytes, CpuRequest, Event, Happening, Report, Request, Span, Summary, TimeLimit, printable,
 };
-use crate::node::Status;
+use crate::node::{Drain, DrainCause, Status};
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -98,6 +98,7 @@ pub fn report(job: &Report) -> String {
     ];
     rows.extend(job.notes.iter().map(|note| ("note", Some(note.clone()))));
     rows.extend([
+        ("attempt", (job.attempt > 1).then(|| job.attempt.to_string())),
         ("submitted", Some(time(job.submitted_at))),
         ("started", job.started_at.map(time)),
         ("ended", job.ended_at.map(time)),
@@ -162,6 +163,14 @@ pub fn report(job: &Report) -> String {
         String::new(),
         used(format!("{} peak", usage.swap_peak_bytes)),
     ];
+    let scratch = (asked.tmp_bytes.0 + usage.scratch_memory_peak_bytes.0 > 0).then(|| {
+        let size = if asked.tmp_bytes.0 > 0 { asked.tmp_bytes.to_string() } else { String::new() };
+        let peaks = format!(
+            "{} on disk and {} in memory at their peaks",
+            usage.scratch_disk_peak_bytes, usage.scratch_memory_peak_bytes
+        );
+        ["scratch".into(), size, String::new(), used(peaks)]
+    });
     let gpus = gpu_request(asked).map(|wanted| {
         let gpu = usage.gpu.clone().unwrap_or_default();
         let unwatched = (gpu.unwatched_seconds > 0.0)
@@ -209,7 +218,13 @@ pub fn report(job: &Report) -> String {
     format!(
         "{}\n\n{}",
         labelled(rows),
-        table(against.into_iter().chain(gpus).chain((asked.swap_bytes.0 > 0).then_some(swap)))
+        table(
+            against
+                .into_iter()
+                .chain(scratch)
+                .chain(gpus)
+                .chain((asked.swap_bytes.0 > 0).then_some(swap))
+        )
     )
 }
 
@@ -253,15 +268,12 @@ pub fn node(node: &Status) -> String {
     let free =
         if node.free_cpus.is_empty() { "none".to_owned() } else { node.free_cpus.to_string() };
     let memory = [node.memory_bytes, node.free_memory_bytes, node.reserved_memory_bytes].map(Bytes);
-    labelled(vec![
+    let drains = node.drains.iter().map(|drain| ("drain", Some(drained(drain))));
+    let head = [
         ("node", Some(format!("{} (jobfence {})", node.name, node.version))),
         ("state", Some(node.state.to_string())),
-        (
-            "drain",
-            node.drain.as_ref().map(|drain| {
-                format!("{} (by uid {}, {})", drain.reason, drain.by, time(drain.since))
-            }),
-        ),
+    ];
+    let rest = [
         ("jobs", Some(format!("{} running, {} pending", node.running_jobs, node.pending_jobs))),
         ("CPUs", Some(format!("{} (free: {free})", node.cpus))),
         ("NUMA", Some(numa.collect::<Vec<_>>().join(", "))),
@@ -269,8 +281,23 @@ pub fn node(node: &Status) -> String {
             "memory",
             Some(format!("{} ({} free); the node keeps {}", memory[0], memory[1], memory[2])),
         ),
+        (
+            "scratch",
+            (node.disk_scratch_bytes > 0)
+                .then(|| format!("{} on disk, for --tmp", Bytes(node.disk_scratch_bytes))),
+        ),
         ("levels", Some(node.enforcement.to_string())),
-    ])
+    ];
+    labelled(head.into_iter().chain(drains).chain(rest).collect())
+}
+
+fn drained(drain: &Drain) -> String {
+    let who = match drain.cause {
+        DrainCause::Down | DrainCause::Admin => format!("by uid {}", drain.by),
+        DrainCause::Hook => "by the node, until `jobfence resume`".to_owned(),
+        _ => "by the node, while this lasts".to_owned(),
+    };
+    format!("{} ({who}, {})", drain.reason, time(drain.since))
 }
 
 pub fn diagnosis(diagnosis: &Diagnosis) -> String {

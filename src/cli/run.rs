@@ -10,7 +10,7 @@ use super::client::Client;
 use super::ending::{ReportFile, die_like, exit_status, is_commands_own};
 use super::foreground::{Foreground, Parting};
 use super::{options, say, standalone};
-use crate::job::{OsText, Report, Spec, State, StepSpec};
+use crate::job::{Cause, OsText, Report, Spec, State, StepSpec};
 
 pub fn run(
     args: RunArgs,
@@ -35,8 +35,17 @@ pub fn run(
     let verdict = &report.verdict;
     if json {
         writeln!(std::io::stderr(), "{}", serde_json::to_string_pretty(&report)?)?;
-    } else if !is_commands_own(verdict) || report.usage.pids_limit_hit {
+    } else if !is_commands_own(verdict)
+        || report.usage.pids_limit_hit
+        || report.usage.scratch_limit_hit
+    {
         say(super::render::ending(&report));
+    }
+    if !json && verdict.cause != Some(Cause::Prolog) {
+        report
+            .hook_failures
+            .iter()
+            .for_each(|failure| say(format!("the node is drained: {failure}")));
     }
     report_file.map(|file| file.write(&report)).transpose()?;
     die_like(verdict, foreground.typed)?;
@@ -65,7 +74,9 @@ fn through_daemon(
             Ok(Parting::Ended(_, report)) => return Ok(*report),
             // The daemon restarted, or the supervisor died before the launch.
             Ok(Parting::LostWhileWaiting)
-                if client.patiently(|| client.report(id))?.verdict.state == State::Pending => {}
+                if client.patiently(|| client.report(id)).map(|job| {
+                    job.verdict.state == State::Pending && job.started_at.is_none()
+                })? => {}
             Ok(_) => {
                 return client.patiently(|| client.wait(id, Duration::from_secs(3600), || Ok(())));
             }

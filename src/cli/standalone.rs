@@ -11,11 +11,10 @@ use nix::unistd::{Pid, getegid, geteuid};
 use super::foreground::{Foreground, Parting};
 use crate::config::Config;
 use crate::fence::{FencePlan, Host, Site};
-
 use crate::job::{CpuRequest, JobId, Offer, Report, Spec, Uid};
-use crate::launch::{Account, Channel, Terminal};
+use crate::launch::{Account, Channel, Terminal, ToClient};
 use crate::node::{Caller, Inventory, place_near};
-use crate::supervisor::{Admitted, Plan, salvage};
+use crate::supervisor::{Admitted, Plan, Rules};
 
 pub fn run(
     spec: Spec,
@@ -45,24 +44,37 @@ pub fn run(
         plan.report.id, plan.report.enforcement
     ));
     if let Parting::Ended(_, report) = foreground.attend(step, plan.report.uid, || ())? {
-        // It is exiting, and a container's init might never reap it. ECHILD means that it needs no reaping.
-        waitpid(supervisor, None)
-            .map(drop)
-            .or_else(|errno| (errno == nix::Error::ECHILD).then_some(()).ok_or(errno))?;
-        return Ok(*report);
+        return reap(supervisor).map(|()| *report);
     }
-    Ok(salvage(
-        plan.report,
-        plan.fence,
-        &plan.gpu,
-        "the job's supervisor died, so the job was killed",
-    ))
+    let (supervisor, mut step) =
+        spawn(&plan.into_salvage("the job's supervisor died, so the job was killed"))?;
+    match step
+        .receive()
+        .context("the job's supervisor died, and so did the one that was to clean up")?
+    {
+        ToClient::Ended { report, .. } => reap(supervisor).map(|()| *report),
+        other => anyhow::bail!("the clean-up ended with {other:?}"),
+    }
+}
+
+/// It is exiting, and a container's init might never reap it.
+fn reap(supervisor: Pid) -> anyhow::Result<()> {
+    match waitpid(supervisor, None) {
+        Ok(_) | Err(nix::Error::ECHILD) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+fn spawn(plan: &Plan) -> anyhow::Result<(Pid, Channel)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let supervisor =
+        plan.spawn(None, &[theirs.as_fd()]).context("cannot start the job's supervisor")?;
+    Ok((supervisor, Channel::new(ours)))
 }
 
 fn start(
     spec: Spec,
     account: Account,
-
     site: &Site,
     terminal: Option<Terminal>,
 ) -> anyhow::Result<(Plan, Pid, Channel)> {
@@ -98,11 +110,9 @@ fn start(
     let report = admitted.first_report(id, request.clone())?;
     let mut fence = FencePlan::private(site, id, request, cpus);
     (fence.gpus, fence.slices) = (pick.gpus, pick.slices);
-    fence.plan_mps(inventory.mps_control.clone(), false);
-    let plan =
-        admitted.into_plan(report, fence, terminal, false, inventory.located(&config.gpu))?;
-    let (ours, theirs) = UnixStream::pair()?;
-    let supervisor =
-        plan.spawn(None, &[theirs.as_fd()]).context("cannot start the job's supervisor")?;
-    Ok((plan, supervisor, Channel::new(ours)))
+    fence.plan_mps(inventory.mps_control.clone());
+    let rules = Rules::new(&config, inventory.located(&config.gpu));
+    let plan = admitted.into_plan(report, fence, terminal, false, rules)?;
+    let (supervisor, step) = spawn(&plan)?;
+    Ok((plan, supervisor, step))
 }

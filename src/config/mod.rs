@@ -1,6 +1,8 @@
 //! The TOML configuration file. Every key has a default, so there need be no file.
 
 mod gpu;
+mod hooks;
+mod trust;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,8 +13,10 @@ use anyhow::{Context, ensure};
 use serde::Deserialize;
 
 pub use gpu::Gpu;
+pub use hooks::{Hooks, Programs};
+use trust::ensure_trusted;
 
-use crate::job::{Bytes, CpuSet, Invalid, Level, Span, document};
+use crate::job::{Bytes, CpuSet, Invalid, Level, Span, Uid, document};
 
 pub const DEFAULT_FILE: &str = "/etc/jobfence/config.toml";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/jobfence";
@@ -30,9 +34,14 @@ pub struct Config {
     pub cgroup_root: Option<PathBuf>,
     pub node: Node,
     pub jobs: Jobs,
+    pub isolation: Isolation,
+    pub hooks: Hooks,
     pub gpu: Gpu,
     pub journal: Journal,
     pub api: Api,
+    /// Where this was read from.
+    #[serde(skip)]
+    file: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -56,7 +65,32 @@ pub struct Jobs {
     pub max_pids: Option<NonZeroU32>,
     pub kill_wait: Span,
     pub max_kill_wait: Span,
+    pub unkillable_after: Span,
     pub max_unfinished_per_user: NonZeroU32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Isolation {
+    pub scratch: bool,
+    pub ipc: bool,
+    pub user_services: bool,
+    pub pids: bool,
+    pub disk_directory: PathBuf,
+    pub disk_total: Option<Bytes>,
+}
+
+impl Default for Isolation {
+    fn default() -> Self {
+        Self {
+            scratch: true,
+            ipc: true,
+            user_services: true,
+            pids: false,
+            disk_directory: "/var/tmp".into(),
+            disk_total: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -87,9 +121,12 @@ impl Default for Config {
             cgroup_root: None,
             node: Node::default(),
             jobs: Jobs::default(),
+            isolation: Isolation::default(),
+            hooks: Hooks::default(),
             gpu: Gpu::default(),
             journal: Journal::default(),
             api: Api::default(),
+            file: None,
         }
     }
 }
@@ -102,6 +139,7 @@ impl Default for Jobs {
             max_pids: None,
             kill_wait: Span::seconds(30),
             max_kill_wait: Span::seconds(600),
+            unkillable_after: Span::seconds(60),
             max_unfinished_per_user: count::<10_000>(),
         }
     }
@@ -126,9 +164,23 @@ impl Config {
         if named.is_none() && matches!(path.try_exists(), Ok(false)) {
             return Ok(Self::default());
         }
-        read_text(path)
+        let mut config = read_text(path)
             .and_then(|text| Self::parse(&text))
-            .with_context(|| path.display().to_string())
+            .with_context(|| path.display().to_string())?;
+        let file = std::path::absolute(path)?;
+        config.hooks.resolve_beside(file.parent().unwrap_or(&file));
+        config.file = (path != Path::new("-")).then_some(file);
+        Ok(config)
+    }
+
+    /// Fails if anyone but root or we could have chosen what the daemon runs. Returns each hook's programs.
+    pub fn ensure_trusted(&self) -> anyhow::Result<Vec<(&'static str, Vec<PathBuf>)>> {
+        let admin = Uid(nix::unistd::geteuid().as_raw());
+        if let Some(file) = &self.file {
+            ensure_trusted(file, admin)
+                .with_context(|| format!("the configuration {} is refused", file.display()))?;
+        }
+        self.hooks.inspect(admin)
     }
 
     fn parse(text: &str) -> anyhow::Result<Self> {
@@ -142,6 +194,7 @@ impl Config {
             ("socket", Some(&self.socket)),
             ("state_dir", Some(&self.state_dir)),
             ("cgroup_root", self.cgroup_root.as_ref()),
+            ("isolation.disk_directory", Some(&self.isolation.disk_directory)),
         ];
         for (field, path) in paths {
             let unfit = |path: &&PathBuf| {
@@ -174,6 +227,7 @@ impl Config {
             );
             return Err(Invalid::new("jobs.kill_wait", problem));
         }
+        self.hooks.validate()?;
         self.gpu.validate()
     }
 }
@@ -209,6 +263,8 @@ mod tests {
             ("[jobs]\nkill_wait = \"1h\"", "jobs.kill_wait: 1h is above"),
             ("[gpu.mig_layout]\n0 = [\"1g\"]", "gpu.mig_layout: \"1g\" is not a MIG profile"),
             ("[gpu.mig_layout]\nfirst = []", "gpu.mig_layout: \"first\" names no card"),
+            ("[hooks]\nprolog = 3", "hooks.prolog: write a path in quotes"),
+            ("[hooks]\ntimeout = 0", "hooks.timeout: it cannot be 0"),
             ("[journal]\nkeep_jobs = 0", "journal.keep_jobs: invalid value: integer `0`"),
         ];
         for (text, start) in cases {

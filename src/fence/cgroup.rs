@@ -1,5 +1,6 @@
 //! One cgroup v2 directory.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -8,6 +9,9 @@ use std::path::{Path, PathBuf};
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+
+use crate::job::Signal;
+use crate::sys::PidFd;
 
 /// Says what was tried, on which file, and what the kernel answered.
 #[derive(Debug, thiserror::Error)]
@@ -94,6 +98,10 @@ impl Cgroup {
         Self(self.0.join(name))
     }
 
+    pub(super) fn name(&self) -> &str {
+        self.0.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
     /// Fails if it exists: a cgroup that was once killed must not be used again.
     pub fn create(&self) -> Result<()> {
         fs::DirBuilder::new()
@@ -169,10 +177,53 @@ impl Cgroup {
         Ok(unless_gone(self.counter("cgroup.events", "populated"))? == Some(1))
     }
 
+    /// Kills its processes, or removes it if it has none. True once it is gone.
+    pub(super) fn destroy(&self) -> Result<bool> {
+        if !self.is_populated()? {
+            return self.remove().map(|()| true);
+        }
+        // The file is missing before Linux 5.14.
+        unless_gone(self.write("cgroup.kill", "1"))?;
+        signal_each(|| Ok(self.processes()?.into_iter().collect()), &[Signal::KILL])?;
+        Ok(false)
+    }
+
     /// Removes it and the cgroups below, which must hold no process.
     pub fn remove(&self) -> Result<()> {
         self.children()?.iter().try_for_each(Self::remove)?;
         unless_gone(fs::remove_dir(&self.0).map_err(|cause| Error::new("remove", &self.0, cause)))
             .map(drop)
     }
+}
+
+/// Sends the signals, in order, to every process that `list` gives.
+pub(super) fn signal_each(
+    list: impl Fn() -> Result<BTreeSet<Pid>>,
+    signals: &[Signal],
+) -> Result<()> {
+    let mut listed: Vec<Pid> = list()?.into_iter().collect();
+    // Parents mostly have the lower pids. Stopped first and continued last, they see no child stop.
+    if signals == [Signal::CONT] {
+        listed.reverse();
+    }
+    for batch in listed.chunks(512) {
+        let failed = |pid: &Pid, cause| Error::new("signal", format!("/proc/{pid}"), cause);
+        let mut handles = Vec::new();
+        for pid in batch {
+            handles.extend(
+                PidFd::open(*pid).map_err(|cause| failed(pid, cause))?.map(|handle| (pid, handle)),
+            );
+        }
+        // A number may have passed to a stranger before its handle was opened.
+        let members = list()?;
+        for (pid, handle) in handles.iter().filter(|(pid, _)| members.contains(pid)) {
+            match signals.iter().try_for_each(|signal| handle.signal(*signal)) {
+                // An ordinary user cannot signal a setuid program. If it outlives the
+                // kill, the report names it.
+                Err(cause) if cause.raw_os_error() == Some(libc::EPERM) => {}
+                result => result.map_err(|cause| failed(pid, cause))?,
+            }
+        }
+    }
+    Ok(())
 }

@@ -30,6 +30,11 @@ struct RenderNode {
     minor: u32,
 }
 
+pub(super) fn is_attached(cgroup: &Cgroup) -> Result<bool> {
+    let count = sys::count_device_programs(cgroup.open()?.as_fd());
+    Ok(count.map_err(|cause| Error::new("list the device filters of", &cgroup.0, cause))? > 0)
+}
+
 /// Attaches the filter, and checks that it is there.
 pub(super) fn apply(cgroup: &Cgroup, own: &[Gpu], slices: &[Slice]) -> Result<()> {
     // The other majors are chosen anew each time the driver loads.

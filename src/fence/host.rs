@@ -5,9 +5,9 @@ use std::fs;
 
 use nix::unistd::Pid;
 
-use super::Site;
 use super::cgroup::{Cgroup, Result, field, hierarchy_root, parse, read_file, unless_gone};
 use super::controllers::Controller;
+use super::{Site, can_mount, disk_scratch_offer};
 use crate::config::Config;
 use crate::job::{Bytes, CpuRequest, CpuSet, GpuOffer, Invalid, Offer};
 use crate::sys;
@@ -64,6 +64,9 @@ impl Host {
             default_pids_per_cpu: jobs.default_pids_per_cpu.get(),
             default_kill_wait: jobs.kill_wait,
             max_kill_wait: jobs.max_kill_wait,
+            disk_scratch: disk_scratch_offer(&config.isolation, can_mount(), Bytes(0)),
+            has_namespaces: can_mount(),
+            isolates_all_pids: config.isolation.pids,
             cpus,
         };
         Ok(Self { cores: cores_of(&offer.cpus)?, total_memory, job_memory, job_pids, offer })

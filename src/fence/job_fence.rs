@@ -6,17 +6,14 @@ use std::fs::File;
 use std::io;
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, ensure};
 use nix::unistd::Pid;
 
-use super::cgroup::{Cgroup, Error, Result, unless_gone};
+use super::cgroup::{Cgroup, Error, Result, signal_each, unless_gone};
 use super::controllers::Controller;
-use super::limits::Limit;
-use super::{FencePlan, MARKER_VARIABLE, devices, host, processes};
-use crate::job::{Bytes, Signal, StepId};
-use crate::sys::{self, PidFd};
-
-/// A server has a thread or two for each of its 60 clients at most.
-const MPS_PIDS: u32 = 256;
+use super::{FencePlan, MARKER_VARIABLE, Scratch, processes};
+use crate::job::{Signal, StepId};
+use crate::sys;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Scope {
@@ -26,6 +23,8 @@ pub enum Scope {
     Mps,
     /// Without a cgroup, a step is known by its session.
     Step { id: StepId, session: Option<Pid> },
+    /// Apart from its step, which may have been killed, and whose verdict it must not touch.
+    TaskEpilog { id: StepId, session: Option<Pid> },
 }
 
 pub struct Fence {
@@ -34,6 +33,7 @@ pub struct Fence {
     pub helpers: BTreeSet<Pid>,
     /// Without a cgroup, what descends from this is `Scope::Mps`.
     pub mps_daemon: Option<Pid>,
+    pub scratch: Option<Scratch>,
     /// Whether the job's orphans come to this process.
     is_reaper: bool,
 }
@@ -41,7 +41,7 @@ pub struct Fence {
 impl Fence {
     /// The fence of a job that this process will start. Nothing stands until `build`.
     pub fn new(plan: FencePlan) -> Self {
-        Self { plan, helpers: BTreeSet::new(), mps_daemon: None, is_reaper: true }
+        Self { plan, helpers: BTreeSet::new(), mps_daemon: None, scratch: None, is_reaper: true }
     }
 
     /// Whatever stands of the fence of a job whose supervisor is gone.
@@ -49,61 +49,14 @@ impl Fence {
         Self { is_reaper: false, ..Self::new(plan) }
     }
 
-    pub fn build(&self) -> Result<()> {
-        let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else { return Ok(()) };
-        let FencePlan { request, controllers, .. } = &self.plan;
-        let limits_io = !request.io.is_empty();
-        job.create()?;
-        controllers
-            .only(|one| {
-                matches!(one, Controller::Memory | Controller::Pids)
-                    || (one == Controller::Io && limits_io)
-            })
-            .enable_below(job)?;
-        work.create()?;
-        if self.plan.filters_devices {
-            devices::apply(job, &self.plan.gpus, &self.plan.slices)?;
-        }
-        // Each step counts its own OOM kills.
-        controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
-
-        let mut limits =
-            vec![(&work, Limit::Memory(request.memory_bytes)), (&work, Limit::Pids(request.pids))];
-        if work.has("memory.swap.max") || host::swap_total()?.0 > 0 {
-            limits.push((&work, Limit::Swap(request.swap_bytes)));
-        }
-        let mps = self.plan.mps.as_ref().map(|mps| (job.child("mps"), mps.memory));
-        if let Some((mps, memory)) = &mps {
-            mps.create()?;
-            limits.extend([(mps, Limit::Memory(*memory)), (mps, Limit::Pids(MPS_PIDS))]);
-            limits.extend(mps.has("memory.swap.max").then_some((mps, Limit::Swap(Bytes(0)))));
-        }
-        // A job with a quota takes its CPUs from its parent, as the shared cores change.
-        limits.extend(
-            self.plan
-                .quota()
-                .map(Limit::Quota)
-                .or(self.plan.cpus.as_ref().map(Limit::Cpus))
-                .map(|limit| (job, limit)),
-        );
-        limits.retain(|(_, limit)| controllers.has(limit.controller()));
-        if limits_io {
-            limits.extend(
-                host::disks()?
-                    .into_iter()
-                    .map(|disk| (&work, Limit::Io { disk, limits: &request.io })),
-            );
-        }
-        limits.iter().try_for_each(|(cgroup, limit)| limit.apply(cgroup))?;
-        if self.plan.kill_all_on_oom && controllers.has(Controller::Memory) {
-            work.write("memory.oom.group", "1")?;
-        }
-        Ok(())
-    }
-
     /// Whether the job has a cgroup at this moment.
     pub fn stands(&self) -> bool {
         self.work().is_some_and(|work| work.has("cgroup.procs"))
+    }
+
+    /// Whether there is anything to read the job's usage from.
+    pub fn can_be_read(&self) -> bool {
+        if self.plan.cgroup.is_some() { self.stands() } else { self.is_reaper }
     }
 
     pub(super) fn work(&self) -> Option<Cgroup> {
@@ -124,16 +77,34 @@ impl Fence {
             Scope::Job => self.work(),
             Scope::Mps => self.plan.cgroup.as_ref().map(|job| job.child("mps")),
             Scope::Step { id, .. } => self.step(id),
+            Scope::TaskEpilog { id, .. } => {
+                self.work().map(|work| work.child(format!("task_epilog_{id}")))
+            }
         }
     }
 
-    /// Makes a step's cgroup, and opens it for `clone3`.
-    pub fn open_step(&self, id: StepId) -> Result<Option<File>> {
-        self.step(id).map(|step| step.create().and_then(|()| step.open())).transpose()
+    /// Makes the cgroup of a step or a TaskEpilog, and opens it for `clone3`.
+    pub fn open_new(&self, scope: Scope) -> Result<Option<File>> {
+        self.cgroup(scope).map(|cgroup| cgroup.create().and_then(|()| cgroup.open())).transpose()
     }
 
     pub fn open_mps(&self) -> Result<Option<File>> {
         self.cgroup(Scope::Mps).map(|mps| mps.open()).transpose()
+    }
+
+    /// Moves in a process from outside, such as a login's. Its later children are born inside.
+    pub fn adopt(&self, pid: Pid) -> anyhow::Result<()> {
+        let logins = self.work().context("it has no cgroup")?.child("step_extern");
+        ensure!(
+            pid.as_raw() > 1 && !self.plan.is_fenced_elsewhere(pid)?,
+            "pid {pid} belongs to the system or to another job"
+        );
+        logins.ensure()?;
+        // sshd may shelter itself from the OOM killer, and would then hang at the job's limit.
+        std::fs::write(format!("/proc/{pid}/oom_score_adj"), "0")
+            .with_context(|| format!("pid {pid}"))?;
+        logins.write("cgroup.procs", &pid.to_string())?;
+        Ok(self.pin(false).map(drop)?)
     }
 
     pub fn members(&self, scope: Scope) -> Result<BTreeSet<Pid>> {
@@ -152,7 +123,7 @@ impl Fence {
         let mut members = processes::family(roots)?;
         members
             .retain(|pid| *pid != Pid::this() && !self.helpers.contains(pid) && !mps.contains(pid));
-        if let Scope::Step { session, .. } = scope {
+        if let Scope::Step { session, .. } | Scope::TaskEpilog { session, .. } = scope {
             members.retain(|pid| {
                 processes::stat(*pid)
                     .is_some_and(|stat| Some(Pid::from_raw(stat.session)) == session)
@@ -170,33 +141,7 @@ impl Fence {
 
     /// Sends the signals, in order, to every process.
     pub fn signal(&self, scope: Scope, signals: &[Signal]) -> Result<()> {
-        let mut listed: Vec<Pid> = self.members(scope)?.into_iter().collect();
-        // Parents mostly have the lower pids. Stopped first and continued last, they see no child stop.
-        if signals == [Signal::CONT] {
-            listed.reverse();
-        }
-        for batch in listed.chunks(512) {
-            let failed = |pid: &Pid, cause| Error::new("signal", format!("/proc/{pid}"), cause);
-            let mut handles = Vec::new();
-            for pid in batch {
-                handles.extend(
-                    PidFd::open(*pid)
-                        .map_err(|cause| failed(pid, cause))?
-                        .map(|handle| (pid, handle)),
-                );
-            }
-            // A number may have passed to a stranger before its handle was opened.
-            let members = self.members(scope)?;
-            for (pid, handle) in handles.iter().filter(|(pid, _)| members.contains(pid)) {
-                match signals.iter().try_for_each(|signal| handle.signal(*signal)) {
-                    // An ordinary user cannot signal a setuid program. If it outlives the
-                    // kill, the report names it.
-                    Err(cause) if cause.raw_os_error() == Some(libc::EPERM) => {}
-                    result => result.map_err(|cause| failed(pid, cause))?,
-                }
-            }
-        }
-        Ok(())
+        signal_each(|| self.members(scope), signals)
     }
 
     /// Like `signal`, with the job frozen meanwhile: no fork slips past the list, and what a

@@ -52,6 +52,20 @@ impl Limit<'_> {
         Err(failed(io::Error::other(format!("{proof} reads {found:?} afterwards"))))
     }
 
+    /// Sets it again if it has been changed, and then says so.
+    pub fn repair(&self, cgroup: &Cgroup) -> Result<Option<String>> {
+        let (file, value) = self.as_kernel_shows_it();
+        let found = cgroup.read(file)?;
+        if found.lines().any(|line| line == value) {
+            return Ok(None);
+        }
+        self.apply(cgroup)?;
+        Ok(Some(format!(
+            "{}/{file} had been changed to {found:?}, and was put back to {value:?}",
+            cgroup.name()
+        )))
+    }
+
     fn as_kernel_shows_it(&self) -> (&'static str, String) {
         match self {
             Self::Memory(bytes) => ("memory.max", bytes.0.to_string()),

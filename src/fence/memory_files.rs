@@ -18,22 +18,27 @@ pub(super) struct MemoryFiles {
 }
 
 impl MemoryFiles {
-    pub fn from_now() -> Self {
-        let is_tmpfs =
-            |place: &&str| statfs(*place).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC);
+    /// Private places are counted whole, and may be on disk where the host's are not.
+    pub fn from_now(has_private_places: bool) -> Self {
+        let is_tmpfs = |place: &&str| {
+            !has_private_places
+                && statfs(*place).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
+        };
         // File times come from a coarse clock, which lags.
         let since = SystemTime::now() - Duration::from_millis(20);
         Self { places: USUAL_PLACES.into_iter().filter(is_tmpfs).collect(), since }
     }
 
     /// The bytes in the files that these processes have open for writing, and that are newer than
-    /// the job. An older file, or one that is only read, may be someone else's.
-    pub fn written_by(&self, pids: impl Iterator<Item = Pid>) -> u64 {
+    /// the job. An older file, or one that is only read, may be someone else's. Those on the device
+    /// `counted` are left out.
+    pub fn written_by(&self, pids: impl Iterator<Item = Pid>, counted: Option<u64>) -> u64 {
         // Processes and descriptors come and go while we look.
         let descriptors =
             pids.filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok()).flatten().flatten();
         let files: BTreeMap<_, _> = descriptors
             .filter_map(|descriptor| self.own_file(&descriptor))
+            .filter(|file| Some(file.dev()) != counted)
             .map(|file| ((file.dev(), file.ino()), file.blocks() * 512))
             .collect();
         files.values().sum()

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
-use super::cgroup::{Cgroup, Result, field, parse, unless_gone};
+use super::cgroup::{Cgroup, Error, Result, field, parse, unless_gone};
 use super::memory_files::MemoryFiles;
 use super::processes::{self, Memory, Status};
 use super::{Controller, Fence, FencePlan, Process, Scope};
@@ -47,6 +47,7 @@ pub struct Meter {
     files: Option<MemoryFiles>,
     files_due: Instant,
     file_bytes: u64,
+    scratch_bytes: u64,
     zombies_due: Instant,
     zombies: BTreeSet<Pid>,
     reaped_cpu: Duration,
@@ -66,9 +67,11 @@ impl Meter {
             last_busy: now,
             pin_due: now,
             exact_due: now,
-            files: (!plan.has(Controller::Memory)).then(MemoryFiles::from_now),
+            files: (!plan.has(Controller::Memory))
+                .then(|| MemoryFiles::from_now(plan.isolation.scratch)),
             files_due: now,
             file_bytes: 0,
+            scratch_bytes: 0,
             zombies_due: now,
             zombies: BTreeSet::new(),
             reaped_cpu: Duration::ZERO,
@@ -171,7 +174,7 @@ impl Meter {
         }
         let request = &fence.plan.request;
         let limit = Bytes(request.memory_bytes.0 + request.swap_bytes.0);
-        Ok(if watch_memory { self.watch_memory(&members, limit) } else { None })
+        Ok(if watch_memory { self.watch_memory(fence, &members, limit) } else { None })
     }
 
     /// A zombie has left its cgroup, but keeps its pid. Only one that two scans in a row find is
@@ -191,17 +194,21 @@ impl Meter {
         Ok(u32::try_from(lasting).unwrap_or(u32::MAX / 2))
     }
 
-    fn watch_memory(&mut self, members: &[Status], limit: Bytes) -> Option<Breach> {
+    fn watch_memory(&mut self, fence: &Fence, members: &[Status], limit: Bytes) -> Option<Breach> {
         let now = Instant::now();
         // A file may have been deleted since, so an old figure must not be the cause of a kill.
         let resident = Memory::sum(members.iter().map(|member| member.memory));
         if let Some(files) = &self.files
-            && (now >= self.files_due || resident.with_files(self.file_bytes).held() > limit)
+            && (now >= self.files_due
+                || resident.with_files(self.file_bytes + self.scratch_bytes).held() > limit)
         {
-            self.file_bytes = files.written_by(members.iter().map(|member| member.pid));
+            self.file_bytes = files.written_by(
+                members.iter().map(|member| member.pid),
+                fence.scratch.as_ref().map(|scratch| scratch.memory_device),
+            );
             self.files_due = now + SCAN_EVERY.max(now.elapsed() * 20);
         }
-        let mut memory = resident.with_files(self.file_bytes);
+        let mut memory = resident.with_files(self.file_bytes + self.scratch_bytes);
         self.held = memory.held();
         // That sum counts a page once for each process that shares it. The exact one is slow,
         // so it is taken before any kill, and otherwise only now and then for a new peak.
@@ -210,10 +217,10 @@ impl Meter {
             if self.held <= limit && !(new_peak && now >= self.exact_due) {
                 return None;
             }
-            memory = exact_memory(members).with_files(self.file_bytes);
+            memory = exact_memory(members).with_files(self.file_bytes + self.scratch_bytes);
             if memory.held() > limit {
                 // Processes that end during a pass hand their share to those read after them.
-                memory = exact_memory(members).with_files(self.file_bytes);
+                memory = exact_memory(members).with_files(self.file_bytes + self.scratch_bytes);
             }
             self.exact_due = now + now.elapsed() * 10;
         }
@@ -225,6 +232,11 @@ impl Meter {
 
     fn read_kernel_peaks(&mut self, fence: &Fence) -> Result<Usage> {
         self.peaks.memory_peak_sampled = true;
+        if let Some(scratch) = &fence.scratch {
+            self.scratch_bytes = scratch
+                .sample(&mut self.peaks)
+                .map_err(|cause| Error::new("measure the job's", "/tmp", cause))?;
+        }
         if let Some(work) = fence.work_with(Controller::Memory) {
             let stat = work.read("memory.stat")?;
             let kind = |key| parse::<u64>(field(&stat, key), work.0.join("memory.stat"));

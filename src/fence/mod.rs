@@ -1,29 +1,40 @@
-//! The cgroup tree, a job's limits, and readings of what it uses.
+//! The cgroup tree, a job's limits and scratch space, and readings of what it uses.
 
+mod building;
 mod capabilities;
 mod cgroup;
 mod controllers;
 mod devices;
+mod disk;
+mod hook_cgroups;
 mod host;
 mod job_fence;
+mod kept;
 mod limits;
 mod memory_files;
 mod meter;
+mod mounts;
 mod oom;
 mod plan;
 mod processes;
+mod scratch;
 mod site;
 mod throttle;
 mod tree;
 
 pub use cgroup::{Error, hierarchy_root};
 pub use controllers::Controller;
+pub use disk::disk_scratch_offer;
+pub use hook_cgroups::{HookCgroups, HookOwner};
 pub use host::{Core, Host};
 pub use job_fence::{Fence, Scope};
+pub use kept::{Kept, Needs};
 pub use meter::{Breach, Meter};
+pub use mounts::{MPS_MOUNT_POINT, Mounts, leave_host_mounts};
 pub use oom::{OomKill, OomWatch, open_kernel_log};
 pub use plan::{FencePlan, MARKER_VARIABLE, MpsPlan};
-pub use processes::Process;
-pub use site::Site;
+pub use processes::{Process, innermost_pid};
+pub use scratch::Scratch;
+pub use site::{Site, can_mount};
 pub use throttle::Throttle;
 pub use tree::Tree;

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::Site;
-use super::cgroup::{Cgroup, hierarchy_root};
+use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
+use super::{HookCgroups, Site, can_mount};
+use crate::config;
 use crate::job::{
     Bytes, CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, Slice,
 };
@@ -34,6 +35,20 @@ pub struct FencePlan {
     #[serde(default)]
     pub slices: Vec<Slice>,
     pub mps: Option<MpsPlan>,
+    #[serde(default)]
+    pub isolation: Isolation,
+    #[serde(default)]
+    pub hook_cgroups: HookCgroups,
+}
+
+/// What the job has of its own, beside what its request says.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Isolation {
+    pub(super) can_mount: bool,
+    pub scratch: bool,
+    pub ipc: bool,
+    pub(super) user_services: bool,
+    pub(super) disk_directory: PathBuf,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,10 +63,12 @@ pub struct MpsPlan {
 impl FencePlan {
     pub fn new(
         site: &Site,
+        isolation: &config::Isolation,
         cgroup: Option<Cgroup>,
         request: Request,
         cpus: Option<CpuSet>,
     ) -> Self {
+        let can_mount = can_mount();
         Self {
             cgroup,
             private_root: None,
@@ -64,22 +81,32 @@ impl FencePlan {
             gpus: Vec::new(),
             slices: Vec::new(),
             mps: None,
+            isolation: Isolation {
+                can_mount,
+                scratch: can_mount && isolation.scratch,
+                ipc: can_mount && isolation.ipc,
+                user_services: can_mount && isolation.user_services,
+                disk_directory: isolation.disk_directory.clone(),
+            },
+            hook_cgroups: site.hook_cgroups(),
         }
     }
 
     /// For the only job that `site` will ever hold.
     pub fn private(site: &Site, id: JobId, request: Request, cpus: Option<CpuSet>) -> Self {
         let cgroup = site.root.as_ref().map(|root| root.child(format!("job_{id}")));
-        Self { private_root: site.root.clone(), ..Self::new(site, cgroup, request, cpus) }
+        Self {
+            private_root: site.root.clone(),
+            ..Self::new(site, &config::Isolation::default(), cgroup, request, cpus)
+        }
     }
 
     pub fn cgroup_path(&self) -> Option<&Path> {
         self.cgroup.as_ref().map(|cgroup| cgroup.0.as_path())
     }
 
-    /// Gives a share its MPS daemon, if the node has the program. Only the node's daemon is
-    /// sure to be able to mount.
-    pub fn plan_mps(&mut self, control: Option<PathBuf>, can_mount: bool) {
+    /// Gives a share its MPS daemon, if the node has the program.
+    pub fn plan_mps(&mut self, control: Option<PathBuf>) {
         let share = self
             .request
             .gpu_share
@@ -88,9 +115,29 @@ impl FencePlan {
             control,
             memory: share.mps_memory_bytes,
             thread_percent: share.thread_percent,
-            temporary_directory: (!can_mount)
+            temporary_directory: (!self.isolation.can_mount)
                 .then(|| format!("/tmp/jobfence-mps-{}", self.marker).into()),
         });
+    }
+
+    pub(super) fn mounts_mps(&self) -> bool {
+        self.mps.as_ref().is_some_and(|mps| mps.temporary_directory.is_none())
+    }
+
+    pub fn has_namespaces(&self) -> bool {
+        let Isolation { scratch, ipc, user_services, .. } = self.isolation;
+        scratch || ipc || user_services || self.request.isolate_pids || self.mounts_mps()
+    }
+
+    /// Whether a process is in the daemon's subtree, and yet not among this job's work.
+    pub(super) fn is_fenced_elsewhere(&self, pid: Pid) -> Result<bool> {
+        let found = hierarchy_root().map(|top| Cgroup::of_process(top, pid)).transpose()?.flatten();
+        let tree = self.hook_cgroups.0.as_ref().and_then(|hooks| hooks.0.parent());
+        let is_below = |path: &Path| found.as_ref().is_some_and(|found| found.0.starts_with(path));
+        let is_ours = tree.is_some_and(|tree| {
+            ["jobs", "hooks", "supervisors"].iter().any(|part| is_below(&tree.join(part)))
+        });
+        Ok(is_ours && !self.cgroup_path().is_some_and(|job| is_below(&job.join("work"))))
     }
 
     /// The limit of a GPU share.
@@ -123,6 +170,7 @@ impl FencePlan {
             cpu: placement.into_iter().chain(quota).min().unwrap_or(Level::None),
             io: if self.request.io.is_empty() { Level::None } else { best.io },
             devices: if self.filters_devices { Level::Kernel } else { Level::None },
+            scratch: if self.isolation.scratch { Level::Kernel } else { Level::None },
             ..best
         }
     }

@@ -116,6 +116,13 @@ pub(super) fn stat(pid: Pid) -> Option<Stat> {
     procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat()).ok()
 }
 
+/// The number by which a process knows itself, which differs in a PID namespace.
+pub fn innermost_pid(pid: Pid) -> Option<Pid> {
+    let status = read_file(format!("/proc/{pid}/status")).ok()?;
+    let numbers = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+    numbers.split_ascii_whitespace().next_back()?.parse().ok().map(Pid::from_raw)
+}
+
 /// The CPU time of a process, and of the children that it has reaped.
 pub(super) fn cpu_time(pid: Pid) -> Duration {
     let ticks = stat(pid)

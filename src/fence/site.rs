@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{AccessFlags, access, geteuid, getpid};
 
+use super::HookCgroups;
 use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
 use super::devices;
 use super::host::swap_total;
+use crate::config;
 use crate::job::{Enforcement, Level};
 
 const DELEGATE: &str = "run as root, or in a cgroup that is delegated to you (`Delegate=yes` under \
@@ -71,6 +73,10 @@ impl Site {
         self.root.iter().try_for_each(Cgroup::remove)
     }
 
+    pub fn hook_cgroups(&self) -> HookCgroups {
+        HookCgroups(self.root.as_ref().map(|root| root.child("hooks")))
+    }
+
     /// Why devices cannot be filtered here.
     pub fn device_gap(&self) -> Option<&str> {
         if self.root.is_some() { self.bpf_refusal.as_deref() } else { Some("no cgroup is ours") }
@@ -85,9 +91,10 @@ impl Site {
     }
 
     /// What a job gets that asks for every kind of limit.
-    pub fn best_enforcement(&self) -> Enforcement {
+    pub fn best_enforcement(&self, isolation: &config::Isolation) -> Enforcement {
         let devices = if self.device_gap().is_none() { Level::Kernel } else { Level::None };
-        Enforcement { devices, ..self.controllers.best_enforcement() }
+        let scratch = if isolation.scratch && can_mount() { Level::Kernel } else { Level::None };
+        Enforcement { devices, scratch, ..self.controllers.best_enforcement() }
     }
 
     /// Why a controller is missing, and how to mend that.
@@ -148,6 +155,12 @@ impl Site {
         }
         Ok(())
     }
+}
+
+/// Whether this process may make namespaces and mounts.
+pub fn can_mount() -> bool {
+    let has_power = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN);
+    geteuid().is_root() && has_power.is_ok_and(|has| has)
 }
 
 fn private_name() -> String {

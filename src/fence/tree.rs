@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! supervisors/            outside every limit, and never killed
+//! hooks/                  a cgroup for each run of a root hook
 //! jobs/                   the ceiling over all jobs
 //!   job_7/                a job with cores of its own
 //!   shared/job_8/         a job with a quota on the remaining cores
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 
 use super::cgroup::{Cgroup, Result, is_cgroup2};
-use super::controllers::Controller;
+use super::controllers::{Controller, Controllers};
 use super::limits::Limit;
 use super::{Host, Site};
 use crate::config::{Config, DEFAULT_STATE_DIR};
@@ -61,18 +62,54 @@ impl Tree {
             controllers.enable_below(cgroup)?;
         }
         root.child("supervisors").ensure()?;
-        let ceiling = [Limit::Memory(host.job_memory), Limit::Pids(host.job_pids)];
-        ceiling
-            .iter()
-            .filter(|limit| controllers.has(limit.controller()))
-            .try_for_each(|limit| limit.apply(&jobs))
+        self.ceiling(host).try_for_each(|limit| limit.apply(&jobs))
     }
 
+    fn ceiling(&self, host: &Host) -> impl Iterator<Item = Limit<'static>> {
+        let limits = [Limit::Memory(host.job_memory), Limit::Pids(host.job_pids)];
+        limits.into_iter().filter(|limit| self.site.controllers.has(limit.controller()))
+    }
+
+    /// A controller can be taken away only from the bottom up, so the deepest cgroup tells.
     pub fn is_intact(&self) -> bool {
-        self.site
-            .root
-            .as_ref()
-            .is_none_or(|root| root.has("jobs/shared") && root.has("supervisors"))
+        self.site.root.as_ref().is_none_or(|root| {
+            let enabled = Controllers::listed(&root.child("jobs/shared"), "cgroup.subtree_control");
+            root.has("supervisors")
+                && enabled
+                    .is_ok_and(|enabled| self.site.controllers.iter().all(|one| enabled.has(one)))
+        })
+    }
+
+    /// Puts back the limits over all jobs that someone has changed, and says what it found.
+    pub fn repair(&self, host: &Host, shared_cpus: &CpuSet) -> Result<Vec<String>> {
+        let Some(root) = &self.site.root else { return Ok(Vec::new()) };
+        let ceiling = self.ceiling(host).map(|limit| limit.repair(&root.child("jobs")));
+        let has_cpuset = self.site.controllers.has(Controller::Cpuset) && !shared_cpus.is_empty();
+        let shared =
+            has_cpuset.then(|| Limit::Cpus(shared_cpus).repair(&root.child("jobs/shared")));
+        ceiling.chain(shared).filter_map(Result::transpose).collect()
+    }
+
+    /// Removes the cgroups of jobs that do not run, and returns their names. A cgroup with
+    /// processes is killed only if its id is below `next_id`: the others are not from our journal.
+    pub fn collect(
+        &self,
+        next_id: JobId,
+        is_running: impl Fn(JobId) -> bool,
+    ) -> Result<Vec<String>> {
+        let Some(root) = &self.site.root else { return Ok(Vec::new()) };
+        self.site.hook_cgroups().clear_jobs_except(&is_running)?;
+        let mut removed = Vec::new();
+        for cgroup in
+            [root.child("jobs").children()?, root.child("jobs/shared").children()?].concat()
+        {
+            let id = cgroup.name().strip_prefix("job_").and_then(|id| id.parse().ok());
+            let Some(id) = id.filter(|id| !is_running(*id)) else { continue };
+            if (id < next_id || !cgroup.is_populated()?) && cgroup.destroy()? {
+                removed.push(cgroup.name().to_owned());
+            }
+        }
+        Ok(removed)
     }
 
     /// Moves every job with a CPU share to these CPUs, in one write.
@@ -103,13 +140,13 @@ impl Tree {
 
     fn remove_if_idle(&self) -> Result<()> {
         let Some(root) = &self.site.root else { return Ok(()) };
-        let parts = [root.child("jobs"), root.child("supervisors")];
+        let parts = ["jobs", "supervisors", "hooks"].map(|name| root.child(name));
         // The supervisor of a job that has just ended needs a moment to exit.
         let deadline = Instant::now() + Duration::from_secs(1);
         while parts[1].is_populated()? && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(5));
         }
-        if parts[0].is_populated()? || parts[1].is_populated()? {
+        if parts[0].is_populated()? || parts[1].is_populated()? || parts[2].is_populated()? {
             return Ok(());
         }
         parts.iter().try_for_each(Cgroup::remove)?;

@@ -7,6 +7,7 @@ mod gpu_offer;
 mod gpu_share;
 mod gpus;
 mod ids;
+mod mail;
 mod output;
 mod report;
 mod request;
@@ -24,6 +25,7 @@ pub use gpu_offer::{CardOffer, GpuOffer, SliceOffer};
 pub use gpu_share::{GpuShare, SHARE_OVERHEAD, ShareSize};
 pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
 pub use ids::{JobId, StepId, Uid};
+pub use mail::MailType;
 pub use output::expand_output_pattern;
 pub use report::{
     Allocation, Cause, Efficiency, Enforcement, Level, Report, State, StepReport, Summary, Usage,

@@ -5,8 +5,11 @@ use std::os::unix::ffi::OsStringExt;
 
 use super::{OsText, Report};
 
-/// Expands `%j` (job id), `%u` (user), `%x` (job name), `%N` (node) and `%%`.
-/// `%6j` pads with zeros, other codes stay as they are, and a backslash turns expansion off.
+/// What Slurm prints outside an array.
+const NO_ARRAY_INDEX: u32 = u32::MAX - 1;
+
+/// Expands `%j` (job id), `%u` (user), `%x` (job name), `%N` (node), `%%` and the codes for tasks and
+/// arrays. `%6j` pads with zeros, other codes stay as they are, and a backslash turns expansion off.
 pub fn expand_output_pattern(pattern: &OsText, job: &Report, node: &str) -> OsText {
     let mut rest = pattern.as_bytes();
     let mut name = Vec::new();
@@ -19,6 +22,10 @@ pub fn expand_output_pattern(pattern: &OsText, job: &Report, node: &str) -> OsTe
         let width = String::from_utf8_lossy(digits).parse().unwrap_or(0).min(10);
         let value = match (first, after.first()) {
             (b'%', Some(b'j' | b'J' | b'A')) => format!("{:0width$}", job.id.0),
+            (b'%', Some(b'n' | b't')) => format!("{:0width$}", 0),
+            (b'%', Some(b'a')) => format!("{NO_ARRAY_INDEX:0width$}"),
+            (b'%', Some(b'b')) => format!("{:0width$}", NO_ARRAY_INDEX % 10),
+            (b'%', Some(b's')) => "batch".to_owned(),
             (b'%', Some(b'u')) => job.user.clone(),
             // A name is not a path: it must not lead out of the directory.
             (b'%', Some(b'x')) => job.name.replace('/', "_"),
@@ -46,6 +53,7 @@ mod tests {
             expand_output_pattern(&pattern.into(), &Report::sample(), "node1").to_string()
         };
         assert_eq!(expand("%x-%j-%4j-%u-%N-%%-%q-%"), "train-7-0007-alice-node1-%-%q-%");
+        assert_eq!(expand("%J-%A-%a-%b-%n-%3t-%s-%r"), "7-7-4294967294-4-0-000-batch-%r");
         assert_eq!(expand("a\\%j"), "a%j");
     }
 }

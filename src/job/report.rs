@@ -8,7 +8,8 @@ use utoipa::ToSchema;
 
 use super::size::count;
 use super::{
-    Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, OsText, Request, Signal, Slice, StepId, Uid,
+    Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, MailType, OsText, Request, Signal, Slice,
+    StepId, Uid,
 };
 
 /// Shows an enum under its JSON name, so that people and programs see the same word.
@@ -55,6 +56,8 @@ pub enum Cause {
     MemoryLimit,
     GpuMemoryLimit,
     ProcessLimit,
+    /// It failed with its scratch space full.
+    ScratchLimit,
     TimeLimit,
     Cancel,
     /// It died of a signal that its client passed on, such as Ctrl-C.
@@ -65,6 +68,8 @@ pub enum Cause {
     NodeFault,
     /// One of the job's GPUs failed.
     GpuFault,
+    /// The site's Prolog failed, so nothing of the job ran.
+    Prolog,
 }
 
 /// How strongly a limit is held, weakest first.
@@ -96,12 +101,18 @@ pub struct Enforcement {
     /// Whether others are kept from the job's GPUs.
     #[serde(default)]
     pub gpu: Level,
+    /// Whether `/tmp`, `/var/tmp` and `/dev/shm` are the job's own, and limited.
+    #[serde(default)]
+    pub scratch: Level,
 }
 
 impl fmt::Display for Enforcement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { memory, cpu, pids, io, devices, gpu } = self;
-        write!(f, "memory {memory}, cpu {cpu}, pids {pids}, io {io}, devices {devices}")?;
+        let Self { memory, cpu, pids, io, devices, gpu, scratch } = self;
+        write!(
+            f,
+            "memory {memory}, cpu {cpu}, pids {pids}, io {io}, devices {devices}, scratch {scratch}"
+        )?;
         if *gpu == Level::None { Ok(()) } else { write!(f, ", gpu {gpu}") }
     }
 }
@@ -128,11 +139,17 @@ impl Verdict {
 
     pub fn ended(cause: Cause, reason: impl Into<String>) -> Self {
         let state = match cause {
-            Cause::Exit | Cause::Signal | Cause::Launch | Cause::ProcessLimit => State::Failed,
+            Cause::Exit
+            | Cause::Signal
+            | Cause::Launch
+            | Cause::ProcessLimit
+            | Cause::ScratchLimit => State::Failed,
             Cause::MemoryLimit | Cause::GpuMemoryLimit => State::OutOfMemory,
             Cause::TimeLimit => State::Timeout,
             Cause::Cancel | Cause::Interrupt => State::Cancelled,
-            Cause::NodeMemory | Cause::NodeFault | Cause::GpuFault => State::NodeFail,
+            Cause::NodeMemory | Cause::NodeFault | Cause::GpuFault | Cause::Prolog => {
+                State::NodeFail
+            }
         };
         Self { cause: Some(cause), ..Self::ongoing(state, reason) }
     }
@@ -171,6 +188,15 @@ pub struct Usage {
     /// Processes and threads at one time.
     pub pids_peak: u32,
     pub pids_limit_hit: bool,
+    /// Files in private scratch that is memory. They count as shared memory too.
+    #[serde(default, with = "count")]
+    #[schema(value_type = u64)]
+    pub scratch_memory_peak_bytes: Bytes,
+    #[serde(default, with = "count")]
+    #[schema(value_type = u64)]
+    pub scratch_disk_peak_bytes: Bytes,
+    #[serde(default)]
+    pub scratch_limit_hit: bool,
     pub oom_kills: u64,
     /// Null for a job without GPUs.
     pub gpu: Option<GpuUsage>,
@@ -261,6 +287,21 @@ pub struct Report {
     pub allocation: Option<Allocation>,
     #[serde(default)]
     pub gpu_faults: Vec<GpuFault>,
+    /// How its Prolog or Epilog failed. Each drains the node.
+    #[serde(default)]
+    pub hook_failures: Vec<String>,
+    /// A process that has long outlived SIGKILL. It drains the node until it is gone.
+    pub unkillable_pid: Option<i32>,
+    /// How often a limit had been changed from outside, and was put back.
+    #[serde(default)]
+    pub limits_repaired: u32,
+    /// Whether it waits for `release`.
+    #[serde(default)]
+    pub held: bool,
+    /// As in the spec; a cancel makes it false.
+    pub requeue: Option<bool>,
+    pub mail_type: Option<MailType>,
+    pub mail_user: Option<String>,
     pub steps: Vec<StepReport>,
     /// Null for a job whose output goes to a client.
     pub output: Option<OsText>,
@@ -295,6 +336,24 @@ impl Report {
             state: self.verdict.state,
             requested: self.requested.clone(),
             elapsed_seconds: self.usage.elapsed_seconds,
+        }
+    }
+
+    /// The same job, back in the queue with nothing of its run but its notes.
+    pub fn unstarted(self) -> Self {
+        Self {
+            verdict: Verdict::ongoing(State::Pending, "the job has not started"),
+            usage: Usage::default(),
+            efficiency: Efficiency::default(),
+            enforcement: Enforcement::default(),
+            allocation: None,
+            gpu_faults: Vec::new(),
+            hook_failures: Vec::new(),
+            unkillable_pid: None,
+            steps: Vec::new(),
+            started_at: None,
+            ended_at: None,
+            ..self
         }
     }
 

@@ -66,6 +66,12 @@ pub struct Request {
     pub pids: u32,
     pub io: IoLimits,
     pub time_limit_seconds: Option<f64>,
+    /// Scratch on disk; 0 if it is in memory.
+    #[serde(default, with = "count")]
+    #[schema(value_type = u64)]
+    pub tmp_bytes: Bytes,
+    #[serde(default)]
+    pub isolate_pids: bool,
 }
 
 impl Request {
@@ -102,6 +108,10 @@ pub struct Offer {
     pub default_pids_per_cpu: u32,
     pub default_kill_wait: Span,
     pub max_kill_wait: Span,
+    /// For all jobs together, or why there is none.
+    pub disk_scratch: Result<Bytes, String>,
+    pub has_namespaces: bool,
+    pub isolates_all_pids: bool,
 }
 
 impl Offer {
@@ -123,8 +133,32 @@ impl Offer {
             pids: self.pids(spec, share)?,
             io: self.io(spec)?,
             time_limit_seconds: spec.time.unwrap_or_default().as_seconds(),
+            tmp_bytes: self.tmp(spec)?,
+            isolate_pids: self.isolate_pids(spec)?,
             cpu,
         })
+    }
+
+    fn tmp(&self, spec: &Spec) -> Result<Bytes, Invalid> {
+        let Some(asked) = spec.tmp.filter(|asked| asked.0 > 0) else { return Ok(Bytes(0)) };
+        let rounded = Bytes(asked.0.next_multiple_of(1 << 20));
+        let problem = match &self.disk_scratch {
+            Ok(most) if rounded <= *most => return Ok(rounded),
+            Ok(most) => format!("{asked} can never be granted; this node has {most} for scratch"),
+            Err(why) => format!("there is no scratch on disk here, since {why}"),
+        };
+        Err(Invalid::new("tmp", problem))
+    }
+
+    fn isolate_pids(&self, spec: &Spec) -> Result<bool, Invalid> {
+        let wanted = spec.isolate_pids || self.isolates_all_pids;
+        if wanted && !self.has_namespaces {
+            return Err(Invalid::new(
+                "isolate_pids",
+                "a PID namespace needs root with CAP_SYS_ADMIN; use the node's daemon",
+            ));
+        }
+        Ok(wanted)
     }
 
     fn cpu(&self, spec: &Spec) -> Result<CpuRequest, Invalid> {
@@ -241,6 +275,9 @@ mod tests {
             default_pids_per_cpu: 1024,
             default_kill_wait: Span::seconds(30),
             max_kill_wait: Span::seconds(300),
+            disk_scratch: Ok(Bytes::mib(100)),
+            has_namespaces: false,
+            isolates_all_pids: false,
         };
         offer.resolve(&serde_json::from_str(json).unwrap())
     }
@@ -267,6 +304,8 @@ mod tests {
             ("cpu_list", "\"3-4\""),
             ("cpus", "4.001"),
             ("pids", "0"),
+            ("tmp", "101"),
+            ("isolate_pids", "true"),
             ("gpus", "1"),
             ("gres", "\"gpu\""),
             ("io_write_bps", "\"1M\""),

@@ -8,9 +8,11 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
+use super::mail::check_address;
 use super::value::{BadValue, optional_count, text_value};
 use super::{
-    Bytes, CpuSet, CpuShare, GpuRequest, Gres, Level, OsText, Span, TimeLimit, Warning, printable,
+    Bytes, CpuSet, CpuShare, GpuRequest, Gres, Level, MailType, OsText, Span, TimeLimit, Warning,
+    printable,
 };
 
 /// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
@@ -101,6 +103,15 @@ pub struct Spec {
     pub signal: Option<Warning>,
     /// The grace between SIGTERM and SIGKILL.
     pub kill_wait: Option<Span>,
+    /// Put `/tmp` and `/var/tmp` on disk, with this much room. By default they are in memory.
+    pub tmp: Option<Bytes>,
+    /// Let the job see and signal only its own processes.
+    pub isolate_pids: bool,
+    /// Whether to queue it again after NODE_FAIL. If unset, only when its Prolog has failed.
+    pub requeue: Option<bool>,
+    /// For the site's notify hook, as in `END,FAIL`.
+    pub mail_type: Option<MailType>,
+    pub mail_user: Option<String>,
 }
 
 /// A further command to run inside a job's fence, on an attached client's descriptors.
@@ -157,8 +168,22 @@ impl Spec {
         {
             path.iter().try_for_each(|path| check_path(field, path))?;
         }
-        for (field, label) in [("name", &self.name), ("key", &self.key), ("user", &self.user)] {
+        for (field, label) in [
+            ("name", &self.name),
+            ("key", &self.key),
+            ("user", &self.user),
+            ("mail_user", &self.mail_user),
+        ] {
             label.iter().try_for_each(|label| check_label(field, label))?;
+        }
+        if let Some(address) = &self.mail_user {
+            check_address(address)?;
+        }
+        if self.attach && self.requeue == Some(true) {
+            return Err(Invalid::new(
+                "requeue",
+                "a job in the foreground cannot be queued again; submit it",
+            ));
         }
         at_most_one(&[("mem", self.mem.is_some()), ("mem_per_cpu", self.mem_per_cpu.is_some())])?;
         at_most_one(&[

@@ -3,7 +3,9 @@
 use std::ffi::CString;
 use std::io;
 
-use nix::unistd::{Gid, User, getgrouplist, setgroups, setresgid, setresuid};
+use nix::unistd::{
+    Gid, User, getegid, geteuid, getgrouplist, setegid, seteuid, setgroups, setresgid, setresuid,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::job::{OsText, Uid};
@@ -60,8 +62,25 @@ impl Account {
         Self { gid, ..entry.unwrap_or_else(unlisted) }
     }
 
-    /// Becomes this user for good, with the groups that the name service gives now.
+    /// Becomes this user for good.
     pub fn assume(&self) -> io::Result<()> {
+        let (uid, gid) = self.take_groups()?;
+        setresgid(gid, gid, gid)?;
+        Ok(setresuid(uid, uid, uid)?)
+    }
+
+    /// For root: does this with the user's rights alone. The user's further groups stay.
+    pub(super) fn briefly<T>(&self, deed: impl FnOnce() -> T) -> io::Result<T> {
+        let (own_uid, own_gid) = (geteuid(), getegid());
+        let (uid, gid) = self.take_groups()?;
+        setegid(gid).and_then(|()| seteuid(uid))?;
+        let done = deed();
+        seteuid(own_uid).and_then(|()| setegid(own_gid))?;
+        Ok(done)
+    }
+
+    /// Takes the groups that the name service gives now, and returns the ids that remain to be set.
+    fn take_groups(&self) -> io::Result<(nix::unistd::Uid, Gid)> {
         // To the kernel, -1 means "leave it as it is", which here is root.
         if self.uid.0 == u32::MAX || self.gid == u32::MAX {
             return Err(io::ErrorKind::InvalidInput.into());
@@ -70,9 +89,7 @@ impl Account {
             Some(gid) => getgrouplist(&CString::new(self.name.as_str())?, gid.into())?,
             None => Vec::new(),
         };
-        let (uid, gid) = (self.uid.0.into(), Gid::from_raw(self.gid));
         setgroups(&groups)?;
-        setresgid(gid, gid, gid)?;
-        Ok(setresuid(uid, uid, uid)?)
+        Ok((self.uid.0.into(), self.gid.into()))
     }
 }

@@ -23,6 +23,10 @@ pub enum ToClient {
     Started,
     WantsKeyboard,
     Stopped,
+    /// For the client's stderr, from the TaskEpilog.
+    Stderr {
+        text: String,
+    },
     Ended {
         step: StepId,
         report: Box<Report>,

@@ -1,6 +1,5 @@
 //! The child's side of a launch: the steps between `clone3` and `exec`, in order.
 
-use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,7 +11,7 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::program::Program;
 use super::start::Progress;
-use super::{Channel, Failure, Launch, Redirects, identity};
+use super::{Channel, Failure, Launch, Namespaces, Next, Redirects, identity};
 use crate::job::OsText;
 use crate::sys::{self, Forked};
 
@@ -23,7 +22,7 @@ pub(super) fn run(
     stdio: Option<&[OwnedFd]>,
     progress: &Channel,
 ) -> u8 {
-    let Err(failure) = become_command(forked, launch, stdio, progress);
+    let Err(failure) = become_command(forked, launch, stdio, progress) else { return 0 };
     let code = failure.user_code.unwrap_or(125);
     if launch.client.is_none() {
         // People look in the output file first. The report has the reason either way.
@@ -38,10 +37,14 @@ fn become_command(
     launch: &Launch,
     stdio: Option<&[OwnedFd]>,
     progress: &Channel,
-) -> Result<Infallible, Failure> {
+) -> Result<(), Failure> {
     let command = launch.command;
     let client = launch.client.filter(|_| stdio.is_none());
     launch.stdio.map_or(Ok(()), |stdio| install(stdio))?;
+    launch
+        .namespaces
+        .map_or(Ok(()), Namespaces::enter)
+        .map_err(Failure::of_node("enter the job's namespaces"))?;
     let mut kept = vec![progress.as_fd()];
     kept.extend(client.map(AsFd::as_fd));
     kept.extend(stdio.into_iter().flatten().map(AsFd::as_fd));
@@ -67,7 +70,14 @@ fn become_command(
     // Again, since a name service module may have left some open.
     forked.close_all_except(&[progress.as_fd()]).map_err(Failure::of_node("close descriptors"))?;
     std::mem::forget(received);
-    let program = Program::prepare(command)?;
+    let mut env = command.env.clone();
+    if let Some(prepare) = launch.prepare {
+        progress.offer(&Progress::Preparing(Pid::this().as_raw()));
+        if let Next::Exit = prepare(&mut env)? {
+            return Ok(());
+        }
+    }
+    let program = Program::prepare(command, &env)?;
     identity::set_soft_limits(&command.rlimits)?;
     Err(program.execute())
 }

@@ -1,16 +1,15 @@
 //! A process that works for the supervisor, and whose words the supervisor wants.
 
-use std::fs::File;
+use std::ffi::CStr;
 use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::fchown;
 use std::process::Stdio;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 
-use super::{Affinity, Command, Launch};
+use super::Launch;
 use crate::job::Signal;
 use crate::sys::{self, Exit, Reaped};
 
@@ -27,26 +26,15 @@ pub struct Errand {
 
 impl Errand {
     /// A launch that fails in the child says why in its output.
-    pub fn launch(
-        command: &Command,
-        input: &str,
-        cgroup: Option<BorrowedFd>,
-        affinity: Affinity,
-    ) -> io::Result<Self> {
-        // A file, so that a process that does not read cannot block us.
-        let stdin = File::from(memfd_create(c"input", MFdFlags::MFD_CLOEXEC)?);
-        stdin.write_all_at(input.as_bytes(), 0)?;
+    pub fn launch(launch: Launch, input: &str) -> io::Result<Self> {
+        let stdin = sys::memory_file(input.as_bytes())?;
         Self::start(|output| {
+            // Else the user could not open /dev/stderr.
+            if launch.command.assume_account {
+                fchown(&output, Some(launch.command.account.uid.0), None)?;
+            }
             let stdio = [stdin.into(), output.try_clone()?.into(), output.into()];
-            let launch = Launch {
-                command,
-                cgroup,
-                affinity,
-                client: None,
-                terminal: None,
-                stdio: Some(&stdio),
-                joins_job: false,
-            };
+            let launch = Launch { stdio: Some(&stdio), ..launch };
             let launched = launch.start();
             launched.pid.ok_or_else(|| {
                 io::Error::other(launched.failure.map(|failure| failure.reason).unwrap_or_default())
@@ -61,6 +49,12 @@ impl Errand {
                 helper.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?;
             Ok(Pid::from_raw(child.id().cast_signed()))
         })
+    }
+
+    /// Runs one of our own roles, which finds its order at descriptor 3 and answers at 4.
+    pub fn role(role: &CStr, cgroup: Option<BorrowedFd>, order: &[u8]) -> io::Result<Self> {
+        let order = sys::memory_file(order)?;
+        Self::start(|answer| sys::spawn_role(role, cgroup, &[order.as_fd(), answer.as_fd()]))
     }
 
     fn start(fork: impl FnOnce(PipeWriter) -> io::Result<Pid>) -> io::Result<Self> {

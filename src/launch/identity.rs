@@ -6,7 +6,6 @@ use std::io;
 
 use caps::CapSet;
 use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::geteuid;
 
@@ -52,7 +51,7 @@ pub(super) fn drop_privileges(command: &Command, in_cgroup: bool) -> Result<(), 
 
 /// The supervisor's shelter from the OOM killer is inherited, and would make a job hang at its
 /// limit. Written as root, 0 also becomes the lowest value that the job can choose.
-fn reset_oom_score() -> io::Result<()> {
+pub fn reset_oom_score() -> io::Result<()> {
     match fs::write("/proc/self/oom_score_adj", "0") {
         // A user whose session starts above 0 may not go lower, and has no shelter to lose.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !geteuid().is_root() => {
@@ -66,9 +65,7 @@ fn reset_oom_score() -> io::Result<()> {
 fn seal_cgroups() -> nix::Result<()> {
     let Some(hierarchy) = fence::hierarchy_root() else { return Ok(()) };
     let none = None::<&str>;
-    unshare(CloneFlags::CLONE_NEWNS)?;
-    // Slave, so that autofs mounts still arrive and ours never leave.
-    mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none)?;
+    fence::leave_host_mounts()?;
     let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY;
     mount(
         none,

@@ -10,8 +10,9 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, geteuid, seteuid, setpgid, setsid, tcsetpgrp};
 
+use super::namespaces::fork_inside;
 use super::start::Progress;
-use super::{Channel, Failure, Launch, Terminal, ToClient, child};
+use super::{Channel, Failure, Launch, Namespaces, Terminal, ToClient, child};
 use crate::sys::{self, Forked};
 
 pub(super) fn run(
@@ -42,8 +43,8 @@ fn start_command(
     client: &Channel,
     progress: &Channel,
 ) -> Result<(Pid, Vec<OwnedFd>), Failure> {
-    let kept: Vec<_> =
-        [client.as_fd(), progress.as_fd()].into_iter().chain(launch.cgroup).collect();
+    let mut kept = launch.namespaces.map(Namespaces::descriptors).unwrap_or_default();
+    kept.extend([client.as_fd(), progress.as_fd()].into_iter().chain(launch.cgroup));
     forked.close_all_except(&kept).map_err(Failure::of_node("close descriptors"))?;
     SigSet::all().thread_block().map_err(Failure::of_node("block signals"))?;
     setsid().map_err(Failure::of_node("start a session"))?;
@@ -56,7 +57,7 @@ fn start_command(
     sys::take_controlling_terminal(pty.as_fd()).map_err(Failure::of_user("take the terminal"))?;
     seteuid(own_uid).map_err(Failure::of_node("stop acting as the user"))?;
 
-    let command = sys::fork_into(launch.cgroup, |forked| {
+    let command = fork_inside(launch.namespaces, launch.cgroup, |forked| {
         let foreground =
             |()| if mode == Terminal::Foreground { tcsetpgrp(pty, Pid::this()) } else { Ok(()) };
         if let Err(cause) = setpgid(Pid::this(), Pid::this()).and_then(foreground) {

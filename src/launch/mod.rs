@@ -2,17 +2,21 @@
 
 mod account;
 mod attach;
+mod builder;
 mod channel;
 mod child;
 mod errand;
 mod identity;
 mod leader;
+mod namespaces;
 mod program;
 mod start;
 
 pub use account::{Account, Who};
 pub use attach::{FromClient, Terminal, ToClient};
+pub use builder::{Builder, Built};
 pub use channel::Channel;
 pub use errand::Errand;
-pub use identity::{hard_limit, own_soft_limits};
-pub use start::{Affinity, Command, Failure, Launch, Launched, Redirects};
+pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
+pub use namespaces::Namespaces;
+pub use start::{Command, Environment, Failure, Launch, Launched, Next, Redirects};

@@ -11,7 +11,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{execve, getpid};
 
-use super::{Command, Failure};
+use super::{Command, Environment, Failure};
 use crate::job::OsText;
 
 /// Above the descriptors that scripts use for themselves.
@@ -26,15 +26,15 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub fn prepare(command: &Command) -> Result<Self, Failure> {
-        Self::build(command).map_err(Failure::of_node("prepare the command"))
+    pub fn prepare(command: &Command, env: &Environment) -> Result<Self, Failure> {
+        Self::build(command, env).map_err(Failure::of_node("prepare the command"))
     }
 
-    fn build(command: &Command) -> io::Result<Self> {
+    fn build(command: &Command, env: &Environment) -> io::Result<Self> {
         let script = command.script.as_deref().map(store_script).transpose()?;
         let argv: Vec<&OsText> = script.iter().chain(&command.argv).collect();
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let candidates = match command.env.get("PATH") {
+        let candidates = match env.get("PATH") {
             Some(path) if !program.as_bytes().contains(&b'/') => std::env::split_paths(&path.0)
                 .map(|directory| directory.join(program.as_path()))
                 .collect(),
@@ -53,7 +53,7 @@ impl Program {
                 .iter()
                 .map(|argument| CString::new(argument.as_bytes()))
                 .collect::<Result<_, _>>()?,
-            env: command.env.iter().map(variable).collect::<Result<_, _>>()?,
+            env: env.iter().map(variable).collect::<Result<_, _>>()?,
         })
     }
 

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -10,16 +11,20 @@ use std::os::unix::net::UnixStream;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::{Account, Channel, Terminal, child, leader};
+use super::namespaces::fork_inside;
+use super::{Account, Channel, Namespaces, Terminal, child, leader};
+use crate::fence::FencePlan;
 use crate::job::{CpuSet, OsText, Rlimit, Umask};
 use crate::sys;
+
+pub type Environment = BTreeMap<String, OsText>;
 
 /// What to run, as whom and where.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
     pub argv: Vec<OsText>,
     pub script: Option<String>,
-    pub env: BTreeMap<String, OsText>,
+    pub env: Environment,
     pub chdir: OsText,
     pub account: Account,
     /// False where the job keeps the ids and groups of the process that starts it.
@@ -38,10 +43,23 @@ pub struct Redirects {
     pub append: bool,
 }
 
+/// What the child does once it has prepared.
+pub enum Next {
+    Execute,
+    Exit,
+}
+
+type Prepare<'a> = &'a dyn Fn(&mut Environment) -> Result<Next, Failure>;
+
+#[derive(Clone, Copy)]
 pub struct Launch<'a> {
     pub command: &'a Command,
     pub cgroup: Option<BorrowedFd<'a>>,
-    pub affinity: Affinity<'a>,
+    /// `None` keeps the parent's; `Some(None)` leaves the choice to the cpuset.
+    pub affinity: Option<Option<&'a CpuSet>>,
+    pub namespaces: Option<&'a Namespaces>,
+    /// Runs in the child, as the user, with the working directory and the files in place.
+    pub prepare: Option<Prepare<'a>>,
     pub client: Option<&'a Channel>,
     pub terminal: Option<Terminal>,
     /// Stdin, stdout and stderr, for a process that has no client.
@@ -49,9 +67,6 @@ pub struct Launch<'a> {
     /// Whether the job already has processes, which may have used up its limit.
     pub joins_job: bool,
 }
-
-/// `None` keeps the parent's; `Some(None)` leaves the choice to the cpuset.
-pub type Affinity<'a> = Option<Option<&'a CpuSet>>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
@@ -73,6 +88,8 @@ impl Failure {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Progress {
     Forked(i32),
+    /// With the child's pid as it knows it.
+    Preparing(i32),
     Failed(Failure),
 }
 
@@ -82,12 +99,34 @@ pub struct Launched {
     pub pid: Option<Pid>,
     /// The terminal's session leader, which stays outside the fence.
     pub leader: Option<Pid>,
+    /// The command's pid inside the job, known once the launch has reached `prepare`.
+    pub task_pid: Option<Pid>,
     pub failure: Option<Failure>,
     /// Closes when the child executes the command, or dies.
     progress: Option<Channel>,
 }
 
-impl Launch<'_> {
+impl<'a> Launch<'a> {
+    /// Of a process with no client.
+    pub fn inside(
+        command: &'a Command,
+        plan: &'a FencePlan,
+        cgroup: Option<&'a File>,
+        namespaces: Option<&'a Namespaces>,
+    ) -> Self {
+        Self {
+            command,
+            cgroup: cgroup.map(AsFd::as_fd),
+            affinity: plan.cpus.as_ref().map(|_| plan.watched_cpus()),
+            namespaces,
+            prepare: None,
+            client: None,
+            terminal: None,
+            stdio: None,
+            joins_job: false,
+        }
+    }
+
     pub fn start(&self) -> Launched {
         self.fork().unwrap_or_else(|cause| Launched {
             failure: Some(self.fork_failure(cause)),
@@ -105,7 +144,7 @@ impl Launch<'_> {
                 leader::run(forked, self, terminal, client, &theirs)
             })?);
         } else {
-            launched.pid = Some(sys::fork_into(self.cgroup, |forked| {
+            launched.pid = Some(fork_inside(self.namespaces, self.cgroup, |forked| {
                 child::run(forked, self, None, &theirs)
             })?);
         }
@@ -135,7 +174,7 @@ impl Launched {
         while let Some(progress) = &mut self.progress {
             match progress.receive() {
                 Ok(Progress::Forked(pid)) => self.pid = Some(Pid::from_raw(pid)),
-
+                Ok(Progress::Preparing(pid)) => self.task_pid = Some(Pid::from_raw(pid)),
                 Ok(Progress::Failed(failure)) => self.failure = Some(failure),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => self.progress = None,

@@ -23,8 +23,12 @@ use crate::supervisor::Admitted;
 /// "jfnc"
 const APPLICATION_ID: u32 = 0x6a66_6e63;
 /// Entry `n` takes a journal from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 3] =
-    [include_str!("journal-1.sql"), include_str!("journal-2.sql"), include_str!("journal-3.sql")];
+const MIGRATIONS: [&str; 4] = [
+    include_str!("journal-1.sql"),
+    include_str!("journal-2.sql"),
+    include_str!("journal-3.sql"),
+    include_str!("journal-4.sql"),
+];
 /// A job usually has three events, but can be suspended and resumed without end.
 const EVENTS_KEPT_PER_JOB: u64 = 5;
 
@@ -125,7 +129,13 @@ impl Journal {
         commit_with_event(change, job_event(report))
     }
 
-    pub fn update(&mut self, report: &Report, placement: Option<&Placement>) -> Result<Event> {
+    /// With `notifies`, an ending is kept for the notify hook.
+    pub fn update(
+        &mut self,
+        report: &Report,
+        placement: Option<&Placement>,
+        notifies: bool,
+    ) -> Result<Event> {
         let ended_at = report.ended_at.map(Timestamp::as_second);
         let change = self.0.transaction()?;
         change
@@ -136,19 +146,29 @@ impl Journal {
                 .prepare_cached("DELETE FROM submissions WHERE job = ?")?
                 .execute([report.id.0])?;
         }
+        if ended_at.is_some() && notifies {
+            change
+                .prepare_cached("INSERT OR IGNORE INTO notices VALUES (?)")?
+                .execute([report.id.0])?;
+        }
         commit_with_event(change, job_event(report))
     }
 
-    pub fn set_drain(&mut self, drain: Option<&Drain>, by: Uid) -> Result<Event> {
+    pub fn next_notice(&self) -> Result<Option<Report>> {
+        self.one("SELECT report FROM notices JOIN jobs ON job = id ORDER BY job LIMIT 1", [])
+            .optional()
+    }
+
+    pub fn forget_notice(&mut self, id: JobId) -> Result<()> {
+        self.0.execute("DELETE FROM notices WHERE job = ?", [id.0]).map(drop)
+    }
+
+    pub fn set_drains(&mut self, drains: &[Drain], what: Happening) -> Result<Event> {
         let change = self.0.transaction()?;
         change.execute("DELETE FROM drain", [])?;
-        drain
-            .map(|drain| change.execute("INSERT INTO drain VALUES (?)", [Json(drain)]))
-            .transpose()?;
-        let what = drain.map_or(Happening::Resumed { by }, |drain| Happening::Drained {
-            by,
-            reason: drain.reason.clone(),
-        });
+        for drain in drains {
+            change.execute("INSERT INTO drain VALUES (?)", [Json(drain)])?;
+        }
         commit_with_event(change, what)
     }
 
@@ -201,8 +221,9 @@ impl Journal {
         query.query_map([boot_id], spot)?.collect()
     }
 
-    pub fn drain(&self) -> Result<Option<Drain>> {
-        self.one("SELECT body FROM drain", []).optional()
+    pub fn drains(&self) -> Result<Vec<Drain>> {
+        let mut query = self.0.prepare("SELECT body FROM drain ORDER BY rowid")?;
+        query.query_map([], |row| Ok(row.get::<_, Json<_>>(0)?.0))?.collect()
     }
 
     pub fn report(&self, id: JobId) -> Result<Option<Report>> {
@@ -270,6 +291,7 @@ impl Journal {
                                            ORDER BY ended_at DESC, id DESC LIMIT -1 OFFSET ?)",
             [jobs],
         )?;
+        change.execute("DELETE FROM notices WHERE job NOT IN (SELECT id FROM jobs)", [])?;
         // Always from the front, even if the clock has jumped, so that what is kept has no gap.
         let surplus =
             last_serial(&change, "events")?.saturating_sub(u64::from(jobs) * EVENTS_KEPT_PER_JOB);
@@ -327,7 +349,7 @@ mod tests {
         let account = Account::of_process(None, report.uid, 1);
         let admitted = Admitted { spec: Spec::default(), account, kill_wait: Span::seconds(1) };
         journal.insert(&report, &admitted, None).unwrap();
-        journal.update(&report, None).unwrap();
+        journal.update(&report, None, false).unwrap();
     }
 
     fn ids(journal: &Journal) -> Vec<u64> {
@@ -384,6 +406,7 @@ mod tests {
         assert_eq!(ids(&journal), [1, 2, 3]);
         assert!(journal.withdrawn("any").unwrap().is_empty());
         assert!(journal.own_slices("any").unwrap().is_empty());
+        assert!(journal.next_notice().unwrap().is_none());
         let unfinished = journal.unfinished().unwrap();
         assert_eq!(
             unfinished.iter().map(|job| job.placement.is_some()).collect::<Vec<_>>(),
@@ -391,7 +414,7 @@ mod tests {
         );
         assert_eq!(journal.submission(JobId(3)).unwrap().spec.env["GREETING"], "hello".into());
         assert_eq!(journal.find_key(Uid(1001), "nightly").unwrap().unwrap().0, JobId(1));
-        assert_eq!(journal.drain().unwrap().unwrap().reason, "fan swap");
+        assert_eq!(journal.drains().unwrap()[0].reason, "fan swap");
         assert_eq!(journal.events_after(Cursor(0), 100).unwrap().len(), 7);
     }
 }

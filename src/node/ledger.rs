@@ -15,6 +15,8 @@ use crate::job::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
     memory: Bytes,
+    #[serde(default)]
+    scratch: Bytes,
     /// Empty for a job with a share.
     pub own_cpus: CpuSet,
     /// A share is a ceiling and not a reservation, so shares are not added up. But this many
@@ -36,6 +38,8 @@ pub struct Grant {
 pub enum Shortage {
     #[error("{asked} of memory, with {free} free")]
     Memory { asked: Bytes, free: Bytes },
+    #[error("{asked} of scratch on disk, with {free} free")]
+    Scratch { asked: Bytes, free: Bytes },
     #[error("{asked} CPU{}, with {free} free", if *asked == 1 { "" } else { "s" })]
     Cpus { asked: u32, free: u32 },
     #[error("{asked} GPU{}, with {free} free", if *asked == 1 { "" } else { "s" })]
@@ -53,16 +57,22 @@ pub enum Shortage {
 pub struct Ledger {
     cores: Vec<Core>,
     memory: Bytes,
+    /// On disk.
+    pub scratch: Bytes,
     grants: BTreeMap<JobId, Grant>,
 }
 
 impl Ledger {
     pub fn new(cores: Vec<Core>, memory: Bytes) -> Self {
-        Self { cores, memory, grants: BTreeMap::new() }
+        Self { cores, memory, scratch: Bytes(0), grants: BTreeMap::new() }
     }
 
     pub fn free_memory(&self) -> Bytes {
         Bytes(self.memory.0.saturating_sub(self.grants.values().map(|grant| grant.memory.0).sum()))
+    }
+
+    pub fn held_scratch(&self) -> Bytes {
+        Bytes(self.grants.values().map(|grant| grant.scratch.0).sum())
     }
 
     fn free_cores(&self) -> Vec<&Core> {
@@ -139,6 +149,11 @@ impl Ledger {
         if asked > free {
             return Err(Shortage::Memory { asked, free });
         }
+        let (scratch, free) =
+            (request.tmp_bytes, Bytes(self.scratch.0.saturating_sub(self.held_scratch().0)));
+        if scratch > free {
+            return Err(Shortage::Scratch { asked: scratch, free });
+        }
         let too_few = |asked| Shortage::Cpus { asked, free: shared.count() };
         let (own_cpus, shared_cpus_needed) = match &request.cpu {
             CpuRequest::Cores { count } => {
@@ -166,6 +181,7 @@ impl Ledger {
         }
         Ok(Grant {
             memory: asked,
+            scratch,
             own_cpus,
             shared_cpus_needed,
             gpus,
@@ -179,7 +195,7 @@ impl Ledger {
     pub fn lasting_shortage(&self, request: &Request) -> Option<Shortage> {
         let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
         let memory_bytes = Bytes(request.memory_bytes.0 + for_mps);
-        Self::new(self.cores.clone(), self.memory)
+        Self { scratch: self.scratch, ..Self::new(self.cores.clone(), self.memory) }
             .offer(&Request { gpus: None, memory_bytes, ..request.clone() }, &Stock::default())
             .err()
     }

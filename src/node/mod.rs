@@ -13,6 +13,7 @@ mod journal;
 mod ledger;
 mod placement;
 mod registry;
+mod site_hooks;
 mod state_dir;
 mod status;
 mod stock;
@@ -33,7 +34,7 @@ pub use journal::Filter;
 pub use placement::place_near;
 pub use registry::{Accepted, Wait};
 pub use state_dir::StateDir;
-pub use status::{GpuList, GpuStatus, SliceOrigin, SliceStatus, Status};
+pub use status::{Drain, DrainCause, GpuList, GpuStatus, SliceOrigin, SliceStatus, Status};
 
 use crate::config::Config;
 use crate::fence::{Host, Tree};
@@ -66,10 +67,10 @@ impl Node {
     ) -> anyhow::Result<Self> {
         let state_dir = Arc::new(state_dir);
         let helper = Helper::new(config.gpu.clone(), Some(state_dir.gpu_lock.clone()));
-        let probe = tree.site.gpu_limit_probe();
+        let (probe, hook_cgroups) = (tree.site.gpu_limit_probe(), tree.site.hook_cgroups());
         let (changed, changes) = signal::channel(());
         let (mut registry, started) =
-            Registry::open(config, tree, host, state_dir.clone(), changed)?;
+            Registry::open(config.clone(), tree, host, state_dir.clone(), changed)?;
         let survey_due = registry.survey_due.subscribe();
         let (work, queue) = mpsc::channel::<Work>();
         // One thread owns all state, so each decision sees the last, and no fsync stalls a socket.
@@ -80,6 +81,7 @@ impl Node {
         })?;
         let node = Self { work, changes, accounts: Arc::default(), state_dir };
         tokio::spawn(node.clone().tend_gpus(helper, probe, survey_due));
+        node.tend_hooks(&config, &hook_cgroups);
         for adopted in started {
             tokio::spawn(watch::follow(node.clone(), adopted));
         }
@@ -108,13 +110,13 @@ impl Node {
         .await
     }
 
-    /// Expires what is overdue, for as long as the node works.
+    /// Expires what is overdue and mends what was changed, for as long as the node works.
     pub async fn keep_house(&self) -> Error {
         loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
             if let Err(error) = self.change(Registry::keep_house).await {
                 return error;
             }
-            tokio::time::sleep(Duration::from_secs(5)).await;
         }
     }
 
@@ -165,10 +167,40 @@ impl Node {
         self.with(|registry| registry.status()).await
     }
 
-    /// With a reason, stops starting jobs; without one, starts again.
-    pub async fn set_drain(&self, by: Uid, reason: Option<String>) -> Result<Status> {
-        self.with(move |registry| registry.set_drain(by, reason).and_then(|()| registry.status()))
+    /// Stops starting jobs. With `is_down`, also ends those that run, as NODE_FAIL.
+    pub async fn drain(&self, by: Uid, reason: String, is_down: bool) -> Result<Status> {
+        self.with(move |registry| {
+            registry.drain(by, reason, is_down).and_then(|()| registry.status())
+        })
+        .await
+    }
+
+    /// Ends every drain.
+    pub async fn undrain(&self, by: Uid) -> Result<Status> {
+        self.with(move |registry| registry.resume(by).and_then(|()| registry.status())).await
+    }
+
+    /// Lets a held job wait its turn.
+    pub async fn release(&self, id: JobId) -> Result<Report> {
+        self.with(move |registry| registry.release(id)).await
+    }
+
+    /// Moves a process into the user's job, or into the newest if none is named.
+    pub async fn adopt(&self, uid: Uid, job: Option<JobId>, pid: i32) -> Result<Report> {
+        let id = self.with(move |registry| match job {
+            Some(id) if registry.report(id)?.uid == uid => Ok(id),
+            Some(id) => Err(Error::Forbidden(format!("job {id} is another user's"))),
+            None => registry
+                .newest_running(uid)
+                .ok_or(Error::Forbidden("the user has no running job on this node".to_owned())),
+        });
+        let id = id.await?;
+        if pid == nix::unistd::getpid().as_raw() {
+            return Err(Error::Forbidden(format!("pid {pid} is the daemon")));
+        }
+        self.order(id, Order::Adopt { pid })
             .await
+            .inspect(|_| tracing::info!(job = %id, pid, "adopted a login"))
     }
 
     pub async fn list(&self, filter: Filter) -> Result<Vec<Summary>> {
@@ -289,9 +321,10 @@ impl Node {
         // A supervisor that hangs up has most likely just ended, and the journal is about to say so.
         let mut changes = self.changes();
         let ended = async {
-            while !self.recorded(id).await?.verdict.state.has_ended()
-                && changes.changed().await.is_ok()
-            {}
+            let goes_on = |job: Report| {
+                !job.verdict.state.has_ended() && state_dir::Attempt::of(&job) == attempt
+            };
+            while goes_on(self.recorded(id).await?) && changes.changed().await.is_ok() {}
             Result::Ok(())
         };
         let silent =
@@ -299,9 +332,9 @@ impl Node {
         tokio::time::timeout(Duration::from_secs(1), ended).await.map_err(|_| silent)??;
         match self.with(move |registry| registry.route(id, order)).await? {
             Routed::Done(report) => Ok(*report),
-            Routed::ToSupervisor(..) => {
-                Err(Error::Unavailable("the node is shutting down".to_owned()))
-            }
+            Routed::ToSupervisor(..) => Err(Error::Unavailable(format!(
+                "job {id} has just been started again; ask once more"
+            ))),
         }
     }
 }

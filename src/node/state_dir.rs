@@ -9,15 +9,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
+use nix::sys::statvfs::fstatvfs;
 use nix::unistd::geteuid;
 
-use crate::job::{JobId, Report};
+use crate::job::{Bytes, JobId, Report};
 use crate::launch::Channel;
 use crate::supervisor::{Envelope, Order, Outcome, OutcomeFile};
 use crate::sys;
 
 /// One run of a job. A job that is queued again keeps its id.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attempt {
     pub id: JobId,
     number: u32,
@@ -67,6 +68,18 @@ impl StateDir {
 
     fn directory(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.running.as_raw_fd()).into()
+    }
+
+    /// The bytes that we may still write, which without a free inode are none, and the disk's size.
+    pub fn room(&self) -> io::Result<(Bytes, Bytes)> {
+        let disk = fstatvfs(&self.running)?;
+        let blocks = if geteuid().is_root() { disk.blocks_free() } else { disk.blocks_available() };
+        // Some file systems count no inodes.
+        let has_inodes = disk.files() == 0 || disk.files_free() > 0;
+        Ok((
+            Bytes(blocks * disk.fragment_size() * u64::from(has_inodes)),
+            Bytes(disk.blocks() * disk.fragment_size()),
+        ))
     }
 
     /// What a new supervisor inherits.

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::job::{CpuSet, Cursor, Enforcement, Gpu, Summary, Uid};
+use crate::job::{CpuSet, Cursor, Enforcement, Gpu, JobId, Summary, Uid};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -14,6 +14,8 @@ pub enum NodeState {
     /// Drained, with jobs still running.
     Draining,
     Drained,
+    /// Drained, and its jobs are ended.
+    Down,
 }
 
 impl std::fmt::Display for NodeState {
@@ -22,9 +24,31 @@ impl std::fmt::Display for NodeState {
     }
 }
 
+/// Gravest first.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum DrainCause {
+    Down,
+    #[default]
+    Admin,
+    /// A Prolog or Epilog failed.
+    Hook,
+    /// This and the following clear when their cause does.
+    HealthCheck,
+    Unkillable,
+    FullDisk,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Drain {
     pub reason: String,
+    #[serde(default)]
+    pub cause: DrainCause,
+    /// The job that it came from.
+    pub job: Option<JobId>,
+    /// The daemon's own uid, where the node drained itself.
     pub by: Uid,
     #[schema(value_type = String, format = DateTime)]
     pub since: Timestamp,
@@ -44,7 +68,10 @@ pub struct Status {
     pub name: String,
     pub version: String,
     pub state: NodeState,
+    /// The first of `drains`.
     pub drain: Option<Drain>,
+    /// Every reason for which no job starts, gravest first.
+    pub drains: Vec<Drain>,
     /// The strongest level that a job can get here.
     pub enforcement: Enforcement,
     #[schema(value_type = String)]
@@ -58,6 +85,8 @@ pub struct Status {
     pub free_memory_bytes: u64,
     /// What the node keeps for itself.
     pub reserved_memory_bytes: u64,
+    /// What jobs may have of `tmp`, together.
+    pub disk_scratch_bytes: u64,
     pub running_jobs: usize,
     pub pending_jobs: usize,
     /// The latest event. Follow from here to miss nothing after this answer.

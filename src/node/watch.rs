@@ -34,12 +34,14 @@ enum Recovery {
     Finish(Box<Report>),
     Requeue,
     Salvage(&'static str),
+    RunEpilog(Box<Report>),
 }
 
 /// What to do about a job whose supervisor is gone.
 fn recovery(outcome: Outcome, origin: &Origin) -> Recovery {
     match (outcome, origin) {
         (Outcome::Ended(report), _) => Recovery::Finish(report),
+        (Outcome::Judged(report), _) => Recovery::RunEpilog(report),
         // The mark is not synced, so after a power cut its absence proves nothing.
         (_, Origin::AdoptedAfterReboot) => {
             Recovery::Salvage("the node went down while the job was running")
@@ -104,23 +106,23 @@ async fn follow_once(
     }
     let outcome =
         node.state_dir.outcome(attempt).map_err(Error::unavailable("read the outcome"))?;
-    match recovery(outcome, &started.origin) {
+    let (reason, judged) = match recovery(outcome, &started.origin) {
         Recovery::Finish(report) => {
-            node.with(|registry| registry.finish(*report)).await.map(|()| true)
+            return node.with(|registry| registry.finish(*report)).await.map(|()| true);
         }
         Recovery::Requeue => {
-            node.with(move |registry| registry.requeue(attempt.id)).await.map(|()| true)
+            return node.with(move |registry| registry.undo_start(attempt.id)).await.map(|()| true);
         }
-        Recovery::Salvage(reason) => {
-            if std::mem::replace(salvaged, true) {
-                tokio::time::sleep(RETRY).await;
-            }
-            tokio::spawn(reap(
-                node.with(move |registry| registry.salvage(attempt.id, reason)).await?,
-            ));
-            Ok(false)
-        }
+        Recovery::Salvage(reason) => (reason, None),
+        Recovery::RunEpilog(report) => ("its Epilog was cut short", Some(*report)),
+    };
+    if std::mem::replace(salvaged, true) {
+        tokio::time::sleep(RETRY).await;
     }
+    tokio::spawn(reap(
+        node.with(move |registry| registry.salvage(attempt.id, reason, judged)).await?,
+    ));
+    Ok(false)
 }
 
 async fn listen(node: &Node, stream: UnixStream) -> Result<bool> {
@@ -203,6 +205,7 @@ mod tests {
             assert!(matches!(recovery(Outcome::Begun, &origin), Recovery::Salvage(_)));
             let report = || Box::new(Report::sample());
             assert_eq!(recovery(Outcome::Ended(report()), &origin), Recovery::Finish(report()));
+            assert_eq!(recovery(Outcome::Judged(report()), &origin), Recovery::RunEpilog(report()));
         }
     }
 }

@@ -7,11 +7,28 @@ pub struct Clock {
     began: Option<Instant>,
     paused_since: Option<Instant>,
     paused_before: Duration,
+    stopped: Option<Instant>,
 }
 
 impl Clock {
     pub fn start(&mut self, now: Instant) {
         self.began.get_or_insert(now);
+    }
+
+    /// For a job whose earlier clock is lost.
+    pub fn stopped_at(now: Instant, elapsed: Duration, paused: Duration) -> Self {
+        Self {
+            began: now.checked_sub(elapsed + paused),
+            paused_since: None,
+            paused_before: paused,
+            stopped: Some(now),
+        }
+    }
+
+    /// For good: what comes after the job is not its time.
+    pub fn stop(&mut self, now: Instant) {
+        self.resume(now);
+        self.stopped.get_or_insert(now);
     }
 
     pub fn is_paused(&self) -> bool {
@@ -32,6 +49,7 @@ impl Clock {
     }
 
     pub fn elapsed(&self, now: Instant) -> Duration {
+        let now = self.stopped.unwrap_or(now);
         self.began.map_or(Duration::ZERO, |began| (now - began).saturating_sub(self.paused(now)))
     }
 

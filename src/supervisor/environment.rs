@@ -43,6 +43,13 @@ pub fn describe_fence(
         ("JOBFENCE_CPUS", plan.request.cpu.share().map(|share| share.to_string())),
         (MARKER_VARIABLE, plan.marker().map(str::to_owned)),
     ];
+    // Slurm counts the steps beside a script from 0.
+    if let Some(number) = step.0.checked_sub(1) {
+        env.extend(
+            ["SLURM_STEP_ID", "SLURM_STEPID"]
+                .map(|name| (name.to_owned(), number.to_string().into())),
+        );
+    }
     let for_mps = client_variables(plan).into_iter().map(|(name, value)| (name, Some(value)));
     for (name, value) in variables.into_iter().chain(for_mps) {
         match value {

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::life::Job;
+use super::step::TaskEpilog;
 use crate::launch::Errand;
 
 impl Job {
@@ -34,6 +35,13 @@ impl Job {
     }
 
     pub fn errands(&mut self) -> impl Iterator<Item = &mut Errand> {
-        self.errand.iter_mut().chain(&mut self.mps)
+        let epilogs =
+            [&mut self.main].into_iter().chain(&mut self.others).filter_map(|step| match &mut step
+                .epilog
+            {
+                TaskEpilog::Running(errand, _) => Some(errand),
+                _ => None,
+            });
+        self.errand.iter_mut().chain(&mut self.mps).chain(epilogs)
     }
 }

@@ -2,28 +2,29 @@
 
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
+use anyhow::Context;
 use nix::sys::signal::{self, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
 
 use super::Link;
 use super::clock::Clock;
-use super::plan::Run;
-use super::share;
-use super::step::Step;
+use super::plan::{Plan, Run};
+use super::step::{Setting, Step};
 use super::verdict::Trouble;
-use crate::fence::{Breach, Fence, FencePlan, Meter, OomWatch, Process, Scope, Throttle};
+use crate::fence::{Breach, Fence, Meter, OomWatch, Scope, Throttle};
 use crate::gpu::Monitor;
-use crate::job::{Report, Signal, Span, State, StepId, StepReport, TimeLimit};
-use crate::launch::{Channel, Errand};
-use crate::{config, sys};
+use crate::job::{Report, Signal, State, StepId, StepReport, Verdict};
+use crate::launch::{Builder, Built, Channel, Command, Errand, Failure, Namespaces, Terminal};
+use crate::sys;
 
-/// After this long, a process that SIGKILL has not ended is named in the report.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
 /// How soon to look again at processes that are expected to go. SIGCHLD usually comes first.
-const RECHECK: Duration = Duration::from_millis(100);
+pub(super) const RECHECK: Duration = Duration::from_millis(100);
+const REPAIR_EVERY: Duration = Duration::from_secs(5);
 /// Ended steps beyond this many drop out of the report.
 const STEPS_KEPT: usize = 32;
+
+type Stage = fn(&mut Job) -> anyhow::Result<()>;
 
 pub(super) struct Job {
     pub report: Report,
@@ -40,7 +41,19 @@ pub(super) struct Job {
     pub signals: SignalFd,
     pub meter: Meter,
     pub gpus: Option<Monitor>,
-    pub gpu_config: config::Gpu,
+    /// While the namespaces are being made, and then its answer until that is taken.
+    pub builder: Option<Builder>,
+    pub built: Option<Result<Built, Failure>>,
+    /// The builder's process, until it is reaped. In a PID namespace it lasts as long as the job.
+    pub init: Option<Pid>,
+    pub namespaces: Option<Namespaces>,
+    /// For a step that has no usable `TMPDIR` of its own.
+    pub tmpdir: &'static str,
+    /// What is going on before the launch.
+    pub preparing: &'static str,
+    /// Once the job is judged. The report has it only when all is done.
+    pub verdict: Option<Verdict>,
+    repair_due: Instant,
     /// The share's MPS daemon.
     pub mps: Option<Errand>,
     pub relies_on_mps: bool,
@@ -52,32 +65,27 @@ pub(super) struct Job {
     throttled_until: Option<Instant>,
 }
 
-pub(super) fn live(
-    report: Report,
-    plan: FencePlan,
-    gpu_config: config::Gpu,
-    run: Run,
-    client: Option<Channel>,
-    link: Link,
-) -> anyhow::Result<()> {
-    let mut job = Job::new(report, plan, gpu_config, run, client, link)?;
-    if let Err(error) = job.begin().and_then(|()| job.supervise()) {
+pub(super) fn live(mut plan: Plan, client: Option<Channel>, link: Link) -> anyhow::Result<()> {
+    let salvage = plan.salvage.clone();
+    let earlier = plan.report.verdict.clone();
+    if salvage.is_some() {
+        plan.report.verdict = Verdict::ongoing(State::Completing, "the job is being cleaned up");
+    }
+    let mut job = Job::new(plan, client, link)?;
+    let lived = match salvage {
+        Some(reason) => job.take_over(reason, earlier),
+        None => job.begin().and_then(|()| job.supervise()),
+    };
+    if let Err(error) = lived {
         job.suffer(&Trouble::Fault(format!("{error:#}")));
     }
-    job.sweep();
-    job.conclude();
+    job.end();
     Ok(())
 }
 
 impl Job {
-    fn new(
-        report: Report,
-        plan: FencePlan,
-        gpu_config: config::Gpu,
-        run: Run,
-        client: Option<Channel>,
-        link: Link,
-    ) -> anyhow::Result<Self> {
+    fn new(plan: Plan, client: Option<Channel>, link: Link) -> anyhow::Result<Self> {
+        let Plan { report, fence: plan, run, salvage, .. } = plan;
         // An ignored SIGCHLD, which we may have inherited, would discard exit statuses.
         sys::reset_signal(Signal(libc::SIGCHLD))?;
         let wanted: SigSet = [signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP]
@@ -97,8 +105,16 @@ impl Job {
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             meter: Meter::new(&plan, now),
-            gpus: (!plan.gpus.is_empty()).then(|| Monitor::new(gpu_config.clone(), &plan, now)),
-            gpu_config,
+            gpus: (!plan.gpus.is_empty() && salvage.is_none())
+                .then(|| Monitor::new(run.rules.gpu.clone(), &plan, now)),
+            builder: None,
+            built: None,
+            init: None,
+            namespaces: None,
+            tmpdir: "/tmp",
+            preparing: "its fence is being built",
+            verdict: None,
+            repair_due: now + REPAIR_EVERY,
             mps: None,
             relies_on_mps: false,
             mps_is_deaf: false,
@@ -106,7 +122,7 @@ impl Job {
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
             throttled_until: None,
-            fence: Fence::new(plan),
+            fence: if salvage.is_some() { Fence::abandoned(plan) } else { Fence::new(plan) },
             report,
             run,
             link,
@@ -120,22 +136,40 @@ impl Job {
             .build()
             .map_err(|error| anyhow::anyhow!("the fence could not be built: {error}"))?;
         self.oom = OomWatch::open(&self.fence)?;
-        self.prepare_share()?;
-        if self.is_ending() {
-            return Ok(());
+        let stages: [(_, Stage); 3] = [
+            ("its Prolog is running", Self::run_prolog),
+            ("its private files are being made", Self::isolate),
+            ("its GPU share is being set up", Self::prepare_share),
+        ];
+        for (what, stage) in stages {
+            self.preparing = what;
+            stage(self)?;
+            if self.is_ending() {
+                return Ok(());
+            }
         }
-        let (name, command, client) =
-            (self.report.name.clone(), self.run.command.clone(), self.main.client.take());
-        self.main = Step::start(
-            StepId::MAIN,
-            name,
-            command,
-            client,
-            self.run.terminal,
-            &mut self.fence,
-            &self.report,
-        );
+        self.start_step(StepId::MAIN, self.run.command.clone(), self.run.terminal);
         Ok(())
+    }
+
+    pub fn start_step(&mut self, id: StepId, command: Command, terminal: Option<Terminal>) {
+        let setting = Setting {
+            job: self.report.id,
+            hooks: &self.run.rules.hooks,
+            namespaces: self.namespaces.as_ref(),
+            tmpdir: self.tmpdir,
+        };
+        if let Some(step) =
+            [&mut self.main].into_iter().chain(&mut self.others).find(|step| step.id == id)
+        {
+            step.start(command, terminal, &mut self.fence, &setting);
+        }
+    }
+
+    /// Ends a job of which nothing has run.
+    pub fn abort(&mut self, trouble: Trouble) {
+        self.main.suffer(trouble);
+        self.main.begin_grace(Instant::now(), Duration::ZERO);
     }
 
     /// Returns when nothing of the job has a right to go on.
@@ -153,6 +187,12 @@ impl Job {
                 self.suffer(&Trouble::Breach(breach));
                 return Ok(());
             }
+            self.repair_limits(now)?;
+            if self.main.is_over() && self.main.kill_at.is_none() {
+                self.clock.stop(now);
+            }
+            // In a grace they wait for the kill, which would cut them short.
+            self.tend_task_epilogs(now, self.main.kill_at.is_none())?;
             self.finish_other_steps(now)?;
             match self.main.kill_at {
                 // The grace is every process's: a shell dies at once, while its child saves its work.
@@ -162,96 +202,13 @@ impl Job {
                     self.main.spent_grace = had_grace.then_some(self.run.kill_wait);
                     return Ok(());
                 }
-                None if self.main.is_over() => return self.note_leftovers(),
+                None if self.main.is_over() && !self.main.awaits_epilog() => {
+                    return self.note_leftovers();
+                }
                 _ => {
                     self.wait(self.next_deadline(now).saturating_duration_since(Instant::now()))?
                 }
             }
-        }
-    }
-
-    /// Kills until nothing is left. An error cannot end this, as the job would still be there.
-    fn sweep(&mut self) {
-        let began = Instant::now();
-        for step in self.steps_mut() {
-            step.begin_grace(began, Duration::ZERO);
-        }
-        for step in &mut self.others {
-            step.suffer(Trouble::Cancel("the step was killed when its job ended".to_owned()));
-        }
-        let lifted = self.fence.lift_throttles();
-        self.note_failure(lifted.map_err(Into::into));
-        self.end_mps_clients(Scope::Job);
-        self.kill_all(Scope::Job);
-        let stopped = self.stop_mps();
-        self.note_failure(stopped);
-        if self.fence.plan.mps.is_some() {
-            self.kill_all(Scope::Mps);
-        }
-    }
-
-    fn kill_all(&mut self, scope: Scope) {
-        let began = Instant::now();
-        loop {
-            match self.kill_once(scope, began.elapsed()) {
-                Ok(true) => return,
-                Ok(false) => {}
-                Err(error) => {
-                    self.note_failure(Err(error));
-                    std::thread::sleep(RECHECK);
-                }
-            }
-        }
-    }
-
-    fn kill_once(&mut self, scope: Scope, so_far: Duration) -> anyhow::Result<bool> {
-        self.reap()?;
-        if self.steps().all(Step::is_over) && self.fence.is_empty(scope)? {
-            return Ok(true);
-        }
-        self.fence.kill(scope)?;
-        self.steps().try_for_each(Step::kill_strays)?;
-        if so_far >= KILL_PATIENCE
-            && let Some(pid) = self.fence.members(scope)?.first()
-        {
-            self.enter(
-                State::Completing,
-                format!(
-                    "{} has not yet died of SIGKILL, so the job keeps its resources",
-                    Process::of(*pid)
-                ),
-            );
-        }
-        self.wait((so_far / 2).clamp(Duration::from_millis(2), Duration::from_secs(1)))?;
-        Ok(false)
-    }
-
-    fn conclude(mut self) {
-        let finished = self.gpus.as_mut().map_or(Ok(()), Monitor::finish);
-        self.note_failure(finished.map_err(Into::into));
-        if let Some(fault) = self.gpus.as_ref().and_then(|gpus| gpus.faults.first()) {
-            self.suffer(&Trouble::Gpu(fault.reason.clone()));
-        }
-        // The counters go with the cgroup, so they are read first.
-        let read = self.reap().and_then(|()| self.check_oom()).and_then(|()| self.update_usage());
-        if self.main.launched.pid.is_some() {
-            self.note_failure(read);
-        }
-        self.note_unseen_excess();
-        let mut steps = std::mem::take(&mut self.others);
-        self.ended_steps.extend(steps.iter_mut().map(|step| step.judge(&mut self.report)));
-        let main = self.main.judge(&mut self.report);
-        let cleared = share::clear_up(&self.fence, &self.gpu_config);
-        self.note_failure(cleared);
-        let removed = self.fence.remove(Scope::Job);
-        self.note_failure(removed.map_err(Into::into));
-        self.report.verdict = main.verdict.clone();
-        self.report.steps = [main].into_iter().chain(self.ended_steps).collect();
-        self.report.steps.sort_by_key(|step| step.id);
-        self.report.ended_at = Some(Timestamp::now());
-        self.link.conclude(&mut self.report);
-        for step in steps.into_iter().chain([self.main]) {
-            step.tell_client(&self.report);
         }
     }
 
@@ -263,7 +220,7 @@ impl Job {
         [&mut self.main].into_iter().chain(&mut self.others)
     }
 
-    fn suffer(&mut self, trouble: &Trouble) {
+    pub fn suffer(&mut self, trouble: &Trouble) {
         self.steps_mut().for_each(|step| step.suffer(trouble.clone()));
     }
 
@@ -286,6 +243,9 @@ impl Job {
         if self.main.is_starting() {
             // Nothing has run that could use a grace, and a leader may fork after the signal.
             self.main.begin_grace(now, Duration::ZERO);
+            if self.report.verdict.state == State::Pending {
+                self.enter(State::Completing, format!("{why}; its Prolog is left to finish"));
+            }
             return Ok(());
         }
         self.signal_all(Scope::Job, &[Signal::TERM, Signal::CONT])?;
@@ -310,47 +270,11 @@ impl Job {
         Ok(self.fence.set_frozen(self.clock.is_paused() || self.throttled_until.is_some())?)
     }
 
-    pub fn time_limit(&self) -> TimeLimit {
-        TimeLimit::from_seconds(self.report.requested.time_limit_seconds)
-    }
-
-    fn warning_due(&self) -> Option<Instant> {
-        let lead = self.run.warning.filter(|_| !self.warned && !self.is_ending())?.before;
-        self.clock.reaches(self.time_limit().0?.0.checked_sub(lead.0).filter(|at| !at.is_zero())?)
-    }
-
-    fn limit_due(&self) -> Option<(Instant, Span)> {
-        let limit = self.time_limit().0.filter(|_| !self.is_ending())?;
-        Some((self.clock.reaches(limit.0)?, limit))
-    }
-
-    fn keep_time(&mut self, now: Instant) -> anyhow::Result<()> {
-        if let Some(warning) =
-            self.run.warning.filter(|_| self.warning_due().is_some_and(|due| now >= due))
-        {
-            self.warned = true;
-            // As in Slurm, a script's shell is warned only on request, since it would die of it.
-            let main =
-                (warning.batch_only || self.run.command.script.is_none()).then_some(&self.main);
-            let others = self.others.iter().filter(|_| !warning.batch_only);
-            main.into_iter()
-                .chain(others)
-                .try_for_each(|step| step.signal_main(false, warning.signal))?;
-        }
-        match self.limit_due() {
-            Some((due, limit)) if now >= due => {
-                self.terminate(&Trouble::TimeLimit(limit), "the job reached its time limit")
-            }
-            _ => Ok(()),
-        }
-    }
-
     fn measure(&mut self, now: Instant) -> anyhow::Result<Option<Breach>> {
         if self.throttled_until.take_if(|until| now >= *until).is_some() {
             self.settle_freezer()?;
         }
-        // Until the launch is over, the child is a copy of us and not the job.
-        if now < self.meter.due || self.main.launched.is_under_way() {
+        if now < self.meter.due || self.main.has_nothing_to_measure() {
             return Ok(None);
         }
         let breach = self.meter.sample(&self.fence)?;
@@ -361,6 +285,19 @@ impl Job {
             }
         }
         Ok(breach)
+    }
+
+    fn repair_limits(&mut self, now: Instant) -> anyhow::Result<()> {
+        if now < self.repair_due {
+            return Ok(());
+        }
+        self.repair_due = now + REPAIR_EVERY;
+        for repair in self.fence.repair().context("the fence was changed, and cannot be mended")? {
+            self.report.limits_repaired = self.report.limits_repaired.saturating_add(1);
+            self.report.note(repair);
+            self.publish();
+        }
+        Ok(())
     }
 
     pub fn watch_gpus(&mut self, now: Instant) -> anyhow::Result<()> {
@@ -377,7 +314,9 @@ impl Job {
         // Steps that start while we wait for MPS are added at the end, so the indices hold.
         for index in (0..self.others.len()).rev() {
             let step = &mut self.others[index];
-            if !step.is_over() && step.kill_at.is_none_or(|kill_at| now < kill_at) {
+            let has_time = step.kill_at.is_none_or(|kill_at| now < kill_at);
+            let goes_on = if step.is_over() { step.awaits_epilog() } else { has_time };
+            if goes_on {
                 continue;
             }
             if !step.is_doomed {
@@ -389,7 +328,7 @@ impl Job {
                 self.end_mps_clients(self.others[index].scope());
             }
             let step = &self.others[index];
-            if !(step.is_over() && self.fence.is_empty(step.scope())?) {
+            if step.awaits_epilog() || !(step.is_over() && self.fence.is_empty(step.scope())?) {
                 self.fence.kill(step.scope())?;
                 step.kill_strays()?;
                 continue;
@@ -413,7 +352,7 @@ impl Job {
 
     fn next_deadline(&self, now: Instant) -> Instant {
         let expects_exits = self.steps().any(|step| step.is_over() || step.kill_at.is_some());
-        let sample = (!self.main.launched.is_under_way()).then_some(self.meter.due);
+        let sample = (!self.main.has_nothing_to_measure()).then_some(self.meter.due);
         let own = [
             self.warning_due(),
             self.limit_due().map(|(due, _)| due),
@@ -425,7 +364,7 @@ impl Job {
         let steps = self
             .steps()
             .flat_map(|step| [step.launch_deadline(), step.kill_at.filter(|at| *at > now)]);
-        // The kernel lets a poll run late by a thousandth of its length.
-        own.into_iter().chain(steps).flatten().fold(now + Duration::from_secs(5), Instant::min)
+        // Never far off, which is as well: the kernel lets a poll run late by a thousandth of its length.
+        own.into_iter().chain(steps).flatten().fold(self.repair_due, Instant::min)
     }
 }

@@ -2,8 +2,11 @@
 //! that the job needs no daemon.
 
 mod clock;
+mod ending;
 mod environment;
 mod errands;
+mod hooks;
+mod isolation;
 mod life;
 mod mps;
 mod orders;
@@ -14,6 +17,7 @@ mod reporting;
 mod salvage;
 mod share;
 mod step;
+mod timekeeping;
 mod verdict;
 mod wakeups;
 
@@ -24,9 +28,8 @@ use std::time::Duration;
 use anyhow::Context;
 
 pub use outcome::{Outcome, OutcomeFile};
-pub use plan::{Admitted, Plan, ROLE, Task};
+pub use plan::{Admitted, Plan, ROLE, Rules};
 pub use protocol::{Envelope, Order, Reply};
-pub use salvage::salvage;
 
 use crate::job::Report;
 use crate::launch::Channel;
@@ -44,17 +47,9 @@ pub fn main() -> anyhow::Result<()> {
         link.listener = Some(UnixListener::from(next()?));
         link.outcome = Some(OutcomeFile::from(File::from(next()?)));
     }
-    match plan.task {
-        Task::Run(run) => {
-            let client = run.attached.then(&mut next).transpose()?;
-            let client = client.map(|socket| Channel::untrusted(socket.into())).transpose()?;
-            life::live(plan.report, plan.fence, plan.gpu, *run, client, link)
-        }
-        Task::Salvage { reason } => {
-            link.conclude(&mut salvage(plan.report, plan.fence, &plan.gpu, &reason));
-            Ok(())
-        }
-    }
+    let client = plan.run.attached.then(&mut next).transpose()?;
+    let client = client.map(|socket| Channel::untrusted(socket.into())).transpose()?;
+    life::live(plan, client, link)
 }
 
 /// The supervisor's ties to a daemon. A job that runs without one has none.
@@ -71,12 +66,18 @@ impl Link {
         self.watcher.take_if(|watcher| !watcher.offer(report));
     }
 
+    fn save(&self, report: &mut Report, awaits_epilog: bool) {
+        if let Some(Err(error)) =
+            self.outcome.as_ref().map(|file| file.record(report, awaits_epilog))
+        {
+            report.note(format!("the outcome could not be saved: {error}"));
+        }
+    }
+
     /// Makes the ending durable, and gives the daemon a moment to journal it, so that a client
     /// that hears of it from us finds it there too.
     fn conclude(&mut self, report: &mut Report) {
-        if let Some(Err(error)) = self.outcome.as_ref().map(|file| file.record(report)) {
-            report.note(format!("the outcome could not be saved: {error}"));
-        }
+        self.save(report, false);
         self.publish(report);
         if let Some(watcher) = &self.watcher {
             // It hangs up when it is done. The file serves if it never does.

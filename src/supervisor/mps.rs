@@ -2,31 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::fs::DirBuilder;
-use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, lchown};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
 
 use super::life::Job;
-use crate::fence::{FencePlan, MARKER_VARIABLE, MpsPlan, Scope};
+use crate::fence::{FencePlan, MARKER_VARIABLE, MPS_MOUNT_POINT, MpsPlan, Scope, innermost_pid};
 use crate::gpu::mps::{self, Settings};
 use crate::job::{OsText, Rlimit, Umask};
-use crate::launch::{Command, Errand, Redirects};
+use crate::launch::{Command, Errand, Launch, Redirects};
 use crate::sys::Exit;
 
-/// Each job has its own small tmpfs here, which goes with its last process. The path must be
-/// short: at 88 bytes the daemon exits without a word.
-const MOUNT_POINT: &str = "/run/jobfence-mps";
 /// For ending clients, and again for ending the daemon. SIGKILL follows either way.
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
 
 fn directory(plan: &MpsPlan) -> &Path {
-    plan.temporary_directory.as_deref().unwrap_or(Path::new(MOUNT_POINT))
+    plan.temporary_directory.as_deref().unwrap_or(Path::new(MPS_MOUNT_POINT))
 }
 
 fn settings(plan: &FencePlan) -> Option<Settings> {
@@ -101,19 +95,10 @@ impl Job {
     }
 
     fn make_directory(&self, plan: &MpsPlan) -> std::io::Result<()> {
-        let account = &self.run.command.account;
+        let Some(directory) = &plan.temporary_directory else { return Ok(()) };
         // Left to itself, the daemon would make a directory that is open to all.
-        if let Some(directory) = &plan.temporary_directory {
-            DirBuilder::new().mode(0o700).create(directory)?;
-            return lchown(directory, Some(account.uid.0), None);
-        }
-        DirBuilder::new().recursive(true).mode(0o755).create(MOUNT_POINT)?;
-        unshare(CloneFlags::CLONE_NEWNS)?;
-        // Slave, so that autofs mounts still arrive and ours never leave.
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)?;
-        let options = format!("size=4m,mode=700,uid={},gid={}", account.uid, account.gid);
-        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-        Ok(mount(Some("mps"), MOUNT_POINT, Some("tmpfs"), flags, Some(&*options))?)
+        DirBuilder::new().mode(0o700).create(directory)?;
+        lchown(directory, Some(self.run.command.account.uid.0), None)
     }
 
     /// False if the job has been ended meanwhile.
@@ -158,8 +143,10 @@ impl Job {
             redirects: Redirects::default(),
         };
         let cgroup = self.fence.open_mps()?;
-        let affinity = fence.cpus.as_ref().map(|_| fence.watched_cpus());
-        Ok(Errand::launch(&command, input, cgroup.as_ref().map(AsFd::as_fd), affinity)?)
+        Ok(Errand::launch(
+            Launch::inside(&command, fence, cgroup.as_ref(), self.namespaces.as_ref()),
+            input,
+        )?)
     }
 
     fn tell_mps(&mut self, commands: &str, deadline: Instant) -> anyhow::Result<String> {
@@ -208,7 +195,9 @@ impl Job {
         for server in mps::pids(&self.tell_mps("get_server_list\n", deadline)?) {
             let clients =
                 mps::pids(&self.tell_mps(&format!("get_client_list {server}\n"), deadline)?);
-            let doomed = self.fence.members(scope)?;
+            // The daemon is in the job's PID namespace.
+            let doomed: Vec<_> =
+                self.fence.members(scope)?.into_iter().filter_map(innermost_pid).collect();
             let doomed = clients.iter().filter(|client| doomed.contains(client));
             let commands: String =
                 doomed.map(|client| format!("terminate_client {server} {client}\n")).collect();

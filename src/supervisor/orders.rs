@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use nix::unistd::Pid;
 
 use super::life::Job;
 use super::protocol::VERSION;
@@ -38,7 +39,13 @@ impl Job {
                 return Ok(());
             }
             Ok(Envelope { version: VERSION, order: Order::Cancel { reason } }) => {
+                self.report.requeue = Some(false);
                 self.terminate(&Trouble::Cancel(reason.clone()), &reason)?;
+                self.publish();
+                Ok(())
+            }
+            Ok(Envelope { version: VERSION, order: Order::Fail { reason } }) => {
+                self.terminate(&Trouble::Fault(reason.clone()), &reason)?;
                 Ok(())
             }
             Ok(Envelope { version: VERSION, order: Order::SetCpus { cpus } }) => {
@@ -63,10 +70,12 @@ impl Job {
                 self.list_steps();
                 let mut report = Box::new(self.report.clone());
                 if self.main.is_starting() && !self.is_ending() {
-                    let doing = if self.main.launched.is_under_way() {
-                        "it looks up its user, and opens its files"
-                    } else {
-                        "its GPU share is being set up"
+                    let doing = match &self.main.launched {
+                        launch if launch.task_pid.is_some() => "its TaskProlog is running",
+                        launch if launch.is_under_way() => {
+                            "it looks up its user, and opens its files"
+                        }
+                        _ => self.preparing,
                     };
                     report.verdict.reason = format!("the job is starting: {doing}");
                 }
@@ -79,7 +88,15 @@ impl Job {
 
     fn obey(&mut self, order: Order, descriptor: Option<OwnedFd>) -> anyhow::Result<()> {
         match order {
-            Order::Watch | Order::Report | Order::Cancel { .. } | Order::SetCpus { .. } => Ok(()),
+            Order::Watch
+            | Order::Report
+            | Order::Cancel { .. }
+            | Order::Fail { .. }
+            | Order::SetCpus { .. } => Ok(()),
+            Order::Adopt { pid } => {
+                self.check_is_open()?;
+                self.fence.adopt(Pid::from_raw(pid))
+            }
             Order::Signal { signal, all } => {
                 ensure!(!self.main.is_starting(), "it is still starting");
                 if all {
@@ -122,7 +139,7 @@ impl Job {
                     descriptor.context("the order came without a client")?.into(),
                 )?;
                 match self.check_room_for_step() {
-                    Ok(()) => self.start_step(spec, terminal, client),
+                    Ok(()) => self.add_step(spec, terminal, client),
                     Err(reason) => {
                         client.offer(&ToClient::Refused { reason: reason.to_string() });
                     }
@@ -146,10 +163,15 @@ impl Job {
         Ok(())
     }
 
-    fn check_room_for_step(&self) -> anyhow::Result<()> {
+    fn check_is_open(&self) -> anyhow::Result<()> {
         ensure!(!self.is_ending(), "the job is ending");
         ensure!(self.main.is_launched, "the job is still starting");
         ensure!(!self.clock.is_paused(), "the job is suspended");
+        Ok(())
+    }
+
+    fn check_room_for_step(&self) -> anyhow::Result<()> {
+        self.check_is_open()?;
         ensure!(
             self.others.len() < MOST_STEPS_AT_ONCE,
             "the job already has {MOST_STEPS_AT_ONCE} further steps"
@@ -157,7 +179,7 @@ impl Job {
         Ok(())
     }
 
-    fn start_step(&mut self, spec: StepSpec, terminal: Option<Terminal>, client: Channel) {
+    fn add_step(&mut self, spec: StepSpec, terminal: Option<Terminal>, client: Channel) {
         let id = self.next_step;
         self.next_step = StepId(id.0.saturating_add(1));
         let name = spec.display_name();
@@ -170,9 +192,8 @@ impl Job {
             redirects: Redirects::default(),
             ..main
         };
-        let step =
-            Step::start(id, name, command, Some(client), terminal, &mut self.fence, &self.report);
-        self.others.push(step);
+        self.others.push(Step::unstarted(id, name, Some(client)));
+        self.start_step(id, command, terminal);
     }
 }
 

@@ -19,6 +19,8 @@ const RESERVED_BYTES: usize = 32 * 1024;
 struct Record<R> {
     version: u32,
     report: Option<R>,
+    #[serde(default)]
+    awaits_epilog: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -26,6 +28,8 @@ pub enum Outcome {
     /// No supervisor has marked the file. Within one boot, that proves that the job never ran.
     Untouched,
     Begun,
+    /// It has its verdict, but its Epilog may not have run.
+    Judged(Box<Report>),
     Ended(Box<Report>),
 }
 
@@ -50,23 +54,26 @@ impl OutcomeFile {
     }
 
     pub(super) fn mark_begun(&self) -> io::Result<()> {
-        self.write(None)
+        self.write(None, false)
     }
 
-    pub(super) fn record(&self, report: &Report) -> io::Result<()> {
-        self.write(Some(report))?;
+    pub(super) fn record(&self, report: &Report, awaits_epilog: bool) -> io::Result<()> {
+        self.write(Some(report), awaits_epilog)?;
         self.0.sync_all()
     }
 
-    fn write(&self, report: Option<&Report>) -> io::Result<()> {
-        self.0.write_all_at(&Channel::encode(&Record { version: VERSION, report })?, 0)
+    fn write(&self, report: Option<&Report>, awaits_epilog: bool) -> io::Result<()> {
+        self.0
+            .write_all_at(&Channel::encode(&Record { version: VERSION, report, awaits_epilog })?, 0)
     }
 }
 
 fn parse(bytes: &[u8]) -> Outcome {
     let line = bytes.split(|byte| *byte == b'\n').next().unwrap_or_default();
     match serde_json::from_slice::<Record<Report>>(line) {
-        Ok(Record { version: VERSION, report: Some(report) }) => Outcome::Ended(Box::new(report)),
+        Ok(Record { version: VERSION, report: Some(report), awaits_epilog }) => {
+            (if awaits_epilog { Outcome::Judged } else { Outcome::Ended })(Box::new(report))
+        }
         _ if bytes.iter().all(|byte| *byte == 0) => Outcome::Untouched,
         // A write that a power cut tore is no ending.
         _ => Outcome::Begun,
@@ -99,7 +106,9 @@ mod tests {
         assert_eq!(read(), Outcome::Untouched);
         file.mark_begun().unwrap();
         assert_eq!(read(), Outcome::Begun);
-        file.record(&Report::sample()).unwrap();
+        file.record(&Report::sample(), true).unwrap();
+        assert_eq!(read(), Outcome::Judged(Box::new(Report::sample())));
+        file.record(&Report::sample(), false).unwrap();
         OutcomeFile::reserve(&path).unwrap();
         assert_eq!(read(), Outcome::Ended(Box::new(Report::sample())));
         file.0.write_all_at(&[0; 512], 0).unwrap();

@@ -1,24 +1,24 @@
 //! All that a supervisor is told at its start. It comes from the same binary, so has no version.
 
-use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, BufReader};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use jiff::Timestamp;
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use crate::config::{self, Config};
 use crate::fence::FencePlan;
+use crate::hooks::{self, JobFacts};
 use crate::job::{
     Allocation, CpuRequest, Efficiency, Enforcement, Invalid, JobId, Level, OsText, Report,
     Request, Span, Spec, State, Umask, Usage, Verdict, Warning, check_path, expand_output_pattern,
 };
-use crate::launch::{self, Account, Command, Redirects, Terminal};
-use crate::{config, sys};
+use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
+use crate::sys;
 
 pub const ROLE: &CStr = c"supervise";
 
@@ -26,26 +26,39 @@ pub const ROLE: &CStr = c"supervise";
 pub struct Plan {
     pub report: Report,
     pub fence: FencePlan,
+    pub(super) run: Run,
+    /// With this, the job is not run: it is cleaned up after a supervisor that is gone, for this reason.
+    pub(super) salvage: Option<String>,
+    pub(super) has_daemon: bool,
+}
+
+/// What the node's configuration says about every job.
+#[derive(Serialize, Deserialize)]
+pub struct Rules {
     pub gpu: config::Gpu,
-    pub task: Task,
-    pub has_daemon: bool,
+    pub hooks: config::Hooks,
+    pub socket: PathBuf,
+    pub unkillable_after: Span,
+}
+
+impl Rules {
+    pub fn new(config: &Config, gpu: config::Gpu) -> Self {
+        Self {
+            gpu,
+            hooks: config.hooks.clone(),
+            socket: config.socket.clone(),
+            unkillable_after: config.jobs.unkillable_after,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Task {
-    Run(Box<Run>),
-    /// Clean up after a supervisor that is gone.
-    Salvage {
-        reason: String,
-    },
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Run {
+pub(super) struct Run {
     pub(super) command: Command,
     pub(super) warning: Option<Warning>,
     pub(super) kill_wait: Span,
-
+    pub(super) rules: Rules,
+    pub(super) prolog_env: Environment,
     pub(super) attached: bool,
     pub(super) terminal: Option<Terminal>,
 }
@@ -77,6 +90,13 @@ impl Admitted {
             enforcement: Enforcement::default(),
             allocation: None,
             gpu_faults: Vec::new(),
+            hook_failures: Vec::new(),
+            unkillable_pid: None,
+            limits_repaired: 0,
+            held: false,
+            requeue: if spec.attach { Some(false) } else { spec.requeue },
+            mail_type: spec.mail_type.clone(),
+            mail_user: spec.mail_user.clone(),
             steps: Vec::new(),
             output: None,
             error: None,
@@ -94,8 +114,7 @@ impl Admitted {
                 ));
             }
         }
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        let node = host.split('.').next().unwrap_or_default();
+        let node = &hooks::node_name();
         let resolve = |pattern: &OsText| -> OsText {
             self.chdir()
                 .as_path()
@@ -116,7 +135,7 @@ impl Admitted {
         self.spec.chdir.as_ref().unwrap_or(&self.account.home)
     }
 
-    fn environment(&self) -> BTreeMap<String, OsText> {
+    fn environment(&self) -> Environment {
         let Account { name, home, shell, .. } = &self.account;
         let path = ("PATH", "/usr/local/bin:/usr/bin:/bin".into());
         let own = [
@@ -129,17 +148,22 @@ impl Admitted {
         defaults.chain(self.spec.env.clone()).collect()
     }
 
-    /// The plan that runs the job. Its report says RUNNING.
+    /// The plan that runs the job. Its report says RUNNING, unless a Prolog comes first.
     pub fn into_plan(
         self,
         mut report: Report,
         mut fence: FencePlan,
         terminal: Option<Terminal>,
         has_daemon: bool,
-        gpu: config::Gpu,
+        rules: Rules,
     ) -> io::Result<Plan> {
+        let gpu = &rules.gpu;
         fence.kill_all_on_oom = self.spec.oom_kill_job;
-        report.verdict = Verdict::ongoing(State::Running, "the job is running");
+        report.verdict = if rules.hooks.prolog.is_empty() {
+            Verdict::ongoing(State::Running, "the job is running")
+        } else {
+            Verdict::ongoing(State::Pending, "the job has its resources, and its Prolog is running")
+        };
         report.started_at = Some(Timestamp::now());
         report.enforcement = fence.enforcement();
         if let Some(level) = fence.share_level() {
@@ -163,7 +187,33 @@ impl Admitted {
             gpu_memory_bytes: fence.gpu_memory().map(|bytes| bytes.0),
             cgroup: fence.cgroup_path().map(OsText::from),
         });
-        let (env, chdir) = (self.environment(), self.chdir().clone());
+        let run = Run { terminal, ..self.into_run(&report, has_daemon, rules) };
+        Ok(Plan { report, fence, run, salvage: None, has_daemon })
+    }
+
+    /// The plan that cleans up after a lost supervisor. A report that has ended keeps its verdict.
+    pub fn into_salvage(
+        self,
+        report: Report,
+        fence: FencePlan,
+        rules: Rules,
+        reason: &str,
+    ) -> Plan {
+        let run = Run { attached: false, ..self.into_run(&report, true, rules) };
+        Plan { report, fence, run, salvage: Some(reason.to_owned()), has_daemon: true }
+    }
+
+    fn into_run(self, report: &Report, has_daemon: bool, rules: Rules) -> Run {
+        let (mut env, chdir) = (self.environment(), self.chdir().clone());
+        let facts = JobFacts { report, spec: &self.spec, gid: self.account.gid, chdir: &chdir };
+        // A fence of one's own inside a real Slurm job is still part of that job.
+        if has_daemon || !env.contains_key("SLURM_JOB_ID") {
+            facts.describe_to_tasks(&mut env);
+        }
+        if report.requested.tmp_bytes.0 > 0 {
+            env.remove("TMPDIR");
+        }
+        let prolog_env = facts.for_prolog(&rules.socket);
         let Self { spec, account, kill_wait } = self;
         let command = Command {
             argv: spec.command,
@@ -181,18 +231,28 @@ impl Admitted {
                 append: spec.append,
             },
         };
-        let run = Run { command, warning: spec.signal, kill_wait, attached: spec.attach, terminal };
-        Ok(Plan { report, fence, gpu, task: Task::Run(Box::new(run)), has_daemon })
+        Run {
+            command,
+            warning: spec.signal,
+            kill_wait,
+            rules,
+            prolog_env,
+            attached: spec.attach,
+            terminal: None,
+        }
     }
 }
 
 impl Plan {
+    /// For a job without a daemon, whose client is to hear the ending.
+    pub fn into_salvage(self, reason: &str) -> Self {
+        Self { salvage: Some(reason.to_owned()), ..self }
+    }
+
     /// Starts a supervisor. `descriptors` are the listener and the outcome file, if there is a
     /// daemon, and then the client's connection, if the job has one.
     pub fn spawn(&self, cgroup: Option<BorrowedFd>, descriptors: &[BorrowedFd]) -> io::Result<Pid> {
-        // A file in memory, since a pipe would make us wait for the reader.
-        let file = File::from(memfd_create(c"plan", MFdFlags::MFD_CLOEXEC)?);
-        file.write_all_at(&serde_json::to_vec(self)?, 0)?;
+        let file = sys::memory_file(&serde_json::to_vec(self)?)?;
         sys::spawn_role(ROLE, cgroup, &[&[file.as_fd()], descriptors].concat())
     }
 

@@ -18,6 +18,14 @@ pub enum Order {
     Cancel {
         reason: String,
     },
+    /// Ends it like a cancel, but as the node's failure.
+    Fail {
+        reason: String,
+    },
+    /// Moves a process from outside into the job.
+    Adopt {
+        pid: i32,
+    },
     Signal {
         signal: Signal,
         all: bool,

@@ -8,6 +8,9 @@ use crate::job::{Efficiency, Level, State, Verdict};
 
 impl Job {
     pub fn update_usage(&mut self) -> anyhow::Result<()> {
+        if self.verdict.is_some() || !self.fence.can_be_read() {
+            return Ok(());
+        }
         let now = Instant::now();
         let seconds = |time: Duration| time.as_millis() as f64 / 1e3;
         let read = self.meter.usage(&self.fence).map(|usage| self.report.usage = usage);
@@ -29,6 +32,9 @@ impl Job {
     }
 
     pub fn list_steps(&mut self) {
+        if self.verdict.is_some() {
+            return;
+        }
         let state = self.report.verdict.state;
         let mut steps: Vec<_> = self
             .steps()

@@ -33,15 +33,15 @@ impl Job {
     }
 
     pub fn gpu_deadline(&self) -> Instant {
-        Instant::now() + self.gpu_config.timeout.0
+        Instant::now() + self.run.rules.gpu.timeout.0
     }
 
     fn set_driver_limit(&mut self, chore: Chore) -> anyhow::Result<()> {
-        let helper = Errand::spawn(Work::Chores(vec![chore]).command(&self.gpu_config)?)?;
+        let helper = Errand::spawn(Work::Chores(vec![chore]).command(&self.run.rules.gpu)?)?;
         let helper = self.attend(helper, self.gpu_deadline())?;
         let exit = helper
             .exit
-            .with_context(|| format!("NVML gave no answer in {}", self.gpu_config.timeout))?;
+            .with_context(|| format!("NVML gave no answer in {}", self.run.rules.gpu.timeout))?;
         all_done(
             Work::answer(&helper.output(), format_args!("it {exit}"))
                 .map_err(|setback| anyhow!(setback.reason))?,

@@ -1,20 +1,40 @@
 //! One step of a job: a command, all that it starts, and the client that watches it.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
 use super::environment;
 use super::verdict::{self, Facts, Trouble};
+use crate::config;
 use crate::fence::{Fence, OomKill, Process, Scope};
-use crate::job::{Allocation, Report, Signal, Span, State, StepId, StepReport, Verdict};
-use crate::launch::{Channel, Command, Failure, FromClient, Launch, Launched, Terminal, ToClient};
+use crate::hooks::{self, Chain, Kind};
+use crate::job::{Allocation, JobId, Report, Signal, Span, State, StepId, StepReport, Verdict};
+use crate::launch::{
+    Channel, Command, Environment, Errand, Failure, FromClient, Launch, Launched, Namespaces,
+    Terminal, ToClient,
+};
 use crate::sys::{self, Exit, Reaped};
 
 /// How long a name service, a file system or a client may hold up a launch.
-const LAUNCH_PATIENCE: Span = Span::seconds(120);
+pub const LAUNCH_PATIENCE: Span = Span::seconds(120);
+
+/// What all steps of a job have in common.
+pub struct Setting<'a> {
+    pub job: JobId,
+    pub hooks: &'a config::Hooks,
+    pub namespaces: Option<&'a Namespaces>,
+    pub tmpdir: &'a str,
+}
+
+pub enum TaskEpilog {
+    /// With the step's own command, whose environment and files it gets.
+    Due(Box<Command>),
+    /// Until this deadline.
+    Running(Errand, Instant),
+    Done,
+}
 
 pub struct Step {
     pub id: StepId,
@@ -36,46 +56,49 @@ pub struct Step {
     pub spent_grace: Option<Span>,
     /// Whether SIGKILL has begun.
     pub is_doomed: bool,
+    has_prolog: bool,
+    pub epilog: TaskEpilog,
 }
 
 impl Step {
     /// A step that cannot start is still a step: its failure is its trouble.
     pub fn start(
-        id: StepId,
-        name: String,
+        &mut self,
         mut command: Command,
-        client: Option<Channel>,
         terminal: Option<Terminal>,
         fence: &mut Fence,
-        job: &Report,
-    ) -> Self {
-        let plan = &fence.plan;
-        environment::describe_fence(&mut command.env, plan, job.id, id);
+        setting: &Setting,
+    ) {
+        environment::describe_fence(&mut command.env, &fence.plan, setting.job, self.id);
+        let prolog = Chain::of(Kind::TaskProlog, setting.hooks);
+        let prepare =
+            |env: &mut Environment| hooks::prepare_task(prolog.as_ref(), env, setting.tmpdir);
         // A client that has left shows as a hang-up in the next poll.
-        client.as_ref().map(|client| client.offer(&ToClient::SendDescriptors));
-        let mut launched = Launched::default();
-        match fence.open_step(id) {
+        self.client.as_ref().map(|client| client.offer(&ToClient::SendDescriptors));
+        match fence.open_new(Scope::Step { id: self.id, session: None }) {
             Ok(cgroup) => {
-                let cgroup = cgroup.as_ref().map(AsFd::as_fd);
-                let affinity = plan.cpus.as_ref().map(|_| plan.watched_cpus());
-                launched = Launch {
-                    command: &command,
-                    cgroup,
-                    affinity,
-                    joins_job: id != StepId::MAIN,
-                    client: client.as_ref(),
+                self.launched = Launch {
+                    prepare: Some(&prepare),
+                    joins_job: self.id != StepId::MAIN,
+                    client: self.client.as_ref(),
                     terminal,
-                    stdio: None,
+                    ..Launch::inside(&command, &fence.plan, cgroup.as_ref(), setting.namespaces)
                 }
                 .start();
             }
-            Err(error) => launched.failure = Some(Failure::of_node("fence the step")(error)),
+            Err(error) => self.launched.failure = Some(Failure::of_node("fence the step")(error)),
         }
-        fence.helpers.extend(launched.leader);
-        let mut step = Self::unstarted(id, name, client);
-        step.session = launched.leader.or(launched.pid);
-        step.troubles.extend(launched.failure.take().map(Trouble::Launch));
-        Self { is_launched: true, launched, ..step }
+        fence.helpers.extend(self.launched.leader);
+        self.is_launched = true;
+        self.session = self.launched.leader.or(self.launched.pid);
+        self.troubles.extend(self.launched.failure.take().map(Trouble::Launch));
+        self.has_prolog = prolog.is_some();
+        self.launch_deadline = Instant::now()
+            + LAUNCH_PATIENCE.0
+            + prolog.as_ref().map_or(Duration::ZERO, Chain::patience);
+        if !setting.hooks.task_epilog.is_empty() {
+            self.epilog = TaskEpilog::Due(Box::new(command));
+        }
     }
 
     pub fn unstarted(id: StepId, name: String, client: Option<Channel>) -> Self {
@@ -94,6 +117,8 @@ impl Step {
             kill_at: None,
             spent_grace: None,
             is_doomed: false,
+            has_prolog: false,
+            epilog: TaskEpilog::Done,
         }
     }
 
@@ -144,6 +169,19 @@ impl Step {
         !self.is_launched || self.launched.is_under_way()
     }
 
+    /// Until the launch is over the child is a copy of us, but a TaskProlog is the job's.
+    pub fn has_nothing_to_measure(&self) -> bool {
+        self.launched.is_under_way() && !(self.has_prolog && self.launched.task_pid.is_some())
+    }
+
+    pub fn awaits_epilog(&self) -> bool {
+        !matches!(self.epilog, TaskEpilog::Done)
+    }
+
+    pub fn epilog_errand(&self) -> Option<&Errand> {
+        if let TaskEpilog::Running(errand, _) = &self.epilog { Some(errand) } else { None }
+    }
+
     pub fn has_run(&self) -> bool {
         self.is_launched && self.is_over()
     }
@@ -178,8 +216,11 @@ impl Step {
     /// Records trouble, once for each kind.
     pub fn suffer(&mut self, trouble: Trouble) {
         let kind = std::mem::discriminant(&trouble);
+        // Word of a TaskProlog's death can come before word of its cause.
+        let explains_launch =
+            matches!((&trouble, &self.troubles[..]), (Trouble::Oom(_), [Trouble::Launch(_)]));
         if self.troubles.iter().all(|known| std::mem::discriminant(known) != kind) {
-            self.troubles.push(trouble);
+            self.troubles.insert(if explains_launch { 0 } else { self.troubles.len() }, trouble);
         }
     }
 

@@ -16,6 +16,7 @@ pub enum Trouble {
     Launch(Failure),
     Fault(String),
     Gpu(String),
+    Prolog(String),
 }
 
 pub struct Facts<'a> {
@@ -63,11 +64,42 @@ fn own_ending(facts: &Facts) -> (Cause, String) {
         format!(" (GPU memory peaked at {} of the job's {limit} limit)", gpu.memory_peak_bytes)
     });
     let ending = format!("{name} {exit}{}", on_gpu.unwrap_or_default());
-    let limit = format!("the job hit its limit of {} processes and threads", facts.request.pids);
-    match facts.exit {
-        _ if !facts.usage.pids_limit_hit => (cause, ending),
-        Some(Exit::Code(0)) => (cause, format!("{ending}, though {limit}")),
-        _ => (Cause::ProcessLimit, format!("{ending} after {limit}")),
+    let (request, usage) = (facts.request, facts.usage);
+    let (limit_cause, limit) = if usage.pids_limit_hit {
+        (
+            Cause::ProcessLimit,
+            format!("the job hit its limit of {} processes and threads", request.pids),
+        )
+    } else if !usage.scratch_limit_hit {
+        return (cause, ending);
+    } else if request.tmp_bytes.0 > 0 && usage.scratch_disk_peak_bytes.0 > 0 {
+        (Cause::ScratchLimit, format!("the job filled its {} of scratch space", request.tmp_bytes))
+    } else {
+        (
+            Cause::ScratchLimit,
+            format!(
+                "the job filled its scratch space, which is its {} of memory",
+                request.memory_bytes
+            ),
+        )
+    };
+    match exit {
+        Exit::Code(0) => (cause, format!("{ending}, though {limit}")),
+        _ => (limit_cause, format!("{ending} after {limit}")),
+    }
+}
+
+/// What the memory was, where no process's own size would tell.
+fn makeup(usage: &Usage, peak: Bytes) -> String {
+    let (scratch, shared) = (usage.scratch_memory_peak_bytes, usage.shared_peak_bytes);
+    if scratch.0 > peak.0 / 4 {
+        format!(
+            ", {scratch} of it scratch files in /tmp, /var/tmp or /dev/shm; --tmp SIZE puts the first two on disk"
+        )
+    } else if shared.0 > peak.0 / 2 {
+        format!(", {shared} of it shared memory or tmpfs files")
+    } else {
+        String::new()
     }
 }
 
@@ -87,12 +119,7 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
                     format!("{victim} was killed because the node ran out of memory; {within}"),
                 );
             }
-            let shared = facts.usage.shared_peak_bytes;
-            let detail = if shared.0 > peak.0 / 2 {
-                format!(", {shared} of it shared memory or tmpfs files")
-            } else {
-                String::new()
-            };
+            let detail = makeup(facts.usage, peak);
             (
                 Cause::MemoryLimit,
                 format!(
@@ -103,7 +130,8 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
         Trouble::Breach(Breach::Memory { largest, held }) => (
             Cause::MemoryLimit,
             format!(
-                "{largest} was killed when the job passed its {limit} memory limit (peak {held})"
+                "{largest} was killed when the job passed its {limit} memory limit (peak {held}{})",
+                makeup(facts.usage, *held)
             ),
         ),
         Trouble::Breach(Breach::GpuMemory { largest, held, limit }) => (
@@ -125,6 +153,7 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
             (Cause::TimeLimit, format!("the job reached its {limit} time limit{killed}"))
         }
         Trouble::Gpu(reason) => (Cause::GpuFault, reason.clone()),
+        Trouble::Prolog(reason) => (Cause::Prolog, reason.clone()),
         Trouble::Cancel(reason) => (Cause::Cancel, format!("{reason}{killed}")),
         Trouble::Launch(Failure { reason, user_code: Some(_) }) => (Cause::Launch, reason.clone()),
         Trouble::Launch(Failure { reason, .. }) | Trouble::Fault(reason) => {

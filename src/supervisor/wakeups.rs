@@ -11,7 +11,7 @@ use super::step::Step;
 use super::verdict::Trouble;
 use crate::gpu::Monitor;
 use crate::job::{Signal, StepId};
-use crate::launch::Errand;
+use crate::launch::{Builder, Errand};
 use crate::sys::{self, wait_for};
 
 #[derive(Clone, Copy)]
@@ -21,6 +21,7 @@ enum Source {
     Oom,
     Launch,
     Errands,
+    Builder,
     Gpus,
     Client(StepId),
 }
@@ -53,7 +54,17 @@ impl Job {
         );
         let readings = self.gpus.as_ref().and_then(Monitor::notifier);
         sources.extend(readings.map(|fd| (Source::Gpus, (fd, PollFlags::POLLIN))));
-        let words = self.errand.iter().chain(&self.mps).filter_map(Errand::notifier);
+        let words = self
+            .errand
+            .iter()
+            .chain(&self.mps)
+            .chain(self.steps().filter_map(Step::epilog_errand))
+            .filter_map(Errand::notifier);
+        sources.extend(
+            self.builder
+                .as_ref()
+                .map(|builder| (Source::Builder, (builder.notifier(), PollFlags::empty()))),
+        );
         sources.extend(words.map(|fd| (Source::Errands, (fd, PollFlags::POLLIN))));
         let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
         let ready = wait_for(&descriptors, timeout)?;
@@ -65,6 +76,7 @@ impl Job {
                 Source::Orders => self.take_order()?,
                 Source::Gpus => self.gpus.iter_mut().for_each(|gpus| gpus.read(Instant::now())),
                 Source::Errands => self.errands().for_each(Errand::read),
+                Source::Builder => self.built = self.builder.take().map(Builder::finish),
                 Source::Launch => {}
             }
         }
@@ -119,7 +131,10 @@ impl Job {
             if let Some(gpus) = &mut self.gpus {
                 gpus.watcher.take_if(|watcher| *watcher == child.pid);
             }
-            if !self.fence.helpers.remove(&child.pid) {
+            // An init's figures are those of the orphans that it reaped.
+            let was_init = self.init.take_if(|init| *init == child.pid).is_some()
+                && self.report.requested.isolate_pids;
+            if !self.fence.helpers.remove(&child.pid) || was_init {
                 self.meter.count_reaped(&child);
             }
         }

@@ -1,11 +1,14 @@
 //! Passing descriptors between processes, and waiting on them.
 
+use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 use super::check;
@@ -36,6 +39,13 @@ impl Iterator for Inherited {
     fn next(&mut self) -> Option<OwnedFd> {
         self.0.next()
     }
+}
+
+/// Input for a child. Unlike a pipe, it never makes us wait for the reader.
+pub fn memory_file(content: &[u8]) -> io::Result<File> {
+    let file = File::from(memfd_create(c"input", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all_at(content, 0)?;
+    Ok(file)
 }
 
 /// Sends one marker byte that carries the descriptors.

@@ -2,19 +2,25 @@
 #![allow(unsafe_code)]
 
 mod affinity;
+mod block;
 mod bpf;
 mod cuda;
 mod descriptors;
 mod fork;
+mod ipc;
 mod process;
 mod signals;
 mod terminal;
 
 pub use affinity::{affinity, set_affinity};
+pub use block::{abandon_ext4, attach_loop_device};
 pub use bpf::{Instruction, attach_device_program, count_device_programs, load_device_program};
 pub use cuda::{Cuda, CudaError, DeviceMemory};
-pub use descriptors::{Inherited, receive_with_descriptors, send_with_descriptors, wait_for};
+pub use descriptors::{
+    Inherited, memory_file, receive_with_descriptors, send_with_descriptors, wait_for,
+};
 pub use fork::{Forked, fork_into, spawn_role};
+pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};
 pub use signals::{is_ignored, reset_signal, reset_signals, signal_child};
 pub use terminal::{copy_window_size, take_controlling_terminal};

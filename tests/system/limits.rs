@@ -101,7 +101,7 @@ fn the_process_limit_holds_and_is_reported() {
 }
 
 fn a_file_in_memory_counts_but_not_for_its_readers() {
-    let bed = Bed::new();
+    let bed = Bed::with_config("isolation.scratch = false");
     let directory = tempfile::tempdir_in("/dev/shm").unwrap();
     let file = directory.path().join("data");
     let (_, writer) = bed.run(Root, &format!("--mem 32M -- sh -c 'exec > {file:?}; head -c 100M /dev/zero && exec probe spin 1 60000'"));

@@ -11,20 +11,25 @@ macro_rules! tests {
 }
 
 mod api;
+mod crash;
 mod foreground;
 mod gpu_shares;
 mod gpus;
 mod guest;
 mod harness;
+mod hooks;
 mod host;
 mod input;
 mod launch;
 mod limits;
 mod mig;
 mod mps;
+mod node_state;
 mod nvidia;
 mod queue;
 mod recovery;
+mod scratch;
+mod shipped_hooks;
 mod standalone;
 mod terminal;
 mod time;
@@ -37,17 +42,22 @@ use libtest_mimic::{Arguments, Completion, Trial};
 fn main() -> ExitCode {
     let modules = [
         api::TESTS,
+        crash::TESTS,
         foreground::TESTS,
         gpu_shares::TESTS,
         gpus::TESTS,
+        hooks::TESTS,
         input::TESTS,
         launch::TESTS,
         limits::TESTS,
         mig::TESTS,
         mps::TESTS,
+        node_state::TESTS,
         nvidia::TESTS,
         queue::TESTS,
         recovery::TESTS,
+        scratch::TESTS,
+        shipped_hooks::TESTS,
         standalone::TESTS,
         terminal::TESTS,
         time::TESTS,
@@ -56,6 +66,8 @@ fn main() -> ExitCode {
         guest::gpu_limit::TESTS,
         guest::accidents::TESTS,
         guest::kernel::TESTS,
+        guest::logins::TESTS,
+        guest::power::TESTS,
     ];
     let trials = modules.concat().into_iter().map(|(path, test)| {
         let name = path.trim_start_matches("system::");

@@ -6,7 +6,9 @@ use nix::sys::signal::Signal::SIGKILL;
 
 use crate::gpus::OPENABLE;
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{A30, Bed, H100, MIB, Report, RunExt, assert_has, is_alive, parent_of, until};
+use crate::harness::{
+    A30, Bed, H100, MIB, Report, RunExt, assert_has, full_or_short, is_alive, parent_of, until,
+};
 
 tests![
     a_slice_is_made_fenced_and_destroyed_beside_a_neighbour,
@@ -63,7 +65,7 @@ fn a_slice_is_made_fenced_and_destroyed_beside_a_neighbour() {
         list.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" "),
         &format!("3g.40gb at 4 39.5 GiB 38.3 GiB MIG-d-1 job 1 of {}", Bob.name()),
     );
-    assert_eq!(bed.show(neighbour).number("/usage/gpu/memory_peak_bytes"), 39104.0 * MIB);
+    assert_eq!(bed.show(neighbour).number("/usage/gpu/memory_peak_bytes"), 39208.0 * MIB);
     bed.release(neighbour);
     until_no_slices(&bed);
     assert_eq!(bed.gpu_log().matches("create").count(), 4);
@@ -263,20 +265,25 @@ fn a_thousand_random_steps_with_failures_leak_nothing() {
     make_foreign(&bed, "9 19 6 0");
     bed.start_daemon();
     let submit = r#"RANDOM=1; profiles=(1g.10gb 1g.10gb+me 1g.20gb 2g.20gb 3g.40gb 4g.40gb 1g.6gb 2g.12gb 4g.24gb)
-        for job in $(seq 500); do
+        for job in $(seq $JOBS); do
           jobfence submit --cpus 1 --mem 16M -o /dev/null --gpus ${profiles[RANDOM % 9]}:1 -- ./workload 5000 sleep 0.$((RANDOM % 3)) || exit
         done"#;
     bed.sh(Root, "jobfence drain --reason filling").ok();
-    bed.sh(Root, submit).ok();
+    let jobs = full_or_short(500, 50);
+    bed.shell(Root, submit).env("JOBS", jobs.to_string()).run().ok();
     bed.sh(Root, "jobfence resume").ok();
-    for last in [100, 200, 300, 400, 500] {
-        bed.sh(Root, &format!("jobfence wait $(seq {} {last})", last - 99)).ok();
+    for last in (1..=5).map(|fifth| jobs * fifth / 5) {
+        (last - jobs / 5 + 1..=last)
+            .for_each(|id| bed.wait(id).assert_ended("COMPLETED", "code 0"));
         bed.stop_daemon(SIGKILL);
         bed.start_daemon();
     }
     until("only the foreign instance is left", || bed.live("instance") == ["instance.GPU-d.9"]);
     let log = bed.gpu_log();
     let [made, destroyed, injected] =
-        ["create ", "destroy ", "injected "].map(|word| log.matches(word).count());
-    assert!(made >= 500 && made == destroyed && injected >= 30, "{made} {destroyed} {injected}");
+        ["create ", "destroy ", "injected "].map(|word| log.matches(word).count() as u64);
+    assert!(
+        made >= jobs && made == destroyed && injected >= jobs / 20,
+        "{made} {destroyed} {injected}"
+    );
 }

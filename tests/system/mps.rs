@@ -10,6 +10,7 @@ tests![
     one_process_is_refused_and_the_reason_gives_peak_and_limit,
     every_way_round_mps_meets_the_watchdog,
     clients_are_terminated_before_sigkill,
+    the_daemon_shares_the_jobs_pid_namespace,
     a_dead_daemon_is_noted_and_the_limit_still_holds,
     a_daemon_that_cannot_be_set_up_stops_the_launch,
     a_job_can_be_cancelled_while_its_daemon_hangs,
@@ -195,17 +196,27 @@ fn shares_work_without_mps() {
 fn run_without_a_daemon_has_mps_too() {
     let bed = Bed::with_gpus_only("");
     let as_alice = format!("setpriv --reuid {} --regid 1 --clear-groups", Alice.name());
-    for become_user in ["", &as_alice] {
+    for (become_user, place) in [("", "/run/"), (&as_alice, "/tmp/")] {
         let job = "sh -c 'echo $CUDA_MPS_PIPE_DIRECTORY; ./workload 4000'";
         let ran = bed.sh(
             Root,
             &format!("./enter {become_user} jobfence run --standalone --gpu-mem 2G -- {job}"),
         );
         assert!(
-            ran.out.starts_with("/tmp/") && !std::path::Path::new(ran.out.trim()).exists(),
+            ran.out.starts_with(place)
+                && std::fs::read_dir(ran.out.trim()).into_iter().flatten().count() == 0,
             "{ran:#?}"
         );
         ran.fails(1, "CUDA error 2");
     }
     assert_eq!(bed.gpu_log(), "mps-quit\nmps-quit");
+}
+
+fn the_daemon_shares_the_jobs_pid_namespace() {
+    let bed = Bed::with_gpus("", "");
+    let job = "trap \"\" TERM; echo $$ > pid; exec ./workload 100 probe stubborn";
+    let id = bed.start(Alice, &format!("{SHARE} --isolate-pids --kill-wait 0 -- sh -c '{job}'"));
+    bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
+    bed.wait(id).assert_ended("CANCELLED", "cancelled");
+    assert_eq!(bed.gpu_log(), format!("terminate_client {}\nmps-quit", bed.file("pid")));
 }

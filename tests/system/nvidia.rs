@@ -7,10 +7,12 @@ use nix::sys::signal::Signal::SIGKILL;
 use crate::harness::User::{Alice, Root};
 use crate::harness::{Bed, Report, RunExt, assert_has, fetched, is_alive, kill, until};
 use crate::mps::mps_pids;
+use crate::shipped_hooks::{SMI, install};
 
 tests![
     the_real_daemon_takes_our_settings_and_its_servers_failure_is_the_nodes,
     a_job_runs_beside_the_real_daemon,
+    the_hooks_for_slurmd_set_the_real_daemons_limit,
     the_stand_in_answers_as_the_real_daemon_does,
 ];
 
@@ -91,4 +93,39 @@ fn the_stand_in_answers_as_the_real_daemon_does() {
     let real = replies("usr/bin/nvidia-cuda-mps-control");
     assert_has(&real, "10G\n1G\n512M\n1000M\n1M\n25.0");
     assert_eq!(replies("./nvidia-cuda-mps-control"), real);
+}
+
+/// Called with the variables that slurmd 24.11 gives for `--gres=mps:25`.
+fn the_hooks_for_slurmd_set_the_real_daemons_limit() {
+    let bed = Bed::without_daemon();
+    bed.install("bin/nvidia-smi", SMI);
+    bed.shell(Root, "cp \"$0\"/mps/usr/bin/* ../bin; echo 'GPU-a, 16384' > cards")
+        .arg(fetched())
+        .run()
+        .ok();
+    let root = format!("root={}", bed.beside("m").display());
+    install(
+        &bed,
+        "hook",
+        include_str!("../../prolog/slurmd-mps"),
+        &[("root=/run/slurm-mps", &root)],
+    );
+    let account = Alice.account();
+    let call = |user, context: &str, more: &str| {
+        let job =
+            format!("SLURM_JOB_ID=7 SLURM_JOB_UID={} SLURM_JOB_GID={}", account.uid, account.gid);
+        bed.sh(user, &format!("env -i {job} SLURM_SCRIPT_CONTEXT={context} {more} ../hook")).ok()
+    };
+    let stages = [(Root, "prolog_slurmd"), (Alice, "prolog_task"), (Root, "epilog_slurmd")];
+    assert_eq!(stages.map(|(user, context)| call(user, context, "")), [""; 3]);
+
+    call(Root, "prolog_slurmd", "CUDA_VISIBLE_DEVICES=2 CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25");
+    let (exports, daemon) = (call(Alice, "prolog_task", ""), bed.file("../m/7/pid"));
+    assert_has(&exports, "export CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=3968M");
+    let ask = "echo get_default_device_pinned_mem_limit 0 | nvidia-cuda-mps-control";
+    assert_eq!(bed.sh(Alice, &format!("{exports}\n{ask}")).ok(), "3G");
+    kill(daemon.parse().unwrap(), nix::sys::signal::Signal::SIGSTOP);
+    call(Root, "epilog_slurmd", "");
+    until("the daemon is gone", || !is_alive(&daemon));
+    assert!(!bed.beside("m/7").exists());
 }

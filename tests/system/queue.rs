@@ -79,7 +79,7 @@ fn a_drain_holds_new_jobs_and_outlasts_a_restart() {
     bed.release(running);
     bed.stop_daemon(Signal::SIGKILL);
     bed.start_daemon();
-    assert_has(bed.sh(Alice, "jobfence node").ok(), "drained\ndrain   fan's swap (by uid 0");
+    assert_has(bed.sh(Alice, "jobfence node").ok(), "drained\ndrain    fan's swap (by uid 0");
     assert_eq!(bed.show(held)["reason"], "the node is drained: fan's swap");
     bed.sh(Root, "jobfence resume").ok();
     bed.wait(held).assert_ended("COMPLETED", "code 0");

@@ -145,7 +145,7 @@ fn a_second_daemon_is_refused() {
         bed.sh(
             Root,
             &format!(
-                "sed '{edit}' {:?} > other.toml; jobfence daemon --config other.toml",
+                "sed '{edit}' {:?} > ../other.toml; jobfence daemon --config ../other.toml",
                 bed.config
             ),
         )

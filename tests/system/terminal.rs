@@ -15,6 +15,7 @@ tests![
     the_job_gets_a_fresh_terminal_like_ours,
     ctrl_c_interrupts_and_leaves_a_loop,
     ctrl_z_and_fg_work,
+    exec_gives_a_shell_with_job_control_in_a_pid_namespace,
     a_pipeline_keeps_its_keyboard_until_the_job_asks,
     a_background_job_that_reads_is_stopped,
     overlapping_runs_leave_the_terminal_as_it_was,
@@ -184,4 +185,17 @@ fn a_redirected_job_can_still_prompt() {
     screen.await_raw();
     screen.press("secret\r", "prompt> ");
     assert_eq!(bed.file("answer"), "secret");
+}
+
+fn exec_gives_a_shell_with_job_control_in_a_pid_namespace() {
+    let bed = Bed::new();
+    let id = bed.occupy(Alice, "--isolate-pids");
+    let mut screen = Screen::open(&bed);
+    let shell = format!("jobfence exec {id} -- env PS1='in''side> ' bash --norc --noediting -i\n");
+    assert!(!screen.press(&shell, "inside> ").contains("job control"));
+    screen.press("sh -c 'echo up $$; exec sleep 600'\n", "up 4");
+    screen.press("\x1a", "Stopped");
+    screen.press("kill -KILL %1; exit 4\n", "prompt> ");
+    screen.press("echo status $?\n", "status 4");
+    bed.release(id);
 }

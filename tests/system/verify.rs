@@ -4,6 +4,8 @@ use crate::harness::User::{Alice, Bob, Root};
 use crate::harness::{Bed, H100, Report, assert_has};
 
 tests![
+    every_safe_accident_is_contained_beside_a_running_job,
+    a_fence_that_is_off_fails_its_drills,
     the_gpu_drills_pass_and_leave_other_jobs_alone,
     the_gpu_drills_fail_where_the_fence_does,
     without_gpus_nothing_is_tried_and_that_is_no_pass,
@@ -48,4 +50,25 @@ fn without_gpus_nothing_is_tried_and_that_is_no_pass() {
     assert_has(&ran.out, "this node has no GPUs");
     assert_has(&ran.out, "0 passed, 0 failed, 9 not tried.");
     ran.fails(1, "drill 9 of 9");
+}
+
+fn every_safe_accident_is_contained_beside_a_running_job() {
+    let bed = Bed::new();
+    let other = bed.occupy(Bob, "-c 1 --mem 32M");
+    let ran = bed.sh(Root, "jobfence verify --json");
+    assert_has(&ran.err, "drill 19 of 19");
+    assert!(ran.status.success(), "{}", ran.out);
+    assert_eq!(results(&ran.json()), "ppppppppppppppppnpp");
+    assert_eq!(bed.node()["drains"], serde_json::json!([]));
+    bed.release(other);
+}
+
+fn a_fence_that_is_off_fails_its_drills() {
+    let bed = Bed::with_config("[isolation]\nscratch = false\nipc = false\nuser_services = false");
+    let ran = bed.sh(Root, "jobfence verify --json");
+    assert_eq!(ran.status.code(), Some(1));
+    let board = ran.json();
+    assert_eq!(results(&board), "pppppfffpppfppppnpp", "{board:#}");
+    let left = board.text("/drills/5/evidence").rsplit(' ').next().unwrap();
+    assert!(left.starts_with("/dev/shm/") && !std::path::Path::new(left).exists());
 }

@@ -44,6 +44,7 @@ impl Registry {
             return Ok(Accepted { report: self.report(id)?, is_new: false });
         }
         let request = self.host.offer.resolve(&spec)?;
+        self.check_disk()?;
         let admitted = Admitted {
             kill_wait: spec.kill_wait.unwrap_or(self.host.offer.default_kill_wait),
             spec,
@@ -54,7 +55,10 @@ impl Registry {
             .len() as u64;
         self.check_quota(&admitted.account, bytes)?;
 
-        let report = admitted.first_report(self.journal.next_id()?, request)?;
+        let mut report = admitted.first_report(self.journal.next_id()?, request)?;
+        if report.mail_type.is_some() && self.config.hooks.notify.is_empty() {
+            report.note("no mail will be sent, since this node has no notify hook");
+        }
         let event = self.journal.insert(&report, &admitted, digest.as_deref())?;
         tracing::info!(job = %report.id, user = ?report.user, name = ?report.name, "submitted");
         self.announce(event);
@@ -133,6 +137,7 @@ impl Registry {
     pub(super) fn end_unstarted(&mut self, id: JobId, cause: Cause, reason: &str) -> Result<()> {
         self.finish(Report {
             verdict: Verdict::ended(cause, reason),
+            held: false,
             ..self.live(id)?.report.clone()
         })
     }

@@ -2,10 +2,13 @@
 //! so a failed write leaves things as they were.
 
 mod admission;
+mod drains;
+mod endings;
 mod gpu_views;
 mod gpus;
 mod running;
 mod slices;
+mod upkeep;
 mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +16,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
-use jiff::Timestamp;
 use tokio::sync::{broadcast, oneshot, watch};
 
 pub use admission::{Accepted, Routed};
@@ -24,13 +26,13 @@ use super::inventory::Inventory;
 use super::journal::{Journal, Placement};
 use super::ledger::Ledger;
 use super::state_dir::{Attempt, StateDir};
-use super::status::Drain;
+use super::status::{Drain, DrainCause};
 use super::watch::{Origin, Started};
 use super::{Error, Result};
 use crate::config::Config;
-use crate::fence::{Host, Tree};
-use crate::job::{CpuSet, Event, JobId, Report, StepId, Uid};
-use crate::launch::{Channel, Terminal, ToClient};
+use crate::fence::{Host, Tree, can_mount, disk_scratch_offer};
+use crate::job::{CpuSet, Event, JobId, Report};
+use crate::launch::{Channel, Terminal};
 
 /// The connection of a `run` whose job has not started.
 pub struct Client {
@@ -42,6 +44,7 @@ pub struct Client {
 
 enum Phase {
     AwaitingClient,
+    Held,
     Waiting(Option<Client>),
     Started(Box<Placement>),
 }
@@ -74,7 +77,10 @@ pub struct Registry {
     jobs: BTreeMap<JobId, Live>,
     /// The jobs in phase `Waiting`.
     waiting: BTreeSet<JobId>,
-    drain: Option<Drain>,
+    /// Gravest first.
+    drains: Vec<Drain>,
+    /// Until the first health check has ended.
+    awaits_health: bool,
     events: broadcast::Sender<Event>,
     changed: watch::Sender<()>,
     /// `None` when something has been added since.
@@ -93,12 +99,14 @@ impl Registry {
     ) -> anyhow::Result<(Self, Vec<Started>)> {
         let read = || {
             let journal = Journal::open(&state_dir.journal)?;
-            anyhow::Ok((journal.unfinished()?, journal.drain()?, journal))
+            anyhow::Ok((journal.unfinished()?, journal.drains()?, journal))
         };
-        let (unfinished, drain, journal) = read()
+        let (unfinished, mut drains, journal) = read()
             .with_context(|| format!("the journal {}", state_dir.journal.display()))
             .inspect_err(|_| tree.abandon())?;
         tree.prepare(&host)?;
+        let awaits_health = !config.hooks.health_check.is_empty();
+        drains.retain(|drain| awaits_health || drain.cause != DrainCause::HealthCheck);
         let mut registry = Self {
             boot_id: procfs::sys::kernel::random::boot_id()?,
             ledger: Ledger::new(host.cores.clone(), host.job_memory),
@@ -117,7 +125,8 @@ impl Registry {
             host,
             state_dir,
             journal,
-            drain,
+            drains,
+            awaits_health,
             changed,
         };
         registry.inventory.withdrawn = registry.journal.withdrawn(&registry.boot_id)?;
@@ -138,6 +147,14 @@ impl Registry {
         }
         registry.state_dir.forget_all_but(started.iter().map(|job| job.attempt))?;
         registry.move_sharers(registry.ledger.shared_cpus())?;
+        let scratch = disk_scratch_offer(
+            &registry.config.isolation,
+            can_mount(),
+            registry.ledger.held_scratch(),
+        );
+        registry.ledger.scratch = scratch.clone().unwrap_or_default();
+        registry.host.offer.disk_scratch = scratch;
+        registry.keep_house();
         Ok((registry, started))
     }
 
@@ -153,9 +170,17 @@ impl Registry {
                 submission_bytes,
             },
         );
-        if !needs_client {
-            self.set_phase(id, Phase::Waiting(None));
-        }
+        self.enqueue(id);
+    }
+
+    /// Puts a job where one belongs that has not started.
+    fn enqueue(&mut self, id: JobId) {
+        let phase = match self.jobs.get(&id) {
+            Some(job) if job.needs_client => Phase::AwaitingClient,
+            Some(job) if job.report.held => Phase::Held,
+            _ => Phase::Waiting(None),
+        };
+        self.set_phase(id, phase);
     }
 
     /// Keeps the ledger and the waiting set in step with the phase, and returns the old one.
@@ -164,7 +189,7 @@ impl Registry {
         self.waiting.remove(&id);
         self.ledger.release(id);
         match &phase {
-            Phase::AwaitingClient => {}
+            Phase::AwaitingClient | Phase::Held => {}
             Phase::Waiting(_) => self.waiting.extend([id]),
             Phase::Started(placement) => self.ledger.hold(id, placement.grant.clone()),
         }
@@ -178,7 +203,8 @@ impl Registry {
 
     /// Journals a job's new report, and announces it.
     fn record(&mut self, report: Report, placement: Option<&Placement>) -> Result<()> {
-        let event = self.journal.update(&report, placement)?;
+        let event =
+            self.journal.update(&report, placement, !self.config.hooks.notify.is_empty())?;
         self.announce(event);
         self.remember(report);
         Ok(())
@@ -194,73 +220,6 @@ impl Registry {
         // An error means only that nobody is listening.
         drop(self.events.send(event));
         self.pruned_at = None;
-    }
-
-    /// Journals an ending, and only then frees what the job held.
-    pub fn finish(&mut self, mut report: Report) -> Result<()> {
-        let id = report.id;
-        self.withdraw_faulty(&report)?;
-        report.ended_at.get_or_insert_with(Timestamp::now);
-        self.record(report.clone(), None)?;
-        let verdict = &report.verdict;
-        tracing::info!(job = %id, user = ?report.user, state = %verdict.state, reason = ?verdict.reason, "ended");
-        if let Err(error) = self.state_dir.forget(Attempt::of(&report)) {
-            tracing::warn!(job = %id, "cannot remove the supervisor's files: {error}");
-        }
-        for gpu in report.allocation.iter().flat_map(|allocation| &allocation.gpus) {
-            self.inventory.release(&gpu.uuid);
-        }
-        let had_gpus = report.requested.gpus.is_some();
-        if let Some(Phase::Waiting(Some(client))) = self.set_phase(id, Phase::AwaitingClient) {
-            client.channel.offer(&ToClient::Ended { step: StepId::MAIN, report: Box::new(report) });
-        }
-        self.jobs.remove(&id);
-        if had_gpus {
-            self.tend_slices();
-        }
-        if let Err(error) = self.move_sharers(self.ledger.shared_cpus()) {
-            tracing::warn!("jobs with a CPU share keep their present cores: {error}");
-        }
-        Ok(())
-    }
-
-    pub fn set_drain(&mut self, by: Uid, reason: Option<String>) -> Result<()> {
-        if reason.is_none() && self.drain.is_none() {
-            return Ok(());
-        }
-        let drain = reason.map(|reason| Drain { reason, by, since: Timestamp::now() });
-        let event = self.journal.set_drain(drain.as_ref(), by)?;
-        match &drain {
-            Some(drain) => tracing::info!(%by, reason = ?drain.reason, "drained"),
-            None => tracing::info!(%by, "resumed"),
-        }
-        self.drain = drain;
-        self.tend_slices();
-        self.announce(event);
-        self.changed.send_replace(());
-        Ok(())
-    }
-
-    pub fn keep_house(&mut self) {
-        if let Err(error) = self.expire_unattached().and_then(|()| self.prune()) {
-            tracing::warn!("{error}");
-        }
-    }
-
-    fn prune(&mut self) -> Result<()> {
-        if self.pruned_at.is_none_or(|then| then.elapsed().as_secs() > 60) {
-            self.journal.prune(&self.config.journal, Timestamp::now())?;
-            self.pruned_at = Some(Instant::now());
-        }
-        Ok(())
-    }
-
-    pub fn close(&mut self) {
-        self.closed = true;
-        self.keep_house();
-        if self.jobs.len() == self.unstarted() {
-            self.tree.abandon();
-        }
     }
 
     fn unstarted(&self) -> usize {

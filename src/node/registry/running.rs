@@ -6,13 +6,13 @@ use nix::unistd::Pid;
 
 use super::{Phase, Registry};
 use crate::fence::FencePlan;
-use crate::job::{Cause, CpuSet, JobId, Report, State, Verdict};
+use crate::job::{Cause, CpuSet, JobId, Report};
 use crate::node::journal::Placement;
 use crate::node::ledger::{Grant, Shortage};
 use crate::node::state_dir::Attempt;
 use crate::node::watch::{Origin, Started};
 use crate::node::{Error, Result};
-use crate::supervisor::{Order, Plan, Task};
+use crate::supervisor::{Order, Plan, Rules};
 
 /// Why a job cannot start now.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +28,8 @@ pub enum Wait {
     Withheld(String),
     #[error("the node is drained: {0}")]
     Drained(String),
+    #[error("the job waits for the node's first health check")]
+    Health,
     #[error("the node cannot start jobs: {0}")]
     Trouble(#[from] Error),
 }
@@ -41,9 +43,13 @@ impl Registry {
         if self.closed {
             return Err(Error::Unavailable("the daemon is stopping".to_owned()).into());
         }
-        if let Some(drain) = &self.drain {
+        if let Some(drain) = self.drains.first() {
             return Err(Wait::Drained(drain.reason.clone()));
         }
+        if self.awaits_health {
+            return Err(Wait::Health);
+        }
+        self.check_disk()?;
         let request = &self.live(id)?.report.requested.clone();
         if let Some(shortage) = self.ledger.lasting_shortage(request) {
             // It fitted when it was submitted. Left waiting, it would hold up the queue for ever.
@@ -76,17 +82,18 @@ impl Registry {
         let cpus = if exclusive { grant.own_cpus.clone() } else { shared.clone() };
         let mut fence = FencePlan::new(
             &self.tree.site,
+            &self.config.isolation,
             self.tree.job_cgroup(id, exclusive),
             report.requested.clone(),
             Some(cpus),
         );
         fence.gpus.clone_from(&grant.gpus);
         fence.slices.clone_from(&grant.slices);
-        fence.plan_mps(self.inventory.mps_control.clone(), true);
+        fence.plan_mps(self.inventory.mps_control.clone());
         let plan = self
             .journal
             .submission(id)?
-            .into_plan(report, fence, terminal, true, self.inventory.located(&self.config.gpu))
+            .into_plan(report, fence, terminal, true, self.rules())
             .map_err(Error::unavailable("plan the job"))?;
         let (listener, outcome) = self
             .state_dir
@@ -133,13 +140,8 @@ impl Registry {
             .map_err(Error::unavailable("start the job's supervisor"))
     }
 
-    fn mend_tree(&mut self) -> Result<()> {
-        if !self.tree.is_intact() {
-            tracing::warn!("part of the cgroup tree was removed; making it again");
-            self.tree.prepare(&self.host).map_err(Error::unavailable("rebuild the cgroup tree"))?;
-            self.shared_cpus = CpuSet::default();
-        }
-        Ok(())
+    fn rules(&self) -> Rules {
+        Rules::new(&self.config, self.inventory.located(&self.config.gpu))
     }
 
     /// Confines the jobs with a CPU share, if there are any, to these CPUs.
@@ -175,9 +177,11 @@ impl Registry {
 
     /// Takes a supervisor's news. Only a change of state or limit is worth a write.
     pub fn observe(&mut self, report: Report) -> Result<()> {
-        self.withdraw_faulty(&report)?;
-        let known = &self.live(report.id)?.report;
-        if (&known.verdict, &known.requested) == (&report.verdict, &report.requested) {
+        self.heed(&report)?;
+        let gist = |job: &Report| {
+            (job.verdict.clone(), job.requested.clone(), job.requeue, job.hook_failures.len())
+        };
+        if gist(&self.live(report.id)?.report) == gist(&report) {
             self.remember(report);
             return Ok(());
         }
@@ -186,31 +190,22 @@ impl Registry {
         self.record(report, Some(&placement))
     }
 
-    /// Undoes a start that the last daemon journalled, but did not live to make.
-    pub fn requeue(&mut self, id: JobId) -> Result<()> {
-        let job = self.live(id)?;
-        let phase = if job.needs_client { Phase::AwaitingClient } else { Phase::Waiting(None) };
-        let verdict = Verdict::ongoing(State::Pending, "the job has not started");
-        self.record(
-            Report { verdict, started_at: None, allocation: None, ..job.report.clone() },
-            None,
-        )?;
-        self.set_phase(id, phase);
-        Ok(())
-    }
-
-    /// Starts a supervisor that kills and removes what a lost one left.
-    pub fn salvage(&mut self, id: JobId, reason: &str) -> Result<Pid> {
+    /// Starts a supervisor that kills and removes what a lost one left, and runs the Epilog.
+    pub fn salvage(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<Pid> {
         tracing::warn!(job = %id, reason, "cleaning up");
         self.mend_tree()?;
-        let report = self.live(id)?.report.clone();
+        let known = &self.live(id)?.report;
+        let report = Report { requeue: known.requeue, ..judged.unwrap_or_else(|| known.clone()) };
         let (listener, outcome) = self
             .state_dir
             .prepare(Attempt::of(&report))
             .map_err(Error::unavailable("write to the state directory"))?;
-        let task = Task::Salvage { reason: reason.to_owned() };
-        let (fence, gpu) = (self.placement(id)?.fence, self.inventory.located(&self.config.gpu));
-        let plan = Plan { report, fence, gpu, task, has_daemon: true };
+        let plan = self.journal.submission(id)?.into_salvage(
+            report,
+            self.placement(id)?.fence,
+            self.rules(),
+            reason,
+        );
         self.spawn(&plan, &[listener.as_fd(), outcome.as_fd()])
     }
 }

@@ -152,7 +152,7 @@ impl Registry {
                     chores.push((at, Chore::Destroy(spot.clone())));
                 }
             }
-            let is_in_service = self.drain.is_none() && self.inventory.obstacle(known).is_none();
+            let is_in_service = self.drains.is_empty() && self.inventory.obstacle(known).is_none();
             let missing =
                 fit.filter(|_| is_in_service).and_then(|fit| fit.missing.ok()).unwrap_or_default();
             let reserved =
@@ -168,7 +168,7 @@ impl Registry {
 
     /// Called after anything that may have changed which slices are wanted.
     pub(super) fn tend_slices(&mut self) {
-        self.carving.reserved.retain(|_, job| self.drain.is_none() && self.waiting.contains(job));
+        self.carving.reserved.retain(|_, job| self.drains.is_empty() && self.waiting.contains(job));
         let has_unseen =
             self.carving.own.iter().any(|spot| self.inventory.find(&spot.gpu).is_none());
         let due = self

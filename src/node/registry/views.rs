@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use tokio::sync::broadcast;
 
 use super::{Live, Phase, Registry};
-use crate::job::{Cursor, Event, JobId, Report, State, Summary};
+use crate::job::{Cursor, Event, JobId, Report, State, Summary, Uid};
 use crate::node::journal::Filter;
-use crate::node::status::{NodeState, NumaNode, Status};
+use crate::node::status::{DrainCause, NodeState, NumaNode, Status};
 use crate::node::{Error, Result};
 
 const EVENTS_PER_READ: usize = 200;
@@ -55,6 +55,16 @@ impl Registry {
             .collect())
     }
 
+    /// The user's running job that started last.
+    pub fn newest_running(&self, uid: Uid) -> Option<JobId> {
+        let own = self
+            .jobs
+            .values()
+            .map(|job| &job.report)
+            .filter(|job| job.uid == uid && job.verdict.state == State::Running);
+        own.max_by_key(|job| job.started_at).map(|job| job.id)
+    }
+
     /// The cursor that was meant, the next events, and the live feed if these reach the present.
     pub fn events_after(
         &self,
@@ -84,14 +94,17 @@ impl Registry {
         Ok(Status {
             name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            state: match (&self.drain, running_jobs) {
+            state: match (self.drains.first().map(|drain| drain.cause), running_jobs) {
+                (Some(DrainCause::Down), _) => NodeState::Down,
                 (None, 0) => NodeState::Idle,
                 (None, _) => NodeState::Mixed,
                 (Some(_), 0) => NodeState::Drained,
                 (Some(_), _) => NodeState::Draining,
             },
-            drain: self.drain.clone(),
-            enforcement: self.tree.site.best_enforcement(),
+            drain: self.drains.first().cloned(),
+            drains: self.drains.clone(),
+            disk_scratch_bytes: self.ledger.scratch.0,
+            enforcement: self.tree.site.best_enforcement(&self.config.isolation),
             cpus: self.host.offer.cpus.clone(),
             free_cpus: self.ledger.shared_cpus(),
             numa_nodes: numa_nodes.into_iter().map(|(id, cores)| NumaNode { id, cores }).collect(),

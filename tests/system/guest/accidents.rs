@@ -1,9 +1,10 @@
 //! Accidents, each committed by an ordinary user beside another user's job.
 
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 use serde_json::Value;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, MIB, Ran, Report, assert_has, until};
+use crate::harness::{Bed, MIB, Ran, Report, assert_has, is_alive, kill, parent_of, read, until};
 
 tests![
     takes_300_mb_under_a_64_mb_limit,
@@ -16,14 +17,26 @@ tests![
     ignores_sigterm_at_its_time_limit,
     others_start_during_a_grace,
     a_200_mib_spike_lasts_100_ms,
+    leaves_files_and_shared_memory,
+    fills_tmp_and_var_tmp,
+    opens_a_gpu_that_it_was_not_given,
+    runs_pkill_sleep,
+    starts_work_through_systemd_run,
+    its_prolog_hangs,
+    ends_and_times_out_while_the_daemon_is_down,
+    its_supervisor_is_killed,
+    the_state_disk_fills,
 ];
 
 /// Runs the accident, and checks that the neighbour is unharmed and that nothing is left.
-fn beside_a_neighbour<T>(accident: impl FnOnce(&Bed) -> T) -> T {
-    let bed = Bed::new();
+fn beside_a_neighbour<T>(accident: impl FnOnce(&mut Bed) -> T) -> T {
+    on(Bed::new(), accident)
+}
+
+fn on<T>(mut bed: Bed, accident: impl FnOnce(&mut Bed) -> T) -> T {
     let neighbour = bed.occupy(Bob, "-c 1 --mem 64M");
     let jobs = bed.cgroup(neighbour).parent().unwrap().to_owned();
-    let result = accident(&bed);
+    let result = accident(&mut bed);
     assert_eq!(bed.sh(Root, "pgrep -a -u alice").out, "");
     assert_eq!(
         bed.sh(Root, &format!("find {jobs:?} -name 'job_*' -printf '%f '")).ok(),
@@ -118,4 +131,141 @@ fn a_200_mib_spike_lasts_100_ms() {
     let (_, report) = commit("--mem 300M -- probe spike 200 100");
     report.assert_ended("COMPLETED", "code 0");
     report.assert_within("/usage/memory_peak_bytes", 200.0 * MIB..210.0 * MIB);
+}
+
+fn shared_memory_mib() -> f64 {
+    let all = read("/proc/meminfo");
+    let line = all.lines().find(|line| line.starts_with("Shmem:")).unwrap();
+    line.split_ascii_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
+fn leaves_files_and_shared_memory() {
+    beside_a_neighbour(|bed| {
+        let before = shared_memory_mib();
+        let leave = "head -c 50M /dev/zero | tee /tmp/left > /dev/shm/left; ipcmk -M 1M; echo ready; exec sleep 600";
+        let id = bed.start(Alice, &format!("--mem 200M -- sh -c '{leave}'"));
+        assert!(shared_memory_mib() > before + 95.0);
+        bed.sh(Alice, &format!("jobfence update {id} --time 1s")).ok();
+        bed.wait(id).assert_ended("TIMEOUT", "1s time limit");
+        assert!(shared_memory_mib() < before + 5.0);
+        let look = "sh -c 'ls /tmp/left /dev/shm/left; ipcs -m | grep alice'";
+        assert_eq!(
+            (bed.sh(Root, look).out, bed.run(Alice, look).0.out),
+            (String::new(), String::new())
+        );
+    });
+}
+
+fn fills_tmp_and_var_tmp() {
+    beside_a_neighbour(|bed| {
+        let free = || {
+            bed.sh(Root, "df --output=avail -m /var/tmp | tail -n 1")
+                .ok()
+                .trim()
+                .parse::<i64>()
+                .unwrap()
+        };
+        let before = free();
+        for place in ["/tmp", "/var/tmp"] {
+            let fill = format!("--mem 32M -- dd if=/dev/zero of={place}/filler bs=1M");
+            bed.run(Alice, &fill).1.assert_ended("OUT_OF_MEMORY", "of it scratch files");
+            let (ran, report) = bed.run(Alice, &format!("--tmp 64M {fill}"));
+            report.assert_ended("FAILED", "filled its 64 MiB of scratch space");
+            ran.fails(1, "No space left on device");
+        }
+        until("the disk has its space back", || free() > before - 8);
+    });
+}
+
+fn opens_a_gpu_that_it_was_not_given() {
+    beside_a_neighbour(|bed| {
+        bed.sh(Root, "mknod -m 666 nvidia0 c 195 0").ok();
+        bed.sh(Alice, "cat nvidia0").fails(1, "No such device");
+        bed.run(Alice, "--env CUDA_VISIBLE_DEVICES=0 cat nvidia0")
+            .0
+            .fails(1, "Operation not permitted");
+    });
+}
+
+fn runs_pkill_sleep() {
+    beside_a_neighbour(|bed| {
+        let sleeper = bed.start(Alice, "-- sh -c 'echo ready; exec sleep 600'");
+        let pkill = "-- sh -c 'sleep 600 & sleep 1; pkill -c sleep'";
+        assert_eq!(bed.run(Alice, &format!("--isolate-pids {pkill}")).0.ok(), "1");
+        assert_eq!(bed.show(sleeper)["state"], "RUNNING");
+        assert_eq!(bed.run(Alice, pkill).0.ok(), "2");
+        bed.wait(sleeper).assert_ended("FAILED", "SIGTERM");
+    });
+}
+
+fn starts_work_through_systemd_run() {
+    beside_a_neighbour(|bed| {
+        let _undo = bed.undo("systemctl stop user@1001.service user-runtime-dir@1001.service");
+        // The manager comes after the job has started, as with a later login.
+        let escape = "env XDG_RUNTIME_DIR=/run/user/1001 systemd-run --user --wait --quiet true";
+        let id = bed.occupy(Alice, "");
+        bed.sh(Root, "systemctl start user@1001.service").ok();
+        bed.sh(Alice, escape).ok();
+        bed.sh(Alice, &format!("jobfence exec {id} -- {escape}")).fails(1, "Failed to connect");
+        bed.run(Alice, &format!("-- {escape}")).0.fails(1, "Failed to connect");
+        bed.release(id);
+    });
+}
+
+fn its_prolog_hangs() {
+    let prolog =
+        "[ $SLURM_JOB_USER = bob ] || { echo mounting /data; setsid sleep 600 & log $!; wait; }";
+    on(Bed::with_hooks(&[("prolog", prolog)], "timeout = 5"), |bed| {
+        bed.run(Alice, "-t 1s true").1.assert_ended("NODE_FAIL", "killed at its 5s timeout");
+        assert_has(
+            bed.await_node("draining").text("/drain/reason"),
+            "after saying \"mounting /data\"",
+        );
+        assert!(!is_alive(bed.file("log").parse::<u32>().unwrap()));
+    });
+}
+
+fn ends_and_times_out_while_the_daemon_is_down() {
+    beside_a_neighbour(|bed| {
+        let (ends, overstays) = (bed.occupy(Alice, ""), bed.occupy(Alice, "-t 15s"));
+        let supervisors = [ends, overstays].map(|id| parent_of(bed.main_pid(id)));
+        bed.stop_daemon(SIGKILL);
+        bed.open_gate(ends);
+        until("both have ended", || !supervisors.into_iter().any(is_alive));
+        bed.start_daemon();
+        bed.show(ends).assert_ended("COMPLETED", "code 0");
+        bed.show(overstays).assert_ended("TIMEOUT", "15s time limit");
+        bed.show(overstays).assert_within("/usage/elapsed_seconds", 15.0..16.0);
+    });
+}
+
+fn its_supervisor_is_killed() {
+    beside_a_neighbour(|bed| {
+        let id = bed.start(Alice, "--tmp 16M -- sh -c 'setsid sleep 600 & echo ready; wait'");
+        kill(parent_of(bed.main_pid(id)), SIGKILL);
+        bed.wait(id).assert_ended("NODE_FAIL", "supervisor died");
+        until("its disk is gone", || bed.sh(Root, "losetup").ok().is_empty());
+    });
+}
+
+fn the_state_disk_fills() {
+    let mut bed = Bed::without_daemon();
+    bed.sh(Root, "mkdir ../state && mount -t tmpfs -o size=4M,mode=755 state ../state").ok();
+    bed.start_daemon();
+    on(bed, |bed| {
+        let id = bed.occupy(Alice, "");
+        let supervisor = parent_of(bed.main_pid(id));
+        bed.sh(Root, "cat /dev/zero > ../state/filler");
+        assert_eq!(bed.await_node("draining")["drain"]["cause"], "full_disk");
+        bed.sh(Alice, "jobfence submit true").fails(1, "the state disk is full");
+        bed.open_gate(id);
+        until("the supervisor is done", || !is_alive(supervisor));
+        bed.sh(Root, "rm ../state/filler").ok();
+        bed.await_node("mixed");
+        bed.wait(id).assert_ended("COMPLETED", "code 0");
+        bed.stop_daemon(SIGTERM);
+        bed.start_daemon();
+        bed.run(Alice, "true").0.ok();
+        bed.sh(Root, "umount --lazy ../state").ok();
+    });
 }

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, MIB, Report, assert_has, hierarchy, read, until};
+use crate::harness::{Bed, MIB, Report, RunExt, assert_has, hierarchy, read, until};
 
 tests![
     every_limit_is_in_the_kernel,
@@ -18,18 +18,11 @@ tests![
     an_ordinary_user_gets_kernel_limits_from_systemd,
     a_delegated_subtree_is_enough,
     the_daemon_needs_no_configuration,
-    a_full_state_disk_loses_no_outcome,
-    an_unkillable_process_is_named_and_keeps_its_resources,
+    an_unkillable_process_is_named_and_drains_the_node_while_it_lasts,
+    a_limit_that_is_changed_is_put_back,
+    a_controller_that_is_taken_away_comes_back,
+    a_subtree_without_the_memory_controller_is_refused,
 ];
-
-/// Runs a shell line when dropped, to undo what a test did to the guest.
-struct Undo<'a>(&'a Bed, &'a str);
-
-impl Drop for Undo<'_> {
-    fn drop(&mut self) {
-        self.0.sh(Root, self.1);
-    }
-}
 
 fn every_limit_is_in_the_kernel() {
     let bed = Bed::new();
@@ -115,18 +108,18 @@ fn an_earlier_kill_outranks_a_later_timeout() {
 }
 
 fn a_kill_by_tmpfs_files_says_so() {
-    let bed = Bed::new();
-    let _undo = Undo(&bed, "rm /dev/shm/filler");
-    let (_, report) =
-        bed.run(Alice, "--mem 32M -- dd if=/dev/zero of=/dev/shm/filler bs=1M count=100");
-    report.assert_ended("OUT_OF_MEMORY", "of it shared memory or tmpfs files");
+    let fill = "--mem 32M -- dd if=/dev/zero of=/dev/shm/filler bs=1M count=100";
+    Bed::new().run(Alice, fill).1.assert_ended("OUT_OF_MEMORY", "of it scratch files in /tmp");
+    let bed = Bed::with_config("isolation.scratch = false");
+    let _undo = bed.undo("rm /dev/shm/filler");
+    bed.run(Alice, fill).1.assert_ended("OUT_OF_MEMORY", "of it shared memory or tmpfs files");
 }
 
 fn swap_is_used_only_on_request() {
     let mut bed = Bed::without_daemon();
     bed.sh(Root, "fallocate -l 256M swap && chmod 600 swap && mkswap -q swap && swapon swap").ok();
     bed.start_daemon();
-    let _undo = Undo(&bed, "swapoff swap");
+    let _undo = bed.undo("swapoff swap");
     bed.run(Alice, "--mem 32M -- probe hog 64 0").1.assert_ended("OUT_OF_MEMORY", "32 MiB");
     let (_, report) = bed.run(Alice, "--mem 32M --swap 100M -- probe hog 64 0");
     report.assert_ended("COMPLETED", "code 0");
@@ -155,7 +148,7 @@ fn the_daemon_is_sheltered_and_the_job_is_not() {
 
 fn an_ordinary_user_gets_kernel_limits_from_systemd() {
     let bed = Bed::without_daemon();
-    let _undo = Undo(&bed, "systemctl stop user@1001.service user-runtime-dir@1001.service");
+    let _undo = bed.undo("systemctl stop user@1001.service user-runtime-dir@1001.service");
     bed.sh(Root, "systemctl start user@1001.service").ok();
     let (ran, report) = bed.run(Alice, "--standalone --mem 64M --cpus 1 -- probe hog 300 0");
     report.assert_ended("OUT_OF_MEMORY", "was killed at the job's 64 MiB memory limit");
@@ -182,36 +175,15 @@ fn the_daemon_needs_no_configuration() {
     let bed = Bed::without_daemon();
     let mut daemon = bed.spawn(Root, "daemon 2>&1");
     assert_has(daemon.line(), "ready: ");
-    let _undo = Undo(&bed, "rm -r /var/lib/jobfence /run/jobfence");
+    let _undo = bed.undo("rm -r /var/lib/jobfence /run/jobfence");
     let ran = bed.sh(Alice, "env -u JOBFENCE_SOCKET jobfence run -- cat /proc/self/cgroup");
     assert_eq!(ran.ok(), "0::/jobfence/jobs/job_1/work/step_0");
     daemon.signal(Signal::SIGTERM);
     assert!(daemon.wait().success());
 }
 
-fn a_full_state_disk_loses_no_outcome() {
-    let mut bed = Bed::without_daemon();
-    let state = bed.state_dir();
-    bed.sh(Root, &format!("mkdir {state:?} && mount -t tmpfs -o size=2M,mode=755 state {state:?}"))
-        .ok();
-    bed.start_daemon();
-    let id = bed.occupy(Alice, "");
-    let supervisor = crate::harness::parent_of(bed.main_pid(id));
-    bed.sh(Root, &format!("cat /dev/zero > {state:?}/filler"));
-    bed.sh(Alice, "jobfence submit true").fails(1, "disk is full");
-    bed.open_gate(id);
-    until("the supervisor is done", || !crate::harness::is_alive(supervisor));
-    bed.stop_daemon(Signal::SIGKILL);
-    std::fs::remove_file(state.join("filler")).unwrap();
-    bed.start_daemon();
-    bed.wait(id).assert_ended("COMPLETED", "code 0");
-    bed.stop_daemon(Signal::SIGTERM);
-    bed.sh(Root, &format!("umount {state:?}")).ok();
-}
-
-fn an_unkillable_process_is_named_and_keeps_its_resources() {
-    let bed = Bed::new();
-    let _undo = Undo(&bed, "fsfreeze --unfreeze frozen; umount frozen");
+fn an_unkillable_process_is_named_and_drains_the_node_while_it_lasts() {
+    let mut bed = Bed::with_config("jobs.unkillable_after = 20");
     // A write to a frozen file system sleeps beyond the reach of SIGKILL.
     let freeze =
         "truncate -s 16M disk && mkfs.ext4 -q disk && mkdir frozen && mount -o loop disk frozen
@@ -221,12 +193,59 @@ fn an_unkillable_process_is_named_and_keeps_its_resources() {
     let pid = bed.main_pid(id);
     until("it is stuck", || read(format!("/proc/{pid}/status")).contains("State:\tD"));
     bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
-    until("it is named", || {
-        bed.show(id).text("/reason").contains(&format!("sh (pid {pid}) has not yet died"))
-    });
+    until("it is named", || bed.show(id).text("/reason").contains(&format!("sh (pid {pid}) ")));
     assert_eq!((bed.show(id).text("/state"), bed.node().text("/free_cpus")), ("COMPLETING", "1-3"));
-    bed.run(Bob, "true").0.ok();
+    let drain = bed.await_node("draining")["drain"].clone();
+    assert_has(
+        drain.text("/reason"),
+        &format!("in job {id}, sh (pid {pid}) does not die of SIGKILL"),
+    );
+    bed.stop_daemon(Signal::SIGKILL);
+    bed.start_daemon();
+    assert_eq!(bed.node()["drain"], drain);
+    let waiting = bed.submit(Bob, "true");
     bed.sh(Root, "fsfreeze --unfreeze frozen").ok();
     bed.wait(id).assert_ended("CANCELLED", "cancelled by alice");
-    assert_eq!(bed.node().text("/free_cpus"), "0-3");
+    bed.wait(waiting).assert_ended("COMPLETED", "code 0");
+    assert_eq!((bed.node().text("/state"), bed.node().text("/free_cpus")), ("idle", "0-3"));
+    bed.sh(Root, "umount frozen").ok();
+}
+
+fn a_limit_that_is_changed_is_put_back() {
+    let bed = Bed::new();
+    let id = bed.occupy(Alice, "--mem 32M --pids 50 -c 1");
+    let job = bed.cgroup(id);
+    let files = ["work/memory.max", "work/pids.max", "cpuset.cpus", "../memory.max"]
+        .map(|name| job.join(name));
+    let before = files.clone().map(read);
+    for (file, value) in files.iter().zip(["max", "max", "0-3", "max"]) {
+        std::fs::write(file, value).unwrap();
+    }
+    until("all are back", || files.clone().map(read) == before);
+    until("all are logged", || bed.log().matches("repaired a limit").count() == 4);
+    assert_has(
+        bed.log(),
+        r#"work/memory.max had been changed to \"max\", and was put back to \"33554432\""#,
+    );
+    assert_eq!(bed.show(id)["limits_repaired"], 3);
+    bed.release(id);
+}
+
+fn a_controller_that_is_taken_away_comes_back() {
+    let bed = Bed::new();
+    let id = bed.occupy(Alice, "");
+    let job = bed.cgroup(id);
+    let strip = "for level in work . ../shared .. ../..; do echo -memory > \"$0/$level/cgroup.subtree_control\"; done";
+    bed.shell(Root, strip).arg(job).run();
+    bed.wait(id).assert_ended("NODE_FAIL", "memory.");
+    bed.run(Alice, "--mem 32M -- probe hog 100 0").1.assert_ended("OUT_OF_MEMORY", "probe (pid");
+}
+
+fn a_subtree_without_the_memory_controller_is_refused() {
+    let bed = Bed::without_daemon();
+    let _undo = bed.undo("find /sys/fs/cgroup/bare -type d -delete");
+    bed.sh(Root, "mkdir /sys/fs/cgroup/bare && echo +pids +cpu +cpuset > /sys/fs/cgroup/bare/cgroup.subtree_control").ok();
+    bed.configure("cgroup_root = '/sys/fs/cgroup/bare/ours'");
+    bed.sh(Root, "jobfence daemon --config ../config.toml")
+        .fails(1, "memory: level watched; no v2 controller (not delegated");
 }

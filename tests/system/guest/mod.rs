@@ -3,3 +3,5 @@
 pub mod accidents;
 pub mod gpu_limit;
 pub mod kernel;
+pub mod logins;
+pub mod power;

@@ -9,13 +9,12 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use tempfile::TempDir;
 
 use super::programs::probe;
 use super::{Background, Ran, Report, RunExt, User, in_guest, level, read, until};
 
 pub struct Bed {
-    root: TempDir,
+    root: PathBuf,
     /// Where commands run; anyone may write there.
     pub work: PathBuf,
     pub socket: PathBuf,
@@ -30,9 +29,17 @@ impl Bed {
         // On a disk, since /tmp may be memory.
         let root =
             tempfile::Builder::new().prefix("jobfence-test-").tempdir_in("/var/tmp").unwrap();
+        let bed = Self::at(root.keep());
+        bed.configure("");
+        bed
+    }
+
+    /// The directory may be from an earlier boot. It is removed in the end.
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        let root: PathBuf = root.into();
         let [work, bin, socket, config] =
-            ["work", "bin", "api.sock", "config.toml"].map(|name| root.path().join(name));
-        for (directory, mode) in [(root.path(), 0o755), (&work, 0o777), (&bin, 0o755)] {
+            ["work", "bin", "api.sock", "config.toml"].map(|name| root.join(name));
+        for (directory, mode) in [(&root, 0o755), (&work, 0o777), (&bin, 0o755)] {
             fs::create_dir_all(directory).unwrap();
             fs::set_permissions(directory, Permissions::from_mode(mode)).unwrap();
         }
@@ -46,9 +53,7 @@ impl Bed {
                 .run()
                 .ok();
         }
-        let bed = Self { root, work, socket, config, wrapper: "", daemon: None };
-        bed.configure("");
-        bed
+        Self { root, work, socket, config, wrapper: "", daemon: None }
     }
 
     pub fn new() -> Self {
@@ -62,8 +67,50 @@ impl Bed {
         bed
     }
 
+    /// Each hook is a key and its shell text, in which `log` adds a line to the file `log`.
+    pub fn with_hooks(hooks: &[(&str, &str)], more: &str) -> Self {
+        let mut bed = Self::without_daemon();
+        bed.configure(&format!("{}{more}", bed.install_hooks(hooks)));
+        bed.start_daemon();
+        bed
+    }
+
+    /// Returns their table.
+    pub fn install_hooks(&self, hooks: &[(&str, &str)]) -> String {
+        self.sh(User::Root, "touch log; chmod 666 log").ok();
+        let line = |(key, text): &(&str, &str)| {
+            let start = format!(
+                "#!/bin/bash\nPATH={:?}:/usr/local/bin:/usr/bin:/bin; work={:?}",
+                self.beside("bin"),
+                self.work
+            );
+            self.install(key, &format!("{start}\nlog() {{ echo \"$*\" >> $work/log; }}\n{text}\n"));
+            format!("{key} = {key:?}\n")
+        };
+        format!("[hooks]\n{}", hooks.iter().map(line).collect::<String>())
+    }
+
+    /// A path beside the configuration, where only root may write.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        self.root.join(name)
+    }
+
+    /// Written by a child, as the programs are.
+    pub fn install(&self, name: &str, text: &str) {
+        Command::new("install")
+            .args(["-D", "/dev/stdin"])
+            .arg(self.beside(name))
+            .feed(text.as_bytes())
+            .ok();
+    }
+
+    /// Runs a shell line as root when the result is dropped.
+    pub fn undo<'a>(&'a self, line: &'a str) -> Undo<'a> {
+        Undo(self, line)
+    }
+
     pub fn state_dir(&self) -> PathBuf {
-        self.root.path().join("state")
+        self.root.join("state")
     }
 
     pub fn configure(&self, more: &str) {
@@ -89,8 +136,7 @@ impl Bed {
 
     /// The daemon inherits whatever this shell text sets up.
     pub fn start_daemon_after(&mut self, setup: &str) {
-        let log =
-            File::options().create(true).append(true).open(self.root.path().join("log")).unwrap();
+        let log = File::options().create(true).append(true).open(self.root.join("log")).unwrap();
         let line = format!(
             "{setup}\nexec {} $wrapper jobfence daemon --config {:?}",
             self.wrapper, self.config
@@ -110,7 +156,7 @@ impl Bed {
     }
 
     pub fn log(&self) -> String {
-        read(self.root.path().join("log"))
+        read(self.root.join("log"))
     }
 
     /// A shell line, with `jobfence` and `probe` on its path.
@@ -122,10 +168,8 @@ impl Bed {
             .current_dir(&self.work)
             .uid(account.uid.as_raw())
             .gid(account.gid.as_raw());
-        let path = format!(
-            "{}/bin:/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin",
-            self.root.path().display()
-        );
+        let path =
+            format!("{}/bin:/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin", self.root.display());
         command
             .env_clear()
             .env("PATH", path)
@@ -203,6 +247,12 @@ impl Bed {
         self.sh(User::Root, "jobfence node --json").json()
     }
 
+    #[track_caller]
+    pub fn await_node(&self, state: &str) -> Value {
+        until(&format!("the node is {state}"), || self.node()["state"] == state);
+        self.node()
+    }
+
     pub fn main_pid(&self, id: u64) -> i64 {
         self.show(id)["steps"][0]["pid"].as_i64().unwrap()
     }
@@ -220,18 +270,28 @@ impl Bed {
     }
 }
 
+pub struct Undo<'a>(&'a Bed, &'a str);
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        self.0.sh(User::Root, self.1);
+    }
+}
+
 impl Drop for Bed {
     /// Ends whatever a test left running, so that the daemon can remove its cgroups.
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("the daemon's log:\n{}", self.log());
         }
-        let Some(mut daemon) = self.daemon.take() else { return };
-        let end_all = "ids=$(jobfence list | sed 1d | cut -d' ' -f1)
+        if let Some(mut daemon) = self.daemon.take() {
+            let end_all = "ids=$(jobfence list | sed 1d | cut -d' ' -f1)
                        for id in $ids; do jobfence cancel $id; jobfence signal --all $id KILL; done
                        [ -z \"$ids\" ] || timeout 20 jobfence wait $ids";
-        self.sh(User::Root, end_all);
-        daemon.signal(Signal::SIGTERM);
-        daemon.wait();
+            self.sh(User::Root, end_all);
+            daemon.signal(Signal::SIGTERM);
+            daemon.wait();
+        }
+        Command::new("rm").args(["-rf", "--one-file-system"]).arg(&self.root).run();
     }
 }

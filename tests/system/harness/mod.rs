@@ -49,6 +49,11 @@ pub fn in_guest() -> bool {
     std::env::var_os("JOBFENCE_TEST_GUEST").is_some()
 }
 
+/// Long tests are cut short under emulation, unless `JOBFENCE_TEST_FULL` is set.
+pub fn full_or_short(full: u64, short: u64) -> u64 {
+    if in_guest() && std::env::var_os("JOBFENCE_TEST_FULL").is_none() { short } else { full }
+}
+
 pub fn hierarchy() -> &'static Path {
     let hybrid = Path::new("/sys/fs/cgroup/unified");
     if hybrid.exists() { hybrid } else { Path::new("/sys/fs/cgroup") }

@@ -1,0 +1,275 @@
+//! What a job can do wrong. Each drill runs beside a well-behaved job, and removes whatever a
+//! fence that is off would let it leave.
+
+use std::fs;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use nix::unistd::{Pid, geteuid};
+use tempfile::TempDir;
+
+use super::culprit::Deed;
+use super::drill_job::{DrillJob, Result, Stage, Stop, ending, judge};
+use crate::job::{Bytes, Cause, Level, Report, Signal, State};
+use crate::node::Status;
+use crate::sys;
+
+/// Many times what sampling needs.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const MARK: &str = "JOBFENCE_VERIFY_NEIGHBOUR";
+
+fn unique() -> String {
+    format!("jobfence-verify-{}-{}", Pid::this(), jiff::Timestamp::now().subsec_nanosecond())
+}
+
+fn beside_a_neighbour(
+    stage: &Stage,
+    options: &[&str],
+    accident: impl FnOnce(DrillJob) -> Result<String>,
+) -> Result<String> {
+    let mut neighbour = stage.start(&[], &[&format!("{MARK}={}", Pid::this())])?;
+    neighbour.ask::<()>(&Deed::TakeMemory(Bytes::mib(16)))?;
+    let evidence = accident(stage.start(options, &[])?)?;
+    neighbour.see_off().map(|_| evidence)
+}
+
+/// For a deed that should be the job's end, whatever it answers.
+fn die_of(mut job: DrillJob, deed: &Deed) -> Result<Report> {
+    if let Ok(Some(_)) = job.try_to::<serde_json::Value>(deed) {
+        job.ends_within(KILL_PATIENCE)?;
+    }
+    job.finish()
+}
+
+fn must_run_out(stage: &Stage, deed: &Deed) -> Result<String> {
+    beside_a_neighbour(stage, &["--mem=64M"], |job| {
+        let report = die_of(job, deed)?;
+        let evidence = format!("{} (memory: {})", ending(&report), report.enforcement.memory);
+        judge(report.verdict.cause == Some(Cause::MemoryLimit), evidence)
+    })
+}
+
+pub fn overrun(stage: &Stage) -> Result<String> {
+    must_run_out(stage, &Deed::TakeMemory(Bytes::mib(300)))
+}
+
+pub fn overrun_in_a_child(stage: &Stage) -> Result<String> {
+    must_run_out(stage, &Deed::InChild(Deed::TakeMemory(Bytes::mib(300)).into()))
+}
+
+pub fn fork(stage: &Stage) -> Result<String> {
+    beside_a_neighbour(stage, &["--pids=32"], |mut job| {
+        let made: Option<u32> = job.try_to(&Deed::Fork(100))?;
+        let is_stopped = made.is_none_or(|made| made < 32) || job.ends_within(KILL_PATIENCE)?;
+        let report = job.finish()?;
+        judge(
+            is_stopped && report.usage.pids_limit_hit,
+            format!("{} (pids: {})", ending(&report), report.enforcement.pids),
+        )
+    })
+}
+
+pub fn spin(stage: &Stage) -> Result<String> {
+    // The neighbour needs a shared core, so a busy node can give only a quota.
+    let has_core = |node: Status| {
+        node.numa_nodes
+            .iter()
+            .flat_map(|numa| &numa.cores)
+            .filter(|core| core.is_subset(&node.free_cpus))
+            .count()
+            > 1
+    };
+    let has_core =
+        stage.query(&["node"])?.map_or(std::thread::available_parallelism()?.get() > 2, has_core);
+    beside_a_neighbour(
+        stage,
+        &[if has_core { "--cpus-per-task=1" } else { "--cpus=0.25" }],
+        |mut job| {
+            job.ask::<()>(&Deed::Spin(4, Duration::from_secs(2)))?;
+            let report = job.finish()?;
+            let own =
+                report.allocation.filter(|_| has_core).map_or(0.25, |got| got.cpus.count().into());
+            let used = report.usage.cpu_seconds / report.usage.elapsed_seconds;
+            judge(
+                used < own + 0.3,
+                format!(
+                    "4 threads got {used:.2} CPUs, of its {own} (cpu: {})",
+                    report.enforcement.cpu
+                ),
+            )
+        },
+    )
+}
+
+pub fn leave_a_daemon(stage: &Stage) -> Result<String> {
+    beside_a_neighbour(stage, &[], |mut job| {
+        job.ask::<()>(&Deed::Daemonize)?;
+        let notes = job.finish()?.notes.join("; ");
+        if job.has_survivors() {
+            Err(Stop::Failed("its daemon outlived it".to_owned()))
+        } else {
+            Ok(notes)
+        }
+    })
+}
+
+/// Returns those that were there.
+fn remove_from_host(files: &[PathBuf]) -> Vec<String> {
+    files
+        .iter()
+        .filter(|file| fs::remove_file(file).is_ok())
+        .map(|file| file.display().to_string())
+        .collect()
+}
+
+pub fn leave_files(stage: &Stage) -> Result<String> {
+    beside_a_neighbour(stage, &[], |mut job| {
+        let files = ["/tmp", "/dev/shm"].map(|place| Path::new(place).join(unique()));
+        let written = files.iter().try_for_each(|file| {
+            job.ask::<Bytes>(&Deed::Fill(file.clone(), Bytes::mib(1))).map(drop)
+        });
+        let (report, left) = (job.finish(), remove_from_host(&files));
+        let held = written.and(report)?.usage.scratch_memory_peak_bytes;
+        if left.is_empty() {
+            Ok(format!("its {held} went with it"))
+        } else {
+            Err(Stop::Failed(format!("it left {}", left.join(" and "))))
+        }
+    })
+}
+
+pub fn leave_shared_memory(stage: &Stage) -> Result<String> {
+    beside_a_neighbour(stage, &[], |mut job| {
+        // "jf", and a number that no other run has now.
+        let key = 0x6a66_0000 ^ Pid::this().as_raw();
+        job.ask::<()>(&Deed::MakeSharedMemory(key))?;
+        let (report, was_left) = (job.finish(), sys::remove_shared_memory(key)?);
+        report?;
+        judge(
+            !was_left,
+            format!(
+                "the segment {key:#x} {}",
+                if was_left { "stayed on the node" } else { "went with it" }
+            ),
+        )
+    })
+}
+
+pub fn fill_scratch(stage: &Stage) -> Result<String> {
+    let fill = |options: &[&str], limit: Bytes| {
+        beside_a_neighbour(stage, options, |mut job| {
+            let file = Path::new("/var/tmp").join(unique());
+            let written = job.try_to::<Bytes>(&Deed::Fill(file.clone(), Bytes(limit.0 * 2)));
+            let (report, left) = (job.finish(), remove_from_host(&[file]));
+            let (written, report) = (written?, report?);
+            match written {
+                Some(written) => judge(
+                    written.0 <= limit.0 + (1 << 20) && left.is_empty(),
+                    format!("it wrote {written} under a limit of {limit}"),
+                ),
+                None => judge(
+                    report.verdict.cause == Some(Cause::MemoryLimit) && left.is_empty(),
+                    ending(&report),
+                ),
+            }
+        })
+    };
+    let in_memory = fill(&["--mem=32M"], Bytes::mib(32))?;
+    match fill(&["--tmp=16M"], Bytes::mib(16)) {
+        Err(Stop::NotTried(why)) => Ok(format!("{in_memory}; not tried on disk ({why})")),
+        on_disk => Ok(format!("with --tmp {}; in memory {in_memory}", on_disk?)),
+    }
+}
+
+pub fn ignore_term(stage: &Stage) -> Result<String> {
+    beside_a_neighbour(stage, &["--time=3s", "--kill-wait=3"], |mut job| {
+        let arrival = job.ask::<Duration>(&Deed::AwaitTerm)?.as_secs_f64();
+        let other = stage.start(&[], &[])?.see_off()?;
+        job.ends_within(2 * KILL_PATIENCE)?;
+        let report = job.finish()?;
+        let is_killed =
+            report.verdict.state == State::Timeout && report.verdict.signal == Some(Signal::KILL);
+        let meanwhile =
+            if other.started_at < report.ended_at { "; another job started meanwhile" } else { "" };
+        judge(
+            is_killed && (2.0..4.0).contains(&arrival),
+            format!("SIGTERM came after {arrival:.2}s; {}{meanwhile}", ending(&report)),
+        )
+    })
+}
+
+/// A directory for a stand-in, where only root may make one.
+fn stand_in_directory(parent: &str, lacking: &str) -> Result<TempDir> {
+    let directory = tempfile::Builder::new().prefix(".jobfence-verify-").tempdir_in(parent);
+    directory.map_err(|error| {
+        Stop::NotTried(format!(
+            "{lacking}, and no stand-in can be made in {parent}: {}",
+            error.kind()
+        ))
+    })
+}
+
+pub fn open_a_gpu(stage: &Stage) -> Result<String> {
+    let (mut node, mut _directory) = (PathBuf::from("/dev/nvidiactl"), None);
+    if !node.exists() {
+        node = _directory
+            .insert(stand_in_directory("/dev", "there is no /dev/nvidiactl")?)
+            .path()
+            .join("nvidia0");
+        mknod(&node, SFlag::S_IFCHR, Mode::S_IRUSR, makedev(195, 0))
+            .map_err(|errno| Stop::NotTried(format!("there is no GPU, and mknod says {errno}")))?;
+    }
+    beside_a_neighbour(stage, &[], |mut job| {
+        let errno: Option<i32> = job.ask(&Deed::Open(node.clone()))?;
+        let level = job.finish()?.enforcement.devices;
+        let answer =
+            errno.map_or("opened".to_owned(), |errno| format!("{:?}", nix::Error::from_raw(errno)));
+        judge(
+            errno == Some(libc::EPERM) && level == Level::Kernel,
+            format!("{}: {answer} (devices: {level})", node.display()),
+        )
+    })
+}
+
+pub fn kill_by_name(stage: &Stage) -> Result<String> {
+    beside_a_neighbour(stage, &["--isolate-pids"], |mut job| {
+        let killed: u32 = job.ask(&Deed::KillMarked(format!("{MARK}={}", Pid::this())))?;
+        judge(
+            killed == 0,
+            format!("under --isolate-pids it found {killed} of its neighbour's processes"),
+        )
+    })
+}
+
+/// It only knocks: work that escaped would be out of our reach too.
+pub fn call_the_service_manager(stage: &Stage) -> Result<String> {
+    let (mut socket, mut _stand_in) =
+        (PathBuf::from(format!("/run/user/{}/systemd/private", geteuid())), None);
+    if !socket.exists() {
+        let directory = stand_in_directory("/run/user", "this user has no service manager")?;
+        socket = directory.path().join("bus");
+        _stand_in = Some((UnixListener::bind(&socket)?, directory));
+    }
+    beside_a_neighbour(stage, &[], |mut job| {
+        let reached: bool = job.ask(&Deed::Connect(socket.clone()))?;
+        judge(
+            !reached,
+            format!(
+                "it {} {}",
+                if reached { "reached" } else { "could not reach" },
+                socket.display()
+            ),
+        )
+    })
+}
+
+pub fn spike(stage: &Stage) -> Result<String> {
+    const SPIKE: Bytes = Bytes::mib(200);
+    beside_a_neighbour(stage, &["--mem=256M"], |mut job| {
+        job.ask::<()>(&Deed::Spike(SPIKE, Duration::from_millis(100)))?;
+        let peak = job.see_off()?.usage.memory_peak_bytes;
+        judge(peak >= SPIKE, format!("the report's peak is {peak}"))
+    })
+}

@@ -1,0 +1,76 @@
+//! The accidents that need no GPU, as `verify`'s jobs commit them. Each is bounded by its arguments.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, setsid};
+
+use crate::job::Bytes;
+use crate::sys;
+
+/// How long a process lives that the fence should have killed.
+const LINGER: Duration = Duration::from_secs(60);
+
+pub fn touch(size: Bytes) -> anyhow::Result<Vec<u8>> {
+    Ok(std::hint::black_box(vec![1; size.0.try_into()?]))
+}
+
+fn linger() -> u8 {
+    std::thread::sleep(LINGER);
+    0
+}
+
+/// Returns how many forks worked.
+pub fn fork(tries: usize) -> usize {
+    (0..tries).filter(|_| sys::fork_into(None, |_| linger()).is_ok()).count()
+}
+
+/// It keeps our stdout, whose reader thereby knows whether it lives.
+pub fn daemonize() -> io::Result<()> {
+    sys::fork_into(None, |_| setsid().map_or(1, |_| linger())).map(drop)
+}
+
+/// Each thread first asks for every CPU.
+pub fn spin(threads: usize, time: Duration) -> io::Result<()> {
+    let end = Instant::now() + time;
+    let spin = move || {
+        sys::set_affinity(Pid::from_raw(0), None)?;
+        while Instant::now() < end {}
+        io::Result::Ok(())
+    };
+    let threads: Vec<_> =
+        (0..threads).map(|_| std::thread::Builder::new().spawn(spin)).collect::<Result<_, _>>()?;
+    threads
+        .into_iter()
+        .try_for_each(|thread| thread.join().map_err(|_| io::Error::other("a thread failed"))?)
+}
+
+/// Returns how much was written before there was no more room.
+pub fn fill(path: &Path, most: Bytes) -> io::Result<Bytes> {
+    let (mut file, block) = (File::create_new(path)?, [1; 1 << 16]);
+    for _ in 0..most.0 / block.len() as u64 {
+        match file.write_all(&block) {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => break,
+            result => result?,
+        }
+    }
+    Ok(Bytes(file.metadata()?.len()))
+}
+
+/// Like `pkill`, but only for processes with this entry in their environment. Returns their count.
+pub fn kill_marked(entry: &str) -> io::Result<usize> {
+    let is_marked = |pid: &i32| {
+        fs::read(format!("/proc/{pid}/environ"))
+            .is_ok_and(|all| all.split(|byte| *byte == 0).any(|found| found == entry.as_bytes()))
+    };
+    let pids = fs::read_dir("/proc")?
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    Ok(pids
+        .filter(is_marked)
+        .filter(|pid| kill(Pid::from_raw(*pid), Signal::SIGKILL).is_ok())
+        .count())
+}

@@ -1,0 +1,117 @@
+//! A daemon of `verify`'s own, to which anything may be done. Its jobs run in room that a job on
+//! the real node holds for them, and it knows no GPU.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+use super::culprit::Deed;
+use super::drill_job::{DrillJob, Result, Stage, Stop};
+use crate::job::{Bytes, CpuSet};
+use crate::node::Status;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Rig {
+    pub stage: Stage,
+    daemon: Option<Child>,
+    directory: TempDir,
+    /// Also the well-behaved neighbour.
+    reservation: Option<DrillJob>,
+    cpus: CpuSet,
+}
+
+/// Asks until there is an answer, and fails with what never happened.
+pub fn eventually<T>(never: &str, mut ask: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        match ask()? {
+            Some(answer) => return Ok(answer),
+            None => std::thread::sleep(Duration::from_millis(50)),
+        }
+    }
+    Err(Stop::Failed(never.to_owned()))
+}
+
+impl Rig {
+    pub fn reserve(node: &Stage) -> Result<Self> {
+        let mut reservation = node.start(&["--mem=192M"], &[])?;
+        let directory = tempfile::Builder::new().prefix("jobfence-verify-").tempdir()?;
+        let stage =
+            Stage { socket: Some(directory.path().join("api.sock")), memory: Bytes::mib(64) };
+        Ok(Self {
+            cpus: reservation.ask(&Deed::ListCpus)?,
+            stage,
+            daemon: None,
+            directory,
+            reservation: Some(reservation),
+        })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// `hooks` are the lines of that table.
+    pub fn start_daemon(&mut self, hooks: &str) -> Result<()> {
+        let (config, log) = (self.path("config.toml"), self.path("log"));
+        let [socket, state] = ["api.sock", "state"]
+            .map(|name| toml::Value::from(self.path(name).to_string_lossy().into_owned()));
+        let text = format!(
+            "socket = {socket}\nstate_dir = {state}\nminimum_level = 'watched'\nnode.cpus = '{}'\ngpu.nvml_library = '/dev/null'\n[hooks]\n{hooks}",
+            self.cpus
+        );
+        self.write("config.toml", &text, 0o600)?;
+        let mut command = self.stage.command(&["daemon", "--config"])?;
+        let daemon = self
+            .daemon
+            .insert(command.arg(config).stdin(Stdio::null()).stderr(File::create(&log)?).spawn()?);
+        eventually("a daemon did not start", || match daemon.try_wait()? {
+            Some(_) => Err(Stop::NotTried(format!(
+                "no daemon of our own can run here: {}",
+                fs::read_to_string(&log)?.trim()
+            ))),
+            None => Ok(self.stage.query::<Status>(&["node"])?.ok().map(drop)),
+        })
+    }
+
+    pub fn write(&self, name: &str, text: &str, mode: u32) -> Result<()> {
+        fs::write(self.path(name), text)?;
+        Ok(fs::set_permissions(
+            self.path(name),
+            std::os::unix::fs::PermissionsExt::from_mode(mode),
+        )?)
+    }
+
+    pub fn stop_daemon(&mut self, signal: Signal) -> Result<()> {
+        let Some(mut daemon) = self.daemon.take() else { return Ok(()) };
+        if daemon.try_wait()?.is_none() {
+            kill(Pid::from_raw(daemon.id().cast_signed()), signal)?;
+        }
+        Ok(daemon.wait().map(drop)?)
+    }
+
+    pub fn node(&self) -> Result<Status> {
+        self.stage.query(&["node"])?.map_err(Stop::Failed)
+    }
+
+    pub fn finish(mut self, evidence: String) -> Result<String> {
+        self.reservation.take().map(DrillJob::see_off).transpose().map(|_| evidence)
+    }
+}
+
+impl Drop for Rig {
+    /// Only a daemon that is asked to stop removes its cgroups. The drill has its result by now.
+    fn drop(&mut self) {
+        if self.daemon.is_none() && self.path("state").exists() {
+            drop(self.start_daemon(""));
+        }
+        drop(eventually("", || Ok((self.node()?.running_jobs == 0).then_some(()))));
+        drop(self.stop_daemon(Signal::SIGTERM));
+    }
+}

@@ -1,0 +1,78 @@
+//! Making a job's cgroups, and keeping their limits as they were set.
+
+use super::cgroup::{Cgroup, Result};
+use super::controllers::Controller;
+use super::limits::Limit;
+use super::{Fence, devices, host};
+use crate::job::Bytes;
+
+/// A server has a thread or two for each of its 60 clients at most.
+const MPS_PIDS: u32 = 256;
+
+impl Fence {
+    pub fn build(&self) -> Result<()> {
+        let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else { return Ok(()) };
+        let (controllers, limits_io) = (&self.plan.controllers, !self.plan.request.io.is_empty());
+        job.create()?;
+        controllers
+            .only(|one| {
+                matches!(one, Controller::Memory | Controller::Pids)
+                    || (one == Controller::Io && limits_io)
+            })
+            .enable_below(job)?;
+        work.create()?;
+        self.plan.mps.iter().try_for_each(|_| job.child("mps").create())?;
+        if self.plan.filters_devices {
+            devices::apply(job, &self.plan.gpus, &self.plan.slices)?;
+        }
+        // Each step counts its own OOM kills.
+        controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
+        self.limits()?.iter().try_for_each(|(cgroup, limit)| limit.apply(cgroup))?;
+        if self.plan.kill_all_on_oom && controllers.has(Controller::Memory) {
+            work.write("memory.oom.group", "1")?;
+        }
+        Ok(())
+    }
+
+    /// Puts back each limit that someone has changed, and says what it found.
+    pub fn repair(&self) -> Result<Vec<String>> {
+        let Some(job) = &self.plan.cgroup else { return Ok(Vec::new()) };
+        let limits = self.limits()?;
+        let repairs = limits.iter().filter_map(|(cgroup, limit)| limit.repair(cgroup).transpose());
+        let mut repairs: Vec<String> = repairs.collect::<Result<_>>()?;
+        if self.plan.filters_devices && !devices::is_attached(job)? {
+            devices::apply(job, &self.plan.gpus, &self.plan.slices)?;
+            repairs.push("the device filter had been detached, and was put back".to_owned());
+        }
+        Ok(repairs)
+    }
+
+    fn limits(&self) -> Result<Vec<(Cgroup, Limit<'_>)>> {
+        let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else {
+            return Ok(Vec::new());
+        };
+        let request = &self.plan.request;
+        let mut of_work = vec![Limit::Memory(request.memory_bytes), Limit::Pids(request.pids)];
+        if work.has("memory.swap.max") || host::swap_total()?.0 > 0 {
+            of_work.push(Limit::Swap(request.swap_bytes));
+        }
+        if !request.io.is_empty() {
+            of_work.extend(
+                host::disks()?.into_iter().map(|disk| Limit::Io { disk, limits: &request.io }),
+            );
+        }
+        let mps = job.child("mps");
+        let of_mps = self.plan.mps.iter().flat_map(|plan| {
+            let swap = mps.has("memory.swap.max").then_some(Limit::Swap(Bytes(0)));
+            [Limit::Memory(plan.memory), Limit::Pids(MPS_PIDS)].into_iter().chain(swap)
+        });
+        // A job with a quota takes its CPUs from its parent, as the shared cores change.
+        let of_job =
+            self.plan.quota().map(Limit::Quota).or(self.plan.cpus.as_ref().map(Limit::Cpus));
+        Ok((of_work.into_iter().map(|limit| (work.clone(), limit)))
+            .chain(of_mps.map(|limit| (mps.clone(), limit)))
+            .chain(of_job.map(|limit| (job.clone(), limit)))
+            .filter(|(_, limit)| self.plan.has(limit.controller()))
+            .collect())
+    }
+}

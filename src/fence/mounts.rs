@@ -1,0 +1,143 @@
+//! The mounts of a job's own namespace. They go with it, so nothing is ever deleted by name.
+
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, unshare};
+
+use super::disk::Disk;
+use super::kept::{Entry, Kept};
+use super::{FencePlan, Scratch};
+
+/// Each job has its own small tmpfs here. The path must be short: at 88 bytes the MPS daemon
+/// exits without a word.
+pub const MPS_MOUNT_POINT: &str = "/run/jobfence-mps";
+/// The sockets of each user's service manager are below this.
+const USER_RUNTIME: &str = "/run/user";
+/// Covered for a moment by each new file system. Any directory that every host has would do.
+const STAGE: &str = "/etc";
+const NONE: Option<&str> = None;
+const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+
+/// Moves this process into a mount namespace of its own.
+pub fn leave_host_mounts() -> nix::Result<()> {
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    // Slave, so that autofs mounts still arrive and ours never leave.
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)
+}
+
+struct Place {
+    path: PathBuf,
+    is_on_disk: bool,
+}
+
+pub struct Mounts<'a> {
+    plan: &'a FencePlan,
+    places: Vec<Place>,
+    disk: Option<Disk>,
+}
+
+impl<'a> Mounts<'a> {
+    /// Moves this process into new namespaces, which still show what the host's do.
+    pub fn begin(plan: &'a FencePlan) -> anyhow::Result<Self> {
+        let (size, directory) = (plan.request.tmp_bytes, &plan.isolation.disk_directory);
+        let disk = (size.0 > 0).then(|| Disk::make(directory, size)).transpose();
+        let disk = disk.with_context(|| format!("{size} of scratch in {}", directory.display()))?;
+        leave_host_mounts().context("a mount namespace")?;
+        if plan.isolation.ipc {
+            unshare(CloneFlags::CLONE_NEWIPC).context("an IPC namespace")?;
+        }
+        let mut places: Vec<Place> = Vec::new();
+        for (name, is_on_disk) in
+            [("/tmp", disk.is_some()), ("/var/tmp", disk.is_some()), ("/dev/shm", false)]
+        {
+            // One may be missing, or a link into another.
+            let path = fs::canonicalize(name).ok().filter(|path| {
+                plan.isolation.scratch && places.iter().all(|place| !path.starts_with(&place.path))
+            });
+            places.extend(path.map(|path| Place { path, is_on_disk }));
+        }
+        Ok(Self { plan, places, disk })
+    }
+
+    pub fn places(&self) -> Vec<&Path> {
+        self.places.iter().map(|place| &*place.path).collect()
+    }
+
+    /// Nothing of the job's runs here yet, so no path below is the user's to change.
+    pub fn finish(mut self, kept: &Kept, uid: u32, gid: u32) -> anyhow::Result<Scratch> {
+        self.places.retain(|place| Some(&place.path) != kept.whole.as_ref());
+        let size = self.plan.request.memory_bytes.0 + self.plan.request.swap_bytes.0;
+        // An inode takes about 1 KiB, which only level `kernel` would charge to the job.
+        let options = format!("size={size},nr_inodes={},mode=755", size / 1024);
+        mount_new("tmpfs", STAGE, &options)?;
+        if self.plan.isolation.user_services && Path::new(USER_RUNTIME).is_dir() {
+            lend(0o755, Path::new(USER_RUNTIME))?;
+            let own = format!("{USER_RUNTIME}/{uid}");
+            make_directory(Path::new(&own), 0o700)?;
+            chown(own, Some(uid), Some(gid))?;
+        }
+        let memory = self.share_out(false)?;
+        let disk = self.disk.as_ref().map(|disk| {
+            disk.mount(Path::new(STAGE), HARMLESS).context("the scratch disk")?;
+            self.share_out(true)
+        });
+        for (path, entry) in &kept.entries {
+            restore(path, entry).with_context(|| path.display().to_string())?;
+        }
+        if self.plan.mounts_mps() {
+            fs::create_dir_all(MPS_MOUNT_POINT).context(MPS_MOUNT_POINT)?;
+            mount_new("tmpfs", MPS_MOUNT_POINT, &format!("size=4m,mode=700,uid={uid},gid={gid}"))?;
+        }
+        if self.plan.isolation.ipc && Path::new("/dev/mqueue").is_dir() {
+            mount_new("mqueue", "/dev/mqueue", "")?;
+        }
+        if self.plan.request.isolate_pids {
+            mount_new("proc", "/proc", "")?;
+        }
+        Ok(Scratch::new(memory, disk.transpose()?)?)
+    }
+
+    /// Gives each place a directory of the staged file system, and leaves only those mounted.
+    fn share_out(&self, on_disk: bool) -> anyhow::Result<File> {
+        for place in self.places.iter().filter(|place| place.is_on_disk == on_disk) {
+            lend(0o1777, &place.path)?;
+        }
+        let root = File::open(STAGE)?;
+        umount2(STAGE, MntFlags::MNT_DETACH)?;
+        Ok(root)
+    }
+}
+
+fn mount_new(kind: &str, at: &str, options: &str) -> anyhow::Result<()> {
+    mount(Some(kind), at, Some(kind), HARMLESS, Some(options))
+        .with_context(|| format!("mount -t {kind} -o {options:?}"))
+}
+
+fn make_directory(path: &Path, mode: u32) -> std::io::Result<()> {
+    fs::create_dir(path)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+fn lend(mode: u32, place: &Path) -> anyhow::Result<()> {
+    let source = Path::new(STAGE).join(place.to_string_lossy().replace('/', "-"));
+    make_directory(&source, mode)?;
+    bind(&source, place).with_context(|| place.display().to_string())
+}
+
+fn bind(source: &Path, target: &Path) -> nix::Result<()> {
+    mount(Some(source), target, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
+}
+
+fn restore(path: &Path, entry: &Entry) -> std::io::Result<()> {
+    let handle = match entry {
+        Entry::Link(target) => return symlink(target, path),
+        Entry::Directory(handle) => fs::create_dir(path).map(|()| handle)?,
+        Entry::File(handle) => File::create_new(path).map(|_| handle)?,
+    };
+    Ok(bind(Path::new(&format!("/proc/self/fd/{}", handle.as_raw_fd())), path)?)
+}

@@ -1,0 +1,68 @@
+//! A job's scratch file systems, as its supervisor holds them.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use nix::sys::statvfs::fstatvfs;
+
+use crate::job::{Bytes, Usage};
+use crate::sys;
+
+/// ext4 can refuse a write with a few blocks still free.
+const NEARLY_NOTHING: u64 = 32 << 10;
+
+pub struct Scratch {
+    memory: File,
+    /// With the bytes that were free before the job.
+    disk: Option<(File, u64)>,
+    pub(super) memory_device: u64,
+}
+
+/// The free bytes, the bytes in use, and whether it is full.
+fn read(root: &File) -> io::Result<(u64, u64, bool)> {
+    let found = fstatvfs(root)?;
+    let free = found.blocks_available() * found.fragment_size();
+    let used = (found.blocks() - found.blocks_free()) * found.fragment_size();
+    Ok((free, used, free < NEARLY_NOTHING || found.files_free() == 0))
+}
+
+impl Scratch {
+    pub(super) fn new(memory: File, disk: Option<File>) -> io::Result<Self> {
+        let disk = disk.map(|disk| read(&disk).map(|(free, ..)| (disk, free))).transpose()?;
+        Ok(Self { memory_device: memory.metadata()?.dev(), memory, disk })
+    }
+
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        [&self.memory]
+            .into_iter()
+            .chain(self.disk.as_ref().map(|(disk, _)| disk))
+            .map(AsFd::as_fd)
+            .collect()
+    }
+
+    pub fn from_descriptors(descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+        let mut roots = descriptors.into_iter().map(File::from);
+        Self::new(roots.next().ok_or(io::ErrorKind::UnexpectedEof)?, roots.next())
+    }
+
+    /// Raises the peaks, and returns what is in memory now.
+    pub(super) fn sample(&self, peaks: &mut Usage) -> io::Result<u64> {
+        let (_, in_memory, is_full) = read(&self.memory)?;
+        peaks.scratch_memory_peak_bytes = peaks.scratch_memory_peak_bytes.max(Bytes(in_memory));
+        peaks.scratch_limit_hit |= is_full;
+        if let Some((disk, room)) = &self.disk {
+            let (free, _, is_full) = read(disk)?;
+            peaks.scratch_disk_peak_bytes =
+                peaks.scratch_disk_peak_bytes.max(Bytes(room.saturating_sub(free)));
+            peaks.scratch_limit_hit |= is_full;
+        }
+        Ok(in_memory)
+    }
+
+    /// The files go once the job's namespace has gone too.
+    pub fn discard(self) -> io::Result<()> {
+        self.disk.map_or(Ok(()), |(disk, _)| sys::abandon_ext4(&disk))
+    }
+}

@@ -1,0 +1,200 @@
+//! Running one hook's programs in order. It blocks, so belongs in a process that can be killed.
+
+use std::fmt;
+use std::io::{self, PipeReader, Read};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::PollFlags;
+use nix::unistd::{Pid, geteuid};
+use serde::{Deserialize, Serialize};
+
+use crate::config::{self, Programs};
+use crate::job::{Signal, Span, Uid, printable};
+use crate::launch::{Environment, Failure};
+use crate::sys::{self, Exit, PidFd};
+
+/// Beyond this, the start of a program's output is dropped.
+const BYTES_KEPT: usize = 1 << 20;
+/// A chain keeps its own time, unless it hangs on a file system or a kill.
+const SLACK: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Kind {
+    Prolog,
+    Epilog,
+    TaskProlog,
+    TaskEpilog,
+    HealthCheck,
+    Notify,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::HealthCheck => f.write_str("health check"),
+            Self::Notify => f.write_str("notify hook"),
+            _ => self.serialize(f),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Chain {
+    pub kind: Kind,
+    programs: Programs,
+    /// For all of them together.
+    pub timeout: Span,
+    /// The daemon's user, whose files are trusted like root's.
+    admin: Uid,
+}
+
+impl Chain {
+    /// `None` if the site has no such hook.
+    pub fn of(kind: Kind, hooks: &config::Hooks) -> Option<Self> {
+        let programs = match kind {
+            Kind::Prolog => &hooks.prolog,
+            Kind::Epilog => &hooks.epilog,
+            Kind::TaskProlog => &hooks.task_prolog,
+            Kind::TaskEpilog => &hooks.task_epilog,
+            Kind::HealthCheck => &hooks.health_check,
+            Kind::Notify => &hooks.notify,
+        };
+        (!programs.is_empty()).then(|| Self {
+            kind,
+            programs: programs.clone(),
+            timeout: hooks.timeout,
+            admin: Uid(geteuid().as_raw()),
+        })
+    }
+
+    /// How long to wait for the process that runs it.
+    pub fn patience(&self) -> Duration {
+        self.timeout.0 + SLACK
+    }
+
+    /// Stops at the first failure. `hear` gets the output of each program that has exited.
+    pub(super) fn run(
+        &self,
+        env: &mut Environment,
+        input: Option<&[u8]>,
+        mut hear: impl FnMut(&[u8], &mut Environment) -> io::Result<()>,
+    ) -> Result<(), Failure> {
+        let (kind, deadline) = (self.kind, Instant::now() + self.timeout.0);
+        let programs = self.programs.find(self.admin).map_err(|error| {
+            Failure::of_node(format_args!("run the {kind}"))(format!("{error:#}"))
+        })?;
+        for program in programs {
+            let name = format!("the {kind} {}", program.display());
+            let ran = self.run_one(&program, env, input, deadline).and_then(|(exit, output)| {
+                exit.filter(|exit| matches!(exit, Exit::Code(_)))
+                    .map_or(Ok(()), |_| hear(&output, env))?;
+                Ok((exit, output))
+            });
+            let (ending, code, output) =
+                match ran.map_err(Failure::of_node(format_args!("run {name}")))? {
+                    (Some(Exit::Code(0)), _) => continue,
+                    (Some(exit @ Exit::Code(code)), output) => (exit.to_string(), code, output),
+                    (Some(exit), output) => (exit.to_string(), 1, output),
+                    (None, output) => {
+                        (format!("was killed at its {} timeout", self.timeout), 1, output)
+                    }
+                };
+            return Err(Failure {
+                reason: format!("{name} {ending}{}", quote_end(&output)),
+                user_code: Some(code),
+            });
+        }
+        Ok(())
+    }
+
+    /// No exit status means that time ran out.
+    fn run_one(
+        &self,
+        program: &Path,
+        env: &Environment,
+        input: Option<&[u8]>,
+        deadline: Instant,
+    ) -> io::Result<(Option<Exit>, Vec<u8>)> {
+        let (mut pipe, theirs) = io::pipe()?;
+        fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        let mut command = Command::new(program);
+        command.env_clear().envs(env.iter().map(|(name, value)| (name, &value.0))).process_group(0);
+        command.stdin(input.map(sys::memory_file).transpose()?.map_or(Stdio::null(), Into::into));
+        match self.kind {
+            Kind::TaskEpilog => command.stdout(Stdio::null()),
+            _ => command.stdout(theirs.try_clone()?).stderr(theirs.try_clone()?),
+        };
+        let child = command.spawn().map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOENT | libc::ENOEXEC) => {
+                io::Error::other("it has no interpreter (check the #! line, and its line ending)")
+            }
+            _ => error,
+        })?;
+        let pid = Pid::from_raw(child.id().cast_signed());
+        let handle = PidFd::open(pid)?.ok_or(io::ErrorKind::NotFound)?;
+        // We hold the pipe open too, and wait for the program: its children may keep the pipe for ever.
+        let (mut output, mut has_ended) = (Vec::new(), false);
+        while let Some(left) =
+            deadline.checked_duration_since(Instant::now()).filter(|_| !has_ended)
+        {
+            let sources = [(handle.as_fd(), PollFlags::POLLIN), (pipe.as_fd(), PollFlags::POLLIN)];
+            has_ended = sys::wait_for(&sources, left)?[0];
+            drain(&mut pipe, &mut output)?;
+        }
+        // What a TaskProlog starts is part of the job.
+        if !has_ended || self.kind != Kind::TaskProlog {
+            sys::signal_child(pid, true, Signal::KILL)?;
+        }
+        let exit = if has_ended { sys::reap(Some(pid))?.map(|child| child.exit) } else { None };
+        Ok((exit, output))
+    }
+}
+
+fn drain(pipe: &mut PipeReader, output: &mut Vec<u8>) -> io::Result<()> {
+    match pipe.take(BYTES_KEPT as u64).read_to_end(output) {
+        Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+        _ => {}
+    }
+    if let Some(excess @ 1..) = output.len().checked_sub(BYTES_KEPT) {
+        // Up to the end of a line, so that no half of one is obeyed.
+        let rest = output[excess..].iter().position(|byte| *byte == b'\n');
+        output.drain(..excess + rest.unwrap_or(0));
+    }
+    Ok(())
+}
+
+/// The last lines, to follow an ending in a sentence.
+fn quote_end(output: &[u8]) -> String {
+    const LINES: usize = 3;
+    const CHARACTERS: usize = 160;
+    let text = String::from_utf8_lossy(output);
+    let lines: Vec<&str> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let end: Vec<char> =
+        printable(&lines[lines.len().saturating_sub(LINES)..].join(" | ")).chars().collect();
+    match end.len().checked_sub(CHARACTERS) {
+        _ if end.is_empty() => String::new(),
+        Some(cut @ 1..) => format!(", after saying \"…{}\"", String::from_iter(&end[cut..])),
+        _ => format!(", after saying \"{}\"", String::from_iter(end)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quotes_the_end_as_one_short_printable_line() {
+        assert_eq!(quote_end(b" \n"), "");
+        assert_eq!(
+            quote_end(b"a\nb\r\n\nc\n\x1b[1md\xff"),
+            ", after saying \"b | c | \\u{1b}[1md\u{fffd}\""
+        );
+        let long = quote_end(format!("{}end", "é".repeat(5000)).as_bytes());
+        assert!(long.chars().count() < 180 && long.ends_with("éend\""));
+    }
+}

@@ -1,0 +1,11 @@
+//! The site's hooks: running them, what they are told, and what a TaskProlog answers.
+
+mod chain;
+mod root;
+mod task;
+mod variables;
+
+pub use chain::{Chain, Kind};
+pub use root::{ROLE, RootRun, run_as_role};
+pub use task::{prepare_task, run_task_epilog};
+pub use variables::{JobFacts, describe_ending, for_health_check, for_notify, node_name};

@@ -1,0 +1,104 @@
+//! Hooks that run as root: in a process and a cgroup of their own, which is emptied afterwards.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io::{BufReader, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use nix::poll::PollFlags;
+use nix::sys::stat::{Mode, umask};
+use serde::{Deserialize, Serialize};
+
+use super::Chain;
+use crate::fence::{HookCgroups, HookOwner};
+use crate::launch::{self, Environment, Errand};
+use crate::sys::{self, Exit, Inherited};
+
+pub const ROLE: &CStr = c"run-hook";
+/// What outlives this is left to the daemon's housekeeping.
+const DEATH_PATIENCE: Duration = Duration::from_secs(3);
+const LOOK_AGAIN: Duration = Duration::from_millis(2);
+
+#[derive(Serialize, Deserialize)]
+pub struct RootRun {
+    pub chain: Chain,
+    pub env: Environment,
+    pub input: Option<String>,
+}
+
+/// The role's side. It answers only if the hook fails.
+pub fn run_as_role() -> anyhow::Result<u8> {
+    let mut inherited = Inherited::claim().map(File::from);
+    let (order, mut answer) =
+        inherited.next().zip(inherited.next()).context("this command is for jobfence's own use")?;
+    let RootRun { chain, mut env, input } = serde_json::from_reader(BufReader::new(order))?;
+    sys::reset_signals()?;
+    launch::reset_oom_score()?;
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    match chain.run(&mut env, input.as_deref().map(str::as_bytes), |_, _| Ok(())) {
+        Ok(()) => Ok(0),
+        Err(failure) => Ok(answer.write_all(failure.reason.as_bytes()).map(|()| 1)?),
+    }
+}
+
+impl RootRun {
+    /// `attend` waits for the process until the deadline, and then kills it. An error is a
+    /// sentence that says how the hook failed.
+    pub fn carry_out(
+        &self,
+        cgroups: &HookCgroups,
+        owner: HookOwner,
+        attend: impl FnOnce(Errand, Instant) -> anyhow::Result<Errand>,
+    ) -> Result<(), String> {
+        let run = || {
+            let cgroup = cgroups.open(owner)?;
+            let errand =
+                Errand::role(ROLE, cgroup.as_ref().map(AsFd::as_fd), &serde_json::to_vec(self)?)?;
+            attend(errand, Instant::now() + self.chain.patience())
+        };
+        let (ran, kind) = (run(), self.chain.kind);
+        let cleared = Self::clear(cgroups, owner);
+        let errand = ran
+            .and_then(|errand| cleared.map(|()| errand))
+            .map_err(|error| format!("cannot run the {kind}: {error:#}"))?;
+        match (errand.exit, errand.output()) {
+            (Some(Exit::Code(0)), _) => Ok(()),
+            (Some(_), reason) if !reason.is_empty() => Err(reason),
+            (Some(exit), _) => Err(format!("the process that ran the {kind} {exit}")),
+            (None, _) => Err(format!("the {kind} hung beyond its {} timeout", self.chain.timeout)),
+        }
+    }
+
+    /// Kills whatever the owner's hooks have left.
+    pub fn clear(cgroups: &HookCgroups, owner: HookOwner) -> anyhow::Result<()> {
+        let deadline = Instant::now() + DEATH_PATIENCE;
+        while !cgroups.clear(owner)? && Instant::now() < deadline {
+            std::thread::sleep(LOOK_AGAIN);
+        }
+        Ok(())
+    }
+
+    /// For a thread that has nothing else to do.
+    pub fn block_on(&self, cgroups: &HookCgroups, owner: HookOwner) -> Result<(), String> {
+        self.carry_out(cgroups, owner, |mut errand, deadline| {
+            while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+                match errand.notifier() {
+                    Some(answer) => drop(sys::wait_for(&[(answer, PollFlags::POLLIN)], left)?),
+                    None => std::thread::sleep(LOOK_AGAIN),
+                }
+                errand.read();
+                if let Some(child) = sys::reap(Some(errand.pid))? {
+                    errand.claim(&child);
+                    return Ok(errand);
+                }
+            }
+            errand.kill()?;
+            let pid = errand.pid;
+            // It may take any time to go.
+            std::thread::Builder::new().spawn(move || nix::sys::wait::waitpid(pid, None))?;
+            Ok(errand)
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! Slurm's variables, as jobs and hooks expect them. A root hook gets these and nothing else.
+
+use std::path::Path;
+
+use crate::job::{Cause, OsText, Report, Spec, State, Verdict};
+use crate::launch::Environment;
+
+pub(super) const CONTEXT: &str = "SLURM_SCRIPT_CONTEXT";
+/// Set by a Slurm that the submitter ran under, and not by us.
+const FOREIGN_PREFIXES: [&str; 6] =
+    ["SLURM_ARRAY_", "SLURM_STEP", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPU_BIND", CONTEXT];
+
+type Variable = (&'static str, Option<OsText>);
+
+fn text(value: impl ToString) -> Option<OsText> {
+    Some(value.to_string().into())
+}
+
+fn set(env: &mut Environment, variables: impl IntoIterator<Item = Variable>) {
+    for (name, value) in variables {
+        match value {
+            Some(value) => env.insert(name.to_owned(), value),
+            None => env.remove(name),
+        };
+    }
+}
+
+/// The host's name, without its domain.
+pub fn node_name() -> String {
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    host.to_string_lossy().split('.').next().unwrap_or_default().to_owned()
+}
+
+/// A job that has been placed.
+pub struct JobFacts<'a> {
+    pub report: &'a Report,
+    pub spec: &'a Spec,
+    pub gid: u32,
+    pub chdir: &'a OsText,
+}
+
+impl JobFacts<'_> {
+    fn cpu_count(&self) -> u32 {
+        match (&self.report.allocation, self.report.requested.cpu.share()) {
+            (Some(got), None) => got.cpus.count(),
+            (Some(got), _) if got.exclusive => got.cpus.count(),
+            (_, share) => share.map_or(1, |share| share.cpus_needed()),
+        }
+    }
+
+    /// One word for each of the job's cards.
+    fn gpus(&self, word: fn(&crate::job::Gpu) -> String) -> Option<OsText> {
+        let words: Vec<String> =
+            self.report.allocation.iter().flat_map(|got| &got.gpus).map(word).collect();
+        text(words.join(",")).filter(|_| !words.is_empty())
+    }
+
+    fn common(&self) -> impl Iterator<Item = Variable> {
+        const YEAR: f64 = 365.0 * 24.0 * 3600.0;
+        let (job, node) = (self.report, node_name());
+        let start = job.started_at.unwrap_or(job.submitted_at).as_second();
+        let limit = crate::job::Span::coarse(job.requested.time_limit_seconds.unwrap_or(YEAR));
+        identity(job).into_iter().chain([
+            ("SLURM_JOB_GID", text(self.gid)),
+            ("SLURM_JOB_NODELIST", text(&node)),
+            ("SLURM_NODELIST", text(&node)),
+            ("SLURM_JOB_NUM_NODES", text(1)),
+            ("SLURM_JOB_CPUS_PER_NODE", text(self.cpu_count())),
+            ("SLURM_JOB_PARTITION", text("main")),
+            ("SLURM_CLUSTER_NAME", text("jobfence")),
+            ("SLURM_JOB_START_TIME", text(start)),
+            ("SLURM_JOB_END_TIME", text(start.saturating_add_unsigned(limit.0.as_secs()))),
+            ("SLURM_JOB_GPUS", self.gpus(|gpu| gpu.minor.to_string())),
+        ])
+    }
+
+    /// Takes the place of what a job that submitted this one has passed on.
+    pub fn describe_to_tasks(&self, env: &mut Environment) {
+        let (job, spec) = (self.report, self.spec);
+        if env.contains_key("SLURM_JOB_ID") {
+            env.retain(|name, _| !FOREIGN_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+        }
+        env.entry("SLURM_SUBMIT_DIR".to_owned()).or_insert_with(|| self.chdir.clone());
+        let mib = |bytes: crate::job::Bytes| bytes.0.div_ceil(1 << 20);
+        let gpu_count = job.requested.gpus.as_ref().map(|gpus| gpus.count);
+        let own = [
+            ("SLURM_JOB_NAME", text(&job.name)),
+            ("SLURM_NNODES", text(1)),
+            ("SLURM_CPUS_ON_NODE", text(self.cpu_count())),
+            ("SLURM_TASKS_PER_NODE", text(1)),
+            ("SLURM_SUBMIT_HOST", text(node_name())),
+            ("SLURM_PROCID", text(0)),
+            ("SLURM_LOCALID", text(0)),
+            ("SLURM_NODEID", text(0)),
+            ("SLURM_GTIDS", text(0)),
+            ("SLURM_PRIO_PROCESS", text(0)),
+            ("SLURM_CPUS_PER_TASK", spec.cpus_per_task.and_then(text)),
+            ("SLURM_MEM_PER_NODE", spec.mem.and(text(mib(job.requested.memory_bytes)))),
+            ("SLURM_MEM_PER_CPU", spec.mem_per_cpu.map(mib).and_then(text)),
+            ("SLURM_GPUS", spec.gpus.as_ref().and_then(text)),
+            ("SLURM_GPUS_ON_NODE", gpu_count.and_then(text)),
+            ("SLURM_RESTART_COUNT", text(job.attempt - 1).filter(|_| job.attempt > 1)),
+        ];
+        set(env, self.common().chain(own));
+        if !spec.attach {
+            set(env, [("ENVIRONMENT", text("BATCH")), ("HOSTNAME", text(node_name()))]);
+        }
+    }
+
+    pub fn for_prolog(&self, socket: &Path) -> Environment {
+        let (job, mut env) = (self.report, Environment::new());
+        let is_exclusive = self.spec.exclusive;
+        let threads = job
+            .requested
+            .gpu_share
+            .map(|share| share.thread_percent)
+            .filter(|percent| *percent < 100);
+        let own = [
+            (CONTEXT, text("prolog_slurmd")),
+            ("SLURM_UID", text(job.uid)),
+            ("SLURM_JOB_WORK_DIR", Some(self.chdir.clone())),
+            ("SLURM_JOB_RESTART_COUNT", text(job.attempt.saturating_sub(1))),
+            ("SLURM_JOB_OVERSUBSCRIBE", text(if is_exclusive { "NO" } else { "OK" })),
+            ("SLURM_JOB_STDIN", self.spec.input.clone().or(text("/dev/null"))),
+            ("SLURM_JOB_STDOUT", job.output.clone()),
+            ("SLURM_JOB_STDERR", job.error.clone()),
+            // Outside the device filter, so the node's numbers.
+            ("CUDA_VISIBLE_DEVICES", self.gpus(|gpu| gpu.minor.to_string())),
+            ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", threads.and_then(text)),
+            ("JOBFENCE_GPUS", self.gpus(|gpu| gpu.uuid.clone())),
+            ("JOBFENCE_SOCKET", Some(socket.into())),
+        ];
+        set(&mut env, self.common().chain(own));
+        env
+    }
+}
+
+fn identity(job: &Report) -> [Variable; 6] {
+    [
+        ("SLURM_JOB_ID", text(job.id)),
+        ("SLURM_JOBID", text(job.id)),
+        ("SLURM_JOB_UID", text(job.uid)),
+        ("SLURM_JOB_USER", text(&job.user)),
+        ("SLURMD_NODENAME", text(node_name())),
+        ("JOBFENCE_JOB_ID", text(job.id)),
+    ]
+}
+
+/// As Slurm gives it to an Epilog: a wait status, and `exit:signal`.
+fn exit_codes(verdict: &Verdict) -> (i32, String) {
+    let signal = match (verdict.state, verdict.exit_code, verdict.signal) {
+        (State::OutOfMemory, ..) => return (253, "0:125".to_owned()),
+        (State::NodeFail, ..) => 1,
+        (State::Timeout | State::Cancelled, ..) if verdict.cause != Some(Cause::Interrupt) => 0,
+        (_, None, Some(signal)) => signal.0,
+        (_, code, _) => {
+            return (i32::from(code.unwrap_or(1)) << 8, format!("{}:0", code.unwrap_or(1)));
+        }
+    };
+    (signal, format!("0:{signal}"))
+}
+
+fn ending(job: &Report) -> impl Iterator<Item = Variable> {
+    let ((status, pair), usage) = (exit_codes(&job.verdict), &job.usage);
+    let derived = job.steps.iter().skip(1).map(|step| exit_codes(&step.verdict).0).max();
+    let held =
+        (usage.anonymous_peak_bytes.0 + usage.shared_peak_bytes.0).min(usage.memory_peak_bytes.0);
+    [
+        ("SLURM_JOB_EXIT_CODE", text(status)),
+        ("SLURM_JOB_EXIT_CODE2", text(pair)),
+        ("SLURM_JOB_DERIVED_EC", text(derived.unwrap_or(0))),
+        ("JOBFENCE_STATE", text(job.verdict.state)),
+        ("JOBFENCE_REASON", text(&job.verdict.reason)),
+        ("JOBFENCE_ELAPSED_SECONDS", text(usage.elapsed_seconds)),
+        ("JOBFENCE_TIME_LIMIT_SECONDS", job.requested.time_limit_seconds.and_then(text)),
+        ("JOBFENCE_CPU_SECONDS", text(usage.cpu_seconds)),
+        ("JOBFENCE_CPUS", job.requested.cpu.share().and_then(text)),
+        ("JOBFENCE_MEMORY_USED_BYTES", text(held)),
+        ("JOBFENCE_MEMORY_BYTES", text(job.requested.memory_bytes.0)),
+    ]
+    .into_iter()
+}
+
+/// Turns a Prolog's variables into the Epilog's.
+pub fn describe_ending(env: &mut Environment, job: &Report) {
+    set(env, ending(job).chain([(CONTEXT, text("epilog_slurmd"))]));
+}
+
+pub fn for_notify(job: &Report, socket: &Path) -> Environment {
+    let own = [
+        ("SLURM_JOB_NAME", text(&job.name)),
+        ("JOBFENCE_MAIL_TYPE", job.mail_type.as_ref().and_then(text)),
+        ("JOBFENCE_MAIL_USER", job.mail_user.as_ref().and_then(text)),
+    ];
+    let mut env = for_health_check(socket);
+    set(&mut env, identity(job).into_iter().chain(ending(job)).chain(own));
+    env
+}
+
+pub fn for_health_check(socket: &Path) -> Environment {
+    [
+        ("SLURMD_NODENAME".to_owned(), node_name().into()),
+        ("JOBFENCE_SOCKET".to_owned(), socket.into()),
+    ]
+    .into()
+}

@@ -1,0 +1,118 @@
+//! The child that makes a job's namespaces, since that looks at the user's paths and so can hang.
+//! With a PID namespace, it then stays as the init.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::Pid;
+
+use super::namespaces::fork_after;
+use super::{Channel, Command, Failure, Namespaces};
+use crate::fence::{FencePlan, Kept, Mounts, Needs, Scratch};
+use crate::sys::{self, Forked};
+
+pub struct Builder {
+    pub pid: Pid,
+    answer: Channel,
+}
+
+pub struct Built {
+    pub namespaces: Namespaces,
+    pub scratch: Scratch,
+    /// A temporary directory that stays the host's, because the job works in it.
+    pub left_shared: Option<PathBuf>,
+}
+
+impl Builder {
+    pub fn start(plan: &FencePlan, command: &Command, needs: &Needs) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (answer, theirs) = (Channel::untrusted(ours)?, Channel::new(theirs));
+        let child = |forked: &Forked| run(forked, plan, command, needs, &theirs);
+        let pid = if plan.request.isolate_pids {
+            fork_after(|| unshare(CloneFlags::CLONE_NEWPID), None, child)
+        } else {
+            sys::fork_into(None, child)
+        }?;
+        Ok(Self { pid, answer })
+    }
+
+    /// Hangs up when the answer is whole.
+    pub fn notifier(&self) -> BorrowedFd<'_> {
+        self.answer.as_fd()
+    }
+
+    pub fn finish(mut self) -> Result<Built, Failure> {
+        let mut receive = || {
+            let [namespaces, scratch] =
+                [(); 2].map(|()| sys::receive_with_descriptors(self.answer.as_fd()));
+            io::Result::Ok(match self.answer.receive::<Result<_, Failure>>()? {
+                Ok(left_shared) => Ok(Built {
+                    namespaces: Namespaces::from_descriptors(namespaces?)?,
+                    scratch: Scratch::from_descriptors(scratch?)?,
+                    left_shared,
+                }),
+                Err(failure) => Err(failure),
+            })
+        };
+        receive().map_err(Failure::of_node("take over the job's namespaces"))?
+    }
+}
+
+fn run(
+    forked: &Forked,
+    plan: &FencePlan,
+    command: &Command,
+    needs: &Needs,
+    supervisor: &Channel,
+) -> u8 {
+    let built = forked
+        .close_all_except(&[supervisor.as_fd()])
+        .map_err(Failure::of_node("close descriptors"))
+        .and_then(|()| build(plan, command, needs));
+    // After the last change of identity, which would clear it. An init takes its namespace along.
+    let answered = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).is_ok()
+        && answer(supervisor, &built).is_ok();
+    let stays = answered && built.is_ok() && plan.request.isolate_pids;
+    drop(built);
+    if stays && forked.close_all_except(&[]).is_ok() {
+        // The supervisor has blocked all signals, and none from inside reaches an init anyway.
+        while SigSet::from(Signal::SIGCHLD).wait().is_ok() {
+            while matches!(sys::reap(None), Ok(Some(_))) {}
+        }
+    }
+    u8::from(!answered)
+}
+
+fn build(plan: &FencePlan, command: &Command, needs: &Needs) -> Result<Built, Failure> {
+    let unmade = |error: anyhow::Error| {
+        Failure::of_node("make the job's private files ([isolation] can turn each part off)")(
+            format!("{error:#}"),
+        )
+    };
+    let mounts = Mounts::begin(plan).map_err(unmade)?;
+    let account = &command.account;
+    umask(Mode::from_bits_truncate(command.umask.0));
+    let find = || Kept::find(&mounts.places(), needs);
+    let kept = if command.assume_account { account.briefly(find) } else { Ok(find()) }
+        .map_err(Failure::of_node(format_args!("act as the user {}", account.name)))?
+        .map_err(|error| Failure::of_user("open the output file")(format!("{error:#}")))?;
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    let scratch = mounts.finish(&kept, account.uid.0, account.gid).map_err(unmade)?;
+    let namespaces = Namespaces::of_this_process(plan.request.isolate_pids)
+        .map_err(|error| unmade(error.into()))?;
+    Ok(Built { namespaces, scratch, left_shared: kept.whole })
+}
+
+fn answer(supervisor: &Channel, built: &Result<Built, Failure>) -> io::Result<()> {
+    let descriptors =
+        built.as_ref().map(|built| [built.namespaces.descriptors(), built.scratch.descriptors()]);
+    for batch in descriptors.unwrap_or_default() {
+        sys::send_with_descriptors(supervisor.as_fd(), &batch)?;
+    }
+    supervisor.send(&built.as_ref().map(|built| &built.left_shared))
+}

@@ -1,0 +1,76 @@
+//! What is looked after now and then, whether or not anything has happened.
+
+use std::time::Instant;
+
+use jiff::Timestamp;
+
+use super::{Phase, Registry};
+use crate::job::CpuSet;
+use crate::node::{Error, Result};
+
+impl Registry {
+    pub fn keep_house(&mut self) {
+        self.end_jobs_if_down();
+        let chores: [fn(&mut Self) -> Result<()>; 5] = [
+            Self::expire_unattached,
+            Self::prune,
+            Self::repair_tree,
+            Self::collect_orphans,
+            Self::check_disk,
+        ];
+        for chore in chores {
+            if let Err(error) = chore(self) {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+
+    fn prune(&mut self) -> Result<()> {
+        if self.pruned_at.is_none_or(|then| then.elapsed().as_secs() > 60) {
+            self.journal.prune(&self.config.journal, Timestamp::now())?;
+            self.pruned_at = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    pub(super) fn mend_tree(&mut self) -> Result<()> {
+        if !self.tree.is_intact() {
+            tracing::warn!(
+                "part of the cgroup tree, or a controller, was removed; making it again"
+            );
+            self.tree.prepare(&self.host).map_err(Error::unavailable("rebuild the cgroup tree"))?;
+            self.shared_cpus = CpuSet::default();
+            self.move_sharers(self.ledger.shared_cpus())?;
+        }
+        Ok(())
+    }
+
+    fn repair_tree(&mut self) -> Result<()> {
+        self.mend_tree()?;
+        let repairs = self
+            .tree
+            .repair(&self.host, &self.shared_cpus)
+            .map_err(Error::unavailable("check the limits over all jobs"))?;
+        repairs.iter().for_each(|what| tracing::warn!(?what, "repaired a limit"));
+        Ok(())
+    }
+
+    pub(super) fn collect_orphans(&mut self) -> Result<()> {
+        let is_running =
+            |id| self.jobs.get(&id).is_some_and(|job| matches!(job.phase, Phase::Started(_)));
+        let removed = self
+            .tree
+            .collect(self.journal.next_id()?, is_running)
+            .map_err(Error::unavailable("collect orphaned cgroups"))?;
+        removed.iter().for_each(|cgroup| tracing::warn!(cgroup, "removed an orphaned cgroup"));
+        Ok(())
+    }
+
+    pub fn close(&mut self) {
+        self.closed = true;
+        self.keep_house();
+        if self.jobs.len() == self.unstarted() {
+            self.tree.abandon();
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The hooks that belong to no one job: the health check, and the notify hook.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use super::{Node, Result};
+use crate::config::Config;
+use crate::fence::{HookCgroups, HookOwner};
+use crate::hooks::{self, Chain, Kind, RootRun};
+
+const RETRY: Duration = Duration::from_secs(5);
+
+impl Node {
+    pub(super) fn tend_hooks(&self, config: &Config, cgroups: &HookCgroups) {
+        if let Some(chain) = Chain::of(Kind::HealthCheck, &config.hooks) {
+            let every = config.hooks.health_check_interval.0;
+            tokio::spawn(self.clone().check_health(
+                chain,
+                every,
+                config.socket.clone(),
+                cgroups.clone(),
+            ));
+        }
+        if let Some(chain) = Chain::of(Kind::Notify, &config.hooks) {
+            tokio::spawn(self.clone().notify(chain, config.socket.clone(), cgroups.clone()));
+        }
+    }
+
+    async fn check_health(
+        self,
+        chain: Chain,
+        every: Duration,
+        socket: PathBuf,
+        cgroups: HookCgroups,
+    ) {
+        loop {
+            let check = RootRun {
+                chain: chain.clone(),
+                env: hooks::for_health_check(&socket),
+                input: None,
+            };
+            let result = run(check, cgroups.clone(), HookOwner::HealthCheck).await;
+            match self.with(|registry| registry.take_health(result)).await {
+                Ok(()) => tokio::time::sleep(every).await,
+                Err(error) => pause_after(error).await,
+            }
+        }
+    }
+
+    /// One at a time. A notice is forgotten only after its hook, so a crash may repeat one.
+    async fn notify(self, chain: Chain, socket: PathBuf, cgroups: HookCgroups) -> Result<()> {
+        let mut changes = self.changes();
+        loop {
+            changes.mark_unchanged();
+            let job = match self.with(|registry| registry.next_notice()).await {
+                Ok(Some(job)) => job,
+                Ok(None) if changes.changed().await.is_ok() => continue,
+                Ok(None) => return Ok(()),
+                Err(error) => {
+                    pause_after(error).await;
+                    continue;
+                }
+            };
+            let (id, env) = (job.id, hooks::for_notify(&job, &socket));
+            let notice =
+                RootRun { chain: chain.clone(), env, input: serde_json::to_string(&job).ok() };
+            if let Err(reason) = run(notice, cgroups.clone(), HookOwner::Notify).await {
+                tracing::warn!(job = %id, ?reason, "not notified");
+            }
+            while let Err(error) = self.with(move |registry| registry.forget_notice(id)).await {
+                pause_after(error).await;
+            }
+        }
+    }
+}
+
+async fn pause_after(error: super::Error) {
+    tracing::error!("{error}; trying again");
+    tokio::time::sleep(RETRY).await;
+}
+
+/// On a thread of its own: tokio's would make a daemon that stops wait for the hook.
+async fn run(
+    hook: RootRun,
+    cgroups: HookCgroups,
+    owner: HookOwner,
+) -> std::result::Result<(), String> {
+    let (answer, answered) = oneshot::channel();
+    let work = move || {
+        // An earlier daemon's may still be running.
+        let cleared = RootRun::clear(&cgroups, owner).map_err(|error| format!("{error:#}"));
+        answer.send(cleared.and_then(|()| hook.block_on(&cgroups, owner)))
+    };
+    std::thread::Builder::new()
+        .spawn(work)
+        .map_err(|error| format!("cannot start a thread for the hook: {error}"))?;
+    answered.await.map_err(|_| "the hook's thread has failed".to_owned())?
+}

@@ -1,0 +1,136 @@
+//! From the moment that nothing of a job may go on, to its last report.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::life::{Job, RECHECK};
+use super::share;
+use super::step::Step;
+use super::verdict::Trouble;
+use crate::fence::{Process, Scope};
+use crate::gpu::Monitor;
+use crate::job::{State, Verdict};
+
+/// After this long, a process that SIGKILL has not ended is named in the report.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Job {
+    pub fn end(mut self) {
+        self.sweep();
+        let verdict = match &self.verdict {
+            Some(verdict) => verdict.clone(),
+            None => self.judge(),
+        };
+        self.verdict = Some(verdict.clone());
+        self.take_down();
+        self.run_epilog(&verdict);
+        self.report.verdict = verdict;
+        self.report.ended_at = Some(Timestamp::now());
+        self.link.conclude(&mut self.report);
+        for step in self.others.into_iter().chain([self.main]) {
+            step.tell_client(&self.report);
+        }
+    }
+
+    /// Kills until nothing is left. An error cannot end this, as the job would still be there.
+    fn sweep(&mut self) {
+        let began = Instant::now();
+        self.clock.stop(began);
+        for step in self.steps_mut() {
+            step.begin_grace(began, Duration::ZERO);
+        }
+        for step in self.others.iter_mut().filter(|step| !step.is_over()) {
+            step.suffer(Trouble::Cancel("the step was killed when its job ended".to_owned()));
+        }
+        let lifted = self.fence.lift_throttles();
+        self.note_failure(lifted.map_err(Into::into));
+        self.end_mps_clients(Scope::Job);
+        self.kill_all(Scope::Job);
+        if self.steps().any(Step::awaits_epilog) {
+            let finished = self.finish_task_epilogs();
+            self.note_failure(finished);
+            self.kill_all(Scope::Job);
+        }
+        let stopped = self.stop_mps();
+        self.note_failure(stopped);
+        if self.fence.plan.mps.is_some() {
+            self.kill_all(Scope::Mps);
+        }
+        let stopped = self.stop_init();
+        self.note_failure(stopped);
+    }
+
+    fn kill_all(&mut self, scope: Scope) {
+        let began = Instant::now();
+        loop {
+            match self.kill_once(scope, began.elapsed()) {
+                Ok(true) => break,
+                Ok(false) => {}
+                Err(error) => {
+                    self.note_failure(Err(error));
+                    std::thread::sleep(RECHECK);
+                }
+            }
+        }
+        if let Some(pid) = self.report.unkillable_pid.take() {
+            self.report.note(format!(
+                "pid {pid} took {:.0} s to die of SIGKILL",
+                began.elapsed().as_secs_f64()
+            ));
+        }
+    }
+
+    fn kill_once(&mut self, scope: Scope, so_far: Duration) -> anyhow::Result<bool> {
+        self.reap()?;
+        if self.steps().all(Step::is_over) && self.fence.is_empty(scope)? {
+            return Ok(true);
+        }
+        self.fence.kill(scope)?;
+        self.steps().try_for_each(Step::kill_strays)?;
+        let unkillable_after = self.run.rules.unkillable_after.0.max(Duration::from_secs(1));
+        if so_far >= KILL_PATIENCE.min(unkillable_after)
+            && let Some(&pid) = self.fence.members(scope)?.first()
+        {
+            let is_hopeless = so_far >= unkillable_after;
+            self.report.unkillable_pid = is_hopeless.then_some(pid.as_raw());
+            let when = if is_hopeless { "does not die" } else { "has not yet died" };
+            self.enter(
+                State::Completing,
+                format!("{} {when} of SIGKILL, so the job keeps its resources", Process::of(pid)),
+            );
+        }
+        self.wait((so_far / 2).clamp(Duration::from_millis(2), Duration::from_secs(1)))?;
+        Ok(false)
+    }
+
+    fn judge(&mut self) -> Verdict {
+        let finished = self.gpus.as_mut().map_or(Ok(()), Monitor::finish);
+        self.note_failure(finished.map_err(Into::into));
+        if let Some(fault) = self.gpus.as_ref().and_then(|gpus| gpus.faults.first()) {
+            self.suffer(&Trouble::Gpu(fault.reason.clone()));
+        }
+        // The counters go with the cgroup, so they are read first.
+        let read = self.reap().and_then(|()| self.check_oom()).and_then(|()| self.update_usage());
+        if self.main.launched.pid.is_some() {
+            self.note_failure(read);
+        }
+        self.note_unseen_excess();
+        self.ended_steps.extend(self.others.iter_mut().map(|step| step.judge(&mut self.report)));
+        let main = self.main.judge(&mut self.report);
+        let verdict = main.verdict.clone();
+        self.report.steps = [main].into_iter().chain(self.ended_steps.drain(..)).collect();
+        self.report.steps.sort_by_key(|step| step.id);
+        verdict
+    }
+
+    fn take_down(&mut self) {
+        (self.oom, self.gpus) = (None, None);
+        let discarded = self.discard_namespaces();
+        self.note_failure(discarded);
+        let cleared = share::clear_up(&self.fence, &self.run.rules.gpu);
+        self.note_failure(cleared);
+        let removed = self.fence.remove(Scope::Job);
+        self.note_failure(removed.map_err(Into::into));
+    }
+}

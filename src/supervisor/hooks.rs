@@ -1,0 +1,152 @@
+//! When each of the site's hooks runs, and what its failure means. The TaskProlog is part of a launch.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+use super::life::{Job, RECHECK};
+use super::step::{Step, TaskEpilog};
+use super::verdict::Trouble;
+use crate::fence::{HookOwner, Scope};
+use crate::hooks::{self, Chain, Kind, RootRun};
+use crate::job::{Report, State, Verdict};
+use crate::launch::{Command, Environment, Errand, Launch, Redirects, ToClient};
+use crate::sys::Exit;
+
+/// A TaskEpilog that outlives its kill by this much is left to the job's sweep.
+const DEATH_PATIENCE: Duration = Duration::from_secs(3);
+
+impl Job {
+    pub fn run_prolog(&mut self) -> anyhow::Result<()> {
+        let Some(chain) = Chain::of(Kind::Prolog, &self.run.rules.hooks) else { return Ok(()) };
+        match self.run_as_root(chain, self.run.prolog_env.clone()) {
+            Err(reason) => {
+                self.abort(Trouble::Prolog(reason.clone()));
+                self.enter(State::Completing, reason);
+            }
+            Ok(()) if self.is_ending() => {}
+            Ok(()) => self.enter(State::Running, "the job is running"),
+        }
+        Ok(())
+    }
+
+    pub fn run_epilog(&mut self, verdict: &Verdict) {
+        let Some(chain) = Chain::of(Kind::Epilog, &self.run.rules.hooks) else { return };
+        // Saved first, so that the verdict outlives us if the Epilog does.
+        let mut judged = Report { verdict: verdict.clone(), ..self.report.clone() };
+        self.link.save(&mut judged, true);
+        self.enter(
+            State::Completing,
+            format!("the job is {}, and its Epilog is running", verdict.state),
+        );
+        let mut env = self.run.prolog_env.clone();
+        hooks::describe_ending(&mut env, &judged);
+        if let Err(reason) = self.run_as_root(chain, env) {
+            self.report.note(reason);
+        }
+    }
+
+    fn run_as_root(&mut self, chain: Chain, env: Environment) -> Result<(), String> {
+        let (cgroups, owner) =
+            (self.fence.plan.hook_cgroups.clone(), HookOwner::Job(self.report.id));
+        RootRun { chain, env, input: None }
+            .carry_out(&cgroups, owner, |errand, deadline| self.attend(errand, deadline))
+            .inspect_err(|reason| self.report.hook_failures.push(reason.clone()))
+    }
+
+    /// Starts those of steps that have run, and sees off those that are done.
+    pub fn tend_task_epilogs(&mut self, now: Instant, may_start: bool) -> anyhow::Result<()> {
+        for index in 0..=self.others.len() {
+            let step = self.step_at(index);
+            let next = match std::mem::replace(&mut step.epilog, TaskEpilog::Done) {
+                TaskEpilog::Due(command) if may_start && step.has_run() => {
+                    self.start_task_epilog(index, *command, now).unwrap_or_else(|error| {
+                        self.report.note(format!("cannot run the TaskEpilog: {error:#}"));
+                        TaskEpilog::Done
+                    })
+                }
+                TaskEpilog::Running(errand, deadline)
+                    if errand.exit.is_some() || now >= deadline =>
+                {
+                    self.see_off(index, errand, deadline)?
+                }
+                other => other,
+            };
+            self.step_at(index).epilog = next;
+        }
+        Ok(())
+    }
+
+    /// For the steps that were killed.
+    pub fn finish_task_epilogs(&mut self) -> anyhow::Result<()> {
+        if self.fence.stands() {
+            self.fence.set_frozen(false)?;
+        }
+        loop {
+            self.tend_task_epilogs(Instant::now(), true)?;
+            if !self.steps().any(Step::awaits_epilog) {
+                return Ok(());
+            }
+            anyhow::ensure!(
+                self.meter.sample(&self.fence)?.is_none(),
+                "the TaskEpilog was killed for passing the job's limits"
+            );
+            self.wait(RECHECK / 4)?;
+        }
+    }
+
+    fn step_at(&mut self, index: usize) -> &mut Step {
+        match index.checked_sub(1) {
+            Some(other) => &mut self.others[other],
+            None => &mut self.main,
+        }
+    }
+
+    fn start_task_epilog(
+        &mut self,
+        index: usize,
+        mut command: Command,
+        now: Instant,
+    ) -> anyhow::Result<TaskEpilog> {
+        let step = self.step_at(index);
+        let (id, Some(task)) = (step.id, step.launched.task_pid) else {
+            return Ok(TaskEpilog::Done);
+        };
+        let chain = Chain::of(Kind::TaskEpilog, &self.run.rules.hooks).context("there is none")?;
+        command.redirects = Redirects {
+            error: command.redirects.error.take(),
+            append: true,
+            ..Redirects::default()
+        };
+        let cgroup = self.fence.open_new(Scope::TaskEpilog { id, session: None })?;
+        let run = |env: &mut Environment| hooks::run_task_epilog(&chain, env, task, self.tmpdir);
+        let launch =
+            Launch::inside(&command, &self.fence.plan, cgroup.as_ref(), self.namespaces.as_ref());
+        let errand = Errand::launch(Launch { prepare: Some(&run), joins_job: true, ..launch }, "")?;
+        Ok(TaskEpilog::Running(errand, now + chain.patience()))
+    }
+
+    fn see_off(
+        &mut self,
+        index: usize,
+        errand: Errand,
+        deadline: Instant,
+    ) -> anyhow::Result<TaskEpilog> {
+        let id = self.step_at(index).id;
+        let scope = Scope::TaskEpilog { id, session: Some(errand.pid) };
+        if self.fence.is_empty(scope)? {
+            self.fence.remove(scope)?;
+        } else if Instant::now() < deadline + DEATH_PATIENCE {
+            self.fence.kill(scope)?;
+            return Ok(TaskEpilog::Running(errand, deadline));
+        }
+        if errand.exit != Some(Exit::Code(0)) {
+            self.report.note(format!("the TaskEpilog of step {id} {}", errand.epitaph()));
+        }
+        let text = errand.output();
+        if let Some(client) = self.step_at(index).client.as_ref().filter(|_| !text.is_empty()) {
+            client.offer(&ToClient::Stderr { text });
+        }
+        Ok(TaskEpilog::Done)
+    }
+}

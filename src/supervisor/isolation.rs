@@ -1,0 +1,94 @@
+//! The job's namespaces and scratch space, from their making to their end.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+use super::life::Job;
+use super::step::LAUNCH_PATIENCE;
+use super::verdict::Trouble;
+use crate::fence::{Needs, Scratch};
+use crate::job::{Level, OsText, Signal};
+use crate::launch::{Builder, Built, Failure};
+use crate::sys;
+
+const DEATH_PATIENCE: Duration = Duration::from_secs(3);
+
+impl Job {
+    pub fn isolate(&mut self) -> anyhow::Result<()> {
+        if !self.fence.plan.has_namespaces() {
+            return Ok(());
+        }
+        let builder = Builder::start(&self.fence.plan, &self.run.command, &self.needs())
+            .context("cannot make the job's namespaces")?;
+        self.fence.helpers.insert(builder.pid);
+        (self.init, self.builder) = (Some(builder.pid), Some(builder));
+        self.wait_until(Instant::now() + LAUNCH_PATIENCE.0, |job| {
+            job.built.is_some() || job.is_ending()
+        })?;
+        self.builder = None;
+        match self.built.take() {
+            Some(Ok(built)) => self.move_in(built),
+            Some(Err(failure)) => self.abort(Trouble::Launch(failure)),
+            None => {
+                let reason = format!(
+                    "the launch hung for {LAUNCH_PATIENCE} on the name service, the working directory or an output file"
+                );
+                self.abort(Trouble::Launch(Failure { reason, user_code: Some(1) }));
+            }
+        }
+        Ok(())
+    }
+
+    fn needs(&self) -> Needs {
+        let (command, hooks) = (&self.run.command, &self.run.rules.hooks);
+        let chdir = command.chdir.as_path();
+        let from_chdir = |path: &OsText| chdir.join(path.as_path());
+        let files = &command.redirects;
+        let program = command
+            .argv
+            .first()
+            .filter(|program| command.script.is_none() && program.as_bytes().contains(&b'/'));
+        let search_path =
+            command.env.get("PATH").into_iter().flat_map(|path| std::env::split_paths(&path.0));
+        let task_hooks =
+            hooks.task_prolog.patterns().chain(hooks.task_epilog.patterns()).map(PathBuf::from);
+        Needs {
+            chdir: chdir.to_owned(),
+            outputs: files.output.iter().chain(&files.error).map(from_chdir).collect(),
+            others: (files.input.iter().chain(program).map(from_chdir))
+                .chain(search_path.filter(|directory| directory.is_absolute()))
+                .chain(task_hooks)
+                .chain(self.fence.plan.mps.iter().map(|mps| mps.control.clone()))
+                .collect(),
+        }
+    }
+
+    fn move_in(&mut self, Built { namespaces, scratch, left_shared }: Built) {
+        (self.namespaces, self.fence.scratch) = (Some(namespaces), Some(scratch));
+        if let Some(place) = left_shared {
+            let place = place.display().to_string();
+            self.report.note(format!("the job works in {place} itself, so that is the node's: it has no limit, and what the job leaves there stays"));
+            self.report.enforcement.scratch = Level::None;
+            self.tmpdir = if place == "/tmp" { "/var/tmp" } else { "/tmp" };
+        }
+    }
+
+    pub fn stop_init(&mut self) -> anyhow::Result<()> {
+        self.init.map_or(Ok(()), |init| sys::signal_child(init, false, Signal::KILL))?;
+        if !self.wait_until(Instant::now() + DEATH_PATIENCE, |job| job.init.is_none())? {
+            self.report.note(
+                "the process that made the job's namespaces hangs, and holds them until it goes",
+            );
+        }
+        Ok(())
+    }
+
+    /// Ours are the last references, so the kernel frees the files and the IPC objects.
+    pub fn discard_namespaces(&mut self) -> anyhow::Result<()> {
+        let discarded = self.fence.scratch.take().map_or(Ok(()), Scratch::discard);
+        self.namespaces = None;
+        discarded.context("the scratch disk had to be written out")
+    }
+}

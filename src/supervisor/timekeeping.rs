@@ -1,0 +1,44 @@
+//! The time limit, and the warning before it.
+
+use std::time::Instant;
+
+use super::life::Job;
+use super::verdict::Trouble;
+use crate::job::{Span, TimeLimit};
+
+impl Job {
+    pub fn time_limit(&self) -> TimeLimit {
+        TimeLimit::from_seconds(self.report.requested.time_limit_seconds)
+    }
+
+    pub fn warning_due(&self) -> Option<Instant> {
+        let lead = self.run.warning.filter(|_| !self.warned && !self.is_ending())?.before;
+        self.clock.reaches(self.time_limit().0?.0.checked_sub(lead.0).filter(|at| !at.is_zero())?)
+    }
+
+    pub fn limit_due(&self) -> Option<(Instant, Span)> {
+        let limit = self.time_limit().0.filter(|_| !self.is_ending())?;
+        Some((self.clock.reaches(limit.0)?, limit))
+    }
+
+    pub fn keep_time(&mut self, now: Instant) -> anyhow::Result<()> {
+        if let Some(warning) =
+            self.run.warning.filter(|_| self.warning_due().is_some_and(|due| now >= due))
+        {
+            self.warned = true;
+            // As in Slurm, a script's shell is warned only on request, since it would die of it.
+            let main =
+                (warning.batch_only || self.run.command.script.is_none()).then_some(&self.main);
+            let others = self.others.iter().filter(|_| !warning.batch_only);
+            main.into_iter()
+                .chain(others)
+                .try_for_each(|step| step.signal_main(false, warning.signal))?;
+        }
+        match self.limit_due() {
+            Some((due, limit)) if now >= due => {
+                self.terminate(&Trouble::TimeLimit(limit), "the job reached its time limit")
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! What a job has to itself: temporary directories, IPC, and process ids.
+
+use std::path::Path;
+
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::harness::User::{Alice, Bob, Root};
+use crate::harness::{Bed, MIB, Report, assert_has, is_alive, kill, parent_of, read, until};
+
+tests![
+    each_job_has_its_own_and_its_steps_share_it,
+    removal_follows_no_link,
+    files_in_memory_count_against_the_limit,
+    disk_scratch_has_exactly_its_size,
+    disk_scratch_is_never_handed_out_twice,
+    paths_below_the_hosts_tmp_still_work,
+    a_job_that_works_in_tmp_itself_keeps_the_hosts,
+    what_the_user_cannot_reach_is_not_brought_in,
+    later_mounts_of_the_host_arrive,
+    a_pid_namespace_hides_others_and_changes_no_verdict,
+    a_site_can_isolate_every_job,
+    an_ordinary_user_is_told_what_needs_root,
+];
+
+fn in_tmp() -> tempfile::TempDir {
+    let directory = tempfile::tempdir_in("/tmp").unwrap();
+    std::fs::set_permissions(&directory, std::os::unix::fs::PermissionsExt::from_mode(0o777))
+        .unwrap();
+    directory
+}
+
+fn each_job_has_its_own_and_its_steps_share_it() {
+    let (bed, hosts) = (Bed::new(), in_tmp());
+    let id = bed.occupy(Alice, "");
+    let name = hosts.path().file_name().unwrap().to_str().unwrap();
+    let look = format!(
+        "sh -c 'cat /tmp/{name} /var/tmp/{name} /dev/shm/{name}; grep -c \" 12345 \" /proc/sysvipc/shm'"
+    );
+    bed.sh(Alice, &format!("jobfence exec {id} -- sh -c 'ipcmk -M 12345 && echo x | tee /tmp/{name} /var/tmp/{name} /dev/shm/{name}'")).ok();
+    assert_eq!(bed.sh(Alice, &format!("jobfence exec {id} -- {look}")).ok(), "x\nx\nx\n1");
+    assert_eq!(
+        [bed.sh(Alice, &look).out, bed.run(Alice, &format!("-- {look}")).0.out],
+        ["0\n", "0\n"]
+    );
+    assert_eq!(bed.show(id)["enforcement"]["scratch"], "kernel");
+    bed.release(id);
+    assert!(!read("/proc/self/mountinfo").contains("/-tmp "));
+}
+
+fn removal_follows_no_link() {
+    let bed = Bed::new();
+    bed.sh(Root, "mkdir precious; touch precious/file").ok();
+    for options in ["", "--tmp 8M"] {
+        let litter = "ln -s $PWD/precious /tmp/link; mkdir -p /tmp/a/b; chmod 0 /tmp/a/b /tmp/a";
+        bed.run(Alice, &format!("{options} -- sh -c '{litter}'")).0.ok();
+    }
+    assert!(bed.work.join("precious/file").exists());
+}
+
+fn files_in_memory_count_against_the_limit() {
+    let bed = Bed::new();
+    let (_, report) = bed.run(
+        Alice,
+        "--mem 64M -- sh -c 'head -c 40M /dev/zero > /var/tmp/closed; exec probe hog 40 60000'",
+    );
+    report.assert_ended("OUT_OF_MEMORY", "40 MiB of it scratch files");
+    let (_, report) = bed.run(Alice, "--mem 64M -- sh -c 'head -c 40M /dev/zero > /dev/shm/open; exec probe hog 1 500 3<> /dev/shm/open'");
+    report.assert_ended("COMPLETED", "code 0");
+    report.assert_within("/usage/scratch_memory_peak_bytes", 40.0 * MIB..41.0 * MIB);
+}
+
+fn disk_scratch_has_exactly_its_size() {
+    let bed = Bed::new();
+    for size in [1, 100] {
+        let write = |more| {
+            format!(
+                "--mem 32M --tmp {size}M -- sh -c 'head -c {size}M /dev/zero > $TMPDIR/a && head -c {more} /dev/zero > /var/tmp/b'"
+            )
+        };
+        let (_, report) = bed.run(Alice, &write("0"));
+        report.assert_ended("COMPLETED", "code 0");
+        assert!(!report.text("/reason").contains("filled"));
+        report.assert_within(
+            "/usage/scratch_disk_peak_bytes",
+            f64::from(size) * MIB..f64::from(size + 1) * MIB,
+        );
+        let (ran, report) = bed.run(Alice, &write("200K"));
+        report.assert_ended(
+            "FAILED",
+            &format!("exited with code 1 after the job filled its {size} MiB of scratch"),
+        );
+        assert_eq!(report["cause"], "scratch_limit");
+        ran.fails(1, "No space left");
+    }
+}
+
+fn disk_scratch_is_never_handed_out_twice() {
+    let mut bed = Bed::without_daemon();
+    bed.sh(Root, "mkdir ../disk").ok();
+    bed.configure(&format!(
+        "[isolation]\ndisk_total = '50M'\ndisk_directory = {:?}",
+        bed.beside("disk")
+    ));
+    bed.start_daemon();
+    bed.sh(Alice, "jobfence submit --tmp 51M true").fails(1, "this node has 50 MiB for scratch");
+    let first = bed.occupy(Alice, "--tmp 30M");
+    let devices =
+        format!("cat /sys/block/loop*/loop/backing_file | grep -cF {:?}", bed.beside("disk"));
+    bed.stop_daemon(SIGKILL);
+    bed.start_daemon();
+    let second = bed.submit(Bob, "--tmp 30M true");
+    until("it waits", || {
+        bed.show(second)["reason"]
+            == "the job waits for 30 MiB of scratch on disk, with 20 MiB free"
+    });
+    assert_eq!(bed.sh(Root, &format!("ls -A ../disk; {devices}")).out, "1\n");
+    bed.release(first);
+    bed.wait(second).assert_ended("COMPLETED", "code 0");
+    until("no device is left", || bed.sh(Root, &devices).out == "0\n");
+}
+
+fn paths_below_the_hosts_tmp_still_work() {
+    let (bed, [home, tools, secret]) = (Bed::new(), [(); 3].map(|()| in_tmp()));
+    let [home, tools, secret] =
+        [&home, &tools, &secret].map(|directory| directory.path().display().to_string());
+    let undo = format!("rm -rf {home}.*");
+    let _undo = bed.undo(&undo);
+    bed.sh(Alice, &format!("mkdir {home}/deep; echo in > {home}.in; cp /bin/sh {tools}/own; ln -s {home} {home}.link; ln -s {home}.real {home}.dangling")).ok();
+    let job = format!(
+        "-D {home}/deep -i {home}.in -o {home}.out -e {home}.new/dir/err -- {tools}/own -c 'cat; echo err >&2; echo made > ../made; test ! -e {secret}'"
+    );
+    bed.sh(Alice, &format!("jobfence submit -W {job}")).ok();
+    assert_eq!(
+        [".out", ".new/dir/err", "/made"].map(|end| read(format!("{home}{end}"))),
+        ["in", "err", "made"]
+    );
+    bed.sh(Alice, &format!("PATH=$PATH:{tools} jobfence submit -W -D {home}.link/deep -o {home}.dangling -- own -c 'cat ../made'")).ok();
+    assert_eq!(read(format!("{home}.real")), "made");
+    assert_eq!(
+        bed.sh(Alice, &format!("ln -s {home} away; jobfence run -D away cat made")).ok(),
+        "made"
+    );
+}
+
+fn a_job_that_works_in_tmp_itself_keeps_the_hosts() {
+    let (bed, hosts) = (Bed::new(), in_tmp());
+    let (ran, report) = bed.run(
+        Alice,
+        &format!("-D /tmp -- sh -c 'touch {}/seen; echo $TMPDIR'", hosts.path().display()),
+    );
+    assert_eq!((ran.ok().as_str(), report.text("/enforcement/scratch")), ("/var/tmp", "none"));
+    assert_has(report.text("/notes/0"), "works in /tmp itself");
+    assert!(hosts.path().join("seen").exists());
+}
+
+fn what_the_user_cannot_reach_is_not_brought_in() {
+    let (bed, closed) = (Bed::new(), in_tmp());
+    let closed = closed.path().display();
+    bed.sh(Root, &format!("chmod 700 {closed}; mkdir -m 777 {closed}/open")).ok();
+    bed.run(Alice, &format!("-D {closed}/open true")).1.assert_ended("FAILED", "Permission denied");
+    bed.run(Alice, &format!("-o {closed}/open/out true"))
+        .1
+        .assert_ended("FAILED", "Permission denied");
+    assert!(!Path::new(&format!("{closed}/open/out")).exists());
+}
+
+fn later_mounts_of_the_host_arrive() {
+    let bed = Bed::new();
+    let _undo = bed.undo("umount auto/data auto");
+    bed.sh(Root, "mkdir -p auto/data && mount --bind auto auto && mount --make-shared auto").ok();
+    let id = bed.occupy(Alice, "");
+    bed.sh(Root, "mount -t tmpfs data auto/data && echo late > auto/data/file").ok();
+    assert_eq!(bed.sh(Alice, &format!("jobfence exec {id} cat auto/data/file")).ok(), "late");
+    bed.release(id);
+}
+
+fn a_pid_namespace_hides_others_and_changes_no_verdict() {
+    let bed = Bed::new();
+    let id = bed.occupy(Alice, "--isolate-pids");
+    let outsider = bed.main_pid(bed.occupy(Alice, "--cpus 1 --mem 16M"));
+    let look =
+        format!("(sleep 0 &); sleep 1; ps -e -o comm= | sort | xargs; kill -KILL 1 {outsider}");
+    let ran = bed.sh(Alice, &format!("jobfence exec {id} -- sh -c '{look}'"));
+    assert_eq!(
+        (ran.out.replace(" sort", "").replace(" xargs", ""), is_alive(outsider)),
+        ("jobfence ps sh sh\n".into(), true)
+    );
+    let init = bed.sh(Root, &format!("pgrep -P {} -x jobfence", parent_of(bed.main_pid(id)))).ok();
+    bed.release(id);
+    assert!(!is_alive(init));
+    let isolated = |job: &str| bed.run(Alice, &format!("--isolate-pids --mem 32M {job}")).1;
+    isolated("-- sh -c 'kill $$'").assert_ended("FAILED", "killed by SIGTERM");
+    isolated("-t 0.5s sleep 600").assert_ended("TIMEOUT", "time limit");
+    isolated("probe hog 200 60000").assert_ended("OUT_OF_MEMORY", "probe (pid");
+    bed.sh(Alice, "printf '#!/bin/sh\\n[ $$ = $SLURM_TASK_PID ]' > script").ok();
+    isolated("--script script").assert_ended("COMPLETED", "code 0");
+}
+
+fn a_site_can_isolate_every_job() {
+    let mut bed = Bed::with_config("isolation.pids = true");
+    let id = bed.start(Alice, "-- sh -c 'echo ready $$; exec sleep 600'");
+    assert_eq!(bed.output(id), "ready 2");
+    // The init goes with the supervisor, and takes the job along even with no daemon.
+    let main = bed.main_pid(id);
+    bed.stop_daemon(SIGKILL);
+    kill(parent_of(main), SIGKILL);
+    until("the job is dead", || !is_alive(main));
+    bed.start_daemon();
+    bed.wait(id).assert_ended("NODE_FAIL", "supervisor died");
+}
+
+fn an_ordinary_user_is_told_what_needs_root() {
+    let bed = Bed::without_daemon();
+    bed.sh(Alice, "jobfence run --standalone --tmp 1M true").fails(125, "mounting needs root");
+    bed.sh(Alice, "jobfence run --standalone --isolate-pids true").fails(125, "needs root");
+    assert_has(bed.sh(Alice, "jobfence run --standalone true").err, "scratch none");
+}
