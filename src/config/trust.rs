@@ -17,24 +17,28 @@ pub fn ensure_trusted(path: &Path, admin: Uid) -> anyhow::Result<()> {
     if target.file_type().is_char_device() {
         return Ok(());
     }
-    // Such as a shell's `<(…)`, which has no place in a directory.
+    // A shell's `<(…)` has no place in a directory.
     if target.file_type().is_fifo() {
-        return check(path, &target, admin);
+        return check_owner(path, &target, admin).and_then(|()| check_mode(path));
     }
     let mut links_left = MOST_LINKS;
-    check(Path::new("/"), &fs::metadata("/")?, admin)?;
-    walk("/".into(), &std::path::absolute(path)?, admin, &mut links_left).map(drop)
+    check_mode(&walk("/".into(), &std::path::absolute(path)?, admin, &mut links_left)?)
 }
 
+/// Returns where it ends.
 fn walk(mut at: PathBuf, rest: &Path, admin: Uid, links_left: &mut u32) -> anyhow::Result<PathBuf> {
     for part in rest.components() {
-        if part == Component::ParentDir {
-            at.pop();
-            continue;
+        match part {
+            Component::ParentDir => {
+                at.pop();
+                continue;
+            }
+            Component::Normal(_) => check_mode(&at)?,
+            _ => {}
         }
         let next = at.join(part);
         let found = fs::symlink_metadata(&next)?;
-        check(&next, &found, admin)?;
+        check_owner(&next, &found, admin)?;
         at = if found.is_symlink() {
             *links_left = links_left.checked_sub(1).context("too many symbolic links")?;
             walk(at, &fs::read_link(next)?, admin, links_left)?
@@ -45,17 +49,25 @@ fn walk(mut at: PathBuf, rest: &Path, admin: Uid, links_left: &mut u32) -> anyho
     Ok(at)
 }
 
-fn check(path: &Path, found: &Metadata, admin: Uid) -> anyhow::Result<()> {
-    let (shown, owner, mode) = (path.display(), Uid(found.uid()), found.mode() & 0o7777);
+fn check_owner(path: &Path, found: &Metadata, admin: Uid) -> anyhow::Result<()> {
+    let owner = Uid(found.uid());
     ensure!(
         owner == Uid::ROOT || owner == admin,
-        "{shown} belongs to uid {owner}, who could make root run anything; give it to root"
+        "{} belongs to uid {owner}, who could make root run anything; give it to root",
+        path.display()
     );
+    Ok(())
+}
+
+fn check_mode(path: &Path) -> anyhow::Result<()> {
+    let found = fs::metadata(path)?;
+    let mode = found.mode() & 0o7777;
     // In a sticky directory, such as /tmp, nobody can replace what is root's.
     let is_sticky = found.is_dir() && mode & libc::S_ISVTX != 0;
     ensure!(
-        found.is_symlink() || is_sticky || mode & 0o022 == 0,
-        "{shown} is writable by others than root (mode {mode:o}); run `chmod go-w` on it"
+        is_sticky || mode & 0o022 == 0,
+        "{} is writable by others than root (mode {mode:o}); run `chmod go-w` on it",
+        path.display()
     );
     Ok(())
 }

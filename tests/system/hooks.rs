@@ -134,7 +134,7 @@ fn the_epilog_is_told_how_the_job_ended() {
     let bed = Bed::with_hooks(
         &[(
             "epilog",
-            "log $JOBFENCE_STATE $SLURM_JOB_EXIT_CODE $SLURM_JOB_EXIT_CODE2 $(pgrep -cf 'slee[p] 6017')",
+            "log $JOBFENCE_STATE $SLURM_JOB_EXIT_CODE $SLURM_JOB_EXIT_CODE2 $(pgrep -cfx 'sleep 6017')",
         )],
         "",
     );
@@ -311,7 +311,7 @@ fn a_task_prolog_that_fails_hangs_or_hogs_ends_its_job_only() {
 }
 
 fn a_task_epilog_runs_however_the_step_ends() {
-    let epilog = "echo dropped; echo $(< /tmp/result) $(pgrep -cf 'slee[p] 6018') >&2";
+    let epilog = "echo dropped; echo $(< /tmp/result) $(pgrep -cfx 'sleep 6018') >&2";
     let bed = Bed::with_hooks(&[("task_epilog", epilog)], "");
     let (ran, report) =
         bed.run(Alice, "-- sh -c 'echo done > /tmp/result; sleep 6018 & sleep 0.5'");

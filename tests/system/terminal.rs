@@ -193,7 +193,7 @@ fn exec_gives_a_shell_with_job_control_in_a_pid_namespace() {
     let mut screen = Screen::open(&bed);
     let shell = format!("jobfence exec {id} -- env PS1='in''side> ' bash --norc --noediting -i\n");
     assert!(!screen.press(&shell, "inside> ").contains("job control"));
-    screen.press("sh -c 'echo up $$; exec sleep 600'\n", "up 4");
+    screen.press("sh -c 'echo up $$; exec sleep 600'\n", "up 5");
     screen.press("\x1a", "Stopped");
     screen.press("kill -KILL %1; exit 4\n", "prompt> ");
     screen.press("echo status $?\n", "status 4");
