@@ -34,7 +34,7 @@ const KINDS: [(&str, &str, &str, &str); 12] = [
 
 fn no_job_is_lost_repeated_or_misjudged() {
     let seed = std::env::var("JOBFENCE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let mut random = TestRng::from_seed(RngAlgorithm::XorShift, &[seed; 16]);
+    let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
     let jobs: Vec<_> =
         (0..full_or_short(500, 24)).map(|_| KINDS[random.random_range(0..KINDS.len())]).collect();
 
@@ -57,7 +57,7 @@ fn no_job_is_lost_repeated_or_misjudged() {
     };
     std::fs::write(bed.work.join("submit"), jobs.iter().enumerate().map(line).collect::<String>())
         .unwrap();
-    let mut submitter = bed.shell(Alice, "exec sh submit 2> /dev/null").background();
+    let mut submitter = bed.shell(Alice, "exec sh submit 2> refusals").background();
 
     let longest_life = if in_guest() { 8000 } else { 500 };
     let (mut crashes, mut progress) = (0, (0, std::time::Instant::now()));
@@ -71,7 +71,8 @@ fn no_job_is_lost_repeated_or_misjudged() {
         if ended > progress.0 {
             progress = (ended, std::time::Instant::now());
         }
-        assert!(progress.1.elapsed() < PATIENCE, "stuck after {ended} jobs");
+        let last_refusal = || bed.file("refusals").lines().next_back().map(str::to_owned);
+        assert!(progress.1.elapsed() < PATIENCE, "stuck after {ended} jobs: {:?}", last_refusal());
     }
     println!("{} jobs, {crashes} crashes", jobs.len());
     assert!(submitter.wait().success() && crashes >= 5);
