@@ -216,7 +216,7 @@ fn trial(site: &Site, host: &Host) -> Finding {
     let attempt = || -> anyhow::Result<()> {
         let request = host.offer.resolve(&Spec { mem: Some(Bytes::mib(16)), ..Spec::default() })?;
         let request = crate::job::Request { cpu: CpuRequest::Any, ..request };
-        let fence =
+        let mut fence =
             Fence::new(FencePlan::private(site, JobId(0), request, Some(host.offer.cpus.clone())));
         fence.build()?;
         let step = fence.open_new(Scope::Step { id: StepId::MAIN, session: None })?;

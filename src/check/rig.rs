@@ -41,7 +41,10 @@ pub fn eventually<T>(never: &str, mut ask: impl FnMut() -> Result<Option<T>>) ->
 impl Rig {
     pub fn reserve(node: &Stage) -> Result<Self> {
         let mut reservation = node.start(&["--mem=192M"], &[])?;
-        let directory = tempfile::Builder::new().prefix("jobfence-verify-").tempdir()?;
+        // Or any user could submit to it, and be outside the node's ledger.
+        let closed = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        let directory =
+            tempfile::Builder::new().prefix("jobfence-verify-").permissions(closed).tempdir()?;
         let stage =
             Stage { socket: Some(directory.path().join("api.sock")), memory: Bytes::mib(64) };
         Ok(Self {

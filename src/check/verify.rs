@@ -1,6 +1,8 @@
 //! `verify`: provoking accidents on this host, and keeping the score.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use procfs::{Current, Meminfo};
 use serde::Serialize;
@@ -70,6 +72,12 @@ pub fn verify(
     } else {
         (ACCIDENTS, Bytes::mib(64))
     };
+    // A drill is left to clear up after itself, unless the signal comes twice.
+    let is_interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        signal_hook::flag::register_conditional_default(signal, is_interrupted.clone())?;
+        signal_hook::flag::register(signal, is_interrupted.clone())?;
+    }
     let stage = Stage { socket, memory };
     let run = |(index, &(drill, provoke)): (usize, &Drill)| {
         progress(format!("drill {} of {}: {drill}", index + 1, all.len()));
@@ -78,9 +86,14 @@ pub fn verify(
             Err(Stop::Failed(evidence)) => (Mark::Fail, evidence),
             Err(Stop::NotTried(why)) => (Mark::NotTried, why),
         };
-        Score { drill, result, evidence }
+        anyhow::ensure!(
+            !is_interrupted.load(Ordering::Relaxed),
+            "interrupted in drill {}",
+            index + 1
+        );
+        Ok(Score { drill, result, evidence })
     };
-    let drills: Vec<Score> = all.iter().enumerate().map(run).collect();
+    let drills: Vec<Score> = all.iter().enumerate().map(run).collect::<anyhow::Result<_>>()?;
     let has = |mark| drills.iter().any(|score| score.result == mark);
     Ok(Scoreboard { passed: has(Mark::Pass) && !has(Mark::Fail), drills })
 }

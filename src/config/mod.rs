@@ -4,7 +4,7 @@ mod gpu;
 mod hooks;
 mod trust;
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Read};
 use std::num::NonZeroU32;
 use std::path::{Component, Path, PathBuf};
@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 pub use gpu::Gpu;
 pub use hooks::{Hooks, Programs};
-use trust::ensure_trusted;
+use trust::{ensure_trusted, ensure_was_trusted};
 
 use crate::job::{Bytes, CpuSet, Invalid, Level, Span, Uid, document};
 
@@ -41,7 +41,7 @@ pub struct Config {
     pub api: Api,
     /// Where this was read from.
     #[serde(skip)]
-    file: Option<PathBuf>,
+    file: Option<(PathBuf, Metadata)>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -164,20 +164,20 @@ impl Config {
         if named.is_none() && matches!(path.try_exists(), Ok(false)) {
             return Ok(Self::default());
         }
-        let mut config = read_text(path)
-            .and_then(|text| Self::parse(&text))
+        let (mut config, source) = read_with_source(path)
+            .and_then(|(text, source)| Ok((Self::parse(&text)?, source)))
             .with_context(|| path.display().to_string())?;
         let file = std::path::absolute(path)?;
         config.hooks.resolve_beside(file.parent().unwrap_or(&file));
-        config.file = (path != Path::new("-")).then_some(file);
+        config.file = source.map(|source| (file, source));
         Ok(config)
     }
 
     /// Fails if anyone but root or we could have chosen what the daemon runs. Returns each hook's programs.
     pub fn ensure_trusted(&self) -> anyhow::Result<Vec<(&'static str, Vec<PathBuf>)>> {
         let admin = Uid(nix::unistd::geteuid().as_raw());
-        if let Some(file) = &self.file {
-            ensure_trusted(file, admin)
+        if let Some((file, source)) = &self.file {
+            ensure_was_trusted(file, source, admin)
                 .with_context(|| format!("the configuration {} is refused", file.display()))?;
         }
         self.hooks.inspect(admin)
@@ -234,13 +234,22 @@ impl Config {
 
 /// Reads a file that a person wrote; `-` is standard input.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    read_with_source(path).map(|(text, _)| text)
+}
+
+/// Also returns which file it was, unless that is stdin.
+fn read_with_source(path: &Path) -> anyhow::Result<(String, Option<Metadata>)> {
     const LARGEST: Bytes = Bytes::mib(4);
-    let source: Box<dyn Read> =
-        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let file = (path != Path::new("-")).then(|| File::open(path)).transpose()?;
+    let metadata = file.as_ref().map(File::metadata).transpose()?;
+    let source: Box<dyn Read> = match file {
+        Some(file) => Box::new(file),
+        None => Box::new(io::stdin()),
+    };
     let mut bytes = Vec::new();
     source.take(LARGEST.0 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST.0, "it is larger than {LARGEST}; is it the right file?");
-    Ok(document::decode(&bytes)?)
+    Ok((document::decode(&bytes)?, metadata))
 }
 
 #[cfg(test)]

@@ -11,16 +11,28 @@ use crate::job::Uid;
 /// As in the kernel.
 const MOST_LINKS: u32 = 40;
 
-/// Checks the file, and every directory and link on the way to it. `admin` is trusted like root.
-pub fn ensure_trusted(path: &Path, admin: Uid) -> anyhow::Result<()> {
-    let target = fs::metadata(path)?;
-    if target.file_type().is_char_device() {
+/// For a file that has been read. The path may have led elsewhere then.
+pub fn ensure_was_trusted(path: &Path, read: &Metadata, admin: Uid) -> anyhow::Result<()> {
+    // Such as /dev/null, or a shell's `<(…)`, which has no place in a directory.
+    if read.file_type().is_char_device() || read.file_type().is_fifo() {
+        check_owner(path, read, admin)?;
+        ensure!(
+            !read.file_type().is_fifo() || read.mode() & 0o022 == 0,
+            "others than root may write to the pipe"
+        );
         return Ok(());
     }
-    // A shell's `<(…)` has no place in a directory.
-    if target.file_type().is_fifo() {
-        return check_owner(path, &target, admin).and_then(|()| check_mode(path));
-    }
+    ensure_trusted(path, admin)?;
+    let now = fs::metadata(path)?;
+    ensure!(
+        (now.dev(), now.ino()) == (read.dev(), read.ino()),
+        "it was replaced while it was read"
+    );
+    Ok(())
+}
+
+/// Checks the file, and every directory and link on the way to it. `admin` is trusted like root.
+pub fn ensure_trusted(path: &Path, admin: Uid) -> anyhow::Result<()> {
     let mut links_left = MOST_LINKS;
     check_mode(&walk("/".into(), &std::path::absolute(path)?, admin, &mut links_left)?)
 }

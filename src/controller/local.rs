@@ -29,7 +29,7 @@ impl Local {
         while let Some(id) = self.node.next_waiting(last).await? {
             last = Some(id);
             if let Some(wait) = self.node.start(id).await? {
-                let may_be_overtaken = matches!(wait, Wait::Withheld(_));
+                let may_be_overtaken = wait.may_last();
                 waits.insert(id, wait);
                 if !may_be_overtaken {
                     break;
@@ -70,7 +70,7 @@ impl Controller for Local {
     fn why_waiting(&self, id: JobId) -> Option<String> {
         match self.waits.borrow().range(..=id).next_back()? {
             (own, wait) if *own == id => Some(wait.to_string()),
-            (_, Wait::Withheld(_)) => None,
+            (_, wait) if wait.may_last() => None,
             (head, Wait::Resources(_) | Wait::Survey | Wait::Carving) => {
                 Some(format!("the job waits its turn behind job {head}"))
             }

@@ -10,7 +10,7 @@ use crate::job::Bytes;
 const MPS_PIDS: u32 = 256;
 
 impl Fence {
-    pub fn build(&self) -> Result<()> {
+    pub fn build(&mut self) -> Result<()> {
         let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else { return Ok(()) };
         let (controllers, limits_io) = (&self.plan.controllers, !self.plan.request.io.is_empty());
         job.create()?;
@@ -31,11 +31,26 @@ impl Fence {
         if self.plan.kill_all_on_oom && controllers.has(Controller::Memory) {
             work.write("memory.oom.group", "1")?;
         }
+        self.limit_new_disks()
+    }
+
+    /// Disks come and go, as jobs' scratch does.
+    pub fn limit_new_disks(&mut self) -> Result<()> {
+        let limits = &self.plan.request.io;
+        let Some(work) = self.work_with(Controller::Io).filter(|_| !limits.is_empty()) else {
+            return Ok(());
+        };
+        let disks = host::disks()?;
+        for &disk in disks.iter().filter(|disk| !self.limited_disks.contains(disk)) {
+            Limit::Io { disk, limits }.apply(&work)?;
+        }
+        self.limited_disks = disks;
         Ok(())
     }
 
     /// Puts back each limit that someone has changed, and says what it found.
-    pub fn repair(&self) -> Result<Vec<String>> {
+    pub fn repair(&mut self) -> Result<Vec<String>> {
+        self.limit_new_disks()?;
         let Some(job) = &self.plan.cgroup else { return Ok(Vec::new()) };
         let limits = self.limits()?;
         let repairs = limits.iter().filter_map(|(cgroup, limit)| limit.repair(cgroup).transpose());
@@ -56,11 +71,8 @@ impl Fence {
         if work.has("memory.swap.max") || host::swap_total()?.0 > 0 {
             of_work.push(Limit::Swap(request.swap_bytes));
         }
-        if !request.io.is_empty() {
-            of_work.extend(
-                host::disks()?.into_iter().map(|disk| Limit::Io { disk, limits: &request.io }),
-            );
-        }
+        of_work
+            .extend(self.limited_disks.iter().map(|&disk| Limit::Io { disk, limits: &request.io }));
         let mps = job.child("mps");
         let of_mps = self.plan.mps.iter().flat_map(|plan| {
             let swap = mps.has("memory.swap.max").then_some(Limit::Swap(Bytes(0)));

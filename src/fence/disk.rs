@@ -59,6 +59,11 @@ pub fn disk_scratch_offer(
     Ok(config.disk_total.unwrap_or(Bytes::mib((spare(&disk) / 8 * 7 + held.0) >> 20)))
 }
 
+/// Whether the disk can spare that much at this moment.
+pub fn disk_has_room(directory: &Path, size: Bytes) -> bool {
+    statvfs(directory).is_ok_and(|disk| image_size(size) <= spare(&disk))
+}
+
 impl Disk {
     pub fn make(directory: &Path, size: Bytes) -> anyhow::Result<Self> {
         let (length, spare) = (image_size(size), spare(&statvfs(directory)?));

@@ -34,6 +34,7 @@ pub struct Fence {
     /// Without a cgroup, what descends from this is `Scope::Mps`.
     pub mps_daemon: Option<Pid>,
     pub scratch: Option<Scratch>,
+    pub(super) limited_disks: Vec<(u64, u64)>,
     /// Whether the job's orphans come to this process.
     is_reaper: bool,
 }
@@ -41,7 +42,14 @@ pub struct Fence {
 impl Fence {
     /// The fence of a job that this process will start. Nothing stands until `build`.
     pub fn new(plan: FencePlan) -> Self {
-        Self { plan, helpers: BTreeSet::new(), mps_daemon: None, scratch: None, is_reaper: true }
+        Self {
+            plan,
+            helpers: BTreeSet::new(),
+            mps_daemon: None,
+            scratch: None,
+            limited_disks: Vec::new(),
+            is_reaper: true,
+        }
     }
 
     /// Whatever stands of the fence of a job whose supervisor is gone.

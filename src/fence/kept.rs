@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::Context;
@@ -23,7 +23,7 @@ pub struct Needs {
 pub(super) enum Entry {
     Directory(File),
     File(File),
-    Link(PathBuf),
+    Link { target: PathBuf, owner: u32 },
 }
 
 #[derive(Default)]
@@ -74,7 +74,8 @@ impl Kept {
                 Err(_) => return Ok(()),
                 Ok(handle) => handle,
             };
-            let kind = handle.metadata()?.file_type();
+            let found = handle.metadata()?;
+            let kind = found.file_type();
             if !kind.is_symlink() {
                 self.entries.insert(
                     top,
@@ -82,9 +83,9 @@ impl Kept {
                 );
                 return Ok(());
             }
-            let target = fs::read_link(&top)?;
+            let target = PathBuf::from(nix::fcntl::readlinkat(&handle, "")?);
             path = place.join(&target).join(below);
-            self.entries.insert(top, Entry::Link(target));
+            self.entries.insert(top, Entry::Link { target, owner: found.uid() });
         }
         Ok(())
     }

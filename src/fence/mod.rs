@@ -24,7 +24,7 @@ mod tree;
 
 pub use cgroup::{Error, hierarchy_root};
 pub use controllers::Controller;
-pub use disk::disk_scratch_offer;
+pub use disk::{disk_has_room, disk_scratch_offer};
 pub use hook_cgroups::{HookCgroups, HookOwner};
 pub use host::{Core, Host};
 pub use job_fence::{Fence, Scope};

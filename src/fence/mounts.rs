@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{PermissionsExt, chown, symlink};
+use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -86,6 +86,7 @@ impl<'a> Mounts<'a> {
             disk.mount(Path::new(STAGE), HARMLESS).context("the scratch disk")?;
             self.share_out(true)
         });
+        let disk = disk.transpose()?;
         for (path, entry) in &kept.entries {
             restore(path, entry).with_context(|| path.display().to_string())?;
         }
@@ -99,7 +100,7 @@ impl<'a> Mounts<'a> {
         if self.plan.request.isolate_pids {
             mount_new("proc", "/proc", "")?;
         }
-        Ok(Scratch::new(memory, disk.transpose()?)?)
+        Ok(Scratch::new(memory, disk)?)
     }
 
     /// Gives each place a directory of the staged file system, and leaves only those mounted.
@@ -135,7 +136,10 @@ fn bind(source: &Path, target: &Path) -> nix::Result<()> {
 
 fn restore(path: &Path, entry: &Entry) -> std::io::Result<()> {
     let handle = match entry {
-        Entry::Link(target) => return symlink(target, path),
+        // By its owner the kernel tells whether a link in a sticky directory is a trap.
+        Entry::Link { target, owner } => {
+            return symlink(target, path).and_then(|()| lchown(path, Some(*owner), None));
+        }
         Entry::Directory(handle) => fs::create_dir(path).map(|()| handle)?,
         Entry::File(handle) => File::create_new(path).map(|_| handle)?,
     };

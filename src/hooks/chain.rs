@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -77,6 +77,29 @@ impl Chain {
         self.timeout.0 + SLACK
     }
 
+    pub(super) fn is_the_users(&self) -> bool {
+        matches!(self.kind, Kind::TaskProlog | Kind::TaskEpilog)
+    }
+
+    pub(super) fn find(&self) -> Result<Vec<PathBuf>, Failure> {
+        self.programs.find(self.admin).map_err(|error| {
+            Failure::of_node(format_args!("run the {}", self.kind))(format!("{error:#}"))
+        })
+    }
+
+    /// A task hook runs under the job's own limits, and with its environment.
+    fn blame(&self, name: &str, error: io::Error) -> Failure {
+        let is_a_limit = matches!(
+            error.raw_os_error(),
+            Some(libc::EAGAIN | libc::ENOMEM | libc::E2BIG | libc::EMFILE)
+        );
+        if self.is_the_users() && is_a_limit {
+            Failure::of_user(format_args!("run {name} within the job's limits"))(error)
+        } else {
+            Failure::of_node(format_args!("run {name}"))(error)
+        }
+    }
+
     /// Stops at the first failure. `hear` gets the output of each program that has exited.
     pub(super) fn run(
         &self,
@@ -85,25 +108,21 @@ impl Chain {
         mut hear: impl FnMut(&[u8], &mut Environment) -> io::Result<()>,
     ) -> Result<(), Failure> {
         let (kind, deadline) = (self.kind, Instant::now() + self.timeout.0);
-        let programs = self.programs.find(self.admin).map_err(|error| {
-            Failure::of_node(format_args!("run the {kind}"))(format!("{error:#}"))
-        })?;
-        for program in programs {
+        for program in self.find()? {
             let name = format!("the {kind} {}", program.display());
             let ran = self.run_one(&program, env, input, deadline).and_then(|(exit, output)| {
                 exit.filter(|exit| matches!(exit, Exit::Code(_)))
                     .map_or(Ok(()), |_| hear(&output, env))?;
                 Ok((exit, output))
             });
-            let (ending, code, output) =
-                match ran.map_err(Failure::of_node(format_args!("run {name}")))? {
-                    (Some(Exit::Code(0)), _) => continue,
-                    (Some(exit @ Exit::Code(code)), output) => (exit.to_string(), code, output),
-                    (Some(exit), output) => (exit.to_string(), 1, output),
-                    (None, output) => {
-                        (format!("was killed at its {} timeout", self.timeout), 1, output)
-                    }
-                };
+            let (ending, code, output) = match ran.map_err(|error| self.blame(&name, error))? {
+                (Some(Exit::Code(0)), _) => continue,
+                (Some(exit @ Exit::Code(code)), output) => (exit.to_string(), code, output),
+                (Some(exit), output) => (exit.to_string(), 1, output),
+                (None, output) => {
+                    (format!("was killed at its {} timeout", self.timeout), 1, output)
+                }
+            };
             return Err(Failure {
                 reason: format!("{name} {ending}{}", quote_end(&output)),
                 user_code: Some(code),

@@ -37,7 +37,13 @@ pub fn run_as_role() -> anyhow::Result<u8> {
     sys::reset_signals()?;
     launch::reset_oom_score()?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
-    match chain.run(&mut env, input.as_deref().map(str::as_bytes), |_, _| Ok(())) {
+    // Root only looks whether a task hook could run.
+    let done = if chain.is_the_users() {
+        chain.find().map(drop)
+    } else {
+        chain.run(&mut env, input.as_deref().map(str::as_bytes), |_, _| Ok(()))
+    };
+    match done {
         Ok(()) => Ok(0),
         Err(failure) => Ok(answer.write_all(failure.reason.as_bytes()).map(|()| 1)?),
     }

@@ -80,7 +80,7 @@ impl Failure {
         move |cause| Self { reason: format!("cannot {action}: {cause}"), user_code: None }
     }
 
-    pub(super) fn of_user<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
+    pub fn of_user<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
         move |cause| Self { user_code: Some(1), ..Self::of_node(action)(cause) }
     }
 }

@@ -185,22 +185,27 @@ impl Node {
         self.with(move |registry| registry.release(id)).await
     }
 
-    /// Moves a process into the user's job, or into the newest if none is named.
+    /// Moves a process into the user's job, or into the newest that takes it if none is named.
     pub async fn adopt(&self, uid: Uid, job: Option<JobId>, pid: i32) -> Result<Report> {
-        let id = self.with(move |registry| match job {
-            Some(id) if registry.report(id)?.uid == uid => Ok(id),
-            Some(id) => Err(Error::Forbidden(format!("job {id} is another user's"))),
-            None => registry
-                .newest_running(uid)
-                .ok_or(Error::Forbidden("the user has no running job on this node".to_owned())),
-        });
-        let id = id.await?;
         if pid == nix::unistd::getpid().as_raw() {
             return Err(Error::Forbidden(format!("pid {pid} is the daemon")));
         }
-        self.order(id, Order::Adopt { pid })
-            .await
-            .inspect(|_| tracing::info!(job = %id, pid, "adopted a login"))
+        let ids = self.with(move |registry| match job {
+            Some(id) if registry.report(id)?.uid == uid => Ok(vec![id]),
+            Some(id) => Err(Error::Forbidden(format!("job {id} is another user's"))),
+            None => Ok(registry.running_jobs_of(uid)),
+        });
+        let mut refusal = Error::Forbidden("the user has no running job on this node".to_owned());
+        for id in ids.await? {
+            match self.order(id, Order::Adopt { pid }).await {
+                Ok(report) => {
+                    tracing::info!(job = %id, pid, "adopted a login");
+                    return Ok(report);
+                }
+                Err(error) => refusal = error,
+            }
+        }
+        Err(refusal)
     }
 
     pub async fn list(&self, filter: Filter) -> Result<Vec<Summary>> {

@@ -73,7 +73,10 @@ impl StateDir {
     /// The bytes that we may still write, which without a free inode are none, and the disk's size.
     pub fn room(&self) -> io::Result<(Bytes, Bytes)> {
         let disk = fstatvfs(&self.running)?;
-        let blocks = if geteuid().is_root() { disk.blocks_free() } else { disk.blocks_available() };
+        // ext4 counts this many as free, and keeps them even from root.
+        const NOBODYS_BLOCKS: u64 = 4096;
+        let roots = disk.blocks_free().saturating_sub(disk.blocks_available() + NOBODYS_BLOCKS);
+        let blocks = disk.blocks_available() + if geteuid().is_root() { roots } else { 0 };
         // Some file systems count no inodes.
         let has_inodes = disk.files() == 0 || disk.files_free() > 0;
         Ok((

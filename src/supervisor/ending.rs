@@ -37,12 +37,8 @@ impl Job {
     fn sweep(&mut self) {
         let began = Instant::now();
         self.clock.stop(began);
-        for step in self.steps_mut() {
-            step.begin_grace(began, Duration::ZERO);
-        }
-        for step in self.others.iter_mut().filter(|step| !step.is_over()) {
-            step.suffer(Trouble::Cancel("the step was killed when its job ended".to_owned()));
-        }
+        self.main.begin_grace(began, Duration::ZERO);
+        self.cut_other_steps_short(began);
         let lifted = self.fence.lift_throttles();
         self.note_failure(lifted.map_err(Into::into));
         self.end_mps_clients(Scope::Job);
@@ -59,6 +55,15 @@ impl Job {
         }
         let stopped = self.stop_init();
         self.note_failure(stopped);
+    }
+
+    pub fn cut_other_steps_short(&mut self, now: Instant) {
+        for step in &mut self.others {
+            step.begin_grace(now, Duration::ZERO);
+            if !step.is_over() {
+                step.suffer(Trouble::Cancel("the step was killed when its job ended".to_owned()));
+            }
+        }
     }
 
     fn kill_all(&mut self, scope: Scope) {

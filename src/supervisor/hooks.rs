@@ -17,9 +17,19 @@ use crate::sys::Exit;
 const DEATH_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Job {
+    /// A TaskProlog that is missing or unsafe would fail every job, so it counts as a failed Prolog.
+    /// Root checks that, since no user may be able to drain the node.
     pub fn run_prolog(&mut self) -> anyhow::Result<()> {
-        let Some(chain) = Chain::of(Kind::Prolog, &self.run.rules.hooks) else { return Ok(()) };
-        match self.run_as_root(chain, self.run.prolog_env.clone()) {
+        let chains =
+            [Kind::Prolog, Kind::TaskProlog].map(|kind| Chain::of(kind, &self.run.rules.hooks));
+        if chains.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        match chains
+            .into_iter()
+            .flatten()
+            .try_for_each(|chain| self.run_as_root(chain, self.run.prolog_env.clone()))
+        {
             Err(reason) => {
                 self.abort(Trouble::Prolog(reason.clone()));
                 self.enter(State::Completing, reason);
@@ -73,6 +83,19 @@ impl Job {
                 other => other,
             };
             self.step_at(index).epilog = next;
+        }
+        Ok(())
+    }
+
+    /// A TaskEpilog may want to stop what the command has left, but buys it no more than a grace.
+    pub fn bound_leftovers(&mut self, now: Instant) -> anyhow::Result<()> {
+        if !(self.main.has_run() && self.main.awaits_epilog() && self.main.kill_at.is_none()) {
+            return Ok(());
+        }
+        self.enter(State::Completing, "the command has ended, and its TaskEpilog is running");
+        if now >= *self.leftovers_due.get_or_insert(now + self.run.kill_wait.0) {
+            self.cut_other_steps_short(now);
+            self.fence.kill(self.main.own_scope())?;
         }
         Ok(())
     }

@@ -29,7 +29,10 @@ impl Job {
         })?;
         self.builder = None;
         match self.built.take() {
-            Some(Ok(built)) => self.move_in(built),
+            Some(Ok(built)) => {
+                self.move_in(built);
+                self.fence.limit_new_disks()?;
+            }
             Some(Err(failure)) => self.abort(Trouble::Launch(failure)),
             None => {
                 let reason = format!(

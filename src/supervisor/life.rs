@@ -53,6 +53,8 @@ pub(super) struct Job {
     pub preparing: &'static str,
     /// Once the job is judged. The report has it only when all is done.
     pub verdict: Option<Verdict>,
+    /// When what the command has left is killed, though its TaskEpilog still runs.
+    pub leftovers_due: Option<Instant>,
     repair_due: Instant,
     /// The share's MPS daemon.
     pub mps: Option<Errand>,
@@ -114,6 +116,7 @@ impl Job {
             tmpdir: "/tmp",
             preparing: "its fence is being built",
             verdict: None,
+            leftovers_due: None,
             repair_due: now + REPAIR_EVERY,
             mps: None,
             relies_on_mps: false,
@@ -193,6 +196,7 @@ impl Job {
             }
             // In a grace they wait for the kill, which would cut them short.
             self.tend_task_epilogs(now, self.main.kill_at.is_none())?;
+            self.bound_leftovers(now)?;
             self.finish_other_steps(now)?;
             match self.main.kill_at {
                 // The grace is every process's: a shell dies at once, while its child saves its work.
@@ -230,10 +234,11 @@ impl Job {
 
     /// Sends SIGTERM to every process, and starts the grace.
     pub fn terminate(&mut self, trouble: &Trouble, why: &str) -> anyhow::Result<()> {
+        let now = Instant::now();
         if self.is_ending() {
+            self.leftovers_due = Some(now);
             return Ok(());
         }
-        let now = Instant::now();
         self.clock.resume(now);
         self.throttled_until = None;
         // A kill that came before must be on record before this is.

@@ -124,10 +124,11 @@ impl Step {
 
     /// The main step ends with the job, and takes all of the job's processes with it.
     pub fn scope(&self) -> Scope {
-        match self.id {
-            StepId::MAIN => Scope::Job,
-            id => Scope::Step { id, session: self.session },
-        }
+        if self.id == StepId::MAIN { Scope::Job } else { self.own_scope() }
+    }
+
+    pub fn own_scope(&self) -> Scope {
+        Scope::Step { id: self.id, session: self.session }
     }
 
     pub fn launch_deadline(&self) -> Option<Instant> {

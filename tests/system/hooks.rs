@@ -20,6 +20,8 @@ tests![
     a_task_prolog_that_fails_hangs_or_hogs_ends_its_job_only,
     a_task_epilog_runs_however_the_step_ends,
     a_task_epilog_that_fails_or_hangs_is_only_noted,
+    a_task_epilog_buys_leftovers_no_more_than_a_grace,
+    a_missing_task_prolog_drains_the_node_and_a_users_limit_does_not,
     a_failing_health_check_drains_the_node_while_it_fails,
     the_notify_hook_hears_each_ending_even_across_a_crash,
     what_another_user_could_have_written_is_refused,
@@ -328,6 +330,32 @@ fn a_task_epilog_runs_however_the_step_ends() {
     );
     report.assert_ended("OUT_OF_MEMORY", "32 MiB");
     assert_has(ran.err, "some 0\n");
+}
+
+fn a_task_epilog_buys_leftovers_no_more_than_a_grace() {
+    let bed = Bed::with_hooks(
+        &[("task_epilog", "while kill -0 $(< /tmp/pid); do sleep 0.1; done; log gone")],
+        "",
+    );
+    let leave = "-- sh -c 'sleep 600 & echo $! > /tmp/pid'";
+    bed.run(Alice, &format!("--kill-wait 1 {leave}")).1.assert_ended("COMPLETED", "code 0");
+    let id = bed.submit(Alice, &format!("--kill-wait 600 {leave}"));
+    until("its TaskEpilog runs", || bed.show(id)["state"] == "COMPLETING");
+    bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
+    bed.wait(id).assert_ended("COMPLETED", "code 0");
+    assert_eq!(bed.file("log"), "gone\ngone");
+}
+
+fn a_missing_task_prolog_drains_the_node_and_a_users_limit_does_not() {
+    let bed = Bed::with_hooks(&[("task_prolog", "log $EUID")], "");
+    assert_eq!(bed.run(Alice, "--pids 1 -- sh -c 'sleep 1; true'").1["state"], "FAILED");
+    bed.sh(Root, ": > log; mv ../task_prolog ../away").ok();
+    let id = bed.submit(Alice, "true");
+    assert_has(bed.await_node("drained").text("/drain/reason"), "cannot run the TaskProlog");
+    bed.sh(Root, &format!("mv ../away ../task_prolog; jobfence resume; jobfence release {id}"))
+        .ok();
+    bed.wait(id).assert_ended("COMPLETED", "code 0");
+    assert_eq!(bed.file("log"), Alice.account().uid.to_string());
 }
 
 fn a_task_epilog_that_fails_or_hangs_is_only_noted() {

@@ -12,6 +12,7 @@ tests![
     orphaned_cgroups_are_collected_and_strangers_spared,
     an_adopted_process_shares_the_jobs_limits_and_end,
     adopt_denies_whom_it_cannot_place,
+    adopt_passes_over_a_job_that_is_still_starting,
 ];
 
 fn down_ends_the_jobs_and_outlasts_a_restart() {
@@ -99,6 +100,17 @@ fn an_adopted_process_shares_the_jobs_limits_and_end() {
     bed.release(newer);
     assert!(!first.wait().success() && is_alive(second.pid()));
     bed.release(older);
+}
+
+fn adopt_passes_over_a_job_that_is_still_starting() {
+    let bed = Bed::new();
+    let id = bed.occupy(Alice, "--cpus 1");
+    bed.sh(Alice, "mkfifo unread").ok();
+    let stuck = bed.submit(Alice, "--cpus 1 -o unread true");
+    until("it starts", || bed.show(stuck)["state"] == "RUNNING");
+    let login =
+        bed.sh(Root, &format!("jobfence adopt --user {}; cat /proc/self/cgroup", Alice.name()));
+    assert_has(login.ok(), &format!("/job_{id}/"));
 }
 
 fn adopt_denies_whom_it_cannot_place() {

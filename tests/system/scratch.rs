@@ -16,6 +16,8 @@ tests![
     paths_below_the_hosts_tmp_still_work,
     a_job_that_works_in_tmp_itself_keeps_the_hosts,
     what_the_user_cannot_reach_is_not_brought_in,
+    a_link_that_is_brought_in_keeps_its_owner,
+    a_job_waits_while_others_fill_the_scratch_disk,
     later_mounts_of_the_host_arrive,
     a_pid_namespace_hides_others_and_changes_no_verdict,
     a_site_can_isolate_every_job,
@@ -162,6 +164,34 @@ fn what_the_user_cannot_reach_is_not_brought_in() {
         .1
         .assert_ended("FAILED", "Permission denied");
     assert!(!Path::new(&format!("{closed}/open/out")).exists());
+}
+
+/// Or `fs.protected_symlinks` would take another user's trap for root's.
+fn a_link_that_is_brought_in_keeps_its_owner() {
+    let (bed, directory) = (Bed::new(), in_tmp());
+    let link = format!("{}.link", directory.path().display());
+    let remove = format!("rm {link}");
+    let _undo = bed.undo(&remove);
+    bed.sh(Bob, &format!("ln -s /usr/bin {link}")).ok();
+    assert_eq!(
+        bed.run(Alice, &format!("--env PATH=/usr/bin:{link} -- stat -c %U {link}")).0.ok(),
+        Bob.name()
+    );
+}
+
+fn a_job_waits_while_others_fill_the_scratch_disk() {
+    let mut bed = Bed::without_daemon();
+    bed.sh(Root, "mkdir ../disk && mount -t tmpfs -o size=64M disk ../disk").ok();
+    bed.configure(&format!("isolation.disk_directory = {:?}", bed.beside("disk")));
+    bed.start_daemon();
+    let _undo = bed.undo("umount --lazy ../disk");
+    bed.sh(Root, "jobfence drain --reason test").ok();
+    let id = bed.submit(Alice, "--tmp 20M true");
+    bed.sh(Root, "fallocate -l 50M ../disk/filler; jobfence resume").ok();
+    until("it waits", || bed.show(id).text("/reason").ends_with("disk has 20 MiB to spare"));
+    bed.run(Bob, "true").0.ok();
+    bed.sh(Root, "rm ../disk/filler").ok();
+    bed.wait(id).assert_ended("COMPLETED", "code 0");
 }
 
 fn later_mounts_of_the_host_arrive() {

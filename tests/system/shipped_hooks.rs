@@ -85,6 +85,9 @@ fn the_stager_brings_results_back_after_a_timeout() {
     bed.wait(id).assert_ended("TIMEOUT", "time limit");
     assert_eq!(bed.file("results/sum"), "a\nb");
     bed.run(Alice, "--env STAGE_IN=missing true").1.assert_ended("FAILED", "cannot stat 'missing'");
+    bed.run(Alice, "--env STAGE_OUT=/var/tmp/lost true")
+        .1
+        .assert_ended("FAILED", "would go with it");
     assert_eq!(bed.run(Alice, "-- sh -c 'echo ${STAGE_DIR-none}'").0.ok(), "none");
 }
 
@@ -123,6 +126,8 @@ fn mail_goes_out_for_the_types_asked() {
         bed.run(Alice, job);
     }
     until("a mail is sent", || bed.file("outbox").contains("exited with code 1"));
-    assert!(bed.file("outbox").starts_with("-i -- a@x.org b\nTo: a@x.org,b\nSubject: Job 4 on "));
+    assert!(
+        bed.file("outbox").starts_with("-i -odi -- a@x.org b\nTo: a@x.org,b\nSubject: Job 4 on ")
+    );
     assert_has(bed.file("outbox"), "\n\n$(id) ended after");
 }

@@ -7,6 +7,7 @@ mod endings;
 mod gpu_views;
 mod gpus;
 mod running;
+mod scratch;
 mod slices;
 mod upkeep;
 mod views;
@@ -30,8 +31,8 @@ use super::status::{Drain, DrainCause};
 use super::watch::{Origin, Started};
 use super::{Error, Result};
 use crate::config::Config;
-use crate::fence::{Host, Tree, can_mount, disk_scratch_offer};
-use crate::job::{CpuSet, Event, JobId, Report};
+use crate::fence::{Host, Tree};
+use crate::job::{Bytes, CpuSet, Event, JobId, Report};
 use crate::launch::{Channel, Terminal};
 
 /// The connection of a `run` whose job has not started.
@@ -147,13 +148,13 @@ impl Registry {
         }
         registry.state_dir.forget_all_but(started.iter().map(|job| job.attempt))?;
         registry.move_sharers(registry.ledger.shared_cpus())?;
-        let scratch = disk_scratch_offer(
-            &registry.config.isolation,
-            can_mount(),
-            registry.ledger.held_scratch(),
-        );
-        registry.ledger.scratch = scratch.clone().unwrap_or_default();
-        registry.host.offer.disk_scratch = scratch;
+        let has_rebooted =
+            started.iter().any(|job| matches!(job.origin, Origin::AdoptedAfterReboot));
+        registry.measure_scratch(if has_rebooted {
+            Bytes(0)
+        } else {
+            registry.ledger.held_scratch()
+        });
         registry.keep_house();
         Ok((registry, started))
     }

@@ -1,12 +1,13 @@
 //! A job from its start until its supervisor is done.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 
 use nix::unistd::Pid;
 
 use super::{Phase, Registry};
 use crate::fence::FencePlan;
-use crate::job::{Cause, CpuSet, JobId, Report};
+use crate::job::{Bytes, Cause, CpuSet, JobId, Report};
 use crate::node::journal::Placement;
 use crate::node::ledger::{Grant, Shortage};
 use crate::node::state_dir::Attempt;
@@ -23,15 +24,23 @@ pub enum Wait {
     Survey,
     #[error("the job waits for its MIG slice to be made")]
     Carving,
-    /// It may last, and other jobs should not wait behind it.
     #[error("the job waits for GPUs; {0}")]
     Withheld(String),
+    #[error("the job waits until {} has {asked} to spare", directory.display())]
+    Disk { asked: Bytes, directory: PathBuf },
     #[error("the node is drained: {0}")]
     Drained(String),
     #[error("the job waits for the node's first health check")]
     Health,
     #[error("the node cannot start jobs: {0}")]
     Trouble(#[from] Error),
+}
+
+impl Wait {
+    /// Whether no job's end need bring it nearer, so that other jobs should not wait behind it.
+    pub fn may_last(&self) -> bool {
+        matches!(self, Self::Withheld(_) | Self::Disk { .. })
+    }
 }
 
 impl Registry {
@@ -51,6 +60,7 @@ impl Registry {
         }
         self.check_disk()?;
         let request = &self.live(id)?.report.requested.clone();
+        self.check_scratch(request.tmp_bytes)?;
         if let Some(shortage) = self.ledger.lasting_shortage(request) {
             // It fitted when it was submitted. Left waiting, it would hold up the queue for ever.
             self.end_unstarted(

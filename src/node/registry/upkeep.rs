@@ -11,12 +11,13 @@ use crate::node::{Error, Result};
 impl Registry {
     pub fn keep_house(&mut self) {
         self.end_jobs_if_down();
-        let chores: [fn(&mut Self) -> Result<()>; 5] = [
+        let chores: [fn(&mut Self) -> Result<()>; 6] = [
             Self::expire_unattached,
             Self::prune,
             Self::repair_tree,
             Self::collect_orphans,
             Self::check_disk,
+            Self::review_scratch,
         ];
         for chore in chores {
             if let Err(error) = chore(self) {

@@ -55,14 +55,13 @@ impl Registry {
             .collect())
     }
 
-    /// The user's running job that started last.
-    pub fn newest_running(&self, uid: Uid) -> Option<JobId> {
-        let own = self
-            .jobs
-            .values()
-            .map(|job| &job.report)
-            .filter(|job| job.uid == uid && job.verdict.state == State::Running);
-        own.max_by_key(|job| job.started_at).map(|job| job.id)
+    /// The one that started last comes first.
+    pub fn running_jobs_of(&self, uid: Uid) -> Vec<JobId> {
+        let reports = self.jobs.values().map(|job| &job.report);
+        let mut own: Vec<_> =
+            reports.filter(|job| job.uid == uid && job.verdict.state == State::Running).collect();
+        own.sort_by_key(|job| std::cmp::Reverse(job.started_at));
+        own.into_iter().map(|job| job.id).collect()
     }
 
     /// The cursor that was meant, the next events, and the live feed if these reach the present.

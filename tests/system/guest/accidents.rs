@@ -250,12 +250,17 @@ fn its_supervisor_is_killed() {
 
 fn the_state_disk_fills() {
     let mut bed = Bed::without_daemon();
-    bed.sh(Root, "mkdir ../state && mount -t tmpfs -o size=4M,mode=755 state ../state").ok();
+    bed.sh(
+        Root,
+        "mkdir ../state && mkfs.ext4 -qb4096 ../image 1G && mount -o loop ../image ../state",
+    )
+    .ok();
     bed.start_daemon();
     on(bed, |bed| {
         let id = bed.occupy(Alice, "");
         let supervisor = parent_of(bed.main_pid(id));
-        bed.sh(Root, "cat /dev/zero > ../state/filler");
+        // To the last block that root may have, when ext4 still counts 16 MiB as free.
+        bed.sh(Root, "fallocate -l 900M ../state/filler; cat /dev/zero >> ../state/filler");
         assert_eq!(bed.await_node("draining")["drain"]["cause"], "full_disk");
         bed.sh(Alice, "jobfence submit true").fails(1, "the state disk is full");
         bed.open_gate(id);

@@ -132,6 +132,9 @@ fn io_limits_slow_the_job_but_not_its_death() {
     let (_, report) = bed.run(Alice, &format!("--io-write-bps 1M -- {write}"));
     assert!(report.number("/usage/elapsed_seconds") > 3.0, "{report:#}");
     assert_eq!(report["enforcement"]["io"], "kernel");
+    let (_, report) = bed.run(Alice, "--io-write-bps 1M --tmp 8M -- sh -c 'dd if=/dev/zero of=/tmp/data oflag=direct bs=1M count=4; sleep 3'");
+    assert!(report.number("/usage/elapsed_seconds") > 6.0, "{report:#}");
+    assert_eq!(report["limits_repaired"], 0);
     // At this rate the write in flight would take a quarter of an hour.
     let (_, report) = bed.run(Alice, &format!("--io-write-bps 1K -t 2s --kill-wait 1 -- {write}"));
     report.assert_ended("TIMEOUT", "time limit");
