@@ -40,6 +40,11 @@ use std::process::ExitCode;
 use libtest_mimic::{Arguments, Completion, Trial};
 
 fn main() -> ExitCode {
+    // A suite that runs in the background may inherit these as ignored, and would pass that on.
+    for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP] {
+        signal_hook::flag::register_conditional_default(signal, std::sync::Arc::new(true.into()))
+            .unwrap();
+    }
     let modules = [
         api::TESTS,
         crash::TESTS,

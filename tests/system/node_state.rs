@@ -12,7 +12,6 @@ tests![
     orphaned_cgroups_are_collected_and_strangers_spared,
     an_adopted_process_shares_the_jobs_limits_and_end,
     adopt_denies_whom_it_cannot_place,
-    adopt_passes_over_a_job_that_is_still_starting,
 ];
 
 fn down_ends_the_jobs_and_outlasts_a_restart() {
@@ -95,22 +94,13 @@ fn an_adopted_process_shares_the_jobs_limits_and_end() {
     let (mut first, second) = (login(""), login(&format!("--job {older}")));
     assert_has(first.line(), &format!("/job_{newer}/work/step_extern"));
     assert_has(second.line(), &format!("/job_{older}/work/step_extern"));
-    bed.sh(Root, &format!("jobfence adopt --user {} --pid {}", Alice.name(), second.pid()))
-        .fails(1, "another job");
+    // As when a newer job starts between a login's two calls: it refuses, and the next is asked.
+    let again = format!("jobfence adopt --user {} --pid {}", Alice.name(), second.pid());
+    bed.sh(Root, &format!("{again} --job {newer}")).fails(1, "another job");
+    assert_eq!(bed.sh(Root, &format!("{again} --json")).json()["id"], older);
     bed.release(newer);
     assert!(!first.wait().success() && is_alive(second.pid()));
     bed.release(older);
-}
-
-fn adopt_passes_over_a_job_that_is_still_starting() {
-    let bed = Bed::new();
-    let id = bed.occupy(Alice, "--cpus 1");
-    bed.sh(Alice, "mkfifo unread").ok();
-    let stuck = bed.submit(Alice, "--cpus 1 -o unread true");
-    until("it starts", || bed.show(stuck)["state"] == "RUNNING");
-    let login =
-        bed.sh(Root, &format!("jobfence adopt --user {}; cat /proc/self/cgroup", Alice.name()));
-    assert_has(login.ok(), &format!("/job_{id}/"));
 }
 
 fn adopt_denies_whom_it_cannot_place() {

@@ -195,7 +195,7 @@ fn exec_gives_a_shell_with_job_control_in_a_pid_namespace() {
     assert!(!screen.press(&shell, "inside> ").contains("job control"));
     screen.press("sh -c 'echo up $$; exec sleep 600'\n", "up 5");
     screen.press("\x1a", "Stopped");
-    screen.press("kill -KILL %1; exit 4\n", "prompt> ");
+    screen.press("disown %1; exit 4\n", "prompt> ");
     screen.press("echo status $?\n", "status 4");
     bed.release(id);
 }
