@@ -302,7 +302,7 @@ fn hooks(config: &Config) -> Finding {
             "hooks",
             Grade::Fail,
             format!("{error:#}"),
-            "the configuration and each hook must be root's alone",
+            "the configuration and each hook must exist, and be root's alone",
         ),
     }
 }

@@ -2,6 +2,7 @@
 //! the real node holds for them, and it knows no GPU.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
@@ -71,6 +72,8 @@ impl Rig {
         );
         self.write("config.toml", &text, 0o600)?;
         let mut command = self.stage.command(&["daemon", "--config"])?;
+        // Out of reach of Ctrl-C, which would stop it before its job.
+        command.process_group(0);
         let daemon = self
             .daemon
             .insert(command.arg(config).stdin(Stdio::null()).stderr(File::create(&log)?).spawn()?);

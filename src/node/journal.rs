@@ -396,13 +396,7 @@ mod tests {
 
     #[test]
     fn reads_all_of_version_1() {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("journal");
-        Connection::open(&path)
-            .unwrap()
-            .execute_batch(include_str!("../../tests/formats/journal-1.sql"))
-            .unwrap();
-        let journal = Journal::open(&path).unwrap();
+        let (journal, _directory) = restore(include_str!("../../tests/formats/journal-1.sql"));
         assert_eq!(ids(&journal), [1, 2, 3]);
         assert!(journal.withdrawn("any").unwrap().is_empty());
         assert!(journal.own_slices("any").unwrap().is_empty());
@@ -416,5 +410,26 @@ mod tests {
         assert_eq!(journal.find_key(Uid(1001), "nightly").unwrap().unwrap().0, JobId(1));
         assert_eq!(journal.drains().unwrap()[0].reason, "fan swap");
         assert_eq!(journal.events_after(Cursor(0), 100).unwrap().len(), 7);
+    }
+
+    #[test]
+    fn opens_a_version_4_journal_whole() {
+        let (journal, _directory) = restore(include_str!("../../tests/formats/journal-4.sql"));
+        assert_eq!(ids(&journal), [1, 2, 3]);
+        let [running, held] = &journal.unfinished().unwrap()[..] else { panic!() };
+        let request = &running.placement.as_ref().unwrap().fence.request;
+        assert_eq!((request.tmp_bytes.0, request.isolate_pids), (16 << 20, true));
+        assert_eq!(running.report.requeue, Some(true));
+        assert_eq!((held.report.held, held.report.attempt), (true, 2));
+        assert_eq!(journal.submission(JobId(3)).unwrap().spec.env["GREETING"], "hello".into());
+        assert_eq!(journal.drains().unwrap()[0].job, Some(JobId(3)));
+        assert_eq!(journal.events_after(Cursor(9), 100).unwrap().len(), 6);
+    }
+
+    fn restore(dump: &str) -> (Journal, tempfile::TempDir) {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("journal");
+        Connection::open(&path).unwrap().execute_batch(dump).unwrap();
+        (Journal::open(&path).unwrap(), directory)
     }
 }
