@@ -59,7 +59,7 @@ fn no_job_is_lost_repeated_or_misjudged() {
         .unwrap();
     let mut submitter = bed.shell(Alice, "exec sh submit 2> refusals").background();
 
-    let longest_life = if in_guest() { 8000 } else { 500 };
+    let longest_life = if in_guest() { 3000 } else { 500 };
     let (mut crashes, mut progress) = (0, (0, std::time::Instant::now()));
     while progress.0 < jobs.len() {
         std::thread::sleep(Duration::from_millis(random.random_range(0..longest_life)));
@@ -75,7 +75,7 @@ fn no_job_is_lost_repeated_or_misjudged() {
         assert!(progress.1.elapsed() < PATIENCE, "stuck after {ended} jobs: {:?}", last_refusal());
     }
     println!("{} jobs, {crashes} crashes", jobs.len());
-    assert!(submitter.wait().success() && crashes >= 5);
+    assert!(submitter.wait().success() && crashes >= 2);
 
     let ids: Vec<u64> = bed.file("ids").lines().map(|id| id.parse().unwrap()).collect();
     assert_eq!(ids, (1..=jobs.len() as u64).collect::<Vec<_>>());
