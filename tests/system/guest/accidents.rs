@@ -190,7 +190,7 @@ fn opens_a_gpu_that_it_was_not_given() {
 fn runs_pkill_sleep() {
     beside_a_neighbour(|bed| {
         let sleeper = bed.start(Alice, "-- sh -c 'echo ready; exec sleep 600'");
-        let pkill = "-- sh -c 'sleep 600 & sleep 1; pkill -c sleep'";
+        let pkill = "-- sh -c 'sleep 600 & sleep 1; pkill -c -u alice sleep'";
         assert_eq!(bed.run(Alice, &format!("--isolate-pids {pkill}")).0.ok(), "1");
         assert_eq!(bed.show(sleeper)["state"], "RUNNING");
         assert_eq!(bed.run(Alice, pkill).0.ok(), "2");
