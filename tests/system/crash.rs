@@ -75,7 +75,7 @@ fn no_job_is_lost_repeated_or_misjudged() {
         assert!(progress.1.elapsed() < PATIENCE, "stuck after {ended} jobs: {:?}", last_refusal());
     }
     println!("{} jobs, {crashes} crashes", jobs.len());
-    assert!(submitter.wait().success() && crashes >= 2);
+    assert!(submitter.wait().success() && crashes >= full_or_short(5, 2));
 
     let ids: Vec<u64> = bed.file("ids").lines().map(|id| id.parse().unwrap()).collect();
     assert_eq!(ids, (1..=jobs.len() as u64).collect::<Vec<_>>());

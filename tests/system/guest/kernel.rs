@@ -18,6 +18,7 @@ tests![
     an_ordinary_user_gets_kernel_limits_from_systemd,
     a_delegated_subtree_is_enough,
     the_daemon_needs_no_configuration,
+    a_full_state_disk_loses_no_outcome,
     an_unkillable_process_is_named_and_drains_the_node_while_it_lasts,
     a_limit_that_is_changed_is_put_back,
     a_controller_that_is_taken_away_comes_back,
@@ -183,6 +184,26 @@ fn the_daemon_needs_no_configuration() {
     assert_eq!(ran.ok(), "0::/jobfence/jobs/job_1/work/step_0");
     daemon.signal(Signal::SIGTERM);
     assert!(daemon.wait().success());
+}
+
+fn a_full_state_disk_loses_no_outcome() {
+    let mut bed = Bed::without_daemon();
+    let state = bed.state_dir();
+    bed.sh(Root, &format!("mkdir {state:?} && mount -t tmpfs -o size=2M,mode=755 state {state:?}"))
+        .ok();
+    bed.start_daemon();
+    let id = bed.occupy(Alice, "");
+    let supervisor = crate::harness::parent_of(bed.main_pid(id));
+    bed.sh(Root, &format!("cat /dev/zero > {state:?}/filler"));
+    bed.sh(Alice, "jobfence submit true").fails(1, "disk is full");
+    bed.open_gate(id);
+    until("the supervisor is done", || !crate::harness::is_alive(supervisor));
+    bed.stop_daemon(Signal::SIGKILL);
+    std::fs::remove_file(state.join("filler")).unwrap();
+    bed.start_daemon();
+    bed.wait(id).assert_ended("COMPLETED", "code 0");
+    bed.stop_daemon(Signal::SIGTERM);
+    bed.sh(Root, &format!("umount {state:?}")).ok();
 }
 
 fn an_unkillable_process_is_named_and_drains_the_node_while_it_lasts() {
