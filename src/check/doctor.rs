@@ -275,7 +275,7 @@ fn isolation(config: &Config) -> [Finding; 2] {
             format!("{mend}; or turn off all of [isolation]"),
         ),
     };
-    let on_disk = match fence::disk_scratch_offer(&config.isolation, fence::can_mount(), Bytes(0)) {
+    let on_disk = match fence::disk_scratch_offer(&config.isolation, Bytes(0)) {
         Ok(total) => Finding::ok(
             "--tmp",
             format!("{total} in {}", config.isolation.disk_directory.display()),

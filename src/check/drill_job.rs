@@ -31,6 +31,9 @@ impl<E: std::error::Error> From<E> for Stop {
 
 pub type Result<T> = std::result::Result<T, Stop>;
 
+/// What goes wrong, and the function that provokes it and returns the evidence.
+pub type Drill = (&'static str, fn(&Stage) -> Result<String>);
+
 /// Where the jobs go.
 pub struct Stage {
     pub socket: Option<PathBuf>,

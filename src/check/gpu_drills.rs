@@ -6,8 +6,7 @@
 use std::time::Duration;
 
 use super::culprit::Deed;
-use super::drill_job::{DrillJob, Result, Stage, Stop, judge};
-use super::verify::Drill;
+use super::drill_job::{Drill, DrillJob, Result, Stage, Stop, ending, judge};
 use crate::gpu::mps::{LIMIT_VARIABLE, PIPE_VARIABLE};
 use crate::job::{Bytes, Cause, SHARE_OVERHEAD, State};
 
@@ -132,10 +131,10 @@ fn take_too_much(neighbour: DrillJob, mut offender: DrillJob, processes: u64) ->
         return Err(Stop::Failed(format!("it held {got} under a limit of {limit}, and ran on")));
     }
     let report = offender.finish()?;
-    let (verdict, level) = (report.verdict, report.enforcement.gpu);
+    let (verdict, level) = (&report.verdict, report.enforcement.gpu);
     // Its contexts take part of the limit, but a fence that leaves it nothing is wrong too.
     let was_refused = lives && !is_over && got.0 >= limit.0 / 4 && verdict.state == State::Failed;
-    let ending = format!("{}: {}", verdict.state, verdict.reason);
+    let ending = ending(&report);
     if verdict.cause != Some(Cause::GpuMemoryLimit) && !was_refused {
         return Err(Stop::Failed(format!(
             "it took {got} under a limit of {limit}, and was {ending}"

@@ -11,7 +11,7 @@ use super::culprit::Deed;
 use super::drill_job::{Result, Stage, Stop, ending, judge};
 use super::misdeeds;
 use super::rig::{Rig, eventually};
-use crate::fence;
+use crate::fence::{self, stat};
 use crate::job::{Bytes, Cause, Report, State};
 
 fn with_daemon(stage: &Stage) -> Result<Rig> {
@@ -30,10 +30,6 @@ fn last_report(rig: &Rig) -> Result<Report> {
     })
 }
 
-fn stat(pid: i32) -> Option<procfs::process::Stat> {
-    procfs::process::Process::new(pid).and_then(|process| process.stat()).ok()
-}
-
 pub fn hang_a_prolog(stage: &Stage) -> Result<String> {
     const WORDS: &str = "waiting for the file server";
     let mut rig = Rig::reserve(stage)?;
@@ -46,7 +42,7 @@ pub fn hang_a_prolog(stage: &Stage) -> Result<String> {
     let job = rig.stage.submit(&[], &[])?.finish()?;
     let child = fs::read_to_string(rig.path("prolog.child"))
         .map_err(|_| Stop::NotTried(job.verdict.reason.clone()))?;
-    if stat(child.trim().parse()?).is_some_and(|child| child.state != 'Z') {
+    if stat(Pid::from_raw(child.trim().parse()?)).is_some_and(|child| child.state != 'Z') {
         return Err(Stop::Failed("the hook's child outlived it".to_owned()));
     }
     let drain = rig.node()?.drain.map(|drain| drain.reason).unwrap_or_default();
@@ -75,7 +71,7 @@ pub fn kill_a_supervisor(stage: &Stage) -> Result<String> {
     let supervisor = report(&rig)?
         .steps
         .first()
-        .and_then(|step| stat(step.pid?))
+        .and_then(|step| stat(Pid::from_raw(step.pid?)))
         .map(|main| main.ppid)
         .filter(|pid| *pid > 1);
     kill(

@@ -7,12 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use procfs::{Current, Meminfo};
 use serde::Serialize;
 
-use super::drill_job::{Result, Stage, Stop};
+use super::drill_job::{Drill, Stage, Stop};
 use super::{gpu_drills, job_drills as job, node_drills as node};
 use crate::job::Bytes;
-
-/// What goes wrong, and the function that provokes it and returns the evidence.
-pub(super) type Drill = (&'static str, fn(&Stage) -> Result<String>);
 
 const ACCIDENTS: &[Drill] = &[
     ("a job takes 300 MiB under a 64 MiB limit", job::overrun),

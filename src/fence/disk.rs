@@ -11,6 +11,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statvfs::{Statvfs, statvfs};
 
+use super::can_mount;
 use crate::config;
 use crate::job::Bytes;
 use crate::sys;
@@ -39,13 +40,9 @@ fn mkfs() -> Option<&'static Path> {
 }
 
 /// What jobs may ask for together, given that running ones hold `held`; or why they cannot.
-pub fn disk_scratch_offer(
-    config: &config::Isolation,
-    can_mount: bool,
-    held: Bytes,
-) -> Result<Bytes, String> {
+pub fn disk_scratch_offer(config: &config::Isolation, held: Bytes) -> Result<Bytes, String> {
     let needs = [
-        (can_mount, "mounting needs root with CAP_SYS_ADMIN"),
+        (can_mount(), "mounting needs root with CAP_SYS_ADMIN"),
         (config.scratch, "isolation.scratch is off"),
         (Path::new("/dev/loop-control").exists(), "there is no /dev/loop-control"),
         (mkfs().is_some(), "mkfs.ext4 (e2fsprogs) is not installed"),

@@ -64,7 +64,7 @@ impl Host {
             default_pids_per_cpu: jobs.default_pids_per_cpu.get(),
             default_kill_wait: jobs.kill_wait,
             max_kill_wait: jobs.max_kill_wait,
-            disk_scratch: disk_scratch_offer(&config.isolation, can_mount(), Bytes(0)),
+            disk_scratch: disk_scratch_offer(&config.isolation, Bytes(0)),
             has_namespaces: can_mount(),
             isolates_all_pids: config.isolation.pids,
             cpus,

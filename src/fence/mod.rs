@@ -33,7 +33,7 @@ pub use meter::{Breach, Meter};
 pub use mounts::{MPS_MOUNT_POINT, Mounts, leave_host_mounts};
 pub use oom::{OomKill, OomWatch, open_kernel_log};
 pub use plan::{FencePlan, MARKER_VARIABLE, MpsPlan};
-pub use processes::{Process, innermost_pid};
+pub use processes::{Process, innermost_pid, stat};
 pub use scratch::Scratch;
 pub use site::{Site, can_mount};
 pub use throttle::Throttle;

@@ -10,7 +10,8 @@ use super::controllers::{Controller, Controllers};
 use super::{HookCgroups, Site, can_mount};
 use crate::config;
 use crate::job::{
-    Bytes, CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, Slice,
+    Bytes, CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, SHARE_OVERHEAD,
+    Slice,
 };
 
 /// Set in a job without a cgroup, so that its processes can be found once its supervisor is gone.
@@ -145,7 +146,12 @@ impl FencePlan {
         self.request.gpu_memory_on(self.gpus.first().filter(|_| self.slices.is_empty())?)
     }
 
-    /// The level at which that limit is held.
+    /// What the share may hold beyond that, for its MPS server.
+    pub fn mps_allowance(&self) -> Bytes {
+        if self.mps.is_some() { SHARE_OVERHEAD } else { Bytes(0) }
+    }
+
+    /// The level at which the share's limit is held.
     pub fn share_level(&self) -> Option<Level> {
         self.gpu_memory().and(self.gpus.first()).map(|gpu| gpu.share_level)
     }

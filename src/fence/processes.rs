@@ -112,7 +112,7 @@ impl Status {
     }
 }
 
-pub(super) fn stat(pid: Pid) -> Option<Stat> {
+pub fn stat(pid: Pid) -> Option<Stat> {
     procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat()).ok()
 }
 

@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 
 use super::watcher::{Assignment, Mishap, News, Reading};
 use crate::fence::{self, Breach, Fence, FencePlan, Process, Scope};
-use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Level, SHARE_OVERHEAD, Signal, Slice};
+use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Level, Signal, Slice};
 use crate::launch::Channel;
 use crate::{config, sys};
 
@@ -108,7 +108,7 @@ impl Monitor {
             self.count_busy(percent.min(100));
         }
         let sum = |members| among(&processes, members).map(|(bytes, _)| bytes.0).sum::<u64>();
-        let allowance = if fence.plan.mps.is_some() { SHARE_OVERHEAD.0 } else { 0 };
+        let allowance = fence.plan.mps_allowance().0;
         let held = Bytes(sum(&work) + sum(&mps).saturating_sub(allowance));
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(held);
         // What the driver has granted within its own limit is no reason for a kill.

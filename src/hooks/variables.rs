@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::job::{Cause, OsText, Report, Spec, State, Verdict};
-use crate::launch::Environment;
+use crate::launch::{Environment, set_variables};
 
 pub(super) const CONTEXT: &str = "SLURM_SCRIPT_CONTEXT";
 /// Set by a Slurm that the submitter ran under, and not by us.
@@ -14,15 +14,6 @@ type Variable = (&'static str, Option<OsText>);
 
 fn text(value: impl ToString) -> Option<OsText> {
     Some(value.to_string().into())
-}
-
-fn set(env: &mut Environment, variables: impl IntoIterator<Item = Variable>) {
-    for (name, value) in variables {
-        match value {
-            Some(value) => env.insert(name.to_owned(), value),
-            None => env.remove(name),
-        };
-    }
 }
 
 /// The host's name, without its domain.
@@ -101,9 +92,9 @@ impl JobFacts<'_> {
             ("SLURM_GPUS_ON_NODE", gpu_count.and_then(text)),
             ("SLURM_RESTART_COUNT", text(job.attempt - 1).filter(|_| job.attempt > 1)),
         ];
-        set(env, self.common().chain(own));
+        set_variables(env, self.common().chain(own));
         if !spec.attach {
-            set(env, [("ENVIRONMENT", text("BATCH")), ("HOSTNAME", text(node_name()))]);
+            set_variables(env, [("ENVIRONMENT", text("BATCH")), ("HOSTNAME", text(node_name()))]);
         }
     }
 
@@ -130,7 +121,7 @@ impl JobFacts<'_> {
             ("JOBFENCE_GPUS", self.gpus(|gpu| gpu.uuid.clone())),
             ("JOBFENCE_SOCKET", Some(socket.into())),
         ];
-        set(&mut env, self.common().chain(own));
+        set_variables(&mut env, self.common().chain(own));
         env
     }
 }
@@ -163,8 +154,6 @@ fn exit_codes(verdict: &Verdict) -> (i32, String) {
 fn ending(job: &Report) -> impl Iterator<Item = Variable> {
     let ((status, pair), usage) = (exit_codes(&job.verdict), &job.usage);
     let derived = job.steps.iter().skip(1).map(|step| exit_codes(&step.verdict).0).max();
-    let held =
-        (usage.anonymous_peak_bytes.0 + usage.shared_peak_bytes.0).min(usage.memory_peak_bytes.0);
     [
         ("SLURM_JOB_EXIT_CODE", text(status)),
         ("SLURM_JOB_EXIT_CODE2", text(pair)),
@@ -175,7 +164,7 @@ fn ending(job: &Report) -> impl Iterator<Item = Variable> {
         ("JOBFENCE_TIME_LIMIT_SECONDS", job.requested.time_limit_seconds.and_then(text)),
         ("JOBFENCE_CPU_SECONDS", text(usage.cpu_seconds)),
         ("JOBFENCE_CPUS", job.requested.cpu.share().and_then(text)),
-        ("JOBFENCE_MEMORY_USED_BYTES", text(held)),
+        ("JOBFENCE_MEMORY_USED_BYTES", text(usage.held_peak().0)),
         ("JOBFENCE_MEMORY_BYTES", text(job.requested.memory_bytes.0)),
     ]
     .into_iter()
@@ -183,7 +172,7 @@ fn ending(job: &Report) -> impl Iterator<Item = Variable> {
 
 /// Turns a Prolog's variables into the Epilog's.
 pub fn describe_ending(env: &mut Environment, job: &Report) {
-    set(env, ending(job).chain([(CONTEXT, text("epilog_slurmd"))]));
+    set_variables(env, ending(job).chain([(CONTEXT, text("epilog_slurmd"))]));
 }
 
 pub fn for_notify(job: &Report, socket: &Path) -> Environment {
@@ -193,7 +182,7 @@ pub fn for_notify(job: &Report, socket: &Path) -> Environment {
         ("JOBFENCE_MAIL_USER", job.mail_user.as_ref().and_then(text)),
     ];
     let mut env = for_health_check(socket);
-    set(&mut env, identity(job).into_iter().chain(ending(job)).chain(own));
+    set_variables(&mut env, identity(job).into_iter().chain(ending(job)).chain(own));
     env
 }
 

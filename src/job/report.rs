@@ -202,6 +202,13 @@ pub struct Usage {
     pub gpu: Option<GpuUsage>,
 }
 
+impl Usage {
+    /// The peak without file cache, which would fill any limit.
+    pub fn held_peak(&self) -> Bytes {
+        Bytes(self.anonymous_peak_bytes.0 + self.shared_peak_bytes.0).min(self.memory_peak_bytes)
+    }
+}
+
 /// Used against asked for, where 1 is all of it. Null where nothing was asked for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Efficiency {
@@ -216,13 +223,9 @@ impl Efficiency {
         let ratio = |used: f64, asked: Option<f64>| {
             asked.filter(|asked| *asked > 0.0).map(|asked| (used / asked * 1e4).round() / 1e4)
         };
-        let held = usage.anonymous_peak_bytes.0 + usage.shared_peak_bytes.0;
         let cpu_seconds = request.cpu.share().map(|share| share.as_f64() * usage.elapsed_seconds);
         Self {
-            memory: ratio(
-                held.min(usage.memory_peak_bytes.0) as f64,
-                Some(request.memory_bytes.0 as f64),
-            ),
+            memory: ratio(usage.held_peak().0 as f64, Some(request.memory_bytes.0 as f64)),
             cpu: ratio(usage.cpu_seconds, cpu_seconds),
             time: ratio(usage.elapsed_seconds, request.time_limit_seconds),
         }
@@ -339,10 +342,17 @@ impl Report {
         }
     }
 
-    /// The same job, back in the queue with nothing of its run but its notes.
-    pub fn unstarted(self) -> Self {
+    /// A job that has just been submitted.
+    pub fn new(id: JobId, name: String, user: String, uid: Uid, requested: Request) -> Self {
         Self {
+            id,
+            attempt: 1,
+            name,
+            user,
+            uid,
             verdict: Verdict::ongoing(State::Pending, "the job has not started"),
+            notes: Vec::new(),
+            requested,
             usage: Usage::default(),
             efficiency: Efficiency::default(),
             enforcement: Enforcement::default(),
@@ -350,10 +360,34 @@ impl Report {
             gpu_faults: Vec::new(),
             hook_failures: Vec::new(),
             unkillable_pid: None,
+            limits_repaired: 0,
+            held: false,
+            requeue: None,
+            mail_type: None,
+            mail_user: None,
             steps: Vec::new(),
+            output: None,
+            error: None,
+            submitted_at: Timestamp::now(),
             started_at: None,
             ended_at: None,
-            ..self
+        }
+    }
+
+    /// The same job, back in the queue with nothing of its run but its notes.
+    pub fn unstarted(self) -> Self {
+        Self {
+            attempt: self.attempt,
+            notes: self.notes,
+            limits_repaired: self.limits_repaired,
+            held: self.held,
+            requeue: self.requeue,
+            mail_type: self.mail_type,
+            mail_user: self.mail_user,
+            output: self.output,
+            error: self.error,
+            submitted_at: self.submitted_at,
+            ..Self::new(self.id, self.name, self.user, self.uid, self.requested)
         }
     }
 

@@ -19,4 +19,4 @@ pub use channel::Channel;
 pub use errand::Errand;
 pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
 pub use namespaces::Namespaces;
-pub use start::{Command, Environment, Failure, Launch, Launched, Next, Redirects};
+pub use start::{Command, Environment, Failure, Launch, Launched, Next, Redirects, set_variables};

@@ -19,6 +19,19 @@ use crate::sys;
 
 pub type Environment = BTreeMap<String, OsText>;
 
+/// One without a value is removed.
+pub fn set_variables<T: Into<OsText>>(
+    env: &mut Environment,
+    variables: impl IntoIterator<Item = (&'static str, Option<T>)>,
+) {
+    for (name, value) in variables {
+        match value {
+            Some(value) => env.insert(name.to_owned(), value.into()),
+            None => env.remove(name),
+        };
+    }
+}
+
 /// What to run, as whom and where.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {

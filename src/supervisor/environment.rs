@@ -1,20 +1,14 @@
 //! The variables that tell a step about its job.
 
-use std::collections::BTreeMap;
-
 use super::mps::client_variables;
 use crate::fence::{FencePlan, MARKER_VARIABLE};
 use crate::gpu::mps;
-use crate::job::{JobId, OsText, Slice, StepId};
+use crate::job::{JobId, Slice, StepId};
+use crate::launch::{Environment, set_variables};
 
 const GPU_MEMORY_VARIABLE: &str = "JOBFENCE_GPU_MEMORY_BYTES";
 
-pub fn describe_fence(
-    env: &mut BTreeMap<String, OsText>,
-    plan: &FencePlan,
-    job: JobId,
-    step: StepId,
-) {
+pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step: StepId) {
     // A job that was submitted from inside a share must not carry that share's settings.
     if env.contains_key(GPU_MEMORY_VARIABLE) {
         env.retain(|name, _| {
@@ -51,10 +45,5 @@ pub fn describe_fence(
         );
     }
     let for_mps = client_variables(plan).into_iter().map(|(name, value)| (name, Some(value)));
-    for (name, value) in variables.into_iter().chain(for_mps) {
-        match value {
-            Some(value) => env.insert(name.to_owned(), value.into()),
-            None => env.remove(name),
-        };
-    }
+    set_variables(env, variables.into_iter().chain(for_mps));
 }

@@ -14,8 +14,8 @@ use crate::config::{self, Config};
 use crate::fence::FencePlan;
 use crate::hooks::{self, JobFacts};
 use crate::job::{
-    Allocation, CpuRequest, Efficiency, Enforcement, Invalid, JobId, Level, OsText, Report,
-    Request, Span, Spec, State, Umask, Usage, Verdict, Warning, check_path, expand_output_pattern,
+    Allocation, CpuRequest, Invalid, JobId, Level, OsText, Report, Request, Span, Spec, State,
+    Umask, Verdict, Warning, check_path, expand_output_pattern,
 };
 use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use crate::sys;
@@ -74,35 +74,13 @@ pub struct Admitted {
 impl Admitted {
     /// The job's report before it starts.
     pub fn first_report(&self, id: JobId, requested: Request) -> Result<Report, Invalid> {
-        let spec = &self.spec;
-
+        let (spec, account) = (&self.spec, &self.account);
         let mut report = Report {
-            id,
-            attempt: 1,
-            name: spec.display_name(),
-            user: self.account.name.clone(),
-            uid: self.account.uid,
-            verdict: Verdict::ongoing(State::Pending, "the job has not started"),
             notes: spec.warnings(),
-            requested,
-            usage: Usage::default(),
-            efficiency: Efficiency::default(),
-            enforcement: Enforcement::default(),
-            allocation: None,
-            gpu_faults: Vec::new(),
-            hook_failures: Vec::new(),
-            unkillable_pid: None,
-            limits_repaired: 0,
-            held: false,
             requeue: if spec.attach { Some(false) } else { spec.requeue },
             mail_type: spec.mail_type.clone(),
             mail_user: spec.mail_user.clone(),
-            steps: Vec::new(),
-            output: None,
-            error: None,
-            submitted_at: Timestamp::now(),
-            started_at: None,
-            ended_at: None,
+            ..Report::new(id, spec.display_name(), account.name.clone(), account.uid, requested)
         };
         for (limit, soft) in &spec.rlimits {
             if let Some(hard) =

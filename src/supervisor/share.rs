@@ -10,7 +10,7 @@ use super::life::Job;
 use crate::config;
 use crate::fence::{Fence, FencePlan};
 use crate::gpu::{Chore, Done, Helper, Work};
-use crate::job::{Bytes, Level, SHARE_OVERHEAD};
+use crate::job::{Bytes, Level};
 use crate::launch::Errand;
 
 impl Job {
@@ -23,7 +23,7 @@ impl Job {
         if self.is_ending() {
             return Ok(());
         }
-        let overhead = if self.fence.plan.mps.is_some() { SHARE_OVERHEAD.0 } else { 0 };
+        let overhead = self.fence.plan.mps_allowance().0;
         if let Some(chore) = driver_limit(&self.fence.plan, Some(Bytes(limit.0 + overhead))) {
             self.set_driver_limit(chore)
                 .context("the driver's limit on GPU memory could not be set")?;

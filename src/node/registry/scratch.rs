@@ -1,14 +1,14 @@
 //! The disk behind `--tmp`, which others than jobs can fill too.
 
 use super::{Registry, Wait};
-use crate::fence::{can_mount, disk_has_room, disk_scratch_offer};
+use crate::fence::{disk_has_room, disk_scratch_offer};
 use crate::job::Bytes;
 use crate::node::Result;
 
 impl Registry {
     /// Exact only while no job holds any, since a job's file comes after its start and goes before its end.
     pub(super) fn measure_scratch(&mut self, held: Bytes) {
-        let offer = disk_scratch_offer(&self.config.isolation, can_mount(), held);
+        let offer = disk_scratch_offer(&self.config.isolation, held);
         self.ledger.scratch = offer.clone().unwrap_or_default();
         self.host.offer.disk_scratch = offer;
     }
