@@ -266,11 +266,15 @@ fn a_thousand_random_steps_with_failures_leak_nothing() {
     bed.start_daemon();
     let submit = r#"RANDOM=1; profiles=(1g.10gb 1g.10gb+me 1g.20gb 2g.20gb 3g.40gb 4g.40gb 1g.6gb 2g.12gb 4g.24gb)
         for job in $(seq $JOBS); do
-          jobfence submit --cpus 1 --mem 16M -o /dev/null --gpus ${profiles[RANDOM % 9]}:1 -- ./workload 5000 sleep 0.$((RANDOM % 3)) || exit
+          echo jobfence submit --cpus 1 --mem 16M -o /dev/null --gpus ${profiles[RANDOM % 9]}:1 -- ./workload 5000 sleep 0.$((RANDOM % 3))
         done"#;
     bed.sh(Root, "jobfence drain --reason filling").ok();
     let jobs = full_or_short(500, 50);
-    bed.shell(Root, submit).env("JOBS", jobs.to_string()).run().ok();
+    let submissions = bed.shell(Root, submit).env("JOBS", jobs.to_string()).run().ok();
+    // Under emulation, all in one command would outlast the harness's patience.
+    for batch in submissions.lines().collect::<Vec<_>>().chunks(50) {
+        bed.sh(Root, &batch.join(" && ")).ok();
+    }
     bed.sh(Root, "jobfence resume").ok();
     for last in (1..=5).map(|fifth| jobs * fifth / 5) {
         (last - jobs / 5 + 1..=last)
