@@ -8,6 +8,7 @@ use nix::unistd::Pid;
 use serde::Serialize;
 
 use crate::config::Config;
+use crate::controller::Choice;
 use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
 use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
 use crate::node::Inventory;
@@ -73,7 +74,9 @@ pub fn shortfall(site: &Site, minimum: Level) -> Option<String> {
     })
 }
 
-pub fn diagnose(config: &Config) -> anyhow::Result<Diagnosis> {
+pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
+    let of_controller = controller(&mut config);
+    let config = &config;
     let site = match config.cgroup_root.as_deref() {
         // A cgroup that the daemon has yet to make would get what its parent hands down.
         Some(root) => {
@@ -100,6 +103,7 @@ pub fn diagnose(config: &Config) -> anyhow::Result<Diagnosis> {
     findings.extend(isolation(config));
     findings.push(hooks(config));
     findings.extend(gpus(config, &inventory?));
+    findings.extend(of_controller);
     findings.extend([memlock(), daemon(&config.socket)]);
     Ok(Diagnosis {
         ready: findings.iter().all(|finding| finding.grade != Grade::Fail),
@@ -305,6 +309,26 @@ fn hooks(config: &Config) -> Finding {
             "the configuration and each hook must exist, and be root's alone",
         ),
     }
+}
+
+fn controller(config: &mut Config) -> Vec<Finding> {
+    const CHECK: &str = "controller";
+    let failed = |error: anyhow::Error| {
+        Finding::lacking(CHECK, Grade::Fail, format!("{error:#}"), "see docs/slurm.md")
+    };
+    let choice = match Choice::read(config) {
+        Ok(choice) => choice,
+        Err(error) => return vec![failed(error)],
+    };
+    let gaps = choice.gaps().iter().map(|gap| Finding {
+        check: "setting",
+        grade: if gap.is_fatal { Grade::Fail } else { Grade::Gap },
+        detail: format!("{}: {}", gap.setting, gap.consequence),
+        mend: gap.is_fatal.then(|| "change the setting, or keep slurmd on this node".to_owned()),
+    });
+    let probed =
+        choice.probe().map(|found| found.map_or_else(failed, |detail| Finding::ok(CHECK, detail)));
+    probed.into_iter().chain(gaps).collect()
 }
 
 fn kernel_log() -> Finding {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::options::JobOptions;
+use crate::config::Config;
 use crate::job::{Cursor, JobId, Signal, TimeLimit};
 
 const EXIT_STATUS: &str = "\
@@ -142,11 +143,7 @@ pub enum Command {
     /// Put a login into its user's job, or deny it; for pam_exec (root only)
     Adopt(AdoptArgs),
     /// Run the node. Stopping it stops no job
-    Daemon {
-        /// [default: /etc/jobfence/config.toml, if it exists]
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
-    },
+    Daemon(NodeArgs),
     /// Provoke accidents beside a well-behaved job, and print a scoreboard
     ///
     /// The drills are ordinary jobs, so they wait for room, and disturb no other job. They change no
@@ -159,11 +156,25 @@ pub enum Command {
     /// Say what this host can enforce, and how to mend each gap
     ///
     /// Exits 1 if the daemon would refuse to start.
-    Doctor {
-        /// [default: /etc/jobfence/config.toml, if it exists]
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
-    },
+    Doctor(NodeArgs),
+}
+
+#[derive(Args)]
+pub struct NodeArgs {
+    /// [default: /etc/jobfence/config.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// This node's name, as in Slurm's NodeName [default: node.name, or found by the host's name]
+    #[arg(long, short = 'N', value_name = "NAME")]
+    node_name: Option<String>,
+}
+
+impl NodeArgs {
+    pub fn load(self) -> anyhow::Result<Config> {
+        let mut config = Config::load(self.config.as_deref())?;
+        config.node.name = self.node_name.or(config.node.name);
+        Ok(config)
+    }
 }
 
 #[derive(Args)]

@@ -7,20 +7,22 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::api::{self, Socket};
 use crate::config::Config;
+use crate::controller::Choice;
 use crate::fence::{Host, Tree};
 use crate::job::Signal;
 use crate::node::{Node, StateDir};
-use crate::{check, controller, sys};
+use crate::{check, sys};
 
 /// Not -1000: if the node has nothing else left to kill, it should not hang instead.
 const OOM_SHELTER: &str = "-999";
 
-pub fn run(config: Config) -> anyhow::Result<()> {
+pub fn run(mut config: Config) -> anyhow::Result<()> {
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false)
         .init();
+    let choice = Choice::read(&mut config)?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     std::env::set_current_dir("/")?;
     // Supervisors are ours to reap, whatever our parent did with SIGCHLD.
@@ -44,13 +46,14 @@ pub fn run(config: Config) -> anyhow::Result<()> {
         );
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served = runtime.block_on(serve(config, tree, host, state_dir, &socket));
+    let served = runtime.block_on(serve(config, choice, tree, host, state_dir, &socket));
     socket.remove().context("cannot remove the socket")?;
     served
 }
 
 async fn serve(
     config: Config,
+    choice: Choice,
     tree: Tree,
     host: Host,
     state_dir: StateDir,
@@ -61,11 +64,14 @@ async fn serve(
     let (levels, cpus, memory) =
         (tree.site.best_enforcement(&config.isolation), host.offer.cpus.clone(), host.job_memory);
     let node = Node::open(config.clone(), tree, host, state_dir)?;
-    let controller = controller::build(config.controller, node.clone());
+    let controller = match choice.build(node.clone()).await {
+        Ok(controller) => controller,
+        Err(error) => return node.close().await.map_err(Into::into).and(Err(error)),
+    };
     tracing::info!(socket = ?config.socket, %cpus, "ready: jobs share {memory}, held at {levels}");
     tokio::select! {
         error = api::serve(socket, node.clone(), controller.clone(), config.api) => bail!("the API stopped: {error}"),
-        error = controller.run() => bail!("the controller stopped: {error}"),
+        result = controller.run() => result.context("the controller stopped")?,
         error = node.keep_house() => bail!("the node stopped: {error}"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}

@@ -20,7 +20,7 @@ pub fn exit_status(verdict: &Verdict) -> u8 {
         State::Completed => 0,
         State::OutOfMemory => 137,
         State::Timeout => 124,
-        State::Cancelled => own.unwrap_or(143),
+        State::Cancelled | State::Preempted => own.unwrap_or(143),
         State::Failed => own.unwrap_or(1),
         _ => OWN_FAILURE,
     }

@@ -20,9 +20,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::config::Config;
 use crate::job::printable;
-use crate::{check, gpu, hooks, node, supervisor};
+use crate::{check, controller, gpu, hooks, node, supervisor};
 use args::{Cli, Command};
 use client::Client;
 
@@ -33,7 +32,7 @@ pub fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     let (result, failure_code) = match &args[..] {
         [role] if role.as_encoded_bytes() == supervisor::ROLE.to_bytes() => {
-            (supervisor::main().map(|()| 0), OWN_FAILURE)
+            (supervisor::main(controller::relay).map(|()| 0), OWN_FAILURE)
         }
         [role, who] if role == node::LOOKUP_ROLE => {
             (node::look_up_user(&who.to_string_lossy()).map(|()| 0), 1)
@@ -73,11 +72,11 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
     let client = || Client::locate(cli.socket.clone());
     let done = |()| 0;
     match cli.command {
-        Command::Daemon { config } => daemon::run(Config::load(config.as_deref())?).map(done),
-        Command::Doctor { config } => {
-            let mut config = Config::load(config.as_deref())?;
+        Command::Daemon(args) => daemon::run(args.load()?).map(done),
+        Command::Doctor(args) => {
+            let mut config = args.load()?;
             config.socket = cli.socket.clone().unwrap_or(config.socket);
-            let diagnosis = check::diagnose(&config)?;
+            let diagnosis = check::diagnose(config)?;
             out.show(&diagnosis, render::diagnosis)?;
             Ok(u8::from(!diagnosis.ready))
         }

@@ -105,8 +105,7 @@ fn start(
         CpuRequest::Named { list } => Some(list.clone()),
         CpuRequest::Share { .. } | CpuRequest::Any => None,
     };
-    let admitted =
-        Admitted { kill_wait: spec.kill_wait.unwrap_or(offer.default_kill_wait), spec, account };
+    let admitted = Admitted::new(spec, account, offer.default_kill_wait);
     let report = admitted.first_report(id, request.clone())?;
     let mut fence = FencePlan::private(site, id, request, cpus);
     (fence.gpus, fence.slices) = (pick.gpus, pick.slices);

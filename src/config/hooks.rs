@@ -20,6 +20,9 @@ pub struct Hooks {
     pub timeout: Span,
     pub health_check_interval: Span,
     pub health_check_drains: bool,
+    /// Whether the controller says when to check, in place of the interval.
+    #[serde(skip)]
+    pub health_check_on_request: bool,
 }
 
 impl Default for Hooks {
@@ -34,6 +37,7 @@ impl Default for Hooks {
             timeout: Span::seconds(300),
             health_check_interval: Span::seconds(300),
             health_check_drains: true,
+            health_check_on_request: false,
         }
     }
 }
@@ -62,11 +66,9 @@ impl Hooks {
     }
 
     pub(super) fn resolve_beside(&mut self, directory: &Path) {
-        let directory = glob::Pattern::escape(&directory.to_string_lossy());
-        for pattern in self.by_key().into_iter().flat_map(|(_, programs)| &mut programs.0) {
-            if !pattern.starts_with('/') {
-                *pattern = format!("{directory}/{pattern}");
-            }
+        for (_, programs) in self.by_key() {
+            let patterns = std::mem::take(&mut programs.0);
+            programs.prepend(patterns, directory);
         }
     }
 
@@ -109,6 +111,15 @@ impl From<OneOrMany> for Programs {
 impl Programs {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Relative paths are taken from `directory`.
+    pub fn prepend(&mut self, patterns: impl IntoIterator<Item = String>, directory: &Path) {
+        let directory = glob::Pattern::escape(&directory.to_string_lossy());
+        let resolve = |pattern: String| {
+            if pattern.starts_with('/') { pattern } else { format!("{directory}/{pattern}") }
+        };
+        self.0.splice(..0, patterns.into_iter().map(resolve));
     }
 
     pub fn patterns(&self) -> impl Iterator<Item = &str> {

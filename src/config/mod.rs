@@ -14,7 +14,8 @@ use serde::Deserialize;
 
 pub use gpu::Gpu;
 pub use hooks::{Hooks, Programs};
-use trust::{ensure_trusted, ensure_was_trusted};
+use trust::ensure_trusted;
+pub use trust::ensure_was_trusted;
 
 use crate::job::{Bytes, CpuSet, Invalid, Level, Span, Uid, document};
 
@@ -39,22 +40,34 @@ pub struct Config {
     pub gpu: Gpu,
     pub journal: Journal,
     pub api: Api,
+    pub slurm: Slurm,
     /// Where this was read from.
     #[serde(skip)]
     file: Option<(PathBuf, Metadata)>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ControllerName {
     Local,
+    Slurm,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Slurm {
+    pub conf: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Node {
+    pub name: Option<String>,
     pub cpus: Option<CpuSet>,
     pub reserved_memory: Option<Bytes>,
+    /// What the controller hands out, which the default reserve gives way to.
+    #[serde(skip)]
+    pub promised_memory: Bytes,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -126,6 +139,7 @@ impl Default for Config {
             gpu: Gpu::default(),
             journal: Journal::default(),
             api: Api::default(),
+            slurm: Slurm::default(),
             file: None,
         }
     }
@@ -195,6 +209,7 @@ impl Config {
             ("state_dir", Some(&self.state_dir)),
             ("cgroup_root", self.cgroup_root.as_ref()),
             ("isolation.disk_directory", Some(&self.isolation.disk_directory)),
+            ("slurm.conf", self.slurm.conf.as_ref()),
         ];
         for (field, path) in paths {
             let unfit = |path: &&PathBuf| {
@@ -239,6 +254,11 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
 
 /// Also returns which file it was, unless that is stdin.
 fn read_with_source(path: &Path) -> anyhow::Result<(String, Option<Metadata>)> {
+    let (bytes, source) = read_bytes(path)?;
+    Ok((document::decode(&bytes)?, source))
+}
+
+pub fn read_bytes(path: &Path) -> anyhow::Result<(Vec<u8>, Option<Metadata>)> {
     const LARGEST: Bytes = Bytes::mib(4);
     let file = (path != Path::new("-")).then(|| File::open(path)).transpose()?;
     let metadata = file.as_ref().map(File::metadata).transpose()?;
@@ -249,7 +269,7 @@ fn read_with_source(path: &Path) -> anyhow::Result<(String, Option<Metadata>)> {
     let mut bytes = Vec::new();
     source.take(LARGEST.0 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST.0, "it is larger than {LARGEST}; is it the right file?");
-    Ok((document::decode(&bytes)?, metadata))
+    Ok((bytes, metadata))
 }
 
 #[cfg(test)]
@@ -267,7 +287,7 @@ mod tests {
                 "[jobs]\nkil_wait = 3",
                 "jobs.kil_wait: unknown key `kil_wait`; did you mean `kill_wait`?",
             ),
-            ("controller = \"pbs\"", "controller: unknown value `pbs`; use one of local"),
+            ("controller = \"pbs\"", "controller: unknown value `pbs`; use one of local, slurm"),
             ("state_dir = \"state\"", "state_dir: \"state\" must be an absolute path"),
             ("[jobs]\nkill_wait = \"1h\"", "jobs.kill_wait: 1h is above"),
             ("[gpu.mig_layout]\n0 = [\"1g\"]", "gpu.mig_layout: \"1g\" is not a MIG profile"),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use anyhow::Context;
 use async_trait::async_trait;
 use tokio::sync::watch;
 
@@ -42,14 +43,11 @@ impl Local {
 
 #[async_trait]
 impl Controller for Local {
-    async fn run(&self) -> node::Error {
+    async fn run(&self) -> anyhow::Result<()> {
         let mut changes = self.node.changes();
         loop {
             changes.mark_unchanged();
-            let waits = match self.start_what_fits().await {
-                Ok(waits) => waits,
-                Err(error) => return error,
-            };
+            let waits = self.start_what_fits().await?;
             if let Some((id, Wait::Trouble(error))) = waits.last_key_value() {
                 tracing::error!(job = %id, "{error}");
                 self.waits.send_replace(waits);
@@ -57,9 +55,7 @@ impl Controller for Local {
                 continue;
             }
             self.waits.send_replace(waits);
-            if changes.changed().await.is_err() {
-                return node::Error::Unavailable("the node has stopped".to_owned());
-            }
+            changes.changed().await.context("the node has stopped")?;
         }
     }
 

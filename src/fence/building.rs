@@ -1,13 +1,17 @@
 //! Making a job's cgroups, and keeping their limits as they were set.
 
+use std::fs::File;
+
 use super::cgroup::{Cgroup, Result};
 use super::controllers::Controller;
 use super::limits::Limit;
-use super::{Fence, devices, host};
-use crate::job::Bytes;
+use super::{Fence, FencePlan, Scope, devices, host};
+use crate::job::{Bytes, StepId};
 
 /// A server has a thread or two for each of its 60 clients at most.
 const MPS_PIDS: u32 = 256;
+/// A relay needs far less, but is charged for the files that it writes.
+const RELAY_MEMORY: Bytes = Bytes::mib(64);
 
 impl Fence {
     pub fn build(&mut self) -> Result<()> {
@@ -32,6 +36,31 @@ impl Fence {
             work.write("memory.oom.group", "1")?;
         }
         self.limit_new_disks()
+    }
+
+    /// Makes the cgroup that holds a step's tasks, and opens that of its relay.
+    pub fn build_step(&self, id: StepId, memory: Option<Bytes>) -> Result<Option<File>> {
+        let (Some(step), Some(relay)) = (self.step(id), self.cgroup(Scope::Relay(id))) else {
+            return Ok(None);
+        };
+        step.create()?;
+        relay.create()?;
+        if self.plan.has(Controller::Memory) {
+            self.plan.controllers.only(|one| one == Controller::Memory).enable_below(&step)?;
+            memory.map_or(Ok(()), |memory| Limit::Memory(memory).apply(&step))?;
+            Limit::Memory(RELAY_MEMORY).apply(&relay)?;
+        }
+        relay.open().map(Some)
+    }
+
+    /// Like `open_new`, for processes that get only the GPUs of `part`.
+    pub fn open_part(&self, scope: Scope, part: &FencePlan) -> Result<Option<File>> {
+        let opened = self.open_new(scope)?;
+        let has_fewer = (&part.gpus, &part.slices) != (&self.plan.gpus, &self.plan.slices);
+        if let Some(cgroup) = self.cgroup(scope).filter(|_| has_fewer && part.filters_devices) {
+            devices::apply(&cgroup, &part.gpus, &part.slices)?;
+        }
+        Ok(opened)
     }
 
     /// Disks come and go, as jobs' scratch does.

@@ -12,6 +12,8 @@ use crate::config::Config;
 use crate::job::{Bytes, CpuRequest, CpuSet, GpuOffer, Invalid, Offer};
 use crate::sys;
 
+const LEAST_RESERVE: Bytes = Bytes::mib(128);
+
 /// A physical core and its hardware threads.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Core {
@@ -37,7 +39,11 @@ impl Host {
             enclosing_limit(site, "memory.max").map(Bytes).fold(meminfo("MemTotal:")?, Bytes::min);
         let default_reserve =
             Bytes(total_memory.0 / 20).max(Bytes::mib(512)).min(Bytes(total_memory.0 / 4));
-        let reserve = config.node.reserved_memory.unwrap_or(default_reserve);
+        let unpromised = Bytes(total_memory.0.saturating_sub(config.node.promised_memory.0));
+        let reserve = config
+            .node
+            .reserved_memory
+            .unwrap_or(default_reserve.min(unpromised.max(LEAST_RESERVE)));
         // Whole MiB, so that the kernel's rounding to pages changes nothing.
         let job_memory = Bytes::mib(total_memory.0.saturating_sub(reserve.0) >> 20);
         if job_memory.0 == 0 {

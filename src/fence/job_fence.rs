@@ -1,4 +1,4 @@
-//! One job's fence: `job_<id>/{mps,work/step_<n>}`, or the supervisor's descendants where the host
+//! One job's fence: `job_<id>/{mps,relay_<n>,work/step_<n>/task_<n>}`, or the supervisor's descendants where the host
 //! gave us no cgroup.
 
 use std::collections::BTreeSet;
@@ -24,7 +24,13 @@ pub enum Scope {
     /// Without a cgroup, a step is known by its session.
     Step { id: StepId, session: Option<Pid> },
     /// Apart from its step, which may have been killed, and whose verdict it must not touch.
-    TaskEpilog { id: StepId, session: Option<Pid> },
+    TaskEpilog { id: StepId, task: Option<u32>, session: Option<Pid> },
+    /// One of a step's tasks. This and the following need a cgroup.
+    Task { id: StepId, task: u32 },
+    /// A step's relay, which has to outlive the step's kill.
+    Relay(StepId),
+    /// Everything, helpers too.
+    Whole,
 }
 
 pub struct Fence {
@@ -80,14 +86,22 @@ impl Fence {
         self.work().map(|work| work.child(format!("step_{id}")))
     }
 
-    fn cgroup(&self, scope: Scope) -> Option<Cgroup> {
+    pub(super) fn cgroup(&self, scope: Scope) -> Option<Cgroup> {
         match scope {
             Scope::Job => self.work(),
             Scope::Mps => self.plan.cgroup.as_ref().map(|job| job.child("mps")),
             Scope::Step { id, .. } => self.step(id),
-            Scope::TaskEpilog { id, .. } => {
-                self.work().map(|work| work.child(format!("task_epilog_{id}")))
+            Scope::TaskEpilog { id, task, .. } => {
+                let task = task.map(|task| format!("_{task}")).unwrap_or_default();
+                self.work().map(|work| work.child(format!("task_epilog_{id}{task}")))
             }
+            Scope::Task { id, task } => {
+                self.step(id).map(|step| step.child(format!("task_{task}")))
+            }
+            Scope::Relay(id) => {
+                self.plan.cgroup.as_ref().map(|job| job.child(format!("relay_{id}")))
+            }
+            Scope::Whole => self.plan.cgroup.clone(),
         }
     }
 
@@ -167,6 +181,12 @@ impl Fence {
             .transpose()?;
         // Some kernels let a racing fork, or a process without its main thread, survive that.
         self.signal(scope, &[Signal::KILL])
+    }
+
+    /// Kills one process, if it is still the job's.
+    pub fn kill_one(&self, pid: Pid) -> Result<()> {
+        let still_there = || Ok(self.members(Scope::Job)?.take(&pid).into_iter().collect());
+        signal_each(still_there, &[Signal::KILL])
     }
 
     /// Dying needs CPU time and waits for pending I/O, so a throttled job would die slowly.

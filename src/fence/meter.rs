@@ -21,7 +21,7 @@ const SHORTEST_LOOK: Duration = Duration::from_millis(50);
 const LONGEST_BUSY_LOOK: Duration = Duration::from_secs(1);
 const LONGEST_IDLE_LOOK: Duration = Duration::from_secs(5);
 /// A process's high-water mark survives `exec`, so a lower one may be that of our own launch.
-const LAUNCH_SIZE: Bytes = Bytes::mib(24);
+pub(super) const LAUNCH_SIZE: Bytes = Bytes::mib(24);
 /// For the checks that visit every thread.
 const SCAN_EVERY: Duration = Duration::from_millis(50);
 
@@ -160,9 +160,7 @@ impl Meter {
         if !watch_memory && !watch_pids {
             return Ok(None);
         }
-        let members = fence.members(Scope::Job)?.into_iter();
-        let members: Vec<Status> =
-            members.filter_map(|pid| Status::read(pid).transpose()).collect::<Result<_>>()?;
+        let members = Status::read_all(fence.members(Scope::Job)?)?;
         if watch_pids {
             let threads: u32 = members.iter().map(|member| member.threads).sum();
             let count = threads + self.count_zombies(&members)?;
@@ -273,7 +271,7 @@ impl Meter {
     }
 }
 
-fn exact_memory(members: &[Status]) -> Memory {
+pub(super) fn exact_memory(members: &[Status]) -> Memory {
     let pids: BTreeSet<_> = members.iter().map(|member| member.pid).collect();
     let borrows = |member: &Status| {
         pids.contains(&member.parent) && sys::share_memory(member.pid, member.parent)
@@ -282,7 +280,7 @@ fn exact_memory(members: &[Status]) -> Memory {
 }
 
 /// The kernel's own record (`true`), or on older kernels the present value.
-fn peak_or_current(cgroup: &Cgroup, prefix: &str) -> Result<Option<(u64, bool)>> {
+pub(super) fn peak_or_current(cgroup: &Cgroup, prefix: &str) -> Result<Option<(u64, bool)>> {
     match unless_gone(cgroup.number(&format!("{prefix}.peak")))? {
         Some(peak) => Ok(Some((peak, true))),
         None => {

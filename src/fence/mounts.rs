@@ -16,6 +16,8 @@ use super::{FencePlan, Scratch};
 /// Each job has its own small tmpfs here. The path must be short: at 88 bytes the MPS daemon
 /// exits without a word.
 pub const MPS_MOUNT_POINT: &str = "/run/jobfence-mps";
+/// An assigned job finds its own directory here.
+pub const SPOOL: &str = "/run/jobfence-spool";
 /// The sockets of each user's service manager are below this.
 const USER_RUNTIME: &str = "/run/user";
 /// Covered for a moment by each new file system. Any directory that every host has would do.
@@ -80,6 +82,11 @@ impl<'a> Mounts<'a> {
             let own = format!("{USER_RUNTIME}/{uid}");
             make_directory(Path::new(&own), 0o700)?;
             chown(own, Some(uid), Some(gid))?;
+        }
+        if self.plan.has_spool() {
+            fs::create_dir_all(SPOOL).context(SPOOL)?;
+            lend(0o700, Path::new(SPOOL))?;
+            chown(SPOOL, Some(uid), Some(gid))?;
         }
         let memory = self.share_out(false)?;
         let disk = self.disk.as_ref().map(|disk| {

@@ -72,10 +72,16 @@ impl OomWatch {
         if unless_gone(step.counter("memory.events", "oom_kill"))?.unwrap_or(0) == 0 {
             return Ok(None);
         }
-        let victim = self.victims.iter().find(|(cgroup, _)| is_same_cgroup(cgroup, &step.0));
+        let victim = self.victims.iter().find(|(cgroup, _)| is_within(cgroup, &step.0));
         // `oom_kill` counts at the victim, whoever ran short; a local `oom` at the limit that was hit.
         let at_own_limit = work.counter("memory.events.local", "oom")? > 0;
         Ok(Some(OomKill { victim: victim.map(|(_, process)| process.clone()), at_own_limit }))
+    }
+
+    /// Whether a step has run into a limit of its own.
+    pub fn has_hit_step_limit(fence: &Fence, id: StepId) -> Result<bool> {
+        let count = fence.step(id).map(|step| step.counter("memory.events.local", "oom"));
+        Ok(count.transpose()?.is_some_and(|count| count > 0))
     }
 
     fn read_log(&mut self, work: &Path) {
@@ -86,9 +92,7 @@ impl OomWatch {
                 Ok(length @ 1..) => {
                     if let Some((cgroup, victim)) =
                         victim_in(&String::from_utf8_lossy(&record[..length]))
-                        && cgroup
-                            .rsplit_once('/')
-                            .is_some_and(|(parent, _)| is_same_cgroup(parent, work))
+                        && is_within(&cgroup, work)
                         && self.victims.iter().all(|(known, _)| *known != cgroup)
                     {
                         self.victims.push((cgroup, victim));
@@ -103,9 +107,9 @@ impl OomWatch {
 }
 
 /// The log's paths start at the hierarchy's true root, and ours at its mount point.
-fn is_same_cgroup(logged: &str, ours: &Path) -> bool {
+fn is_within(logged: &str, ours: &Path) -> bool {
     let inner = super::hierarchy_root().and_then(|top| ours.strip_prefix(top).ok());
-    inner.is_some_and(|inner| Path::new(logged).ends_with(inner))
+    inner.is_some_and(|inner| Path::new(logged).ancestors().any(|above| above.ends_with(inner)))
 }
 
 /// Reads `…;oom-kill:…,task_memcg=PATH,task=NAME,pid=N,uid=N`, from `mm/oom_kill.c`.

@@ -121,13 +121,34 @@ impl FencePlan {
         });
     }
 
+    /// The same, with only the cards or slices that have these UUIDs.
+    pub fn with_gpus(&self, uuids: &[String]) -> Self {
+        let mut part = self.clone();
+        part.slices.retain(|slice| uuids.contains(&slice.uuid));
+        part.gpus.retain(|gpu| {
+            uuids.contains(&gpu.uuid) || part.slices.iter().any(|slice| slice.spot.gpu == gpu.uuid)
+        });
+        part.mps.take_if(|_| part.gpus.is_empty());
+        part
+    }
+
     pub(super) fn mounts_mps(&self) -> bool {
         self.mps.as_ref().is_some_and(|mps| mps.temporary_directory.is_none())
     }
 
     pub fn has_namespaces(&self) -> bool {
         let Isolation { scratch, ipc, user_services, .. } = self.isolation;
-        scratch || ipc || user_services || self.request.isolate_pids || self.mounts_mps()
+        scratch
+            || ipc
+            || user_services
+            || self.request.isolate_pids
+            || self.mounts_mps()
+            || self.has_spool()
+    }
+
+    /// Whether the job has a directory of its own for a script.
+    pub fn has_spool(&self) -> bool {
+        self.request.assigned && self.isolation.can_mount
     }
 
     /// Whether a process is in the daemon's subtree, and yet not among this job's work.

@@ -77,7 +77,11 @@ pub(super) struct Status {
 }
 
 impl Status {
-    pub fn read(pid: Pid) -> Result<Option<Self>> {
+    pub fn read_all(pids: BTreeSet<Pid>) -> Result<Vec<Self>> {
+        pids.into_iter().filter_map(|pid| Self::read(pid).transpose()).collect()
+    }
+
+    fn read(pid: Pid) -> Result<Option<Self>> {
         let of_thread = |thread: Pid| -> Result<Option<Self>> {
             let text = unless_gone(read_file(format!("/proc/{pid}/task/{thread}/status")))?;
             Ok(text.and_then(|text| {

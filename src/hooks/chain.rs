@@ -14,7 +14,7 @@ use nix::unistd::{Pid, geteuid};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{self, Programs};
-use crate::job::{Signal, Span, Uid, printable};
+use crate::job::{OsText, Signal, Span, Uid, printable};
 use crate::launch::{Environment, Failure};
 use crate::sys::{self, Exit, PidFd};
 
@@ -51,11 +51,17 @@ pub struct Chain {
     pub timeout: Span,
     /// The daemon's user, whose files are trusted like root's.
     admin: Uid,
+    /// A task hook that the user chose. It runs nearer to the task than the site's.
+    own: Option<OsText>,
 }
 
 impl Chain {
     /// `None` if the site has no such hook.
     pub fn of(kind: Kind, hooks: &config::Hooks) -> Option<Self> {
+        Self::with_own(kind, hooks, None)
+    }
+
+    pub fn with_own(kind: Kind, hooks: &config::Hooks, own: Option<OsText>) -> Option<Self> {
         let programs = match kind {
             Kind::Prolog => &hooks.prolog,
             Kind::Epilog => &hooks.epilog,
@@ -64,7 +70,8 @@ impl Chain {
             Kind::HealthCheck => &hooks.health_check,
             Kind::Notify => &hooks.notify,
         };
-        (!programs.is_empty()).then(|| Self {
+        (!programs.is_empty() || own.is_some()).then(|| Self {
+            own,
             kind,
             programs: programs.clone(),
             timeout: hooks.timeout,
@@ -108,14 +115,21 @@ impl Chain {
         mut hear: impl FnMut(&[u8], &mut Environment) -> io::Result<()>,
     ) -> Result<(), Failure> {
         let (kind, deadline) = (self.kind, Instant::now() + self.timeout.0);
-        for program in self.find()? {
+        let (mut programs, own) = (self.find()?, self.own.as_ref().map(OsText::as_path));
+        let place = if kind == Kind::TaskProlog { programs.len() } else { 0 };
+        programs.splice(place..place, own.map(Path::to_owned));
+        for program in programs {
             let name = format!("the {kind} {}", program.display());
             let ran = self.run_one(&program, env, input, deadline).and_then(|(exit, output)| {
                 exit.filter(|exit| matches!(exit, Exit::Code(_)))
                     .map_or(Ok(()), |_| hear(&output, env))?;
                 Ok((exit, output))
             });
-            let (ending, code, output) = match ran.map_err(|error| self.blame(&name, error))? {
+            let blame = |error| match own {
+                Some(own) if own == program => Failure::of_user(format_args!("run {name}"))(error),
+                _ => self.blame(&name, error),
+            };
+            let (ending, code, output) = match ran.map_err(blame)? {
                 (Some(Exit::Code(0)), _) => continue,
                 (Some(exit @ Exit::Code(code)), output) => (exit.to_string(), code, output),
                 (Some(exit), output) => (exit.to_string(), 1, output),

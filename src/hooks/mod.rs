@@ -1,11 +1,13 @@
 //! The site's hooks: running them, what they are told, and what a TaskProlog answers.
 
 mod chain;
+mod login;
 mod root;
 mod task;
 mod variables;
 
 pub use chain::{Chain, Kind};
+pub use login::log_in;
 pub use root::{ROLE, RootRun, run_as_role};
 pub use task::{prepare_task, run_task_epilog};
 pub use variables::{JobFacts, describe_ending, for_health_check, for_notify, node_name};

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::config::Config;
 use crate::job::{Cause, OsText, Report, Spec, State, Verdict};
 use crate::launch::{Environment, set_variables};
 
@@ -142,7 +143,11 @@ fn exit_codes(verdict: &Verdict) -> (i32, String) {
     let signal = match (verdict.state, verdict.exit_code, verdict.signal) {
         (State::OutOfMemory, ..) => return (253, "0:125".to_owned()),
         (State::NodeFail, ..) => 1,
-        (State::Timeout | State::Cancelled, ..) if verdict.cause != Some(Cause::Interrupt) => 0,
+        (State::Timeout | State::Cancelled | State::Preempted, ..)
+            if verdict.cause != Some(Cause::Interrupt) =>
+        {
+            0
+        }
         (_, None, Some(signal)) => signal.0,
         (_, code, _) => {
             return (i32::from(code.unwrap_or(1)) << 8, format!("{}:0", code.unwrap_or(1)));
@@ -175,21 +180,25 @@ pub fn describe_ending(env: &mut Environment, job: &Report) {
     set_variables(env, ending(job).chain([(CONTEXT, text("epilog_slurmd"))]));
 }
 
-pub fn for_notify(job: &Report, socket: &Path) -> Environment {
+pub fn for_notify(job: &Report, config: &Config) -> Environment {
     let own = [
         ("SLURM_JOB_NAME", text(&job.name)),
         ("JOBFENCE_MAIL_TYPE", job.mail_type.as_ref().and_then(text)),
         ("JOBFENCE_MAIL_USER", job.mail_user.as_ref().and_then(text)),
     ];
-    let mut env = for_health_check(socket);
+    let mut env = Environment::new();
     set_variables(&mut env, identity(job).into_iter().chain(ending(job)).chain(own));
+    env.extend(for_health_check(config));
     env
 }
 
-pub fn for_health_check(socket: &Path) -> Environment {
-    [
-        ("SLURMD_NODENAME".to_owned(), node_name().into()),
-        ("JOBFENCE_SOCKET".to_owned(), socket.into()),
-    ]
-    .into()
+pub fn for_health_check(config: &Config) -> Environment {
+    let own = [
+        ("SLURMD_NODENAME", text(config.node.name.clone().unwrap_or_else(node_name))),
+        ("JOBFENCE_SOCKET", Some((&config.socket).into())),
+        ("SLURM_CONF", config.slurm.conf.as_ref().map(OsText::from)),
+    ];
+    let mut env = Environment::new();
+    set_variables(&mut env, own);
+    env
 }

@@ -42,6 +42,8 @@ id! {
 
 impl StepId {
     pub const MAIN: Self = Self(0);
+    /// In an assigned job, the numbers below this are its controller's.
+    pub const FIRST_UNASSIGNED: Self = Self(1 << 31);
 }
 
 impl Uid {

@@ -16,6 +16,7 @@ mod size;
 mod slice;
 mod span;
 mod spec;
+mod tasks;
 mod text;
 mod value;
 
@@ -26,7 +27,7 @@ pub use gpu_share::{GpuShare, SHARE_OVERHEAD, ShareSize};
 pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
 pub use ids::{JobId, StepId, Uid};
 pub use mail::MailType;
-pub use output::expand_output_pattern;
+pub use output::OutputNames;
 pub use report::{
     Allocation, Cause, Efficiency, Enforcement, Level, Report, State, StepReport, Summary, Usage,
     Verdict,
@@ -37,4 +38,5 @@ pub use size::Bytes;
 pub use slice::{Slice, Spot, is_profile_name};
 pub use span::{Span, TimeLimit};
 pub use spec::{Invalid, Rlimit, Spec, StepSpec, Umask, check_label, check_path, program_name};
+pub use tasks::{Reach, Spread, Task, TaskSet, TasksReport};
 pub use text::{OsText, printable};

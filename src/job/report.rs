@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use super::size::count;
 use super::{
     Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, MailType, OsText, Request, Signal, Slice,
-    StepId, Uid,
+    StepId, TasksReport, Uid,
 };
 
 /// Shows an enum under its JSON name, so that people and programs see the same word.
@@ -36,6 +36,7 @@ pub enum State {
     Timeout,
     OutOfMemory,
     NodeFail,
+    Preempted,
 }
 display_as_json!(State);
 
@@ -70,6 +71,8 @@ pub enum Cause {
     GpuFault,
     /// The site's Prolog failed, so nothing of the job ran.
     Prolog,
+    /// Its controller took its resources for another job.
+    Preemption,
 }
 
 /// How strongly a limit is held, weakest first.
@@ -146,6 +149,7 @@ impl Verdict {
             | Cause::ScratchLimit => State::Failed,
             Cause::MemoryLimit | Cause::GpuMemoryLimit => State::OutOfMemory,
             Cause::TimeLimit => State::Timeout,
+            Cause::Preemption => State::Preempted,
             Cause::Cancel | Cause::Interrupt => State::Cancelled,
             Cause::NodeMemory | Cause::NodeFault | Cause::GpuFault | Cause::Prolog => {
                 State::NodeFail
@@ -268,6 +272,9 @@ pub struct StepReport {
     pub pid: Option<i32>,
     #[serde(flatten)]
     pub verdict: Verdict,
+    /// For a step that a controller started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tasks: Option<TasksReport>,
 }
 
 /// All that a job's owner may know about it. It never holds the environment or the script.
@@ -389,6 +396,10 @@ impl Report {
             submitted_at: self.submitted_at,
             ..Self::new(self.id, self.name, self.user, self.uid, self.requested)
         }
+    }
+
+    pub fn step(&self, id: StepId) -> Option<&StepReport> {
+        self.steps.iter().find(|step| step.id == id)
     }
 
     /// Adds a note, unless the report already has it.

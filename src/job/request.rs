@@ -72,6 +72,12 @@ pub struct Request {
     pub tmp_bytes: Bytes,
     #[serde(default)]
     pub isolate_pids: bool,
+    /// Whether a controller chose its resources. It then lasts until that controller ends it.
+    #[serde(default)]
+    pub assigned: bool,
+    /// The UUIDs of the cards or slices that the controller chose.
+    #[serde(default)]
+    pub assigned_gpus: Vec<String>,
 }
 
 impl Request {
@@ -135,8 +141,15 @@ impl Offer {
             time_limit_seconds: spec.time.unwrap_or_default().as_seconds(),
             tmp_bytes: self.tmp(spec)?,
             isolate_pids: self.isolate_pids(spec)?,
+            assigned: false,
+            assigned_gpus: Vec::new(),
             cpu,
         })
+    }
+
+    /// The most memory that one job can have, beside what its MPS daemon takes.
+    pub fn most_memory(&self, for_mps: Bytes) -> Bytes {
+        Bytes(self.memory.0.saturating_sub(for_mps.0) / MEMORY_STEP * MEMORY_STEP)
     }
 
     fn tmp(&self, spec: &Spec) -> Result<Bytes, Invalid> {
@@ -186,7 +199,7 @@ impl Offer {
     fn memory(&self, spec: &Spec, cpus: CpuShare, for_mps: Bytes) -> Result<Bytes, Invalid> {
         let for_cpus = |each: Bytes| Bytes(each.0.saturating_mul(cpus.thousandths()) / 1000);
         let whole_steps = |bytes: u64| bytes.saturating_sub(for_mps.0) / MEMORY_STEP * MEMORY_STEP;
-        let most = Bytes(whole_steps(self.memory.0));
+        let most = self.most_memory(for_mps);
         let (field, asked) = match (spec.mem, spec.mem_per_cpu) {
             (Some(Bytes(0)), _) => return Ok(most),
             (Some(mem), _) => ("mem", mem),

@@ -8,6 +8,7 @@ use nix::unistd::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::Environment;
 use crate::job::{OsText, Uid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -26,6 +27,9 @@ pub struct Account {
     pub shell: OsText,
     /// The group in the user's passwd entry; `None` for a uid that has no entry.
     listed_gid: Option<u32>,
+    /// As a controller gave them. If there are none, the name service is asked.
+    #[serde(default)]
+    groups: Vec<u32>,
 }
 
 impl Account {
@@ -45,6 +49,7 @@ impl Account {
             home: user.dir.into(),
             shell: user.shell.into(),
             listed_gid: Some(user.gid.as_raw()),
+            groups: Vec::new(),
         }))
     }
 
@@ -58,8 +63,30 @@ impl Account {
             home: "/".into(),
             shell: "/bin/sh".into(),
             listed_gid: None,
+            groups: Vec::new(),
         };
         Self { gid, ..entry.unwrap_or_else(unlisted) }
+    }
+
+    /// A user whom a controller vouches for, and whom the node need not know.
+    pub fn vouched(uid: Uid, gid: u32, name: String, home: OsText, shell: OsText) -> Self {
+        Self { uid, gid, name, home, shell, listed_gid: Some(gid), groups: Vec::new() }
+    }
+
+    pub fn with_groups(self, groups: Vec<u32>) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// The variables that a login starts with.
+    pub fn environment(&self) -> Environment {
+        let variables = [
+            ("HOME", self.home.clone()),
+            ("USER", (&self.name).into()),
+            ("LOGNAME", (&self.name).into()),
+            ("SHELL", self.shell.clone()),
+            ("PATH", "/usr/local/bin:/usr/bin:/bin".into()),
+        ];
+        variables.map(|(name, value)| (name.to_owned(), value)).into()
     }
 
     /// Becomes this user for good.
@@ -86,6 +113,7 @@ impl Account {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         let groups = match self.listed_gid {
+            _ if !self.groups.is_empty() => self.groups.iter().copied().map(Gid::from).collect(),
             Some(gid) => getgrouplist(&CString::new(self.name.as_str())?, gid.into())?,
             None => Vec::new(),
         };

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::job::{Report, Signal, StepId};
+use crate::job::{Report, Signal, StepId, Verdict};
 
 /// When a step that is given a pty gets its keyboard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -30,6 +30,10 @@ pub enum ToClient {
     Ended {
         step: StepId,
         report: Box<Report>,
+    },
+    /// In place of `Ended`, for a relay.
+    TaskEnded {
+        verdict: Verdict,
     },
     Refused {
         reason: String,

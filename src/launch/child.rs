@@ -11,7 +11,7 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::program::Program;
 use super::start::Progress;
-use super::{Channel, Failure, Launch, Namespaces, Next, Redirects, identity};
+use super::{Channel, Command, Failure, Launch, Namespaces, Next, Redirects, identity};
 use crate::job::OsText;
 use crate::sys::{self, Forked};
 
@@ -45,7 +45,8 @@ fn become_command(
         .namespaces
         .map_or(Ok(()), Namespaces::enter)
         .map_err(Failure::of_node("enter the job's namespaces"))?;
-    let mut kept = vec![progress.as_fd()];
+    let lasting = [launch.kept, &[progress.as_fd()]].concat();
+    let mut kept = lasting.clone();
     kept.extend(client.map(AsFd::as_fd));
     kept.extend(stdio.into_iter().flatten().map(AsFd::as_fd));
     forked.close_all_except(&kept).map_err(Failure::of_node("close descriptors"))?;
@@ -62,13 +63,10 @@ fn become_command(
     let received = client.map(|client| receive_descriptors(client, 3)).transpose()?;
     stdio.or(received.as_deref()).map_or(Ok(()), install)?;
     umask(Mode::from_bits_truncate(command.umask.0));
-    std::env::set_current_dir(command.chdir.as_path()).map_err(Failure::of_user(format_args!(
-        "enter the working directory {} as {} (--chdir picks another)",
-        command.chdir, command.account.name
-    )))?;
+    enter_directory(command)?;
     redirect(&command.redirects)?;
     // Again, since a name service module may have left some open.
-    forked.close_all_except(&[progress.as_fd()]).map_err(Failure::of_node("close descriptors"))?;
+    forked.close_all_except(&lasting).map_err(Failure::of_node("close descriptors"))?;
     std::mem::forget(received);
     let mut env = command.env.clone();
     if let Some(prepare) = launch.prepare {
@@ -80,6 +78,24 @@ fn become_command(
     let program = Program::prepare(command, &env)?;
     identity::set_soft_limits(&command.rlimits)?;
     Err(program.execute())
+}
+
+fn enter_directory(command: &Command) -> Result<(), Failure> {
+    let (chdir, user) = (&command.chdir, &command.account.name);
+    let entered = match std::env::set_current_dir(chdir.as_path()) {
+        Err(error) if command.is_assigned => {
+            // A stderr that is closed is no reason to stop.
+            drop(writeln!(
+                io::stderr(),
+                "jobfence: cannot enter {chdir}: {error}; going to /tmp instead"
+            ));
+            std::env::set_current_dir("/tmp")
+        }
+        entered => entered,
+    };
+    entered.map_err(Failure::of_user(format_args!(
+        "enter the working directory {chdir} as {user} (--chdir picks another)"
+    )))
 }
 
 fn install(stdio: &[OwnedFd]) -> Result<(), Failure> {
@@ -106,7 +122,7 @@ fn redirect(files: &Redirects) -> Result<(), Failure> {
     let failed =
         |what, path: &OsText| Failure::of_user::<io::Error>(format!("open the {what} file {path}"));
     if let Some(path) = &files.output {
-        create(path, files.append)
+        create_output(path, files.append)
             .and_then(|file| Ok(dup2_stdout(file)?))
             .map_err(failed("output", path))?;
     }
@@ -114,7 +130,7 @@ fn redirect(files: &Redirects) -> Result<(), Failure> {
         let file = if files.error == files.output {
             io::stdout().as_fd().try_clone_to_owned().map(File::from)
         } else {
-            create(path, files.append)
+            create_output(path, files.append)
         };
         file.and_then(|file| Ok(dup2_stderr(file)?)).map_err(failed("error", path))?;
     }
@@ -125,7 +141,8 @@ fn redirect(files: &Redirects) -> Result<(), Failure> {
     Ok(())
 }
 
-fn create(path: &OsText, append: bool) -> io::Result<File> {
+/// Opens an output file, and makes the directories that it lacks.
+pub fn create_output(path: &OsText, append: bool) -> io::Result<File> {
     // Always O_APPEND, so that two names for one file do not overwrite each other.
     let flags = libc::O_NOCTTY | if append { 0 } else { libc::O_TRUNC };
     let open =

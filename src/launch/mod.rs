@@ -16,6 +16,7 @@ pub use account::{Account, Who};
 pub use attach::{FromClient, Terminal, ToClient};
 pub use builder::{Builder, Built};
 pub use channel::Channel;
+pub use child::create_output;
 pub use errand::Errand;
 pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
 pub use namespaces::Namespaces;

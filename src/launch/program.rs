@@ -4,6 +4,7 @@ use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use nix::errno::Errno;
@@ -23,15 +24,20 @@ pub(super) struct Program {
     candidates: Vec<CString>,
     argv: Vec<CString>,
     env: Vec<CString>,
+    exits_with_errno: bool,
 }
 
 impl Program {
     pub fn prepare(command: &Command, env: &Environment) -> Result<Self, Failure> {
-        Self::build(command, env).map_err(Failure::of_node("prepare the command"))
+        let script = command.script.as_ref().map(|script| match &command.script_path {
+            Some(path) => copy_script(script, path).map_err(Failure::of_user("store the script")),
+            None => store_script(script).map_err(Failure::of_node("store the script")),
+        });
+        Self::build(command, script.transpose()?, env)
+            .map_err(Failure::of_node("prepare the command"))
     }
 
-    fn build(command: &Command, env: &Environment) -> io::Result<Self> {
-        let script = command.script.as_deref().map(store_script).transpose()?;
+    fn build(command: &Command, script: Option<OsText>, env: &Environment) -> io::Result<Self> {
         let argv: Vec<&OsText> = script.iter().chain(&command.argv).collect();
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
         let candidates = match env.get("PATH") {
@@ -53,13 +59,14 @@ impl Program {
                 .iter()
                 .map(|argument| CString::new(argument.as_bytes()))
                 .collect::<Result<_, _>>()?,
+            exits_with_errno: command.is_assigned,
             env: env.iter().map(variable).collect::<Result<_, _>>()?,
         })
     }
 
     /// Returns only if nothing could be executed.
     pub fn execute(self) -> Failure {
-        let (mut cause, mut code) = ("command not found".to_owned(), 127);
+        let (mut cause, mut code, mut last) = ("command not found".to_owned(), 127, Errno::ENOENT);
         for path in &self.candidates {
             let Err(mut errno) = execve(path, &self.argv, &self.env);
             if errno == Errno::ENOEXEC {
@@ -82,20 +89,32 @@ impl Program {
                 }
                 Errno::ENOENT | Errno::ENOTDIR => {}
                 _ if exists || self.candidates.len() == 1 => {
-                    (cause, code) = (io::Error::from(errno).to_string(), 126)
+                    (cause, code, last) = (io::Error::from(errno).to_string(), 126, errno)
                 }
                 _ => {}
             }
         }
+        let code =
+            if self.exits_with_errno { u8::try_from(last as i32).unwrap_or(code) } else { code };
         Failure { reason: format!("cannot run {}: {cause}", self.name), user_code: Some(code) }
     }
 }
 
 /// Keeps the script in memory that the job pays for, so that no copy can be left on disk.
-fn store_script(script: &str) -> io::Result<OsText> {
+fn store_script(script: &OsText) -> io::Result<OsText> {
     let mut file = File::from(memfd_create(c"script", MFdFlags::MFD_CLOEXEC)?);
     file.write_all(script.as_bytes())?;
     // The copy stays open across `exec`, for the interpreter to read.
     let kept = fcntl(&file, FcntlArg::F_DUPFD(SCRIPT_DESCRIPTOR))?;
     Ok(format!("/proc/{}/fd/{kept}", getpid()).into())
+}
+
+fn copy_script(script: &OsText, path: &Path) -> io::Result<OsText> {
+    File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o700)
+        .open(path)?
+        .write_all(script.as_bytes())?;
+    Ok(path.into())
 }

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -36,7 +37,7 @@ pub fn set_variables<T: Into<OsText>>(
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
     pub argv: Vec<OsText>,
-    pub script: Option<String>,
+    pub script: Option<OsText>,
     pub env: Environment,
     pub chdir: OsText,
     pub account: Account,
@@ -45,6 +46,10 @@ pub struct Command {
     pub umask: Umask,
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
     pub redirects: Redirects,
+    /// As under Slurm: `/tmp` stands in for a missing directory, and a failed `exec` exits with its errno.
+    pub is_assigned: bool,
+    /// Where the script is put, if not in an unnamed file.
+    pub script_path: Option<PathBuf>,
 }
 
 /// Files that take the place of the client's descriptors, or of `/dev/null`.
@@ -77,6 +82,8 @@ pub struct Launch<'a> {
     pub terminal: Option<Terminal>,
     /// Stdin, stdout and stderr, for a process that has no client.
     pub stdio: Option<&'a [OwnedFd; 3]>,
+    /// Further descriptors that `prepare` uses.
+    pub kept: &'a [BorrowedFd<'a>],
     /// Whether the job already has processes, which may have used up its limit.
     pub joins_job: bool,
 }
@@ -136,6 +143,7 @@ impl<'a> Launch<'a> {
             client: None,
             terminal: None,
             stdio: None,
+            kept: &[],
             joins_job: false,
         }
     }

@@ -23,11 +23,12 @@ use crate::supervisor::Admitted;
 /// "jfnc"
 const APPLICATION_ID: u32 = 0x6a66_6e63;
 /// Entry `n` takes a journal from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 4] = [
+const MIGRATIONS: [&str; 5] = [
     include_str!("journal-1.sql"),
     include_str!("journal-2.sql"),
     include_str!("journal-3.sql"),
     include_str!("journal-4.sql"),
+    include_str!("journal-5.sql"),
 ];
 /// A job usually has three events, but can be suspended and resumed without end.
 const EVENTS_KEPT_PER_JOB: u64 = 5;
@@ -53,6 +54,9 @@ pub struct Filter {
     pub after: Option<JobId>,
     pub limit: usize,
 }
+
+/// A controller's key, and its new text or none.
+pub type Memo = (String, Option<String>);
 
 struct Json<T>(T);
 
@@ -114,10 +118,17 @@ impl Journal {
         report: &Report,
         admitted: &Admitted,
         digest: Option<&[u8]>,
+        memos: &[Memo],
     ) -> Result<Event> {
         let key = admitted.spec.key.as_ref();
 
         let change = self.0.transaction()?;
+        write_memos(&change, memos)?;
+        // A controller that chooses ids uses one again for a job's next attempt.
+        change
+            .prepare_cached("DELETE FROM jobs WHERE id = ? AND ended_at IS NOT NULL")?
+            .execute([report.id.0])?;
+        change.prepare_cached("DELETE FROM notices WHERE job = ?")?.execute([report.id.0])?;
         change
             .prepare_cached(
                 "INSERT INTO jobs (id, uid, key, spec_digest, report) VALUES (?, ?, ?, ?, ?)",
@@ -152,6 +163,17 @@ impl Journal {
                 .execute([report.id.0])?;
         }
         commit_with_event(change, job_event(report))
+    }
+
+    pub fn set_memos(&mut self, memos: &[Memo]) -> Result<()> {
+        let change = self.0.transaction()?;
+        write_memos(&change, memos)?;
+        change.commit()
+    }
+
+    pub fn memos(&self) -> Result<BTreeMap<String, String>> {
+        let mut query = self.0.prepare("SELECT key, body FROM memos")?;
+        query.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     }
 
     pub fn next_notice(&self) -> Result<Option<Report>> {
@@ -322,6 +344,18 @@ fn last_serial(db: &Connection, table: &str) -> Result<u64> {
     Ok(last.optional()?.unwrap_or(0))
 }
 
+fn write_memos(change: &Transaction, memos: &[Memo]) -> Result<()> {
+    for (key, body) in memos {
+        match body {
+            Some(body) => {
+                change.prepare_cached("REPLACE INTO memos VALUES (?, ?)")?.execute([key, body])?
+            }
+            None => change.prepare_cached("DELETE FROM memos WHERE key = ?")?.execute([key])?,
+        };
+    }
+    Ok(())
+}
+
 fn job_event(report: &Report) -> Happening {
     Happening::Job { job: Box::new(report.summary()), verdict: report.verdict.clone() }
 }
@@ -347,8 +381,8 @@ mod tests {
     fn add_job(journal: &mut Journal, ended_at: Option<Timestamp>) {
         let report = Report { id: journal.next_id().unwrap(), ended_at, ..Report::sample() };
         let account = Account::of_process(None, report.uid, 1);
-        let admitted = Admitted { spec: Spec::default(), account, kill_wait: Span::seconds(1) };
-        journal.insert(&report, &admitted, None).unwrap();
+        let admitted = Admitted::new(Spec::default(), account, Span::seconds(1));
+        journal.insert(&report, &admitted, None, &[]).unwrap();
         journal.update(&report, None, false).unwrap();
     }
 

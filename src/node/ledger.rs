@@ -111,10 +111,15 @@ impl Ledger {
         free_cpus: &CpuSet,
     ) -> Result<Pick, Shortage> {
         let Some(wanted) = &request.gpus else { return Ok(Pick::default()) };
-        if let Some(pick) = stock.pick_slices(request) {
+        let named = &request.assigned_gpus;
+        if let Some(pick) =
+            if request.assigned { stock.named_slices(named) } else { stock.pick_slices(request) }
+        {
             return Ok(pick);
         }
-        let fitting = || stock.whole.iter().copied().filter(|gpu| request.fits(gpu));
+        let is_allowed = |gpu: &Gpu| !request.assigned || named.contains(&gpu.uuid);
+        let fitting =
+            || stock.whole.iter().copied().filter(|gpu| request.fits(gpu) && is_allowed(gpu));
         let room_after = |gpu: &Gpu| {
             let shares =
                 self.holders(gpu).map(|(_, memory)| memory).chain([request.gpu_memory_on(gpu)]);
@@ -146,7 +151,8 @@ impl Ledger {
         let gpu_memory = gpus.first().and_then(|gpu| request.gpu_memory_on(gpu));
         let for_mps = gpu_memory.and(request.gpu_share).map_or(0, |share| share.mps_memory_bytes.0);
         let (asked, free) = (Bytes(request.memory_bytes.0 + for_mps), self.free_memory());
-        if asked > free {
+        // A controller may overbook, and lends a suspended job's cores to another.
+        if asked > free && !request.assigned {
             return Err(Shortage::Memory { asked, free });
         }
         let (scratch, free) =
@@ -159,6 +165,7 @@ impl Ledger {
             CpuRequest::Cores { count } => {
                 (place_near(&cores, *count, &gpus).ok_or(too_few(*count))?, 0)
             }
+            CpuRequest::Named { list } if request.assigned => (list.clone(), 0),
             CpuRequest::Named { list } if list.is_subset(&shared) => (
                 cores
                     .iter()

@@ -4,6 +4,7 @@
 //! the node decides whether it can be fenced, and fences it.
 
 mod accounts;
+mod assigned;
 mod carving;
 mod error;
 mod events;
@@ -24,13 +25,14 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use tokio::sync::{oneshot, watch as signal};
+use tokio::sync::{Notify, broadcast, oneshot, watch as signal};
 
 pub use accounts::{Caller, LOOKUP_ROLE, look_up_user};
+pub use assigned::{Assignment, Device, Fraction};
 pub use error::Error;
 pub use events::Events;
 pub use inventory::Inventory;
-pub use journal::Filter;
+pub use journal::{Filter, Memo};
 pub use placement::place_near;
 pub use registry::{Accepted, Wait};
 pub use state_dir::StateDir;
@@ -53,6 +55,8 @@ type Work = Box<dyn FnOnce(&mut Registry) + Send>;
 pub struct Node {
     work: mpsc::Sender<Work>,
     changes: signal::Receiver<()>,
+    news: broadcast::Sender<JobId>,
+    health_wanted: Arc<Notify>,
     accounts: Arc<Accounts>,
     state_dir: Arc<StateDir>,
 }
@@ -71,7 +75,7 @@ impl Node {
         let (changed, changes) = signal::channel(());
         let (mut registry, started) =
             Registry::open(config.clone(), tree, host, state_dir.clone(), changed)?;
-        let survey_due = registry.survey_due.subscribe();
+        let (survey_due, news) = (registry.survey_due.subscribe(), registry.news.clone());
         let (work, queue) = mpsc::channel::<Work>();
         // One thread owns all state, so each decision sees the last, and no fsync stalls a socket.
         std::thread::Builder::new().name("registry".to_owned()).spawn(move || {
@@ -79,7 +83,14 @@ impl Node {
                 work(&mut registry);
             }
         })?;
-        let node = Self { work, changes, accounts: Arc::default(), state_dir };
+        let node = Self {
+            work,
+            changes,
+            news,
+            health_wanted: Arc::default(),
+            accounts: Arc::default(),
+            state_dir,
+        };
         tokio::spawn(node.clone().tend_gpus(helper, probe, survey_due));
         node.tend_hooks(&config, &hook_cgroups);
         for adopted in started {

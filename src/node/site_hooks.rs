@@ -1,6 +1,5 @@
 //! The hooks that belong to no one job: the health check, and the notify hook.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -14,43 +13,34 @@ const RETRY: Duration = Duration::from_secs(5);
 
 impl Node {
     pub(super) fn tend_hooks(&self, config: &Config, cgroups: &HookCgroups) {
-        if let Some(chain) = Chain::of(Kind::HealthCheck, &config.hooks) {
-            let every = config.hooks.health_check_interval.0;
-            tokio::spawn(self.clone().check_health(
-                chain,
-                every,
-                config.socket.clone(),
-                cgroups.clone(),
-            ));
-        }
+        tokio::spawn(self.clone().check_health(cgroups.clone()));
         if let Some(chain) = Chain::of(Kind::Notify, &config.hooks) {
-            tokio::spawn(self.clone().notify(chain, config.socket.clone(), cgroups.clone()));
+            tokio::spawn(self.clone().notify(chain, config.clone(), cgroups.clone()));
         }
     }
 
-    async fn check_health(
-        self,
-        chain: Chain,
-        every: Duration,
-        socket: PathBuf,
-        cgroups: HookCgroups,
-    ) {
+    async fn check_health(self, cgroups: HookCgroups) -> Result<()> {
         loop {
-            let check = RootRun {
-                chain: chain.clone(),
-                env: hooks::for_health_check(&socket),
-                input: None,
-            };
-            let result = run(check, cgroups.clone(), HookOwner::HealthCheck).await;
-            match self.with(|registry| registry.take_health(result)).await {
-                Ok(()) => tokio::time::sleep(every).await,
-                Err(error) => pause_after(error).await,
+            let config = self.with(|registry| Ok(registry.config())).await?;
+            let chain = Chain::of(Kind::HealthCheck, &config.hooks);
+            let is_timed = chain.is_some() && !config.hooks.health_check_on_request;
+            if let Some(chain) = chain {
+                let check = RootRun { chain, env: hooks::for_health_check(&config), input: None };
+                let result = run(check, cgroups.clone(), HookOwner::HealthCheck).await;
+                if let Err(error) = self.with(|registry| registry.take_health(result)).await {
+                    pause_after(error).await;
+                    continue;
+                }
+            }
+            tokio::select! {
+                () = tokio::time::sleep(config.hooks.health_check_interval.0), if is_timed => {}
+                () = self.health_wanted.notified() => {}
             }
         }
     }
 
     /// One at a time. A notice is forgotten only after its hook, so a crash may repeat one.
-    async fn notify(self, chain: Chain, socket: PathBuf, cgroups: HookCgroups) -> Result<()> {
+    async fn notify(self, chain: Chain, config: Config, cgroups: HookCgroups) -> Result<()> {
         let mut changes = self.changes();
         loop {
             changes.mark_unchanged();
@@ -63,7 +53,7 @@ impl Node {
                     continue;
                 }
             };
-            let (id, env) = (job.id, hooks::for_notify(&job, &socket));
+            let (id, env) = (job.id, hooks::for_notify(&job, &config));
             let notice =
                 RootRun { chain: chain.clone(), env, input: serde_json::to_string(&job).ok() };
             if let Err(reason) = run(notice, cgroups.clone(), HookOwner::Notify).await {

@@ -41,6 +41,12 @@ pub enum DrainCause {
     FullDisk,
 }
 
+impl DrainCause {
+    pub fn clears_itself(self) -> bool {
+        self >= Self::HealthCheck
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Drain {
     pub reason: String,

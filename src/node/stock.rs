@@ -33,6 +33,22 @@ enum Candidate<'a> {
 }
 
 impl Stock<'_> {
+    /// The slices with these UUIDs, if all are idle.
+    pub fn named_slices(&self, uuids: &[String]) -> Option<Pick> {
+        let mut pick = Pick::default();
+        for card in &self.sliced {
+            let named: Vec<Slice> = card
+                .idle
+                .iter()
+                .filter(|slice| uuids.contains(&slice.uuid))
+                .map(|slice| (*slice).clone())
+                .collect();
+            pick.gpus.extend(named.first().map(|_| card.gpu.clone()));
+            pick.slices.extend(named);
+        }
+        (pick.slices.len() == uuids.len()).then_some(pick)
+    }
+
     /// The least memory that will do. Among equals: one that exists, and then the one that costs
     /// its card the fewest large slices.
     pub fn pick_slices(&self, request: &Request) -> Option<Pick> {

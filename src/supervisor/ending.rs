@@ -48,22 +48,49 @@ impl Job {
             self.note_failure(finished);
             self.kill_all(Scope::Job);
         }
+        if self.report.requested.assigned {
+            let finished = self.finish_all_sets();
+            self.note_failure(finished);
+        }
         let stopped = self.stop_mps();
         self.note_failure(stopped);
         if self.fence.plan.mps.is_some() {
             self.kill_all(Scope::Mps);
+        }
+        if self.report.requested.assigned {
+            self.kill_all(Scope::Whole);
         }
         let stopped = self.stop_init();
         self.note_failure(stopped);
     }
 
     pub fn cut_other_steps_short(&mut self, now: Instant) {
-        for step in &mut self.others {
+        let trouble = Trouble::Cancel("the step was killed when its job ended".to_owned());
+        for step in self.others.iter_mut().filter(|step| step.role.is_none()) {
             step.begin_grace(now, Duration::ZERO);
             if !step.is_over() {
-                step.suffer(Trouble::Cancel("the step was killed when its job ended".to_owned()));
+                step.suffer(trouble.clone());
             }
         }
+        for id in self.set_ids() {
+            if self.set(id).is_some_and(|set| !set.whole.has_trouble()) {
+                self.trouble_set(id, &trouble);
+            }
+            self.hasten_set(id, now);
+        }
+    }
+
+    /// Lets each relay pass on how its step ended.
+    fn finish_all_sets(&mut self) -> anyhow::Result<()> {
+        let deadline = Instant::now() + 2 * KILL_PATIENCE;
+        while !self.sets.is_empty() {
+            let now = Instant::now();
+            anyhow::ensure!(now < deadline, "a step's relay hangs");
+            self.finish_other_steps(now)?;
+            self.finish_sets(now)?;
+            self.wait(if self.sets.is_empty() { Duration::ZERO } else { RECHECK })?;
+        }
+        Ok(())
     }
 
     fn kill_all(&mut self, scope: Scope) {
@@ -121,10 +148,16 @@ impl Job {
             self.note_failure(read);
         }
         self.note_unseen_excess();
-        self.ended_steps.extend(self.others.iter_mut().map(|step| step.judge(&mut self.report)));
+        let sets = self.sets.iter_mut().map(|set| &mut set.whole);
+        let unjudged = self.others.iter_mut().filter(|step| step.role.is_none()).chain(sets);
+        self.ended_steps.extend(unjudged.map(|step| step.judge(&mut self.report)));
         let main = self.main.judge(&mut self.report);
-        let verdict = main.verdict.clone();
-        self.report.steps = [main].into_iter().chain(self.ended_steps.drain(..)).collect();
+        let (verdict, main) = if self.report.requested.assigned {
+            (self.judge_assigned(main.verdict), None)
+        } else {
+            (main.verdict.clone(), Some(main))
+        };
+        self.report.steps = main.into_iter().chain(self.ended_steps.clone()).collect();
         self.report.steps.sort_by_key(|step| step.id);
         verdict
     }

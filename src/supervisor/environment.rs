@@ -38,7 +38,7 @@ pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step:
         (MARKER_VARIABLE, plan.marker().map(str::to_owned)),
     ];
     // Slurm counts the steps beside a script from 0.
-    if let Some(number) = step.0.checked_sub(1) {
+    if let Some(number) = step.0.checked_sub(1).filter(|_| step < StepId::FIRST_UNASSIGNED) {
         env.extend(
             ["SLURM_STEP_ID", "SLURM_STEPID"]
                 .map(|name| (name.to_owned(), number.to_string().into())),

@@ -42,6 +42,7 @@ impl Job {
                 TaskEpilog::Running(errand, _) => Some(errand),
                 _ => None,
             });
-        self.errand.iter_mut().chain(&mut self.mps).chain(epilogs)
+        let relays = self.sets.iter_mut().filter_map(|set| set.relay.as_mut());
+        self.errand.iter_mut().chain(&mut self.mps).chain(epilogs).chain(relays)
     }
 }

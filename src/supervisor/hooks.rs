@@ -131,17 +131,18 @@ impl Job {
         mut command: Command,
         now: Instant,
     ) -> anyhow::Result<TaskEpilog> {
-        let step = self.step_at(index);
-        let (id, Some(task)) = (step.id, step.launched.task_pid) else {
-            return Ok(TaskEpilog::Done);
-        };
-        let chain = Chain::of(Kind::TaskEpilog, &self.run.rules.hooks).context("there is none")?;
+        let step = self.steps().nth(index).context("its step is gone")?;
+        let Some(task) = step.launched.task_pid else { return Ok(TaskEpilog::Done) };
+        let chain = step.epilog_chain(&self.run.rules.hooks).context("there is none")?;
         command.redirects = Redirects {
             error: command.redirects.error.take(),
             append: true,
             ..Redirects::default()
         };
-        let cgroup = self.fence.open_new(Scope::TaskEpilog { id, session: None })?;
+        let cgroup = self.fence.open_part(
+            Scope::TaskEpilog { id: step.id, task: step.task(), session: None },
+            &step.part_of(&self.fence.plan),
+        )?;
         let run = |env: &mut Environment| hooks::run_task_epilog(&chain, env, task, self.tmpdir);
         let launch =
             Launch::inside(&command, &self.fence.plan, cgroup.as_ref(), self.namespaces.as_ref());
@@ -155,8 +156,8 @@ impl Job {
         errand: Errand,
         deadline: Instant,
     ) -> anyhow::Result<TaskEpilog> {
-        let id = self.step_at(index).id;
-        let scope = Scope::TaskEpilog { id, session: Some(errand.pid) };
+        let (id, task) = (self.step_at(index).id, self.step_at(index).task());
+        let scope = Scope::TaskEpilog { id, task, session: Some(errand.pid) };
         if self.fence.is_empty(scope)? {
             self.fence.remove(scope)?;
         } else if Instant::now() < deadline + DEATH_PATIENCE {

@@ -10,18 +10,24 @@ use super::step::LAUNCH_PATIENCE;
 use super::verdict::Trouble;
 use crate::fence::{Needs, Scratch};
 use crate::job::{Level, OsText, Signal};
-use crate::launch::{Builder, Built, Failure};
+use crate::launch::{Builder, Built, Command, Failure};
 use crate::sys;
 
 const DEATH_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Job {
-    pub fn isolate(&mut self) -> anyhow::Result<()> {
+    pub fn isolate(
+        &mut self,
+        command: &Command,
+        outputs: &[OsText],
+        inputs: &[OsText],
+    ) -> anyhow::Result<()> {
         if !self.fence.plan.has_namespaces() {
             return Ok(());
         }
-        let builder = Builder::start(&self.fence.plan, &self.run.command, &self.needs())
-            .context("cannot make the job's namespaces")?;
+        let builder =
+            Builder::start(&self.fence.plan, command, &self.needs(command, outputs, inputs))
+                .context("cannot make the job's namespaces")?;
         self.fence.helpers.insert(builder.pid);
         (self.init, self.builder) = (Some(builder.pid), Some(builder));
         self.wait_until(Instant::now() + LAUNCH_PATIENCE.0, |job| {
@@ -34,6 +40,7 @@ impl Job {
                 self.fence.limit_new_disks()?;
             }
             Some(Err(failure)) => self.abort(Trouble::Launch(failure)),
+            None if self.is_ending() => {}
             None => {
                 let reason = format!(
                     "the launch hung for {LAUNCH_PATIENCE} on the name service, the working directory or an output file"
@@ -44,11 +51,10 @@ impl Job {
         Ok(())
     }
 
-    fn needs(&self) -> Needs {
-        let (command, hooks) = (&self.run.command, &self.run.rules.hooks);
+    fn needs(&self, command: &Command, outputs: &[OsText], inputs: &[OsText]) -> Needs {
+        let hooks = &self.run.rules.hooks;
         let chdir = command.chdir.as_path();
         let from_chdir = |path: &OsText| chdir.join(path.as_path());
-        let files = &command.redirects;
         let program = command
             .argv
             .first()
@@ -59,8 +65,8 @@ impl Job {
             hooks.task_prolog.patterns().chain(hooks.task_epilog.patterns()).map(PathBuf::from);
         Needs {
             chdir: chdir.to_owned(),
-            outputs: files.output.iter().chain(&files.error).map(from_chdir).collect(),
-            others: (files.input.iter().chain(program).map(from_chdir))
+            outputs: outputs.iter().map(from_chdir).collect(),
+            others: (inputs.iter().chain(program).map(from_chdir))
                 .chain(search_path.filter(|directory| directory.is_absolute()))
                 .chain(task_hooks)
                 .chain(self.fence.plan.mps.iter().map(|mps| mps.control.clone()))

@@ -11,11 +11,14 @@ use super::Link;
 use super::clock::Clock;
 use super::plan::{Plan, Run};
 use super::step::{Setting, Step};
+use super::task_set::{Relay, Set};
 use super::verdict::Trouble;
 use crate::fence::{Breach, Fence, Meter, OomWatch, Scope, Throttle};
 use crate::gpu::Monitor;
-use crate::job::{Report, Signal, State, StepId, StepReport, Verdict};
-use crate::launch::{Builder, Built, Channel, Command, Errand, Failure, Namespaces, Terminal};
+use crate::job::{OsText, Report, Signal, State, StepId, StepReport, Verdict};
+use crate::launch::{
+    Builder, Built, Channel, Command, Errand, Failure, Namespaces, Redirects, Terminal,
+};
 use crate::sys;
 
 /// How soon to look again at processes that are expected to go. SIGCHLD usually comes first.
@@ -24,7 +27,8 @@ const REPAIR_EVERY: Duration = Duration::from_secs(5);
 /// Ended steps beyond this many drop out of the report.
 const STEPS_KEPT: usize = 32;
 
-type Stage = fn(&mut Job) -> anyhow::Result<()>;
+/// How the reason starts when the node, and nothing that the user did, is at fault.
+pub const UNBUILT_FENCE: &str = "the fence could not be built";
 
 pub(super) struct Job {
     pub report: Report,
@@ -34,6 +38,14 @@ pub(super) struct Job {
     pub clock: Clock,
     pub main: Step,
     pub others: Vec<Step>,
+    pub sets: Vec<Set>,
+    pub relay: Relay,
+    /// The steps that stay in the report once they have ended, since the controller has yet to see that.
+    pub awaited: Vec<StepId>,
+    /// Whether its controller ended it with no cause.
+    pub is_released: bool,
+    /// Whether its namespaces and its GPU share stand.
+    pub is_furnished: bool,
     pub next_step: StepId,
     pub warned: bool,
     pub suspended_by_admin: bool,
@@ -67,13 +79,18 @@ pub(super) struct Job {
     throttled_until: Option<Instant>,
 }
 
-pub(super) fn live(mut plan: Plan, client: Option<Channel>, link: Link) -> anyhow::Result<()> {
+pub(super) fn live(
+    mut plan: Plan,
+    client: Option<Channel>,
+    link: Link,
+    relay: Relay,
+) -> anyhow::Result<()> {
     let salvage = plan.salvage.clone();
     let earlier = plan.report.verdict.clone();
     if salvage.is_some() {
         plan.report.verdict = Verdict::ongoing(State::Completing, "the job is being cleaned up");
     }
-    let mut job = Job::new(plan, client, link)?;
+    let mut job = Job::new(plan, client, link, relay)?;
     let lived = match salvage {
         Some(reason) => job.take_over(reason, earlier),
         None => job.begin().and_then(|()| job.supervise()),
@@ -86,7 +103,7 @@ pub(super) fn live(mut plan: Plan, client: Option<Channel>, link: Link) -> anyho
 }
 
 impl Job {
-    fn new(plan: Plan, client: Option<Channel>, link: Link) -> anyhow::Result<Self> {
+    fn new(plan: Plan, client: Option<Channel>, link: Link, relay: Relay) -> anyhow::Result<Self> {
         let Plan { report, fence: plan, run, salvage, .. } = plan;
         // An ignored SIGCHLD, which we may have inherited, would discard exit statuses.
         sys::reset_signal(Signal(libc::SIGCHLD))?;
@@ -100,8 +117,13 @@ impl Job {
         Ok(Self {
             main: Step::unstarted(StepId::MAIN, report.name.clone(), client),
             others: Vec::new(),
+            sets: Vec::new(),
+            relay,
+            awaited: Vec::new(),
+            is_released: false,
+            is_furnished: false,
             ended_steps: Vec::new(),
-            next_step: StepId(1),
+            next_step: if report.requested.assigned { StepId::FIRST_UNASSIGNED } else { StepId(1) },
             warned: false,
             suspended_by_admin: false,
             clock: Clock::default(),
@@ -135,49 +157,75 @@ impl Job {
     /// No instruction of the job runs before its whole fence stands.
     fn begin(&mut self) -> anyhow::Result<()> {
         self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
-        self.fence
-            .build()
-            .map_err(|error| anyhow::anyhow!("the fence could not be built: {error}"))?;
+        self.fence.build().map_err(|error| anyhow::anyhow!("{UNBUILT_FENCE}: {error}"))?;
         self.oom = OomWatch::open(&self.fence)?;
-        let stages: [(_, Stage); 3] = [
-            ("its Prolog is running", Self::run_prolog),
-            ("its private files are being made", Self::isolate),
-            ("its GPU share is being set up", Self::prepare_share),
-        ];
-        for (what, stage) in stages {
-            self.preparing = what;
-            stage(self)?;
-            if self.is_ending() {
-                return Ok(());
-            }
+        self.preparing = "its Prolog is running";
+        self.run_prolog()?;
+        if self.is_ending() {
+            return Ok(());
         }
-        self.start_step(StepId::MAIN, self.run.command.clone(), self.run.terminal);
+        if self.report.requested.assigned {
+            (self.main.is_launched, self.main.is_held_open) = (true, true);
+            return Ok(());
+        }
+        let command = self.run.command.clone();
+        let Redirects { input, output, error, .. } = command.redirects.clone();
+        self.furnish(&command, &Vec::from_iter(output.into_iter().chain(error)), input.as_slice())?;
+        if !self.is_ending() {
+            self.start_step(None, command, self.run.terminal);
+        }
         Ok(())
     }
 
-    pub fn start_step(&mut self, id: StepId, command: Command, terminal: Option<Terminal>) {
+    /// Readies the fence for its first command, which has these files.
+    pub fn furnish(
+        &mut self,
+        command: &Command,
+        outputs: &[OsText],
+        inputs: &[OsText],
+    ) -> anyhow::Result<()> {
+        self.preparing = "its private files are being made";
+        self.isolate(command, outputs, inputs)?;
+        if !self.is_ending() {
+            self.preparing = "its GPU share is being set up";
+            self.prepare_share()?;
+        }
+        self.is_furnished = true;
+        Ok(())
+    }
+
+    /// Starts a further step or, without one, the main step.
+    pub fn start_step(
+        &mut self,
+        mut further: Option<Step>,
+        command: Command,
+        terminal: Option<Terminal>,
+    ) {
         let setting = Setting {
             job: self.report.id,
             hooks: &self.run.rules.hooks,
             namespaces: self.namespaces.as_ref(),
             tmpdir: self.tmpdir,
         };
-        if let Some(step) =
-            [&mut self.main].into_iter().chain(&mut self.others).find(|step| step.id == id)
-        {
-            step.start(command, terminal, &mut self.fence, &setting);
-        }
+        further.as_mut().unwrap_or(&mut self.main).start(
+            command,
+            terminal,
+            &mut self.fence,
+            &setting,
+        );
+        self.others.extend(further);
     }
 
     /// Ends a job of which nothing has run.
     pub fn abort(&mut self, trouble: Trouble) {
-        self.main.suffer(trouble);
+        self.suffer(&trouble);
         self.main.begin_grace(Instant::now(), Duration::ZERO);
     }
 
     /// Returns when nothing of the job has a right to go on.
     fn supervise(&mut self) -> anyhow::Result<()> {
         loop {
+            self.start_sets()?;
             let now = Instant::now();
             if !self.main.is_starting() {
                 self.clock.start(now);
@@ -198,6 +246,7 @@ impl Job {
             self.tend_task_epilogs(now, self.main.kill_at.is_none())?;
             self.bound_leftovers(now)?;
             self.finish_other_steps(now)?;
+            self.finish_sets(now)?;
             match self.main.kill_at {
                 // The grace is every process's: a shell dies at once, while its child saves its work.
                 Some(_) if self.main.is_over() && self.fence.is_empty(Scope::Job)? => return Ok(()),
@@ -225,7 +274,14 @@ impl Job {
     }
 
     pub fn suffer(&mut self, trouble: &Trouble) {
-        self.steps_mut().for_each(|step| step.suffer(trouble.clone()));
+        self.steps_mut()
+            .filter(|step| step.role.is_none())
+            .for_each(|step| step.suffer(trouble.clone()));
+        self.set_ids().into_iter().for_each(|id| self.trouble_set(id, trouble));
+    }
+
+    pub fn set_ids(&self) -> Vec<StepId> {
+        self.sets.iter().map(|set| set.whole.id).collect()
     }
 
     pub fn is_ending(&self) -> bool {
@@ -282,7 +338,11 @@ impl Job {
         if now < self.meter.due || self.main.has_nothing_to_measure() {
             return Ok(None);
         }
-        let breach = self.meter.sample(&self.fence)?;
+        let cpu_before = self.meter.cpu;
+        let mut breach = self.meter.sample(&self.fence)?;
+        if self.report.requested.assigned && self.meter.cpu > cpu_before {
+            breach = self.watch_sets(breach)?;
+        }
         if let Some(throttle) = self.throttle.as_mut().filter(|_| self.throttled_until.is_none()) {
             self.throttled_until = throttle.hold_until(now, self.meter.cpu);
             if self.throttled_until.is_some() {
@@ -315,13 +375,23 @@ impl Job {
         }
     }
 
-    fn finish_other_steps(&mut self, now: Instant) -> anyhow::Result<()> {
+    pub fn finish_other_steps(&mut self, now: Instant) -> anyhow::Result<()> {
+        let mut is_measured = false;
         // Steps that start while we wait for MPS are added at the end, so the indices hold.
         for index in (0..self.others.len()).rev() {
             let step = &mut self.others[index];
             let has_time = step.kill_at.is_none_or(|kill_at| now < kill_at);
             let goes_on = if step.is_over() { step.awaits_epilog() } else { has_time };
             if goes_on {
+                continue;
+            }
+            if step.role.is_some() && step.is_over() {
+                self.check_oom()?;
+                if !std::mem::replace(&mut is_measured, true) {
+                    self.update_usage()?;
+                }
+                let task = self.others.remove(index);
+                self.finish_task(task);
                 continue;
             }
             if !step.is_doomed {
@@ -343,20 +413,30 @@ impl Job {
             let mut step = self.others.remove(index);
             self.fence.remove(step.scope())?;
             let ended = step.judge(&mut self.report);
-            if ended.verdict.state == State::OutOfMemory {
-                self.report
-                    .note(format!("step {} ran out of memory: {}", ended.id, ended.verdict.reason));
-            }
-            self.ended_steps.push(ended);
-            self.ended_steps.drain(..self.ended_steps.len().saturating_sub(STEPS_KEPT));
+            self.note_ended(ended);
             self.list_steps();
             step.tell_client(&self.report);
         }
         Ok(())
     }
 
+    pub fn note_ended(&mut self, ended: StepReport) {
+        if ended.verdict.state == State::OutOfMemory && ended.id != StepId::MAIN {
+            self.report
+                .note(format!("step {} ran out of memory: {}", ended.id, ended.verdict.reason));
+        }
+        self.ended_steps.push(ended);
+        let mut surplus = self.ended_steps.len().saturating_sub(STEPS_KEPT);
+        self.ended_steps.retain(|step| {
+            let stays = surplus == 0 || step.id == StepId::MAIN || self.awaited.contains(&step.id);
+            surplus = surplus.saturating_sub(1);
+            stays
+        });
+    }
+
     fn next_deadline(&self, now: Instant) -> Instant {
-        let expects_exits = self.steps().any(|step| step.is_over() || step.kill_at.is_some());
+        let expects_exits = self.steps().any(|step| step.is_over() || step.kill_at.is_some())
+            || self.sets.iter().any(|set| set.whole.is_doomed || set.whole.kill_at.is_some());
         let sample = (!self.main.has_nothing_to_measure()).then_some(self.meter.due);
         let own = [
             self.warning_due(),

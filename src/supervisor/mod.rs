@@ -1,6 +1,7 @@
 //! One job's life. The supervisor is a process of its own, with one thread and no runtime, so
 //! that the job needs no daemon.
 
+mod assigned;
 mod clock;
 mod ending;
 mod environment;
@@ -17,6 +18,7 @@ mod reporting;
 mod salvage;
 mod share;
 mod step;
+mod task_set;
 mod timekeeping;
 mod verdict;
 mod wakeups;
@@ -27,16 +29,18 @@ use std::time::Duration;
 
 use anyhow::Context;
 
+pub use life::UNBUILT_FENCE;
 pub use outcome::{Outcome, OutcomeFile};
 pub use plan::{Admitted, Plan, ROLE, Rules};
 pub use protocol::{Envelope, Order, Reply};
+pub use task_set::Relay;
 
 use crate::job::Report;
 use crate::launch::Channel;
 use crate::sys::Inherited;
 
 /// The entry point of `jobfence supervise`, which `Plan::spawn` starts.
-pub fn main() -> anyhow::Result<()> {
+pub fn main(relay: Relay) -> anyhow::Result<()> {
     let mut inherited = Inherited::claim();
     let mut next = || inherited.next().context("this command is for jobfence's own use");
     let plan = Plan::read(File::from(next()?))?;
@@ -49,7 +53,7 @@ pub fn main() -> anyhow::Result<()> {
     }
     let client = plan.run.attached.then(&mut next).transpose()?;
     let client = client.map(|socket| Channel::untrusted(socket.into())).transpose()?;
-    life::live(plan, client, link)
+    life::live(plan, client, link, relay)
 }
 
 /// The supervisor's ties to a daemon. A job that runs without one has none.

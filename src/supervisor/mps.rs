@@ -129,6 +129,8 @@ impl Job {
                 .chain(arguments.iter().map(Into::into))
                 .collect(),
             script: None,
+            script_path: None,
+            is_assigned: false,
             env: env
                 .into_iter()
                 .chain(marker)

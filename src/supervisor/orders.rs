@@ -6,6 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::SndBufForce;
 use nix::unistd::Pid;
 
 use super::life::Job;
@@ -31,9 +33,14 @@ impl Job {
             return Ok(());
         };
         let Ok((mut daemon, descriptor)) = greet(&stream) else { return Ok(()) };
+        let mut measured = None;
         let done = match daemon.receive() {
             Ok(Envelope { version: VERSION, order: Order::Watch }) => {
                 stream.set_nonblocking(true)?;
+                if self.report.requested.assigned {
+                    // Room for a report of many steps. Without it the daemon only connects more often.
+                    setsockopt(&stream, SndBufForce, &(4 << 20)).unwrap_or_default();
+                }
                 self.link.watcher = Some(daemon);
                 self.publish();
                 return Ok(());
@@ -56,6 +63,16 @@ impl Job {
                 self.fence.plan.cpus = Some(cpus);
                 return Ok(self.fence.pin(true).map(drop)?);
             }
+            Ok(Envelope {
+                version: VERSION,
+                order: Order::End { cause, reason, with_grace, notices },
+            }) => {
+                self.end_assigned(cause, reason, with_grace, notices)?;
+                Ok(())
+            }
+            Ok(Envelope { version: VERSION, order: Order::Measure { step } }) => {
+                self.measure_set(step).map(|tasks| measured = Some((step, tasks)))
+            }
             Ok(Envelope { version: VERSION, order }) => self.obey(order, descriptor),
             Ok(Envelope { version, .. }) => {
                 Err(anyhow::anyhow!("its supervisor speaks version {VERSION}, not {version}"))
@@ -69,6 +86,11 @@ impl Job {
             |()| {
                 self.list_steps();
                 let mut report = Box::new(self.report.clone());
+                for step in &mut report.steps {
+                    if let Some((_, tasks)) = measured.take_if(|(id, _)| *id == step.id) {
+                        step.tasks = Some(tasks);
+                    }
+                }
                 if self.main.is_starting() && !self.is_ending() {
                     let doing = match &self.main.launched {
                         launch if launch.task_pid.is_some() => "its TaskProlog is running",
@@ -92,7 +114,18 @@ impl Job {
             | Order::Report
             | Order::Cancel { .. }
             | Order::Fail { .. }
+            | Order::End { .. }
+            | Order::Measure { .. }
             | Order::SetCpus { .. } => Ok(()),
+            Order::StartTasks { set, keep } => self.queue_set(set, keep),
+            Order::SignalTasks { step, signal, reach } => self.signal_set(step, signal, reach),
+            Order::EndTasks { step, cause, reason, notice, with_grace } => {
+                self.end_set(step, &Trouble::Ordered(cause, reason), notice, with_grace)
+            }
+            Order::Tell { step, text } => {
+                self.tell_set(step, text);
+                Ok(())
+            }
             Order::Adopt { pid } => {
                 self.check_is_open()?;
                 self.fence.adopt(Pid::from_raw(pid))
@@ -172,8 +205,9 @@ impl Job {
 
     fn check_room_for_step(&self) -> anyhow::Result<()> {
         self.check_is_open()?;
+        ensure!(self.is_furnished, "the job has not started a step on this node");
         ensure!(
-            self.others.len() < MOST_STEPS_AT_ONCE,
+            self.others.iter().filter(|step| step.role.is_none()).count() < MOST_STEPS_AT_ONCE,
             "the job already has {MOST_STEPS_AT_ONCE} further steps"
         );
         Ok(())
@@ -192,8 +226,7 @@ impl Job {
             redirects: Redirects::default(),
             ..main
         };
-        self.others.push(Step::unstarted(id, name, Some(client)));
-        self.start_step(id, command, terminal);
+        self.start_step(Some(Step::unstarted(id, name, Some(client))), command, terminal);
     }
 }
 

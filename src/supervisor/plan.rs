@@ -14,8 +14,8 @@ use crate::config::{self, Config};
 use crate::fence::FencePlan;
 use crate::hooks::{self, JobFacts};
 use crate::job::{
-    Allocation, CpuRequest, Invalid, JobId, Level, OsText, Report, Request, Span, Spec, State,
-    Umask, Verdict, Warning, check_path, expand_output_pattern,
+    Allocation, CpuRequest, Invalid, JobId, Level, OsText, OutputNames, Report, Request, Span,
+    Spec, State, Umask, Verdict, Warning, check_path,
 };
 use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use crate::sys;
@@ -69,9 +69,17 @@ pub struct Admitted {
     pub spec: Spec,
     pub account: Account,
     pub kill_wait: Span,
+    /// What its controller tells the Prolog and the Epilog.
+    #[serde(default)]
+    pub hook_variables: Environment,
 }
 
 impl Admitted {
+    pub fn new(spec: Spec, account: Account, default_kill_wait: Span) -> Self {
+        let kill_wait = spec.kill_wait.unwrap_or(default_kill_wait);
+        Self { spec, account, kill_wait, hook_variables: Environment::new() }
+    }
+
     /// The job's report before it starts.
     pub fn first_report(&self, id: JobId, requested: Request) -> Result<Report, Invalid> {
         let (spec, account) = (&self.spec, &self.account);
@@ -96,7 +104,7 @@ impl Admitted {
         let resolve = |pattern: &OsText| -> OsText {
             self.chdir()
                 .as_path()
-                .join(expand_output_pattern(pattern, &report, node).as_path())
+                .join(OutputNames::of(&report, node).expand(pattern).as_path())
                 .into()
         };
         let default = (!spec.attach).then(|| OsText::from("jobfence-%j.out"));
@@ -111,19 +119,6 @@ impl Admitted {
 
     fn chdir(&self) -> &OsText {
         self.spec.chdir.as_ref().unwrap_or(&self.account.home)
-    }
-
-    fn environment(&self) -> Environment {
-        let Account { name, home, shell, .. } = &self.account;
-        let path = ("PATH", "/usr/local/bin:/usr/bin:/bin".into());
-        let own = [
-            ("HOME", home.clone()),
-            ("USER", name.into()),
-            ("LOGNAME", name.into()),
-            ("SHELL", shell.clone()),
-        ];
-        let defaults = own.into_iter().chain([path]).map(|(name, value)| (name.to_owned(), value));
-        defaults.chain(self.spec.env.clone()).collect()
     }
 
     /// The plan that runs the job. Its report says RUNNING, unless a Prolog comes first.
@@ -158,7 +153,9 @@ impl Admitted {
         }
         report.allocation = Some(Allocation {
             cpus: fence.cpus.clone().map_or_else(|| sys::affinity(Pid::this()), Ok)?,
-            exclusive: has_daemon && !matches!(fence.request.cpu, CpuRequest::Share { .. }),
+            exclusive: has_daemon
+                && !fence.request.assigned
+                && !matches!(fence.request.cpu, CpuRequest::Share { .. }),
             gpus: fence.gpus.clone(),
             slices: fence.slices.clone(),
             mps: fence.mps.is_some(),
@@ -182,7 +179,8 @@ impl Admitted {
     }
 
     fn into_run(self, report: &Report, has_daemon: bool, rules: Rules) -> Run {
-        let (mut env, chdir) = (self.environment(), self.chdir().clone());
+        let (mut env, chdir) = (self.account.environment(), self.chdir().clone());
+        env.extend(self.spec.env.clone());
         let facts = JobFacts { report, spec: &self.spec, gid: self.account.gid, chdir: &chdir };
         // A fence of one's own inside a real Slurm job is still part of that job.
         if has_daemon || !env.contains_key("SLURM_JOB_ID") {
@@ -191,11 +189,18 @@ impl Admitted {
         if report.requested.tmp_bytes.0 > 0 {
             env.remove("TMPDIR");
         }
-        let prolog_env = facts.for_prolog(&rules.socket);
-        let Self { spec, account, kill_wait } = self;
+        let mut prolog_env = facts.for_prolog(&rules.socket);
+        let Self { spec, account, kill_wait, hook_variables } = self;
+        // What `exec` adds to an assigned job is told the same of it.
+        env.iter_mut().for_each(|(name, value)| {
+            hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))
+        });
+        prolog_env.extend(hook_variables);
         let command = Command {
             argv: spec.command,
-            script: spec.script,
+            script: spec.script.map(OsText::from),
+            script_path: None,
+            is_assigned: report.requested.assigned,
             env,
             chdir,
             assume_account: nix::unistd::geteuid().is_root() && (has_daemon || spec.user.is_some()),

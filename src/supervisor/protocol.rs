@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{CpuSet, Report, Signal, StepSpec, TimeLimit};
+use crate::job::{Cause, CpuSet, Reach, Report, Signal, StepId, StepSpec, TaskSet, TimeLimit};
 use crate::launch::{Channel, Terminal};
 
 pub(super) const VERSION: u32 = 1;
@@ -48,6 +48,43 @@ pub enum Order {
     StartStep {
         spec: StepSpec,
         terminal: Option<Terminal>,
+    },
+    /// This and the following are for an assigned job. A step that it already has is not started again.
+    StartTasks {
+        set: Box<TaskSet>,
+        /// The steps whose endings the controller may still need.
+        keep: Vec<StepId>,
+    },
+    SignalTasks {
+        step: StepId,
+        signal: Signal,
+        reach: Reach,
+    },
+    /// Without grace, they get SIGKILL at once.
+    EndTasks {
+        step: StepId,
+        cause: Cause,
+        reason: String,
+        /// For its stderr, unless it is already being ended.
+        notice: Option<String>,
+        with_grace: bool,
+    },
+    /// Writes to a step's stderr.
+    Tell {
+        step: StepId,
+        text: String,
+    },
+    /// Answered with the step's usage and pids.
+    Measure {
+        step: StepId,
+    },
+    /// Without a cause, the job has done its work.
+    End {
+        cause: Option<Cause>,
+        reason: String,
+        with_grace: bool,
+        /// For the stderr of those steps that still run.
+        notices: Vec<(StepId, String)>,
     },
 }
 

@@ -38,7 +38,11 @@ impl Job {
         let state = self.report.verdict.state;
         let mut steps: Vec<_> = self
             .steps()
+            .filter(|step| {
+                step.role.is_none() && !(step.is_main() && self.report.requested.assigned)
+            })
             .map(|step| step.running_report(state))
+            .chain(self.sets.iter().map(|set| set.running_report(state)))
             .chain(self.ended_steps.clone())
             .collect();
         steps.sort_by_key(|step| step.id);
@@ -89,6 +93,7 @@ impl Job {
         if self.report.enforcement.memory == Level::Watched
             && peak > limit
             && !self.main.has_trouble()
+            && !self.report.requested.assigned
         {
             self.report.note(format!("the peak of {peak} is above the {limit} limit: it was mapped files, or fell between two samples"));
         }

@@ -38,8 +38,13 @@ impl Job {
             since_start.unwrap_or_default().saturating_sub(suspended),
             suspended,
         );
-        self.ended_steps =
-            self.report.steps.iter().filter(|step| step.id != StepId::MAIN).cloned().collect();
+        self.ended_steps = self
+            .report
+            .steps
+            .iter()
+            .filter(|step| step.id != StepId::MAIN || step.tasks.is_some())
+            .cloned()
+            .collect();
         for step in self.ended_steps.iter_mut().filter(|step| !step.verdict.state.has_ended()) {
             step.verdict = Verdict::ended(Cause::NodeFault, reason);
         }

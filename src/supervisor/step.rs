@@ -1,4 +1,4 @@
-//! One step of a job: a command, all that it starts, and the client that watches it.
+//! One step of a job, or one task of a step: a command, all that it starts, and the client that watches it.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -8,9 +8,11 @@ use nix::unistd::Pid;
 use super::environment;
 use super::verdict::{self, Facts, Trouble};
 use crate::config;
-use crate::fence::{Fence, OomKill, Process, Scope};
+use crate::fence::{Fence, FencePlan, OomKill, Process, Scope};
 use crate::hooks::{self, Chain, Kind};
-use crate::job::{Allocation, JobId, Report, Signal, Span, State, StepId, StepReport, Verdict};
+use crate::job::{
+    Allocation, JobId, OsText, Report, Signal, Span, State, StepId, StepReport, Task, Verdict,
+};
 use crate::launch::{
     Channel, Command, Environment, Errand, Failure, FromClient, Launch, Launched, Namespaces,
     Terminal, ToClient,
@@ -36,8 +38,21 @@ pub enum TaskEpilog {
     Done,
 }
 
+/// What sets a task apart from a step of one command.
+pub struct Role {
+    pub index: u32,
+    pub task: Task,
+    pub logs_in: bool,
+    pub prolog: Option<OsText>,
+    pub epilog: Option<OsText>,
+    pub needs_client: bool,
+}
+
 pub struct Step {
     pub id: StepId,
+    pub role: Option<Box<Role>>,
+    /// The main step of an assigned job has no process, and lasts until it is ended.
+    pub is_held_open: bool,
     name: String,
     /// `false` while the job is being prepared.
     pub is_launched: bool,
@@ -69,20 +84,34 @@ impl Step {
         fence: &mut Fence,
         setting: &Setting,
     ) {
-        environment::describe_fence(&mut command.env, &fence.plan, setting.job, self.id);
-        let prolog = Chain::of(Kind::TaskProlog, setting.hooks);
-        let prepare =
-            |env: &mut Environment| hooks::prepare_task(prolog.as_ref(), env, setting.tmpdir);
+        let role = self.role.as_deref();
+        let plan = self.part_of(&fence.plan);
+        environment::describe_fence(&mut command.env, &plan, setting.job, self.id);
+        command.env.extend(role.into_iter().flat_map(|role| role.task.env.clone()));
+        let prolog = Chain::with_own(
+            Kind::TaskProlog,
+            setting.hooks,
+            role.and_then(|role| role.prolog.clone()),
+        );
+        let logs_in = role.is_some_and(|role| role.logs_in);
+        let prepare = |env: &mut Environment| {
+            if logs_in {
+                hooks::log_in(&command.account, env)?;
+            }
+            hooks::prepare_task(prolog.as_ref(), env, setting.tmpdir)
+        };
         // A client that has left shows as a hang-up in the next poll.
         self.client.as_ref().map(|client| client.offer(&ToClient::SendDescriptors));
-        match fence.open_new(Scope::Step { id: self.id, session: None }) {
+        match fence.open_part(self.own_scope(), &plan) {
             Ok(cgroup) => {
+                let launch = Launch::inside(&command, &plan, cgroup.as_ref(), setting.namespaces);
                 self.launched = Launch {
                     prepare: Some(&prepare),
-                    joins_job: self.id != StepId::MAIN,
+                    joins_job: !self.is_main(),
                     client: self.client.as_ref(),
+                    affinity: role.map(|role| Some(&role.task.cpus)).or(launch.affinity),
                     terminal,
-                    ..Launch::inside(&command, &fence.plan, cgroup.as_ref(), setting.namespaces)
+                    ..launch
                 }
                 .start();
             }
@@ -96,14 +125,37 @@ impl Step {
         self.launch_deadline = Instant::now()
             + LAUNCH_PATIENCE.0
             + prolog.as_ref().map_or(Duration::ZERO, Chain::patience);
-        if !setting.hooks.task_epilog.is_empty() {
+        if self.epilog_chain(setting.hooks).is_some() {
             self.epilog = TaskEpilog::Due(Box::new(command));
         }
+    }
+
+    /// The fence as far as it is this step's.
+    pub fn part_of(&self, plan: &FencePlan) -> FencePlan {
+        self.role.as_ref().map_or_else(|| plan.clone(), |role| plan.with_gpus(&role.task.gpus))
+    }
+
+    pub fn epilog_chain(&self, hooks: &config::Hooks) -> Option<Chain> {
+        Chain::with_own(
+            Kind::TaskEpilog,
+            hooks,
+            self.role.as_ref().and_then(|role| role.epilog.clone()),
+        )
+    }
+
+    pub fn task(&self) -> Option<u32> {
+        self.role.as_ref().map(|role| role.index)
+    }
+
+    pub fn is_main(&self) -> bool {
+        self.id == StepId::MAIN && self.role.is_none()
     }
 
     pub fn unstarted(id: StepId, name: String, client: Option<Channel>) -> Self {
         Self {
             id,
+            role: None,
+            is_held_open: false,
             name,
             is_launched: false,
             launched: Launched::default(),
@@ -124,11 +176,14 @@ impl Step {
 
     /// The main step ends with the job, and takes all of the job's processes with it.
     pub fn scope(&self) -> Scope {
-        if self.id == StepId::MAIN { Scope::Job } else { self.own_scope() }
+        if self.is_main() { Scope::Job } else { self.own_scope() }
     }
 
     pub fn own_scope(&self) -> Scope {
-        Scope::Step { id: self.id, session: self.session }
+        match self.task() {
+            Some(task) => Scope::Task { id: self.id, task },
+            None => Scope::Step { id: self.id, session: self.session },
+        }
     }
 
     pub fn launch_deadline(&self) -> Option<Instant> {
@@ -163,7 +218,7 @@ impl Step {
 
     /// Whether its main process has ended, or never began.
     pub fn is_over(&self) -> bool {
-        self.unreaped().is_none() && self.launched.leader.is_none()
+        self.unreaped().is_none() && self.launched.leader.is_none() && !self.is_held_open
     }
 
     pub fn is_starting(&self) -> bool {
@@ -191,13 +246,14 @@ impl Step {
         self.last_seen = self.unreaped().map(Process::of).or(self.last_seen.take());
     }
 
-    /// Takes note of a reaped process, if it is this step's.
-    pub fn claim(&mut self, child: &Reaped) {
-        if self.launched.leader == Some(child.pid) {
-            self.launched.leader = None;
-        } else if self.unreaped() == Some(child.pid) {
+    /// Takes note of a reaped process, if it is this step's. True for its main process.
+    pub fn claim(&mut self, child: &Reaped) -> bool {
+        self.launched.leader.take_if(|leader| *leader == child.pid);
+        let is_own = self.unreaped() == Some(child.pid);
+        if is_own {
             self.exit = Some(child.exit);
         }
+        is_own
     }
 
     pub fn signal_main(&self, whole_group: bool, signal: Signal) -> io::Result<()> {
@@ -214,12 +270,18 @@ impl Step {
         !self.troubles.is_empty()
     }
 
+    pub fn first_trouble(&self) -> Option<&Trouble> {
+        self.troubles.first()
+    }
+
     /// Records trouble, once for each kind.
     pub fn suffer(&mut self, trouble: Trouble) {
         let kind = std::mem::discriminant(&trouble);
         // Word of a TaskProlog's death can come before word of its cause.
-        let explains_launch =
-            matches!((&trouble, &self.troubles[..]), (Trouble::Oom(_), [Trouble::Launch(_)]));
+        let explains_launch = matches!(
+            (&trouble, &self.troubles[..]),
+            (Trouble::Oom(_) | Trouble::StepMemory(..), [Trouble::Launch(_)])
+        );
         if self.troubles.iter().all(|known| std::mem::discriminant(known) != kind) {
             self.troubles.insert(if explains_launch { 0 } else { self.troubles.len() }, trouble);
         }
@@ -251,6 +313,7 @@ impl Step {
     }
 
     pub fn begin_grace(&mut self, now: Instant, grace: Duration) {
+        self.is_held_open = false;
         self.kill_at.get_or_insert(now + grace);
     }
 
@@ -265,6 +328,7 @@ impl Step {
             name: self.name.clone(),
             pid: self.launched.pid.map(Pid::as_raw),
             verdict,
+            tasks: None,
         }
     }
 
@@ -288,7 +352,9 @@ impl Step {
             gpu_limit: job.allocation.as_ref().and_then(Allocation::gpu_memory_limit),
         };
         let verdict = verdict::judge(&facts);
-        let is_news = |trouble: &&Trouble| !matches!(trouble, Trouble::Launch(_));
+        // A task's troubles are its step's too.
+        let is_news =
+            |trouble: &&Trouble| !matches!(trouble, Trouble::Launch(_)) && self.role.is_none();
         let later: Vec<String> = self
             .troubles
             .iter()

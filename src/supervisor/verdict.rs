@@ -1,6 +1,6 @@
 //! From what happened to a step, to its state and reason.
 
-use crate::fence::{Breach, OomKill};
+use crate::fence::{Breach, OomKill, Process};
 use crate::job::{Bytes, Cause, Request, Signal, Span, State, Usage, Verdict};
 use crate::launch::Failure;
 use crate::sys::Exit;
@@ -17,6 +17,10 @@ pub enum Trouble {
     Fault(String),
     Gpu(String),
     Prolog(String),
+    /// The step's own limit, below the job's.
+    StepMemory(Option<Process>, Bytes),
+    /// A controller ended it.
+    Ordered(Cause, String),
 }
 
 pub struct Facts<'a> {
@@ -111,7 +115,7 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
         .unwrap_or_default();
     match trouble {
         Trouble::Oom(OomKill { victim, at_own_limit }) => {
-            let victim = victim.as_ref().map_or("a process".to_owned(), ToString::to_string);
+            let victim = named(victim);
             if !at_own_limit {
                 let within = format!("the job was within its {limit} limit (peak {peak})");
                 return (
@@ -152,6 +156,11 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
         Trouble::TimeLimit(limit) => {
             (Cause::TimeLimit, format!("the job reached its {limit} time limit{killed}"))
         }
+        Trouble::StepMemory(victim, limit) => (
+            Cause::MemoryLimit,
+            format!("{} was killed at the step's {limit} memory limit", named(victim)),
+        ),
+        Trouble::Ordered(cause, reason) => (*cause, format!("{reason}{killed}")),
         Trouble::Gpu(reason) => (Cause::GpuFault, reason.clone()),
         Trouble::Prolog(reason) => (Cause::Prolog, reason.clone()),
         Trouble::Cancel(reason) => (Cause::Cancel, format!("{reason}{killed}")),
@@ -160,6 +169,10 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
             (Cause::NodeFault, reason.clone())
         }
     }
+}
+
+fn named(victim: &Option<Process>) -> String {
+    victim.as_ref().map_or("a process".to_owned(), ToString::to_string)
 }
 
 /// A path can be long, and the cause comes after it, so the middle goes.

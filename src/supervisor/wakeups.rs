@@ -9,6 +9,7 @@ use nix::sys::signal;
 use super::life::Job;
 use super::step::Step;
 use super::verdict::Trouble;
+use crate::fence::OomWatch;
 use crate::gpu::Monitor;
 use crate::job::{Signal, StepId};
 use crate::launch::{Builder, Errand};
@@ -23,7 +24,7 @@ enum Source {
     Errands,
     Builder,
     Gpus,
-    Client(StepId),
+    Client(StepId, Option<u32>),
 }
 
 impl Job {
@@ -36,7 +37,7 @@ impl Job {
             sources.extend(
                 step.client
                     .as_ref()
-                    .map(|client| (Source::Client(step.id), (client.as_fd(), wanted))),
+                    .map(|client| (Source::Client(step.id, step.task()), (client.as_fd(), wanted))),
             );
             sources.extend(
                 step.launched.notifier().map(|fd| (Source::Launch, (fd, PollFlags::POLLIN))),
@@ -70,7 +71,7 @@ impl Job {
         let ready = wait_for(&descriptors, timeout)?;
         for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
             match source {
-                Source::Client(id) => self.hear_client(id)?,
+                Source::Client(id, task) => self.hear_client(id, task)?,
                 Source::Signals => self.take_signals()?,
                 Source::Oom => self.check_oom()?,
                 Source::Orders => self.take_order()?,
@@ -89,14 +90,24 @@ impl Job {
         self.steps_mut().for_each(|step| step.advance_launch(now));
     }
 
-    fn hear_client(&mut self, id: StepId) -> anyhow::Result<()> {
+    fn hear_client(&mut self, id: StepId, task: Option<u32>) -> anyhow::Result<()> {
         let grace = self.run.kill_wait;
-        let Some(step) = self.steps_mut().find(|step| step.id == id) else { return Ok(()) };
+        let Some(step) = self.steps_mut().find(|step| (step.id, step.task()) == (id, task)) else {
+            return Ok(());
+        };
         if step.hear_client() || step.has_run() {
             return Ok(());
         }
+        // A task that is starting finds out by itself, and then has a better reason.
+        if step
+            .role
+            .as_ref()
+            .is_some_and(|role| !role.needs_client || step.launched.task_pid.is_none())
+        {
+            return Ok(());
+        }
         let why = "the job was cancelled because its client went away";
-        if id == StepId::MAIN {
+        if step.is_main() {
             return self.terminate(&Trouble::Cancel(why.to_owned()), why);
         }
         step.suffer(Trouble::Cancel(why.replace("job", "step")));
@@ -125,7 +136,13 @@ impl Job {
             let Some(child) = sys::reap(None)? else { return Ok(()) };
             // A leader's word of the command's pid comes before either of them can be reaped.
             self.advance_launches();
-            self.steps_mut().for_each(|step| step.claim(&child));
+            let task = self
+                .steps_mut()
+                .filter_map(|step| step.claim(&child).then(|| (step.id, step.task())))
+                .last();
+            if let Some((id, Some(task))) = task {
+                self.set(id).into_iter().for_each(|set| set.meter.count_reaped(task, &child));
+            }
             self.errands().for_each(|errand| errand.claim(&child));
             self.fence.mps_daemon.take_if(|daemon| *daemon == child.pid);
             if let Some(gpus) = &mut self.gpus {
@@ -143,15 +160,30 @@ impl Job {
 
     pub fn check_oom(&mut self) -> anyhow::Result<()> {
         let Some(oom) = &mut self.oom else { return Ok(()) };
-        if oom.refresh(&self.fence)? {
-            // Memory is still as it was at the kill, or nearly.
-            self.meter.sample(&self.fence)?;
-            for step in [&mut self.main].into_iter().chain(&mut self.others) {
-                if let Some(kill) = oom.kill_in(&self.fence, step.id)? {
-                    step.suffer(Trouble::Oom(kill));
-                }
+        if !oom.refresh(&self.fence)? {
+            return Ok(());
+        }
+        // Memory is still as it was at the kill, or nearly.
+        self.meter.sample(&self.fence)?;
+        for step in [&mut self.main].into_iter().chain(&mut self.others) {
+            if step.role.is_none()
+                && !step.is_held_open
+                && let Some(kill) = oom.kill_in(&self.fence, step.id)?
+            {
+                step.suffer(Trouble::Oom(kill));
             }
         }
+        let mut troubles = Vec::new();
+        for set in &self.sets {
+            let id = set.whole.id;
+            troubles.extend(match (oom.kill_in(&self.fence, id)?, set.memory) {
+                (Some(kill), Some(limit)) if OomWatch::has_hit_step_limit(&self.fence, id)? => {
+                    Some((id, Trouble::StepMemory(kill.victim, limit)))
+                }
+                (kill, _) => kill.map(|kill| (id, Trouble::Oom(kill))),
+            });
+        }
+        troubles.iter().for_each(|(id, trouble)| self.suffer_memory_kill(*id, trouble));
         Ok(())
     }
 }

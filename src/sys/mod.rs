@@ -23,7 +23,7 @@ pub use fork::{Forked, fork_into, spawn_role};
 pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};
 pub use signals::{is_ignored, reset_signal, reset_signals, signal_child};
-pub use terminal::{copy_window_size, take_controlling_terminal};
+pub use terminal::{copy_window_size, set_window_size, take_controlling_terminal};
 
 /// Turns a C return value into a result.
 fn check<T: PartialOrd + Default>(result: T) -> std::io::Result<T> {

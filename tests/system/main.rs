@@ -30,6 +30,7 @@ mod queue;
 mod recovery;
 mod scratch;
 mod shipped_hooks;
+mod slurm;
 mod standalone;
 mod terminal;
 mod time;
@@ -63,6 +64,13 @@ fn main() -> ExitCode {
         recovery::TESTS,
         scratch::TESTS,
         shipped_hooks::TESTS,
+        slurm::accounted::TESTS,
+        slurm::cases::TESTS,
+        slurm::gpus::TESTS,
+        slurm::node::TESTS,
+        slurm::restarts::TESTS,
+        slurm::steps::TESTS,
+        slurm::trust::TESTS,
         standalone::TESTS,
         terminal::TESTS,
         time::TESTS,

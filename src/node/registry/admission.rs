@@ -45,11 +45,7 @@ impl Registry {
         }
         let request = self.host.offer.resolve(&spec)?;
         self.check_disk()?;
-        let admitted = Admitted {
-            kill_wait: spec.kill_wait.unwrap_or(self.host.offer.default_kill_wait),
-            spec,
-            account,
-        };
+        let admitted = Admitted::new(spec, account, self.host.offer.default_kill_wait);
         let bytes = serde_json::to_vec(&admitted)
             .map_err(Error::unavailable("encode the job"))?
             .len() as u64;
@@ -59,7 +55,7 @@ impl Registry {
         if report.mail_type.is_some() && self.config.hooks.notify.is_empty() {
             report.note("no mail will be sent, since this node has no notify hook");
         }
-        let event = self.journal.insert(&report, &admitted, digest.as_deref())?;
+        let event = self.journal.insert(&report, &admitted, digest.as_deref(), &[])?;
         tracing::info!(job = %report.id, user = ?report.user, name = ?report.name, "submitted");
         self.announce(event);
         self.add(report.clone(), admitted.spec.attach, bytes);
@@ -150,11 +146,14 @@ impl Registry {
             (Some(Phase::Started(_)), order) => {
                 return Ok(Routed::ToSupervisor(order, Attempt::of(&report)));
             }
-            (_, Order::Report) | (None, Order::Cancel { .. }) => {
+            (_, Order::Report) | (None, Order::Cancel { .. } | Order::End { .. }) => {
                 return Ok(Routed::Done(Box::new(report)));
             }
             (Some(_), Order::Cancel { reason }) => {
                 self.end_unstarted(id, Cause::Cancel, &format!("{reason} before it started"))?
+            }
+            (Some(_), Order::End { cause, reason, .. }) => {
+                self.end_unstarted(id, cause.unwrap_or(Cause::Cancel), &reason)?
             }
             (Some(_), Order::SetTimeLimit { limit, may_raise }) => {
                 let present = TimeLimit::from_seconds(report.requested.time_limit_seconds);

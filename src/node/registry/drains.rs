@@ -35,6 +35,10 @@ impl Registry {
         self.change_drains(by, None, |_| true)
     }
 
+    pub fn lift_lasting_drains(&mut self) -> Result<()> {
+        self.change_drains(own_uid(), None, |drain| !drain.cause.clears_itself())
+    }
+
     /// Without a reason, ends that drain.
     pub fn set_own_drain(
         &mut self,

@@ -91,6 +91,10 @@ impl Registry {
         if self.awaits_carving(id) {
             return Err(self.await_nvml(Wait::Carving));
         }
+        if let Some(wait) = self.assigned_obstacle(request) {
+            self.want_survey(Instant::now() + SURVEY_PAUSE);
+            return Err(wait);
+        }
         if let Some(why) = self.withheld_from(request) {
             self.reserve(id, []);
             return Err(Wait::Withheld(why));
@@ -112,7 +116,7 @@ impl Registry {
 
     /// Why the job could not start even if all others ended. Has the cards looked at again.
     fn withheld_from(&self, request: &Request) -> Option<String> {
-        let wanted = request.gpus.as_ref()?;
+        let wanted = request.gpus.as_ref().filter(|_| !request.assigned)?;
         let (mut whole, mut reasons, mut may_change) = (0, Vec::new(), false);
         for known in self.inventory.all() {
             let gpu = &known.card.gpu;

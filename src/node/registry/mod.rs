@@ -2,6 +2,7 @@
 //! so a failed write leaves things as they were.
 
 mod admission;
+mod assignments;
 mod drains;
 mod endings;
 mod gpu_views;
@@ -83,6 +84,7 @@ pub struct Registry {
     /// Until the first health check has ended.
     awaits_health: bool,
     events: broadcast::Sender<Event>,
+    pub news: broadcast::Sender<JobId>,
     changed: watch::Sender<()>,
     /// `None` when something has been added since.
     pruned_at: Option<Instant>,
@@ -119,6 +121,7 @@ impl Registry {
             jobs: BTreeMap::new(),
             waiting: BTreeSet::new(),
             events: broadcast::channel(256).0,
+            news: broadcast::channel(256).0,
             pruned_at: None,
             closed: false,
             config,
@@ -212,6 +215,8 @@ impl Registry {
     }
 
     fn remember(&mut self, report: Report) {
+        // An error means only that nobody is listening.
+        drop(self.news.send(report.id));
         if let Some(job) = self.jobs.get_mut(&report.id) {
             (job.report, job.as_of) = (report, Instant::now());
         }

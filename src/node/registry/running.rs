@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 
 use super::{Phase, Registry};
 use crate::fence::FencePlan;
-use crate::job::{Bytes, Cause, CpuSet, JobId, Report};
+use crate::job::{Bytes, Cause, CpuSet, JobId, Report, StepId};
 use crate::node::journal::Placement;
 use crate::node::ledger::{Grant, Shortage};
 use crate::node::state_dir::Attempt;
@@ -52,10 +52,12 @@ impl Registry {
         if self.closed {
             return Err(Error::Unavailable("the daemon is stopping".to_owned()).into());
         }
-        if let Some(drain) = self.drains.first() {
+        // The controller that assigned a job knows of the drains.
+        let is_assigned = self.live(id)?.report.requested.assigned;
+        if let Some(drain) = self.drains.first().filter(|_| !is_assigned) {
             return Err(Wait::Drained(drain.reason.clone()));
         }
-        if self.awaits_health {
+        if self.awaits_health && !is_assigned {
             return Err(Wait::Health);
         }
         self.check_disk()?;
@@ -189,7 +191,17 @@ impl Registry {
     pub fn observe(&mut self, report: Report) -> Result<()> {
         self.heed(&report)?;
         let gist = |job: &Report| {
-            (job.verdict.clone(), job.requested.clone(), job.requeue, job.hook_failures.len())
+            // An assigned job outlasts its main step.
+            let main = job
+                .step(StepId::MAIN)
+                .map(|step| step.tasks.is_some() && step.verdict.state.has_ended());
+            (
+                job.verdict.clone(),
+                job.requested.clone(),
+                job.requeue,
+                job.hook_failures.len(),
+                main == Some(true),
+            )
         };
         if gist(&self.live(report.id)?.report) == gist(&report) {
             self.remember(report);

@@ -91,7 +91,9 @@ impl Registry {
             numa_nodes.entry(core.numa_node).or_default().push(core.cpus.clone());
         }
         Ok(Status {
-            name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            name: self.config.node.name.clone().unwrap_or_else(|| {
+                nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+            }),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             state: match (self.drains.first().map(|drain| drain.cause), running_jobs) {
                 (Some(DrainCause::Down), _) => NodeState::Down,

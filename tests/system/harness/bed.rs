@@ -13,6 +13,10 @@ use serde_json::Value;
 use super::programs::probe;
 use super::{Background, Ran, Report, RunExt, User, in_guest, level, read, until};
 
+pub(super) const END_ALL_JOBS: &str = "ids=$(jobfence list | sed 1d | cut -d' ' -f1)
+    for id in $ids; do jobfence cancel $id; jobfence signal --all $id KILL; done
+    [ -z \"$ids\" ] || timeout 20 jobfence wait $ids";
+
 pub struct Bed {
     root: PathBuf,
     /// Where commands run; anyone may write there.
@@ -285,10 +289,7 @@ impl Drop for Bed {
             eprintln!("the daemon's log:\n{}", self.log());
         }
         if let Some(mut daemon) = self.daemon.take() {
-            let end_all = "ids=$(jobfence list | sed 1d | cut -d' ' -f1)
-                       for id in $ids; do jobfence cancel $id; jobfence signal --all $id KILL; done
-                       [ -z \"$ids\" ] || timeout 20 jobfence wait $ids";
-            self.sh(User::Root, end_all);
+            self.sh(User::Root, END_ALL_JOBS);
             daemon.signal(Signal::SIGTERM);
             daemon.wait();
         }

@@ -1,6 +1,7 @@
 //! What the system tests share.
 
 mod bed;
+mod cluster;
 mod gpu_bed;
 mod process;
 mod programs;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub use bed::Bed;
+pub use cluster::{Cluster, Layout};
 pub use gpu_bed::{A30, H100};
 pub use process::{Background, Ran, RunExt};
 pub use programs::fetched;
@@ -76,6 +78,8 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         Some("needs the guest, which tests/run boots")
     } else if test.contains("nvidia::") && !fetched().exists() {
         Some("needs NVIDIA's own programs, which tests/fetch downloads")
+    } else if test.contains("slurm::") && !programs::slurm_root().exists() {
+        Some("needs Debian 13's Slurm, which tests/slurm/fetch installs in a root of its own")
     } else if !nix::unistd::geteuid().is_root() || writable.is_err() {
         Some("needs root and a writable cgroup v2 hierarchy")
     } else {

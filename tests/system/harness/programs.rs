@@ -44,9 +44,17 @@ pub fn gpu_simulator() -> &'static Path {
     BUILT.get_or_init(|| build("gpu-simulator", compile))
 }
 
+fn cache() -> PathBuf {
+    let home = || Path::new(&std::env::var_os("HOME").unwrap_or_default()).join(".cache");
+    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("jobfence")
+}
+
 /// Where `tests/fetch` puts NVIDIA's own programs.
 pub fn fetched() -> PathBuf {
-    let home = || Path::new(&std::env::var_os("HOME").unwrap_or_default()).join(".cache");
-    let cache = std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from);
-    if in_guest() { "/usr/local/lib".into() } else { cache.join("jobfence") }.join("nvidia-1")
+    if in_guest() { "/usr/local/lib".into() } else { cache() }.join("nvidia-1")
+}
+
+/// A root that has Slurm: the guest's own, or the one that `tests/slurm/fetch` builds.
+pub fn slurm_root() -> PathBuf {
+    if in_guest() { "/".into() } else { cache().join("slurm-1") }
 }

@@ -1,0 +1,304 @@
+//! Taking a launch: its credential is checked, and its job and step are in the journal before the reply.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::sync::{MutexGuard, oneshot};
+
+use super::agent::{Agent, View};
+use super::allocation::{Allocation, given};
+use super::records::{self, Ending, Entry, Record, Run, Slot, Step};
+use super::requests::{Refusal, Request};
+use super::srun::{self, Translation};
+use super::wire::numbers::{code, step};
+use super::wire::{BatchLaunch, Claims, Credential, PrologLaunch, StepLaunch, Text, encode};
+use super::{batch, munge, variables};
+use crate::job::{Cause, JobId, OsText, OutputNames, StepId, TaskSet, Uid, check_path, printable};
+use crate::launch::Account;
+use crate::node::{self, Assignment};
+
+/// Slurm's own mark for "nobody", and what the kernel takes for "unchanged".
+const NO_USER: [u32; 2] = [99, u32::MAX];
+
+/// What the three kinds of launch have in common.
+pub struct Launch<'a> {
+    pub claims: &'a Claims,
+    pub view: Arc<View>,
+    pub allocation: Allocation,
+    pub account: Account,
+    pub name: String,
+    pub directory: OsText,
+}
+
+impl Launch<'_> {
+    pub fn output_names(&self) -> OutputNames<'_> {
+        let (job, node) = (self.claims.step.job.into(), &self.view.site.name);
+        OutputNames {
+            job,
+            name: &self.name,
+            user: &self.account.name,
+            node,
+            array: None,
+            step: None,
+            node_index: 0,
+            task: 0,
+        }
+    }
+
+    fn assignment(&self, outputs: Option<&[OsText; 2]>) -> Assignment {
+        let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
+        let shown = |index: usize| {
+            outputs
+                .map(|paths| paths[index].clone())
+                .filter(|path| check_path("output", path).is_ok())
+        };
+        Assignment {
+            id: JobId(self.claims.step.job.into()),
+            name: self.name.clone(),
+            account: self.account.clone(),
+            chdir: self.directory.clone(),
+            output: shown(0),
+            error: shown(1),
+            cpus: job.cpus.clone(),
+            memory: rules.ram(job.memory_mib),
+            swap: rules.swap(job.memory_mib),
+            gpus: view.uuids(&job.gpus),
+            share: job.fraction(view),
+            kill_wait: view.site.kill_wait,
+            hook_variables: variables::for_hooks(self.claims, &self.account, job, view),
+        }
+    }
+}
+
+/// A change to a job's record. Nothing of it takes effect unless all of it is journalled.
+struct Change<'a> {
+    slot: &'a Slot,
+    entry: MutexGuard<'a, Entry>,
+    record: Record,
+    run: Run,
+    /// For the job's first launch here.
+    assignment: Option<Assignment>,
+}
+
+impl Change<'_> {
+    async fn commit(mut self, agent: &Agent, step: Option<(Step, TaskSet)>) -> Result<(), Refusal> {
+        let (job, mut memos) = (self.slot.job, Vec::new());
+        if let Some((step, order)) = &step {
+            self.run.has_main_step |= order.id == StepId::MAIN;
+            self.run.steps.insert(order.id, step.clone());
+            memos.push(records::order_memo(job, order.id, Some(order))?);
+        }
+        self.record.run = Some(self.run);
+        memos.push(self.record.memo(job)?);
+        match self.assignment {
+            Some(assignment) => agent.node.assign(assignment, memos).await?,
+            None => agent.node.set_memos(memos).await?,
+        }
+        self.entry.record = self.record;
+        self.entry.orders.extend(step.map(|(_, order)| (order.id, order)));
+        self.slot.wake.notify_one();
+        Ok(())
+    }
+}
+
+impl Agent {
+    pub async fn launch_prolog(&self, message: PrologLaunch) -> Result<(), Refusal> {
+        let launch =
+            self.read_launch(&message.credential.claims, "allocation", &message.directory).await?;
+        let slot = self.jobs.find_or_add(launch.claims.step.job);
+        let mut change = self.begin_change(&slot, &launch, None).await?;
+        (change.run.owes_prolog, change.run.owes_extern_step) =
+            (true, launch.view.site.has_extern_step);
+        change.commit(self, None).await
+    }
+
+    pub async fn launch_batch(&self, message: BatchLaunch) -> Result<(), Refusal> {
+        let launch = self
+            .read_launch(&message.credential.claims, &batch::job_name(&message), &message.directory)
+            .await?;
+        let slot = self.jobs.find_or_add(launch.claims.step.job);
+        let change =
+            self.begin_change(&slot, &launch, Some(&batch::outputs(&message, &launch))).await?;
+        // The controller has missed our answer.
+        if change.run.has_main_step {
+            return Ok(());
+        }
+        let order = batch::step(&message, &launch, change.run.refusal.as_deref())?;
+        change.commit(self, Some((Step { number: step::BATCH, srun: None }, order))).await
+    }
+
+    /// Returns once the tasks have started, or failed to, or srun must not be kept waiting any longer.
+    pub async fn launch_step(&self, request: &Request) -> Result<(), Refusal> {
+        let message: StepLaunch = request.read()?;
+        if let Some(why) = srun::unsupported(&message) {
+            return Err(Refusal::unsupported(why));
+        }
+        let claims = &message.credential.claims;
+        self.check_signature(&message.credential).await?;
+        request.ensure_from(Uid(claims.uid))?;
+        let is_its_own = (claims.step.job, claims.step.step)
+            == (message.step.job, message.step.step)
+            && claims.step.step != step::BATCH;
+        let id = records::step_id(claims.step.step).filter(|_| is_its_own);
+        let id = id.ok_or_else(|| {
+            Refusal::new(code::BAD_CREDENTIAL, "the credential is for another step")
+        })?;
+        let name = message
+            .env
+            .iter()
+            .find_map(|entry| entry.bytes().strip_prefix(b"SLURM_JOB_NAME="))
+            .unwrap_or(b"srun");
+        let launch =
+            self.read_launch(claims, &String::from_utf8_lossy(name), &message.directory).await?;
+        let translation =
+            Translation::new(&message, &launch, request.origin.ip()).map_err(Refusal::malformed)?;
+        let step = Step {
+            number: claims.step.step,
+            srun: Some(translation.srun().map_err(Refusal::malformed)?),
+        };
+        let order = translation.step(id).map_err(Refusal::malformed)?;
+
+        let (slot, site) = (self.jobs.find_or_add(claims.step.job), &launch.view.site);
+        let mut change = self.begin_change(&slot, &launch, None).await?;
+        change.record.spend(
+            claims.step.step,
+            claims.created,
+            Timestamp::now().as_second(),
+            site.credential_lifetime,
+        )?;
+        if let Some(why) = &change.run.refusal {
+            return Err(Refusal::unsupported(why));
+        }
+        if change.run.steps.contains_key(&id) || (id == StepId::MAIN && change.run.has_main_step) {
+            return Err(Refusal::new(code::REPLAYED, "the job has already had this step"));
+        }
+        let (asker, answer) = oneshot::channel();
+        change.entry.askers.insert(id, asker);
+        change.commit(self, Some((step, order))).await?;
+        // After that, a failure reaches srun as a message of its own.
+        match tokio::time::timeout(site.message_timeout / 2, answer).await {
+            Ok(Ok(answer)) => answer,
+            _ => Ok(()),
+        }
+    }
+
+    /// It travels through the user, so only the controller's signature over these very bytes counts.
+    async fn check_signature(&self, credential: &Credential) -> Result<(), Refusal> {
+        let site = self.site();
+        // munged may have decoded it for another node on this host; replay is the record's to catch.
+        match munge::open(&site.seal.socket, &credential.signature).await {
+            Ok(token)
+                if site.is_privileged(token.uid) && token.payload == encode(&credential.claims) =>
+            {
+                Ok(())
+            }
+            Ok(_) => Err(Refusal::new(
+                code::BAD_CREDENTIAL,
+                "the controller has not signed this credential",
+            )),
+            Err(error @ munge::Error::Refused { has_expired: true, .. }) => {
+                Err(Refusal::new(code::EXPIRED, error))
+            }
+            Err(error) => Err(Refusal::new(
+                code::BAD_CREDENTIAL,
+                format!("the credential's signature: {error}"),
+            )),
+        }
+    }
+
+    async fn read_launch<'a>(
+        &self,
+        claims: &'a Claims,
+        name: &str,
+        directory: &Text,
+    ) -> Result<Launch<'a>, Refusal> {
+        let view = self.view();
+        if NO_USER.contains(&claims.uid) || claims.gid == u32::MAX {
+            return Err(Refusal::new(code::BAD_CREDENTIAL, "the credential names no user"));
+        }
+        let directory = given(directory)
+            .filter(|path| path.as_path().is_absolute() && path.as_bytes().len() < 4000);
+        let (uid, gid) = (Uid(claims.uid), claims.gid);
+        let account = match (given(&claims.home), given(&claims.shell)) {
+            (Some(home), Some(shell)) if !claims.user.is_empty() => {
+                Account::vouched(uid, gid, claims.user.lossy(), home, shell)
+            }
+            _ => self.node.account(uid, gid).await?,
+        };
+        Ok(Launch {
+            claims,
+            allocation: Allocation::of(claims, &view)?,
+            account: account.with_groups(claims.groups.clone()),
+            name: printable(if name.is_empty() { "job" } else { name }).chars().take(200).collect(),
+            directory: directory.unwrap_or_else(|| "/tmp".into()),
+            view,
+        })
+    }
+
+    async fn begin_change<'a>(
+        &self,
+        slot: &'a Slot,
+        launch: &Launch<'_>,
+        outputs: Option<&[OsText; 2]>,
+    ) -> Result<Change<'a>, Refusal> {
+        let claims = launch.claims;
+        self.catch_up_on_drains().await;
+        let entry = self.see_off_earlier_run(slot, launch).await?;
+        let record = entry.record.clone();
+        if let Some(run) = record.run.clone() {
+            return Ok(Change { slot, entry, record, run, assignment: None });
+        }
+        let mut assignment = launch.assignment(outputs);
+        let refusal = match self.node.check_gpus(&assignment).await {
+            Err(node::Error::Invalid(invalid)) => Some(invalid.problem),
+            checked => checked.map(|()| None)?,
+        };
+        if refusal.is_some() {
+            (assignment.gpus, assignment.share) = (Vec::new(), None);
+        }
+        let run = Run::new(
+            Uid(claims.uid),
+            claims.restarts,
+            launch.allocation.position,
+            claims.start,
+            refusal,
+        );
+        Ok(Change { slot, entry, record, run, assignment: Some(assignment) })
+    }
+
+    /// A controller that had lost touch with us may requeue a job, and send it back while it still runs.
+    async fn see_off_earlier_run<'a>(
+        &self,
+        slot: &'a Slot,
+        launch: &Launch<'_>,
+    ) -> Result<MutexGuard<'a, Entry>, Refusal> {
+        const LOOK_AGAIN: Duration = Duration::from_millis(20);
+        let (claims, deadline) =
+            (launch.claims, tokio::time::Instant::now() + launch.view.site.message_timeout / 2);
+        loop {
+            let mut entry = slot.entry.lock().await;
+            entry.record.ensure_not_revoked(claims.created)?;
+            let is_same = |run: &Run| {
+                (run.uid, run.restarts) == (Uid(claims.uid), claims.restarts)
+                    && run.ending.is_none()
+            };
+            let Some(run) = entry.record.run.as_mut().filter(|run| !is_same(run)) else {
+                return Ok(entry);
+            };
+            // A credential from before that run is no reason to end it.
+            if claims.start <= run.start || tokio::time::Instant::now() >= deadline {
+                return Err(Refusal::new(
+                    code::REVOKED,
+                    "another attempt of the job is still on this node",
+                ));
+            }
+            let reason = "Slurm has started the job anew".to_owned();
+            run.ending =
+                Some(Ending { cause: Some(Cause::Cancel), reason, notice: None, is_abort: true });
+            slot.wake.notify_one();
+            drop(entry);
+            tokio::time::sleep(LOOK_AGAIN).await;
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What all parts of the controller share.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use jiff::Timestamp;
+use tokio::sync::{Notify, watch};
+
+use super::auth::SeenTokens;
+use super::conf::Site;
+use super::gres::Inventory;
+use super::link::Controllers;
+use super::records::{Ledger, Stored};
+use super::topology::Topology;
+use super::wire::Wire;
+use crate::config::Config;
+use crate::node::Node;
+
+/// The node as Slurm knows it. A request sees one view throughout.
+pub struct View {
+    pub site: Arc<Site>,
+    pub topology: Topology,
+    pub gres: Inventory,
+}
+
+pub struct Agent {
+    pub node: Node,
+    pub own_config: Config,
+    pub view: watch::Sender<Arc<View>>,
+    pub jobs: Ledger,
+    pub controllers: Controllers,
+    pub tokens: Mutex<SeenTokens>,
+    /// As the last registration's reply listed them.
+    pub resource_ids: Mutex<Vec<u32>>,
+    /// The drain reason that the controller has from us.
+    pub told_drain: tokio::sync::Mutex<Option<String>>,
+    pub registration_wanted: Notify,
+    pub shutdown: Notify,
+    pub started: Timestamp,
+}
+
+/// No lock here guards an invariant that a panic could leave broken.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Agent {
+    pub async fn new(node: Node, site: Site, own_config: Config) -> anyhow::Result<Self> {
+        let stored = Stored::read(node.memos().await?)?;
+        let topology = Topology::of(&node.status().await?);
+        Ok(Self {
+            view: watch::Sender::new(Arc::new(View {
+                site: Arc::new(site),
+                topology,
+                gres: Inventory::default(),
+            })),
+            jobs: Ledger::new(stored.jobs),
+            controllers: Controllers::default(),
+            tokens: Mutex::new(SeenTokens::new()),
+            resource_ids: Mutex::default(),
+            told_drain: stored.told_drain.into(),
+            registration_wanted: Notify::new(),
+            shutdown: Notify::new(),
+            started: Timestamp::now(),
+            node,
+            own_config,
+        })
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    pub fn site(&self) -> Arc<Site> {
+        self.view().site.clone()
+    }
+
+    /// Returns the controller's code.
+    pub async fn tell(&self, kind: u16, body: &(impl Wire + Sync)) -> anyhow::Result<u32> {
+        self.controllers.tell(&self.site(), kind, body).await
+    }
+}

@@ -1,0 +1,130 @@
+//! This node's part of a credential. Identity and limits come from nowhere else.
+
+use std::os::unix::ffi::OsStrExt;
+
+use super::agent::View;
+use super::gres::SHARED;
+use super::hostlist;
+use super::requests::Refusal;
+use super::wire::numbers::{code, step};
+use super::wire::{Claims, Grant, GresRecord, Text};
+use crate::job::{CpuSet, OsText};
+use crate::node::Fraction;
+
+pub fn os_text(text: &Text) -> OsText {
+    std::ffi::OsStr::from_bytes(text.bytes()).into()
+}
+
+/// `None` if it is absent or empty.
+pub fn given(text: &Text) -> Option<OsText> {
+    (!text.is_empty()).then(|| os_text(text))
+}
+
+/// What the job, or one step, holds here.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Holding {
+    pub cpus: CpuSet,
+    /// As Slurm counts them.
+    pub cpu_count: u32,
+    /// 0 is no limit.
+    pub memory_mib: u64,
+    /// Places in the registered list.
+    pub gpus: Vec<usize>,
+    /// Which of `SHARED`, and how many units.
+    pub share: Option<(usize, u64)>,
+}
+
+pub struct Allocation {
+    pub position: usize,
+    pub job: Holding,
+    pub step: Holding,
+}
+
+fn place_in(list: &Text, view: &View) -> Result<usize, Refusal> {
+    let place = hostlist::position(&list.lossy(), &view.site.name).map_err(Refusal::malformed)?;
+    place.ok_or_else(|| {
+        Refusal::new(code::BAD_CREDENTIAL, format!("the credential is not for {}", view.site.name))
+    })
+}
+
+impl Allocation {
+    pub fn of(claims: &Claims, view: &View) -> Result<Self, Refusal> {
+        let position = place_in(&claims.job_nodes, view)?;
+        let cores =
+            |bitmap| claims.cores_at(position, bitmap).filter(|(_, cores)| !cores.is_empty());
+        let job_cores = cores(&claims.job_cores).ok_or_else(|| {
+            Refusal::new(code::BAD_CREDENTIAL, "the credential grants no core here")
+        })?;
+        let job_cpu_count = claims.cpus.each().nth(position).map_or(1, u32::from);
+        let on = |(width, cores): &(usize, Vec<usize>)| Holding {
+            cpus: view.topology.cpus_of(*width, cores),
+            cpu_count: u32::try_from(job_cpu_count as usize * cores.len() / job_cores.1.len())
+                .unwrap_or(1)
+                .max(1),
+            ..Holding::default()
+        };
+        let memory_place = if claims.step.step == step::BATCH { 0 } else { position };
+        let mut job = Holding {
+            memory_mib: claims.job_memory.each().nth(memory_place).unwrap_or(0),
+            ..on(&job_cores)
+        };
+        job.take_gres(position, |id| claims.job_grants(id).collect());
+        if [step::BATCH, step::EXTERN, step::INTERACTIVE].contains(&claims.step.step) {
+            return Ok(Self { position, step: job.clone(), job });
+        }
+        let memory = claims
+            .step_memory
+            .each()
+            .nth(place_in(&claims.step_nodes, view)?)
+            .filter(|mib| *mib > 0);
+        let mut step = Holding {
+            memory_mib: memory.unwrap_or(job.memory_mib),
+            ..on(cores(&claims.step_cores).as_ref().unwrap_or(&job_cores))
+        };
+        step.take_gres(position, |id| claims.step_grants(id).collect());
+        Ok(Self { position, job, step })
+    }
+}
+
+impl Holding {
+    fn take_gres<'a>(&mut self, position: usize, grants: impl Fn(u32) -> Vec<&'a Grant>) {
+        // There is a grant for each model.
+        let devices = |name| {
+            grants(GresRecord::id_of(name))
+                .into_iter()
+                .flat_map(|grant| grant.on(position))
+                .collect::<Vec<_>>()
+        };
+        self.gpus = devices("gpu").into_iter().map(|(index, _)| index).collect();
+        for (kind, name) in SHARED.into_iter().enumerate() {
+            for (index, units) in devices(name) {
+                self.gpus.push(index);
+                self.share = Some((kind, units));
+            }
+        }
+        self.gpus.sort_unstable();
+        self.gpus.dedup();
+    }
+
+    pub fn fraction(&self, view: &View) -> Option<Fraction> {
+        let (kind, units) = self.share?;
+        let count = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
+        let of = view.gres.gpus.get(*self.gpus.first()?)?.units[kind].max(units).max(1);
+        let thread_percent =
+            if SHARED[kind] == "mps" { count(units.saturating_mul(100) / of).max(1) } else { 100 };
+        Some(Fraction { parts: count(units), of: count(of), thread_percent })
+    }
+}
+
+impl View {
+    /// One that the node has lost keeps its number, so that the job waits for it and then fails.
+    pub fn uuids(&self, gpus: &[usize]) -> Vec<String> {
+        let uuid = |index: &usize| {
+            self.gres
+                .gpus
+                .get(*index)
+                .map_or_else(|| format!("Slurm's GPU {index}"), |gpu| gpu.device.uuid().to_owned())
+        };
+        gpus.iter().map(uuid).collect()
+    }
+}

@@ -1,0 +1,113 @@
+//! Tokens: each binds a sender to one message's type and body, and is good once.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use k12::{CustomRefKt128, ExtendableOutput, Update};
+use serde::{Deserialize, Serialize};
+use sha2::Digest;
+
+use super::munge::{self, Opened};
+use super::wire::Header;
+use crate::job::Uid;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hash {
+    K12 = 2,
+    Sha3 = 4,
+}
+
+impl Hash {
+    pub fn payload(self, kind: u16, body: &[u8]) -> Vec<u8> {
+        let (kind, mut digest) = (kind.to_be_bytes(), [0; 32]);
+        match self {
+            Self::K12 => {
+                CustomRefKt128::new_customized(&kind).chain(body).finalize_xof_into(&mut digest)
+            }
+            Self::Sha3 => {
+                digest =
+                    sha3::Sha3_256::new().chain_update(body).chain_update(kind).finalize().into()
+            }
+        }
+        [&[self as u8][..], &digest].concat()
+    }
+
+    /// Slurm also has payloads that bind no body, and those never do.
+    pub fn binds(payload: &[u8], kind: u16, body: &[u8]) -> bool {
+        let named = [Self::K12, Self::Sha3]
+            .into_iter()
+            .find(|hash| payload.first() == Some(&(*hash as u8)));
+        named.is_some_and(|hash| hash.payload(kind, body) == payload)
+    }
+}
+
+/// How this site's tokens are made.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seal {
+    pub socket: PathBuf,
+    pub ttl: u32,
+    pub hash: Hash,
+}
+
+impl Seal {
+    pub async fn frame(
+        &self,
+        kind: u16,
+        body: &[u8],
+        reader: Uid,
+    ) -> Result<Vec<u8>, munge::Error> {
+        let token =
+            munge::seal(&self.socket, &self.hash.payload(kind, body), reader, self.ttl).await?;
+        Ok(Header::new(kind, Some(token)).frame(body))
+    }
+}
+
+/// munged calls a token replayed if any daemon on the host has decoded it, as happens to a forwarded
+/// one. This record tells those from the tokens that we have taken ourselves.
+pub struct SeenTokens {
+    digests: HashSet<[u8; 16]>,
+    /// Of tokens made up to this second, only munged knows.
+    since: i64,
+}
+
+impl SeenTokens {
+    pub fn new() -> Self {
+        Self { digests: HashSet::new(), since: Timestamp::now().as_second() }
+    }
+
+    pub fn is_fresh(&mut self, token: &Opened, is_forwarded: bool) -> bool {
+        const MOST: usize = 1 << 14;
+        if self.digests.len() >= MOST {
+            *self = Self::new();
+        }
+        // Of what it says, since its text can be spelt in more than one way.
+        let mut digest = [0; 16];
+        k12::Kt128::default()
+            .chain(&token.payload)
+            .chain(token.made_at.to_be_bytes())
+            .finalize_xof_into(&mut digest);
+        let is_new = self.digests.insert(digest);
+        !token.was_decoded || (is_forwarded && is_new && token.made_at > self.since)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_that_munged_knows_passes_once_and_only_if_forwarded() {
+        let mut seen = SeenTokens { digests: HashSet::new(), since: 100 };
+        let mut is_fresh = |made_at, was_decoded, is_forwarded| {
+            seen.is_fresh(
+                &Opened { uid: Uid::ROOT, made_at, payload: Vec::new(), was_decoded },
+                is_forwarded,
+            )
+        };
+        assert!(is_fresh(101, false, false) && !is_fresh(101, true, true));
+        assert!(is_fresh(102, true, true) && !is_fresh(102, true, true));
+        assert!(!is_fresh(103, true, false) && !is_fresh(100, true, true));
+    }
+}

@@ -1,0 +1,319 @@
+//! One task for each job, which does whatever its record and its report say is left to do.
+//! Every duty may be done twice, so a restart needs no recovery of its own.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use tokio::sync::broadcast::error::RecvError;
+
+use super::agent::Agent;
+use super::records::{Ending, Record, Run, Slot};
+use super::signals::cancel_notice;
+use super::wire::numbers::{code, kind, step};
+use super::wire::{Cancel, EpilogComplete, PrologComplete, Requeue, StepComplete, StepName};
+use crate::job::{Cause, JobId, Report, State, Verdict};
+use crate::node::{self, Wait};
+use crate::supervisor::UNBUILT_FENCE;
+
+const SHORTEST_RETRY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// When to look again, if nothing happens before.
+pub enum Next {
+    After(Duration),
+    OnNews,
+    /// The job waits for resources.
+    OnChange,
+}
+
+#[derive(Default)]
+struct Progress {
+    waiting_since: Option<Instant>,
+    /// Whether the node has had the order to end the job, and if so whether as an abort.
+    ended: Option<bool>,
+}
+
+impl Agent {
+    pub async fn tend_jobs(self: &Arc<Self>) -> anyhow::Result<()> {
+        let mut news = self.node.news();
+        loop {
+            for slot in self.jobs.take_untended() {
+                tokio::spawn(self.clone().tend(slot));
+            }
+            let concerned = tokio::select! {
+                () = self.jobs.grew.notified() => Vec::new(),
+                heard = news.recv() => match heard {
+                    Ok(id) => Vec::from_iter(u32::try_from(id.0).ok().and_then(|job| self.jobs.find(job))),
+                    Err(RecvError::Lagged(_)) => self.jobs.all(),
+                    Err(RecvError::Closed) => anyhow::bail!("the node has stopped"),
+                },
+            };
+            concerned.iter().for_each(|slot| slot.wake.notify_one());
+        }
+    }
+
+    async fn tend(self: Arc<Self>, slot: Arc<Slot>) {
+        let (mut progress, mut retry, mut changes) =
+            (Progress::default(), SHORTEST_RETRY, self.node.changes());
+        loop {
+            changes.mark_unchanged();
+            let record = slot.entry.lock().await.record.clone();
+            let next = match &record.run {
+                Some(run) => self.advance(&slot, run, &mut progress).await.map(Some),
+                None => self.expire(&slot, &record).await,
+            };
+            let next = match next {
+                Ok(None) => return,
+                Ok(Some(next)) => {
+                    retry = SHORTEST_RETRY;
+                    next
+                }
+                Err(error) => {
+                    if retry == SHORTEST_RETRY {
+                        tracing::warn!(job = slot.job, "{error:#}; trying until it works");
+                    }
+                    retry = (retry * 2).min(LONGEST_RETRY);
+                    Next::After(retry / 2)
+                }
+            };
+            let pause = match next {
+                Next::After(pause) => Some(pause),
+                Next::OnChange => Some(SHORTEST_RETRY),
+                Next::OnNews => None,
+            };
+            tokio::select! {
+                () = slot.wake.notified() => {}
+                Ok(()) = changes.changed(), if matches!(next, Next::OnChange) => {}
+                () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+            }
+        }
+    }
+
+    /// `None` once the slot is gone.
+    async fn expire(&self, slot: &Arc<Slot>, record: &Record) -> anyhow::Result<Option<Next>> {
+        let lifetime = self.site().credential_lifetime;
+        let left = |record: &Record| {
+            u64::try_from(
+                record.needed_until(lifetime).saturating_sub(Timestamp::now().as_second()),
+            )
+            .ok()
+        };
+        if let Some(seconds) = left(record) {
+            return Ok(Some(Next::After(Duration::from_secs(seconds.min(3600) + 1))));
+        }
+        let mut entry = slot.entry.lock().await;
+        if entry.record.run.is_none() && left(&entry.record).is_none() {
+            self.node.set_memos(vec![Record::default().memo(slot.job)?]).await?;
+            entry.record = Record::default();
+            if self.jobs.remove(slot) {
+                return Ok(None);
+            }
+        }
+        Ok(Some(Next::After(LONGEST_RETRY)))
+    }
+
+    pub async fn change_run(&self, slot: &Slot, change: impl FnOnce(&mut Run)) -> node::Result<()> {
+        self.change_record(slot, |record| record.run.as_mut().map(change)).await.map(drop)
+    }
+
+    async fn advance(
+        &self,
+        slot: &Slot,
+        run: &Run,
+        progress: &mut Progress,
+    ) -> anyhow::Result<Next> {
+        let report = match self.node.recorded(JobId(slot.job.into())).await {
+            Err(node::Error::NoSuchJob(_)) => return self.forget(slot).await,
+            found => found?,
+        };
+        let has_ended = report.verdict.state.has_ended();
+        // The node's duties come first, and the controller's whatever becomes of those.
+        let driven = if has_ended {
+            Ok(Next::OnNews)
+        } else {
+            self.drive(slot, run, &report, progress).await
+        };
+        if has_ended {
+            self.drain_for(&report).await?;
+        }
+        self.report_prolog(slot, run, &report).await?;
+        self.give_up(slot, run, &report).await?;
+        self.settle_steps(slot, run, &report).await?;
+        match &run.ending {
+            Some(ending) if has_ended && run.steps.is_empty() => {
+                self.report_end(slot, run, ending).await?;
+                *progress = Progress::default();
+            }
+            None if run.is_lost => {
+                self.registration_wanted.notify_one();
+                return Ok(Next::After(LONGEST_RETRY));
+            }
+            _ => {}
+        }
+        driven
+    }
+
+    /// For a job that ended so long ago that the journal has dropped it. The next registration tells the controller.
+    async fn forget(&self, slot: &Slot) -> anyhow::Result<Next> {
+        self.change_record(slot, |record| record.run = None).await?;
+        self.registration_wanted.notify_one();
+        Ok(Next::OnNews)
+    }
+
+    /// Has the node do what the controller has ordered.
+    async fn drive(
+        &self,
+        slot: &Slot,
+        run: &Run,
+        report: &Report,
+        progress: &mut Progress,
+    ) -> anyhow::Result<Next> {
+        let id = report.id;
+        if let Some(Ending { cause, reason, notice, is_abort }) = run.ending.clone() {
+            if progress.ended != Some(is_abort) || report.allocation.is_none() {
+                let node = &self.site().name;
+                let notices = run.steps.iter().filter_map(|(id, step)| {
+                    Some((*id, cancel_notice(node, slot.job, step.number, notice.as_ref()?)))
+                });
+                self.node.end(id, cause, reason, !is_abort, notices.collect()).await?;
+                progress.ended = Some(is_abort);
+            }
+            return Ok(Next::OnNews);
+        }
+        if report.allocation.is_none() {
+            return self.start(id, run, progress).await;
+        }
+        let orders: Vec<_> = slot
+            .entry
+            .lock()
+            .await
+            .orders
+            .values()
+            .filter(|order| run.steps.contains_key(&order.id))
+            .cloned()
+            .collect();
+        for order in orders {
+            let step = order.id;
+            match self.node.start_tasks(id, order, run.steps.keys().copied().collect()).await {
+                Ok(_) => drop(slot.entry.lock().await.orders.remove(&step)),
+                // The job's own ending will be the step's.
+                Err(node::Error::Conflict(_))
+                    if self.node.report(id).await?.verdict.state != State::Running =>
+                {
+                    return Ok(Next::After(LONGEST_RETRY));
+                }
+                Err(node::Error::Conflict(reason))
+                    if run.steps.get(&step).is_some_and(|step| step.srun.is_some()) =>
+                {
+                    self.settle_step(slot, run, step, &Verdict::ended(Cause::Launch, reason), None)
+                        .await?;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if let Some(suspends) = run.to_suspend {
+            if suspends {
+                self.node.suspend(id, true).await?
+            } else {
+                self.node.resume(id, true).await?
+            };
+            self.change_run(slot, |run| {
+                run.to_suspend = run.to_suspend.filter(|wish| *wish != suspends)
+            })
+            .await?;
+        }
+        Ok(Next::OnNews)
+    }
+
+    /// What Slurm has promised should be free. If it stays taken, the node is not what Slurm believes.
+    async fn start(&self, id: JobId, run: &Run, progress: &mut Progress) -> anyhow::Result<Next> {
+        let drains = self.node.status().await?.drains;
+        let reason = match drains
+            .iter()
+            .find(|drain| drain.cause.clears_itself() && drain.since.as_second() < run.start)
+        {
+            Some(drain) => format!("the node is unfit: {}", drain.reason),
+            None => {
+                let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnNews) };
+                let patience = self.own_config.gpu.timeout.0
+                    * if matches!(wait, Wait::Survey) { 2 } else { 1 };
+                if progress.waiting_since.get_or_insert_with(Instant::now).elapsed() < patience {
+                    return Ok(Next::OnChange);
+                }
+                let reason = wait.to_string().replacen("waits", "waited in vain", 1);
+                self.drain_once(format!("for job {id}, {reason}")).await?;
+                reason
+            }
+        };
+        self.node.end(id, Some(Cause::NodeFault), reason, false, Vec::new()).await?;
+        Ok(Next::OnNews)
+    }
+
+    /// The controller must know of a drain before it hears that the job's resources are free.
+    async fn drain_for(&self, report: &Report) -> anyhow::Result<()> {
+        let is_unbuilt = report.verdict.cause == Some(Cause::NodeFault)
+            && report.verdict.reason.starts_with(UNBUILT_FENCE);
+        if is_unbuilt {
+            self.drain_once(format!("for job {}, {}", report.id, report.verdict.reason)).await?;
+        }
+        if !report.hook_failures.is_empty() || report.verdict.state == State::NodeFail {
+            self.mirror_drains().await?;
+        }
+        Ok(())
+    }
+
+    async fn report_prolog(&self, slot: &Slot, run: &Run, report: &Report) -> anyhow::Result<()> {
+        let Verdict { state, cause, .. } = report.verdict;
+        if !run.owes_prolog || matches!(state, State::Pending | State::Completing) {
+            return Ok(());
+        }
+        let code = if cause == Some(Cause::Prolog) { code::PROLOG_FAILED } else { code::OK };
+        self.tell(
+            kind::PROLOG_COMPLETE,
+            &PrologComplete { job: slot.job, node: (&self.site().name).into(), code },
+        )
+        .await?;
+        Ok(self.change_run(slot, |run| run.owes_prolog = false).await?)
+    }
+
+    /// For a job that was ended here, and that the controller still believes in.
+    async fn give_up(&self, slot: &Slot, run: &Run, report: &Report) -> anyhow::Result<()> {
+        let failed_prolog = report.verdict.cause == Some(Cause::Prolog);
+        let is_cancelled = matches!(report.verdict.cause, Some(Cause::Cancel | Cause::TimeLimit));
+        if run.is_given_up || run.ending.is_some() || !(failed_prolog || is_cancelled) {
+            return Ok(());
+        }
+        // An srun that hears of the failure ends its job by itself.
+        let has_srun = run.steps.values().any(|step| step.srun.is_some());
+        let is_requeued = failed_prolog
+            && !code::NOT_REQUEUED.contains(
+                &self.tell(kind::REQUEUE, &Requeue::after_failed_launch(slot.job)).await?,
+            );
+        if !(is_requeued || (failed_prolog && has_srun)) {
+            self.tell(kind::CANCEL, &Cancel::of(slot.job)).await?;
+        }
+        Ok(self.change_run(slot, |run| run.is_given_up = true).await?)
+    }
+
+    async fn report_end(&self, slot: &Slot, run: &Run, ending: &Ending) -> anyhow::Result<()> {
+        if run.owes_extern_step && !ending.is_abort {
+            let (step, first, last) =
+                (StepName::new(slot.job, step::EXTERN), run.position, run.position);
+            self.tell(
+                kind::STEP_COMPLETE,
+                &StepComplete { step, first, last, ..StepComplete::default() },
+            )
+            .await?;
+        }
+        if !ending.is_abort {
+            // A failed Epilog has drained the node, with a better reason than a code here would give.
+            self.tell(
+                kind::EPILOG_COMPLETE,
+                &EpilogComplete { job: slot.job, code: code::OK, node: (&self.site().name).into() },
+            )
+            .await?;
+        }
+        Ok(self.change_record(slot, |record| record.run = None).await?)
+    }
+}

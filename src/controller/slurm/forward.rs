@@ -1,0 +1,61 @@
+//! Passing a request on to the further nodes that its header lists.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::time::Instant;
+
+use super::agent::Agent;
+use super::hostlist;
+use super::link::{self, Reply};
+use super::requests::Request;
+use super::wire::numbers::{code, kind};
+use super::wire::{Address, Header, Relayed};
+
+/// A user's share of the node's descriptors is smaller.
+const AT_ONCE: [usize; 2] = [32, 512];
+const LONGEST_WAIT: Duration = Duration::from_secs(120);
+
+impl Agent {
+    /// Reaches each node directly, and only nodes of `slurm.conf`.
+    pub async fn forward(&self, request: &Request) -> Vec<Relayed> {
+        let Some(forwarding) = &request.header.forwarding else { return Vec::new() };
+        let site = self.site();
+        let mut names = hostlist::expand(&forwarding.nodes.lossy()).unwrap_or_default();
+        names.sort();
+        names.dedup();
+        names.truncate(site.nodes.len());
+        // Our own answer must be in before the sender gives up.
+        let allowed = Duration::from_millis(forwarding.timeout_ms.into())
+            .min(LONGEST_WAIT)
+            .max(site.message_timeout);
+        let deadline = Instant::now() + allowed * 9 / 10;
+        let frame = Header { origin: Address(Some(request.origin)), ..request.header.clone() }
+            .frame(&request.body);
+        let ask = async |name: String| {
+            let patience = deadline.saturating_duration_since(Instant::now());
+            let reply = match site.nodes.get(&name) {
+                Some(node) => {
+                    link::exchange((&*node.host, node.port), &frame, patience).await.ok().flatten()
+                }
+                None => None,
+            };
+            match reply {
+                Some(Reply { kind, body }) => {
+                    Relayed { error: code::OK, kind, node: name.into(), body }
+                }
+                None => Relayed {
+                    error: code::CANNOT_CONNECT,
+                    kind: kind::UNREACHABLE,
+                    node: name.into(),
+                    body: Vec::new(),
+                },
+            }
+        };
+        let asking: Vec<_> = names.into_iter().map(&ask).collect();
+        stream::iter(asking)
+            .buffer_unordered(AT_ONCE[usize::from(request.is_privileged)])
+            .collect()
+            .await
+    }
+}

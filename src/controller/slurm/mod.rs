@@ -1,0 +1,130 @@
+//! Stands in for slurmd, under an unmodified slurmctld. No Slurm type leaves this module.
+//!
+//! `server` authenticates each request and `requests` acts on it, which for a job means changing its
+//! `records`. From there `duties` makes the node, and then the controller, agree with the record.
+
+mod accounting;
+mod admission;
+mod agent;
+mod allocation;
+mod auth;
+mod batch;
+mod binding;
+#[cfg(test)]
+mod captures;
+mod completions;
+mod conf;
+mod drains;
+mod duties;
+mod forward;
+mod gres;
+mod hostlist;
+mod link;
+mod multi_prog;
+mod munge;
+mod records;
+mod registration;
+mod relay;
+mod requests;
+mod server;
+mod signals;
+mod srun;
+mod topology;
+mod variables;
+mod wire;
+
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use async_trait::async_trait;
+use tokio::net::TcpListener;
+
+pub use relay::relay;
+
+use super::{Controller, Gap};
+use crate::config::Config;
+use crate::job::{JobId, Spec, Uid};
+use crate::node::{self, Accepted, Caller, Node};
+use agent::Agent;
+use conf::Site;
+
+pub struct Setup {
+    site: Site,
+    /// Without what Slurm's files add, so that they can be read again.
+    own_config: Config,
+}
+
+impl Setup {
+    pub fn read(config: &mut Config) -> anyhow::Result<Self> {
+        let (site, own_config) = (Site::load(config)?, config.clone());
+        *config = site.apply_to(config);
+        Ok(Self { site, own_config })
+    }
+
+    pub fn gaps(&self) -> &[Gap] {
+        &self.site.gaps
+    }
+
+    pub fn probe(&self) -> anyhow::Result<String> {
+        let Site { name, cluster, listen, seal, .. } = &self.site;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(munge::seal(&seal.socket, &[], Uid::ROOT, 0))?;
+        Ok(format!(
+            "node {name} of the cluster {cluster}, on {listen}, speaking Slurm {}; munged answers",
+            wire::RELEASE
+        ))
+    }
+
+    pub async fn start(self, node: Node) -> anyhow::Result<Slurm> {
+        self.site.ensure_supported()?;
+        ensure!(nix::unistd::geteuid().is_root(), "only root can stand in for slurmd");
+        ensure!(
+            node.has_cgroups().await?,
+            "Slurm's jobs need a cgroup v2 hierarchy; see `jobfence doctor`"
+        );
+        if let Some(id) = node.unassigned_job().await? {
+            bail!(
+                "job {id} of the local controller has not ended; go back to that controller until it has"
+            );
+        }
+        let listen = &self.site.listen;
+        let listener = TcpListener::bind((&*listen.host, listen.port)).await;
+        let listener = listener
+            .with_context(|| format!("cannot listen on {listen}; is slurmd still running?"))?;
+        for gap in self.gaps() {
+            tracing::warn!("{}: {}", gap.setting, gap.consequence);
+        }
+        Ok(Slurm { agent: Arc::new(Agent::new(node, self.site, self.own_config).await?), listener })
+    }
+}
+
+pub struct Slurm {
+    agent: Arc<Agent>,
+    listener: TcpListener,
+}
+
+#[async_trait]
+impl Controller for Slurm {
+    async fn run(&self) -> anyhow::Result<()> {
+        let agent = &self.agent;
+        // Requests wait in the backlog until a GPU's index means something.
+        agent.survey().await?;
+        tokio::select! {
+            result = agent.tend_jobs() => result,
+            result = agent.keep_registered() => result,
+            result = agent.keep_drains_mirrored() => result,
+            result = agent.serve(&self.listener) => result,
+            () = agent.shutdown.notified() => Ok(()),
+        }
+    }
+
+    async fn submit(&self, _: Caller, _: Spec) -> node::Result<Accepted> {
+        Err(node::Error::Conflict(
+            "Slurm decides what runs on this node; use sbatch or srun".to_owned(),
+        ))
+    }
+
+    fn why_waiting(&self, _: JobId) -> Option<String> {
+        None
+    }
+}

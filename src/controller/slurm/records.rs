@@ -1,0 +1,321 @@
+//! What we owe the controller for each job, and which credentials are spent. The journal keeps it as memos.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, oneshot};
+
+use super::agent::lock;
+use super::relay::Srun;
+use super::requests::Refusal;
+use super::wire::StepName;
+use super::wire::numbers::{NONE, code, step};
+use crate::job::{Cause, Span, StepId, TaskSet, Uid};
+use crate::node::{self, Memo};
+
+const VERSION: u32 = 1;
+const DRAIN_KEY: &str = "slurm/drain";
+
+/// It outlasts the job for as long as one of its credentials could be good.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Record {
+    /// Credentials made up to this second are void.
+    pub revoked_at: Option<i64>,
+    /// Each one's step, and when it was made.
+    spent: BTreeSet<(u32, i64)>,
+    pub run: Option<Run>,
+}
+
+/// One attempt, from its first launch here until the controller has heard that it is gone.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Run {
+    pub uid: Uid,
+    pub restarts: u16,
+    /// When the controller allocated it, in Unix seconds.
+    pub start: i64,
+    /// The node's place among the job's.
+    pub position: u32,
+    /// Why nothing of it can run here.
+    pub refusal: Option<String>,
+    pub has_main_step: bool,
+    pub steps: BTreeMap<StepId, Step>,
+    pub owes_prolog: bool,
+    pub owes_extern_step: bool,
+    /// The controller's order, until it is carried out.
+    pub to_suspend: Option<bool>,
+    /// Whether we have asked the controller to requeue or cancel it.
+    pub is_given_up: bool,
+    /// The node has failed its batch script. Only a registration without it makes that NODE_FAIL.
+    pub is_lost: bool,
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Step {
+    /// Slurm's.
+    pub number: u32,
+    /// `None` for the batch script.
+    pub srun: Option<Srun>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Ending {
+    pub cause: Option<Cause>,
+    pub reason: String,
+    /// What follows the step's name in the line for its stderr.
+    pub notice: Option<String>,
+    /// The controller has forgotten the job, and wants to hear nothing of it.
+    pub is_abort: bool,
+}
+
+/// The node counts the steps beside a script from 1.
+pub fn step_id(number: u32) -> Option<StepId> {
+    match number {
+        step::BATCH | step::INTERACTIVE => Some(StepId::MAIN),
+        _ => number.checked_add(1).map(StepId).filter(|id| *id < StepId::FIRST_UNASSIGNED),
+    }
+}
+
+impl Run {
+    pub fn new(
+        uid: Uid,
+        restarts: u16,
+        position: usize,
+        start: i64,
+        refusal: Option<String>,
+    ) -> Self {
+        Self {
+            uid,
+            restarts,
+            start,
+            refusal,
+            position: u32::try_from(position).unwrap_or(u32::MAX),
+            has_main_step: false,
+            steps: BTreeMap::new(),
+            owes_prolog: false,
+            owes_extern_step: false,
+            to_suspend: None,
+            is_given_up: false,
+            is_lost: false,
+            ending: None,
+        }
+    }
+
+    /// The node's id for a step that the controller has yet to hear the end of.
+    pub fn find(&self, number: u32) -> Option<StepId> {
+        step_id(number).filter(|id| self.steps.get(id).is_some_and(|step| step.number == number))
+    }
+}
+
+impl Record {
+    pub fn ensure_not_revoked(&self, created: i64) -> Result<(), Refusal> {
+        if self.revoked_at.is_some_and(|at| created <= at) {
+            return Err(Refusal::new(
+                code::REVOKED,
+                "the job has been ended since its credential was made",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn spend(
+        &mut self,
+        step: u32,
+        created: i64,
+        now: i64,
+        lifetime: Span,
+    ) -> Result<(), Refusal> {
+        let has_expired =
+            |created: i64| now > created.saturating_add_unsigned(lifetime.0.as_secs());
+        if has_expired(created) {
+            return Err(Refusal::new(
+                code::EXPIRED,
+                format!("the credential is older than {lifetime}"),
+            ));
+        }
+        self.spent.retain(|(_, created)| !has_expired(*created));
+        if self.spent.insert((step, created)) {
+            Ok(())
+        } else {
+            Err(Refusal::new(code::REPLAYED, "the credential has been used before"))
+        }
+    }
+
+    /// The second after which no credential that it guards against is good any more.
+    pub fn needed_until(&self, lifetime: Span) -> i64 {
+        let latest = self.spent.iter().map(|(_, created)| *created).chain(self.revoked_at).max();
+        latest.map_or(0, |latest| latest.saturating_add_unsigned(lifetime.0.as_secs()))
+    }
+
+    pub fn memo(&self, job: u32) -> node::Result<Memo> {
+        memo(
+            format!("slurm/{job}"),
+            Some(self).filter(|record| {
+                record.run.is_some() || record.revoked_at.is_some() || !record.spent.is_empty()
+            }),
+        )
+    }
+}
+
+/// Apart from the record, since it is large and never changes.
+pub fn order_memo(job: u32, step: StepId, order: Option<&TaskSet>) -> node::Result<Memo> {
+    memo(format!("slurm/{job}/{step}"), order)
+}
+
+pub fn drain_memo(reason: Option<&String>) -> node::Result<Memo> {
+    memo(DRAIN_KEY.to_owned(), reason)
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    body: T,
+}
+
+fn memo<T: Serialize>(key: String, body: Option<&T>) -> node::Result<Memo> {
+    let text =
+        body.map(|body| serde_json::to_string(&Versioned { version: VERSION, body })).transpose();
+    Ok((key, text.map_err(node::Error::unavailable("encode a record"))?))
+}
+
+fn parse<T: DeserializeOwned>(key: &str, text: &str) -> anyhow::Result<T> {
+    let read = || {
+        let Versioned { version, body } =
+            serde_json::from_str::<Versioned<serde_json::Value>>(text)?;
+        ensure!(version == VERSION, "it has version {version}, from a later release");
+        Ok(serde_json::from_value(body)?)
+    };
+    read().with_context(|| format!("the journal's memo {key}"))
+}
+
+#[derive(Default)]
+pub struct Entry {
+    pub record: Record,
+    /// The steps that the supervisor may not have yet.
+    pub orders: BTreeMap<StepId, TaskSet>,
+    /// Each srun that still waits for the answer to its launch.
+    pub askers: BTreeMap<StepId, oneshot::Sender<Result<(), Refusal>>>,
+}
+
+#[derive(Default)]
+pub struct Stored {
+    pub jobs: BTreeMap<u32, Entry>,
+    pub told_drain: Option<String>,
+}
+
+impl Stored {
+    pub fn read(memos: BTreeMap<String, String>) -> anyhow::Result<Self> {
+        let mut stored = Self::default();
+        for (key, text) in &memos {
+            match key.split('/').collect::<Vec<_>>()[..] {
+                _ if key == DRAIN_KEY => stored.told_drain = Some(parse(key, text)?),
+                ["slurm", job] => {
+                    stored.jobs.entry(job.parse()?).or_default().record = parse(key, text)?
+                }
+                ["slurm", job, step] => {
+                    stored
+                        .jobs
+                        .entry(job.parse()?)
+                        .or_default()
+                        .orders
+                        .insert(step.parse()?, parse(key, text)?);
+                }
+                _ => {}
+            }
+        }
+        Ok(stored)
+    }
+}
+
+pub struct Slot {
+    pub job: u32,
+    /// Held across a write to the journal, and never while talking to another host.
+    pub entry: tokio::sync::Mutex<Entry>,
+    pub wake: Notify,
+}
+
+pub struct Ledger {
+    slots: Mutex<BTreeMap<u32, Arc<Slot>>>,
+    /// Slots that no task tends yet.
+    untended: Mutex<Vec<Arc<Slot>>>,
+    pub grew: Notify,
+}
+
+impl Ledger {
+    pub fn new(jobs: BTreeMap<u32, Entry>) -> Self {
+        let slot = |(job, entry): (u32, Entry)| {
+            (job, Arc::new(Slot { job, entry: entry.into(), wake: Notify::new() }))
+        };
+        let slots: BTreeMap<_, _> = jobs.into_iter().map(slot).collect();
+        Self {
+            untended: Mutex::new(slots.values().cloned().collect()),
+            slots: Mutex::new(slots),
+            grew: Notify::new(),
+        }
+    }
+
+    pub fn find(&self, job: u32) -> Option<Arc<Slot>> {
+        lock(&self.slots).get(&job).cloned()
+    }
+
+    pub fn find_or_add(&self, job: u32) -> Arc<Slot> {
+        let add = || {
+            let slot =
+                Arc::new(Slot { job, entry: tokio::sync::Mutex::default(), wake: Notify::new() });
+            lock(&self.untended).push(slot.clone());
+            self.grew.notify_one();
+            slot
+        };
+        lock(&self.slots).entry(job).or_insert_with(add).clone()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Slot>> {
+        lock(&self.slots).values().cloned().collect()
+    }
+
+    pub fn take_untended(&self) -> Vec<Arc<Slot>> {
+        std::mem::take(&mut lock(&self.untended))
+    }
+
+    /// False if anyone but the caller still holds it.
+    pub fn remove(&self, slot: &Arc<Slot>) -> bool {
+        let mut slots = lock(&self.slots);
+        Arc::strong_count(slot) == 2 && slots.remove(&slot.job).is_some()
+    }
+
+    /// For a registration. A step that has ended stays in it until the controller has heard of that.
+    pub async fn live_steps(&self) -> Vec<StepName> {
+        let mut live = Vec::new();
+        for slot in self.all() {
+            let entry = slot.entry.lock().await;
+            let Some(run) = entry.record.run.as_ref().filter(|run| !run.is_lost) else { continue };
+            let whole_job = (run.steps.is_empty() && run.ending.is_none()).then_some(NONE);
+            let numbers = run.steps.values().map(|step| step.number).chain(whole_job);
+            live.extend(numbers.map(|number| StepName::new(slot.job, number)));
+        }
+        live
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credential_is_good_once_in_its_time_and_before_the_end() {
+        let (mut record, lifetime) = (Record::default(), Span::seconds(120));
+        let mut spend = |step, created, now| {
+            record.spend(step, created, now, lifetime).err().map(|refusal| refusal.code)
+        };
+        assert_eq!(
+            [spend(0, 100, 220), spend(0, 100, 220), spend(1, 100, 220), spend(2, 100, 221)],
+            [None, Some(code::REPLAYED), None, Some(code::EXPIRED)]
+        );
+        record.revoked_at = Some(150);
+        assert!(record.ensure_not_revoked(150).is_err() && record.ensure_not_revoked(151).is_ok());
+        assert_eq!(record.needed_until(lifetime), 270);
+    }
+}

@@ -1,0 +1,155 @@
+//! Telling the controller what the node has and what runs on it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use jiff::Timestamp;
+use nix::sys::sysinfo::sysinfo;
+
+use super::agent::{Agent, View, lock};
+use super::conf::{Shape, Site};
+use super::gres::Inventory;
+use super::wire::numbers::kind;
+use super::wire::{Pong, RELEASE, Registered, Registration};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// For the files and the name service.
+const READING_PATIENCE: Duration = Duration::from_secs(30);
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+pub fn load() -> Pong {
+    let read = sysinfo().map(|system| Pong {
+        load: (system.load_average().0 * 100.0) as u32,
+        free_mib: system.ram_unused() >> 20,
+    });
+    read.unwrap_or_default()
+}
+
+impl View {
+    /// A node that has at least what is configured takes that shape, since core numbers follow it.
+    fn shape(&self) -> Shape {
+        let (real, site) = (self.topology.shape(), &self.site);
+        if site.overrides_hardware || real.cpus >= site.shape.cpus { site.shape } else { real }
+    }
+}
+
+impl Agent {
+    pub async fn survey(&self) -> anyhow::Result<()> {
+        self.survey_for(None).await
+    }
+
+    async fn survey_for(&self, new_site: Option<Site>) -> anyhow::Result<()> {
+        let devices = self.node.devices().await?;
+        self.view.send_modify(|view| {
+            let (site, topology) =
+                (new_site.map_or_else(|| view.site.clone(), Arc::new), view.topology.clone());
+            *view =
+                Arc::new(View { gres: Inventory::new(&site, &topology, devices), site, topology });
+        });
+        Ok(())
+    }
+
+    /// On an error the old settings stay.
+    pub async fn reconfigure(&self) -> anyhow::Result<()> {
+        let (config, old) = (self.own_config.clone(), self.site());
+        let reading = tokio::task::spawn_blocking(move || {
+            let site = Site::load(&config)?;
+            let applied = site.apply_to(&config);
+            applied.hooks.inspect(crate::job::Uid::ROOT)?;
+            anyhow::Ok((site, applied.hooks))
+        });
+        let (site, hooks) = tokio::time::timeout(READING_PATIENCE, reading)
+            .await
+            .context("reading it hangs")???;
+        site.ensure_supported()?;
+        if (&site.name, &site.listen) != (&old.name, &old.listen) {
+            bail!("the node's name or address has changed, which takes a restart of the daemon");
+        }
+        self.node.set_hooks(hooks).await?;
+        self.survey_for(Some(site)).await
+    }
+
+    pub async fn keep_registered(&self) -> anyhow::Result<()> {
+        let mut last_said = String::new();
+        loop {
+            let mut pause = LONGEST_PAUSE / 32;
+            loop {
+                let (said, is_answered) = match self.register().await {
+                    Ok(said) => (said, true),
+                    Err(error) => (format!("cannot register: {error:#}; trying again"), false),
+                };
+                if said != last_said {
+                    tracing::info!("{said}");
+                    last_said = said;
+                }
+                if is_answered {
+                    break;
+                }
+                tokio::select! {
+                    () = tokio::time::sleep(pause) => pause = (pause * 2).min(LONGEST_PAUSE),
+                    () = self.registration_wanted.notified() => {}
+                }
+            }
+            self.registration_wanted.notified().await;
+        }
+    }
+
+    /// Returns a line for the log.
+    async fn register(&self) -> anyhow::Result<String> {
+        let view = self.view();
+        let message = self.registration(&view).await?;
+        let reply = self.controllers.ask(&view.site, kind::REGISTRATION, &message).await?;
+        let name = &view.site.name;
+        let has = format!(
+            "{} CPUs, {} MiB and {} GPUs",
+            message.cpus,
+            message.memory_mib,
+            view.gres.gpus.len()
+        );
+        Ok(match reply.read::<Registered>(kind::REGISTERED) {
+            Ok(registered) => {
+                *lock(&self.resource_ids) =
+                    registered.resources.0.iter().map(|resource| resource.id).collect();
+                format!("registered as {name}, with {has}")
+            }
+            Err(_) => format!(
+                "slurmctld rejects {name}, which has {has}; `scontrol show node {name}` says why"
+            ),
+        })
+    }
+
+    async fn registration(&self, view: &View) -> anyhow::Result<Registration> {
+        let (site, shape, status) = (&view.site, view.shape(), self.node.status().await?);
+        let (system, Pong { load, free_mib }) = (nix::sys::utsname::uname()?, load());
+        let (memory, disk) = if site.overrides_hardware {
+            (site.memory.0, site.disk_mib)
+        } else {
+            (status.memory_bytes + status.reserved_memory_bytes, site.real_disk_mib)
+        };
+        let os = [system.sysname(), system.release(), system.version()]
+            .map(|part| part.to_string_lossy())
+            .join(" ");
+        Ok(Registration {
+            now: Timestamp::now().as_second(),
+            agent_started: self.started.as_second(),
+            host: crate::hooks::node_name().into(),
+            node: (&site.name).into(),
+            architecture: system.machine().as_encoded_bytes().into(),
+            os: os.into(),
+            cpus: shape.cpus,
+            boards: shape.boards,
+            sockets: shape.sockets,
+            cores_per_socket: shape.cores_per_socket,
+            threads_per_core: shape.threads_per_core,
+            memory_mib: memory >> 20,
+            disk_mib: disk,
+            uptime: u32::try_from(sysinfo()?.uptime().as_secs()).unwrap_or(u32::MAX),
+            load,
+            free_mib,
+            running: self.jobs.live_steps().await,
+            release: format!("{RELEASE} (jobfence {})", env!("CARGO_PKG_VERSION")).into(),
+            ..Registration::with_gres(&view.gres.registration(site, shape.cpus))
+        })
+    }
+}

@@ -1,0 +1,211 @@
+//! A step's relay. It runs as the user and needs no daemon: it opens the tasks' files, carries their
+//! streams to and from srun, and tells srun of each exit.
+
+mod brief;
+mod connection;
+mod stdio;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+pub use brief::{Brief, Place, Srun, Streams, Window};
+
+use super::accounting::wait_status;
+use super::agent::lock;
+use super::wire::numbers::{code, kind};
+use super::wire::{Greeting, Launched, TasksExited, VERSION, Wire};
+use crate::job::{Cause, Signal, Verdict};
+use crate::launch::{Channel, FromClient, ToClient};
+use crate::sys;
+use stdio::Stdio;
+
+/// A task's rank and wait status.
+type Exit = (u32, u32);
+
+struct Shared {
+    brief: Brief,
+    /// So that many tasks with one fate say it once.
+    reasons_given: Mutex<BTreeSet<String>>,
+}
+
+pub fn relay(brief: &serde_json::Value, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
+    ensure!(
+        brief["version"] == brief::VERSION,
+        "the job was started by an earlier release, which cannot run this step"
+    );
+    let shared =
+        Arc::new(Shared { brief: Brief::deserialize(brief)?, reasons_given: Mutex::default() });
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(serve(shared, tasks))
+}
+
+async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
+    let brief = &shared.brief;
+    let (outbox, packets) = mpsc::channel(64);
+    // All files first, since opening one empties it.
+    let opened = brief
+        .tasks
+        .iter()
+        .zip(0..)
+        .map(|(streams, local)| Stdio::open(brief, streams, local, &outbox));
+    let mut all = opened.collect::<anyhow::Result<Vec<_>>>()?;
+    let mut running = JoinSet::new();
+    if let Some((srun, key)) = &brief.srun {
+        let count = |place: fn(&Streams) -> &Place| {
+            brief.tasks.iter().map(|task| u32::from(*place(task) == Place::Srun)).sum()
+        };
+        let (stdout_streams, stderr_streams) =
+            (count(|task| &task.output), count(|task| &task.error));
+        let greeting = Greeting {
+            version: VERSION,
+            node_index: srun.node_index,
+            stdout_streams,
+            stderr_streams,
+            key: key.as_bytes().into(),
+        };
+        let stream = connection::open(srun.streams, &greeting)
+            .await
+            .with_context(|| format!("cannot reach srun at {}", srun.streams))?;
+        let inboxes = all.iter_mut().filter_map(|stdio| stdio.inbox.take()).collect();
+        running.spawn(async move {
+            connection::carry(stream, outbox, packets, inboxes).await;
+            Ok(())
+        });
+    }
+    if let Some(first) = all.first() {
+        first.say(&brief.remarks.iter().map(|line| format!("{line}\n")).collect::<String>()).await;
+    }
+    let (exits, exited) = mpsc::unbounded_channel();
+    for ((stdio, streams), task) in all.into_iter().zip(&brief.tasks).zip(tasks) {
+        running.spawn(attend(shared.clone(), streams.rank, stdio, task, exits.clone()));
+    }
+    drop(exits);
+    let reported = report(brief, exited).await;
+    running.join_all().await.into_iter().chain([reported]).collect()
+}
+
+/// Serves one task, from its descriptors to the end of its output.
+async fn attend(
+    shared: Arc<Shared>,
+    rank: u32,
+    mut stdio: Stdio,
+    task: UnixStream,
+    exits: mpsc::UnboundedSender<Exit>,
+) -> anyhow::Result<()> {
+    let descriptors = std::mem::take(&mut stdio.descriptors);
+    // A task that has failed already cannot take them, and its verdict says why.
+    drop(sys::send_with_descriptors(
+        task.as_fd(),
+        &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+    ));
+    drop(descriptors);
+    task.set_nonblocking(true)?;
+    let (news, mut orders) = tokio::net::UnixStream::from_std(task)?.into_split();
+    let mut news = BufReader::with_capacity(512, news).lines();
+    let verdict = loop {
+        let line = news.next_line().await.ok().flatten();
+        match line.map(|line| serde_json::from_str(&line)).transpose()? {
+            Some(ToClient::TaskEnded { verdict }) => break verdict,
+            Some(ToClient::Stderr { text }) => stdio.say(&text).await,
+            // No shell is there to continue a task after Ctrl-Z.
+            Some(ToClient::Stopped) => {
+                orders
+                    .write_all(&Channel::encode(&FromClient::Signal { signal: Signal::CONT })?)
+                    .await?
+            }
+            Some(_) => {}
+            None => break Verdict::ended(Cause::NodeFault, "the job's supervisor died"),
+        }
+    };
+    if let Some(text) = shared.explain(&verdict) {
+        stdio.say(&text).await;
+    }
+    exits.send((rank, wait_status(&verdict)))?;
+    drop(exits);
+    stdio.pumps.join_all().await;
+    for sink in stdio.sinks {
+        sink.write(&[]).await;
+    }
+    Ok(())
+}
+
+impl Shared {
+    /// `None` for an ending that speaks for itself, or of which Slurm has told.
+    fn explain(&self, verdict: &Verdict) -> Option<String> {
+        let Brief { step, node, .. } = &self.brief;
+        // Tools search for Slurm's words.
+        let start = match verdict.cause? {
+            Cause::Exit
+            | Cause::Signal
+            | Cause::Interrupt
+            | Cause::Cancel
+            | Cause::TimeLimit
+            | Cause::Preemption => return None,
+            Cause::MemoryLimit | Cause::GpuMemoryLimit => {
+                format!("Detected an oom_kill event in StepId={step} on {node}")
+            }
+            _ => format!("StepId={step} on {node}"),
+        };
+        let is_new = lock(&self.reasons_given).insert(verdict.reason.clone());
+        is_new.then(|| format!("jobfence: error: {start}: {}\n", verdict.reason))
+    }
+}
+
+/// Tells srun of the launch and of each exit. If it cannot, the daemon tries once the step has ended.
+async fn report(brief: &Brief, mut exited: mpsc::UnboundedReceiver<Exit>) -> anyhow::Result<()> {
+    let (mut exits, mut result) = (Vec::new(), Ok(()));
+    let srun = brief.srun.as_ref().map(|(srun, _)| srun);
+    if let Some(srun) = srun {
+        result = insist(
+            brief,
+            srun,
+            kind::LAUNCHED,
+            &Launched::new(srun.name(), code::OK, &brief.node, srun.ranks.clone()),
+        )
+        .await;
+    }
+    while exited.recv_many(&mut exits, usize::from(u16::MAX)).await > 0 {
+        let mut by_status: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
+        exits.drain(..).for_each(|(rank, status)| by_status.entry(status).or_default().push(rank));
+        for (status, ranks) in by_status {
+            if let (Some(srun), Ok(())) = (srun, &result) {
+                result = insist(
+                    brief,
+                    srun,
+                    kind::TASKS_EXITED,
+                    &TasksExited::new(srun.name(), srun.reported(status), ranks),
+                )
+                .await;
+            }
+        }
+    }
+    result
+}
+
+async fn insist(
+    brief: &Brief,
+    srun: &Srun,
+    kind: u16,
+    body: &(impl Wire + Sync),
+) -> anyhow::Result<()> {
+    for pause in [100, 200, 400, 800].map(Duration::from_millis) {
+        if srun.tell(&brief.seal, brief.uid, kind, body).await.is_ok() {
+            return Ok(());
+        }
+        tokio::time::sleep(pause).await;
+    }
+    srun.tell(&brief.seal, brief.uid, kind, body)
+        .await
+        .with_context(|| format!("cannot reach srun at {}", srun.replies))
+}

@@ -1,0 +1,206 @@
+//! One task's three descriptors, and what is at their other ends.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
+
+use anyhow::Context;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::pty::{OpenptyResult, openpty};
+use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::brief::{Brief, Place, Streams, Window};
+use super::connection::{self, Inbox, Outbox};
+use crate::controller::slurm::wire::PacketHead;
+use crate::controller::slurm::wire::numbers::packet;
+use crate::launch::create_output;
+use crate::sys;
+
+/// Where a stream's bytes go.
+#[derive(Clone)]
+pub enum Sink {
+    Srun(PacketHead, Outbox),
+    /// With what goes before each line.
+    File(Arc<File>, String),
+}
+
+impl Sink {
+    /// A reader that has left, or a full disk, loses output and stops nothing. No data ends the stream.
+    pub async fn write(&self, data: &[u8]) {
+        match self {
+            Self::Srun(head, outbox) => {
+                for part in data.chunks(packet::LONGEST).chain(data.is_empty().then_some(data)) {
+                    drop(outbox.send(connection::packet(head, part)).await);
+                }
+            }
+            Self::File(file, label) => {
+                let lines = data
+                    .split_inclusive(|byte| *byte == b'\n')
+                    .flat_map(|line| [label.as_bytes(), line]);
+                drop((&**file).write_all(&lines.collect::<Vec<_>>().concat()));
+            }
+        }
+    }
+}
+
+pub struct Stdio {
+    /// For the task: stdin, stdout, stderr and, if it has one, its terminal.
+    pub descriptors: Vec<OwnedFd>,
+    pub inbox: Option<Inbox>,
+    /// Stdout's and stderr's. What we have to say goes to the last.
+    pub sinks: Vec<Sink>,
+    /// They end when the task and all that it started have closed their output.
+    pub pumps: JoinSet<()>,
+    pub has_terminal: bool,
+}
+
+impl Stdio {
+    pub fn open(
+        brief: &Brief,
+        streams: &Streams,
+        local: u16,
+        outbox: &Outbox,
+    ) -> anyhow::Result<Self> {
+        let window = brief.window.filter(|_| streams.rank == 0);
+        let mut stdio = Self {
+            descriptors: Vec::new(),
+            inbox: None,
+            sinks: Vec::new(),
+            pumps: JoinSet::new(),
+            has_terminal: window.is_some(),
+        };
+        // srun numbers streams in 16 bits.
+        let rank = u16::try_from(streams.rank % (1 << 16))?;
+        let to_srun =
+            |kind| Sink::Srun(PacketHead { kind, rank, local, length: 0 }, outbox.clone());
+        if let Some(window) = window {
+            stdio
+                .open_terminal(window, to_srun(packet::STDOUT))
+                .context("cannot make a terminal")?;
+            return Ok(stdio);
+        }
+        stdio.open_input(streams)?;
+        for (kind, place, what) in
+            [(packet::STDOUT, &streams.output, "output"), (packet::STDERR, &streams.error, "error")]
+        {
+            let sink = match place {
+                Place::Srun => to_srun(kind),
+                Place::Nowhere => Sink::File(Arc::new(File::create("/dev/null")?), String::new()),
+                Place::File(path) => {
+                    let file = create_output(path, brief.appends)
+                        .with_context(|| format!("cannot open the {what} file {path}"))?;
+                    let label = brief.label_width.map(|width| format!("{:width$}: ", streams.rank));
+                    Sink::File(Arc::new(file), label.unwrap_or_default())
+                }
+            };
+            stdio.open_output(sink, brief.is_buffered, kind == packet::STDOUT)?;
+        }
+        Ok(stdio)
+    }
+
+    fn open_input(&mut self, streams: &Streams) -> anyhow::Result<()> {
+        let input = match &streams.input {
+            Place::Nowhere => File::open("/dev/null")?.into(),
+            Place::File(path) => {
+                let file =
+                    File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path());
+                file.with_context(|| format!("cannot open the input file {path}"))?.into()
+            }
+            Place::Srun => {
+                let (theirs, ours) = io::pipe()?;
+                self.feed(streams.rank, ours.into())?;
+                theirs.into()
+            }
+        };
+        self.descriptors.push(input);
+        Ok(())
+    }
+
+    fn open_output(&mut self, sink: Sink, is_buffered: bool, is_stdout: bool) -> io::Result<()> {
+        let (ours, theirs): (OwnedFd, OwnedFd) = match &sink {
+            Sink::File(file, label) if label.is_empty() => {
+                self.descriptors.push(file.as_fd().try_clone_to_owned()?);
+                self.sinks.push(sink);
+                return Ok(());
+            }
+            Sink::Srun(..) if is_stdout && !is_buffered => {
+                let OpenptyResult { master, slave } = openpty(None, None)?;
+                let mut modes = tcgetattr(&slave)?;
+                modes.output_flags.remove(OutputFlags::OPOST);
+                tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
+                (master, slave)
+            }
+            _ => io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into()))?,
+        };
+        self.descriptors.push(theirs);
+        let by_lines = is_buffered || matches!(sink, Sink::File(..));
+        self.pump(ours, sink, by_lines)
+    }
+
+    fn open_terminal(&mut self, window: Window, sink: Sink) -> io::Result<()> {
+        let OpenptyResult { master, slave } = openpty(None, None)?;
+        sys::set_window_size(master.as_fd(), window.columns, window.rows)?;
+        if let Some(address) = window.resizes {
+            // Without it the terminal keeps its first size.
+            tokio::spawn(connection::follow_resizes(address, master.try_clone()?));
+        }
+        self.descriptors = vec![slave.try_clone()?, slave.try_clone()?, slave.try_clone()?, slave];
+        self.feed(0, master.try_clone()?)?;
+        self.pump(master, sink, false)
+    }
+
+    fn feed(&mut self, rank: u32, ours: OwnedFd) -> io::Result<()> {
+        let mut input = pipe::Sender::from_owned_fd_unchecked(without_blocking(ours)?)?;
+        let (sender, mut received) = mpsc::channel::<Vec<u8>>(4);
+        self.inbox = Some(Inbox { rank, sender });
+        tokio::spawn(async move {
+            while let Some(data) = received.recv().await {
+                input.write_all(&data).await?;
+            }
+            io::Result::Ok(())
+        });
+        Ok(())
+    }
+
+    fn pump(&mut self, ours: OwnedFd, sink: Sink, by_lines: bool) -> io::Result<()> {
+        let mut output = pipe::Receiver::from_owned_fd_unchecked(without_blocking(ours)?)?;
+        self.sinks.push(sink.clone());
+        self.pumps.spawn(async move {
+            let (mut buffer, mut filled) = ([0; packet::LONGEST], 0);
+            // A terminal gives an error where a pipe gives its end.
+            while let Ok(length @ 1..) = output.read(&mut buffer[filled..]).await {
+                filled += length;
+                let ready = match buffer[..filled].iter().rposition(|byte| *byte == b'\n') {
+                    Some(last) if by_lines => last + 1,
+                    None if by_lines && filled < buffer.len() => continue,
+                    _ => filled,
+                };
+                sink.write(&buffer[..ready]).await;
+                buffer.copy_within(ready..filled, 0);
+                filled -= ready;
+            }
+            if filled > 0 {
+                sink.write(&buffer[..filled]).await;
+            }
+        });
+        Ok(())
+    }
+
+    pub async fn say(&self, text: &str) {
+        let text = if self.has_terminal { text.replace('\n', "\r\n") } else { text.to_owned() };
+        if let Some(sink) = self.sinks.last().filter(|_| !text.is_empty()) {
+            sink.write(text.as_bytes()).await;
+        }
+    }
+}
+
+fn without_blocking(descriptor: OwnedFd) -> io::Result<OwnedFd> {
+    fcntl(&descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(descriptor)
+}

@@ -1,0 +1,188 @@
+//! Who may ask what, and who handles it.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::agent::Agent;
+use super::link::Reply;
+use super::registration;
+use super::wire::numbers::{code, kind};
+use super::wire::{EnergyReply, Header, LaunchAnswer, StepComplete, VERSION, Wire, decode};
+use crate::job::Uid;
+use crate::node;
+
+/// One whose token is good.
+pub struct Request {
+    pub header: Header,
+    pub body: Vec<u8>,
+    pub sender: Uid,
+    /// Root, or Slurm's own user.
+    pub is_privileged: bool,
+    /// The first sender, which a forwarding node names.
+    pub origin: SocketAddr,
+}
+
+impl Request {
+    pub fn read<T: Wire>(&self) -> Result<T, Refusal> {
+        if self.header.version != VERSION {
+            return Err(Refusal::bad_version(self.header.version));
+        }
+        decode(&self.body).map_err(Refusal::malformed)
+    }
+
+    pub fn ensure_from(&self, owner: Uid) -> Result<(), Refusal> {
+        if self.is_privileged || self.sender == owner {
+            return Ok(());
+        }
+        Err(Refusal::new(
+            code::NOT_PERMITTED,
+            format!(
+                "uid {} may not send message {} for uid {owner}",
+                self.sender, self.header.kind
+            ),
+        ))
+    }
+}
+
+#[derive(Debug)]
+pub struct Refusal {
+    pub code: u32,
+    pub reason: String,
+    /// Whether the reply has room for the reason, which srun then prints.
+    pub is_for_srun: bool,
+}
+
+impl Refusal {
+    pub fn new(code: u32, reason: impl Display) -> Self {
+        Self { code, reason: format!("{reason:#}"), is_for_srun: false }
+    }
+
+    pub fn malformed(reason: impl Display) -> Self {
+        Self::new(code::MALFORMED, reason)
+    }
+
+    pub fn unsupported(reason: impl Display) -> Self {
+        Self::new(code::NOT_SUPPORTED, reason)
+    }
+
+    pub fn into_reply(self) -> Reply {
+        if !self.is_for_srun {
+            return Reply::code(self.code);
+        }
+        Reply::of(
+            kind::LAUNCH_ANSWER,
+            &LaunchAnswer { code: self.code, text: format!("jobfence: {}", self.reason).into() },
+        )
+    }
+}
+
+impl From<node::Error> for Refusal {
+    fn from(error: node::Error) -> Self {
+        match error {
+            node::Error::Invalid(invalid) => Self::malformed(invalid),
+            other => Self::new(code::TRY_AGAIN, other),
+        }
+    }
+}
+
+impl Agent {
+    /// Some requests get no reply.
+    pub async fn handle(self: &Arc<Self>, request: &Request) -> Result<Option<Reply>, Refusal> {
+        let done = |()| Reply::code(code::OK);
+        let reply = match request.header.kind {
+            kind::STEP_LAUNCH => {
+                self.launch_step(request)
+                    .await
+                    .map_err(|refusal| Refusal { is_for_srun: true, ..refusal })?;
+                Reply::of(kind::LAUNCH_ANSWER, &LaunchAnswer::default())
+            }
+            kind::SIGNAL | kind::KILL_STEP => Reply::code(self.signal(request).await?),
+            kind::STATISTICS | kind::PIDS => self.statistics(request).await?,
+            kind::NOTIFY => return self.notify(request).await.map(|()| None),
+            other if !is_the_controllers(other) => {
+                return Err(Refusal::unsupported(format!(
+                    "message {other} is not supported; sbcast, sattach and PMI are among those"
+                )));
+            }
+            _ if !request.is_privileged => request.ensure_from(Uid::ROOT).map(done)?,
+            _ => return self.obey_controller(request).await,
+        };
+        Ok(Some(reply))
+    }
+
+    async fn obey_controller(
+        self: &Arc<Self>,
+        request: &Request,
+    ) -> Result<Option<Reply>, Refusal> {
+        let done = |()| Reply::code(code::OK);
+        Ok(Some(match request.header.kind {
+            kind::PING => Reply::of(kind::PONG, &registration::load()),
+            kind::REGISTER => {
+                self.registration_wanted.notify_one();
+                Reply::of(kind::PONG, &registration::load())
+            }
+            kind::HEALTH_CHECK => {
+                self.node.check_health_now();
+                Reply::code(code::OK)
+            }
+            kind::ENERGY => {
+                Reply::of(kind::ENERGY_REPLY, &EnergyReply::unmeasured(&self.site().name))
+            }
+            kind::PROLOG_LAUNCH => self.launch_prolog(request.read()?).await.map(done)?,
+            kind::BATCH_LAUNCH => self.launch_batch(request.read()?).await.map(done)?,
+            kind::SUSPEND => self.suspend(request.read()?).await.map(done)?,
+            // From a slurmd that takes us for its parent in a wide step.
+            kind::STEP_COMPLETE => {
+                let told = self.tell(kind::STEP_COMPLETE, &request.read::<StepComplete>()?).await;
+                Reply::code(told.map_err(|error| Refusal::new(code::CANNOT_CONNECT, error))?)
+            }
+            ending @ (kind::TERMINATE | kind::TIME_LIMIT | kind::PREEMPT | kind::ABORT) => {
+                Reply::code(self.end_job(ending, request.read()?).await?)
+            }
+            unanswered => {
+                self.heed(unanswered).await;
+                return Ok(None);
+            }
+        }))
+    }
+
+    async fn heed(&self, order: u16) {
+        match order {
+            kind::SHUTDOWN => self.shutdown.notify_one(),
+            kind::REBOOT => tracing::warn!(
+                "slurmctld asks for a reboot, which is not supported; reboot the node by hand"
+            ),
+            _ => {
+                match self.reconfigure().await {
+                    Ok(()) => tracing::info!("read Slurm's configuration again"),
+                    Err(error) => tracing::error!("keeping Slurm's old configuration: {error:#}"),
+                }
+                self.registration_wanted.notify_one();
+            }
+        }
+    }
+}
+
+fn is_the_controllers(message: u16) -> bool {
+    use kind::*;
+    [
+        PING,
+        REGISTER,
+        HEALTH_CHECK,
+        ENERGY,
+        RECONFIGURE,
+        RECONFIGURE_WITH_FILES,
+        SHUTDOWN,
+        REBOOT,
+        PROLOG_LAUNCH,
+        BATCH_LAUNCH,
+        SUSPEND,
+        STEP_COMPLETE,
+        TERMINATE,
+        TIME_LIMIT,
+        PREEMPT,
+        ABORT,
+    ]
+    .contains(&message)
+}

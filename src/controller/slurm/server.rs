@@ -1,0 +1,195 @@
+//! The node's port. Until munged has named the sender, a connection gets little memory and little time.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use super::agent::{Agent, lock};
+use super::auth::Hash;
+use super::link::Reply;
+use super::munge;
+use super::requests::{Refusal, Request};
+use super::wire::numbers::code;
+use super::wire::{Header, RELEASE, Relayed, VERSION};
+use crate::job::Uid;
+
+/// Enough for a header with a long list of nodes.
+const LONGEST_HEAD: u32 = 64 << 10;
+/// The controller's batch scripts are the longest. Twice this, as JSON, must fit an order.
+const LONGEST_BODY: u32 = 16 << 20;
+/// What one user's requests may take at once. Each counts as at least a head.
+const BYTES_PER_USER: u32 = 32 << 20;
+/// A further one takes the place of the oldest, so a flood cannot lock the controller out.
+const MOST_STRANGERS: usize = 256;
+
+#[derive(Default)]
+struct Limits {
+    users: Mutex<BTreeMap<Uid, Arc<Semaphore>>>,
+    /// When refusals were last counted, and how many have been logged since.
+    complaints: Mutex<Option<(Instant, u32)>>,
+}
+
+impl Limits {
+    fn charge(&self, uid: Uid, length: u32) -> Result<OwnedSemaphorePermit, Refusal> {
+        let mut users = lock(&self.users);
+        users.retain(|_, budget| Arc::strong_count(budget) > 1);
+        let budget =
+            users.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(BYTES_PER_USER as usize)));
+        let permit = budget.clone().try_acquire_many_owned(length.max(LONGEST_HEAD));
+        permit.map_err(|_| {
+            Refusal::new(code::TRY_AGAIN, format!("uid {uid} has too many requests under way"))
+        })
+    }
+
+    /// Anyone who reaches the port can cause these.
+    fn complain(&self, peer: SocketAddr, reason: &str) {
+        const MOST_A_MINUTE: u32 = 100;
+        let mut complaints = lock(&self.complaints);
+        complaints.take_if(|(since, _)| since.elapsed().as_secs() >= 60);
+        let (_, count) = complaints.get_or_insert_with(|| (Instant::now(), 0));
+        *count = count.saturating_add(1);
+        if *count <= MOST_A_MINUTE {
+            let more =
+                if *count == MOST_A_MINUTE { "; no more are logged this minute" } else { "" };
+            tracing::warn!(%peer, ?reason, "refused a request{more}");
+        }
+    }
+}
+
+impl Agent {
+    pub async fn serve(self: &Arc<Self>, listener: &TcpListener) -> anyhow::Result<()> {
+        let (limits, mut strangers) =
+            (Arc::new(Limits::default()), VecDeque::<oneshot::Sender<()>>::new());
+        loop {
+            let (stream, peer) = match listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let (seat, unseated) = oneshot::channel();
+            strangers.retain(|seat| !seat.is_closed());
+            strangers.push_back(seat);
+            strangers.drain(..strangers.len().saturating_sub(MOST_STRANGERS));
+            let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+            tokio::spawn(self.clone().converse(stream, peer, limits.clone(), unseated));
+        }
+    }
+
+    async fn converse(
+        self: Arc<Self>,
+        mut stream: TcpStream,
+        peer: SocketAddr,
+        limits: Arc<Limits>,
+        unseated: oneshot::Receiver<()>,
+    ) {
+        let patience = self.site().message_timeout;
+        let received =
+            tokio::time::timeout(patience, self.receive(&mut stream, peer, &limits, unseated))
+                .await;
+        let (outcome, relayed) = match received
+            .unwrap_or_else(|_| Err(Refusal::malformed("it did not arrive in time")))
+        {
+            Ok((request, _permit)) => tokio::join!(self.handle(&request), self.forward(&request)),
+            Err(refusal) => (Err(refusal), Vec::new()),
+        };
+        let reply = outcome.unwrap_or_else(|refusal| {
+            limits.complain(peer, &refusal.reason);
+            Some(refusal.into_reply())
+        });
+        if let Some(reply) = reply {
+            // The peer may have left, and asks again if it still cares.
+            drop(tokio::time::timeout(patience, stream.write_all(&frame(reply, relayed))).await);
+        }
+    }
+
+    async fn receive(
+        &self,
+        stream: &mut TcpStream,
+        peer: SocketAddr,
+        limits: &Limits,
+        unseated: oneshot::Receiver<()>,
+    ) -> Result<(Request, Option<OwnedSemaphorePermit>), Refusal> {
+        let (header, mut body, token) = tokio::select! {
+            head = self.receive_head(stream) => head?,
+            _ = unseated => return Err(Refusal::new(code::TRY_AGAIN, "too many connections are unauthenticated")),
+        };
+        let is_privileged = self.site().is_privileged(token.uid);
+        let permit =
+            (!is_privileged).then(|| limits.charge(token.uid, header.body_length)).transpose()?;
+        read_up_to(stream, &mut body, header.body_length).await?;
+        if !Hash::binds(&token.payload, header.kind, &body) {
+            return Err(Refusal::new(code::BAD_TOKEN, "its token was made for another message"));
+        }
+        if !lock(&self.tokens).is_fresh(&token, header.origin.0.is_some()) {
+            return Err(Refusal::new(code::BAD_TOKEN, "its token has been used before"));
+        }
+        let origin = header.origin.0.unwrap_or(peer);
+        Ok((Request { header, body, sender: token.uid, is_privileged, origin }, permit))
+    }
+
+    /// Also returns the start of the body.
+    async fn receive_head(
+        &self,
+        stream: &mut TcpStream,
+    ) -> Result<(Header, Vec<u8>, munge::Opened), Refusal> {
+        let length = stream.read_u32().await.map_err(Refusal::malformed)?;
+        if length > LONGEST_BODY {
+            return Err(Refusal::malformed(format!(
+                "it has {length} bytes, and the most is {LONGEST_BODY}"
+            )));
+        }
+        let mut head = Vec::new();
+        read_up_to(stream, &mut head, length.min(LONGEST_HEAD)).await?;
+        if let Some(version) = Header::foreign_version(&head) {
+            return Err(Refusal::bad_version(version));
+        }
+        let mut body = &head[..];
+        let header = Header::pull(&mut body).map_err(Refusal::malformed)?;
+        if head.len() - body.len() + header.body_length as usize != length as usize {
+            return Err(Refusal::malformed("its two lengths disagree"));
+        }
+        let token = header
+            .token
+            .as_ref()
+            .ok_or_else(|| Refusal::new(code::BAD_TOKEN, "it has no token"))?;
+        let token = munge::open(&self.site().seal.socket, token)
+            .await
+            .map_err(|error| Refusal::new(code::BAD_TOKEN, error))?;
+        Ok((header, body.to_vec(), token))
+    }
+}
+
+impl Refusal {
+    pub fn bad_version(version: u16) -> Self {
+        let (theirs, ours) = (version >> 8, VERSION >> 8);
+        Self::new(
+            code::BAD_VERSION,
+            format!(
+                "it is in Slurm's protocol {theirs}, and this release speaks {ours} (Slurm {RELEASE})"
+            ),
+        )
+    }
+}
+
+/// The buffer grows only as bytes arrive.
+async fn read_up_to(
+    stream: &mut TcpStream,
+    bytes: &mut Vec<u8>,
+    length: u32,
+) -> Result<(), Refusal> {
+    let missing = u64::from(length).saturating_sub(bytes.len() as u64);
+    stream.take(missing).read_to_end(bytes).await.map_err(Refusal::malformed)?;
+    if bytes.len() == length as usize { Ok(()) } else { Err(Refusal::malformed("it is cut short")) }
+}
+
+fn frame(reply: Reply, relayed: Vec<Relayed>) -> Vec<u8> {
+    Header { relayed, ..Header::new(reply.kind, None) }.frame(&reply.body)
+}

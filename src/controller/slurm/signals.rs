@@ -1,0 +1,249 @@
+//! Requests about a job that is already here: signals, messages, suspension, statistics and its end.
+
+use jiff::Timestamp;
+
+use super::accounting;
+use super::agent::{Agent, lock};
+use super::link::Reply;
+use super::records::{Ending, Record, Run, Slot};
+use super::requests::{Refusal, Request};
+use super::wire::numbers::{NONE, code, job_state, kind, signal, step};
+use super::wire::{EndJob, Notify, Pids, SignalStep, Statistics, StepName, Suspend};
+use crate::job::{Cause, JobId, Reach, Signal, StepId, printable};
+use crate::node;
+
+/// The line that tools look for in a job's stderr, in Slurm's words.
+pub fn cancel_notice(node: &str, job: u32, number: u32, rest: &str) -> String {
+    let what =
+        if number == step::BATCH { format!("JOB {job}") } else { format!("STEP {job}.{number}") };
+    format!("jobfence: error: *** {what} ON {node} {rest} ***\n")
+}
+
+fn cancelled_now(due_to: &str) -> String {
+    format!("CANCELLED AT {}{due_to}", jiff::ZonedDateTime::now().strftime("%FT%T"))
+}
+
+fn ending_of(message_kind: u16, state: u32) -> Ending {
+    let (cause, reason, due_to) = match (message_kind, state & 0xff) {
+        (kind::ABORT, _) => (Some(Cause::Cancel), "Slurm no longer has the job on this node", ""),
+        (kind::TIME_LIMIT, _) | (_, job_state::TIMEOUT) => {
+            (Some(Cause::TimeLimit), "the job reached its time limit", " DUE TO TIME LIMIT")
+        }
+        (kind::PREEMPT, _) | (_, job_state::PREEMPTED) => {
+            (Some(Cause::Preemption), "Slurm preempted the job", " DUE TO PREEMPTION")
+        }
+        (_, job_state::REQUEUED) => {
+            (Some(Cause::Cancel), "Slurm requeued the job", " DUE TO JOB REQUEUE")
+        }
+        (_, job_state::NODE_FAIL) => (
+            Some(Cause::NodeFault),
+            "Slurm ended the job, since one of its nodes failed",
+            " DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS",
+        ),
+        (_, job_state::COMPLETED | job_state::FAILED | job_state::OUT_OF_MEMORY) => {
+            (None, "the step was ended with its job", "")
+        }
+        _ => (Some(Cause::Cancel), "the job was cancelled in Slurm", ""),
+    };
+    Ending {
+        cause,
+        reason: reason.to_owned(),
+        notice: Some(cancelled_now(due_to)),
+        is_abort: message_kind == kind::ABORT,
+    }
+}
+
+impl Agent {
+    /// Journals the change, and only then makes it.
+    pub async fn change_record<T>(
+        &self,
+        slot: &Slot,
+        change: impl FnOnce(&mut Record) -> T,
+    ) -> node::Result<T> {
+        let mut entry = slot.entry.lock().await;
+        let mut record = entry.record.clone();
+        let result = change(&mut record);
+        let steps = |record: &Record| {
+            record.run.iter().flat_map(|run| run.steps.keys().copied()).collect::<Vec<_>>()
+        };
+        let (mut gone, kept) = (steps(&entry.record), steps(&record));
+        gone.retain(|id| !kept.contains(id));
+        let memos = gone
+            .iter()
+            .map(|id| super::records::order_memo(slot.job, *id, None))
+            .chain([record.memo(slot.job)]);
+        self.node.set_memos(memos.collect::<Result<_, _>>()?).await?;
+        entry.record = record;
+        entry.orders.retain(|id, _| kept.contains(id));
+        entry.askers.retain(|id, _| kept.contains(id));
+        slot.wake.notify_one();
+        Ok(result)
+    }
+
+    async fn run_of(&self, job: u32) -> Option<Run> {
+        self.jobs.find(job)?.entry.lock().await.record.run.clone()
+    }
+
+    /// Even a job that we have never seen is revoked, since its end can overtake its launch.
+    pub async fn end_job(&self, message_kind: u16, message: EndJob) -> Result<u32, Refusal> {
+        let (job, ending) = (message.step.job, ending_of(message_kind, message.state));
+        if message.step.step != NONE {
+            let Some(id) = self.run_of(job).await.and_then(|run| run.find(message.step.step))
+            else {
+                return Ok(code::OK);
+            };
+            let (cause, reason) =
+                (ending.cause.unwrap_or(Cause::Cancel), ending.reason.replace("job", "step"));
+            return self.end_step(&message.step, id, cause, reason, ending.notice, true).await;
+        }
+        let slot = self.jobs.find_or_add(job);
+        let change = |record: &mut Record| {
+            record.revoked_at =
+                record.revoked_at.max(Some(message.sent.min(Timestamp::now().as_second() + 300)));
+            let Some(run) = &mut record.run else { return code::NOTHING_TO_END };
+            // The first word gives the reason; the last says whether the controller wants to hear of the end.
+            let is_abort = ending.is_abort;
+            run.ending.get_or_insert(ending).is_abort = is_abort;
+            code::OK
+        };
+        let result = self.change_record(&slot, change).await?;
+        Ok(if message_kind == kind::ABORT { code::OK } else { result })
+    }
+
+    async fn end_step(
+        &self,
+        name: &StepName,
+        id: StepId,
+        cause: Cause,
+        reason: String,
+        notice: Option<String>,
+        with_grace: bool,
+    ) -> Result<u32, Refusal> {
+        let job = JobId(name.job.into());
+        let notice =
+            notice.map(|rest| cancel_notice(&self.site().name, name.job, name.step, &rest));
+        self.as_code(name.job, id, self.node.end_tasks(job, id, cause, reason, notice, with_grace))
+            .await
+    }
+
+    /// Carries out an order for a step, unless the supervisor has yet to get that step.
+    async fn as_code<T>(
+        &self,
+        job: u32,
+        id: StepId,
+        order: impl Future<Output = node::Result<T>>,
+    ) -> Result<u32, Refusal> {
+        let Some(slot) = self.jobs.find(job) else { return Ok(code::UNKNOWN_JOB) };
+        if slot.entry.lock().await.orders.contains_key(&id) {
+            return Ok(code::STILL_STARTING);
+        }
+        match order.await {
+            Ok(_) => Ok(code::OK),
+            Err(node::Error::Conflict(_))
+                if !self.node.recorded(JobId(job.into())).await?.verdict.state.has_ended() =>
+            {
+                Ok(code::STILL_STARTING)
+            }
+            Err(node::Error::Conflict(_)) => Ok(code::UNKNOWN_JOB),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn signal(&self, request: &Request) -> Result<u32, Refusal> {
+        let SignalStep { step: name, flags, signal: number } = request.read()?;
+        let Some(run) = self.run_of(name.job).await else { return Ok(code::UNKNOWN_JOB) };
+        request.ensure_from(run.uid)?;
+        let has = |flag| flags & flag != 0;
+        let is_meant = |candidate: u32| match candidate {
+            _ if !has(signal::TO_SHELL | signal::TO_STEPS | signal::TO_SHELLS_GROUP) => {
+                candidate == name.step
+            }
+            step::BATCH => has(signal::TO_SHELL | signal::TO_SHELLS_GROUP),
+            _ => has(signal::TO_STEPS),
+        };
+        let number = if request.header.kind == kind::KILL_STEP {
+            signal::KILL_AFTER_FAILURE
+        } else {
+            number
+        };
+        let mut result = code::UNKNOWN_JOB;
+        for (&id, step) in run.steps.iter().filter(|(_, step)| is_meant(step.number)) {
+            let name = StepName::new(name.job, step.number);
+            let reach = match step.number {
+                step::BATCH if has(signal::TO_SHELLS_GROUP) => Reach::Group,
+                step::BATCH => Reach::Main,
+                _ => Reach::All,
+            };
+            let kill = |with_grace| {
+                self.end_step(
+                    &name,
+                    id,
+                    Cause::Cancel,
+                    "the step was cancelled in Slurm".to_owned(),
+                    Some(cancelled_now("")),
+                    with_grace,
+                )
+            };
+            result = match number {
+                signal::TERM_THEN_KILL => kill(true).await?,
+                9 | signal::KILL_AFTER_FAILURE => kill(false).await?,
+                _ if signal::NOTICES.contains(&number) => code::OK,
+                _ => {
+                    let signal: Signal = number.to_string().parse().map_err(Refusal::malformed)?;
+                    self.as_code(
+                        name.job,
+                        id,
+                        self.node.signal_tasks(JobId(name.job.into()), id, signal, reach),
+                    )
+                    .await?
+                }
+            };
+        }
+        Ok(result)
+    }
+
+    pub async fn notify(&self, request: &Request) -> Result<(), Refusal> {
+        let Notify { step: name, text } = request.read()?;
+        let Some(run) = self.run_of(name.job).await else { return Ok(()) };
+        request.ensure_from(run.uid)?;
+        let text: String = printable(&text.lossy()).chars().take(4096).collect();
+        self.node.tell(JobId(name.job.into()), StepId::MAIN, format!("jobfence: {text}\n")).await?;
+        Ok(())
+    }
+
+    pub async fn suspend(&self, message: Suspend) -> Result<(), Refusal> {
+        let Some(slot) = self.jobs.find(message.job) else { return Ok(()) };
+        let change = |record: &mut Record| {
+            record.run.iter_mut().for_each(|run| run.to_suspend = Some(message.resumes == 0))
+        };
+        Ok(self.change_record(&slot, change).await?)
+    }
+
+    pub async fn statistics(&self, request: &Request) -> Result<Reply, Refusal> {
+        let name: StepName = request.read()?;
+        let unknown = Ok(Reply::code(code::UNKNOWN_JOB));
+        let Some(run) = self.run_of(name.job).await else { return unknown };
+        request.ensure_from(run.uid)?;
+        let Some((id, step)) = run.find(name.step).and_then(|id| run.steps.get_key_value(&id))
+        else {
+            return unknown;
+        };
+        let report = self.node.measure(JobId(name.job.into()), *id).await.ok();
+        let Some(tasks) = report.as_ref().and_then(|report| report.step(*id)?.tasks.as_ref())
+        else {
+            return unknown;
+        };
+        let pids = Pids {
+            node: (&self.site().name).into(),
+            pids: tasks.pids.iter().map(|pid| pid.cast_unsigned()).collect(),
+        };
+        if request.header.kind == kind::PIDS {
+            return Ok(Reply::of(kind::PIDS_REPLY, &pids));
+        }
+        let accounting = Some(accounting::record(tasks, step, &lock(&self.resource_ids)));
+        Ok(Reply::of(
+            kind::STATISTICS_REPLY,
+            &Statistics { code: code::OK, task_count: tasks.count, accounting, pids },
+        ))
+    }
+}

@@ -1,0 +1,191 @@
+//! The variables that slurmd gives to tasks and hooks, and those that it takes as orders.
+
+use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
+
+use super::agent::View;
+use super::allocation::{Holding, given};
+use super::gres::SHARED;
+use super::wire::numbers::NONE_16;
+use super::wire::{Claims, Runs, Text};
+use crate::job::{OsText, Rlimit, Umask};
+use crate::launch::{Account, Environment, set_variables};
+
+/// A user must not be able to make a root hook fail for the size of its environment.
+const LONGEST_HOOK_VALUE: usize = 8192;
+
+pub type Variable = (&'static str, Option<OsText>);
+
+pub fn text(value: impl ToString) -> Option<OsText> {
+    Some(value.to_string().into())
+}
+
+pub fn listed(items: &[impl ToString]) -> Option<OsText> {
+    text(items.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
+        .filter(|_| !items.is_empty())
+}
+
+/// As in `4(x2),2`.
+pub fn folded(counts: impl Iterator<Item = u32>) -> Option<OsText> {
+    let fold = |run: &[u32]| {
+        if run.len() > 1 { format!("{}(x{})", run[0], run.len()) } else { run[0].to_string() }
+    };
+    listed(&counts.collect::<Vec<_>>().chunk_by(u32::eq).map(fold).collect::<Vec<_>>())
+}
+
+pub fn per_node(cpus: &Runs<u16>) -> impl Iterator<Item = u32> {
+    cpus.each().take(1 << 16).map(u32::from)
+}
+
+/// What the submitter passed on, with the orders for the node taken out of it.
+pub struct Inherited {
+    pub env: Environment,
+    pub umask: Umask,
+    pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+}
+
+impl Inherited {
+    pub fn read(entries: &[Text], holding: &Holding) -> Self {
+        let variable = |entry: &Text| {
+            let (name, value) = entry.bytes().split_at(
+                entry.bytes().iter().position(|byte| *byte == b'=').filter(|at| *at > 0)?,
+            );
+            Some((
+                str::from_utf8(name).ok()?.to_owned(),
+                OsText::from(std::ffi::OsStr::from_bytes(&value[1..])),
+            ))
+        };
+        let mut env: Environment = entries.iter().filter_map(variable).collect();
+        let umask = env
+            .remove("SLURM_UMASK")
+            .and_then(|mask| mask.to_string().parse().ok())
+            .unwrap_or(Umask(0o022));
+        let mut rlimits = BTreeMap::new();
+        for (name, value) in env.extract_if(.., |name, _| name.starts_with("SLURM_RLIMIT_")) {
+            let limit =
+                serde_json::from_value(name["SLURM_RLIMIT_".len()..].to_lowercase().into()).ok();
+            // A leading U marks one that the user asked for by name.
+            let soft = value.to_string().trim_start_matches('U').parse::<u64>().ok();
+            rlimits.extend(limit.zip(soft.map(|soft| Some(soft).filter(|soft| *soft != u64::MAX))));
+        }
+        rlimits.extend(
+            (holding.memory_mib > 0)
+                .then(|| (Rlimit::Rss, Some(holding.memory_mib.saturating_mul(1 << 20)))),
+        );
+        Self { env, umask, rlimits }
+    }
+
+    pub fn value(&self, name: &str) -> Option<String> {
+        self.env.get(name).map(|value| value.0.to_string_lossy().into_owned())
+    }
+
+    pub fn number(&self, name: &str) -> Option<u16> {
+        self.value(name)?.parse().ok()
+    }
+}
+
+fn of_job(
+    claims: &Claims,
+    account: &Account,
+    view: &View,
+) -> impl Iterator<Item = Variable> + use<> {
+    [
+        ("SLURM_JOB_ID", text(claims.step.job)),
+        ("SLURM_JOBID", text(claims.step.job)),
+        ("SLURM_JOB_UID", text(claims.uid)),
+        ("SLURM_JOB_GID", text(claims.gid)),
+        ("SLURM_JOB_USER", text(&account.name)),
+        ("SLURM_JOB_START_TIME", text(claims.start)),
+        ("SLURM_JOB_END_TIME", text(claims.end)),
+        ("SLURMD_NODENAME", text(&view.site.name)),
+    ]
+    .into_iter()
+}
+
+/// Those that srun sets for a step, and nobody for a script or a hook.
+pub fn of_allocation(claims: &Claims, view: &View) -> impl Iterator<Item = Variable> + use<> {
+    [
+        ("SLURM_CLUSTER_NAME", text(&view.site.cluster)),
+        ("SLURM_JOB_NODELIST", given(&claims.job_nodes)),
+        ("SLURM_NODELIST", given(&claims.job_nodes)),
+        ("SLURM_JOB_NUM_NODES", text(claims.node_count)),
+        ("SLURM_JOB_CPUS_PER_NODE", folded(per_node(&claims.cpus))),
+        ("SLURM_JOB_PARTITION", given(&claims.partition)),
+        ("SLURM_JOB_ACCOUNT", given(&claims.account)),
+        ("SLURM_JOB_RESERVATION", given(&claims.reservation)),
+    ]
+    .into_iter()
+}
+
+/// For every task, over what its submitter passed on.
+pub fn describe_step(
+    env: &mut Environment,
+    claims: &Claims,
+    account: &Account,
+    holding: &Holding,
+    view: &View,
+) {
+    let whole_gpus = text(holding.gpus.len()).filter(|_| !holding.gpus.is_empty());
+    let shards = holding.share.filter(|(kind, _)| SHARED[*kind] == "shard");
+    let own = [
+        ("SLURM_CPUS_ON_NODE", text(holding.cpu_count)),
+        ("SLURM_GPUS_ON_NODE", whole_gpus.filter(|_| holding.share.is_none() || shards.is_some())),
+        ("SLURM_SHARDS_ON_NODE", shards.and_then(|(_, units)| text(units))),
+        ("SLURM_TOPOLOGY_ADDR", text(&view.site.name)),
+        ("SLURM_TOPOLOGY_ADDR_PATTERN", text("node")),
+        ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", holding.thread_percent(view)),
+    ];
+    set_variables(env, of_job(claims, account, view).chain(own));
+    env.entry("SLURM_CONF".to_owned()).or_insert_with(|| (&view.site.path).into());
+}
+
+impl Holding {
+    fn thread_percent(&self, view: &View) -> Option<OsText> {
+        self.share
+            .filter(|(kind, _)| SHARED[*kind] == "mps")
+            .and(self.fraction(view))
+            .and_then(|share| text(share.thread_percent))
+    }
+}
+
+pub fn for_hooks(claims: &Claims, account: &Account, job: &Holding, view: &View) -> Environment {
+    const IN_THREADS: u16 = 0x8000;
+    let reserved = Some(claims.reserved_cores).filter(|count| *count != NONE_16);
+    let oversubscribe = match claims.oversubscribe {
+        0 => "NO",
+        1 => "YES",
+        2 => "USER",
+        3 => "MCS",
+        _ => "OK",
+    };
+    let own = [
+        ("SLURM_CONF", Some((&view.site.path).into())),
+        ("SLURM_JOB_COMMENT", given(&claims.comment)),
+        ("SLURM_JOB_CONSTRAINTS", given(&claims.constraints)),
+        ("SLURM_JOB_EXTRA", given(&claims.extra)),
+        ("SLURM_JOB_LICENSES", given(&claims.licences)),
+        ("SLURM_JOB_NTASKS", text(claims.task_count).filter(|_| claims.task_count > 0)),
+        ("SLURM_JOB_OVERSUBSCRIBE", text(oversubscribe)),
+        ("SLURM_JOB_RESTART_COUNT", text(claims.restarts)),
+        ("SLURM_JOB_CORE_SPEC_COUNT", reserved.and_then(|count| text(count & !IN_THREADS))),
+        (
+            "SLURM_JOB_CORE_SPEC_TYPE",
+            reserved
+                .and_then(|count| text(if count & IN_THREADS == 0 { "cores" } else { "threads" })),
+        ),
+        ("SLURM_JOB_STDIN", given(&claims.stdin)),
+        ("SLURM_JOB_STDOUT", given(&claims.stdout)),
+        ("SLURM_JOB_STDERR", given(&claims.stderr)),
+        ("SLURM_JOB_GPUS", listed(&job.gpus)),
+        ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", job.thread_percent(view)),
+    ];
+    let mut env = Environment::new();
+    set_variables(
+        &mut env,
+        of_job(claims, account, view).chain(of_allocation(claims, view)).chain(own),
+    );
+    for value in env.values_mut().filter(|value| value.as_bytes().len() > LONGEST_HOOK_VALUE) {
+        *value = std::ffi::OsStr::from_bytes(&value.as_bytes()[..LONGEST_HOOK_VALUE]).into();
+    }
+    env
+}

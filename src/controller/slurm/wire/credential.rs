@@ -1,0 +1,117 @@
+//! The controller's word on whose job it is, and what it holds on each node.
+
+use super::codec::{Bare, Bitmap, Blob, Malformed, Runs, Short, Text, Wire, record};
+use super::frame::Address;
+use super::numbers::NONE;
+
+record! {
+    StepName { unique: u64, job: u32, step: u32, component: u32 }
+
+    Credential { claims: Claims, signature: Text }
+
+    /// What a signature covers.
+    Claims {
+        step: StepName, uid: u32, gid: u32,
+        user: Text, full_name: Text, home: Text, shell: Text,
+        groups: Vec<u32>, group_names: Vec<Text>,
+        job_gres: Short<JobGres>, step_gres: Short<StepGres>,
+        reserved_cores: u16, account: Text, addresses: Vec<Address>,
+        aliases: Text, comment: Text, constraints: Text, end: i64, extra: Text,
+        oversubscribe: u16, partition: Text, reservation: Text, restarts: u16, start: i64,
+        stderr: Text, stdin: Text, stdout: Text,
+        step_nodes: Text, x11: u16, created: i64,
+        core_total: u32, job_cores: Bitmap, step_cores: Bitmap,
+        shape_count: u16, shapes: Bare<Shapes> [u32::from(shape_count > 0)],
+        cpus: Runs<u16>, node_count: u32, task_count: u32, job_nodes: Text, licences: Text,
+        /// In MiB. A batch launch has the batch host's alone.
+        job_memory: Runs<u64>,
+        /// By place among the step's nodes.
+        step_memory: Runs<u64>,
+        selinux: Text, switch: Blob,
+    }
+
+    Shapes { cores_per_socket: Vec<u16>, sockets: Vec<u16>, repeats: Vec<u32> }
+
+    JobGres {
+        marker: u32, id: u32, cpus_per_unit: u16, flags: u16,
+        requests: Bare<u64> [5], tasks_per_unit: u16, total: u64, model: Text,
+        node_count: u32, grant: Grant [node_count],
+        unused: Bare<u8> [node_count.saturating_add(2)],
+    }
+
+    StepGres {
+        marker: u32, id: u32, cpus_per_unit: u16, flags: u16,
+        requests: Bare<u64> [6], model: Text,
+        node_count: u32, nodes_used: Bitmap, grant: Grant [node_count],
+    }
+
+    /// The short form, for hooks. The credential says more.
+    GresSummary {
+        marker: u32, id: u32, node_count: u32, amounts: Option<Vec<u64>>,
+        has_devices: u8, devices: Bare<Bitmap> [if has_devices == 0 { 0 } else { node_count }],
+    }
+}
+
+/// Each field is by the node's position in the job.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grant {
+    amounts: Option<Vec<u64>>,
+    has_devices: u8,
+    devices: Bare<Bitmap>,
+    device_amounts: Bare<Option<Vec<u64>>>,
+}
+
+impl Grant {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.amounts.put(out);
+        self.has_devices.put(out);
+        self.devices.put(out);
+        self.device_amounts.put(out);
+    }
+
+    fn pull(input: &mut &[u8], nodes: u32) -> Result<Self, Malformed> {
+        let (amounts, has_devices) = (Option::pull(input)?, u8::pull(input)?);
+        let devices = Bare::pull(input, if has_devices == 0 { 0 } else { nodes })?;
+        Ok(Self { amounts, has_devices, devices, device_amounts: Bare::pull(input, nodes)? })
+    }
+
+    /// Each device's index, and for a shared one the units on it.
+    pub fn on(&self, position: usize) -> impl Iterator<Item = (usize, u64)> {
+        let of_device =
+            move |index: usize| self.device_amounts.0.get(position)?.as_ref()?.get(index);
+        let of_node = self.amounts.as_ref().and_then(|amounts| amounts.get(position));
+        let indices = self.devices.0.get(position).into_iter().flat_map(Bitmap::ones);
+        indices.map(move |index| (index, of_device(index).or(of_node).copied().unwrap_or(0)))
+    }
+}
+
+impl StepName {
+    pub fn new(job: u32, step: u32) -> Self {
+        Self { unique: 0, job, step, component: NONE }
+    }
+}
+
+impl Claims {
+    /// How many cores the node at this position has, and which of them are in the bitmap.
+    pub fn cores_at(&self, position: usize, bitmap: &Bitmap) -> Option<(usize, Vec<usize>)> {
+        let Shapes { cores_per_socket, sockets, repeats } = self.shapes.0.first()?;
+        let widths = cores_per_socket
+            .iter()
+            .zip(sockets)
+            .map(|(cores, sockets)| usize::from(*cores) * usize::from(*sockets));
+        let runs = Runs::of(widths.collect(), repeats.clone());
+        let (first, width) =
+            (runs.each().take(position).sum::<usize>(), runs.each().nth(position)?);
+        let own =
+            bitmap.ones().filter_map(|bit| bit.checked_sub(first)).take_while(|core| *core < width);
+        Some((width, own.collect()))
+    }
+
+    pub fn job_grants(&self, id: u32) -> impl Iterator<Item = &Grant> {
+        self.job_gres.0.iter().filter(move |gres| gres.id == id).map(|gres| &gres.grant)
+    }
+
+    pub fn step_grants(&self, id: u32) -> impl Iterator<Item = &Grant> {
+        self.step_gres.0.iter().filter(move |gres| gres.id == id).map(|gres| &gres.grant)
+    }
+}

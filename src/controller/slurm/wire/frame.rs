@@ -1,0 +1,131 @@
+//! What precedes each body.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use super::codec::{Blob, Malformed, Text, Wire, put_count, record};
+use super::{OLDEST_VERSION, VERSION};
+
+const WITHOUT_TOKEN: u16 = 0x40;
+const WITH_ADDRESS_TOKEN: u16 = 0x80;
+const MUNGE: u32 = 101;
+
+/// Little-endian senders reverse the bytes of an IPv4 address, and of a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Address(pub Option<SocketAddr>);
+
+impl Wire for Address {
+    fn put(&self, out: &mut Vec<u8>) {
+        match self.0.map(|address| address.ip()) {
+            None => 0u16.put(out),
+            Some(IpAddr::V4(ip)) => {
+                2u16.put(out);
+                ip.to_bits().swap_bytes().put(out);
+            }
+            Some(IpAddr::V6(ip)) => {
+                10u16.put(out);
+                Blob(ip.octets().into()).put(out);
+            }
+        }
+        self.0.iter().for_each(|address| address.port().swap_bytes().put(out));
+    }
+
+    fn pull(input: &mut &[u8]) -> Result<Self, Malformed> {
+        let unknown = || Malformed::new("has an address of an unknown kind");
+        let ip = match u16::pull(input)? {
+            0 => return Ok(Self(None)),
+            2 => IpAddr::from(Ipv4Addr::from_bits(u32::pull(input)?.swap_bytes())),
+            10 => IpAddr::from(<[u8; 16]>::try_from(Blob::pull(input)?.0).map_err(|_| unknown())?),
+            _ => return Err(unknown()),
+        };
+        Ok(Self(Some(SocketAddr::new(ip, u16::pull(input)?.swap_bytes()))))
+    }
+}
+
+record! {
+    /// The further nodes that are to get a request.
+    Forwarding { nodes: Text, timeout_ms: u32, tree_width: u16 }
+}
+
+/// Another node's reply.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Relayed {
+    pub error: u32,
+    pub kind: u16,
+    pub node: Text,
+    pub body: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Header {
+    pub version: u16,
+    pub kind: u16,
+    pub body_length: u32,
+    /// Only ever read: we reach each node directly, and so ask none to forward.
+    pub forwarding: Option<Forwarding>,
+    /// Only ever written, for the same reason.
+    pub relayed: Vec<Relayed>,
+    pub origin: Address,
+    pub token: Option<Text>,
+}
+
+impl Header {
+    pub fn new(kind: u16, token: Option<Text>) -> Self {
+        Self { version: VERSION, kind, token, ..Self::default() }
+    }
+
+    /// The version of a frame that is not one of ours.
+    pub fn foreign_version(start: &[u8]) -> Option<u16> {
+        u16::pull(&mut &*start).ok().filter(|version| !(OLDEST_VERSION..=VERSION).contains(version))
+    }
+
+    /// The whole frame, with its length.
+    pub fn frame(&self, body: &[u8]) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.version.put(&mut out);
+        (if self.token.is_some() { 0 } else { WITHOUT_TOKEN }).put(&mut out);
+        self.kind.put(&mut out);
+        put_count(body.len(), &mut out);
+        0u16.put(&mut out);
+        u16::try_from(self.relayed.len()).unwrap_or(u16::MAX).put(&mut out);
+        for reply in self.relayed.iter().take(u16::MAX.into()) {
+            reply.error.put(&mut out);
+            reply.kind.put(&mut out);
+            reply.node.put(&mut out);
+            out.extend(&reply.body);
+        }
+        self.origin.put(&mut out);
+        if let Some(token) = &self.token {
+            MUNGE.put(&mut out);
+            token.put(&mut out);
+        }
+        out.extend(body);
+        super::encode(&Blob(out))
+    }
+
+    /// Reads from just after the frame's length, and leaves the body.
+    pub fn pull(input: &mut &[u8]) -> Result<Self, Malformed> {
+        let (version, flags, kind) = (u16::pull(input)?, u16::pull(input)?, u16::pull(input)?);
+        let body_length = u32::pull(input)?;
+        let mut forwarding = None;
+        if u16::pull(input)? > 0 {
+            forwarding = Some(Forwarding::pull(input)?);
+            if flags & WITH_ADDRESS_TOKEN != 0 && version >= 40 << 8 {
+                Text::pull(input)?;
+            }
+            if version >= 42 << 8 {
+                // The tree's depth.
+                u16::pull(input)?;
+            }
+        }
+        if u16::pull(input)? > 0 {
+            return Err(Malformed::new("holds replies that nobody asked for"));
+        }
+        let origin = Address::pull(input)?;
+        let token = match flags & WITHOUT_TOKEN {
+            0 if u32::pull(input)? == MUNGE => Some(Text::pull(input)?),
+            0 => return Err(Malformed::new("is not authenticated by MUNGE")),
+            _ => None,
+        };
+        Ok(Self { version, kind, body_length, forwarding, relayed: Vec::new(), origin, token })
+    }
+}

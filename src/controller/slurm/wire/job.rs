@@ -1,0 +1,92 @@
+//! Messages between the controller and the node about a job.
+
+use super::codec::{Bare, Malformed, Rest, Runs, Short, Text, Wire, record};
+use super::credential::{Credential, GresSummary, StepName};
+use super::node::Resource;
+use super::numbers::NONE;
+
+record! {
+    X11 { flags: u16, host: Text, port: u16, cookie: Text, target: Text, target_port: u16 }
+
+    PrologLaunch {
+        gres: Short<GresSummary>, job: u32, leader: u32, uid: u32, gid: u32,
+        unused: Text, nodes: Text, directory: Text, x11: X11, plugin_env: Vec<Text>,
+        credential: Credential, for_step_manager: u8, rest: Rest,
+    }
+
+    PrologComplete { job: u32, node: Text, code: u32 }
+
+    BatchLaunch {
+        job: u32, leader: u32, groups: Vec<u32>, partition: Text, task_count: u32,
+        /// In MiB for each node, or with the top bit for each CPU. It is not the limit.
+        requested_memory: u64,
+        open_mode: u8, overcommit: u8, array_job: u32, array_task: u32, sampling: Text, container: Text,
+        cpu_bind_flags: u16, cpus_per_task: u16, restarts: u16, reserved_cores: u16,
+        cpus: Runs<u16>, cpu_bind: Text, nodes: Text, script: Text, directory: Text,
+        stderr: Text, stdin: Text, stdout: Text,
+        argument_count: u32, arguments: Vec<Text>, plugin_env: Vec<Text>, env_count: u32, env: Vec<Text>,
+        memory: u64, credential_version: u16, credential: Credential,
+        account: Text, qos: Text, reservation: Text, profile: u32,
+        tres_bind: Text, tres_frequency: Text, frequency: Bare<u32> [3], oom_kills_step: u8,
+    }
+
+    BatchComplete { accounting: Option<Accounting>, job: u32, status: u32, code: u32, uid: u32, node: Text }
+
+    Accounting {
+        user_seconds: u64, user_microseconds: u32, system_seconds: u64, system_microseconds: u32,
+        frequency: u32, energy: u64, ids: Vec<u32>,
+        resource_count: u32, resources: Bare<Resource> [resource_count],
+        inward: Figures, outward: Figures,
+    }
+
+    /// An item for each resource id. All ones is "not measured".
+    Figures {
+        most: Vec<u64>, most_node: Vec<u64>, most_task: Vec<u64>,
+        least: Vec<u64>, least_node: Vec<u64>, least_task: Vec<u64>, total: Vec<u64>,
+    }
+
+    /// Terminate, time limit, preempt and abort.
+    EndJob {
+        credential: Option<Credential>, reason: Text, highest_status: u32, status: u32,
+        gres: Short<GresSummary>, step: StepName, leader: u32, state: u32, uid: u32, gid: u32,
+        nodes: Text, plugin_env: Vec<Text>, start: i64, sent: i64, directory: Text,
+    }
+
+    EpilogComplete { job: u32, code: u32, node: Text }
+
+    SignalStep { step: StepName, flags: u16, signal: u16 }
+
+    Suspend { job: u32, resumes: u16 }
+
+    Notify { step: StepName, text: Text }
+
+    Requeue { job: u32, name: Text, flags: u32 }
+
+    Cancel { step: StepName, job: Text, sibling: Text, signal: u16, flags: u16 }
+}
+
+impl Accounting {
+    pub fn for_resources(ids: Vec<u32>) -> Self {
+        Self { ids, resource_count: NONE, ..Self::default() }
+    }
+}
+
+impl Requeue {
+    /// Also holds it.
+    pub fn after_failed_launch(job: u32) -> Self {
+        Self { job, name: Text::default(), flags: 0x100 }
+    }
+}
+
+impl Cancel {
+    /// Of an array, only this job.
+    pub fn of(job: u32) -> Self {
+        Self {
+            step: StepName::new(job, NONE),
+            job: job.to_string().into(),
+            sibling: Text::default(),
+            signal: 9,
+            flags: 0x2,
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Slurm's messages, byte for byte. Everything that depends on the protocol's version is in this module.
+//!
+//! It imports nothing from the crate, so that the fuzz targets can build it alone.
+
+mod codec;
+mod credential;
+mod frame;
+mod job;
+mod node;
+pub mod numbers;
+mod step;
+#[cfg(any(test, fuzzing))]
+pub mod trial;
+
+pub use codec::{Blob, Malformed, Runs, Short, Text, Wire, decode, encode};
+pub use credential::{Claims, Credential, Grant, StepName};
+pub use frame::{Address, Header, Relayed};
+pub use job::{
+    Accounting, BatchComplete, BatchLaunch, Cancel, EndJob, EpilogComplete, Figures, Notify,
+    PrologComplete, PrologLaunch, Requeue, SignalStep, Suspend,
+};
+pub use node::{
+    EnergyReply, GresList, GresRecord, NodeQuery, NodeState, NodeUpdate, Pong, Registered,
+    Registration,
+};
+pub use step::{
+    Greeting, LaunchAnswer, Launched, PacketHead, Pids, Statistics, StepComplete, StepLaunch,
+    TasksExited,
+};
+
+/// Protocol 42, of Slurm 24.11: the one whose job messages are laid out here.
+pub const VERSION: u16 = 42 << 8;
+/// A controller assumes this of a node that has never registered. Its housekeeping messages are the same.
+pub const OLDEST_VERSION: u16 = 39 << 8;
+pub const RELEASE: &str = "24.11";

@@ -1,0 +1,115 @@
+//! Messages about the node itself.
+
+use super::codec::{Bare, Bitmap, Blob, Malformed, Rest, Short, Text, Wire, record};
+use super::credential::StepName;
+use super::numbers::NONE;
+
+const GRES_MARKER: u32 = 0x438a_34d4;
+
+record! {
+    Registration {
+        now: i64, agent_started: i64, status: u32,
+        extra: Text, active_features: Text, available_features: Text,
+        host: Text, instance_id: Text, instance_type: Text, node: Text,
+        architecture: Text, reserved_cpus: Text, os: Text,
+        cpus: u16, boards: u16, sockets: u16, cores_per_socket: u16, threads_per_core: u16,
+        memory_mib: u64, disk_mib: u32, uptime: u32, config_hash: u32, load: u32, free_mib: u64,
+        running: Vec<StepName>, flags: u16,
+        gres_length: u32, gres: Bare<Blob> [u32::from(gres_length > 0)],
+        energy: Energy, release: Text, dynamic_kind: u8, dynamic_config: Text, dynamic_feature: Text,
+    }
+
+    GresList { version: u16, records: Short<GresRecord> }
+
+    GresRecord {
+        marker: u32, amount: u64, cpu_count: u32, flags: u32, id: u32,
+        near_cores: Text, links: Text, name: Text, model: Text, device_id: Text,
+    }
+
+    Energy { base: u64, mean_watts: u32, used: u64, watts: u32, previous: u64, polled: i64, started: i64 }
+
+    Registered { resource_count: u32, resources: Bare<Resource> [resource_count], node: Text }
+
+    Resource { seconds: u64, amount: u64, id: u32, name: Text, kind: Text }
+
+    Pong { load: u32, free_mib: u64 }
+
+    EnergyReply { node: Text, sensors: Short<Energy> }
+
+    NodeUpdate {
+        certificate: Text, comment: Text, cpu_bind: u32,
+        extra: Text, features: Text, active_features: Text, gres: Text,
+        instance_id: Text, instance_type: Text, address: Text, host: Text,
+        nodes: Text, state: u32, reason: Text, resume_after: u32, weight: u32,
+    }
+
+    NodeQuery { node: Text, flags: u16 }
+
+    /// Only its start is laid out. The reason is one of the strings in the rest.
+    NodeState {
+        count: u32, updated: i64, hidden: Bitmap,
+        node: Text, host: Text, address: Text, broadcast_address: Text, port: u16,
+        next_state: u32, state: u32, rest: Rest,
+    }
+}
+
+impl Registration {
+    /// Asks for `Registered`, the only sign that the controller has accepted it.
+    pub fn with_gres(gres: &GresList) -> Self {
+        let blob = super::encode(gres);
+        let gres_length = u32::try_from(blob.len()).unwrap_or(u32::MAX);
+        Self {
+            config_hash: NONE,
+            flags: 0x2,
+            gres_length,
+            gres: Bare(vec![Blob(blob)]),
+            ..Self::default()
+        }
+    }
+}
+
+impl GresRecord {
+    pub fn named(name: &str) -> Self {
+        Self { marker: GRES_MARKER, id: Self::id_of(name), name: name.into(), ..Self::default() }
+    }
+
+    pub fn id_of(name: &str) -> u32 {
+        name.bytes()
+            .zip([0, 8, 16, 24].into_iter().cycle())
+            .fold(0, |id: u32, (byte, shift)| id.wrapping_add(u32::from(byte) << shift))
+    }
+}
+
+impl EnergyReply {
+    pub fn unmeasured(node: &str) -> Self {
+        Self { node: node.into(), sensors: Short(vec![Energy::default()]) }
+    }
+}
+
+impl NodeUpdate {
+    pub fn new(node: &str, state: u32, reason: Option<&str>) -> Self {
+        let reason = reason.map(Text::from).unwrap_or_default();
+        Self {
+            nodes: node.into(),
+            state,
+            reason,
+            resume_after: NONE,
+            weight: NONE,
+            ..Self::default()
+        }
+    }
+}
+
+impl NodeQuery {
+    /// Even if its partition is hidden.
+    pub fn of(node: &str) -> Self {
+        Self { node: node.into(), flags: 0x1 }
+    }
+}
+
+impl NodeState {
+    pub fn gives_reason(&self, reason: &str) -> bool {
+        let packed = super::encode(&Text::from(reason));
+        self.rest.0.windows(packed.len()).any(|window| window == packed)
+    }
+}

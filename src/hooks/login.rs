@@ -1,0 +1,52 @@
+//! The environment of a user's login shell, for a job that exports none of its own.
+
+use std::ffi::OsStr;
+use std::io::{self, Read, Seek};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use crate::launch::{Account, Environment, Failure};
+use crate::sys;
+
+/// Profiles may print anything before it.
+const MARK: &str = "jobfence-environment";
+
+/// Adds what `env` lacks. Runs the user's profile, so belongs inside the fence.
+pub fn log_in(account: &Account, env: &mut Environment) -> Result<(), Failure> {
+    let output = run_shell(account)
+        .map_err(Failure::of_user(format_args!("run the login shell {}", account.shell)))?;
+    let mut entries = output.split(|byte| *byte == 0);
+    let mut login = account.environment();
+    if entries.any(|entry| entry.ends_with(MARK.as_bytes())) {
+        login.extend(entries.filter_map(|entry| {
+            let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
+            Some((str::from_utf8(name).ok()?.to_owned(), OsStr::from_bytes(&value[1..]).into()))
+        }));
+    }
+    login.retain(|name, _| !["", "_", "PWD", "OLDPWD", "SHLVL"].contains(&&**name));
+    login.append(env);
+    *env = login;
+    Ok(())
+}
+
+fn run_shell(account: &Account) -> io::Result<Vec<u8>> {
+    // Not a pipe, which an agent that the profile starts would keep open.
+    let (mut file, mut output) = (sys::memory_file(&[])?, Vec::new());
+    let shell =
+        if account.shell.0.is_empty() { "/bin/sh".as_ref() } else { account.shell.as_path() };
+    let mut name = std::ffi::OsString::from("-");
+    name.push(shell.file_name().unwrap_or_default());
+    Command::new(shell)
+        .arg0(name)
+        .args(["-c", &format!("/usr/bin/printf '{MARK}\\0'; /usr/bin/env -0")])
+        .env_clear()
+        .envs(account.environment().iter().map(|(name, value)| (name, &value.0)))
+        .stdin(Stdio::null())
+        .stdout(file.try_clone()?)
+        .stderr(Stdio::null())
+        .status()?;
+    file.rewind()?;
+    file.read_to_end(&mut output)?;
+    Ok(output)
+}

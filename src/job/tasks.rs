@@ -1,0 +1,97 @@
+//! Steps of several tasks, as a controller starts them in a job that it has assigned.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Bytes, CpuSet, OsText, Rlimit, StepId, Umask};
+
+/// Supervisors of earlier releases read this, and the journal keeps it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TaskSet {
+    /// The job's verdict is that of `StepId::MAIN`, if it has such a step.
+    pub id: StepId,
+    pub name: String,
+    pub command: Vec<OsText>,
+    /// With this, `command` holds its arguments.
+    pub script: Option<OsText>,
+    /// All of it: nothing is added for the user.
+    pub env: BTreeMap<String, OsText>,
+    /// Whether `env` goes on top of what the user's login shell sets.
+    pub logs_in: bool,
+    pub chdir: OsText,
+    pub umask: Umask,
+    pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+    /// Below the job's own limit.
+    pub memory: Option<Bytes>,
+    pub oom_kills_all: bool,
+    /// The user's own hooks, which run inside the site's.
+    pub prolog: Option<OsText>,
+    pub epilog: Option<OsText>,
+    /// The files that the relay opens, which private scratch must not hide.
+    pub outputs: Vec<OsText>,
+    pub inputs: Vec<OsText>,
+    /// For the controller's relay, which gives each task its stdio and hears of its ending.
+    pub relay: serde_json::Value,
+    /// Whether the tasks are cancelled if the relay goes.
+    pub needs_relay: bool,
+    pub tasks: Vec<Task>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Task {
+    /// In place of the step's.
+    pub command: Option<Vec<OsText>>,
+    /// Set last.
+    pub env: BTreeMap<String, OsText>,
+    /// Its affinity. The fence is the job's CPUs.
+    pub cpus: CpuSet,
+    /// The UUIDs of those of the job's cards or slices that it may open.
+    pub gpus: Vec<String>,
+    pub has_terminal: bool,
+}
+
+/// Which of a step's processes a signal is for.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reach {
+    /// Each task's first process.
+    Main,
+    Group,
+    All,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct TasksReport {
+    pub count: u32,
+    /// Null until it has ended; then whether its relay did all of its work.
+    pub was_relayed: Option<bool>,
+    pub user_microseconds: u64,
+    pub system_microseconds: u64,
+    pub cpu_microseconds: Spread,
+    pub memory_peak_bytes: Spread,
+    pub io_read_bytes: Spread,
+    pub io_write_bytes: Spread,
+    /// Listed only on request.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pids: Vec<i32>,
+}
+
+/// One figure over a step's tasks on this node, which count from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Spread {
+    pub least: u64,
+    pub least_task: u32,
+    pub most: u64,
+    pub most_task: u32,
+    pub total: u64,
+}
+
+impl Spread {
+    pub fn of(figures: impl Iterator<Item = u64> + Clone) -> Self {
+        let (least, least_task) = figures.clone().zip(0..).min().unwrap_or_default();
+        let (most, most_task) = figures.clone().zip(0..).max().unwrap_or_default();
+        Self { least, least_task, most, most_task, total: figures.fold(0, u64::saturating_add) }
+    }
+}

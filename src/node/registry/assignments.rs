@@ -1,0 +1,167 @@
+//! Jobs whose id and resources a controller has chosen.
+
+use std::collections::BTreeMap;
+
+use super::{Registry, Wait};
+use crate::config;
+use crate::job::{
+    Bytes, Gpu, GpuRequest, GpuShare, Invalid, JobId, Level, Report, Request, SHARE_OVERHEAD,
+    ShareSize, Slice, Spec,
+};
+use crate::node::assigned::{Assignment, Device, Fraction};
+use crate::node::journal::Memo;
+use crate::node::{Error, Result};
+use crate::supervisor::Admitted;
+
+impl Registry {
+    pub fn assign(&mut self, job: Assignment, memos: &[Memo]) -> Result<()> {
+        let id = job.id;
+        if self.jobs.contains_key(&id) {
+            return Err(Error::Conflict(format!("job {id} has not ended on this node")));
+        }
+        let (offer, gpu_share) = (&self.host.offer, self.assigned_share(&job.gpus, job.share)?);
+        let most =
+            offer.most_memory(gpu_share.map(|share| share.mps_memory_bytes).unwrap_or_default());
+        let spec = Spec {
+            name: Some(job.name),
+            chdir: Some(job.chdir),
+            cpu_list: Some(job.cpus),
+            mem: Some(job.memory.map_or(most, |memory| memory.min(most))),
+            swap: Some(Bytes::mib(job.swap.min(offer.swap).0 >> 20)),
+            requeue: Some(false),
+            ..Spec::default()
+        };
+        let count = u32::try_from(job.gpus.len()).unwrap_or(u32::MAX);
+        let request = Request {
+            gpus: (count > 0).then_some(GpuRequest { count, model: None, profile: None }),
+            gpu_share,
+            assigned: true,
+            assigned_gpus: job.gpus,
+            ..offer.resolve(&spec)?
+        };
+        let admitted = Admitted {
+            hook_variables: job.hook_variables,
+            ..Admitted::new(spec, job.account, job.kill_wait)
+        };
+        let earlier = self.journal.report(id)?.filter(|earlier| earlier.requested.assigned);
+        let report = Report {
+            attempt: earlier.map_or(1, |earlier| earlier.attempt.saturating_add(1)),
+            output: job.output,
+            error: job.error,
+            ..admitted.first_report(id, request)?
+        };
+        let event = self.journal.insert(&report, &admitted, None, memos)?;
+        tracing::info!(job = %id, user = ?report.user, name = ?report.name, "assigned");
+        self.announce(event);
+        self.add(report, false, 0);
+        Ok(())
+    }
+
+    pub fn assigned_share(
+        &self,
+        gpus: &[String],
+        share: Option<Fraction>,
+    ) -> Result<Option<GpuShare>> {
+        let (devices, offer) = (self.devices(), &self.host.offer.gpus);
+        let own: Vec<&Device> =
+            devices.iter().filter(|device| gpus.iter().any(|uuid| uuid == device.uuid())).collect();
+        let slices = own.iter().filter(|device| device.slice.is_some()).count();
+        let refuse = |problem: String| Err(Invalid::new("gres", problem).into());
+        let Some(fraction) = share else {
+            let is_mixed = slices > 0 && slices < own.len();
+            return if is_mixed {
+                refuse("a job cannot have both whole GPUs and MIG slices; name a type".to_owned())
+            } else {
+                Ok(None)
+            };
+        };
+        let share = GpuShare {
+            size: ShareSize::Fraction { parts: fraction.parts, of: fraction.of },
+            least_level: offer.minimum_level.max(Level::Watched),
+            thread_percent: fraction.thread_percent,
+            mps_memory_bytes: offer.mps_memory,
+        };
+        match &own[..] {
+            _ if gpus.len() > 1 || slices > 0 => {
+                refuse("a share must be of one whole GPU".to_owned())
+            }
+            [device] if share.on(&device.gpu).is_none() => refuse(format!(
+                "{share} of this GPU is too little to hold a CUDA context beside {SHARE_OVERHEAD} for MPS; ask for more"
+            )),
+            _ => Ok(Some(share)),
+        }
+    }
+
+    /// Whole cards, and the slices that last, in an order that a restart keeps.
+    pub fn devices(&self) -> Vec<Device> {
+        let mut devices = Vec::new();
+        for known in self.inventory.all() {
+            let withdrawn = self.inventory.withdrawn.get(&known.card.gpu.uuid).cloned();
+            let device =
+                |slice| Device { gpu: known.card.gpu.clone(), slice, withdrawn: withdrawn.clone() };
+            let Some(mig) = &known.card.mig else {
+                devices.push(device(None));
+                continue;
+            };
+            let fit = self.fit(known);
+            let mut slices: Vec<Slice> =
+                mig.instances.iter().filter_map(|instance| instance.slice.clone()).collect();
+            slices.retain(|slice| self.is_lasting(fit.as_ref(), &slice.spot));
+            slices.sort_by_key(|slice| slice.spot.start);
+            devices.extend(slices.into_iter().map(Some).map(device));
+        }
+        devices
+    }
+
+    /// Whether a survey has shown the devices as they are to stay.
+    pub fn has_settled_devices(&self) -> bool {
+        self.inventory.has_been_surveyed() && self.survey_due.borrow().is_none()
+    }
+
+    /// Why one of a job's assigned devices is out of service.
+    pub(super) fn assigned_obstacle(&self, request: &Request) -> Option<Wait> {
+        let devices = self.devices();
+        let obstacle = |uuid: &String| {
+            let Some(Device { gpu: Gpu { minor, uuid: card, .. }, .. }) =
+                devices.iter().find(|device| device.uuid() == uuid)
+            else {
+                return Some(format!("{uuid} is no longer there"));
+            };
+            let known = self.inventory.find(card)?;
+            let instances = known.card.mig.iter().flat_map(|mig| &mig.instances);
+            let mut own = instances.filter(|instance| {
+                instance.slice.as_ref().is_some_and(|slice| slice.uuid == *uuid)
+            });
+            let why = self
+                .inventory
+                .obstacle(known)
+                .or_else(|| self.inventory.slice_obstacle(known, own.next()?))?;
+            Some(format!("GPU {minor} is withheld: {why}"))
+        };
+        request.assigned_gpus.iter().find_map(obstacle).map(Wait::Withheld)
+    }
+
+    pub fn unassigned_job(&self) -> Option<JobId> {
+        self.jobs.values().find(|job| !job.report.requested.assigned).map(|job| job.report.id)
+    }
+
+    pub fn has_cgroups(&self) -> bool {
+        self.tree.site.path().is_some()
+    }
+
+    pub fn set_memos(&mut self, memos: &[Memo]) -> Result<()> {
+        Ok(self.journal.set_memos(memos)?)
+    }
+
+    pub fn memos(&self) -> Result<BTreeMap<String, String>> {
+        Ok(self.journal.memos()?)
+    }
+
+    pub fn set_hooks(&mut self, hooks: config::Hooks) {
+        self.config.hooks = hooks;
+    }
+
+    pub fn config(&self) -> config::Config {
+        self.config.clone()
+    }
+}

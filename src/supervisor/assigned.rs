@@ -1,0 +1,193 @@
+//! A job that its controller holds open: the controller's orders, memory kills, and the verdict.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+
+use super::life::Job;
+use super::task_set::Set;
+use super::verdict::Trouble;
+use crate::fence::{Breach, Process, Scope};
+use crate::job::{Cause, Reach, Signal, State, StepId, TaskSet, TasksReport, Verdict};
+use crate::launch::ToClient;
+
+const MOST_SETS_AT_ONCE: usize = 1024;
+const MOST_TASKS_AT_ONCE: usize = 4096;
+
+impl Job {
+    pub fn queue_set(&mut self, order: Box<TaskSet>, keep: Vec<StepId>) -> anyhow::Result<()> {
+        ensure!(self.report.requested.assigned, "no controller has assigned it");
+        self.awaited = keep;
+        if self.set(order.id).is_some() || self.ended_steps.iter().any(|step| step.id == order.id) {
+            return Ok(());
+        }
+        ensure!(!self.is_ending(), "the job is ending");
+        let waiting = self.sets.iter().filter_map(|set| set.waiting.as_deref()).chain([&*order]);
+        let tasks = self.others.len() + waiting.map(|set| set.tasks.len()).sum::<usize>();
+        ensure!(
+            self.sets.len() < MOST_SETS_AT_ONCE && tasks <= MOST_TASKS_AT_ONCE,
+            "a job may have {MOST_SETS_AT_ONCE} steps and {MOST_TASKS_AT_ONCE} tasks at once on a node"
+        );
+        self.sets.push(Set::new(order));
+        Ok(())
+    }
+
+    pub fn signal_set(&mut self, id: StepId, signal: Signal, reach: Reach) -> anyhow::Result<()> {
+        let Some(set) = self.set(id) else { return Ok(()) };
+        let scope = set.scope();
+        ensure!(set.waiting.is_none(), "it is still starting");
+        if let Reach::All = reach {
+            return self.signal_all(scope, &[signal]);
+        }
+        Ok(self
+            .tasks_of(id)
+            .try_for_each(|task| task.signal_main(matches!(reach, Reach::Group), signal))?)
+    }
+
+    pub fn end_set(
+        &mut self,
+        id: StepId,
+        trouble: &Trouble,
+        notice: Option<String>,
+        with_grace: bool,
+    ) -> anyhow::Result<()> {
+        self.check_oom()?;
+        self.reap()?;
+        let is_news =
+            !self.is_ending() && self.set(id).is_some_and(|set| set.whole.kill_at.is_none());
+        notice.filter(|_| is_news).into_iter().for_each(|text| self.tell_set(id, text));
+        self.trouble_set(id, trouble);
+        let grace = if with_grace { self.run.kill_wait.0 } else { Duration::ZERO };
+        match self.hasten_set(id, Instant::now() + grace) {
+            Some(scope) if with_grace && is_news => {
+                self.signal_all(scope, &[Signal::TERM, Signal::CONT])
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Has it killed by then at the latest.
+    pub fn hasten_set(&mut self, id: StepId, kill_at: Instant) -> Option<Scope> {
+        let hasten =
+            |at: &mut Option<Instant>| *at = Some(at.map_or(kill_at, |at| at.min(kill_at)));
+        self.tasks_of(id).for_each(|task| hasten(&mut task.kill_at));
+        let set = self.set(id)?;
+        hasten(&mut set.whole.kill_at);
+        set.waiting = None;
+        Some(set.scope())
+    }
+
+    /// Trouble that comes once all of its tasks have run is not the step's.
+    pub fn trouble_set(&mut self, id: StepId, trouble: &Trouble) {
+        let mut goes_on = false;
+        for task in self.tasks_of(id).filter(|task| !task.has_run()) {
+            task.suffer(trouble.clone());
+            goes_on = true;
+        }
+        if let Some(set) = self.set(id).filter(|set| goes_on || set.waiting.is_some()) {
+            set.whole.suffer(trouble.clone());
+        }
+    }
+
+    pub fn tell_set(&mut self, id: StepId, text: String) {
+        let relay = self.tasks_of(id).find_map(|task| task.client.as_ref());
+        relay.map(|relay| relay.offer(&ToClient::Stderr { text }));
+    }
+
+    pub fn measure_set(&mut self, id: StepId) -> anyhow::Result<TasksReport> {
+        let set =
+            self.sets.iter_mut().find(|set| set.whole.id == id).context("the step has ended")?;
+        let pids = self.fence.members(set.scope())?.into_iter().map(|pid| pid.as_raw()).collect();
+        Ok(TasksReport { pids, ..set.meter.report(&self.fence)? })
+    }
+
+    pub fn end_assigned(
+        &mut self,
+        cause: Option<Cause>,
+        reason: String,
+        with_grace: bool,
+        notices: Vec<(StepId, String)>,
+    ) -> anyhow::Result<()> {
+        if !self.is_ending() {
+            self.is_released = cause.is_none();
+            self.reap()?;
+            notices.into_iter().for_each(|(id, text)| self.tell_set(id, text));
+            self.terminate(
+                &Trouble::Ordered(cause.unwrap_or(Cause::Cancel), reason.clone()),
+                &reason,
+            )?;
+        }
+        if !with_grace {
+            self.main.kill_at = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    /// Where the kernel does not hold memory, does as it would: only the largest process dies.
+    /// Returns a breach that ends the whole job.
+    pub fn watch_sets(&mut self, breach: Option<Breach>) -> anyhow::Result<Option<Breach>> {
+        let mut kills = Vec::new();
+        for set in self.sets.iter_mut().filter(|set| set.whole.is_launched && set.ending.is_none())
+        {
+            if let Some((largest, limit)) =
+                set.meter.sample(&self.fence, set.memory)?.zip(set.memory)
+            {
+                kills.push((largest.clone(), Trouble::StepMemory(Some(largest), limit)));
+            }
+        }
+        match breach {
+            Some(Breach::Memory { largest, held }) if kills.is_empty() => {
+                kills.push((largest.clone(), Trouble::Breach(Breach::Memory { largest, held })));
+            }
+            Some(Breach::Memory { .. }) | None => {}
+            other => return Ok(other),
+        }
+        kills
+            .into_iter()
+            .try_for_each(|(victim, trouble)| self.kill_for_memory(&victim, &trouble))?;
+        Ok(None)
+    }
+
+    fn kill_for_memory(&mut self, victim: &Process, trouble: &Trouble) -> anyhow::Result<()> {
+        let mut owner = None;
+        for step in self.sets.iter().map(|set| &set.whole).chain(&self.others) {
+            if owner.is_none() && self.fence.members(step.own_scope())?.contains(&victim.pid) {
+                owner = Some(step.id);
+            }
+        }
+        match owner {
+            Some(id) => self.suffer_memory_kill(id, trouble),
+            None => self.report.note(format!(
+                "{victim}, which is in no step, was killed at the job's memory limit"
+            )),
+        }
+        Ok(self.fence.kill_one(victim.pid)?)
+    }
+
+    /// As in Slurm, every task that ends afterwards has run out of memory.
+    pub fn suffer_memory_kill(&mut self, id: StepId, trouble: &Trouble) {
+        self.tasks_of(id).for_each(|task| task.suffer(trouble.clone()));
+        let Some(set) = self.set(id) else { return };
+        set.whole.suffer(trouble.clone());
+        if set.oom_kills_all {
+            self.hasten_set(id, Instant::now());
+        }
+    }
+
+    /// That of its main step; else what cut it short; else that of its last step.
+    pub fn judge_assigned(&self, own: Verdict) -> Verdict {
+        let mut steps = self.ended_steps.iter().filter(|step| step.tasks.is_some());
+        let deciding = steps
+            .clone()
+            .find(|step| step.id == StepId::MAIN)
+            .or(steps.next_back().filter(|_| self.is_released));
+        match deciding {
+            Some(step) => step.verdict.clone(),
+            None if self.is_released => Verdict {
+                state: State::Completed,
+                ..Verdict::ended(Cause::Exit, "the job ran no step on this node")
+            },
+            None => own,
+        }
+    }
+}

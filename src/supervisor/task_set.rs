@@ -1,0 +1,270 @@
+//! A step of several tasks, from its order to its ending. Each task is a `Step` among the job's others.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+use super::life::Job;
+use super::step::{Role, Step};
+use super::verdict::Trouble;
+use crate::fence::{SPOOL, Scope, StepMeter};
+use crate::job::{Bytes, State, StepId, StepReport, TaskSet, TasksReport};
+use crate::launch::{
+    Channel, Command, Environment, Errand, Failure, Launch, Next, Redirects, Terminal, ToClient,
+};
+use crate::sys::Exit;
+
+/// A controller's code that serves a step: it gets `TaskSet::relay`, and one attach connection for each task.
+/// It runs as the user, in a fork that the user cannot trace.
+pub type Relay = fn(&serde_json::Value, Vec<UnixStream>) -> anyhow::Result<()>;
+
+/// How long the relay of a step that was killed may take to pass on the last output.
+const RELAY_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Set {
+    /// Has no process: it gathers the troubles and the worst exit of the tasks.
+    pub whole: Step,
+    /// Until the job is ready for it.
+    pub waiting: Option<Box<TaskSet>>,
+    pub memory: Option<Bytes>,
+    pub oom_kills_all: bool,
+    pub meter: StepMeter,
+    pub relay: Option<Errand>,
+    /// Once its processes are gone, while its relay finishes.
+    pub ending: Option<StepReport>,
+    relay_due: Option<Instant>,
+    pid: Option<i32>,
+}
+
+impl Set {
+    pub fn new(order: Box<TaskSet>) -> Self {
+        Self {
+            whole: Step::unstarted(order.id, order.name.clone(), None),
+            memory: order.memory,
+            oom_kills_all: order.oom_kills_all,
+            meter: StepMeter::new(order.id, order.tasks.len()),
+            waiting: Some(order),
+            relay: None,
+            ending: None,
+            relay_due: None,
+            pid: None,
+        }
+    }
+
+    pub fn scope(&self) -> Scope {
+        self.whole.own_scope()
+    }
+
+    pub fn running_report(&self, state: State) -> StepReport {
+        StepReport {
+            pid: self.pid,
+            tasks: Some(self.meter.blank_report()),
+            ..self.whole.running_report(state)
+        }
+    }
+}
+
+impl Job {
+    pub fn set(&mut self, id: StepId) -> Option<&mut Set> {
+        self.sets.iter_mut().find(|set| set.whole.id == id)
+    }
+
+    pub fn tasks_of(&mut self, id: StepId) -> impl Iterator<Item = &mut Step> {
+        self.others.iter_mut().filter(move |step| step.id == id)
+    }
+
+    /// The first of them decides which of the host's temporary directories the job keeps.
+    pub fn start_sets(&mut self) -> anyhow::Result<()> {
+        while let Some(order) = self.sets.iter().find_map(|set| set.waiting.clone()) {
+            if !self.is_ending() && !self.is_furnished {
+                self.furnish(&self.command_of(&order), &order.outputs, &order.inputs)?;
+            }
+            if self.is_ending() || self.clock.is_paused() {
+                return Ok(());
+            }
+            // It may have been ended meanwhile.
+            if self.set(order.id).and_then(|set| set.waiting.take()).is_some() {
+                let started = self.start_set(&order);
+                let pid = self.tasks_of(order.id).next().and_then(|task| task.launched.pid);
+                let set = self.set(order.id).context("a step was lost")?;
+                (set.whole.is_launched, set.pid) = (true, pid.map(|pid| pid.as_raw()));
+                if let Err(error) = started {
+                    set.whole
+                        .suffer(Trouble::Fault(format!("the step could not be set up: {error:#}")));
+                }
+                self.publish();
+            }
+        }
+        Ok(())
+    }
+
+    fn command_of(&self, order: &TaskSet) -> Command {
+        Command {
+            argv: order.command.clone(),
+            script: order.script.clone(),
+            script_path: self
+                .fence
+                .plan
+                .has_spool()
+                .then(|| format!("{SPOOL}/slurm_script").into()),
+            env: order.env.clone(),
+            chdir: order.chdir.clone(),
+            umask: order.umask,
+            rlimits: order.rlimits.clone(),
+            redirects: Redirects::default(),
+            ..self.run.command.clone()
+        }
+    }
+
+    fn start_set(&mut self, order: &TaskSet) -> anyhow::Result<()> {
+        let pairs =
+            order.tasks.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
+        let (ours, theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+        let clients = ours.into_iter().map(Channel::untrusted).collect::<io::Result<Vec<_>>>()?;
+        let command = self.command_of(order);
+        self.start_relay(order, &command, theirs)?;
+        for ((index, task), client) in (0..).zip(order.tasks.iter().cloned()).zip(clients) {
+            let argv = task.command.as_ref().unwrap_or(&command.argv).clone();
+            let terminal = task.has_terminal.then_some(Terminal::Foreground);
+            let mut step = Step::unstarted(order.id, order.name.clone(), Some(client));
+            step.role = Some(Box::new(Role {
+                index,
+                task,
+                logs_in: order.logs_in,
+                prolog: order.prolog.clone(),
+                epilog: order.epilog.clone(),
+                needs_client: order.needs_relay,
+            }));
+            self.start_step(Some(step), Command { argv, ..command.clone() }, terminal);
+        }
+        Ok(())
+    }
+
+    fn start_relay(
+        &mut self,
+        order: &TaskSet,
+        command: &Command,
+        tasks: Vec<UnixStream>,
+    ) -> anyhow::Result<()> {
+        let cgroup = self.fence.build_step(order.id, order.memory)?;
+        let serve = || {
+            nix::sys::prctl::set_dumpable(false)?;
+            // A `pkill -u` must not cut off the output of tasks that survive it.
+            nix::sys::signal::SigSet::all().thread_block()?;
+            (self.relay)(
+                &order.relay,
+                tasks.iter().map(UnixStream::try_clone).collect::<Result<_, _>>()?,
+            )
+        };
+        let run = |_: &mut Environment| match serve() {
+            Ok(()) => Ok(Next::Exit),
+            Err(error) => Err(Failure { reason: format!("{error:#}"), user_code: Some(1) }),
+        };
+        let command = Command { chdir: "/".into(), ..command.clone() };
+        let kept: Vec<_> = tasks.iter().map(AsFd::as_fd).collect();
+        let launch =
+            Launch::inside(&command, &self.fence.plan, cgroup.as_ref(), self.namespaces.as_ref());
+        let relay = Errand::launch(Launch { prepare: Some(&run), kept: &kept, ..launch }, "")?;
+        self.fence.helpers.insert(relay.pid);
+        self.set(order.id).context("a step was lost")?.relay = Some(relay);
+        Ok(())
+    }
+
+    /// Tells the relay of a task that has run. What the task has left goes with its step.
+    pub fn finish_task(&mut self, mut task: Step) {
+        let verdict = task.judge(&mut self.report).verdict;
+        task.client.as_ref().map(|relay| relay.offer(&ToClient::TaskEnded { verdict }));
+        let Some(Set { whole, .. }) = self.set(task.id) else { return };
+        let gravity = |exit: &Option<Exit>| match exit {
+            Some(Exit::Signal(_)) => 256,
+            Some(Exit::Code(code)) => i32::from(*code),
+            None => -1,
+        };
+        whole.exit = std::cmp::max_by_key(task.exit, whole.exit, gravity);
+        whole.spent_grace = whole.spent_grace.or(task.spent_grace);
+        task.first_trouble().into_iter().for_each(|trouble| whole.suffer(trouble.clone()));
+    }
+
+    pub fn finish_sets(&mut self, now: Instant) -> anyhow::Result<()> {
+        // Steps that are ordered while we wait for MPS are added at the end, so the indices hold.
+        for index in (0..self.sets.len()).rev() {
+            let id = self.sets[index].whole.id;
+            if self.sets[index].waiting.is_some() || self.tasks_of(id).next().is_some() {
+                continue;
+            }
+            if self.sets[index].ending.is_none() && self.clear_set(index, now)? {
+                self.judge_set(index)?;
+            }
+            if self.sets[index].ending.is_some() && self.see_relay_off(index, now)? {
+                self.retire_set(index)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Kills what the tasks have left, unless it is within a grace. True once nothing is left.
+    fn clear_set(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
+        let scope = self.sets[index].scope();
+        if self.fence.is_empty(scope)? {
+            return Ok(true);
+        }
+        let whole = &mut self.sets[index].whole;
+        if whole.kill_at.or(self.main.kill_at).is_none_or(|kill_at| now >= kill_at) {
+            if !std::mem::replace(&mut whole.is_doomed, true) {
+                self.end_mps_clients(scope);
+            }
+            self.fence.kill(scope)?;
+        }
+        Ok(false)
+    }
+
+    fn judge_set(&mut self, index: usize) -> anyhow::Result<()> {
+        self.check_oom()?;
+        let set = &mut self.sets[index];
+        let tasks = Some(set.meter.report(&self.fence)?);
+        set.ending = Some(StepReport { tasks, pid: set.pid, ..set.whole.judge(&mut self.report) });
+        Ok(self.fence.remove(set.scope())?)
+    }
+
+    /// True once it is gone. Only a step that nobody is ending may wait for a slow reader.
+    fn see_relay_off(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
+        let set = &mut self.sets[index];
+        let Some(relay) = set.relay.as_ref().filter(|relay| relay.exit.is_none()) else {
+            return Ok(true);
+        };
+        let has_failed = matches!(set.whole.first_trouble(), Some(Trouble::Launch(_)));
+        if (has_failed || set.whole.kill_at.or(self.main.kill_at).is_some())
+            && now >= *set.relay_due.get_or_insert(now + RELAY_PATIENCE)
+        {
+            relay.kill()?;
+        }
+        Ok(false)
+    }
+
+    fn retire_set(&mut self, index: usize) -> anyhow::Result<()> {
+        let Set { whole, relay, ending: Some(mut ended), .. } = self.sets.remove(index) else {
+            return Ok(());
+        };
+        let was_relayed = relay.as_ref().is_some_and(|relay| relay.exit == Some(Exit::Code(0)));
+        ended.tasks =
+            Some(TasksReport { was_relayed: Some(was_relayed), ..ended.tasks.unwrap_or_default() });
+        if let Some(relay) = relay.filter(|_| !was_relayed) {
+            let output = relay.output();
+            match (output.trim_end().strip_prefix("jobfence: "), whole.first_trouble()) {
+                // The tasks know only that their descriptors never came.
+                (Some(cause), Some(Trouble::Launch(_))) => {
+                    cause.clone_into(&mut ended.verdict.reason)
+                }
+                _ => {
+                    self.report.note(format!("the relay of step {} {}", ended.id, relay.epitaph()))
+                }
+            }
+        }
+        self.note_ended(ended);
+        self.publish();
+        Ok(self.fence.remove(Scope::Relay(whole.id))?)
+    }
+}

@@ -1,0 +1,347 @@
+//! A Slurm cluster of Debian 13's real programs, on a machine of its own with loopback only.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use super::programs::slurm_root;
+use super::{Background, Bed, Ran, RunExt, User, level, read, until};
+
+/// Each node claims four CPUs, whatever the host has.
+const SLURM_CONF: &str = "\
+ClusterName=test
+SlurmctldHost=ctl(127.0.0.1)
+SlurmUser=slurm
+StateSaveLocation=/var/lib/slurm/slurmctld
+SlurmctldPidFile=/var/lib/slurm/slurmctld/pid
+SlurmdSpoolDir=/var/lib/slurm/%n
+SlurmdPidFile=/run/slurmd-%n.pid
+SlurmdParameters=config_overrides
+SelectTypeParameters=CR_Core_Memory
+SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=1
+DefMemPerCPU=100
+ProctrackType=proctrack/linuxproc
+MessageTimeout=30
+KillWait=5
+ReturnToService=2
+GresTypes=gpu,mps,shard
+MailProg=/bin/true
+";
+const SLURMDBD_CONF: &str = "DbdHost=localhost\nSlurmUser=slurm\nStorageType=accounting_storage/mysql\n\
+    StorageHost=127.0.0.1\nStorageUser=root\nPidFile=/tmp/slurmdbd.pid\n";
+
+#[derive(Default)]
+pub struct Layout<'a> {
+    /// Beside `n1`. Node `nK` listens on port 7000 + K.
+    pub more_nodes: u32,
+    /// For the `NodeName` line.
+    pub node: &'a str,
+    pub slurm_conf: &'a str,
+    /// Further files beside `slurm.conf`.
+    pub files: &'a [(&'a str, &'a str)],
+    /// Slurm's hook keys, each with its shell text as for `Bed::with_hooks`.
+    pub hooks: &'a [(&'a str, &'a str)],
+    /// For each daemon's own file.
+    pub config: &'a str,
+    pub accounting: bool,
+    /// The simulator's facts, for a node with GPUs.
+    pub gpus: Option<&'a str>,
+    /// The nodes that the test starts by itself, or not at all.
+    pub absent: &'a [&'a str],
+}
+
+pub struct Cluster {
+    /// By the name of its log.
+    daemons: BTreeMap<String, Background>,
+    _machine: Background,
+    config: String,
+    pub bed: Bed,
+}
+
+impl Cluster {
+    pub fn new() -> Self {
+        Self::with(&Layout::default())
+    }
+
+    pub fn with(layout: &Layout) -> Self {
+        let bed = layout.gpus.map_or_else(Bed::without_daemon, Bed::with_gpus_only);
+        bed.install("machine.sh", include_str!("../../slurm/machine"));
+        let machine = bed
+            .shell(User::Root, "exec \"$0\" hold \"$1\" \"$2\"")
+            .args([bed.beside("machine.sh"), slurm_root(), bed.beside("")])
+            .background();
+        assert_eq!(machine.line(), "ready");
+        let mut cluster = Self {
+            daemons: BTreeMap::new(),
+            _machine: machine,
+            config: layout.config.to_owned(),
+            bed,
+        };
+        cluster.configure(layout);
+        cluster.root("install -d -o munge /run/munge; install -d -o mysql /run/mysqld 2>/dev/null; rm -f /run/munge/*; mkdir -p /var/lib/slurm/n{1..3}");
+        cluster.start("munged", "munge", "munged --foreground --force");
+        cluster.await_success("munge -n");
+        if layout.accounting {
+            cluster.start_accounting();
+        }
+        cluster.start_controller();
+        let names: Vec<String> =
+            (1..=layout.more_nodes + 1).map(|number| format!("n{number}")).collect();
+        for name in names.iter().filter(|name| !layout.absent.contains(&name.as_str())) {
+            cluster.start_node(name);
+            cluster.await_node(name, "idle");
+        }
+        cluster
+    }
+
+    fn configure(&self, layout: &Layout) {
+        let count = layout.more_nodes + 1;
+        self.bed.install_hooks(layout.hooks);
+        let hooks: String = layout
+            .hooks
+            .iter()
+            .map(|(key, _)| format!("{key}={}\n", self.bed.beside(key).display()))
+            .collect();
+        let accounting = if layout.accounting {
+            "AccountingStorageType=accounting_storage/slurmdbd\nJobAcctGatherType=jobacct_gather/linux\n"
+        } else {
+            ""
+        };
+        let addresses = vec!["127.0.0.1"; count as usize].join(",");
+        let nodes = format!(
+            "NodeName=n[1-{count}] NodeHostname=h[1-{count}] NodeAddr={addresses} Port=[7001-{}] CPUs=4 RealMemory=1200 {}\n\
+             PartitionName=main Nodes=ALL Default=YES\n",
+            7000 + count,
+            layout.node
+        );
+        let main = [SLURM_CONF, &hooks, accounting, &nodes, layout.slurm_conf].concat();
+        for (name, text) in [("slurm.conf", &*main), ("cgroup.conf", "CgroupPlugin=disabled\n")]
+            .iter()
+            .chain(layout.files)
+        {
+            self.write(&format!("/etc/slurm/{name}"), text);
+        }
+    }
+
+    pub fn write(&self, path: &str, text: &str) {
+        self.enter("root", &format!("cat > {path}")).feed(text.as_bytes()).ok();
+    }
+
+    fn start_accounting(&mut self) {
+        self.write("/etc/slurm/slurmdbd.conf", SLURMDBD_CONF);
+        self.root("chown slurm /etc/slurm/slurmdbd.conf; chmod 600 /etc/slurm/slurmdbd.conf");
+        self.start("mariadb", "mysql", "mariadbd --skip-grant-tables --innodb-log-file-size=4M");
+        self.await_success("mariadb-admin ping");
+        self.start("slurmdbd", "slurm", "slurmdbd -D");
+        self.await_success("sacctmgr list cluster");
+    }
+
+    pub fn start_controller(&mut self) {
+        self.start("slurmctld", "slurm", "slurmctld -D");
+        self.await_success("scontrol ping | grep -q UP");
+    }
+
+    pub fn socket(&self, node: &str) -> PathBuf {
+        self.bed.beside(&format!("{node}.sock"))
+    }
+
+    /// Writes the node's configuration, and returns the arguments that name it.
+    pub fn node_arguments(&self, name: &str) -> String {
+        let (file, state) =
+            (self.bed.beside(&format!("{name}.toml")), self.bed.beside(&format!("{name}.state")));
+        let start = format!(
+            "controller = \"slurm\"\nsocket = {:?}\nstate_dir = {state:?}\nminimum_level = {:?}",
+            self.socket(name),
+            level()
+        );
+        fs::write(&file, format!("{start}\n{}", self.config)).unwrap();
+        format!("--config {file:?} --node-name {name}")
+    }
+
+    pub fn start_node(&mut self, name: &str) {
+        self.start(
+            name,
+            "root",
+            &format!("{} jobfence daemon {}", self.bed.wrapper, self.node_arguments(name)),
+        );
+        until("the daemon listens", || {
+            assert!(!self.has_exited(name), "{}", self.log(name));
+            std::os::unix::net::UnixStream::connect(self.socket(name)).is_ok()
+        });
+    }
+
+    pub fn start(&mut self, name: &str, user: &str, line: &str) {
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.bed.beside(&format!("{name}.log")))
+            .unwrap();
+        let daemon = self.enter(user, &format!("exec {line} >&2")).stderr(log).background();
+        self.daemons.insert(name.to_owned(), daemon);
+    }
+
+    pub fn has_exited(&mut self, name: &str) -> bool {
+        self.daemons.get_mut(name).unwrap().has_exited()
+    }
+
+    pub fn stop(&mut self, name: &str, signal: Signal) {
+        let mut daemon = self.daemons.remove(name).unwrap();
+        if !daemon.has_exited() {
+            daemon.signal(signal);
+        }
+        daemon.wait();
+    }
+
+    pub fn log(&self, name: &str) -> String {
+        read(self.bed.beside(&format!("{name}.log")))
+    }
+
+    /// A shell line on the cluster's machine, in the work directory.
+    pub fn enter(&self, user: &str, line: &str) -> Command {
+        let mut command = self.bed.shell(User::Root, "exec \"$0\" enter \"$@\"");
+        command
+            .args([self.bed.beside("machine.sh"), self.bed.beside("")])
+            .args([user, "bash", "-c", line]);
+        command.env("JOBFENCE_SOCKET", self.socket("n1"));
+        command
+    }
+
+    pub fn alice(&self, line: &str) -> Ran {
+        self.enter("alice", line).run()
+    }
+
+    #[track_caller]
+    pub fn root(&self, line: &str) -> String {
+        self.enter("root", line).run().ok()
+    }
+
+    #[track_caller]
+    fn await_success(&self, line: &str) {
+        until(line, || self.enter("root", line).run().status.success());
+    }
+
+    /// Returns the job's id. Its output goes to `out.ID`.
+    #[track_caller]
+    pub fn sbatch(&self, user: &str, options: &str, script: &str) -> u64 {
+        let line = format!("sbatch --parsable -o out.%j {options}");
+        self.enter(user, &line)
+            .feed(format!("#!/bin/bash\n{script}\n").as_bytes())
+            .ok()
+            .parse()
+            .unwrap()
+    }
+
+    /// Submits a script that runs `first`, waits for `Bed::open_gate`, and runs `then`.
+    #[track_caller]
+    pub fn occupy(&self, user: &str, options: &str, first: &str, then: &str) -> u64 {
+        let gate = "gate.$SLURM_JOB_ID";
+        let id = self.sbatch(
+            user,
+            options,
+            &format!(
+                "{first}\nrm -f {gate}; mkfifo -m 666 {gate}; echo ready; read x < {gate}\n{then}"
+            ),
+        );
+        self.await_output(id, "ready");
+        id
+    }
+
+    pub fn output(&self, id: u64) -> String {
+        self.bed.file(&format!("out.{id}"))
+    }
+
+    #[track_caller]
+    pub fn await_output(&self, id: u64, part: &str) {
+        until(&format!("job {id} prints {part:?}"), || self.output(id).contains(part));
+    }
+
+    /// A field of `scontrol show job`.
+    #[track_caller]
+    pub fn job(&self, id: u64, field: &str) -> String {
+        let shown = self.root(&format!("scontrol show job {id}"));
+        shown
+            .split_whitespace()
+            .find_map(|pair| pair.strip_prefix(field)?.strip_prefix('='))
+            .unwrap_or_default()
+            .to_owned()
+    }
+
+    #[track_caller]
+    pub fn await_state(&self, id: u64, state: &str) {
+        until(&format!("job {id} is {state}"), || self.job(id, "JobState") == state);
+    }
+
+    /// Its state and exit code, once it has ended and every node has cleaned up.
+    #[track_caller]
+    pub fn ending(&self, id: u64) -> String {
+        until(&format!("job {id} ends"), || {
+            !["PENDING", "RUNNING", "COMPLETING", "SUSPENDED"].contains(&&*self.job(id, "JobState"))
+        });
+        format!("{} {}", self.job(id, "JobState"), self.job(id, "ExitCode"))
+    }
+
+    /// Accounting lags, so this waits until it shows these rows.
+    #[track_caller]
+    pub fn await_sacct(&self, options: &str, rows: &[&str]) {
+        let (mut shown, deadline) = (String::new(), std::time::Instant::now() + super::PATIENCE);
+        while !shown.lines().eq(rows.iter().copied()) {
+            assert!(
+                std::time::Instant::now() < deadline,
+                "sacct {options} shows\n{shown}\nand not {rows:?}"
+            );
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            shown = self.root(&format!("sacct -a -nP {options}"));
+        }
+    }
+
+    /// Returns the reason that `sinfo` gives.
+    #[track_caller]
+    pub fn await_node(&self, name: &str, state: &str) -> String {
+        let show = |format| self.root(&format!("sinfo -h -n {name} -p main -o {format}"));
+        until(&format!("{name} is {state}"), || show("%t") == state);
+        show("%E")
+    }
+
+    /// The node's own report.
+    #[track_caller]
+    pub fn report(&self, node: &str, id: u64) -> Value {
+        self.bed
+            .shell(User::Root, &format!("jobfence show {id} --json"))
+            .env("JOBFENCE_SOCKET", self.socket(node))
+            .run()
+            .json()
+    }
+
+    /// Runs this on a thread in the machine's network.
+    pub fn on_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let network =
+            File::open(format!("/proc/{}/ns/net", read(self.bed.beside("machine.pid")))).unwrap();
+        let enter = || {
+            nix::sched::setns(network, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(enter).join().unwrap())
+    }
+}
+
+impl Drop for Cluster {
+    /// Ends whatever a test left running, so that each daemon can remove its cgroups.
+    fn drop(&mut self) {
+        let names: Vec<String> = self.daemons.keys().cloned().collect();
+        if std::thread::panicking() {
+            names.iter().for_each(|name| eprintln!("the log of {name}:\n{}", self.log(name)));
+            eprintln!("{}", self.bed.sh(User::Root, "tail -n 20 log out.* err.*").out);
+        }
+        for name in names.iter().filter(|name| name.starts_with('n')) {
+            self.bed
+                .shell(User::Root, super::bed::END_ALL_JOBS)
+                .env("JOBFENCE_SOCKET", self.socket(name))
+                .run();
+            self.stop(name, Signal::SIGTERM);
+        }
+    }
+}
