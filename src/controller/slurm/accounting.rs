@@ -2,14 +2,9 @@
 
 use super::records::Step;
 use super::wire::numbers::code;
-use super::wire::{Accounting, Figures};
+use super::wire::{Accounting, Figures, Resource};
 use crate::job::{Cause, Spread, State, TasksReport, Verdict};
 
-const CPU: u32 = 1;
-const MEMORY: u32 = 2;
-const DISK: u32 = 6;
-/// Every cluster's list starts with these. They serve until a registration has been answered.
-const STANDARD_IDS: std::ops::RangeInclusive<u32> = 1..=8;
 const UNMEASURED: u64 = u64::MAX;
 
 pub fn wait_status(verdict: &Verdict) -> u32 {
@@ -24,20 +19,19 @@ pub fn wait_status(verdict: &Verdict) -> u32 {
     }
 }
 
-pub fn record(tasks: &TasksReport, step: &Step, ids: &[u32]) -> Accounting {
-    let ids = if ids.is_empty() { STANDARD_IDS.collect() } else { ids.to_vec() };
+pub fn record(tasks: &TasksReport, step: &Step, resources: &[Resource]) -> Accounting {
     let cpu = tasks.cpu_microseconds;
     let milliseconds =
         Spread { least: cpu.least / 1000, most: cpu.most / 1000, total: cpu.total / 1000, ..cpu };
     let figures = |measured: &[(u32, Spread)]| {
         let column = |figure: &dyn Fn(&Spread) -> u64| {
-            let of_id = |id: &u32| {
+            let of_id = |Resource { id, .. }: &Resource| {
                 measured
                     .iter()
                     .find(|(known, _)| known == id)
                     .map_or(UNMEASURED, |(_, spread)| figure(spread))
             };
-            ids.iter().map(of_id).collect()
+            resources.iter().map(of_id).collect()
         };
         let node = |_: &Spread| step.srun.as_ref().map_or(0, |srun| srun.node_index.into());
         let rank = |task: u32| {
@@ -63,11 +57,11 @@ pub fn record(tasks: &TasksReport, step: &Step, ids: &[u32]) -> Accounting {
         system_seconds: tasks.system_microseconds / 1_000_000,
         system_microseconds: fraction(tasks.system_microseconds),
         inward: figures(&[
-            (CPU, milliseconds),
-            (MEMORY, tasks.memory_peak_bytes),
-            (DISK, tasks.io_read_bytes),
+            (Resource::CPU, milliseconds),
+            (Resource::MEMORY, tasks.memory_peak_bytes),
+            (Resource::DISK, tasks.io_read_bytes),
         ]),
-        outward: figures(&[(DISK, tasks.io_write_bytes)]),
-        ..Accounting::for_resources(ids.clone())
+        outward: figures(&[(Resource::DISK, tasks.io_write_bytes)]),
+        ..Accounting::for_resources(resources.to_vec())
     }
 }

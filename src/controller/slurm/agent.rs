@@ -11,7 +11,7 @@ use super::gres::Inventory;
 use super::link::Controllers;
 use super::records::{Ledger, Stored};
 use super::topology::Topology;
-use super::wire::Wire;
+use super::wire::{Resource, Wire};
 use crate::config::Config;
 use crate::node::Node;
 
@@ -30,7 +30,7 @@ pub struct Agent {
     pub controllers: Controllers,
     pub tokens: Mutex<SeenTokens>,
     /// As the last registration's reply listed them.
-    pub resource_ids: Mutex<Vec<u32>>,
+    pub resources: Mutex<Vec<Resource>>,
     /// The drain reason that the controller has from us.
     pub told_drain: tokio::sync::Mutex<Option<String>>,
     pub registration_wanted: Notify,
@@ -56,7 +56,7 @@ impl Agent {
             jobs: Ledger::new(stored.jobs),
             controllers: Controllers::default(),
             tokens: Mutex::new(SeenTokens::new()),
-            resource_ids: Mutex::default(),
+            resources: Mutex::new(Resource::standard()),
             told_drain: stored.told_drain.into(),
             registration_wanted: Notify::new(),
             shutdown: Notify::new(),

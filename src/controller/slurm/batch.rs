@@ -66,6 +66,7 @@ pub fn step(
     let logs_in = env.remove("SLURM_GET_USER_ENV").is_some();
     let (is_in_array, memory) = (message.array_task != NONE, message.requested_memory);
     let own = [
+        ("SLURM_UMASK", None),
         ("ENVIRONMENT", text("BATCH")),
         ("HOSTNAME", text(&view.site.name)),
         ("SLURM_NNODES", text(claims.node_count)),

@@ -24,10 +24,8 @@ impl Agent {
                 Some(step) if step.pid.is_some() && !step.verdict.state.has_ended() => {
                     self.answer(slot, id, Ok(())).await;
                 }
-                // A failed Prolog is reported once its Epilog has run, and the node is drained.
-                Some(step)
-                    if step.verdict.cause == Some(Cause::Prolog)
-                        && !job.verdict.state.has_ended() => {}
+                // The node is ending the job by itself. The controller must first hear why, and of any drain.
+                _ if job.verdict.state == State::Completing && run.ending.is_none() => {}
                 Some(step) if step.verdict.state.has_ended() => {
                     self.settle_step(slot, run, id, &step.verdict, Some(step)).await?
                 }
@@ -63,8 +61,7 @@ impl Agent {
         let was_relayed = tasks.is_some_and(|tasks| tasks.was_relayed == Some(true));
         let lacked_stdio = verdict.cause == Some(Cause::Launch) && !was_relayed;
         let status = if lacked_stdio { code::NO_STDIO } else { wait_status(verdict) };
-        let accounting =
-            tasks.map(|tasks| accounting::record(tasks, step, &lock(&self.resource_ids)));
+        let accounting = tasks.map(|tasks| accounting::record(tasks, step, &lock(&self.resources)));
         let is_wanted = !run.ending.as_ref().is_some_and(|ending| ending.is_abort);
         let has_failed_here = verdict.state == State::NodeFail;
         match step {

@@ -10,7 +10,7 @@ use super::hostlist;
 use super::link::{self, Reply};
 use super::requests::Request;
 use super::wire::numbers::{code, kind};
-use super::wire::{Address, Header, Relayed};
+use super::wire::{Address, Header, LaunchAnswer, Relayed};
 
 /// A user's share of the node's descriptors is smaller.
 const AT_ONCE: [usize; 2] = [32, 512];
@@ -40,7 +40,13 @@ impl Agent {
                 }
                 None => None,
             };
-            match reply {
+            // A slurmd's answer to a launch has a text, which srun takes only at first hand.
+            let bare = |reply: Reply| {
+                reply
+                    .read(kind::LAUNCH_ANSWER)
+                    .map_or(reply, |answer: LaunchAnswer| Reply::code(answer.code))
+            };
+            match reply.map(bare) {
                 Some(Reply { kind, body }) => {
                     Relayed { error: code::OK, kind, node: name.into(), body }
                 }

@@ -109,8 +109,7 @@ impl Agent {
         );
         Ok(match reply.read::<Registered>(kind::REGISTERED) {
             Ok(registered) => {
-                *lock(&self.resource_ids) =
-                    registered.resources.0.iter().map(|resource| resource.id).collect();
+                *lock(&self.resources) = registered.resources.0;
                 format!("registered as {name}, with {has}")
             }
             Err(_) => format!(

@@ -49,7 +49,7 @@ impl Request {
 pub struct Refusal {
     pub code: u32,
     pub reason: String,
-    /// Whether the reply has room for the reason, which srun then prints.
+    /// Whether the reply is to hold the reason. srun prints that, but crashes on it in a forwarded reply.
     pub is_for_srun: bool,
 }
 
@@ -92,10 +92,11 @@ impl Agent {
         let done = |()| Reply::code(code::OK);
         let reply = match request.header.kind {
             kind::STEP_LAUNCH => {
+                let is_for_srun = request.header.origin.0.is_none();
                 self.launch_step(request)
                     .await
-                    .map_err(|refusal| Refusal { is_for_srun: true, ..refusal })?;
-                Reply::of(kind::LAUNCH_ANSWER, &LaunchAnswer::default())
+                    .map(done)
+                    .map_err(|refusal| Refusal { is_for_srun, ..refusal })?
             }
             kind::SIGNAL | kind::KILL_STEP => Reply::code(self.signal(request).await?),
             kind::STATISTICS | kind::PIDS => self.statistics(request).await?,

@@ -240,7 +240,7 @@ impl Agent {
         if request.header.kind == kind::PIDS {
             return Ok(Reply::of(kind::PIDS_REPLY, &pids));
         }
-        let accounting = Some(accounting::record(tasks, step, &lock(&self.resource_ids)));
+        let accounting = Some(accounting::record(tasks, step, &lock(&self.resources)));
         Ok(Reply::of(
             kind::STATISTICS_REPLY,
             &Statistics { code: code::OK, task_count: tasks.count, accounting, pids },

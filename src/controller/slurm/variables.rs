@@ -57,7 +57,7 @@ impl Inherited {
         };
         let mut env: Environment = entries.iter().filter_map(variable).collect();
         let umask = env
-            .remove("SLURM_UMASK")
+            .get("SLURM_UMASK")
             .and_then(|mask| mask.to_string().parse().ok())
             .unwrap_or(Umask(0o022));
         let mut rlimits = BTreeMap::new();

@@ -170,7 +170,12 @@ impl Cluster {
         );
         until("the daemon listens", || {
             assert!(!self.has_exited(name), "{}", self.log(name));
-            std::os::unix::net::UnixStream::connect(self.socket(name)).is_ok()
+            self.bed
+                .shell(User::Root, "jobfence node")
+                .env("JOBFENCE_SOCKET", self.socket(name))
+                .run()
+                .status
+                .success()
         });
     }
 
@@ -333,7 +338,10 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         let names: Vec<String> = self.daemons.keys().cloned().collect();
         if std::thread::panicking() {
-            names.iter().for_each(|name| eprintln!("the log of {name}:\n{}", self.log(name)));
+            names
+                .iter()
+                .filter(|name| *name != "mariadb")
+                .for_each(|name| eprintln!("the log of {name}:\n{}", self.log(name)));
             eprintln!("{}", self.bed.sh(User::Root, "tail -n 20 log out.* err.*").out);
         }
         for name in names.iter().filter(|name| name.starts_with('n')) {

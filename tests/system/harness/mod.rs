@@ -5,6 +5,7 @@ mod cluster;
 mod gpu_bed;
 mod process;
 mod programs;
+mod screen;
 
 use std::fs;
 use std::path::Path;
@@ -17,6 +18,7 @@ pub use cluster::{Cluster, Layout};
 pub use gpu_bed::{A30, H100};
 pub use process::{Background, Ran, RunExt};
 pub use programs::fetched;
+pub use screen::Screen;
 
 /// Only ever spent by a test that is about to fail.
 pub const PATIENCE: Duration = Duration::from_secs(120);

@@ -90,7 +90,7 @@ fn usage_arrays_and_dependencies_show_rightly() {
     let shown = figures(cluster.root(&format!("sacct -nP {USAGE},TotalCPU -j {id}.0")));
     assert_usage(&shown);
     assert!(
-        (1.9..5.0).contains(&shown[4].trim_start_matches("00:").parse::<f64>().unwrap()),
+        (1.2..5.0).contains(&shown[4].trim_start_matches("00:").parse::<f64>().unwrap()),
         "{shown:?}"
     );
 

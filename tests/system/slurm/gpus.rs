@@ -1,1 +1,145 @@
-tests![];
+//! Slurm's GRES on the simulated GPUs.
+
+use crate::harness::{Cluster, H100, Layout, Report, assert_has, until};
+
+tests![
+    of_two_halves_of_a_gpu_only_the_one_that_overruns_dies,
+    each_task_is_fenced_to_its_own_gpu,
+    slices_of_the_layout_are_typed_gpus,
+    a_gpu_that_fails_or_is_taken_drains_the_node,
+];
+
+/// The low byte of Slurm's code for "not supported".
+const REFUSED: i32 = 244;
+const CONFIG: &str = "[gpu]\ntimeout = 8\nmps_memory = \"64M\"\n";
+/// Names the cards that open, of which the simulator has no driver.
+const OPENABLE: &str =
+    "for n in 200 201 202; do cat /dev/nvidia$n 2>&1 | grep -q permitted || printf \"$n \"; done";
+
+fn with_gpus(gres: &str, gres_conf: &str, accounting: bool) -> Cluster {
+    let (node, files) = (&format!("Gres={gres}"), &[("gres.conf", gres_conf)]);
+    Cluster::with(&Layout {
+        node,
+        files,
+        accounting,
+        gpus: Some(""),
+        config: CONFIG,
+        ..Layout::default()
+    })
+}
+
+fn of_two_halves_of_a_gpu_only_the_one_that_overruns_dies() {
+    let gres_conf =
+        "Name=gpu Type=t4 File=/dev/nvidia201\nName=mps Count=100 File=/dev/nvidia201\n";
+    let cluster = with_gpus("gpu:t4:1,mps:100", gres_conf, !crate::harness::in_guest());
+    let hold = "./workload 4000 sh -c 'echo held $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE $JOBFENCE_GPUS; exec sleep 600' &";
+    // MPS limits each process, and only the fence their sum.
+    let [neighbour, offender] =
+        [("bob", ""), ("alice", "./workload 4000 sleep 600")].map(|(user, then)| {
+            let id = cluster.occupy(user, "--gres mps:50", hold, then);
+            cluster.await_output(id, "held 50 GPU-c");
+            id
+        });
+    cluster.bed.open_gate(offender);
+    assert_eq!(cluster.ending(offender), "OUT_OF_MEMORY 0:125");
+    assert_has(cluster.output(offender), "of GPU memory, over its 7.1 GiB limit");
+    if !crate::harness::in_guest() {
+        cluster.await_sacct(&format!("-o State -j {offender}"), &["OUT_OF_MEMORY"; 2]);
+    }
+    assert_eq!(cluster.job(neighbour, "JobState"), "RUNNING");
+    cluster
+        .alice("srun --gres mps:50 ./workload 4000 ./workload 4000 sleep 600")
+        .fails(1, "of GPU memory, over its");
+    cluster.alice("srun --gres mps:1 true").fails(REFUSED, "too little to hold a CUDA context");
+    cluster.bed.open_gate(neighbour);
+    assert_eq!(cluster.ending(neighbour), "COMPLETED 0:0");
+    cluster.await_node("n1", "idle");
+}
+
+fn each_task_is_fenced_to_its_own_gpu() {
+    let cluster = with_gpus("gpu:a100:2,gpu:t4:1,shard:12", "AutoDetect=nvml", false);
+    assert_has(cluster.root("sinfo -h -o %G"), "gpu:a100:2");
+    let seen = |options: &str| {
+        let task =
+            format!("{OPENABLE}; echo ${{CUDA_VISIBLE_DEVICES-none}} ${{SLURM_STEP_GPUS-none}}");
+        cluster.alice(&format!("srun -Q -N1 -l {options} sh -c '{task}' 2>&1 | sort")).ok()
+    };
+    assert_eq!(seen(""), "0: none none");
+    assert_eq!(seen("--gres gpu:t4:1"), "0: 201 0 1");
+    assert_eq!(seen("-n2 --gres gpu:a100:2"), "0: 200 202 0,1 0,2\n1: 200 202 0,1 0,2");
+    assert_eq!(seen("-n2 --gpus-per-task a100:1"), "0: 200 0 0\n1: 202 0 2");
+    assert_eq!(
+        seen("-n2 --gpus-per-task a100:1 --gres-flags allow-task-sharing"),
+        "0: 200 202 GPU-b 0\n1: 200 202 GPU-a 2"
+    );
+
+    let script = format!(
+        "{OPENABLE}; echo $SLURM_JOB_GPUS $SLURM_GPUS_ON_NODE; srun --gres none sh -c '{OPENABLE}; echo ${{CUDA_VISIBLE_DEVICES-none}}'"
+    );
+    let id = cluster.sbatch("alice", "--gres gpu:a100:2", &script);
+    assert_eq!(
+        (cluster.ending(id), cluster.output(id)),
+        ("COMPLETED 0:0".to_owned(), "200 202 0,2 2\nnone".to_owned())
+    );
+
+    let id = cluster.sbatch(
+        "alice",
+        "--gres shard:t4:1",
+        "echo $SLURM_SHARDS_ON_NODE $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+    );
+    assert_eq!(
+        (cluster.ending(id), cluster.output(id)),
+        ("COMPLETED 0:0".to_owned(), "1 0=3552M".to_owned())
+    );
+}
+
+fn slices_of_the_layout_are_typed_gpus() {
+    let cluster = Cluster::with(&Layout {
+        node: "Gres=gpu:3g.40gb:1,gpu:1g.10gb:2,gpu:t4:1",
+        files: &[("gres.conf", "AutoDetect=nvml")],
+        gpus: Some(&format!("{H100}mig GPU-d")),
+        config: &format!("{CONFIG}[gpu.mig_layout]\n203 = [\"3g.40gb\", \"1g.10gb\", \"1g.10gb\"]"),
+        ..Layout::default()
+    });
+    let jobs = ["1g.10gb", "3g.40gb", "1g.10gb"].map(|profile| {
+        let id = cluster.occupy(
+            "alice",
+            &format!("--gres gpu:{profile}:1"),
+            "echo $CUDA_VISIBLE_DEVICES; ./workload 9000",
+            "",
+        );
+        let report = cluster.report("n1", id);
+        assert_eq!(
+            [report.text("/allocation/slices/0/profile"), report.text("/enforcement/gpu")],
+            [profile, "hardware"]
+        );
+        assert_eq!(
+            cluster.output(id),
+            format!("{}\nready", report.text("/allocation/slices/0/uuid"))
+        );
+        id
+    });
+    assert_ne!(cluster.output(jobs[0]), cluster.output(jobs[2]));
+    jobs.iter().for_each(|id| cluster.bed.open_gate(*id));
+    cluster
+        .alice("srun --gres gpu:1g.10gb:1,gpu:t4:1 true")
+        .fails(REFUSED, "both whole GPUs and MIG slices");
+}
+
+fn a_gpu_that_fails_or_is_taken_drains_the_node() {
+    let cluster = with_gpus("gpu:t4:1", "AutoDetect=nvml", false);
+    let id = cluster.occupy("alice", "--gres gpu:1 --no-requeue", "./workload 100 sleep 600 &", "");
+    until("it is watched", || {
+        cluster.report("n1", id).number("/usage/gpu/memory_peak_bytes") > 0.0
+    });
+    cluster.bed.simulate("xid GPU-c 119");
+    assert_has(cluster.ending(id), "NODE_FAIL");
+    assert_has(cluster.output(id), "fatal XID 119");
+    assert_has(cluster.await_node("n1", "drain"), "fatal XID 119 under job 1");
+    cluster.bed.simulate("leak GPU-c 9000");
+    cluster.root("jobfence gpus --restore 201");
+    cluster.await_node("n1", "idle");
+
+    assert!(!cluster.alice("srun --gres gpu:1 true").status.success());
+    assert_has(cluster.await_node("n1", "drain"), "GPU 201 is withheld");
+}

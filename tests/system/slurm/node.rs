@@ -1,1 +1,170 @@
-tests![];
+//! The node's duties beside running jobs.
+
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+
+use crate::harness::{Cluster, Layout, Report, RunExt, assert_has, read, until};
+
+tests![
+    drains_are_mirrored_and_an_admins_own_stands,
+    a_failed_epilog_or_health_check_drains_with_its_reason,
+    a_job_is_suspended_preempted_or_ended_here,
+    slurms_files_are_read_again_and_doctor_lists_their_gaps,
+    a_node_can_go_back_to_slurmd_and_return,
+];
+
+fn drains_are_mirrored_and_an_admins_own_stands() {
+    let cluster = Cluster::new();
+    let own_drain = || cluster.enter("root", "jobfence node --json").run().json()["drain"].clone();
+    cluster.root("jobfence drain --reason 'fan \"swap\"'");
+    assert_eq!(cluster.await_node("n1", "drain"), "jobfence: fan \"swap\"");
+    cluster.root("jobfence resume");
+    cluster.await_node("n1", "idle");
+
+    cluster.root("jobfence drain --reason again");
+    cluster.await_node("n1", "drain");
+    cluster.root("scontrol update node=n1 state=resume");
+    until("the node hears of it", || own_drain().is_null());
+
+    cluster.root("scontrol update node=n1 state=drain reason=theirs; jobfence drain --reason ours; sleep 1; jobfence resume; sleep 1");
+    assert_eq!(cluster.await_node("n1", "drain"), "theirs");
+    cluster.root("jobfence drain --reason ours; scontrol update node=n1 state=resume");
+    until("ours takes its place", || cluster.root("sinfo -h -o %E") == "jobfence: ours");
+    cluster.root("jobfence resume");
+
+    let id = cluster.occupy("alice", "--no-requeue", "", "");
+    cluster.root("jobfence drain --down --reason fire");
+    assert_has(cluster.ending(id), "NODE_FAIL");
+    cluster.root("scontrol update node=n1 state=resume");
+    assert_eq!(cluster.alice("srun -Q echo back").ok(), "back");
+}
+
+fn a_failed_epilog_or_health_check_drains_with_its_reason() {
+    let hooks = [
+        ("Epilog", "echo disk is gone; exit 4"),
+        ("HealthCheckProgram", "log $SLURMD_NODENAME; exit 1"),
+    ];
+    let cluster = Cluster::with(&Layout {
+        hooks: &hooks,
+        slurm_conf: "HealthCheckInterval=1",
+        ..Layout::default()
+    });
+    // The second must not start in the moment between the first's end and the drain.
+    let [first, second] = [(); 2].map(|()| cluster.sbatch("alice", "--exclusive", "true"));
+    assert_eq!(cluster.ending(first), "COMPLETED 0:0");
+    assert_has(
+        cluster.await_node("n1", "drain"),
+        "exited with code 4, after saying \"disk is gone\"",
+    );
+    // Slurm's own check runs when slurmctld says, and its status means nothing.
+    until("it has run thrice", || cluster.bed.file("log").starts_with("n1\nn1\nn1"));
+    assert_eq!(cluster.job(second, "JobState"), "PENDING");
+
+    let mut cluster = Cluster::with(&Layout {
+        absent: &["n1"],
+        config: "[hooks]\nhealth_check = \"check\"\nhealth_check_interval = \"1s\"",
+        ..Layout::default()
+    });
+    cluster.bed.install_hooks(&[("check", "[ ! -e $work/sick ] || { echo too hot; exit 1; }")]);
+    cluster.start_node("n1");
+    cluster.root("touch sick");
+    assert_has(cluster.await_node("n1", "drain"), "too hot");
+    cluster.root("rm sick");
+    cluster.await_node("n1", "idle");
+}
+
+fn a_job_is_suspended_preempted_or_ended_here() {
+    let slurm_conf = "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\nPartitionName=urgent Nodes=ALL PriorityTier=9";
+    let cluster = Cluster::with(&Layout { slurm_conf, ..Layout::default() });
+    let id = cluster.occupy("alice", "-n4", "trap 'echo saving; exit 0' TERM", "");
+    let events =
+        format!("{}/work/cgroup.events", cluster.report("n1", id).text("/allocation/cgroup"));
+    cluster.root(&format!("scontrol suspend {id}"));
+    until("it is frozen", || read(&events).contains("frozen 1"));
+    // Slurm lends its cores out meanwhile.
+    assert_eq!(cluster.enter("bob", "srun -n4 echo lent | wc -l").run().ok(), "4");
+    cluster.root(&format!("scontrol resume {id}"));
+    until("it thaws", || read(&events).contains("frozen 0"));
+    assert_eq!(
+        cluster.alice(&format!("jobfence exec {id} -- printenv SLURM_CLUSTER_NAME")).ok(),
+        "test"
+    );
+
+    assert_eq!(cluster.enter("bob", "srun -Q -p urgent -n4 true").run().ok(), "");
+    assert_has(cluster.ending(id), "PREEMPTED");
+    ["DUE TO PREEMPTION ***", "saving"]
+        .iter()
+        .for_each(|part| assert_has(cluster.output(id), part));
+    cluster.report("n1", id).assert_ended("PREEMPTED", "Slurm preempted the job");
+
+    let id = cluster.occupy("alice", "", "", "");
+    cluster.alice(&format!("jobfence cancel {id}")).ok();
+    assert_has(cluster.ending(id), "CANCELLED");
+}
+
+fn slurms_files_are_read_again_and_doctor_lists_their_gaps() {
+    let mut cluster =
+        Cluster::with(&Layout { slurm_conf: "HashPlugin=hash/sha3\n", ..Layout::default() });
+    cluster.bed.install_hooks(&[("late", "echo print hello")]);
+    let line = format!("taskprolog={}", cluster.bed.beside("late").display());
+    cluster.root(&format!("cd /etc/slurm; echo '{line}' > more.conf; echo 'Include more.conf' >> slurm.conf; scontrol reconfigure"));
+    until("it is read", || cluster.log("n1").contains("read Slurm's configuration again"));
+    assert_eq!(cluster.alice("srun -Q true").ok(), "hello");
+    cluster.root("echo TaskEpilog=/no/such >> /etc/slurm/more.conf; scontrol reconfigure");
+    until("it is refused", || {
+        cluster
+            .log("n1")
+            .contains("old configuration: hooks.task_epilog: there is no file /no/such")
+    });
+    assert_eq!(cluster.alice("srun -Q true").ok(), "hello");
+
+    let arguments = cluster.node_arguments("n1");
+    cluster.root("cd /etc/slurm; printf 'MpiDefault=pmix\\nUsePAM=1' > more.conf; echo optional x11.so > plugstack.conf.d/a.conf");
+    let diagnosis = cluster.root(&format!("jobfence doctor {arguments}"));
+    for part in [
+        "node n1 of the cluster test",
+        "MpiDefault=pmix: each srun is refused",
+        "UsePAM=1: PAM",
+        "SPANK plugin x11.so",
+    ] {
+        assert_has(&diagnosis, part);
+    }
+    cluster.root("echo > /etc/slurm/more.conf; scontrol shutdown");
+    until("the daemon stops", || cluster.has_exited("n1"));
+
+    let refusals = [
+        ("echo AuthType=auth/slurm > /etc/slurm/more.conf", "only auth/munge"),
+        (
+            "echo > /etc/slurm/more.conf; chown alice /etc/slurm/more.conf",
+            "more.conf belongs to uid 1001",
+        ),
+    ];
+    for (damage, message) in refusals {
+        cluster.root(damage);
+        cluster.enter("root", &format!("jobfence daemon {arguments}")).run().fails(1, message);
+        assert_has(
+            cluster.enter("root", &format!("! jobfence doctor {arguments}")).run().ok(),
+            message,
+        );
+    }
+}
+
+fn a_node_can_go_back_to_slurmd_and_return() {
+    let mut cluster = Cluster::new();
+    let is_fenced = |cluster: &Cluster| {
+        cluster.alice("srun -Q sh -c 'echo ${JOBFENCE_JOB_ID+yes}'").ok() == "yes"
+    };
+    assert!(is_fenced(&cluster));
+    cluster.await_node("n1", "idle");
+    cluster.stop("n1", SIGTERM);
+    cluster.start("slurmd", "root", "slurmd -D -N n1");
+    until("slurmd registers", || !cluster.root("sinfo -h -o %v").contains("jobfence"));
+    assert!(!is_fenced(&cluster));
+    cluster.await_node("n1", "idle");
+    cluster
+        .enter("root", &format!("jobfence daemon {}", cluster.node_arguments("n1")))
+        .run()
+        .fails(1, "is slurmd still running?");
+    cluster.stop("slurmd", SIGKILL);
+    cluster.start_node("n1");
+    assert!(is_fenced(&cluster));
+}

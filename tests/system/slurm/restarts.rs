@@ -1,1 +1,113 @@
-tests![];
+//! Either side may die under running jobs.
+
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+
+use crate::harness::{Cluster, Layout, Report, RunExt, full_or_short, is_alive, until};
+
+tests![
+    jobs_and_steps_outlive_the_daemon,
+    endings_wait_for_the_controller_through_restarts_of_both,
+    no_job_is_lost_or_repeated_through_many_crashes,
+    a_backup_controller_is_found_and_a_forgotten_job_is_killed,
+];
+
+const EPILOG: [(&str, &str); 1] = [("Epilog", "log $SLURM_JOB_ID")];
+
+fn jobs_and_steps_outlive_the_daemon() {
+    let mut cluster = Cluster::with(&Layout { hooks: &EPILOG, ..Layout::default() });
+    let ends_meanwhile = cluster.occupy("alice", "", "", "echo done; exit 3");
+    let runs_on = cluster.occupy("bob", "", "", "srun echo later");
+    let mut srun = cluster
+        .enter("alice", "exec srun sh -c 'echo up; read x; echo $x; exit 4' 2> /dev/null")
+        .background();
+    assert_eq!(srun.line(), "up");
+    cluster.stop("n1", SIGKILL);
+
+    // srun needs no daemon for its streams, nor to hear of the exit.
+    srun.send("still here");
+    assert_eq!((srun.line(), srun.wait().code()), ("still here".to_owned(), Some(4)));
+    cluster.bed.open_gate(ends_meanwhile);
+    cluster.await_output(ends_meanwhile, "done");
+    cluster.start_node("n1");
+    assert_eq!([cluster.ending(ends_meanwhile), cluster.ending(3)], ["FAILED 3:0", "FAILED 4:0"]);
+    cluster.bed.open_gate(runs_on);
+    assert_eq!(
+        (cluster.ending(runs_on), cluster.output(runs_on)),
+        ("COMPLETED 0:0".to_owned(), "ready\nlater".to_owned())
+    );
+    assert_eq!(cluster.root("sort log | xargs"), "1 2 3");
+}
+
+fn endings_wait_for_the_controller_through_restarts_of_both() {
+    let mut cluster = Cluster::with(&Layout { hooks: &EPILOG, ..Layout::default() });
+    let ends_meanwhile = cluster.occupy("alice", "", "", "tail /dev/zero");
+    let runs_on = cluster.occupy("bob", "", "", "srun true");
+    // It saves its state every few seconds, and forgets what came after.
+    cluster.stop("slurmctld", SIGTERM);
+    cluster.start_controller();
+    cluster.stop("slurmctld", SIGKILL);
+    cluster.bed.open_gate(ends_meanwhile);
+    until("the ending cannot be told", || cluster.log("n1").contains("trying until it works"));
+    cluster.stop("n1", SIGKILL);
+    cluster.start_node("n1");
+    cluster.start_controller();
+    assert_eq!(cluster.ending(ends_meanwhile), "OUT_OF_MEMORY 0:125");
+    cluster.bed.open_gate(runs_on);
+    assert_eq!(cluster.ending(runs_on), "COMPLETED 0:0");
+    assert_eq!(cluster.bed.file("log"), "1\n2");
+}
+
+fn no_job_is_lost_or_repeated_through_many_crashes() {
+    let mut cluster = Cluster::with(&Layout { hooks: &EPILOG, ..Layout::default() });
+    let count = full_or_short(40, 8);
+    let script = "echo $SLURM_ARRAY_TASK_ID >> runs; sleep 0.$((SLURM_ARRAY_TASK_ID % 7)); exit $((SLURM_ARRAY_TASK_ID % 3))";
+    cluster.sbatch("alice", &format!("-a 1-{count} --no-requeue"), script);
+    let mut crashes = 0;
+    while !cluster.root("squeue -h").is_empty() {
+        assert!(crashes < 300, "{}", cluster.root("squeue"));
+        // A launch that a crash leaves unanswered is slurmctld's to give up, so none is under way.
+        cluster.root("scontrol update partition=main state=down");
+        until("each job has reached the node", || {
+            let running = cluster.root("squeue -h -t R -o %A");
+            running.lines().all(|id| cluster.log("n1").contains(&format!("started job={id} ")))
+        });
+        cluster.stop("n1", SIGKILL);
+        crashes += 1;
+        cluster.start_node("n1");
+        cluster.root("scontrol update partition=main state=up");
+        std::thread::sleep(std::time::Duration::from_millis(200 + crashes * 131 % 700));
+    }
+    let numbers: Vec<String> = (1..=count).map(|number| number.to_string()).collect();
+    assert_eq!(
+        [cluster.root("sort -n runs | xargs"), cluster.root("sort -n log | xargs")],
+        [numbers.join(" "), numbers.join(" ")]
+    );
+    for id in 1..=count {
+        let code = cluster.job(id, "ArrayTaskId").parse::<u64>().unwrap() % 3;
+        assert_eq!(
+            cluster.ending(id),
+            format!("{} {code}:0", if code == 0 { "COMPLETED" } else { "FAILED" })
+        );
+    }
+    assert!(crashes >= 2);
+}
+
+fn a_backup_controller_is_found_and_a_forgotten_job_is_killed() {
+    let mut cluster = Cluster::with(&Layout {
+        absent: &["n1"],
+        config: "[slurm]\nconf = \"/etc/slurm/node.conf\"",
+        ..Layout::default()
+    });
+    // To the node, the only slurmctld is the backup of one that is down.
+    cluster.root("cd /etc/slurm; { echo 'SlurmctldHost=gone(::1)'; cat slurm.conf; } > node.conf");
+    cluster.start_node("n1");
+    let id = cluster.occupy("alice", "", "", "");
+    let pid = cluster.report("n1", id)["steps"][0]["pid"].clone();
+    cluster.stop("slurmctld", SIGKILL);
+    cluster.root("rm -r /var/lib/slurm/slurmctld/*");
+    cluster.start_controller();
+    until("the job is killed", || {
+        !is_alive(&pid) && !cluster.report("n1", id)["ended_at"].is_null()
+    });
+    cluster.report("n1", id).assert_ended("CANCELLED", "no longer has the job");
+}

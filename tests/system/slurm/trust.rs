@@ -1,1 +1,239 @@
-tests![];
+//! Messages that are forged, replayed, expired, cut short or too long start nothing.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+
+use k12::{CustomRefKt128, ExtendableOutput, Update};
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+
+use crate::harness::{Background, Cluster, Layout, PATIENCE, RunExt, assert_has, until};
+
+tests![
+    only_a_fresh_token_of_the_right_user_is_obeyed,
+    a_step_credential_is_good_once_and_as_signed
+];
+
+const NODE: &str = "127.0.0.1:7001";
+const PING: u16 = 1008;
+const BATCH: u16 = 4005;
+const LAUNCH: u16 = 6001;
+
+fn counted(bytes: &[u8]) -> Vec<u8> {
+    [&u32::try_from(bytes.len()).unwrap().to_be_bytes(), bytes].concat()
+}
+
+fn number(bytes: &[u8], at: usize) -> u32 {
+    u32::from_be_bytes(bytes[at..at + 4].try_into().unwrap())
+}
+
+/// `signer` is a user, and then any options for `munge`.
+fn token(cluster: &Cluster, signer: &str, kind: u16, body: &[u8]) -> String {
+    let mut payload = [2; 33];
+    CustomRefKt128::new_customized(&kind.to_be_bytes())
+        .chain(body)
+        .finalize_xof_into(&mut payload[1..]);
+    let (user, options) = signer.split_once(' ').unwrap_or((signer, ""));
+    cluster.enter(user, &format!("munge {options}")).feed(&payload).ok()
+}
+
+fn frame(kind: u16, token: Option<&str>, body: &[u8]) -> Vec<u8> {
+    let start = [0x2a, 0, 0, if token.is_some() { 0 } else { 0x40 }];
+    let token = token.map(|token| {
+        [&101u32.to_be_bytes()[..], &counted(format!("{token}\0").as_bytes())].concat()
+    });
+    counted(
+        &[
+            &start[..],
+            &kind.to_be_bytes(),
+            &counted(body)[..4],
+            &[0; 6],
+            &token.unwrap_or_default(),
+            body,
+        ]
+        .concat(),
+    )
+}
+
+fn signed(cluster: &Cluster, signer: &str, kind: u16, body: &[u8]) -> Vec<u8> {
+    frame(kind, Some(&token(cluster, signer, kind, body)), body)
+}
+
+/// The reply's code, or for a reply without one its type.
+fn send(cluster: &Cluster, bytes: &[u8]) -> u32 {
+    let mut stream = cluster.on_network(|| TcpStream::connect(NODE).unwrap());
+    stream.write_all(bytes).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
+    let (kind, body) = receive(&mut stream);
+    if kind > 8000 { number(&body, 0) } else { kind.into() }
+}
+
+fn receive(stream: &mut TcpStream) -> (u16, Vec<u8>) {
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut length = [0; 4];
+    stream.read_exact(&mut length).unwrap();
+    let mut bytes = vec![0; number(&length, 0) as usize];
+    stream.read_exact(&mut bytes).unwrap();
+    (
+        u16::from_be_bytes([bytes[4], bytes[5]]),
+        bytes[bytes.len() - number(&bytes, 6) as usize..].to_vec(),
+    )
+}
+
+/// A real message that the node never got. Its sender waits for an answer for as long as this lives.
+struct Intercepted {
+    body: Vec<u8>,
+    _sender: (Background, TcpStream),
+}
+
+fn intercept<const N: usize>(
+    cluster: &mut Cluster,
+    kind: u16,
+    lines: [&str; N],
+) -> [Intercepted; N] {
+    cluster.stop("n1", SIGTERM);
+    let listener = cluster.on_network(|| TcpListener::bind(NODE).unwrap());
+    let all = lines.map(|line| {
+        let sender = cluster.enter("alice", &format!("exec {line} 2> /dev/null")).background();
+        loop {
+            let mut stream = listener.accept().unwrap().0;
+            let (found, body) = receive(&mut stream);
+            if found == kind {
+                return Intercepted { body, _sender: (sender, stream) };
+            }
+        }
+    });
+    drop(listener);
+    cluster.start_node("n1");
+    all
+}
+
+fn patient_cluster() -> Cluster {
+    Cluster::with(&Layout { slurm_conf: "MessageTimeout=100", ..Layout::default() })
+}
+
+fn replace(bytes: &[u8], old: &[u8], new: &[u8]) -> Vec<u8> {
+    let at = bytes.windows(old.len()).position(|window| window == old).unwrap();
+    [&bytes[..at], new, &bytes[at + old.len()..]].concat()
+}
+
+fn only_a_fresh_token_of_the_right_user_is_obeyed() {
+    let mut cluster = patient_cluster();
+    let [Intercepted { body, .. }] =
+        &intercept(&mut cluster, BATCH, ["sbatch --wrap 'echo a >> ran'"]);
+    let expired = signed(&cluster, "slurm --ttl 1", BATCH, body);
+    let good = || token(&cluster, "slurm", BATCH, body);
+    let mut damaged = good();
+    damaged.replace_range(40..44, "AAAA");
+    let mut newer = signed(&cluster, "slurm", BATCH, body);
+    newer[4] = 43;
+    let whole = signed(&cluster, "slurm", BATCH, body);
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    let cases = [
+        ("no token", frame(BATCH, None, body), 1007),
+        ("a damaged token", frame(BATCH, Some(&damaged), body), 1007),
+        ("an expired token", expired, 1007),
+        (
+            "a token for another body",
+            frame(BATCH, Some(&good()), &replace(body, b"echo a", b"echo b")),
+            1007,
+        ),
+        (
+            "a token for another type",
+            frame(BATCH, Some(&token(&cluster, "slurm", PING, body)), body),
+            1007,
+        ),
+        ("a token that binds nothing", frame(BATCH, Some(&cluster.root("munge -n")), body), 1007),
+        ("the owner's token", signed(&cluster, "alice", BATCH, body), 2010),
+        ("a later protocol", newer, 1005),
+        ("half a frame", whole[..whole.len() / 2].to_vec(), 22),
+        ("half a body", signed(&cluster, "slurm", BATCH, &body[..body.len() / 2]), 22),
+        (
+            "a vast count",
+            signed(&cluster, "slurm", BATCH, &[&body[..8], &[0x7f; 4], &body[12..]].concat()),
+            22,
+        ),
+        ("a vast length", (1u32 << 30).to_be_bytes().to_vec(), 22),
+    ];
+    for (what, bytes, code) in cases {
+        assert_eq!(send(&cluster, &bytes), code, "{what}");
+    }
+    assert_has(cluster.log("n1"), "it is in Slurm's protocol 43, and this release speaks 42");
+    assert!(!cluster.log("n1").contains("assigned"));
+
+    // Silent connections give way, and keep nobody out.
+    let silent: Vec<_> =
+        cluster.on_network(|| (0..400).map(|_| TcpStream::connect(NODE).unwrap()).collect());
+    assert_eq!(send(&cluster, &signed(&cluster, "root", PING, &[])), 1016);
+    assert_eq!(number(&receive(&mut silent.into_iter().next().unwrap()).1, 0), 11);
+
+    assert_eq!([send(&cluster, &whole), send(&cluster, &whole)], [0, 1007]);
+    assert_eq!(cluster.ending(1), "COMPLETED 0:0");
+    cluster.stop("n1", SIGKILL);
+    cluster.start_node("n1");
+    assert_eq!(
+        [send(&cluster, &whole), send(&cluster, &signed(&cluster, "slurm", BATCH, body))],
+        [1007, 4008]
+    );
+    assert_eq!(cluster.bed.file("ran"), "a");
+}
+
+fn a_step_credential_is_good_once_and_as_signed() {
+    let mut cluster = patient_cluster();
+    (0..3).for_each(|_| drop(cluster.alice("salloc --no-shell").ok()));
+    let lines = [1, 2, 3].map(|job| format!("srun --jobid {job} sh -c 'id -un >> ran; sleep 600'"));
+    let [used, revoked, stale] =
+        &intercept(&mut cluster, LAUNCH, lines.each_ref().map(String::as_str));
+    let launch =
+        |cluster: &Cluster, user, body: &[u8]| send(cluster, &signed(cluster, user, LAUNCH, body));
+
+    let (alice, bob) =
+        ([1001u32; 2].map(u32::to_be_bytes).concat(), [1002u32; 2].map(u32::to_be_bytes).concat());
+    let as_bob = replace(&used.body, &alice, &bob);
+    // Bob signs his own version of the credential, which starts 20 bytes before the uid.
+    let start = as_bob.windows(8).position(|window| window == bob).unwrap() - 20;
+    let end = as_bob.windows(6).position(|window| window == b"MUNGE:").unwrap() - 4;
+    let signature = cluster.enter("bob", "munge").feed(&as_bob[start..end]).ok() + "\0";
+    let self_signed = [
+        &as_bob[..end],
+        &counted(signature.as_bytes()),
+        &as_bob[end + 4 + number(&as_bob, end) as usize..],
+    ]
+    .concat();
+    let another_job = [&used.body[..8], &2u32.to_be_bytes(), &used.body[12..]].concat();
+    assert_eq!(
+        [launch(&cluster, "bob", &as_bob), launch(&cluster, "bob", &self_signed)],
+        [4004, 4004]
+    );
+    assert_eq!(
+        [launch(&cluster, "bob", &used.body), launch(&cluster, "alice", &another_job)],
+        [2010, 4004]
+    );
+    assert!(!cluster.log("n1").contains("assigned"));
+
+    assert_eq!(
+        [launch(&cluster, "alice", &used.body), launch(&cluster, "alice", &used.body)],
+        [0, 4009]
+    );
+    until("it runs", || cluster.bed.file("ran") == "alice");
+    let kill = [&used.body[..20], &[0, 0, 0, 9]].concat();
+    assert_eq!(
+        [6004, 6006].map(|kind| send(&cluster, &signed(&cluster, "bob", kind, &kill))),
+        [2010; 2]
+    );
+    assert_eq!(send(&cluster, &signed(&cluster, "bob", 5019, &used.body[..20])), 2010);
+    assert_eq!(send(&cluster, &signed(&cluster, "alice", 6004, &kill)), 0);
+    until("the step is gone", || cluster.root("squeue -h -s -j 1").is_empty());
+    cluster.alice("scancel 2").ok();
+    cluster.ending(2);
+
+    cluster.stop("n1", SIGKILL);
+    cluster.start_node("n1");
+    assert_eq!(
+        [launch(&cluster, "alice", &used.body), launch(&cluster, "alice", &revoked.body)],
+        [4009, 4008]
+    );
+    cluster.root("echo -e '\\nAuthInfo=cred_expire=1' >> /etc/slurm/slurm.conf; sleep 2");
+    cluster.stop("n1", SIGTERM);
+    cluster.start_node("n1");
+    assert_eq!(launch(&cluster, "alice", &stale.body), 4007);
+    assert_eq!(cluster.bed.file("ran"), "alice");
+}

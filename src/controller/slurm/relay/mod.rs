@@ -14,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -21,12 +22,12 @@ pub use brief::{Brief, Place, Srun, Streams, Window};
 
 use super::accounting::wait_status;
 use super::agent::lock;
-use super::wire::numbers::{code, kind};
+use super::wire::numbers::{code, kind, packet};
 use super::wire::{Greeting, Launched, TasksExited, VERSION, Wire};
 use crate::job::{Cause, Signal, Verdict};
 use crate::launch::{Channel, FromClient, ToClient};
 use crate::sys;
-use stdio::Stdio;
+use stdio::{Sink, Stdio};
 
 /// A task's rank and wait status.
 type Exit = (u32, u32);
@@ -59,24 +60,19 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()
         .iter()
         .zip(0..)
         .map(|(streams, local)| Stdio::open(brief, streams, local, &outbox));
-    let mut all = opened.collect::<anyhow::Result<Vec<_>>>()?;
+    let mut all = match opened.collect::<anyhow::Result<Vec<_>>>() {
+        Ok(all) => all,
+        Err(error) => {
+            return complain(brief, &format!("jobfence: {error:#}\n")).await.and(Err(error));
+        }
+    };
     let mut running = JoinSet::new();
-    if let Some((srun, key)) = &brief.srun {
-        let count = |place: fn(&Streams) -> &Place| {
-            brief.tasks.iter().map(|task| u32::from(*place(task) == Place::Srun)).sum()
-        };
-        let (stdout_streams, stderr_streams) =
-            (count(|task| &task.output), count(|task| &task.error));
-        let greeting = Greeting {
-            version: VERSION,
-            node_index: srun.node_index,
-            stdout_streams,
-            stderr_streams,
-            key: key.as_bytes().into(),
-        };
-        let stream = connection::open(srun.streams, &greeting)
-            .await
-            .with_context(|| format!("cannot reach srun at {}", srun.streams))?;
+    let count = |place: fn(&Streams) -> &Place| {
+        brief.tasks.iter().map(|task| u32::from(*place(task) == Place::Srun)).sum()
+    };
+    if let Some(stream) =
+        connect(brief, count(|task| &task.output), count(|task| &task.error)).await?
+    {
         let inboxes = all.iter_mut().filter_map(|stdio| stdio.inbox.take()).collect();
         running.spawn(async move {
             connection::carry(stream, outbox, packets, inboxes).await;
@@ -93,6 +89,39 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()
     drop(exits);
     let reported = report(brief, exited).await;
     running.join_all().await.into_iter().chain([reported]).collect()
+}
+
+/// `None` for a batch script.
+async fn connect(
+    brief: &Brief,
+    stdout_streams: u32,
+    stderr_streams: u32,
+) -> anyhow::Result<Option<TcpStream>> {
+    let Some((srun, key)) = &brief.srun else { return Ok(None) };
+    let greeting = Greeting {
+        version: VERSION,
+        node_index: srun.node_index,
+        stdout_streams,
+        stderr_streams,
+        key: key.as_bytes().into(),
+    };
+    let stream = connection::open(srun.streams, &greeting).await;
+    stream.map(Some).with_context(|| format!("cannot reach srun at {}", srun.streams))
+}
+
+/// For a step that cannot start: srun would otherwise print only a code's meaning.
+async fn complain(brief: &Brief, text: &str) -> anyhow::Result<()> {
+    let Some((stream, first)) = connect(brief, 0, 1).await?.zip(brief.tasks.first()) else {
+        return Ok(());
+    };
+    let (outbox, packets) = mpsc::channel(64);
+    let sink = Sink::to_srun(packet::STDERR, first.rank, 0, &outbox);
+    let say = async move {
+        sink.write(text.as_bytes()).await;
+        sink.write(&[]).await;
+    };
+    tokio::join!(say, connection::carry(stream, outbox, packets, Vec::new()));
+    Ok(())
 }
 
 /// Serves one task, from its descriptors to the end of its output.

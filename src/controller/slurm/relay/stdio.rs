@@ -31,6 +31,12 @@ pub enum Sink {
 }
 
 impl Sink {
+    pub fn to_srun(kind: u16, rank: u32, local: u16, outbox: &Outbox) -> Self {
+        // srun numbers streams in 16 bits.
+        let rank = u16::try_from(rank % (1 << 16)).unwrap_or_default();
+        Self::Srun(PacketHead { kind, rank, local, length: 0 }, outbox.clone())
+    }
+
     /// A reader that has left, or a full disk, loses output and stops nothing. No data ends the stream.
     pub async fn write(&self, data: &[u8]) {
         match self {
@@ -75,10 +81,7 @@ impl Stdio {
             pumps: JoinSet::new(),
             has_terminal: window.is_some(),
         };
-        // srun numbers streams in 16 bits.
-        let rank = u16::try_from(streams.rank % (1 << 16))?;
-        let to_srun =
-            |kind| Sink::Srun(PacketHead { kind, rank, local, length: 0 }, outbox.clone());
+        let to_srun = |kind| Sink::to_srun(kind, streams.rank, local, outbox);
         if let Some(window) = window {
             stdio
                 .open_terminal(window, to_srun(packet::STDOUT))

@@ -66,8 +66,13 @@ record! {
 }
 
 impl Accounting {
-    pub fn for_resources(ids: Vec<u32>) -> Self {
-        Self { ids, resource_count: NONE, ..Self::default() }
+    /// `sstat` has no other way to learn what the ids mean.
+    pub fn for_resources(resources: Vec<Resource>) -> Self {
+        let (ids, resource_count) = (
+            resources.iter().map(|resource| resource.id).collect(),
+            u32::try_from(resources.len()).unwrap_or(NONE),
+        );
+        Self { ids, resource_count, resources: Bare(resources), ..Self::default() }
     }
 }
 

@@ -21,7 +21,7 @@ pub use job::{
 };
 pub use node::{
     EnergyReply, GresList, GresRecord, NodeQuery, NodeState, NodeUpdate, Pong, Registered,
-    Registration,
+    Registration, Resource,
 };
 pub use step::{
     Greeting, LaunchAnswer, Launched, PacketHead, Pids, Statistics, StepComplete, StepLaunch,

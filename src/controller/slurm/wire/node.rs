@@ -80,6 +80,22 @@ impl GresRecord {
     }
 }
 
+impl Resource {
+    pub const CPU: u32 = 1;
+    pub const MEMORY: u32 = 2;
+    pub const DISK: u32 = 6;
+
+    /// Every cluster's list starts with these.
+    pub fn standard() -> Vec<Self> {
+        let kinds = ["cpu", "mem", "energy", "node", "billing", "fs", "vmem", "pages"];
+        let name = |id| if id == Self::DISK { "disk".into() } else { Text::default() };
+        (1..)
+            .zip(kinds)
+            .map(|(id, kind)| Self { id, kind: kind.into(), name: name(id), ..Self::default() })
+            .collect()
+    }
+}
+
 impl EnergyReply {
     pub fn unmeasured(node: &str) -> Self {
         Self { node: node.into(), sensors: Short(vec![Energy::default()]) }
