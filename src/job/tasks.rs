@@ -26,6 +26,9 @@ pub struct TaskSet {
     /// Below the job's own limit.
     pub memory: Option<Bytes>,
     pub oom_kills_all: bool,
+    /// The UUIDs of those of the job's cards or slices that it may open. Its tasks are not kept from
+    /// each other's, since that would break peer traffic over NVLink.
+    pub gpus: Vec<String>,
     /// The user's own hooks, which run inside the site's.
     pub prolog: Option<OsText>,
     pub epilog: Option<OsText>,
@@ -47,8 +50,6 @@ pub struct Task {
     pub env: BTreeMap<String, OsText>,
     /// Its affinity. The fence is the job's CPUs.
     pub cpus: CpuSet,
-    /// The UUIDs of those of the job's cards or slices that it may open.
-    pub gpus: Vec<String>,
     pub has_terminal: bool,
 }
 

@@ -42,6 +42,7 @@ pub enum TaskEpilog {
 pub struct Role {
     pub index: u32,
     pub task: Task,
+    pub gpus: Vec<String>,
     pub logs_in: bool,
     pub prolog: Option<OsText>,
     pub epilog: Option<OsText>,
@@ -132,7 +133,7 @@ impl Step {
 
     /// The fence as far as it is this step's.
     pub fn part_of(&self, plan: &FencePlan) -> FencePlan {
-        self.role.as_ref().map_or_else(|| plan.clone(), |role| plan.with_gpus(&role.task.gpus))
+        self.role.as_ref().map_or_else(|| plan.clone(), |role| plan.with_gpus(&role.gpus))
     }
 
     pub fn epilog_chain(&self, hooks: &config::Hooks) -> Option<Chain> {

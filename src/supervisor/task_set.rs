@@ -133,6 +133,7 @@ impl Job {
             step.role = Some(Box::new(Role {
                 index,
                 task,
+                gpus: order.gpus.clone(),
                 logs_in: order.logs_in,
                 prolog: order.prolog.clone(),
                 epilog: order.epilog.clone(),

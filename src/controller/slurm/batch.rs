@@ -106,8 +106,7 @@ pub fn step(
         error: Place::File(error),
     };
     let brief = Brief::new(launch, message.open_mode, vec![streams]);
-    let task =
-        Task { cpus: holding.cpus.clone(), gpus: view.uuids(&holding.gpus), ..Task::default() };
+    let task = Task { cpus: holding.cpus.clone(), ..Task::default() };
     let (outputs, inputs) = brief.files();
     Ok(TaskSet {
         id: StepId::MAIN,
@@ -121,6 +120,7 @@ pub fn step(
         rlimits,
         memory: None,
         oom_kills_all: message.oom_kills_step != 0,
+        gpus: view.uuids(&holding.gpus),
         prolog: None,
         epilog: None,
         outputs,

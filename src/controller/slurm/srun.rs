@@ -12,8 +12,9 @@ use super::variables::{self, Inherited, listed, text};
 use super::wire::numbers::{NONE, bind, launch_flag as flag, step};
 use super::wire::{Runs, Short, StepLaunch, Text};
 use super::{hostlist, multi_prog};
-use crate::job::{CpuSet, OutputNames, StepId, Task, TaskSet, program_name};
+use crate::job::{CpuSet, OsText, OutputNames, StepId, Task, TaskSet, program_name};
 use crate::launch::set_variables;
+use crate::node::Device;
 
 /// Slurm's own default is 512.
 const MOST_TASKS: usize = 4096;
@@ -159,6 +160,7 @@ impl<'a> Translation<'a> {
             memory: limit(self.holding)
                 .filter(|own| limit(&launch.allocation.job).is_none_or(|job| *own < job)),
             oom_kills_all: message.oom_kills_step != 0,
+            gpus: view.uuids(&self.holding.gpus),
             prolog: given(&message.task_prolog),
             epilog: given(&message.task_epilog),
             outputs,
@@ -228,7 +230,7 @@ impl<'a> Translation<'a> {
                 places.iter().filter_map(|place| step_gpus.get(*place)).copied().collect();
             let mut task = Task {
                 cpus,
-                gpus: view.uuids(&own),
+
                 has_terminal: rank == 0 && self.has(flag::TERMINAL),
                 ..Task::default()
             };
@@ -238,9 +240,8 @@ impl<'a> Translation<'a> {
                 ("SLURM_STEP_GPUS", listed(&own)),
             ];
             set_variables(&mut task.env, identity);
-            if self.has(flag::SHARED_GPUS) {
-                set_variables(&mut task.env, [("CUDA_VISIBLE_DEVICES", listed(&task.gpus))]);
-                task.gpus = view.uuids(step_gpus);
+            if own != *step_gpus {
+                set_variables(&mut task.env, [("CUDA_VISIBLE_DEVICES", self.visible(&own))]);
             }
             if let Some(file) = &programs {
                 let mut command = multi_prog::command_of(rank, file)?;
@@ -250,6 +251,20 @@ impl<'a> Translation<'a> {
             tasks.push(task);
         }
         Ok(tasks)
+    }
+
+    /// Many programs expect numbers. CUDA counts cards of one model by their PCI address, and others unpredictably.
+    fn visible(&self, own: &[usize]) -> Option<OsText> {
+        let view = &self.launch.view;
+        let device = |index: &usize| view.gres.gpus.get(*index).map(|gpu| &gpu.device);
+        let all: Vec<_> = self.holding.gpus.iter().filter_map(device).collect();
+        if all.iter().any(|device| device.slice.is_some() || device.gpu.name != all[0].gpu.name) {
+            return listed(&view.uuids(own));
+        }
+        let ordinal = |one: &Device| {
+            all.iter().filter(|other| other.gpu.pci_address < one.gpu.pci_address).count()
+        };
+        listed(&own.iter().filter_map(device).map(ordinal).collect::<Vec<_>>()).or(text(""))
     }
 
     fn brief(&self, inherited: &Inherited, cpus: &[CpuSet]) -> anyhow::Result<Brief> {

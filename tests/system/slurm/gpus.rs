@@ -4,7 +4,7 @@ use crate::harness::{Cluster, H100, Layout, Report, assert_has, until};
 
 tests![
     of_two_halves_of_a_gpu_only_the_one_that_overruns_dies,
-    each_task_is_fenced_to_its_own_gpu,
+    a_step_opens_its_own_gpus_and_each_task_sees_its_share,
     slices_of_the_layout_are_typed_gpus,
     a_gpu_that_fails_or_is_taken_drains_the_node,
 ];
@@ -56,7 +56,7 @@ fn of_two_halves_of_a_gpu_only_the_one_that_overruns_dies() {
     cluster.await_node("n1", "idle");
 }
 
-fn each_task_is_fenced_to_its_own_gpu() {
+fn a_step_opens_its_own_gpus_and_each_task_sees_its_share() {
     let cluster = with_gpus("gpu:a100:2,gpu:t4:1,shard:12", "AutoDetect=nvml", false);
     assert_has(cluster.root("sinfo -h -o %G"), "gpu:a100:2");
     let seen = |options: &str| {
@@ -67,11 +67,9 @@ fn each_task_is_fenced_to_its_own_gpu() {
     assert_eq!(seen(""), "0: none none");
     assert_eq!(seen("--gres gpu:t4:1"), "0: 201 0 1");
     assert_eq!(seen("-n2 --gres gpu:a100:2"), "0: 200 202 0,1 0,2\n1: 200 202 0,1 0,2");
-    assert_eq!(seen("-n2 --gpus-per-task a100:1"), "0: 200 0 0\n1: 202 0 2");
-    assert_eq!(
-        seen("-n2 --gpus-per-task a100:1 --gres-flags allow-task-sharing"),
-        "0: 200 202 GPU-b 0\n1: 200 202 GPU-a 2"
-    );
+    // Peer traffic needs the other task's card too. Minor 202 has the lower PCI address.
+    assert_eq!(seen("-n2 --gpus-per-task a100:1"), "0: 200 202 1 0\n1: 200 202 0 2");
+    assert_eq!(seen("-n3 --gpus-per-task 1").lines().nth(1), Some("1: 200 201 202 GPU-c 1"));
 
     let script = format!(
         "{OPENABLE}; echo $SLURM_JOB_GPUS $SLURM_GPUS_ON_NODE; srun --gres none sh -c '{OPENABLE}; echo ${{CUDA_VISIBLE_DEVICES-none}}'"

@@ -92,7 +92,6 @@ pub mod launch_flag {
     pub const EXTERNAL_LAUNCHER: u32 = 0x20;
     pub const NO_ALLOCATION: u32 = 0x40;
     pub const SIGNALS_ARE_SUCCESS: u32 = 0x100;
-    pub const SHARED_GPUS: u32 = 0x200;
 }
 
 pub mod bind {
