@@ -49,6 +49,9 @@ impl Fence {
             self.plan.controllers.only(|one| one == Controller::Memory).enable_below(&step)?;
             memory.map_or(Ok(()), |memory| Limit::Memory(memory).apply(&step))?;
             Limit::Memory(RELAY_MEMORY).apply(&relay)?;
+            if relay.has("memory.swap.max") {
+                Limit::Swap(Bytes(0)).apply(&relay)?;
+            }
         }
         relay.open().map(Some)
     }

@@ -37,7 +37,7 @@ pub struct Monitor {
     /// When to give up on the watcher or, without one, to start the next.
     pub due: Instant,
     heard_at: Instant,
-    pub has_read: bool,
+    pub readings: u64,
     /// Whether the last news was that memory cannot be read.
     pub is_blind: bool,
     unwatched: Duration,
@@ -63,7 +63,7 @@ impl Monitor {
             channel: None,
             due: now,
             heard_at: now,
-            has_read: false,
+            readings: 0,
             is_blind: false,
             unwatched: Duration::ZERO,
             usage: GpuUsage::default(),
@@ -195,7 +195,7 @@ impl Monitor {
         self.unwatched += self.gap(now);
         (self.heard_at, self.due) = (now, now + self.config.timeout.0);
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
-        (self.has_read, self.is_blind) = (true, false);
+        (self.readings, self.is_blind) = (self.readings + 1, false);
         reading.busy_percent.iter().for_each(|percent| self.count_busy(*percent));
         self.charged.retain(|pid| reading.processes.contains_key(&pid.as_raw().cast_unsigned()));
         self.uncharged = reading;

@@ -38,8 +38,12 @@ impl<'a> OutputNames<'a> {
             rest = &[];
         }
         while let [first, tail @ ..] = rest {
-            let (digits, after) =
-                tail.split_at(tail.iter().take_while(|b| b.is_ascii_digit()).count());
+            let tail_digits = if *first == b'%' {
+                tail.iter().take_while(|b| b.is_ascii_digit()).count()
+            } else {
+                0
+            };
+            let (digits, after) = tail.split_at(tail_digits);
             let width = String::from_utf8_lossy(digits).parse().unwrap_or(0).min(10);
             match after.first().filter(|_| *first == b'%').and_then(|code| self.value(*code, width))
             {

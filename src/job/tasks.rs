@@ -42,6 +42,29 @@ pub struct TaskSet {
     pub tasks: Vec<Task>,
 }
 
+impl TaskSet {
+    /// Roughly the bytes that it takes to keep.
+    pub fn weight(&self) -> usize {
+        const OVERHEAD: usize = 64;
+        let own = self
+            .tasks
+            .iter()
+            .flat_map(|task| task.command.iter().flatten().chain(task.env.values()));
+        let texts = self
+            .command
+            .iter()
+            .chain(&self.script)
+            .chain(self.env.values())
+            .chain(&self.outputs)
+            .chain(&self.inputs)
+            .chain(own);
+        texts
+            .map(|text| text.as_bytes().len() + OVERHEAD)
+            .chain(self.env.keys().map(String::len))
+            .sum()
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Task {
     /// In place of the step's.

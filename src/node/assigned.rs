@@ -123,9 +123,9 @@ impl Node {
         self.health_wanted.notify_one();
     }
 
-    /// Ends the drains that only an admin ends.
-    pub async fn lift_lasting_drains(&self) -> Result<()> {
-        self.with(|registry| registry.lift_lasting_drains()).await
+    /// Ends the drains that only an admin ends, if they began by then.
+    pub async fn lift_lasting_drains(&self, by: jiff::Timestamp) -> Result<()> {
+        self.with(move |registry| registry.lift_lasting_drains(by)).await
     }
 
     /// May be repeated. The endings of the steps in `keep` stay in the report.

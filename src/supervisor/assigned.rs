@@ -8,11 +8,15 @@ use super::life::Job;
 use super::task_set::Set;
 use super::verdict::Trouble;
 use crate::fence::{Breach, Process, Scope};
-use crate::job::{Cause, Reach, Signal, State, StepId, TaskSet, TasksReport, Verdict};
+use crate::job::{Bytes, Cause, Reach, Signal, State, StepId, TaskSet, TasksReport, Verdict};
 use crate::launch::ToClient;
 
 const MOST_SETS_AT_ONCE: usize = 1024;
 const MOST_TASKS_AT_ONCE: usize = 4096;
+/// We keep them outside the job's limit.
+const MOST_WEIGHT: Bytes = Bytes::mib(128);
+/// A job that is still over its limit after so many kills grows faster than they help.
+const MOST_MEMORY_VICTIMS: usize = 2;
 
 impl Job {
     pub fn queue_set(&mut self, order: Box<TaskSet>, keep: Vec<StepId>) -> anyhow::Result<()> {
@@ -28,7 +32,13 @@ impl Job {
             self.sets.len() < MOST_SETS_AT_ONCE && tasks <= MOST_TASKS_AT_ONCE,
             "a job may have {MOST_SETS_AT_ONCE} steps and {MOST_TASKS_AT_ONCE} tasks at once on a node"
         );
-        self.sets.push(Set::new(order));
+        let set = Set::new(order);
+        ensure!(
+            self.sets.iter().chain([&set]).map(|set| set.weight as u64).sum::<u64>()
+                <= MOST_WEIGHT.0,
+            "the environments of a job's steps may take {MOST_WEIGHT} together"
+        );
+        self.sets.push(set);
         Ok(())
     }
 
@@ -118,7 +128,7 @@ impl Job {
             )?;
         }
         if !with_grace {
-            self.main.kill_at = Some(Instant::now());
+            (self.main.kill_at, self.is_killed_at_once) = (Some(Instant::now()), true);
         }
         Ok(())
     }
@@ -136,10 +146,18 @@ impl Job {
             }
         }
         match breach {
-            Some(Breach::Memory { largest, held }) if kills.is_empty() => {
-                kills.push((largest.clone(), Trouble::Breach(Breach::Memory { largest, held })));
+            Some(Breach::Memory { largest, held }) => {
+                self.memory_victims.retain(|pid| *pid != largest.pid);
+                if self.memory_victims.len() >= MOST_MEMORY_VICTIMS {
+                    return Ok(Some(Breach::Memory { largest, held }));
+                }
+                self.memory_victims.push(largest.pid);
+                if kills.is_empty() {
+                    kills
+                        .push((largest.clone(), Trouble::Breach(Breach::Memory { largest, held })));
+                }
             }
-            Some(Breach::Memory { .. }) | None => {}
+            None => self.memory_victims.clear(),
             other => return Ok(other),
         }
         kills

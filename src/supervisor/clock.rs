@@ -39,9 +39,11 @@ impl Clock {
         self.paused_since.get_or_insert(now);
     }
 
-    pub fn resume(&mut self, now: Instant) {
-        self.paused_before = self.paused(now);
-        self.paused_since = None;
+    /// Returns the length of the pause.
+    pub fn resume(&mut self, now: Instant) -> Duration {
+        let pause = self.paused_since.take().map_or(Duration::ZERO, |since| now - since);
+        self.paused_before += pause;
+        pause
     }
 
     pub fn paused(&self, now: Instant) -> Duration {

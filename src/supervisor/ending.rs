@@ -13,7 +13,7 @@ use crate::gpu::Monitor;
 use crate::job::{State, Verdict};
 
 /// After this long, a process that SIGKILL has not ended is named in the report.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+pub const KILL_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Job {
     pub fn end(mut self) {
@@ -148,9 +148,14 @@ impl Job {
             self.note_failure(read);
         }
         self.note_unseen_excess();
-        let sets = self.sets.iter_mut().map(|set| &mut set.whole);
-        let unjudged = self.others.iter_mut().filter(|step| step.role.is_none()).chain(sets);
+        let unjudged = self.others.iter_mut().filter(|step| step.role.is_none());
         self.ended_steps.extend(unjudged.map(|step| step.judge(&mut self.report)));
+        for set in &mut self.sets {
+            let ending = set.ending.take();
+            self.ended_steps.push(
+                ending.unwrap_or_else(|| set.judge(set.meter.blank_report(), &mut self.report)),
+            );
+        }
         let main = self.main.judge(&mut self.report);
         let (verdict, main) = if self.report.requested.assigned {
             (self.judge_assigned(main.verdict), None)

@@ -70,7 +70,7 @@ impl Job {
             let step = self.step_at(index);
             let next = match std::mem::replace(&mut step.epilog, TaskEpilog::Done) {
                 TaskEpilog::Due(command) if may_start && step.has_run() => {
-                    self.start_task_epilog(index, *command, now).unwrap_or_else(|error| {
+                    self.start_task_epilog(index, &command, now).unwrap_or_else(|error| {
                         self.report.note(format!("cannot run the TaskEpilog: {error:#}"));
                         TaskEpilog::Done
                     })
@@ -128,12 +128,14 @@ impl Job {
     fn start_task_epilog(
         &mut self,
         index: usize,
-        mut command: Command,
+        shared: &Command,
         now: Instant,
     ) -> anyhow::Result<TaskEpilog> {
         let step = self.steps().nth(index).context("its step is gone")?;
         let Some(task) = step.launched.task_pid else { return Ok(TaskEpilog::Done) };
         let chain = step.epilog_chain(&self.run.rules.hooks).context("there is none")?;
+        let plan = step.part_of(&self.fence.plan);
+        let mut command = step.own_command(shared, &plan, self.report.id);
         command.redirects = Redirects {
             error: command.redirects.error.take(),
             append: true,
@@ -141,7 +143,7 @@ impl Job {
         };
         let cgroup = self.fence.open_part(
             Scope::TaskEpilog { id: step.id, task: step.task(), session: None },
-            &step.part_of(&self.fence.plan),
+            &plan,
         )?;
         let run = |env: &mut Environment| hooks::run_task_epilog(&chain, env, task, self.tmpdir);
         let launch =

@@ -7,7 +7,6 @@ use anyhow::Context;
 
 use super::life::Job;
 use super::step::LAUNCH_PATIENCE;
-use super::verdict::Trouble;
 use crate::fence::{Needs, Scratch};
 use crate::job::{Level, OsText, Signal};
 use crate::launch::{Builder, Built, Command, Failure};
@@ -16,39 +15,44 @@ use crate::sys;
 const DEATH_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Job {
+    /// Returns why the command that it is for cannot run.
     pub fn isolate(
         &mut self,
         command: &Command,
         outputs: &[OsText],
         inputs: &[OsText],
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Option<Failure>> {
         if !self.fence.plan.has_namespaces() {
-            return Ok(());
+            return Ok(None);
         }
         let builder =
             Builder::start(&self.fence.plan, command, &self.needs(command, outputs, inputs))
                 .context("cannot make the job's namespaces")?;
         self.fence.helpers.insert(builder.pid);
         (self.init, self.builder) = (Some(builder.pid), Some(builder));
+        // In an assigned job, the step that it is for may be ended alone.
+        let first_waiting =
+            |job: &Self| job.sets.iter().find_map(|set| set.waiting.as_ref()).map(|order| order.id);
+        let wanted_by = first_waiting(self);
         self.wait_until(Instant::now() + LAUNCH_PATIENCE.0, |job| {
-            job.built.is_some() || job.is_ending()
+            job.built.is_some() || job.is_ending() || first_waiting(job) != wanted_by
         })?;
         self.builder = None;
-        match self.built.take() {
+        Ok(match self.built.take() {
             Some(Ok(built)) => {
                 self.move_in(built);
                 self.fence.limit_new_disks()?;
+                None
             }
-            Some(Err(failure)) => self.abort(Trouble::Launch(failure)),
-            None if self.is_ending() => {}
+            Some(Err(failure)) => Some(failure),
+            None if self.is_ending() => None,
             None => {
                 let reason = format!(
                     "the launch hung for {LAUNCH_PATIENCE} on the name service, the working directory or an output file"
                 );
-                self.abort(Trouble::Launch(Failure { reason, user_code: Some(1) }));
+                Some(Failure { reason, user_code: Some(1) })
             }
-        }
-        Ok(())
+        })
     }
 
     fn needs(&self, command: &Command, outputs: &[OsText], inputs: &[OsText]) -> Needs {

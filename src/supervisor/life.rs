@@ -1,5 +1,6 @@
 //! A job from its fence to its verdict.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -27,6 +28,7 @@ const REPAIR_EVERY: Duration = Duration::from_secs(5);
 /// Ended steps beyond this many drop out of the report.
 const STEPS_KEPT: usize = 32;
 
+const SETTING_UP_SHARE: &str = "its GPU share is being set up";
 /// How the reason starts when the node, and nothing that the user did, is at fault.
 pub const UNBUILT_FENCE: &str = "the fence could not be built";
 
@@ -44,6 +46,10 @@ pub(super) struct Job {
     pub awaited: Vec<StepId>,
     /// Whether its controller ended it with no cause.
     pub is_released: bool,
+    /// Whether its controller ended it with no grace.
+    pub is_killed_at_once: bool,
+    /// Those killed for memory since the job was last within its limit.
+    pub memory_victims: Vec<Pid>,
     /// Whether its namespaces and its GPU share stand.
     pub is_furnished: bool,
     pub next_step: StepId,
@@ -121,6 +127,8 @@ impl Job {
             relay,
             awaited: Vec::new(),
             is_released: false,
+            is_killed_at_once: false,
+            memory_victims: Vec::new(),
             is_furnished: false,
             ended_steps: Vec::new(),
             next_step: if report.requested.assigned { StepId::FIRST_UNASSIGNED } else { StepId(1) },
@@ -165,40 +173,54 @@ impl Job {
             return Ok(());
         }
         if self.report.requested.assigned {
-            (self.main.is_launched, self.main.is_held_open) = (true, true);
+            // A login can be adopted before any step comes.
+            self.preparing = SETTING_UP_SHARE;
+            self.hold_share()?;
+            (self.main.is_launched, self.main.is_held_open) = (true, !self.is_ending());
             return Ok(());
         }
         let command = self.run.command.clone();
         let Redirects { input, output, error, .. } = command.redirects.clone();
-        self.furnish(&command, &Vec::from_iter(output.into_iter().chain(error)), input.as_slice())?;
+        let outputs = Vec::from_iter(output.into_iter().chain(error));
+        if let Some(failure) = self.furnish(&command, &outputs, input.as_slice())? {
+            self.abort(Trouble::Launch(failure));
+        }
         if !self.is_ending() {
-            self.start_step(None, command, self.run.terminal);
+            self.start_step(None, command.into(), self.run.terminal);
         }
         Ok(())
     }
 
-    /// Readies the fence for its first command, which has these files.
+    /// Readies the fence for its first command, which has these files, or says why that command cannot run.
     pub fn furnish(
         &mut self,
         command: &Command,
         outputs: &[OsText],
         inputs: &[OsText],
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Option<Failure>> {
         self.preparing = "its private files are being made";
-        self.isolate(command, outputs, inputs)?;
+        let failure = self.isolate(command, outputs, inputs)?;
+        if failure.is_some() || self.is_ending() {
+            return Ok(failure);
+        }
+        self.preparing = SETTING_UP_SHARE;
+        if !self.report.requested.assigned {
+            self.hold_share()?;
+        }
         if !self.is_ending() {
-            self.preparing = "its GPU share is being set up";
-            self.prepare_share()?;
+            self.start_mps().context(
+                "the job's MPS daemon could not be set up (gpu.mps = false does without one)",
+            )?;
         }
         self.is_furnished = true;
-        Ok(())
+        Ok(None)
     }
 
     /// Starts a further step or, without one, the main step.
     pub fn start_step(
         &mut self,
         mut further: Option<Step>,
-        command: Command,
+        command: Rc<Command>,
         terminal: Option<Terminal>,
     ) {
         let setting = Setting {
@@ -253,6 +275,11 @@ impl Job {
                 Some(kill_at) if now >= kill_at => {
                     let had_grace = !self.main.launched.is_under_way();
                     self.main.spent_grace = had_grace.then_some(self.run.kill_wait);
+                    let grace = self.main.spent_grace.filter(|_| !self.is_killed_at_once);
+                    self.others
+                        .iter_mut()
+                        .filter(|step| step.role.is_some() && !step.is_over())
+                        .for_each(|task| task.spent_grace = grace);
                     return Ok(());
                 }
                 None if self.main.is_over() && !self.main.awaits_epilog() => {
@@ -436,7 +463,9 @@ impl Job {
 
     fn next_deadline(&self, now: Instant) -> Instant {
         let expects_exits = self.steps().any(|step| step.is_over() || step.kill_at.is_some())
-            || self.sets.iter().any(|set| set.whole.is_doomed || set.whole.kill_at.is_some());
+            || self.sets.iter().any(|set| {
+                set.emptied_at.is_some() || set.whole.kill_at.is_some() || set.relay_due.is_some()
+            });
         let sample = (!self.main.has_nothing_to_measure()).then_some(self.meter.due);
         let own = [
             self.warning_due(),
@@ -446,9 +475,12 @@ impl Job {
             self.gpus.as_ref().map(|gpus| gpus.due),
             expects_exits.then(|| now + RECHECK),
         ];
-        let steps = self
-            .steps()
-            .flat_map(|step| [step.launch_deadline(), step.kill_at.filter(|at| *at > now)]);
+        let steps = self.steps().flat_map(|step| {
+            [
+                step.launch_deadline().filter(|_| !self.clock.is_paused()),
+                step.kill_at.filter(|at| *at > now),
+            ]
+        });
         // Never far off, which is as well: the kernel lets a poll run late by a thousandth of its length.
         own.into_iter().chain(steps).flatten().fold(self.repair_due, Instant::min)
     }

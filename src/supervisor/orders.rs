@@ -149,7 +149,8 @@ impl Job {
                 );
                 self.suspended_by_admin = false;
                 ensure!(!self.is_ending(), "it is ending");
-                self.clock.resume(Instant::now());
+                let paused_for = self.clock.resume(Instant::now());
+                self.steps_mut().for_each(|step| step.defer_launch(paused_for));
                 self.settle_freezer()?;
                 self.enter(State::Running, "the job is running");
                 Ok(())
@@ -184,7 +185,10 @@ impl Job {
 
     fn suspend(&mut self) -> anyhow::Result<()> {
         ensure!(!self.is_ending(), "it is ending");
-        ensure!(self.steps().all(|step| !step.is_starting()), "it is still starting");
+        ensure!(
+            self.steps().all(|step| step.role.is_some() || !step.is_starting()),
+            "it is still starting"
+        );
         let asked_at = Instant::now();
         self.fence.set_frozen(true)?;
         if !self.fence.wait_until_frozen(FREEZE_PATIENCE)? {
@@ -226,7 +230,7 @@ impl Job {
             redirects: Redirects::default(),
             ..main
         };
-        self.start_step(Some(Step::unstarted(id, name, Some(client))), command, terminal);
+        self.start_step(Some(Step::unstarted(id, name, Some(client))), command.into(), terminal);
     }
 }
 

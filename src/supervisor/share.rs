@@ -15,7 +15,7 @@ use crate::launch::Errand;
 
 impl Job {
     /// Gives up early, without an error, if the job is ended meanwhile.
-    pub fn prepare_share(&mut self) -> anyhow::Result<()> {
+    pub fn hold_share(&mut self) -> anyhow::Result<()> {
         let Some(limit) = self.fence.plan.gpu_memory() else { return Ok(()) };
         // First, since the driver forgets the limits of a card that nobody has open.
         self.watch_gpus(Instant::now())?;
@@ -28,8 +28,7 @@ impl Job {
             self.set_driver_limit(chore)
                 .context("the driver's limit on GPU memory could not be set")?;
         }
-        self.start_mps()
-            .context("the job's MPS daemon could not be set up (gpu.mps = false does without one)")
+        Ok(())
     }
 
     pub fn gpu_deadline(&self) -> Instant {
@@ -51,15 +50,14 @@ impl Job {
     fn await_watchdog(&mut self) -> anyhow::Result<()> {
         let is_settled = |job: &Self| {
             job.is_ending()
-                || job
-                    .gpus
-                    .as_ref()
-                    .is_none_or(|gpus| gpus.has_read || gpus.is_blind || !gpus.faults.is_empty())
+                || job.gpus.as_ref().is_none_or(|gpus| {
+                    gpus.readings > 0 || gpus.is_blind || !gpus.faults.is_empty()
+                })
         };
         self.wait_until(self.gpu_deadline(), is_settled)?;
         self.watch_gpus(Instant::now())?;
         let is_needed = self.fence.plan.share_level() == Some(Level::Watched) && !self.is_ending();
-        match self.gpus.as_ref().filter(|gpus| is_needed && !gpus.has_read) {
+        match self.gpus.as_ref().filter(|gpus| is_needed && gpus.readings == 0) {
             Some(gpus) => bail!(
                 "nothing would hold the share to its limit: {}",
                 gpus.notes.last().map_or("NVML gave the watchdog no reading", String::as_str)
@@ -69,7 +67,7 @@ impl Job {
     }
 }
 
-/// Undoes what `prepare_share` did outside the cgroup, once the job's processes are gone.
+/// Undoes what the share needed outside the cgroup, once the job's processes are gone.
 pub fn clear_up(fence: &Fence, config: &config::Gpu) -> anyhow::Result<()> {
     // The cgroups above would keep a stale reservation.
     let cleared =

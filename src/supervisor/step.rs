@@ -1,6 +1,7 @@
 //! One step of a job, or one task of a step: a command, all that it starts, and the client that watches it.
 
 use std::io;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -31,8 +32,8 @@ pub struct Setting<'a> {
 }
 
 pub enum TaskEpilog {
-    /// With the step's own command, whose environment and files it gets.
-    Due(Box<Command>),
+    /// With the step's own command, whose environment and files it gets. A step's tasks share one.
+    Due(Rc<Command>),
     /// Until this deadline.
     Running(Errand, Instant),
     Done,
@@ -80,15 +81,14 @@ impl Step {
     /// A step that cannot start is still a step: its failure is its trouble.
     pub fn start(
         &mut self,
-        mut command: Command,
+        shared: Rc<Command>,
         terminal: Option<Terminal>,
         fence: &mut Fence,
         setting: &Setting,
     ) {
         let role = self.role.as_deref();
         let plan = self.part_of(&fence.plan);
-        environment::describe_fence(&mut command.env, &plan, setting.job, self.id);
-        command.env.extend(role.into_iter().flat_map(|role| role.task.env.clone()));
+        let command = self.own_command(&shared, &plan, setting.job);
         let prolog = Chain::with_own(
             Kind::TaskProlog,
             setting.hooks,
@@ -127,8 +127,24 @@ impl Step {
             + LAUNCH_PATIENCE.0
             + prolog.as_ref().map_or(Duration::ZERO, Chain::patience);
         if self.epilog_chain(setting.hooks).is_some() {
-            self.epilog = TaskEpilog::Due(Box::new(command));
+            self.epilog = TaskEpilog::Due(shared);
         }
+    }
+
+    /// `plan` is this step's part of the fence.
+    pub fn own_command(&self, shared: &Command, plan: &FencePlan, job: JobId) -> Command {
+        let mut command = shared.clone();
+        environment::describe_fence(&mut command.env, plan, job, self.id);
+        if let Some(Role { task, .. }) = self.role.as_deref() {
+            command.env.extend(task.env.clone());
+            command.argv = task.command.clone().unwrap_or(command.argv);
+        }
+        command
+    }
+
+    /// A launch does not hang for being suspended.
+    pub fn defer_launch(&mut self, by: Duration) {
+        self.launch_deadline += by;
     }
 
     /// The fence as far as it is this step's.
@@ -194,19 +210,20 @@ impl Step {
             .filter(|_| self.kill_at.is_none())
     }
 
-    pub fn advance_launch(&mut self, now: Instant) {
+    /// Without `now`, no deadline passes.
+    pub fn advance_launch(&mut self, now: Option<Instant>) {
         if !self.launched.is_under_way() {
             return;
         }
         self.launched.advance();
         if let Some(failure) = self.launched.failure.take() {
             self.suffer(Trouble::Launch(failure));
-        } else if self.launch_deadline().is_some_and(|deadline| now >= deadline) {
+        } else if self.launch_deadline().is_some_and(|deadline| now >= Some(deadline)) {
             let reason = format!(
                 "the launch hung for {LAUNCH_PATIENCE} on the name service, the client, the working directory or an output file"
             );
             self.suffer(Trouble::Launch(Failure { reason, user_code: Some(1) }));
-            self.kill_at = Some(now);
+            self.kill_at = now;
         } else if !self.launched.is_under_way() && self.troubles.is_empty() {
             self.client.as_ref().map(|client| client.offer(&ToClient::Started));
         }

@@ -3,15 +3,18 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use nix::unistd::{dup2_stderr, dup2_stdout};
 
+use super::ending::KILL_PATIENCE;
 use super::life::Job;
 use super::step::{Role, Step};
-use super::verdict::Trouble;
+use super::verdict::{Trouble, shorten};
 use crate::fence::{SPOOL, Scope, StepMeter};
-use crate::job::{Bytes, State, StepId, StepReport, TaskSet, TasksReport};
+use crate::job::{Bytes, Report, State, StepId, StepReport, TaskSet, TasksReport, printable};
 use crate::launch::{
     Channel, Command, Environment, Errand, Failure, Launch, Next, Redirects, Terminal, ToClient,
 };
@@ -24,6 +27,8 @@ pub type Relay = fn(&serde_json::Value, Vec<UnixStream>) -> anyhow::Result<()>;
 /// How long the relay of a step that was killed may take to pass on the last output.
 const RELAY_PATIENCE: Duration = Duration::from_secs(5);
 
+const READING_PATIENCE: Duration = Duration::from_secs(3);
+
 pub struct Set {
     /// Has no process: it gathers the troubles and the worst exit of the tasks.
     pub whole: Step,
@@ -35,7 +40,10 @@ pub struct Set {
     pub relay: Option<Errand>,
     /// Once its processes are gone, while its relay finishes.
     pub ending: Option<StepReport>,
-    relay_due: Option<Instant>,
+    /// When its last task was gone, and how many readings of the GPUs there had been by then.
+    pub emptied_at: Option<(Instant, u64)>,
+    pub weight: usize,
+    pub relay_due: Option<Instant>,
     pid: Option<i32>,
 }
 
@@ -46,6 +54,8 @@ impl Set {
             memory: order.memory,
             oom_kills_all: order.oom_kills_all,
             meter: StepMeter::new(order.id, order.tasks.len()),
+            weight: order.weight(),
+            emptied_at: None,
             waiting: Some(order),
             relay: None,
             ending: None,
@@ -56,6 +66,10 @@ impl Set {
 
     pub fn scope(&self) -> Scope {
         self.whole.own_scope()
+    }
+
+    pub fn judge(&mut self, tasks: TasksReport, job: &mut Report) -> StepReport {
+        StepReport { tasks: Some(tasks), pid: self.pid, ..self.whole.judge(job) }
     }
 
     pub fn running_report(&self, state: State) -> StepReport {
@@ -79,8 +93,15 @@ impl Job {
     /// The first of them decides which of the host's temporary directories the job keeps.
     pub fn start_sets(&mut self) -> anyhow::Result<()> {
         while let Some(order) = self.sets.iter().find_map(|set| set.waiting.clone()) {
-            if !self.is_ending() && !self.is_furnished {
-                self.furnish(&self.command_of(&order), &order.outputs, &order.inputs)?;
+            if !self.is_ending()
+                && !self.is_furnished
+                && let Some(failure) =
+                    self.furnish(&self.command_of(&order), &order.outputs, &order.inputs)?
+            {
+                self.stop_init()?;
+                self.trouble_set(order.id, &Trouble::Launch(failure));
+                self.hasten_set(order.id, Instant::now());
+                continue;
             }
             if self.is_ending() || self.clock.is_paused() {
                 return Ok(());
@@ -124,10 +145,9 @@ impl Job {
             order.tasks.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
         let (ours, theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         let clients = ours.into_iter().map(Channel::untrusted).collect::<io::Result<Vec<_>>>()?;
-        let command = self.command_of(order);
+        let command = Rc::new(self.command_of(order));
         self.start_relay(order, &command, theirs)?;
         for ((index, task), client) in (0..).zip(order.tasks.iter().cloned()).zip(clients) {
-            let argv = task.command.as_ref().unwrap_or(&command.argv).clone();
             let terminal = task.has_terminal.then_some(Terminal::Foreground);
             let mut step = Step::unstarted(order.id, order.name.clone(), Some(client));
             step.role = Some(Box::new(Role {
@@ -139,7 +159,7 @@ impl Job {
                 epilog: order.epilog.clone(),
                 needs_client: order.needs_relay,
             }));
-            self.start_step(Some(step), Command { argv, ..command.clone() }, terminal);
+            self.start_step(Some(step), command.clone(), terminal);
         }
         Ok(())
     }
@@ -160,7 +180,7 @@ impl Job {
                 tasks.iter().map(UnixStream::try_clone).collect::<Result<_, _>>()?,
             )
         };
-        let run = |_: &mut Environment| match serve() {
+        let run = |_: &mut Environment| match with_null_stdio(serve) {
             Ok(()) => Ok(Next::Exit),
             Err(error) => Err(Failure { reason: format!("{error:#}"), user_code: Some(1) }),
         };
@@ -196,7 +216,10 @@ impl Job {
             if self.sets[index].waiting.is_some() || self.tasks_of(id).next().is_some() {
                 continue;
             }
-            if self.sets[index].ending.is_none() && self.clear_set(index, now)? {
+            if self.sets[index].ending.is_none()
+                && self.clear_set(index, now)?
+                && self.knows_gpus_since(index, now)
+            {
                 self.judge_set(index)?;
             }
             if self.sets[index].ending.is_some() && self.see_relay_off(index, now)? {
@@ -206,15 +229,27 @@ impl Job {
         Ok(())
     }
 
-    /// Kills what the tasks have left, unless it is within a grace. True once nothing is left.
+    /// Kills what the tasks have left, unless it is within a grace. True once nothing is left, or what is
+    /// left does not die: the step's end must be told, and the job's own end deals with that.
     fn clear_set(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
-        let scope = self.sets[index].scope();
+        let set = &mut self.sets[index];
+        let (emptied_at, _) = *set
+            .emptied_at
+            .get_or_insert((now, self.gpus.as_ref().map_or(0, |gpus| gpus.readings)));
+        let (scope, kill_at) = (
+            set.scope(),
+            set.whole.kill_at.or(self.main.kill_at).map_or(emptied_at, |at| at.max(emptied_at)),
+        );
         if self.fence.is_empty(scope)? {
             return Ok(true);
         }
-        let whole = &mut self.sets[index].whole;
-        if whole.kill_at.or(self.main.kill_at).is_none_or(|kill_at| now >= kill_at) {
-            if !std::mem::replace(&mut whole.is_doomed, true) {
+        if now >= kill_at + KILL_PATIENCE {
+            // It holds the relay's pipes open.
+            set.whole.kill_at = Some(kill_at);
+            return Ok(true);
+        }
+        if now >= kill_at {
+            if !std::mem::replace(&mut set.whole.is_doomed, true) {
                 self.end_mps_clients(scope);
             }
             self.fence.kill(scope)?;
@@ -222,12 +257,38 @@ impl Job {
         Ok(false)
     }
 
+    /// A card's fault may be why the step has just failed. The second reading is the first that began after that.
+    fn knows_gpus_since(&self, index: usize, now: Instant) -> bool {
+        let Set { whole, emptied_at, .. } = &self.sets[index];
+        let Some((gpus, (since, readings))) = self.gpus.as_ref().zip(*emptied_at) else {
+            return true;
+        };
+        whole.has_trouble()
+            || whole.exit == Some(Exit::Code(0))
+            || !gpus.faults.is_empty()
+            || gpus.readings >= readings + 2
+            || now >= since + READING_PATIENCE
+    }
+
     fn judge_set(&mut self, index: usize) -> anyhow::Result<()> {
         self.check_oom()?;
         let set = &mut self.sets[index];
-        let tasks = Some(set.meter.report(&self.fence)?);
-        set.ending = Some(StepReport { tasks, pid: set.pid, ..set.whole.judge(&mut self.report) });
-        Ok(self.fence.remove(set.scope())?)
+        if let Some(fault) = self
+            .gpus
+            .iter()
+            .flat_map(|gpus| &gpus.faults)
+            .next()
+            .filter(|_| set.whole.exit != Some(Exit::Code(0)))
+        {
+            set.whole.suffer(Trouble::Gpu(fault.reason.clone()));
+        }
+        let tasks = set.meter.report(&self.fence)?;
+        set.ending = Some(set.judge(tasks, &mut self.report));
+        set.emptied_at = None;
+        if self.fence.is_empty(set.scope())? {
+            self.fence.remove(set.scope())?;
+        }
+        Ok(())
     }
 
     /// True once it is gone. Only a step that nobody is ending may wait for a slow reader.
@@ -256,8 +317,8 @@ impl Job {
             let output = relay.output();
             match (output.trim_end().strip_prefix("jobfence: "), whole.first_trouble()) {
                 // The tasks know only that their descriptors never came.
-                (Some(cause), Some(Trouble::Launch(_))) => {
-                    cause.clone_into(&mut ended.verdict.reason)
+                (Some(cause), Some(Trouble::Launch(Failure { user_code: Some(_), .. }))) => {
+                    ended.verdict.reason = shorten(printable(cause))
                 }
                 _ => {
                     self.report.note(format!("the relay of step {} {}", ended.id, relay.epitaph()))
@@ -268,4 +329,14 @@ impl Job {
         self.publish();
         Ok(self.fence.remove(Scope::Relay(whole.id))?)
     }
+}
+
+/// Else a task whose output is `/dev/stdout` would get the pipe on which we hear the relay.
+fn with_null_stdio(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let (null, ours) =
+        (std::fs::File::create("/dev/null")?, io::stderr().as_fd().try_clone_to_owned()?);
+    dup2_stdout(&null).and_then(|()| dup2_stderr(&null))?;
+    let result = work();
+    dup2_stderr(ours)?;
+    result
 }

@@ -176,7 +176,7 @@ fn named(victim: &Option<Process>) -> String {
 }
 
 /// A path can be long, and the cause comes after it, so the middle goes.
-fn shorten(reason: String) -> String {
+pub fn shorten(reason: String) -> String {
     const KEPT_AT_EACH_END: usize = 200;
     let characters: Vec<char> = reason.chars().collect();
     match characters.len().checked_sub(KEPT_AT_EACH_END).filter(|tail| *tail > KEPT_AT_EACH_END) {

@@ -59,6 +59,7 @@ impl Job {
             .errand
             .iter()
             .chain(&self.mps)
+            .chain(self.sets.iter().filter_map(|set| set.relay.as_ref()))
             .chain(self.steps().filter_map(Step::epilog_errand))
             .filter_map(Errand::notifier);
         sources.extend(
@@ -86,7 +87,7 @@ impl Job {
     }
 
     pub fn advance_launches(&mut self) {
-        let now = Instant::now();
+        let now = (!self.clock.is_paused()).then(Instant::now);
         self.steps_mut().for_each(|step| step.advance_launch(now));
     }
 

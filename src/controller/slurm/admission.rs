@@ -21,6 +21,9 @@ use crate::node::{self, Assignment};
 /// Slurm's own mark for "nobody", and what the kernel takes for "unchanged".
 const NO_USER: [u32; 2] = [99, u32::MAX];
 
+/// Of a job's steps that its supervisor has yet to get. It takes no order above 32 MiB.
+const MOST_ORDER_BYTES: usize = 24 << 20;
+
 /// What the three kinds of launch have in common.
 pub struct Launch<'a> {
     pub claims: &'a Claims,
@@ -87,7 +90,14 @@ impl Change<'_> {
         if let Some((step, order)) = &step {
             self.run.has_main_step |= order.id == StepId::MAIN;
             self.run.steps.insert(order.id, step.clone());
-            memos.push(records::order_memo(job, order.id, Some(order))?);
+            let memo = records::order_memo(job, order.id, Some(order))?;
+            let waiting: usize = self.entry.orders.values().map(TaskSet::weight).sum();
+            if waiting + memo.1.as_ref().map_or(0, String::len) > MOST_ORDER_BYTES {
+                return Err(Refusal::malformed(
+                    "the script and environments of the job's starting steps are too large",
+                ));
+            }
+            memos.push(memo);
         }
         self.record.run = Some(self.run);
         memos.push(self.record.memo(job)?);

@@ -1,6 +1,7 @@
 //! What all parts of the controller share.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
@@ -9,7 +10,7 @@ use super::auth::SeenTokens;
 use super::conf::Site;
 use super::gres::Inventory;
 use super::link::Controllers;
-use super::records::{Ledger, Stored};
+use super::records::{Ledger, Stored, ToldDrain};
 use super::topology::Topology;
 use super::wire::{Resource, Wire};
 use crate::config::Config;
@@ -31,8 +32,9 @@ pub struct Agent {
     pub tokens: Mutex<SeenTokens>,
     /// As the last registration's reply listed them.
     pub resources: Mutex<Vec<Resource>>,
-    /// The drain reason that the controller has from us.
-    pub told_drain: tokio::sync::Mutex<Option<String>>,
+    pub told_drain: tokio::sync::Mutex<Option<ToldDrain>>,
+    /// When the last registration that was answered began.
+    pub registered_at: Mutex<Option<Instant>>,
     pub registration_wanted: Notify,
     pub shutdown: Notify,
     pub started: Timestamp,
@@ -58,6 +60,7 @@ impl Agent {
             tokens: Mutex::new(SeenTokens::new()),
             resources: Mutex::new(Resource::standard()),
             told_drain: stored.told_drain.into(),
+            registered_at: Mutex::default(),
             registration_wanted: Notify::new(),
             shutdown: Notify::new(),
             started: Timestamp::now(),

@@ -34,12 +34,14 @@ impl Hash {
         [&[self as u8][..], &digest].concat()
     }
 
-    /// Slurm also has payloads that bind no body, and those never do.
+    /// Slurm also has payloads that bind no body, and those name none.
+    pub fn named_in(payload: &[u8]) -> Option<Self> {
+        let [first, digest @ ..] = payload else { return None };
+        [Self::K12, Self::Sha3].into_iter().find(|hash| *first == *hash as u8 && digest.len() == 32)
+    }
+
     pub fn binds(payload: &[u8], kind: u16, body: &[u8]) -> bool {
-        let named = [Self::K12, Self::Sha3]
-            .into_iter()
-            .find(|hash| payload.first() == Some(&(*hash as u8)));
-        named.is_some_and(|hash| hash.payload(kind, body) == payload)
+        Self::named_in(payload).is_some_and(|hash| hash.payload(kind, body) == payload)
     }
 }
 

@@ -48,6 +48,8 @@ impl CpuBinding<'_> {
         tasks: usize,
     ) -> anyhow::Result<Vec<CpuSet>> {
         let kind = self.kind(topology, step, tasks);
+        let limit = topology.threads().max().unwrap_or(0);
+        let entries = |list, are_masks| entries(list, are_masks, limit);
         let numa = |nodes: CpuSet| {
             union(nodes.iter().filter_map(|node| topology.numa_nodes.get(usize::from(node))))
         };
@@ -116,14 +118,15 @@ impl CpuBinding<'_> {
 }
 
 /// Reads `1,3*2` or, as masks, `0x3,c*2`. Each entry becomes a set of numbers.
-fn entries(list: &str, are_masks: bool) -> anyhow::Result<Vec<CpuSet>> {
+/// A mask's bits above `highest` are dropped.
+fn entries(list: &str, are_masks: bool, highest: u16) -> anyhow::Result<Vec<CpuSet>> {
     const MOST: usize = 4096;
     let mut all = Vec::new();
     for entry in list.split(',').take(MOST) {
         let (value, times) = entry.split_once('*').unwrap_or((entry, "1"));
         let hexadecimal = value.strip_prefix("0x").or(value.strip_prefix("0X"));
         let numbers = match (are_masks, hexadecimal) {
-            (true, digits) => from_mask(digits.unwrap_or(value)),
+            (true, digits) => from_mask(digits.unwrap_or(value), highest),
             (false, Some(digits)) => {
                 u16::from_str_radix(digits, 16).ok().map(|number| [number].into_iter().collect())
             }
@@ -137,9 +140,9 @@ fn entries(list: &str, are_masks: bool) -> anyhow::Result<Vec<CpuSet>> {
     Ok(all)
 }
 
-fn from_mask(digits: &str) -> Option<CpuSet> {
+fn from_mask(digits: &str, highest: u16) -> Option<CpuSet> {
     let mut numbers = Vec::new();
-    for (digit, first) in digits.chars().rev().zip((0..CpuSet::CAPACITY).step_by(4)) {
+    for (digit, first) in digits.chars().rev().zip((0..=highest).step_by(4)) {
         let value = digit.to_digit(16)?;
         numbers.extend((0..4).filter(|bit| value >> bit & 1 == 1).map(|bit| first + bit));
     }
@@ -173,7 +176,7 @@ pub fn divide_gpus(
     };
     let all = 0..near.len();
     let listed = if ["map_gpu", "mask_gpu"].contains(&name) {
-        entries(argument, name == "mask_gpu")?
+        entries(argument, name == "mask_gpu", u8::MAX.into())?
     } else {
         Vec::new()
     };
@@ -280,7 +283,7 @@ mod tests {
 
         #[test]
         fn every_task_gets_some_of_the_steps_cpus(flags: u16, list in "[0-9x,*a]{0,9}", mask in 1u8.., tasks in 1usize..20, each in 1usize..9) {
-            let step = from_mask(&format!("{mask:x}")).unwrap();
+            let step = from_mask(&format!("{mask:x}"), 7).unwrap();
             if let Ok(sets) = divide(flags, &list, &step.to_string(), tasks, each) {
                 prop_assert!(sets.len() == tasks && sets.iter().all(|set| !set.is_empty() && set.is_subset(&step)));
             }

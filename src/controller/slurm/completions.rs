@@ -2,23 +2,48 @@
 
 use super::accounting::{self, wait_status};
 use super::agent::{Agent, lock};
-use super::records::{Run, Slot, Step};
+use super::records::{Run, Slot};
 use super::relay::Srun;
 use super::requests::Refusal;
 use super::wire::numbers::{code, kind};
 use super::wire::{BatchComplete, Launched, StepComplete, TasksExited};
-use crate::job::{Cause, Report, State, StepId, StepReport, Verdict};
+use crate::job::{Cause, Report, State, StepId, StepReport, TasksReport, Uid, Verdict};
 
-fn failure_code(verdict: &Verdict) -> u32 {
-    match verdict.cause {
-        Some(Cause::Prolog) => code::PROLOG_FAILED,
-        Some(Cause::Launch) => code::NO_STDIO,
-        _ => code::CANNOT_EXECUTE,
+/// A step's ending, from its own report or else from its job's.
+struct Outcome<'a> {
+    id: StepId,
+    verdict: Verdict,
+    report: Option<&'a StepReport>,
+}
+
+impl Outcome<'_> {
+    fn tasks(&self) -> Option<&TasksReport> {
+        self.report?.tasks.as_ref()
+    }
+
+    fn was_relayed(&self) -> bool {
+        self.tasks().is_some_and(|tasks| tasks.was_relayed == Some(true))
+    }
+
+    fn lacked_stdio(&self) -> bool {
+        self.verdict.cause == Some(Cause::Launch) && !self.was_relayed()
+    }
+
+    /// Why none of its tasks ran, if srun has not heard that from the relay.
+    fn launch_failure(&self) -> Option<u32> {
+        match self.verdict.cause {
+            _ if self.was_relayed() => None,
+            _ if self.lacked_stdio() => Some(code::NO_STDIO),
+            _ if self.report.is_some_and(|report| report.pid.is_some()) => None,
+            Some(Cause::Prolog) => Some(code::PROLOG_FAILED),
+            _ => Some(code::CANNOT_EXECUTE),
+        }
     }
 }
 
 impl Agent {
     pub async fn settle_steps(&self, slot: &Slot, run: &Run, job: &Report) -> anyhow::Result<()> {
+        let mut outcomes = Vec::new();
         for &id in run.steps.keys() {
             match job.step(id) {
                 Some(step) if step.pid.is_some() && !step.verdict.state.has_ended() => {
@@ -27,17 +52,50 @@ impl Agent {
                 // The node is ending the job by itself. The controller must first hear why, and of any drain.
                 _ if job.verdict.state == State::Completing && run.ending.is_none() => {}
                 Some(step) if step.verdict.state.has_ended() => {
-                    self.settle_step(slot, run, id, &step.verdict, Some(step)).await?
+                    outcomes.push(Outcome { id, verdict: step.verdict.clone(), report: Some(step) })
                 }
                 _ if job.verdict.state.has_ended() => {
                     let verdict = Verdict::ended(
                         job.verdict.cause.unwrap_or(Cause::NodeFault),
                         &*job.verdict.reason,
                     );
-                    self.settle_step(slot, run, id, &verdict, None).await?;
+                    outcomes.push(Outcome { id, verdict, report: None });
                 }
                 _ => {}
             }
+        }
+        self.settle(slot, run, &outcomes).await
+    }
+
+    pub async fn refuse_step(
+        &self,
+        slot: &Slot,
+        run: &Run,
+        id: StepId,
+        reason: String,
+    ) -> anyhow::Result<()> {
+        self.settle(
+            slot,
+            run,
+            &[Outcome { id, verdict: Verdict::ended(Cause::Launch, reason), report: None }],
+        )
+        .await
+    }
+
+    /// Every srun first, since the controller may be down.
+    async fn settle(&self, slot: &Slot, run: &Run, outcomes: &[Outcome<'_>]) -> anyhow::Result<()> {
+        for outcome in outcomes {
+            if let Some(srun) = run.steps.get(&outcome.id).and_then(|step| step.srun.as_ref()) {
+                self.tell_srun(slot, srun, run.uid, outcome).await;
+            }
+        }
+        for outcome in outcomes {
+            let is_lost = self.tell_controller(slot.job, run, outcome).await?;
+            let settled = |run: &mut Run| {
+                run.steps.remove(&outcome.id);
+                run.is_lost |= is_lost;
+            };
+            self.change_run(slot, settled).await?;
         }
         Ok(())
     }
@@ -48,82 +106,25 @@ impl Agent {
         asker.is_some_and(|asker| asker.send(answer).is_ok())
     }
 
-    pub async fn settle_step(
-        &self,
-        slot: &Slot,
-        run: &Run,
-        id: StepId,
-        verdict: &Verdict,
-        report: Option<&StepReport>,
-    ) -> anyhow::Result<()> {
-        let Some(step) = run.steps.get(&id) else { return Ok(()) };
-        let tasks = report.and_then(|report| report.tasks.as_ref());
-        let was_relayed = tasks.is_some_and(|tasks| tasks.was_relayed == Some(true));
-        let lacked_stdio = verdict.cause == Some(Cause::Launch) && !was_relayed;
-        let status = if lacked_stdio { code::NO_STDIO } else { wait_status(verdict) };
-        let accounting = tasks.map(|tasks| accounting::record(tasks, step, &lock(&self.resources)));
-        let is_wanted = !run.ending.as_ref().is_some_and(|ending| ending.is_abort);
-        let has_failed_here = verdict.state == State::NodeFail;
-        match step {
-            Step { srun: Some(srun), .. } => {
-                let has_started =
-                    report.is_some_and(|report| report.pid.is_some()) && !lacked_stdio;
-                let answer = if was_relayed || has_started {
-                    Ok(())
-                } else {
-                    Err(Refusal::new(failure_code(verdict), &verdict.reason))
-                };
-                let is_refused = answer.is_err() & self.answer(slot, id, answer).await;
-                if !was_relayed && !is_refused {
-                    self.stand_in_for_relay(srun, run, verdict, has_started);
-                }
-                let status =
-                    if has_failed_here { code::CANNOT_EXECUTE } else { srun.reported(status) };
-                let (step, first, last) = (srun.name(), srun.node_index, srun.node_index);
-                if is_wanted {
-                    self.tell(
-                        kind::STEP_COMPLETE,
-                        &StepComplete {
-                            step,
-                            first,
-                            last,
-                            status,
-                            accounting,
-                            for_step_manager: 0,
-                        },
-                    )
-                    .await?;
-                }
-            }
-            _ if verdict.cause == Some(Cause::Prolog) || !is_wanted => {}
-            _ if has_failed_here && run.ending.is_none() => {
-                return Ok(self
-                    .change_run(slot, |run| {
-                        run.steps.remove(&id);
-                        run.is_lost = true;
-                    })
-                    .await?);
-            }
-            _ => {
-                let (job, uid, node) = (slot.job, run.uid.0, (&self.site().name).into());
-                self.tell(
-                    kind::BATCH_COMPLETE,
-                    &BatchComplete { accounting, job, status, code: code::OK, uid, node },
-                )
-                .await?;
-            }
+    /// What the relay has left unsaid, or srun would wait for ever. It may have gone, so this is tried once.
+    async fn tell_srun(&self, slot: &Slot, srun: &Srun, uid: Uid, outcome: &Outcome<'_>) {
+        let failure = outcome.launch_failure();
+        let answer =
+            failure.map_or(Ok(()), |code| Err(Refusal::new(code, &outcome.verdict.reason)));
+        let is_refused = self.answer(slot, outcome.id, answer).await && failure.is_some();
+        if !slot.entry.lock().await.told.insert(outcome.id) || is_refused || outcome.was_relayed() {
+            return;
         }
-        Ok(self.change_run(slot, |run| drop(run.steps.remove(&id))).await?)
-    }
-
-    /// Else srun would wait for ever. It may have gone, so this is tried once, and holds up nothing.
-    fn stand_in_for_relay(&self, srun: &Srun, run: &Run, verdict: &Verdict, has_started: bool) {
-        let (site, srun, uid, status) = (self.site(), srun.clone(), run.uid, wait_status(verdict));
-        let code = if has_started { code::OK } else { failure_code(verdict) };
+        let (site, srun, status) = (self.site(), srun.clone(), wait_status(&outcome.verdict));
         tokio::spawn(async move {
-            let launched = Launched::new(srun.name(), code, &site.name, srun.ranks.clone());
+            let launched = Launched::new(
+                srun.name(),
+                failure.unwrap_or(code::OK),
+                &site.name,
+                srun.ranks.clone(),
+            );
             let mut told = srun.tell(&site.seal, uid, kind::LAUNCHED, &launched).await;
-            if has_started && told.is_ok() {
+            if failure.is_none() && told.is_ok() {
                 let exited = TasksExited::new(srun.name(), status, srun.ranks.clone());
                 told = srun.tell(&site.seal, uid, kind::TASKS_EXITED, &exited).await;
             }
@@ -131,5 +132,46 @@ impl Agent {
                 tracing::debug!(job = srun.job, "srun is not told of its step's end: {error:#}")
             })
         });
+    }
+
+    /// True for a batch script that the node has failed, for which no message will do.
+    async fn tell_controller(
+        &self,
+        job: u32,
+        run: &Run,
+        outcome: &Outcome<'_>,
+    ) -> anyhow::Result<bool> {
+        let is_unwanted = run.ending.as_ref().is_some_and(|ending| ending.is_abort);
+        let Some(step) = run.steps.get(&outcome.id).filter(|_| !is_unwanted) else {
+            return Ok(false);
+        };
+        let status =
+            if outcome.lacked_stdio() { code::NO_STDIO } else { wait_status(&outcome.verdict) };
+        let accounting =
+            outcome.tasks().map(|tasks| accounting::record(tasks, step, &lock(&self.resources)));
+        let has_failed_here = outcome.verdict.state == State::NodeFail;
+        match &step.srun {
+            Some(srun) => {
+                let status =
+                    if has_failed_here { code::CANNOT_EXECUTE } else { srun.reported(status) };
+                let (step, first, last) = (srun.name(), srun.node_index, srun.node_index);
+                self.tell(
+                    kind::STEP_COMPLETE,
+                    &StepComplete { step, first, last, status, accounting, for_step_manager: 0 },
+                )
+                .await?;
+            }
+            None if outcome.verdict.cause == Some(Cause::Prolog) => {}
+            None if has_failed_here && run.ending.is_none() => return Ok(true),
+            None => {
+                let (uid, node) = (run.uid.0, (&self.site().name).into());
+                self.tell(
+                    kind::BATCH_COMPLETE,
+                    &BatchComplete { accounting, job, status, code: code::OK, uid, node },
+                )
+                .await?;
+            }
+        }
+        Ok(false)
     }
 }

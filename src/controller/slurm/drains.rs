@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use jiff::Timestamp;
 
 use super::agent::Agent;
-use super::records::drain_memo;
+use super::records::{ToldDrain, drain_memo};
 use super::wire::numbers::{code, kind, node_state};
 use super::wire::{NodeQuery, NodeState, NodeUpdate};
 use crate::job::Uid;
@@ -13,6 +14,8 @@ use crate::node::DrainCause;
 
 /// Slurm does not tell a node that it has been resumed.
 const ASK_EVERY: Duration = Duration::from_secs(5);
+/// How our reasons start.
+const SIGNATURE: &str = "jobfence: ";
 const LONGEST_REASON: usize = 400;
 
 impl Agent {
@@ -29,7 +32,7 @@ impl Agent {
             if let (Err(error), false) =
                 (&mirrored, std::mem::replace(&mut has_failed, mirrored.is_err()))
             {
-                tracing::warn!("Slurm does not know of the node's drain yet: {error:#}");
+                tracing::warn!("Slurm's view of the node's drain is out of date: {error:#}");
             }
             let is_settled = mirrored.is_ok_and(|is_drained| !is_drained);
             tokio::select! {
@@ -85,7 +88,7 @@ impl Agent {
             ))
         });
         let signed = |(reason, is_down)| {
-            (format!("jobfence: {reason}").chars().take(LONGEST_REASON).collect(), is_down)
+            (format!("{SIGNATURE}{reason}").chars().take(LONGEST_REASON).collect(), is_down)
         };
         Ok(drain.or(failed_gpu).map(signed))
     }
@@ -93,60 +96,79 @@ impl Agent {
     /// Returns whether the node has a drain of its own.
     pub async fn mirror_drains(&self) -> anyhow::Result<bool> {
         let mut told = self.told_drain.lock().await;
-        let mut wanted = self.own_drain().await?;
+        let (mut wanted, now) = (self.own_drain().await?, Timestamp::now());
         if wanted.is_none() && told.is_none() {
             return Ok(false);
         }
         let site = self.site();
         let reply =
             self.controllers.ask(&site, kind::NODE_QUERY, &NodeQuery::of(&site.name)).await?;
-        // With PrivateData=nodes too, root may ask.
         let known: NodeState = reply.read(kind::NODE_STATE)?;
         let is_down = known.state & node_state::BASE == node_state::DOWN;
-        let is_drained = known.state & node_state::DRAIN != 0;
-        let is_ours = told.as_ref().is_some_and(|reason| known.gives_reason(reason));
-        if told.is_some() && !is_drained && !is_down {
+        let is_out = is_down || known.state & node_state::DRAIN != 0;
+        let is_ours = is_out && known.mentions(SIGNATURE);
+        if let Some(known_at) = told.as_ref().and_then(|told| told.known_at).filter(|_| !is_out) {
             tracing::info!("the node has been resumed in Slurm");
-            self.node.lift_lasting_drains().await?;
+            // The admin cannot have meant one that came later.
+            self.node.lift_lasting_drains(known_at).await?;
             wanted = self.own_drain().await?;
         }
-        let now_told = match &wanted {
+        let has_drain = wanted.is_some();
+        match (wanted, told.as_mut()) {
+            (Some((reason, sets_down)), Some(old))
+                if is_ours && known.mentions(&reason) && (is_down || !sets_down) =>
+            {
+                old.known_at = Some(now);
+            }
+            (Some((reason, sets_down)), old) if is_ours || !is_out => {
+                let sets_down_now = sets_down || old.is_some_and(|old| old.sets_down && is_down);
+                let new = ToldDrain { reason, sets_down: sets_down_now, known_at: None };
+                self.remember_drain(&mut told, Some(new.clone())).await?;
+                self.update_node(node_state::DRAIN, Some(&new.reason)).await?;
+                if sets_down {
+                    self.update_node(node_state::DOWN, Some(&new.reason)).await?;
+                }
+                self.remember_drain(&mut told, Some(ToldDrain { known_at: Some(now), ..new }))
+                    .await?;
+            }
+            (None, Some(old)) if is_ours => {
+                self.update_node(
+                    if old.sets_down { node_state::RESUME } else { node_state::UNDRAIN },
+                    None,
+                )
+                .await?;
+                self.registration_wanted.notify_one();
+                self.remember_drain(&mut told, None).await?;
+            }
             // Someone else's drain stands, and ours is told once that ends.
-            _ if is_drained && !is_ours => None,
-            Some((reason, sets_down)) => {
-                if !is_drained || told.as_ref() != Some(reason) {
-                    self.update_node(node_state::DRAIN, Some(reason)).await?;
-                }
-                if *sets_down && !is_down {
-                    self.update_node(node_state::DOWN, Some(reason)).await?;
-                }
-                Some(reason.clone())
-            }
-            None => {
-                if is_ours {
-                    self.update_node(node_state::RESUME, None).await?;
-                    self.registration_wanted.notify_one();
-                }
-                None
-            }
-        };
-        if *told != now_told {
-            self.node.set_memos(vec![drain_memo(now_told.as_ref())?]).await?;
-            *told = now_told;
+            (_, Some(_)) => self.remember_drain(&mut told, None).await?,
+            (_, None) => {}
         }
-        Ok(wanted.is_some())
+        Ok(has_drain)
+    }
+
+    async fn remember_drain(
+        &self,
+        told: &mut Option<ToldDrain>,
+        new: Option<ToldDrain>,
+    ) -> anyhow::Result<()> {
+        let memo = drain_memo(new.as_ref())?;
+        *told = new;
+        // A full disk is itself a reason to drain, and must not keep that from Slurm.
+        if let Err(error) = self.node.set_memos(vec![memo]).await {
+            tracing::warn!("a restart would forget what Slurm has been told of the drain: {error}");
+        }
+        Ok(())
     }
 
     async fn update_node(&self, state: u32, reason: Option<&str>) -> anyhow::Result<()> {
         let result = self
             .tell(kind::NODE_UPDATE, &NodeUpdate::new(&self.site().name, state, reason))
             .await?;
-        if result != code::OK {
-            tracing::warn!(
-                ?reason,
-                "slurmctld answers a change of the node's state with code {result}"
-            );
-        }
+        ensure!(
+            result == code::OK,
+            "slurmctld refuses to change the node's state, with code {result}"
+        );
         Ok(())
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::agent::Agent;
-use super::records::{Ending, Record, Run, Slot};
+use super::agent::{Agent, lock};
+use super::records::{Ending, Record, Run, Slot, order_memo};
 use super::signals::cancel_notice;
 use super::wire::numbers::{code, kind, step};
 use super::wire::{Cancel, EpilogComplete, PrologComplete, Requeue, StepComplete, StepName};
@@ -18,6 +18,10 @@ use crate::supervisor::UNBUILT_FENCE;
 
 const SHORTEST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
+/// By now the controller would have ended a job that it knows to be over.
+const OVERDUE: Duration = Duration::from_secs(9);
+/// The same, for one that registrations leave out, which takes it 20 s or more to notice.
+const LOSS_OVERDUE: Duration = Duration::from_secs(120);
 
 /// When to look again, if nothing happens before.
 pub enum Next {
@@ -32,6 +36,10 @@ struct Progress {
     waiting_since: Option<Instant>,
     /// Whether the node has had the order to end the job, and if so whether as an abort.
     ended: Option<bool>,
+    /// When we saw it ended while the controller had not ended it.
+    orphaned_at: Option<Instant>,
+    /// The first registration after that.
+    registered_at: Option<Instant>,
 }
 
 impl Agent {
@@ -138,20 +146,53 @@ impl Agent {
             self.drain_for(&report).await?;
         }
         self.report_prolog(slot, run, &report).await?;
-        self.give_up(slot, run, &report).await?;
+        let is_news = report
+            .ended_at
+            .is_some_and(|at| Timestamp::now().duration_since(at).unsigned_abs() < OVERDUE);
+        if is_news
+            && matches!(
+                report.verdict.cause,
+                Some(Cause::Prolog | Cause::Cancel | Cause::TimeLimit)
+            )
+        {
+            self.give_up(slot, run, &report).await?;
+        }
         self.settle_steps(slot, run, &report).await?;
         match &run.ending {
             Some(ending) if has_ended && run.steps.is_empty() => {
                 self.report_end(slot, run, ending).await?;
                 *progress = Progress::default();
             }
-            None if run.is_lost => {
-                self.registration_wanted.notify_one();
-                return Ok(Next::After(LONGEST_RETRY));
+            None if has_ended && run.steps.is_empty() => {
+                return self.press_for_end(slot, run, &report, progress).await;
             }
             _ => {}
         }
         driven
+    }
+
+    /// For a job that has ended here, and that the controller does not end. It may have done so while we were
+    /// away, and even started it anew elsewhere; a registration makes it say so, and so comes first.
+    async fn press_for_end(
+        &self,
+        slot: &Slot,
+        run: &Run,
+        report: &Report,
+        progress: &mut Progress,
+    ) -> anyhow::Result<Next> {
+        let orphaned_at = *progress.orphaned_at.get_or_insert_with(Instant::now);
+        progress.registered_at =
+            progress.registered_at.or(lock(&self.registered_at).filter(|at| *at > orphaned_at));
+        let ignored_for = progress.registered_at.map(|at| at.elapsed());
+        if run.is_lost && ignored_for > Some(LOSS_OVERDUE) {
+            (progress.orphaned_at, progress.registered_at) = (None, None);
+            self.change_run(slot, |run| run.is_lost = false).await?;
+        } else if run.is_lost || (ignored_for.is_none() && orphaned_at.elapsed() >= LONGEST_RETRY) {
+            self.registration_wanted.notify_one();
+        } else if ignored_for > Some(OVERDUE) {
+            self.give_up(slot, run, report).await?;
+        }
+        Ok(Next::After(LONGEST_RETRY))
     }
 
     /// For a job that ended so long ago that the journal has dropped it. The next registration tells the controller.
@@ -196,7 +237,11 @@ impl Agent {
         for order in orders {
             let step = order.id;
             match self.node.start_tasks(id, order, run.steps.keys().copied().collect()).await {
-                Ok(_) => drop(slot.entry.lock().await.orders.remove(&step)),
+                Ok(_) => {
+                    let mut entry = slot.entry.lock().await;
+                    self.node.set_memos(vec![order_memo(slot.job, step, None)?]).await?;
+                    entry.orders.remove(&step);
+                }
                 // The job's own ending will be the step's.
                 Err(node::Error::Conflict(_))
                     if self.node.report(id).await?.verdict.state != State::Running =>
@@ -206,8 +251,7 @@ impl Agent {
                 Err(node::Error::Conflict(reason))
                     if run.steps.get(&step).is_some_and(|step| step.srun.is_some()) =>
                 {
-                    self.settle_step(slot, run, step, &Verdict::ended(Cause::Launch, reason), None)
-                        .await?;
+                    self.refuse_step(slot, run, step, reason).await?;
                 }
                 Err(error) => return Err(error.into()),
             }
@@ -280,8 +324,7 @@ impl Agent {
     /// For a job that was ended here, and that the controller still believes in.
     async fn give_up(&self, slot: &Slot, run: &Run, report: &Report) -> anyhow::Result<()> {
         let failed_prolog = report.verdict.cause == Some(Cause::Prolog);
-        let is_cancelled = matches!(report.verdict.cause, Some(Cause::Cancel | Cause::TimeLimit));
-        if run.is_given_up || run.ending.is_some() || !(failed_prolog || is_cancelled) {
+        if run.is_given_up || run.ending.is_some() {
             return Ok(());
         }
         // An srun that hears of the failure ends its job by itself.

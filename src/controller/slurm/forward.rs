@@ -21,10 +21,8 @@ impl Agent {
     pub async fn forward(&self, request: &Request) -> Vec<Relayed> {
         let Some(forwarding) = &request.header.forwarding else { return Vec::new() };
         let site = self.site();
-        let mut names = hostlist::expand(&forwarding.nodes.lossy()).unwrap_or_default();
-        names.sort();
-        names.dedup();
-        names.truncate(site.nodes.len());
+        let names = hostlist::expand_at_most(&forwarding.nodes.lossy(), site.nodes.len())
+            .unwrap_or_default();
         // Our own answer must be in before the sender gives up.
         let allowed = Duration::from_millis(forwarding.timeout_ms.into())
             .min(LONGEST_WAIT)

@@ -3,10 +3,16 @@
 use anyhow::{Context, ensure};
 
 const MOST_NAMES: usize = 1 << 16;
+/// In one name. Each is a pass over all names so far.
+const MOST_RANGES: usize = 4;
 const LONGEST_NAME: usize = 255;
 
 /// In written order, with zero padding kept.
 pub fn expand(list: &str) -> anyhow::Result<Vec<String>> {
+    expand_at_most(list, MOST_NAMES)
+}
+
+pub fn expand_at_most(list: &str, most: usize) -> anyhow::Result<Vec<String>> {
     let (mut names, mut depth) = (Vec::new(), 0i32);
     let is_between_items = |character: char| {
         depth += i32::from(character == '[') - i32::from(character == ']');
@@ -15,7 +21,7 @@ pub fn expand(list: &str) -> anyhow::Result<Vec<String>> {
     for item in list.split(is_between_items).filter(|item| !item.is_empty()) {
         let start: String = item.chars().take(80).collect();
         names.extend(
-            expand_item(item, MOST_NAMES - names.len())
+            expand_item(item, most - names.len())
                 .with_context(|| format!("{start:?} is not a list of names"))?,
         );
     }
@@ -27,6 +33,7 @@ pub fn position(list: &str, name: &str) -> anyhow::Result<Option<usize>> {
 }
 
 fn expand_item(mut item: &str, room: usize) -> anyhow::Result<Vec<String>> {
+    ensure!(item.matches('[').count() <= MOST_RANGES, "a name has more than {MOST_RANGES} ranges");
     let mut names = vec![String::new()];
     while !item.is_empty() {
         let (plain, endings, rest) = match item.split_once('[') {
@@ -37,7 +44,7 @@ fn expand_item(mut item: &str, room: usize) -> anyhow::Result<Vec<String>> {
             None => (item, vec![String::new()], ""),
         };
         ensure!(!plain.contains(']'), "a `]` closes nothing");
-        ensure!(names.len() * endings.len() <= room, "it has more than {MOST_NAMES}");
+        ensure!(names.len() * endings.len() <= room, "it has too many");
         let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
         ensure!(
             longest(&names) + plain.len() + longest(&endings) <= LONGEST_NAME,
@@ -58,7 +65,7 @@ fn numbers(ranges: &str, room: usize) -> anyhow::Result<Vec<String>> {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (low, high, width) = (first.parse::<u32>()?, last.parse::<u32>()?, first.len());
         ensure!(low <= high && width <= 16, "write ranges as in 1-4");
-        ensure!(((high - low) as usize) < room - numbers.len(), "it has more than {MOST_NAMES}");
+        ensure!(((high - low) as usize) < room - numbers.len(), "it has too many");
         numbers.extend((low..=high).map(|number| format!("{number:0width$}")));
     }
     Ok(numbers)
@@ -81,6 +88,7 @@ mod tests {
             "n1]",
             "n[2-1]",
             "n[]",
+            "n[1][1][1][1][1]",
             "n[a]",
             "n[0-4000000000]",
             "n[0-999][0-999]",

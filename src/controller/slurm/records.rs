@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
@@ -69,6 +70,15 @@ pub struct Ending {
     pub notice: Option<String>,
     /// The controller has forgotten the job, and wants to hear nothing of it.
     pub is_abort: bool,
+}
+
+/// A drain that the controller has from us, or may have.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ToldDrain {
+    pub reason: String,
+    pub sets_down: bool,
+    /// When the controller was last known to have it.
+    pub known_at: Option<Timestamp>,
 }
 
 /// The node counts the steps beside a script from 1.
@@ -165,8 +175,8 @@ pub fn order_memo(job: u32, step: StepId, order: Option<&TaskSet>) -> node::Resu
     memo(format!("slurm/{job}/{step}"), order)
 }
 
-pub fn drain_memo(reason: Option<&String>) -> node::Result<Memo> {
-    memo(DRAIN_KEY.to_owned(), reason)
+pub fn drain_memo(drain: Option<&ToldDrain>) -> node::Result<Memo> {
+    memo(DRAIN_KEY.to_owned(), drain)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -198,12 +208,14 @@ pub struct Entry {
     pub orders: BTreeMap<StepId, TaskSet>,
     /// Each srun that still waits for the answer to its launch.
     pub askers: BTreeMap<StepId, oneshot::Sender<Result<(), Refusal>>>,
+    /// The steps whose srun has been told of their end.
+    pub told: BTreeSet<StepId>,
 }
 
 #[derive(Default)]
 pub struct Stored {
     pub jobs: BTreeMap<u32, Entry>,
-    pub told_drain: Option<String>,
+    pub told_drain: Option<ToldDrain>,
 }
 
 impl Stored {

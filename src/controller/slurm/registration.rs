@@ -1,7 +1,7 @@
 //! Telling the controller what the node has and what runs on it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use jiff::Timestamp;
@@ -97,9 +97,10 @@ impl Agent {
 
     /// Returns a line for the log.
     async fn register(&self) -> anyhow::Result<String> {
-        let view = self.view();
+        let (view, began) = (self.view(), Instant::now());
         let message = self.registration(&view).await?;
         let reply = self.controllers.ask(&view.site, kind::REGISTRATION, &message).await?;
+        *lock(&self.registered_at) = Some(began);
         let name = &view.site.name;
         let has = format!(
             "{} CPUs, {} MiB and {} GPUs",

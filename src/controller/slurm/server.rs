@@ -20,10 +20,10 @@ use crate::job::Uid;
 
 /// Enough for a header with a long list of nodes.
 const LONGEST_HEAD: u32 = 64 << 10;
-/// The controller's batch scripts are the longest. Twice this, as JSON, must fit an order.
+/// The controller's batch scripts are the longest.
 const LONGEST_BODY: u32 = 16 << 20;
 /// What one user's requests may take at once. Each counts as at least a head.
-const BYTES_PER_USER: u32 = 32 << 20;
+const BYTES_PER_USER: u32 = 16 << 20;
 /// A further one takes the place of the oldest, so a flood cannot lock the controller out.
 const MOST_STRANGERS: usize = 256;
 
@@ -121,15 +121,19 @@ impl Agent {
             head = self.receive_head(stream) => head?,
             _ = unseated => return Err(Refusal::new(code::TRY_AGAIN, "too many connections are unauthenticated")),
         };
+        // Before it earns any memory: each srun user holds a token of the controller's, as a signature.
+        if Hash::named_in(&token.payload).is_none() {
+            return Err(Refusal::new(code::BAD_TOKEN, "its token is not for a message"));
+        }
+        if !lock(&self.tokens).is_fresh(&token, header.origin.0.is_some()) {
+            return Err(Refusal::new(code::BAD_TOKEN, "its token has been used before"));
+        }
         let is_privileged = self.site().is_privileged(token.uid);
         let permit =
             (!is_privileged).then(|| limits.charge(token.uid, header.body_length)).transpose()?;
         read_up_to(stream, &mut body, header.body_length).await?;
         if !Hash::binds(&token.payload, header.kind, &body) {
             return Err(Refusal::new(code::BAD_TOKEN, "its token was made for another message"));
-        }
-        if !lock(&self.tokens).is_fresh(&token, header.origin.0.is_some()) {
-            return Err(Refusal::new(code::BAD_TOKEN, "its token has been used before"));
         }
         let origin = header.origin.0.unwrap_or(peer);
         Ok((Request { header, body, sender: token.uid, is_privileged, origin }, permit))

@@ -76,6 +76,7 @@ impl Agent {
         entry.record = record;
         entry.orders.retain(|id, _| kept.contains(id));
         entry.askers.retain(|id, _| kept.contains(id));
+        entry.told.retain(|id| kept.contains(id));
         slot.wake.notify_one();
         Ok(result)
     }

@@ -21,6 +21,8 @@ const MOST_TASKS: usize = 4096;
 /// Commands are stored for each task, and so must not multiply without bound.
 const MOST_MULTI_PROG_BYTES: usize = 4 << 20;
 const LONGEST_PATH: usize = 4095;
+/// For the names of all tasks' files, which patterns can make long.
+const MOST_PATH_BYTES: usize = 1 << 20;
 
 pub fn unsupported(message: &StepLaunch) -> Option<&'static str> {
     let has = |bits| message.flags & bits != 0;
@@ -269,6 +271,7 @@ impl<'a> Translation<'a> {
 
     fn brief(&self, inherited: &Inherited, cpus: &[CpuSet]) -> anyhow::Result<Brief> {
         let message = self.message;
+        let mut path_bytes = 0;
         let streams = self.ranks.iter().map(|&rank| {
             let [input, output, error] = match (self.has(flag::TERMINAL), rank) {
                 (false, _) => [&message.stdin, &message.stdout, &message.stderr]
@@ -276,8 +279,15 @@ impl<'a> Translation<'a> {
                 (true, 0) => [Place::Srun, Place::Srun, Place::Nowhere],
                 (true, _) => [Place::Nowhere, Place::Nowhere, Place::Nowhere],
             };
-            Streams { rank, input, output, error }
+            path_bytes += [&input, &output, &error]
+                .into_iter()
+                .filter_map(Place::path)
+                .map(|path| path.as_bytes().len())
+                .sum::<usize>();
+            ensure!(path_bytes <= MOST_PATH_BYTES, "the names of the tasks' files are too long");
+            Ok(Streams { rank, input, output, error })
         });
+        let streams = streams.collect::<anyhow::Result<_>>()?;
         let window = Window {
             resizes: inherited
                 .number("SLURM_PTY_PORT")
@@ -312,7 +322,7 @@ impl<'a> Translation<'a> {
                 .has(flag::LABELLED)
                 .then(|| message.task_count.saturating_sub(1).to_string().len()),
             remarks,
-            ..Brief::new(self.launch, message.open_mode, streams.collect())
+            ..Brief::new(self.launch, message.open_mode, streams)
         })
     }
 

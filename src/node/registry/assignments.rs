@@ -88,6 +88,10 @@ impl Registry {
             [device] if share.on(&device.gpu).is_none() => refuse(format!(
                 "{share} of this GPU is too little to hold a CUDA context beside {SHARE_OVERHEAD} for MPS; ask for more"
             )),
+            [device] if device.gpu.share_level < share.least_level => refuse(format!(
+                "this GPU's shares are held at level {}, and the node demands {}; ask for the whole GPU",
+                device.gpu.share_level, share.least_level
+            )),
             _ => Ok(Some(share)),
         }
     }

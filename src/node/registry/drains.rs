@@ -35,8 +35,10 @@ impl Registry {
         self.change_drains(by, None, |_| true)
     }
 
-    pub fn lift_lasting_drains(&mut self) -> Result<()> {
-        self.change_drains(own_uid(), None, |drain| !drain.cause.clears_itself())
+    pub fn lift_lasting_drains(&mut self, by: Timestamp) -> Result<()> {
+        self.change_drains(own_uid(), None, |drain| {
+            !drain.cause.clears_itself() && drain.since <= by
+        })
     }
 
     /// Without a reason, ends that drain.

@@ -126,13 +126,16 @@ fn slices_of_the_layout_are_typed_gpus() {
 
 fn a_gpu_that_fails_or_is_taken_drains_the_node() {
     let cluster = with_gpus("gpu:t4:1", "AutoDetect=nvml", false);
-    let id = cluster.occupy("alice", "--gres gpu:1 --no-requeue", "./workload 100 sleep 600 &", "");
+    // It fails in the moment of the fault, before a reading can tell of that.
+    let crash = "{ cat node; echo xid GPU-c 119; } > node.new; mv node.new node; exit 1";
+    let id =
+        cluster.occupy("alice", "--gres gpu:1 --no-requeue", "./workload 100 sleep 600 &", crash);
     until("it is watched", || {
         cluster.report("n1", id).number("/usage/gpu/memory_peak_bytes") > 0.0
     });
-    cluster.bed.simulate("xid GPU-c 119");
+    cluster.bed.open_gate(id);
     assert_has(cluster.ending(id), "NODE_FAIL");
-    assert_has(cluster.output(id), "fatal XID 119");
+    cluster.report("n1", id).assert_ended("NODE_FAIL", "fatal XID 119");
     assert_has(cluster.await_node("n1", "drain"), "fatal XID 119 under job 1");
     cluster.bed.simulate("leak GPU-c 9000");
     cluster.root("jobfence gpus --restore 201");

@@ -27,6 +27,8 @@ fn drains_are_mirrored_and_an_admins_own_stands() {
 
     cluster.root("scontrol update node=n1 state=drain reason=theirs; jobfence drain --reason ours; sleep 1; jobfence resume; sleep 1");
     assert_eq!(cluster.await_node("n1", "drain"), "theirs");
+    cluster.root("scontrol update node=n1 state=down reason=theirs; jobfence drain --reason ours; sleep 1; jobfence resume; sleep 1");
+    assert_eq!(cluster.root("sinfo -h -o %E"), "theirs");
     cluster.root("jobfence drain --reason ours; scontrol update node=n1 state=resume");
     until("ours takes its place", || cluster.root("sinfo -h -o %E") == "jobfence: ours");
     cluster.root("jobfence resume");
@@ -82,6 +84,19 @@ fn a_job_is_suspended_preempted_or_ended_here() {
     until("it is frozen", || read(&events).contains("frozen 1"));
     // Slurm lends its cores out meanwhile.
     assert_eq!(cluster.enter("bob", "srun -n4 echo lent | wc -l").run().ok(), "4");
+    cluster.root(&format!("scontrol resume {id}"));
+    until("it thaws", || read(&events).contains("frozen 0"));
+    // A task that is still starting does not put a suspension off.
+    cluster.alice("printf '#!/bin/sh\\ntouch slow; sleep 600' > hook; chmod +x hook").ok();
+    let _slow = cluster
+        .enter(
+            "alice",
+            &format!("exec srun --jobid {id} -n1 --task-prolog $PWD/hook true 2> /dev/null"),
+        )
+        .background();
+    until("its hook runs", || cluster.bed.work.join("slow").exists());
+    cluster.root(&format!("scontrol suspend {id}"));
+    until("it is frozen", || read(&events).contains("frozen 1"));
     cluster.root(&format!("scontrol resume {id}"));
     until("it thaws", || read(&events).contains("frozen 0"));
     assert_eq!(

@@ -16,6 +16,7 @@ tests![
     tasks_are_bound_and_hooks_surround_each,
     what_is_lacking_is_refused_at_once,
     a_lost_relay_or_supervisor_leaves_no_srun_hanging,
+    an_allocation_outlives_a_failed_step_but_not_its_supervisor,
 ];
 
 fn two_nodes() -> Cluster {
@@ -97,6 +98,15 @@ fn streams_carry_everything_and_files_are_per_task() {
         assert_eq!(cluster.alice(&format!("srun {options} cat < data | md5sum")).ok(), digest);
     }
     assert_eq!(cluster.alice("srun -N2 -n3 md5sum < data").ok(), [&*digest; 3].join("\n"));
+    let only_one_reads = "srun -n2 sh -c 'if [ $SLURM_PROCID = 0 ]; then md5sum; touch read; else until [ -e read ]; do sleep 0.1; done; fi' < data";
+    assert_eq!(cluster.alice(only_one_reads).ok(), digest);
+    assert_eq!(
+        cluster.ending(cluster.sbatch("alice", "-o /dev/stdout", "cat data")),
+        "COMPLETED 0:0"
+    );
+    cluster
+        .alice("srun -O -N1 -n200 -o $(printf '%%9t%.0s' $(seq 900)) true")
+        .fails(128 + 22, "files are too long");
     assert_eq!(cluster.alice("yes | srun head -n 2").ok(), "y\ny");
     assert_eq!(cluster.alice("echo x | srun -n2 -l -i 1 sh -c 'wc -c' | sort").ok(), "0: 0\n1: 2");
     let both = cluster.alice("srun sh -c 'printf out; echo err > /dev/stderr; sleep 600 &'");
@@ -139,6 +149,7 @@ fn each_ending_reaches_srun() {
         .for_each(|part| assert_has(cluster.output(id), part));
     let ran = cluster.alice("srun -n2 --mem 64M --oom-kill-step=1 sh -c '[ $SLURM_PROCID = 0 ] && exec sleep 600; tail /dev/zero'");
     ran.fails(1, "Out Of Memory");
+    cluster.alice("srun -O -n16 --mem 200M tail /dev/zero").fails(1, "Out Of Memory");
 
     let id = cluster.sbatch(
         "alice",
@@ -271,6 +282,9 @@ fn what_is_lacking_is_refused_at_once() {
     assert_eq!(cluster.ending(id), "FAILED 1:0");
     assert_has(cluster.output(id), "leave out --container");
     assert!(!cluster.bed.work.join("ran").exists());
+    let id = cluster.sbatch("alice", "", "srun sh -c 'echo up; sleep 600'");
+    cluster.await_output(id, "up");
+    assert_has(cluster.alice(&format!("sattach {id}.0; scancel {id}")).err, "sattach: error");
     cluster.await_node("n1", "idle");
 }
 
@@ -298,4 +312,18 @@ fn a_lost_relay_or_supervisor_leaves_no_srun_hanging() {
         assert!(!kills_supervisor || cluster.bed.file("err.txt").contains("supervisor died"));
     }
     cluster.await_node("n1", "idle");
+}
+
+fn an_allocation_outlives_a_failed_step_but_not_its_supervisor() {
+    let cluster = Cluster::new();
+    cluster.alice("salloc --no-shell").ok();
+    assert_has(
+        cluster.alice("srun --jobid 1 -o /tmp/$(printf %0300d 0).%t true").err,
+        "File name too long",
+    );
+    let supervisor = cluster.alice("srun --jobid 1 sh -c 'echo $PPID'").ok();
+    kill(supervisor.parse().unwrap(), SIGKILL);
+    until("it has ended here", || cluster.report("n1", 1)["state"] == "NODE_FAIL");
+    assert_has(cluster.alice("srun --jobid 1 true").err, "the job's supervisor died");
+    assert_has(cluster.ending(1), "CANCELLED");
 }

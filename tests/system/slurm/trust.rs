@@ -207,6 +207,10 @@ fn a_step_credential_is_good_once_and_as_signed() {
         [launch(&cluster, "bob", &used.body), launch(&cluster, "alice", &another_job)],
         [2010, 4004]
     );
+    // The controller made the signature, but it earns a request nothing.
+    let theirs = &used.body[end + 4..end + 3 + number(&used.body, end) as usize];
+    assert_eq!(send(&cluster, &frame(PING, Some(str::from_utf8(theirs).unwrap()), &[])), 1007);
+    assert_has(cluster.log("n1"), "its token is not for a message");
     assert!(!cluster.log("n1").contains("assigned"));
 
     assert_eq!(

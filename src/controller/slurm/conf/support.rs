@@ -134,6 +134,19 @@ pub fn gaps(
             "steps of jobs with a step manager do not start here",
         );
     }
+    let is_set = |key| settings.get(key).is_some();
+    if (is_set("Prolog") || is_set("Epilog")) && !is_set("PrologEpilogTimeout") {
+        add(
+            "PrologEpilogTimeout unset".to_owned(),
+            "a hook that outlasts hooks.timeout is killed, and drains the node",
+        );
+    }
+    if is_set("Epilog") && !is_set("PrologFlags") {
+        add(
+            "Epilog without PrologFlags=Alloc".to_owned(),
+            "like the Prolog, it runs only if the job starts a step on this node",
+        );
+    }
     if cgroup.get("ConstrainRAMSpace").is_none() {
         add("ConstrainRAMSpace unset".to_owned(), "jobs are held to their memory all the same");
     }

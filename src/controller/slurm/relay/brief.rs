@@ -98,11 +98,18 @@ impl Brief {
 
     /// Those that it writes, and those that it reads.
     pub fn files(&self) -> (Vec<OsText>, Vec<OsText>) {
-        let path =
-            |place: &Place| if let Place::File(path) = place { Some(path.clone()) } else { None };
         let outputs =
-            self.tasks.iter().flat_map(|task| [&task.output, &task.error]).filter_map(path);
-        (outputs.collect(), self.tasks.iter().filter_map(|task| path(&task.input)).collect())
+            self.tasks.iter().flat_map(|task| [&task.output, &task.error]).filter_map(Place::path);
+        (
+            outputs.cloned().collect(),
+            self.tasks.iter().filter_map(|task| task.input.path()).cloned().collect(),
+        )
+    }
+}
+
+impl Place {
+    pub fn path(&self) -> Option<&OsText> {
+        if let Self::File(path) = self { Some(path) } else { None }
     }
 }
 

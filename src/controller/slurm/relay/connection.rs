@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
@@ -20,7 +21,7 @@ pub type Outbox = mpsc::Sender<Vec<u8>>;
 /// A task's stdin, until srun or the task closes it.
 pub struct Inbox {
     pub rank: u32,
-    pub sender: mpsc::Sender<Vec<u8>>,
+    pub sender: mpsc::Sender<Arc<[u8]>>,
 }
 
 pub fn packet(head: &PacketHead, data: &[u8]) -> Vec<u8> {
@@ -90,9 +91,10 @@ async fn receive(
             head.kind == packet::STDIN_FOR_ALL
                 || (head.kind == packet::STDIN && inbox.rank == u32::from(head.rank))
         };
+        let data: Arc<[u8]> = Arc::from(&*data);
         for inbox in inboxes.iter().filter(|inbox| is_meant(inbox) && !data.is_empty()) {
             // An error means that the task has closed its stdin.
-            drop(inbox.sender.send(data.to_vec()).await);
+            drop(inbox.sender.send(data.clone()).await);
         }
         inboxes.retain(|inbox| !(is_meant(inbox) && data.is_empty()));
     }

@@ -64,6 +64,8 @@ pub struct Stdio {
     /// They end when the task and all that it started have closed their output.
     pub pumps: JoinSet<()>,
     pub has_terminal: bool,
+    /// In packets. A task that leaves more than this unread holds up the others' stdin.
+    input_room: usize,
 }
 
 impl Stdio {
@@ -80,6 +82,8 @@ impl Stdio {
             sinks: Vec::new(),
             pumps: JoinSet::new(),
             has_terminal: window.is_some(),
+            // The bytes are shared, but the places are not.
+            input_room: ((1 << 20) / brief.tasks.len().max(1)).clamp(1, 4096),
         };
         let to_srun = |kind| Sink::to_srun(kind, streams.rank, local, outbox);
         if let Some(window) = window {
@@ -160,7 +164,7 @@ impl Stdio {
 
     fn feed(&mut self, rank: u32, ours: OwnedFd) -> io::Result<()> {
         let mut input = pipe::Sender::from_owned_fd_unchecked(without_blocking(ours)?)?;
-        let (sender, mut received) = mpsc::channel::<Vec<u8>>(4);
+        let (sender, mut received) = mpsc::channel::<Arc<[u8]>>(self.input_room);
         self.inbox = Some(Inbox { rank, sender });
         tokio::spawn(async move {
             while let Some(data) = received.recv().await {

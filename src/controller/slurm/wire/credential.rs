@@ -1,5 +1,7 @@
 //! The controller's word on whose job it is, and what it holds on each node.
 
+use std::collections::BTreeMap;
+
 use super::codec::{Bare, Bitmap, Blob, Malformed, Runs, Short, Text, Wire, record};
 use super::frame::Address;
 use super::numbers::NONE;
@@ -58,7 +60,9 @@ pub struct Grant {
     amounts: Option<Vec<u64>>,
     has_devices: u8,
     devices: Bare<Bitmap>,
-    device_amounts: Bare<Option<Vec<u64>>>,
+    nodes: u32,
+    /// Sparse, since an absent one takes a single byte to send.
+    device_amounts: BTreeMap<u32, Vec<u64>>,
 }
 
 impl Grant {
@@ -66,19 +70,22 @@ impl Grant {
         self.amounts.put(out);
         self.has_devices.put(out);
         self.devices.put(out);
-        self.device_amounts.put(out);
+        (0..self.nodes).for_each(|node| self.device_amounts.get(&node).cloned().put(out));
     }
 
     fn pull(input: &mut &[u8], nodes: u32) -> Result<Self, Malformed> {
         let (amounts, has_devices) = (Option::pull(input)?, u8::pull(input)?);
         let devices = Bare::pull(input, if has_devices == 0 { 0 } else { nodes })?;
-        Ok(Self { amounts, has_devices, devices, device_amounts: Bare::pull(input, nodes)? })
+        let amounts_on =
+            |node| Option::pull(input).map(|amounts| Some(node).zip(amounts)).transpose();
+        let device_amounts = (0..nodes).filter_map(amounts_on).collect::<Result<_, _>>()?;
+        Ok(Self { amounts, has_devices, devices, nodes, device_amounts })
     }
 
     /// Each device's index, and for a shared one the units on it.
     pub fn on(&self, position: usize) -> impl Iterator<Item = (usize, u64)> {
         let of_device =
-            move |index: usize| self.device_amounts.0.get(position)?.as_ref()?.get(index);
+            move |index: usize| self.device_amounts.get(&position.try_into().ok()?)?.get(index);
         let of_node = self.amounts.as_ref().and_then(|amounts| amounts.get(position));
         let indices = self.devices.0.get(position).into_iter().flat_map(Bitmap::ones);
         indices.map(move |index| (index, of_device(index).or(of_node).copied().unwrap_or(0)))

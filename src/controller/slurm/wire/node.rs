@@ -124,8 +124,7 @@ impl NodeQuery {
 }
 
 impl NodeState {
-    pub fn gives_reason(&self, reason: &str) -> bool {
-        let packed = super::encode(&Text::from(reason));
-        self.rest.0.windows(packed.len()).any(|window| window == packed)
+    pub fn mentions(&self, text: &str) -> bool {
+        self.rest.0.windows(text.len().max(1)).any(|window| window == text.as_bytes())
     }
 }

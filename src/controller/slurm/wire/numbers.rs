@@ -135,6 +135,7 @@ pub mod job_state {
 pub mod node_state {
     pub const BASE: u32 = 0xf;
     pub const DOWN: u32 = 1;
+    pub const UNDRAIN: u32 = 0x40;
     pub const RESUME: u32 = 0x100;
     pub const DRAIN: u32 = 0x200;
 }
