@@ -42,6 +42,7 @@ impl Program {
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
         let candidates = match env.get("PATH") {
             Some(path) if !program.as_bytes().contains(&b'/') => std::env::split_paths(&path.0)
+                .chain(command.is_assigned.then(|| ".".into()))
                 .map(|directory| directory.join(program.as_path()))
                 .collect(),
             _ => vec![program.as_path().to_owned()],

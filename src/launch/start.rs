@@ -46,7 +46,8 @@ pub struct Command {
     pub umask: Umask,
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
     pub redirects: Redirects,
-    /// As under Slurm: `/tmp` stands in for a missing directory, and a failed `exec` exits with its errno.
+    /// As under Slurm: `/tmp` stands in for a missing directory, the working directory ends the
+    /// search path, and a failed `exec` exits with its errno.
     pub is_assigned: bool,
     /// Where the script is put, if not in an unnamed file.
     pub script_path: Option<PathBuf>,

@@ -460,6 +460,18 @@ mod tests {
         assert_eq!(journal.events_after(Cursor(9), 100).unwrap().len(), 6);
     }
 
+    #[test]
+    fn opens_a_version_5_journal_whole() {
+        let (journal, _directory) = restore(include_str!("../../tests/formats/journal-5.sql"));
+        let [running] = &journal.unfinished().unwrap()[..] else { panic!() };
+        assert!(running.placement.as_ref().unwrap().fence.request.assigned);
+        assert_eq!(
+            journal.submission(JobId(9)).unwrap().hook_variables["SLURM_CLUSTER_NAME"],
+            "test".into()
+        );
+        assert_eq!(journal.memos().unwrap().len(), 3);
+    }
+
     fn restore(dump: &str) -> (Journal, tempfile::TempDir) {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("journal");

@@ -317,6 +317,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn reads_version_1() {
+        let journal = rusqlite::Connection::open_in_memory().unwrap();
+        journal.execute_batch(include_str!("../../../tests/formats/journal-5.sql")).unwrap();
+        let mut query = journal.prepare("SELECT key, body FROM memos").unwrap();
+        let memos = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
+        let stored = Stored::read(memos.map(Result::unwrap).collect()).unwrap();
+        assert_eq!(stored.told_drain.unwrap().reason, "jobfence: fan swap");
+        let Entry { record, orders, .. } = &stored.jobs[&9];
+        assert_eq!(
+            (record.spent.len(), record.run.as_ref().unwrap().find(1)),
+            (2, Some(StepId(2)))
+        );
+        let brief = super::super::relay::Brief::deserialize(&orders[&StepId(2)].relay).unwrap();
+        assert_eq!(brief.files().0.last(), Some(&"/home/alice/out.1".into()));
+    }
+
+    #[test]
     fn a_credential_is_good_once_in_its_time_and_before_the_end() {
         let (mut record, lifetime) = (Record::default(), Span::seconds(120));
         let mut spend = |step, created, now| {

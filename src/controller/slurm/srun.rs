@@ -189,9 +189,11 @@ impl<'a> Translation<'a> {
     fn describe_binding(&self, cpus: &[CpuSet], kind: u16) -> [variables::Variable; 4] {
         let verbosity =
             if self.message.cpu_bind_flags & bind::VERBOSE == 0 { "quiet" } else { "verbose" };
-        // A nested srun reads these, so a list that the kernel would not pass on is left out.
+        // A nested srun obeys these, even in another job, so a binding that nobody asked for is left out.
         let masks = cpus.iter().map(binding::to_mask).collect::<Vec<_>>().join(",");
-        let is_bound = kind != bind::NOTHING && masks.len() < 64 << 10;
+        let is_bound = kind != bind::NOTHING
+            && self.message.cpu_bind_flags & kind != 0
+            && masks.len() < 64 << 10;
         [
             ("SLURM_CPU_BIND", text(format!("{verbosity},mask_cpu:{masks}"))),
             ("SLURM_CPU_BIND_LIST", text(&masks)),

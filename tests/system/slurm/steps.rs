@@ -37,6 +37,7 @@ fn assert_spans_both(cluster: &Cluster) {
     let id = cluster.sbatch("alice", "-N2 -n4", &through_one);
     assert_eq!(cluster.ending(id), "COMPLETED 0:0");
     assert_eq!(cluster.output(id), format!("{expected}\nin\nin\nin\nin\nn2 0 0 0 0 1"));
+    assert_eq!(cluster.alice("cp /bin/echo here; srun -Q -N2 here found").ok(), "found\nfound");
     assert_eq!(cluster.alice("srun -N2 sh -c 'exit $((SLURM_PROCID * 3))'").status.code(), Some(3));
     let failing =
         "srun -N2 --kill-on-bad-exit sh -c '[ $SLURM_PROCID = 1 ] && exit 3; exec sleep 600'";
