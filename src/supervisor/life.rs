@@ -1,6 +1,5 @@
 //! A job from its fence to its verdict.
 
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -11,15 +10,13 @@ use nix::unistd::Pid;
 use super::Link;
 use super::clock::Clock;
 use super::plan::{Plan, Run};
-use super::step::{Setting, Step};
+use super::step::Step;
 use super::task_set::{Relay, Set};
 use super::verdict::Trouble;
 use crate::fence::{Breach, Fence, Meter, OomWatch, Scope, Throttle};
 use crate::gpu::Monitor;
-use crate::job::{OsText, Report, Signal, State, StepId, StepReport, Verdict};
-use crate::launch::{
-    Builder, Built, Channel, Command, Errand, Failure, Namespaces, Redirects, Terminal,
-};
+use crate::job::{Report, Signal, State, StepId, StepReport, Verdict};
+use crate::launch::{Builder, Built, Channel, Errand, Failure, Namespaces};
 use crate::sys;
 
 /// How soon to look again at processes that are expected to go. SIGCHLD usually comes first.
@@ -27,10 +24,6 @@ pub(super) const RECHECK: Duration = Duration::from_millis(100);
 const REPAIR_EVERY: Duration = Duration::from_secs(5);
 /// Ended steps beyond this many drop out of the report.
 const STEPS_KEPT: usize = 32;
-
-const SETTING_UP_SHARE: &str = "its GPU share is being set up";
-/// How the reason starts when the node, and nothing that the user did, is at fault.
-pub const UNBUILT_FENCE: &str = "the fence could not be built";
 
 pub(super) struct Job {
     pub report: Report,
@@ -160,88 +153,6 @@ impl Job {
             run,
             link,
         })
-    }
-
-    /// No instruction of the job runs before its whole fence stands.
-    fn begin(&mut self) -> anyhow::Result<()> {
-        self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
-        self.fence.build().map_err(|error| anyhow::anyhow!("{UNBUILT_FENCE}: {error}"))?;
-        self.oom = OomWatch::open(&self.fence)?;
-        self.preparing = "its Prolog is running";
-        self.run_prolog()?;
-        if self.is_ending() {
-            return Ok(());
-        }
-        if self.report.requested.assigned {
-            // A login can be adopted before any step comes.
-            self.preparing = SETTING_UP_SHARE;
-            self.hold_share()?;
-            (self.main.is_launched, self.main.is_held_open) = (true, !self.is_ending());
-            return Ok(());
-        }
-        let command = self.run.command.clone();
-        let Redirects { input, output, error, .. } = command.redirects.clone();
-        let outputs = Vec::from_iter(output.into_iter().chain(error));
-        if let Some(failure) = self.furnish(&command, &outputs, input.as_slice())? {
-            self.abort(Trouble::Launch(failure));
-        }
-        if !self.is_ending() {
-            self.start_step(None, command.into(), self.run.terminal);
-        }
-        Ok(())
-    }
-
-    /// Readies the fence for its first command, which has these files, or says why that command cannot run.
-    pub fn furnish(
-        &mut self,
-        command: &Command,
-        outputs: &[OsText],
-        inputs: &[OsText],
-    ) -> anyhow::Result<Option<Failure>> {
-        self.preparing = "its private files are being made";
-        let failure = self.isolate(command, outputs, inputs)?;
-        if failure.is_some() || self.is_ending() {
-            return Ok(failure);
-        }
-        self.preparing = SETTING_UP_SHARE;
-        if !self.report.requested.assigned {
-            self.hold_share()?;
-        }
-        if !self.is_ending() {
-            self.start_mps().context(
-                "the job's MPS daemon could not be set up (gpu.mps = false does without one)",
-            )?;
-        }
-        self.is_furnished = true;
-        Ok(None)
-    }
-
-    /// Starts a further step or, without one, the main step.
-    pub fn start_step(
-        &mut self,
-        mut further: Option<Step>,
-        command: Rc<Command>,
-        terminal: Option<Terminal>,
-    ) {
-        let setting = Setting {
-            job: self.report.id,
-            hooks: &self.run.rules.hooks,
-            namespaces: self.namespaces.as_ref(),
-            tmpdir: self.tmpdir,
-        };
-        further.as_mut().unwrap_or(&mut self.main).start(
-            command,
-            terminal,
-            &mut self.fence,
-            &setting,
-        );
-        self.others.extend(further);
-    }
-
-    /// Ends a job of which nothing has run.
-    pub fn abort(&mut self, trouble: Trouble) {
-        self.suffer(&trouble);
-        self.main.begin_grace(Instant::now(), Duration::ZERO);
     }
 
     /// Returns when nothing of the job has a right to go on.

@@ -2,6 +2,7 @@
 //! that the job needs no daemon.
 
 mod assigned;
+mod beginning;
 mod clock;
 mod ending;
 mod environment;
@@ -29,7 +30,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-pub use life::UNBUILT_FENCE;
+pub use beginning::UNBUILT_FENCE;
 pub use outcome::{Outcome, OutcomeFile};
 pub use plan::{Admitted, Plan, ROLE, Rules};
 pub use protocol::{Envelope, Order, Reply};

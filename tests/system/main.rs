@@ -81,6 +81,7 @@ fn main() -> ExitCode {
         guest::kernel::TESTS,
         guest::logins::TESTS,
         guest::power::TESTS,
+        guest::slurm::TESTS,
     ];
     let trials = modules.concat().into_iter().map(|(path, test)| {
         let name = path.trim_start_matches("system::");

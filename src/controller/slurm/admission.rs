@@ -10,10 +10,10 @@ use super::agent::{Agent, View};
 use super::allocation::{Allocation, given};
 use super::records::{self, Ending, Entry, Record, Run, Slot, Step};
 use super::requests::{Refusal, Request};
-use super::srun::{self, Translation};
+use super::srun::Translation;
 use super::wire::numbers::{code, step};
 use super::wire::{BatchLaunch, Claims, Credential, PrologLaunch, StepLaunch, Text, encode};
-use super::{batch, munge, variables};
+use super::{batch, lacking, munge, variables};
 use crate::job::{Cause, JobId, OsText, OutputNames, StepId, TaskSet, Uid, check_path, printable};
 use crate::launch::Account;
 use crate::node::{self, Assignment};
@@ -141,7 +141,7 @@ impl Agent {
     /// Returns once the tasks have started, or failed to, or srun must not be kept waiting any longer.
     pub async fn launch_step(&self, request: &Request) -> Result<(), Refusal> {
         let message: StepLaunch = request.read()?;
-        if let Some(why) = srun::unsupported(&message) {
+        if let Some(why) = lacking::for_step(&message) {
             return Err(Refusal::unsupported(why));
         }
         let claims = &message.credential.claims;
@@ -287,13 +287,13 @@ impl Agent {
         let (claims, deadline) =
             (launch.claims, tokio::time::Instant::now() + launch.view.site.message_timeout / 2);
         loop {
-            let mut entry = slot.entry.lock().await;
+            let entry = slot.entry.lock().await;
             entry.record.ensure_not_revoked(claims.created)?;
             let is_same = |run: &Run| {
                 (run.uid, run.restarts) == (Uid(claims.uid), claims.restarts)
                     && run.ending.is_none()
             };
-            let Some(run) = entry.record.run.as_mut().filter(|run| !is_same(run)) else {
+            let Some(run) = entry.record.run.as_ref().filter(|run| !is_same(run)) else {
                 return Ok(entry);
             };
             // A credential from before that run is no reason to end it.
@@ -303,11 +303,18 @@ impl Agent {
                     "another attempt of the job is still on this node",
                 ));
             }
-            let reason = "Slurm has started the job anew".to_owned();
-            run.ending =
-                Some(Ending { cause: Some(Cause::Cancel), reason, notice: None, is_abort: true });
-            slot.wake.notify_one();
+            let (is_aborted, start) =
+                (run.ending.as_ref().is_some_and(|ending| ending.is_abort), run.start);
             drop(entry);
+            if !is_aborted {
+                let reason = "Slurm has started the job anew".to_owned();
+                let ending =
+                    Ending { cause: Some(Cause::Cancel), reason, notice: None, is_abort: true };
+                let abort = |run: &mut Run| {
+                    run.ending = (run.start == start).then_some(ending).or(run.ending.take())
+                };
+                self.change_run(slot, abort).await?;
+            }
             tokio::time::sleep(LOOK_AGAIN).await;
         }
     }

@@ -10,11 +10,11 @@ use super::auth::SeenTokens;
 use super::conf::Site;
 use super::gres::Inventory;
 use super::link::Controllers;
-use super::records::{Ledger, Stored, ToldDrain};
+use super::records::{Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
 use super::topology::Topology;
 use super::wire::{Resource, Wire};
 use crate::config::Config;
-use crate::node::Node;
+use crate::node::{self, Node};
 
 /// The node as Slurm knows it. A request sees one view throughout.
 pub struct View {
@@ -75,6 +75,35 @@ impl Agent {
 
     pub fn site(&self) -> Arc<Site> {
         self.view().site.clone()
+    }
+
+    /// Journals the change, and only then makes it.
+    pub async fn change_record<T>(
+        &self,
+        slot: &Slot,
+        change: impl FnOnce(&mut Record) -> T,
+    ) -> node::Result<T> {
+        let mut entry = slot.entry.lock().await;
+        let mut record = entry.record.clone();
+        let result = change(&mut record);
+        let steps = |record: &Record| {
+            record.run.iter().flat_map(|run| run.steps.keys().copied()).collect::<Vec<_>>()
+        };
+        let (mut gone, kept) = (steps(&entry.record), steps(&record));
+        gone.retain(|id| !kept.contains(id));
+        let memos =
+            gone.iter().map(|id| order_memo(slot.job, *id, None)).chain([record.memo(slot.job)]);
+        self.node.set_memos(memos.collect::<Result<_, _>>()?).await?;
+        entry.record = record;
+        entry.orders.retain(|id, _| kept.contains(id));
+        entry.askers.retain(|id, _| kept.contains(id));
+        entry.told.retain(|id| kept.contains(id));
+        slot.wake.notify_one();
+        Ok(result)
+    }
+
+    pub async fn change_run(&self, slot: &Slot, change: impl FnOnce(&mut Run)) -> node::Result<()> {
+        self.change_record(slot, |record| record.run.as_mut().map(change)).await.map(drop)
     }
 
     /// Returns the controller's code.

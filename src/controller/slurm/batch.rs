@@ -2,6 +2,7 @@
 
 use super::admission::Launch;
 use super::allocation::{given, os_text};
+use super::lacking;
 use super::relay::{Brief, Place, Streams};
 use super::requests::Refusal;
 use super::variables::{self, Inherited, folded, listed, per_node, text};
@@ -37,21 +38,6 @@ fn path_of(pattern: &OsText, message: &BatchLaunch, launch: &Launch) -> OsText {
         .as_path()
         .join(OutputNames { array, ..launch.output_names() }.expand(pattern).as_path())
         .into()
-}
-
-fn unsupported(message: &BatchLaunch) -> Option<&'static str> {
-    let lacks = [
-        (message.credential.claims.x11 != 0, "this node does not forward X11; leave out --x11"),
-        (
-            !message.container.is_empty(),
-            "this node does not run OCI containers; leave out --container",
-        ),
-        (
-            !message.plugin_env.is_empty(),
-            "this node loads no SPANK plugins; leave out their options",
-        ),
-    ];
-    lacks.into_iter().find_map(|(is_asked, why)| is_asked.then_some(why))
 }
 
 pub fn step(
@@ -93,7 +79,7 @@ pub fn step(
     }
     variables::describe_step(&mut env, claims, &launch.account, holding, view);
 
-    let (script, command) = match refusal.or(unsupported(message)) {
+    let (script, command) = match refusal.or(lacking::for_batch(message)) {
         Some(why) => (REFUSAL_SCRIPT.into(), vec![why.into()]),
         None => (os_text(&message.script), message.arguments.iter().skip(1).map(os_text).collect()),
     };

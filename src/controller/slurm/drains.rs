@@ -9,8 +9,9 @@ use super::agent::Agent;
 use super::records::{ToldDrain, drain_memo};
 use super::wire::numbers::{code, kind, node_state};
 use super::wire::{NodeQuery, NodeState, NodeUpdate};
-use crate::job::Uid;
+use crate::job::{Cause, Report, State, Uid};
 use crate::node::DrainCause;
+use crate::supervisor::UNBUILT_FENCE;
 
 /// Slurm does not tell a node that it has been resumed.
 const ASK_EVERY: Duration = Duration::from_secs(5);
@@ -55,6 +56,20 @@ impl Agent {
         {
             tracing::debug!("cannot learn whether the node is still drained");
         }
+    }
+
+    /// The controller must know of a drain before it hears that the job's resources are free.
+    pub async fn drain_for(&self, report: &Report) -> anyhow::Result<()> {
+        let is_unbuilt = report.verdict.cause == Some(Cause::NodeFault)
+            && report.verdict.reason.starts_with(UNBUILT_FENCE);
+        if is_unbuilt {
+            self.drain_once(format!("for job {}, {}", report.id, report.verdict.reason)).await?;
+        }
+        if !report.hook_failures.is_empty() || report.verdict.state == State::NodeFail {
+            // If that fails alone, the job must still end. The drains' own task tries again, and logs it.
+            drop(self.mirror_drains().await);
+        }
+        Ok(())
     }
 
     /// Unless the node is drained already.

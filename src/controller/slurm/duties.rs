@@ -8,16 +8,14 @@ use jiff::Timestamp;
 use tokio::sync::broadcast::error::RecvError;
 
 use super::agent::{Agent, lock};
-use super::records::{Ending, Record, Run, Slot, order_memo};
-use super::signals::cancel_notice;
+use super::records::{Ending, Record, Run, Slot};
 use super::wire::numbers::{code, kind, step};
 use super::wire::{Cancel, EpilogComplete, PrologComplete, Requeue, StepComplete, StepName};
 use crate::job::{Cause, JobId, Report, State, Verdict};
-use crate::node::{self, Wait};
-use crate::supervisor::UNBUILT_FENCE;
+use crate::node;
 
 const SHORTEST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
+pub const LONGEST_RETRY: Duration = Duration::from_secs(5);
 /// By now the controller would have ended a job that it knows to be over.
 const OVERDUE: Duration = Duration::from_secs(9);
 /// The same, for one that registrations leave out, which takes it 20 s or more to notice.
@@ -32,10 +30,10 @@ pub enum Next {
 }
 
 #[derive(Default)]
-struct Progress {
-    waiting_since: Option<Instant>,
+pub struct Progress {
+    pub waiting_since: Option<Instant>,
     /// Whether the node has had the order to end the job, and if so whether as an abort.
-    ended: Option<bool>,
+    pub ended: Option<bool>,
     /// When we saw it ended while the controller had not ended it.
     orphaned_at: Option<Instant>,
     /// The first registration after that.
@@ -121,10 +119,6 @@ impl Agent {
         Ok(Some(Next::After(LONGEST_RETRY)))
     }
 
-    pub async fn change_run(&self, slot: &Slot, change: impl FnOnce(&mut Run)) -> node::Result<()> {
-        self.change_record(slot, |record| record.run.as_mut().map(change)).await.map(drop)
-    }
-
     async fn advance(
         &self,
         slot: &Slot,
@@ -200,111 +194,6 @@ impl Agent {
         self.change_record(slot, |record| record.run = None).await?;
         self.registration_wanted.notify_one();
         Ok(Next::OnNews)
-    }
-
-    /// Has the node do what the controller has ordered.
-    async fn drive(
-        &self,
-        slot: &Slot,
-        run: &Run,
-        report: &Report,
-        progress: &mut Progress,
-    ) -> anyhow::Result<Next> {
-        let id = report.id;
-        if let Some(Ending { cause, reason, notice, is_abort }) = run.ending.clone() {
-            if progress.ended != Some(is_abort) || report.allocation.is_none() {
-                let node = &self.site().name;
-                let notices = run.steps.iter().filter_map(|(id, step)| {
-                    Some((*id, cancel_notice(node, slot.job, step.number, notice.as_ref()?)))
-                });
-                self.node.end(id, cause, reason, !is_abort, notices.collect()).await?;
-                progress.ended = Some(is_abort);
-            }
-            return Ok(Next::OnNews);
-        }
-        if report.allocation.is_none() {
-            return self.start(id, run, progress).await;
-        }
-        let orders: Vec<_> = slot
-            .entry
-            .lock()
-            .await
-            .orders
-            .values()
-            .filter(|order| run.steps.contains_key(&order.id))
-            .cloned()
-            .collect();
-        for order in orders {
-            let step = order.id;
-            match self.node.start_tasks(id, order, run.steps.keys().copied().collect()).await {
-                Ok(_) => {
-                    let mut entry = slot.entry.lock().await;
-                    self.node.set_memos(vec![order_memo(slot.job, step, None)?]).await?;
-                    entry.orders.remove(&step);
-                }
-                // The job's own ending will be the step's.
-                Err(node::Error::Conflict(_))
-                    if self.node.report(id).await?.verdict.state != State::Running =>
-                {
-                    return Ok(Next::After(LONGEST_RETRY));
-                }
-                Err(node::Error::Conflict(reason))
-                    if run.steps.get(&step).is_some_and(|step| step.srun.is_some()) =>
-                {
-                    self.refuse_step(slot, run, step, reason).await?;
-                }
-                Err(error) => return Err(error.into()),
-            }
-        }
-        if let Some(suspends) = run.to_suspend {
-            if suspends {
-                self.node.suspend(id, true).await?
-            } else {
-                self.node.resume(id, true).await?
-            };
-            self.change_run(slot, |run| {
-                run.to_suspend = run.to_suspend.filter(|wish| *wish != suspends)
-            })
-            .await?;
-        }
-        Ok(Next::OnNews)
-    }
-
-    /// What Slurm has promised should be free. If it stays taken, the node is not what Slurm believes.
-    async fn start(&self, id: JobId, run: &Run, progress: &mut Progress) -> anyhow::Result<Next> {
-        let drains = self.node.status().await?.drains;
-        let reason = match drains
-            .iter()
-            .find(|drain| drain.cause.clears_itself() && drain.since.as_second() < run.start)
-        {
-            Some(drain) => format!("the node is unfit: {}", drain.reason),
-            None => {
-                let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnNews) };
-                let patience = self.own_config.gpu.timeout.0
-                    * if matches!(wait, Wait::Survey) { 2 } else { 1 };
-                if progress.waiting_since.get_or_insert_with(Instant::now).elapsed() < patience {
-                    return Ok(Next::OnChange);
-                }
-                let reason = wait.to_string().replacen("waits", "waited in vain", 1);
-                self.drain_once(format!("for job {id}, {reason}")).await?;
-                reason
-            }
-        };
-        self.node.end(id, Some(Cause::NodeFault), reason, false, Vec::new()).await?;
-        Ok(Next::OnNews)
-    }
-
-    /// The controller must know of a drain before it hears that the job's resources are free.
-    async fn drain_for(&self, report: &Report) -> anyhow::Result<()> {
-        let is_unbuilt = report.verdict.cause == Some(Cause::NodeFault)
-            && report.verdict.reason.starts_with(UNBUILT_FENCE);
-        if is_unbuilt {
-            self.drain_once(format!("for job {}, {}", report.id, report.verdict.reason)).await?;
-        }
-        if !report.hook_failures.is_empty() || report.verdict.state == State::NodeFail {
-            self.mirror_drains().await?;
-        }
-        Ok(())
     }
 
     async fn report_prolog(&self, slot: &Slot, run: &Run, report: &Report) -> anyhow::Result<()> {

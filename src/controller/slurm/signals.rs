@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::accounting;
 use super::agent::{Agent, lock};
 use super::link::Reply;
-use super::records::{Ending, Record, Run, Slot};
+use super::records::{Ending, Record, Run};
 use super::requests::{Refusal, Request};
 use super::wire::numbers::{NONE, code, job_state, kind, signal, step};
 use super::wire::{EndJob, Notify, Pids, SignalStep, Statistics, StepName, Suspend};
@@ -54,33 +54,6 @@ fn ending_of(message_kind: u16, state: u32) -> Ending {
 }
 
 impl Agent {
-    /// Journals the change, and only then makes it.
-    pub async fn change_record<T>(
-        &self,
-        slot: &Slot,
-        change: impl FnOnce(&mut Record) -> T,
-    ) -> node::Result<T> {
-        let mut entry = slot.entry.lock().await;
-        let mut record = entry.record.clone();
-        let result = change(&mut record);
-        let steps = |record: &Record| {
-            record.run.iter().flat_map(|run| run.steps.keys().copied()).collect::<Vec<_>>()
-        };
-        let (mut gone, kept) = (steps(&entry.record), steps(&record));
-        gone.retain(|id| !kept.contains(id));
-        let memos = gone
-            .iter()
-            .map(|id| super::records::order_memo(slot.job, *id, None))
-            .chain([record.memo(slot.job)]);
-        self.node.set_memos(memos.collect::<Result<_, _>>()?).await?;
-        entry.record = record;
-        entry.orders.retain(|id, _| kept.contains(id));
-        entry.askers.retain(|id, _| kept.contains(id));
-        entry.told.retain(|id| kept.contains(id));
-        slot.wake.notify_one();
-        Ok(result)
-    }
-
     async fn run_of(&self, job: u32) -> Option<Run> {
         self.jobs.find(job)?.entry.lock().await.record.run.clone()
     }

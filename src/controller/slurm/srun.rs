@@ -24,38 +24,6 @@ const LONGEST_PATH: usize = 4095;
 /// For the names of all tasks' files, which patterns can make long.
 const MOST_PATH_BYTES: usize = 1 << 20;
 
-pub fn unsupported(message: &StepLaunch) -> Option<&'static str> {
-    let has = |bits| message.flags & bits != 0;
-    let lacks = [
-        (
-            message.mpi != NONE,
-            "this node has neither PMI2 nor PMIx; use --mpi=none, or start MPI programs with mpirun",
-        ),
-        (
-            message.x11.flags != 0 || message.credential.claims.x11 != 0,
-            "this node does not forward X11; leave out --x11",
-        ),
-        (
-            !message.container.is_empty(),
-            "this node does not run OCI containers; leave out --container",
-        ),
-        (
-            !message.plugin_options.is_empty() || !message.plugin_env.is_empty(),
-            "this node loads no SPANK plugins; leave out their options",
-        ),
-        (
-            message.for_step_manager != 0 || !message.step_manager.is_empty(),
-            "this node has no step manager; leave out --stepmgr",
-        ),
-        (
-            has(flag::NO_ALLOCATION),
-            "this node runs nothing without an allocation; leave out --no-allocate",
-        ),
-        (has(flag::DEBUGGER), "this node cannot hold tasks for a parallel debugger"),
-    ];
-    lacks.into_iter().find_map(|(is_asked, why)| is_asked.then_some(why))
-}
-
 pub struct Translation<'a> {
     message: &'a StepLaunch,
     launch: &'a Launch<'a>,

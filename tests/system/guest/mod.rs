@@ -5,3 +5,4 @@ pub mod gpu_limit;
 pub mod kernel;
 pub mod logins;
 pub mod power;
+pub mod slurm;

@@ -82,7 +82,7 @@ impl Cluster {
             bed,
         };
         cluster.configure(layout);
-        cluster.root("install -d -o munge /run/munge; install -d -o mysql /run/mysqld 2>/dev/null; rm -f /run/munge/*; mkdir -p /var/lib/slurm/n{1..3}");
+        cluster.root("install -d -o munge /run/munge; install -d -o mysql /run/mysqld 2>/dev/null; rm -f /run/munge/*; mkdir -p /var/lib/slurm/n{1..9}");
         cluster.start("munged", "munge", "munged --foreground --force");
         cluster.await_success("munge -n");
         if layout.accounting {

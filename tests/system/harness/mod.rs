@@ -97,9 +97,16 @@ pub fn read(path: impl AsRef<Path>) -> String {
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
-    while !holds() {
+    loop {
+        let looked = Instant::now();
+        if holds() {
+            return;
+        }
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20));
+        // Under emulation a look can cost more than what it waits for.
+        std::thread::sleep(
+            looked.elapsed().clamp(Duration::from_millis(20), Duration::from_secs(1)),
+        );
     }
 }
 

@@ -10,6 +10,7 @@ tests![
     a_job_is_suspended_preempted_or_ended_here,
     slurms_files_are_read_again_and_doctor_lists_their_gaps,
     a_node_can_go_back_to_slurmd_and_return,
+    a_login_and_private_pids_work_in_an_allocation,
 ];
 
 fn drains_are_mirrored_and_an_admins_own_stands() {
@@ -182,4 +183,29 @@ fn a_node_can_go_back_to_slurmd_and_return() {
     cluster.stop("slurmd", SIGKILL);
     cluster.start_node("n1");
     assert!(is_fenced(&cluster));
+}
+
+fn a_login_and_private_pids_work_in_an_allocation() {
+    let cluster = Cluster::with(&Layout {
+        slurm_conf: "PrologFlags=Alloc",
+        config: "[isolation]\npids = true",
+        ..Layout::default()
+    });
+    cluster.alice("salloc --no-shell -n2").ok();
+    let mut login = cluster
+        .enter(
+            "root",
+            "jobfence adopt --user alice --pid $$ > /dev/null && echo in && exec sleep 600",
+        )
+        .background();
+    assert_eq!(login.line(), "in");
+    cluster.alice("srun --jobid 1 -n1 sh -c 'echo kept > /tmp/note'").ok();
+    assert_eq!(
+        cluster.alice("srun --jobid 1 -n1 sh -c 'cat /tmp/note; pgrep -c slurmctld; true'").ok(),
+        "kept\n0"
+    );
+    cluster.alice("scancel 1").ok();
+    assert!(!login.wait().success());
+    cluster.ending(1);
+    assert_eq!(cluster.root("ls -A /run/jobfence-spool; ls /tmp | grep -c note || true"), "0");
 }

@@ -8,7 +8,8 @@ tests![
     jobs_and_steps_outlive_the_daemon,
     endings_wait_for_the_controller_through_restarts_of_both,
     no_job_is_lost_or_repeated_through_many_crashes,
-    a_backup_controller_is_found_and_a_forgotten_job_is_killed,
+    a_backup_controller_takes_over,
+    a_job_that_the_controller_has_forgotten_is_killed,
 ];
 
 const EPILOG: [(&str, &str); 1] = [("Epilog", "log $SLURM_JOB_ID")];
@@ -92,15 +93,27 @@ fn no_job_is_lost_or_repeated_through_many_crashes() {
     assert!(crashes >= 2);
 }
 
-fn a_backup_controller_is_found_and_a_forgotten_job_is_killed() {
-    let mut cluster = Cluster::with(&Layout {
-        absent: &["n1"],
-        config: "[slurm]\nconf = \"/etc/slurm/node.conf\"",
-        ..Layout::default()
-    });
-    // To the node, the only slurmctld is the backup of one that is down.
-    cluster.root("cd /etc/slurm; { echo 'SlurmctldHost=gone(::1)'; cat slurm.conf; } > node.conf");
-    cluster.start_node("n1");
+fn a_backup_controller_takes_over() {
+    let slurm_conf = "SlurmctldHost=spare(127.0.0.2)\nCommunicationParameters=NoCtldInAddrAny\nSlurmctldTimeout=4";
+    let mut cluster = Cluster::with(&Layout { slurm_conf, ..Layout::default() });
+    cluster.root("echo 127.0.0.2 spare >> /etc/hosts; sed -i 's/^127.0.0.1 localhost ctl/127.0.0.1 ctl localhost/' /etc/hosts");
+    // It would kill whatever has the pid in that file.
+    cluster.root("cd /etc/slurm; sed '/^SlurmctldPidFile/s/$/.spare/' slurm.conf > spare.conf");
+    cluster.start(
+        "backup",
+        "root",
+        "unshare --uts sh -c 'hostname spare; exec slurmctld -D -f /etc/slurm/spare.conf'",
+    );
+    until("both are up", || cluster.root("scontrol ping || true").matches("is UP").count() == 2);
+    let id = cluster.occupy("alice", "", "", "exit 3");
+    cluster.stop("slurmctld", SIGTERM);
+    cluster.bed.open_gate(id);
+    until("the backup has taken over", || cluster.log("backup").contains("Running as primary"));
+    assert_eq!(cluster.ending(id), "FAILED 3:0");
+}
+
+fn a_job_that_the_controller_has_forgotten_is_killed() {
+    let mut cluster = Cluster::new();
     let id = cluster.occupy("alice", "", "", "");
     let pid = cluster.report("n1", id)["steps"][0]["pid"].clone();
     cluster.stop("slurmctld", SIGKILL);

@@ -2,13 +2,16 @@
 
 use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 
+use crate::harness::User::Root;
 use crate::harness::{
-    Cluster, Layout, Report, RunExt, Screen, assert_has, is_alive, kill, read, until,
+    Cluster, Layout, Report, RunExt, Screen, assert_has, in_guest, is_alive, kill, read, until,
 };
 
 tests![
     tasks_run_across_two_nodes,
     tasks_run_across_a_node_and_a_real_slurmd,
+    a_wide_step_with_a_slurmd_below_us_ends_at_once,
+    a_step_waits_for_a_slow_prolog_and_may_be_given_up_meanwhile,
     streams_carry_everything_and_files_are_per_task,
     each_ending_reaches_srun,
     a_terminal_works_and_follows_its_window,
@@ -90,6 +93,61 @@ fn tasks_run_across_a_node_and_a_real_slurmd() {
             assert_eq!([only(&plain, &fenced), only(&fenced, &plain)], ["", ""], "{launch}");
         }
     }
+}
+
+fn a_wide_step_with_a_slurmd_below_us_ends_at_once() {
+    let mut cluster = Cluster::with(&Layout {
+        more_nodes: 8,
+        absent: &["n9"],
+        slurm_conf: "TreeWidth=2",
+        ..Layout::default()
+    });
+    cluster.start("slurmd", "root", "slurmd -D -N n9");
+    cluster.await_node("n9", "idle");
+    cluster.root("sleep 1");
+    // The second step needs the CPUs of the first.
+    let id = cluster.sbatch(
+        "alice",
+        "-N9",
+        "srun -Q printenv SLURMD_NODENAME | sort | xargs; srun -Q true",
+    );
+    assert_eq!(
+        (cluster.ending(id), cluster.output(id)),
+        ("COMPLETED 0:0".to_owned(), "n1 n2 n3 n4 n5 n6 n7 n8 n9".to_owned())
+    );
+    assert!(
+        !cluster.log("slurmd").contains("sending to slurmctld instead"),
+        "{}",
+        cluster.log("slurmd")
+    );
+}
+
+fn a_step_waits_for_a_slow_prolog_and_may_be_given_up_meanwhile() {
+    let hooks = [(
+        "Prolog",
+        "log began; until [ -e $work/go ]; do sleep 0.1; done; [ $SLURM_JOB_ID != 3 ]",
+    )];
+    // Half of that is how long srun's request is held.
+    let cluster = Cluster::with(&Layout {
+        hooks: &hooks,
+        slurm_conf: "MessageTimeout=6",
+        ..Layout::default()
+    });
+    let [mut patient, mut cancelled, mut failing] = [1, 2, 3].map(|count| {
+        let srun = cluster
+            .enter("alice", &format!("exec srun -Q touch ran.{count} 2> err.{count}"))
+            .background();
+        until("its Prolog runs", || cluster.bed.file("log").lines().count() == count);
+        srun
+    });
+    cluster.alice("scancel 2; sleep 4; touch go").ok();
+    assert_eq!(
+        [&mut patient, &mut cancelled, &mut failing].map(|srun| srun.wait().success()),
+        [true, false, false]
+    );
+    assert_has(cluster.bed.file("err.3"), "Job prolog failed");
+    (1..=3).for_each(|id| drop(cluster.ending(id)));
+    assert_eq!(cluster.root("ls ran.*"), "ran.1");
 }
 
 fn streams_carry_everything_and_files_are_per_task() {
@@ -262,9 +320,33 @@ fn tasks_are_bound_and_hooks_surround_each() {
     );
 }
 
+/// The least that srun loads: it adds the option `--extra-thing`.
+const SPANK_PLUGIN: &str = r#"
+const char plugin_name[] = "extra", plugin_type[] = "spank";
+const unsigned plugin_version = 24 << 16 | 11 << 8 | 5;
+int slurm_spank_init(void) { return 0; }
+static int take(int value, const char *argument, int is_remote) { return 0; }
+struct { const char *name, *argument, *usage; int has_argument, value; void *take; }
+    spank_options[] = {{"extra-thing", 0, "", 0, 0, take}, {0}};
+"#;
+
 fn what_is_lacking_is_refused_at_once() {
-    let cluster = Cluster::new();
+    let cluster = Cluster::with(&Layout {
+        slurm_conf: "PrologFlags=X11\nProctrackType=proctrack/cgroup",
+        ..Layout::default()
+    });
+    cluster.root("printf '#!/bin/sh\\necho ctl/unix:0 MIT-MAGIC-COOKIE-1 00112233445566778899aabbccddeeff\\n' > /usr/bin/xauth; chmod +x /usr/bin/xauth");
+    if !in_guest() {
+        cluster
+            .bed
+            .shell(Root, "cc -shared -fPIC -x c -o extra.so -")
+            .feed(SPANK_PLUGIN.as_bytes())
+            .ok();
+        cluster.root("echo required $PWD/extra.so > /etc/slurm/plugstack.conf.d/extra.conf");
+        assert_has(cluster.alice("srun --extra-thing touch ran").err, "loads no SPANK plugins");
+    }
     let cases = [
+        ("DISPLAY=localhost:0 srun --x11 touch ran", "does not forward X11"),
         ("srun --mpi=pmi2 touch ran", "neither PMI2 nor PMIx"),
         ("srun --container /tmp touch ran", "does not run OCI containers"),
         ("srun --bcast=/tmp/copy /bin/touch ran", "not supported"),

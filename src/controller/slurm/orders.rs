@@ -1,0 +1,103 @@
+//! Having the node do what a job's record says that the controller has ordered.
+
+use std::time::Instant;
+
+use super::agent::Agent;
+use super::duties::{LONGEST_RETRY, Next, Progress};
+use super::records::{Ending, Run, Slot, order_memo};
+use super::signals::cancel_notice;
+use crate::job::{Cause, JobId, Report, State};
+use crate::node::{self, Wait};
+
+impl Agent {
+    pub async fn drive(
+        &self,
+        slot: &Slot,
+        run: &Run,
+        report: &Report,
+        progress: &mut Progress,
+    ) -> anyhow::Result<Next> {
+        let id = report.id;
+        if let Some(Ending { cause, reason, notice, is_abort }) = run.ending.clone() {
+            if progress.ended != Some(is_abort) || report.allocation.is_none() {
+                let node = &self.site().name;
+                let notices = run.steps.iter().filter_map(|(id, step)| {
+                    Some((*id, cancel_notice(node, slot.job, step.number, notice.as_ref()?)))
+                });
+                self.node.end(id, cause, reason, !is_abort, notices.collect()).await?;
+                progress.ended = Some(is_abort);
+            }
+            return Ok(Next::OnNews);
+        }
+        if report.allocation.is_none() {
+            return self.start(id, run, progress).await;
+        }
+        let orders: Vec<_> = slot
+            .entry
+            .lock()
+            .await
+            .orders
+            .values()
+            .filter(|order| run.steps.contains_key(&order.id))
+            .cloned()
+            .collect();
+        for order in orders {
+            let step = order.id;
+            match self.node.start_tasks(id, order, run.steps.keys().copied().collect()).await {
+                Ok(_) => {
+                    let mut entry = slot.entry.lock().await;
+                    self.node.set_memos(vec![order_memo(slot.job, step, None)?]).await?;
+                    entry.orders.remove(&step);
+                }
+                // The job's own ending will be the step's.
+                Err(node::Error::Conflict(_))
+                    if self.node.report(id).await?.verdict.state != State::Running =>
+                {
+                    return Ok(Next::After(LONGEST_RETRY));
+                }
+                Err(node::Error::Conflict(reason))
+                    if run.steps.get(&step).is_some_and(|step| step.srun.is_some()) =>
+                {
+                    self.refuse_step(slot, run, step, reason).await?;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if let Some(suspends) = run.to_suspend {
+            if suspends {
+                self.node.suspend(id, true).await?
+            } else {
+                self.node.resume(id, true).await?
+            };
+            self.change_run(slot, |run| {
+                run.to_suspend = run.to_suspend.filter(|wish| *wish != suspends)
+            })
+            .await?;
+        }
+        Ok(Next::OnNews)
+    }
+
+    /// What Slurm has promised should be free. If it stays taken, the node is not what Slurm believes.
+    async fn start(&self, id: JobId, run: &Run, progress: &mut Progress) -> anyhow::Result<Next> {
+        let drains = self.node.status().await?.drains;
+        let reason = match drains
+            .iter()
+            .find(|drain| drain.cause.clears_itself() && drain.since.as_second() < run.start)
+        {
+            Some(drain) => format!("the node is unfit: {}", drain.reason),
+            None => {
+                let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnNews) };
+                let patience = self.own_config.gpu.timeout.0
+                    * if matches!(wait, Wait::Survey) { 2 } else { 1 };
+                if progress.waiting_since.get_or_insert_with(Instant::now).elapsed() < patience {
+                    return Ok(Next::OnChange);
+                }
+                let reason = wait.to_string().replacen("waits", "waited in vain", 1);
+                self.drain_once(format!("for job {id}, {reason}")).await?;
+                reason
+            }
+        };
+        self.node.end(id, Some(Cause::NodeFault), reason, false, Vec::new()).await?;
+        Ok(Next::OnNews)
+    }
+}

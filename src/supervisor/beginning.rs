@@ -1,0 +1,101 @@
+//! From a plan to a job that can run steps.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+use super::life::Job;
+use super::step::{Setting, Step};
+use super::verdict::Trouble;
+use crate::fence::OomWatch;
+use crate::job::OsText;
+use crate::launch::{Command, Failure, Redirects, Terminal};
+
+const SETTING_UP_SHARE: &str = "its GPU share is being set up";
+/// How the reason starts when the node, and nothing that the user did, is at fault.
+pub const UNBUILT_FENCE: &str = "the fence could not be built";
+
+impl Job {
+    /// No instruction of the job runs before its whole fence stands.
+    pub fn begin(&mut self) -> anyhow::Result<()> {
+        self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
+        self.fence.build().map_err(|error| anyhow::anyhow!("{UNBUILT_FENCE}: {error}"))?;
+        self.oom = OomWatch::open(&self.fence)?;
+        self.preparing = "its Prolog is running";
+        self.run_prolog()?;
+        if self.is_ending() {
+            return Ok(());
+        }
+        if self.report.requested.assigned {
+            // A login can be adopted before any step comes.
+            self.preparing = SETTING_UP_SHARE;
+            self.hold_share()?;
+            (self.main.is_launched, self.main.is_held_open) = (true, !self.is_ending());
+            return Ok(());
+        }
+        let command = self.run.command.clone();
+        let Redirects { input, output, error, .. } = command.redirects.clone();
+        let outputs = Vec::from_iter(output.into_iter().chain(error));
+        if let Some(failure) = self.furnish(&command, &outputs, input.as_slice())? {
+            self.abort(Trouble::Launch(failure));
+        }
+        if !self.is_ending() {
+            self.start_step(None, command.into(), self.run.terminal);
+        }
+        Ok(())
+    }
+
+    /// Readies the fence for its first command, which has these files, or says why that command cannot run.
+    pub fn furnish(
+        &mut self,
+        command: &Command,
+        outputs: &[OsText],
+        inputs: &[OsText],
+    ) -> anyhow::Result<Option<Failure>> {
+        self.preparing = "its private files are being made";
+        let failure = self.isolate(command, outputs, inputs)?;
+        if failure.is_some() || self.is_ending() {
+            return Ok(failure);
+        }
+        self.preparing = SETTING_UP_SHARE;
+        if !self.report.requested.assigned {
+            self.hold_share()?;
+        }
+        if !self.is_ending() {
+            self.start_mps().context(
+                "the job's MPS daemon could not be set up (gpu.mps = false does without one)",
+            )?;
+        }
+        self.is_furnished = true;
+        Ok(None)
+    }
+
+    /// Starts a further step or, without one, the main step.
+    pub fn start_step(
+        &mut self,
+        mut further: Option<Step>,
+        command: Rc<Command>,
+        terminal: Option<Terminal>,
+    ) {
+        let setting = Setting {
+            job: self.report.id,
+            hooks: &self.run.rules.hooks,
+            namespaces: self.namespaces.as_ref(),
+            tmpdir: self.tmpdir,
+        };
+        further.as_mut().unwrap_or(&mut self.main).start(
+            command,
+            terminal,
+            &mut self.fence,
+            &setting,
+        );
+        self.others.extend(further);
+    }
+
+    /// Ends a job of which nothing has run.
+    pub fn abort(&mut self, trouble: Trouble) {
+        self.suffer(&trouble);
+        self.main.begin_grace(Instant::now(), Duration::ZERO);
+    }
+}
