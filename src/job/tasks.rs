@@ -32,7 +32,7 @@ pub struct TaskSet {
     /// The user's own hooks, which run inside the site's.
     pub prolog: Option<OsText>,
     pub epilog: Option<OsText>,
-    /// The files that the relay opens, which private scratch must not hide.
+    /// The files that the relay opens, which private scratch must not hide. A script's are its stdout and stderr.
     pub outputs: Vec<OsText>,
     pub inputs: Vec<OsText>,
     /// For the controller's relay, which gives each task its stdio and hears of its ending.

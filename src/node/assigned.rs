@@ -20,9 +20,6 @@ pub struct Assignment {
     pub name: String,
     pub account: Account,
     pub chdir: OsText,
-    /// For the report only.
-    pub output: Option<OsText>,
-    pub error: Option<OsText>,
     pub cpus: CpuSet,
     /// `None` is all that the node gives to jobs.
     pub memory: Option<Bytes>,

@@ -8,7 +8,9 @@ use super::life::Job;
 use super::task_set::Set;
 use super::verdict::Trouble;
 use crate::fence::{Breach, Process, Scope};
-use crate::job::{Bytes, Cause, Reach, Signal, State, StepId, TaskSet, TasksReport, Verdict};
+use crate::job::{
+    Bytes, Cause, Reach, Signal, State, StepId, TaskSet, TasksReport, Verdict, check_path,
+};
 use crate::launch::ToClient;
 
 const MOST_SETS_AT_ONCE: usize = 1024;
@@ -32,6 +34,14 @@ impl Job {
             self.sets.len() < MOST_SETS_AT_ONCE && tasks <= MOST_TASKS_AT_ONCE,
             "a job may have {MOST_SETS_AT_ONCE} steps and {MOST_TASKS_AT_ONCE} tasks at once on a node"
         );
+        if order.script.is_some() {
+            // The job may have come before its script.
+            let path = |index| {
+                order.outputs.get(index).filter(|path| check_path("output", path).is_ok()).cloned()
+            };
+            (self.report.name, self.report.output, self.report.error) =
+                (order.name.clone(), path(0), path(1));
+        }
         let set = Set::new(order);
         ensure!(
             self.sets.iter().chain([&set]).map(|set| set.weight as u64).sum::<u64>()

@@ -26,7 +26,7 @@ pub type Relay = fn(&serde_json::Value, Vec<UnixStream>) -> anyhow::Result<()>;
 
 /// How long the relay of a step that was killed may take to pass on the last output.
 const RELAY_PATIENCE: Duration = Duration::from_secs(5);
-
+/// For the GPU watcher, after a step has failed.
 const READING_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Set {
@@ -109,7 +109,11 @@ impl Job {
             // It may have been ended meanwhile.
             if self.set(order.id).and_then(|set| set.waiting.take()).is_some() {
                 let started = self.start_set(&order);
-                let pid = self.tasks_of(order.id).next().and_then(|task| task.launched.pid);
+                // The process of a task with a terminal is not known yet, but its leader is.
+                let pid = self
+                    .tasks_of(order.id)
+                    .next()
+                    .and_then(|task| task.launched.pid.or(task.launched.leader));
                 let set = self.set(order.id).context("a step was lost")?;
                 (set.whole.is_launched, set.pid) = (true, pid.map(|pid| pid.as_raw()));
                 if let Err(error) = started {

@@ -1,12 +1,11 @@
 //! Taking a launch: its credential is checked, and its job and step are in the journal before the reply.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::{MutexGuard, oneshot};
 
-use super::agent::{Agent, View};
+use super::agent::{Agent, LOOK_AGAIN, View};
 use super::allocation::{Allocation, given};
 use super::records::{self, Ending, Entry, Record, Run, Slot, Step};
 use super::requests::{Refusal, Request};
@@ -14,7 +13,7 @@ use super::srun::Translation;
 use super::wire::numbers::{code, step};
 use super::wire::{BatchLaunch, Claims, Credential, PrologLaunch, StepLaunch, Text, encode};
 use super::{batch, lacking, munge, variables};
-use crate::job::{Cause, JobId, OsText, OutputNames, StepId, TaskSet, Uid, check_path, printable};
+use crate::job::{Cause, JobId, OsText, OutputNames, StepId, TaskSet, Uid, printable};
 use crate::launch::Account;
 use crate::node::{self, Assignment};
 
@@ -49,20 +48,13 @@ impl Launch<'_> {
         }
     }
 
-    fn assignment(&self, outputs: Option<&[OsText; 2]>) -> Assignment {
+    fn assignment(&self) -> Assignment {
         let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
-        let shown = |index: usize| {
-            outputs
-                .map(|paths| paths[index].clone())
-                .filter(|path| check_path("output", path).is_ok())
-        };
         Assignment {
             id: JobId(self.claims.step.job.into()),
             name: self.name.clone(),
             account: self.account.clone(),
             chdir: self.directory.clone(),
-            output: shown(0),
-            error: shown(1),
             cpus: job.cpus.clone(),
             memory: rules.ram(job.memory_mib),
             swap: rules.swap(job.memory_mib),
@@ -117,7 +109,7 @@ impl Agent {
         let launch =
             self.read_launch(&message.credential.claims, "allocation", &message.directory).await?;
         let slot = self.jobs.find_or_add(launch.claims.step.job);
-        let mut change = self.begin_change(&slot, &launch, None).await?;
+        let mut change = self.begin_change(&slot, &launch).await?;
         (change.run.owes_prolog, change.run.owes_extern_step) =
             (true, launch.view.site.has_extern_step);
         change.commit(self, None).await
@@ -128,8 +120,7 @@ impl Agent {
             .read_launch(&message.credential.claims, &batch::job_name(&message), &message.directory)
             .await?;
         let slot = self.jobs.find_or_add(launch.claims.step.job);
-        let change =
-            self.begin_change(&slot, &launch, Some(&batch::outputs(&message, &launch))).await?;
+        let change = self.begin_change(&slot, &launch).await?;
         // The controller has missed our answer.
         if change.run.has_main_step {
             return Ok(());
@@ -170,7 +161,7 @@ impl Agent {
         let order = translation.step(id).map_err(Refusal::malformed)?;
 
         let (slot, site) = (self.jobs.find_or_add(claims.step.job), &launch.view.site);
-        let mut change = self.begin_change(&slot, &launch, None).await?;
+        let mut change = self.begin_change(&slot, &launch).await?;
         change.record.spend(
             claims.step.step,
             claims.created,
@@ -250,7 +241,6 @@ impl Agent {
         &self,
         slot: &'a Slot,
         launch: &Launch<'_>,
-        outputs: Option<&[OsText; 2]>,
     ) -> Result<Change<'a>, Refusal> {
         let claims = launch.claims;
         self.catch_up_on_drains().await;
@@ -259,7 +249,7 @@ impl Agent {
         if let Some(run) = record.run.clone() {
             return Ok(Change { slot, entry, record, run, assignment: None });
         }
-        let mut assignment = launch.assignment(outputs);
+        let mut assignment = launch.assignment();
         let refusal = match self.node.check_gpus(&assignment).await {
             Err(node::Error::Invalid(invalid)) => Some(invalid.problem),
             checked => checked.map(|()| None)?,
@@ -283,7 +273,6 @@ impl Agent {
         slot: &'a Slot,
         launch: &Launch<'_>,
     ) -> Result<MutexGuard<'a, Entry>, Refusal> {
-        const LOOK_AGAIN: Duration = Duration::from_millis(20);
         let (claims, deadline) =
             (launch.claims, tokio::time::Instant::now() + launch.view.site.message_timeout / 2);
         loop {
@@ -313,7 +302,7 @@ impl Agent {
                 let abort = |run: &mut Run| {
                     run.ending = (run.start == start).then_some(ending).or(run.ending.take())
                 };
-                self.change_run(slot, abort).await?;
+                self.change_run(slot, abort).await;
             }
             tokio::time::sleep(LOOK_AGAIN).await;
         }

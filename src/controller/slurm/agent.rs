@@ -1,7 +1,7 @@
 //! What all parts of the controller share.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
@@ -10,11 +10,15 @@ use super::auth::SeenTokens;
 use super::conf::Site;
 use super::gres::Inventory;
 use super::link::Controllers;
-use super::records::{Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
+use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
 use super::topology::Topology;
 use super::wire::{Resource, Wire};
 use crate::config::Config;
+use crate::job::StepId;
 use crate::node::{self, Node};
+
+/// For a request that waits for its job's task.
+pub const LOOK_AGAIN: Duration = Duration::from_millis(20);
 
 /// The node as Slurm knows it. A request sees one view throughout.
 pub struct View {
@@ -77,33 +81,29 @@ impl Agent {
         self.view().site.clone()
     }
 
-    /// Journals the change, and only then makes it.
-    pub async fn change_record<T>(
-        &self,
-        slot: &Slot,
-        change: impl FnOnce(&mut Record) -> T,
-    ) -> node::Result<T> {
+    /// The change stands even if the journal fails, since a job must be ended on a full disk too.
+    /// A restart then only repeats a duty, or waits for the controller to repeat an order.
+    pub async fn change_record<T>(&self, slot: &Slot, change: impl FnOnce(&mut Record) -> T) -> T {
         let mut entry = slot.entry.lock().await;
-        let mut record = entry.record.clone();
-        let result = change(&mut record);
-        let steps = |record: &Record| {
-            record.run.iter().flat_map(|run| run.steps.keys().copied()).collect::<Vec<_>>()
-        };
-        let (mut gone, kept) = (steps(&entry.record), steps(&record));
-        gone.retain(|id| !kept.contains(id));
-        let memos =
-            gone.iter().map(|id| order_memo(slot.job, *id, None)).chain([record.memo(slot.job)]);
-        self.node.set_memos(memos.collect::<Result<_, _>>()?).await?;
-        entry.record = record;
-        entry.orders.retain(|id, _| kept.contains(id));
-        entry.askers.retain(|id, _| kept.contains(id));
-        entry.told.retain(|id| kept.contains(id));
+        let Entry { record, orders, askers, told } = &mut *entry;
+        let result = change(record);
+        let is_kept =
+            |id: &StepId| record.run.as_ref().is_some_and(|run| run.steps.contains_key(id));
+        askers.retain(|id, _| is_kept(id));
+        told.retain(is_kept);
+        let gone = orders
+            .extract_if(.., |id, _| !is_kept(id))
+            .map(|(id, _)| order_memo(slot.job, id, None));
+        let memos: node::Result<_> = gone.chain([record.memo(slot.job)]).collect();
+        if let Err(error) = async { self.node.set_memos(memos?).await }.await {
+            tracing::warn!(job = slot.job, "a restart would forget a change to the job: {error}");
+        }
         slot.wake.notify_one();
-        Ok(result)
+        result
     }
 
-    pub async fn change_run(&self, slot: &Slot, change: impl FnOnce(&mut Run)) -> node::Result<()> {
-        self.change_record(slot, |record| record.run.as_mut().map(change)).await.map(drop)
+    pub async fn change_run(&self, slot: &Slot, change: impl FnOnce(&mut Run)) {
+        self.change_record(slot, |record| record.run.as_mut().map(change)).await;
     }
 
     /// Returns the controller's code.

@@ -22,7 +22,7 @@ pub fn job_name(message: &BatchLaunch) -> String {
 }
 
 /// The script's stdout and stderr.
-pub fn outputs(message: &BatchLaunch, launch: &Launch) -> [OsText; 2] {
+fn outputs(message: &BatchLaunch, launch: &Launch) -> [OsText; 2] {
     let default = if message.array_task == NONE { "slurm-%j.out" } else { "slurm-%A_%a.out" };
     let output = path_of(&given(&message.stdout).unwrap_or(default.into()), message, launch);
     let error = given(&message.stderr)

@@ -95,7 +95,7 @@ impl Agent {
                 run.steps.remove(&outcome.id);
                 run.is_lost |= is_lost;
             };
-            self.change_run(slot, settled).await?;
+            self.change_run(slot, settled).await;
         }
         Ok(())
     }

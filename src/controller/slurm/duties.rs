@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use tokio::sync::broadcast::error::RecvError;
 
 use super::agent::{Agent, lock};
-use super::records::{Ending, Record, Run, Slot};
+use super::records::{Ending, Entry, Record, Run, Slot, order_memo};
 use super::wire::numbers::{code, kind, step};
 use super::wire::{Cancel, EpilogComplete, PrologComplete, Requeue, StepComplete, StepName};
 use crate::job::{Cause, JobId, Report, State, Verdict};
@@ -110,8 +110,13 @@ impl Agent {
         }
         let mut entry = slot.entry.lock().await;
         if entry.record.run.is_none() && left(&entry.record).is_none() {
-            self.node.set_memos(vec![Record::default().memo(slot.job)?]).await?;
-            entry.record = Record::default();
+            let orders = entry.orders.keys().map(|step| order_memo(slot.job, *step, None));
+            self.node
+                .set_memos(
+                    orders.chain([Record::default().memo(slot.job)]).collect::<Result<_, _>>()?,
+                )
+                .await?;
+            *entry = Entry::default();
             if self.jobs.remove(slot) {
                 return Ok(None);
             }
@@ -180,7 +185,7 @@ impl Agent {
         let ignored_for = progress.registered_at.map(|at| at.elapsed());
         if run.is_lost && ignored_for > Some(LOSS_OVERDUE) {
             (progress.orphaned_at, progress.registered_at) = (None, None);
-            self.change_run(slot, |run| run.is_lost = false).await?;
+            self.change_run(slot, |run| run.is_lost = false).await;
         } else if run.is_lost || (ignored_for.is_none() && orphaned_at.elapsed() >= LONGEST_RETRY) {
             self.registration_wanted.notify_one();
         } else if ignored_for > Some(OVERDUE) {
@@ -191,7 +196,7 @@ impl Agent {
 
     /// For a job that ended so long ago that the journal has dropped it. The next registration tells the controller.
     async fn forget(&self, slot: &Slot) -> anyhow::Result<Next> {
-        self.change_record(slot, |record| record.run = None).await?;
+        self.change_record(slot, |record| record.run = None).await;
         self.registration_wanted.notify_one();
         Ok(Next::OnNews)
     }
@@ -207,7 +212,8 @@ impl Agent {
             &PrologComplete { job: slot.job, node: (&self.site().name).into(), code },
         )
         .await?;
-        Ok(self.change_run(slot, |run| run.owes_prolog = false).await?)
+        self.change_run(slot, |run| run.owes_prolog = false).await;
+        Ok(())
     }
 
     /// For a job that was ended here, and that the controller still believes in.
@@ -225,7 +231,8 @@ impl Agent {
         if !(is_requeued || (failed_prolog && has_srun)) {
             self.tell(kind::CANCEL, &Cancel::of(slot.job)).await?;
         }
-        Ok(self.change_run(slot, |run| run.is_given_up = true).await?)
+        self.change_run(slot, |run| run.is_given_up = true).await;
+        Ok(())
     }
 
     async fn report_end(&self, slot: &Slot, run: &Run, ending: &Ending) -> anyhow::Result<()> {
@@ -246,6 +253,7 @@ impl Agent {
             )
             .await?;
         }
-        Ok(self.change_record(slot, |record| record.run = None).await?)
+        self.change_record(slot, |record| record.run = None).await;
+        Ok(())
     }
 }

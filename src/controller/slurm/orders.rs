@@ -72,7 +72,7 @@ impl Agent {
             self.change_run(slot, |run| {
                 run.to_suspend = run.to_suspend.filter(|wish| *wish != suspends)
             })
-            .await?;
+            .await;
         }
         Ok(Next::OnNews)
     }

@@ -1,9 +1,11 @@
 //! Requests about a job that is already here: signals, messages, suspension, statistics and its end.
 
+use std::time::Instant;
+
 use jiff::Timestamp;
 
 use super::accounting;
-use super::agent::{Agent, lock};
+use super::agent::{Agent, LOOK_AGAIN, lock};
 use super::link::Reply;
 use super::records::{Ending, Record, Run};
 use super::requests::{Refusal, Request};
@@ -80,7 +82,7 @@ impl Agent {
             run.ending.get_or_insert(ending).is_abort = is_abort;
             code::OK
         };
-        let result = self.change_record(&slot, change).await?;
+        let result = self.change_record(&slot, change).await;
         Ok(if message_kind == kind::ABORT { code::OK } else { result })
     }
 
@@ -108,8 +110,13 @@ impl Agent {
         order: impl Future<Output = node::Result<T>>,
     ) -> Result<u32, Refusal> {
         let Some(slot) = self.jobs.find(job) else { return Ok(code::UNKNOWN_JOB) };
-        if slot.entry.lock().await.orders.contains_key(&id) {
-            return Ok(code::STILL_STARTING);
+        // The supervisor may be launching it already, with its answer to us on the way.
+        let deadline = Instant::now() + self.site().message_timeout / 5;
+        while slot.entry.lock().await.orders.contains_key(&id) {
+            if Instant::now() >= deadline {
+                return Ok(code::STILL_STARTING);
+            }
+            tokio::time::sleep(LOOK_AGAIN).await;
         }
         match order.await {
             Ok(_) => Ok(code::OK),
@@ -190,7 +197,8 @@ impl Agent {
         let change = |record: &mut Record| {
             record.run.iter_mut().for_each(|run| run.to_suspend = Some(message.resumes == 0))
         };
-        Ok(self.change_record(&slot, change).await?)
+        self.change_record(&slot, change).await;
+        Ok(())
     }
 
     pub async fn statistics(&self, request: &Request) -> Result<Reply, Refusal> {

@@ -46,8 +46,8 @@ impl Registry {
         let earlier = self.journal.report(id)?.filter(|earlier| earlier.requested.assigned);
         let report = Report {
             attempt: earlier.map_or(1, |earlier| earlier.attempt.saturating_add(1)),
-            output: job.output,
-            error: job.error,
+            output: None,
+            error: None,
             ..admitted.first_report(id, request)?
         };
         let event = self.journal.insert(&report, &admitted, None, memos)?;

@@ -207,5 +207,14 @@ fn a_login_and_private_pids_work_in_an_allocation() {
     cluster.alice("scancel 1").ok();
     assert!(!login.wait().success());
     cluster.ending(1);
+    let id = cluster.sbatch("alice", "-J named", "echo hello");
+    cluster.ending(id);
+    assert_eq!(
+        [
+            cluster.report("n1", id).text("/name"),
+            &cluster.alice(&format!("jobfence logs {id}")).ok()
+        ],
+        ["named", "hello"]
+    );
     assert_eq!(cluster.root("ls -A /run/jobfence-spool; ls /tmp | grep -c note || true"), "0");
 }

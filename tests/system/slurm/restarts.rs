@@ -8,6 +8,7 @@ tests![
     jobs_and_steps_outlive_the_daemon,
     endings_wait_for_the_controller_through_restarts_of_both,
     no_job_is_lost_or_repeated_through_many_crashes,
+    a_job_is_cancelled_while_the_journal_cannot_be_written,
     a_backup_controller_takes_over,
     a_job_that_the_controller_has_forgotten_is_killed,
 ];
@@ -91,6 +92,18 @@ fn no_job_is_lost_or_repeated_through_many_crashes() {
         );
     }
     assert!(crashes >= 2);
+}
+
+fn a_job_is_cancelled_while_the_journal_cannot_be_written() {
+    let cluster = Cluster::new();
+    let id = cluster.occupy("alice", "", "", "");
+    let pid = cluster.report("n1", id)["steps"][0]["pid"].clone();
+    let journal = rusqlite::Connection::open(cluster.bed.beside("n1.state/journal.db")).unwrap();
+    journal.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    cluster.alice(&format!("scancel {id}")).ok();
+    until("the job is killed", || !is_alive(&pid));
+    drop(journal);
+    assert_eq!(cluster.ending(id), "CANCELLED 0:15");
 }
 
 fn a_backup_controller_takes_over() {
