@@ -4,7 +4,8 @@ use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 
 use crate::harness::User::Root;
 use crate::harness::{
-    Cluster, Layout, Report, RunExt, Screen, assert_has, in_guest, is_alive, kill, read, until,
+    Cluster, Layout, Report, RunExt, Screen, assert_has, full_or_short, in_guest, is_alive, kill,
+    read, until,
 };
 
 tests![
@@ -210,14 +211,16 @@ fn each_ending_reaches_srun() {
     ran.fails(1, "Out Of Memory");
     cluster.alice("srun -O -n16 --mem 200M tail /dev/zero").fails(1, "Out Of Memory");
 
+    // More than a report keeps of ended steps.
+    let count = full_or_short(40, 6);
     let id = cluster.sbatch(
         "alice",
         "-n4",
-        "for i in $(seq 40); do srun --exact -n1 echo $i & done 2> /dev/null; wait",
+        &format!("for i in $(seq {count}); do srun --exact -n1 echo $i & done 2> /dev/null; wait"),
     );
     assert_eq!(
-        (cluster.ending(id), cluster.output(id).lines().count()),
-        ("COMPLETED 0:0".to_owned(), 40)
+        (cluster.ending(id), cluster.output(id).lines().count() as u64),
+        ("COMPLETED 0:0".to_owned(), count)
     );
 }
 
