@@ -347,6 +347,7 @@ pub(super) mod tests {
                 "line 2: NodeAddr has 2 values for 3 nodes",
             ),
             ("SlurmctldHost=a\nNodeName=n2", "no NodeName line has \"n1\""),
+            ("NodeName=\"n1 CPUs=2\"", "line 1: the quotes of NodeName take in other keys"),
             ("NodeName=n1", "it has no SlurmctldHost"),
             ("NodeName n1", "line 1: \"NodeName n1\" is not of the form"),
         ];

@@ -100,6 +100,10 @@ impl Nodes {
 /// Each node's name, host name and endpoint.
 fn members(line: &Line, default_port: u16) -> anyhow::Result<Vec<(String, String, Endpoint)>> {
     let names = hostlist::expand(line.get("NodeName").unwrap_or_default())?;
+    ensure!(
+        !names.iter().any(|name| name.contains('=')),
+        "the quotes of NodeName take in other keys"
+    );
     let beside = |key, text: Option<String>, fallback: &[String]| {
         let Some(text) = text else { return Ok(fallback.to_vec()) };
         let values = hostlist::expand(&text)?;
