@@ -1,12 +1,10 @@
 //! The environment of a user's login shell, for a job that exports none of its own.
 
-use std::ffi::OsStr;
 use std::io::{self, Read, Seek};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use crate::launch::{Account, Environment, Failure};
+use crate::launch::{Account, Environment, Failure, split_variable};
 use crate::sys;
 
 /// Profiles may print anything before it.
@@ -19,12 +17,9 @@ pub fn log_in(account: &Account, env: &mut Environment) -> Result<(), Failure> {
     let mut entries = output.split(|byte| *byte == 0);
     let mut login = account.environment();
     if entries.any(|entry| entry.ends_with(MARK.as_bytes())) {
-        login.extend(entries.filter_map(|entry| {
-            let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
-            Some((str::from_utf8(name).ok()?.to_owned(), OsStr::from_bytes(&value[1..]).into()))
-        }));
+        login.extend(entries.filter_map(split_variable));
     }
-    login.retain(|name, _| !["", "_", "PWD", "OLDPWD", "SHLVL"].contains(&&**name));
+    login.retain(|name, _| !["_", "PWD", "OLDPWD", "SHLVL"].contains(&&**name));
     login.append(env);
     *env = login;
     Ok(())

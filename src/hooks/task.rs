@@ -1,16 +1,14 @@
 //! The hooks that run as the user, inside the job, and the lines with which a TaskProlog answers.
 
-use std::ffi::OsStr;
 use std::fs::DirBuilder;
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 
 use nix::unistd::{AccessFlags, Pid, access};
 
 use super::Chain;
 use super::variables::CONTEXT;
-use crate::launch::{Environment, Failure, Next};
+use crate::launch::{Environment, Failure, Next, split_variable};
 
 /// The kernel's `MAX_ARG_STRLEN`.
 const LONGEST_ENTRY: usize = 128 * 1024;
@@ -70,11 +68,9 @@ fn obey(output: &[u8], env: &mut Environment) -> Vec<u8> {
             env.remove(&*String::from_utf8_lossy(name.trim_ascii_end()));
         } else if let Some(entry) =
             after(b"export ").filter(|entry| entry.len() < LONGEST_ENTRY && !entry.contains(&0))
-            && let Some(equals) = entry.iter().position(|byte| *byte == b'=')
-            && let Ok(name) = str::from_utf8(entry[..equals].trim_ascii_end())
-            && !name.is_empty()
+            && let Some((name, value)) = split_variable(entry)
         {
-            env.insert(name.to_owned(), OsStr::from_bytes(&entry[equals + 1..]).into());
+            env.insert(name.trim_ascii_end().to_owned(), value);
         }
     }
     printed

@@ -4,18 +4,12 @@ use std::path::Path;
 
 use crate::config::Config;
 use crate::job::{Cause, OsText, Report, Spec, State, Verdict};
-use crate::launch::{Environment, set_variables};
+use crate::launch::{Environment, Variable, set_variables, text};
 
 pub(super) const CONTEXT: &str = "SLURM_SCRIPT_CONTEXT";
 /// Set by a Slurm that the submitter ran under, and not by us.
 const FOREIGN_PREFIXES: [&str; 6] =
     ["SLURM_ARRAY_", "SLURM_STEP", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPU_BIND", CONTEXT];
-
-type Variable = (&'static str, Option<OsText>);
-
-fn text(value: impl ToString) -> Option<OsText> {
-    Some(value.to_string().into())
-}
 
 /// The host's name, without its domain.
 pub fn node_name() -> String {

@@ -13,25 +13,10 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::namespaces::fork_inside;
-use super::{Account, Channel, Namespaces, Terminal, child, leader};
+use super::{Account, Channel, Environment, Namespaces, Terminal, child, leader};
 use crate::fence::FencePlan;
 use crate::job::{CpuSet, OsText, Rlimit, Umask};
 use crate::sys;
-
-pub type Environment = BTreeMap<String, OsText>;
-
-/// One without a value is removed.
-pub fn set_variables<T: Into<OsText>>(
-    env: &mut Environment,
-    variables: impl IntoIterator<Item = (&'static str, Option<T>)>,
-) {
-    for (name, value) in variables {
-        match value {
-            Some(value) => env.insert(name.to_owned(), value.into()),
-            None => env.remove(name),
-        };
-    }
-}
 
 /// What to run, as whom and where.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -48,6 +48,10 @@ impl Launch<'_> {
         }
     }
 
+    pub fn path_of(&self, pattern: &OsText, names: &OutputNames) -> OsText {
+        self.directory.as_path().join(names.expand(pattern).as_path()).into()
+    }
+
     fn assignment(&self) -> Assignment {
         let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
         Assignment {

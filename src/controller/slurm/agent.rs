@@ -12,6 +12,7 @@ use super::gres::Inventory;
 use super::link::Controllers;
 use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
 use super::topology::Topology;
+use super::wire::numbers::kind;
 use super::wire::{Resource, Wire};
 use crate::config::Config;
 use crate::job::StepId;
@@ -108,6 +109,6 @@ impl Agent {
 
     /// Returns the controller's code.
     pub async fn tell(&self, kind: u16, body: &(impl Wire + Sync)) -> anyhow::Result<u32> {
-        self.controllers.tell(&self.site(), kind, body).await
+        self.controllers.ask(&self.site(), kind, body).await?.read(kind::CODE)
     }
 }

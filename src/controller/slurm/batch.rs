@@ -5,11 +5,11 @@ use super::allocation::{given, os_text};
 use super::lacking;
 use super::relay::{Brief, Place, Streams};
 use super::requests::Refusal;
-use super::variables::{self, Inherited, folded, listed, per_node, text};
+use super::variables::{self, Inherited, folded, listed, per_node};
 use super::wire::BatchLaunch;
 use super::wire::numbers::NONE;
 use crate::job::{OsText, OutputNames, StepId, Task, TaskSet};
-use crate::launch::set_variables;
+use crate::launch::{set_variables, text};
 
 /// Runs in place of a script that cannot, so that the user finds the reason where they look first.
 const REFUSAL_SCRIPT: &str = "#!/bin/sh\nprintf 'jobfence: %s\\n' \"$1\" >&2\nexit 1\n";
@@ -33,11 +33,7 @@ fn outputs(message: &BatchLaunch, launch: &Launch) -> [OsText; 2] {
 fn path_of(pattern: &OsText, message: &BatchLaunch, launch: &Launch) -> OsText {
     let array =
         (message.array_task != NONE).then_some((message.array_job.into(), message.array_task));
-    launch
-        .directory
-        .as_path()
-        .join(OutputNames { array, ..launch.output_names() }.expand(pattern).as_path())
-        .into()
+    launch.path_of(pattern, &OutputNames { array, ..launch.output_names() })
 }
 
 pub fn step(

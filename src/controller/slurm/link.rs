@@ -95,11 +95,6 @@ impl Controllers {
         }
         bail!("no slurmctld answers ({})", failures.join("; "))
     }
-
-    /// Returns the controller's code.
-    pub async fn tell(&self, site: &Site, kind: u16, body: &impl Wire) -> anyhow::Result<u32> {
-        self.ask(site, kind, body).await?.read(kind::CODE)
-    }
 }
 
 fn ensure_final(reply: Option<Reply>) -> anyhow::Result<Reply> {

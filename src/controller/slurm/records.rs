@@ -249,6 +249,12 @@ pub struct Slot {
     pub wake: Notify,
 }
 
+impl Slot {
+    fn new(job: u32, entry: Entry) -> Arc<Self> {
+        Arc::new(Self { job, entry: entry.into(), wake: Notify::new() })
+    }
+}
+
 pub struct Ledger {
     slots: Mutex<BTreeMap<u32, Arc<Slot>>>,
     /// Slots that no task tends yet.
@@ -258,10 +264,8 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(jobs: BTreeMap<u32, Entry>) -> Self {
-        let slot = |(job, entry): (u32, Entry)| {
-            (job, Arc::new(Slot { job, entry: entry.into(), wake: Notify::new() }))
-        };
-        let slots: BTreeMap<_, _> = jobs.into_iter().map(slot).collect();
+        let slots: BTreeMap<_, _> =
+            jobs.into_iter().map(|(job, entry)| (job, Slot::new(job, entry))).collect();
         Self {
             untended: Mutex::new(slots.values().cloned().collect()),
             slots: Mutex::new(slots),
@@ -275,8 +279,7 @@ impl Ledger {
 
     pub fn find_or_add(&self, job: u32) -> Arc<Slot> {
         let add = || {
-            let slot =
-                Arc::new(Slot { job, entry: tokio::sync::Mutex::default(), wake: Notify::new() });
+            let slot = Slot::new(job, Entry::default());
             lock(&self.untended).push(slot.clone());
             self.grew.notify_one();
             slot

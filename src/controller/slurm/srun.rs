@@ -8,12 +8,12 @@ use super::admission::Launch;
 use super::allocation::{Holding, given, os_text};
 use super::binding::{self, CpuBinding};
 use super::relay::{Brief, Place, Srun, Streams, Window};
-use super::variables::{self, Inherited, listed, text};
+use super::variables::{self, Inherited, listed};
 use super::wire::numbers::{NONE, bind, launch_flag as flag, step};
 use super::wire::{Runs, Short, StepLaunch, Text};
 use super::{hostlist, multi_prog};
 use crate::job::{CpuSet, OsText, OutputNames, StepId, Task, TaskSet, program_name};
-use crate::launch::set_variables;
+use crate::launch::{Variable, set_variables, text};
 use crate::node::Device;
 
 /// Slurm's own default is 512.
@@ -154,7 +154,7 @@ impl<'a> Translation<'a> {
         Ok((binding.divide(topology, step, tasks)?, binding.kind(topology, step, tasks)))
     }
 
-    fn describe_binding(&self, cpus: &[CpuSet], kind: u16) -> [variables::Variable; 4] {
+    fn describe_binding(&self, cpus: &[CpuSet], kind: u16) -> [Variable; 4] {
         let verbosity =
             if self.message.cpu_bind_flags & bind::VERBOSE == 0 { "quiet" } else { "verbose" };
         // A nested srun obeys these, even in another job, so a binding that nobody asked for is left out.
@@ -202,7 +202,6 @@ impl<'a> Translation<'a> {
                 places.iter().filter_map(|place| step_gpus.get(*place)).copied().collect();
             let mut task = Task {
                 cpus,
-
                 has_terminal: rank == 0 && self.has(flag::TERMINAL),
                 ..Task::default()
             };
@@ -309,9 +308,7 @@ impl<'a> Translation<'a> {
                     task: rank,
                     ..self.launch.output_names()
                 };
-                Place::File(
-                    self.launch.directory.as_path().join(names.expand(&pattern).as_path()).into(),
-                )
+                Place::File(self.launch.path_of(&pattern, &names))
             }
         }
     }

@@ -9,16 +9,10 @@ use super::gres::SHARED;
 use super::wire::numbers::NONE_16;
 use super::wire::{Claims, Runs, Text};
 use crate::job::{OsText, Rlimit, Umask};
-use crate::launch::{Account, Environment, set_variables};
+use crate::launch::{Account, Environment, Variable, set_variables, split_variable, text};
 
 /// A user must not be able to make a root hook fail for the size of its environment.
 const LONGEST_HOOK_VALUE: usize = 8192;
-
-pub type Variable = (&'static str, Option<OsText>);
-
-pub fn text(value: impl ToString) -> Option<OsText> {
-    Some(value.to_string().into())
-}
 
 pub fn listed(items: &[impl ToString]) -> Option<OsText> {
     text(items.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
@@ -46,16 +40,8 @@ pub struct Inherited {
 
 impl Inherited {
     pub fn read(entries: &[Text], holding: &Holding) -> Self {
-        let variable = |entry: &Text| {
-            let (name, value) = entry.bytes().split_at(
-                entry.bytes().iter().position(|byte| *byte == b'=').filter(|at| *at > 0)?,
-            );
-            Some((
-                str::from_utf8(name).ok()?.to_owned(),
-                OsText::from(std::ffi::OsStr::from_bytes(&value[1..])),
-            ))
-        };
-        let mut env: Environment = entries.iter().filter_map(variable).collect();
+        let mut env: Environment =
+            entries.iter().map(Text::bytes).filter_map(split_variable).collect();
         let umask = env
             .get("SLURM_UMASK")
             .and_then(|mask| mask.to_string().parse().ok())
@@ -75,12 +61,8 @@ impl Inherited {
         Self { env, umask, rlimits }
     }
 
-    pub fn value(&self, name: &str) -> Option<String> {
-        self.env.get(name).map(|value| value.0.to_string_lossy().into_owned())
-    }
-
     pub fn number(&self, name: &str) -> Option<u16> {
-        self.value(name)?.parse().ok()
+        self.env.get(name)?.0.to_str()?.parse().ok()
     }
 }
 

@@ -289,6 +289,11 @@ impl Cluster {
         format!("{} {}", self.job(id, "JobState"), self.job(id, "ExitCode"))
     }
 
+    #[track_caller]
+    pub fn assert_completes(&self, id: u64, output: &str) {
+        assert_eq!((&*self.ending(id), &*self.output(id)), ("COMPLETED 0:0", output));
+    }
+
     /// Accounting lags, so this waits until it shows these rows.
     #[track_caller]
     pub fn await_sacct(&self, options: &str, rows: &[&str]) {

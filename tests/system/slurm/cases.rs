@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::harness::{Cluster, Layout, RunExt, assert_has, in_guest, read};
+use crate::harness::{Cluster, RunExt, assert_has, in_guest, read};
 
 tests![every_recorded_script_gives_slurms_result, a_script_gets_its_files_arguments_and_directory];
 
@@ -49,7 +49,7 @@ fn every_recorded_script_gives_slurms_result() {
 }
 
 fn a_script_gets_its_files_arguments_and_directory() {
-    let cluster = Cluster::with(&Layout::default());
+    let cluster = Cluster::new();
     // Neither the script nor its arguments are UTF-8.
     let submit = r#"printf '#!/bin/sh\n# caf\351\nread line; echo "$line $# $1 $2 $PWD $(id -G)" | cat -v; echo oops >&2\n' > job.sh
         echo fed > in.txt; echo old > kept.txt

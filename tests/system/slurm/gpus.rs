@@ -75,20 +75,14 @@ fn a_step_opens_its_own_gpus_and_each_task_sees_its_share() {
         "{OPENABLE}; echo $SLURM_JOB_GPUS $SLURM_GPUS_ON_NODE; srun --gres none sh -c '{OPENABLE}; echo ${{CUDA_VISIBLE_DEVICES-none}}'"
     );
     let id = cluster.sbatch("alice", "--gres gpu:a100:2", &script);
-    assert_eq!(
-        (cluster.ending(id), cluster.output(id)),
-        ("COMPLETED 0:0".to_owned(), "200 202 0,2 2\nnone".to_owned())
-    );
+    cluster.assert_completes(id, "200 202 0,2 2\nnone");
 
     let id = cluster.sbatch(
         "alice",
         "--gres shard:t4:1",
         "echo $SLURM_SHARDS_ON_NODE $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
     );
-    assert_eq!(
-        (cluster.ending(id), cluster.output(id)),
-        ("COMPLETED 0:0".to_owned(), "1 0=3552M".to_owned())
-    );
+    cluster.assert_completes(id, "1 0=3552M");
 }
 
 fn slices_of_the_layout_are_typed_gpus() {

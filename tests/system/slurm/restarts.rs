@@ -33,10 +33,7 @@ fn jobs_and_steps_outlive_the_daemon() {
     cluster.start_node("n1");
     assert_eq!([cluster.ending(ends_meanwhile), cluster.ending(3)], ["FAILED 3:0", "FAILED 4:0"]);
     cluster.bed.open_gate(runs_on);
-    assert_eq!(
-        (cluster.ending(runs_on), cluster.output(runs_on)),
-        ("COMPLETED 0:0".to_owned(), "ready\nlater".to_owned())
-    );
+    cluster.assert_completes(runs_on, "ready\nlater");
     assert_eq!(cluster.root("sort log | xargs"), "1 2 3");
 }
 

@@ -112,10 +112,7 @@ fn a_wide_step_with_a_slurmd_below_us_ends_at_once() {
         "-N9",
         "srun -Q printenv SLURMD_NODENAME | sort | xargs; srun -Q true",
     );
-    assert_eq!(
-        (cluster.ending(id), cluster.output(id)),
-        ("COMPLETED 0:0".to_owned(), "n1 n2 n3 n4 n5 n6 n7 n8 n9".to_owned())
-    );
+    cluster.assert_completes(id, "n1 n2 n3 n4 n5 n6 n7 n8 n9");
     assert!(
         !cluster.log("slurmd").contains("sending to slurmctld instead"),
         "{}",

@@ -116,13 +116,9 @@ impl Wire for Blob {
 pub struct Text(Blob);
 
 impl Text {
-    pub fn get(&self) -> Option<&[u8]> {
-        self.0.0.split(|byte| *byte == 0).next().filter(|_| !self.0.0.is_empty())
-    }
-
     /// Empty if it is absent.
     pub fn bytes(&self) -> &[u8] {
-        self.get().unwrap_or_default()
+        self.0.0.split(|byte| *byte == 0).next().unwrap_or_default()
     }
 
     pub fn is_empty(&self) -> bool {
