@@ -57,18 +57,18 @@ impl FromRequestParts<Api> for OwnJob {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, ApiError> {
-        let caller = peer(&parts.extensions)?.caller;
+        let peer = peer(&parts.extensions)?;
         let Path(id) = Path::<JobId>::from_request_parts(parts, api)
             .await
             .map_err(|error| invalid(&error.body_text()))?;
         let job = api.node.recorded(id).await?;
-        if job.uid != caller.uid && !caller.is_root() {
+        if !peer.acts_for(job.uid) {
             return Err(ApiError::new(
                 ErrorCode::Forbidden,
                 format!("job {id} belongs to {}", job.user),
             ));
         }
-        Ok(Self { job, caller })
+        Ok(Self { job, caller: peer.caller })
     }
 }
 

@@ -96,6 +96,11 @@ impl User {
 }
 
 impl Peer {
+    /// Whether it may read and steer this user's jobs.
+    pub fn acts_for(&self, owner: Uid) -> bool {
+        self.caller.uid == owner || self.caller.is_root()
+    }
+
     pub fn count_request(&self) -> Result<(), ApiError> {
         let mut bucket = self.user.bucket();
         bucket.fill(Instant::now());

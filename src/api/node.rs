@@ -139,11 +139,8 @@ pub async fn events(
         })
     });
     let events = api.node.events(resumed.transpose()?.or(params.after)).await?;
-    let caller = peer.caller;
     let wanted = move |event: &Event| match event.job() {
-        Some(job) => {
-            (job.uid == caller.uid || caller.is_root()) && params.job.is_none_or(|id| id == job.id)
-        }
+        Some(job) => peer.acts_for(job.uid) && params.job.is_none_or(|id| id == job.id),
         None => params.job.is_none(),
     };
     // Gives a cursor to resume from, even to a client that loses us before the first event.

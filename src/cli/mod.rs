@@ -13,6 +13,7 @@ mod options;
 mod relay;
 mod render;
 mod run;
+mod slurm;
 mod standalone;
 
 use std::io::{self, Write};

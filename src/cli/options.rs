@@ -178,7 +178,7 @@ impl JobOptions {
             spec.command = self.command.into_iter().map(OsText).collect();
         }
         if let Some(path) = &self.script {
-            spec.script = Some(read_text(path).with_context(|| path.display().to_string())?);
+            spec.script = Some(read_text(path).with_context(|| path.display().to_string())?.into());
             spec.name = spec.name.or(Some(crate::job::program_name(&[path.into()])));
         }
         spec.user = self.user.or(spec.user);

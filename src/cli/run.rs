@@ -94,6 +94,7 @@ pub fn exec(args: ExecArgs, client: &Client) -> anyhow::Result<u8> {
             .into_iter()
             .collect(),
         chdir: args.chdir.as_deref().map(options::absolute).transpose()?,
+        ..StepSpec::default()
     };
     let owner = client.report(id)?.uid;
     let mut foreground = Foreground::new()?;

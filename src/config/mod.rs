@@ -2,6 +2,7 @@
 
 mod gpu;
 mod hooks;
+pub mod queue;
 mod trust;
 
 use std::fs::{File, Metadata};
@@ -14,6 +15,7 @@ use serde::Deserialize;
 
 pub use gpu::Gpu;
 pub use hooks::{Hooks, Programs};
+pub use queue::{Idle, Queue};
 use trust::ensure_trusted;
 pub use trust::ensure_was_trusted;
 
@@ -35,6 +37,8 @@ pub struct Config {
     pub cgroup_root: Option<PathBuf>,
     pub node: Node,
     pub jobs: Jobs,
+    pub queue: Queue,
+    pub idle: Idle,
     pub isolation: Isolation,
     pub hooks: Hooks,
     pub gpu: Gpu,
@@ -134,6 +138,8 @@ impl Default for Config {
             cgroup_root: None,
             node: Node::default(),
             jobs: Jobs::default(),
+            queue: Queue::default(),
+            idle: Idle::default(),
             isolation: Isolation::default(),
             hooks: Hooks::default(),
             gpu: Gpu::default(),
@@ -243,6 +249,7 @@ impl Config {
             return Err(Invalid::new("jobs.kill_wait", problem));
         }
         self.hooks.validate()?;
+        self.queue.validate()?;
         self.gpu.validate()
     }
 }

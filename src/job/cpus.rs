@@ -100,6 +100,10 @@ impl CpuShare {
         Self(cpus.saturating_mul(1000))
     }
 
+    pub fn percent(of_one: u8) -> Self {
+        Self(u32::from(of_one) * 10)
+    }
+
     pub fn thousandths(self) -> u64 {
         self.0.into()
     }

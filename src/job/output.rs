@@ -25,7 +25,8 @@ pub struct OutputNames<'a> {
 impl<'a> OutputNames<'a> {
     pub fn of(job: &'a Report, node: &'a str) -> Self {
         let (name, user) = (&job.name, &job.user);
-        Self { job: job.id.0, name, user, node, array: None, step: None, node_index: 0, task: 0 }
+        let array = job.queue.array.map(|task| (task.job.0, task.index));
+        Self { job: job.id.0, name, user, node, array, step: None, node_index: 0, task: 0 }
     }
 
     /// Expands `%j` (job id), `%u` (user), `%x` (job name), `%N` (node), `%%` and the codes for tasks and

@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 
 use super::size::count;
 use super::{
-    Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, MailType, OsText, Request, Signal, Slice,
-    StepId, TasksReport, Uid,
+    Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, JobRef, MailType, OsText, Request, Signal,
+    Slice, Standing, StepId, TasksReport, Ticket, Uid,
 };
 
 /// Shows an enum under its JSON name, so that people and programs see the same word.
@@ -73,6 +73,20 @@ pub enum Cause {
     Prolog,
     /// Its controller took its resources for another job.
     Preemption,
+    /// It used next to no CPU and GPU for longer than the site allows.
+    Idle,
+    /// Its dependency can never be met.
+    Dependency,
+    /// It was to start now, and could not.
+    Refused,
+}
+
+/// How a job that was ended on request returns to the queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Comeback {
+    Waiting,
+    Held,
 }
 
 /// How strongly a limit is held, weakest first.
@@ -150,7 +164,9 @@ impl Verdict {
             Cause::MemoryLimit | Cause::GpuMemoryLimit => State::OutOfMemory,
             Cause::TimeLimit => State::Timeout,
             Cause::Preemption => State::Preempted,
-            Cause::Cancel | Cause::Interrupt => State::Cancelled,
+            Cause::Cancel | Cause::Interrupt | Cause::Idle | Cause::Dependency | Cause::Refused => {
+                State::Cancelled
+            }
             Cause::NodeMemory | Cause::NodeFault | Cause::GpuFault | Cause::Prolog => {
                 State::NodeFail
             }
@@ -310,6 +326,15 @@ pub struct Report {
     pub held: bool,
     /// As in the spec; a cancel makes it false.
     pub requeue: Option<bool>,
+    /// Set from `requeue` until this attempt has ended.
+    pub comeback: Option<Comeback>,
+    #[serde(default)]
+    pub queue: Ticket,
+    /// Null once it has ended, and under Slurm.
+    pub standing: Option<Standing>,
+    /// Who cancelled it, if anyone did.
+    pub cancelled_by: Option<Uid>,
+    pub chdir: Option<OsText>,
     pub mail_type: Option<MailType>,
     pub mail_user: Option<String>,
     pub steps: Vec<StepReport>,
@@ -334,9 +359,40 @@ pub struct Summary {
     pub state: State,
     pub requested: Request,
     pub elapsed_seconds: f64,
+    #[serde(default)]
+    pub attempt: u32,
+    #[serde(default)]
+    pub held: bool,
+    pub exit_code: Option<u8>,
+    #[schema(value_type = Option<i32>)]
+    pub signal: Option<Signal>,
+    pub cause: Option<Cause>,
+    #[serde(default)]
+    pub queue: Ticket,
+    /// Null once it has ended, in events, and under Slurm.
+    pub standing: Option<Standing>,
+    /// The CPUs that it has or had for itself.
+    #[schema(value_type = Option<String>)]
+    pub own_cpus: Option<CpuSet>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub submitted_at: Option<Timestamp>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub started_at: Option<Timestamp>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub ended_at: Option<Timestamp>,
+}
+
+impl Summary {
+    pub fn reference(&self) -> JobRef {
+        JobRef::of(self.id, self.queue.array)
+    }
 }
 
 impl Report {
+    pub fn reference(&self) -> JobRef {
+        JobRef::of(self.id, self.queue.array)
+    }
+
     pub fn summary(&self) -> Summary {
         Summary {
             id: self.id,
@@ -346,6 +402,21 @@ impl Report {
             state: self.verdict.state,
             requested: self.requested.clone(),
             elapsed_seconds: self.usage.elapsed_seconds,
+            attempt: self.attempt,
+            held: self.held,
+            exit_code: self.verdict.exit_code,
+            signal: self.verdict.signal,
+            cause: self.verdict.cause,
+            queue: self.queue.clone(),
+            standing: self.standing.clone(),
+            own_cpus: self
+                .allocation
+                .as_ref()
+                .filter(|got| got.exclusive)
+                .map(|got| got.cpus.clone()),
+            submitted_at: Some(self.submitted_at),
+            started_at: self.started_at,
+            ended_at: self.ended_at,
         }
     }
 
@@ -370,6 +441,11 @@ impl Report {
             limits_repaired: 0,
             held: false,
             requeue: None,
+            comeback: None,
+            queue: Ticket::default(),
+            standing: None,
+            cancelled_by: None,
+            chdir: None,
             mail_type: None,
             mail_user: None,
             steps: Vec::new(),
@@ -389,6 +465,8 @@ impl Report {
             limits_repaired: self.limits_repaired,
             held: self.held,
             requeue: self.requeue,
+            queue: self.queue,
+            chdir: self.chdir,
             mail_type: self.mail_type,
             mail_user: self.mail_user,
             output: self.output,

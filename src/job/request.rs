@@ -75,9 +75,11 @@ pub struct Request {
     /// Whether a controller chose its resources. It then lasts until that controller ends it.
     #[serde(default)]
     pub assigned: bool,
-    /// The UUIDs of the cards or slices that the controller chose.
+    /// The UUIDs of the cards or slices that the controller chose, or the spec named.
     #[serde(default)]
     pub assigned_gpus: Vec<String>,
+    #[serde(default)]
+    pub slurm_style: bool,
 }
 
 impl Request {
@@ -143,6 +145,7 @@ impl Offer {
             isolate_pids: self.isolate_pids(spec)?,
             assigned: false,
             assigned_gpus: Vec::new(),
+            slurm_style: spec.slurm_style,
             cpu,
         })
     }
@@ -180,10 +183,15 @@ impl Offer {
             let mend = format!("this node gives jobs {total} CPUs ({})", self.cpus);
             Err(Invalid::new(field, format!("{asked} can never be granted; {mend}")))
         };
-        match (spec.cpus_per_task, &spec.cpu_list, spec.cpus) {
-            (Some(count), ..) if count == 0 || count > total => {
-                refuse("cpus_per_task", count.to_string())
-            }
+        let tasks = spec.ntasks.filter(|_| spec.cpu_list.is_none() && spec.cpus.is_none());
+        let for_tasks = tasks.map(|tasks| tasks.saturating_mul(spec.cpus_per_task.unwrap_or(1)));
+        match (for_tasks.or(spec.cpus_per_task), &spec.cpu_list, spec.cpus) {
+            (Some(count), ..) if count == 0 || count > total => match tasks {
+                Some(tasks @ (0 | 2..)) => {
+                    refuse("ntasks", format!("{count} CPUs for {tasks} tasks"))
+                }
+                _ => refuse("cpus_per_task", count.to_string()),
+            },
             (_, Some(list), _) if list.is_empty() || !list.is_subset(&self.cpus) => {
                 refuse("cpu_list", format!("\"{list}\""))
             }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -11,14 +12,15 @@ use utoipa::ToSchema;
 use super::mail::check_address;
 use super::value::{BadValue, optional_count, text_value};
 use super::{
-    Bytes, CpuSet, CpuShare, GpuRequest, Gres, Level, MailType, OsText, Span, TimeLimit, Warning,
-    printable,
+    Array, Bytes, CpuSet, CpuShare, Dependency, GpuRequest, Gres, Level, Licences, MailType,
+    OsText, Ranks, Span, TimeLimit, Warning, printable,
 };
 
 /// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
 const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
 const LONGEST_PATH: usize = 4095;
 const LONGEST_LABEL: usize = 256;
+const LONGEST_COMMENT: usize = 1024;
 
 /// A field that cannot be accepted, and how to mend it.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,7 +43,7 @@ pub struct Spec {
     /// The program and its arguments. No shell reads them.
     pub command: Vec<OsText>,
     /// A script that starts with `#!`. `command` then holds its arguments.
-    pub script: Option<String>,
+    pub script: Option<OsText>,
     /// Defaults to the program's file name.
     #[serde(alias = "job_name")]
     pub name: Option<String>,
@@ -76,6 +78,9 @@ pub struct Spec {
     /// CPUs for this job alone, rounded up to whole cores.
     #[serde(deserialize_with = "optional_count")]
     pub cpus_per_task: Option<u32>,
+    /// The job gets `cpus_per_task` this many times, for the tasks of its steps.
+    #[serde(deserialize_with = "optional_count")]
+    pub ntasks: Option<u32>,
     /// These CPUs, and their sibling threads, for this job alone.
     pub cpu_list: Option<CpuSet>,
     /// A quota on the cores that no job holds for itself.
@@ -86,6 +91,8 @@ pub struct Spec {
     pub gpus: Option<GpuRequest>,
     /// Whole GPUs, MIG slices or a share of one GPU, in the syntax of Slurm's `--gres`.
     pub gres: Option<Gres>,
+    /// These cards or lasting slices, by UUID or minor number. With a share, one card.
+    pub gpu_list: Vec<String>,
     /// A share or a slice of one GPU, with this much memory.
     pub gpu_mem: Option<Bytes>,
     /// The least level that will do for a share.
@@ -112,6 +119,34 @@ pub struct Spec {
     /// For the site's notify hook, as in `END,FAIL`.
     pub mail_type: Option<MailType>,
     pub mail_user: Option<String>,
+
+    pub partition: Option<String>,
+    pub account: Option<String>,
+    pub qos: Option<String>,
+    pub comment: Option<String>,
+    /// Lowers the priority. Only root may give one below 0.
+    pub nice: Option<i32>,
+    /// Wait for `release`.
+    pub hold: bool,
+    /// Start no earlier than this.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub begin: Option<Timestamp>,
+    pub dependency: Option<Dependency>,
+    /// Cancel it once its dependency can never be met.
+    pub kill_on_invalid_dep: bool,
+    /// Make one job for each index. The answer is the job that has the array's id.
+    pub array: Option<Array>,
+    pub licenses: Option<Licences>,
+    /// Start it now, or refuse it.
+    pub now: bool,
+
+    /// Run it as `sbatch` and `srun` do: `env` is the whole environment, a missing directory gives
+    /// way to `/tmp`, and the job's stderr is told why it was ended.
+    pub slurm_style: bool,
+    /// Put `env` on top of what the user's login shell sets.
+    pub login: bool,
+    /// Run the command as several tasks.
+    pub ranks: Option<Ranks>,
 }
 
 /// A further command to run inside a job's fence, on an attached client's descriptors.
@@ -121,8 +156,17 @@ pub struct StepSpec {
     pub command: Vec<OsText>,
     /// Added to the job's environment.
     pub env: BTreeMap<String, OsText>,
+    /// Whether `env` is the whole environment.
+    pub replaces_env: bool,
     /// An absolute path. Defaults to the job's working directory.
     pub chdir: Option<OsText>,
+    /// Defaults to the program's file name.
+    pub name: Option<String>,
+    /// These two default to the job's.
+    pub umask: Option<Umask>,
+    pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+    /// Run the command as several tasks.
+    pub ranks: Option<Ranks>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -173,9 +217,15 @@ impl Spec {
             ("key", &self.key),
             ("user", &self.user),
             ("mail_user", &self.mail_user),
+            ("partition", &self.partition),
+            ("account", &self.account),
+            ("qos", &self.qos),
         ] {
             label.iter().try_for_each(|label| check_label(field, label))?;
         }
+        self.comment.iter().try_for_each(|comment| check_comment(comment))?;
+        self.gpu_list.iter().try_for_each(|name| check_label("gpu_list", name))?;
+        self.ranks.iter().try_for_each(Ranks::validate)?;
         if let Some(address) = &self.mail_user {
             check_address(address)?;
         }
@@ -192,13 +242,19 @@ impl Spec {
             ("cpus", self.cpus.is_some()),
         ])?;
         at_most_one(&[("gpus", self.gpus.is_some()), ("gres", self.gres.is_some())])?;
+        at_most_one(&[("gpus", self.gpus.is_some()), ("gpu_list", !self.gpu_list.is_empty())])?;
+        at_most_one(&[("script", self.script.is_some()), ("ranks", self.ranks.is_some())])?;
+        at_most_one(&[("attach", self.attach), ("array", self.array.is_some())])?;
+        at_most_one(&[("now", self.now), ("array", self.array.is_some())])?;
         at_most_one(&[("exclusive", self.exclusive), ("cpus", self.cpus.is_some())])?;
         at_most_one(&[("exclusive", self.exclusive), ("cpu_list", self.cpu_list.is_some())])
     }
 
     pub fn wants_gpus(&self) -> bool {
         let asked = self.gpus.as_ref().or(self.gres.as_ref().map(|gres| &gres.request));
-        self.gpu_mem.is_some() || asked.is_some_and(|gpus| gpus.count > 0)
+        self.gpu_mem.is_some()
+            || !self.gpu_list.is_empty()
+            || asked.is_some_and(|gpus| gpus.count > 0)
     }
 
     pub fn display_name(&self) -> String {
@@ -244,11 +300,13 @@ impl Spec {
 impl StepSpec {
     pub fn validate(&self) -> Result<(), Invalid> {
         check_program(&self.command)?;
+        self.name.iter().try_for_each(|name| check_label("name", name))?;
+        self.ranks.iter().try_for_each(Ranks::validate)?;
         check_process(&self.command, &self.env, self.chdir.as_ref())
     }
 
     pub fn display_name(&self) -> String {
-        program_name(&self.command)
+        self.name.clone().unwrap_or_else(|| program_name(&self.command))
     }
 }
 
@@ -267,11 +325,11 @@ fn check_program(command: &[OsText]) -> Result<(), Invalid> {
     }
 }
 
-fn check_script(script: &str) -> Result<(), Invalid> {
-    let first_line = script.split('\n').next().unwrap_or_default();
-    let problem = if !first_line.starts_with("#!") {
+fn check_script(script: &OsText) -> Result<(), Invalid> {
+    let first_line = script.as_bytes().split(|byte| *byte == b'\n').next().unwrap_or_default();
+    let problem = if !first_line.starts_with(b"#!") {
         "it must start with an interpreter line, such as #!/bin/sh"
-    } else if first_line.ends_with('\r') {
+    } else if first_line.ends_with(b"\r") {
         "it has Windows line endings; save it with LF"
     } else {
         return Ok(());
@@ -326,8 +384,16 @@ fn check_c_string(text: &OsText, longest: usize) -> Result<(), String> {
 }
 
 pub fn check_label(field: &str, label: &str) -> Result<(), Invalid> {
-    if label.is_empty() || label.len() > LONGEST_LABEL {
-        let problem = format!("it has {} bytes; give 1 to {LONGEST_LABEL}", label.len());
+    check_line(field, label, LONGEST_LABEL)
+}
+
+pub fn check_comment(comment: &str) -> Result<(), Invalid> {
+    check_line("comment", comment, LONGEST_COMMENT)
+}
+
+fn check_line(field: &str, label: &str, longest: usize) -> Result<(), Invalid> {
+    if label.is_empty() || label.len() > longest {
+        let problem = format!("it has {} bytes; give 1 to {longest}", label.len());
         Err(Invalid::new(field, problem))
     } else if printable(label) != label {
         Err(Invalid::new(field, format!("{label:?} holds control characters; remove them")))

@@ -198,7 +198,7 @@ impl Admitted {
         prolog_env.extend(hook_variables);
         let command = Command {
             argv: spec.command,
-            script: spec.script.map(OsText::from),
+            script: spec.script,
             script_path: None,
             is_assigned: report.requested.assigned,
             env,

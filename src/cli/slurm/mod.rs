@@ -1,0 +1,3 @@
+//! Slurm's commands, for the local queue.
+
+mod getopt;

@@ -1,0 +1,45 @@
+//! A step that runs its command several times at once, as `srun` asks.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Invalid, OsText, check_path};
+
+const MOST_RANKS: u32 = 4096;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ranks {
+    pub count: u32,
+    /// Of the job's CPUs. The step then waits until no other such step has them.
+    pub cpus_each: Option<u32>,
+    /// Of the job's GPUs, for the whole step, which waits for them likewise.
+    pub gpus: Option<u32>,
+    /// Whether the step takes its CPUs and GPUs without waiting.
+    pub overlap: bool,
+    /// How many of the step's GPUs each task is shown.
+    pub gpus_each: Option<u32>,
+    /// Put the rank before each line.
+    pub label: bool,
+    /// Patterns, which may hold `%t`; or `none`, `all` or one task's rank.
+    pub input: Option<OsText>,
+    pub output: Option<OsText>,
+    pub error: Option<OsText>,
+    pub append: bool,
+    /// End all tasks once one has failed.
+    pub kill_on_bad_exit: bool,
+}
+
+impl Ranks {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        if !(1..=MOST_RANKS).contains(&self.count) {
+            return Err(Invalid::new("ranks.count", format!("give 1 to {MOST_RANKS} tasks")));
+        }
+        if self.cpus_each == Some(0) {
+            return Err(Invalid::new("ranks.cpus_each", "it cannot be 0"));
+        }
+        [("input", &self.input), ("output", &self.output), ("error", &self.error)]
+            .into_iter()
+            .try_for_each(|(field, path)| path.iter().try_for_each(|path| check_path(field, path)))
+    }
+}

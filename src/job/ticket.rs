@@ -1,0 +1,189 @@
+//! What the queue knows of a job beside its resources, and what may be changed after its submission.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::value::{BadValue, optional_count, text_value};
+use super::{ArrayTask, Bytes, Dependency, Gres, Spec, TimeLimit};
+
+pub const DEFAULT_PARTITION: &str = "main";
+
+/// Slurm's `--licenses`: `matlab:8,stata`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Licences(pub BTreeMap<String, u32>);
+
+impl FromStr for Licences {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let mut counts = BTreeMap::<String, u32>::new();
+        for part in text.split([',', ';']).map(str::trim).filter(|part| !part.is_empty()) {
+            let (name, count) = part.split_once([':', '*']).unwrap_or((part, "1"));
+            let count: u32 =
+                count.trim().parse().ok().filter(|_| !name.is_empty()).ok_or_else(|| {
+                    BadValue::new(
+                        text,
+                        "a list of licences",
+                        "write NAME[:COUNT], as in matlab:8,stata",
+                    )
+                })?;
+            let sum = counts.entry(name.trim().to_owned()).or_default();
+            *sum = sum.saturating_add(count);
+        }
+        counts.retain(|_, count| *count > 0);
+        Ok(Self(counts))
+    }
+}
+
+impl fmt::Display for Licences {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let parts: Vec<_> = self.0.iter().map(|(name, count)| format!("{name}:{count}")).collect();
+        f.write_str(&parts.join(","))
+    }
+}
+
+text_value!(Licences, "matlab:8", "NAME[:COUNT], with commas between.", Licences::to_string);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Ticket {
+    pub partition: String,
+    pub account: Option<String>,
+    pub qos: Option<String>,
+    pub comment: Option<String>,
+    /// Shown only to the job's owner and to root.
+    pub key: Option<String>,
+    pub nice: i32,
+    pub array: Option<ArrayTask>,
+    pub dependency: Option<Dependency>,
+    pub kill_on_invalid_dep: bool,
+    pub licenses: Option<Licences>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub begin: Option<Timestamp>,
+    /// Whether it is refused, and not left waiting.
+    pub now: bool,
+    /// Whether only root may release it.
+    pub held_by_admin: bool,
+    pub ntasks: Option<u32>,
+    pub cpus_per_task: Option<u32>,
+}
+
+impl Default for Ticket {
+    fn default() -> Self {
+        Self::of(&Spec::default())
+    }
+}
+
+impl Ticket {
+    pub fn of(spec: &Spec) -> Self {
+        Self {
+            partition: spec.partition.clone().unwrap_or_else(|| DEFAULT_PARTITION.to_owned()),
+            account: spec.account.clone(),
+            qos: spec.qos.clone(),
+            comment: spec.comment.clone(),
+            key: spec.key.clone(),
+            nice: spec.nice.unwrap_or_default(),
+            array: None,
+            dependency: spec.dependency.clone().filter(|asked| !asked.terms.is_empty()),
+            kill_on_invalid_dep: spec.kill_on_invalid_dep,
+            licenses: spec.licenses.clone().filter(|asked| !asked.0.is_empty()),
+            begin: spec.begin,
+            now: spec.now,
+            held_by_admin: false,
+            ntasks: spec.ntasks,
+            cpus_per_task: spec.cpus_per_task,
+        }
+    }
+}
+
+/// Where a job that has not ended stands in the local queue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Standing {
+    /// Higher goes first.
+    pub priority: i64,
+    /// Why it waits, in Slurm's word: `Resources`, `Priority`, `Dependency`, … `None` once it has started.
+    pub code: String,
+    /// The same in a sentence; empty once it has started.
+    pub reason: String,
+    /// What it still waits for of its dependency.
+    pub unmet: Option<Dependency>,
+    /// For the job that is first in line: when those in its way will have reached their time limits.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub expected_start: Option<Timestamp>,
+}
+
+/// Fields that are left out stay as they are. Once a job has started, only `time` and `comment` may change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobChange {
+    pub time: Option<TimeLimit>,
+    pub comment: Option<String>,
+    pub name: Option<String>,
+    pub partition: Option<String>,
+    pub account: Option<String>,
+    pub qos: Option<String>,
+    pub nice: Option<i32>,
+    pub dependency: Option<Dependency>,
+    pub licenses: Option<Licences>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub begin: Option<Timestamp>,
+    pub requeue: Option<bool>,
+    pub mem: Option<Bytes>,
+    pub mem_per_cpu: Option<Bytes>,
+    #[serde(deserialize_with = "optional_count")]
+    pub cpus_per_task: Option<u32>,
+    #[serde(deserialize_with = "optional_count")]
+    pub ntasks: Option<u32>,
+    pub gres: Option<Gres>,
+    /// How many tasks of its array may run as it starts; 0 is no limit.
+    #[serde(deserialize_with = "optional_count")]
+    pub array_limit: Option<u32>,
+}
+
+impl JobChange {
+    pub fn apply_to(self, mut spec: Spec) -> Spec {
+        // A new choice of memory, CPUs or GPUs replaces the whole of the old one.
+        if self.mem.is_some() || self.mem_per_cpu.is_some() {
+            (spec.mem, spec.mem_per_cpu) = (self.mem, self.mem_per_cpu);
+        }
+        if self.cpus_per_task.is_some() {
+            (spec.cpus_per_task, spec.cpu_list, spec.cpus) = (self.cpus_per_task, None, None);
+        }
+        if self.gres.is_some() {
+            (spec.gres, spec.gpus, spec.gpu_mem) = (self.gres, None, None);
+            spec.gpu_list.clear();
+        }
+        Spec {
+            time: self.time.or(spec.time),
+            comment: self.comment.or(spec.comment).filter(|comment| !comment.is_empty()),
+            name: self.name.or(spec.name),
+            partition: self.partition.or(spec.partition),
+            account: self.account.or(spec.account),
+            qos: self.qos.or(spec.qos),
+            nice: self.nice.or(spec.nice),
+            dependency: self.dependency.or(spec.dependency),
+            licenses: self.licenses.or(spec.licenses),
+            begin: self.begin.or(spec.begin),
+            requeue: self.requeue.or(spec.requeue),
+            ntasks: self.ntasks.or(spec.ntasks),
+            ..spec
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn licences_add_up() {
+        let read = |text: &str| text.parse::<Licences>().map(|found| found.to_string());
+        assert_eq!(read("stata, matlab:8,matlab*2,none:0").unwrap(), "matlab:10,stata:1");
+        assert!(read("matlab:many").is_err() && read(":2").is_err());
+    }
+}
