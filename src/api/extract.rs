@@ -61,6 +61,12 @@ impl FromRequestParts<Api> for OwnJob {
         let Path(id) = Path::<JobId>::from_request_parts(parts, api)
             .await
             .map_err(|error| invalid(&error.body_text()))?;
+        Self::find(api, &peer, id).await
+    }
+}
+
+impl OwnJob {
+    pub async fn find(api: &Api, peer: &Peer, id: JobId) -> Result<Self, ApiError> {
         let job = api.node.recorded(id).await?;
         if !peer.acts_for(job.uid) {
             return Err(ApiError::new(

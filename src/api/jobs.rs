@@ -10,10 +10,7 @@ use super::Api;
 use super::error::{ApiError, ErrorBody};
 use super::extract::{Admin, Body, OwnJob, Params};
 use super::limits::Peer;
-use crate::job::{self, JobId, Report, Signal, Spec, Summary, TimeLimit, Uid};
-use crate::node::Filter;
-
-const JOBS_PER_PAGE: usize = 200;
+use crate::job::{Comeback, JobChange, JobId, Report, Signal, Spec, Steps, Uid};
 
 type Answer = Result<Json<Report>, ApiError>;
 
@@ -30,20 +27,22 @@ macro_rules! job_route {
 }
 
 impl Api {
-    fn explained(&self, mut report: Report) -> Json<Report> {
-        if report.verdict.state == job::State::Pending
-            && !report.held
-            && report.started_at.is_none()
-            && let Some(reason) = self.controller.why_waiting(report.id)
-        {
-            report.verdict.reason = reason;
-        }
-        Json(report)
+    async fn explained(&self, mut report: Report) -> Answer {
+        self.controller.explain(std::slice::from_mut(&mut report)).await?;
+        Ok(Json(report))
     }
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct SubmitParams {
+    /// Only check the job, and answer 200 with the report that it would get.
+    dry_run: Option<bool>,
+}
+
 /// Submit a job. It is on disk before the answer is sent.
-#[utoipa::path(post, path = "/v1/jobs", request_body = Spec, responses(
+#[utoipa::path(post, path = "/v1/jobs", request_body = Spec, params(SubmitParams), responses(
     (status = 201, description = "The new job", body = Report),
     (status = 200, description = "The job that this key already made", body = Report),
     (status = "default", description = "Refused; nothing was started", body = ErrorBody),
@@ -51,72 +50,41 @@ impl Api {
 pub async fn submit(
     State(api): State<Api>,
     peer: Peer,
+    Params(params): Params<SubmitParams>,
     spec: Body<Spec>,
 ) -> Result<(StatusCode, Json<Report>), ApiError> {
-    let accepted = api.controller.submit(peer.caller, spec.value).await?;
+    let is_trial = params.dry_run == Some(true);
+    let accepted = api.controller.submit(peer.caller, spec.value, is_trial).await?;
     Ok((
         if accepted.is_new { StatusCode::CREATED } else { StatusCode::OK },
-        api.explained(accepted.report),
+        api.explained(accepted.report).await?,
     ))
-}
-
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct ListParams {
-    /// Include jobs that have ended.
-    all: Option<bool>,
-    /// Only this user's jobs.
-    uid: Option<Uid>,
-    /// The `next` of the previous page.
-    after: Option<JobId>,
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-pub struct JobList {
-    pub jobs: Vec<Summary>,
-    /// Null on the last page.
-    pub next: Option<JobId>,
-}
-
-/// List every user's jobs, oldest first, with only what any user may know.
-#[utoipa::path(get, path = "/v1/jobs", params(ListParams), responses(
-    (status = 200, description = "One page", body = JobList),
-    (status = "default", description = "Refused", body = ErrorBody),
-))]
-pub async fn list(
-    State(api): State<Api>,
-    Params(params): Params<ListParams>,
-) -> Result<Json<JobList>, ApiError> {
-    let filter = Filter {
-        ended_too: params.all == Some(true),
-        uid: params.uid,
-        after: params.after,
-        limit: JOBS_PER_PAGE,
-    };
-    let jobs = api.node.list(filter).await?;
-    Ok(Json(JobList { next: jobs.get(JOBS_PER_PAGE - 1).map(|job| job.id), jobs }))
 }
 
 job_route! {
     /// Read a job's report.
     get "/v1/jobs/{id}";
     pub async fn show(State(api): State<Api>, own: OwnJob) -> Answer {
-        Ok(api.explained(api.node.report(own.job.id).await?))
+        api.explained(api.node.report(own.job.id).await?).await
     }
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct JobChange {
-    pub time: TimeLimit,
-}
-
 job_route! {
-    /// Change a job's time limit. Only root may raise it.
+    /// Change a job. Only root may raise its time limit or its priority.
     patch "/v1/jobs/{id}", JobChange;
     pub async fn change(State(api): State<Api>, own: OwnJob, change: Body<JobChange>) -> Answer {
-        Ok(api.explained(api.node.set_time_limit(own.job.id, change.value.time, own.caller.is_admin()).await?))
+        api.explained(api.controller.change(own.caller, own.job, change.value).await?).await
+    }
+}
+
+impl OwnJob {
+    fn sender(&self) -> &str {
+        if self.caller.is_root() { "root" } else { &self.job.user }
+    }
+
+    /// What an admin does to a job of their own, they do as its user.
+    fn is_overruled(&self) -> bool {
+        self.caller.is_admin() && self.caller.uid != self.job.uid
     }
 }
 
@@ -124,9 +92,36 @@ job_route! {
     /// Send SIGTERM to every process, and SIGKILL after the grace. A job that has ended stays as it is.
     post "/v1/jobs/{id}/cancel";
     pub async fn cancel(State(api): State<Api>, own: OwnJob) -> Answer {
-        let by = if own.caller.is_root() { "root" } else { &own.job.user };
-        Ok(Json(api.node.cancel(own.job.id, format!("the job was cancelled by {by}")).await?))
+        let reason = format!("the job was cancelled by {}", own.sender());
+        Ok(Json(api.node.cancel(own.job.id, reason, own.caller.uid).await?))
     }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CancelRequest {
+    pub ids: Vec<JobId>,
+}
+
+/// Cancel many jobs at once, so that none starts in the place of another. If one is refused, none is cancelled.
+#[utoipa::path(post, path = "/v1/cancel", request_body = CancelRequest, responses(
+    (status = 204, description = "Each has ended, or is ending"),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn cancel_all(
+    State(api): State<Api>,
+    peer: Peer,
+    request: Body<CancelRequest>,
+) -> Result<StatusCode, ApiError> {
+    let mut last = None;
+    for id in &request.value.ids {
+        last = Some(OwnJob::find(&api, &peer, *id).await?);
+    }
+    if let Some(own) = last {
+        let reason = format!("the job was cancelled by {}", own.sender());
+        api.node.cancel_all(request.value.ids, reason, own.caller.uid).await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -136,13 +131,17 @@ pub struct SignalRequest {
     /// Every process, and not only each step's main one.
     #[serde(default)]
     pub all: bool,
+    /// Defaults to every step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steps: Option<Steps>,
 }
 
 job_route! {
     /// Send a signal.
     post "/v1/jobs/{id}/signal", SignalRequest;
     pub async fn signal(State(api): State<Api>, own: OwnJob, request: Body<SignalRequest>) -> Answer {
-        Ok(Json(api.node.signal(own.job.id, request.value.signal, request.value.all).await?))
+        let SignalRequest { signal, all, steps } = request.value;
+        Ok(Json(api.node.signal(own.job.id, signal, all, steps).await?))
     }
 }
 
@@ -163,10 +162,33 @@ job_route! {
 }
 
 job_route! {
+    /// Keep a job from starting. What root holds of another user's, only root releases.
+    post "/v1/jobs/{id}/hold";
+    pub async fn hold(State(api): State<Api>, own: OwnJob) -> Answer {
+        api.explained(api.node.hold(own.job.id, own.is_overruled()).await?).await
+    }
+}
+
+job_route! {
     /// Let a held job wait its turn.
     post "/v1/jobs/{id}/release";
     pub async fn release(State(api): State<Api>, own: OwnJob) -> Answer {
-        Ok(api.explained(api.node.release(own.job.id).await?))
+        api.explained(api.node.release(own.job.id, own.caller.is_admin()).await?).await
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RequeueRequest {
+    pub comeback: Comeback,
+}
+
+job_route! {
+    /// End a running job as a cancel does, and queue it again under the same id.
+    post "/v1/jobs/{id}/requeue", RequeueRequest;
+    pub async fn requeue(State(api): State<Api>, own: OwnJob, request: Body<RequeueRequest>) -> Answer {
+        let reason = format!("the job was queued again by {}", own.sender());
+        Ok(Json(api.node.requeue(own.job.id, request.value.comeback, reason).await?))
     }
 }
 

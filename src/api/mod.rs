@@ -5,6 +5,7 @@ mod error;
 mod extract;
 mod jobs;
 mod limits;
+mod lists;
 mod node;
 mod server;
 
@@ -21,7 +22,8 @@ use utoipa_axum::routes;
 pub use attach::UPGRADE_PROTOCOL;
 pub use error::{ErrorBody, ErrorCode};
 pub use extract::check_size;
-pub use jobs::{AdoptRequest, JobChange, JobList, SignalRequest};
+pub use jobs::{AdoptRequest, CancelRequest, RequeueRequest, SignalRequest};
+pub use lists::{JobList, ListQuery, ReportList};
 pub use node::{DrainRequest, MigRequest, RestoreRequest};
 pub use server::{Socket, serve};
 
@@ -51,7 +53,12 @@ fn routes() -> OpenApiRouter<Api> {
     let mut document = Document::openapi();
     document.info.license = None;
     OpenApiRouter::with_openapi(document)
-        .routes(routes!(jobs::submit, jobs::list))
+        .routes(routes!(jobs::submit, lists::list))
+        .routes(routes!(lists::reports))
+        .routes(routes!(lists::queue))
+        .routes(routes!(jobs::cancel_all))
+        .routes(routes!(jobs::hold))
+        .routes(routes!(jobs::requeue))
         .routes(routes!(jobs::show, jobs::change))
         .routes(routes!(jobs::cancel))
         .routes(routes!(jobs::signal))

@@ -146,13 +146,13 @@ pub async fn events(
     // Gives a cursor to resume from, even to a client that loses us before the first event.
     let opening = sse::Event::default().id(events.cursor.to_string());
     // A reader that has lost its place sees the stream end, and is told why when it resumes.
-    let rest = stream::unfold(events, move |mut events| async move {
+    let rest = stream::unfold((events, wanted), async move |(mut events, wanted)| {
         loop {
             let event = events.next().await.ok()?;
             if wanted(&event) {
                 return Some((
                     sse::Event::default().id(event.cursor.to_string()).json_data(&event),
-                    events,
+                    (events, wanted),
                 ));
             }
         }

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::options::JobOptions;
+use super::queue_options::ChangeOptions;
 use crate::config::Config;
-use crate::job::{Cursor, JobId, Signal, TimeLimit};
+use crate::job::{Array, Cursor, JobId, JobRef, Signal};
 
 const EXIT_STATUS: &str = "\
 Exit status: the command's own, or
@@ -65,13 +66,13 @@ pub enum Command {
     #[command(after_help = EXIT_STATUS)]
     Wait {
         #[arg(required = true, value_name = "ID")]
-        ids: Vec<JobId>,
+        ids: Vec<JobRef>,
         /// Write the job's report to this file, as JSON
         #[arg(long, value_name = "FILE")]
         report: Option<PathBuf>,
     },
     /// Show a job's state, reason, limits and usage
-    Show { id: JobId },
+    Show { id: JobRef },
     /// List the jobs that wait or run
     List {
         /// Include jobs that have ended
@@ -83,7 +84,7 @@ pub enum Command {
     },
     /// Print a submitted job's output
     Logs {
-        id: JobId,
+        id: JobRef,
         /// Go on printing until the job ends
         #[arg(short, long)]
         follow: bool,
@@ -94,11 +95,11 @@ pub enum Command {
     /// End jobs: SIGTERM to every process, then SIGKILL after the grace
     Cancel {
         #[arg(required = true, value_name = "ID")]
-        ids: Vec<JobId>,
+        ids: Vec<JobRef>,
     },
     /// Send a signal to the main process of each of a job's steps
     Signal {
-        id: JobId,
+        id: JobRef,
         /// A name such as USR1, or a number
         signal: Signal,
         /// Send it to every process
@@ -106,17 +107,25 @@ pub enum Command {
         all: bool,
     },
     /// Freeze a job, and stop its clock
-    Suspend { id: JobId },
+    Suspend { id: JobRef },
     /// Let a suspended job run on; without an id, end the node's drain
-    Resume { id: Option<JobId> },
-    /// Let a job that is held, after a failed Prolog, wait its turn
-    Release { id: JobId },
-    /// Change a job's time limit (only root may raise it)
+    Resume { id: Option<JobRef> },
+    /// Keep a waiting job from starting
+    Hold { id: JobRef },
+    /// Let a held job wait its turn
+    Release { id: JobRef },
+    /// End a running job, and queue it again under the same id
+    Requeue {
+        id: JobRef,
+        /// Hold it once it is back
+        #[arg(long)]
+        hold: bool,
+    },
+    /// Change a job (only root may raise its time limit or its priority)
     Update {
-        id: JobId,
-        /// The new limit, counted from the job's start
-        #[arg(short, long)]
-        time: TimeLimit,
+        id: JobRef,
+        #[command(flatten)]
+        change: Box<ChangeOptions>,
     },
     /// Follow the changes of your jobs and of the node
     Events {
@@ -224,6 +233,12 @@ pub struct SubmitArgs {
     /// Submitting again under this key gives the same job, so a retry is safe
     #[arg(long)]
     pub key: Option<String>,
+    /// Make a job for each index, as in 0-15 or 1,3,7; %N runs N at once
+    #[arg(short, long, value_name = "INDICES", help_heading = "Queue")]
+    pub array: Option<Array>,
+    /// Wait for `jobfence release`
+    #[arg(short = 'H', long, help_heading = "Queue")]
+    pub hold: bool,
     /// Wait for the job to end, and exit as it did
     #[arg(short = 'W', long)]
     pub wait: bool,

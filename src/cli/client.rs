@@ -1,5 +1,6 @@
 //! The CLI's side of the API.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -16,11 +17,12 @@ use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
 use crate::api::{
-    AdoptRequest, DrainRequest, ErrorBody, ErrorCode, JobChange, MigRequest, RestoreRequest,
-    SignalRequest, UPGRADE_PROTOCOL,
+    AdoptRequest, CancelRequest, DrainRequest, ErrorBody, ErrorCode, JobList, ListQuery,
+    MigRequest, ReportList, RequeueRequest, RestoreRequest, SignalRequest, UPGRADE_PROTOCOL,
 };
 use crate::config::{Config, DEFAULT_FILE};
-use crate::job::{Cursor, Event, JobId, Report, Signal, Spec, TimeLimit};
+use crate::controller::QueueStatus;
+use crate::job::{Comeback, Cursor, Event, JobChange, JobId, JobRef, Report, Spec, Summary, Uid};
 use crate::launch::{Channel, Terminal};
 use crate::node::{GpuList, Status};
 
@@ -30,6 +32,20 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(300);
 const RATE_PATIENCE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(100);
 const NO_BODY: Option<&()> = None;
+/// They travel in the request's line, which has a limit.
+const IDS_PER_REQUEST: usize = 500;
+
+#[derive(Clone, Default)]
+pub struct ListParams {
+    /// Include jobs that have ended.
+    pub all: bool,
+    /// Of those, only the ones that have ended since.
+    pub since: Option<jiff::Timestamp>,
+    pub uid: Option<Uid>,
+    /// If there are any, only these. An array's id gives all of its tasks.
+    pub ids: Vec<JobRef>,
+    pub name: Option<String>,
+}
 
 /// No answer came, as opposed to a refusal.
 #[derive(Debug, thiserror::Error)]
@@ -145,6 +161,29 @@ impl Client {
         self.call(Method::POST, "/v1/jobs", Some(spec))
     }
 
+    /// Only checks it.
+    pub fn try_out(&self, spec: &Spec) -> anyhow::Result<Report> {
+        self.call(Method::POST, "/v1/jobs?dry_run=true", Some(spec))
+    }
+
+    /// The jobs that a name stands for, in the order of their indices.
+    pub fn find(&self, name: JobRef) -> anyhow::Result<Vec<Summary>> {
+        let mut jobs =
+            self.jobs(&ListParams { all: true, ids: vec![name], ..ListParams::default() })?;
+        jobs.sort_by_key(Summary::reference);
+        anyhow::ensure!(
+            !jobs.is_empty(),
+            "there is no job {name}; it never existed, or is older than the journal keeps"
+        );
+        Ok(jobs)
+    }
+
+    /// For an array's id, the job that has that id.
+    pub fn id_of(&self, name: JobRef) -> anyhow::Result<JobId> {
+        let task = name.index.map(|_| self.find(name)).transpose()?;
+        Ok(task.and_then(|found| Some(found.first()?.id)).unwrap_or(name.job))
+    }
+
     pub fn report(&self, id: JobId) -> anyhow::Result<Report> {
         self.get(&format!("/v1/jobs/{id}"))
     }
@@ -153,16 +192,64 @@ impl Client {
         self.call(Method::POST, &format!("/v1/jobs/{id}/{action}"), NO_BODY)
     }
 
-    pub fn signal(&self, id: JobId, signal: Signal, all: bool) -> anyhow::Result<Report> {
+    pub fn signal(&self, id: JobId, request: &SignalRequest) -> anyhow::Result<Report> {
+        self.call(Method::POST, &format!("/v1/jobs/{id}/signal"), Some(request))
+    }
+
+    pub fn change(&self, id: JobId, change: &JobChange) -> anyhow::Result<Report> {
+        self.call(Method::PATCH, &format!("/v1/jobs/{id}"), Some(change))
+    }
+
+    pub fn requeue(&self, id: JobId, comeback: Comeback) -> anyhow::Result<Report> {
         self.call(
             Method::POST,
-            &format!("/v1/jobs/{id}/signal"),
-            Some(&SignalRequest { signal, all }),
+            &format!("/v1/jobs/{id}/requeue"),
+            Some(&RequeueRequest { comeback }),
         )
     }
 
-    pub fn set_time_limit(&self, id: JobId, time: TimeLimit) -> anyhow::Result<Report> {
-        self.call(Method::PATCH, &format!("/v1/jobs/{id}"), Some(&JobChange { time }))
+    pub fn cancel_all(&self, ids: &[JobId]) -> anyhow::Result<()> {
+        let request = CancelRequest { ids: ids.to_vec() };
+        self.send(Method::POST, "/v1/cancel", Some(&request), false).map(drop)
+    }
+
+    /// Everyone's.
+    pub fn jobs(&self, wanted: &ListParams) -> anyhow::Result<Vec<Summary>> {
+        self.pages("/v1/jobs", wanted, |JobList { jobs, next }| (jobs, next), |job| job.id)
+    }
+
+    /// The caller's own.
+    pub fn reports(&self, wanted: &ListParams) -> anyhow::Result<Vec<Report>> {
+        self.pages("/v1/reports", wanted, |ReportList { jobs, next }| (jobs, next), |job| job.id)
+    }
+
+    fn pages<Page: DeserializeOwned, T>(
+        &self,
+        path: &str,
+        wanted: &ListParams,
+        open: fn(Page) -> (Vec<T>, Option<JobId>),
+        id_of: fn(&T) -> JobId,
+    ) -> anyhow::Result<Vec<T>> {
+        let listed =
+            |ids: &[JobRef]| Some(ids.iter().map(JobRef::to_string).collect::<Vec<_>>().join(","));
+        let lists = wanted.ids.chunks(IDS_PER_REQUEST).map(listed);
+        let mut found = BTreeMap::new();
+        for ids in lists.chain(wanted.ids.is_empty().then_some(None)) {
+            let ListParams { all, since, uid, name, .. } = wanted.clone();
+            let mut query =
+                ListQuery { all: Some(all), since, uid, ids, name, after: Some(JobId(0)) };
+            while query.after.is_some() {
+                let (jobs, next) =
+                    open(self.get(&format!("{path}?{}", serde_urlencoded::to_string(&query)?))?);
+                found.extend(jobs.into_iter().map(|job| (id_of(&job), job)));
+                query.after = next;
+            }
+        }
+        Ok(found.into_values().collect())
+    }
+
+    pub fn queue(&self) -> anyhow::Result<QueueStatus> {
+        self.get("/v1/queue")
     }
 
     pub fn status(&self) -> anyhow::Result<Status> {

@@ -6,19 +6,24 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 
 use super::args::SubmitArgs;
-use super::client::{Client, Heard};
+use super::client::{Client, Heard, ListParams};
 use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
 use super::say;
-use crate::api::JobList;
-use crate::job::{Cursor, JobId, Report, Spec};
+use crate::job::{Cursor, JobId, JobRef, Report, Spec, State, Summary};
 use crate::launch::{Account, Who};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
 pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<u8> {
     let spec = args.job.into_spec()?;
-    let spec = Spec { key: args.key.or(spec.key), attach: false, ..spec };
+    let spec = Spec {
+        key: args.key.or(spec.key),
+        attach: false,
+        array: args.array.or(spec.array),
+        hold: args.hold || spec.hold,
+        ..spec
+    };
     let report_file = ReportFile::open(args.report.as_deref())?;
     let job = client.submit(&spec)?;
     job.notes.iter().for_each(say);
@@ -28,80 +33,105 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
     if !args.wait {
         return Ok(0);
     }
-    let job = client.patiently(|| client.wait(job.id, HOUR, || Ok(())))?;
-    report_file.map(|file| file.write(&job)).transpose()?;
-    out.confirm(&job)?;
+    let jobs = wait_for_all(job.id.into(), client)?;
+    let job = worst(&jobs).unwrap_or(&job);
+    report_file.map(|file| file.write(job)).transpose()?;
+    out.confirm(job)?;
     let status = exit_status(&job.verdict);
     if status != 0 && !out.json {
-        say(render::ending(&job));
+        say(render::ending(job));
     }
     Ok(status)
 }
 
+/// The endings of a job, or of each task of an array.
+pub fn wait_for_all(name: JobRef, client: &Client) -> anyhow::Result<Vec<Report>> {
+    let jobs = client.patiently(|| client.find(name))?;
+    jobs.iter().map(|job| client.patiently(|| client.wait(job.id, HOUR, || Ok(())))).collect()
+}
+
+/// The first that did not complete, or else the last.
+fn worst(jobs: &[Report]) -> Option<&Report> {
+    jobs.iter().find(|job| job.verdict.state != State::Completed).or(jobs.last())
+}
+
 pub fn wait(
-    ids: &[JobId],
+    names: &[JobRef],
     report: Option<&Path>,
     client: &Client,
     out: Output,
 ) -> anyhow::Result<u8> {
     ensure!(
-        report.is_none() || ids.len() == 1,
+        report.is_none() || names.len() == 1,
         "--report holds one job, and {} were named; use --json for several",
-        ids.len()
+        names.len()
     );
-    let mut report_file = ReportFile::open(report)?;
-    let mut status = 0;
-    for id in ids {
-        let job = client.wait(*id, HOUR, || Ok(()))?;
-        report_file.take().map(|file| file.write(&job)).transpose()?;
-        out.show(&job, render::ending)?;
-        if status == 0 {
-            status = exit_status(&job.verdict);
+    let report_file = ReportFile::open(report)?;
+    let mut ended = Vec::new();
+    for name in names {
+        for Summary { id, .. } in client.find(*name)? {
+            let job = client.wait(id, HOUR, || Ok(()))?;
+            out.show(&job, render::ending)?;
+            ended.push(job);
         }
     }
-    Ok(status)
+    let job = worst(&ended).context("no job was named")?;
+    report_file.map(|file| file.write(job)).transpose()?;
+    Ok(exit_status(&job.verdict))
 }
 
 /// One job's refusal does not spare the others.
-pub fn cancel(ids: &[JobId], client: &Client, out: Output) -> anyhow::Result<u8> {
-    let mut status = 0;
-    for id in ids {
-        match client.act(*id, "cancel") {
-            Ok(job) => confirm_cancel(&job, out)?,
-            Err(error) => {
-                say(format!("{error:#}"));
-                status = 1;
-            }
-        }
-    }
-    Ok(status)
+fn for_each<T>(items: impl IntoIterator<Item = T>, act: impl Fn(T) -> anyhow::Result<u8>) -> u8 {
+    let status = |item| {
+        act(item).unwrap_or_else(|error| {
+            say(format!("{error:#}"));
+            1
+        })
+    };
+    items.into_iter().map(status).max().unwrap_or_default()
 }
 
-fn confirm_cancel(job: &Report, out: Output) -> anyhow::Result<()> {
-    let state = job.verdict.state;
-    if state.has_ended() && state != crate::job::State::Cancelled {
-        say(format!("job {} had already ended as {state}", job.id));
+pub fn cancel(names: &[JobRef], client: &Client, out: Output) -> u8 {
+    for_each(names, |name| {
+        let ids: Vec<JobId> = client.find(*name)?.iter().map(|job| job.id).collect();
+        let [id] = ids[..] else {
+            client.cancel_all(&ids)?;
+            return out.confirm(&client.find(*name)?).map(|()| 0);
+        };
+        let job = client.act(id, "cancel")?;
+        let state = job.verdict.state;
+        if state.has_ended() && state != State::Cancelled {
+            say(format!("job {} had already ended as {state}", job.id));
+        }
+        out.confirm(&job).map(|()| 0)
+    })
+}
+
+/// Acts on a job, or on those tasks of an array that are fit for it.
+pub fn steer(
+    name: JobRef,
+    is_fit: fn(&Summary) -> bool,
+    client: &Client,
+    out: Output,
+    act: impl Fn(&Client, JobId) -> anyhow::Result<Report>,
+) -> anyhow::Result<u8> {
+    let mut jobs = client.find(name)?;
+    if jobs.iter().any(is_fit) {
+        jobs.retain(is_fit);
+    } else {
+        // The daemon says why not.
+        jobs.truncate(1);
     }
-    out.confirm(job)
+    Ok(for_each(jobs, |job| out.confirm(&act(client, job.id)?).map(|()| 0)))
 }
 
 pub fn list(all: bool, user: Option<String>, client: &Client, out: Output) -> anyhow::Result<()> {
-    let mut query = format!("all={all}");
-    if let Some(name) = user {
+    let uid_of = |name: String| {
         let listed = Account::look_up(&Who::Name(name.clone()))?.map(|account| account.uid);
-        let uid = listed
-            .or(name.parse().ok())
-            .with_context(|| format!("--user: there is no user {name:?}"))?;
-        query += &format!("&uid={uid}");
-    }
-    let mut jobs = Vec::new();
-    let mut after = Some(JobId(0));
-    while let Some(id) = after {
-        let page: JobList = client.get(&format!("/v1/jobs?{query}&after={id}"))?;
-        jobs.extend(page.jobs);
-        after = page.next;
-    }
-    out.show(&jobs[..], render::jobs)
+        listed.or(name.parse().ok()).with_context(|| format!("--user: there is no user {name:?}"))
+    };
+    let wanted = ListParams { all, uid: user.map(uid_of).transpose()?, ..ListParams::default() };
+    out.show(&client.jobs(&wanted)?[..], render::jobs)
 }
 
 pub fn events(

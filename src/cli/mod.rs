@@ -10,6 +10,7 @@ mod gpus;
 mod jobs;
 mod logs;
 mod options;
+mod queue_options;
 mod relay;
 mod render;
 mod run;
@@ -18,10 +19,12 @@ mod standalone;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use clap::Parser;
 
-use crate::job::printable;
+use crate::api::SignalRequest;
+use crate::job::{Comeback, State, Summary, printable};
 use crate::{check, controller, gpu, hooks, node, supervisor};
 use args::{Cli, Command};
 use client::Client;
@@ -29,9 +32,16 @@ use client::Client;
 /// As for `env` and `timeout`: the failure is ours, not the command's.
 const OWN_FAILURE: u8 = 125;
 
+/// The command that our messages are signed with, if it is one of Slurm's.
+static SPEAKER: OnceLock<&str> = OnceLock::new();
+
 pub fn main() -> ExitCode {
-    let args: Vec<_> = std::env::args_os().skip(1).collect();
-    let (result, failure_code) = match &args[..] {
+    let args: Vec<_> = std::env::args_os().collect();
+    if let Some(status) = slurm::run_if_named(&args) {
+        return ExitCode::from(status);
+    }
+    let args = args.get(1..).unwrap_or_default();
+    let (result, failure_code) = match args {
         [role] if role.as_encoded_bytes() == supervisor::ROLE.to_bytes() => {
             (supervisor::main(controller::relay).map(|()| 0), OWN_FAILURE)
         }
@@ -54,7 +64,11 @@ pub fn main() -> ExitCode {
             (dispatch(cli), failure_code)
         }
     };
-    ExitCode::from(result.unwrap_or_else(|error| {
+    ExitCode::from(conclude(result, failure_code))
+}
+
+fn conclude(result: anyhow::Result<u8>, failure_code: u8) -> u8 {
+    result.unwrap_or_else(|error| {
         // The reader of our output has had enough, as `head` does.
         if error
             .downcast_ref::<io::Error>()
@@ -65,13 +79,17 @@ pub fn main() -> ExitCode {
         }
         say(format!("{error:#}"));
         failure_code
-    }))
+    })
 }
 
 fn dispatch(cli: Cli) -> anyhow::Result<u8> {
     let out = render::Output { json: cli.json };
     let client = || Client::locate(cli.socket.clone());
     let done = |()| 0;
+    let runs = |job: &Summary| job.state == State::Running;
+    let act = |name, is_fit, action: &str| {
+        jobs::steer(name, is_fit, &client()?, out, |client, id| client.act(id, action))
+    };
     match cli.command {
         Command::Daemon(args) => daemon::run(args.load()?).map(done),
         Command::Doctor(args) => {
@@ -90,22 +108,35 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
         Command::Exec(args) => run::exec(args, &client()?),
         Command::Submit(args) => jobs::submit(args, &client()?, out),
         Command::Wait { ids, report } => jobs::wait(&ids, report.as_deref(), &client()?, out),
-        Command::Show { id } => out.show(&client()?.report(id)?, render::report).map(done),
+        Command::Show { id } => {
+            let client = client()?;
+            out.show(&client.report(client.id_of(id)?)?, render::report).map(done)
+        }
         Command::List { all, user } => jobs::list(all, user, &client()?, out).map(done),
         Command::Logs { id, follow, stderr } => {
-            logs::logs(id, follow, stderr, &client()?).map(done)
+            let client = client()?;
+            logs::logs(client.id_of(id)?, follow, stderr, &client).map(done)
         }
-        Command::Cancel { ids } => jobs::cancel(&ids, &client()?, out),
+        Command::Cancel { ids } => Ok(jobs::cancel(&ids, &client()?, out)),
         Command::Signal { id, signal, all } => {
-            out.confirm(&client()?.signal(id, signal, all)?).map(done)
+            let request = SignalRequest { signal, all, steps: None };
+            jobs::steer(id, runs, &client()?, out, |client, id| client.signal(id, &request))
         }
-        Command::Suspend { id } => out.confirm(&client()?.act(id, "suspend")?).map(done),
-        Command::Resume { id: Some(id) } => out.confirm(&client()?.act(id, "resume")?).map(done),
-        Command::Update { id, time } => out.confirm(&client()?.set_time_limit(id, time)?).map(done),
+        Command::Suspend { id } => act(id, runs, "suspend"),
+        Command::Resume { id: Some(id) } => act(id, |job| job.state == State::Suspended, "resume"),
+        Command::Hold { id } => act(id, |job| job.started_at.or(job.ended_at).is_none(), "hold"),
+        Command::Release { id } => act(id, |job| job.held, "release"),
+        Command::Requeue { id, hold } => {
+            let comeback = if hold { Comeback::Held } else { Comeback::Waiting };
+            jobs::steer(id, runs, &client()?, out, |client, id| client.requeue(id, comeback))
+        }
+        Command::Update { id, change } => {
+            let (change, is_live) = ((*change).into(), |job: &Summary| !job.state.has_ended());
+            jobs::steer(id, is_live, &client()?, out, |client, id| client.change(id, &change))
+        }
         Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
         Command::Node => out.show(&client()?.status()?, render::node).map(done),
         Command::Gpus(args) => gpus::gpus(args, &client()?, out).map(done),
-        Command::Release { id } => out.confirm(&client()?.act(id, "release")?).map(done),
         Command::Adopt(args) => adopt::adopt(args, client, out).map(done),
         Command::Drain { reason, down } => out.confirm(&client()?.drain(reason, down)?).map(done),
         Command::Resume { id: None } => out.confirm(&client()?.undrain()?).map(done),
@@ -115,5 +146,7 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
 /// Our own words go to stderr. If that is closed there is nobody left to tell.
 fn say(message: impl AsRef<str>) {
     let lines: Vec<String> = message.as_ref().lines().map(printable).collect();
-    drop(io::stderr().write_all(format!("jobfence: {}\n", lines.join("\n")).as_bytes()));
+    drop(io::stderr().write_all(
+        format!("{}: {}\n", SPEAKER.get().unwrap_or(&"jobfence"), lines.join("\n")).as_bytes(),
+    ));
 }

@@ -8,10 +8,11 @@ use anyhow::{Context, bail};
 use clap::{Args, ValueEnum};
 use nix::sys::stat::{Mode, umask};
 
+use super::queue_options::QueueOptions;
 use crate::config::read_text;
 use crate::job::{
-    Bytes, CpuSet, CpuShare, GpuRequest, Gres, Level, MailType, OsText, Span, Spec, TimeLimit,
-    Umask, Warning, document,
+    Bytes, CpuSet, CpuShare, GpuRequest, Gres, JobChange, Level, MailType, OsText, Span, Spec,
+    TimeLimit, Umask, Warning, document,
 };
 use crate::launch;
 
@@ -64,6 +65,9 @@ pub struct JobOptions {
     /// The same or a share of one GPU, as in gpu:a100:2, gpu:1g.10gb:1, mps:25 (percent) or shard:2
     #[arg(long, value_name = "NAME[:TYPE][:N]", help_heading = "Limits")]
     gres: Option<Gres>,
+    /// These cards or lasting slices, by number or UUID
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Limits")]
+    gpu_list: Vec<String>,
     /// This much GPU memory and no more: a MIG slice if the node has room for one, else a share
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     gpu_mem: Option<Bytes>,
@@ -148,6 +152,15 @@ pub struct JobOptions {
     /// Whom it is to tell [default: the job's user]
     #[arg(long, value_name = "ADDRESS", help_heading = "Job")]
     mail_user: Option<String>,
+
+    #[command(flatten)]
+    queue: QueueOptions,
+    /// Cancel it once its dependency can never be met
+    #[arg(long, help_heading = "Queue")]
+    kill_on_invalid_dep: bool,
+    /// Start it now, or refuse it
+    #[arg(long, help_heading = "Queue")]
+    now: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -171,7 +184,12 @@ impl JobOptions {
             (spec.cpus_per_task, spec.cpu_list, spec.cpus, spec.exclusive) =
                 (self.cpus_per_task, self.cpu_list, self.cpus, self.exclusive);
         }
-        if self.gpus.is_some() || self.gres.is_some() || self.gpu_mem.is_some() {
+        if self.gpus.is_some()
+            || self.gres.is_some()
+            || self.gpu_mem.is_some()
+            || !self.gpu_list.is_empty()
+        {
+            spec.gpu_list = self.gpu_list;
             (spec.gpus, spec.gres, spec.gpu_mem) = (self.gpus, self.gres, self.gpu_mem);
         }
         if !self.command.is_empty() {
@@ -205,7 +223,7 @@ impl JobOptions {
                 .with_context(|| format!("--env: {setting:?} has no value; write NAME=VALUE"))?;
             env.insert(name.to_owned(), value.into());
         }
-        Ok(Spec {
+        let spec = Spec {
             name: self.job_name.or(spec.name),
             env,
             chdir: Some(chdir),
@@ -231,8 +249,11 @@ impl JobOptions {
             time: self.time.or(spec.time),
             signal: self.signal.or(spec.signal),
             kill_wait: self.kill_wait.or(spec.kill_wait),
+            kill_on_invalid_dep: self.kill_on_invalid_dep || spec.kill_on_invalid_dep,
+            now: self.now || spec.now,
             ..spec
-        })
+        };
+        Ok(JobChange::from(self.queue).apply_to(spec))
     }
 }
 

@@ -106,7 +106,7 @@ fn start(
         CpuRequest::Share { .. } | CpuRequest::Any => None,
     };
     let admitted = Admitted::new(spec, account, offer.default_kill_wait);
-    let report = admitted.first_report(id, request.clone())?;
+    let report = admitted.first_report(id, request.clone(), None)?;
     let mut fence = FencePlan::private(site, id, request, cpus);
     (fence.gpus, fence.slices) = (pick.gpus, pick.slices);
     fence.plan_mps(inventory.mps_control.clone());

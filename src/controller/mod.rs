@@ -3,14 +3,17 @@
 mod local;
 mod slurm;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 pub use slurm::relay;
 
-use crate::config::{Config, ControllerName};
-use crate::job::{JobId, Spec};
+use crate::config::{self, Config, ControllerName};
+use crate::job::{JobChange, Report, Spec};
 use crate::node::{self, Accepted, Caller, Node};
 
 /// What the daemon needs of a controller. A controller needs only the [`Node`].
@@ -19,11 +22,36 @@ pub trait Controller: Send + Sync {
     /// Drives the node, until it cannot go on or is told to stop the daemon.
     async fn run(&self) -> anyhow::Result<()>;
 
-    /// Takes a job from the API.
-    async fn submit(&self, caller: Caller, spec: Spec) -> node::Result<Accepted>;
+    /// Takes a job from the API. A trial is only checked.
+    async fn submit(&self, caller: Caller, spec: Spec, is_trial: bool) -> node::Result<Accepted>;
 
-    /// Why a pending job has not started, if the controller knows.
-    fn why_waiting(&self, id: JobId) -> Option<String>;
+    /// The API has checked that the job is the caller's.
+    async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report>;
+
+    /// Says where each job stands, and why it waits.
+    async fn explain(&self, _jobs: &mut [Report]) -> node::Result<()> {
+        Ok(())
+    }
+
+    /// `None` if the queue is elsewhere.
+    fn queue_status(&self) -> Option<QueueStatus> {
+        None
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct QueueStatus {
+    pub default_partition: String,
+    pub partitions: BTreeMap<String, config::queue::Partition>,
+    /// Indices stay below this.
+    pub max_array_size: u32,
+    pub licenses: BTreeMap<String, LicenceStatus>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct LicenceStatus {
+    pub total: u64,
+    pub used: u64,
 }
 
 /// A setting in a controller's own files that is not obeyed.
@@ -37,7 +65,7 @@ pub struct Gap {
 
 /// The configured controller, with its own files read.
 pub enum Choice {
-    Local,
+    Local(Box<Config>),
     Slurm(Box<slurm::Setup>),
 }
 
@@ -45,14 +73,14 @@ impl Choice {
     /// Adds to the configuration what those files say, such as hooks.
     pub fn read(config: &mut Config) -> anyhow::Result<Self> {
         Ok(match config.controller {
-            ControllerName::Local => Self::Local,
+            ControllerName::Local => Self::Local(Box::new(config.clone())),
             ControllerName::Slurm => Self::Slurm(Box::new(slurm::Setup::read(config)?)),
         })
     }
 
     pub fn gaps(&self) -> &[Gap] {
         match self {
-            Self::Local => &[],
+            Self::Local(_) => &[],
             Self::Slurm(setup) => setup.gaps(),
         }
     }
@@ -60,14 +88,14 @@ impl Choice {
     /// Tries what the controller depends on, and says what it found.
     pub fn probe(&self) -> Option<anyhow::Result<String>> {
         match self {
-            Self::Local => None,
+            Self::Local(_) => None,
             Self::Slurm(setup) => Some(setup.probe()),
         }
     }
 
     pub async fn build(self, node: Node) -> anyhow::Result<Arc<dyn Controller>> {
         Ok(match self {
-            Self::Local => Arc::new(local::Local::new(node)),
+            Self::Local(config) => Arc::new(local::Local::new(node, config.queue)),
             Self::Slurm(setup) => Arc::new(setup.start(node).await?),
         })
     }

@@ -16,14 +16,14 @@ pub struct GpuOffer {
     pub mps_memory: Bytes,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CardOffer {
     pub gpu: Gpu,
     /// For a card in MIG mode: all that it could hold, though not all at once.
     pub slices: Option<Vec<SliceOffer>>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SliceOffer {
     pub profile: String,
     pub memory: Bytes,

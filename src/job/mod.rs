@@ -40,7 +40,7 @@ pub use report::{
     Summary, Usage, Verdict,
 };
 pub use request::{CpuRequest, IoLimits, Offer, Request};
-pub use signal::{Signal, Warning};
+pub use signal::{Signal, Steps, Warning};
 pub use size::Bytes;
 pub use slice::{Slice, Spot, is_profile_name};
 pub use span::{Span, TimeLimit};

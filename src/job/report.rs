@@ -393,6 +393,19 @@ impl Report {
         JobRef::of(self.id, self.queue.array)
     }
 
+    /// For other users.
+    pub fn public_summary(&self) -> Summary {
+        let mut summary = self.summary();
+        summary.queue.key = None;
+        // A held job's reason may quote its Prolog.
+        summary
+            .standing
+            .iter_mut()
+            .filter(|_| self.held)
+            .for_each(|it| "the job is held".clone_into(&mut it.reason));
+        summary
+    }
+
     pub fn summary(&self) -> Summary {
         Summary {
             id: self.id,
@@ -474,6 +487,12 @@ impl Report {
             submitted_at: self.submitted_at,
             ..Self::new(self.id, self.name, self.user, self.uid, self.requested)
         }
+    }
+
+    pub fn into_held(self) -> Self {
+        let who = if self.queue.held_by_admin { "root runs " } else { "" };
+        let reason = format!("the job is held until {who}`jobfence release {}`", self.reference());
+        Self { held: true, verdict: Verdict::ongoing(State::Pending, reason), ..self }
     }
 
     pub fn step(&self, id: StepId) -> Option<&StepReport> {

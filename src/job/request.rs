@@ -86,6 +86,7 @@ impl Request {
     /// Whether this card, out of MIG mode, could be one of the job's.
     pub fn fits(&self, gpu: &Gpu) -> bool {
         self.gpus.as_ref().is_some_and(|wanted| wanted.profile.is_none() && wanted.accepts(gpu))
+            && self.allows(gpu)
             && self.gpu_share.is_none_or(|share| share.on(gpu).is_some())
     }
 
@@ -94,6 +95,16 @@ impl Request {
         self.gpus
             .as_ref()
             .is_some_and(|wanted| wanted.accepts_slice(self.gpu_share, gpu, profile, memory))
+            && (self.names_devices() || self.allows(gpu))
+    }
+
+    fn allows(&self, gpu: &Gpu) -> bool {
+        self.assigned_gpus.is_empty() || self.assigned_gpus.contains(&gpu.uuid)
+    }
+
+    /// Whether `assigned_gpus` are just what it gets, and not cards on which slices may be made for it.
+    pub fn names_devices(&self) -> bool {
+        self.assigned || self.assigned_gpus.iter().any(|uuid| uuid.starts_with("MIG-"))
     }
 
     /// The job's limit on this card, if it may share it.

@@ -3,8 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::Span;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
 use super::value::{BadValue, text_value};
+use super::{Span, StepId};
 
 /// A signal number, real-time signals included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +51,16 @@ impl fmt::Display for Signal {
 }
 
 text_value!(Signal, "USR1", "A signal's name or number.", |signal: &Signal| signal.0);
+
+/// Which of a job's steps a signal is for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Steps {
+    Main,
+    /// All but a script's shell, which would die of most signals.
+    Further,
+    One(StepId),
+}
 
 /// Slurm's `--signal`: `[B:]SIGNAL[@SECONDS]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

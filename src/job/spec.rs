@@ -245,6 +245,8 @@ impl Spec {
         at_most_one(&[("gpus", self.gpus.is_some()), ("gpu_list", !self.gpu_list.is_empty())])?;
         at_most_one(&[("script", self.script.is_some()), ("ranks", self.ranks.is_some())])?;
         at_most_one(&[("attach", self.attach), ("array", self.array.is_some())])?;
+        at_most_one(&[("attach", self.attach), ("hold", self.hold)])?;
+        at_most_one(&[("now", self.now), ("hold", self.hold)])?;
         at_most_one(&[("now", self.now), ("array", self.array.is_some())])?;
         at_most_one(&[("exclusive", self.exclusive), ("cpus", self.cpus.is_some())])?;
         at_most_one(&[("exclusive", self.exclusive), ("cpu_list", self.cpu_list.is_some())])

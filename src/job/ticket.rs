@@ -117,7 +117,7 @@ pub struct Standing {
     pub expected_start: Option<Timestamp>,
 }
 
-/// Fields that are left out stay as they are. Once a job has started, only `time` and `comment` may change.
+/// Fields that are left out stay as they are. Once a job has started, only `time`, `name` and `comment` may change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobChange {

@@ -81,7 +81,7 @@ impl Node {
     /// driver may have been loaded, or MIG mode turned off.
     pub(super) async fn learn_gpus(&self, spec: Spec) -> Result<()> {
         self.await_survey(false).await?;
-        if self.with(move |registry| Ok(registry.would_refuse(&spec))).await? {
+        if self.with(move |registry| Ok(registry.resolve(&spec).is_err())).await? {
             self.gpus().await?;
         }
         Ok(())

@@ -112,14 +112,14 @@ impl Ledger {
     ) -> Result<Pick, Shortage> {
         let Some(wanted) = &request.gpus else { return Ok(Pick::default()) };
         let named = &request.assigned_gpus;
-        if let Some(pick) =
-            if request.assigned { stock.named_slices(named) } else { stock.pick_slices(request) }
-        {
+        if let Some(pick) = if request.names_devices() {
+            stock.named_slices(named)
+        } else {
+            stock.pick_slices(request)
+        } {
             return Ok(pick);
         }
-        let is_allowed = |gpu: &Gpu| !request.assigned || named.contains(&gpu.uuid);
-        let fitting =
-            || stock.whole.iter().copied().filter(|gpu| request.fits(gpu) && is_allowed(gpu));
+        let fitting = || stock.whole.iter().copied().filter(|gpu| request.fits(gpu));
         let room_after = |gpu: &Gpu| {
             let shares =
                 self.holders(gpu).map(|(_, memory)| memory).chain([request.gpu_memory_on(gpu)]);
@@ -213,6 +213,10 @@ impl Ledger {
 
     pub fn release(&mut self, id: JobId) {
         self.grants.remove(&id);
+    }
+
+    pub fn holder_count(&self) -> usize {
+        self.grants.len()
     }
 
     pub fn sharers(&self) -> impl Iterator<Item = JobId> + '_ {

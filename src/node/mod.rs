@@ -13,6 +13,8 @@ mod inventory;
 mod journal;
 mod ledger;
 mod placement;
+mod queued;
+mod quota;
 mod registry;
 mod site_hooks;
 mod state_dir;
@@ -34,6 +36,7 @@ pub use events::Events;
 pub use inventory::Inventory;
 pub use journal::{Filter, Memo};
 pub use placement::place_near;
+pub use queued::{Stage, Submission, Supply, Update};
 pub use registry::{Accepted, Wait};
 pub use state_dir::StateDir;
 pub use status::{Drain, DrainCause, GpuList, GpuStatus, SliceOrigin, SliceStatus, Status};
@@ -41,7 +44,7 @@ pub use status::{Drain, DrainCause, GpuList, GpuStatus, SliceOrigin, SliceStatus
 use crate::config::Config;
 use crate::fence::{Host, Tree};
 use crate::gpu::Helper;
-use crate::job::{Cursor, JobId, Report, Signal, Spec, StepSpec, Summary, TimeLimit, Uid};
+use crate::job::{Cursor, JobId, Report, Signal, StepSpec, Steps, TimeLimit, Uid};
 use crate::launch::{Channel, Terminal, ToClient};
 use crate::supervisor::Order;
 use accounts::Accounts;
@@ -136,34 +139,6 @@ impl Node {
         self.change(Registry::close).await
     }
 
-    /// Checks a spec against this node and journals it as a waiting job.
-    pub async fn accept(&self, caller: Caller, spec: Spec) -> Result<Accepted> {
-        spec.validate()?;
-        let account = self.accounts.for_job(caller, spec.user.as_deref()).await?;
-        if spec.wants_gpus() {
-            self.learn_gpus(spec.clone()).await?;
-        }
-        self.with(move |registry| registry.accept(spec, account)).await
-    }
-
-    /// The first job after `after`, in order of arrival, that needs only resources to start.
-    pub async fn next_waiting(&self, after: Option<JobId>) -> Result<Option<JobId>> {
-        self.with(move |registry| Ok(registry.next_waiting(after))).await
-    }
-
-    /// Starts a waiting job now, or says why it must wait.
-    pub async fn start(&self, id: JobId) -> Result<Option<Wait>> {
-        let node = self.clone();
-        let runtime = tokio::runtime::Handle::current();
-        self.with(move |registry| {
-            Ok(registry
-                .start(id)
-                .map(|started| started.map(|started| runtime.spawn(watch::follow(node, started))))
-                .err())
-        })
-        .await
-    }
-
     /// Marked whenever a waiting job may have become able to start.
     pub fn changes(&self) -> signal::Receiver<()> {
         self.changes.clone()
@@ -191,11 +166,6 @@ impl Node {
         self.with(move |registry| registry.resume(by).and_then(|()| registry.status())).await
     }
 
-    /// Lets a held job wait its turn.
-    pub async fn release(&self, id: JobId) -> Result<Report> {
-        self.with(move |registry| registry.release(id)).await
-    }
-
     /// Moves a process into the user's job, or into the newest that takes it if none is named.
     pub async fn adopt(&self, uid: Uid, job: Option<JobId>, pid: i32) -> Result<Report> {
         if pid == nix::unistd::getpid().as_raw() {
@@ -219,7 +189,7 @@ impl Node {
         Err(refusal)
     }
 
-    pub async fn list(&self, filter: Filter) -> Result<Vec<Summary>> {
+    pub async fn list(&self, filter: Filter) -> Result<Vec<Report>> {
         self.with(move |registry| registry.list(&filter)).await
     }
 
@@ -237,12 +207,22 @@ impl Node {
     }
 
     /// Succeeds too if the job has already ended.
-    pub async fn cancel(&self, id: JobId, reason: String) -> Result<Report> {
-        self.order(id, Order::Cancel { reason }).await
+    pub async fn cancel(&self, id: JobId, reason: String, by: Uid) -> Result<Report> {
+        self.order(id, Order::Cancel { reason, by: Some(by) }).await
     }
 
-    pub async fn signal(&self, id: JobId, signal: Signal, all: bool) -> Result<Report> {
-        self.order(id, Order::Signal { signal, all }).await
+    pub async fn signal(
+        &self,
+        id: JobId,
+        signal: Signal,
+        all: bool,
+        steps: Option<Steps>,
+    ) -> Result<Report> {
+        let order = match steps {
+            Some(steps) => Order::SignalSteps { steps, signal, all },
+            None => Order::Signal { signal, all },
+        };
+        self.order(id, order).await
     }
 
     pub async fn suspend(&self, id: JobId, by_admin: bool) -> Result<Report> {

@@ -16,7 +16,7 @@ use super::step::Step;
 use super::verdict::Trouble;
 use super::{Envelope, Order, Reply};
 use crate::fence::Scope;
-use crate::job::{State, StepId, StepSpec};
+use crate::job::{Report, Signal, State, StepId, StepSpec, Steps};
 use crate::launch::{Channel, Command, Redirects, Terminal, ToClient};
 use crate::sys;
 
@@ -45,8 +45,9 @@ impl Job {
                 self.publish();
                 return Ok(());
             }
-            Ok(Envelope { version: VERSION, order: Order::Cancel { reason } }) => {
-                self.report.requeue = Some(false);
+            Ok(Envelope { version: VERSION, order: Order::Cancel { reason, by } }) => {
+                (self.report.requeue, self.report.comeback) = (Some(false), None);
+                self.report.cancelled_by = self.report.cancelled_by.or(by);
                 self.terminate(&Trouble::Cancel(reason.clone()), &reason)?;
                 self.publish();
                 Ok(())
@@ -137,6 +138,24 @@ impl Job {
                 }
                 Ok(self.steps().try_for_each(|step| step.signal_main(false, signal))?)
             }
+            Order::SignalSteps { steps, signal, all } => self.signal_steps(steps, signal, all),
+            Order::Requeue { comeback, reason } => {
+                ensure!(
+                    self.report.requeue != Some(false),
+                    "it may not run again: it is in the foreground, was cancelled, or has --no-requeue"
+                );
+                self.report.comeback = Some(comeback);
+                self.terminate(&Trouble::Cancel(reason.clone()), &reason)?;
+                self.publish();
+                Ok(())
+            }
+            Order::Relabel { name, comment } => {
+                let Report { name: own_name, queue, .. } = &mut self.report;
+                name.into_iter().for_each(|name| *own_name = name);
+                queue.comment = comment.or(queue.comment.take()).filter(|text| !text.is_empty());
+                self.publish();
+                Ok(())
+            }
             Order::Suspend { by_admin } => {
                 self.suspend()?;
                 self.suspended_by_admin |= by_admin;
@@ -181,6 +200,25 @@ impl Job {
                 Ok(())
             }
         }
+    }
+
+    fn signal_steps(&self, steps: Steps, signal: Signal, all: bool) -> anyhow::Result<()> {
+        ensure!(!self.main.is_starting(), "it is still starting");
+        let is_meant = |step: &&Step| match steps {
+            Steps::Main => step.is_main(),
+            Steps::Further => !(step.is_main() && self.run.command.script.is_some()),
+            Steps::One(id) => step.id == id,
+        };
+        if let Steps::One(id) = steps {
+            ensure!(self.steps().any(|step| step.id == id), "it has no running step {id}");
+        }
+        self.steps().filter(is_meant).try_for_each(|step| {
+            if all {
+                self.signal_all(step.own_scope(), &[signal])
+            } else {
+                Ok(step.signal_main(false, signal)?)
+            }
+        })
     }
 
     fn suspend(&mut self) -> anyhow::Result<()> {

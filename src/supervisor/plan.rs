@@ -14,8 +14,8 @@ use crate::config::{self, Config};
 use crate::fence::FencePlan;
 use crate::hooks::{self, JobFacts};
 use crate::job::{
-    Allocation, CpuRequest, Invalid, JobId, Level, OsText, OutputNames, Report, Request, Span,
-    Spec, State, Umask, Verdict, Warning, check_path,
+    Allocation, ArrayTask, CpuRequest, Invalid, JobId, Level, OsText, OutputNames, Report, Request,
+    Span, Spec, State, Ticket, Umask, Verdict, Warning, check_path,
 };
 use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use crate::sys;
@@ -81,11 +81,18 @@ impl Admitted {
     }
 
     /// The job's report before it starts.
-    pub fn first_report(&self, id: JobId, requested: Request) -> Result<Report, Invalid> {
+    pub fn first_report(
+        &self,
+        id: JobId,
+        requested: Request,
+        array: Option<ArrayTask>,
+    ) -> Result<Report, Invalid> {
         let (spec, account) = (&self.spec, &self.account);
         let mut report = Report {
             notes: spec.warnings(),
             requeue: if spec.attach { Some(false) } else { spec.requeue },
+            queue: Ticket { array, ..Ticket::of(spec) },
+            chdir: Some(self.chdir().clone()),
             mail_type: spec.mail_type.clone(),
             mail_user: spec.mail_user.clone(),
             ..Report::new(id, spec.display_name(), account.name.clone(), account.uid, requested)
@@ -107,14 +114,17 @@ impl Admitted {
                 .join(OutputNames::of(&report, node).expand(pattern).as_path())
                 .into()
         };
-        let default = (!spec.attach).then(|| OsText::from("jobfence-%j.out"));
+        let prefix = if spec.slurm_style { "slurm" } else { "jobfence" };
+        let number = if array.is_some() { "%A_%a" } else { "%j" };
+        let default = (!spec.attach).then(|| OsText::from(format!("{prefix}-{number}.out")));
         let output = spec.output.as_ref().or(default.as_ref()).map(resolve);
         let error = spec.error.as_ref().map(resolve).or(output.clone());
         // Patterns can make a short name long.
         for (field, path) in [("output", &output), ("error", &error)] {
             path.iter().try_for_each(|path| check_path(field, path))?;
         }
-        Ok(Report { output, error, ..report })
+        let report = Report { output, error, ..report };
+        Ok(if spec.hold { report.into_held() } else { report })
     }
 
     fn chdir(&self) -> &OsText {

@@ -4,7 +4,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Cause, CpuSet, Reach, Report, Signal, StepId, StepSpec, TaskSet, TimeLimit};
+use crate::job::{
+    Cause, Comeback, CpuSet, Reach, Report, Signal, StepId, StepSpec, Steps, TaskSet, TimeLimit,
+    Uid,
+};
 use crate::launch::{Channel, Terminal};
 
 pub(super) const VERSION: u32 = 1;
@@ -17,6 +20,17 @@ pub enum Order {
     Report,
     Cancel {
         reason: String,
+        by: Option<Uid>,
+    },
+    /// Ends it like a cancel, to run again.
+    Requeue {
+        comeback: Comeback,
+        reason: String,
+    },
+    /// An empty comment removes it.
+    Relabel {
+        name: Option<String>,
+        comment: Option<String>,
     },
     /// Ends it like a cancel, but as the node's failure.
     Fail {
@@ -27,6 +41,11 @@ pub enum Order {
         pid: i32,
     },
     Signal {
+        signal: Signal,
+        all: bool,
+    },
+    SignalSteps {
+        steps: Steps,
         signal: Signal,
         all: bool,
     },

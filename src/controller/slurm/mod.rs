@@ -45,7 +45,7 @@ pub use relay::relay;
 
 use super::{Controller, Gap};
 use crate::config::Config;
-use crate::job::{JobId, Spec, Uid};
+use crate::job::{JobChange, Report, Spec, Uid};
 use crate::node::{self, Accepted, Caller, Node};
 use agent::Agent;
 use conf::Site;
@@ -120,13 +120,16 @@ impl Controller for Slurm {
         }
     }
 
-    async fn submit(&self, _: Caller, _: Spec) -> node::Result<Accepted> {
+    async fn submit(&self, _: Caller, _: Spec, _: bool) -> node::Result<Accepted> {
         Err(node::Error::Conflict(
             "Slurm decides what runs on this node; use sbatch or srun".to_owned(),
         ))
     }
 
-    fn why_waiting(&self, _: JobId) -> Option<String> {
-        None
+    async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report> {
+        match change.time.filter(|_| JobChange { time: None, ..change } == JobChange::default()) {
+            Some(limit) => self.agent.node.set_time_limit(job.id, limit, caller.is_admin()).await,
+            None => Err(node::Error::Conflict("the job is Slurm's; use scontrol".to_owned())),
+        }
     }
 }

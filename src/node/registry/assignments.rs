@@ -10,6 +10,7 @@ use crate::job::{
 };
 use crate::node::assigned::{Assignment, Device, Fraction};
 use crate::node::journal::Memo;
+use crate::node::quota::Weight;
 use crate::node::{Error, Result};
 use crate::supervisor::Admitted;
 
@@ -48,12 +49,12 @@ impl Registry {
             attempt: earlier.map_or(1, |earlier| earlier.attempt.saturating_add(1)),
             output: None,
             error: None,
-            ..admitted.first_report(id, request)?
+            ..admitted.first_report(id, request, None)?
         };
-        let event = self.journal.insert(&report, &admitted, None, memos)?;
+        let events = self.journal.insert(std::slice::from_ref(&report), &admitted, None, memos)?;
         tracing::info!(job = %id, user = ?report.user, name = ?report.name, "assigned");
-        self.announce(event);
-        self.add(report, false, 0);
+        events.into_iter().for_each(|event| self.announce(event));
+        self.add(report, false, Weight::default());
         Ok(())
     }
 
@@ -142,7 +143,8 @@ impl Registry {
                 .or_else(|| self.inventory.slice_obstacle(known, own.next()?))?;
             Some(format!("GPU {minor} is withheld: {why}"))
         };
-        request.assigned_gpus.iter().find_map(obstacle).map(Wait::Withheld)
+        let mut named = request.assigned_gpus.iter().filter(|_| request.names_devices());
+        named.find_map(obstacle).map(Wait::Withheld)
     }
 
     pub fn unassigned_job(&self) -> Option<JobId> {

@@ -92,7 +92,7 @@ impl Registry {
         }
         self.drains = drains;
         self.tend_slices();
-        self.changed.send_replace(());
+        self.stir();
         Ok(())
     }
 
@@ -157,7 +157,7 @@ impl Registry {
             result.err().filter(|_| self.config.hooks.health_check_drains),
         )?;
         if std::mem::take(&mut self.awaits_health) {
-            self.changed.send_replace(());
+            self.stir();
         }
         Ok(())
     }

@@ -3,63 +3,57 @@
 use jiff::Timestamp;
 
 use super::{Phase, Registry};
-use crate::job::{Cause, JobId, Report, State, StepId, Verdict};
+use crate::job::{Cause, Comeback, JobId, Report, State, StepId, Verdict};
 use crate::launch::ToClient;
+use crate::node::Result;
 use crate::node::state_dir::Attempt;
-use crate::node::{Error, Result};
 
 /// A job that itself makes the node fail must not come back for ever.
 const MOST_ATTEMPTS: u32 = 6;
 
-/// The next attempt of a job that the node has failed, if it is to have one.
+/// The next attempt of a job, if it is to have one.
 fn next_attempt(ended: &Report) -> Option<Report> {
     let Verdict { state, cause, reason, .. } = &ended.verdict;
     // After a failed Prolog nothing of the job has run, so it is kept unless it says otherwise.
-    let held = *cause == Some(Cause::Prolog);
-    let has_run = ended.allocation.is_some();
-    if !(*state == State::NodeFail
-        && has_run
-        && ended.requeue.unwrap_or(held)
-        && ended.attempt < MOST_ATTEMPTS)
-    {
+    let lost_its_prolog = *cause == Some(Cause::Prolog);
+    let returns = match state {
+        _ if ended.comeback.is_some() => true,
+        State::Preempted => ended.requeue != Some(false),
+        State::NodeFail => {
+            ended.requeue.unwrap_or(lost_its_prolog) && ended.attempt < MOST_ATTEMPTS
+        }
+        _ => false,
+    };
+    if !(returns && ended.allocation.is_some()) {
         return None;
     }
-    let mut next = Report { attempt: ended.attempt + 1, held, ..ended.clone().unstarted() };
+    let mut next = Report { attempt: ended.attempt.saturating_add(1), ..ended.clone().unstarted() };
     next.note(format!("attempt {} ended as {state}: {reason}", ended.attempt));
-    if held {
-        next.verdict.reason =
-            format!("the job is held until `jobfence release {}`, because {reason}", ended.id);
+    if lost_its_prolog || ended.comeback == Some(Comeback::Held) {
+        next = next.into_held();
+        next.verdict.reason += &format!(", because {reason}");
     }
     Some(next)
 }
 
 impl Registry {
-    /// Journals an attempt's ending, and only then frees what it held.
-    pub fn finish(&mut self, mut report: Report) -> Result<()> {
-        let (id, had_gpus) = (report.id, report.requested.gpus.is_some());
-        self.heed(&report)?;
-        report.ended_at.get_or_insert_with(Timestamp::now);
-        let next = next_attempt(&report);
-        self.record(next.clone().unwrap_or_else(|| report.clone()), None)?;
-        let (verdict, outcome) =
-            (&report.verdict, if next.is_some() { "queued again" } else { "ended" });
-        tracing::info!(job = %id, user = ?report.user, state = %verdict.state, reason = ?verdict.reason, "{outcome}");
-        if let Err(error) = self.state_dir.forget(Attempt::of(&report)) {
-            tracing::warn!(job = %id, "cannot remove the supervisor's files: {error}");
+    pub fn finish(&mut self, report: Report) -> Result<()> {
+        self.finish_all(vec![report])
+    }
+
+    /// Journals the endings of these attempts, and only then frees what they held.
+    pub(super) fn finish_all(&mut self, mut endings: Vec<Report>) -> Result<()> {
+        if endings.is_empty() {
+            return Ok(());
         }
-        for gpu in report.allocation.iter().flat_map(|allocation| &allocation.gpus) {
-            self.inventory.release(&gpu.uuid);
+        for ending in &mut endings {
+            self.heed(ending)?;
+            ending.ended_at.get_or_insert_with(Timestamp::now);
         }
-        if next.is_some() {
-            self.enqueue(id);
-        } else {
-            if let Some(Phase::Waiting(Some(client))) = self.set_phase(id, Phase::AwaitingClient) {
-                client
-                    .channel
-                    .offer(&ToClient::Ended { step: StepId::MAIN, report: Box::new(report) });
-            }
-            self.jobs.remove(&id);
-        }
+        let next = |ending| next_attempt(ending).unwrap_or_else(|| ending.clone());
+        self.record_all(endings.iter().map(next).collect(), None)?;
+        let had_gpus = endings.iter().any(|ending| ending.requested.gpus.is_some());
+        endings.into_iter().for_each(|ending| self.let_go(ending));
         if had_gpus {
             self.tend_slices();
         }
@@ -69,24 +63,32 @@ impl Registry {
         Ok(())
     }
 
+    fn let_go(&mut self, report: Report) {
+        let (id, verdict) = (report.id, &report.verdict);
+        let returns = self.jobs.get(&id).is_some_and(|job| job.report.ended_at.is_none());
+        let outcome = if returns { "queued again" } else { "ended" };
+        tracing::info!(job = %id, user = ?report.user, state = %verdict.state, reason = ?verdict.reason, "{outcome}");
+        if let Err(error) = self.state_dir.forget(Attempt::of(&report)) {
+            tracing::warn!(job = %id, "cannot remove the supervisor's files: {error}");
+        }
+        for gpu in report.allocation.iter().flat_map(|allocation| &allocation.gpus) {
+            self.inventory.release(&gpu.uuid);
+        }
+        if returns {
+            return self.enqueue(id);
+        }
+        let phase = self.set_phase(id, Phase::AwaitingClient);
+        self.jobs.remove(&id).into_iter().for_each(|job| self.quotas.refund(&report, job.weight));
+        if let Some(Phase::Waiting(Some(client))) = phase {
+            client.channel.offer(&ToClient::Ended { step: StepId::MAIN, report: Box::new(report) });
+        }
+    }
+
     /// For a start that the last daemon journalled, but did not live to make.
     pub fn undo_start(&mut self, id: JobId) -> Result<()> {
         self.record(self.live(id)?.report.clone().unstarted(), None)?;
         self.enqueue(id);
         Ok(())
-    }
-
-    pub fn release(&mut self, id: JobId) -> Result<Report> {
-        let report = self.report(id)?;
-        if !report.held {
-            return Err(Error::Conflict(format!(
-                "job {id} is {}, and not held",
-                report.verdict.state
-            )));
-        }
-        self.record(Report { held: false, ..report.unstarted() }, None)?;
-        self.enqueue(id);
-        self.report(id)
     }
 
     pub fn next_notice(&self) -> Result<Option<Report>> {
@@ -103,7 +105,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_nodes_failure_gives_a_further_attempt() {
+    fn only_the_nodes_failure_or_preemption_gives_a_further_attempt() {
         let after = |cause, requeue, attempt| {
             let ended = Report {
                 verdict: Verdict::ended(cause, "why"),
@@ -116,7 +118,9 @@ mod tests {
         };
         assert_eq!(after(Cause::NodeFault, Some(true), 1), Some((2, false, State::Pending, None)));
         assert_eq!(after(Cause::Prolog, None, 5), Some((6, true, State::Pending, None)));
+        assert_eq!(after(Cause::Preemption, None, 9), Some((10, false, State::Pending, None)));
         for (cause, requeue, attempt) in [
+            (Cause::Preemption, Some(false), 1),
             (Cause::NodeFault, None, 1),
             (Cause::Prolog, Some(false), 1),
             (Cause::MemoryLimit, Some(true), 1),

@@ -19,7 +19,7 @@ impl Registry {
     }
 
     fn summary(&self, id: JobId) -> Option<Summary> {
-        self.report(id).ok().map(|report| report.summary())
+        self.report(id).ok().map(|report| report.public_summary())
     }
 
     fn card_status(&self, known: &Known) -> GpuStatus {

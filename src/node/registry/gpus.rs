@@ -46,7 +46,7 @@ impl Registry {
         // Whoever still needs one says so again, on hearing of the change.
         self.survey_due.send_replace(None);
         self.settle_slices();
-        self.changed.send_replace(());
+        self.stir();
     }
 
     pub(super) fn want_survey(&self, at: Instant) {
@@ -59,7 +59,7 @@ impl Registry {
 
     pub fn note_slow_survey(&mut self) {
         self.inventory.is_slow = true;
-        self.changed.send_replace(());
+        self.stir();
     }
 
     fn await_nvml(&self, wait: Wait) -> Wait {
@@ -99,11 +99,7 @@ impl Registry {
             self.reserve(id, []);
             return Err(Wait::Withheld(why));
         }
-        let grant = self.ledger.offer(request, &self.stock(Some(id))).inspect_err(|_| {
-            // A job that overtook this one while it was withheld is now stuck behind it.
-            self.carving.reserved.retain(|_, job| *job <= id);
-            self.tend_slices();
-        })?;
+        let grant = self.ledger.offer(request, &self.stock(Some(id)))?;
         if !self.knows_gpus(true) {
             return Err(self.await_nvml(Wait::Survey));
         }
@@ -116,7 +112,7 @@ impl Registry {
 
     /// Why the job could not start even if all others ended. Has the cards looked at again.
     fn withheld_from(&self, request: &Request) -> Option<String> {
-        let wanted = request.gpus.as_ref().filter(|_| !request.assigned)?;
+        let wanted = request.gpus.as_ref().filter(|_| !request.names_devices())?;
         let (mut whole, mut reasons, mut may_change) = (0, Vec::new(), false);
         for known in self.inventory.all() {
             let gpu = &known.card.gpu;
@@ -192,7 +188,7 @@ impl Registry {
         self.inventory.withdrawn.remove(uuid);
         self.inventory.withdrawn.extend(reason.map(|reason| (uuid.to_owned(), reason)));
         self.tend_slices();
-        self.changed.send_replace(());
+        self.stir();
         Ok(())
     }
 }

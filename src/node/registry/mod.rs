@@ -10,6 +10,7 @@ mod gpus;
 mod running;
 mod scratch;
 mod slices;
+mod submissions;
 mod upkeep;
 mod views;
 
@@ -20,13 +21,15 @@ use std::time::Instant;
 use anyhow::Context;
 use tokio::sync::{broadcast, oneshot, watch};
 
-pub use admission::{Accepted, Routed};
+pub use admission::Routed;
 pub use running::Wait;
+pub use submissions::Accepted;
 
 use super::carving::Carving;
 use super::inventory::Inventory;
 use super::journal::{Journal, Placement};
 use super::ledger::Ledger;
+use super::quota::{Quotas, Weight};
 use super::state_dir::{Attempt, StateDir};
 use super::status::{Drain, DrainCause};
 use super::watch::{Origin, Started};
@@ -58,7 +61,7 @@ struct Live {
     as_of: Instant,
     phase: Phase,
     needs_client: bool,
-    submission_bytes: u64,
+    weight: Weight,
 }
 
 pub struct Registry {
@@ -79,6 +82,10 @@ pub struct Registry {
     jobs: BTreeMap<JobId, Live>,
     /// The jobs in phase `Waiting`.
     waiting: BTreeSet<JobId>,
+    quotas: Quotas,
+    /// The jobs that have changed since a controller last asked; `None` if none ever has.
+    touched: Option<BTreeSet<JobId>>,
+    is_stirred: bool,
     /// Gravest first.
     drains: Vec<Drain>,
     /// Until the first health check has ended.
@@ -120,6 +127,9 @@ impl Registry {
             shared_cpus: CpuSet::default(),
             jobs: BTreeMap::new(),
             waiting: BTreeSet::new(),
+            quotas: Quotas::default(),
+            touched: None,
+            is_stirred: false,
             events: broadcast::channel(256).0,
             news: broadcast::channel(256).0,
             pruned_at: None,
@@ -138,7 +148,7 @@ impl Registry {
         let mut started = Vec::new();
         for job in unfinished {
             let attempt = Attempt::of(&job.report);
-            registry.add(job.report, job.needs_client, job.submission_bytes);
+            registry.add(job.report, job.needs_client, job.weight);
             if let Some(placement) = job.placement {
                 let origin = if placement.boot_id == registry.boot_id {
                     Origin::Adopted
@@ -162,8 +172,9 @@ impl Registry {
         Ok((registry, started))
     }
 
-    fn add(&mut self, report: Report, needs_client: bool, submission_bytes: u64) {
+    fn add(&mut self, report: Report, needs_client: bool, weight: Weight) {
         let id = report.id;
+        self.quotas.charge(&report, weight);
         self.jobs.insert(
             id,
             Live {
@@ -171,7 +182,7 @@ impl Registry {
                 as_of: Instant::now(),
                 phase: Phase::AwaitingClient,
                 needs_client,
-                submission_bytes,
+                weight,
             },
         );
         self.enqueue(id);
@@ -197,8 +208,20 @@ impl Registry {
             Phase::Waiting(_) => self.waiting.extend([id]),
             Phase::Started(placement) => self.ledger.hold(id, placement.grant.clone()),
         }
+        let old = std::mem::replace(&mut job.phase, phase);
+        self.touch(id);
+        Some(old)
+    }
+
+    fn touch(&mut self, id: JobId) {
+        self.touched.iter_mut().for_each(|touched| touched.extend([id]));
         self.changed.send_replace(());
-        Some(std::mem::replace(&mut job.phase, phase))
+    }
+
+    /// Says that something other than a job has changed.
+    fn stir(&mut self) {
+        self.is_stirred = true;
+        self.changed.send_replace(());
     }
 
     fn live(&self, id: JobId) -> Result<&Live> {
@@ -207,10 +230,17 @@ impl Registry {
 
     /// Journals a job's new report, and announces it.
     fn record(&mut self, report: Report, placement: Option<&Placement>) -> Result<()> {
-        let event =
-            self.journal.update(&report, placement, !self.config.hooks.notify.is_empty())?;
-        self.announce(event);
-        self.remember(report);
+        self.record_all(vec![report], placement)
+    }
+
+    fn record_all(&mut self, reports: Vec<Report>, placement: Option<&Placement>) -> Result<()> {
+        let notifies = !self.config.hooks.notify.is_empty();
+        let events = self.journal.update(&reports, placement, notifies)?;
+        for (report, event) in reports.into_iter().zip(events) {
+            self.announce(event);
+            self.touch(report.id);
+            self.remember(report);
+        }
         Ok(())
     }
 
@@ -229,6 +259,6 @@ impl Registry {
     }
 
     fn unstarted(&self) -> usize {
-        self.jobs.values().filter(|job| !matches!(job.phase, Phase::Started(_))).count()
+        self.jobs.len() - self.ledger.holder_count()
     }
 }

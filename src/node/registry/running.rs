@@ -36,13 +36,6 @@ pub enum Wait {
     Trouble(#[from] Error),
 }
 
-impl Wait {
-    /// Whether no job's end need bring it nearer, so that other jobs should not wait behind it.
-    pub fn may_last(&self) -> bool {
-        matches!(self, Self::Withheld(_) | Self::Disk { .. })
-    }
-}
-
 impl Registry {
     /// `None` if the job no longer waits, or ended without a supervisor.
     pub fn start(&mut self, id: JobId) -> std::result::Result<Option<Started>, Wait> {
@@ -198,7 +191,7 @@ impl Registry {
             (
                 job.verdict.clone(),
                 job.requested.clone(),
-                job.requeue,
+                (job.requeue, job.comeback, job.name.clone(), job.queue.comment.clone()),
                 job.hook_failures.len(),
                 main == Some(true),
             )
@@ -217,7 +210,8 @@ impl Registry {
         tracing::warn!(job = %id, reason, "cleaning up");
         self.mend_tree()?;
         let known = &self.live(id)?.report;
-        let report = Report { requeue: known.requeue, ..judged.unwrap_or_else(|| known.clone()) };
+        let (requeue, comeback) = (known.requeue, known.comeback);
+        let report = Report { requeue, comeback, ..judged.unwrap_or_else(|| known.clone()) };
         let (listener, outcome) = self
             .state_dir
             .prepare(Attempt::of(&report))

@@ -28,7 +28,7 @@ impl Registry {
             .filter_map(|id| self.jobs.get(id))
             .any(|job| job.report.requested.tmp_bytes.0 > 0)
         {
-            self.changed.send_replace(());
+            self.stir();
         }
         Ok(())
     }

@@ -139,6 +139,14 @@ impl Registry {
         self.tend_slices();
     }
 
+    pub fn keep_reservations(&mut self, jobs: &BTreeSet<JobId>) {
+        if self.carving.reserved.extract_if(.., |_, job| !jobs.contains(job)).count() > 0 {
+            self.tend_slices();
+            // A slice that lasts is free at once, with no survey to say so.
+            self.stir();
+        }
+    }
+
     /// Each chore, with the time from which it may be tried. Destroying makes room, so comes first.
     fn plan_chores(&self) -> Vec<(Instant, Chore)> {
         let (now, carving, mut chores) = (Instant::now(), &self.carving, Vec::new());

@@ -5,7 +5,7 @@ use std::time::Instant;
 use jiff::Timestamp;
 
 use super::{Phase, Registry};
-use crate::job::CpuSet;
+use crate::job::{CpuSet, Dependency};
 use crate::node::{Error, Result};
 
 impl Registry {
@@ -28,7 +28,13 @@ impl Registry {
 
     fn prune(&mut self) -> Result<()> {
         if self.pruned_at.is_none_or(|then| then.elapsed().as_secs() > 60) {
-            self.journal.prune(&self.config.journal, Timestamp::now())?;
+            // What became of these is yet to decide over a waiting job.
+            let dependencies =
+                self.jobs.values().filter_map(|job| job.report.queue.dependency.as_ref());
+            let spared = dependencies.flat_map(Dependency::targets).map(|target| target.job);
+            // The controller has yet to hear how these ended.
+            let spared = spared.chain(self.touched.iter().flatten().copied());
+            self.journal.prune(&self.config.journal, &spared.collect(), Timestamp::now())?;
             self.pruned_at = Some(Instant::now());
         }
         Ok(())

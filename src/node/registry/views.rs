@@ -1,12 +1,14 @@
 //! Reading the node's state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 
 use tokio::sync::broadcast;
 
 use super::{Live, Phase, Registry};
-use crate::job::{Cursor, Event, JobId, Report, State, Summary, Uid};
+use crate::job::{CardOffer, Cursor, Event, JobId, Report, State, Uid};
 use crate::node::journal::Filter;
+use crate::node::queued::{Stage, Supply, Update};
 use crate::node::status::{DrainCause, NodeState, NumaNode, Status};
 use crate::node::{Error, Result};
 
@@ -36,23 +38,54 @@ impl Registry {
         }
     }
 
-    pub fn list(&self, filter: &Filter) -> Result<Vec<Summary>> {
+    pub fn list(&self, filter: &Filter) -> Result<Vec<Report>> {
+        if !filter.jobs.is_empty() {
+            let mut ids = self.journal.ids_of(&filter.jobs)?;
+            ids.retain(|id| {
+                Some(*id) > filter.after && (filter.ended_too || self.jobs.contains_key(id))
+            });
+            let reports = ids.into_iter().map(|id| self.report(id));
+            let wanted =
+                reports.filter(|found| found.as_ref().map_or(true, |job| filter.admits(job)));
+            return wanted.take(filter.limit).collect();
+        }
         if filter.ended_too {
-            let freshest = |stored: Report| {
-                self.jobs.get(&stored.id).map_or(stored, Live::report_now).summary()
-            };
+            let freshest =
+                |stored: Report| self.jobs.get(&stored.id).map_or(stored, Live::report_now);
             return Ok(self.journal.reports(filter)?.into_iter().map(freshest).collect());
         }
-        let wanted = |job: &&Live| {
-            Some(job.report.id) > filter.after && filter.uid.is_none_or(|uid| uid == job.report.uid)
+        let later = self.jobs.range((filter.after.map_or(Unbounded, Excluded), Unbounded));
+        let wanted = later.map(|(_, job)| job).filter(|job| filter.admits(&job.report));
+        Ok(wanted.take(filter.limit).map(Live::report_now).collect())
+    }
+
+    pub fn take_update(&mut self) -> Result<Update> {
+        let entry = |id: &JobId| {
+            let stage = match self.jobs.get(id).map(|job| &job.phase) {
+                Some(Phase::AwaitingClient) => Stage::AwaitingClient,
+                Some(Phase::Held) => Stage::Held,
+                Some(Phase::Waiting(_)) => Stage::Waiting,
+                Some(Phase::Started(_)) => Stage::Started,
+                None => Stage::Ended,
+            };
+            Ok((self.report(*id)?, stage))
         };
-        Ok(self
-            .jobs
-            .values()
-            .filter(wanted)
-            .take(filter.limit)
-            .map(|job| job.report_now().summary())
-            .collect())
+        let jobs = match &self.touched {
+            Some(touched) => touched.iter().map(entry).collect::<Result<_>>()?,
+            None => self.jobs.keys().map(entry).collect::<Result<_>>()?,
+        };
+        self.touched = Some(BTreeSet::new());
+        let card = |card: &CardOffer| {
+            let known = self.inventory.find(&card.gpu.uuid);
+            (card.clone(), known.is_some_and(|known| self.inventory.obstacle(known).is_none()))
+        };
+        let supply = Supply {
+            cores: self.host.cores.iter().map(|core| core.cpus.count()).collect(),
+            memory: self.host.job_memory,
+            scratch: self.ledger.scratch,
+            cards: self.host.offer.gpus.cards.iter().map(card).collect(),
+        };
+        Ok(Update { jobs, supply, is_stirred: std::mem::take(&mut self.is_stirred) })
     }
 
     /// The one that started last comes first.

@@ -14,21 +14,23 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::ledger::Grant;
+use super::quota::Weight;
 use super::status::Drain;
 use crate::config;
 use crate::fence::FencePlan;
-use crate::job::{Cursor, Event, Happening, JobId, Report, Spot, Uid};
+use crate::job::{Cause, Cursor, Event, Happening, JobId, JobRef, Report, Spot, Uid};
 use crate::supervisor::Admitted;
 
 /// "jfnc"
 const APPLICATION_ID: u32 = 0x6a66_6e63;
 /// Entry `n` takes a journal from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 5] = [
-    include_str!("journal-1.sql"),
-    include_str!("journal-2.sql"),
-    include_str!("journal-3.sql"),
-    include_str!("journal-4.sql"),
-    include_str!("journal-5.sql"),
+const MIGRATIONS: [&str; 6] = [
+    include_str!("version-1.sql"),
+    include_str!("version-2.sql"),
+    include_str!("version-3.sql"),
+    include_str!("version-4.sql"),
+    include_str!("version-5.sql"),
+    include_str!("version-6.sql"),
 ];
 /// A job usually has three events, but can be suspended and resumed without end.
 const EVENTS_KEPT_PER_JOB: u64 = 5;
@@ -44,15 +46,29 @@ pub struct Placement {
 pub struct Unfinished {
     pub report: Report,
     pub placement: Option<Placement>,
-    pub submission_bytes: u64,
+    pub weight: Weight,
     pub needs_client: bool,
 }
 
+#[derive(Default)]
 pub struct Filter {
     pub ended_too: bool,
+    /// Of those that have ended, only those that did so since.
+    pub since: Option<Timestamp>,
+    /// If there are any, only these.
+    pub jobs: Vec<JobRef>,
+    pub name: Option<String>,
     pub uid: Option<Uid>,
     pub after: Option<JobId>,
     pub limit: usize,
+}
+
+impl Filter {
+    pub(super) fn admits(&self, job: &Report) -> bool {
+        self.uid.is_none_or(|uid| uid == job.uid)
+            && self.name.as_ref().is_none_or(|name| *name == job.name)
+            && job.ended_at.is_none_or(|ended_at| Some(ended_at) >= self.since)
+    }
 }
 
 /// A controller's key, and its new text or none.
@@ -113,55 +129,65 @@ impl Journal {
         Ok(JobId(last_serial(&self.0, "jobs")? + 1))
     }
 
+    /// One job, or the tasks of one array. The first has the key.
     pub fn insert(
         &mut self,
-        report: &Report,
+        reports: &[Report],
         admitted: &Admitted,
         digest: Option<&[u8]>,
         memos: &[Memo],
-    ) -> Result<Event> {
-        let key = admitted.spec.key.as_ref();
-
+    ) -> Result<Vec<Event>> {
         let change = self.0.transaction()?;
         write_memos(&change, memos)?;
-        // A controller that chooses ids uses one again for a job's next attempt.
-        change
-            .prepare_cached("DELETE FROM jobs WHERE id = ? AND ended_at IS NOT NULL")?
-            .execute([report.id.0])?;
-        change.prepare_cached("DELETE FROM notices WHERE job = ?")?.execute([report.id.0])?;
-        change
-            .prepare_cached(
-                "INSERT INTO jobs (id, uid, key, spec_digest, report) VALUES (?, ?, ?, ?, ?)",
-            )?
-            .execute(params![report.id.0, report.uid.0, key, digest, Json(report)])?;
-        change
-            .prepare_cached("INSERT INTO submissions VALUES (?, ?)")?
-            .execute(params![report.id.0, Json(admitted)])?;
-        commit_with_event(change, job_event(report))
+        let mut key = admitted.spec.key.as_ref().zip(digest);
+        for report in reports {
+            let (id, (key, digest)) = (report.id.0, key.take().unzip());
+            let (array, index) = report.queue.array.map(|task| (task.job.0, task.index)).unzip();
+            // A controller that chooses ids uses one again for a job's next attempt.
+            run(&change, "DELETE FROM jobs WHERE id = ? AND ended_at IS NOT NULL", [id])?;
+            run(&change, "DELETE FROM notices WHERE job = ?", [id])?;
+            run(
+                &change,
+                "INSERT INTO jobs (id, uid, key, spec_digest, report, array_job, array_index)
+                 VALUES (?, ?, ?, ?, ?, ?, ?)",
+                params![id, report.uid.0, key, digest, Json(report), array, index],
+            )?;
+            if array == Some(id) {
+                run(&change, "INSERT INTO arrays VALUES (?, ?)", params![id, Json(admitted)])?;
+            }
+            let own = array.is_none().then_some(Json(admitted));
+            run(&change, "INSERT INTO submissions VALUES (?, coalesce(?, ''))", params![id, own])?;
+        }
+        commit_with_events(change, reports)
     }
 
     /// With `notifies`, an ending is kept for the notify hook.
     pub fn update(
         &mut self,
-        report: &Report,
+        reports: &[Report],
         placement: Option<&Placement>,
         notifies: bool,
-    ) -> Result<Event> {
-        let ended_at = report.ended_at.map(Timestamp::as_second);
+    ) -> Result<Vec<Event>> {
         let change = self.0.transaction()?;
-        change
-            .prepare_cached("UPDATE jobs SET report = ?, placement = ?, ended_at = ? WHERE id = ?")?
-            .execute(params![Json(report), placement.map(Json), ended_at, report.id.0])?;
-        if ended_at.is_some() {
-            change
-                .prepare_cached("DELETE FROM submissions WHERE job = ?")?
-                .execute([report.id.0])?;
+        for report in reports {
+            let (id, ended_at) = (report.id.0, report.ended_at.map(Timestamp::as_second));
+            run(
+                &change,
+                "UPDATE jobs SET report = ?, placement = ?, ended_at = ? WHERE id = ?",
+                params![Json(report), placement.map(Json), ended_at, id],
+            )?;
+            if ended_at.is_some() {
+                write_ending(&change, report, notifies)?;
+            }
         }
-        if ended_at.is_some() && notifies {
-            change
-                .prepare_cached("INSERT OR IGNORE INTO notices VALUES (?)")?
-                .execute([report.id.0])?;
-        }
+        commit_with_events(change, reports)
+    }
+
+    /// For a job that has not started.
+    pub fn amend(&mut self, report: &Report, admitted: &Admitted) -> Result<Event> {
+        let (change, id) = (self.0.transaction()?, report.id.0);
+        run(&change, "UPDATE jobs SET report = ? WHERE id = ?", params![Json(report), id])?;
+        run(&change, "UPDATE submissions SET body = ? WHERE job = ?", params![Json(admitted), id])?;
         commit_with_event(change, job_event(report))
     }
 
@@ -253,7 +279,24 @@ impl Journal {
     }
 
     pub fn submission(&self, id: JobId) -> Result<Admitted> {
-        self.one("SELECT body FROM submissions WHERE job = ?", [id.0])
+        let query = "SELECT coalesce(nullif(own.body, ''), arrays.body)
+                     FROM submissions AS own JOIN jobs ON own.job = id
+                     LEFT JOIN arrays ON arrays.job = array_job WHERE id = ?";
+        self.one(query, [id.0])
+    }
+
+    pub fn ids_of(&self, jobs: &[JobRef]) -> Result<BTreeSet<JobId>> {
+        let mut query = self.0.prepare_cached(
+            "SELECT id FROM jobs WHERE id = ?1 AND ?2 IS NULL UNION
+             SELECT id FROM jobs WHERE array_job = ?1 AND (?2 IS NULL OR array_index = ?2)",
+        )?;
+        let mut ids = BTreeSet::new();
+        for JobRef { job, index } in jobs {
+            let found =
+                query.query_map(params![clamp(job.0), index], |row| row.get(0).map(JobId))?;
+            ids.extend(found.collect::<Result<Vec<_>>>()?);
+        }
+        Ok(ids)
     }
 
     pub fn find_key(&self, uid: Uid, key: &str) -> Result<Option<(JobId, Vec<u8>)>> {
@@ -265,21 +308,27 @@ impl Journal {
 
     pub fn reports(&self, filter: &Filter) -> Result<Vec<Report>> {
         let after = clamp(filter.after.map_or(0, |id| id.0));
-        self.0
-            .prepare_cached("SELECT report FROM jobs WHERE id > ?1 AND (?2 IS NULL OR uid = ?2) ORDER BY id LIMIT ?3")?
-            .query_map(params![after, filter.uid.map(|uid| uid.0), filter.limit], |row| Ok(row.get::<_, Json<_>>(0)?.0))?
-            .collect()
+        let (uid, since) = (filter.uid.map(|uid| uid.0), filter.since.map(Timestamp::as_second));
+        let mut query = self.0.prepare_cached(
+            "SELECT report FROM jobs WHERE id > ?1 AND (?2 IS NULL OR uid = ?2)
+             AND coalesce(ended_at >= ?3, TRUE) AND (?4 IS NULL OR report ->> '$.name' = ?4)
+             ORDER BY id LIMIT ?5",
+        )?;
+        let values = params![after, uid, since, filter.name, filter.limit];
+        query.query_map(values, |row| Ok(row.get::<_, Json<_>>(0)?.0))?.collect()
     }
 
     pub fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        let query = "SELECT report, placement, octet_length(body), body ->> '$.spec.attach'
-                     FROM jobs JOIN submissions ON job = id ORDER BY id";
+        let query = "SELECT report, placement, octet_length(own.body), coalesce(octet_length(arrays.body), 0),
+                            coalesce(nullif(own.body, '') ->> '$.spec.attach', FALSE)
+                     FROM jobs JOIN submissions AS own ON own.job = id
+                     LEFT JOIN arrays ON arrays.job = array_job ORDER BY id";
         let read = |row: &rusqlite::Row| {
             Ok(Unfinished {
                 report: row.get::<_, Json<_>>(0)?.0,
                 placement: row.get::<_, Option<Json<_>>>(1)?.map(|json| json.0),
-                submission_bytes: row.get(2)?,
-                needs_client: row.get(3)?,
+                weight: Weight { own: row.get(2)?, shared: row.get(3)? },
+                needs_client: row.get(4)?,
             })
         };
         self.0.prepare(query)?.query_map([], read)?.collect()
@@ -302,16 +351,24 @@ impl Journal {
             .collect()
     }
 
-    /// Drops ended jobs and events that are past the retention limits.
-    pub fn prune(&mut self, keep: &config::Journal, now: Timestamp) -> Result<()> {
+    /// Drops ended jobs and events that are past the retention limits, but for these jobs and arrays.
+    pub fn prune(
+        &mut self,
+        keep: &config::Journal,
+        spared: &BTreeSet<JobId>,
+        now: Timestamp,
+    ) -> Result<()> {
         let oldest = now.as_second().saturating_sub_unsigned(keep.keep_for.0.as_secs());
         let jobs = keep.keep_jobs.get();
         let change = self.0.transaction()?;
-        change.execute("DELETE FROM jobs WHERE ended_at < ?", [oldest])?;
         change.execute(
-            "DELETE FROM jobs WHERE id IN (SELECT id FROM jobs WHERE ended_at IS NOT NULL
-                                           ORDER BY ended_at DESC, id DESC LIMIT -1 OFFSET ?)",
-            [jobs],
+            "WITH spared AS (SELECT value FROM json_each(?3))
+             DELETE FROM jobs WHERE id IN (
+                 SELECT id FROM jobs WHERE ended_at < ?1 UNION ALL
+                 SELECT * FROM (SELECT id FROM jobs WHERE ended_at IS NOT NULL
+                                ORDER BY ended_at DESC, id DESC LIMIT -1 OFFSET ?2))
+             AND id NOT IN spared AND coalesce(array_job, id) NOT IN spared",
+            params![oldest, jobs, Json(spared)],
         )?;
         change.execute("DELETE FROM notices WHERE job NOT IN (SELECT id FROM jobs)", [])?;
         // Always from the front, even if the clock has jumped, so that what is kept has no gap.
@@ -360,122 +417,40 @@ fn job_event(report: &Report) -> Happening {
     Happening::Job { job: Box::new(report.summary()), verdict: report.verdict.clone() }
 }
 
-fn commit_with_event(change: Transaction, what: Happening) -> Result<Event> {
+fn run(change: &Transaction, statement: &str, values: impl rusqlite::Params) -> Result<()> {
+    change.prepare_cached(statement)?.execute(values).map(drop)
+}
+
+fn write_ending(change: &Transaction, report: &Report, notifies: bool) -> Result<()> {
+    let id = report.id.0;
+    run(change, "DELETE FROM submissions WHERE job = ?", [id])?;
+    if let Some(task) = report.queue.array {
+        let statement = "DELETE FROM arrays WHERE job = ?1
+                         AND NOT EXISTS (SELECT 1 FROM jobs WHERE array_job = ?1 AND ended_at IS NULL)";
+        run(change, statement, [task.job.0])?;
+    }
+    // Its scheduler will try again under the same key.
+    if report.verdict.cause == Some(Cause::Refused) {
+        return run(change, "UPDATE jobs SET key = NULL WHERE id = ?", [id]);
+    }
+    if notifies { run(change, "INSERT OR IGNORE INTO notices VALUES (?)", [id]) } else { Ok(()) }
+}
+
+fn add_event(change: &Transaction, what: Happening) -> Result<Event> {
     let event =
-        Event { cursor: Cursor(last_serial(&change, "events")? + 1), time: Timestamp::now(), what };
-    change.prepare_cached("INSERT INTO events VALUES (?, ?, ?)")?.execute(params![
-        event.cursor.0,
-        event.time.as_second(),
-        Json(&event)
-    ])?;
-    change.commit()?;
-    Ok(event)
+        Event { cursor: Cursor(last_serial(change, "events")? + 1), time: Timestamp::now(), what };
+    let values = params![event.cursor.0, event.time.as_second(), Json(&event)];
+    run(change, "INSERT INTO events VALUES (?, ?, ?)", values).map(|()| event)
+}
+
+fn commit_with_event(change: Transaction, what: Happening) -> Result<Event> {
+    add_event(&change, what).and_then(|event| change.commit().map(|()| event))
+}
+
+fn commit_with_events(change: Transaction, reports: &[Report]) -> Result<Vec<Event>> {
+    let events: Result<_> = reports.iter().map(|job| add_event(&change, job_event(job))).collect();
+    events.and_then(|events| change.commit().map(|()| events))
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::job::{Span, Spec};
-    use crate::launch::Account;
-
-    fn add_job(journal: &mut Journal, ended_at: Option<Timestamp>) {
-        let report = Report { id: journal.next_id().unwrap(), ended_at, ..Report::sample() };
-        let account = Account::of_process(None, report.uid, 1);
-        let admitted = Admitted::new(Spec::default(), account, Span::seconds(1));
-        journal.insert(&report, &admitted, None, &[]).unwrap();
-        journal.update(&report, None, false).unwrap();
-    }
-
-    fn ids(journal: &Journal) -> Vec<u64> {
-        let everything = Filter { ended_too: true, uid: None, after: None, limit: 100 };
-        journal.reports(&everything).unwrap().iter().map(|report| report.id.0).collect()
-    }
-
-    #[test]
-    fn retention_spares_unfinished_jobs_and_reuses_no_id() {
-        let directory = tempfile::tempdir().unwrap();
-        let mut journal = Journal::open(&directory.path().join("journal")).unwrap();
-        let now = Timestamp::now();
-        add_job(&mut journal, None);
-        (0..9).for_each(|_| add_job(&mut journal, Some(now)));
-        let keep =
-            config::Journal { keep_jobs: 2.try_into().unwrap(), keep_for: Span::seconds(60) };
-        journal.prune(&keep, now).unwrap();
-        assert_eq!(
-            (ids(&journal), journal.cursors().unwrap()),
-            (vec![1, 9, 10], Cursor(10)..=Cursor(20))
-        );
-        journal.prune(&keep, now + std::time::Duration::from_secs(600)).unwrap();
-        assert_eq!((ids(&journal), journal.cursors().unwrap()), (vec![1], Cursor(20)..=Cursor(20)));
-        assert_eq!(journal.next_id().unwrap(), JobId(11));
-    }
-
-    #[test]
-    fn refuses_a_later_version_and_a_strangers_database() {
-        let directory = tempfile::tempdir().unwrap();
-        let error =
-            |name: &str| Journal::open(&directory.path().join(name)).err().unwrap().to_string();
-        Journal::open(&directory.path().join("later"))
-            .unwrap()
-            .0
-            .pragma_update(None, "user_version", 99)
-            .unwrap();
-        assert!(error("later").contains("version 99, from a later release"));
-        Connection::open(directory.path().join("other"))
-            .unwrap()
-            .execute("CREATE TABLE t (a)", [])
-            .unwrap();
-        assert!(error("other").contains("not a jobfence journal"));
-    }
-
-    #[test]
-    fn reads_all_of_version_1() {
-        let (journal, _directory) = restore(include_str!("../../tests/formats/journal-1.sql"));
-        assert_eq!(ids(&journal), [1, 2, 3]);
-        assert!(journal.withdrawn("any").unwrap().is_empty());
-        assert!(journal.own_slices("any").unwrap().is_empty());
-        assert!(journal.next_notice().unwrap().is_none());
-        let unfinished = journal.unfinished().unwrap();
-        assert_eq!(
-            unfinished.iter().map(|job| job.placement.is_some()).collect::<Vec<_>>(),
-            [true, false]
-        );
-        assert_eq!(journal.submission(JobId(3)).unwrap().spec.env["GREETING"], "hello".into());
-        assert_eq!(journal.find_key(Uid(1001), "nightly").unwrap().unwrap().0, JobId(1));
-        assert_eq!(journal.drains().unwrap()[0].reason, "fan swap");
-        assert_eq!(journal.events_after(Cursor(0), 100).unwrap().len(), 7);
-    }
-
-    #[test]
-    fn opens_a_version_4_journal_whole() {
-        let (journal, _directory) = restore(include_str!("../../tests/formats/journal-4.sql"));
-        assert_eq!(ids(&journal), [1, 2, 3]);
-        let [running, held] = &journal.unfinished().unwrap()[..] else { panic!() };
-        let request = &running.placement.as_ref().unwrap().fence.request;
-        assert_eq!((request.tmp_bytes.0, request.isolate_pids), (16 << 20, true));
-        assert_eq!(running.report.requeue, Some(true));
-        assert_eq!((held.report.held, held.report.attempt), (true, 2));
-        assert_eq!(journal.submission(JobId(3)).unwrap().spec.env["GREETING"], "hello".into());
-        assert_eq!(journal.drains().unwrap()[0].job, Some(JobId(3)));
-        assert_eq!(journal.events_after(Cursor(9), 100).unwrap().len(), 6);
-    }
-
-    #[test]
-    fn opens_a_version_5_journal_whole() {
-        let (journal, _directory) = restore(include_str!("../../tests/formats/journal-5.sql"));
-        let [running] = &journal.unfinished().unwrap()[..] else { panic!() };
-        assert!(running.placement.as_ref().unwrap().fence.request.assigned);
-        assert_eq!(
-            journal.submission(JobId(9)).unwrap().hook_variables["SLURM_CLUSTER_NAME"],
-            "test".into()
-        );
-        assert_eq!(journal.memos().unwrap().len(), 3);
-    }
-
-    fn restore(dump: &str) -> (Journal, tempfile::TempDir) {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("journal");
-        Connection::open(&path).unwrap().execute_batch(dump).unwrap();
-        (Journal::open(&path).unwrap(), directory)
-    }
-}
+mod tests;

@@ -1,0 +1,174 @@
+//! Taking a job in, and changing it.
+
+use super::{Local, rules};
+use crate::job::{
+    Cause, Condition, Dependency, Invalid, JobChange, JobRef, Report, Spec, Term, check_comment,
+    check_label,
+};
+use crate::node::{Accepted, Caller, Error, Filter, Result, Submission};
+
+impl Local {
+    pub(super) async fn take_in(
+        &self,
+        caller: Caller,
+        spec: Spec,
+        is_trial: bool,
+    ) -> Result<Accepted> {
+        let mut submission = self.node.receive(caller, spec).await?;
+        let accepted = match self.node.earlier(&submission).await? {
+            Some(report) => Accepted { report, is_new: false },
+            None => {
+                rules::check_nice(submission.spec.nice, 0, caller.is_admin())?;
+                // consult_policy
+                self.settle_dependency(&mut submission.spec, &mut submission.notes).await?;
+                self.apply_rules(&mut submission, caller).await?;
+                if is_trial {
+                    return Ok(Accepted {
+                        report: self.node.preview(submission).await?,
+                        is_new: false,
+                    });
+                }
+                let waits_for_client = submission.spec.attach;
+                let accepted = self.node.accept(submission).await?;
+                if waits_for_client {
+                    return Ok(accepted);
+                }
+                accepted
+            }
+        };
+        if !accepted.report.queue.now {
+            return Ok(accepted);
+        }
+        Ok(Accepted { report: self.await_start(accepted.report).await?, ..accepted })
+    }
+
+    async fn apply_rules(&self, submission: &mut Submission, caller: Caller) -> Result<()> {
+        let user = submission.account().name.clone();
+        let spec = &mut submission.spec;
+        rules::complete(&self.config, spec, &user, caller.is_admin())?;
+        let mut request = self.node.resolve(spec).await?;
+        if let Some(less) = rules::lesser_memory(&self.config, spec, &request, &user) {
+            spec.mem = Some(less);
+            request = self.node.resolve(spec).await?;
+        }
+        self.mirror.catch_up().await?;
+        Ok(rules::check(&self.config, spec, &request, &user, self.queue().supply())?)
+    }
+
+    /// Names each target in one way, and deals with those that the journal does not have.
+    async fn settle_dependency(&self, spec: &mut Spec, notes: &mut Vec<String>) -> Result<()> {
+        let Some(Dependency { terms: asked, needs_one }) = spec.dependency.take() else {
+            return Ok(());
+        };
+        let (mut terms, mut is_met) = (Vec::new(), false);
+        for term in asked {
+            let Term::On(condition, target) = term else {
+                terms.push(term);
+                continue;
+            };
+            let filter =
+                Filter { ended_too: true, jobs: vec![target], limit: 1, ..Filter::default() };
+            match (self.node.list(filter).await?.first().map(Report::reference), condition) {
+                (Some(JobRef { job, .. }), _) if job == target.job => terms.push(term),
+                (Some(task), _) => terms.push(Term::On(condition, task)),
+                (None, Condition::Started { .. } | Condition::Ended) => {
+                    notes.push(format!("there is no job {target}, so {term} counts as met"));
+                    is_met |= needs_one;
+                }
+                (None, _) => {
+                    let problem =
+                        format!("there is no job {target}, so nobody can tell how it ended");
+                    return Err(Invalid::new("dependency", problem).into());
+                }
+            }
+        }
+        spec.dependency = (!is_met).then_some(Dependency { terms, needs_one });
+        Ok(())
+    }
+
+    /// The queue leaves such a job waiting only while its GPUs are made ready, which has a deadline.
+    async fn await_start(&self, mut job: Report) -> Result<Report> {
+        let mut changes = self.node.changes();
+        loop {
+            changes.mark_unchanged();
+            job = self.node.recorded(job.id).await?;
+            if job.verdict.cause == Some(Cause::Refused) {
+                return Err(Error::Conflict(job.verdict.reason));
+            }
+            if job.started_at.or(job.ended_at).is_some()
+                || job.held
+                || changes.changed().await.is_err()
+            {
+                return Ok(job);
+            }
+        }
+    }
+
+    pub(super) async fn alter(
+        &self,
+        caller: Caller,
+        job: Report,
+        change: JobChange,
+    ) -> Result<Report> {
+        let by_admin = caller.is_admin();
+        rules::check_nice(change.nice, job.queue.nice, by_admin)?;
+        let present = crate::job::TimeLimit::from_seconds(job.requested.time_limit_seconds);
+        if !by_admin && change.time.is_some_and(|limit| limit.is_longer_than(present)) {
+            let id = job.id;
+            return Err(Error::Conflict(format!(
+                "job {id}: only root may raise its time limit of {present}"
+            )));
+        }
+        // consult_policy
+        if job.started_at.is_some() {
+            return self.alter_started(job, change, by_admin).await;
+        }
+        let mut submission = self.node.reopen(job.id).await?;
+        let (array_limit, has_new_dependency) = (change.array_limit, change.dependency.is_some());
+        submission.spec = change.apply_to(submission.spec);
+        if has_new_dependency {
+            self.settle_dependency(&mut submission.spec, &mut submission.notes).await?;
+        }
+        self.apply_rules(&mut submission, caller).await?;
+        let dependency = submission.spec.dependency.as_ref().filter(|_| has_new_dependency);
+        if dependency.is_some_and(|new| self.queue().would_circle(job.reference(), new)) {
+            return Err(Invalid::new("dependency", "the job would come to wait for itself").into());
+        }
+        self.node.amend(job.id, submission, array_limit).await
+    }
+
+    async fn alter_started(
+        &self,
+        mut job: Report,
+        change: JobChange,
+        by_admin: bool,
+    ) -> Result<Report> {
+        // An array's limit is for the tasks that have yet to start.
+        let rest = JobChange {
+            time: None,
+            name: None,
+            comment: None,
+            array_limit: None,
+            ..change.clone()
+        };
+        if rest != JobChange::default() {
+            return Err(Error::Conflict(format!(
+                "job {} has started, so only its time limit, name and comment can change",
+                job.id
+            )));
+        }
+        change.name.iter().try_for_each(|name| check_label("name", name))?;
+        change
+            .comment
+            .iter()
+            .filter(|text| !text.is_empty())
+            .try_for_each(|text| check_comment(text))?;
+        if let Some(limit) = change.time {
+            job = self.node.set_time_limit(job.id, limit, by_admin).await?;
+        }
+        if change.name.is_some() || change.comment.is_some() {
+            job = self.node.relabel(job.id, &change).await?;
+        }
+        Ok(job)
+    }
+}

@@ -1,0 +1,48 @@
+//! Keeping the queue's picture of the node up to date.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use jiff::Timestamp;
+
+use super::queue::Queue;
+use crate::config;
+use crate::node::{Error, Filter, Node, Result};
+
+pub struct Mirror {
+    node: Node,
+    queue: Mutex<Queue>,
+    /// Updates must reach the queue in the order in which they were taken.
+    updating: tokio::sync::Mutex<()>,
+}
+
+impl Mirror {
+    pub fn new(node: Node, config: config::Queue) -> Self {
+        Self {
+            node,
+            queue: Mutex::new(Queue::new(config)),
+            updating: tokio::sync::Mutex::default(),
+        }
+    }
+
+    pub fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// In a task of its own: the node tells each change once, and a client may hang up on its request.
+    pub async fn catch_up(self: &Arc<Self>) -> Result<()> {
+        tokio::spawn(self.clone().update()).await.map_err(Error::unavailable("update the queue"))?
+    }
+
+    async fn update(self: Arc<Self>) -> Result<()> {
+        let _turn = self.updating.lock().await;
+        let update = self.node.update().await?;
+        let unknown = self.queue().update(update, Timestamp::now());
+        for target in unknown {
+            let jobs = vec![target.into()];
+            let family = Filter { ended_too: true, jobs, limit: usize::MAX, ..Filter::default() };
+            let members = self.node.list(family).await?;
+            self.queue().learn(target, &members);
+        }
+        Ok(())
+    }
+}

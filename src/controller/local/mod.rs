@@ -1,0 +1,164 @@
+//! The built-in queue, for one machine. `queue` decides, and this carries its moves out on the node.
+
+mod intake;
+mod mirror;
+mod queue;
+mod rules;
+
+use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
+
+use anyhow::Context;
+use async_trait::async_trait;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use jiff::Timestamp;
+
+use super::{Controller, LicenceStatus, QueueStatus};
+use crate::config;
+use crate::job::{JobChange, JobId, Report, Spec};
+use crate::node::{self, Accepted, Caller, Node, Wait};
+use mirror::Mirror;
+use queue::{Move, Pool, Queue, Refusal, Snag};
+
+/// A full disk, say, clears without any event.
+const RETRY_AFTER_TROUBLE: Duration = Duration::from_secs(2);
+/// Begin times are on the wall clock, which can be set.
+const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+
+pub struct Local {
+    node: Node,
+    config: config::Queue,
+    mirror: Arc<Mirror>,
+}
+
+/// What a pass has left to do.
+#[derive(Default)]
+struct Remains {
+    /// Each with the job that it makes way for.
+    victims: Vec<(JobId, JobId)>,
+    had_trouble: bool,
+}
+
+impl Local {
+    pub fn new(node: Node, config: config::Queue) -> Self {
+        Self { mirror: Arc::new(Mirror::new(node.clone(), config.clone())), node, config }
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.mirror.queue()
+    }
+
+    async fn walk_the_line(&self, remains: &mut Remains) -> node::Result<()> {
+        let mut moves = Vec::new();
+        loop {
+            self.mirror.catch_up().await?;
+            let Some(next) = moves.pop().or_else(|| self.queue().next(Timestamp::now())) else {
+                break;
+            };
+            match next {
+                Move::Start(id) => {
+                    let Some(wait) = self.node.start(id).await? else { continue };
+                    if let Wait::Trouble(error) = &wait {
+                        tracing::error!(job = %id, "{error}");
+                        remains.had_trouble = true;
+                    }
+                    moves = self.queue().refused(id, wait.into(), Timestamp::now());
+                }
+                Move::Preempt { victim, by } => remains.victims.push((victim, by)),
+                Move::Abandon { job, cause, reason } => {
+                    self.node.abandon(job, cause, reason).await?
+                }
+            }
+        }
+        let refused = self.queue().refused_jobs();
+        self.node.keep_slices_for(refused).await
+    }
+
+    async fn preempt(&self, victim: JobId, by: JobId) {
+        tracing::info!(job = %victim, %by, "preempted");
+        let reason = format!("the job was preempted by job {by}");
+        if let Err(error) = self.node.preempt(victim, reason).await {
+            tracing::warn!(job = %victim, "cannot preempt it: {error}");
+            tokio::time::sleep(RETRY_AFTER_TROUBLE).await;
+            self.queue().stays(victim);
+        }
+    }
+}
+
+impl From<Wait> for Refusal {
+    fn from(wait: Wait) -> Self {
+        let snag = match wait {
+            Wait::Resources(_) => Snag::Taken,
+            Wait::Survey | Wait::Carving => Snag::Preparing,
+            Wait::Withheld(_) | Wait::Disk { .. } => Snag::Withheld,
+            Wait::Drained(_) | Wait::Health | Wait::Trouble(_) => Snag::Closed,
+        };
+        Self { snag, reason: wait.to_string() }
+    }
+}
+
+#[async_trait]
+impl Controller for Local {
+    async fn run(&self) -> anyhow::Result<()> {
+        let mut changes = self.node.changes();
+        // A supervisor that is slow to answer must not hold up the queue.
+        let mut preemptions = FuturesUnordered::new();
+        loop {
+            changes.mark_unchanged();
+            let mut remains = Remains::default();
+            if let Err(error) = self.walk_the_line(&mut remains).await {
+                tracing::error!("{error}");
+                remains.had_trouble = true;
+            }
+            preemptions
+                .extend(remains.victims.into_iter().map(|(victim, by)| self.preempt(victim, by)));
+            if remains.had_trouble {
+                tokio::time::sleep(RETRY_AFTER_TROUBLE).await;
+                self.queue().begin_again();
+                continue;
+            }
+            let due = self.queue().due().map(|at| at.duration_since(Timestamp::now()));
+            let pause =
+                due.map(|left| Duration::try_from(left).unwrap_or_default().min(LONGEST_SLEEP));
+            tokio::select! {
+                changed = changes.changed() => changed.context("the node has stopped")?,
+                Some(()) = preemptions.next() => {}
+                () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+            }
+        }
+    }
+
+    async fn submit(&self, caller: Caller, spec: Spec, is_trial: bool) -> node::Result<Accepted> {
+        self.take_in(caller, spec, is_trial).await
+    }
+
+    async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report> {
+        self.alter(caller, job, change).await
+    }
+
+    async fn explain(&self, jobs: &mut [Report]) -> node::Result<()> {
+        self.mirror.catch_up().await?;
+        let (queue, now) = (self.queue(), Timestamp::now());
+        for job in jobs {
+            job.standing = queue.standing(job, now);
+            if let Some(standing) = job.standing.as_ref().filter(|_| job.started_at.is_none()) {
+                job.verdict.reason.clone_from(&standing.reason);
+            }
+        }
+        Ok(())
+    }
+
+    fn queue_status(&self) -> Option<QueueStatus> {
+        let licence = |(name, total): (&String, &u32)| {
+            let used = self.queue().used(&Pool::Licence(name.clone()));
+            (name.clone(), LicenceStatus { total: (*total).into(), used })
+        };
+        Some(QueueStatus {
+            default_partition: self.config.default_partition().to_owned(),
+            partitions: self.config.partitions.clone(),
+            max_array_size: self.config.max_array_size.get(),
+            licenses: self.config.licenses.iter().map(licence).collect(),
+        })
+    }
+}

@@ -1,0 +1,119 @@
+//! What has become of the jobs that others depend on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::job::{Condition, JobId, JobRef, Report, State};
+
+/// Ordered so that all of several terms is the greatest, and any of them the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Prospect {
+    Met,
+    MetAt(Timestamp),
+    Open,
+    Never,
+}
+
+/// Counts, for one job or a whole array.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    unstarted: i64,
+    unfinished: i64,
+    failed: i64,
+    /// A job that ends without having started counts from its end.
+    last_start: Option<Timestamp>,
+}
+
+impl Tally {
+    fn of(job: &Report) -> Self {
+        let (state, last_start) = (job.verdict.state, job.started_at.or(job.ended_at));
+        Self {
+            unstarted: last_start.is_none().into(),
+            unfinished: (!state.has_ended()).into(),
+            failed: (state.has_ended() && state != State::Completed).into(),
+            last_start,
+        }
+    }
+
+    fn judge(self, condition: Condition, now: Timestamp) -> Prospect {
+        match condition {
+            Condition::Started { .. } if self.unstarted > 0 => Prospect::Open,
+            Condition::Started { minutes } => {
+                let delay = SignedDuration::from_mins(minutes.into());
+                let due = self.last_start.map(|at| at.checked_add(delay).unwrap_or(Timestamp::MAX));
+                due.filter(|due| *due > now && minutes > 0).map_or(Prospect::Met, Prospect::MetAt)
+            }
+            Condition::Completed | Condition::TwinCompleted if self.failed > 0 => Prospect::Never,
+            _ if self.unfinished > 0 => Prospect::Open,
+            Condition::Failed if self.failed == 0 => Prospect::Never,
+            _ => Prospect::Met,
+        }
+    }
+}
+
+/// A job, or the tasks of an array.
+#[derive(Debug, Default)]
+struct Family {
+    members: BTreeMap<Option<u32>, Tally>,
+    all: Tally,
+    dependants: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct History {
+    families: BTreeMap<JobId, Family>,
+    /// Those that are watched, and whose past has yet to be looked up.
+    pub unknown: BTreeSet<JobId>,
+}
+
+impl History {
+    pub fn watch(&mut self, target: JobId) {
+        let family = self.families.entry(target).or_default();
+        self.unknown.extend((family.dependants == 0).then_some(target));
+        family.dependants += 1;
+    }
+
+    pub fn unwatch(&mut self, target: JobId) {
+        self.families.entry(target).and_modify(|family| family.dependants -= 1);
+        self.families
+            .extract_if(target..=target, |_, family| family.dependants == 0)
+            .for_each(drop);
+    }
+
+    /// Takes all that the journal has of a watched job or array.
+    pub fn learn(&mut self, target: JobId, members: &[Report]) {
+        members.iter().for_each(|job| self.note(job));
+        self.unknown.remove(&target);
+    }
+
+    pub fn note(&mut self, job: &Report) {
+        let JobRef { job: target, index } = job.reference();
+        let Some(Family { members, all, .. }) = self.families.get_mut(&target) else { return };
+        let new = Tally::of(job);
+        let old = members.insert(index, new).unwrap_or_default();
+        *all = Tally {
+            unstarted: all.unstarted + new.unstarted - old.unstarted,
+            unfinished: all.unfinished + new.unfinished - old.unfinished,
+            failed: all.failed + new.failed - old.failed,
+            last_start: all.last_start.max(new.last_start),
+        };
+    }
+
+    pub fn judge(
+        &self,
+        condition: Condition,
+        target: JobRef,
+        own_index: Option<u32>,
+        now: Timestamp,
+    ) -> Prospect {
+        let Some(family) =
+            self.families.get(&target.job).filter(|_| !self.unknown.contains(&target.job))
+        else {
+            return Prospect::Open;
+        };
+        let index = target.index.or(own_index.filter(|_| condition == Condition::TwinCompleted));
+        let member = index.and_then(|index| family.members.get(&Some(index)));
+        member.unwrap_or(&family.all).judge(condition, now)
+    }
+}

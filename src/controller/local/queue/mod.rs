@@ -1,0 +1,262 @@
+//! The queue's decisions, as pure functions: no I/O and no clock.
+//!
+//! A `Queue` mirrors the node's unfinished jobs. A pass walks the waiting ones in order, and proposes
+//! one move at a time. A job that joins the end of the line lets the last pass go on, so a submission
+//! costs the same however many wait. Any other change begins a new pass.
+
+mod history;
+mod need;
+mod pass;
+mod standing;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::{SignedDuration, Timestamp};
+
+pub use need::{Need, Pool};
+pub use pass::{Move, Refusal, Snag};
+
+use crate::config;
+use crate::job::{Dependency, JobId, JobRef, Report, Request, State, Ticket, Uid};
+use crate::node::{Stage, Supply, Update};
+use history::History;
+use need::Load;
+use pass::Pass;
+
+/// Less goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    tier: Reverse<usize>,
+    priority: Reverse<i64>,
+    arrival: JobRef,
+    id: JobId,
+}
+
+#[derive(Debug)]
+struct Job {
+    rank: Rank,
+    stage: Stage,
+    uid: Uid,
+    user: String,
+    name: String,
+    ticket: Ticket,
+    request: Request,
+    need: Need,
+    run: Option<Box<Run>>,
+}
+
+#[derive(Debug)]
+struct Run {
+    allocation: crate::job::Allocation,
+    started_at: Option<Timestamp>,
+    /// `None` without a time limit, and while it is suspended.
+    ends_by: Option<Timestamp>,
+    is_leaving: bool,
+}
+
+impl Job {
+    fn id(&self) -> JobId {
+        self.rank.id
+    }
+
+    fn ends_by(&self, start: Timestamp, elapsed_seconds: f64) -> Option<Timestamp> {
+        let left = (self.request.time_limit_seconds? - elapsed_seconds).max(0.0);
+        start.checked_add(SignedDuration::try_from_secs_f64(left).ok()?).ok()
+    }
+
+    fn measure(&mut self, config: &config::Queue, supply: &Supply) {
+        let need = Need::of(&self.request, &self.user, &self.ticket, config, supply);
+        self.need = match &self.run {
+            Some(run) => need.placed(&self.request, &run.allocation, supply),
+            None => need,
+        };
+    }
+
+    /// Among a user's jobs of one name, the least is the one that `singleton` lets run.
+    fn namesake(&self) -> (Uid, String, bool, JobRef) {
+        (self.uid, self.name.clone(), self.run.is_none(), self.rank.arrival)
+    }
+
+    fn targets(&self) -> impl Iterator<Item = JobId> {
+        self.ticket.dependency.iter().flat_map(Dependency::targets).map(|target| target.job)
+    }
+}
+
+pub struct Queue {
+    config: config::Queue,
+    supply: Supply,
+    jobs: BTreeMap<JobId, Job>,
+    /// Those that wait for nothing but the queue's word.
+    line: BTreeSet<Rank>,
+    running: BTreeSet<JobId>,
+    namesakes: BTreeSet<(Uid, String, bool, JobRef)>,
+    load: Load,
+    history: History,
+    pass: Pass,
+    /// Explains the jobs that the present pass has not reached.
+    last_pass: Pass,
+}
+
+impl Queue {
+    pub fn new(config: config::Queue) -> Self {
+        Self {
+            config,
+            supply: Supply::default(),
+            jobs: BTreeMap::new(),
+            line: BTreeSet::new(),
+            running: BTreeSet::new(),
+            namesakes: BTreeSet::new(),
+            load: Load::default(),
+            history: History::default(),
+            pass: Pass::default(),
+            last_pass: Pass::default(),
+        }
+    }
+
+    pub fn supply(&self) -> &Supply {
+        &self.supply
+    }
+
+    pub fn used(&self, pool: &Pool) -> u64 {
+        self.load.used(pool)
+    }
+
+    /// Returns the jobs and arrays whose past it now needs, for `learn`.
+    pub fn update(
+        &mut self,
+        Update { jobs, supply, is_stirred }: Update,
+        now: Timestamp,
+    ) -> Vec<JobId> {
+        let old = std::mem::replace(&mut self.supply, supply);
+        let has_other_cards =
+            !old.cards.iter().map(|it| &it.0).eq(self.supply.cards.iter().map(|it| &it.0));
+        if has_other_cards {
+            self.load = Load::default();
+            for job in self.jobs.values_mut() {
+                job.measure(&self.config, &self.supply);
+                job.run.iter().for_each(|_| self.load.add(&job.need));
+            }
+        }
+        let mut goes_on = !(is_stirred || has_other_cards);
+        for (report, stage) in jobs {
+            self.history.note(&report);
+            let new = (stage != Stage::Ended).then(|| self.describe(&report, stage, now));
+            // Before the old one goes, so that what both depend on is not forgotten.
+            new.iter().flat_map(Job::targets).for_each(|target| self.history.watch(target));
+            let old = self.remove(report.id);
+            goes_on &= self.pass.outlasts(old.as_ref(), new.as_ref());
+            new.into_iter().for_each(|job| self.insert(job));
+        }
+        if !goes_on {
+            self.begin_again();
+        }
+        self.history.unknown.iter().copied().collect()
+    }
+
+    pub fn learn(&mut self, target: JobId, members: &[Report]) {
+        self.history.learn(target, members);
+        // A pass may have come by meanwhile, and taken the dependency for open.
+        if self.pass.has_guessed {
+            self.begin_again();
+        }
+    }
+
+    pub fn begin_again(&mut self) {
+        let ended = std::mem::take(&mut self.pass);
+        if ended.has_reached(self.line.last()) {
+            self.last_pass = ended;
+        }
+    }
+
+    fn describe(&self, report: &Report, stage: Stage, now: Timestamp) -> Job {
+        let ticket = report.queue.clone();
+        let of_partition =
+            self.config.partitions.get(&ticket.partition).map(|found| found.priority);
+        let of_qos = ticket.qos.as_ref().and_then(|name| Some(self.config.qos.get(name)?.priority));
+        let priority = of_partition.into_iter().chain(of_qos).map(i64::from).sum::<i64>()
+            - i64::from(ticket.nice);
+        let rank = Rank {
+            tier: Reverse(self.config.tier(&ticket.partition)),
+            priority: Reverse(priority),
+            arrival: report.reference(),
+            id: report.id,
+        };
+        let mut job = Job {
+            rank,
+            stage,
+            uid: report.uid,
+            user: report.user.clone(),
+            name: report.name.clone(),
+            ticket,
+            request: report.requested.clone(),
+            need: Need::default(),
+            run: None,
+        };
+        if let Some(allocation) = report.allocation.clone().filter(|_| stage == Stage::Started) {
+            let was_told = self.jobs.get(&report.id).and_then(|old| old.run.as_ref());
+            let is_leaving = report.verdict.state == State::Completing
+                || was_told
+                    .is_some_and(|old| old.is_leaving && old.started_at == report.started_at);
+            let ends_by = match report.verdict.state {
+                _ if is_leaving => Some(now),
+                State::Suspended => None,
+                _ => job.ends_by(now, report.usage.elapsed_seconds),
+            };
+            job.run = Some(Box::new(Run {
+                allocation,
+                started_at: report.started_at,
+                ends_by,
+                is_leaving,
+            }));
+        }
+        job.measure(&self.config, &self.supply);
+        job
+    }
+
+    fn insert(&mut self, job: Job) {
+        self.namesakes.insert(job.namesake());
+        self.line.extend((job.stage == Stage::Waiting).then_some(job.rank));
+        if job.run.is_some() {
+            self.running.insert(job.id());
+            self.load.add(&job.need);
+        }
+        self.jobs.insert(job.id(), job);
+    }
+
+    fn remove(&mut self, id: JobId) -> Option<Job> {
+        let job = self.jobs.remove(&id)?;
+        self.namesakes.remove(&job.namesake());
+        self.line.remove(&job.rank);
+        if self.running.remove(&id) {
+            self.load.remove(&job.need);
+        }
+        job.targets().for_each(|target| self.history.unwatch(target));
+        Some(job)
+    }
+
+    /// Whether this job could come to wait for itself, if it depended on these.
+    pub fn would_circle(&self, own: JobRef, dependency: &Dependency) -> bool {
+        let overlap = |a: JobRef, b: JobRef| {
+            a.job == b.job && a.index.zip(b.index).is_none_or(|(a, b)| a == b)
+        };
+        let (mut seen, mut open) = (BTreeSet::new(), Vec::from_iter(dependency.targets()));
+        while let Some(target) = open.pop() {
+            if overlap(target, own) {
+                return true;
+            }
+            // The tasks of an array have the ids from the array's on.
+            let family = self.jobs.range(target.job..).map(|(_, job)| job);
+            let family = family.take_while(|job| job.rank.arrival.job == target.job);
+            let waiting =
+                family.filter(|job| job.run.is_none() && overlap(job.rank.arrival, target));
+            let next = waiting
+                .filter_map(|job| job.ticket.dependency.as_ref())
+                .flat_map(Dependency::targets);
+            open.extend(next.filter(|next| seen.insert(*next)));
+        }
+        false
+    }
+}

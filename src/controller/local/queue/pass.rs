@@ -1,0 +1,320 @@
+//! One walk along the line: what starts, what backfills, and what makes way.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
+
+use jiff::Timestamp;
+
+use super::history::Prospect;
+use super::need::{Claim, Load, Need, Pool};
+use super::{Job, Queue, Rank, Run};
+use crate::job::{Cause, JobId, JobRef, Request, Term};
+use crate::node::Stage;
+
+/// Jobs with the same request as one of the last few refused are not put to the node.
+const REFUSALS_COMPARED: usize = 16;
+
+#[derive(Debug, PartialEq)]
+pub enum Move {
+    /// The answer is an update that shows it started, or `refused`.
+    Start(JobId),
+    Preempt {
+        victim: JobId,
+        by: JobId,
+    },
+    Abandon {
+        job: JobId,
+        cause: Cause,
+        reason: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Snag {
+    /// Other jobs have what it needs.
+    Taken,
+    /// It starts in a moment.
+    Preparing,
+    /// No job's end need bring it nearer, so others do not wait behind it.
+    Withheld,
+    /// The node starts no job.
+    Closed,
+}
+
+/// Why the node did not start a job.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub snag: Snag,
+    pub reason: String,
+}
+
+/// What keeps a job waiting, however much room the node has.
+pub(super) enum Gate<'a> {
+    Begin(Timestamp),
+    Dependency(Prospect),
+    Limit(&'a Claim),
+    /// That job is before it, and waits for this pool.
+    Behind(&'a Claim, JobId),
+}
+
+/// The first job that lacks only room. No later job may delay it.
+#[derive(Debug)]
+pub(super) struct Head {
+    pub id: JobId,
+    need: Need,
+    /// It cannot start sooner, unless a job ends before its limit. `None` if that is not known.
+    pub starts_at: Option<Timestamp>,
+    /// What will still be running then.
+    load: Load,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pass {
+    reached: Option<Rank>,
+    proposed: Option<JobId>,
+    pub head: Option<Head>,
+    /// The pools for which a job waits. Smaller jobs behind it would starve it.
+    closed: BTreeMap<Pool, Rank>,
+    refusals: Vec<(JobId, Request, Refusal)>,
+    /// Whether it came to a job whose dependency was still being looked up.
+    pub has_guessed: bool,
+    /// When a job may become free to start with nothing else having changed.
+    due: Option<Timestamp>,
+}
+
+impl Pass {
+    pub fn has_reached(&self, rank: Option<&Rank>) -> bool {
+        self.reached.as_ref() >= rank
+    }
+
+    /// Whether what it has decided so far still holds after this change to a job.
+    pub fn outlasts(&mut self, old: Option<&Job>, new: Option<&Job>) -> bool {
+        let Some(new) = new else { return false };
+        match (old.map(|old| old.stage), &new.run) {
+            (None | Some(Stage::AwaitingClient), None) => {
+                new.stage != Stage::Waiting || !self.has_reached(Some(&new.rank))
+            }
+            (Some(Stage::Waiting), Some(run)) if self.proposed.take() == Some(new.id()) => {
+                let head = self.head.iter_mut().filter(|head| !head.outwaits(run.ends_by));
+                head.for_each(|head| head.load.add(&new.need));
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// What the node has said of this job, or would.
+    pub fn refusal(&self, job: &Job) -> Option<&(JobId, Request, Refusal)> {
+        let mut latest = self.refusals.iter().rev().take(REFUSALS_COMPARED);
+        latest.find(|(_, request, refusal)| refusal.snag == Snag::Closed || *request == job.request)
+    }
+
+    pub fn own_refusal(&self, id: JobId) -> Option<&Refusal> {
+        self.refusals.iter().find(|(own, ..)| *own == id).map(|(.., refusal)| refusal)
+    }
+}
+
+impl Head {
+    fn outwaits(&self, end: Option<Timestamp>) -> bool {
+        end.zip(self.starts_at).is_some_and(|(end, start)| end <= start)
+    }
+}
+
+impl Queue {
+    /// `None` at the end of the line.
+    pub fn next(&mut self, now: Timestamp) -> Option<Move> {
+        if self.pass.due.is_some_and(|due| due <= now) {
+            self.begin_again();
+        }
+        let mut pass = std::mem::take(&mut self.pass);
+        let ahead = self.line.range((pass.reached.map_or(Unbounded, Excluded), Unbounded));
+        let mut jobs = ahead.filter_map(|rank| self.jobs.get(&rank.id));
+        let found = jobs.find_map(|job| self.consider(job, &mut pass, now));
+        self.pass = pass;
+        found
+    }
+
+    pub fn due(&self) -> Option<Timestamp> {
+        self.pass.due
+    }
+
+    /// The jobs that this pass has put to the node in vain.
+    pub fn refused_jobs(&self) -> BTreeSet<JobId> {
+        self.pass.refusals.iter().map(|(id, ..)| *id).collect()
+    }
+
+    fn consider(&self, job: &Job, pass: &mut Pass, now: Timestamp) -> Option<Move> {
+        pass.reached = Some(job.rank);
+        let mut is_preparing = false;
+        match self.gate(job, pass, now) {
+            Some(Gate::Begin(at) | Gate::Dependency(Prospect::MetAt(at))) => {
+                pass.due = Some(pass.due.map_or(at, |due| due.min(at)));
+            }
+            Some(Gate::Dependency(Prospect::Never)) if job.ticket.kill_on_invalid_dep => {
+                let reason = format!("the job was cancelled, since {}", self.never_met(job, now));
+                return Some(Move::Abandon { job: job.id(), cause: Cause::Dependency, reason });
+            }
+            Some(Gate::Limit(claim)) if claim.amount <= claim.most => {
+                pass.closed.entry(claim.pool.clone()).or_insert(job.rank);
+            }
+            Some(Gate::Dependency(_)) => pass.has_guessed |= !self.history.unknown.is_empty(),
+            Some(_) => {}
+            None if pass.head.as_ref().is_none_or(|head| self.may_overtake(job, head, now)) => {
+                let Some((.., refusal)) = pass.refusal(job) else {
+                    pass.proposed = Some(job.id());
+                    return Some(Move::Start(job.id()));
+                };
+                is_preparing = refusal.snag == Snag::Preparing;
+            }
+            None => {}
+        }
+        // A head that is about to start may be all that is in the way.
+        let head = pass
+            .head
+            .as_ref()
+            .and_then(|head| pass.own_refusal(head.id).filter(|_| job.ticket.now));
+        is_preparing |= head.is_some_and(|refusal| refusal.snag == Snag::Preparing);
+        (job.ticket.now && !is_preparing).then(|| refuse(job, &self.explain(job, pass, now).1))
+    }
+
+    pub(super) fn gate<'a>(&self, job: &'a Job, pass: &Pass, now: Timestamp) -> Option<Gate<'a>> {
+        let prospects = self.prospects(job, now).map(|(_, prospect)| prospect);
+        let needs_one = job.ticket.dependency.as_ref().is_some_and(|all| all.needs_one);
+        let prospect = if needs_one { prospects.min() } else { prospects.max() };
+        let of_claim = |claim: &'a Claim| match pass.closed.get(&claim.pool) {
+            _ if self.load.used(&claim.pool) + claim.amount > claim.most => {
+                Some(Gate::Limit(claim))
+            }
+            Some(first) if *first < job.rank => Some(Gate::Behind(claim, first.id)),
+            _ => None,
+        };
+        (prospect.filter(|found| *found != Prospect::Met).map(Gate::Dependency))
+            .or(job.ticket.begin.filter(|at| *at > now).map(Gate::Begin))
+            .or(job.need.excess().map(Gate::Limit))
+            .or_else(|| job.need.claims.iter().find_map(of_claim))
+    }
+
+    pub(super) fn prospects(
+        &self,
+        job: &Job,
+        now: Timestamp,
+    ) -> impl Iterator<Item = (Term, Prospect)> {
+        let judge = move |term: &Term| match *term {
+            Term::On(condition, target) => {
+                self.history.judge(condition, target, job.rank.arrival.index, now)
+            }
+            Term::Singleton => {
+                let least = (job.uid, job.name.clone(), false, JobRef::from(JobId(0)));
+                let is_first = self.namesakes.range(least..job.namesake()).next().is_none();
+                if is_first { Prospect::Met } else { Prospect::Open }
+            }
+        };
+        job.ticket
+            .dependency
+            .iter()
+            .flat_map(|all| &all.terms)
+            .map(move |term| (*term, judge(term)))
+    }
+
+    fn may_overtake(&self, job: &Job, head: &Head, now: Timestamp) -> bool {
+        self.load.fits(&job.need, &self.supply)
+            && (head.outwaits(job.ends_by(now, 0.0))
+                || head.load.spares(&head.need, &job.need, &self.supply))
+    }
+
+    /// Takes the node's answer to `Move::Start`, and says what follows from it.
+    pub fn refused(&mut self, id: JobId, refusal: Refusal, now: Timestamp) -> Vec<Move> {
+        // A pass that has begun anew meanwhile will come to the job again.
+        let is_awaited = self.pass.proposed.take() == Some(id);
+        let Some(job) = self.jobs.get(&id).filter(|_| is_awaited) else { return Vec::new() };
+        let snag = refusal.snag;
+        if job.ticket.now && snag != Snag::Preparing {
+            return vec![refuse(job, &refusal.reason)];
+        }
+        self.pass.refusals.push((id, job.request.clone(), refusal));
+        if self.pass.head.is_some() || matches!(snag, Snag::Withheld | Snag::Closed) {
+            return Vec::new();
+        }
+        let need = job.need.clone();
+        let victims = if snag == Snag::Taken { self.victims_for(job) } else { Vec::new() };
+        for victim in &victims {
+            let run = self.jobs.get_mut(victim).and_then(|job| job.run.as_mut());
+            run.into_iter().for_each(|run| (run.is_leaving, run.ends_by) = (true, Some(now)));
+        }
+        let (starts_at, load) = if snag == Snag::Taken {
+            self.look_ahead(&need)
+        } else {
+            (Some(now), self.load.clone())
+        };
+        self.pass.head = Some(Head { id, need, starts_at, load });
+        victims.into_iter().map(|victim| Move::Preempt { victim, by: id }).collect()
+    }
+
+    /// For a victim that could not be told.
+    pub fn stays(&mut self, id: JobId) {
+        let run = self.jobs.get_mut(&id).and_then(|job| job.run.as_mut());
+        run.into_iter().for_each(|run| run.is_leaving = false);
+        self.begin_again();
+    }
+
+    fn runs(&self) -> impl Iterator<Item = (&Job, &Run)> {
+        let jobs = self.running.iter().filter_map(|id| self.jobs.get(id));
+        jobs.filter_map(|job| Some((job, job.run.as_deref()?)))
+    }
+
+    /// When time limits will have made room, and what will be left running.
+    fn look_ahead(&self, need: &Need) -> (Option<Timestamp>, Load) {
+        let mut ends: Vec<_> =
+            self.runs().filter_map(|(job, run)| Some((run.ends_by?, &job.need))).collect();
+        ends.sort_by_key(|(at, _)| *at);
+        if self.load.fits(need, &self.supply) {
+            // The node sees an obstacle that we do not, and any job's end may remove it.
+            return (ends.first().map(|(at, _)| *at), self.load.clone());
+        }
+        let mut load = self.load.clone();
+        for (at, ending) in ends {
+            load.remove(ending);
+            if load.fits(need, &self.supply) {
+                return (Some(at), load);
+            }
+        }
+        (None, self.load.clone())
+    }
+
+    /// As few as will do, of the lowest rank and with the least work to lose. None if all would not do.
+    fn victims_for(&self, head: &Job) -> Vec<JobId> {
+        let Some(partition) = self.config.partitions.get(&head.ticket.partition) else {
+            return Vec::new();
+        };
+        let is_misjudged = self.load.fits(&head.need, &self.supply);
+        let need = if is_misjudged { head.need.with_whole_cards() } else { head.need.clone() };
+        let (mut load, mut victims) = (self.load.clone(), Vec::new());
+        for (job, run) in self.runs() {
+            if run.is_leaving {
+                load.remove(&job.need);
+            } else if partition.preempts.contains(&job.ticket.partition) {
+                load.remove(&job.need);
+                victims.push((job, run));
+            }
+        }
+        if !load.fits(&need, &self.supply) {
+            return Vec::new();
+        }
+        victims
+            .sort_by_key(|(job, run)| (job.rank.tier, job.rank.priority, run.started_at, job.id()));
+        victims.retain(|(job, _)| {
+            load.add(&job.need);
+            let must_go = !load.fits(&need, &self.supply);
+            if must_go {
+                load.remove(&job.need);
+            }
+            must_go
+        });
+        victims.into_iter().map(|(job, _)| job.id()).collect()
+    }
+}
+
+fn refuse(job: &Job, why: &str) -> Move {
+    let reason = format!("the job was to start now, and cannot: {why}");
+    Move::Abandon { job: job.id(), cause: Cause::Refused, reason }
+}

@@ -1,0 +1,102 @@
+use super::*;
+use crate::job::{Span, Spec};
+use crate::launch::Account;
+
+fn add_job(journal: &mut Journal, ended_at: Option<Timestamp>) {
+    let report = [Report { id: journal.next_id().unwrap(), ended_at, ..Report::sample() }];
+    let account = Account::of_process(None, report[0].uid, 1);
+    let admitted = Admitted::new(Spec::default(), account, Span::seconds(1));
+    journal.insert(&report, &admitted, None, &[]).unwrap();
+    journal.update(&report, None, false).unwrap();
+}
+
+fn ids(journal: &Journal) -> Vec<u64> {
+    let everything = Filter { ended_too: true, limit: 100, ..Filter::default() };
+    journal.reports(&everything).unwrap().iter().map(|report| report.id.0).collect()
+}
+
+#[test]
+fn retention_spares_unfinished_jobs_and_reuses_no_id() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut journal = Journal::open(&directory.path().join("journal")).unwrap();
+    let now = Timestamp::now();
+    add_job(&mut journal, None);
+    (0..9).for_each(|_| add_job(&mut journal, Some(now)));
+    let keep = config::Journal { keep_jobs: 2.try_into().unwrap(), keep_for: Span::seconds(60) };
+    journal.prune(&keep, &[JobId(3)].into(), now).unwrap();
+    assert_eq!(
+        (ids(&journal), journal.cursors().unwrap()),
+        (vec![1, 3, 9, 10], Cursor(10)..=Cursor(20))
+    );
+    journal.prune(&keep, &BTreeSet::new(), now + std::time::Duration::from_secs(600)).unwrap();
+    assert_eq!((ids(&journal), journal.cursors().unwrap()), (vec![1], Cursor(20)..=Cursor(20)));
+    assert_eq!(journal.next_id().unwrap(), JobId(11));
+}
+
+#[test]
+fn refuses_a_later_version_and_a_strangers_database() {
+    let directory = tempfile::tempdir().unwrap();
+    let error = |name: &str| Journal::open(&directory.path().join(name)).err().unwrap().to_string();
+    Journal::open(&directory.path().join("later"))
+        .unwrap()
+        .0
+        .pragma_update(None, "user_version", 99)
+        .unwrap();
+    assert!(error("later").contains("version 99, from a later release"));
+    Connection::open(directory.path().join("other"))
+        .unwrap()
+        .execute("CREATE TABLE t (a)", [])
+        .unwrap();
+    assert!(error("other").contains("not a jobfence journal"));
+}
+
+#[test]
+fn reads_all_of_version_1() {
+    let (journal, _directory) = restore(include_str!("../../../tests/formats/journal-1.sql"));
+    assert_eq!(ids(&journal), [1, 2, 3]);
+    assert!(journal.withdrawn("any").unwrap().is_empty());
+    assert!(journal.own_slices("any").unwrap().is_empty());
+    assert!(journal.next_notice().unwrap().is_none());
+    let unfinished = journal.unfinished().unwrap();
+    assert_eq!(
+        unfinished.iter().map(|job| job.placement.is_some()).collect::<Vec<_>>(),
+        [true, false]
+    );
+    assert_eq!(journal.submission(JobId(3)).unwrap().spec.env["GREETING"], "hello".into());
+    assert_eq!(journal.find_key(Uid(1001), "nightly").unwrap().unwrap().0, JobId(1));
+    assert_eq!(journal.drains().unwrap()[0].reason, "fan swap");
+    assert_eq!(journal.events_after(Cursor(0), 100).unwrap().len(), 7);
+}
+
+#[test]
+fn opens_a_version_4_journal_whole() {
+    let (journal, _directory) = restore(include_str!("../../../tests/formats/journal-4.sql"));
+    assert_eq!(ids(&journal), [1, 2, 3]);
+    let [running, held] = &journal.unfinished().unwrap()[..] else { panic!() };
+    let request = &running.placement.as_ref().unwrap().fence.request;
+    assert_eq!((request.tmp_bytes.0, request.isolate_pids), (16 << 20, true));
+    assert_eq!(running.report.requeue, Some(true));
+    assert_eq!((held.report.held, held.report.attempt), (true, 2));
+    assert_eq!(journal.submission(JobId(3)).unwrap().spec.env["GREETING"], "hello".into());
+    assert_eq!(journal.drains().unwrap()[0].job, Some(JobId(3)));
+    assert_eq!(journal.events_after(Cursor(9), 100).unwrap().len(), 6);
+}
+
+#[test]
+fn opens_a_version_5_journal_whole() {
+    let (journal, _directory) = restore(include_str!("../../../tests/formats/journal-5.sql"));
+    let [running] = &journal.unfinished().unwrap()[..] else { panic!() };
+    assert!(running.placement.as_ref().unwrap().fence.request.assigned);
+    assert_eq!(
+        journal.submission(JobId(9)).unwrap().hook_variables["SLURM_CLUSTER_NAME"],
+        "test".into()
+    );
+    assert_eq!(journal.memos().unwrap().len(), 3);
+}
+
+fn restore(dump: &str) -> (Journal, tempfile::TempDir) {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("journal");
+    Connection::open(&path).unwrap().execute_batch(dump).unwrap();
+    (Journal::open(&path).unwrap(), directory)
+}

@@ -1,0 +1,218 @@
+//! From a spec to a job in the journal, and changing it while it waits.
+
+use std::num::NonZeroU32;
+
+use super::{Phase, Registry};
+use crate::job::{
+    ArrayTask, GpuRequest, Invalid, JobId, Report, Request, Spec, Ticket, TimeLimit, Uid,
+};
+use crate::node::queued::Submission;
+use crate::node::quota::Weight;
+use crate::node::{Error, Result};
+use crate::supervisor::Admitted;
+
+pub struct Accepted {
+    /// For an array, that of the job which has the array's id.
+    pub report: Report,
+    /// False if its key had been used, and this is the earlier job.
+    pub is_new: bool,
+}
+
+/// The jobs that a submission would make.
+pub struct Draft {
+    admitted: Admitted,
+    digest: Option<Vec<u8>>,
+    bytes: u64,
+    main: Report,
+    others: Vec<Report>,
+}
+
+impl Draft {
+    pub fn main(self) -> Report {
+        self.main
+    }
+}
+
+fn size_of(admitted: &Admitted) -> Result<u64> {
+    Ok(serde_json::to_vec(admitted).map_err(Error::unavailable("encode the job"))?.len() as u64)
+}
+
+impl Registry {
+    pub fn keyed(&self, uid: Uid, key: &str, digest: Option<&[u8]>) -> Result<Option<Report>> {
+        match self.journal.find_key(uid, key)? {
+            Some((id, earlier)) if Some(&*earlier) != digest => Err(Error::Conflict(format!(
+                "key: {key:?} belongs to job {id}, which has another spec; use a new key"
+            ))),
+            found => found.map(|(id, _)| self.report(id)).transpose(),
+        }
+    }
+
+    pub fn resolve(&self, spec: &Spec) -> Result<Request> {
+        if spec.gpu_list.is_empty() {
+            return Ok(self.host.offer.resolve(spec)?);
+        }
+        let refuse = |problem: String| Error::from(Invalid::new("gpu_list", problem));
+        let (devices, mut uuids, mut profile) = (self.devices(), Vec::new(), None);
+        for name in &spec.gpu_list {
+            let slice =
+                devices.iter().filter_map(|it| it.slice.as_ref()).find(|it| it.uuid == *name);
+            let card = self.inventory.find(name).map(|known| &known.card.gpu.uuid);
+            let uuid = slice.map(|slice| &slice.uuid).or(card).ok_or_else(|| {
+                refuse(format!(
+                    "there is no GPU or lasting slice {name:?}; `jobfence gpus` lists them"
+                ))
+            })?;
+            let own = slice.map(|slice| slice.profile.clone());
+            if uuids.contains(uuid)
+                || profile.replace(own.clone()).is_some_and(|other| other != own)
+            {
+                return Err(refuse(
+                    "name each once: whole cards, or slices of one profile".to_owned(),
+                ));
+            }
+            uuids.push(uuid.clone());
+        }
+        let count = u32::try_from(uuids.len()).unwrap_or(u32::MAX);
+        let named = GpuRequest { count, model: None, profile: profile.flatten() };
+        let gpus = spec.gres.is_none().then_some(named);
+        let mut offer = self.host.offer.clone();
+        if gpus.as_ref().is_none_or(|named| named.profile.is_none()) {
+            offer.gpus.cards.retain(|card| uuids.contains(&card.gpu.uuid));
+            offer.gpus.limited_by = Some("of those in gpu_list".to_owned());
+        }
+        Ok(Request { assigned_gpus: uuids, ..offer.resolve(&Spec { gpus, ..spec.clone() })? })
+    }
+
+    pub fn draft(&mut self, submission: Submission) -> Result<Draft> {
+        let Submission { spec, mut notes, account, digest } = submission;
+        let request = self.resolve(&spec)?;
+        self.check_disk()?;
+        let admitted = Admitted::new(spec, account, self.host.offer.default_kill_wait);
+        let (bytes, array) = (size_of(&admitted)?, admitted.spec.array.as_ref());
+        let count = array.map_or(1, |array| array.indices().len());
+        let most = self.config.jobs.max_unfinished_per_user.get();
+        self.quotas.check(&admitted.account, count, bytes, most)?;
+        if admitted.spec.mail_type.is_some() && self.config.hooks.notify.is_empty() {
+            notes.push("no mail will be sent, since this node has no notify hook".to_owned());
+        }
+        let first = self.journal.next_id()?;
+        let report_of = |id, index: Option<u32>| {
+            let task = index.zip(array).map(|(index, all)| ArrayTask {
+                job: first,
+                index,
+                limit: all.limit,
+            });
+            let mut report = admitted.first_report(id, request.clone(), task)?;
+            notes.iter().for_each(|note| report.note(note));
+            Result::Ok(report)
+        };
+        let (last, others) = array.and_then(|all| all.indices().split_last()).unzip();
+        let others = (first.0 + 1..).map(JobId).zip(others.unwrap_or_default());
+        let others =
+            others.map(|(id, index)| report_of(id, Some(*index))).collect::<Result<_>>()?;
+        let main = report_of(first, last.copied())?;
+        Ok(Draft { admitted, digest, bytes, main, others })
+    }
+
+    pub fn accept(&mut self, submission: Submission) -> Result<Accepted> {
+        let Submission { spec, account, digest, .. } = &submission;
+        let earlier = spec.key.as_ref().map(|key| self.keyed(account.uid, key, digest.as_deref()));
+        if let Some(report) = earlier.transpose()?.flatten() {
+            return Ok(Accepted { report, is_new: false });
+        }
+        let Draft { admitted, digest, bytes, main, mut others } = self.draft(submission)?;
+        let tasks = admitted.spec.array.as_ref().map(|_| others.len() + 1);
+        others.insert(0, main.clone());
+        let events = self.journal.insert(&others, &admitted, digest.as_deref(), &[])?;
+        tracing::info!(job = %main.id, user = ?main.user, name = ?main.name, tasks, "submitted");
+        events.into_iter().for_each(|event| self.announce(event));
+        let weight = match tasks {
+            Some(_) => Weight { own: 0, shared: bytes },
+            None => Weight { own: bytes, shared: 0 },
+        };
+        others.into_iter().for_each(|report| self.add(report, admitted.spec.attach, weight));
+        Ok(Accepted { report: main, is_new: true })
+    }
+
+    fn unstarted_report(&self, id: JobId) -> Result<&Report> {
+        match self.jobs.get(&id) {
+            Some(job) if !matches!(job.phase, Phase::Started(_)) => Ok(&job.report),
+            _ => Err(Error::Conflict(format!("job {id} is {}", self.report(id)?.verdict.state))),
+        }
+    }
+
+    pub fn reopen(&self, id: JobId) -> Result<Submission> {
+        let report = self.unstarted_report(id)?;
+        let Admitted { spec, account, .. } = self.journal.submission(id)?;
+        // These can have changed while it ran, and the report alone has that.
+        let spec = Spec {
+            time: Some(TimeLimit::from_seconds(report.requested.time_limit_seconds)),
+            name: Some(report.name.clone()),
+            comment: report.queue.comment.clone(),
+            ..spec
+        };
+        Ok(Submission { spec, notes: Vec::new(), account, digest: None })
+    }
+
+    pub fn amend(
+        &mut self,
+        id: JobId,
+        new: Submission,
+        array_limit: Option<u32>,
+    ) -> Result<Report> {
+        let (old, request) = (self.unstarted_report(id)?.clone(), self.resolve(&new.spec)?);
+        let admitted = Admitted::new(new.spec, new.account, self.host.offer.default_kill_wait);
+        let (was, own) = (self.live(id)?.weight, size_of(&admitted)?);
+        self.quotas.check(&admitted.account, 0, own.saturating_sub(was.own), 0)?;
+        let array = old.queue.array.map(|task| ArrayTask {
+            limit: array_limit.map_or(task.limit, NonZeroU32::new),
+            ..task
+        });
+        let Report { name, requested, requeue, queue, output, error, .. } =
+            admitted.first_report(id, request, array)?;
+        let queue = Ticket { held_by_admin: old.queue.held_by_admin, ..queue };
+        let mut report = Report { name, requested, requeue, queue, output, error, ..old };
+        new.notes.iter().for_each(|note| report.note(note));
+        let event = self.journal.amend(&report, &admitted)?;
+        tracing::info!(job = %id, "changed on request");
+        self.announce(event);
+        let weight = Weight { own, ..was };
+        self.quotas.refund(&report, was);
+        self.quotas.charge(&report, weight);
+        self.jobs.entry(id).and_modify(|job| job.weight = weight);
+        self.touch(id);
+        self.remember(report);
+        self.report(id)
+    }
+
+    pub fn hold(&mut self, id: JobId, by_admin: bool) -> Result<Report> {
+        let mut report = self.unstarted_report(id)?.clone();
+        if self.live(id)?.needs_client {
+            return Err(Error::Conflict(format!(
+                "job {id} is in the foreground, and cannot be held"
+            )));
+        }
+        report.queue.held_by_admin |= by_admin;
+        self.record(report.into_held(), None)?;
+        self.enqueue(id);
+        tracing::info!(job = %id, by_admin, "held");
+        self.report(id)
+    }
+
+    pub fn release(&mut self, id: JobId, by_admin: bool) -> Result<Report> {
+        let mut report = self.report(id)?;
+        let state = report.verdict.state;
+        if !report.held {
+            return Err(Error::Conflict(format!("job {id} is {state}, and not held")));
+        }
+        if std::mem::take(&mut report.queue.held_by_admin) && !by_admin {
+            return Err(Error::Forbidden(format!(
+                "root holds job {id}, so only root may release it"
+            )));
+        }
+        self.record(Report { held: false, ..report.unstarted() }, None)?;
+        self.enqueue(id);
+        tracing::info!(job = %id, by_admin, "released");
+        self.report(id)
+    }
+}
