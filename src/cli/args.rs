@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::options::JobOptions;
 use super::queue_options::ChangeOptions;
+use super::slurm::LinksArgs;
 use crate::config::Config;
 use crate::job::{Array, Cursor, JobId, JobRef, Signal};
 
@@ -26,6 +27,9 @@ Exit status: the command's own, or
     version,
     max_term_width = 100,
     after_help = "\
+Slurm's commands, each with its own --help:
+  jobfence sbatch | srun | squeue | sacct | scancel | sinfo | scontrol
+
 Examples:
   jobfence run --mem 64M --time 90s -- python3 train.py
   id=$(jobfence submit -c 4 --mem 8G -- ./simulate); jobfence logs -f $id; jobfence show $id
@@ -151,6 +155,8 @@ pub enum Command {
     },
     /// Put a login into its user's job, or deny it; for pam_exec (root only)
     Adopt(AdoptArgs),
+    /// Make sbatch, srun, squeue, sacct, scancel, sinfo and scontrol links to this program
+    SlurmLinks(LinksArgs),
     /// Run the node. Stopping it stops no job
     Daemon(NodeArgs),
     /// Provoke accidents beside a well-behaved job, and print a scoreboard

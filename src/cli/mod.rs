@@ -25,7 +25,7 @@ use clap::Parser;
 
 use crate::api::SignalRequest;
 use crate::job::{Comeback, State, Summary, printable};
-use crate::{check, controller, gpu, hooks, node, supervisor};
+use crate::{check, controller, gpu, hooks, launch, node, supervisor};
 use args::{Cli, Command};
 use client::Client;
 
@@ -53,6 +53,9 @@ pub fn main() -> ExitCode {
         }
         [role] if role.as_encoded_bytes() == hooks::ROLE.to_bytes() => {
             (hooks::run_as_role(), OWN_FAILURE)
+        }
+        [role, ranks, argv @ ..] if role == launch::RANKS_ROLE => {
+            (launch::lead_tasks(ranks, argv), 1)
         }
         [role] if role == check::CULPRIT_ROLE => (check::misbehave(), OWN_FAILURE),
         [role, library, work] if role == gpu::ROLE => {
@@ -135,6 +138,7 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
             jobs::steer(id, is_live, &client()?, out, |client, id| client.change(id, &change))
         }
         Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
+        Command::SlurmLinks(args) => slurm::link(args).map(done),
         Command::Node => out.show(&client()?.status()?, render::node).map(done),
         Command::Gpus(args) => gpus::gpus(args, &client()?, out).map(done),
         Command::Adopt(args) => adopt::adopt(args, client, out).map(done),

@@ -280,16 +280,8 @@ fn exported(list: &str, for_another_user: bool) -> anyhow::Result<BTreeMap<Strin
         match item.split_once('=') {
             Some((name, value)) => env.extend([(name.to_owned(), value.into())]),
             None if item.eq_ignore_ascii_case("ALL") => {
-                for (name, value) in std::env::vars_os() {
-                    match name.into_string() {
-                        Ok(name)
-                            if for_another_user && LOGIN_VARIABLES.contains(&name.as_str()) => {}
-                        Ok(name) if !name.contains('=') => env.extend([(name, OsText(value))]),
-                        odd => super::say(format!(
-                            "the variable {odd:?} is not passed on, since its name is not plain text"
-                        )),
-                    }
-                }
+                let is_passed = |name: &str| !(for_another_user && LOGIN_VARIABLES.contains(&name));
+                env.extend(own_variables().into_iter().filter(|(name, _)| is_passed(name)));
             }
             None if item.eq_ignore_ascii_case("NONE") => {}
             None => match std::env::var_os(item) {
@@ -303,7 +295,20 @@ fn exported(list: &str, for_another_user: bool) -> anyhow::Result<BTreeMap<Strin
     Ok(env)
 }
 
-fn own_umask() -> Umask {
+pub fn own_variables() -> launch::Environment {
+    let named = |(name, value): (OsString, OsString)| match name.into_string() {
+        Ok(name) if !name.contains('=') => Some((name, OsText(value))),
+        odd => {
+            super::say(format!(
+                "the variable {odd:?} is not passed on, since its name is not plain text"
+            ));
+            None
+        }
+    };
+    std::env::vars_os().filter_map(named).collect()
+}
+
+pub fn own_umask() -> Umask {
     // The only way to read it is to set it.
     let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
     umask(mask);

@@ -10,7 +10,7 @@ use super::client::Client;
 use super::ending::{ReportFile, die_like, exit_status, is_commands_own};
 use super::foreground::{Foreground, Parting};
 use super::{options, say, standalone};
-use crate::job::{Cause, OsText, Report, Spec, State, StepSpec};
+use crate::job::{Cause, OsText, Report, Spec, State, StepReport, StepSpec};
 
 pub fn run(
     args: RunArgs,
@@ -27,10 +27,12 @@ pub fn run(
             say(message);
         }
     };
-    spec.warnings().into_iter().for_each(tell);
     let report = match client {
         Some(client) => through_daemon(&spec, &client, &mut foreground, tell)?,
-        None => standalone::run(spec, &mut foreground, tell)?,
+        None => {
+            spec.warnings().into_iter().for_each(tell);
+            standalone::run(spec, &mut foreground, tell)?
+        }
     };
     let verdict = &report.verdict;
     if json {
@@ -52,13 +54,15 @@ pub fn run(
     Ok(exit_status(verdict))
 }
 
-fn through_daemon(
+pub fn through_daemon(
     spec: &Spec,
     client: &Client,
     foreground: &mut Foreground,
     tell: impl Fn(String),
 ) -> anyhow::Result<Report> {
-    let Report { id, uid, .. } = client.submit(spec)?;
+    let Report { id, uid, notes, .. } = client.submit(spec)?;
+    // Limits are cut for nearly every job, which is not worth a line each time.
+    notes.into_iter().filter(|note| !note.ends_with("hard limit")).for_each(&tell);
     let explain_delay = || match client.report(id) {
         Ok(job) if job.verdict.state == State::Pending => {
             tell(format!("job {id} PENDING: {}", job.verdict.reason))
@@ -85,6 +89,27 @@ fn through_daemon(
     }
 }
 
+/// Runs it, and returns its ending.
+pub fn further_step(
+    job: &Report,
+    spec: &StepSpec,
+    client: &Client,
+    foreground: &mut Foreground,
+) -> anyhow::Result<StepReport> {
+    let id = job.id;
+    let channel =
+        client.attach(&format!("/v1/jobs/{id}/steps"), foreground.terminal(), Some(spec))?;
+    match foreground.attend(channel, job.uid, || ())? {
+        Parting::Ended(step, report) => {
+            report.step(step).cloned().context("the report lacks the step")
+        }
+        Parting::LostWhileWaiting => bail!("job {id} ended before the step could start"),
+        Parting::LostWhileRunning => {
+            bail!("the step lost its supervisor; `jobfence show {id}` tells what became of the job")
+        }
+    }
+}
+
 pub fn exec(args: ExecArgs, client: &Client) -> anyhow::Result<u8> {
     let id = args.id;
     let spec = StepSpec {
@@ -96,19 +121,9 @@ pub fn exec(args: ExecArgs, client: &Client) -> anyhow::Result<u8> {
         chdir: args.chdir.as_deref().map(options::absolute).transpose()?,
         ..StepSpec::default()
     };
-    let owner = client.report(id)?.uid;
     let mut foreground = Foreground::new()?;
-    let channel =
-        client.attach(&format!("/v1/jobs/{id}/steps"), foreground.terminal(), Some(&spec))?;
-    let Parting::Ended(step, report) = foreground.attend(channel, owner, || ())? else {
-        bail!("the step lost its supervisor; `jobfence show {id}` tells what became of the job");
-    };
-    let verdict = &report
-        .steps
-        .iter()
-        .find(|found| found.id == step)
-        .context("the report lacks the step")?
-        .verdict;
+    let StepReport { id: step, verdict, .. } =
+        &further_step(&client.report(id)?, &spec, client, &mut foreground)?;
     if !is_commands_own(verdict) {
         say(format!("step {id}.{step} {}: {}", verdict.state, verdict.reason));
     }

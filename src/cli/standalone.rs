@@ -21,6 +21,17 @@ pub fn run(
     foreground: &mut Foreground,
     tell: impl Fn(String),
 ) -> anyhow::Result<Report> {
+    let needs_queue = [
+        ("dependency", spec.dependency.is_some()),
+        ("begin", spec.begin.is_some()),
+        ("licenses", spec.licenses.is_some()),
+        ("partition", spec.partition.is_some()),
+        ("qos", spec.qos.is_some()),
+        ("gpu_list", !spec.gpu_list.is_empty()),
+    ];
+    if let Some((field, _)) = needs_queue.iter().find(|(_, is_given)| *is_given) {
+        anyhow::bail!("{field}: this needs the node's daemon; start it, or leave that out");
+    }
     let caller = Caller { uid: Uid(geteuid().as_raw()), gid: getegid().as_raw() };
     let user = spec.user.as_deref();
     let account = caller.account_for(
@@ -110,7 +121,7 @@ fn start(
     let mut fence = FencePlan::private(site, id, request, cpus);
     (fence.gpus, fence.slices) = (pick.gpus, pick.slices);
     fence.plan_mps(inventory.mps_control.clone());
-    let rules = Rules::new(&config, inventory.located(&config.gpu));
+    let rules = Rules::new(&config, inventory.located(&config.gpu), &report);
     let plan = admitted.into_plan(report, fence, terminal, false, rules)?;
     let (supervisor, step) = spawn(&plan)?;
     Ok((plan, supervisor, step))

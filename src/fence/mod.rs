@@ -31,7 +31,7 @@ pub use host::{Core, Host};
 pub use job_fence::{Fence, Scope};
 pub use kept::{Kept, Needs};
 pub use meter::{Breach, Meter};
-pub use mounts::{MPS_MOUNT_POINT, Mounts, SPOOL, leave_host_mounts};
+pub use mounts::{MPS_MOUNT_POINT, Mounts, leave_host_mounts};
 pub use oom::{OomKill, OomWatch, open_kernel_log};
 pub use plan::{FencePlan, MARKER_VARIABLE, MpsPlan};
 pub use processes::{Process, innermost_pid, stat};

@@ -16,8 +16,8 @@ use super::{FencePlan, Scratch};
 /// Each job has its own small tmpfs here. The path must be short: at 88 bytes the MPS daemon
 /// exits without a word.
 pub const MPS_MOUNT_POINT: &str = "/run/jobfence-mps";
-/// An assigned job finds its own directory here.
-pub const SPOOL: &str = "/run/jobfence-spool";
+/// A job that follows Slurm finds its own directory here.
+pub(super) const SPOOL: &str = "/run/jobfence-spool";
 /// The sockets of each user's service manager are below this.
 const USER_RUNTIME: &str = "/run/user";
 /// Covered for a moment by each new file system. Any directory that every host has would do.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
+use super::mounts::SPOOL;
 use super::{HookCgroups, Site, can_mount};
 use crate::config;
 use crate::job::{
@@ -148,7 +149,11 @@ impl FencePlan {
 
     /// Whether the job has a directory of its own for a script.
     pub fn has_spool(&self) -> bool {
-        self.request.assigned && self.isolation.can_mount
+        self.request.follows_slurm() && self.isolation.can_mount
+    }
+
+    pub fn script_path(&self) -> Option<PathBuf> {
+        self.has_spool().then(|| Path::new(SPOOL).join("slurm_script"))
     }
 
     /// Whether a process is in the daemon's subtree, and yet not among this job's work.

@@ -43,7 +43,7 @@ pub struct Monitor {
     unwatched: Duration,
     usage: GpuUsage,
     /// The sum of the utilisation readings, and their count.
-    busy: (f64, f64),
+    pub busy: (f64, f64),
     /// What makes a GPU unfit; the first for each.
     pub faults: Vec<GpuFault>,
     /// What the job's own programs caused, and what could not be watched.

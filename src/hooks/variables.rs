@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::config::Config;
-use crate::job::{Cause, OsText, Report, Spec, State, Verdict};
+use crate::job::{Cause, OsText, Ranks, Report, Spec, State, Verdict};
 use crate::launch::{Environment, Variable, set_variables, text};
 
 pub(super) const CONTEXT: &str = "SLURM_SCRIPT_CONTEXT";
@@ -52,7 +52,10 @@ impl JobFacts<'_> {
             ("SLURM_NODELIST", text(&node)),
             ("SLURM_JOB_NUM_NODES", text(1)),
             ("SLURM_JOB_CPUS_PER_NODE", text(self.cpu_count())),
-            ("SLURM_JOB_PARTITION", text("main")),
+            ("SLURM_JOB_PARTITION", text(&job.queue.partition)),
+            ("SLURM_JOB_ACCOUNT", job.queue.account.as_ref().and_then(text)),
+            ("SLURM_JOB_QOS", job.queue.qos.as_ref().and_then(text)),
+            ("SLURM_JOB_LICENSES", job.queue.licenses.as_ref().and_then(text)),
             ("SLURM_CLUSTER_NAME", text("jobfence")),
             ("SLURM_JOB_START_TIME", text(start)),
             ("SLURM_JOB_END_TIME", text(start.saturating_add_unsigned(limit.0.as_secs()))),
@@ -69,11 +72,14 @@ impl JobFacts<'_> {
         env.entry("SLURM_SUBMIT_DIR".to_owned()).or_insert_with(|| self.chdir.clone());
         let mib = |bytes: crate::job::Bytes| bytes.0.div_ceil(1 << 20);
         let gpu_count = job.requested.gpus.as_ref().map(|gpus| gpus.count);
+        let fitting =
+            spec.slurm_style.then(|| self.cpu_count() / spec.cpus_per_task.unwrap_or(1).max(1));
         let own = [
             ("SLURM_JOB_NAME", text(&job.name)),
             ("SLURM_NNODES", text(1)),
             ("SLURM_CPUS_ON_NODE", text(self.cpu_count())),
-            ("SLURM_TASKS_PER_NODE", text(1)),
+            ("SLURM_TASKS_PER_NODE", text(spec.ntasks.or(fitting).unwrap_or(1))),
+            ("SLURM_JOB_DEPENDENCY", job.queue.dependency.as_ref().and_then(text)),
             ("SLURM_SUBMIT_HOST", text(node_name())),
             ("SLURM_PROCID", text(0)),
             ("SLURM_LOCALID", text(0)),
@@ -88,6 +94,23 @@ impl JobFacts<'_> {
             ("SLURM_RESTART_COUNT", text(job.attempt - 1).filter(|_| job.attempt > 1)),
         ];
         set_variables(env, self.common().chain(own));
+        if let Some(tasks) = spec.ntasks {
+            set_variables(env, ["SLURM_NTASKS", "SLURM_NPROCS"].map(|name| (name, text(tasks))));
+        }
+        if let Some((task, array)) = job.queue.array.zip(spec.array.as_ref()) {
+            let own = [
+                ("SLURM_ARRAY_JOB_ID", text(task.job)),
+                ("SLURM_ARRAY_TASK_ID", text(task.index)),
+                ("SLURM_ARRAY_TASK_COUNT", text(array.indices().len())),
+                ("SLURM_ARRAY_TASK_MIN", text(array.least())),
+                ("SLURM_ARRAY_TASK_MAX", text(array.greatest())),
+                ("SLURM_ARRAY_TASK_STEP", text(array.step())),
+            ];
+            set_variables(env, own);
+        }
+        if spec.ranks.is_some() {
+            set_variables(env, ["SLURM_STEP_ID", "SLURM_STEPID"].map(|name| (name, text(0))));
+        }
         if !spec.attach {
             set_variables(env, [("ENVIRONMENT", text("BATCH")), ("HOSTNAME", text(node_name()))]);
         }
@@ -107,6 +130,8 @@ impl JobFacts<'_> {
             ("SLURM_JOB_WORK_DIR", Some(self.chdir.clone())),
             ("SLURM_JOB_RESTART_COUNT", text(job.attempt.saturating_sub(1))),
             ("SLURM_JOB_OVERSUBSCRIBE", text(if is_exclusive { "NO" } else { "OK" })),
+            ("SLURM_JOB_COMMENT", job.queue.comment.as_ref().and_then(text)),
+            ("SLURM_JOB_NTASKS", job.queue.ntasks.and_then(text)),
             ("SLURM_JOB_STDIN", self.spec.input.clone().or(text("/dev/null"))),
             ("SLURM_JOB_STDOUT", job.output.clone()),
             ("SLURM_JOB_STDERR", job.error.clone()),
@@ -119,6 +144,21 @@ impl JobFacts<'_> {
         set_variables(&mut env, self.common().chain(own));
         env
     }
+}
+
+/// For a step of `srun`'s. Each task's own rank is set as it starts.
+pub fn describe_ranks(env: &mut Environment, ranks: &Ranks) {
+    let counts = ["NTASKS", "NPROCS", "TASKS_PER_NODE", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE"];
+    env.extend(counts.map(|name| (format!("SLURM_{name}"), ranks.count.to_string().into())));
+    let all: Vec<String> = (0..ranks.count).map(|rank| rank.to_string()).collect();
+    let own = [
+        ("SLURM_GTIDS", text(all.join(","))),
+        ("SLURM_PROCID", text(0)),
+        ("SLURM_LOCALID", text(0)),
+        ("SLURM_STEP_NODELIST", text(node_name())),
+        ("SLURM_STEP_NUM_NODES", text(1)),
+    ];
+    set_variables(env, own);
 }
 
 fn identity(job: &Report) -> [Variable; 6] {

@@ -101,6 +101,13 @@ pub(super) enum GresKind {
     Shard,
 }
 
+impl Gres {
+    /// `None` for a share.
+    pub fn whole_gpus(&self) -> Option<u32> {
+        (self.kind == GresKind::Gpu).then_some(self.request.count)
+    }
+}
+
 impl FromStr for Gres {
     type Err = BadValue;
 

@@ -31,12 +31,30 @@ pub struct Ranks {
 }
 
 impl Ranks {
+    pub fn cpus(&self) -> Option<u32> {
+        self.cpus_each.map(|each| each.saturating_mul(self.count))
+    }
+
+    /// Whether the step's main process is one of ours, with the tasks in its process group.
+    pub fn keeps_a_leader(&self) -> bool {
+        self.count > 1 || self.label
+    }
+
+    /// Whether there is nothing to do but run the command.
+    pub fn is_plain(&self) -> bool {
+        !self.keeps_a_leader()
+            && [&self.input, &self.output, &self.error].iter().all(|it| it.is_none())
+    }
+
     pub fn validate(&self) -> Result<(), Invalid> {
         if !(1..=MOST_RANKS).contains(&self.count) {
             return Err(Invalid::new("ranks.count", format!("give 1 to {MOST_RANKS} tasks")));
         }
         if self.cpus_each == Some(0) {
             return Err(Invalid::new("ranks.cpus_each", "it cannot be 0"));
+        }
+        if self.gpus_each.is_some_and(|each| each > MOST_RANKS) {
+            return Err(Invalid::new("ranks.gpus_each", "no node has so many"));
         }
         [("input", &self.input), ("output", &self.output), ("error", &self.error)]
             .into_iter()

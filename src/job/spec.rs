@@ -156,7 +156,7 @@ pub struct StepSpec {
     pub command: Vec<OsText>,
     /// Added to the job's environment.
     pub env: BTreeMap<String, OsText>,
-    /// Whether `env` is the whole environment.
+    /// Whether the step inherits only those variables that describe the job.
     pub replaces_env: bool,
     /// An absolute path. Defaults to the job's working directory.
     pub chdir: Option<OsText>,

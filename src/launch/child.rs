@@ -63,8 +63,10 @@ fn become_command(
     let received = client.map(|client| receive_descriptors(client, 3)).transpose()?;
     stdio.or(received.as_deref()).map_or(Ok(()), install)?;
     umask(Mode::from_bits_truncate(command.umask.0));
-    enter_directory(command)?;
+    let lost_directory = enter_directory(command)?;
     redirect(&command.redirects)?;
+    // A stderr that is closed is no reason to stop.
+    lost_directory.into_iter().for_each(|text| drop(writeln!(io::stderr(), "jobfence: {text}")));
     // Again, since a name service module may have left some open.
     forked.close_all_except(&lasting).map_err(Failure::of_node("close descriptors"))?;
     std::mem::forget(received);
@@ -80,18 +82,13 @@ fn become_command(
     Err(program.execute())
 }
 
-fn enter_directory(command: &Command) -> Result<(), Failure> {
+/// Says so if it had to go elsewhere.
+fn enter_directory(command: &Command) -> Result<Option<String>, Failure> {
     let (chdir, user) = (&command.chdir, &command.account.name);
     let entered = match std::env::set_current_dir(chdir.as_path()) {
-        Err(error) if command.is_assigned => {
-            // A stderr that is closed is no reason to stop.
-            drop(writeln!(
-                io::stderr(),
-                "jobfence: cannot enter {chdir}: {error}; going to /tmp instead"
-            ));
-            std::env::set_current_dir("/tmp")
-        }
-        entered => entered,
+        Err(error) if command.follows_slurm => std::env::set_current_dir("/tmp")
+            .map(|()| Some(format!("cannot enter {chdir}: {error}; going to /tmp instead"))),
+        entered => entered.map(|()| None),
     };
     entered.map_err(Failure::of_user(format_args!(
         "enter the working directory {chdir} as {user} (--chdir picks another)"

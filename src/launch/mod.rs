@@ -11,6 +11,7 @@ mod identity;
 mod leader;
 mod namespaces;
 mod program;
+mod ranks;
 mod start;
 
 pub use account::{Account, Who};
@@ -22,4 +23,5 @@ pub use environment::{Environment, Variable, set_variables, split_variable, text
 pub use errand::Errand;
 pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
 pub use namespaces::Namespaces;
+pub use ranks::{RANKS_ROLE, lead_tasks};
 pub use start::{Command, Failure, Launch, Launched, Next, Redirects};

@@ -12,7 +12,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{execve, getpid};
 
-use super::{Command, Environment, Failure};
+use super::{Command, Environment, Failure, RANKS_ROLE};
 use crate::job::OsText;
 
 /// Above the descriptors that scripts use for themselves.
@@ -38,11 +38,16 @@ impl Program {
     }
 
     fn build(command: &Command, script: Option<OsText>, env: &Environment) -> io::Result<Self> {
-        let argv: Vec<&OsText> = script.iter().chain(&command.argv).collect();
+        let ranks = command.ranks.as_ref().filter(|ranks| !ranks.is_plain());
+        let ranks = ranks.map(serde_json::to_string).transpose()?;
+        // That is the supervisor's binary, wherever it is by now.
+        let leader = ranks.map(|ranks| ["/proc/self/exe", RANKS_ROLE, &ranks].map(OsText::from));
+        let argv: Vec<&OsText> =
+            leader.iter().flatten().chain(&script).chain(&command.argv).collect();
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
         let candidates = match env.get("PATH") {
             Some(path) if !program.as_bytes().contains(&b'/') => std::env::split_paths(&path.0)
-                .chain(command.is_assigned.then(|| ".".into()))
+                .chain(command.follows_slurm.then(|| ".".into()))
                 .map(|directory| directory.join(program.as_path()))
                 .collect(),
             _ => vec![program.as_path().to_owned()],
@@ -60,7 +65,7 @@ impl Program {
                 .iter()
                 .map(|argument| CString::new(argument.as_bytes()))
                 .collect::<Result<_, _>>()?,
-            exits_with_errno: command.is_assigned,
+            exits_with_errno: command.follows_slurm,
             env: env.iter().map(variable).collect::<Result<_, _>>()?,
         })
     }

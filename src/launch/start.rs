@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::namespaces::fork_inside;
 use super::{Account, Channel, Environment, Namespaces, Terminal, child, leader};
 use crate::fence::FencePlan;
-use crate::job::{CpuSet, OsText, Rlimit, Umask};
+use crate::job::{CpuSet, OsText, Ranks, Rlimit, Umask};
 use crate::sys;
 
 /// What to run, as whom and where.
@@ -33,7 +33,10 @@ pub struct Command {
     pub redirects: Redirects,
     /// As under Slurm: `/tmp` stands in for a missing directory, the working directory ends the
     /// search path, and a failed `exec` exits with its errno.
-    pub is_assigned: bool,
+    pub follows_slurm: bool,
+    /// Whether `env` goes on top of what the user's login shell sets.
+    pub logs_in: bool,
+    pub ranks: Option<Ranks>,
     /// Where the script is put, if not in an unnamed file.
     pub script_path: Option<PathBuf>,
 }

@@ -308,7 +308,7 @@ impl Node {
     ) -> Result<Report> {
         let (order, attempt) = match self.with(move |registry| registry.route(id, order)).await? {
             Routed::Done(report) => return Ok(*report),
-            Routed::ToSupervisor(order, attempt) => (order, attempt),
+            Routed::ToSupervisor(order, attempt) => (*order, attempt),
         };
         let failure = match watch::ask(&self.state_dir, attempt, &order, client).await {
             Ok(answer) => return answer,

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 
 use super::life::Job;
+use super::step::Step;
 use super::task_set::Set;
 use super::verdict::Trouble;
 use crate::fence::{Breach, Process, Scope};
@@ -178,7 +179,7 @@ impl Job {
 
     fn kill_for_memory(&mut self, victim: &Process, trouble: &Trouble) -> anyhow::Result<()> {
         let mut owner = None;
-        for step in self.sets.iter().map(|set| &set.whole).chain(&self.others) {
+        for step in self.sets.iter().map(|set| &set.whole).chain(self.steps()) {
             if owner.is_none() && self.fence.members(step.own_scope())?.contains(&victim.pid) {
                 owner = Some(step.id);
             }
@@ -194,7 +195,8 @@ impl Job {
 
     /// As in Slurm, every task that ends afterwards has run out of memory.
     pub fn suffer_memory_kill(&mut self, id: StepId, trouble: &Trouble) {
-        self.tasks_of(id).for_each(|task| task.suffer(trouble.clone()));
+        let is_hit = |step: &&mut Step| step.id == id && !step.is_held_open;
+        self.steps_mut().filter(is_hit).for_each(|step| step.suffer(trouble.clone()));
         let Some(set) = self.set(id) else { return };
         set.whole.suffer(trouble.clone());
         if set.oom_kills_all {

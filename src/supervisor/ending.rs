@@ -23,6 +23,8 @@ impl Job {
             None => self.judge(),
         };
         self.verdict = Some(verdict.clone());
+        let told = self.tell_ending(&verdict);
+        self.note_failure(told);
         self.take_down();
         self.run_epilog(&verdict);
         self.report.verdict = verdict;
@@ -38,6 +40,7 @@ impl Job {
         let began = Instant::now();
         self.clock.stop(began);
         self.main.begin_grace(began, Duration::ZERO);
+        self.wishes.clear();
         self.cut_other_steps_short(began);
         let lifted = self.fence.lift_throttles();
         self.note_failure(lifted.map_err(Into::into));

@@ -67,12 +67,16 @@ impl Job {
             command.env.get("PATH").into_iter().flat_map(|path| std::env::split_paths(&path.0));
         let task_hooks =
             hooks.task_prolog.patterns().chain(hooks.task_epilog.patterns()).map(PathBuf::from);
+        let of_ranks =
+            command.ranks.iter().flat_map(|it| [&it.input, &it.output, &it.error]).flatten();
         Needs {
             chdir: chdir.to_owned(),
             outputs: outputs.iter().map(from_chdir).collect(),
-            others: (inputs.iter().chain(program).map(from_chdir))
+            others: (inputs.iter().chain(program).chain(of_ranks).map(from_chdir))
                 .chain(search_path.filter(|directory| directory.is_absolute()))
                 .chain(task_hooks)
+                // A batch script calls `srun` and `scancel`.
+                .chain(self.report.requested.slurm_style.then(|| self.run.rules.socket.clone()))
                 .chain(self.fence.plan.mps.iter().map(|mps| mps.control.clone()))
                 .collect(),
         }

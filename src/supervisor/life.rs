@@ -9,6 +9,8 @@ use nix::unistd::Pid;
 
 use super::Link;
 use super::clock::Clock;
+use super::further::Wish;
+use super::idleness::Idleness;
 use super::plan::{Plan, Run};
 use super::step::Step;
 use super::task_set::{Relay, Set};
@@ -33,6 +35,8 @@ pub(super) struct Job {
     pub clock: Clock,
     pub main: Step,
     pub others: Vec<Step>,
+    /// Further steps that wait for their part of the job.
+    pub wishes: Vec<Wish>,
     pub sets: Vec<Set>,
     pub relay: Relay,
     /// The steps that stay in the report once they have ended, since the controller has yet to see that.
@@ -47,6 +51,7 @@ pub(super) struct Job {
     pub is_furnished: bool,
     pub next_step: StepId,
     pub warned: bool,
+    pub idleness: Idleness,
     pub suspended_by_admin: bool,
     pub ended_steps: Vec<StepReport>,
     pub signals: SignalFd,
@@ -116,6 +121,7 @@ impl Job {
         Ok(Self {
             main: Step::unstarted(StepId::MAIN, report.name.clone(), client),
             others: Vec::new(),
+            wishes: Vec::new(),
             sets: Vec::new(),
             relay,
             awaited: Vec::new(),
@@ -126,6 +132,7 @@ impl Job {
             ended_steps: Vec::new(),
             next_step: if report.requested.assigned { StepId::FIRST_UNASSIGNED } else { StepId(1) },
             warned: false,
+            idleness: Idleness::default(),
             suspended_by_admin: false,
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
@@ -171,6 +178,7 @@ impl Job {
                 self.suffer(&Trouble::Breach(breach));
                 return Ok(());
             }
+            self.watch_idleness(now)?;
             self.repair_limits(now)?;
             if self.main.is_over() && self.main.kill_at.is_none() {
                 self.clock.stop(now);
@@ -179,6 +187,7 @@ impl Job {
             self.tend_task_epilogs(now, self.main.kill_at.is_none())?;
             self.bound_leftovers(now)?;
             self.finish_other_steps(now)?;
+            self.grant_wishes();
             self.finish_sets(now)?;
             match self.main.kill_at {
                 // The grace is every process's: a shell dies at once, while its child saves its work.
@@ -278,7 +287,8 @@ impl Job {
         }
         let cpu_before = self.meter.cpu;
         let mut breach = self.meter.sample(&self.fence)?;
-        if self.report.requested.assigned && self.meter.cpu > cpu_before {
+        let kills_one = self.report.requested.follows_slurm() && !self.fence.plan.kill_all_on_oom;
+        if kills_one && self.meter.cpu > cpu_before {
             breach = self.watch_sets(breach)?;
         }
         if let Some(throttle) = self.throttle.as_mut().filter(|_| self.throttled_until.is_none()) {
@@ -380,6 +390,7 @@ impl Job {
         let sample = (!self.main.has_nothing_to_measure()).then_some(self.meter.due);
         let own = [
             self.warning_due(),
+            self.idleness_due(),
             self.limit_due().map(|(due, _)| due),
             sample,
             self.throttled_until,

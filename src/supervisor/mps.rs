@@ -130,7 +130,9 @@ impl Job {
                 .collect(),
             script: None,
             script_path: None,
-            is_assigned: false,
+            follows_slurm: false,
+            logs_in: false,
+            ranks: None,
             env: env
                 .into_iter()
                 .chain(marker)

@@ -16,14 +16,13 @@ use super::step::Step;
 use super::verdict::Trouble;
 use super::{Envelope, Order, Reply};
 use crate::fence::Scope;
-use crate::job::{Report, Signal, State, StepId, StepSpec, Steps};
-use crate::launch::{Channel, Command, Redirects, Terminal, ToClient};
+use crate::job::{Report, Signal, State, Steps};
+use crate::launch::Channel;
 use crate::sys;
 
 /// A daemon that stalls in the middle of an order may hold up the job's clock this long.
 const DAEMON_PATIENCE: Duration = Duration::from_secs(1);
 const FREEZE_PATIENCE: Duration = Duration::from_secs(3);
-const MOST_STEPS_AT_ONCE: usize = 64;
 
 impl Job {
     /// Fails only if the fence does. A bad or refused order harms no job.
@@ -191,12 +190,7 @@ impl Job {
                 let client = Channel::untrusted(
                     descriptor.context("the order came without a client")?.into(),
                 )?;
-                match self.check_room_for_step() {
-                    Ok(()) => self.add_step(spec, terminal, client),
-                    Err(reason) => {
-                        client.offer(&ToClient::Refused { reason: reason.to_string() });
-                    }
-                }
+                self.take_wish(spec, terminal, client);
                 Ok(())
             }
         }
@@ -236,39 +230,6 @@ impl Job {
         self.clock.pause(asked_at);
         self.enter(State::Suspended, "the job is frozen, and its clock is stopped");
         Ok(())
-    }
-
-    fn check_is_open(&self) -> anyhow::Result<()> {
-        ensure!(!self.is_ending(), "the job is ending");
-        ensure!(self.main.is_launched, "the job is still starting");
-        ensure!(!self.clock.is_paused(), "the job is suspended");
-        Ok(())
-    }
-
-    fn check_room_for_step(&self) -> anyhow::Result<()> {
-        self.check_is_open()?;
-        ensure!(self.is_furnished, "the job has not started a step on this node");
-        ensure!(
-            self.others.iter().filter(|step| step.role.is_none()).count() < MOST_STEPS_AT_ONCE,
-            "the job already has {MOST_STEPS_AT_ONCE} further steps"
-        );
-        Ok(())
-    }
-
-    fn add_step(&mut self, spec: StepSpec, terminal: Option<Terminal>, client: Channel) {
-        let id = self.next_step;
-        self.next_step = StepId(id.0.saturating_add(1));
-        let name = spec.display_name();
-        let main = self.run.command.clone();
-        let command = Command {
-            argv: spec.command,
-            script: None,
-            env: main.env.into_iter().chain(spec.env).collect(),
-            chdir: spec.chdir.unwrap_or(main.chdir),
-            redirects: Redirects::default(),
-            ..main
-        };
-        self.start_step(Some(Step::unstarted(id, name, Some(client))), command.into(), terminal);
     }
 }
 

@@ -15,7 +15,7 @@ use crate::fence::FencePlan;
 use crate::hooks::{self, JobFacts};
 use crate::job::{
     Allocation, ArrayTask, CpuRequest, Invalid, JobId, Level, OsText, OutputNames, Report, Request,
-    Span, Spec, State, Ticket, Umask, Verdict, Warning, check_path,
+    Rlimit, Span, Spec, State, Ticket, Umask, Verdict, Warning, check_path,
 };
 use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use crate::sys;
@@ -39,11 +39,15 @@ pub struct Rules {
     pub hooks: config::Hooks,
     pub socket: PathBuf,
     pub unkillable_after: Span,
+    pub idle: config::Idle,
 }
 
 impl Rules {
-    pub fn new(config: &Config, gpu: config::Gpu) -> Self {
+    pub fn new(config: &Config, gpu: config::Gpu, job: &Report) -> Self {
+        let own =
+            config.queue.partitions.get(&job.queue.partition).and_then(|found| found.idle_after);
         Self {
+            idle: config::Idle { after: own.unwrap_or(config.idle.after), ..config.idle.clone() },
             gpu,
             hooks: config.hooks.clone(),
             socket: config.socket.clone(),
@@ -172,7 +176,8 @@ impl Admitted {
             gpu_memory_bytes: fence.gpu_memory().map(|bytes| bytes.0),
             cgroup: fence.cgroup_path().map(OsText::from),
         });
-        let run = Run { terminal, ..self.into_run(&report, has_daemon, rules) };
+        let mut run = Run { terminal, ..self.into_run(&report, has_daemon, rules) };
+        run.command.script_path = fence.script_path();
         Ok(Plan { report, fence, run, salvage: None, has_daemon })
     }
 
@@ -190,11 +195,17 @@ impl Admitted {
 
     fn into_run(self, report: &Report, has_daemon: bool, rules: Rules) -> Run {
         let (mut env, chdir) = (self.account.environment(), self.chdir().clone());
+        if self.spec.slurm_style || self.spec.login {
+            env.clear();
+        }
         env.extend(self.spec.env.clone());
         let facts = JobFacts { report, spec: &self.spec, gid: self.account.gid, chdir: &chdir };
         // A fence of one's own inside a real Slurm job is still part of that job.
         if has_daemon || !env.contains_key("SLURM_JOB_ID") {
             facts.describe_to_tasks(&mut env);
+        }
+        if self.spec.slurm_style {
+            env.insert("JOBFENCE_SOCKET".to_owned(), (&rules.socket).into());
         }
         if report.requested.tmp_bytes.0 > 0 {
             env.remove("TMPDIR");
@@ -206,17 +217,21 @@ impl Admitted {
             hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))
         });
         prolog_env.extend(hook_variables);
+        let resident =
+            spec.slurm_style.then_some((Rlimit::Rss, Some(report.requested.memory_bytes.0)));
         let command = Command {
+            logs_in: spec.login,
+            ranks: spec.ranks,
             argv: spec.command,
             script: spec.script,
             script_path: None,
-            is_assigned: report.requested.assigned,
+            follows_slurm: report.requested.follows_slurm(),
             env,
             chdir,
             assume_account: nix::unistd::geteuid().is_root() && (has_daemon || spec.user.is_some()),
             account,
             umask: spec.umask.unwrap_or(Umask(0o022)),
-            rlimits: spec.rlimits,
+            rlimits: spec.rlimits.into_iter().chain(resident).collect(),
             redirects: Redirects {
                 input: spec.input,
                 output: report.output.clone(),

@@ -93,7 +93,7 @@ impl Job {
         if self.report.enforcement.memory == Level::Watched
             && peak > limit
             && !self.main.has_trouble()
-            && !self.report.requested.assigned
+            && !self.report.requested.follows_slurm()
         {
             self.report.note(format!("the peak of {peak} is above the {limit} limit: it was mapped files, or fell between two samples"));
         }

@@ -12,7 +12,8 @@ use crate::config;
 use crate::fence::{Fence, FencePlan, OomKill, Process, Scope};
 use crate::hooks::{self, Chain, Kind};
 use crate::job::{
-    Allocation, JobId, OsText, Report, Signal, Span, State, StepId, StepReport, Task, Verdict,
+    Allocation, CpuSet, JobId, OsText, Ranks, Report, Signal, Span, State, StepId, StepReport,
+    Task, Verdict,
 };
 use crate::launch::{
     Channel, Command, Environment, Errand, Failure, FromClient, Launch, Launched, Namespaces,
@@ -43,16 +44,26 @@ pub enum TaskEpilog {
 pub struct Role {
     pub index: u32,
     pub task: Task,
-    pub gpus: Vec<String>,
-    pub logs_in: bool,
     pub prolog: Option<OsText>,
     pub epilog: Option<OsText>,
     pub needs_client: bool,
 }
 
+/// What a step has of its job's CPUs and GPUs. `None` is all of them.
+#[derive(Default)]
+pub struct Part {
+    pub cpus: Option<CpuSet>,
+    pub gpus: Option<Vec<String>>,
+    /// Whether other steps may have them too.
+    pub overlaps: bool,
+}
+
 pub struct Step {
     pub id: StepId,
     pub role: Option<Box<Role>>,
+    pub part: Part,
+    /// Whether its main process only leads the tasks, which are in its process group.
+    is_led: bool,
     /// The main step of an assigned job has no process, and lasts until it is ended.
     pub is_held_open: bool,
     name: String,
@@ -94,9 +105,8 @@ impl Step {
             setting.hooks,
             role.and_then(|role| role.prolog.clone()),
         );
-        let logs_in = role.is_some_and(|role| role.logs_in);
         let prepare = |env: &mut Environment| {
-            if logs_in {
+            if command.logs_in {
                 hooks::log_in(&command.account, env)?;
             }
             hooks::prepare_task(prolog.as_ref(), env, setting.tmpdir)
@@ -110,7 +120,7 @@ impl Step {
                     prepare: Some(&prepare),
                     joins_job: !self.is_main(),
                     client: self.client.as_ref(),
-                    affinity: role.map(|role| Some(&role.task.cpus)).or(launch.affinity),
+                    affinity: self.part.cpus.as_ref().map(Some).or(launch.affinity),
                     terminal,
                     ..launch
                 }
@@ -120,6 +130,7 @@ impl Step {
         }
         fence.helpers.extend(self.launched.leader);
         self.is_launched = true;
+        self.is_led = command.ranks.as_ref().is_some_and(Ranks::keeps_a_leader);
         self.session = self.launched.leader.or(self.launched.pid);
         self.troubles.extend(self.launched.failure.take().map(Trouble::Launch));
         self.has_prolog = prolog.is_some();
@@ -135,6 +146,7 @@ impl Step {
     pub fn own_command(&self, shared: &Command, plan: &FencePlan, job: JobId) -> Command {
         let mut command = shared.clone();
         environment::describe_fence(&mut command.env, plan, job, self.id);
+        command.ranks.iter().for_each(|ranks| hooks::describe_ranks(&mut command.env, ranks));
         if let Some(Role { task, .. }) = self.role.as_deref() {
             command.env.extend(task.env.clone());
             command.argv = task.command.clone().unwrap_or(command.argv);
@@ -149,7 +161,7 @@ impl Step {
 
     /// The fence as far as it is this step's.
     pub fn part_of(&self, plan: &FencePlan) -> FencePlan {
-        self.role.as_ref().map_or_else(|| plan.clone(), |role| plan.with_gpus(&role.gpus))
+        self.part.gpus.as_ref().map_or_else(|| plan.clone(), |gpus| plan.with_gpus(gpus))
     }
 
     pub fn epilog_chain(&self, hooks: &config::Hooks) -> Option<Chain> {
@@ -172,6 +184,8 @@ impl Step {
         Self {
             id,
             role: None,
+            part: Part::default(),
+            is_led: false,
             is_held_open: false,
             name,
             is_launched: false,
@@ -275,7 +289,8 @@ impl Step {
     }
 
     pub fn signal_main(&self, whole_group: bool, signal: Signal) -> io::Result<()> {
-        self.unreaped().map_or(Ok(()), |pid| sys::signal_child(pid, whole_group, signal))
+        self.unreaped()
+            .map_or(Ok(()), |pid| sys::signal_child(pid, whole_group || self.is_led, signal))
     }
 
     /// Kills what `Fence::kill` cannot reach: the leader, and a main process that has left the cgroup.

@@ -11,9 +11,9 @@ use nix::unistd::{dup2_stderr, dup2_stdout};
 
 use super::ending::KILL_PATIENCE;
 use super::life::Job;
-use super::step::{Role, Step};
+use super::step::{Part, Role, Step};
 use super::verdict::{Trouble, shorten};
-use crate::fence::{SPOOL, Scope, StepMeter};
+use crate::fence::{Scope, StepMeter};
 use crate::job::{Bytes, Report, State, StepId, StepReport, TaskSet, TasksReport, printable};
 use crate::launch::{
     Channel, Command, Environment, Errand, Failure, Launch, Next, Redirects, Terminal, ToClient,
@@ -130,11 +130,7 @@ impl Job {
         Command {
             argv: order.command.clone(),
             script: order.script.clone(),
-            script_path: self
-                .fence
-                .plan
-                .has_spool()
-                .then(|| format!("{SPOOL}/slurm_script").into()),
+            logs_in: order.logs_in,
             env: order.env.clone(),
             chdir: order.chdir.clone(),
             umask: order.umask,
@@ -154,11 +150,14 @@ impl Job {
         for ((index, task), client) in (0..).zip(order.tasks.iter().cloned()).zip(clients) {
             let terminal = task.has_terminal.then_some(Terminal::Foreground);
             let mut step = Step::unstarted(order.id, order.name.clone(), Some(client));
+            step.part = Part {
+                cpus: Some(task.cpus.clone()),
+                gpus: Some(order.gpus.clone()),
+                overlaps: true,
+            };
             step.role = Some(Box::new(Role {
                 index,
                 task,
-                gpus: order.gpus.clone(),
-                logs_in: order.logs_in,
                 prolog: order.prolog.clone(),
                 epilog: order.epilog.clone(),
                 needs_client: order.needs_relay,

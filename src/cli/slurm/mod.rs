@@ -1,11 +1,19 @@
 //! Slurm's commands, for the local queue: as `jobfence sbatch …`, or through a link of that name.
 
+mod exports;
+mod foreign;
 mod getopt;
+mod header;
+mod job_options;
+mod links;
 mod moment;
+mod sbatch;
+mod srun;
 
 use std::ffi::OsString;
 use std::path::Path;
 
+pub use links::{LinksArgs, link};
 pub use moment::Moment;
 
 use super::client::Client;
@@ -14,7 +22,7 @@ use super::{SPEAKER, conclude};
 type Locate<'a> = &'a dyn Fn() -> anyhow::Result<Client>;
 type Run = fn(Vec<OsString>, Locate) -> anyhow::Result<u8>;
 
-const COMMANDS: [(&str, Run); 0] = [];
+const COMMANDS: [(&str, Run); 2] = [("sbatch", sbatch::run), ("srun", srun::run)];
 
 /// `None` if the command line names none of them.
 pub fn run_if_named(args: &[OsString]) -> Option<u8> {
@@ -39,4 +47,18 @@ pub fn run_if_named(args: &[OsString]) -> Option<u8> {
         }
     };
     Some(conclude(run(rest.to_vec(), &locate).map_err(marked), 1))
+}
+
+/// True if the command line asks for help or the version, which is then printed.
+fn answers_by_itself(
+    given: &getopt::Given,
+    usage: &str,
+    known: &[getopt::Opt],
+) -> anyhow::Result<bool> {
+    let text = match given.last_of(&["help", "usage", "version"]) {
+        Some(("version", _)) => format!("slurm 24.11.5 (jobfence {})", env!("CARGO_PKG_VERSION")),
+        Some(_) => getopt::help(usage, known),
+        None => return Ok(false),
+    };
+    super::render::print(&text).map(|()| true).map_err(Into::into)
 }

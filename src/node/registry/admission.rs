@@ -14,7 +14,7 @@ const CLIENT_PATIENCE: Span = Span::seconds(30);
 
 pub enum Routed {
     Done(Box<Report>),
-    ToSupervisor(Order, Attempt),
+    ToSupervisor(Box<Order>, Attempt),
 }
 
 impl Registry {
@@ -88,7 +88,7 @@ impl Registry {
         let state = report.verdict.state;
         match (self.jobs.get(&id).map(|job| &job.phase), order) {
             (Some(Phase::Started(_)), order) => {
-                return Ok(Routed::ToSupervisor(order, Attempt::of(&report)));
+                return Ok(Routed::ToSupervisor(Box::new(order), Attempt::of(&report)));
             }
             (_, Order::Report) | (None, Order::Cancel { .. } | Order::End { .. }) => {
                 return Ok(Routed::Done(Box::new(report)));

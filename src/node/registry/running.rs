@@ -95,10 +95,11 @@ impl Registry {
         fence.gpus.clone_from(&grant.gpus);
         fence.slices.clone_from(&grant.slices);
         fence.plan_mps(self.inventory.mps_control.clone());
+        let rules = self.rules(&report);
         let plan = self
             .journal
             .submission(id)?
-            .into_plan(report, fence, terminal, true, self.rules())
+            .into_plan(report, fence, terminal, true, rules)
             .map_err(Error::unavailable("plan the job"))?;
         let (listener, outcome) = self
             .state_dir
@@ -145,8 +146,8 @@ impl Registry {
             .map_err(Error::unavailable("start the job's supervisor"))
     }
 
-    fn rules(&self) -> Rules {
-        Rules::new(&self.config, self.inventory.located(&self.config.gpu))
+    fn rules(&self, job: &Report) -> Rules {
+        Rules::new(&self.config, self.inventory.located(&self.config.gpu), job)
     }
 
     /// Confines the jobs with a CPU share, if there are any, to these CPUs.
@@ -216,10 +217,11 @@ impl Registry {
             .state_dir
             .prepare(Attempt::of(&report))
             .map_err(Error::unavailable("write to the state directory"))?;
+        let rules = self.rules(&report);
         let plan = self.journal.submission(id)?.into_salvage(
             report,
             self.placement(id)?.fence,
-            self.rules(),
+            rules,
             reason,
         );
         self.spawn(&plan, &[listener.as_fd(), outcome.as_fd()])

@@ -1,0 +1,344 @@
+//! The options that `sbatch` and `srun` share, and the spec that they come to.
+
+use std::num::NonZeroU32;
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, bail, ensure};
+
+use super::exports::{Exports, limits};
+use super::getopt::{Given, Opt, opt};
+use super::moment::Moment;
+use crate::cli::client::Client;
+use crate::cli::options::{absolute, own_umask};
+use crate::cli::say;
+use crate::hooks::node_name;
+use crate::job::{Bytes, GpuRequest, Gres, MailType, Span, Spec, TimeLimit};
+use crate::launch::{set_variables, text};
+
+/// For a step too.
+pub const OF_TASKS: [Opt; 21] = [
+    opt("J|job-name=NAME", "the name"),
+    opt("D|chdir=DIR", "the working directory"),
+    opt("i|input=FILE", "read stdin from this file"),
+    opt("o|output=FILE", "write output here; %j is the id, %x the name, %A_%a an array's task"),
+    opt("e|error=FILE", "write stderr here, and not with the output"),
+    opt("open-mode=append|truncate", "what to do with output files that exist"),
+    opt("export=ALL|NONE|NIL|LIST", "the variables to pass on"),
+    opt("propagate[=LIMITS]", "the soft limits to pass on"),
+    opt("N|nodes=1", "there is one node"),
+    opt("n|ntasks=N", "the number of tasks"),
+    opt("ntasks-per-node=N", "the same"),
+    opt("tasks-per-node=N", ""),
+    opt("ntasks-per-gpu=N", "tasks for each GPU"),
+    opt("c|cpus-per-task=N", "CPUs for each task"),
+    opt("cpus-per-gpu=N", "CPUs for each GPU"),
+    opt("O|overcommit", "let the tasks share the CPUs of one"),
+    opt("exclusive[=user]", "every core of the node; for a step, CPUs of its own"),
+    opt("gres=NAME[:TYPE][:N]", "gpu, mps (percent) or shard"),
+    opt("G|gpus=[TYPE:]N", "whole GPUs or MIG slices"),
+    opt("gpus-per-node=[TYPE:]N", "the same"),
+    opt("gpus-per-task=[TYPE:]N", "the same for each task"),
+];
+
+/// For a new job only.
+pub const OF_JOBS: [Opt; 23] = [
+    opt("t|time=TIME", "minutes, M:S, H:M:S, D-H[:M[:S]] or UNLIMITED; rounded up to minutes"),
+    opt("mem=SIZE", "memory, in MiB or with K, M, G or T; 0 is all"),
+    opt("mem-per-cpu=SIZE", "memory for each CPU"),
+    opt("mem-per-gpu=SIZE", "memory for each GPU"),
+    opt("mincpus=N", "at least this many CPUs"),
+    opt("gpu-mem=SIZE", "a share or slice of one GPU (not in Slurm)"),
+    opt("pids=N", "most processes and threads at one time (not in Slurm)"),
+    opt("tmp=SIZE", "put the job's private /tmp on disk, with this much room"),
+    opt("oom-kill-step[=0|1]", "kill the whole job at its first out-of-memory kill"),
+    opt("signal=[B:]SIGNAL[@SECONDS]", "warn before the time limit; B: aims at the script's shell"),
+    opt("p|partition=NAME", "the partition"),
+    opt("A|account=NAME", "the account"),
+    opt("q|qos=NAME", "the QoS"),
+    opt("nice[=N]", "lower the priority, by 100 if not given"),
+    opt("d|dependency=LIST", "as in afterok:12:13,singleton"),
+    opt("b|begin=TIME", "start no earlier, as in now+1hour or 18:00"),
+    opt("L|licenses=LIST", "as in matlab:8"),
+    opt("comment=TEXT", "a remark that any user can see"),
+    opt("mail-type=LIST", "what the site's notify hook is to tell of"),
+    opt("mail-user=ADDRESS", "whom it is to tell"),
+    opt("uid=USER", "run as this user (root only)"),
+    opt("w|nodelist=NAME", "must be this node"),
+    opt("x|exclude=LIST", "must not hold this node"),
+];
+
+pub const GENERAL: [Opt; 4] = [
+    opt("Q|quiet", "print only errors"),
+    opt("h|help", "print this"),
+    opt("usage", ""),
+    opt("V|version", "print the version"),
+];
+
+/// Accepted with a warning, so that a cluster's scripts run here.
+pub const WITHOUT_EFFECT: &str = "acctg-freq=X B|extra-node-info=X bb=X bbf=X C|constraint=X \
+    cluster-constraint=X contiguous cores-per-socket=X cpu-freq=X deadline=X delay-boot=X extra=X \
+    F|nodefile=X gid=X gpu-bind=X gpu-freq=X gpus-per-socket=X gres-flags=X hint=X k|no-kill[=X] \
+    M|clusters=X m|distribution=X mcs-label=X mem-bind=X network=X ntasks-per-core=X ntasks-per-socket=X \
+    power=X prefer=X priority=X profile=X reboot reservation=X resv-ports[=X] S|core-spec=X \
+    s|oversubscribe segment=X sockets-per-node=X spread-job switches=X thread-spec=X threads-per-core=X \
+    time-min=X tres-bind=X tres-per-task=X use-min-nodes v|verbose wait-all-nodes=X wckey=X";
+
+/// Refused, since without them something else would run.
+const IMPOSSIBLE: &str = "container=X container-id=X";
+
+pub fn listed(forms: &'static str) -> impl Iterator<Item = Opt> {
+    forms.split_whitespace().map(|form| opt(form, ""))
+}
+
+/// Those of both commands, and these.
+pub fn all_options(own: impl IntoIterator<Item = Opt>) -> Vec<Opt> {
+    let shared = OF_TASKS.into_iter().chain(OF_JOBS).chain(own).chain(GENERAL);
+    shared.chain(listed(WITHOUT_EFFECT)).chain(listed(IMPOSSIBLE)).collect()
+}
+
+pub fn warn_of(given: &Given, options: impl IntoIterator<Item = Opt>, why: &str) {
+    for option in options.into_iter().filter(|option| given.has(option.long())) {
+        say(format!("warning: --{} {why}", option.long()));
+    }
+}
+
+/// Each of these variables that is set, as its option.
+pub fn from_variables(
+    known: &[Opt],
+    pairs: impl IntoIterator<Item = (String, &'static str)>,
+) -> Given {
+    let read = |(variable, long): (String, &'static str)| {
+        let value = std::env::var_os(variable).filter(|value| !value.is_empty())?;
+        let option = known.iter().find(|option| option.long() == long)?;
+        let is_off = ["0", "no", "false"].iter().any(|word| value.eq_ignore_ascii_case(word));
+        (option.takes_value() || !is_off).then_some((long, value))
+    };
+    Given { options: pairs.into_iter().filter_map(read).collect(), words: Vec::new() }
+}
+
+const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
+
+/// Later layers override earlier ones. The words are those of the last.
+pub fn merged(layers: Vec<Given>) -> anyhow::Result<Given> {
+    let mut all = Given::default();
+    for layer in layers {
+        ensure!(
+            MEMORY.iter().filter(|long| layer.has(long)).count() < 2,
+            "--mem, --mem-per-cpu and --mem-per-gpu are mutually exclusive"
+        );
+        all.options.extend(layer.options);
+        all.words = layer.words;
+    }
+    if let Some(option) = listed(IMPOSSIBLE).find(|option| all.has(option.long())) {
+        bail!("--{} is not supported; start the container in the job's own command", option.long());
+    }
+    Ok(all)
+}
+
+struct Minutes(TimeLimit);
+
+impl FromStr for Minutes {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let mend = "write minutes, M:S, H:M:S, D-H, D-H:M, D-H:M:S or UNLIMITED";
+        let TimeLimit(span) = text.parse().ok().context(mend)?;
+        // `2h` would work here, and then fail on a cluster.
+        ensure!(span.is_none() || !text.contains(|c: char| c.is_alphabetic() || c == '.'), mend);
+        Ok(Self(TimeLimit(span.map(|span| Span::seconds(span.0.as_secs().next_multiple_of(60))))))
+    }
+}
+
+/// The tasks, CPUs and GPUs that are asked for.
+pub struct Shape {
+    pub tasks: Option<u32>,
+    pub cpus_each: Option<u32>,
+    pub gpus: Option<GpuRequest>,
+    pub gres: Option<Gres>,
+    /// Whole GPUs or slices, however they were asked for.
+    pub gpu_count: Option<u32>,
+    pub gpus_each: Option<u32>,
+}
+
+impl Shape {
+    pub fn read(given: &Given) -> anyhow::Result<Self> {
+        let count = |long| anyhow::Ok(given.value::<NonZeroU32>(long)?.map(NonZeroU32::get));
+        if let Some(nodes) = given.value::<String>("nodes")? {
+            let least =
+                nodes.split(['-', ',']).next().and_then(|least| least.trim().parse::<u32>().ok());
+            ensure!(least == Some(1), "invalid --nodes {nodes:?}: there is one node, so give 1");
+        }
+        let (asked, on_node) =
+            (count("ntasks")?, count("ntasks-per-node")?.or(count("tasks-per-node")?));
+        if let Some((asked, most)) = asked.zip(on_node) {
+            ensure!(
+                asked <= most,
+                "{asked} tasks at {most} for each node need several nodes, and there is one"
+            );
+        }
+        let gres: Option<Gres> = given.value("gres")?;
+        let per_task: Option<GpuRequest> = given.value("gpus-per-task")?;
+        let gpus: Option<GpuRequest> = given.value("gpus")?.or(given.value("gpus-per-node")?);
+        let whole =
+            gpus.as_ref().map(|gpus| gpus.count).or(gres.as_ref().and_then(Gres::whole_gpus));
+        let by_gpus = count("ntasks-per-gpu")?.map(|each| {
+            whole
+                .map(|gpus| gpus.saturating_mul(each))
+                .context("--ntasks-per-gpu needs --gpus or --gres")
+        });
+        let by_share =
+            per_task.as_ref().zip(whole).and_then(|(each, all)| all.checked_div(each.count));
+        let tasks = asked.or(on_node).or(by_gpus.transpose()?).or(by_share);
+        let for_tasks = per_task.clone().filter(|_| gres.is_none()).map(|each| GpuRequest {
+            count: each.count.saturating_mul(tasks.unwrap_or(1)),
+            ..each
+        });
+        let gpus = gpus.or(for_tasks);
+        let gpu_count = whole.or(gpus.as_ref().map(|gpus| gpus.count));
+        let for_gpus = count("cpus-per-gpu")?.map(|each| {
+            gpu_count
+                .map(|gpus| gpus.saturating_mul(each))
+                .context("--cpus-per-gpu needs --gpus or --gres")
+        });
+        let least = for_gpus
+            .transpose()?
+            .max(count("mincpus")?)
+            .map(|all| all.div_ceil(tasks.unwrap_or(1).max(1)));
+        let cpus_each = count("cpus-per-task")?.max(least.filter(|each| *each > 1));
+        Ok(Self {
+            tasks,
+            cpus_each,
+            gpus,
+            gres,
+            gpu_count,
+            gpus_each: per_task.map(|each| each.count),
+        })
+    }
+}
+
+pub fn appends(given: &Given) -> anyhow::Result<bool> {
+    match given.value::<String>("open-mode")?.map(|mode| mode.to_lowercase()) {
+        Some(mode) if "append".starts_with(&mode) => Ok(true),
+        Some(mode) if !"truncate".starts_with(&mode) => {
+            bail!("invalid --open-mode {mode:?}: write append or truncate")
+        }
+        _ => Ok(false),
+    }
+}
+
+fn check_node(given: &Given, client: &Client) -> anyhow::Result<()> {
+    let (wanted, shunned) = (given.list::<String>("nodelist")?, given.list::<String>("exclude")?);
+    if wanted.is_empty() && shunned.is_empty() {
+        return Ok(());
+    }
+    let names = [client.status()?.name, node_name(), "localhost".to_owned()];
+    let node = &names[0];
+    ensure!(
+        wanted.iter().all(|name| names.contains(name)),
+        "invalid --nodelist: the only node is {node}"
+    );
+    ensure!(
+        !shunned.iter().any(|name| names.contains(name)),
+        "invalid --exclude: the only node is {node}"
+    );
+    Ok(())
+}
+
+/// All of a new job but its command and its files.
+pub fn job_spec(given: &Given, shape: &Shape, client: &Client) -> anyhow::Result<Spec> {
+    check_node(given, client)?;
+    let Exports { mut env, needs_login } = Exports::read(given, false)?;
+    let size = |long| {
+        let is_chosen = given.last_of(&MEMORY).is_some_and(|(last, _)| last == long);
+        anyhow::Ok(
+            given
+                .value::<Bytes>(long)?
+                .filter(|_| is_chosen)
+                .map(|size| Bytes::mib(size.0.div_ceil(1 << 20))),
+        )
+    };
+    let (per_gpu, per_cpu) = (size("mem-per-gpu")?, size("mem-per-cpu")?);
+    let for_gpus = per_gpu.map(|each| {
+        let count = shape.gpu_count.context("--mem-per-gpu needs --gpus or --gres");
+        count.map(|count| Bytes(each.0.saturating_mul(count.into())))
+    });
+    let overcommits = given.has("overcommit");
+    let described = [
+        ("SLURM_SUBMIT_DIR", std::env::current_dir().ok().map(Into::into)),
+        ("SLURM_NTASKS", shape.tasks.and_then(text)),
+        ("SLURM_NPROCS", shape.tasks.and_then(text)),
+        ("SLURM_OVERCOMMIT", text(1).filter(|_| overcommits)),
+        ("SLURM_MEM_PER_GPU", per_gpu.and_then(|size| text(size.0 >> 20))),
+    ];
+    let repeated = [
+        ("SLURM_NTASKS_PER_NODE", "ntasks-per-node"),
+        ("SLURM_NTASKS_PER_GPU", "ntasks-per-gpu"),
+        ("SLURM_CPUS_PER_GPU", "cpus-per-gpu"),
+        ("SLURM_GPUS_PER_NODE", "gpus-per-node"),
+        ("SLURM_GPUS_PER_TASK", "gpus-per-task"),
+    ];
+    let repeated = repeated.map(|(name, long)| (name, given.raw(long).map(Into::into)));
+    set_variables(&mut env, described.into_iter().chain(repeated));
+    let label = |long| anyhow::Ok(given.value::<String>(long)?.filter(|text| !text.is_empty()));
+    // `R:` concerns reservations.
+    let signal = label("signal")?
+        .map(|text| text.replace("RB:", "B:").replace("BR:", "B:").replace("R:", ""));
+    let nice = if given.raw("nice").is_some_and(|nice| nice.is_empty()) {
+        Some(100)
+    } else {
+        given.value("nice")?
+    };
+    if given.raw("exclusive").is_some_and(|kind| !kind.is_empty()) {
+        say("warning: --exclusive takes the whole node, whatever its value");
+    }
+    Ok(Spec {
+        slurm_style: true,
+        env,
+        login: needs_login,
+        name: label("job-name")?,
+        user: label("uid")?,
+        chdir: Some(absolute(given.raw("chdir").map_or(Path::new("."), Path::new))?),
+        append: appends(given)?,
+        umask: Some(own_umask()),
+        rlimits: limits(given)?,
+        mem: size("mem")?.or(for_gpus.transpose()?).or(per_cpu.filter(|each| each.0 == 0)),
+        mem_per_cpu: per_cpu.filter(|each| each.0 > 0),
+        oom_kill_job: given.raw("oom-kill-step").is_some_and(|value| value != "0"),
+        ntasks: shape.tasks.filter(|_| !overcommits),
+        cpus_per_task: shape.cpus_each,
+        exclusive: given.has("exclusive"),
+        gpus: shape.gpus.clone(),
+        gres: shape.gres.clone().filter(|gres| gres.whole_gpus() != Some(0)),
+        gpu_mem: given.value("gpu-mem")?,
+        pids: given.value("pids")?,
+        tmp: given.value("tmp")?,
+        time: given.value::<Minutes>("time")?.map(|minutes| minutes.0),
+        signal: signal.map(|text| text.parse()).transpose().context("invalid --signal")?,
+        mail_type: given
+            .value::<MailType>("mail-type")?
+            .filter(|kinds| kinds.to_string() != "NONE"),
+        mail_user: label("mail-user")?,
+        partition: partition(given, client)?,
+        account: label("account")?,
+        qos: label("qos")?,
+        comment: label("comment")?,
+        nice,
+        begin: given.value::<Moment>("begin")?.map(|moment| moment.0),
+        dependency: given.value("dependency")?,
+        licenses: given.value("licenses")?,
+        ..Spec::default()
+    })
+}
+
+/// Of several, the first that the node has.
+fn partition(given: &Given, client: &Client) -> anyhow::Result<Option<String>> {
+    let asked = given.value::<String>("partition")?.filter(|name| !name.is_empty());
+    let Some(list) = asked.as_ref().filter(|name| name.contains(',')) else { return Ok(asked) };
+    let known = client.queue()?.partitions;
+    let Some(first) = list.split(',').find(|name| known.contains_key(*name)) else {
+        return Ok(asked);
+    };
+    say(format!("warning: a job waits in one partition; this one is in {first}"));
+    Ok(Some(first.to_owned()))
+}

@@ -1,0 +1,273 @@
+//! The process that leads a step of several tasks. It is the job's, and runs inside the fence as its user.
+//!
+//! The tasks stay in its process group, to which the supervisor sends the step's signals.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
+
+use anyhow::Context;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::{Pid, getpgrp};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, ChildStdin};
+use tokio::sync::mpsc;
+
+use super::create_output;
+use crate::job::{CpuSet, OsText, OutputNames, Ranks};
+use crate::sys;
+
+pub const RANKS_ROLE: &str = "lead-tasks";
+/// A longer line is cut into labelled pieces.
+const LONGEST_LINE: usize = 16 * 1024;
+
+/// Where one of a task's streams leads.
+enum Place {
+    Step,
+    File(OsText),
+}
+
+fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_default()
+}
+
+fn place(pattern: Option<&OsText>, rank: u32) -> Place {
+    let Some(pattern) = pattern else { return Place::Step };
+    let word = pattern.to_string().to_ascii_lowercase();
+    if word == "all" || word.parse() == Ok(rank) {
+        return Place::Step;
+    } else if word == "none" || word.parse::<u32>().is_ok() {
+        return Place::File("/dev/null".into());
+    }
+    let [name, user, node] = ["SLURM_JOB_NAME", "SLURM_JOB_USER", "SLURMD_NODENAME"].map(variable);
+    let array = variable("SLURM_ARRAY_JOB_ID")
+        .parse()
+        .ok()
+        .zip(variable("SLURM_ARRAY_TASK_ID").parse().ok());
+    let (job, step) =
+        (variable("SLURM_JOB_ID").parse().unwrap_or(0), variable("SLURM_STEP_ID").parse().ok());
+    let names = OutputNames {
+        job,
+        name: &name,
+        user: &user,
+        node: &node,
+        array,
+        step,
+        node_index: 0,
+        task: rank,
+    };
+    Place::File(names.expand(pattern))
+}
+
+struct Task {
+    command: Command,
+    /// Stdout and stderr.
+    outputs: [File; 2],
+    reads_our_stdin: bool,
+}
+
+impl Task {
+    fn prepare(ranks: &Ranks, argv: &[OsString], rank: u32) -> anyhow::Result<Self> {
+        let (program, arguments) = argv.split_first().context("there is no program")?;
+        let mut command = Command::new(program);
+        command
+            .args(arguments)
+            .envs(["SLURM_PROCID", "SLURM_LOCALID"].map(|name| (name, rank.to_string())));
+        if let Some(each) = ranks.gpus_each.filter(|each| *each > 0) {
+            let all = variable("CUDA_VISIBLE_DEVICES");
+            let own =
+                all.split(',').cycle().skip(rank.saturating_mul(each) as usize).take(each as usize);
+            command.env("CUDA_VISIBLE_DEVICES", own.collect::<Vec<_>>().join(","));
+        }
+        let open =
+            |pattern: Option<&OsText>, ours: std::os::fd::BorrowedFd| match place(pattern, rank) {
+                Place::Step => Ok(File::from(ours.try_clone_to_owned()?)),
+                Place::File(path) => create_output(&path, ranks.append)
+                    .with_context(|| format!("cannot open the output file {path}")),
+            };
+        let outputs = [
+            open(ranks.output.as_ref(), io::stdout().as_fd())?,
+            open(ranks.error.as_ref().or(ranks.output.as_ref()), io::stderr().as_fd())?,
+        ];
+        let input = place(ranks.input.as_ref(), rank);
+        if let Place::File(path) = &input {
+            command.stdin(
+                File::open(path.as_path())
+                    .with_context(|| format!("cannot open the input file {path}"))?,
+            );
+        }
+        let [output, error] = outputs.each_ref().map(|file| file.try_clone().map(Stdio::from));
+        if ranks.label {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        } else {
+            command.stdout(output?).stderr(error?);
+        }
+        Ok(Self { command, outputs, reads_our_stdin: matches!(input, Place::Step) })
+    }
+}
+
+/// The entry point of the role. Returns the greatest of the tasks' exit statuses.
+pub fn lead_tasks(ranks: &OsString, argv: &[OsString]) -> anyhow::Result<u8> {
+    let ranks: Ranks = serde_json::from_slice(ranks.as_encoded_bytes())?;
+    // All files first, since opening one empties it.
+    let tasks = (0..ranks.count).map(|rank| Task::prepare(&ranks, argv, rank));
+    let mut tasks: Vec<Task> = tasks.collect::<Result<_, _>>()?;
+    if let Some(only) = tasks.first_mut().filter(|_| !ranks.keeps_a_leader()) {
+        let error = only.command.exec();
+        return Ok(cannot_run(&only.command, &error));
+    }
+    let stays = [libc::SIGCHLD, libc::SIGCONT, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+    for signal in (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
+        // Unlike an ignored signal, one with a handler is back at its default in a task.
+        if !stays.contains(&signal) && !signal_hook::consts::FORBIDDEN.contains(&signal) {
+            signal_hook::flag::register(signal, Arc::default())?;
+        }
+    }
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(lead(&ranks, tasks))
+}
+
+async fn lead(ranks: &Ranks, tasks: Vec<Task>) -> anyhow::Result<u8> {
+    let cpus: Vec<u16> = sys::affinity(Pid::this())?.iter().collect();
+    let each =
+        ranks.cpus_each.map(|each| each as usize).filter(|each| each * tasks.len() <= cpus.len());
+    let mut own_cpus = each.into_iter().flat_map(|each| cpus.chunks(each.max(1)));
+    let broadcasts = tasks.iter().filter(|task| task.reads_our_stdin).count() > 1;
+    let (mut running, mut inputs, mut worst) = (FuturesUnordered::new(), Vec::new(), 0);
+    for (rank, Task { mut command, outputs, reads_our_stdin }) in tasks.into_iter().enumerate() {
+        if broadcasts && reads_our_stdin {
+            command.stdin(Stdio::piped());
+        }
+        // A child starts with our affinity.
+        let own = own_cpus.next().map(|own| CpuSet::from_iter(own.iter().copied()));
+        own.map_or(Ok(()), |own| sys::set_affinity(Pid::this(), Some(&own)))?;
+        let mut command = tokio::process::Command::from(command);
+        match command.spawn() {
+            Ok(mut child) => {
+                inputs.extend(child.stdin.take());
+                let width = (ranks.count - 1).to_string().len();
+                running.push(attend(rank, format!("{rank:width$}: "), child, outputs));
+            }
+            Err(error) => worst = cannot_run(command.as_std(), &error),
+        }
+    }
+    sys::set_affinity(Pid::this(), Some(&cpus.iter().copied().collect()))?;
+    if broadcasts {
+        tokio::spawn(broadcast(read_stdin()?, inputs));
+    }
+    while let Some((rank, status)) = running.next().await {
+        let (code, what) = match status.map(|status| (status.code(), status.signal()))? {
+            (Some(0), _) => continue,
+            (Some(code), _) => (code, format!("Exited with exit code {code}")),
+            (None, signal) => {
+                let signal = crate::job::Signal(signal.unwrap_or_default());
+                (128 + signal.0, format!("Killed by {signal}"))
+            }
+        };
+        if ranks.count > 1 {
+            complain(format_args!("task {rank}: {what}"));
+        }
+        if ranks.kill_on_bad_exit && worst == 0 {
+            killpg(getpgrp(), Signal::SIGTERM)?;
+            // The supervisor kills what we leave.
+            return Ok(u8::try_from(code).unwrap_or(u8::MAX));
+        }
+        worst = worst.max(u8::try_from(code).unwrap_or(u8::MAX));
+    }
+    Ok(worst)
+}
+
+/// As in Slurm, the status is the errno.
+fn cannot_run(command: &Command, error: &io::Error) -> u8 {
+    complain(format_args!("cannot run {}: {error}", OsText::from(command.get_program())));
+    error.raw_os_error().and_then(|errno| u8::try_from(errno).ok()).unwrap_or(1)
+}
+
+fn complain(what: std::fmt::Arguments) {
+    // If that is closed there is nobody left to tell.
+    drop(
+        io::stderr().write_all(
+            format!("srun: error: {}: {what}\n", variable("SLURMD_NODENAME")).as_bytes(),
+        ),
+    );
+}
+
+async fn attend(
+    rank: usize,
+    label: String,
+    mut child: Child,
+    [output, error]: [File; 2],
+) -> (usize, io::Result<ExitStatus>) {
+    /// For a pipe that a process which the task has left keeps open.
+    const LAST_WORDS: std::time::Duration = std::time::Duration::from_secs(1);
+    let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+    let mut pumps = std::pin::pin!(async {
+        tokio::join!(pump(stdout, &label, output), pump(stderr, &label, error))
+    });
+    tokio::select! {
+        _ = &mut pumps => (rank, child.wait().await),
+        status = child.wait() => {
+            drop(tokio::time::timeout(LAST_WORDS, pumps).await);
+            (rank, status)
+        }
+    }
+}
+
+/// A reader that has left closes the pipe, as it would for the task itself.
+async fn pump(from: Option<impl AsyncRead + Unpin>, label: &str, mut to: File) -> io::Result<()> {
+    let Some(mut from) = from else { return Ok(()) };
+    let mut unwritten = Vec::with_capacity(512);
+    loop {
+        let is_over = from.read_buf(&mut unwritten).await? == 0;
+        let whole_lines = unwritten.iter().rposition(|byte| *byte == b'\n').map(|last| last + 1);
+        let is_due = is_over || unwritten.len() >= LONGEST_LINE;
+        let ready = whole_lines.unwrap_or(if is_due { unwritten.len() } else { 0 });
+        let mut labelled = Vec::new();
+        for line in unwritten[..ready].split_inclusive(|byte| *byte == b'\n') {
+            labelled.extend(
+                [label.as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"].concat(),
+            );
+        }
+        to.write_all(&labelled)?;
+        unwritten.drain(..ready);
+        if is_over {
+            return Ok(());
+        }
+    }
+}
+
+/// On a thread, since stdin is shared with others and must stay blocking.
+fn read_stdin() -> io::Result<mpsc::Receiver<Vec<u8>>> {
+    let (sender, receiver) = mpsc::channel(1);
+    std::thread::Builder::new().spawn(move || {
+        let mut buffer = [0; 8192];
+        while let Ok(length @ 1..) = io::stdin().read(&mut buffer) {
+            if sender.blocking_send(buffer[..length].to_vec()).is_err() {
+                return;
+            }
+        }
+    })?;
+    Ok(receiver)
+}
+
+async fn broadcast(mut stdin: mpsc::Receiver<Vec<u8>>, mut inputs: Vec<ChildStdin>) {
+    while !inputs.is_empty()
+        && let Some(data) = stdin.recv().await
+    {
+        let mut open = Vec::new();
+        for mut input in inputs {
+            // An error means that the task has closed its stdin.
+            let is_open = input.write_all(&data).await.is_ok();
+            open.extend(is_open.then_some(input));
+        }
+        inputs = open;
+    }
+}

@@ -1,0 +1,74 @@
+//! Lines for the job's own stderr, where its user looks first.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::life::Job;
+use crate::hooks::node_name;
+use crate::job::{Cause, Verdict};
+use crate::launch::{Command, Environment, Errand, Failure, Launch, Next, Redirects, ToClient};
+use crate::sys::Exit;
+
+/// The file may be a FIFO, or on a server that is down.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+impl Job {
+    pub fn tell_user(&mut self, text: String) -> anyhow::Result<()> {
+        let Some(error) = self.run.command.redirects.error.clone() else {
+            self.main.client.as_ref().map(|client| client.offer(&ToClient::Stderr { text }));
+            return Ok(());
+        };
+        let redirects = Redirects { error: Some(error), append: true, ..Redirects::default() };
+        let command = Command { chdir: "/".into(), redirects, ..self.run.command.clone() };
+        let write = |_: &mut Environment| {
+            io::stderr()
+                .write_all(text.as_bytes())
+                .map(|()| Next::Exit)
+                .map_err(Failure::of_user("write"))
+        };
+        // As the user, but outside the job's limits, which may be used up.
+        let launch = Launch::inside(&command, &self.fence.plan, None, self.namespaces.as_ref());
+        let errand = Errand::launch(Launch { prepare: Some(&write), ..launch }, "")?;
+        let errand = self.attend(errand, Instant::now() + PATIENCE)?;
+        anyhow::ensure!(
+            errand.exit == Some(Exit::Code(0)),
+            "the writer of a notice {}",
+            errand.epitaph()
+        );
+        Ok(())
+    }
+
+    /// Tools search a batch job's stderr for Slurm's words.
+    pub fn tell_ending(&mut self, verdict: &Verdict) -> anyhow::Result<()> {
+        if !self.report.requested.slurm_style
+            || self.run.attached
+            || self.main.launched.task_pid.is_none()
+        {
+            return Ok(());
+        }
+        let (id, node) = (self.report.id, node_name());
+        let now = Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::system());
+        let banner =
+            |why| format!("*** JOB {id} ON {node} CANCELLED AT {}{why} ***", now.strftime("%FT%T"));
+        let start = match verdict.cause {
+            None | Some(Cause::Exit | Cause::Signal | Cause::Launch) => return Ok(()),
+            Some(Cause::MemoryLimit | Cause::GpuMemoryLimit) => {
+                format!(
+                    "Detected {} oom_kill event in StepId={id}.batch.",
+                    self.report.usage.oom_kills.max(1)
+                )
+            }
+            Some(Cause::ProcessLimit | Cause::ScratchLimit) => format!("StepId={id}.batch failed."),
+            Some(Cause::TimeLimit) => banner(" DUE TO TIME LIMIT"),
+            Some(Cause::Preemption) => banner(" DUE TO PREEMPTION"),
+            Some(Cause::NodeMemory | Cause::NodeFault | Cause::GpuFault) => {
+                banner(" DUE TO NODE FAILURE")
+            }
+            Some(_) if self.report.comeback.is_some() => banner(" DUE TO JOB REQUEUE"),
+            Some(_) => banner(""),
+        };
+        self.tell_user(format!("jobfence: error: {start}\njobfence: {}\n", verdict.reason))
+    }
+}
