@@ -14,7 +14,7 @@ use utoipa::IntoParams;
 use super::Api;
 use super::error::{ApiError, ErrorBody, ErrorCode};
 use super::extract::{Body, OwnJob, Params};
-use super::limits::Peer;
+use super::peer::Peer;
 use crate::job::{JobId, StepSpec};
 use crate::launch::Terminal;
 
@@ -34,12 +34,14 @@ impl FromRequestParts<Api> for Upgrade {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self, ApiError> {
+        let peer = Peer::from_request_parts(parts, api).await?;
+        peer.ensure_can_attach()?;
         let asked = parts.headers.get(header::UPGRADE).is_some_and(|name| name == UPGRADE_PROTOCOL);
         let missing = || {
             ApiError::new(ErrorCode::UpgradeRequired, format!("send `Upgrade: {UPGRADE_PROTOCOL}`"))
         };
         let upgrade = parts.extensions.remove().filter(|_| asked).ok_or_else(missing)?;
-        Ok(Self(upgrade, Peer::from_request_parts(parts, api).await?))
+        Ok(Self(upgrade, peer))
     }
 }
 

@@ -35,7 +35,7 @@ pub struct ErrorBody {
     pub error: ApiError,
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     pub code: ErrorCode,

@@ -9,7 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Api;
 use super::error::{ApiError, ErrorCode};
-use super::limits::Peer;
+use super::peer::Peer;
 use crate::job::{Bytes, JobId, Report, Span, document, printable};
 use crate::node::Caller;
 
@@ -46,11 +46,13 @@ impl FromRequestParts<Api> for Peer {
     }
 }
 
-/// The job that the path names, if it is the caller's or the caller is root.
+/// The job that the path names, if the peer acts for its owner.
 /// No handler reaches a job in any other way.
 pub struct OwnJob {
     pub job: Report,
     pub caller: Caller,
+    /// What a reason calls the peer.
+    pub sender: String,
 }
 
 impl FromRequestParts<Api> for OwnJob {
@@ -68,13 +70,13 @@ impl FromRequestParts<Api> for OwnJob {
 impl OwnJob {
     pub async fn find(api: &Api, peer: &Peer, id: JobId) -> Result<Self, ApiError> {
         let job = api.node.recorded(id).await?;
-        if !peer.acts_for(job.uid) {
+        let Some(caller) = peer.acting_for(job.uid) else {
             return Err(ApiError::new(
                 ErrorCode::Forbidden,
                 format!("job {id} belongs to {}", job.user),
             ));
-        }
-        Ok(Self { job, caller: peer.caller })
+        };
+        Ok(Self { sender: peer.name_in(&job), job, caller })
     }
 }
 
@@ -84,10 +86,9 @@ impl FromRequestParts<Api> for Admin {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, ApiError> {
-        let caller = peer(&parts.extensions)?.caller;
-        caller
-            .is_admin()
-            .then_some(Self(caller))
+        peer(&parts.extensions)?
+            .as_admin()
+            .map(Self)
             .ok_or_else(|| ApiError::new(ErrorCode::Forbidden, "only root may change the node"))
     }
 }
@@ -117,7 +118,7 @@ impl<T: DeserializeOwned> FromRequest<Api> for Body<T> {
         check_size(request.body().size_hint().lower())?;
         let peer = peer(request.extensions())?;
         let read = async {
-            let turn = peer.turn_to_send_body().await;
+            let turn = peer.seat.turn_to_send_body().await;
             let most = usize::try_from(LARGEST_BODY.0).unwrap_or(usize::MAX);
             (turn, Limited::new(request.into_body(), most).collect().await)
         };

@@ -1,15 +1,18 @@
 //! Submitting, reading and steering jobs.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::error::{ApiError, ErrorBody};
 use super::extract::{Admin, Body, OwnJob, Params};
-use super::limits::Peer;
+use super::peer::Peer;
 use crate::job::{Comeback, JobChange, JobId, Report, Signal, Spec, Steps, Uid};
 
 type Answer = Result<Json<Report>, ApiError>;
@@ -54,7 +57,8 @@ pub async fn submit(
     spec: Body<Spec>,
 ) -> Result<(StatusCode, Json<Report>), ApiError> {
     let is_trial = params.dry_run == Some(true);
-    let accepted = api.controller.submit(peer.caller, spec.value, is_trial).await?;
+    let caller = peer.caller_for(&spec.value)?;
+    let accepted = api.controller.submit(caller, spec.value, is_trial).await?;
     Ok((
         if accepted.is_new { StatusCode::CREATED } else { StatusCode::OK },
         api.explained(accepted.report).await?,
@@ -78,10 +82,6 @@ job_route! {
 }
 
 impl OwnJob {
-    fn sender(&self) -> &str {
-        if self.caller.is_root() { "root" } else { &self.job.user }
-    }
-
     /// What an admin does to a job of their own, they do as its user.
     fn is_overruled(&self) -> bool {
         self.caller.is_admin() && self.caller.uid != self.job.uid
@@ -92,7 +92,7 @@ job_route! {
     /// Send SIGTERM to every process, and SIGKILL after the grace. A job that has ended stays as it is.
     post "/v1/jobs/{id}/cancel";
     pub async fn cancel(State(api): State<Api>, own: OwnJob) -> Answer {
-        let reason = format!("the job was cancelled by {}", own.sender());
+        let reason = format!("the job was cancelled by {}", own.sender);
         Ok(Json(api.node.cancel(own.job.id, reason, own.caller.uid).await?))
     }
 }
@@ -113,14 +113,16 @@ pub async fn cancel_all(
     peer: Peer,
     request: Body<CancelRequest>,
 ) -> Result<StatusCode, ApiError> {
-    let mut last = None;
+    // A remote client cancels each job as its owner. Anyone else has one batch.
+    let mut batches = BTreeMap::<_, Vec<JobId>>::new();
     for id in &request.value.ids {
-        last = Some(OwnJob::find(&api, &peer, *id).await?);
+        let own = OwnJob::find(&api, &peer, *id).await?;
+        batches.entry((own.caller.uid, own.sender)).or_default().push(*id);
     }
-    if let Some(own) = last {
-        let reason = format!("the job was cancelled by {}", own.sender());
-        api.node.cancel_all(request.value.ids, reason, own.caller.uid).await?;
-    }
+    let cancels = batches.into_iter().map(|((by, sender), ids)| {
+        api.node.cancel_all(ids, format!("the job was cancelled by {sender}"), by)
+    });
+    join_all(cancels).await.into_iter().collect::<Result<(), _>>()?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -187,7 +189,7 @@ job_route! {
     /// End a running job as a cancel does, and queue it again under the same id.
     post "/v1/jobs/{id}/requeue", RequeueRequest;
     pub async fn requeue(State(api): State<Api>, own: OwnJob, request: Body<RequeueRequest>) -> Answer {
-        let reason = format!("the job was queued again by {}", own.sender());
+        let reason = format!("the job was queued again by {}", own.sender);
         Ok(Json(api.node.requeue(own.job.id, request.value.comeback, reason).await?))
     }
 }

@@ -9,7 +9,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Api;
 use super::error::{ApiError, ErrorBody, ErrorCode};
 use super::extract::Params;
-use super::limits::Peer;
+use super::peer::Peer;
 use crate::controller::QueueStatus;
 use crate::job::{Invalid, JobId, JobRef, Report, Summary, Uid};
 use crate::node::Filter;
@@ -38,7 +38,7 @@ pub struct ListQuery {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct JobList {
     pub jobs: Vec<Summary>,
-    /// Null on the last page.
+    /// Null on the last page. Over TLS, an earlier page may be short, or empty.
     pub next: Option<JobId>,
 }
 
@@ -64,7 +64,7 @@ impl Api {
     }
 }
 
-/// List every user's jobs, oldest first, with only what any user may know.
+/// List every user's jobs, oldest first, with only what any user may know. A TLS client gets its own users' only.
 #[utoipa::path(get, path = "/v1/jobs", params(ListQuery), responses(
     (status = 200, description = "One page", body = JobList),
     (status = "default", description = "Refused", body = ErrorBody),
@@ -75,9 +75,10 @@ pub async fn list(
     Params(query): Params<ListQuery>,
 ) -> Result<Json<JobList>, ApiError> {
     let ReportList { jobs, next } = api.page(query).await?;
+    let listed = jobs.iter().filter(|job| peer.may_list(job.uid));
     let summary =
         |job: &Report| if peer.acts_for(job.uid) { job.summary() } else { job.public_summary() };
-    Ok(Json(JobList { jobs: jobs.iter().map(summary).collect(), next }))
+    Ok(Json(JobList { jobs: listed.map(summary).collect(), next }))
 }
 
 /// List the reports of the caller's jobs, oldest first. A running job's usage may be old.

@@ -1,13 +1,18 @@
-//! The HTTP/JSON API, on a Unix socket.
+//! The HTTP/JSON API, on a Unix socket and, for other hosts, over TLS.
 
 mod attach;
+mod bucket;
+mod connection;
 mod error;
 mod extract;
 mod jobs;
 mod limits;
 mod lists;
+mod mandate;
 mod node;
+mod peer;
 mod server;
+mod tls;
 
 use std::sync::Arc;
 
@@ -26,6 +31,7 @@ pub use jobs::{AdoptRequest, CancelRequest, RequeueRequest, SignalRequest};
 pub use lists::{JobList, ListQuery, ReportList};
 pub use node::{DrainRequest, MigRequest, RestoreRequest};
 pub use server::{Socket, serve};
+pub use tls::{Credentials, TlsListener};
 
 use crate::controller::Controller;
 use crate::node::Node;
@@ -42,7 +48,8 @@ struct Api {
     info(
         title = "jobfence",
         version = "1",
-        description = "Served on a Unix socket. The caller is known by its peer credentials. \
+        description = "Served on a Unix socket, where the caller is known by its peer credentials, \
+                       and optionally over TLS, where it is known by its certificate. \
                        Later releases may add fields, and values to enumerations."
     ),
     components(schemas(crate::job::Event, crate::launch::Terminal))

@@ -12,7 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Api;
 use super::error::{ApiError, ErrorBody};
 use super::extract::{Admin, Body, Params};
-use super::limits::Peer;
+use super::peer::Peer;
 use crate::job::{Cursor, Event, Invalid, JobId, check_label};
 use crate::node::{GpuList, Status};
 
@@ -32,8 +32,15 @@ pub async fn status(State(api): State<Api>) -> Answer {
     (status = 200, description = "The GPUs", body = GpuList),
     (status = "default", description = "Refused", body = ErrorBody),
 ))]
-pub async fn gpus(State(api): State<Api>) -> Result<Json<GpuList>, ApiError> {
-    Ok(Json(api.node.gpus().await?))
+pub async fn gpus(State(api): State<Api>, peer: Peer) -> Result<Json<GpuList>, ApiError> {
+    let mut list = api.node.gpus().await?;
+    for gpu in &mut list.gpus {
+        gpu.holders.retain(|holder| peer.may_list(holder.job.uid));
+        for slice in &mut gpu.slices {
+            slice.holder.take_if(|job| !peer.may_list(job.uid));
+        }
+    }
+    Ok(Json(list))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

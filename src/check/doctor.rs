@@ -7,6 +7,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 use serde::Serialize;
 
+use crate::api::Credentials;
 use crate::config::Config;
 use crate::controller::Choice;
 use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
@@ -104,6 +105,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     findings.push(hooks(config));
     findings.extend(gpus(config, &inventory?));
     findings.extend(of_controller);
+    findings.extend(tls(config)?);
     findings.extend([memlock(), daemon(&config.socket)]);
     Ok(Diagnosis {
         ready: findings.iter().all(|finding| finding.grade != Grade::Fail),
@@ -329,6 +331,29 @@ fn controller(config: &mut Config) -> Vec<Finding> {
     let probed =
         choice.probe().map(|found| found.map_or_else(failed, |detail| Finding::ok(CHECK, detail)));
     probed.into_iter().chain(gaps).collect()
+}
+
+fn tls(config: &Config) -> anyhow::Result<Vec<Finding>> {
+    const CHECK: &str = "TLS";
+    let Some(tls) = &config.api.tls else { return Ok(Vec::new()) };
+    let credentials = match Credentials::read(tls, &config.api) {
+        Ok(credentials) => credentials,
+        Err(error) => {
+            let detail = format!("{error:#}");
+            return Ok(vec![Finding::lacking(CHECK, Grade::Fail, detail, "see docs/executor.md")]);
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let gap = |mend| move |detail| Finding::lacking(CHECK, Grade::Gap, detail, mend);
+    let names: Vec<_> = tls.clients.iter().map(|client| client.name.as_str()).collect();
+    let mut findings =
+        vec![Finding::ok(CHECK, format!("{} is for {}", tls.listen, names.join(", ")))];
+    findings.extend(
+        credentials.untimely().into_iter().map(gap("make a new one, and restart the daemon")),
+    );
+    let unfit = runtime.block_on(credentials.unfit_users());
+    findings.extend(unfit.into_iter().map(gap("correct its users; until then it is refused")));
+    Ok(findings)
 }
 
 fn kernel_log() -> Finding {

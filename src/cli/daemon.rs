@@ -5,7 +5,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::api::{self, Socket};
+use crate::api::{self, Socket, TlsListener};
 use crate::config::Config;
 use crate::controller::Choice;
 use crate::fence::{Host, Tree};
@@ -36,17 +36,18 @@ pub fn run(mut config: Config) -> anyhow::Result<()> {
     let checked = match check::shortfall(&tree.site, config.minimum_level) {
         Some(shortfall) => Err(anyhow::anyhow!(shortfall)),
         None => Host::inspect(&config, &tree.site).and_then(|host| {
-            Ok((host, StateDir::claim(&config.state_dir)?, Socket::bind(&config.socket)?))
+            let state_dir = StateDir::claim(&config.state_dir)?;
+            Ok((host, state_dir, TlsListener::bind(&config.api)?, Socket::bind(&config.socket)?))
         }),
     };
-    let (host, state_dir, socket) = checked.inspect_err(|_| tree.abandon())?;
+    let (host, state_dir, tls, socket) = checked.inspect_err(|_| tree.abandon())?;
     if let Err(error) = std::fs::write("/proc/self/oom_score_adj", OOM_SHELTER) {
         tracing::warn!(
             "the daemon and its supervisors are not sheltered from the OOM killer: {error}"
         );
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served = runtime.block_on(serve(config, choice, tree, host, state_dir, &socket));
+    let served = runtime.block_on(serve(config, choice, tree, host, state_dir, &socket, tls));
     socket.remove().context("cannot remove the socket")?;
     served
 }
@@ -58,6 +59,7 @@ async fn serve(
     host: Host,
     state_dir: StateDir,
     socket: &Socket,
+    tls: Option<TlsListener>,
 ) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -70,7 +72,7 @@ async fn serve(
     };
     tracing::info!(socket = ?config.socket, %cpus, "ready: jobs share {memory}, held at {levels}");
     tokio::select! {
-        error = api::serve(socket, node.clone(), controller.clone(), config.api) => bail!("the API stopped: {error}"),
+        error = api::serve(socket, tls, node.clone(), controller.clone(), config.api) => bail!("the API stopped: {error}"),
         result = controller.run() => result.context("the controller stopped")?,
         error = node.keep_house() => bail!("the node stopped: {error}"),
         _ = terminate.recv() => {}

@@ -1,5 +1,6 @@
 //! The TOML configuration file. Every key has a default, so there need be no file.
 
+mod api;
 mod gpu;
 mod hooks;
 pub mod queue;
@@ -13,6 +14,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 
+pub use api::{Api, Tls, TlsClient};
 pub use gpu::Gpu;
 pub use hooks::{Hooks, Programs};
 pub use queue::{Idle, Queue};
@@ -117,13 +119,6 @@ pub struct Journal {
     pub keep_for: Span,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Api {
-    pub requests_per_second: NonZeroU32,
-    pub connections_per_user: NonZeroU32,
-}
-
 const fn count<const N: u32>() -> NonZeroU32 {
     const { NonZeroU32::new(N).unwrap() }
 }
@@ -171,12 +166,6 @@ impl Default for Journal {
     }
 }
 
-impl Default for Api {
-    fn default() -> Self {
-        Self { requests_per_second: count::<200>(), connections_per_user: count::<256>() }
-    }
-}
-
 impl Config {
     /// Reads the named file, which must exist, or else the default one, which need not.
     pub fn load(named: Option<&Path>) -> anyhow::Result<Self> {
@@ -188,7 +177,9 @@ impl Config {
             .and_then(|(text, source)| Ok((Self::parse(&text)?, source)))
             .with_context(|| path.display().to_string())?;
         let file = std::path::absolute(path)?;
-        config.hooks.resolve_beside(file.parent().unwrap_or(&file));
+        let directory = file.parent().unwrap_or(&file);
+        config.hooks.resolve_beside(directory);
+        config.api.tls.iter_mut().for_each(|tls| tls.resolve_beside(directory));
         config.file = source.map(|source| (file, source));
         Ok(config)
     }
@@ -248,6 +239,7 @@ impl Config {
             );
             return Err(Invalid::new("jobs.kill_wait", problem));
         }
+        self.api.tls.iter().try_for_each(Tls::validate)?;
         self.hooks.validate()?;
         self.queue.validate()?;
         self.gpu.validate()

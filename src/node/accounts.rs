@@ -17,7 +17,7 @@ const PATIENCE: Span = Span::seconds(10);
 /// Groups are not cached: each launch asks for them anew.
 const FRESH_FOR: Duration = Duration::from_secs(30);
 
-/// Who is asking, as the kernel vouches for it.
+/// Who is asking, as the kernel or a client's certificate vouches for it.
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
     pub uid: Uid,
@@ -76,7 +76,7 @@ impl Accounts {
         // One user's slow lookup must not hold up another's.
         drop(known);
         if entry.is_none() {
-            entry = ask_helper(&who).await.map_err(Error::unavailable("look up the user"))?;
+            entry = find_account(&who).await?;
             self.0
                 .lock()
                 .await
@@ -84,6 +84,11 @@ impl Accounts {
         }
         caller.account_for(user, entry)
     }
+}
+
+/// Asks the name service anew.
+pub async fn find_account(who: &Who) -> Result<Option<Account>> {
+    ask_helper(who).await.map_err(Error::unavailable("look up the user"))
 }
 
 async fn ask_helper(who: &Who) -> anyhow::Result<Option<Account>> {

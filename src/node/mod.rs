@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, broadcast, oneshot, watch as signal};
 
-pub use accounts::{Caller, LOOKUP_ROLE, look_up_user};
+pub use accounts::{Caller, LOOKUP_ROLE, find_account, look_up_user};
 pub use assigned::{Assignment, Device, Fraction};
 pub use error::Error;
 pub use events::Events;

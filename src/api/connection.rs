@@ -1,0 +1,62 @@
+//! HTTP on one connection, of either listener.
+
+use std::time::Duration;
+
+use axum::Router;
+use axum::response::IntoResponse;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::error::{ApiError, ErrorBody};
+use super::limits::Seat;
+use super::peer::{Identity, Peer};
+
+/// Also how long an idle connection is kept.
+const HEADER_PATIENCE: Duration = Duration::from_secs(10);
+const LARGEST_HEADERS: usize = 32 * 1024;
+
+/// Calls `identify` for each request that is within the rate.
+pub async fn converse<F: Future<Output = Result<Identity, ApiError>>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    seat: Seat,
+    router: Router,
+    identify: impl Fn() -> F,
+) {
+    let router = TowerToHyperService::new(router);
+    let peer = async || {
+        seat.count_request()?;
+        Ok::<_, ApiError>(Peer { identity: identify().await?, seat: seat.clone() })
+    };
+    let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| async {
+        match peer().await {
+            Ok(peer) => {
+                request.extensions_mut().insert(peer);
+                router.call(request).await
+            }
+            Err(refusal) => Ok(refusal.into_response()),
+        }
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEADER_PATIENCE)
+        .max_buf_size(LARGEST_HEADERS);
+    if let Err(error) = http.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
+        tracing::debug!("a connection ended: {error}");
+    }
+}
+
+/// The whole answer to a connection that gets no seat.
+pub fn too_many_connections(error: ApiError) -> serde_json::Result<String> {
+    let body = serde_json::to_string(&ErrorBody { error })?;
+    let head = "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\nretry-after: 1\r\ncontent-type: application/json";
+    Ok(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()))
+}
+
+/// Descriptors or memory may be short, and trying again at once would spin.
+pub async fn pause_after(error: std::io::Error) {
+    tracing::warn!("cannot accept a connection: {error}");
+    tokio::time::sleep(Duration::from_millis(100)).await;
+}

@@ -1,0 +1,84 @@
+//! The users that a remote client acts for, as the name service knows them.
+
+use super::error::{ApiError, ErrorCode};
+use crate::config::TlsClient;
+use crate::job::{Invalid, Uid};
+use crate::launch::{Account, Who};
+use crate::node::{self, Caller};
+
+const ROOT_GROUP: u32 = 0;
+
+/// Never holds root, or whoever else runs the daemon.
+pub struct Mandate {
+    pub client: String,
+    users: Vec<User>,
+}
+
+struct User {
+    as_configured: String,
+    name: String,
+    caller: Caller,
+}
+
+impl Mandate {
+    /// All or nothing: with a user left out, the client would miss events and never know.
+    pub async fn look_up(client: &TlsClient) -> Result<Self, ApiError> {
+        let mut mandate = Self { client: client.name.clone(), users: Vec::new() };
+        for user in &client.users {
+            mandate.add(user, node::find_account(&Who::Name(user.clone())).await?)?;
+        }
+        Ok(mandate)
+    }
+
+    fn add(&mut self, user: &str, entry: Option<Account>) -> Result<(), ApiError> {
+        let unfit = |code, why| {
+            let client = &self.client;
+            let mend = "remove that user from api.tls.clients";
+            ApiError::new(code, format!("client {client} is to act for {user:?}, {why}; {mend}"))
+        };
+        let Some(account) = entry else {
+            return Err(unfit(ErrorCode::Unavailable, "whom the name service does not know"));
+        };
+        let caller = Caller { uid: account.uid, gid: account.gid };
+        if caller.is_admin() {
+            return Err(unfit(ErrorCode::Forbidden, "who is root, or runs the daemon"));
+        }
+        if caller.gid == ROOT_GROUP {
+            return Err(unfit(ErrorCode::Forbidden, "whose jobs would run in root's group"));
+        }
+        self.users.push(User { as_configured: user.to_owned(), name: account.name, caller });
+        Ok(())
+    }
+
+    pub fn caller_with(&self, uid: Uid) -> Option<Caller> {
+        self.users.iter().map(|user| user.caller).find(|caller| caller.uid == uid)
+    }
+
+    /// Asks the name service nothing, so that a client cannot learn who else has an account.
+    pub fn caller_for(&self, named: Option<&str>) -> Result<Caller, ApiError> {
+        let choice = || {
+            let names: Vec<_> = self.users.iter().map(|user| user.as_configured.as_str()).collect();
+            format!("name one of {}", names.join(", "))
+        };
+        match (named, self.users.as_slice()) {
+            (None, [only]) => Ok(only.caller),
+            (None, _) => {
+                let problem = format!("client {} has several users; {}", self.client, choice());
+                Err(Invalid::new("user", problem).into())
+            }
+            (Some(name), users) => {
+                let found = users.iter().find(|user| user.is_called(name));
+                found.map(|user| user.caller).ok_or_else(|| {
+                    let refusal = format!("client {} may not act for {name:?}", self.client);
+                    ApiError::new(ErrorCode::Forbidden, format!("user: {refusal}; {}", choice()))
+                })
+            }
+        }
+    }
+}
+
+impl User {
+    fn is_called(&self, name: &str) -> bool {
+        name == self.as_configured || name == self.name || name == self.caller.uid.to_string()
+    }
+}

@@ -1,0 +1,115 @@
+//! The configured clients, and knowing one by its certificate.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, SignatureScheme};
+use tokio::sync::Mutex;
+
+use super::files::Certificate;
+use crate::api::error::ApiError;
+use crate::api::limits::Allowance;
+use crate::api::mandate::Mandate;
+use crate::config::{self, TlsClient};
+
+const MANDATE_FRESH_FOR: Duration = Duration::from_secs(30);
+/// Long enough for the requests that queued behind a failed lookup to share its answer.
+const FAILURE_FRESH_FOR: Duration = Duration::from_secs(1);
+
+type Lookup = Result<Arc<Mandate>, ApiError>;
+
+pub struct Client {
+    pub config: TlsClient,
+    pub certificate: Certificate,
+    pub allowance: Arc<Allowance>,
+    /// The last lookup, and when it goes stale.
+    known: Mutex<Option<(Lookup, Instant)>>,
+}
+
+impl Client {
+    pub fn new(config: TlsClient, certificate: Certificate, limits: &config::Api) -> Self {
+        let allowance = Arc::new(Allowance::new(limits));
+        Self { config, certificate, allowance, known: Mutex::default() }
+    }
+
+    pub async fn mandate(&self) -> Lookup {
+        // Held throughout, so that a client has one helper process at a time.
+        let mut known = self.known.lock().await;
+        if let Some((lookup, stale_at)) = &*known
+            && Instant::now() < *stale_at
+        {
+            return lookup.clone();
+        }
+        let lookup = Mandate::look_up(&self.config).await.map(Arc::new);
+        let fresh_for = if lookup.is_ok() { MANDATE_FRESH_FOR } else { FAILURE_FRESH_FOR };
+        *known = Some((lookup.clone(), Instant::now() + fresh_for));
+        lookup
+    }
+}
+
+pub struct Clients {
+    pub all: Vec<Arc<Client>>,
+    pub algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl Clients {
+    pub fn owner_of(&self, shown: &CertificateDer) -> Option<&Arc<Client>> {
+        self.all.iter().find(|client| client.certificate.der == *shown)
+    }
+}
+
+/// rustls asks for this.
+impl std::fmt::Debug for Clients {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_list().entries(self.all.iter().map(|client| &client.config.name)).finish()
+    }
+}
+
+/// A certificate is public. The signature is what proves that the peer has its key.
+impl ClientCertVerifier for Clients {
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        shown: &CertificateDer,
+        _issuers: &[CertificateDer],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        let client =
+            self.owner_of(shown).ok_or(CertificateError::ApplicationVerificationFailure)?;
+        match Timestamp::now() {
+            now if now < client.certificate.valid_from => Err(CertificateError::NotValidYet.into()),
+            now if now > client.certificate.valid_until => Err(CertificateError::Expired.into()),
+            _ => Ok(ClientCertVerified::assertion()),
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        shown: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, shown, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        shown: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, shown, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,146 @@
+//! The TCP port, and a connection's way from there to its first request.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::Router;
+use jiff::Timestamp;
+use rustls::CertificateError::{
+    ApplicationVerificationFailure, BadSignature, Expired, NotValidYet,
+};
+use rustls::Error::{
+    AlertReceived, InvalidCertificate, InvalidMessage, NoCertificatesPresented, PeerIncompatible,
+};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::clients::{Client, Clients};
+use super::credentials::Credentials;
+use super::handshakes::{Handshakes, RefusalLog};
+use crate::api::connection::{converse, pause_after, too_many_connections};
+use crate::api::limits::Seat;
+use crate::api::peer::Identity;
+use crate::config;
+
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct TlsListener {
+    listener: std::net::TcpListener,
+    credentials: Credentials,
+}
+
+#[derive(Clone)]
+struct Door {
+    acceptor: TlsAcceptor,
+    clients: Arc<Clients>,
+    router: Router,
+    log: RefusalLog,
+}
+
+impl TlsListener {
+    /// `None` unless the configuration asks for one.
+    pub fn bind(api: &config::Api) -> anyhow::Result<Option<Self>> {
+        let Some(tls) = &api.tls else { return Ok(None) };
+        let credentials = Credentials::read(tls, api)?;
+        let listener = std::net::TcpListener::bind(tls.listen).with_context(|| {
+            format!("api.tls.listen: {} must be a free port at this host's address", tls.listen)
+        })?;
+        listener.set_nonblocking(true)?;
+        tracing::info!(address = %listener.local_addr()?, "listening for TLS clients");
+        for complaint in credentials.untimely() {
+            tracing::warn!("{complaint}; make a new one, and restart the daemon");
+        }
+        Ok(Some(Self { listener, credentials }))
+    }
+
+    /// Returns only if it cannot begin.
+    pub(in crate::api) async fn serve(self, router: Router) -> io::Error {
+        let listener = match TcpListener::from_std(self.listener) {
+            Ok(listener) => listener,
+            Err(error) => return error,
+        };
+        let Credentials { server, clients, .. } = self.credentials;
+        let door = Door { acceptor: server.into(), clients, router, log: RefusalLog::new() };
+        let mut handshakes = Handshakes::new(door.log.clone());
+        loop {
+            match listener.accept().await {
+                Ok((stream, from)) => handshakes.begin(from, door.clone().admit(stream, from)),
+                Err(error) => pause_after(error).await,
+            }
+            // All else on this thread gets a turn for each connection of a flood.
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+impl Door {
+    async fn admit(self, stream: TcpStream, from: SocketAddr) {
+        // An event should not wait for the one before it to be acknowledged.
+        if let Err(error) = stream.set_nodelay(true) {
+            return self.log.note(from, &error.to_string());
+        }
+        let stream = match self.acceptor.accept(stream).into_fallible().await {
+            Ok(stream) => stream,
+            Err((error, stream)) => {
+                self.log.note(from, &cause_of(&error));
+                return part_with(stream, "").await;
+            }
+        };
+        let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let Some(client) = shown.and_then(|shown| self.clients.owner_of(shown)) else {
+            return self.log.note(from, "it is no known client");
+        };
+        match client.allowance.connect().map_err(too_many_connections) {
+            Ok(seat) => drop(tokio::spawn(attend(stream, client.clone(), seat, self.router))),
+            Err(Ok(answer)) => part_with(stream, &answer).await,
+            Err(Err(error)) => self.log.note(from, &error.to_string()),
+        }
+    }
+}
+
+/// No connection outlasts its certificate, though an event stream has no end of its own.
+async fn attend(stream: TlsStream<TcpStream>, client: Arc<Client>, seat: Seat, router: Router) {
+    let left = Timestamp::now().duration_until(client.certificate.valid_until);
+    let identify = || async { client.mandate().await.map(Identity::Remote) };
+    let conversation = converse(stream, seat, router, identify);
+    if tokio::time::timeout(left.try_into().unwrap_or_default(), conversation).await.is_err() {
+        tracing::warn!("hung up on client {}, whose certificate has expired", client.config.name);
+    }
+}
+
+/// Closing on unread data would reset the connection, and the peer might never read why.
+async fn part_with(mut stream: impl AsyncRead + AsyncWrite + Unpin, last_words: &str) {
+    let farewell = async {
+        stream.write_all(last_words.as_bytes()).await?;
+        stream.shutdown().await?;
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    };
+    if let Ok(Err(error)) = tokio::time::timeout(FAREWELL_PATIENCE, farewell).await {
+        tracing::debug!("a refused connection ended: {error}");
+    }
+}
+
+fn cause_of(error: &io::Error) -> String {
+    let cause = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(NoCertificatesPresented) => "it showed no certificate",
+        Some(InvalidCertificate(ApplicationVerificationFailure)) => {
+            "its certificate is not among api.tls.clients"
+        }
+        Some(InvalidCertificate(Expired)) => "its certificate has expired",
+        Some(InvalidCertificate(NotValidYet)) => "its certificate is not valid yet",
+        Some(InvalidCertificate(BadSignature)) => "it lacks its certificate's key",
+        Some(InvalidMessage(_) | PeerIncompatible(_)) => {
+            return format!("it does not speak TLS 1.3 ({error})");
+        }
+        Some(AlertReceived(alert)) => {
+            return format!("it broke off ({alert:?}); does it trust api.tls.certificate?");
+        }
+        _ => return error.to_string(),
+    };
+    cause.to_owned()
+}
