@@ -1,3 +1,6 @@
 //! Tests that need tools which the guest lacks.
 
+pub mod executor;
 pub mod nvidia;
+mod remote;
+pub mod tls;
