@@ -288,6 +288,10 @@ pub struct StepReport {
     pub pid: Option<i32>,
     #[serde(flatten)]
     pub verdict: Verdict,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub started_at: Option<Timestamp>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub ended_at: Option<Timestamp>,
     /// For a step that a controller started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tasks: Option<TasksReport>,

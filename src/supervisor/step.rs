@@ -4,6 +4,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use nix::unistd::Pid;
 
 use super::environment;
@@ -70,6 +71,8 @@ pub struct Step {
     /// `false` while the job is being prepared.
     pub is_launched: bool,
     pub launched: Launched,
+    /// When it was asked for.
+    started_at: Timestamp,
     launch_deadline: Instant,
     session: Option<Pid>,
     /// The main process as it last called itself.
@@ -190,6 +193,7 @@ impl Step {
             name,
             is_launched: false,
             launched: Launched::default(),
+            started_at: Timestamp::now(),
             launch_deadline: Instant::now() + LAUNCH_PATIENCE.0,
             session: None,
             last_seen: None,
@@ -361,6 +365,8 @@ impl Step {
             name: self.name.clone(),
             pid: self.launched.pid.map(Pid::as_raw),
             verdict,
+            started_at: Some(self.started_at),
+            ended_at: None,
             tasks: None,
         }
     }
@@ -398,7 +404,11 @@ impl Step {
         for reason in later {
             job.note(format!("later in step {}: {reason}", self.id));
         }
-        StepReport { verdict, ..self.running_report(State::Completing) }
+        StepReport {
+            verdict,
+            ended_at: Some(Timestamp::now()),
+            ..self.running_report(State::Completing)
+        }
     }
 
     pub fn tell_client(self, job: &Report) {
