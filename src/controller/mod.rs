@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use slurm::relay;
+pub use slurm::{hostlist, relay};
 
 use crate::config::{self, Config, ControllerName};
 use crate::job::{JobChange, Report, Spec};

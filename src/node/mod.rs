@@ -39,7 +39,9 @@ pub use placement::place_near;
 pub use queued::{Stage, Submission, Supply, Update};
 pub use registry::{Accepted, Wait};
 pub use state_dir::StateDir;
-pub use status::{Drain, DrainCause, GpuList, GpuStatus, SliceOrigin, SliceStatus, Status};
+pub use status::{
+    Drain, DrainCause, GpuList, GpuStatus, NodeState, SliceOrigin, SliceStatus, Status,
+};
 
 use crate::config::Config;
 use crate::fence::{Host, Tree};

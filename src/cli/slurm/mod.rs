@@ -7,8 +7,14 @@ mod header;
 mod job_options;
 mod links;
 mod moment;
+mod sacct;
 mod sbatch;
+mod scancel;
+mod scontrol;
+mod sinfo;
+mod squeue;
 mod srun;
+mod view;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -22,7 +28,15 @@ use super::{SPEAKER, conclude};
 type Locate<'a> = &'a dyn Fn() -> anyhow::Result<Client>;
 type Run = fn(Vec<OsString>, Locate) -> anyhow::Result<u8>;
 
-const COMMANDS: [(&str, Run); 2] = [("sbatch", sbatch::run), ("srun", srun::run)];
+const COMMANDS: [(&str, Run); 7] = [
+    ("sacct", sacct::run),
+    ("sbatch", sbatch::run),
+    ("scancel", scancel::run),
+    ("scontrol", scontrol::run),
+    ("sinfo", sinfo::run),
+    ("squeue", squeue::run),
+    ("srun", srun::run),
+];
 
 /// `None` if the command line names none of them.
 pub fn run_if_named(args: &[OsString]) -> Option<u8> {
@@ -56,7 +70,7 @@ fn answers_by_itself(
     known: &[getopt::Opt],
 ) -> anyhow::Result<bool> {
     let text = match given.last_of(&["help", "usage", "version"]) {
-        Some(("version", _)) => format!("slurm 24.11.5 (jobfence {})", env!("CARGO_PKG_VERSION")),
+        Some(("version", _)) => view::tool::version(),
         Some(_) => getopt::help(usage, known),
         None => return Ok(false),
     };

@@ -18,7 +18,7 @@ mod drains;
 mod duties;
 mod forward;
 mod gres;
-mod hostlist;
+pub mod hostlist;
 mod lacking;
 mod link;
 mod multi_prog;

@@ -1,0 +1,64 @@
+//! The period that `sacct` looks at.
+
+use anyhow::{Context, ensure};
+use jiff::Timestamp;
+
+use crate::cli::slurm::getopt::Given;
+use crate::cli::slurm::moment::{Lean, Moment};
+use crate::cli::slurm::view::selection::{Reach, Selection};
+use crate::cli::slurm::view::states;
+use crate::job::{State, Summary};
+
+pub struct Window {
+    start: Option<Timestamp>,
+    end: Option<Timestamp>,
+    /// Without one, `--state=RUNNING` means now.
+    is_given: bool,
+}
+
+impl Window {
+    pub fn new(given: &Given, selection: &Selection) -> anyhow::Result<Self> {
+        let read = |long| {
+            let Some(text) = given.value::<String>(long)? else { return Ok(None) };
+            let moment = Moment::read(&text, Lean::Back);
+            anyhow::Ok(Some(moment.with_context(|| format!("invalid --{long} {text:?}"))?.0))
+        };
+        let (start, end) = (read("starttime")?, read("endtime")?);
+        let is_given = start.or(end).is_some();
+        let midnight = Moment::read("today", Lean::Back)?.0;
+        let start = start.or(selection.picks.is_empty().then_some(midnight));
+        if let Some(start) = start {
+            let end = end.unwrap_or_else(Timestamp::now);
+            let [start, end] = [start, end].map(Moment);
+            ensure!(start <= end, "the period starts at {start}, after its end at {end}");
+        }
+        Ok(Self { start, end, is_given })
+    }
+
+    pub fn reach(&self) -> Reach {
+        self.start.map_or(Reach::Ever, Reach::Since)
+    }
+
+    /// `until` is `None` for what still lasts. Times are shown in whole seconds, and so compared.
+    fn meets(&self, from: Option<Timestamp>, until: Option<Timestamp>) -> bool {
+        let is_ordered = |(a, b): (Timestamp, Timestamp)| a.as_second() <= b.as_second();
+        from.is_some()
+            && from.zip(self.end).is_none_or(is_ordered)
+            && self.start.zip(until).is_none_or(is_ordered)
+    }
+
+    pub fn admits(&self, job: &Summary, states: Option<&[State]>) -> bool {
+        let was_in = |state: &State| match state {
+            State::Pending if self.is_given => {
+                self.meets(job.submitted_at, job.started_at.or(job.ended_at))
+            }
+            State::Running if self.is_given => self.meets(job.started_at, job.ended_at),
+            _ => {
+                *state == states::accounted(job.state)
+                    && self.meets(job.ended_at.or(job.submitted_at), job.ended_at)
+            }
+        };
+        states
+            .map_or(self.meets(job.submitted_at, job.ended_at), |states| states.iter().any(was_in))
+    }
+}

@@ -1,0 +1,118 @@
+//! `scontrol hold`, `release`, `requeue` and their kin, and how an order reaches each job of a list.
+
+use anyhow::ensure;
+
+use super::{SCONTROL, find};
+use crate::cli::client::Client;
+use crate::cli::slurm::view::selection::{Detail, Pick, Reach, Selection, caller};
+use crate::cli::slurm::view::tool;
+use crate::job::{Comeback, State, Summary, Uid};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    Hold,
+    UserHold,
+    Release,
+    Requeue,
+    RequeueHeld,
+    Suspend,
+    Resume,
+}
+
+impl Order {
+    /// Of an array, only the tasks in these states are meant.
+    fn suits(self, job: &Summary) -> bool {
+        match self {
+            Self::Hold | Self::UserHold | Self::Release => job.state == State::Pending,
+            Self::Requeue | Self::RequeueHeld => {
+                matches!(job.state, State::Running | State::Suspended)
+            }
+            Self::Suspend => job.state == State::Running,
+            Self::Resume => job.state == State::Suspended,
+        }
+    }
+}
+
+pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8> {
+    if order == Order::UserHold && caller() == Uid::ROOT {
+        SCONTROL.warn("uhold is taken as hold: what root holds, only root can release");
+    }
+    let mut picks = Vec::new();
+    for word in words {
+        let keys = [("jobid", false), ("jobname", true), ("name", true)];
+        match word.split_once('=').and_then(|(key, value)| Some((find(&keys, key)?, value))) {
+            Some((true, name)) => picks.extend(named(name, client)?),
+            Some((false, ids)) => picks.extend(Pick::list(ids)?),
+            None => picks.extend(Pick::list(word)?),
+        }
+    }
+    tool::outlast(None)?;
+    for_each_job(
+        picks,
+        client,
+        |job| order.suits(job),
+        |job| {
+            let done = match order {
+                Order::Hold | Order::UserHold => client.act(job.id, "hold"),
+                // As in Slurm, it is no error that there is nothing to release.
+                Order::Release if !job.held && !job.state.has_ended() => return Ok(()),
+                Order::Release => client.act(job.id, "release"),
+                Order::Requeue => client.requeue(job.id, Comeback::Waiting),
+                Order::RequeueHeld => client.requeue(job.id, Comeback::Held),
+                Order::Suspend => client.act(job.id, "suspend"),
+                Order::Resume => client.act(job.id, "resume"),
+            };
+            done.map(drop)
+        },
+    )
+}
+
+/// The caller's unfinished jobs with this name; for root, everyone's.
+fn named(name: &str, client: &Client) -> anyhow::Result<Vec<Pick>> {
+    let users = Some(caller()).filter(|uid| *uid != Uid::ROOT).into_iter().collect();
+    let selection = Selection { names: vec![name.to_owned()], users, ..Selection::default() };
+    let entries = selection.fetch(client, Reach::Unfinished, Detail::Summaries)?;
+    ensure!(!entries.is_empty(), "there is no job with the name {name:?}");
+    entries.iter().map(|entry| entry.label().parse()).collect()
+}
+
+/// Goes on after a failure, and returns the exit status. If `suits` none of an array's tasks, the first
+/// is tried, so that the daemon says why.
+pub fn for_each_job(
+    picks: Vec<Pick>,
+    client: &Client,
+    suits: impl Fn(&Summary) -> bool,
+    act: impl Fn(&Summary) -> anyhow::Result<()>,
+) -> anyhow::Result<u8> {
+    ensure!(!picks.is_empty(), "name a job by its id");
+    ensure!(picks.iter().all(|pick| pick.step.is_none()), "name a job, and not a step");
+    let selection = Selection::of_picks(picks);
+    let entries = selection.fetch(client, Reach::Ever, Detail::Summaries)?;
+    let (mut jobs, mut status) = (Vec::new(), 0);
+    for pick in &selection.picks {
+        let covered = entries.iter().map(|entry| &entry.job).filter(|job| pick.covers(job));
+        match (covered.clone().next(), covered.filter(|job| suits(job)).collect::<Vec<_>>()) {
+            (None, _) => {
+                SCONTROL.complain(format!("Invalid job id specified for job {pick}"));
+                status = 1;
+            }
+            (Some(first), suited) if suited.is_empty() => jobs.push(first),
+            (_, suited) => jobs.extend(suited),
+        }
+    }
+    jobs.sort_by_key(|job| job.reference());
+    jobs.dedup_by_key(|job| job.id);
+    for job in jobs {
+        if let Err(error) = act(job) {
+            // The daemon knows a task by its own id, which the user may never have seen.
+            let (why, named) = (format!("{error:#}"), format!("job {}: ", job.id));
+            SCONTROL.complain(format!(
+                "job {}: {}",
+                job.reference(),
+                why.trim_start_matches(&named)
+            ));
+            status = 1;
+        }
+    }
+    Ok(status)
+}

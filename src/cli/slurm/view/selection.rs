@@ -1,0 +1,274 @@
+//! Which jobs a command line means, and asking the daemon for no more than those.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::rc::Rc;
+use std::str::FromStr;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use nix::unistd::{User, geteuid};
+
+use super::entry::Entry;
+use super::states::Named;
+use super::steps::StepName;
+use crate::cli::client::{Client, ListParams};
+use crate::cli::slurm::getopt::Given;
+use crate::controller::hostlist;
+use crate::job::{Array, JobId, JobRef, State, Summary, Uid};
+
+/// Slurm's `MinJobAge`: how long an ended job stays in the queue's listings.
+pub const MIN_JOB_AGE_SECONDS: i64 = 300;
+
+/// `12`, `12_3` or `12_[1-4]`, perhaps with a step: `12.0`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pick {
+    job: JobId,
+    tasks: Option<Array>,
+    pub step: Option<StepName>,
+}
+
+impl Pick {
+    /// Commas and spaces part them, except between brackets.
+    pub fn list(text: &str) -> anyhow::Result<Vec<Self>> {
+        let mut is_inside = false;
+        let is_between = |c: char| {
+            is_inside = (is_inside || c == '[') && c != ']';
+            !is_inside && (c == ',' || c.is_whitespace())
+        };
+        text.split(is_between).filter(|item| !item.is_empty()).map(str::parse).collect()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (job, step) =
+            text.split_once('.').map_or((text, None), |(job, step)| (job, Some(step)));
+        let (job, tasks) = job.split_once('_').unwrap_or((job, "*"));
+        Some(Self {
+            job: job.parse().ok()?,
+            tasks: (tasks != "*").then(|| tasks.parse()).transpose().ok()?,
+            step: step.map(str::parse).transpose().ok()?,
+        })
+    }
+
+    fn only_index(&self) -> Option<u32> {
+        if let [index] = self.tasks.as_ref()?.indices() { Some(*index) } else { None }
+    }
+
+    pub fn covers(&self, job: &Summary) -> bool {
+        match &self.tasks {
+            None => JobRef::from(self.job).covers(job.id, job.queue.array),
+            Some(tasks) => job.queue.array.is_some_and(|task| {
+                task.job == self.job && tasks.indices().binary_search(&task.index).is_ok()
+            }),
+        }
+    }
+}
+
+impl FromStr for Pick {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        Self::parse(text).with_context(|| format!("Invalid job id: {text}"))
+    }
+}
+
+impl fmt::Display for Pick {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match (&self.tasks, self.only_index()) {
+            (Some(tasks), None) => write!(f, "{}_[{tasks}]", self.job)?,
+            (_, index) => JobRef { job: self.job, index }.fmt(f)?,
+        }
+        self.step.map_or(Ok(()), |step| write!(f, ".{step}"))
+    }
+}
+
+/// A user's name or number.
+pub struct Who(pub Uid);
+
+impl FromStr for Who {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let named = User::from_name(text)?.map(|user| Uid(user.uid.as_raw()));
+        named.or(text.parse().ok()).map(Self).context("there is no such user")
+    }
+}
+
+pub fn caller() -> Uid {
+    Uid(geteuid().as_raw())
+}
+
+/// How far back to look.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    Unfinished,
+    /// Also the jobs that have ended since then.
+    Since(Timestamp),
+    Ever,
+}
+
+impl Reach {
+    pub fn recent() -> anyhow::Result<Self> {
+        let age = jiff::SignedDuration::from_secs(MIN_JOB_AGE_SECONDS);
+        Ok(Self::Since(Timestamp::now().checked_sub(age)?))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    Summaries,
+    /// Where the caller may see them.
+    Reports,
+    /// Also the steps and usage of running jobs as they are now, which costs a request for each.
+    Steps,
+}
+
+/// An empty list lets every job pass.
+#[derive(Default)]
+pub struct Selection {
+    pub picks: Vec<Pick>,
+    pub users: Vec<Uid>,
+    pub names: Vec<String>,
+    pub partitions: Vec<String>,
+    pub accounts: Vec<String>,
+    pub qos: Vec<String>,
+    pub nodes: Vec<String>,
+    pub licences: Vec<String>,
+    pub states: Option<Vec<State>>,
+}
+
+impl Selection {
+    /// The commands spell their options in the singular and the plural, and `sacct` has `--uid`.
+    pub fn of(given: &Given) -> anyhow::Result<Self> {
+        fn all<T: FromStr<Err: fmt::Display>>(
+            given: &Given,
+            longs: &[&str],
+        ) -> anyhow::Result<Vec<T>> {
+            let lists: anyhow::Result<Vec<_>> = longs.iter().map(|long| given.list(long)).collect();
+            Ok(lists?.into_iter().flatten().collect())
+        }
+        let whole = |long: &str| {
+            let values = given.options.iter().filter(|(name, _)| *name == long);
+            values.map(|(_, value)| value.to_string_lossy()).collect::<Vec<_>>().join(",")
+        };
+        let users = all::<Who>(given, &["user", "users", "uid"])?.into_iter().map(|who| who.0);
+        let states = all::<Named>(given, &["state", "states"])?;
+        Ok(Self {
+            picks: Pick::list(&whole("jobs"))?,
+            users: users.chain(given.has("me").then(caller)).collect(),
+            names: all(given, &["name", "names", "jobname"])?,
+            partitions: all(given, &["partition", "partitions"])?,
+            accounts: all(given, &["account", "accounts"])?,
+            qos: given.list("qos")?,
+            nodes: hostlist::expand(&whole("nodelist"))?,
+            licences: given.list("licenses")?,
+            states: (!states.is_empty())
+                .then(|| states.into_iter().flat_map(|named| named.0).collect()),
+        })
+    }
+
+    pub fn of_picks(picks: Vec<Pick>) -> Self {
+        Self { picks, ..Self::default() }
+    }
+
+    /// Whether anything but ids narrows it.
+    pub fn has_filters(&self) -> bool {
+        let lists = [&self.names, &self.partitions, &self.accounts, &self.qos, &self.nodes];
+        lists.iter().any(|list| !list.is_empty()) || !self.users.is_empty() || self.states.is_some()
+    }
+
+    /// By all but its state, which each command judges in its own way.
+    fn admits(&self, entry: &Entry) -> bool {
+        let (job, ticket) = (&entry.job, &entry.job.queue);
+        let allows = |list: &[String], value: Option<&String>| {
+            list.is_empty() || value.is_some_and(|value| list.contains(value))
+        };
+        let is_here =
+            |name: &String| entry.has_started() && ["localhost", &entry.node].contains(&&**name);
+        let holds = |name| ticket.licenses.as_ref().is_some_and(|held| held.0.contains_key(name));
+        (self.users.is_empty() || self.users.contains(&job.uid))
+            && allows(&self.names, Some(&job.name))
+            && allows(&self.partitions, Some(&ticket.partition))
+            && allows(&self.accounts, ticket.account.as_ref())
+            && allows(&self.qos, ticket.qos.as_ref())
+            && (self.nodes.is_empty() || self.nodes.iter().any(is_here))
+            && (self.licences.is_empty() || self.licences.iter().any(holds))
+            && (self.picks.is_empty() || self.picks.iter().any(|pick| pick.covers(job)))
+    }
+
+    pub fn admits_state(&self, state: State) -> bool {
+        self.states.as_ref().is_none_or(|states| states.contains(&state))
+    }
+
+    /// `None` stands for the job itself.
+    pub fn admits_step(&self, job: &Summary, step: Option<StepName>) -> bool {
+        let names = |pick: &Pick| (pick.step.is_none() || pick.step == step) && pick.covers(job);
+        self.picks.is_empty() || self.picks.iter().any(names)
+    }
+
+    fn request(&self, reach: Reach) -> ListParams {
+        let ids = self.picks.iter().map(|pick| JobRef { job: pick.job, index: pick.only_index() });
+        ListParams {
+            all: !matches!(reach, Reach::Unfinished),
+            since: if let Reach::Since(since) = reach { Some(since) } else { None },
+            uid: if let [only] = self.users[..] { Some(only) } else { None },
+            name: if let [only] = &self.names[..] { Some(only.clone()) } else { None },
+            ids: Vec::from_iter(BTreeSet::from_iter(ids)),
+        }
+    }
+
+    /// In any state; by id, and within an array by index.
+    pub fn fetch(
+        &self,
+        client: &Client,
+        reach: Reach,
+        detail: Detail,
+    ) -> anyhow::Result<Vec<Entry>> {
+        let node = Rc::<str>::from(client.status()?.name);
+        let mut found = BTreeMap::new();
+        let mut keep = |job: Summary, report| {
+            found.insert(job.reference(), Entry { job, report, folded: None, node: node.clone() });
+        };
+        let sees_all = caller() == Uid::ROOT || self.users == [caller()];
+        let wants_own = self.users.is_empty() || self.users.contains(&caller());
+        let request = self.request(reach);
+        if detail == Detail::Summaries || !sees_all {
+            client.jobs(&request)?.into_iter().for_each(|job| keep(job, None));
+        }
+        if detail != Detail::Summaries && (sees_all || wants_own) {
+            for mut report in client.reports(&request)? {
+                if detail == Detail::Steps
+                    && report.started_at.is_some()
+                    && report.ended_at.is_none()
+                {
+                    report = client.report(report.id)?;
+                }
+                keep(report.summary(), Some(Box::new(report)));
+            }
+        }
+        Ok(found.into_values().filter(|entry| self.admits(entry)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_ids_tasks_and_steps() {
+        let picks = Pick::list("12,13_3 14_[1,3-4],15.0,16_2.batch,17_*").unwrap();
+        let shown: Vec<_> = picks.iter().map(Pick::to_string).collect();
+        assert_eq!(shown, ["12", "13_3", "14_[1,3-4]", "15.0", "16_2.batch", "17"]);
+        for text in ["x", "12_", "12.", "12.x", "_3", "12_[3-1]", "-1"] {
+            assert!(Pick::list(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn asks_only_for_the_ids_that_are_named() {
+        let selection = Selection::of_picks(Pick::list("7_[1-2],5_3,7.0").unwrap());
+        let asked: Vec<_> =
+            selection.request(Reach::Ever).ids.iter().map(JobRef::to_string).collect();
+        assert_eq!(asked, ["5_3", "7"]);
+    }
+}

@@ -1,0 +1,134 @@
+//! What each of these commands does with its command line, and how it speaks.
+
+use std::ffi::OsString;
+use std::io::{self, BufWriter, Write};
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use nix::sys::signal::{self, SigSet};
+
+use crate::cli::slurm::answers_by_itself;
+use crate::cli::slurm::getopt::{self, Given, Opt, Order, opt};
+use crate::job::{Signal, printable};
+
+pub const CLUSTER_NAME: &str = "jobfence";
+/// The release whose output we match. Tools choose their options by it.
+pub const SLURM_VERSION: &str = "24.11.5";
+
+const COMMON: [Opt; 7] = [
+    opt("V|version", "Print the release of Slurm whose output this matches"),
+    opt("M|clusters=NAMES", ""),
+    opt("usage", ""),
+    opt("json[=PARSER]", ""),
+    opt("yaml[=PARSER]", ""),
+    // Either way it is this one cluster.
+    opt("local", ""),
+    opt("federation", ""),
+];
+
+pub struct Tool {
+    pub name: &'static str,
+    /// What follows the name.
+    pub usage: &'static str,
+    pub options: &'static [Opt],
+    /// Accepted with a warning, which is the option's help.
+    pub unheeded: &'static [Opt],
+    /// Variables, each with the option that it is the default of.
+    pub variables: &'static [(&'static str, &'static str)],
+}
+
+impl Tool {
+    /// `None` if it asked for help or the version, which has been given.
+    pub fn read(&self, args: Vec<OsString>) -> anyhow::Result<Option<Given>> {
+        let heeded = [self.options, &COMMON].concat();
+        let mut given = getopt::parse(&[&heeded, self.unheeded].concat(), Order::Mixed, args)?;
+        let Self { name, usage, .. } = self;
+        let about = format!("This is jobfence's {name} for its own queue, and not Slurm's.");
+        if answers_by_itself(&given, &format!("Usage: {name} {usage}\n\n{about}"), &heeded)? {
+            return Ok(None);
+        }
+        // Going on would give a program text that it cannot read.
+        if let Some((option, _)) = given.last_of(&["json", "yaml"]) {
+            bail!("--{option} is not supported; use `jobfence list --json` or the API");
+        }
+        for (variable, long) in self.variables {
+            if let Some(value) = variable_value(variable).filter(|_| !given.has(long)) {
+                given.options.insert(0, (long, value));
+            }
+        }
+        for option in self.unheeded.iter().filter(|option| given.has(option.long())) {
+            self.warn(format!("--{} is ignored: {}", option.long(), option.help));
+        }
+        let is_ours = |name: &String| ["all", "-1", CLUSTER_NAME].contains(&name.as_str());
+        if !given.list("clusters")?.iter().all(is_ours) {
+            self.warn(format!("--clusters is ignored: the only cluster is {CLUSTER_NAME}"));
+        }
+        Ok(Some(given))
+    }
+
+    pub fn takes_value(&self, long: &str) -> bool {
+        self.options.iter().any(|option| option.long() == long && option.takes_value())
+    }
+
+    pub fn warn(&self, message: impl AsRef<str>) {
+        self.say(format!("warning: {}", message.as_ref()));
+    }
+
+    /// For a failure that the command goes on after.
+    pub fn complain(&self, message: impl AsRef<str>) {
+        self.say(format!("error: {}", message.as_ref()));
+    }
+
+    /// If stderr is closed there is nobody left to tell.
+    pub fn say(&self, message: impl AsRef<str>) {
+        let line = format!("{}: {}\n", self.name, printable(message.as_ref()));
+        drop(io::stderr().write_all(line.as_bytes()));
+    }
+}
+
+pub fn version() -> String {
+    format!("slurm {SLURM_VERSION} (jobfence {})", env!("CARGO_PKG_VERSION"))
+}
+
+pub fn variable_value(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+pub fn words(given: &Given) -> Vec<String> {
+    given.words.iter().map(|word| word.to_string_lossy().into_owned()).collect()
+}
+
+pub fn refuse_words(given: &Given) -> anyhow::Result<()> {
+    ensure!(given.words.is_empty(), "unexpected argument {:?}; see --help", given.words[0]);
+    Ok(())
+}
+
+pub fn print_lines(lines: impl IntoIterator<Item = String>) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    lines.into_iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    out.flush()
+}
+
+/// Prints once or, with `--iterate`, until it is interrupted. `--long` and `--iterate` add the time.
+pub fn print_rounds(
+    given: &Given,
+    mut lines: impl FnMut() -> anyhow::Result<Vec<String>>,
+) -> anyhow::Result<u8> {
+    let pause = given.value::<std::num::NonZeroU32>("iterate")?;
+    let is_dated = (pause.is_some() || given.has("long")) && !given.has("noheader");
+    loop {
+        let now = jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::system());
+        let date = is_dated.then(|| now.strftime("%a %b %d %H:%M:%S %Y").to_string());
+        print_lines(date.into_iter().chain(lines()?).chain(pause.map(|_| String::new())))?;
+        match pause {
+            Some(seconds) => std::thread::sleep(Duration::from_secs(seconds.get().into())),
+            None => return Ok(0),
+        }
+    }
+}
+
+/// A job that cancels, requeues or signals itself hits this process too, which must still finish.
+pub fn outlast(sent: Option<Signal>) -> anyhow::Result<()> {
+    let sent = sent.and_then(|sent| signal::Signal::try_from(sent.0).ok());
+    Ok(SigSet::from_iter(sent.into_iter().chain([signal::Signal::SIGTERM])).thread_block()?)
+}
