@@ -11,6 +11,7 @@ macro_rules! tests {
 }
 
 mod api;
+mod commands;
 mod crash;
 mod foreground;
 mod gpu_shares;
@@ -48,6 +49,11 @@ fn main() -> ExitCode {
     }
     let modules = [
         api::TESTS,
+        commands::sacct::TESTS,
+        commands::scancel::TESTS,
+        commands::scontrol::TESTS,
+        commands::sinfo::TESTS,
+        commands::squeue::TESTS,
         crash::TESTS,
         foreground::TESTS,
         gpu_shares::TESTS,
@@ -67,6 +73,7 @@ fn main() -> ExitCode {
         slurm::accounted::TESTS,
         slurm::cases::TESTS,
         slurm::gpus::TESTS,
+        slurm::likeness::TESTS,
         slurm::node::TESTS,
         slurm::restarts::TESTS,
         slurm::steps::TESTS,

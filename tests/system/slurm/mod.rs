@@ -1,8 +1,9 @@
-//! The node under Debian 13's real slurmctld, munged and clients. `accounted` adds slurmdbd, which the guest lacks.
+//! The node under Debian 13's real slurmctld, munged and clients. `accounted` and `likeness` add slurmdbd, which the guest lacks.
 
 pub mod accounted;
 pub mod cases;
 pub mod gpus;
+pub mod likeness;
 pub mod node;
 pub mod restarts;
 pub mod steps;

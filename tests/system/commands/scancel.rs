@@ -1,0 +1,80 @@
+//! `scancel`.
+
+use super::office::{Office, SMALL};
+use crate::harness::{RunExt, User, until};
+
+tests![
+    cancels_only_what_is_meant,
+    signals_steps_the_shell_or_all,
+    finishes_when_it_ends_its_own_job
+];
+
+fn cancels_only_what_is_meant() {
+    let office = Office::new();
+    office.running("-J keep");
+    office.held("-J keep");
+    office.held("-p shortpartition");
+    office.submit(User::Bob, "--hold -J keep -- true");
+    office.held("--array 1-6");
+    let left =
+        |line: &str, ids| office.prints(&format!("{line} && squeue -ho %i -S i | xargs"), &[ids]);
+
+    office.refuses("scancel", "No job identification provided");
+    office.refuses("scancel --me -n ''", "--name is empty; nothing was cancelled");
+    office.refuses("scancel --me -R x", "nothing was cancelled");
+    office.refuses("scancel 1 x", "Invalid job id: x");
+    let denied = "scancel: error: Kill job error on job id 4: Access/permission denied";
+    office.sh(User::Alice, "scancel 4 5_6").fails(210, denied);
+    left("scancel 99 5_6", "1 2 3 4 5_[1-5]");
+    left("scancel '5_[1,3-4]'", "1 2 3 4 5_[2,5]");
+    left("scancel -n other 1", "1 2 3 4 5_[2,5]");
+    left("scancel --me -n keep -t PD", "1 3 4 5_[2,5]");
+    left("echo n | scancel -i 3 > /dev/null", "1 3 4 5_[2,5]");
+    left("scancel -p shortpartition", "1 4 5_[2,5]");
+    office.prints(
+        "scancel -v 5 2>&1",
+        &["scancel: Terminating job 5_2", "scancel: Terminating job 5_5"],
+    );
+    office.prints_for(User::Root, &format!("scancel -u {}", User::Alice.name()), &[]);
+    office.wait(1);
+    office.prints("sacct -nXP -o state -j 1,4", &["CANCELLED by 0", "PENDING"]);
+    office.refuses("scancel -s USR1 1", "Invalid job id specified");
+    office.prints("scancel -Q -s USR1 1", &[]);
+}
+
+fn signals_steps_the_shell_or_all() {
+    let office = Office::new();
+    let listener = "#!/bin/bash
+        for signal in USR1 USR2 HUP; do trap \"echo $1 $signal >> heard\" $signal; done
+        echo $1 >> listening; while :; do sleep 600 & wait; done";
+    office.install("bin/listen", listener);
+    office.install("job.sh", "#!/bin/bash\nexec listen shell\n");
+    office.submit(User::Alice, &format!("{SMALL} --script {}", office.beside("job.sh").display()));
+    until("the shell listens", || office.file("listening") == "shell");
+    let mut step = office.shell(User::Alice, "jobfence exec 1 -- listen step").background();
+    until("the step listens", || office.file("listening") == "shell\nstep");
+
+    let cases = [
+        ("-s USR1", "step USR1"),
+        ("-b -s USR2", "shell USR2"),
+        ("-f --signal HUP", "shell HUP step HUP"),
+    ];
+    for (options, heard) in cases {
+        office.prints(&format!(": > heard; scancel 1 {options}"), &[]);
+        until(heard, || office.sh(User::Alice, "sort heard | xargs").ok() == heard);
+    }
+    office.prints("squeue -hs -o '%i %j'", &["1.0 listen", "1.batch batch"]);
+    office.refuses("scancel 1.5", "Invalid job step specified");
+    office.prints("scancel 1.0", &[]);
+    step.wait();
+    office
+        .prints("sacct -nbP -j 1", &["1|RUNNING|0:0", "1.batch|RUNNING|0:0", "1.0|CANCELLED|0:9"]);
+}
+
+fn finishes_when_it_ends_its_own_job() {
+    let office = Office::new();
+    let script = "trap : TERM USR1; for how in \"-f -s USR1\" \"\"; do
+        scancel $how $JOBFENCE_JOB_ID; echo $?; done";
+    let id = office.ended("", script);
+    assert_eq!((&*office.output(id), &office.show(id)["state"]), ("0\n0", &"CANCELLED".into()));
+}
