@@ -105,12 +105,10 @@ pub fn for_each_job(
     for job in jobs {
         if let Err(error) = act(job) {
             // The daemon knows a task by its own id, which the user may never have seen.
-            let (why, named) = (format!("{error:#}"), format!("job {}: ", job.id));
-            SCONTROL.complain(format!(
-                "job {}: {}",
-                job.reference(),
-                why.trim_start_matches(&named)
-            ));
+            let why = format!("{error:#}");
+            let rest = why.strip_prefix(&format!("job {}", job.id));
+            let rest = rest.map_or(format!(": {why}"), str::to_owned);
+            SCONTROL.complain(format!("job {}{rest}", job.reference()));
             status = 1;
         }
     }
