@@ -11,6 +11,7 @@ macro_rules! tests {
 }
 
 mod api;
+mod batch;
 mod commands;
 mod crash;
 mod foreground;
@@ -20,6 +21,7 @@ mod guest;
 mod harness;
 mod hooks;
 mod host;
+mod idle;
 mod input;
 mod launch;
 mod limits;
@@ -28,6 +30,7 @@ mod mps;
 mod node_state;
 mod nvidia;
 mod queue;
+mod queue_order;
 mod recovery;
 mod scratch;
 mod shipped_hooks;
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
     }
     let modules = [
         api::TESTS,
+        batch::TESTS,
         commands::sacct::TESTS,
         commands::scancel::TESTS,
         commands::scontrol::TESTS,
@@ -59,6 +63,7 @@ fn main() -> ExitCode {
         gpu_shares::TESTS,
         gpus::TESTS,
         hooks::TESTS,
+        idle::TESTS,
         input::TESTS,
         launch::TESTS,
         limits::TESTS,
@@ -67,6 +72,7 @@ fn main() -> ExitCode {
         node_state::TESTS,
         nvidia::TESTS,
         queue::TESTS,
+        queue_order::TESTS,
         recovery::TESTS,
         scratch::TESTS,
         shipped_hooks::TESTS,
@@ -82,6 +88,7 @@ fn main() -> ExitCode {
         terminal::TESTS,
         time::TESTS,
         verify::TESTS,
+        host::clients::TESTS,
         host::executor::TESTS,
         host::nvidia::TESTS,
         host::tls::TESTS,

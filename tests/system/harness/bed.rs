@@ -71,6 +71,18 @@ impl Bed {
         bed
     }
 
+    /// With `sbatch` and the others on the path.
+    pub fn with_links(more: &str) -> Self {
+        let bed = Self::with_config(more);
+        bed.link();
+        bed
+    }
+
+    /// The guest has a real Slurm too.
+    pub fn link(&self) {
+        self.sh(User::Root, "jobfence slurm-links --force ../bin").ok();
+    }
+
     /// Each hook is a key and its shell text, in which `log` adds a line to the file `log`.
     pub fn with_hooks(hooks: &[(&str, &str)], more: &str) -> Self {
         let mut bed = Self::without_daemon();

@@ -17,7 +17,7 @@ pub use bed::Bed;
 pub use cluster::{Cluster, Layout};
 pub use gpu_bed::{A30, H100};
 pub use process::{Background, Ran, RunExt};
-pub use programs::fetched;
+pub use programs::{clients, fetched};
 pub use screen::Screen;
 
 /// Only ever spent by a test that is about to fail.
@@ -80,6 +80,8 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         Some("needs the guest, which tests/run boots")
     } else if test.contains("nvidia::") && !fetched().exists() {
         Some("needs NVIDIA's own programs, which tests/fetch downloads")
+    } else if test.contains("clients::") && !clients().exists() {
+        Some("needs workflow engines from PyPI, which tests/clients/fetch installs")
     } else if test.contains("slurm::") && !programs::slurm_root().exists() {
         Some("needs Debian 13's Slurm, which tests/slurm/fetch installs in a root of its own")
     } else if !nix::unistd::geteuid().is_root() || writable.is_err() {
@@ -87,6 +89,18 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
     } else {
         None
     }
+}
+
+/// Each batch script's name and text, and what Slurm made of it.
+pub fn recorded_cases() -> Vec<(String, Vec<u8>, Value)> {
+    let tests =
+        if in_guest() { "/usr/local/lib" } else { concat!(env!("CARGO_MANIFEST_DIR"), "/tests") };
+    let file = |name: &str| fs::read(format!("{tests}/cases/sbatch/{name}")).unwrap();
+    let expected: serde_json::Map<_, _> = serde_json::from_slice(&file("expected.json")).unwrap();
+    expected
+        .into_iter()
+        .map(|(name, result)| (name.clone(), file(&format!("{name}.sbatch")), result))
+        .collect()
 }
 
 /// Empty if the file is missing.

@@ -54,6 +54,11 @@ pub fn fetched() -> PathBuf {
     if in_guest() { "/usr/local/lib".into() } else { cache() }.join("nvidia-1")
 }
 
+/// Where `tests/clients/fetch` installs the workflow engines.
+pub fn clients() -> PathBuf {
+    cache().join("clients-1")
+}
+
 /// A root that has Slurm: the guest's own, or the one that `tests/slurm/fetch` builds.
 pub fn slurm_root() -> PathBuf {
     if in_guest() { "/".into() } else { cache().join("slurm-1") }

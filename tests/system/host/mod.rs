@@ -1,5 +1,6 @@
 //! Tests that need tools which the guest lacks.
 
+pub mod clients;
 pub mod executor;
 pub mod nvidia;
 mod remote;

@@ -1,28 +1,18 @@
 //! Batch scripts give what they gave under slurmd.
 
-use std::collections::BTreeMap;
-
-use serde_json::Value;
-
-use crate::harness::{Cluster, RunExt, assert_has, in_guest, read};
+use crate::harness::{Cluster, RunExt, assert_has, read, recorded_cases};
 
 tests![every_recorded_script_gives_slurms_result, a_script_gets_its_files_arguments_and_directory];
 
 fn every_recorded_script_gives_slurms_result() {
     let cluster = Cluster::new();
-    let cases = if in_guest() {
-        "/usr/local/lib/cases"
-    } else {
-        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases")
-    };
-    let expected: BTreeMap<String, Value> =
-        serde_json::from_str(&read(format!("{cases}/sbatch/expected.json"))).unwrap();
     let mut jobs = Vec::new();
-    for (name, expected) in expected.iter().filter(|(_, expected)| expected["rejected"].is_null()) {
+    for (name, script, expected) in
+        recorded_cases().into_iter().filter(|case| case.2["rejected"].is_null())
+    {
         let submit = format!(
             "mkdir {name}; cd {name}; cat > {name}.sbatch; ORACLE_VAR=from-caller sbatch --parsable -o out.txt -e err.txt {name}.sbatch"
         );
-        let script = std::fs::read(format!("{cases}/sbatch/{name}.sbatch")).unwrap();
         jobs.push((
             name,
             expected,
@@ -32,11 +22,11 @@ fn every_recorded_script_gives_slurms_result() {
     assert_eq!(jobs.len(), 20);
     let mut misses = Vec::new();
     for (name, expected, id) in jobs {
-        let (ending, directory) = (cluster.ending(id), cluster.bed.work.join(name));
+        let (ending, directory) = (cluster.ending(id), cluster.bed.work.join(&name));
         let (state, exit_code) = ending.split_once(' ').unwrap();
         let stdout = std::fs::read_to_string(directory.join("out.txt")).unwrap_or_default();
         let found = serde_json::json!({"state": state, "exit_code": exit_code, "stdout": stdout});
-        misses.extend((found != *expected).then(|| {
+        misses.extend((found != expected).then(|| {
             format!("{name}: {found}\nand not {expected}\n{}", read(directory.join("err.txt")))
         }));
     }
