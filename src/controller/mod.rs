@@ -1,5 +1,7 @@
 //! Controllers decide what runs and when. One of them owns a node's resources at a time.
 
+#[cfg(test)]
+mod example;
 mod local;
 mod slurm;
 
