@@ -292,6 +292,10 @@ pub struct StepReport {
     pub started_at: Option<Timestamp>,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub ended_at: Option<Timestamp>,
+    /// How many tasks `srun` asked for.
+    pub task_count: Option<u32>,
+    /// How many of the job's CPUs it took; null if it has all of them.
+    pub cpu_count: Option<u32>,
     /// For a step that a controller started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tasks: Option<TasksReport>,

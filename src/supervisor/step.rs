@@ -73,6 +73,7 @@ pub struct Step {
     pub launched: Launched,
     /// When it was asked for.
     started_at: Timestamp,
+    task_count: Option<u32>,
     launch_deadline: Instant,
     session: Option<Pid>,
     /// The main process as it last called itself.
@@ -100,6 +101,7 @@ impl Step {
         fence: &mut Fence,
         setting: &Setting,
     ) {
+        self.task_count = shared.ranks.as_ref().map(|ranks| ranks.count);
         let role = self.role.as_deref();
         let plan = self.part_of(&fence.plan);
         let command = self.own_command(&shared, &plan, setting.job);
@@ -194,6 +196,7 @@ impl Step {
             is_launched: false,
             launched: Launched::default(),
             started_at: Timestamp::now(),
+            task_count: None,
             launch_deadline: Instant::now() + LAUNCH_PATIENCE.0,
             session: None,
             last_seen: None,
@@ -367,6 +370,8 @@ impl Step {
             verdict,
             started_at: Some(self.started_at),
             ended_at: None,
+            task_count: self.task_count,
+            cpu_count: self.part.cpus.as_ref().map(CpuSet::count),
             tasks: None,
         }
     }
