@@ -31,9 +31,7 @@ impl Deref for Office {
 impl Office {
     pub fn new() -> Self {
         let bed = Bed::with_config(CONFIG);
-        let link = "for name in squeue sacct sinfo scontrol scancel; do
-            ln -sf $(command -v jobfence) ../bin/$name; done";
-        bed.sh(User::Root, link).ok();
+        bed.sh(User::Root, "jobfence slurm-links --force ../bin").ok();
         Self(bed)
     }
 
@@ -54,6 +52,13 @@ impl Office {
         let id = self.submit(User::Alice, &format!("{SMALL} {options} -- bash -c '{script}'"));
         self.wait(id);
         id
+    }
+
+    /// Its state and exit code, as `scontrol` shows them.
+    #[track_caller]
+    pub fn ending(&self, id: u64) -> String {
+        let pick = r"grep -oP '\b(JobState|ExitCode)=\K\S+' | xargs";
+        self.sh(User::Alice, &format!("scontrol show job {id} | {pick}")).ok()
     }
 
     /// All that the line prints, and that it succeeds without a word on stderr.

@@ -3,7 +3,12 @@
 use super::office::Office;
 use crate::harness::User;
 
-tests![every_ending_has_slurms_rows, steps_and_usage_show, chooses_by_user_state_and_period];
+tests![
+    every_ending_has_slurms_rows,
+    steps_and_usage_show,
+    sruns_are_numbered_from_zero,
+    chooses_by_user_state_and_period
+];
 
 fn every_ending_has_slurms_rows() {
     let office = Office::new();
@@ -22,8 +27,7 @@ fn every_ending_has_slurms_rows() {
     for (options, script, shown, rows) in cases {
         let id = office.ended(options, script);
         office.prints(&format!("sacct -nP -o State,ExitCode -j {id}"), &rows);
-        let pick = r"grep -oP '\b(JobState|ExitCode)=\K\S+' | xargs";
-        office.prints(&format!("scontrol show job {id} | {pick}"), &[shown]);
+        assert_eq!(office.ending(id), shown);
     }
 }
 
@@ -59,6 +63,26 @@ fn steps_and_usage_show() {
     assert!(shown("-j 1.0 -o ElapsedRaw").parse::<u64>().unwrap() >= 1);
     let cpu = shown("-X -o TotalCPU");
     assert!(cpu.len() == "00:00.000".len() && cpu.as_str() > "00:00.000", "{cpu}");
+}
+
+fn sruns_are_numbered_from_zero() {
+    let office = Office::new();
+    office
+        .sh(User::Alice, "sbatch --wait -n 2 --mem 100 --wrap 'srun true; srun -n 1 false; true'")
+        .ok();
+    office.sh(User::Alice, "srun --mem 100 -n 2 true").ok();
+    office.wait(2);
+    office.prints(
+        "sacct -nP -o JobID,JobName,NTasks,State -j 1,2",
+        &[
+            "1|wrap||COMPLETED",
+            "1.batch|batch|1|COMPLETED",
+            "1.0|true|2|COMPLETED",
+            "1.1|false|1|FAILED",
+            "2|true||COMPLETED",
+            "2.0|true|2|COMPLETED",
+        ],
+    );
 }
 
 fn chooses_by_user_state_and_period() {

@@ -1,12 +1,15 @@
 //! `scancel`.
 
+use serde_json::Value;
+
 use super::office::{Office, SMALL};
-use crate::harness::{RunExt, User, until};
+use crate::harness::{Report, RunExt, User, until};
 
 tests![
     cancels_only_what_is_meant,
     signals_steps_the_shell_or_all,
-    finishes_when_it_ends_its_own_job
+    finishes_when_it_ends_its_own_job,
+    scripts_signal_themselves_as_under_slurm
 ];
 
 fn cancels_only_what_is_meant() {
@@ -77,4 +80,24 @@ fn finishes_when_it_ends_its_own_job() {
         scancel $how $JOBFENCE_JOB_ID; echo $?; done";
     let id = office.ended("", script);
     assert_eq!((&*office.output(id), &office.show(id)["state"]), ("0\n0", &"CANCELLED".into()));
+}
+
+fn scripts_signal_themselves_as_under_slurm() {
+    let office = Office::new();
+    let expected: Value = include_str!("../../cases/sbatch/expected.json").parse().unwrap();
+    let cases = [
+        ("signal-batch-trap", include_str!("../../cases/sbatch/signal-batch-trap.sbatch")),
+        ("signal-cancel", include_str!("../../cases/sbatch/signal-cancel.sbatch")),
+    ];
+    for (name, script) in cases {
+        let mut sbatch = office.shell(User::Alice, "sbatch --parsable --mem 100 -o out -e err");
+        let id = sbatch.feed(script.as_bytes()).ok().parse().unwrap();
+        office.wait(id);
+        let expected = &expected[name];
+        assert_eq!(
+            office.ending(id),
+            format!("{} {}", expected.text("/state"), expected.text("/exit_code"))
+        );
+        assert_eq!(office.file("out"), expected.text("/stdout").trim_end());
+    }
 }

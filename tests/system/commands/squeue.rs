@@ -98,8 +98,9 @@ fn text_stays_text_and_paths_stay_private() {
 
 fn no_option_is_dropped_silently() {
     let office = Office::new();
+    let version = format!("slurm 24.11.5 (jobfence {})", env!("CARGO_PKG_VERSION"));
     for name in ["squeue", "sacct", "sinfo", "scontrol", "scancel"] {
-        office.prints(&format!("{name} --version"), &["slurm 24.11.5"]);
+        office.prints(&format!("{name} --version"), &[&version]);
         assert_has(office.sh(User::Alice, &format!("{name} --help")).ok(), "This is jobfence's");
         office.refuses(&format!("{name} --no-such"), "unrecognized option '--no-such'");
         office.refuses(&format!("{name} --json"), "--json is not supported");

@@ -88,8 +88,12 @@ pub const FIELDS: &[Field] = &[
     field("AllocCPUS", 10, |row| count(row.allocated_cpus())),
     field("AllocNodes", 10, |row| text(u8::from(row.entry.has_started()))),
     field("AllocTRES", 10, |row| {
-        let tres = row.entry.has_started().then(|| row.entry.tres(row.units).sorted())?;
-        text(if row.step.is_some() { tres.without("billing") } else { tres })
+        let mut tres = row.entry.has_started().then(|| row.entry.tres(row.units))?;
+        if row.step.is_some() {
+            tres = tres.without("billing").without("cpu");
+            tres.0.push(("cpu", row.allocated_cpus().to_string()));
+        }
+        text(tres.sorted())
     }),
     field("NCPUS", 10, |row| count(row.allocated_cpus())),
     field("NNodes", 8, |_| count(1)),
@@ -199,7 +203,8 @@ impl Row<'_> {
     }
 
     fn allocated_cpus(&self) -> u32 {
-        if self.entry.has_started() { self.entry.cpus() } else { 0 }
+        let of_job = if self.entry.has_started() { self.entry.cpus() } else { 0 };
+        self.step.and_then(|step| step.report.cpu_count).unwrap_or(of_job)
     }
 
     fn reserved_cpu_seconds(&self) -> Option<u64> {

@@ -86,6 +86,6 @@ impl Step {
     }
 
     pub fn tasks(&self) -> u32 {
-        self.report.tasks.as_ref().map_or(1, |tasks| tasks.count)
+        self.report.task_count.or(self.report.tasks.as_ref().map(|tasks| tasks.count)).unwrap_or(1)
     }
 }
