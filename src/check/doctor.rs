@@ -10,6 +10,7 @@ use serde::Serialize;
 use crate::api::Credentials;
 use crate::config::Config;
 use crate::controller::Choice;
+use crate::controller::policy::Policy;
 use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
 use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
 use crate::node::Inventory;
@@ -103,6 +104,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     findings.extend(site.controllers.has(Controller::Memory).then(kernel_log));
     findings.extend(isolation(config));
     findings.push(hooks(config));
+    findings.extend(policy(config));
     findings.extend(gpus(config, &inventory?));
     findings.extend(of_controller);
     findings.extend(tls(config)?);
@@ -311,6 +313,18 @@ fn hooks(config: &Config) -> Finding {
             "the configuration and each hook must exist, and be root's alone",
         ),
     }
+}
+
+fn policy(config: &Config) -> Option<Finding> {
+    Some(match Policy::configured(&config.policy)?.check() {
+        Ok(()) => Finding::ok("policy", "the script loads, and only root can change it"),
+        Err(error) => Finding::lacking(
+            "policy",
+            Grade::Fail,
+            format!("{error:#}"),
+            "mend the script; `jobfence policy test` tries it",
+        ),
+    })
 }
 
 fn controller(config: &mut Config) -> Vec<Finding> {

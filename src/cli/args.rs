@@ -172,6 +172,31 @@ pub enum Command {
     ///
     /// Exits 1 if the daemon would refuse to start.
     Doctor(NodeArgs),
+    /// Work with the site's policy script
+    #[command(subcommand)]
+    Policy(PolicyCommand),
+}
+
+#[derive(Subcommand)]
+pub enum PolicyCommand {
+    /// Show what a script logs, changes and decides for a job, without submitting it
+    ///
+    /// Exits 1 unless the job is accepted.
+    Test(PolicyTestArgs),
+}
+
+#[derive(Args)]
+pub struct PolicyTestArgs {
+    /// The Lua script
+    pub script: PathBuf,
+    /// The job, as a JSON or TOML file (- is stdin)
+    pub spec: PathBuf,
+    /// Take SPEC as a change to this job, and call crane_job_modify
+    #[arg(long, value_name = "ID")]
+    pub modify: Option<JobId>,
+    /// For the partitions and the script's limits [default: /etc/jobfence/config.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
 }
 
 #[derive(Args)]

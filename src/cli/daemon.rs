@@ -8,6 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::api::{self, Socket, TlsListener};
 use crate::config::Config;
 use crate::controller::Choice;
+use crate::controller::policy::Policy;
 use crate::fence::{Host, Tree};
 use crate::job::Signal;
 use crate::node::{Node, StateDir};
@@ -32,6 +33,7 @@ pub fn run(mut config: Config) -> anyhow::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
     config.ensure_trusted()?;
+    Policy::configured(&config.policy).iter().try_for_each(Policy::check)?;
     let tree = Tree::claim(&config)?;
     let checked = match check::shortfall(&tree.site, config.minimum_level) {
         Some(shortfall) => Err(anyhow::anyhow!(shortfall)),

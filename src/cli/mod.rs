@@ -11,6 +11,7 @@ mod jobs;
 mod logs;
 mod options;
 mod queue_options;
+mod policy;
 mod relay;
 mod render;
 mod run;
@@ -26,7 +27,7 @@ use clap::Parser;
 use crate::api::SignalRequest;
 use crate::job::{Comeback, State, Summary, printable};
 use crate::{check, controller, gpu, hooks, launch, node, supervisor};
-use args::{Cli, Command};
+use args::{Cli, Command, PolicyCommand};
 use client::Client;
 
 /// As for `env` and `timeout`: the failure is ours, not the command's.
@@ -56,6 +57,9 @@ pub fn main() -> ExitCode {
         }
         [role, ranks, argv @ ..] if role == launch::RANKS_ROLE => {
             (launch::lead_tasks(ranks, argv), 1)
+        }
+        [role] if role == controller::policy::ROLE => {
+            (controller::policy::run_as_role().map(|()| 0), 1)
         }
         [role] if role == check::CULPRIT_ROLE => (check::misbehave(), OWN_FAILURE),
         [role, library, work] if role == gpu::ROLE => {
@@ -107,6 +111,7 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
             out.show(&scoreboard, render::scoreboard)?;
             Ok(u8::from(!scoreboard.passed))
         }
+        Command::Policy(PolicyCommand::Test(args)) => policy::test(args, &client()?, out),
         Command::Run(args) => run::run(args, client, cli.json),
         Command::Exec(args) => run::exec(args, &client()?),
         Command::Submit(args) => jobs::submit(args, &client()?, out),

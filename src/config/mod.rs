@@ -3,6 +3,7 @@
 mod api;
 mod gpu;
 mod hooks;
+mod policy;
 pub mod queue;
 mod trust;
 
@@ -17,6 +18,7 @@ use serde::Deserialize;
 pub use api::{Api, Tls, TlsClient};
 pub use gpu::Gpu;
 pub use hooks::{Hooks, Programs};
+pub use policy::Policy;
 pub use queue::{Idle, Queue};
 use trust::ensure_trusted;
 pub use trust::ensure_was_trusted;
@@ -43,6 +45,7 @@ pub struct Config {
     pub idle: Idle,
     pub isolation: Isolation,
     pub hooks: Hooks,
+    pub policy: Policy,
     pub gpu: Gpu,
     pub journal: Journal,
     pub api: Api,
@@ -137,6 +140,7 @@ impl Default for Config {
             idle: Idle::default(),
             isolation: Isolation::default(),
             hooks: Hooks::default(),
+            policy: Policy::default(),
             gpu: Gpu::default(),
             journal: Journal::default(),
             api: Api::default(),
@@ -180,6 +184,7 @@ impl Config {
         let directory = file.parent().unwrap_or(&file);
         config.hooks.resolve_beside(directory);
         config.api.tls.iter_mut().for_each(|tls| tls.resolve_beside(directory));
+        config.policy.resolve_beside(directory);
         config.file = source.map(|source| (file, source));
         Ok(config)
     }
@@ -241,6 +246,7 @@ impl Config {
         }
         self.api.tls.iter().try_for_each(Tls::validate)?;
         self.hooks.validate()?;
+        self.policy.validate(self.controller)?;
         self.queue.validate()?;
         self.gpu.validate()
     }
@@ -293,6 +299,8 @@ mod tests {
             ("[gpu.mig_layout]\nfirst = []", "gpu.mig_layout: \"first\" names no card"),
             ("[hooks]\nprolog = 3", "hooks.prolog: write a path in quotes"),
             ("[hooks]\ntimeout = 0", "hooks.timeout: it cannot be 0"),
+            ("[policy]\ntimeout = \"1m\"", "policy.timeout: write a time from 1ms to 20s"),
+            ("controller = \"slurm\"\npolicy.script = \"a\"", "policy.script: under Slurm"),
             ("[journal]\nkeep_jobs = 0", "journal.keep_jobs: invalid value: integer `0`"),
         ];
         for (text, start) in cases {

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod example;
 mod local;
+pub mod policy;
 mod slurm;
 
 use std::collections::BTreeMap;

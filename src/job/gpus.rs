@@ -106,6 +106,15 @@ impl Gres {
     pub fn whole_gpus(&self) -> Option<u32> {
         (self.kind == GresKind::Gpu).then_some(self.request.count)
     }
+
+    pub fn whole(request: GpuRequest) -> Self {
+        Self { kind: GresKind::Gpu, request }
+    }
+
+    /// For a share, its count is of parts of one GPU.
+    pub fn request(&self) -> &GpuRequest {
+        &self.request
+    }
 }
 
 impl FromStr for Gres {
@@ -165,6 +174,13 @@ pub struct Gpu {
     /// The level at which a share of it is held; `none` if it cannot be shared.
     #[serde(default)]
     pub share_level: Level,
+}
+
+impl Gpu {
+    /// Its name as a request may give it.
+    pub fn model(&self) -> String {
+        words(&self.name)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

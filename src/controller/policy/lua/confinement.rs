@@ -1,0 +1,48 @@
+//! What holds the helper even if a script gets out of Lua.
+
+use caps::CapSet;
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::geteuid;
+
+use super::super::protocol::Script;
+use crate::job::{Bytes, Uid};
+use crate::launch::{Account, reset_oom_score};
+use crate::sys;
+
+/// By number, since the name service can hang.
+const NOBODY: u32 = 65534;
+/// For what is not Lua's: the program, and the list of jobs.
+const OWN_MEMORY: Bytes = Bytes::mib(512);
+
+/// Must come before any further thread, since some of this holds for one thread only.
+pub fn drop_privileges() -> anyhow::Result<()> {
+    drop(sys::Inherited::claim());
+    reset_oom_score()?;
+    std::env::set_current_dir("/")?;
+    if geteuid().is_root() {
+        Account::of_process(None, Uid(NOBODY), NOBODY).assume()?;
+    }
+    caps::clear(None, CapSet::Inheritable)?;
+    caps::clear(None, CapSet::Permitted)?;
+    prctl::set_no_new_privs()?;
+    // Other processes of the same user must not read a job's environment, or forge the verdict.
+    Ok(prctl::set_dumpable(false)?)
+}
+
+/// From here on it can open no file or socket, and start no process or thread.
+pub fn limit_resources(script: &Script) -> nix::Result<()> {
+    let limits = [
+        (Resource::RLIMIT_NOFILE, 0),
+        (Resource::RLIMIT_NPROC, 0),
+        (Resource::RLIMIT_FSIZE, 0),
+        (Resource::RLIMIT_CORE, 0),
+        // Twice, since the allocator wastes some. Lua's own limit, which names the line, comes first.
+        (Resource::RLIMIT_DATA, script.memory.0.saturating_mul(2).saturating_add(OWN_MEMORY.0)),
+        (Resource::RLIMIT_CPU, script.timeout.0.as_secs() + 30),
+    ];
+    limits.into_iter().try_for_each(|(resource, wanted)| {
+        let most = wanted.min(getrlimit(resource)?.1);
+        setrlimit(resource, most, most)
+    })
+}

@@ -1,0 +1,215 @@
+//! The site's policy: a Lua script, written to CraneSched's interface, that sees each submission
+//! and each change. It runs in a helper process, which is started anew each time.
+
+mod describe;
+mod helper;
+mod lua;
+mod protocol;
+mod records;
+mod rewrite;
+mod surroundings;
+mod transcript;
+mod turns;
+mod values;
+
+use std::path::Path;
+
+use anyhow::{Context, bail};
+
+pub use lua::main as run_as_role;
+pub use protocol::ROLE;
+pub use surroundings::{Capacity, Surroundings};
+pub use transcript::{Severity, Transcript};
+
+use crate::config;
+use crate::job::{Invalid, JobChange, Report, Spec, Summary, Uid, printable};
+use crate::launch::Account;
+use crate::node;
+use protocol::{Call, Ending, Fault, Script, Task};
+use records::{Job, JobDesc};
+use turns::Turns;
+
+pub struct Policy {
+    script: Script,
+    turns: Turns,
+}
+
+/// Who asks about whose job, and where.
+pub struct Occasion<'a, Jobs> {
+    pub owner: &'a Account,
+    pub caller: Uid,
+    pub surroundings: &'a Surroundings<'a>,
+    /// Those that wait or run. Awaited only if the script reads them.
+    pub jobs: Jobs,
+}
+
+pub trait LiveJobs: Future<Output = anyhow::Result<Vec<Summary>>> {}
+impl<T: Future<Output = anyhow::Result<Vec<Summary>>>> LiveJobs for T {}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the site's policy rejects this")]
+    Rejected { code: String },
+    #[error("the site's policy failed, which its admin must mend: {0}")]
+    Failed(String),
+    #[error("the site's policy made this invalid: {0}")]
+    Spoilt(Invalid),
+    #[error("cannot consult the site's policy: {0:#}")]
+    Unavailable(anyhow::Error),
+}
+
+pub struct Ruling<T> {
+    pub verdict: Result<T, Refusal>,
+    pub transcript: Transcript,
+}
+
+impl Policy {
+    /// `None` if the site has none.
+    pub fn configured(config: &config::Policy) -> Option<Self> {
+        let admin = Uid(nix::unistd::geteuid().as_raw());
+        config.script.as_deref().map(|path| Self::new(path, Some(admin), config))
+    }
+
+    /// A script that anyone may have written, under the site's limits. Its debug lines are kept.
+    pub fn on_trial(path: &Path, config: &config::Policy) -> std::io::Result<Self> {
+        Ok(Self::new(&std::path::absolute(path)?, None, config))
+    }
+
+    fn new(path: &Path, admin: Option<Uid>, config: &config::Policy) -> Self {
+        let script = Script {
+            path: path.to_owned(),
+            admin,
+            timeout: config.timeout,
+            memory: config.memory,
+            keeps_debug_lines: admin.is_none(),
+        };
+        Self { script, turns: Turns::new() }
+    }
+
+    /// Fails unless the script can be trusted, loads, and has both entry points. For a caller that
+    /// has no runtime.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let task = Task { script: self.script.clone(), call: None };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let ran = runtime.block_on(helper::run(&task, async { Ok(Vec::new()) }));
+        match ran.context("policy.script")?.0 {
+            Ending::Failed(fault) => bail!("policy.script: {}", self.place(&fault)),
+            _ => Ok(()),
+        }
+    }
+
+    /// The spec must be valid, and so is the result, as far as that is known without the node.
+    pub async fn submit(&self, spec: Spec, occasion: Occasion<'_, impl LiveJobs>) -> Ruling<Spec> {
+        let Surroundings { queue, node } = occasion.surroundings;
+        let mut before = describe::job_desc(&spec, occasion.owner, node);
+        // As in CraneSched. Otherwise a rule for that partition would miss the jobs that name none.
+        if spec.partition.is_none() {
+            before.partition_id = queue.default_partition().to_owned();
+        }
+        self.consult(before.clone(), None, occasion).await.and_then(|after| {
+            let spec = rewrite::spec(spec, &before, &after, &node.name)?;
+            spec.validate().map(|()| spec)
+        })
+    }
+
+    pub async fn modify(
+        &self,
+        change: JobChange,
+        job: &Report,
+        occasion: Occasion<'_, impl LiveJobs>,
+    ) -> Ruling<JobChange> {
+        let node = &occasion.surroundings.node;
+        let asked = rewrite::spec_of_change(&change, &job.queue);
+        let job = describe::job_in_full(job, node);
+        let before = describe::job_desc(&asked, occasion.owner, node);
+        let before = JobDesc { r#type: job.r#type, ..before };
+        self.consult(before.clone(), Some(job), occasion).await.and_then(|after| {
+            let granted = rewrite::spec(asked.clone(), &before, &after, &node.name)?;
+            rewrite::change(change, &asked, &granted)
+        })
+    }
+
+    async fn consult(
+        &self,
+        job_desc: JobDesc,
+        job: Option<Job>,
+        occasion: Occasion<'_, impl LiveJobs>,
+    ) -> Ruling<JobDesc> {
+        let Occasion { caller, surroundings, jobs, .. } = occasion;
+        let (partitions, qos_priorities) =
+            (surroundings.partitions(), surroundings.qos_priorities());
+        let call = Call { job_desc, job, partitions, qos_priorities, caller };
+        let task = Task { script: self.script.clone(), call: Some(call) };
+        let jobs = async {
+            Ok(jobs.await?.iter().map(|job| describe::job(job, &surroundings.node)).collect())
+        };
+        let run = async {
+            let busy = || format!("it has been busy for {}; try again", turns::PATIENCE);
+            let _turn = self.turns.take(caller).await.with_context(busy)?;
+            helper::run(&task, jobs).await
+        };
+        let (ending, transcript) = match run.await {
+            Ok(ran) => ran,
+            Err(error) => {
+                let verdict = Err(Refusal::Unavailable(error));
+                return Ruling { verdict, transcript: Transcript::default() };
+            }
+        };
+        let verdict = match ending {
+            Ending::Accepted(job_desc) => Ok(*job_desc),
+            Ending::Rejected { code } => Err(Refusal::Rejected { code }),
+            Ending::Failed(fault) => Err(Refusal::Failed(self.place(&fault))),
+            Ending::Loaded => Err(Refusal::Unavailable(anyhow::anyhow!("it was not called"))),
+        };
+        Ruling { verdict, transcript }
+    }
+
+    fn place(&self, fault: &Fault) -> String {
+        let line = fault.line.map(|line| format!(":{line}")).unwrap_or_default();
+        format!("{}{line}: {}", self.script.path.display(), fault.problem)
+    }
+}
+
+impl<T> Ruling<T> {
+    fn and_then<U>(self, apply: impl FnOnce(T) -> Result<U, Invalid>) -> Ruling<U> {
+        let verdict = self.verdict.and_then(|value| apply(value).map_err(Refusal::Spoilt));
+        Ruling { verdict, transcript: self.transcript }
+    }
+
+    /// Writes the script's lines to the daemon's log. Its messages come with the value, or in the error.
+    pub fn deliver(self, caller: Uid) -> node::Result<(T, Vec<String>)> {
+        let Transcript { log, messages } = self.transcript;
+        for line in log {
+            match line.severity {
+                Severity::Error => tracing::error!(uid = %caller, "policy: {}", line.text),
+                Severity::Info => tracing::info!(uid = %caller, "policy: {}", line.text),
+                Severity::Debug => tracing::debug!(uid = %caller, "policy: {}", line.text),
+            }
+        }
+        let refusal = match self.verdict {
+            Ok(value) => return Ok((value, messages)),
+            Err(refusal) => refusal,
+        };
+        let text = match &refusal {
+            Refusal::Rejected { code } if messages.is_empty() => format!("{refusal} ({code})"),
+            Refusal::Rejected { .. } => format!("{refusal}: {}", messages.join("\n")),
+            _ => refusal.to_string(),
+        };
+        if matches!(refusal, Refusal::Rejected { .. }) {
+            tracing::info!(uid = %caller, "{}", printable(&text));
+        } else {
+            tracing::error!(uid = %caller, "{}", printable(&text));
+        }
+        Err(match refusal {
+            Refusal::Rejected { .. } | Refusal::Failed(_) => node::Error::Forbidden(text),
+            Refusal::Spoilt(invalid) => blame(invalid).into(),
+            Refusal::Unavailable(_) => node::Error::Unavailable(text),
+        })
+    }
+}
+
+/// For a fault in a field that the user may never have given.
+pub fn blame(invalid: Invalid) -> Invalid {
+    let problem = format!("{} (after the site's policy changed the job)", invalid.problem);
+    Invalid { problem, ..invalid }
+}

@@ -1,0 +1,77 @@
+//! What one run of a script has said, within bounds.
+
+use serde::{Deserialize, Serialize};
+
+use crate::job::printable;
+
+const MOST_LOG_LINES: usize = 500;
+/// Half of the notes that a report holds.
+const MOST_MESSAGES: usize = 8;
+const LONGEST_LINE: usize = 500;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Error,
+    Info,
+    Debug,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LogLine {
+    pub severity: Severity,
+    pub text: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Transcript {
+    pub log: Vec<LogLine>,
+    /// For the user.
+    pub messages: Vec<String>,
+}
+
+impl Transcript {
+    pub fn log(&mut self, severity: Severity, text: &str) {
+        let text = match self.log.len() {
+            ..MOST_LOG_LINES => one_line(text),
+            MOST_LOG_LINES => format!("lines after the first {MOST_LOG_LINES} are left out"),
+            _ => return,
+        };
+        self.log.push(LogLine { severity, text });
+    }
+
+    /// The last lines are kept, since the reason for a rejection comes last.
+    pub fn tell_user(&mut self, text: &str) {
+        for line in text.lines().filter(|line| !line.trim().is_empty()) {
+            if self.messages.len() == MOST_MESSAGES {
+                self.messages.remove(0);
+            }
+            self.messages.push(one_line(line));
+        }
+    }
+}
+
+pub fn one_line(text: &str) -> String {
+    match text.char_indices().nth(LONGEST_LINE) {
+        Some((end, _)) => printable(&text[..end]) + "…",
+        None => printable(text),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_is_cut_short() {
+        let mut said = Transcript::default();
+        for count in 1..=1000 {
+            said.log(Severity::Info, &"é\n".repeat(count));
+            said.tell_user(&format!("first\nmessage {count}"));
+        }
+        assert_eq!(said.log.len(), MOST_LOG_LINES + 1);
+        assert_eq!(said.log[400].text, "é\\n".repeat(LONGEST_LINE / 2) + "…");
+        assert_eq!(said.messages.len(), MOST_MESSAGES);
+        assert_eq!(said.messages.last().unwrap(), "message 1000");
+    }
+}
