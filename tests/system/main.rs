@@ -29,6 +29,7 @@ mod mig;
 mod mps;
 mod node_state;
 mod nvidia;
+mod policy;
 mod queue;
 mod queue_order;
 mod recovery;
@@ -71,6 +72,7 @@ fn main() -> ExitCode {
         mps::TESTS,
         node_state::TESTS,
         nvidia::TESTS,
+        policy::TESTS,
         queue::TESTS,
         queue_order::TESTS,
         recovery::TESTS,

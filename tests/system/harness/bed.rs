@@ -171,6 +171,10 @@ impl Bed {
         assert_eq!(daemon.wait().success(), signal == Signal::SIGTERM, "{}", self.log());
     }
 
+    pub fn daemon_pid(&self) -> i64 {
+        self.daemon.as_ref().unwrap().pid()
+    }
+
     pub fn log(&self) -> String {
         read(self.root.join("log"))
     }
