@@ -10,7 +10,7 @@ use super::client::{Client, Heard, ListParams};
 use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
 use super::say;
-use crate::job::{Cursor, JobId, JobRef, Report, Spec, State, Summary};
+use crate::job::{Cursor, JobChange, JobId, JobRef, Report, Spec, State, Summary};
 use crate::launch::{Account, Who};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -123,6 +123,14 @@ pub fn steer(
         jobs.truncate(1);
     }
     Ok(for_each(jobs, |job| out.confirm(&act(client, job.id)?).map(|()| 0)))
+}
+
+/// Passes on the notes that the change has brought.
+pub fn update(id: JobId, change: &JobChange, client: &Client) -> anyhow::Result<Report> {
+    let known = client.report(id)?.notes;
+    let job = client.change(id, change)?;
+    job.notes.iter().filter(|note| !known.contains(note)).for_each(say);
+    Ok(job)
 }
 
 pub fn list(all: bool, user: Option<String>, client: &Client, out: Output) -> anyhow::Result<()> {

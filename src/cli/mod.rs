@@ -10,8 +10,8 @@ mod gpus;
 mod jobs;
 mod logs;
 mod options;
-mod queue_options;
 mod policy;
+mod queue_options;
 mod relay;
 mod render;
 mod run;
@@ -140,7 +140,9 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
         }
         Command::Update { id, change } => {
             let (change, is_live) = ((*change).into(), |job: &Summary| !job.state.has_ended());
-            jobs::steer(id, is_live, &client()?, out, |client, id| client.change(id, &change))
+            jobs::steer(id, is_live, &client()?, out, |client, id| {
+                jobs::update(id, &change, client)
+            })
         }
         Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
         Command::SlurmLinks(args) => slurm::link(args).map(done),

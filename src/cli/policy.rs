@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::args::PolicyTestArgs;
-use super::client::Client;
+use super::client::{Client, ListParams};
 use super::render::{self, Output};
-use super::{jobs, say};
+use super::say;
 use crate::config::{Config, read_text};
 use crate::controller::policy::{
     Capacity, Occasion, Policy, Refusal, Ruling, Severity, Surroundings, Transcript,
@@ -41,7 +41,9 @@ pub fn test(args: PolicyTestArgs, client: &Client, out: Output) -> anyhow::Resul
     let config = Config::load(args.config.as_deref())?;
     let policy = Policy::on_trial(&args.script, &config.policy)?;
     let (node, live) = match client.status() {
-        Ok(status) => (Capacity::of(&status, &client.gpus()?), jobs::fetch("all=false", client)?),
+        Ok(status) => {
+            (Capacity::of(&status, &client.gpus()?), client.jobs(&ListParams::default())?)
+        }
         Err(error) => {
             say(format!("the script sees an idle node without GPUs ({error})"));
             (idle_host(&config)?, Vec::new())
@@ -60,7 +62,7 @@ pub fn test(args: PolicyTestArgs, client: &Client, out: Output) -> anyhow::Resul
         }
         Some(id) => {
             let (change, job): (JobChange, _) = (read(&args)?, client.report(id)?);
-            let owner = Account::of_process(Account::look_up(&Who::Id(job.uid))?, job.uid, 0);
+            let owner = account(Some(&job.uid.to_string()))?;
             let ruling = runtime.block_on(policy.modify(change.clone(), &job, occasion(&owner)));
             Trial::of(&change, ruling)?
         }

@@ -98,7 +98,10 @@ impl Choice {
 
     pub async fn build(self, node: Node) -> anyhow::Result<Arc<dyn Controller>> {
         Ok(match self {
-            Self::Local(config) => Arc::new(local::Local::new(node, config.queue)),
+            Self::Local(config) => {
+                let policy = policy::Policy::configured(&config.policy);
+                Arc::new(local::Local::new(node, config.queue, policy))
+            }
             Self::Slurm(setup) => Arc::new(setup.start(node).await?),
         })
     }

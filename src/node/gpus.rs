@@ -62,6 +62,11 @@ impl Node {
         tokio::time::timeout(Duration::from_secs(5), self.await_survey(true))
             .await
             .unwrap_or(Ok(()))?;
+        self.known_gpus().await
+    }
+
+    /// As of the last survey.
+    pub async fn known_gpus(&self) -> Result<GpuList> {
         self.with(|registry| Ok(registry.gpus())).await
     }
 

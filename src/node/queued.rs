@@ -90,6 +90,11 @@ impl Node {
         self.with(move |registry| Ok(registry.draft(submission)?.main())).await
     }
 
+    /// For a job that has not ended.
+    pub async fn owner_of(&self, id: JobId) -> Result<Account> {
+        self.with(move |registry| registry.owner_of(id)).await
+    }
+
     /// For a job that has not started: its spec as it is now, to be changed and given to `amend`.
     pub async fn reopen(&self, id: JobId) -> Result<Submission> {
         self.with(move |registry| registry.reopen(id)).await

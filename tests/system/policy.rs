@@ -12,6 +12,8 @@ tests![
     rewrites_a_job_and_tells_its_user,
     rejects_with_a_message,
     sees_and_rewrites_changes,
+    a_waiting_jobs_change_is_rewritten_and_validated,
+    jobs_sent_together_see_each_other,
     reads_the_node_and_its_jobs,
     an_error_names_its_line,
     a_hang_names_its_line,
@@ -79,6 +81,7 @@ fn rewrites_a_job_and_tells_its_user() {
     assert_eq!(report["requested"]["memory_bytes"], 48 << 20);
     assert_eq!(bed.output(id), format!("uid{} 2 three\n e9", Alice.account().uid));
     assert_has(bed.log(), "policy: saw sh -c echo $A");
+    assert_has(bed.sh(Alice, "jobfence run -- true").err, "you get 30 minutes");
 }
 
 fn rejects_with_a_message() {
@@ -98,16 +101,36 @@ fn sees_and_rewrites_changes() {
             return crane.ERROR
         end
         if job_desc.time_limit == 120 then job_desc.env.LATE = "1" end
-        job_desc.time_limit = job_desc.time_limit + 1"#;
+        job_desc.time_limit = job_desc.time_limit + 1
+        crane.log_user("one second more")"#;
     let bed = bed_with(&script("", modify), "");
     let id = bed.occupy(Alice, &format!("{SMALL} -J long --time 1h"));
     let update = |time: &str| bed.sh(Alice, &format!("jobfence update {id} --time {time}"));
     let uid = Alice.account().uid;
     update("30s").fails(1, &format!("uid {uid} may not cut job {id} from 3600 s"));
     update("2m").fails(1, "job_desc.env: only crane_job_submit can change it");
-    update("30m").ok();
+    assert_has(update("30m").err, "one second more");
     assert_eq!(bed.show(id)["requested"]["time_limit_seconds"], 1801.0);
     bed.release(id);
+}
+
+fn a_waiting_jobs_change_is_rewritten_and_validated() {
+    let modify = r#"
+        assert(job.held and job.pending_reason ~= "" and job_desc.uid == job.uid and uid == 0)
+        job_desc.req_node_res_view.memory_bytes = job_desc.req_node_res_view.memory_bytes * 2
+        job_desc.partition_id = job_desc.name"#;
+    let bed = bed_with(&script("", modify), "");
+    let id = bed.submit(Alice, "--hold -- true");
+    let update = |options: &str| bed.sh(Root, &format!("jobfence update {id} {options}"));
+    update("--mem 20M").ok();
+    update("--mem 30M --name nowhere").fails(1, "after the site's policy changed the job");
+    assert_eq!(bed.show(id)["requested"]["memory_bytes"], 40 << 20);
+}
+
+fn jobs_sent_together_see_each_other() {
+    let bed = bed_with(&script("if next(crane.jobs) then return crane.ERROR end", ""), "");
+    let together = "for n in 1 2 3 4; do jobfence submit --hold -- true & done; wait";
+    assert_eq!(bed.sh(Alice, together).ok(), "1");
 }
 
 fn reads_the_node_and_its_jobs() {

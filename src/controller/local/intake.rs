@@ -1,11 +1,16 @@
 //! Taking a job in, and changing it.
 
 use super::{Local, rules};
+use crate::controller::policy::blame;
 use crate::job::{
     Cause, Condition, Dependency, Invalid, JobChange, JobRef, Report, Spec, Term, check_comment,
     check_label,
 };
 use crate::node::{Accepted, Caller, Error, Filter, Result, Submission};
+
+fn blame_if(is_rewritten: bool) -> fn(Error) -> Error {
+    if is_rewritten { blame } else { std::convert::identity }
+}
 
 impl Local {
     pub(super) async fn take_in(
@@ -15,13 +20,14 @@ impl Local {
         is_trial: bool,
     ) -> Result<Accepted> {
         let mut submission = self.node.receive(caller, spec).await?;
+        let turn = self.policy_turn(caller).await?;
         let accepted = match self.node.earlier(&submission).await? {
             Some(report) => Accepted { report, is_new: false },
             None => {
                 rules::check_nice(submission.spec.nice, 0, caller.is_admin())?;
-                // consult_policy
+                let is_rewritten = self.vet_submission(&mut submission, caller).await?;
                 self.settle_dependency(&mut submission.spec, &mut submission.notes).await?;
-                self.apply_rules(&mut submission, caller).await?;
+                self.apply_rules(&mut submission, caller).await.map_err(blame_if(is_rewritten))?;
                 if is_trial {
                     return Ok(Accepted {
                         report: self.node.preview(submission).await?,
@@ -36,6 +42,7 @@ impl Local {
                 accepted
             }
         };
+        drop(turn);
         if !accepted.report.queue.now {
             return Ok(accepted);
         }
@@ -110,6 +117,9 @@ impl Local {
         job: Report,
         change: JobChange,
     ) -> Result<Report> {
+        let turn = self.policy_turn(caller).await?;
+        // It may have changed during the wait.
+        let job = if turn.is_some() { self.node.recorded(job.id).await? } else { job };
         let by_admin = caller.is_admin();
         rules::check_nice(change.nice, job.queue.nice, by_admin)?;
         let present = crate::job::TimeLimit::from_seconds(job.requested.time_limit_seconds);
@@ -119,10 +129,24 @@ impl Local {
                 "job {id}: only root may raise its time limit of {present}"
             )));
         }
-        // consult_policy
-        if job.started_at.is_some() {
-            return self.alter_started(job, change, by_admin).await;
-        }
+        let (granted, messages) = self.vet_change(&job, &change, caller).await?;
+        let is_rewritten = granted != change;
+        let altered = match job.started_at {
+            Some(_) => self.alter_started(job, granted, by_admin).await,
+            None => self.alter_waiting(job, granted, caller).await,
+        };
+        let mut job = altered.map_err(blame_if(is_rewritten))?;
+        // For this answer only: they are about the change, not the job.
+        job.notes.extend(messages);
+        Ok(job)
+    }
+
+    async fn alter_waiting(
+        &self,
+        job: Report,
+        change: JobChange,
+        caller: Caller,
+    ) -> Result<Report> {
         let mut submission = self.node.reopen(job.id).await?;
         let (array_limit, has_new_dependency) = (change.array_limit, change.dependency.is_some());
         submission.spec = change.apply_to(submission.spec);

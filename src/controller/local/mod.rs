@@ -4,6 +4,7 @@ mod intake;
 mod mirror;
 mod queue;
 mod rules;
+mod site_policy;
 
 use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
@@ -14,6 +15,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
 
+use super::policy::Policy;
 use super::{Controller, LicenceStatus, QueueStatus};
 use crate::config;
 use crate::job::{JobChange, JobId, Report, Spec};
@@ -29,6 +31,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 pub struct Local {
     node: Node,
     config: config::Queue,
+    policy: Option<Policy>,
     mirror: Arc<Mirror>,
 }
 
@@ -41,8 +44,8 @@ struct Remains {
 }
 
 impl Local {
-    pub fn new(node: Node, config: config::Queue) -> Self {
-        Self { mirror: Arc::new(Mirror::new(node.clone(), config.clone())), node, config }
+    pub fn new(node: Node, config: config::Queue, policy: Option<Policy>) -> Self {
+        Self { mirror: Arc::new(Mirror::new(node.clone(), config.clone())), node, config, policy }
     }
 
     fn queue(&self) -> MutexGuard<'_, Queue> {

@@ -20,6 +20,7 @@ pub use lua::main as run_as_role;
 pub use protocol::ROLE;
 pub use surroundings::{Capacity, Surroundings};
 pub use transcript::{Severity, Transcript};
+pub use turns::UserTurn;
 
 use crate::config;
 use crate::job::{Invalid, JobChange, Report, Spec, Summary, Uid, printable};
@@ -98,6 +99,11 @@ impl Policy {
         }
     }
 
+    pub async fn turn_of(&self, caller: Uid) -> node::Result<UserTurn> {
+        let turn = self.turns.of_user(caller).await;
+        turn.map_err(node::Error::unavailable("consult the site's policy"))
+    }
+
     /// The spec must be valid, and so is the result, as far as that is known without the node.
     pub async fn submit(&self, spec: Spec, occasion: Occasion<'_, impl LiveJobs>) -> Ruling<Spec> {
         let Surroundings { queue, node } = occasion.surroundings;
@@ -144,8 +150,7 @@ impl Policy {
             Ok(jobs.await?.iter().map(|job| describe::job(job, &surroundings.node)).collect())
         };
         let run = async {
-            let busy = || format!("it has been busy for {}; try again", turns::PATIENCE);
-            let _turn = self.turns.take(caller).await.with_context(busy)?;
+            let _place = self.turns.place().await?;
             helper::run(&task, jobs).await
         };
         let (ending, transcript) = match run.await {
@@ -202,14 +207,15 @@ impl<T> Ruling<T> {
         }
         Err(match refusal {
             Refusal::Rejected { .. } | Refusal::Failed(_) => node::Error::Forbidden(text),
-            Refusal::Spoilt(invalid) => blame(invalid).into(),
+            Refusal::Spoilt(invalid) => blame(invalid.into()),
             Refusal::Unavailable(_) => node::Error::Unavailable(text),
         })
     }
 }
 
 /// For a fault in a field that the user may never have given.
-pub fn blame(invalid: Invalid) -> Invalid {
+pub fn blame(error: node::Error) -> node::Error {
+    let node::Error::Invalid(invalid) = error else { return error };
     let problem = format!("{} (after the site's policy changed the job)", invalid.problem);
-    Invalid { problem, ..invalid }
+    Invalid { problem, ..invalid }.into()
 }

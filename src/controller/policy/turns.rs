@@ -3,42 +3,45 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use anyhow::Context;
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, SemaphorePermit};
 
 use crate::job::{Span, Uid};
 
 const MOST_AT_ONCE: usize = 4;
-pub const PATIENCE: Span = Span::seconds(25);
+/// Both waits and the longest run must fit in the minute that a client waits.
+const PATIENCE: Span = Span::seconds(15);
 
-/// Each user has at most one of the places, so jobs that make the script hang delay only their own user.
 pub struct Turns {
     places: Semaphore,
     users: Mutex<HashMap<Uid, Weak<Mutex<()>>>>,
 }
 
-pub struct Turn<'a> {
-    _place: SemaphorePermit<'a>,
-    _user: OwnedMutexGuard<()>,
-}
+pub type UserTurn = OwnedMutexGuard<()>;
 
 impl Turns {
     pub fn new() -> Self {
         Self { places: Semaphore::new(MOST_AT_ONCE), users: Mutex::default() }
     }
 
-    /// `None` after [`PATIENCE`].
-    pub async fn take(&self, user: Uid) -> Option<Turn<'_>> {
+    /// One at a time, so that jobs that make the script hang delay only their own user.
+    pub async fn of_user(&self, user: Uid) -> anyhow::Result<UserTurn> {
         let mut users = self.users.lock().await;
         users.retain(|_, line| line.strong_count() > 0);
         let line = users.get(&user).and_then(Weak::upgrade).unwrap_or_default();
         users.insert(user, Arc::downgrade(&line));
         drop(users);
-        let wait = async {
-            let _user = line.lock_owned().await;
-            Some(Turn { _user, _place: self.places.acquire().await.ok()? })
-        };
-        tokio::time::timeout(PATIENCE.0, wait).await.ok()?
+        patiently(line.lock_owned()).await
     }
+
+    pub async fn place(&self) -> anyhow::Result<SemaphorePermit<'_>> {
+        Ok(patiently(self.places.acquire()).await??)
+    }
+}
+
+async fn patiently<T>(wait: impl Future<Output = T>) -> anyhow::Result<T> {
+    let waited = tokio::time::timeout(PATIENCE.0, wait).await.ok();
+    waited.with_context(|| format!("it has been busy for {PATIENCE}; try again"))
 }
 
 #[cfg(test)]
@@ -48,13 +51,13 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn each_user_gets_one_of_a_few_places() {
+    async fn each_user_has_one_turn_and_places_are_few() {
         let turns = Turns::new();
-        let take = |uid| turns.take(Uid(uid)).now_or_never().flatten();
-        let mut held: Vec<_> = [1, 1, 2, 3, 4, 5].map(take).into();
-        let granted: Vec<_> = held.iter().map(Option::is_some).collect();
-        assert_eq!(granted, [true, false, true, true, true, false]);
-        held.remove(0);
-        assert!(take(5).is_some());
+        let users = [1, 1, 2].map(|uid| turns.of_user(Uid(uid)).now_or_never());
+        assert_eq!(users.each_ref().map(Option::is_some), [true, false, true]);
+        let places = [(); 5].map(|()| turns.place().now_or_never());
+        assert_eq!(places.iter().flatten().count(), MOST_AT_ONCE);
+        drop((users, places));
+        assert!(turns.of_user(Uid(1)).await.is_ok() && turns.place().await.is_ok());
     }
 }

@@ -6,6 +6,7 @@ use super::{Phase, Registry};
 use crate::job::{
     ArrayTask, GpuRequest, Invalid, JobId, Report, Request, Spec, Ticket, TimeLimit, Uid,
 };
+use crate::launch::Account;
 use crate::node::queued::Submission;
 use crate::node::quota::Weight;
 use crate::node::{Error, Result};
@@ -139,6 +140,10 @@ impl Registry {
             Some(job) if !matches!(job.phase, Phase::Started(_)) => Ok(&job.report),
             _ => Err(Error::Conflict(format!("job {id} is {}", self.report(id)?.verdict.state))),
         }
+    }
+
+    pub fn owner_of(&self, id: JobId) -> Result<Account> {
+        Ok(self.journal.submission(id)?.account)
     }
 
     pub fn reopen(&self, id: JobId) -> Result<Submission> {
