@@ -17,20 +17,29 @@ use super::check;
 pub struct Inherited(std::vec::IntoIter<OwnedFd>);
 
 impl Inherited {
-    /// Every descriptor that this program opens is close-on-exec, and each one claimed here is
-    /// made so. One that lacks the flag therefore has no owner yet.
     pub fn claim() -> Self {
-        let unowned = |fd: &RawFd| {
-            // SAFETY: these two commands take integers, and change nothing but the flag.
-            unsafe {
-                libc::fcntl(*fd, libc::F_GETFD) == 0
-                    && libc::fcntl(*fd, libc::F_SETFD, libc::FD_CLOEXEC) == 0
-            }
-        };
-        // SAFETY: the descriptor is open and has no other owner, as argued above.
-        let own = |fd| unsafe { OwnedFd::from_raw_fd(fd) };
-        Self((3..).take_while(unowned).map(own).collect::<Vec<_>>().into_iter())
+        Self((3..).map_while(claim_unowned).collect::<Vec<_>>().into_iter())
     }
+
+    /// Closes whatever a parent left open beside stdio, at any number.
+    pub fn close_all() -> io::Result<()> {
+        for entry in std::fs::read_dir("/proc/self/fd")? {
+            let number = entry?.file_name().to_str().and_then(|name| name.parse().ok());
+            drop(number.filter(|fd| *fd > 2).and_then(claim_unowned));
+        }
+        Ok(())
+    }
+}
+
+/// Every descriptor that this program opens is close-on-exec, and each one claimed here is
+/// made so. One that lacks the flag therefore has no owner yet.
+fn claim_unowned(fd: RawFd) -> Option<OwnedFd> {
+    // SAFETY: these two commands take integers, and change nothing but the flag.
+    let is_unowned = unsafe {
+        libc::fcntl(fd, libc::F_GETFD) == 0 && libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) == 0
+    };
+    // SAFETY: the descriptor is open and has no other owner, as argued above.
+    is_unowned.then(|| unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 impl Iterator for Inherited {

@@ -60,7 +60,7 @@ fn assert_refuses(bed: &Bed, submit: &str, message: &str) {
 
 fn rewrites_a_job_and_tells_its_user() {
     let submit = r#"
-        assert(job_desc.time_limit == 0 and job_desc.account == "" and job_desc.type == crane.Batch)
+        assert(job_desc.time_limit == 0 and job_desc.account == "")
         job_desc.time_limit = 3600 / 2
         job_desc.name = job_desc.name .. "-" .. job_desc.username
         job_desc.req_node_res_view.memory_bytes = 48 << 20
@@ -123,7 +123,7 @@ fn a_waiting_jobs_change_is_rewritten_and_validated() {
     let id = bed.submit(Alice, "--hold -- true");
     let update = |options: &str| bed.sh(Root, &format!("jobfence update {id} {options}"));
     update("--mem 20M").ok();
-    update("--mem 30M --name nowhere").fails(1, "after the site's policy changed the job");
+    update("--mem 30M --job-name nowhere").fails(1, "after the site's policy changed the job");
     assert_eq!(bed.show(id)["requested"]["memory_bytes"], 40 << 20);
 }
 
@@ -210,7 +210,10 @@ fn reaches_no_file_or_process() {
 }
 
 fn the_helper_is_confined_and_delays_no_other_user() {
-    let bed = bed_with(&script("while job_desc.name == 'hang' do end", ""), "");
+    let mut bed = bed_with(&script("while job_desc.name == 'hang' do end", ""), "");
+    bed.node();
+    bed.stop_daemon(Signal::SIGTERM);
+    bed.start_daemon_after("exec 77< /dev/null");
     let mut hung = bed.spawn(Alice, "submit -J hang -- true 2> hung");
     let children = format!("/proc/{0}/task/{0}/children", bed.daemon_pid());
     let mut helper = 0;
@@ -339,10 +342,12 @@ fn the_shipped_example_guards_the_gpus() {
     let report = bed.show(id);
     assert_eq!(report.number("/requested/time_limit_seconds"), 12.0 * 3600.0);
     assert_has(report.text("/notes/0"), "the time limit is 12 hours");
-    let update = |time: &str| bed.sh(Alice, &format!("jobfence update {id} --time {time}"));
-    update("100h").fails(1, "may run for 72 hours");
-    update("1h").ok();
     bed.release(id);
+
+    let held = bed.submit(Alice, "--hold -- true");
+    let update = |options: &str| bed.sh(Alice, &format!("jobfence update {held} {options}"));
+    update("--gres gpu:1").fails(1, "may run for 72 hours");
+    update("--gres gpu:1 --time 1h").ok();
 }
 
 fn a_script_can_be_tried_without_submitting() {

@@ -54,7 +54,10 @@ async fn converse(
             return Ok(failed(format!("its helper died ({}) {words}", end.status)));
         }
         match serde_json::from_slice(&line).context("cannot understand its helper")? {
-            FromHelper::Done(ending, transcript) => return Ok((ending, transcript)),
+            FromHelper::Done(ending, transcript) => {
+                child.kill().await.context("cannot reap its helper")?;
+                return Ok((ending, transcript));
+            }
             FromHelper::WantJobs => {
                 let jobs = jobs.take().context("its helper asked twice for the jobs")?;
                 send(&mut input, &jobs.await?).await?;

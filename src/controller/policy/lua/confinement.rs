@@ -17,7 +17,7 @@ const OWN_MEMORY: Bytes = Bytes::mib(512);
 
 /// Must come before any further thread, since some of this holds for one thread only.
 pub fn drop_privileges() -> anyhow::Result<()> {
-    drop(sys::Inherited::claim());
+    sys::Inherited::close_all()?;
     reset_oom_score()?;
     std::env::set_current_dir("/")?;
     if geteuid().is_root() {
