@@ -81,7 +81,9 @@ fn rewrites_a_job_and_tells_its_user() {
     assert_eq!(report["requested"]["memory_bytes"], 48 << 20);
     assert_eq!(bed.output(id), format!("uid{} 2 three\n e9", Alice.account().uid));
     assert_has(bed.log(), "policy: saw sh -c echo $A");
-    assert_has(bed.sh(Alice, "jobfence run -- true").err, "you get 30 minutes");
+    for line in ["jobfence run -- true", "jobfence sbatch --wrap true"] {
+        assert_has(bed.sh(Alice, line).err, "you get 30 minutes");
+    }
 }
 
 fn rejects_with_a_message() {
