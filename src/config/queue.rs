@@ -137,10 +137,12 @@ impl Queue {
             return Err(Invalid::new("queue", problem));
         }
         if !self.partitions.contains_key(self.default_partition()) {
-            return Err(Invalid::new("queue.default_partition", "name one of queue.partitions"));
+            let problem =
+                format!("there is no partition {:?}; name one of them", self.default_partition());
+            return Err(Invalid::new("queue.default_partition", problem));
         }
-        if self.default_qos.as_ref().is_some_and(|name| !self.qos.contains_key(name)) {
-            return Err(Invalid::new("queue.default_qos", "name one of queue.qos"));
+        if let Some(name) = self.default_qos.as_ref().filter(|name| !self.qos.contains_key(*name)) {
+            return Err(Invalid::new("queue.default_qos", format!("queue.qos has no {name:?}")));
         }
         for (name, partition) in &self.partitions {
             let refuse =

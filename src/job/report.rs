@@ -343,6 +343,7 @@ pub struct Report {
     /// Who cancelled it, if anyone did.
     pub cancelled_by: Option<Uid>,
     pub chdir: Option<OsText>,
+    pub script_path: Option<OsText>,
     pub mail_type: Option<MailType>,
     pub mail_user: Option<String>,
     pub steps: Vec<StepReport>,
@@ -467,6 +468,7 @@ impl Report {
             standing: None,
             cancelled_by: None,
             chdir: None,
+            script_path: None,
             mail_type: None,
             mail_user: None,
             steps: Vec::new(),
@@ -488,6 +490,7 @@ impl Report {
             requeue: self.requeue,
             queue: self.queue,
             chdir: self.chdir,
+            script_path: self.script_path,
             mail_type: self.mail_type,
             mail_user: self.mail_user,
             output: self.output,

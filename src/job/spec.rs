@@ -44,6 +44,8 @@ pub struct Spec {
     pub command: Vec<OsText>,
     /// A script that starts with `#!`. `command` then holds its arguments.
     pub script: Option<OsText>,
+    /// Where the script came from, for the report. It is never opened.
+    pub script_path: Option<OsText>,
     /// Defaults to the program's file name.
     #[serde(alias = "job_name")]
     pub name: Option<String>,
@@ -223,6 +225,7 @@ impl Spec {
         ] {
             label.iter().try_for_each(|label| check_label(field, label))?;
         }
+        self.script_path.iter().try_for_each(|path| check_path("script_path", path))?;
         self.comment.iter().try_for_each(|comment| check_comment(comment))?;
         self.gpu_list.iter().try_for_each(|name| check_label("gpu_list", name))?;
         self.ranks.iter().try_for_each(Ranks::validate)?;

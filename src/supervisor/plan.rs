@@ -97,6 +97,7 @@ impl Admitted {
             requeue: if spec.attach { Some(false) } else { spec.requeue },
             queue: Ticket { array, ..Ticket::of(spec) },
             chdir: Some(self.chdir().clone()),
+            script_path: spec.script_path.clone(),
             mail_type: spec.mail_type.clone(),
             mail_user: spec.mail_user.clone(),
             ..Report::new(id, spec.display_name(), account.name.clone(), account.uid, requested)

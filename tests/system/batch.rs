@@ -86,6 +86,10 @@ fn options_come_from_the_header_the_variables_and_the_line() {
         (submitted.ok(), bed.file("slurm-1.out")),
         ("Submitted batch job 1".into(), "2 $x variable 24".into())
     );
+    assert_has(
+        bed.sh(Alice, "scontrol show job 1").ok(),
+        &format!("Command={}/job.sh\n", bed.work.display()),
+    );
     let job = bed.show(1);
     assert_eq!(job["requested"]["time_limit_seconds"], 180.0);
     assert_eq!([job.text("/queue/comment"), job.text("/queue/account")], ["header", "pbs"]);

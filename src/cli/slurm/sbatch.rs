@@ -12,6 +12,7 @@ use super::job_options::{
 };
 use super::{Locate, answers_by_itself, foreign, header};
 use crate::cli::jobs::wait_for_all;
+use crate::cli::options::absolute;
 use crate::cli::render::print;
 use crate::cli::say;
 use crate::config::read_bytes;
@@ -75,6 +76,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let spec = Spec {
         name: spec.name.or(Some(name)),
         command: given.words.iter().skip(1).map(OsText::from).collect(),
+        script_path: given.words.first().map(|path| absolute(Path::new(path))).transpose()?,
         input: file("input"),
         output: file("output"),
         error: file("error"),

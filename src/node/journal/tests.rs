@@ -94,6 +94,21 @@ fn opens_a_version_5_journal_whole() {
     assert_eq!(journal.memos().unwrap().len(), 3);
 }
 
+#[test]
+fn opens_a_version_6_journal_whole() {
+    let (journal, _directory) = restore(include_str!("../../../tests/formats/journal-6.sql"));
+    let [last, changed, dependant] = &journal.unfinished().unwrap()[..] else { panic!() };
+    assert!(last.weight.own == 0 && last.weight.shared > 0 && changed.weight.own > 0);
+    assert_eq!(dependant.report.queue.dependency, "aftercorr:1".parse().ok());
+    let spec = |id| journal.submission(JobId(id)).unwrap().spec;
+    assert_eq!([spec(1).name, spec(3).name], ["wrap", "changed"].map(|name| Some(name.to_owned())));
+    assert_eq!(spec(1).env["GREETING"], "hello".into());
+    assert_eq!(
+        journal.ids_of(&["1_1".parse().unwrap(), "4".parse().unwrap()]).unwrap(),
+        [2, 4].map(JobId).into()
+    );
+}
+
 fn restore(dump: &str) -> (Journal, tempfile::TempDir) {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("journal");

@@ -115,6 +115,7 @@ fn texts(entry: &Entry) -> Vec<String> {
     let (ticket, report) = (&entry.job.queue, entry.report.as_deref());
     let ending = report.map(|job| &job.verdict).filter(|verdict| verdict.state.has_ended());
     let pairs = [
+        ("Command", entry.path(|job| &job.script_path)),
         ("WorkDir", entry.path(|job| &job.chdir)),
         ("Comment", ticket.comment.clone()),
         ("SystemComment", ending.map(|verdict| verdict.reason.clone())),

@@ -97,7 +97,7 @@ pub const JOB_FIELDS: &[Field<JobRow>] = &[
     private("Requeue", "REQUEUE", |row| or_null(row.may_requeue().map(u8::from)).into()),
     private("DerivedEC", "DERIVED_EC", |row| or_null(row.derived_exit_code()).into()),
     // No job of ours has these, so each reads as it does for a job that did not ask.
-    field("o Command", "COMMAND", |_| NULL.into()),
+    private("o Command", "COMMAND", |row| Cell::free(or_null(row.path(|job| &job.script_path)))),
     field("f Feature", "FEATURES", |_| NULL.into()),
     field("v Reservation", "RESERVATION", |_| NULL.into()),
     field("w WCKey", "WCKEY", |_| NULL.into()),
