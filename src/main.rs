@@ -16,6 +16,7 @@ mod gpu;
 mod hooks;
 mod job;
 mod launch;
+mod metrics;
 mod node;
 mod supervisor;
 mod sys;

@@ -29,7 +29,7 @@ pub use error::{ErrorBody, ErrorCode};
 pub use extract::check_size;
 pub use jobs::{AdoptRequest, CancelRequest, RequeueRequest, SignalRequest};
 pub use lists::{JobList, ListQuery, ReportList};
-pub use node::{DrainRequest, MigRequest, RestoreRequest};
+pub use node::{DrainRequest, MigRequest, Overview, RestoreRequest};
 pub use server::{Socket, serve};
 pub use tls::{Credentials, TlsListener};
 
@@ -77,6 +77,7 @@ fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(attach::start_step))
         .routes(routes!(node::status))
         .routes(routes!(node::gpus))
+        .routes(routes!(node::overview))
         .routes(routes!(node::restore_gpu))
         .routes(routes!(node::set_mig_mode))
         .routes(routes!(node::drain))

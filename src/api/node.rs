@@ -14,7 +14,7 @@ use super::error::{ApiError, ErrorBody};
 use super::extract::{Admin, Body, Params};
 use super::peer::Peer;
 use crate::job::{Cursor, Event, Invalid, JobId, check_label};
-use crate::node::{GpuList, Status};
+use crate::node::{Census, GpuList, GpuStatus, RunningJob, Status};
 
 type Answer = Result<Json<Status>, ApiError>;
 
@@ -34,13 +34,37 @@ pub async fn status(State(api): State<Api>) -> Answer {
 ))]
 pub async fn gpus(State(api): State<Api>, peer: Peer) -> Result<Json<GpuList>, ApiError> {
     let mut list = api.node.gpus().await?;
-    for gpu in &mut list.gpus {
+    hide_strangers(&mut list.gpus, &peer);
+    Ok(Json(list))
+}
+
+fn hide_strangers(gpus: &mut [GpuStatus], peer: &Peer) {
+    for gpu in gpus {
         gpu.holders.retain(|holder| peer.may_list(holder.job.uid));
         for slice in &mut gpu.slices {
             slice.holder.take_if(|job| !peer.may_list(job.uid));
         }
     }
-    Ok(Json(list))
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Overview {
+    pub node: Status,
+    pub jobs: Vec<RunningJob>,
+    /// As last surveyed.
+    pub gpus: Vec<GpuStatus>,
+}
+
+/// Read what each running job and each GPU uses. It never waits for NVML.
+#[utoipa::path(get, path = "/v1/overview", responses(
+    (status = 200, description = "The node at this moment", body = Overview),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn overview(State(api): State<Api>, peer: Peer) -> Result<Json<Overview>, ApiError> {
+    let Census { status, mut jobs, mut gpus, .. } = api.node.census().await?;
+    jobs.retain(|running| peer.may_list(running.job.uid));
+    hide_strangers(&mut gpus.gpus, &peer);
+    Ok(Json(Overview { node: status, jobs, gpus: gpus.gpus }))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

@@ -67,7 +67,7 @@ impl Rig {
         let [socket, state] = ["api.sock", "state"]
             .map(|name| toml::Value::from(self.path(name).to_string_lossy().into_owned()));
         let text = format!(
-            "socket = {socket}\nstate_dir = {state}\nminimum_level = 'watched'\nnode.cpus = '{}'\ngpu.nvml_library = '/dev/null'\n[hooks]\n{hooks}",
+            "socket = {socket}\nstate_dir = {state}\nminimum_level = 'watched'\nnode.cpus = '{}'\ngpu.nvml_library = '/dev/null'\nmetrics.listen = 'off'\n[hooks]\n{hooks}",
             self.cpus
         );
         self.write("config.toml", &text, 0o600)?;

@@ -8,6 +8,8 @@ use clap::{Args, Parser, Subcommand};
 use super::options::JobOptions;
 use super::queue_options::ChangeOptions;
 use super::slurm::LinksArgs;
+use super::top::TopArgs;
+use super::usage::UsageArgs;
 use crate::config::Config;
 use crate::job::{Array, Cursor, JobId, JobRef, Signal};
 
@@ -140,6 +142,10 @@ pub enum Command {
         #[arg(long, value_name = "ID")]
         job: Option<JobId>,
     },
+    /// Watch the running jobs against their limits, and each GPU's shares
+    Top(TopArgs),
+    /// Sum up what each user's jobs held and wasted over a period
+    Usage(UsageArgs),
     /// Show the node's state, cores, memory and enforcement levels
     Node,
     /// Show each GPU, its slices and shares, and who holds them

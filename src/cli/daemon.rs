@@ -11,6 +11,7 @@ use crate::controller::Choice;
 use crate::controller::policy::Policy;
 use crate::fence::{Host, Tree};
 use crate::job::Signal;
+use crate::metrics::Exporter;
 use crate::node::{Node, StateDir};
 use crate::{check, sys};
 
@@ -34,6 +35,7 @@ pub fn run(mut config: Config) -> anyhow::Result<()> {
 
     config.ensure_trusted()?;
     Policy::configured(&config.policy).iter().try_for_each(Policy::check)?;
+    let exporter = Exporter::bind(&config.metrics)?;
     let tree = Tree::claim(&config)?;
     let checked = match check::shortfall(&tree.site, config.minimum_level) {
         Some(shortfall) => Err(anyhow::anyhow!(shortfall)),
@@ -49,7 +51,8 @@ pub fn run(mut config: Config) -> anyhow::Result<()> {
         );
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served = runtime.block_on(serve(config, choice, tree, host, state_dir, &socket, tls));
+    let served =
+        runtime.block_on(serve(config, choice, tree, host, state_dir, &socket, (tls, exporter)));
     socket.remove().context("cannot remove the socket")?;
     served
 }
@@ -61,7 +64,7 @@ async fn serve(
     host: Host,
     state_dir: StateDir,
     socket: &Socket,
-    tls: Option<TlsListener>,
+    (tls, exporter): (Option<TlsListener>, Exporter),
 ) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -72,6 +75,7 @@ async fn serve(
         Ok(controller) => controller,
         Err(error) => return node.close().await.map_err(Into::into).and(Err(error)),
     };
+    exporter.start(&node)?;
     tracing::info!(socket = ?config.socket, %cpus, "ready: jobs share {memory}, held at {levels}");
     tokio::select! {
         error = api::serve(socket, tls, node.clone(), controller.clone(), config.api) => bail!("the API stopped: {error}"),

@@ -10,7 +10,7 @@ use super::client::{Client, Heard, ListParams};
 use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
 use super::say;
-use crate::job::{Cursor, JobChange, JobId, JobRef, Report, Spec, State, Summary};
+use crate::job::{Cursor, JobChange, JobId, JobRef, Report, Spec, State, Summary, Uid};
 use crate::launch::{Account, Who};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -133,11 +133,12 @@ pub fn update(id: JobId, change: &JobChange, client: &Client) -> anyhow::Result<
     Ok(job)
 }
 
+pub fn uid_of(name: String) -> anyhow::Result<Uid> {
+    let listed = Account::look_up(&Who::Name(name.clone()))?.map(|account| account.uid);
+    listed.or(name.parse().ok()).with_context(|| format!("--user: there is no user {name:?}"))
+}
+
 pub fn list(all: bool, user: Option<String>, client: &Client, out: Output) -> anyhow::Result<()> {
-    let uid_of = |name: String| {
-        let listed = Account::look_up(&Who::Name(name.clone()))?.map(|account| account.uid);
-        listed.or(name.parse().ok()).with_context(|| format!("--user: there is no user {name:?}"))
-    };
     let wanted = ListParams { all, uid: user.map(uid_of).transpose()?, ..ListParams::default() };
     out.show(&client.jobs(&wanted)?[..], render::jobs)
 }

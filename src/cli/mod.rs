@@ -1,6 +1,7 @@
 //! The commands.
 
 mod adopt;
+mod advice;
 mod args;
 mod client;
 mod daemon;
@@ -17,6 +18,8 @@ mod render;
 mod run;
 mod slurm;
 mod standalone;
+mod top;
+mod usage;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -146,6 +149,8 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
         }
         Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
         Command::SlurmLinks(args) => slurm::link(args).map(done),
+        Command::Top(args) => top::top(args, &client()?, out).map(done),
+        Command::Usage(args) => usage::usage(args, &client()?, out).map(done),
         Command::Node => out.show(&client()?.status()?, render::node).map(done),
         Command::Gpus(args) => gpus::gpus(args, &client()?, out).map(done),
         Command::Adopt(args) => adopt::adopt(args, client, out).map(done),

@@ -58,7 +58,7 @@ fn labelled(rows: Vec<(&str, Option<String>)>) -> String {
     table(rows.into_iter().filter_map(|(label, value)| Some([label.to_owned(), value?])))
 }
 
-fn time(at: Timestamp) -> String {
+pub fn time(at: Timestamp) -> String {
     at.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S %Z").to_string()
 }
 
@@ -216,7 +216,7 @@ pub fn report(job: &Report) -> String {
         ],
     ];
     format!(
-        "{}\n\n{}",
+        "{}\n\n{}{}",
         labelled(rows),
         table(
             against
@@ -224,8 +224,18 @@ pub fn report(job: &Report) -> String {
                 .chain(scratch)
                 .chain(gpus)
                 .chain((asked.swap_bytes.0 > 0).then_some(swap))
-        )
+        ),
+        next_time(job)
     )
+}
+
+fn next_time(job: &Report) -> String {
+    let lines = super::advice::advice(job);
+    if lines.is_empty() {
+        String::new()
+    } else {
+        format!("\n\nNext time, ask for\n  {}", lines.join("\n  "))
+    }
 }
 
 pub fn jobs(jobs: &[Summary]) -> String {

@@ -3,6 +3,7 @@
 mod api;
 mod gpu;
 mod hooks;
+mod metrics;
 mod policy;
 pub mod queue;
 mod trust;
@@ -18,6 +19,7 @@ use serde::Deserialize;
 pub use api::{Api, Tls, TlsClient};
 pub use gpu::Gpu;
 pub use hooks::{Hooks, Programs};
+pub use metrics::Metrics;
 pub use policy::Policy;
 pub use queue::{Idle, Queue};
 use trust::ensure_trusted;
@@ -48,6 +50,7 @@ pub struct Config {
     pub policy: Policy,
     pub gpu: Gpu,
     pub journal: Journal,
+    pub metrics: Metrics,
     pub api: Api,
     pub slurm: Slurm,
     /// Where this was read from.
@@ -143,6 +146,7 @@ impl Default for Config {
             policy: Policy::default(),
             gpu: Gpu::default(),
             journal: Journal::default(),
+            metrics: Metrics::default(),
             api: Api::default(),
             slurm: Slurm::default(),
             file: None,
@@ -211,6 +215,7 @@ impl Config {
             ("state_dir", Some(&self.state_dir)),
             ("cgroup_root", self.cgroup_root.as_ref()),
             ("isolation.disk_directory", Some(&self.isolation.disk_directory)),
+            ("metrics.dcgm_mapping_dir", self.metrics.dcgm_mapping_dir.as_ref()),
             ("slurm.conf", self.slurm.conf.as_ref()),
         ];
         for (field, path) in paths {

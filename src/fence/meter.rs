@@ -9,7 +9,7 @@ use super::cgroup::{Cgroup, Error, Result, field, parse, unless_gone};
 use super::memory_files::MemoryFiles;
 use super::processes::{self, Memory, Status};
 use super::{Controller, Fence, FencePlan, Process, Scope};
-use crate::job::{Bytes, Level, Usage};
+use crate::job::{Bytes, Level, Reading, Usage};
 use crate::sys::{self, Reaped};
 
 /// How fast a job is assumed to fill memory: the nearer its limit, the sooner the next sample.
@@ -39,6 +39,9 @@ pub struct Meter {
     /// Whether a thread had to be put back on the job's CPUs.
     pub strayed: bool,
     peaks: Usage,
+    /// At the last sample.
+    memory: Memory,
+    pids: u32,
     held: Bytes,
     began: Instant,
     last_busy: Instant,
@@ -62,6 +65,8 @@ impl Meter {
             cpu: Duration::ZERO,
             strayed: false,
             peaks: Usage::default(),
+            memory: Memory::default(),
+            pids: 0,
             held: Bytes(0),
             began: now,
             last_busy: now,
@@ -129,6 +134,39 @@ impl Meter {
         Ok(usage)
     }
 
+    /// As for `usage`.
+    pub fn reading(&mut self, fence: &Fence) -> Result<Reading> {
+        let usage = self.usage(fence)?;
+        let Memory { anonymous, shared, cache, swap } = self.memory;
+        let mut reading = Reading {
+            cpu_seconds: usage.cpu_seconds,
+            anonymous_bytes: anonymous,
+            shared_bytes: shared,
+            cache_bytes: cache,
+            swap_bytes: swap,
+            pids: self.pids,
+            io_read_bytes: usage.io_read_bytes.0,
+            io_write_bytes: usage.io_write_bytes.0,
+            ..Reading::default()
+        };
+        let (Some(job), Some(work)) = (&fence.plan.cgroup, fence.work()) else {
+            return Ok(reading);
+        };
+        let seconds = |micros: Option<&str>| Some(micros?.parse::<u64>().ok()? as f64 / 1e6);
+        reading.system_seconds = seconds(field(&work.read("cpu.stat")?, "system_usec"));
+        reading.throttled_seconds =
+            seconds(field(&job.read("cpu.stat")?, "throttled_usec")).unwrap_or_default();
+        for resource in ["cpu", "memory", "io"] {
+            // A kernel without PSI lacks the file, or refuses to read it.
+            let Ok(text) = work.read(&format!("{resource}.pressure")) else { continue };
+            let some = text.split_ascii_whitespace().find_map(|word| word.strip_prefix("total="));
+            reading
+                .pressure_seconds
+                .extend(seconds(some).map(|total| (resource.to_owned(), total)));
+        }
+        Ok(reading)
+    }
+
     fn interval(&self, fence: &Fence, now: Instant) -> Duration {
         let levels = fence.plan.enforcement();
         let idle = now.duration_since(self.last_busy);
@@ -164,7 +202,7 @@ impl Meter {
         if watch_pids {
             let threads: u32 = members.iter().map(|member| member.threads).sum();
             let count = threads + self.count_zombies(&members)?;
-            self.peaks.pids_peak = self.peaks.pids_peak.max(count);
+            (self.pids, self.peaks.pids_peak) = (threads, self.peaks.pids_peak.max(count));
             if count > fence.plan.request.pids {
                 self.peaks.pids_limit_hit = true;
                 return Ok(Some(Breach::Pids { count }));
@@ -207,7 +245,7 @@ impl Meter {
             self.files_due = now + SCAN_EVERY.max(now.elapsed() * 20);
         }
         let mut memory = resident.with_files(self.file_bytes + self.scratch_bytes);
-        self.held = memory.held();
+        (self.memory, self.held) = (memory, memory.held());
         // That sum counts a page once for each process that shares it. The exact one is slow,
         // so it is taken before any kill, and otherwise only now and then for a new peak.
         if members.len() > 1 {
@@ -251,13 +289,15 @@ impl Meter {
         if let Some(work) = fence.work_with(Controller::Pids) {
             let (count, _) = peak_or_current(&work, "pids")?.unwrap_or_default();
             let count = u32::try_from(count).unwrap_or(u32::MAX).min(fence.plan.request.pids);
-            self.peaks.pids_peak = self.peaks.pids_peak.max(count);
+            (self.pids, self.peaks.pids_peak) =
+                (work.number("pids.current")?, self.peaks.pids_peak.max(count));
             self.peaks.pids_limit_hit = work.counter("pids.events", "max")? > 0;
         }
         Ok(self.peaks.clone())
     }
 
     fn record(&mut self, memory: Memory, total: u64) {
+        self.memory = memory;
         let peaks = &mut self.peaks;
         for (peak, now) in [
             (&mut peaks.memory_peak_bytes, total),

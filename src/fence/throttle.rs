@@ -11,12 +11,19 @@ pub struct Throttle {
     share: f64,
     credit_seconds: f64,
     last: (Instant, Duration),
+    /// All of its holds together.
+    pub held: Duration,
 }
 
 impl Throttle {
     pub fn new(share: CpuShare, now: Instant) -> Self {
         let share = share.as_f64();
-        Self { share, credit_seconds: share * BURST_SECONDS, last: (now, Duration::ZERO) }
+        Self {
+            share,
+            credit_seconds: share * BURST_SECONDS,
+            last: (now, Duration::ZERO),
+            held: Duration::ZERO,
+        }
     }
 
     /// Takes the job's CPU time so far, and says until when it must be held, if at all.
@@ -27,7 +34,9 @@ impl Throttle {
         self.last = (now, used.max(used_then));
         self.credit_seconds =
             (self.credit_seconds + earned - spent).min(self.share * BURST_SECONDS);
-        now.checked_add(Duration::try_from_secs_f64(-self.credit_seconds / self.share).ok()?)
+        let hold = Duration::try_from_secs_f64(-self.credit_seconds / self.share).ok()?;
+        self.held += hold;
+        now.checked_add(hold)
     }
 }
 

@@ -12,6 +12,6 @@ mod work;
 pub use helper::Helper;
 pub use monitor::{Monitor, WATCH_ROLE};
 pub use nvml::work_to_stdout;
-pub use survey::{Card, Survey, Use};
+pub use survey::{Card, Sensors, Survey, Use};
 pub use watcher::watch;
 pub use work::{Chore, Done, ROLE, Setback, Work};

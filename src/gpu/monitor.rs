@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 
 use super::watcher::{Assignment, Mishap, News, Reading};
 use crate::fence::{self, Breach, Fence, FencePlan, Process, Scope};
-use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Level, Signal, Slice};
+use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Level, Signal, Slice, Xids};
 use crate::launch::Channel;
 use crate::{config, sys};
 
@@ -42,6 +42,10 @@ pub struct Monitor {
     pub is_blind: bool,
     unwatched: Duration,
     usage: GpuUsage,
+    /// At the last reading.
+    held: Bytes,
+    /// By UUID.
+    pub xids: BTreeMap<String, Xids>,
     /// The sum of the utilisation readings, and their count.
     pub busy: (f64, f64),
     /// What makes a GPU unfit; the first for each.
@@ -67,6 +71,8 @@ impl Monitor {
             is_blind: false,
             unwatched: Duration::ZERO,
             usage: GpuUsage::default(),
+            held: Bytes(0),
+            xids: BTreeMap::new(),
             busy: (0.0, 0.0),
             faults: Vec::new(),
             notes: Vec::new(),
@@ -110,7 +116,7 @@ impl Monitor {
         let sum = |members| among(&processes, members).map(|(bytes, _)| bytes.0).sum::<u64>();
         let allowance = fence.plan.mps_allowance().0;
         let held = Bytes(sum(&work) + sum(&mps).saturating_sub(allowance));
-        self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(held);
+        (self.held, self.usage.memory_peak_bytes) = (held, self.usage.memory_peak_bytes.max(held));
         // What the driver has granted within its own limit is no reason for a kill.
         let is_kernel = fence.plan.share_level() == Some(Level::Kernel);
         let slack = if is_kernel { allowance.saturating_sub(sum(&mps)) } else { 0 };
@@ -149,6 +155,11 @@ impl Monitor {
             unwatched_seconds: (self.unwatched + self.gap(now)).as_millis() as f64 / 1e3,
             ..self.usage.clone()
         }
+    }
+
+    /// `None` without a recent reading.
+    pub fn held(&self, now: Instant) -> Option<Bytes> {
+        (self.readings > 0 && !self.is_blind && self.gap(now).is_zero()).then_some(self.held)
     }
 
     fn gap(&self, now: Instant) -> Duration {
@@ -195,6 +206,10 @@ impl Monitor {
         self.unwatched += self.gap(now);
         (self.heard_at, self.due) = (now, now + self.config.timeout.0);
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
+        // A share's is summed in `charge`, unless the card has no process at all.
+        if self.limit.is_none() || reading.processes.is_empty() {
+            self.held = reading.used;
+        }
         (self.readings, self.is_blind) = (self.readings + 1, false);
         reading.busy_percent.iter().for_each(|percent| self.count_busy(*percent));
         self.charged.retain(|pid| reading.processes.contains_key(&pid.as_raw().cast_unsigned()));
@@ -205,6 +220,12 @@ impl Monitor {
         let Some(minor) = self.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.minor) else {
             return;
         };
+        if let Mishap::Xid { number, .. } = mishap {
+            let seen = self.xids.entry(uuid.clone()).or_default();
+            let is_harmless = self.config.harmless_xids.contains(number);
+            *(if is_harmless { &mut seen.harmless } else { &mut seen.fatal }) += 1;
+            seen.last = *number;
+        }
         let what = match mishap {
             Mishap::Xid { number, elsewhere } if self.config.harmless_xids.contains(number) => {
                 if !elsewhere {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::mig::Mig;
 use crate::job::{Bytes, Gpu};
@@ -26,11 +27,29 @@ pub struct Survey {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Card {
     pub gpu: Gpu,
+    /// In NVML's order.
+    pub index: u32,
+    pub sensors: Sensors,
     /// `Some` in MIG mode.
     pub mig: Option<Mig>,
     /// What the card itself says is wrong with it.
     pub ailment: Option<String>,
     pub in_use: Use,
+}
+
+/// Null for what the card does not tell.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Sensors {
+    /// False once it has failed, or is missing.
+    pub is_healthy: bool,
+    /// From 0 to 1. Null in MIG mode.
+    pub utilization: Option<f64>,
+    pub celsius: Option<u32>,
+    pub watts: Option<f64>,
+    /// Since the driver was loaded.
+    pub corrected_ecc_errors: Option<u64>,
+    pub uncorrected_ecc_errors: Option<u64>,
 }
 
 /// Of a card, or of a slice.

@@ -27,11 +27,10 @@ pub struct JobFacts<'a> {
 
 impl JobFacts<'_> {
     fn cpu_count(&self) -> u32 {
-        match (&self.report.allocation, self.report.requested.cpu.share()) {
-            (Some(got), None) => got.cpus.count(),
-            (Some(got), _) if got.exclusive => got.cpus.count(),
-            (_, share) => share.map_or(1, |share| share.cpus_needed()),
-        }
+        self.report
+            .allocation
+            .as_ref()
+            .map_or(1, |got| got.cpus_of(&self.report.requested).cpus_needed())
     }
 
     /// One word for each of the job's cards.

@@ -12,6 +12,7 @@ mod ids;
 mod mail;
 mod output;
 mod ranks;
+mod reading;
 mod report;
 mod request;
 mod signal;
@@ -35,6 +36,7 @@ pub use ids::{JobId, StepId, Uid};
 pub use mail::MailType;
 pub use output::OutputNames;
 pub use ranks::Ranks;
+pub use reading::{Reading, Timings, Xids};
 pub use report::{
     Allocation, Cause, Comeback, Efficiency, Enforcement, Level, Report, State, StepReport,
     Summary, Usage, Verdict,

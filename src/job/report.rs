@@ -8,8 +8,8 @@ use utoipa::ToSchema;
 
 use super::size::count;
 use super::{
-    Bytes, CpuSet, Gpu, GpuFault, GpuUsage, JobId, JobRef, MailType, OsText, Request, Signal,
-    Slice, Standing, StepId, TasksReport, Ticket, Uid,
+    Bytes, CpuSet, CpuShare, Gpu, GpuFault, GpuUsage, JobId, JobRef, MailType, OsText, Request,
+    Signal, Slice, Standing, StepId, TasksReport, Ticket, Timings, Uid,
 };
 
 /// Shows an enum under its JSON name, so that people and programs see the same word.
@@ -274,6 +274,21 @@ pub struct Allocation {
 }
 
 impl Allocation {
+    /// Its own CPUs, or its quota.
+    pub fn cpus_of(&self, request: &Request) -> CpuShare {
+        request
+            .cpu
+            .share()
+            .filter(|_| !self.exclusive)
+            .unwrap_or(CpuShare::whole(self.cpus.count()))
+    }
+
+    /// Of its share, its slices or its whole cards.
+    pub fn gpu_memory(&self) -> Option<Bytes> {
+        let whole = self.gpus.iter().map(|gpu| gpu.memory_bytes.0).reduce(u64::saturating_add);
+        self.gpu_memory_limit().or(whole.map(Bytes))
+    }
+
     /// For a job that has only part of a card.
     pub fn gpu_memory_limit(&self) -> Option<Bytes> {
         self.gpu_memory_bytes.map(Bytes).or(Slice::memory_of(&self.slices))
@@ -317,6 +332,8 @@ pub struct Report {
     pub requested: Request,
     pub usage: Usage,
     pub efficiency: Efficiency,
+    #[serde(default)]
+    pub timings: Timings,
     pub enforcement: Enforcement,
     pub allocation: Option<Allocation>,
     #[serde(default)]
@@ -455,6 +472,7 @@ impl Report {
             requested,
             usage: Usage::default(),
             efficiency: Efficiency::default(),
+            timings: Timings::default(),
             enforcement: Enforcement::default(),
             allocation: None,
             gpu_faults: Vec::new(),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::carving::Fit;
 use crate::config;
 use crate::gpu::mig::{Instance, Mig, Room};
-use crate::gpu::{Card, Survey};
+use crate::gpu::{Card, Sensors, Survey};
 use crate::job::{Bytes, CardOffer, GpuOffer, SliceOffer};
 
 /// A GPU is handed out only on a survey this recent.
@@ -65,6 +65,22 @@ impl Inventory {
     pub fn release(&mut self, uuid: &str) {
         if let Some(known) = self.known.get_mut(uuid) {
             known.released_at = Some(Instant::now());
+        }
+    }
+
+    pub fn age(&self) -> Option<Duration> {
+        self.surveyed.map(|(began, _)| began.elapsed())
+    }
+
+    /// Of a card that the last survey did not show, only that it is not healthy.
+    pub fn sensors(&self, known: &Known) -> Sensors {
+        let sensors = known
+            .missing
+            .as_ref()
+            .map_or_else(|| known.card.sensors.clone(), |_| Sensors::default());
+        Sensors {
+            is_healthy: sensors.is_healthy && !self.withdrawn.contains_key(&known.card.gpu.uuid),
+            ..sensors
         }
     }
 

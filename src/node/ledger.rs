@@ -215,8 +215,8 @@ impl Ledger {
         self.grants.remove(&id);
     }
 
-    pub fn holder_count(&self) -> usize {
-        self.grants.len()
+    pub fn holder_ids(&self) -> impl ExactSizeIterator<Item = JobId> + '_ {
+        self.grants.keys().copied()
     }
 
     pub fn sharers(&self) -> impl Iterator<Item = JobId> + '_ {

@@ -6,6 +6,7 @@
 mod accounts;
 mod assigned;
 mod carving;
+mod census;
 mod error;
 mod events;
 mod gpus;
@@ -20,6 +21,7 @@ mod site_hooks;
 mod state_dir;
 mod status;
 mod stock;
+mod tally;
 mod unqueued;
 mod watch;
 
@@ -31,6 +33,7 @@ use tokio::sync::{Notify, broadcast, oneshot, watch as signal};
 
 pub use accounts::{Caller, LOOKUP_ROLE, find_account, look_up_user};
 pub use assigned::{Assignment, Device, Fraction};
+pub use census::{Census, RunningJob, Tenants};
 pub use error::Error;
 pub use events::Events;
 pub use inventory::Inventory;

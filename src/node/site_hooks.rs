@@ -26,7 +26,9 @@ impl Node {
             let is_timed = chain.is_some() && !config.hooks.health_check_on_request;
             if let Some(chain) = chain {
                 let check = RootRun { chain, env: hooks::for_health_check(&config), input: None };
-                let result = run(check, cgroups.clone(), HookOwner::HealthCheck).await;
+                let result = self
+                    .timed("health_check", run(check, cgroups.clone(), HookOwner::HealthCheck))
+                    .await?;
                 if let Err(error) = self.with(|registry| registry.take_health(result)).await {
                     pause_after(error).await;
                     continue;
@@ -37,6 +39,12 @@ impl Node {
                 () = self.health_wanted.notified() => {}
             }
         }
+    }
+
+    async fn timed<T>(&self, hook: &'static str, work: impl Future<Output = T>) -> Result<T> {
+        let began = std::time::Instant::now();
+        let (done, took) = (work.await, began.elapsed());
+        self.change(move |registry| registry.tally.count_hook(hook, took)).await.map(|()| done)
     }
 
     /// One at a time. A notice is forgotten only after its hook, so a crash may repeat one.
@@ -56,7 +64,9 @@ impl Node {
             let (id, env) = (job.id, hooks::for_notify(&job, &config));
             let notice =
                 RootRun { chain: chain.clone(), env, input: serde_json::to_string(&job).ok() };
-            if let Err(reason) = run(notice, cgroups.clone(), HookOwner::Notify).await {
+            if let Err(reason) =
+                self.timed("notify", run(notice, cgroups.clone(), HookOwner::Notify)).await?
+            {
                 tracing::warn!(job = %id, ?reason, "not notified");
             }
             while let Err(error) = self.with(move |registry| registry.forget_notice(id)).await {

@@ -4,9 +4,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::job::{CpuSet, Cursor, Enforcement, Gpu, JobId, Summary, Uid};
+use crate::gpu::Sensors;
+use crate::job::{Bytes, CpuSet, Cursor, Enforcement, Gpu, JobId, Summary, Uid};
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
     Idle,
@@ -39,6 +40,12 @@ pub enum DrainCause {
     HealthCheck,
     Unkillable,
     FullDisk,
+}
+
+impl std::fmt::Display for DrainCause {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 impl DrainCause {
@@ -113,6 +120,8 @@ pub struct GpuStatus {
     #[serde(flatten)]
     pub gpu: Gpu,
     pub used_memory_bytes: u64,
+    #[serde(default)]
+    pub sensors: Sensors,
     pub state: GpuState,
     /// Why it would not be given to a further job.
     pub reason: Option<String>,
@@ -120,6 +129,19 @@ pub struct GpuStatus {
     /// Null unless it is in MIG mode.
     pub mig_profiles: Option<Vec<String>>,
     pub slices: Vec<SliceStatus>,
+}
+
+impl GpuStatus {
+    /// What its jobs may use together.
+    pub fn allocated_memory(&self) -> Bytes {
+        let whole = self.gpu.memory_bytes.0;
+        Bytes(match self.mig_profiles {
+            Some(_) => {
+                self.slices.iter().filter(|it| it.holder.is_some()).map(|it| it.memory_bytes).sum()
+            }
+            None => self.holders.iter().map(|holder| holder.memory_bytes.unwrap_or(whole)).sum(),
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]

@@ -9,9 +9,9 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::state_dir::{Attempt, StateDir};
 use super::{Error, Node, Result};
-use crate::job::Report;
+use crate::job::{JobId, Report};
 use crate::launch::Channel;
-use crate::supervisor::{Envelope, Order, Outcome, Reply};
+use crate::supervisor::{Bulletin, Envelope, Order, Outcome, Reply};
 use crate::sys;
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -86,8 +86,10 @@ async fn follow_once(
     salvaged: &mut bool,
 ) -> Result<bool> {
     let attempt = started.attempt;
-    match connected.map_or_else(|| node.state_dir.tell(attempt, &Order::Watch), Ok) {
-        Ok(stream) => return listen(node, stream).await,
+    match connected
+        .map_or_else(|| node.state_dir.tell(attempt, &Order::Watch { readings: true }), Ok)
+    {
+        Ok(stream) => return listen(node, attempt.id, stream).await,
         // Only a live supervisor holds the listener, so this needs no pid.
         Err(error)
             if matches!(
@@ -125,11 +127,15 @@ async fn follow_once(
     Ok(false)
 }
 
-async fn listen(node: &Node, stream: UnixStream) -> Result<bool> {
+async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
     let stream = tokio::net::UnixStream::from_std(stream)
         .map_err(Error::unavailable("watch the supervisor"))?;
     let mut lines = BufReader::with_capacity(1024, stream).lines();
     while let Ok(Some(line)) = lines.next_line().await {
+        if let Ok(Bulletin { reading }) = serde_json::from_str(&line) {
+            node.change(move |registry| registry.take_reading(id, reading)).await?;
+            continue;
+        }
         // A line is cut short when the supervisor dies, or gives up on us.
         let Ok(report) = serde_json::from_str::<Report>(&line) else { break };
         if report.verdict.state.has_ended() {

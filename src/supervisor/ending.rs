@@ -145,6 +145,9 @@ impl Job {
         if let Some(fault) = self.gpus.as_ref().and_then(|gpus| gpus.faults.first()) {
             self.suffer(&Trouble::Gpu(fault.reason.clone()));
         }
+        if self.gpus.as_ref().is_some_and(|gpus| !gpus.xids.is_empty()) {
+            self.send_reading(Instant::now());
+        }
         // The counters go with the cgroup, so they are read first.
         let read = self.reap().and_then(|()| self.check_oom()).and_then(|()| self.update_usage());
         if self.main.launched.pid.is_some() {

@@ -25,11 +25,11 @@ impl Job {
         if chains.iter().all(Option::is_none) {
             return Ok(());
         }
-        match chains
-            .into_iter()
-            .flatten()
-            .try_for_each(|chain| self.run_as_root(chain, self.run.prolog_env.clone()))
-        {
+        let (began, has_prolog) = (Instant::now(), chains[0].is_some());
+        let mut chains = chains.into_iter().flatten();
+        let ran = chains.try_for_each(|chain| self.run_as_root(chain, self.run.prolog_env.clone()));
+        self.report.timings.prolog_seconds = has_prolog.then(|| began.elapsed().as_secs_f64());
+        match ran {
             Err(reason) => {
                 self.abort(Trouble::Prolog(reason.clone()));
                 self.enter(State::Completing, reason);
@@ -51,9 +51,11 @@ impl Job {
         );
         let mut env = self.run.prolog_env.clone();
         hooks::describe_ending(&mut env, &judged);
+        let began = Instant::now();
         if let Err(reason) = self.run_as_root(chain, env) {
             self.report.note(reason);
         }
+        self.report.timings.epilog_seconds = Some(began.elapsed().as_secs_f64());
     }
 
     fn run_as_root(&mut self, chain: Chain, env: Environment) -> Result<(), String> {

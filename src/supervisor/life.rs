@@ -12,6 +12,7 @@ use super::clock::Clock;
 use super::further::Wish;
 use super::idleness::Idleness;
 use super::plan::{Plan, Run};
+use super::readings::Readings;
 use super::step::Step;
 use super::task_set::{Relay, Set};
 use super::verdict::Trouble;
@@ -52,6 +53,7 @@ pub(super) struct Job {
     pub next_step: StepId,
     pub warned: bool,
     pub idleness: Idleness,
+    pub readings: Readings,
     pub suspended_by_admin: bool,
     pub ended_steps: Vec<StepReport>,
     pub signals: SignalFd,
@@ -79,7 +81,7 @@ pub(super) struct Job {
     /// The one that is being waited for.
     pub errand: Option<Errand>,
     pub oom: Option<OomWatch>,
-    throttle: Option<Throttle>,
+    pub throttle: Option<Throttle>,
     throttled_until: Option<Instant>,
 }
 
@@ -133,6 +135,7 @@ impl Job {
             next_step: if report.requested.assigned { StepId::FIRST_UNASSIGNED } else { StepId(1) },
             warned: false,
             idleness: Idleness::default(),
+            readings: Readings::default(),
             suspended_by_admin: false,
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
@@ -169,6 +172,7 @@ impl Job {
             let now = Instant::now();
             if !self.main.is_starting() {
                 self.clock.start(now);
+                self.time_launch();
             }
             self.keep_time(now)?;
             self.watch_gpus(now)?;
@@ -179,6 +183,7 @@ impl Job {
                 return Ok(());
             }
             self.watch_idleness(now)?;
+            self.tend_readings(now);
             self.repair_limits(now)?;
             if self.main.is_over() && self.main.kill_at.is_none() {
                 self.clock.stop(now);

@@ -18,6 +18,7 @@ mod orders;
 mod outcome;
 mod plan;
 mod protocol;
+mod readings;
 mod reporting;
 mod salvage;
 mod share;
@@ -36,7 +37,7 @@ use anyhow::Context;
 pub use beginning::UNBUILT_FENCE;
 pub use outcome::{Outcome, OutcomeFile};
 pub use plan::{Admitted, Plan, ROLE, Rules};
-pub use protocol::{Envelope, Order, Reply};
+pub use protocol::{Bulletin, Envelope, Order, Reply};
 pub use task_set::Relay;
 
 use crate::job::Report;
@@ -70,8 +71,8 @@ struct Link {
 
 impl Link {
     /// A daemon that is not keeping up is cut off; it connects again and gets the latest.
-    fn publish(&mut self, report: &Report) {
-        self.watcher.take_if(|watcher| !watcher.offer(report));
+    fn publish(&mut self, news: &impl serde::Serialize) {
+        self.watcher.take_if(|watcher| !watcher.offer(news));
     }
 
     fn save(&self, report: &mut Report, awaits_epilog: bool) {

@@ -34,7 +34,8 @@ impl Job {
         let Ok((mut daemon, descriptor)) = greet(&stream) else { return Ok(()) };
         let mut measured = None;
         let done = match daemon.receive() {
-            Ok(Envelope { version: VERSION, order: Order::Watch }) => {
+            Ok(Envelope { version: VERSION, order: Order::Watch { readings } }) => {
+                self.readings.begin(readings);
                 stream.set_nonblocking(true)?;
                 if self.report.requested.assigned {
                     // Room for a report of many steps. Without it the daemon only connects more often.
@@ -110,7 +111,7 @@ impl Job {
 
     fn obey(&mut self, order: Order, descriptor: Option<OwnedFd>) -> anyhow::Result<()> {
         match order {
-            Order::Watch
+            Order::Watch { .. }
             | Order::Report
             | Order::Cancel { .. }
             | Order::Fail { .. }

@@ -5,8 +5,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::job::{
-    Cause, Comeback, CpuSet, Reach, Report, Signal, StepId, StepSpec, Steps, TaskSet, TimeLimit,
-    Uid,
+    Cause, Comeback, CpuSet, Reach, Reading, Report, Signal, StepId, StepSpec, Steps, TaskSet,
+    TimeLimit, Uid,
 };
 use crate::launch::{Channel, Terminal};
 
@@ -16,7 +16,11 @@ pub(super) const VERSION: u32 = 1;
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Order {
     /// Answered by a `Report` now and at each change, in place of a `Reply`.
-    Watch,
+    Watch {
+        /// Whether `Bulletin`s may come between them.
+        #[serde(default)]
+        readings: bool,
+    },
     Report,
     Cancel {
         reason: String,
@@ -105,6 +109,11 @@ pub enum Order {
         /// For the stderr of those steps that still run.
         notices: Vec<(StepId, String)>,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Bulletin<R = Reading> {
+    pub reading: R,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::life::Job;
 use crate::fence::{Process, Scope};
-use crate::job::{Efficiency, Level, State, Verdict};
+use crate::job::{Efficiency, Level, Report, State, Verdict};
 
 impl Job {
     pub fn update_usage(&mut self) -> anyhow::Result<()> {
@@ -29,6 +29,16 @@ impl Job {
             self.report.note("the job moved threads off its CPUs, and they were put back");
         }
         Ok(read?)
+    }
+
+    /// Called once the launch is over, and then again to no effect.
+    pub fn time_launch(&mut self) {
+        let Report { timings, started_at: Some(started_at), .. } = &mut self.report else { return };
+        if timings.launch_seconds.is_none() && !self.main.has_trouble() {
+            let all = jiff::Timestamp::now().duration_since(*started_at).as_secs_f64();
+            timings.launch_seconds =
+                Some((all - timings.prolog_seconds.unwrap_or_default()).max(0.0));
+        }
     }
 
     pub fn list_steps(&mut self) {

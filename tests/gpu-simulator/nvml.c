@@ -208,6 +208,19 @@ int nvmlDeviceGetTotalEccErrors(struct handle *device, int uncorrected, int aggr
     return SUCCESS;
 }
 
+/* A card warms up and draws more as it gets busier. */
+int nvmlDeviceGetTemperature(struct handle *device, int sensor, unsigned *celsius) {
+    ENTER(device);
+    *celsius = 30 + device->gpu->busy / 2 + sensor;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetPowerUsage(struct handle *device, unsigned *milliwatts) {
+    ENTER(device);
+    *milliwatts = 50000 + 2500 * device->gpu->busy;
+    return SUCCESS;
+}
+
 struct field_value {
     unsigned id, scope;
     long long timestamp, latency;

@@ -20,7 +20,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 pub use links::{LinksArgs, link};
-pub use moment::Moment;
+pub use moment::{Lean, Moment};
 
 use super::client::Client;
 use super::{SPEAKER, conclude};

@@ -171,9 +171,8 @@ fn step_spec(
     ranks: Ranks,
     is_own_job: bool,
 ) -> anyhow::Result<StepSpec> {
-    let own = job.allocation.as_ref().filter(|got| got.exclusive).map(|got| got.cpus.count());
     let has =
-        own.or(job.requested.cpu.share().map(|share| share.cpus_needed())).unwrap_or(u32::MAX);
+        job.allocation.as_ref().map_or(u32::MAX, |got| got.cpus_of(&job.requested).cpus_needed());
     let asked = ranks.cpus().unwrap_or(ranks.count);
     if asked > has && !given.has("overcommit") {
         bail!("More processors requested than permitted: {asked}, and the job has {has}");

@@ -5,7 +5,9 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nvml_wrapper::enum_wrappers::device::{ComputeMode, EccCounter, MemoryError};
+use nvml_wrapper::enum_wrappers::device::{
+    ComputeMode, EccCounter, MemoryError, TemperatureSensor,
+};
 use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::FieldId;
@@ -15,7 +17,7 @@ use super::raw::{self, GpuInstance};
 use super::{chores, optional};
 use crate::gpu::mig::{Instance, Mig};
 use crate::gpu::survey::MOST_USED_WHEN_IDLE;
-use crate::gpu::{Card, Survey, Use, mps};
+use crate::gpu::{Card, Sensors, Survey, Use, mps};
 use crate::job::{Bytes, CpuSet, Gpu, Level, Slice, Spot};
 
 const REMAP_FAILED: FieldId = FieldId(145);
@@ -40,7 +42,9 @@ pub fn survey(
     for index in 0..nvml.device_count()? {
         // One card that has fallen off the bus must not hide the others.
         let read = |device: Device| {
-            (!skipped.contains(&device.uuid()?)).then(|| read_card(&device, probe)).transpose()
+            (!skipped.contains(&device.uuid()?))
+                .then(|| read_card(&device, index, probe))
+                .transpose()
         };
         match nvml.device_by_index(index).and_then(read) {
             Ok(card) => survey.cards.extend(card),
@@ -59,7 +63,7 @@ fn loaded_path() -> Option<PathBuf> {
     Some(line[line.find('/')?..].into())
 }
 
-fn read_card(device: &Device, probe: Option<&Path>) -> Result<Card, NvmlError> {
+fn read_card(device: &Device, index: u32, probe: Option<&Path>) -> Result<Card, NvmlError> {
     let (memory, pci) = (device.memory_info()?, device.pci_info()?);
     let function = pci.bus_id.rsplit_once('.').map_or("0", |(_, function)| function);
     let mask =
@@ -71,7 +75,11 @@ fn read_card(device: &Device, probe: Option<&Path>) -> Result<Card, NvmlError> {
     let compute_mode = optional(device.compute_mode())?.unwrap_or(ComputeMode::Default);
     // In an exclusive mode, one share's MPS server would lock out the next.
     let is_shareable = mig.is_none() && compute_mode == ComputeMode::Default;
+    let fault = fault(device)?;
+    let is_prohibited = compute_mode == ComputeMode::Prohibited;
     Ok(Card {
+        index,
+        sensors: read_sensors(device, fault.is_none()),
         gpu: Gpu {
             uuid,
             name: device.name()?,
@@ -87,7 +95,7 @@ fn read_card(device: &Device, probe: Option<&Path>) -> Result<Card, NvmlError> {
             near_cpus: (0..CpuSet::CAPACITY).filter(is_near).collect(),
             share_level: if is_shareable { share_level(device, probe) } else { Level::None },
         },
-        ailment: ailment(device, compute_mode)?,
+        ailment: fault.or(is_prohibited.then(|| "its compute mode is Prohibited".to_owned())),
         in_use: if mig.is_some() {
             Use { memory: Bytes(memory.used), ..Use::default() }
         } else {
@@ -95,6 +103,19 @@ fn read_card(device: &Device, probe: Option<&Path>) -> Result<Card, NvmlError> {
         },
         mig,
     })
+}
+
+/// A sensor that fails is no reason to lose the card.
+fn read_sensors(device: &Device, is_healthy: bool) -> Sensors {
+    let errors = |kind| device.total_ecc_errors(kind, EccCounter::Volatile).ok();
+    Sensors {
+        is_healthy,
+        utilization: device.utilization_rates().ok().map(|rates| f64::from(rates.gpu) / 100.0),
+        celsius: device.temperature(TemperatureSensor::Gpu).ok(),
+        watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
+        corrected_ecc_errors: errors(MemoryError::Corrected),
+        uncorrected_ecc_errors: errors(MemoryError::Uncorrected),
+    }
 }
 
 pub fn is_in_mig_mode(device: &Device) -> Result<bool, NvmlError> {
@@ -110,7 +131,7 @@ fn share_level(device: &Device, probe: Option<&Path>) -> Level {
     if holds { Level::Kernel } else { Level::Watched }
 }
 
-fn ailment(device: &Device, compute_mode: ComputeMode) -> Result<Option<String>, NvmlError> {
+fn fault(device: &Device) -> Result<Option<String>, NvmlError> {
     let errors = optional(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))?;
     let fields =
         optional(device.field_values_for(&[REMAP_FAILED, RECOVERY_ACTION]))?.unwrap_or_default();
@@ -127,7 +148,6 @@ fn ailment(device: &Device, compute_mode: ComputeMode) -> Result<Option<String>,
         (errors > Some(0), "it has had an uncorrectable ECC error, and needs a reset"),
         (is_set(0), "a bad row of its memory could not be remapped"),
         (is_set(1), "the driver asks for a reset or a reboot; see `nvidia-smi -q`"),
-        (compute_mode == ComputeMode::Prohibited, "its compute mode is Prohibited"),
     ];
     Ok(ailments.into_iter().find(|(has, _)| *has).map(|(_, text)| text.to_owned()))
 }

@@ -51,7 +51,10 @@ impl Registry {
             ending.ended_at.get_or_insert_with(Timestamp::now);
         }
         let next = |ending| next_attempt(ending).unwrap_or_else(|| ending.clone());
+        let before = endings.iter().map(|ending| Ok(self.live(ending.id)?.report.clone()));
+        let before: Vec<Report> = before.collect::<Result<_>>()?;
         self.record_all(endings.iter().map(next).collect(), None)?;
+        before.iter().zip(&endings).for_each(|(old, ending)| self.tally.count(old, ending));
         let had_gpus = endings.iter().any(|ending| ending.requested.gpus.is_some());
         endings.into_iter().for_each(|ending| self.let_go(ending));
         if had_gpus {

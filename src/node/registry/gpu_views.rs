@@ -30,6 +30,7 @@ impl Registry {
         GpuStatus {
             gpu: card.gpu.clone(),
             used_memory_bytes: card.in_use.memory.0,
+            sensors: self.inventory.sensors(known),
             state: match (holders.first(), &reason) {
                 (Some((_, None)), _) if card.mig.is_none() => GpuState::Allocated,
                 (Some(_), _) => GpuState::Shared,

@@ -3,6 +3,7 @@
 
 mod admission;
 mod assignments;
+mod census;
 mod drains;
 mod endings;
 mod gpu_views;
@@ -32,6 +33,7 @@ use super::ledger::Ledger;
 use super::quota::{Quotas, Weight};
 use super::state_dir::{Attempt, StateDir};
 use super::status::{Drain, DrainCause};
+use super::tally::Tally;
 use super::watch::{Origin, Started};
 use super::{Error, Result};
 use crate::config::Config;
@@ -83,6 +85,10 @@ pub struct Registry {
     /// The jobs in phase `Waiting`.
     waiting: BTreeSet<JobId>,
     quotas: Quotas,
+    pub tally: Tally,
+    /// Of the jobs in phase `Started`.
+    readings: BTreeMap<JobId, census::Observed>,
+    censused_at: Option<Instant>,
     /// The jobs that have changed since a controller last asked; `None` if none ever has.
     touched: Option<BTreeSet<JobId>>,
     is_stirred: bool,
@@ -128,6 +134,9 @@ impl Registry {
             jobs: BTreeMap::new(),
             waiting: BTreeSet::new(),
             quotas: Quotas::default(),
+            tally: Tally::new()?,
+            readings: BTreeMap::new(),
+            censused_at: None,
             touched: None,
             is_stirred: false,
             events: broadcast::channel(256).0,
@@ -202,6 +211,7 @@ impl Registry {
     fn set_phase(&mut self, id: JobId, phase: Phase) -> Option<Phase> {
         let job = self.jobs.get_mut(&id)?;
         self.waiting.remove(&id);
+        self.readings.remove(&id);
         self.ledger.release(id);
         match &phase {
             Phase::AwaitingClient | Phase::Held => {}
@@ -248,6 +258,10 @@ impl Registry {
         // An error means only that nobody is listening.
         drop(self.news.send(report.id));
         if let Some(job) = self.jobs.get_mut(&report.id) {
+            // An ending is counted by itself, since a next attempt may take its place here.
+            if report.ended_at.is_none() && report.attempt == job.report.attempt {
+                self.tally.count(&job.report, &report);
+            }
             (job.report, job.as_of) = (report, Instant::now());
         }
     }
@@ -259,6 +273,6 @@ impl Registry {
     }
 
     fn unstarted(&self) -> usize {
-        self.jobs.len() - self.ledger.holder_count()
+        self.jobs.len() - self.ledger.holder_ids().len()
     }
 }

@@ -47,12 +47,7 @@ impl Registry {
         }
         // The controller that assigned a job knows of the drains.
         let is_assigned = self.live(id)?.report.requested.assigned;
-        if let Some(drain) = self.drains.first().filter(|_| !is_assigned) {
-            return Err(Wait::Drained(drain.reason.clone()));
-        }
-        if self.awaits_health && !is_assigned {
-            return Err(Wait::Health);
-        }
+        self.closure().filter(|_| !is_assigned).map_or(Ok(()), Err)?;
         self.check_disk()?;
         let request = &self.live(id)?.report.requested.clone();
         self.check_scratch(request.tmp_bytes)?;
@@ -71,6 +66,12 @@ impl Registry {
             self.tend_slices();
         }
         Ok(started?)
+    }
+
+    /// Why no job starts.
+    pub fn closure(&self) -> Option<Wait> {
+        let drained = self.drains.first().map(|drain| Wait::Drained(drain.reason.clone()));
+        drained.or(self.awaits_health.then_some(Wait::Health))
     }
 
     fn launch(&mut self, id: JobId, grant: Grant) -> Result<Option<Started>> {
@@ -107,7 +108,7 @@ impl Registry {
             .map_err(Error::unavailable("write to the state directory"))?;
         let link = self
             .state_dir
-            .tell(attempt, &Order::Watch)
+            .tell(attempt, &Order::Watch { readings: true })
             .map_err(Error::unavailable("connect to the supervisor"))?;
         if exclusive {
             self.move_sharers(shared)?

@@ -58,6 +58,7 @@ impl Registry {
             .tree
             .repair(&self.host, &self.shared_cpus)
             .map_err(Error::unavailable("check the limits over all jobs"))?;
+        self.tally.count_repairs(repairs.len());
         repairs.iter().for_each(|what| tracing::warn!(?what, "repaired a limit"));
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::node::{Error, Result};
 const EVENTS_PER_READ: usize = 200;
 
 impl Live {
-    fn report_now(&self) -> Report {
+    pub(super) fn report_now(&self) -> Report {
         let mut report = self.report.clone();
         if matches!(report.verdict.state, State::Running | State::Completing) {
             report.usage.elapsed_seconds += self.as_of.elapsed().as_secs_f64();

@@ -135,10 +135,11 @@ impl Bed {
         } else {
             format!("minimum_level = {:?}", level())
         };
+        let metrics = if more.contains("metrics") { "" } else { "metrics.listen = 'off'" };
         fs::write(
             &self.config,
             format!(
-                "socket = {:?}\nstate_dir = {:?}\n{level}\n{more}",
+                "socket = {:?}\nstate_dir = {:?}\n{level}\n{metrics}\n{more}",
                 self.socket,
                 self.state_dir()
             ),

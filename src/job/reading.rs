@@ -1,0 +1,61 @@
+//! What a running job uses at one moment, and how long the node took over it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// Its supervisor sends one about every second while the job works, and seldom while it sleeps.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Reading {
+    pub cpu_seconds: f64,
+    /// The part of that in the kernel. Null without a cgroup.
+    pub system_seconds: Option<f64>,
+    /// How many CPUs it has kept busy since the last reading.
+    pub cpus_busy: f64,
+    /// Time for which its quota held it back.
+    pub throttled_seconds: f64,
+    pub anonymous_bytes: u64,
+    pub shared_bytes: u64,
+    pub cache_bytes: u64,
+    pub swap_bytes: u64,
+    pub oom_kills: u64,
+    /// Time in which some process waited for `cpu`, `memory` or `io`. Empty where the kernel does not count it.
+    pub pressure_seconds: BTreeMap<String, f64>,
+    pub pids: u32,
+    pub io_read_bytes: u64,
+    pub io_write_bytes: u64,
+    /// Null without GPUs, and while NVML gives no reading.
+    pub gpu_memory_bytes: Option<u64>,
+    /// From 0 to 1, since the last reading. Null also for a slice.
+    pub gpu_utilization: Option<f64>,
+    /// By the card's UUID.
+    pub xids: BTreeMap<String, Xids>,
+}
+
+impl Reading {
+    /// Without file cache, which would fill any limit.
+    pub fn held_bytes(&self) -> u64 {
+        self.anonymous_bytes.saturating_add(self.shared_bytes)
+    }
+}
+
+/// The errors that a card has raised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Xids {
+    pub fatal: u64,
+    pub harmless: u64,
+    /// The number of the latest.
+    pub last: u64,
+}
+
+/// Null for what has not happened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Timings {
+    /// From the job's start until its command ran, less the Prolog.
+    pub launch_seconds: Option<f64>,
+    pub prolog_seconds: Option<f64>,
+    pub epilog_seconds: Option<f64>,
+}

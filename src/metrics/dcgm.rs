@@ -1,0 +1,61 @@
+//! The files from which dcgm-exporter learns which jobs are on each GPU.
+
+use std::fs::{self, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::node::{self, Node, Tenants};
+
+/// A burst of jobs is written once.
+const PAUSE: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_secs(10);
+
+/// Returns when the node stops.
+pub async fn keep_mapping(node: Node, directory: PathBuf) -> node::Result<()> {
+    let (mut changes, mut written) = (node.changes(), None);
+    loop {
+        changes.mark_unchanged();
+        let tenants = node.tenants().await?;
+        if written.as_ref() != Some(&tenants) {
+            if let Err(error) = write(&directory, &tenants) {
+                tracing::warn!(
+                    "cannot write dcgm-exporter's job mapping in {}: {error}",
+                    directory.display()
+                );
+                tokio::time::sleep(RETRY).await;
+                continue;
+            }
+            written = Some(tenants);
+        }
+        if changes.changed().await.is_err() {
+            return Ok(());
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+}
+
+fn name_of((index, instance): &(u32, Option<u32>)) -> String {
+    instance.map_or_else(|| index.to_string(), |instance| format!("{index}.{instance}"))
+}
+
+/// Files with other names than a GPU's are left alone.
+fn write(directory: &Path, tenants: &Tenants) -> io::Result<()> {
+    fs::create_dir_all(directory)?;
+    for (place, jobs) in tenants {
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o644))
+            .tempfile_in(directory)?;
+        jobs.iter().try_for_each(|id| writeln!(file, "{id}"))?;
+        file.persist(directory.join(name_of(place)))?;
+    }
+    for entry in fs::read_dir(directory)? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        let is_a_gpus = name.splitn(2, '.').all(|part| part.parse::<u32>().is_ok());
+        if is_a_gpus && !tenants.keys().any(|place| name_of(place) == name) {
+            fs::remove_file(directory.join(name))?;
+        }
+    }
+    Ok(())
+}

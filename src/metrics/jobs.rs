@@ -1,0 +1,102 @@
+//! Each running job against its limits.
+
+use super::sheet::{Labels, Sheet, levels};
+use crate::job::Reading;
+use crate::node::RunningJob;
+
+type Figure<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
+
+const LIMITS: [Figure<RunningJob>; 7] = [
+    ("cpus", "CPUs that it has, or its quota.", |job| Some(job.cpus())),
+    ("memory_limit_bytes", "Its memory limit.", |it| Some(it.job.requested.memory_bytes.0 as f64)),
+    ("processes_limit", "Its limit on processes and threads.", |it| {
+        Some(it.job.requested.pids.into())
+    }),
+    ("elapsed_seconds", "Time on its clock.", |it| Some(it.job.elapsed_seconds)),
+    ("time_limit_seconds", "Its time limit.", |it| it.job.requested.time_limit_seconds),
+    ("gpus", "Cards of which it has all or part.", |it| {
+        Some(it.allocation.gpus.len() as f64).filter(|n| *n > 0.0)
+    }),
+    ("gpu_memory_limit_bytes", "Its share, its slices, or its whole cards.", |it| {
+        Some(it.allocation.gpu_memory()?.0 as f64)
+    }),
+];
+
+const READINGS: [Figure<Reading>; 8] = [
+    ("cpu_seconds_total", "CPU time.", |now| Some(now.cpu_seconds)),
+    ("cpu_throttled_seconds_total", "Time for which its quota held it back.", |now| {
+        Some(now.throttled_seconds)
+    }),
+    ("oom_kills_total", "Processes that the kernel killed for memory.", |now| {
+        Some(now.oom_kills as f64)
+    }),
+    ("processes", "Processes and threads.", |now| Some(now.pids.into())),
+    ("io_read_bytes_total", "Read from storage.", |now| Some(now.io_read_bytes as f64)),
+    ("io_write_bytes_total", "Written to storage.", |now| Some(now.io_write_bytes as f64)),
+    ("gpu_memory_bytes", "GPU memory that is its own, also on a shared card.", |now| {
+        Some(now.gpu_memory_bytes? as f64)
+    }),
+    ("gpu_utilization_ratio", "The part of the time in which its kernels ran.", |now| {
+        now.gpu_utilization
+    }),
+];
+
+impl RunningJob {
+    pub(super) fn cpus(&self) -> f64 {
+        self.allocation.cpus_of(&self.job.requested).as_f64()
+    }
+}
+
+pub fn add(sheet: &mut Sheet, jobs: &[RunningJob]) {
+    // Prometheus has a label `job` of its own.
+    let labels =
+        |it: &RunningJob| Labels::default().with("jobid", it.job.id).with("user", &it.job.user);
+    let jobs: Vec<_> = jobs.iter().map(|job| (labels(job), job)).collect();
+    let info = |(labels, RunningJob { job, .. }): &(Labels, &RunningJob)| {
+        let labels = labels.with("name", &job.name).with("partition", &job.queue.partition);
+        (labels.with("account", job.queue.account.as_deref().unwrap_or_default()), 1.0)
+    };
+    sheet.add("jobfence_job_info", "Each job that holds resources.", jobs.iter().map(info));
+    let cards = jobs.iter().flat_map(|(labels, job)| {
+        job.allocation
+            .gpus
+            .iter()
+            .map(|gpu| (labels.with("gpu", gpu.minor).with("uuid", &gpu.uuid), 1.0))
+    });
+    sheet.add("jobfence_job_gpu_info", "The cards that it is on.", cards);
+    let help = "How strongly each limit is held: 0 none, 1 watched, 2 kernel, 3 hardware.";
+    sheet.add(
+        "jobfence_job_enforcement_level",
+        help,
+        jobs.iter().flat_map(|(labels, job)| levels(labels, job.enforcement)),
+    );
+    for (name, help, value) in LIMITS {
+        sheet.add_each(&format!("jobfence_job_{name}"), help, &jobs, |job| value(job));
+    }
+    for (name, help, value) in READINGS {
+        sheet.add_each(&format!("jobfence_job_{name}"), help, &jobs, |job| {
+            value(job.reading.as_ref()?)
+        });
+    }
+    let readings = || jobs.iter().filter_map(|(labels, job)| Some((labels, job.reading.as_ref()?)));
+    let memory = readings().flat_map(|(labels, now)| {
+        let kinds = [
+            ("anonymous", now.anonymous_bytes),
+            ("shared", now.shared_bytes),
+            ("cache", now.cache_bytes),
+            ("swap", now.swap_bytes),
+        ];
+        kinds.map(|(kind, bytes)| (labels.with("kind", kind), bytes as f64))
+    });
+    sheet.add("jobfence_job_memory_bytes", "Its memory, by kind.", memory);
+    let pressure = readings().flat_map(|(labels, now)| {
+        now.pressure_seconds
+            .iter()
+            .map(|(resource, seconds)| (labels.with("resource", resource), *seconds))
+    });
+    sheet.add(
+        "jobfence_job_pressure_seconds_total",
+        "Time in which some process waited for a resource.",
+        pressure,
+    );
+}

@@ -1,0 +1,85 @@
+//! The node: its state, its queue, and what is allocated against what is used.
+
+use std::collections::BTreeSet;
+
+use super::sheet::{Labels, Sheet, levels};
+use crate::job::{Reading, printable};
+use crate::node::{Census, NodeState, RunningJob};
+
+const STATES: [NodeState; 5] =
+    [NodeState::Idle, NodeState::Mixed, NodeState::Draining, NodeState::Drained, NodeState::Down];
+/// A Prolog that fails for every job gives a drain for each.
+const MOST_DRAINS: usize = 8;
+
+pub fn add(sheet: &mut Sheet, Census { status, jobs, backlogs, minimum, gpus, .. }: &Census) {
+    let none = Labels::default();
+    let info = none.with("node", &status.name).with("version", &status.version);
+    sheet.add("jobfence_node_info", "The node's name, and the daemon's release.", [(info, 1.0)]);
+    let states = STATES.map(|state| (none.with("state", state), f64::from(state == status.state)));
+    sheet.add("jobfence_node_state", "1 for the state that it is in.", states);
+    let drain = |drain: &crate::node::Drain| {
+        (drain.cause, printable(&drain.reason).chars().take(160).collect::<String>())
+    };
+    let drains: BTreeSet<_> = status.drains.iter().take(MOST_DRAINS).map(drain).collect();
+    let drains = drains
+        .into_iter()
+        .map(|(cause, reason)| (none.with("cause", cause).with("reason", reason), 1.0));
+    sheet.add("jobfence_node_drain_info", "Each reason for which it starts no job.", drains);
+    sheet.add(
+        "jobfence_node_enforcement_level",
+        "The strongest level that a job can get.",
+        levels(&none, status.enforcement),
+    );
+    sheet.add(
+        "jobfence_node_minimum_level",
+        "The least that the configuration asks for.",
+        levels(&none, *minimum),
+    );
+
+    // From 0 and not by `sum`, which gives -0 for nothing.
+    let used = |figure: fn(&Reading) -> f64| {
+        jobs.iter().flat_map(|job| &job.reading).map(figure).fold(0.0, |a, b| a + b)
+    };
+    let figures = [
+        ("jobs", "Jobs that hold resources.", status.running_jobs as f64),
+        ("cpus", "CPUs for jobs.", status.cpus.count().into()),
+        (
+            "cpus_allocated",
+            "Jobs' own CPUs and quotas together.",
+            jobs.iter().map(RunningJob::cpus).fold(0.0, |a, b| a + b),
+        ),
+        ("cpus_used", "CPUs that jobs keep busy.", used(|now| now.cpus_busy)),
+        ("memory_bytes", "Memory for jobs.", status.memory_bytes as f64),
+        (
+            "memory_allocated_bytes",
+            "Their limits together.",
+            status.memory_bytes.saturating_sub(status.free_memory_bytes) as f64,
+        ),
+        (
+            "memory_used_bytes",
+            "Their anonymous and shared memory.",
+            used(|now| now.held_bytes() as f64),
+        ),
+        ("gpus", "Cards.", gpus.gpus.len() as f64),
+        (
+            "gpus_allocated",
+            "Cards with a job on them.",
+            gpus.gpus.iter().filter(|card| !card.holders.is_empty()).count() as f64,
+        ),
+    ];
+    for (name, help, value) in figures {
+        sheet.add_one(&format!("jobfence_node_{name}"), help, value);
+    }
+
+    let backlogs: Vec<_> =
+        backlogs.iter().map(|(name, backlog)| (none.with("partition", name), backlog)).collect();
+    let lengths = backlogs.iter().flat_map(|(labels, backlog)| {
+        [("waiting", backlog.waiting), ("held", backlog.held)]
+            .map(|(state, count)| (labels.with("state", state), count.into()))
+    });
+    sheet.add("jobfence_queue_jobs", "Jobs that have not started.", lengths);
+    let help = "Since the submission of the oldest job that waits and is not held.";
+    sheet.add_each("jobfence_queue_longest_wait_seconds", help, &backlogs, |it| {
+        Some(it.longest_wait.as_secs_f64())
+    });
+}

@@ -1,0 +1,145 @@
+//! What the node has counted since the daemon started.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use prometheus::proto::MetricFamily;
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
+};
+
+use crate::job::{Cause, Level, Report, State, Xids};
+
+const SHORT: [f64; 13] =
+    [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 300.0];
+const LONG: [f64; 10] =
+    [0.1, 1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 14_400.0, 86_400.0, 604_800.0];
+const ENDINGS: [State; 7] = [
+    State::Completed,
+    State::Failed,
+    State::Cancelled,
+    State::Timeout,
+    State::OutOfMemory,
+    State::NodeFail,
+    State::Preempted,
+];
+
+pub struct Tally {
+    registry: Registry,
+    endings: IntCounterVec,
+    watchdog_kills: IntCounterVec,
+    repairs: IntCounter,
+    wait: Histogram,
+    launch: Histogram,
+    hooks: HistogramVec,
+    /// By the card's UUID.
+    pub xids: BTreeMap<String, Xids>,
+}
+
+impl Tally {
+    pub fn new() -> prometheus::Result<Self> {
+        let histogram =
+            |name, help, buckets: &[f64]| HistogramOpts::new(name, help).buckets(buckets.to_vec());
+        let tally = Self {
+            registry: Registry::new_custom(Some("jobfence".to_owned()), None)?,
+            endings: IntCounterVec::new(
+                Opts::new("jobs_ended_total", "Attempts that have ended."),
+                &["state"],
+            )?,
+            watchdog_kills: IntCounterVec::new(
+                Opts::new(
+                    "watchdog_kills_total",
+                    "Jobs killed for passing a limit that sampling holds.",
+                ),
+                &["resource"],
+            )?,
+            repairs: IntCounter::new(
+                "limits_repaired_total",
+                "Limits that had been changed from outside.",
+            )?,
+            wait: Histogram::with_opts(histogram(
+                "queue_wait_seconds",
+                "From submission to first start.",
+                &LONG,
+            ))?,
+            launch: Histogram::with_opts(histogram(
+                "launch_seconds",
+                "From start to command, less the Prolog.",
+                &SHORT,
+            ))?,
+            hooks: HistogramVec::new(
+                histogram("hook_seconds", "How long the root hooks ran.", &SHORT),
+                &["hook"],
+            )?,
+            xids: BTreeMap::new(),
+        };
+        tally.registry.register(Box::new(tally.endings.clone()))?;
+        tally.registry.register(Box::new(tally.watchdog_kills.clone()))?;
+        tally.registry.register(Box::new(tally.repairs.clone()))?;
+        tally.registry.register(Box::new(tally.wait.clone()))?;
+        tally.registry.register(Box::new(tally.launch.clone()))?;
+        tally.registry.register(Box::new(tally.hooks.clone()))?;
+        // A counter that first appears at 1 shows no increase.
+        for state in ENDINGS {
+            tally.endings.with_label_values(&[state.to_string()]);
+        }
+        for resource in ["memory", "pids", "gpu"] {
+            tally.watchdog_kills.with_label_values(&[resource]);
+        }
+        for hook in ["prolog", "epilog", "health_check", "notify"] {
+            tally.hooks.with_label_values(&[hook]);
+        }
+        Ok(tally)
+    }
+
+    pub fn gather(&self) -> Vec<MetricFamily> {
+        self.registry.gather()
+    }
+
+    pub fn count_hook(&self, hook: &str, took: Duration) {
+        self.hooks.with_label_values(&[hook]).observe(took.as_secs_f64());
+    }
+
+    pub fn count_repairs(&self, count: usize) {
+        self.repairs.inc_by(count as u64);
+    }
+
+    /// Counts what is new in a job's report.
+    pub fn count(&self, old: &Report, new: &Report) {
+        if let Some(at) = new.started_at.filter(|_| old.started_at.is_none() && new.attempt == 1) {
+            self.wait.observe(at.duration_since(new.submitted_at).as_secs_f64().max(0.0));
+        }
+        let (was, is) = (old.timings, new.timings);
+        for (histogram, was, is) in [
+            (&self.launch, was.launch_seconds, is.launch_seconds),
+            (&self.hooks.with_label_values(&["prolog"]), was.prolog_seconds, is.prolog_seconds),
+            (&self.hooks.with_label_values(&["epilog"]), was.epilog_seconds, is.epilog_seconds),
+        ] {
+            is.filter(|_| was.is_none()).into_iter().for_each(|seconds| histogram.observe(seconds));
+        }
+        self.count_repairs(new.limits_repaired.saturating_sub(old.limits_repaired) as usize);
+        if !new.verdict.state.has_ended() {
+            return;
+        }
+        self.endings.with_label_values(&[new.verdict.state.to_string()]).inc();
+        let resource = match new.verdict.cause {
+            Some(Cause::GpuMemoryLimit) => "gpu",
+            Some(Cause::MemoryLimit) if new.enforcement.memory == Level::Watched => "memory",
+            Some(Cause::ProcessLimit) if new.enforcement.pids == Level::Watched => "pids",
+            _ => return,
+        };
+        self.watchdog_kills.with_label_values(&[resource]).inc();
+    }
+
+    /// Each job on a card sees the same errors, so a job's count is added to the card's `before` it began.
+    pub fn count_xids(&mut self, uuid: &str, before: Xids, seen: Xids) {
+        let all = self.xids.entry(uuid.to_owned()).or_default();
+        let counts = (
+            all.fatal.max(before.fatal + seen.fatal),
+            all.harmless.max(before.harmless + seen.harmless),
+        );
+        if counts != (all.fatal, all.harmless) {
+            *all = Xids { fatal: counts.0, harmless: counts.1, last: seen.last };
+        }
+    }
+}
