@@ -61,6 +61,7 @@ pub fn main() -> ExitCode {
         [role, ranks, argv @ ..] if role == launch::RANKS_ROLE => {
             (launch::lead_tasks(ranks, argv), 1)
         }
+        [role, argv @ ..] if role == launch::TASK_ROLE => (launch::become_task(argv), 1),
         [role] if role == controller::policy::ROLE => {
             (controller::policy::run_as_role().map(|()| 0), 1)
         }

@@ -98,6 +98,20 @@ impl Default for Queue {
 }
 
 impl Queue {
+    /// The least maximum that applies to such a job, and whose it is.
+    pub fn max_time(
+        &self,
+        partition: &str,
+        qos: Option<&str>,
+    ) -> Option<(TimeLimit, &'static str)> {
+        let limits = [
+            (self.partitions.get(partition).and_then(|it| it.max_time), "its partition"),
+            (qos.and_then(|name| self.qos.get(name)?.max_time), "its QoS"),
+        ];
+        let least = limits.into_iter().filter_map(|(limit, whose)| Some((limit?.0?, whose))).min();
+        least.map(|(span, whose)| (TimeLimit(Some(span)), whose))
+    }
+
     pub fn default_partition(&self) -> &str {
         let only = self.partitions.keys().next().filter(|_| self.partitions.len() == 1);
         self.default_partition.as_ref().or(only).map_or(DEFAULT_PARTITION, String::as_str)

@@ -73,11 +73,16 @@ impl JobFacts<'_> {
         let gpu_count = job.requested.gpus.as_ref().map(|gpus| gpus.count);
         let fitting =
             spec.slurm_style.then(|| self.cpu_count() / spec.cpus_per_task.unwrap_or(1).max(1));
+        // With `--overcommit` only the variable has the count.
+        let asked = env.get("SLURM_NTASKS").filter(|_| spec.slurm_style).cloned();
         let own = [
             ("SLURM_JOB_NAME", text(&job.name)),
             ("SLURM_NNODES", text(1)),
             ("SLURM_CPUS_ON_NODE", text(self.cpu_count())),
-            ("SLURM_TASKS_PER_NODE", text(spec.ntasks.or(fitting).unwrap_or(1))),
+            (
+                "SLURM_TASKS_PER_NODE",
+                spec.ntasks.and_then(text).or(asked).or(text(fitting.unwrap_or(1))),
+            ),
             ("SLURM_JOB_DEPENDENCY", job.queue.dependency.as_ref().and_then(text)),
             ("SLURM_SUBMIT_HOST", text(node_name())),
             ("SLURM_PROCID", text(0)),

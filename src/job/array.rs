@@ -19,6 +19,8 @@ const MOST_TASKS: usize = 100_001;
 pub struct Array {
     /// Ascending, and never empty.
     indices: Vec<u32>,
+    /// As written after a colon, if it is the distance between all neighbours; else 1.
+    step: u32,
     /// How many may run at once.
     pub limit: Option<NonZeroU32>,
 }
@@ -27,7 +29,15 @@ impl Array {
     /// `None` without an index.
     pub fn new(indices: impl IntoIterator<Item = u32>, limit: Option<NonZeroU32>) -> Option<Self> {
         let indices = Vec::from_iter(BTreeSet::from_iter(indices));
-        (!indices.is_empty()).then_some(Self { indices, limit })
+        // A short list reads better than a range with a step.
+        let step =
+            if let [first, second, _, _, _, _, ..] = indices[..] { second - first } else { 1 };
+        (!indices.is_empty()).then(|| Self { indices, step: 1, limit }.with_step(step))
+    }
+
+    fn with_step(self, step: u32) -> Self {
+        let is_even = self.indices.windows(2).all(|pair| pair[1] - pair[0] == step);
+        Self { step: if is_even { step } else { 1 }, ..self }
     }
 
     pub fn indices(&self) -> &[u32] {
@@ -42,10 +52,8 @@ impl Array {
         self.indices.last().copied().unwrap_or_default()
     }
 
-    /// The distance between neighbours if it is always the same, and else 1.
     pub fn step(&self) -> u32 {
-        let mut gaps = self.indices.windows(2).map(|pair| pair[1] - pair[0]);
-        gaps.next().filter(|first| gaps.all(|gap| gap == *first)).unwrap_or(1)
+        self.step
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -53,7 +61,7 @@ impl Array {
         let (list, limit) = text.split_once('%').unwrap_or((text, "0"));
         // MATLAB writes the brackets, and squeue puts the limit inside them.
         let limit = number(limit.trim().trim_end_matches(']'))?;
-        let mut indices = Vec::new();
+        let (mut indices, mut widest) = (Vec::new(), 1);
         for part in list.trim().trim_start_matches('[').trim_end_matches(']').split(',') {
             let (range, step) = part.split_once(':').unwrap_or((part, "1"));
             let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -61,12 +69,13 @@ impl Array {
             if step == 0 || first > last {
                 return None;
             }
+            widest = step.max(widest);
             indices.extend((first..=last).step_by(step as usize).take(MOST_TASKS + 1));
             if indices.len() > MOST_TASKS {
                 return None;
             }
         }
-        Self::new(indices, NonZeroU32::new(limit))
+        Self::new(indices, NonZeroU32::new(limit)).map(|array| array.with_step(widest))
     }
 }
 
@@ -85,7 +94,7 @@ impl fmt::Display for Array {
             [first, .., last] => format!("{first}-{last}"),
             _ => run.iter().map(u32::to_string).collect(),
         };
-        if self.step() > 1 && self.indices.len() > 5 {
+        if self.step > 1 {
             write!(f, "{}-{}:{}", self.least(), self.greatest(), self.step())?;
         } else {
             let runs = self.indices.chunk_by(|a, b| b - a == 1).map(run);
@@ -171,7 +180,9 @@ mod tests {
     #[test]
     fn reads_slurms_forms() {
         let cases = [
-            ("1-9:2%2", "1,3,5,7,9%2", 2),
+            ("1-9:2%2", "1-9:2%2", 2),
+            ("1,3,5", "1,3,5", 1),
+            ("3-4:5", "3-3:5", 5),
             ("[1-3]", "1-3", 1),
             ("[1-3%2]", "1-3%2", 1),
             ("7,0,1,2,7%0", "0-2,7", 1),

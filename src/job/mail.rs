@@ -55,7 +55,7 @@ impl fmt::Display for MailType {
 text_value!(MailType, "END,FAIL", "Slurm's mail types, with commas between.", ToString::to_string);
 
 /// A root hook hands it to a mail program, which would take `-x`, `|x` or `/x` for an order.
-pub(super) fn check_address(list: &str) -> Result<(), Invalid> {
+pub fn check_address(list: &str) -> Result<(), Invalid> {
     let is_plain = |address: &str| {
         address.starts_with(char::is_alphanumeric)
             && address.chars().all(|c| c.is_alphanumeric() || "@.+-_=".contains(c))

@@ -33,7 +33,7 @@ pub use gpu_offer::{CardOffer, GpuOffer, SliceOffer};
 pub use gpu_share::{GpuShare, SHARE_OVERHEAD, ShareSize};
 pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
 pub use ids::{JobId, StepId, Uid};
-pub use mail::MailType;
+pub use mail::{MailType, check_address};
 pub use output::OutputNames;
 pub use ranks::Ranks;
 pub use reading::{Reading, Timings, Xids};
@@ -51,4 +51,4 @@ pub use spec::{
 };
 pub use tasks::{Reach, Spread, Task, TaskSet, TasksReport};
 pub use text::{OsText, printable};
-pub use ticket::{DEFAULT_PARTITION, JobChange, Licences, Standing, Ticket};
+pub use ticket::{DEFAULT_PARTITION, JobChange, Licences, Requeued, Standing, Ticket};

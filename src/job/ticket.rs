@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::value::{BadValue, optional_count, text_value};
-use super::{ArrayTask, Bytes, Dependency, Gres, Spec, TimeLimit};
+use super::{ArrayTask, Bytes, Dependency, Gres, JobId, Spec, TimeLimit};
 
 pub const DEFAULT_PARTITION: &str = "main";
 
@@ -69,8 +69,18 @@ pub struct Ticket {
     pub now: bool,
     /// Whether only root may release it.
     pub held_by_admin: bool,
+    /// Its new place in line, if it was queued again on request.
+    pub requeued: Option<Requeued>,
     pub ntasks: Option<u32>,
     pub cpus_per_task: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Requeued {
+    /// The latest job that had been submitted then.
+    pub behind: JobId,
+    #[schema(value_type = String, format = DateTime)]
+    pub at: Timestamp,
 }
 
 impl Default for Ticket {
@@ -95,6 +105,7 @@ impl Ticket {
             begin: spec.begin,
             now: spec.now,
             held_by_admin: false,
+            requeued: None,
             ntasks: spec.ntasks,
             cpus_per_task: spec.cpus_per_task,
         }

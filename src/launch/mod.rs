@@ -23,5 +23,5 @@ pub use environment::{Environment, Variable, set_variables, split_variable, text
 pub use errand::Errand;
 pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
 pub use namespaces::Namespaces;
-pub use ranks::{RANKS_ROLE, lead_tasks};
+pub use ranks::{RANKS_ROLE, TASK_ROLE, become_task, lead_tasks};
 pub use start::{Command, Failure, Launch, Launched, Next, Redirects};

@@ -9,6 +9,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::StreamExt;
@@ -24,6 +25,9 @@ use crate::job::{CpuSet, OsText, OutputNames, Ranks};
 use crate::sys;
 
 pub const RANKS_ROLE: &str = "lead-tasks";
+pub const TASK_ROLE: &str = "become-task";
+/// For the other tasks, once one has failed with `kill_on_bad_exit`.
+const GRACE: Duration = Duration::from_secs(30);
 /// A longer line is cut into labelled pieces.
 const LONGEST_LINE: usize = 16 * 1024;
 
@@ -74,10 +78,10 @@ struct Task {
 
 impl Task {
     fn prepare(ranks: &Ranks, argv: &[OsString], rank: u32) -> anyhow::Result<Self> {
-        let (program, arguments) = argv.split_first().context("there is no program")?;
-        let mut command = Command::new(program);
+        let mut command = Command::new("/proc/self/exe");
         command
-            .args(arguments)
+            .arg(TASK_ROLE)
+            .args(argv)
             .envs(["SLURM_PROCID", "SLURM_LOCALID"].map(|name| (name, rank.to_string())));
         if let Some(each) = ranks.gpus_each.filter(|each| *each > 0) {
             let all = variable("CUDA_VISIBLE_DEVICES");
@@ -112,7 +116,15 @@ impl Task {
     }
 }
 
-/// The entry point of the role. Returns the greatest of the tasks' exit statuses.
+/// A process of its own, since only a task knows its id before it runs.
+pub fn become_task(argv: &[OsString]) -> anyhow::Result<u8> {
+    let (program, arguments) = argv.split_first().context("there is no program")?;
+    let mut command = Command::new(program);
+    let error = command.args(arguments).env("SLURM_TASK_PID", Pid::this().to_string()).exec();
+    Ok(cannot_run(&command, &error))
+}
+
+/// Returns the greatest of the tasks' exit statuses, where any signal outweighs an exit.
 pub fn lead_tasks(ranks: &OsString, argv: &[OsString]) -> anyhow::Result<u8> {
     let ranks: Ranks = serde_json::from_slice(ranks.as_encoded_bytes())?;
     // All files first, since opening one empties it.
@@ -141,7 +153,7 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>) -> anyhow::Result<u8> {
         ranks.cpus_each.map(|each| each as usize).filter(|each| each * tasks.len() <= cpus.len());
     let mut own_cpus = each.into_iter().flat_map(|each| cpus.chunks(each.max(1)));
     let broadcasts = tasks.iter().filter(|task| task.reads_our_stdin).count() > 1;
-    let (mut running, mut inputs, mut worst) = (FuturesUnordered::new(), Vec::new(), 0);
+    let (mut running, mut inputs, mut worst) = (FuturesUnordered::new(), Vec::new(), (false, 0));
     for (rank, Task { mut command, outputs, reads_our_stdin }) in tasks.into_iter().enumerate() {
         if broadcasts && reads_our_stdin {
             command.stdin(Stdio::piped());
@@ -156,7 +168,7 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>) -> anyhow::Result<u8> {
                 let width = (ranks.count - 1).to_string().len();
                 running.push(attend(rank, format!("{rank:width$}: "), child, outputs));
             }
-            Err(error) => worst = cannot_run(command.as_std(), &error),
+            Err(error) => worst = (false, cannot_run(command.as_std(), &error)),
         }
     }
     sys::set_affinity(Pid::this(), Some(&cpus.iter().copied().collect()))?;
@@ -164,7 +176,8 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>) -> anyhow::Result<u8> {
         tokio::spawn(broadcast(read_stdin()?, inputs));
     }
     while let Some((rank, status)) = running.next().await {
-        let (code, what) = match status.map(|status| (status.code(), status.signal()))? {
+        let status = status?;
+        let (code, what) = match (status.code(), status.signal()) {
             (Some(0), _) => continue,
             (Some(code), _) => (code, format!("Exited with exit code {code}")),
             (None, signal) => {
@@ -175,14 +188,15 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>) -> anyhow::Result<u8> {
         if ranks.count > 1 {
             complain(format_args!("task {rank}: {what}"));
         }
-        if ranks.kill_on_bad_exit && worst == 0 {
+        worst = worst.max((status.code().is_none(), u8::try_from(code).unwrap_or(u8::MAX)));
+        if ranks.kill_on_bad_exit {
             killpg(getpgrp(), Signal::SIGTERM)?;
             // The supervisor kills what we leave.
-            return Ok(u8::try_from(code).unwrap_or(u8::MAX));
+            drop(tokio::time::timeout(GRACE, running.count()).await);
+            break;
         }
-        worst = worst.max(u8::try_from(code).unwrap_or(u8::MAX));
     }
-    Ok(worst)
+    Ok(worst.1)
 }
 
 /// As in Slurm, the status is the errno.
@@ -207,7 +221,7 @@ async fn attend(
     [output, error]: [File; 2],
 ) -> (usize, io::Result<ExitStatus>) {
     /// For a pipe that a process which the task has left keeps open.
-    const LAST_WORDS: std::time::Duration = std::time::Duration::from_secs(1);
+    const LAST_WORDS: Duration = Duration::from_secs(1);
     let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
     let mut pumps = std::pin::pin!(async {
         tokio::join!(pump(stdout, &label, output), pump(stderr, &label, error))

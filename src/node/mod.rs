@@ -231,6 +231,9 @@ impl Node {
     }
 
     pub async fn suspend(&self, id: JobId, by_admin: bool) -> Result<Report> {
+        if !by_admin {
+            self.with(move |registry| registry.check_owner_may_suspend(id)).await?;
+        }
         self.order(id, Order::Suspend { by_admin }).await
     }
 

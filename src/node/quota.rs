@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::{Error, Result};
-use crate::job::{Bytes, JobId, Report, Uid};
+use crate::job::{Bytes, Dependency, JobId, Report, Uid};
 use crate::launch::Account;
 
 /// Environments and scripts, which the state disk must hold.
 const MOST_BYTES_PER_USER: Bytes = Bytes::mib(256);
+
+/// Each task of an array has its own copy, which every pass of the queue reads.
+const MOST_TERMS_PER_USER: usize = 100_000;
 
 /// The bytes of a job's own submission, and of the one that it shares with its array.
 #[derive(Clone, Copy, Default)]
@@ -16,20 +19,33 @@ pub struct Weight {
     pub shared: u64,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Burden {
+    pub jobs: usize,
+    pub bytes: u64,
+    /// Of dependencies.
+    pub terms: usize,
+}
+
+pub fn terms_of(dependency: Option<&Dependency>) -> usize {
+    dependency.map_or(0, |dependency| dependency.terms.len())
+}
+
 #[derive(Default)]
 pub struct Quotas {
-    /// Jobs and bytes.
-    users: BTreeMap<Uid, (usize, u64)>,
+    users: BTreeMap<Uid, Burden>,
     unfinished_tasks: BTreeMap<JobId, usize>,
 }
 
 impl Quotas {
-    pub fn check(&self, account: &Account, jobs: usize, bytes: u64, most_jobs: u32) -> Result<()> {
-        let (had_jobs, had_bytes) = self.users.get(&account.uid).copied().unwrap_or_default();
-        let excess = if jobs > 0 && had_jobs + jobs > most_jobs as usize {
+    pub fn check(&self, account: &Account, more: Burden, most_jobs: u32) -> Result<()> {
+        let had = self.users.get(&account.uid).copied().unwrap_or_default();
+        let excess = if more.jobs > 0 && had.jobs + more.jobs > most_jobs as usize {
             format!("{most_jobs} unfinished jobs")
-        } else if had_bytes + bytes > MOST_BYTES_PER_USER.0 {
+        } else if had.bytes + more.bytes > MOST_BYTES_PER_USER.0 {
             format!("{MOST_BYTES_PER_USER} of scripts and environments in unfinished jobs")
+        } else if had.terms + more.terms > MOST_TERMS_PER_USER {
+            format!("{MOST_TERMS_PER_USER} dependencies of unfinished jobs and tasks")
         } else {
             return Ok(());
         };
@@ -41,7 +57,8 @@ impl Quotas {
 
     pub fn charge(&mut self, job: &Report, weight: Weight) {
         let tasks = self.unfinished_tasks.entry(job.reference().job).or_default();
-        let (jobs, bytes) = self.users.entry(job.uid).or_default();
+        let Burden { jobs, bytes, terms } = self.users.entry(job.uid).or_default();
+        *terms += terms_of(job.queue.dependency.as_ref());
         *bytes += weight.own + if *tasks == 0 { weight.shared } else { 0 };
         *jobs += 1;
         *tasks += 1;
@@ -51,8 +68,13 @@ impl Quotas {
         let array = job.reference().job;
         let left = self.unfinished_tasks.remove(&array).unwrap_or_default().saturating_sub(1);
         self.unfinished_tasks.extend((left > 0).then_some((array, left)));
-        let (jobs, bytes) = self.users.remove(&job.uid).unwrap_or_default();
+        let had = self.users.remove(&job.uid).unwrap_or_default();
         let freed = weight.own + if left == 0 { weight.shared } else { 0 };
-        self.users.extend((jobs > 1).then(|| (job.uid, (jobs - 1, bytes.saturating_sub(freed)))));
+        let left = Burden {
+            jobs: had.jobs.saturating_sub(1),
+            bytes: had.bytes.saturating_sub(freed),
+            terms: had.terms.saturating_sub(terms_of(job.queue.dependency.as_ref())),
+        };
+        self.users.extend((left.jobs > 0).then_some((job.uid, left)));
     }
 }

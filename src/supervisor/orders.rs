@@ -199,9 +199,10 @@ impl Job {
 
     fn signal_steps(&self, steps: Steps, signal: Signal, all: bool) -> anyhow::Result<()> {
         ensure!(!self.main.is_starting(), "it is still starting");
+        let is_script = |step: &Step| step.is_main() && self.run.command.script.is_some();
         let is_meant = |step: &&Step| match steps {
             Steps::Main => step.is_main(),
-            Steps::Further => !(step.is_main() && self.run.command.script.is_some()),
+            Steps::Further => !is_script(step),
             Steps::One(id) => step.id == id,
         };
         if let Steps::One(id) = steps {
@@ -211,7 +212,7 @@ impl Job {
             if all {
                 self.signal_all(step.own_scope(), &[signal])
             } else {
-                Ok(step.signal_main(false, signal)?)
+                Ok(step.signal_main(!is_script(step), signal)?)
             }
         })
     }

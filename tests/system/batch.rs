@@ -16,6 +16,7 @@ tests![
     steps_get_their_own_gpus,
     tasks_get_their_files_signals_and_exit_codes,
     srun_by_itself_is_a_job,
+    steps_and_tasks_learn_what_slurm_tells_them,
     links_never_shadow_another_slurm,
 ];
 
@@ -169,7 +170,9 @@ fn a_job_inherits_what_export_says() {
     assert_eq!(seen(""), "a b no no");
     assert_eq!(seen("--export=NIL"), "no no no no");
     assert_eq!(seen("--export=NONE"), "no no alice no");
-    assert_eq!(seen("--export=A,B=\\'1,2\\'"), "a 1,2 alice no");
+    assert_eq!(seen("--export=A,B=\\'1,2\\'"), "a '1,2' alice no");
+    assert_eq!(seen("--export=ALL,A=x"), "x b alice no");
+    assert_eq!(seen("--export=A=x,ALL"), "a b alice no");
     assert_eq!(seen("--export-file <(printf 'B=x\\0')"), "no x no no");
 }
 
@@ -246,6 +249,29 @@ fn tasks_get_their_files_signals_and_exit_codes() {
         (job.text("/state"), bed.sh(Alice, "cat out/1.0.{0,1}").ok()),
         ("COMPLETED", "0\n1".into())
     );
+}
+
+fn steps_and_tasks_learn_what_slurm_tells_them() {
+    let bed = Bed::with_links("");
+    let script = r#"echo $SLURM_TRES_PER_TASK $SLURM_OPEN_MODE; export A=2
+        srun -J own sh -c 'echo $A $SLURM_JOB_NAME'
+        srun -c1 sh -c 'echo $((SLURM_TASK_PID - $$)) $SLURM_NTASKS'
+        srun -n1 -c1 printenv SLURM_CPUS_ON_NODE
+        srun -c1 sh -c '[ $SLURM_PROCID = 0 ] && kill -9 $$; exit 200' 2> /dev/null; echo $?
+        srun -c1 -K sh -c 'if [ $SLURM_PROCID = 0 ]; then until [ -e up ]; do sleep 0.1; done; exit 1; fi
+            trap "sleep 0.5; echo trapped; exit" TERM; touch up; sleep 600 & wait' 2> /dev/null
+        srun --bogus 2> /dev/null; echo $?
+        trap 'echo spared' TERM; scancel -b $SLURM_JOB_ID; sleep 600"#;
+    let options = "--tres-per-task cpu=2 --mem 128 --export ALL,A=1 --open-mode append --mail-user '<your mail>'";
+    let (job, output) = batch(&bed, options, script);
+    assert_eq!(output, "cpu=2 a\n2 own\n0 2\n0 2\n1\n137\ntrapped\n255");
+    job.assert_ended("FAILED", "SIGKILL");
+    assert_eq!(
+        batch(&bed, "-n4 -O", "#SLURM -J old \\\necho $SLURM_JOB_NAME $SLURM_TASKS_PER_NODE").1,
+        "old 4"
+    );
+    assert_has(bed.sh(Alice, "sbatch -N2 -n1 --test-only --wrap true").err, "so --nodes is 1");
+    bed.sh(Alice, "sbatch --hint slip --wrap true").fails(1, "invalid --hint");
 }
 
 fn srun_by_itself_is_a_job() {

@@ -14,6 +14,8 @@ tests![
     a_parent_outlives_the_journals_retention,
     holds_and_changes_are_their_owners_or_roots,
     a_job_is_queued_again_on_request,
+    no_job_keeps_its_resources_beyond_its_turn,
+    dependencies_are_bounded_and_never_missed,
     a_partition_preempts_another_by_requeue,
     partitions_and_qos_give_defaults_and_bounds,
     limits_and_licences_hold_back_only_their_own,
@@ -202,6 +204,35 @@ fn a_job_is_queued_again_on_request() {
     assert_eq!(bed.wait(stubborn)["attempt"], 1);
 }
 
+fn no_job_keeps_its_resources_beyond_its_turn() {
+    let bed = Bed::with_config("queue.licenses.turn = 1\nqueue.partitions.main.max_time = '1h'");
+    let hog = bed.occupy(Alice, &format!("{SMALL} -L turn"));
+    let other = bed.submit(Bob, &format!("{SMALL} -L turn -- true"));
+    bed.sh(Alice, "jobfence suspend 1").fails(1, "only root may suspend job 1");
+    bed.sh(Root, "jobfence suspend 1 && jobfence resume 1").ok();
+    bed.sh(Alice, "jobfence requeue 1").ok();
+    bed.wait(other).assert_ended("COMPLETED", "code 0");
+    bed.sh(Alice, &format!("jobfence cancel {hog}")).ok();
+
+    bed.submit(Alice, "--hold -- true");
+    bed.sh(Root, "jobfence update 3 --time 5h").ok();
+    bed.sh(Alice, "jobfence update 3 --comment granted").ok();
+    bed.sh(Alice, "jobfence update 3 --time 4h").fails(1, "too long");
+}
+
+fn dependencies_are_bounded_and_never_missed() {
+    let bed = Bed::new();
+    let late = bed.submit(Alice, &format!("{SMALL} --hold --nice 50 -J twin -- sleep 600"));
+    let eager = bed.submit(Alice, &format!("{SMALL} -d after:{late} -- true"));
+    bed.submit(Alice, &format!("{SMALL} -d singleton -J twin -- true"));
+    bed.sh(Alice, "jobfence update 1 -d afterok:3").fails(1, "wait for itself");
+    let many = format!("jobfence submit --array 0-999 -d afterok{} -- true", ":1".repeat(101));
+    bed.sh(Alice, &many).fails(1, "100000 dependencies");
+    bed.sh(Alice, "jobfence release 1").ok();
+    bed.wait(eager).assert_ended("COMPLETED", "code 0");
+    bed.sh(Alice, "jobfence cancel 1 3").ok();
+}
+
 fn a_partition_preempts_another_by_requeue() {
     let bed = Bed::with_config("[queue.partitions]\nmain.preempts = ['spare']\nspare = {}");
     let (most, loop_) = (
@@ -209,7 +240,7 @@ fn a_partition_preempts_another_by_requeue() {
         "-- sh -c 'echo ready; [ -n \"$SLURM_RESTART_COUNT\" ] || sleep 600'",
     );
     let spared = bed.occupy(Bob, &format!("{SMALL} -p spare"));
-    let victim = bed.start(Bob, &format!("{most} -p spare {loop_}"));
+    let victim = bed.start(Bob, &format!("{most} -p spare --now {loop_}"));
     bed.run(Alice, "--cpus 0.1 --mem 64M -- true").0.ok();
     let again = bed.wait(victim);
     assert_eq!((&again["state"], &again["attempt"]), (&"COMPLETED".into(), &2.into()));

@@ -13,7 +13,7 @@ use crate::job::{OsText, Rlimit};
 use crate::launch::{self, Environment, split_variable};
 
 /// These describe the job or step that the caller is in, and would mislead another job.
-const OF_A_JOB: [&str; 13] = [
+const OF_A_JOB: [&str; 14] = [
     "SLURM_JOB",
     "SLURM_ARRAY_",
     "SLURM_STEP",
@@ -25,9 +25,18 @@ const OF_A_JOB: [&str; 13] = [
     "SLURM_TASKS_",
     "SLURM_SUBMIT_",
     "SLURM_OVERCOMMIT",
+    "SLURM_TRES_PER_TASK",
     "SLURM_EXPORT_ENV",
     "SLURM_RESTART_COUNT",
 ];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Taker {
+    Script,
+    /// Those of a new job, or of a step in another job than the caller's.
+    Tasks,
+    StepOfOwnJob,
+}
 
 pub struct Exports {
     pub env: Environment,
@@ -36,12 +45,12 @@ pub struct Exports {
 }
 
 impl Exports {
-    /// `stays_in_job` is for a step of the job that the caller is in.
-    pub fn read(given: &Given, stays_in_job: bool) -> anyhow::Result<Self> {
+    pub fn read(given: &Given, taker: Taker) -> anyhow::Result<Self> {
         let mut own = own_variables();
         own.retain(|name, _| {
             name != "SLURM_JWT"
-                && (stays_in_job || !OF_A_JOB.iter().any(|prefix| name.starts_with(prefix)))
+                && (taker == Taker::StepOfOwnJob
+                    || !OF_A_JOB.iter().any(|prefix| name.starts_with(prefix)))
         });
         let list = given.raw("export");
         let items = split(
@@ -51,11 +60,19 @@ impl Exports {
         let mut env = own.clone();
         env.retain(|name, _| is("ALL") || name.starts_with("SLURM_"));
         for item in &items {
+            if item.eq_ignore_ascii_case(b"ALL") {
+                env.extend(own.clone());
+                continue;
+            }
             let named = || {
                 own.get_key_value(&*String::from_utf8_lossy(item))
                     .map(|(name, value)| (name.clone(), value.clone()))
             };
             env.extend(split_variable(item).or_else(named));
+        }
+        // Only sbatch lets a value after ALL replace the caller's.
+        if is("ALL") && taker != Taker::Script {
+            env.extend(own);
         }
         if let Some(path) = given.raw("export-file") {
             let is_descriptor = path.as_bytes().iter().all(u8::is_ascii_digit);
@@ -73,7 +90,7 @@ impl Exports {
     }
 }
 
-/// At commas outside quotes, which are dropped.
+/// At commas outside quotes, which Slurm keeps.
 fn split(list: &[u8]) -> Vec<Vec<u8>> {
     let (mut items, mut item, mut quote) = (Vec::new(), Vec::new(), None);
     for (place, &byte) in list.iter().enumerate() {
@@ -81,8 +98,9 @@ fn split(list: &[u8]) -> Vec<Vec<u8>> {
             (_, Some(open)) if byte == open => quote = None,
             (b'"' | b'\'', None) if list[place + 1..].contains(&byte) => quote = Some(byte),
             (b',', None) => items.push(std::mem::take(&mut item)),
-            _ => item.push(byte),
+            _ => {}
         }
+        item.extend((byte != b',' || quote.is_some()).then_some(byte));
     }
     items.into_iter().chain([item]).filter(|item| !item.is_empty()).collect()
 }
@@ -109,6 +127,6 @@ mod tests {
 
     #[test]
     fn quotes_keep_a_comma_in_a_value() {
-        assert_eq!(split(b"ALL,A='1,2',,B=it's"), [&b"ALL"[..], b"A=1,2", b"B=it's"]);
+        assert_eq!(split(b"ALL,A='1,2',,B=it's"), [&b"ALL"[..], b"A='1,2'", b"B=it's"]);
     }
 }

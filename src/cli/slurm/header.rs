@@ -45,7 +45,10 @@ pub fn late_directive(script: &[u8]) -> Option<usize> {
         lines.skip_while(|(_, line)| line.trim_ascii().first().is_none_or(|first| *first == b'#'));
     // In a here-document they are another script's.
     let mut own = body.take_while(|(_, line)| !line.windows(2).any(|pair| pair == b"<<"));
-    own.find(|(_, line)| line.starts_with(b"#SBATCH")).map(|(number, _)| number)
+    own.find(|(_, line)| {
+        ["#SBATCH", "#PBS ", "#BSUB "].iter().any(|it| line.starts_with(it.as_bytes()))
+    })
+    .map(|(number, _)| number)
 }
 
 /// Quotes group, a backslash escapes even inside them, and `#` starts a comment even inside a word.
@@ -54,7 +57,9 @@ fn words(line: &[u8]) -> anyhow::Result<Vec<OsString>> {
     let mut bytes = line.iter().copied();
     while let Some(byte) = bytes.next() {
         match (byte, quote) {
-            (b'\\', _) => word.get_or_insert_default().extend(bytes.next()),
+            (b'\\', _) => {
+                bytes.next().into_iter().for_each(|next| word.get_or_insert_default().push(next))
+            }
             (_, Some(open)) if byte == open => quote = None,
             (b'"' | b'\'', None) => (quote, word) = (Some(byte), Some(word.unwrap_or_default())),
             (b'#', None) => break,
@@ -87,6 +92,7 @@ mod tests {
             read(" #SBATCH a\n \t\n##SBATCH b\n#SBATCH c\ntrue\n#SBATCH '"),
             r#"[(5, ["c"])]"#
         );
+        assert_eq!(read("#SBATCH -J x \\"), r#"[(2, ["-J", "x"])]"#);
         assert!(read("\n#SBATCH -J it's").starts_with("line 3: unmatched '"));
     }
 

@@ -1,23 +1,24 @@
 //! The options that `sbatch` and `srun` share, and the spec that they come to.
 
+use std::ffi::{OsStr, OsString};
 use std::num::NonZeroU32;
 use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
 
-use super::exports::{Exports, limits};
+use super::exports::{Exports, Taker, limits};
 use super::getopt::{Given, Opt, opt};
 use super::moment::Moment;
 use crate::cli::client::Client;
 use crate::cli::options::{absolute, own_umask};
 use crate::cli::say;
 use crate::hooks::node_name;
-use crate::job::{Bytes, GpuRequest, Gres, MailType, Span, Spec, TimeLimit};
+use crate::job::{Bytes, GpuRequest, Gres, MailType, Span, Spec, TimeLimit, check_address};
 use crate::launch::{set_variables, text};
 
 /// For a step too.
-pub const OF_TASKS: [Opt; 21] = [
+pub const OF_TASKS: [Opt; 22] = [
     opt("J|job-name=NAME", "the name"),
     opt("D|chdir=DIR", "the working directory"),
     opt("i|input=FILE", "read stdin from this file"),
@@ -39,6 +40,7 @@ pub const OF_TASKS: [Opt; 21] = [
     opt("G|gpus=[TYPE:]N", "whole GPUs or MIG slices"),
     opt("gpus-per-node=[TYPE:]N", "the same"),
     opt("gpus-per-task=[TYPE:]N", "the same for each task"),
+    opt("tres-per-task=cpu=N,gres/gpu=N", "the same as --cpus-per-task and --gpus-per-task"),
 ];
 
 /// For a new job only.
@@ -82,7 +84,7 @@ pub const WITHOUT_EFFECT: &str = "acctg-freq=X B|extra-node-info=X bb=X bbf=X C|
     M|clusters=X m|distribution=X mcs-label=X mem-bind=X network=X ntasks-per-core=X ntasks-per-socket=X \
     power=X prefer=X priority=X profile=X reboot reservation=X resv-ports[=X] S|core-spec=X \
     s|oversubscribe segment=X sockets-per-node=X spread-job switches=X thread-spec=X threads-per-core=X \
-    time-min=X tres-bind=X tres-per-task=X use-min-nodes v|verbose wait-all-nodes=X wckey=X";
+    time-min=X tres-bind=X use-min-nodes v|verbose wait-all-nodes=X wckey=X";
 
 /// Refused, since without them something else would run.
 const IMPOSSIBLE: &str = "container=X container-id=X";
@@ -127,13 +129,55 @@ pub fn merged(layers: Vec<Given>) -> anyhow::Result<Given> {
             MEMORY.iter().filter(|long| layer.has(long)).count() < 2,
             "--mem, --mem-per-cpu and --mem-per-gpu are mutually exclusive"
         );
-        all.options.extend(layer.options);
+        for (long, value) in layer.options {
+            check_choice(long, &value)?;
+            match long {
+                "tres-per-task" => all.options.extend(per_task(&value.to_string_lossy())?),
+                _ => all.options.push((long, value)),
+            }
+        }
         all.words = layer.words;
     }
     if let Some(option) = listed(IMPOSSIBLE).find(|option| all.has(option.long())) {
         bail!("--{} is not supported; start the container in the job's own command", option.long());
     }
     Ok(all)
+}
+
+fn per_task(list: &str) -> anyhow::Result<Vec<(&'static str, OsString)>> {
+    let read = |item: &str| {
+        let forms = [("cpu", "cpus-per-task"), ("gres/gpu", "gpus-per-task")];
+        let mut found = forms.into_iter().filter_map(|(name, long)| {
+            Some((
+                long,
+                item.strip_prefix(name)?.strip_prefix(['=', ':'])?.replace('=', ":").into(),
+            ))
+        });
+        found
+            .next()
+            .with_context(|| format!("invalid --tres-per-task {item:?}: write cpu=N or gres/gpu=N"))
+    };
+    list.split(',').map(read).collect()
+}
+
+/// These have little or no effect here, but a slip in one would fail on a cluster.
+fn check_choice(long: &str, value: &OsStr) -> anyhow::Result<()> {
+    let words: &[&str] = match long {
+        "hint" => &["compute_bound", "memory_bound", "multithread", "nomultithread"],
+        "exclusive" => &["user", "mcs", "topo", "exclusive", "oversubscribe"],
+        "distribution" => {
+            &["block", "cyclic", "fcyclic", "arbitrary", "plane", "pack", "nopack", "*"]
+        }
+        _ => return Ok(()),
+    };
+    let value = value.to_string_lossy().to_lowercase();
+    let mut parts = value.split([':', ',']).filter(|part| !part.is_empty());
+    ensure!(
+        parts.all(|part| words.contains(&part.split_once('=').map_or(part, |(word, _)| word))),
+        "invalid --{long} {value:?}: write one of {}",
+        words.join(", ")
+    );
+    Ok(())
 }
 
 struct Minutes(TimeLimit);
@@ -165,9 +209,16 @@ impl Shape {
     pub fn read(given: &Given) -> anyhow::Result<Self> {
         let count = |long| anyhow::Ok(given.value::<NonZeroU32>(long)?.map(NonZeroU32::get));
         if let Some(nodes) = given.value::<String>("nodes")? {
-            let least =
-                nodes.split(['-', ',']).next().and_then(|least| least.trim().parse::<u32>().ok());
-            ensure!(least == Some(1), "invalid --nodes {nodes:?}: there is one node, so give 1");
+            let counts = nodes.split(['-', ',', ':']).map(|count| count.trim().parse::<u32>().ok());
+            let least = counts.collect::<Option<Vec<_>>>().and_then(|all| all.first().copied());
+            if least > Some(1) && count("ntasks")? == Some(1) {
+                say("warning: one task cannot run on several nodes, so --nodes is 1");
+            } else {
+                ensure!(
+                    least == Some(1),
+                    "invalid --nodes {nodes:?}: there is one node, so give 1"
+                );
+            }
         }
         let (asked, on_node) =
             (count("ntasks")?, count("ntasks-per-node")?.or(count("tasks-per-node")?));
@@ -246,9 +297,14 @@ fn check_node(given: &Given, client: &Client) -> anyhow::Result<()> {
 }
 
 /// All of a new job but its command and its files.
-pub fn job_spec(given: &Given, shape: &Shape, client: &Client) -> anyhow::Result<Spec> {
+pub fn job_spec(
+    given: &Given,
+    shape: &Shape,
+    taker: Taker,
+    client: &Client,
+) -> anyhow::Result<Spec> {
     check_node(given, client)?;
-    let Exports { mut env, needs_login } = Exports::read(given, false)?;
+    let Exports { mut env, needs_login } = Exports::read(given, taker)?;
     let size = |long| {
         let is_chosen = given.last_of(&MEMORY).is_some_and(|(last, _)| last == long);
         anyhow::Ok(
@@ -263,12 +319,26 @@ pub fn job_spec(given: &Given, shape: &Shape, client: &Client) -> anyhow::Result
         let count = shape.gpu_count.context("--mem-per-gpu needs --gpus or --gres");
         count.map(|count| Bytes(each.0.saturating_mul(count.into())))
     });
+    let oom_kill_job = given.raw("oom-kill-step").is_some_and(|value| value != "0");
     let overcommits = given.has("overcommit");
     let described = [
         ("SLURM_SUBMIT_DIR", std::env::current_dir().ok().map(Into::into)),
         ("SLURM_NTASKS", shape.tasks.and_then(text)),
         ("SLURM_NPROCS", shape.tasks.and_then(text)),
         ("SLURM_OVERCOMMIT", text(1).filter(|_| overcommits)),
+        (
+            "SLURM_TRES_PER_TASK",
+            given
+                .raw("cpus-per-task")
+                .and(shape.cpus_each)
+                .and_then(|each| text(format!("cpu={each}"))),
+        ),
+        ("SLURM_GET_USER_ENV", text(1).filter(|_| needs_login && taker == Taker::Script)),
+        (
+            "SLURM_OPEN_MODE",
+            given.raw("open-mode").and(text(if appends(given)? { "a" } else { "t" })),
+        ),
+        ("SLURM_OOM_KILL_STEP", text(u8::from(oom_kill_job))),
         ("SLURM_MEM_PER_GPU", per_gpu.and_then(|size| text(size.0 >> 20))),
     ];
     let repeated = [
@@ -304,7 +374,7 @@ pub fn job_spec(given: &Given, shape: &Shape, client: &Client) -> anyhow::Result
         rlimits: limits(given)?,
         mem: size("mem")?.or(for_gpus.transpose()?).or(per_cpu.filter(|each| each.0 == 0)),
         mem_per_cpu: per_cpu.filter(|each| each.0 > 0),
-        oom_kill_job: given.raw("oom-kill-step").is_some_and(|value| value != "0"),
+        oom_kill_job,
         ntasks: shape.tasks.filter(|_| !overcommits),
         cpus_per_task: shape.cpus_each,
         exclusive: given.has("exclusive"),
@@ -318,7 +388,7 @@ pub fn job_spec(given: &Given, shape: &Shape, client: &Client) -> anyhow::Result
         mail_type: given
             .value::<MailType>("mail-type")?
             .filter(|kinds| kinds.to_string() != "NONE"),
-        mail_user: label("mail-user")?,
+        mail_user: label("mail-user")?.and_then(plain_address),
         partition: partition(given, client)?,
         account: label("account")?,
         qos: label("qos")?,
@@ -329,6 +399,13 @@ pub fn job_spec(given: &Given, shape: &Shape, client: &Client) -> anyhow::Result
         licenses: given.value("licenses")?,
         ..Spec::default()
     })
+}
+
+/// Scripts are copied with their template's placeholder, and run on a cluster all the same.
+fn plain_address(text: String) -> Option<String> {
+    let address = text.trim_start_matches('<').trim_end_matches('>');
+    let checked = check_address(address).map(|()| address.to_owned());
+    checked.inspect_err(|error| say(format!("warning: {error}, so it is left out"))).ok()
 }
 
 /// Of several, the first that the node has.

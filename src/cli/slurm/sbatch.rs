@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 
+use super::exports::Taker;
 use super::getopt::{Given, Opt, Order, opt, parse};
 use super::job_options::{
     Shape, WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, warn_of,
@@ -67,7 +68,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let given = merged(vec![own_header, foreign_header, variables, line])?;
 
     let client = locate()?;
-    let spec = job_spec(&given, &Shape::read(&given)?, &client)?;
+    let spec = job_spec(&given, &Shape::read(&given)?, Taker::Script, &client)?;
     let file = |long| {
         given
             .raw(long)
@@ -92,7 +93,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     warn_of(&given, listed(WITHOUT_EFFECT), "has no effect here");
     if let Some(number) = header::late_directive(&script) {
         say(format!(
-            "warning: the #SBATCH in line {number} has no effect, since a command comes before it"
+            "warning: the directive in line {number} has no effect, since a command comes before it"
         ));
     }
     let job = if given.has("test-only") { client.try_out(&spec) } else { client.submit(&spec) };
@@ -141,7 +142,10 @@ fn read_header(known: &[Opt], script: &[u8]) -> anyhow::Result<Given> {
         };
         bail!("{word:?} is no option; {hint}")
     };
-    let lines = header::directives(script, "#SBATCH")?;
+    // The second is the old spelling, which Slurm still reads.
+    let mut lines =
+        [header::directives(script, "#SBATCH")?, header::directives(script, "#SLURM ")?].concat();
+    lines.sort_by_key(|(number, _)| *number);
     read(lines.iter().flat_map(|(_, words)| words.clone()).collect()).or_else(|whole| {
         // A value may be on the line after its option, so single lines serve only to say where.
         for (number, words) in lines {

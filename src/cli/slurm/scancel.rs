@@ -86,7 +86,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         selection.has_filters() || !selection.picks.is_empty(),
         "No job identification provided"
     );
-    // As in Slurm, KILL is an ordinary cancel, with its grace.
+    // As in Slurm, KILL is an ordinary cancel with its grace, except with `--batch`.
     let signal = given.value("signal")?.filter(|signal| *signal != Signal::KILL);
     let mut run = Run { given: &given, client: locate()?, signal, status: 0 };
 
@@ -94,8 +94,10 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     entries.retain(|entry| selection.admits_state(entry.job.state));
     let targets = run.aim(&selection, &entries)?;
     tool::outlast(signal)?;
-    let (cancels, signals): (Vec<_>, Vec<_>) =
-        targets.into_iter().partition(|(_, step)| signal.is_none() && step.is_none());
+    let kills_script = |entry: &Entry| given.has("batch") && entry.job.state == State::Running;
+    let (cancels, signals): (Vec<_>, Vec<_>) = targets
+        .into_iter()
+        .partition(|(entry, step)| signal.is_none() && step.is_none() && !kills_script(entry));
     signals.into_iter().for_each(|target| run.send(target));
     run.cancel(&cancels)?;
     Ok(run.status)

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 
-use super::exports::{Exports, limits};
+use super::exports::{Exports, Taker, limits};
 use super::getopt::{Given, Opt, Order, opt, parse};
 use super::job_options::{
     OF_JOBS, Shape, WITHOUT_EFFECT, all_options, appends, from_variables, job_spec, listed, merged,
@@ -25,6 +25,9 @@ const USAGE: &str = "Usage: srun [OPTIONS] PROGRAM [ARGUMENTS]
 
 Runs tasks in the foreground: inside a job as one of its steps, and elsewhere as a new job.
 Options that mean nothing on one machine give a warning.";
+
+/// Slurm's exit status, which a task seldom has.
+const BAD_OPTION: u8 = 255;
 
 const OWN: [Opt; 14] = [
     opt("jobid=ID", "run as a step of this job"),
@@ -76,7 +79,13 @@ const VARIABLES_OF_OWN_JOB: [(&str, &str); 4] = [
 
 pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let known = all_options(OWN.into_iter().chain(listed(OWN_WITHOUT_EFFECT)));
-    let line = parse(&known, Order::OptionsFirst, args)?;
+    let line = match parse(&known, Order::OptionsFirst, args) {
+        Ok(line) => line,
+        Err(error) => {
+            say(format!("error: {error:#}"));
+            return Ok(BAD_OPTION);
+        }
+    };
     if answers_by_itself(&line, USAGE, &known)? {
         return Ok(0);
     }
@@ -101,12 +110,12 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let counts_anew =
         ["ntasks-per-node", "tasks-per-node", "ntasks-per-gpu"].iter().any(|long| line.has(long));
     variables.options.retain(|(long, _)| !(counts_anew && *long == "ntasks"));
+    let fills_the_job = line.has("cpus-per-task");
     let given = merged(vec![variables, line])?;
     warn_of_the_rest(&given);
 
     let (shape, mut foreground) = (Shape::read(&given)?, Foreground::new()?);
-    let ranks = ranks(&given, &shape)?;
-    let count = ranks.count;
+    let mut ranks = ranks(&given, &shape)?;
     let verdict = match job {
         Some(id) => {
             warn_of(
@@ -120,15 +129,21 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             );
             let refused = || format!("Unable to create step for job {id}");
             let job = client.report(id).with_context(refused)?;
-            let spec = step_spec(&given, &job, ranks, own_job == Some(id)).with_context(refused)?;
+            if let (true, None, Some(each), Some(has)) =
+                (fills_the_job, shape.tasks, shape.cpus_each, cpus_of(&job))
+            {
+                ranks.count = (has / each).max(1);
+            }
+            let spec = step_spec(&given, &job, ranks.clone(), own_job == Some(id))
+                .with_context(refused)?;
             further_step(&job, &spec, &client, &mut foreground).with_context(refused)?.verdict
         }
-        None => match new_job(&given, &shape, ranks, &client, &mut foreground)? {
+        None => match new_job(&given, &shape, ranks.clone(), &client, &mut foreground)? {
             Some(job) => job.verdict,
             None => return Ok(0),
         },
     };
-    Ok(conclude(&verdict, count))
+    Ok(conclude(&verdict, ranks.count))
 }
 
 fn warn_of_the_rest(given: &Given) {
@@ -165,26 +180,29 @@ fn ranks(given: &Given, shape: &Shape) -> anyhow::Result<Ranks> {
     })
 }
 
+fn cpus_of(job: &Report) -> Option<u32> {
+    job.allocation.as_ref().map(|got| got.cpus_of(&job.requested).cpus_needed())
+}
+
 fn step_spec(
     given: &Given,
     job: &Report,
     ranks: Ranks,
     is_own_job: bool,
 ) -> anyhow::Result<StepSpec> {
-    let has =
-        job.allocation.as_ref().map_or(u32::MAX, |got| got.cpus_of(&job.requested).cpus_needed());
+    let has = cpus_of(job).unwrap_or(u32::MAX);
     let asked = ranks.cpus().unwrap_or(ranks.count);
     if asked > has && !given.has("overcommit") {
         bail!("More processors requested than permitted: {asked}, and the job has {has}");
     }
-    let mut env = Exports::read(given, is_own_job)?.env;
-    set_variables(
-        &mut env,
-        ranks
-            .cpus_each
-            .filter(|_| given.has("cpus-per-task"))
-            .map(|each| ("SLURM_CPUS_PER_TASK", text(each))),
-    );
+    let mut env =
+        Exports::read(given, if is_own_job { Taker::StepOfOwnJob } else { Taker::Tasks })?.env;
+    let own = [
+        ("SLURM_CPUS_PER_TASK", given.raw("cpus-per-task").and(ranks.cpus_each).and_then(text)),
+        ("SLURM_CPUS_ON_NODE", ranks.cpus().and_then(text)),
+        ("SLURM_JOB_NAME", given.raw("job-name").map(OsText::from)),
+    ];
+    set_variables(&mut env, own.into_iter().filter(|(_, value)| value.is_some()));
     Ok(StepSpec {
         command: given.words.iter().map(OsText::from).collect(),
         env,
@@ -219,7 +237,7 @@ fn new_job(
         output: ranks.output.take_if(|_| all_shared),
         error: ranks.error.take_if(|_| all_shared),
         ranks: Some(ranks),
-        ..job_spec(given, shape, client)?
+        ..job_spec(given, shape, Taker::Tasks, client)?
     };
     if given.has("test-only") {
         let job = client.try_out(&spec).context("Unable to allocate resources")?;

@@ -8,6 +8,9 @@ use crate::job::{
 };
 use crate::node::{Accepted, Caller, Error, Filter, Result, Submission};
 
+/// A dependency may have thousands of terms.
+const MOST_NOTES: usize = 8;
+
 fn blame_if(is_rewritten: bool) -> fn(Error) -> Error {
     if is_rewritten { blame } else { std::convert::identity }
 }
@@ -27,7 +30,9 @@ impl Local {
                 rules::check_nice(submission.spec.nice, 0, caller.is_admin())?;
                 let is_rewritten = self.vet_submission(&mut submission, caller).await?;
                 self.settle_dependency(&mut submission.spec, &mut submission.notes).await?;
-                self.apply_rules(&mut submission, caller).await.map_err(blame_if(is_rewritten))?;
+                self.apply_rules(&mut submission, caller.is_admin())
+                    .await
+                    .map_err(blame_if(is_rewritten))?;
                 if is_trial {
                     return Ok(Accepted {
                         report: self.node.preview(submission).await?,
@@ -49,10 +54,10 @@ impl Local {
         Ok(Accepted { report: self.await_start(accepted.report).await?, ..accepted })
     }
 
-    async fn apply_rules(&self, submission: &mut Submission, caller: Caller) -> Result<()> {
+    async fn apply_rules(&self, submission: &mut Submission, may_exceed_time: bool) -> Result<()> {
         let user = submission.account().name.clone();
         let spec = &mut submission.spec;
-        rules::complete(&self.config, spec, &user, caller.is_admin())?;
+        rules::complete(&self.config, spec, &user, may_exceed_time)?;
         let mut request = self.node.resolve(spec).await?;
         if let Some(less) = rules::lesser_memory(&self.config, spec, &request, &user) {
             spec.mem = Some(less);
@@ -79,7 +84,8 @@ impl Local {
                 (Some(JobRef { job, .. }), _) if job == target.job => terms.push(term),
                 (Some(task), _) => terms.push(Term::On(condition, task)),
                 (None, Condition::Started { .. } | Condition::Ended) => {
-                    notes.push(format!("there is no job {target}, so {term} counts as met"));
+                    let note = || format!("there is no job {target}, so {term} counts as met");
+                    notes.extend((notes.len() < MOST_NOTES).then(note));
                     is_met |= needs_one;
                 }
                 (None, _) => {
@@ -149,13 +155,16 @@ impl Local {
     ) -> Result<Report> {
         let mut submission = self.node.reopen(job.id).await?;
         let (array_limit, has_new_dependency) = (change.array_limit, change.dependency.is_some());
+        // What root has granted stays while the job keeps its place.
+        let keeps_time =
+            change.time.is_none() && change.partition.is_none() && change.qos.is_none();
         submission.spec = change.apply_to(submission.spec);
         if has_new_dependency {
             self.settle_dependency(&mut submission.spec, &mut submission.notes).await?;
         }
-        self.apply_rules(&mut submission, caller).await?;
+        self.apply_rules(&mut submission, caller.is_admin() || keeps_time).await?;
         let dependency = submission.spec.dependency.as_ref().filter(|_| has_new_dependency);
-        if dependency.is_some_and(|new| self.queue().would_circle(job.reference(), new)) {
+        if dependency.is_some_and(|new| self.queue().would_circle(job.id, new)) {
             return Err(Invalid::new("dependency", "the job would come to wait for itself").into());
         }
         self.node.amend(job.id, submission, array_limit).await

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::queue::Need;
 use crate::config::Queue;
-use crate::job::{Bytes, Invalid, Request, Spec, Ticket, TimeLimit};
+use crate::job::{Bytes, Invalid, Request, Spec, Ticket};
 use crate::node::Supply;
 
 fn unknown<T>(field: &str, name: &str, known: &BTreeMap<String, T>) -> Invalid {
@@ -33,7 +33,7 @@ pub fn complete(
     config: &Queue,
     spec: &mut Spec,
     user: &str,
-    by_admin: bool,
+    may_exceed_time: bool,
 ) -> Result<(), Invalid> {
     let lists =
         |users: &Option<Vec<String>>| users.as_ref().map(|all| all.iter().any(|it| it == user));
@@ -49,17 +49,14 @@ pub fn complete(
     chosen("account", spec.account.as_ref(), &config.accounts, |it| {
         lists(&it.users) != Some(false)
     })?;
-    let qos = chosen("qos", spec.qos.as_ref(), &config.qos, |it| lists(&it.users) != Some(false))?;
+    chosen("qos", spec.qos.as_ref(), &config.qos, |it| lists(&it.users) != Some(false))?;
 
-    let limits =
-        [("its partition", partition.max_time), ("its QoS", qos.and_then(|qos| qos.max_time))];
-    let limits = limits.into_iter().filter_map(|(whose, limit)| Some((limit?.0?, whose)));
-    let most = limits.min().map(|(span, whose)| (TimeLimit(Some(span)), whose));
+    let most = config.max_time(name, spec.qos.as_deref());
     let asked = spec.time;
     spec.time = asked.or(partition.default_time);
     match most.filter(|(most, _)| spec.time.unwrap_or_default().is_longer_than(*most)) {
         Some((most, _)) if asked.is_none() => spec.time = Some(most),
-        Some((most, whose)) if !by_admin => {
+        Some((most, whose)) if !may_exceed_time => {
             let problem =
                 format!("{} is too long; {whose} allows {most}", asked.unwrap_or_default());
             return Err(Invalid::new("time", problem));

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::{Phase, Registry};
-use crate::job::{Cause, Comeback, JobId, Report, State, StepId, Verdict};
+use crate::job::{Cause, Comeback, JobId, Report, Requeued, State, StepId, Verdict};
 use crate::launch::ToClient;
 use crate::node::Result;
 use crate::node::state_dir::Attempt;
@@ -12,7 +12,7 @@ use crate::node::state_dir::Attempt;
 const MOST_ATTEMPTS: u32 = 6;
 
 /// The next attempt of a job, if it is to have one.
-fn next_attempt(ended: &Report) -> Option<Report> {
+fn next_attempt(ended: &Report, latest: JobId) -> Option<Report> {
     let Verdict { state, cause, reason, .. } = &ended.verdict;
     // After a failed Prolog nothing of the job has run, so it is kept unless it says otherwise.
     let lost_its_prolog = *cause == Some(Cause::Prolog);
@@ -28,6 +28,11 @@ fn next_attempt(ended: &Report) -> Option<Report> {
         return None;
     }
     let mut next = Report { attempt: ended.attempt.saturating_add(1), ..ended.clone().unstarted() };
+    next.queue.now = false;
+    if ended.comeback.is_some() {
+        // Or a job that requeues itself would keep its resources for ever.
+        next.queue.requeued = Some(Requeued { behind: latest, at: Timestamp::now() });
+    }
     next.note(format!("attempt {} ended as {state}: {reason}", ended.attempt));
     if lost_its_prolog || ended.comeback == Some(Comeback::Held) {
         next = next.into_held();
@@ -50,7 +55,8 @@ impl Registry {
             self.heed(ending)?;
             ending.ended_at.get_or_insert_with(Timestamp::now);
         }
-        let next = |ending| next_attempt(ending).unwrap_or_else(|| ending.clone());
+        let latest = JobId(self.journal.next_id()?.0 - 1);
+        let next = |ending| next_attempt(ending, latest).unwrap_or_else(|| ending.clone());
         let before = endings.iter().map(|ending| Ok(self.live(ending.id)?.report.clone()));
         let before: Vec<Report> = before.collect::<Result<_>>()?;
         self.record_all(endings.iter().map(next).collect(), None)?;
@@ -116,7 +122,7 @@ mod tests {
                 attempt,
                 ..Report::sample()
             };
-            next_attempt(&ended)
+            next_attempt(&ended, JobId(9))
                 .map(|next| (next.attempt, next.held, next.verdict.state, next.allocation))
         };
         assert_eq!(after(Cause::NodeFault, Some(true), 1), Some((2, false, State::Pending, None)));

@@ -8,7 +8,7 @@ use crate::job::{
 };
 use crate::launch::Account;
 use crate::node::queued::Submission;
-use crate::node::quota::Weight;
+use crate::node::quota::{Burden, Weight, terms_of};
 use crate::node::{Error, Result};
 use crate::supervisor::Admitted;
 
@@ -92,7 +92,8 @@ impl Registry {
         let (bytes, array) = (size_of(&admitted)?, admitted.spec.array.as_ref());
         let count = array.map_or(1, |array| array.indices().len());
         let most = self.config.jobs.max_unfinished_per_user.get();
-        self.quotas.check(&admitted.account, count, bytes, most)?;
+        let terms = count * terms_of(admitted.spec.dependency.as_ref());
+        self.quotas.check(&admitted.account, Burden { jobs: count, bytes, terms }, most)?;
         if admitted.spec.mail_type.is_some() && self.config.hooks.notify.is_empty() {
             notes.push("no mail will be sent, since this node has no notify hook".to_owned());
         }
@@ -168,21 +169,26 @@ impl Registry {
         let (old, request) = (self.unstarted_report(id)?.clone(), self.resolve(&new.spec)?);
         let admitted = Admitted::new(new.spec, new.account, self.host.offer.default_kill_wait);
         let (was, own) = (self.live(id)?.weight, size_of(&admitted)?);
-        self.quotas.check(&admitted.account, 0, own.saturating_sub(was.own), 0)?;
+        let [had, has] =
+            [&old.queue.dependency, &admitted.spec.dependency].map(|it| terms_of(it.as_ref()));
+        let more =
+            Burden { jobs: 0, bytes: own.saturating_sub(was.own), terms: has.saturating_sub(had) };
+        self.quotas.check(&admitted.account, more, 0)?;
         let array = old.queue.array.map(|task| ArrayTask {
             limit: array_limit.map_or(task.limit, NonZeroU32::new),
             ..task
         });
         let Report { name, requested, requeue, queue, output, error, .. } =
             admitted.first_report(id, request, array)?;
-        let queue = Ticket { held_by_admin: old.queue.held_by_admin, ..queue };
-        let mut report = Report { name, requested, requeue, queue, output, error, ..old };
+        let Ticket { held_by_admin, now, requeued, .. } = old.queue;
+        let queue = Ticket { held_by_admin, now, requeued, ..queue };
+        let mut report = Report { name, requested, requeue, queue, output, error, ..old.clone() };
         new.notes.iter().for_each(|note| report.note(note));
         let event = self.journal.amend(&report, &admitted)?;
         tracing::info!(job = %id, "changed on request");
         self.announce(event);
         let weight = Weight { own, ..was };
-        self.quotas.refund(&report, was);
+        self.quotas.refund(&old, was);
         self.quotas.charge(&report, weight);
         self.jobs.entry(id).and_modify(|job| job.weight = weight);
         self.touch(id);
@@ -202,6 +208,17 @@ impl Registry {
         self.enqueue(id);
         tracing::info!(job = %id, by_admin, "held");
         self.report(id)
+    }
+
+    /// A suspended job keeps its resources with its clock stopped.
+    pub fn check_owner_may_suspend(&self, id: JobId) -> Result<()> {
+        let ticket = self.report(id)?.queue;
+        let most = self.config.queue.max_time(&ticket.partition, ticket.qos.as_deref());
+        most.map_or(Ok(()), |(_, whose)| {
+            Err(Error::Forbidden(format!(
+                "only root may suspend job {id}, since {whose} has a maximum time"
+            )))
+        })
     }
 
     pub fn release(&mut self, id: JobId, by_admin: bool) -> Result<Report> {

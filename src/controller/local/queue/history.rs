@@ -74,6 +74,10 @@ impl History {
         family.dependants += 1;
     }
 
+    pub fn watches(&self, target: JobId) -> bool {
+        self.families.contains_key(&target)
+    }
+
     pub fn unwatch(&mut self, target: JobId) {
         self.families.entry(target).and_modify(|family| family.dependants -= 1);
         self.families

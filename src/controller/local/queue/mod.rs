@@ -20,7 +20,7 @@ pub use need::{Need, Pool};
 pub use pass::{Move, Refusal, Snag};
 
 use crate::config;
-use crate::job::{Dependency, JobId, JobRef, Report, Request, State, Ticket, Uid};
+use crate::job::{Dependency, JobId, JobRef, Report, Request, State, Term, Ticket, Uid};
 use crate::node::{Stage, Supply, Update};
 use history::History;
 use need::Load;
@@ -31,6 +31,7 @@ use pass::Pass;
 struct Rank {
     tier: Reverse<usize>,
     priority: Reverse<i64>,
+    turn: (JobId, Option<Timestamp>),
     arrival: JobRef,
     id: JobId,
 }
@@ -147,7 +148,9 @@ impl Queue {
             // Before the old one goes, so that what both depend on is not forgotten.
             new.iter().flat_map(Job::targets).for_each(|target| self.history.watch(target));
             let old = self.remove(report.id);
-            goes_on &= self.pass.outlasts(old.as_ref(), new.as_ref());
+            let frees_another =
+                self.pass.awaits_a_start && self.history.watches(report.reference().job);
+            goes_on &= !frees_another && self.pass.outlasts(old.as_ref(), new.as_ref());
             new.into_iter().for_each(|job| self.insert(job));
         }
         if !goes_on {
@@ -181,6 +184,9 @@ impl Queue {
         let rank = Rank {
             tier: Reverse(self.config.tier(&ticket.partition)),
             priority: Reverse(priority),
+            turn: ticket
+                .requeued
+                .map_or((report.reference().job, None), |it| (it.behind, Some(it.at))),
             arrival: report.reference(),
             id: report.id,
         };
@@ -237,12 +243,31 @@ impl Queue {
         Some(job)
     }
 
+    /// The user's jobs of this one's name that go before it, the nearest last.
+    fn elder_namesakes(&self, job: &Job) -> impl DoubleEndedIterator<Item = JobRef> {
+        let least = (job.uid, job.name.clone(), false, JobRef::from(JobId(0)));
+        self.namesakes.range(least..job.namesake()).map(|(.., name)| *name)
+    }
+
+    fn awaited(&self, job: &Job, dependency: &Dependency) -> impl Iterator<Item = JobRef> {
+        let is_singleton = |all: &Dependency| all.terms.contains(&Term::Singleton);
+        let mut is_covered = !is_singleton(dependency);
+        // An elder that is a singleton itself stands for those before it.
+        let elders = self.elder_namesakes(job).rev().take_while(move |elder| {
+            let own = self.jobs.get(&elder.job).and_then(|it| it.ticket.dependency.as_ref());
+            !std::mem::replace(&mut is_covered, own.is_some_and(is_singleton))
+        });
+        dependency.targets().chain(elders)
+    }
+
     /// Whether this job could come to wait for itself, if it depended on these.
-    pub fn would_circle(&self, own: JobRef, dependency: &Dependency) -> bool {
+    pub fn would_circle(&self, id: JobId, dependency: &Dependency) -> bool {
+        let Some(job) = self.jobs.get(&id) else { return false };
+        let own = job.rank.arrival;
         let overlap = |a: JobRef, b: JobRef| {
             a.job == b.job && a.index.zip(b.index).is_none_or(|(a, b)| a == b)
         };
-        let (mut seen, mut open) = (BTreeSet::new(), Vec::from_iter(dependency.targets()));
+        let (mut seen, mut open) = (BTreeSet::new(), Vec::from_iter(self.awaited(job, dependency)));
         while let Some(target) = open.pop() {
             if overlap(target, own) {
                 return true;
@@ -252,9 +277,9 @@ impl Queue {
             let family = family.take_while(|job| job.rank.arrival.job == target.job);
             let waiting =
                 family.filter(|job| job.run.is_none() && overlap(job.rank.arrival, target));
-            let next = waiting
-                .filter_map(|job| job.ticket.dependency.as_ref())
-                .flat_map(Dependency::targets);
+            let next = waiting.flat_map(|job| {
+                job.ticket.dependency.iter().flat_map(|all| self.awaited(job, all))
+            });
             open.extend(next.filter(|next| seen.insert(*next)));
         }
         false

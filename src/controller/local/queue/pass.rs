@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::history::Prospect;
 use super::need::{Claim, Load, Need, Pool};
 use super::{Job, Queue, Rank, Run};
-use crate::job::{Cause, JobId, JobRef, Request, Term};
+use crate::job::{Cause, Condition, JobId, Request, Term};
 use crate::node::Stage;
 
 /// Jobs with the same request as one of the last few refused are not put to the node.
@@ -78,6 +78,8 @@ pub(super) struct Pass {
     refusals: Vec<(JobId, Request, Refusal)>,
     /// Whether it came to a job whose dependency was still being looked up.
     pub has_guessed: bool,
+    /// Whether it has passed over a job that waits for another's start.
+    pub awaits_a_start: bool,
     /// When a job may become free to start with nothing else having changed.
     due: Option<Timestamp>,
 }
@@ -157,7 +159,12 @@ impl Queue {
             Some(Gate::Limit(claim)) if claim.amount <= claim.most => {
                 pass.closed.entry(claim.pool.clone()).or_insert(job.rank);
             }
-            Some(Gate::Dependency(_)) => pass.has_guessed |= !self.history.unknown.is_empty(),
+            Some(Gate::Dependency(_)) => {
+                let mut terms = job.ticket.dependency.iter().flat_map(|all| &all.terms);
+                pass.awaits_a_start |=
+                    terms.any(|term| matches!(term, Term::On(Condition::Started { .. }, _)));
+                pass.has_guessed |= !self.history.unknown.is_empty();
+            }
             Some(_) => {}
             None if pass.head.as_ref().is_none_or(|head| self.may_overtake(job, head, now)) => {
                 let Some((.., refusal)) = pass.refusal(job) else {
@@ -204,9 +211,7 @@ impl Queue {
                 self.history.judge(condition, target, job.rank.arrival.index, now)
             }
             Term::Singleton => {
-                let least = (job.uid, job.name.clone(), false, JobRef::from(JobId(0)));
-                let is_first = self.namesakes.range(least..job.namesake()).next().is_none();
-                if is_first { Prospect::Met } else { Prospect::Open }
+                self.elder_namesakes(job).next().map_or(Prospect::Met, |_| Prospect::Open)
             }
         };
         job.ticket
