@@ -25,6 +25,7 @@ mod idle;
 mod input;
 mod launch;
 mod limits;
+mod metrics;
 mod mig;
 mod mps;
 mod node_state;
@@ -68,6 +69,7 @@ fn main() -> ExitCode {
         input::TESTS,
         launch::TESTS,
         limits::TESTS,
+        metrics::TESTS,
         mig::TESTS,
         mps::TESTS,
         node_state::TESTS,
@@ -93,6 +95,7 @@ fn main() -> ExitCode {
         host::clients::TESTS,
         host::executor::TESTS,
         host::nvidia::TESTS,
+        host::prometheus::TESTS,
         host::tls::TESTS,
         guest::gpu_limit::TESTS,
         guest::accidents::TESTS,

@@ -154,7 +154,7 @@ impl Cluster {
         let (file, state) =
             (self.bed.beside(&format!("{name}.toml")), self.bed.beside(&format!("{name}.state")));
         let start = format!(
-            "controller = \"slurm\"\nsocket = {:?}\nstate_dir = {state:?}\nminimum_level = {:?}",
+            "controller = \"slurm\"\nmetrics.listen = 'off'\nsocket = {:?}\nstate_dir = {state:?}\nminimum_level = {:?}",
             self.socket(name),
             level()
         );

@@ -5,6 +5,7 @@ mod cluster;
 mod gpu_bed;
 mod process;
 mod programs;
+mod scrape;
 mod screen;
 
 use std::fs;
@@ -18,6 +19,7 @@ pub use cluster::{Cluster, Layout};
 pub use gpu_bed::{A30, H100};
 pub use process::{Background, Ran, RunExt};
 pub use programs::{clients, fetched};
+pub use scrape::{ANY_PORT, http_get};
 pub use screen::Screen;
 
 /// Only ever spent by a test that is about to fail.
@@ -82,6 +84,8 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         Some("needs NVIDIA's own programs, which tests/fetch downloads")
     } else if test.contains("clients::") && !clients().exists() {
         Some("needs workflow engines from PyPI, which tests/clients/fetch installs")
+    } else if test.contains("prometheus::") && !Path::new("/usr/bin/promtool").exists() {
+        Some("needs Debian's package prometheus")
     } else if test.contains("slurm::") && !programs::slurm_root().exists() {
         Some("needs Debian 13's Slurm, which tests/slurm/fetch installs in a root of its own")
     } else if !nix::unistd::geteuid().is_root() || writable.is_err() {

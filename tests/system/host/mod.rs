@@ -3,5 +3,6 @@
 pub mod clients;
 pub mod executor;
 pub mod nvidia;
+pub mod prometheus;
 mod remote;
 pub mod tls;
