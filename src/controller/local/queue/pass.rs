@@ -157,7 +157,9 @@ impl Queue {
                 return Some(Move::Abandon { job: job.id(), cause: Cause::Dependency, reason });
             }
             Some(Gate::Limit(claim)) if claim.amount <= claim.most => {
-                pass.closed.entry(claim.pool.clone()).or_insert(job.rank);
+                for short in job.need.claims.iter().filter(|claim| self.lacks_room(claim)) {
+                    pass.closed.entry(short.pool.clone()).or_insert(job.rank);
+                }
             }
             Some(Gate::Dependency(_)) => {
                 let mut terms = job.ticket.dependency.iter().flat_map(|all| &all.terms);
@@ -184,14 +186,16 @@ impl Queue {
         (job.ticket.now && !is_preparing).then(|| refuse(job, &self.explain(job, pass, now).1))
     }
 
+    fn lacks_room(&self, claim: &Claim) -> bool {
+        self.load.used(&claim.pool) + claim.amount > claim.most
+    }
+
     pub(super) fn gate<'a>(&self, job: &'a Job, pass: &Pass, now: Timestamp) -> Option<Gate<'a>> {
         let prospects = self.prospects(job, now).map(|(_, prospect)| prospect);
         let needs_one = job.ticket.dependency.as_ref().is_some_and(|all| all.needs_one);
         let prospect = if needs_one { prospects.min() } else { prospects.max() };
         let of_claim = |claim: &'a Claim| match pass.closed.get(&claim.pool) {
-            _ if self.load.used(&claim.pool) + claim.amount > claim.most => {
-                Some(Gate::Limit(claim))
-            }
+            _ if self.lacks_room(claim) => Some(Gate::Limit(claim)),
             Some(first) if *first < job.rank => Some(Gate::Behind(claim, first.id)),
             _ => None,
         };

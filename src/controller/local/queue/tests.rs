@@ -394,5 +394,5 @@ fn dependencies_follow_jobs_and_arrays() {
     machine.tick(1);
     assert_eq!(machine.state(others[4]), State::Running);
     let circles = |own: JobId, text: &str| machine.queue.would_circle(own, &text.parse().unwrap());
-    assert!(circles(JobId(1), "afterok:5") && !circles(JobId(2), "afterok:10"));
+    assert!(circles(JobId(5), "afterok:10") && !circles(JobId(5), "afterok:4"));
 }
