@@ -16,8 +16,10 @@ mod gpu;
 mod hooks;
 mod job;
 mod launch;
+mod log;
 mod metrics;
 mod node;
+mod service;
 mod supervisor;
 mod sys;
 

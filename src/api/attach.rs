@@ -12,6 +12,7 @@ use tokio::net::UnixStream;
 use utoipa::IntoParams;
 
 use super::Api;
+use super::audit::asked;
 use super::error::{ApiError, ErrorBody, ErrorCode};
 use super::extract::{Body, OwnJob, Params};
 use super::peer::Peer;
@@ -80,6 +81,7 @@ pub async fn attach(
     Params(params): Params<AttachParams>,
     upgrade: Upgrade,
 ) -> Response {
+    asked!(own.peer, on own.job, "asked to attach");
     let id = own.job.id;
     upgrade.then(id, move |stream| async move {
         Ok(api.node.attach(id, params.terminal, stream).await?)
@@ -99,6 +101,7 @@ pub async fn start_step(
     spec: Body<StepSpec>,
 ) -> Result<Response, ApiError> {
     spec.value.validate()?;
+    asked!(own.peer, on own.job, "asked to run a step");
     let id = own.job.id;
     Ok(upgrade.then(id, move |stream| async move {
         api.node.start_step(id, spec.value, params.terminal, stream.into_std()?).await;

@@ -53,6 +53,7 @@ pub struct OwnJob {
     pub caller: Caller,
     /// What a reason calls the peer.
     pub sender: String,
+    pub peer: Peer,
 }
 
 impl FromRequestParts<Api> for OwnJob {
@@ -76,7 +77,7 @@ impl OwnJob {
                 format!("job {id} belongs to {}", job.user),
             ));
         };
-        Ok(Self { sender: peer.name_in(&job), job, caller })
+        Ok(Self { sender: peer.name_in(&job), job, caller, peer: peer.clone() })
     }
 }
 

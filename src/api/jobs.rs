@@ -10,10 +10,12 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
+use super::audit::asked;
 use super::error::{ApiError, ErrorBody};
 use super::extract::{Admin, Body, OwnJob, Params};
 use super::peer::Peer;
 use crate::job::{Comeback, JobChange, JobId, Report, Signal, Spec, Steps, Uid};
+use crate::node::Error;
 
 type Answer = Result<Json<Report>, ApiError>;
 
@@ -59,6 +61,10 @@ pub async fn submit(
     let is_trial = params.dry_run == Some(true);
     let caller = peer.caller_for(&spec.value)?;
     let accepted = api.controller.submit(caller, spec.value, is_trial).await?;
+    let job = &accepted.report;
+    if accepted.is_new && peer.uid() != Some(job.uid.0) {
+        asked!(peer, on job, "submitted for its user");
+    }
     Ok((
         if accepted.is_new { StatusCode::CREATED } else { StatusCode::OK },
         api.explained(accepted.report).await?,
@@ -77,8 +83,15 @@ job_route! {
     /// Change a job. Only root may raise its time limit or its priority.
     patch "/v1/jobs/{id}", JobChange;
     pub async fn change(State(api): State<Api>, own: OwnJob, change: Body<JobChange>) -> Answer {
+        asked!(own.peer, on own.job, change = given_fields(&change.value)?, "asked to change");
         api.explained(api.controller.change(own.caller, own.job, change.value).await?).await
     }
+}
+
+fn given_fields(change: &JobChange) -> Result<String, ApiError> {
+    let mut fields = serde_json::to_value(change).map_err(Error::unavailable("log the change"))?;
+    fields.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
+    Ok(fields.to_string())
 }
 
 impl OwnJob {
@@ -92,6 +105,7 @@ job_route! {
     /// Send SIGTERM to every process, and SIGKILL after the grace. A job that has ended stays as it is.
     post "/v1/jobs/{id}/cancel";
     pub async fn cancel(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to cancel");
         let reason = format!("the job was cancelled by {}", own.sender);
         Ok(Json(api.node.cancel(own.job.id, reason, own.caller.uid).await?))
     }
@@ -117,6 +131,7 @@ pub async fn cancel_all(
     let mut batches = BTreeMap::<_, Vec<JobId>>::new();
     for id in &request.value.ids {
         let own = OwnJob::find(&api, &peer, *id).await?;
+        asked!(own.peer, on own.job, "asked to cancel");
         batches.entry((own.caller.uid, own.sender)).or_default().push(*id);
     }
     let cancels = batches.into_iter().map(|((by, sender), ids)| {
@@ -143,6 +158,7 @@ job_route! {
     post "/v1/jobs/{id}/signal", SignalRequest;
     pub async fn signal(State(api): State<Api>, own: OwnJob, request: Body<SignalRequest>) -> Answer {
         let SignalRequest { signal, all, steps } = request.value;
+        asked!(own.peer, on own.job, %signal, all, "asked to signal");
         Ok(Json(api.node.signal(own.job.id, signal, all, steps).await?))
     }
 }
@@ -151,6 +167,7 @@ job_route! {
     /// Freeze a job and stop its clock. It keeps its cores and memory.
     post "/v1/jobs/{id}/suspend";
     pub async fn suspend(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to suspend");
         Ok(Json(api.node.suspend(own.job.id, own.caller.is_admin()).await?))
     }
 }
@@ -159,6 +176,7 @@ job_route! {
     /// Let a suspended job run on.
     post "/v1/jobs/{id}/resume";
     pub async fn resume(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to resume");
         Ok(Json(api.node.resume(own.job.id, own.caller.is_admin()).await?))
     }
 }
@@ -167,6 +185,7 @@ job_route! {
     /// Keep a job from starting. What root holds of another user's, only root releases.
     post "/v1/jobs/{id}/hold";
     pub async fn hold(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to hold");
         api.explained(api.node.hold(own.job.id, own.is_overruled()).await?).await
     }
 }
@@ -175,6 +194,7 @@ job_route! {
     /// Let a held job wait its turn.
     post "/v1/jobs/{id}/release";
     pub async fn release(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to release");
         api.explained(api.node.release(own.job.id, own.caller.is_admin()).await?).await
     }
 }
@@ -189,6 +209,7 @@ job_route! {
     /// End a running job as a cancel does, and queue it again under the same id.
     post "/v1/jobs/{id}/requeue", RequeueRequest;
     pub async fn requeue(State(api): State<Api>, own: OwnJob, request: Body<RequeueRequest>) -> Answer {
+        asked!(own.peer, on own.job, "asked to requeue");
         let reason = format!("the job was queued again by {}", own.sender);
         Ok(Json(api.node.requeue(own.job.id, request.value.comeback, reason).await?))
     }
@@ -208,7 +229,13 @@ pub struct AdoptRequest {
     (status = 200, description = "The job that it is now in", body = Report),
     (status = "default", description = "Refused; 403 if the user has no job", body = ErrorBody),
 ))]
-pub async fn adopt(State(api): State<Api>, _: Admin, request: Body<AdoptRequest>) -> Answer {
+pub async fn adopt(
+    State(api): State<Api>,
+    peer: Peer,
+    _: Admin,
+    request: Body<AdoptRequest>,
+) -> Answer {
     let AdoptRequest { uid, pid, job } = request.value;
+    asked!(peer, job = job.map(|id| id.0), %uid, pid, "asked to adopt a login");
     Ok(Json(api.node.adopt(uid, job, pid).await?))
 }

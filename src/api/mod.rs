@@ -1,6 +1,7 @@
 //! The HTTP/JSON API, on a Unix socket and, for other hosts, over TLS.
 
 mod attach;
+mod audit;
 mod bucket;
 mod connection;
 mod error;
@@ -35,12 +36,14 @@ pub use tls::{Credentials, TlsListener};
 
 use crate::controller::Controller;
 use crate::node::Node;
+use crate::service::Reloader;
 use error::ApiError;
 
 #[derive(Clone)]
 struct Api {
     node: Node,
     controller: Arc<dyn Controller>,
+    reloader: Arc<Reloader>,
 }
 
 #[derive(OpenApi)]
@@ -82,6 +85,7 @@ fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(node::set_mig_mode))
         .routes(routes!(node::drain))
         .routes(routes!(node::resume_node))
+        .routes(routes!(node::reload))
         .routes(routes!(node::events))
         .routes(routes!(openapi))
 }
@@ -101,6 +105,7 @@ fn router(api: Api) -> Router {
         .0
         .fallback(no_route)
         .method_not_allowed_fallback(no_method)
+        .layer(axum::middleware::from_fn(audit::log_refusal))
         .with_state(api)
 }
 

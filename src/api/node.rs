@@ -10,11 +10,13 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
-use super::error::{ApiError, ErrorBody};
+use super::audit::asked;
+use super::error::{ApiError, ErrorBody, ErrorCode};
 use super::extract::{Admin, Body, Params};
 use super::peer::Peer;
+use crate::config::Changes;
 use crate::job::{Cursor, Event, Invalid, JobId, check_label};
-use crate::node::{Census, GpuList, GpuStatus, RunningJob, Status};
+use crate::node::{Census, Error, GpuList, GpuStatus, RunningJob, Status};
 
 type Answer = Result<Json<Status>, ApiError>;
 
@@ -81,9 +83,11 @@ pub struct RestoreRequest {
 ))]
 pub async fn restore_gpu(
     State(api): State<Api>,
+    peer: Peer,
     _: Admin,
     request: Body<RestoreRequest>,
 ) -> Result<Json<GpuList>, ApiError> {
+    asked!(peer, gpu = request.value.gpu, "asked to restore a GPU");
     api.node.restore_gpu(request.value.gpu).await?;
     Ok(Json(api.node.gpus().await?))
 }
@@ -103,9 +107,11 @@ pub struct MigRequest {
 ))]
 pub async fn set_mig_mode(
     State(api): State<Api>,
+    peer: Peer,
     _: Admin,
     request: Body<MigRequest>,
 ) -> Result<Json<GpuList>, ApiError> {
+    asked!(peer, gpu = request.value.gpu, enabled = request.value.enabled, "asked to set MIG mode");
     api.node.set_mig_mode(request.value.gpu, request.value.enabled).await?;
     Ok(Json(api.node.gpus().await?))
 }
@@ -126,10 +132,12 @@ pub struct DrainRequest {
 ))]
 pub async fn drain(
     State(api): State<Api>,
+    peer: Peer,
     Admin(caller): Admin,
     request: Body<DrainRequest>,
 ) -> Answer {
     check_label("reason", &request.value.reason)?;
+    asked!(peer, reason = request.value.reason, down = request.value.down, "asked to drain");
     Ok(Json(api.node.drain(caller.uid, request.value.reason, request.value.down).await?))
 }
 
@@ -138,8 +146,24 @@ pub async fn drain(
     (status = 200, description = "The node", body = Status),
     (status = "default", description = "Refused", body = ErrorBody),
 ))]
-pub async fn resume_node(State(api): State<Api>, Admin(caller): Admin) -> Answer {
+pub async fn resume_node(State(api): State<Api>, peer: Peer, Admin(caller): Admin) -> Answer {
+    asked!(peer, "asked to end the drain");
     Ok(Json(api.node.undrain(caller.uid).await?))
+}
+
+/// Read the configuration file again. Root only.
+#[utoipa::path(post, path = "/v1/node/reload", responses(
+    (status = 200, description = "The keys that have changed", body = Changes),
+    (status = "default", description = "Refused; 409 if the file is bad, and the old one stays in force", body = ErrorBody),
+))]
+pub async fn reload(
+    State(api): State<Api>,
+    peer: Peer,
+    _: Admin,
+) -> Result<Json<Changes>, ApiError> {
+    asked!(peer, "asked to reload");
+    let reloaded = api.reloader.reload().await.map_err(Error::unavailable("reload"))?;
+    reloaded.map(Json).map_err(|error| ApiError::new(ErrorCode::Conflict, format!("{error:#}")))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -23,6 +23,21 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// For the log, which names a peer by this or by `client`.
+    pub fn uid(&self) -> Option<u32> {
+        match &self.identity {
+            Identity::Local(caller) => Some(caller.uid.0),
+            Identity::Remote(_) => None,
+        }
+    }
+
+    pub fn client(&self) -> Option<&str> {
+        match &self.identity {
+            Identity::Local(_) => None,
+            Identity::Remote(mandate) => Some(&mandate.client),
+        }
+    }
+
     /// Whether it may read and steer this user's jobs.
     pub fn acts_for(&self, owner: Uid) -> bool {
         self.acting_for(owner).is_some()

@@ -20,6 +20,7 @@ use crate::config;
 use crate::controller::Controller;
 use crate::job::Uid;
 use crate::node::{Caller, Node};
+use crate::service::Reloader;
 
 pub struct Socket {
     listener: std::os::unix::net::UnixListener,
@@ -65,9 +66,10 @@ pub async fn serve(
     tls: Option<TlsListener>,
     node: Node,
     controller: Arc<dyn Controller>,
+    reloader: Arc<Reloader>,
     limits: config::Api,
 ) -> io::Error {
-    let router = router(Api { node, controller });
+    let router = router(Api { node, controller, reloader });
     let local = serve_users(socket, router.clone(), Users::new(limits));
     let Some(tls) = tls else { return local.await };
     tokio::select! {

@@ -411,7 +411,7 @@ fn daemon(socket: &Path) -> Finding {
                 "none listens on {}, so there is no queue and no exclusive core",
                 socket.display()
             ),
-            "start `jobfence daemon` as root",
+            "run `systemctl start jobfence`, or `jobfence daemon` as root",
         ),
     }
 }

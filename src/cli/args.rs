@@ -165,6 +165,11 @@ pub enum Command {
     SlurmLinks(LinksArgs),
     /// Run the node. Stopping it stops no job
     Daemon(NodeArgs),
+    /// Make the daemon read its configuration again, as SIGHUP does (root only)
+    ///
+    /// Names the keys that have changed, and those of them that need a restart. Exits 1 if the file
+    /// is refused; the old settings then stay in force.
+    Reload,
     /// Provoke accidents beside a well-behaved job, and print a scoreboard
     ///
     /// The drills are ordinary jobs, so they wait for room, and disturb no other job. They change no
@@ -181,6 +186,13 @@ pub enum Command {
     /// Work with the site's policy script
     #[command(subcommand)]
     Policy(PolicyCommand),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    ManPages {
+        /// Such as /usr/local/share/man/man1
+        directory: PathBuf,
+    },
 }
 
 #[derive(Subcommand)]

@@ -20,7 +20,7 @@ use crate::api::{
     AdoptRequest, CancelRequest, DrainRequest, ErrorBody, ErrorCode, JobList, ListQuery,
     MigRequest, ReportList, RequeueRequest, RestoreRequest, SignalRequest, UPGRADE_PROTOCOL,
 };
-use crate::config::{Config, DEFAULT_FILE};
+use crate::config::{Changes, Config, DEFAULT_FILE};
 use crate::controller::QueueStatus;
 use crate::job::{Comeback, Cursor, Event, JobChange, JobId, JobRef, Report, Spec, Summary, Uid};
 use crate::launch::{Channel, Terminal};
@@ -68,8 +68,12 @@ impl Client {
         let is_named = named.is_some();
         let socket = match named {
             Some(socket) => socket,
-            // An admin may keep the file to root. One that we can read must be right.
-            None if std::fs::File::open(DEFAULT_FILE).is_ok() => Config::load(None)?.socket,
+            // An admin may keep the file to root.
+            None if std::fs::File::open(DEFAULT_FILE).is_ok() => match Config::load(None) {
+                // A daemon outlives a slip in its file, and so must its clients.
+                Err(_) if Config::default().socket.exists() => Config::default().socket,
+                config => config?.socket,
+            },
             None => Config::default().socket,
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -278,6 +282,10 @@ impl Client {
 
     pub fn undrain(&self) -> anyhow::Result<Status> {
         self.call(Method::POST, "/v1/node/resume", NO_BODY)
+    }
+
+    pub fn reload(&self) -> anyhow::Result<Changes> {
+        self.call(Method::POST, "/v1/node/reload", NO_BODY)
     }
 
     /// Posts to a route that makes the connection a step's.

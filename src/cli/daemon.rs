@@ -1,29 +1,50 @@
 //! `jobfence daemon`: puts the node, its controller and the API together.
 
+use std::sync::Arc;
+
 use anyhow::{Context, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{self, SignalKind, signal};
 
 use crate::api::{self, Socket, TlsListener};
-use crate::config::Config;
+use crate::config::{Config, LogFormat};
 use crate::controller::Choice;
-use crate::controller::policy::Policy;
 use crate::fence::{Host, Tree};
 use crate::job::Signal;
+use crate::log::{Log, Sink};
 use crate::metrics::Exporter;
 use crate::node::{Node, StateDir};
+use crate::service::{self, Reloader};
 use crate::{check, sys};
 
 /// Not -1000: if the node has nothing else left to kill, it should not hang instead.
 const OOM_SHELTER: &str = "-999";
 
-pub fn run(mut config: Config) -> anyhow::Result<()> {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+/// What the daemon is started with.
+struct Setup {
+    /// As the file has it.
+    own_config: Config,
+    /// With what the controller's files add.
+    config: Config,
+    choice: Choice,
+    log: Log,
+}
+
+pub fn run(config: Config) -> anyhow::Result<u8> {
+    let (format, log) = (config.log.format, Log::start(Sink::open(config.log)?)?);
+    match start(config, log) {
+        // Whatever reads the log would choke on a line of plain text.
+        Err(error) if format == LogFormat::Json => {
+            tracing::error!("{error:#}");
+            Ok(1)
+        }
+        result => result.map(|()| 0),
+    }
+}
+
+fn start(own_config: Config, log: Log) -> anyhow::Result<()> {
+    let mut config = own_config.clone();
     let choice = Choice::read(&mut config)?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     std::env::set_current_dir("/")?;
@@ -33,8 +54,7 @@ pub fn run(mut config: Config) -> anyhow::Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-    config.ensure_trusted()?;
-    Policy::configured(&config.policy).iter().try_for_each(Policy::check)?;
+    service::vet(&config)?;
     let exporter = Exporter::bind(&config.metrics)?;
     let tree = Tree::claim(&config)?;
     let checked = match check::shortfall(&tree.site, config.minimum_level) {
@@ -51,15 +71,14 @@ pub fn run(mut config: Config) -> anyhow::Result<()> {
         );
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served =
-        runtime.block_on(serve(config, choice, tree, host, state_dir, &socket, (tls, exporter)));
+    let setup = Setup { own_config, config, choice, log };
+    let served = runtime.block_on(serve(setup, tree, host, state_dir, &socket, (tls, exporter)));
     socket.remove().context("cannot remove the socket")?;
     served
 }
 
 async fn serve(
-    config: Config,
-    choice: Choice,
+    Setup { own_config, config, choice, log }: Setup,
     tree: Tree,
     host: Host,
     state_dir: StateDir,
@@ -68,6 +87,7 @@ async fn serve(
 ) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+    let hangup = signal(SignalKind::hangup())?;
     let (levels, cpus, memory) =
         (tree.site.best_enforcement(&config.isolation), host.offer.cpus.clone(), host.job_memory);
     let node = Node::open(config.clone(), tree, host, state_dir)?;
@@ -76,14 +96,29 @@ async fn serve(
         Err(error) => return node.close().await.map_err(Into::into).and(Err(error)),
     };
     exporter.start(&node)?;
-    tracing::info!(socket = ?config.socket, %cpus, "ready: jobs share {memory}, held at {levels}");
+    let reloader = Reloader::new(own_config, node.clone(), controller.clone(), log);
+    tokio::spawn(reload_on(hangup, reloader.clone()));
+    let status = format!("jobs share {memory}, held at {levels}");
+    tracing::info!(socket = config.socket.to_str(), cpus = cpus.to_string(), "ready: {status}");
+    service::announce_ready(&status);
     tokio::select! {
-        error = api::serve(socket, tls, node.clone(), controller.clone(), config.api) => bail!("the API stopped: {error}"),
+        error = api::serve(socket, tls, node.clone(), controller.clone(), reloader, config.api) => bail!("the API stopped: {error}"),
         result = controller.run() => result.context("the controller stopped")?,
         error = node.keep_house() => bail!("the node stopped: {error}"),
+        error = service::feed_watchdog(&node) => bail!("the node stopped: {error}"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; running jobs go on");
+    service::announce_stopping();
     Ok(node.close().await?)
+}
+
+async fn reload_on(mut hangup: unix::Signal, reloader: Arc<Reloader>) {
+    while hangup.recv().await.is_some() {
+        tracing::info!("asked by SIGHUP to reload");
+        if let Err(error) = reloader.reload().await {
+            tracing::error!("the reload broke off: {error}");
+        }
+    }
 }

@@ -10,6 +10,7 @@ mod foreground;
 mod gpus;
 mod jobs;
 mod logs;
+mod manuals;
 mod options;
 mod policy;
 mod queue_options;
@@ -102,7 +103,10 @@ fn dispatch(cli: Cli) -> anyhow::Result<u8> {
         jobs::steer(name, is_fit, &client()?, out, |client, id| client.act(id, action))
     };
     match cli.command {
-        Command::Daemon(args) => daemon::run(args.load()?).map(done),
+        Command::Daemon(args) => daemon::run(args.load()?),
+        Command::Reload => out.show(&client()?.reload()?, render::changes).map(done),
+        Command::Completions { shell } => manuals::print_completions(shell).map(done),
+        Command::ManPages { directory } => manuals::write_man_pages(&directory).map(done),
         Command::Doctor(args) => {
             let mut config = args.load()?;
             config.socket = cli.socket.clone().unwrap_or(config.socket);

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::check::{Diagnosis, Grade, Mark, Scoreboard};
+use crate::config::Changes;
 use crate::job::{
     Bytes, CpuRequest, Event, Happening, Report, Request, Span, Summary, TimeLimit, printable,
 };
@@ -37,6 +38,13 @@ impl Output {
 
 pub fn print(text: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{text}")
+}
+
+pub fn changes(Changes { applied, need_restart }: &Changes) -> String {
+    let lists = [("applied", applied), ("not applied until a restart", need_restart)];
+    let lines = lists.into_iter().filter(|(_, keys)| !keys.is_empty());
+    let lines = Vec::from_iter(lines.map(|(what, keys)| format!("{what}: {}", keys.join(", "))));
+    if lines.is_empty() { "no key has changed".to_owned() } else { lines.join("\n") }
 }
 
 /// Pads each column but the last to its widest cell.

@@ -3,9 +3,11 @@
 mod api;
 mod gpu;
 mod hooks;
+mod log;
 mod metrics;
 mod policy;
 pub mod queue;
+mod reload;
 mod trust;
 
 use std::fs::{File, Metadata};
@@ -19,9 +21,11 @@ use serde::Deserialize;
 pub use api::{Api, Tls, TlsClient};
 pub use gpu::Gpu;
 pub use hooks::{Hooks, Programs};
+pub use log::{Log, LogFormat, LogLevel};
 pub use metrics::Metrics;
 pub use policy::Policy;
 pub use queue::{Idle, Queue};
+pub use reload::Changes;
 use trust::ensure_trusted;
 pub use trust::ensure_was_trusted;
 
@@ -51,11 +55,17 @@ pub struct Config {
     pub gpu: Gpu,
     pub journal: Journal,
     pub metrics: Metrics,
+    pub log: Log,
     pub api: Api,
     pub slurm: Slurm,
     /// Where this was read from.
     #[serde(skip)]
     file: Option<(PathBuf, Metadata)>,
+    #[serde(skip)]
+    is_from_stdin: bool,
+    /// The keys that the file gives, for a reload to compare with.
+    #[serde(skip)]
+    written: toml::Table,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -147,9 +157,12 @@ impl Default for Config {
             gpu: Gpu::default(),
             journal: Journal::default(),
             metrics: Metrics::default(),
+            log: Log::default(),
             api: Api::default(),
             slurm: Slurm::default(),
             file: None,
+            is_from_stdin: false,
+            written: toml::Table::new(),
         }
     }
 }
@@ -182,13 +195,17 @@ impl Config {
             return Ok(Self::default());
         }
         let (mut config, source) = read_with_source(path)
-            .and_then(|(text, source)| Ok((Self::parse(&text)?, source)))
+            .and_then(|(text, source)| {
+                let config = Self::parse(&text)?;
+                Ok((Self { written: document::from_toml(&text)?, ..config }, source))
+            })
             .with_context(|| path.display().to_string())?;
         let file = std::path::absolute(path)?;
         let directory = file.parent().unwrap_or(&file);
         config.hooks.resolve_beside(directory);
         config.api.tls.iter_mut().for_each(|tls| tls.resolve_beside(directory));
         config.policy.resolve_beside(directory);
+        config.is_from_stdin = source.is_none();
         config.file = source.map(|source| (file, source));
         Ok(config)
     }

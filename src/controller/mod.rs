@@ -31,6 +31,12 @@ pub trait Controller: Send + Sync {
     /// The API has checked that the job is the caller's.
     async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report>;
 
+    /// Takes a reloaded configuration, or fails and keeps the old one. Returns it with what the
+    /// controller's own files add, for the node.
+    async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {
+        Ok(config)
+    }
+
     /// Says where each job stands, and why it waits.
     async fn explain(&self, _jobs: &mut [Report]) -> node::Result<()> {
         Ok(())

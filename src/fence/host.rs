@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use super::cgroup::{Cgroup, Result, field, hierarchy_root, parse, read_file, unless_gone};
 use super::controllers::Controller;
 use super::{Site, can_mount, disk_scratch_offer};
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::job::{Bytes, CpuRequest, CpuSet, GpuOffer, Invalid, Offer};
 use crate::sys;
 
@@ -61,12 +61,10 @@ impl Host {
             gpus: GpuOffer::default(),
             memory: job_memory,
             swap: swap_total()?,
-            max_pids: jobs.max_pids.map_or(pids / 4, |most| most.get().min(job_pids)),
+            max_pids: max_pids(jobs, job_pids),
             limits_io: site.controllers.has(Controller::Io),
             default_cpu: CpuRequest::Cores { count: 1 },
-            default_memory_per_cpu: jobs
-                .default_mem_per_cpu
-                .unwrap_or(Bytes(job_memory.0.div_ceil(cpus.count().max(1).into()))),
+            default_memory_per_cpu: memory_per_cpu(jobs, job_memory, &cpus),
             default_pids_per_cpu: jobs.default_pids_per_cpu.get(),
             default_kill_wait: jobs.kill_wait,
             max_kill_wait: jobs.max_kill_wait,
@@ -77,6 +75,22 @@ impl Host {
         };
         Ok(Self { cores: cores_of(&offer.cpus)?, total_memory, job_memory, job_pids, offer })
     }
+
+    pub fn set_job_rules(&mut self, jobs: &config::Jobs) {
+        let offer = &mut self.offer;
+        offer.max_pids = max_pids(jobs, self.job_pids);
+        offer.default_memory_per_cpu = memory_per_cpu(jobs, self.job_memory, &offer.cpus);
+        offer.default_pids_per_cpu = jobs.default_pids_per_cpu.get();
+        (offer.default_kill_wait, offer.max_kill_wait) = (jobs.kill_wait, jobs.max_kill_wait);
+    }
+}
+
+fn max_pids(jobs: &config::Jobs, job_pids: u32) -> u32 {
+    jobs.max_pids.map_or(job_pids / 3, |most| most.get().min(job_pids))
+}
+
+fn memory_per_cpu(jobs: &config::Jobs, job_memory: Bytes, cpus: &CpuSet) -> Bytes {
+    jobs.default_mem_per_cpu.unwrap_or(Bytes(job_memory.0.div_ceil(cpus.count().max(1).into())))
 }
 
 fn job_cpus(config: &Config, site: &Site) -> anyhow::Result<CpuSet> {

@@ -9,6 +9,7 @@ mod disk;
 mod hook_cgroups;
 mod host;
 mod job_fence;
+mod keeper;
 mod kept;
 mod limits;
 mod memory_files;

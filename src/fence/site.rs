@@ -9,8 +9,8 @@ use nix::unistd::{AccessFlags, access, geteuid, getpid};
 use super::HookCgroups;
 use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
-use super::devices;
 use super::host::swap_total;
+use super::{devices, keeper};
 use crate::config;
 use crate::job::{Enforcement, Level};
 
@@ -42,11 +42,12 @@ impl Site {
         let mut site = Self::default();
         let Some(top) = hierarchy_root() else { return site };
         let parent = if geteuid().is_root() {
-            Some(Cgroup(top.to_owned()))
+            Some(keeper::parent_for(top, name))
         } else {
-            delegated_parent(top, name)
+            delegated_parent(top, name).map(Ok)
         };
         let settled = parent.map(|parent| {
+            let parent = parent?;
             site.offer_controllers(&parent)?;
             site.settle(parent.child(name))
         });

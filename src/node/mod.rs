@@ -82,7 +82,7 @@ impl Node {
         let (probe, hook_cgroups) = (tree.site.gpu_limit_probe(), tree.site.hook_cgroups());
         let (changed, changes) = signal::channel(());
         let (mut registry, started) =
-            Registry::open(config.clone(), tree, host, state_dir.clone(), changed)?;
+            Registry::open(config, tree, host, state_dir.clone(), changed)?;
         let (survey_due, news) = (registry.survey_due.subscribe(), registry.news.clone());
         let (work, queue) = mpsc::channel::<Work>();
         // One thread owns all state, so each decision sees the last, and no fsync stalls a socket.
@@ -100,7 +100,7 @@ impl Node {
             state_dir,
         };
         tokio::spawn(node.clone().tend_gpus(helper, probe, survey_due));
-        node.tend_hooks(&config, &hook_cgroups);
+        node.tend_hooks(&hook_cgroups);
         for adopted in started {
             tokio::spawn(watch::follow(node.clone(), adopted));
         }
@@ -137,6 +137,18 @@ impl Node {
                 return error;
             }
         }
+    }
+
+    /// Returns once the registry's thread has done all that was asked of it before.
+    pub async fn ping(&self) -> Result<()> {
+        self.change(|_| ()).await
+    }
+
+    /// Takes over the tables that can change. A job that has started keeps its hooks and rules.
+    pub async fn reconfigure(&self, config: Config) -> Result<()> {
+        self.change(move |registry| registry.reconfigure(&config)).await?;
+        self.check_health_now();
+        Ok(())
     }
 
     /// Stops no job. Removes the cgroup tree if no job is left in it.
@@ -185,7 +197,7 @@ impl Node {
         for id in ids.await? {
             match self.order(id, Order::Adopt { pid }).await {
                 Ok(report) => {
-                    tracing::info!(job = %id, pid, "adopted a login");
+                    tracing::info!(job = %id, user = report.user, pid, "adopted a login");
                     return Ok(report);
                 }
                 Err(error) => refusal = error,

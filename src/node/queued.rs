@@ -121,6 +121,11 @@ impl Node {
         self.with(|registry| registry.take_update()).await
     }
 
+    /// Like `update`, for a caller that has forgotten all that it was told.
+    pub async fn first_update(&self) -> Result<Update> {
+        self.with(|registry| registry.take_first_update()).await
+    }
+
     /// Starts a waiting job now, or says why it must wait.
     pub async fn start(&self, id: JobId) -> Result<Option<Wait>> {
         let node = self.clone();

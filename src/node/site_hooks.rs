@@ -5,18 +5,15 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::{Node, Result};
-use crate::config::Config;
 use crate::fence::{HookCgroups, HookOwner};
 use crate::hooks::{self, Chain, Kind, RootRun};
 
 const RETRY: Duration = Duration::from_secs(5);
 
 impl Node {
-    pub(super) fn tend_hooks(&self, config: &Config, cgroups: &HookCgroups) {
+    pub(super) fn tend_hooks(&self, cgroups: &HookCgroups) {
         tokio::spawn(self.clone().check_health(cgroups.clone()));
-        if let Some(chain) = Chain::of(Kind::Notify, &config.hooks) {
-            tokio::spawn(self.clone().notify(chain, config.clone(), cgroups.clone()));
-        }
+        tokio::spawn(self.clone().notify(cgroups.clone()));
     }
 
     async fn check_health(self, cgroups: HookCgroups) -> Result<()> {
@@ -24,15 +21,19 @@ impl Node {
             let config = self.with(|registry| Ok(registry.config())).await?;
             let chain = Chain::of(Kind::HealthCheck, &config.hooks);
             let is_timed = chain.is_some() && !config.hooks.health_check_on_request;
-            if let Some(chain) = chain {
-                let check = RootRun { chain, env: hooks::for_health_check(&config), input: None };
-                let result = self
-                    .timed("health_check", run(check, cgroups.clone(), HookOwner::HealthCheck))
-                    .await?;
-                if let Err(error) = self.with(|registry| registry.take_health(result)).await {
-                    pause_after(error).await;
-                    continue;
+            let result = match chain {
+                Some(chain) => {
+                    let check =
+                        RootRun { chain, env: hooks::for_health_check(&config), input: None };
+                    self.timed("health_check", run(check, cgroups.clone(), HookOwner::HealthCheck))
+                        .await?
                 }
+                // A reload may have removed the check that drains the node.
+                None => Ok(()),
+            };
+            if let Err(error) = self.with(|registry| registry.take_health(result)).await {
+                pause_after(error).await;
+                continue;
             }
             tokio::select! {
                 () = tokio::time::sleep(config.hooks.health_check_interval.0), if is_timed => {}
@@ -48,12 +49,12 @@ impl Node {
     }
 
     /// One at a time. A notice is forgotten only after its hook, so a crash may repeat one.
-    async fn notify(self, chain: Chain, config: Config, cgroups: HookCgroups) -> Result<()> {
+    async fn notify(self, cgroups: HookCgroups) -> Result<()> {
         let mut changes = self.changes();
         loop {
             changes.mark_unchanged();
-            let job = match self.with(|registry| registry.next_notice()).await {
-                Ok(Some(job)) => job,
+            let (job, chain, env) = match self.with(|registry| registry.next_notice()).await {
+                Ok(Some(notice)) => notice,
                 Ok(None) if changes.changed().await.is_ok() => continue,
                 Ok(None) => return Ok(()),
                 Err(error) => {
@@ -61,13 +62,12 @@ impl Node {
                     continue;
                 }
             };
-            let (id, env) = (job.id, hooks::for_notify(&job, &config));
-            let notice =
-                RootRun { chain: chain.clone(), env, input: serde_json::to_string(&job).ok() };
+            let id = job.id;
+            let notice = RootRun { chain, env, input: serde_json::to_string(&job).ok() };
             if let Err(reason) =
                 self.timed("notify", run(notice, cgroups.clone(), HookOwner::Notify)).await?
             {
-                tracing::warn!(job = %id, ?reason, "not notified");
+                tracing::warn!(job = %id, user = job.user, reason, "not notified");
             }
             while let Err(error) = self.with(move |registry| registry.forget_notice(id)).await {
                 pause_after(error).await;

@@ -18,7 +18,7 @@ use super::task_set::{Relay, Set};
 use super::verdict::Trouble;
 use crate::fence::{Breach, Fence, Meter, OomWatch, Scope, Throttle};
 use crate::gpu::Monitor;
-use crate::job::{Report, Signal, State, StepId, StepReport, Verdict};
+use crate::job::{Cause, Report, Signal, State, StepId, StepReport, Verdict};
 use crate::launch::{Builder, Built, Channel, Errand, Failure, Namespaces};
 use crate::sys;
 
@@ -366,8 +366,12 @@ impl Job {
             let mut step = self.others.remove(index);
             self.fence.remove(step.scope())?;
             let ended = step.judge(&mut self.report);
+            let is_for_the_log = ended.verdict.cause != Some(Cause::Exit);
             self.note_ended(ended);
             self.list_steps();
+            if is_for_the_log {
+                self.publish();
+            }
             step.tell_client(&self.report);
         }
         Ok(())

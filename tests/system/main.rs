@@ -25,6 +25,7 @@ mod idle;
 mod input;
 mod launch;
 mod limits;
+mod logging;
 mod metrics;
 mod mig;
 mod mps;
@@ -35,6 +36,7 @@ mod queue;
 mod queue_order;
 mod recovery;
 mod scratch;
+mod service;
 mod shipped_hooks;
 mod slurm;
 mod standalone;
@@ -69,6 +71,7 @@ fn main() -> ExitCode {
         input::TESTS,
         launch::TESTS,
         limits::TESTS,
+        logging::TESTS,
         metrics::TESTS,
         mig::TESTS,
         mps::TESTS,
@@ -79,6 +82,7 @@ fn main() -> ExitCode {
         queue_order::TESTS,
         recovery::TESTS,
         scratch::TESTS,
+        service::TESTS,
         shipped_hooks::TESTS,
         slurm::accounted::TESTS,
         slurm::cases::TESTS,

@@ -57,14 +57,14 @@ impl Local {
     async fn apply_rules(&self, submission: &mut Submission, may_exceed_time: bool) -> Result<()> {
         let user = submission.account().name.clone();
         let spec = &mut submission.spec;
-        rules::complete(&self.config, spec, &user, may_exceed_time)?;
+        rules::complete(&self.config(), spec, &user, may_exceed_time)?;
         let mut request = self.node.resolve(spec).await?;
-        if let Some(less) = rules::lesser_memory(&self.config, spec, &request, &user) {
+        if let Some(less) = rules::lesser_memory(&self.config(), spec, &request, &user) {
             spec.mem = Some(less);
             request = self.node.resolve(spec).await?;
         }
         self.mirror.catch_up().await?;
-        Ok(rules::check(&self.config, spec, &request, &user, self.queue().supply())?)
+        Ok(rules::check(&self.config(), spec, &request, &user, self.queue().supply())?)
     }
 
     /// Names each target in one way, and deals with those that the journal does not have.

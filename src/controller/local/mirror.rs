@@ -33,6 +33,16 @@ impl Mirror {
         tokio::spawn(self.clone().update()).await.map_err(Error::unavailable("update the queue"))?
     }
 
+    /// Builds the picture anew under these rules, as after a restart.
+    pub async fn start_over(&self, config: config::Queue) -> Result<()> {
+        let _turn = self.updating.lock().await;
+        let mut queue = Queue::new(config);
+        // The next `catch_up` learns the past of what these jobs depend on.
+        queue.update(self.node.first_update().await?, Timestamp::now());
+        *self.queue() = queue;
+        Ok(())
+    }
+
     async fn update(self: Arc<Self>) -> Result<()> {
         let _turn = self.updating.lock().await;
         let update = self.node.update().await?;

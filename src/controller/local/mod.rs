@@ -14,10 +14,11 @@ use async_trait::async_trait;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
+use tokio::sync::watch;
 
 use super::policy::Policy;
 use super::{Controller, LicenceStatus, QueueStatus};
-use crate::config;
+use crate::config::{self, Config};
 use crate::job::{JobChange, JobId, Report, Spec};
 use crate::node::{self, Accepted, Caller, Node, Wait};
 use mirror::Mirror;
@@ -30,8 +31,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 
 pub struct Local {
     node: Node,
-    config: config::Queue,
-    policy: Option<Policy>,
+    config: watch::Sender<Arc<config::Queue>>,
+    policy: watch::Sender<Option<Arc<Policy>>>,
     mirror: Arc<Mirror>,
 }
 
@@ -45,7 +46,20 @@ struct Remains {
 
 impl Local {
     pub fn new(node: Node, config: config::Queue, policy: Option<Policy>) -> Self {
-        Self { mirror: Arc::new(Mirror::new(node.clone(), config.clone())), node, config, policy }
+        Self {
+            mirror: Arc::new(Mirror::new(node.clone(), config.clone())),
+            node,
+            config: watch::Sender::new(Arc::new(config)),
+            policy: watch::Sender::new(policy.map(Arc::new)),
+        }
+    }
+
+    fn config(&self) -> Arc<config::Queue> {
+        self.config.borrow().clone()
+    }
+
+    fn policy(&self) -> Option<Arc<Policy>> {
+        self.policy.borrow().clone()
     }
 
     fn queue(&self) -> MutexGuard<'_, Queue> {
@@ -79,7 +93,7 @@ impl Local {
     }
 
     async fn preempt(&self, victim: JobId, by: JobId) {
-        tracing::info!(job = %victim, %by, "preempted");
+        tracing::info!(job = %victim, for_job = %by, "preempted");
         let reason = format!("the job was preempted by job {by}");
         if let Err(error) = self.node.preempt(victim, reason).await {
             tracing::warn!(job = %victim, "cannot preempt it: {error}");
@@ -140,6 +154,14 @@ impl Controller for Local {
         self.alter(caller, job, change).await
     }
 
+    async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {
+        self.mirror.start_over(config.queue.clone()).await?;
+        self.config.send_replace(Arc::new(config.queue.clone()));
+        let succeed = |new: Policy| Arc::new(new.in_place_of(self.policy().as_deref()));
+        self.policy.send_replace(Policy::configured(&config.policy).map(succeed));
+        Ok(config)
+    }
+
     async fn explain(&self, jobs: &mut [Report]) -> node::Result<()> {
         self.mirror.catch_up().await?;
         let (queue, now) = (self.queue(), Timestamp::now());
@@ -157,11 +179,12 @@ impl Controller for Local {
             let used = self.queue().used(&Pool::Licence(name.clone()));
             (name.clone(), LicenceStatus { total: (*total).into(), used })
         };
+        let config = self.config();
         Some(QueueStatus {
-            default_partition: self.config.default_partition().to_owned(),
-            partitions: self.config.partitions.clone(),
-            max_array_size: self.config.max_array_size.get(),
-            licenses: self.config.licenses.iter().map(licence).collect(),
+            default_partition: config.default_partition().to_owned(),
+            partitions: config.partitions.clone(),
+            max_array_size: config.max_array_size.get(),
+            licenses: config.licenses.iter().map(licence).collect(),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Putting a submission or a change before the site's policy, if it has one.
 
 use super::Local;
+use crate::config;
 use crate::controller::Controller;
 use crate::controller::policy::{Capacity, Occasion, Surroundings, UserTurn};
 use crate::job::{JobChange, Report, Summary};
@@ -10,7 +11,7 @@ impl Local {
     /// To be held until the job is stored. The script then sees all that its caller did before, and
     /// requests that are sent together cannot get round it.
     pub(super) async fn policy_turn(&self, caller: Caller) -> Result<Option<UserTurn>> {
-        let Some(policy) = &self.policy else { return Ok(None) };
+        let Some(policy) = self.policy() else { return Ok(None) };
         policy.turn_of(caller.uid).await.map(Some)
     }
 
@@ -20,11 +21,12 @@ impl Local {
         submission: &mut Submission,
         caller: Caller,
     ) -> Result<bool> {
-        let Some(policy) = &self.policy else { return Ok(false) };
+        let Some(policy) = self.policy() else { return Ok(false) };
+        let queue = self.config();
         let occasion = Occasion {
             owner: submission.account(),
             caller: caller.uid,
-            surroundings: &self.surroundings().await?,
+            surroundings: &self.surroundings(&queue).await?,
             jobs: self.live_jobs(),
         };
         let ruling = policy.submit(submission.spec.clone(), occasion).await;
@@ -42,24 +44,25 @@ impl Local {
         change: &JobChange,
         caller: Caller,
     ) -> Result<(JobChange, Vec<String>)> {
-        let Some(policy) = &self.policy else { return Ok((change.clone(), Vec::new())) };
+        let Some(policy) = self.policy() else { return Ok((change.clone(), Vec::new())) };
         if job.verdict.state.has_ended() {
             return Err(Error::Conflict(format!("job {} is {}", job.id, job.verdict.state)));
         }
         let mut jobs = [job.clone()];
         self.explain(&mut jobs).await?;
+        let queue = self.config();
         let occasion = Occasion {
             owner: &self.node.owner_of(job.id).await?,
             caller: caller.uid,
-            surroundings: &self.surroundings().await?,
+            surroundings: &self.surroundings(&queue).await?,
             jobs: self.live_jobs(),
         };
         policy.modify(change.clone(), &jobs[0], occasion).await.deliver(caller.uid)
     }
 
-    async fn surroundings(&self) -> Result<Surroundings<'_>> {
+    async fn surroundings<'a>(&self, queue: &'a config::Queue) -> Result<Surroundings<'a>> {
         let node = Capacity::of(&self.node.status().await?, &self.node.known_gpus().await?);
-        Ok(Surroundings { queue: &self.config, node })
+        Ok(Surroundings { queue, node })
     }
 
     async fn live_jobs(&self) -> anyhow::Result<Vec<Summary>> {

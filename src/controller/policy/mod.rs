@@ -13,6 +13,7 @@ mod turns;
 mod values;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, bail};
 
@@ -32,7 +33,7 @@ use turns::Turns;
 
 pub struct Policy {
     script: Script,
-    turns: Turns,
+    turns: Arc<Turns>,
 }
 
 /// Who asks about whose job, and where.
@@ -84,7 +85,12 @@ impl Policy {
             memory: config.memory,
             keeps_debug_lines: admin.is_none(),
         };
-        Self { script, turns: Turns::new() }
+        Self { script, turns: Arc::new(Turns::new()) }
+    }
+
+    /// Requests that are under way still count after a reload.
+    pub fn in_place_of(self, old: Option<&Self>) -> Self {
+        Self { turns: old.map_or(self.turns, |old| old.turns.clone()), ..self }
     }
 
     /// Fails unless the script can be trusted, loads, and has both entry points. For a caller that

@@ -15,7 +15,7 @@ use super::topology::Topology;
 use super::wire::numbers::kind;
 use super::wire::{Resource, Wire};
 use crate::config::Config;
-use crate::job::StepId;
+use crate::job::{JobId, StepId, Uid};
 use crate::node::{self, Node};
 
 /// For a request that waits for its job's task.
@@ -30,7 +30,8 @@ pub struct View {
 
 pub struct Agent {
     pub node: Node,
-    pub own_config: Config,
+    pub own_config: tokio::sync::Mutex<Config>,
+    pub gpu_timeout: Duration,
     pub view: watch::Sender<Arc<View>>,
     pub jobs: Ledger,
     pub controllers: Controllers,
@@ -70,7 +71,8 @@ impl Agent {
             shutdown: Notify::new(),
             started: Timestamp::now(),
             node,
-            own_config,
+            gpu_timeout: own_config.gpu.timeout.0,
+            own_config: own_config.into(),
         })
     }
 
@@ -105,6 +107,12 @@ impl Agent {
 
     pub async fn change_run(&self, slot: &Slot, change: impl FnOnce(&mut Run)) {
         self.change_record(slot, |record| record.run.as_mut().map(change)).await;
+    }
+
+    pub async fn log_order(&self, by: Uid, job: u32, what: &str) {
+        // An order can come before its job, or long after it.
+        let user = self.node.recorded(JobId(job.into())).await.ok().map(|job| job.user);
+        tracing::info!(job, user, %by, "asked through Slurm to {what}");
     }
 
     /// Returns the controller's code.

@@ -120,6 +120,12 @@ impl Controller for Slurm {
         }
     }
 
+    async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {
+        let applied = self.agent.reconfigure(Some(config)).await?;
+        self.agent.registration_wanted.notify_one();
+        Ok(applied)
+    }
+
     async fn submit(&self, _: Caller, _: Spec, _: bool) -> node::Result<Accepted> {
         Err(node::Error::Conflict(
             "Slurm decides what runs on this node; use sbatch or srun".to_owned(),

@@ -87,8 +87,7 @@ impl Agent {
             Some(drain) => format!("the node is unfit: {}", drain.reason),
             None => {
                 let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnNews) };
-                let patience = self.own_config.gpu.timeout.0
-                    * if matches!(wait, Wait::Survey) { 2 } else { 1 };
+                let patience = self.gpu_timeout * if matches!(wait, Wait::Survey) { 2 } else { 1 };
                 if progress.waiting_since.get_or_insert_with(Instant::now).elapsed() < patience {
                     return Ok(Next::OnChange);
                 }

@@ -12,6 +12,7 @@ use super::conf::{Shape, Site};
 use super::gres::Inventory;
 use super::wire::numbers::kind;
 use super::wire::{Pong, RELEASE, Registered, Registration};
+use crate::config::Config;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// For the files and the name service.
@@ -50,24 +51,28 @@ impl Agent {
         Ok(())
     }
 
+    /// Reads Slurm's files again, and adds them to our own configuration or to its successor.
     /// On an error the old settings stay.
-    pub async fn reconfigure(&self) -> anyhow::Result<()> {
-        let (config, old) = (self.own_config.clone(), self.site());
+    pub async fn reconfigure(&self, successor: Option<Config>) -> anyhow::Result<Config> {
+        let mut own_config = self.own_config.lock().await;
+        let next = successor.unwrap_or_else(|| own_config.clone());
+        let (config, old) = (next.clone(), self.site());
         let reading = tokio::task::spawn_blocking(move || {
             let site = Site::load(&config)?;
             let applied = site.apply_to(&config);
             applied.hooks.inspect(crate::job::Uid::ROOT)?;
-            anyhow::Ok((site, applied.hooks))
+            anyhow::Ok((site, applied))
         });
-        let (site, hooks) = tokio::time::timeout(READING_PATIENCE, reading)
+        let (site, applied) = tokio::time::timeout(READING_PATIENCE, reading)
             .await
             .context("reading it hangs")???;
         site.ensure_supported()?;
         if (&site.name, &site.listen) != (&old.name, &old.listen) {
             bail!("the node's name or address has changed, which takes a restart of the daemon");
         }
-        self.node.set_hooks(hooks).await?;
-        self.survey_for(Some(site)).await
+        self.node.set_hooks(applied.hooks.clone()).await?;
+        *own_config = next;
+        self.survey_for(Some(site)).await.map(|()| applied)
     }
 
     pub async fn keep_registered(&self) -> anyhow::Result<()> {

@@ -132,31 +132,34 @@ impl Agent {
             }
             kind::PROLOG_LAUNCH => self.launch_prolog(request.read()?).await.map(done)?,
             kind::BATCH_LAUNCH => self.launch_batch(request.read()?).await.map(done)?,
-            kind::SUSPEND => self.suspend(request.read()?).await.map(done)?,
+            kind::SUSPEND => self.suspend(request.read()?, request.sender).await.map(done)?,
             // From a slurmd that takes us for its parent in a wide step.
             kind::STEP_COMPLETE => {
                 let told = self.tell(kind::STEP_COMPLETE, &request.read::<StepComplete>()?).await;
                 Reply::code(told.map_err(|error| Refusal::new(code::CANNOT_CONNECT, error))?)
             }
             ending @ (kind::TERMINATE | kind::TIME_LIMIT | kind::PREEMPT | kind::ABORT) => {
-                Reply::code(self.end_job(ending, request.read()?).await?)
+                Reply::code(self.end_job(ending, request.read()?, request.sender).await?)
             }
             unanswered => {
-                self.heed(unanswered).await;
+                self.heed(unanswered, request.sender).await;
                 return Ok(None);
             }
         }))
     }
 
-    async fn heed(&self, order: u16) {
+    async fn heed(&self, order: u16, by: Uid) {
         match order {
-            kind::SHUTDOWN => self.shutdown.notify_one(),
+            kind::SHUTDOWN => {
+                tracing::info!(%by, "asked through Slurm to stop");
+                self.shutdown.notify_one();
+            }
             kind::REBOOT => tracing::warn!(
                 "slurmctld asks for a reboot, which is not supported; reboot the node by hand"
             ),
             _ => {
-                match self.reconfigure().await {
-                    Ok(()) => tracing::info!("read Slurm's configuration again"),
+                match self.reconfigure(None).await {
+                    Ok(_) => tracing::info!(%by, "read Slurm's configuration again"),
                     Err(error) => tracing::error!("keeping Slurm's old configuration: {error:#}"),
                 }
                 self.registration_wanted.notify_one();

@@ -11,7 +11,7 @@ use super::records::{Ending, Record, Run};
 use super::requests::{Refusal, Request};
 use super::wire::numbers::{NONE, code, job_state, kind, signal, step};
 use super::wire::{EndJob, Notify, Pids, SignalStep, Statistics, StepName, Suspend};
-use crate::job::{Cause, JobId, Reach, Signal, StepId, printable};
+use crate::job::{Cause, JobId, Reach, Signal, StepId, Uid, printable};
 use crate::node;
 
 /// The line that tools look for in a job's stderr, in Slurm's words.
@@ -61,8 +61,16 @@ impl Agent {
     }
 
     /// Even a job that we have never seen is revoked, since its end can overtake its launch.
-    pub async fn end_job(&self, message_kind: u16, message: EndJob) -> Result<u32, Refusal> {
+    pub async fn end_job(
+        &self,
+        message_kind: u16,
+        message: EndJob,
+        by: Uid,
+    ) -> Result<u32, Refusal> {
         let (job, ending) = (message.step.job, ending_of(message_kind, message.state));
+        if ending.cause.is_some() {
+            self.log_order(by, job, &format!("end it: {}", ending.reason)).await;
+        }
         if message.step.step != NONE {
             let Some(id) = self.run_of(job).await.and_then(|run| run.find(message.step.step))
             else {
@@ -134,6 +142,7 @@ impl Agent {
         let SignalStep { step: name, flags, signal: number } = request.read()?;
         let Some(run) = self.run_of(name.job).await else { return Ok(code::UNKNOWN_JOB) };
         request.ensure_from(run.uid)?;
+        self.log_order(request.sender, name.job, &format!("send signal {number}")).await;
         let has = |flag| flags & flag != 0;
         let is_meant = |candidate: u32| match candidate {
             _ if !has(signal::TO_SHELL | signal::TO_STEPS | signal::TO_SHELLS_GROUP) => {
@@ -192,7 +201,9 @@ impl Agent {
         Ok(())
     }
 
-    pub async fn suspend(&self, message: Suspend) -> Result<(), Refusal> {
+    pub async fn suspend(&self, message: Suspend, by: Uid) -> Result<(), Refusal> {
+        self.log_order(by, message.job, if message.resumes == 0 { "suspend" } else { "resume" })
+            .await;
         let Some(slot) = self.jobs.find(message.job) else { return Ok(()) };
         let change = |record: &mut Record| {
             record.run.iter_mut().for_each(|run| run.to_suspend = Some(message.resumes == 0))

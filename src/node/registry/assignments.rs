@@ -52,7 +52,7 @@ impl Registry {
             ..admitted.first_report(id, request, None)?
         };
         let events = self.journal.insert(std::slice::from_ref(&report), &admitted, None, memos)?;
-        tracing::info!(job = %id, user = ?report.user, name = ?report.name, "assigned");
+        tracing::info!(job = %id, user = report.user, name = report.name, "assigned");
         events.into_iter().for_each(|event| self.announce(event));
         self.add(report, false, Weight::default());
         Ok(())

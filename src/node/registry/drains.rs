@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::{Phase, Registry};
-use crate::job::{Bytes, Happening, JobId, Report, Uid};
+use crate::job::{Bytes, Cause, Happening, JobId, Report, StepId, Uid};
 use crate::node::state_dir::Attempt;
 use crate::node::status::{Drain, DrainCause};
 use crate::node::{Error, Result};
@@ -14,6 +14,18 @@ const LEAST_ROOM: Bytes = Bytes::mib(16);
 
 fn own_uid() -> Uid {
     Uid(nix::unistd::geteuid().as_raw())
+}
+
+/// The main step's end is the job's, and is logged as that.
+fn log_killed_steps(known: &Report, report: &Report) {
+    let is_new = |id| known.step(id).is_none_or(|old| old.verdict.cause.is_none());
+    for step in report.steps.iter().filter(|step| step.id != StepId::MAIN) {
+        if let Some(cause) =
+            step.verdict.cause.filter(|cause| *cause != Cause::Exit && is_new(step.id))
+        {
+            tracing::info!(job = %report.id, user = report.user, step = %step.id, %cause, reason = step.verdict.reason, "a step ended");
+        }
+    }
 }
 
 impl Registry {
@@ -85,10 +97,10 @@ impl Registry {
             Err(error) => return Err(error.into()),
         }
         for old in self.drains.iter().filter(|old| is_over(old) && new.is_none()) {
-            tracing::info!(%by, reason = ?old.reason, "no longer drained");
+            tracing::info!(%by, reason = old.reason, "no longer drained");
         }
         if let Some(drain) = new {
-            tracing::warn!(%by, cause = ?drain.cause, reason = ?drain.reason, "drained");
+            tracing::warn!(%by, cause = ?drain.cause, reason = drain.reason, "drained");
         }
         self.drains = drains;
         self.tend_slices();
@@ -116,8 +128,9 @@ impl Registry {
         let has_new_failure = report.hook_failures.len() > known.hook_failures.len();
         let was_stuck = known.unkillable_pid.is_some();
         if report.limits_repaired > known.limits_repaired {
-            tracing::warn!(job = %id, what = ?report.notes.last(), "repaired a limit");
+            tracing::warn!(job = %id, user = report.user, what = report.notes.last(), "repaired a limit");
         }
+        log_killed_steps(known, report);
         if has_new_failure {
             let reason = format!("for job {id}, {}", report.hook_failures.join("; and "));
             self.set_own_drain(DrainCause::Hook, Some(id), Some(reason))?;
@@ -149,7 +162,7 @@ impl Registry {
     /// Takes a health check's result.
     pub fn take_health(&mut self, result: std::result::Result<(), String>) -> Result<()> {
         if let Err(reason) = &result {
-            tracing::warn!(?reason, "unhealthy");
+            tracing::warn!(reason, "unhealthy");
         }
         self.set_own_drain(
             DrainCause::HealthCheck,

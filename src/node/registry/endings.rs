@@ -3,8 +3,9 @@
 use jiff::Timestamp;
 
 use super::{Phase, Registry};
+use crate::hooks::{self, Chain, Kind};
 use crate::job::{Cause, Comeback, JobId, Report, Requeued, State, StepId, Verdict};
-use crate::launch::ToClient;
+use crate::launch::{Environment, ToClient};
 use crate::node::Result;
 use crate::node::state_dir::Attempt;
 
@@ -76,7 +77,9 @@ impl Registry {
         let (id, verdict) = (report.id, &report.verdict);
         let returns = self.jobs.get(&id).is_some_and(|job| job.report.ended_at.is_none());
         let outcome = if returns { "queued again" } else { "ended" };
-        tracing::info!(job = %id, user = ?report.user, state = %verdict.state, reason = ?verdict.reason, "{outcome}");
+        // These tell of processes that outlived the command, and were killed.
+        let notes = (!report.notes.is_empty()).then(|| report.notes.join("; "));
+        tracing::info!(job = %id, user = report.user, state = %verdict.state, cause = verdict.cause.map(tracing::field::display), reason = verdict.reason, notes, "{outcome}");
         if let Err(error) = self.state_dir.forget(Attempt::of(&report)) {
             tracing::warn!(job = %id, "cannot remove the supervisor's files: {error}");
         }
@@ -100,8 +103,12 @@ impl Registry {
         Ok(())
     }
 
-    pub fn next_notice(&self) -> Result<Option<Report>> {
-        Ok(self.journal.next_notice()?)
+    pub fn next_notice(&self) -> Result<Option<(Report, Chain, Environment)>> {
+        let Some(chain) = Chain::of(Kind::Notify, &self.config.hooks) else { return Ok(None) };
+        Ok(self.journal.next_notice()?.map(|job| {
+            let env = hooks::for_notify(&job, &self.config);
+            (job, chain, env)
+        }))
     }
 
     pub fn forget_notice(&mut self, id: JobId) -> Result<()> {

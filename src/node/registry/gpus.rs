@@ -179,7 +179,7 @@ impl Registry {
         let event = self.journal.set_withdrawn(uuid, reason.as_deref(), &self.boot_id)?;
         tracing::warn!(
             gpu = uuid,
-            ?reason,
+            reason,
             "{}",
             if reason.is_some() { "withdrawn" } else { "restored" }
         );

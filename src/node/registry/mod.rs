@@ -238,6 +238,10 @@ impl Registry {
         self.jobs.get(&id).ok_or(Error::NoSuchJob(id))
     }
 
+    fn owner_name(&self, id: JobId) -> Option<&str> {
+        self.jobs.get(&id).map(|job| job.report.user.as_str())
+    }
+
     /// Journals a job's new report, and announces it.
     fn record(&mut self, report: Report, placement: Option<&Placement>) -> Result<()> {
         self.record_all(vec![report], placement)

@@ -128,7 +128,7 @@ impl Registry {
         descriptors.extend(client.as_ref().map(|client| client.channel.as_fd()));
         match self.spawn(&plan, &descriptors) {
             Ok(supervisor) => {
-                tracing::info!(job = %id, user = ?plan.report.user, %supervisor, "started");
+                tracing::info!(job = %id, user = plan.report.user, %supervisor, "started");
                 Ok(Some(Started { attempt, origin: Origin::Spawned(supervisor, link) }))
             }
             Err(error) => {
@@ -202,14 +202,14 @@ impl Registry {
             self.remember(report);
             return Ok(());
         }
-        tracing::info!(job = %report.id, state = %report.verdict.state, reason = ?report.verdict.reason, "changed");
+        tracing::info!(job = %report.id, user = report.user, state = %report.verdict.state, reason = report.verdict.reason, "changed");
         let placement = self.placement(report.id)?;
         self.record(report, Some(&placement))
     }
 
     /// Starts a supervisor that kills and removes what a lost one left, and runs the Epilog.
     pub fn salvage(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<Pid> {
-        tracing::warn!(job = %id, reason, "cleaning up");
+        tracing::warn!(job = %id, user = self.owner_name(id), reason, "cleaning up");
         self.mend_tree()?;
         let known = &self.live(id)?.report;
         let (requeue, comeback) = (known.requeue, known.comeback);

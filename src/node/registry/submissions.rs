@@ -126,7 +126,7 @@ impl Registry {
         let tasks = admitted.spec.array.as_ref().map(|_| others.len() + 1);
         others.insert(0, main.clone());
         let events = self.journal.insert(&others, &admitted, digest.as_deref(), &[])?;
-        tracing::info!(job = %main.id, user = ?main.user, name = ?main.name, tasks, "submitted");
+        tracing::info!(job = %main.id, user = main.user, name = main.name, tasks, "submitted");
         events.into_iter().for_each(|event| self.announce(event));
         let weight = match tasks {
             Some(_) => Weight { own: 0, shared: bytes },
@@ -185,7 +185,7 @@ impl Registry {
         let mut report = Report { name, requested, requeue, queue, output, error, ..old.clone() };
         new.notes.iter().for_each(|note| report.note(note));
         let event = self.journal.amend(&report, &admitted)?;
-        tracing::info!(job = %id, "changed on request");
+        tracing::info!(job = %id, user = report.user, "changed on request");
         self.announce(event);
         let weight = Weight { own, ..was };
         self.quotas.refund(&old, was);
@@ -206,7 +206,7 @@ impl Registry {
         report.queue.held_by_admin |= by_admin;
         self.record(report.into_held(), None)?;
         self.enqueue(id);
-        tracing::info!(job = %id, by_admin, "held");
+        tracing::info!(job = %id, user = self.owner_name(id), by_admin, "held");
         self.report(id)
     }
 
@@ -234,7 +234,7 @@ impl Registry {
         }
         self.record(Report { held: false, ..report.unstarted() }, None)?;
         self.enqueue(id);
-        tracing::info!(job = %id, by_admin, "released");
+        tracing::info!(job = %id, user = self.owner_name(id), by_admin, "released");
         self.report(id)
     }
 }

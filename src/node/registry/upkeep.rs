@@ -5,6 +5,7 @@ use std::time::Instant;
 use jiff::Timestamp;
 
 use super::{Phase, Registry};
+use crate::config::Config;
 use crate::job::{CpuSet, Dependency};
 use crate::node::{Error, Result};
 
@@ -24,6 +25,13 @@ impl Registry {
                 tracing::warn!("{error}");
             }
         }
+    }
+
+    pub fn reconfigure(&mut self, config: &Config) {
+        self.config.take_live_tables(config);
+        self.host.set_job_rules(&config.jobs);
+        self.pruned_at = None;
+        self.stir();
     }
 
     fn prune(&mut self) -> Result<()> {
@@ -59,7 +67,7 @@ impl Registry {
             .repair(&self.host, &self.shared_cpus)
             .map_err(Error::unavailable("check the limits over all jobs"))?;
         self.tally.count_repairs(repairs.len());
-        repairs.iter().for_each(|what| tracing::warn!(?what, "repaired a limit"));
+        repairs.iter().for_each(|what| tracing::warn!(what, "repaired a limit"));
         Ok(())
     }
 

@@ -59,6 +59,11 @@ impl Registry {
         Ok(wanted.take(filter.limit).map(Live::report_now).collect())
     }
 
+    pub fn take_first_update(&mut self) -> Result<Update> {
+        self.touched = None;
+        self.take_update()
+    }
+
     pub fn take_update(&mut self) -> Result<Update> {
         let entry = |id: &JobId| {
             let stage = match self.jobs.get(id).map(|job| &job.phase) {

@@ -9,6 +9,7 @@ tests![
     a_failed_epilog_or_health_check_drains_with_its_reason,
     a_job_is_suspended_preempted_or_ended_here,
     slurms_files_are_read_again_and_doctor_lists_their_gaps,
+    a_reload_keeps_slurms_hooks_and_slurms_orders_are_logged,
     a_node_can_go_back_to_slurmd_and_return,
     a_login_and_private_pids_work_in_an_allocation,
 ];
@@ -115,6 +116,24 @@ fn a_job_is_suspended_preempted_or_ended_here() {
     let id = cluster.occupy("alice", "", "", "");
     cluster.alice(&format!("jobfence cancel {id}")).ok();
     assert_has(cluster.ending(id), "CANCELLED");
+}
+
+fn a_reload_keeps_slurms_hooks_and_slurms_orders_are_logged() {
+    let hooks = &[("TaskProlog", "echo print theirs")];
+    let cluster = Cluster::with(&Layout { hooks, ..Layout::default() });
+    let table = cluster.bed.install_hooks(&[("task_prolog", "echo print ours")]);
+    let file = cluster.bed.beside("n1.toml");
+    std::fs::write(&file, format!("{}\n{table}", read(&file))).unwrap();
+    assert_eq!(cluster.root("jobfence reload"), "applied: hooks.task_prolog");
+    assert_eq!(cluster.alice("srun -Q true").ok(), "theirs\nours");
+    cluster.root("scontrol reconfigure");
+    until("it is read", || cluster.log("n1").contains("read Slurm's configuration again"));
+    assert_eq!(cluster.alice("srun -Q true").ok(), "theirs\nours");
+
+    let id = cluster.occupy("alice", "", "", "");
+    cluster.alice(&format!("scancel {id}")).ok();
+    let line = format!("to end it: the job was cancelled in Slurm job={id} user=\"alice\" by=");
+    until("the order is logged", || cluster.log("n1").contains(&line));
 }
 
 fn slurms_files_are_read_again_and_doctor_lists_their_gaps() {
