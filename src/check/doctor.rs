@@ -3,8 +3,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{getsockopt, sockopt};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
+use procfs::process::LimitValue;
 use serde::Serialize;
 
 use crate::api::Credentials;
@@ -108,7 +110,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     findings.extend(gpus(config, &inventory?));
     findings.extend(of_controller);
     findings.extend(tls(config)?);
-    findings.extend([memlock(), daemon(&config.socket)]);
+    findings.extend([memlock(&config.socket), daemon(&config.socket)]);
     Ok(Diagnosis {
         ready: findings.iter().all(|finding| finding.grade != Grade::Fail),
         minimum_level: config.minimum_level,
@@ -386,16 +388,25 @@ fn kernel_log() -> Finding {
     }
 }
 
-fn memlock() -> Finding {
-    match launch::hard_limit(Rlimit::Memlock) {
+/// `None` if no daemon listens, or its limits are hidden from us.
+fn memlock_of_daemon(socket: &Path) -> Option<LimitValue> {
+    let stream = std::os::unix::net::UnixStream::connect(socket).ok()?;
+    let pid = getsockopt(&stream, sockopt::PeerCredentials).ok()?.pid();
+    Some(procfs::process::Process::new(pid).ok()?.limits().ok()?.max_locked_memory.hard_limit)
+}
+
+fn memlock(socket: &Path) -> Finding {
+    let (whose, limit) = match memlock_of_daemon(socket) {
+        Some(LimitValue::Unlimited) => ("the daemon", None),
+        Some(LimitValue::Value(hard)) => ("the daemon", Some(hard)),
+        None => ("a daemon started from here", launch::hard_limit(Rlimit::Memlock)),
+    };
+    match limit {
         None => Finding::ok("memlock", "jobs may lock as much memory as their submitters"),
         Some(hard) => Finding::lacking(
             "memlock",
             Grade::Gap,
-            format!(
-                "a daemon started from here lets jobs lock {}, too little for InfiniBand",
-                Bytes(hard)
-            ),
+            format!("{whose} lets jobs lock {}, too little for InfiniBand", Bytes(hard)),
             "start it with `LimitMEMLOCK=infinity` or after `ulimit -l unlimited`",
         ),
     }
