@@ -49,7 +49,7 @@ pub struct ListParams {
 
 /// No answer came, as opposed to a refusal.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot reach the daemon at {}: {cause}; start it with `jobfence daemon`", socket.display())]
+#[error("cannot reach the daemon at {}: {cause}; start it with `jobfence daemon`, or `systemctl start jobfence`", socket.display())]
 struct Unreachable {
     socket: PathBuf,
     cause: String,

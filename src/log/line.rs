@@ -9,13 +9,13 @@ use tracing::{Event, Level};
 
 use crate::job::printable;
 
-/// In characters. Even with each of them escaped, a line fits in one datagram.
+/// In characters. An entry for journald should fit in one datagram.
 const LONGEST_VALUE: usize = 4000;
 
 pub struct Line {
     pub level: Level,
     message: String,
-    /// The message with its fields, for people.
+    /// The fields, as people read them.
     details: String,
     pub fields: Vec<(&'static str, Value)>,
 }

@@ -40,7 +40,11 @@ impl Registry {
         let before = (self.inventory.has_been_surveyed(), self.inventory.problem.clone());
         self.inventory.update(survey, began);
         if before != (true, self.inventory.problem.clone()) {
-            tracing::info!(problem = ?self.inventory.problem, "{} GPUs are known", self.inventory.all().len());
+            tracing::info!(
+                problem = self.inventory.problem,
+                "{} GPUs are known",
+                self.inventory.all().len()
+            );
         }
         self.host.offer.gpus = self.inventory.offer(&self.config.gpu, true);
         // Whoever still needs one says so again, on hearing of the change.
