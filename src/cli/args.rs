@@ -56,6 +56,7 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a job in the foreground, passing on stdio, signals and exit status
     ///

@@ -30,6 +30,7 @@ use clap::Parser;
 
 use crate::api::SignalRequest;
 use crate::job::{Comeback, State, Summary, printable};
+use crate::supervisor::nursery;
 use crate::{check, controller, gpu, hooks, launch, node, supervisor};
 use args::{Cli, Command, PolicyCommand};
 use client::Client;
@@ -49,6 +50,9 @@ pub fn main() -> ExitCode {
     let (result, failure_code) = match args {
         [role] if role.as_encoded_bytes() == supervisor::ROLE.to_bytes() => {
             (supervisor::main(controller::relay).map(|()| 0), OWN_FAILURE)
+        }
+        [role] if role.as_encoded_bytes() == nursery::ROLE.to_bytes() => {
+            (nursery::main(controller::relay).map(|()| 0), OWN_FAILURE)
         }
         [role, who] if role == node::LOOKUP_ROLE => {
             (node::look_up_user(&who.to_string_lossy()).map(|()| 0), 1)

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
@@ -49,7 +49,11 @@ pub(super) fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
 
 /// Process names are any bytes, so no kernel file may be assumed to be UTF-8.
 pub(super) fn read_file(path: impl AsRef<Path>) -> Result<String> {
-    let bytes = fs::read(&path).map_err(|cause| Error::new("read", path.as_ref(), cause))?;
+    // These files claim a size of 0, which `fs::read` would ask for, and then read in sips.
+    let mut bytes = Vec::with_capacity(4096);
+    File::open(&path)
+        .and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes))
+        .map_err(|cause| Error::new("read", path.as_ref(), cause))?;
     Ok(String::from_utf8_lossy(&bytes).trim_end().to_owned())
 }
 
@@ -149,6 +153,10 @@ impl Cgroup {
     pub fn children(&self) -> Result<Vec<Self>> {
         let list = || -> io::Result<Vec<Self>> {
             let mut children = Vec::new();
+            // Each child adds a link, and most cgroups have none among their many files.
+            if fs::metadata(&self.0)?.nlink() == 2 {
+                return Ok(children);
+            }
             for entry in fs::read_dir(&self.0)? {
                 let entry = entry?;
                 if entry.file_type()?.is_dir() {

@@ -85,6 +85,11 @@ impl Meter {
         }
     }
 
+    /// A command that has only just begun has nothing to show, and may be over by then.
+    pub fn spare_first_look(&mut self, fence: &Fence, now: Instant) {
+        self.due = now + self.interval(fence, now).min(SHORTEST_LOOK);
+    }
+
     pub fn count_reaped(&mut self, child: &Reaped) {
         self.reaped_cpu += child.cpu;
         self.reaped_io = (self.reaped_io.0 + child.read.0, self.reaped_io.1 + child.written.0);

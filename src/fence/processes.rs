@@ -21,7 +21,8 @@ pub struct Process {
 
 impl Process {
     pub fn of(pid: Pid) -> Self {
-        Self { pid, name: stat(pid).map_or_else(|| "a process".to_owned(), |stat| stat.comm) }
+        let name = read_file(format!("/proc/{pid}/comm"));
+        Self { pid, name: name.unwrap_or_else(|_| "a process".to_owned()) }
     }
 }
 

@@ -9,12 +9,14 @@ use std::path::PathBuf;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::Pid;
+use nix::unistd::{Gid, Pid, getgroups};
 
 use super::namespaces::fork_after;
 use super::{Channel, Command, Failure, Namespaces};
 use crate::fence::{FencePlan, Kept, Mounts, Needs, Scratch};
 use crate::sys::{self, Forked};
+
+const MOST_GROUPS: usize = 256;
 
 pub struct Builder {
     pub pid: Pid,
@@ -26,6 +28,8 @@ pub struct Built {
     pub scratch: Scratch,
     /// A temporary directory that stays the host's, because the job works in it.
     pub left_shared: Option<PathBuf>,
+    /// Empty if they were not looked up, or are too many for an answer.
+    pub groups: Vec<u32>,
 }
 
 impl Builder {
@@ -51,10 +55,11 @@ impl Builder {
             let [namespaces, scratch] =
                 [(); 2].map(|()| sys::receive_with_descriptors(self.answer.as_fd()));
             io::Result::Ok(match self.answer.receive::<Result<_, Failure>>()? {
-                Ok(left_shared) => Ok(Built {
+                Ok((left_shared, groups)) => Ok(Built {
                     namespaces: Namespaces::from_descriptors(namespaces?)?,
                     scratch: Scratch::from_descriptors(scratch?)?,
                     left_shared,
+                    groups,
                 }),
                 Err(failure) => Err(failure),
             })
@@ -105,7 +110,9 @@ fn build(plan: &FencePlan, command: &Command, needs: &Needs) -> Result<Built, Fa
     let scratch = mounts.finish(&kept, account.uid.0, account.gid).map_err(unmade)?;
     let namespaces = Namespaces::of_this_process(plan.request.isolate_pids)
         .map_err(|error| unmade(error.into()))?;
-    Ok(Built { namespaces, scratch, left_shared: kept.whole })
+    let groups = getgroups().ok().filter(|all| command.assume_account && all.len() <= MOST_GROUPS);
+    let groups = groups.into_iter().flatten().map(Gid::as_raw).collect();
+    Ok(Built { namespaces, scratch, left_shared: kept.whole, groups })
 }
 
 fn answer(supervisor: &Channel, built: &Result<Built, Failure>) -> io::Result<()> {
@@ -114,5 +121,5 @@ fn answer(supervisor: &Channel, built: &Result<Built, Failure>) -> io::Result<()
     for batch in descriptors.unwrap_or_default() {
         sys::send_with_descriptors(supervisor.as_fd(), &batch)?;
     }
-    supervisor.send(&built.as_ref().map(|built| &built.left_shared))
+    supervisor.send(&built.as_ref().map(|built| (&built.left_shared, &built.groups)))
 }

@@ -4,7 +4,6 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::state_dir::{Attempt, StateDir};
@@ -12,7 +11,6 @@ use super::{Error, Node, Result};
 use crate::job::{JobId, Report};
 use crate::launch::Channel;
 use crate::supervisor::{Bulletin, Envelope, Order, Outcome, Reply};
-use crate::sys;
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -23,8 +21,8 @@ pub struct Started {
 }
 
 pub enum Origin {
-    /// We started its supervisor, and are already connected.
-    Spawned(Pid, UnixStream),
+    /// We started its supervisor, and are already connected until `follow` takes that.
+    Spawned(Option<UnixStream>),
     Adopted,
     AdoptedAfterReboot,
 }
@@ -57,9 +55,9 @@ fn recovery(outcome: Outcome, origin: &Origin) -> Recovery {
 }
 
 /// Follows a job until its ending is in the journal.
-pub async fn follow(node: Node, started: Started) {
-    let mut connected = match &started.origin {
-        Origin::Spawned(_, stream) => stream.try_clone().ok(),
+pub async fn follow(node: Node, mut started: Started) {
+    let mut connected = match &mut started.origin {
+        Origin::Spawned(stream) => stream.take(),
         _ => None,
     };
     let mut salvaged = false;
@@ -73,9 +71,6 @@ pub async fn follow(node: Node, started: Started) {
             }
         }
     }
-    if let Origin::Spawned(supervisor, _) = started.origin {
-        reap(supervisor).await;
-    }
 }
 
 /// True once the job needs no more following.
@@ -86,9 +81,10 @@ async fn follow_once(
     salvaged: &mut bool,
 ) -> Result<bool> {
     let attempt = started.attempt;
-    match connected
-        .map_or_else(|| node.state_dir.tell(attempt, &Order::Watch { readings: true }), Ok)
-    {
+    match connected.map_or_else(
+        || node.state_dir.tell(attempt, &Order::Watch { readings: true, is_current: false }),
+        Ok,
+    ) {
         Ok(stream) => return listen(node, attempt.id, stream).await,
         // Only a live supervisor holds the listener, so this needs no pid.
         Err(error)
@@ -121,9 +117,7 @@ async fn follow_once(
     if std::mem::replace(salvaged, true) {
         tokio::time::sleep(RETRY).await;
     }
-    tokio::spawn(reap(
-        node.with(move |registry| registry.salvage(attempt.id, reason, judged)).await?,
-    ));
+    node.with(move |registry| registry.salvage(attempt.id, reason, judged)).await?;
     Ok(false)
 }
 
@@ -132,7 +126,9 @@ async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
         .map_err(Error::unavailable("watch the supervisor"))?;
     let mut lines = BufReader::with_capacity(1024, stream).lines();
     while let Ok(Some(line)) = lines.next_line().await {
-        if let Ok(Bulletin { reading }) = serde_json::from_str(&line) {
+        if line.starts_with("{\"reading\"")
+            && let Ok(Bulletin { reading }) = serde_json::from_str(&line)
+        {
             node.change(move |registry| registry.take_reading(id, reading)).await?;
             continue;
         }
@@ -150,26 +146,13 @@ async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
                 tracing::error!(job = %report.id, "{error}; trying again");
                 tokio::time::sleep(RETRY).await;
             }
-            // The supervisor waits for our hang-up.
-            drop(lines.into_inner().into_inner().shutdown().await);
+            // This receipt spares the supervisor a sync of its own, which it does without one.
+            drop(lines.into_inner().into_inner().write_all(b"\n").await);
             return Ok(true);
         }
         node.with(|registry| registry.observe(report)).await?;
     }
     Ok(false)
-}
-
-/// For a supervisor that is done, or soon will be.
-async fn reap(child: Pid) {
-    let mut pause = Duration::from_millis(5);
-    loop {
-        tokio::time::sleep(pause).await;
-        match sys::reap(Some(child)) {
-            Ok(None) => pause = (pause * 2).min(RETRY),
-            Ok(Some(_)) => return,
-            Err(error) => return tracing::warn!("cannot reap supervisor {child}: {error}"),
-        }
-    }
 }
 
 /// The outer error means that no answer came.
@@ -202,7 +185,7 @@ mod tests {
 
     #[test]
     fn a_job_runs_again_only_if_it_provably_never_began() {
-        let spawned = || Origin::Spawned(Pid::this(), UnixStream::pair().unwrap().0);
+        let spawned = || Origin::Spawned(None);
         assert_eq!(recovery(Outcome::Untouched, &Origin::Adopted), Recovery::Requeue);
         for origin in [spawned(), Origin::AdoptedAfterReboot] {
             assert!(matches!(recovery(Outcome::Untouched, &origin), Recovery::Salvage(_)));

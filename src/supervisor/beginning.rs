@@ -20,6 +20,8 @@ impl Job {
     /// No instruction of the job runs before its whole fence stands.
     pub fn begin(&mut self) -> anyhow::Result<()> {
         self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
+        // The daemon's watch is first in line, and must hear of every change from here on.
+        self.take_order()?;
         self.fence.build().map_err(|error| anyhow::anyhow!("{UNBUILT_FENCE}: {error}"))?;
         self.oom = OomWatch::open(&self.fence)?;
         self.preparing = "its Prolog is running";
@@ -34,13 +36,17 @@ impl Job {
             (self.main.is_launched, self.main.is_held_open) = (true, !self.is_ending());
             return Ok(());
         }
-        let command = self.run.command.clone();
+        let mut command = self.run.command.clone();
         let Redirects { input, output, error, .. } = command.redirects.clone();
         let outputs = Vec::from_iter(output.into_iter().chain(error));
         if let Some(failure) = self.furnish(&command, &outputs, input.as_slice())? {
             self.abort(Trouble::Launch(failure));
         }
         if !self.is_ending() {
+            if !self.fresh_groups.is_empty() {
+                command.account =
+                    command.account.with_groups(std::mem::take(&mut self.fresh_groups));
+            }
             self.start_step(None, command.into(), self.run.terminal);
         }
         Ok(())

@@ -82,7 +82,8 @@ impl Job {
         }
     }
 
-    fn move_in(&mut self, Built { namespaces, scratch, left_shared }: Built) {
+    fn move_in(&mut self, Built { namespaces, scratch, left_shared, groups }: Built) {
+        self.fresh_groups = groups;
         (self.namespaces, self.fence.scratch) = (Some(namespaces), Some(scratch));
         if let Some(place) = left_shared {
             let place = place.display().to_string();

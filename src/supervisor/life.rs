@@ -65,6 +65,8 @@ pub(super) struct Job {
     /// The builder's process, until it is reaped. In a PID namespace it lasts as long as the job.
     pub init: Option<Pid>,
     pub namespaces: Option<Namespaces>,
+    /// The user's groups as the builder found them, which spares the main step a second lookup.
+    pub fresh_groups: Vec<u32>,
     /// For a step that has no usable `TMPDIR` of its own.
     pub tmpdir: &'static str,
     /// What is going on before the launch.
@@ -146,6 +148,7 @@ impl Job {
             built: None,
             init: None,
             namespaces: None,
+            fresh_groups: Vec::new(),
             tmpdir: "/tmp",
             preparing: "its fence is being built",
             verdict: None,
@@ -167,12 +170,14 @@ impl Job {
 
     /// Returns when nothing of the job has a right to go on.
     fn supervise(&mut self) -> anyhow::Result<()> {
+        let mut is_launched = false;
         loop {
             self.start_sets()?;
             let now = Instant::now();
-            if !self.main.is_starting() {
+            if !self.main.is_starting() && !std::mem::replace(&mut is_launched, true) {
                 self.clock.start(now);
                 self.time_launch();
+                self.meter.spare_first_look(&self.fence, now);
             }
             self.keep_time(now)?;
             self.watch_gpus(now)?;
@@ -287,7 +292,8 @@ impl Job {
         if self.throttled_until.take_if(|until| now >= *until).is_some() {
             self.settle_freezer()?;
         }
-        if now < self.meter.due || self.main.has_nothing_to_measure() {
+        // With each repair too, so that a sleeping job wakes us once for both.
+        if now < self.meter.due.min(self.repair_due) || self.main.has_nothing_to_measure() {
             return Ok(None);
         }
         let cpu_before = self.meter.cpu;

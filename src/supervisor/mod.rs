@@ -14,6 +14,7 @@ mod isolation;
 mod life;
 mod mps;
 mod notices;
+pub mod nursery;
 mod orders;
 mod outcome;
 mod plan;
@@ -29,10 +30,13 @@ mod verdict;
 mod wakeups;
 
 use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use anyhow::Context;
+use nix::poll::PollFlags;
 
 pub use beginning::UNBUILT_FENCE;
 pub use outcome::{Outcome, OutcomeFile};
@@ -42,15 +46,26 @@ pub use task_set::Relay;
 
 use crate::job::Report;
 use crate::launch::Channel;
-use crate::sys::Inherited;
+use crate::sys::{self, Inherited};
+
+/// How long the daemon may take to journal an ending, before it is synced here too.
+const RECEIPT_PATIENCE: Duration = Duration::from_millis(200);
 
 /// The entry point of `jobfence supervise`, which `Plan::spawn` starts.
 pub fn main(relay: Relay) -> anyhow::Result<()> {
-    let mut inherited = Inherited::claim();
-    let mut next = || inherited.next().context("this command is for jobfence's own use");
-    let plan = Plan::read(File::from(next()?))?;
+    let inherited = Inherited::claim();
+    settle()?;
+    supervise(inherited, relay)
+}
+
+fn settle() -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"jobfence")?;
-    std::env::set_current_dir("/")?;
+    Ok(std::env::set_current_dir("/")?)
+}
+
+fn supervise(mut given: impl Iterator<Item = OwnedFd>, relay: Relay) -> anyhow::Result<()> {
+    let mut next = || given.next().context("this command is for jobfence's own use");
+    let plan = Plan::read(File::from(next()?))?;
     let mut link = Link::default();
     if plan.has_daemon {
         link.listener = Some(UnixListener::from(next()?));
@@ -75,10 +90,13 @@ impl Link {
         self.watcher.take_if(|watcher| !watcher.offer(news));
     }
 
+    /// Durably.
     fn save(&self, report: &mut Report, awaits_epilog: bool) {
-        if let Some(Err(error)) =
-            self.outcome.as_ref().map(|file| file.record(report, awaits_epilog))
-        {
+        self.store(report, |file, report| file.record(report, awaits_epilog).and(file.sync()));
+    }
+
+    fn store(&self, report: &mut Report, how: impl Fn(&OutcomeFile, &Report) -> io::Result<()>) {
+        if let Some(Err(error)) = self.outcome.as_ref().map(|file| how(file, report)) {
             report.note(format!("the outcome could not be saved: {error}"));
         }
     }
@@ -86,14 +104,19 @@ impl Link {
     /// Makes the ending durable, and gives the daemon a moment to journal it, so that a client
     /// that hears of it from us finds it there too.
     fn conclude(&mut self, report: &mut Report) {
-        self.save(report, false);
+        self.store(report, |file, report| file.record(report, false));
         self.publish(report);
-        if let Some(watcher) = &self.watcher {
-            // It hangs up when it is done. The file serves if it never does.
-            drop(crate::sys::wait_for(
-                &[(watcher, nix::poll::PollFlags::POLLIN)],
-                Duration::from_secs(2),
-            ));
+        if !self.gets_receipt(RECEIPT_PATIENCE) {
+            self.store(report, |file, _| file.sync());
+            self.gets_receipt(Duration::from_secs(2));
         }
+    }
+
+    /// A daemon that dies only hangs up.
+    fn gets_receipt(&mut self, patience: Duration) -> bool {
+        self.watcher.as_mut().is_some_and(|watcher| {
+            sys::wait_for(&[(&*watcher, PollFlags::POLLIN)], patience) == Ok(vec![true])
+                && watcher.fill().is_ok()
+        })
     }
 }

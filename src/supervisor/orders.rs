@@ -34,7 +34,7 @@ impl Job {
         let Ok((mut daemon, descriptor)) = greet(&stream) else { return Ok(()) };
         let mut measured = None;
         let done = match daemon.receive() {
-            Ok(Envelope { version: VERSION, order: Order::Watch { readings } }) => {
+            Ok(Envelope { version: VERSION, order: Order::Watch { readings, is_current } }) => {
                 self.readings.begin(readings);
                 stream.set_nonblocking(true)?;
                 if self.report.requested.assigned {
@@ -42,7 +42,9 @@ impl Job {
                     setsockopt(&stream, SndBufForce, &(4 << 20)).unwrap_or_default();
                 }
                 self.link.watcher = Some(daemon);
-                self.publish();
+                if !is_current {
+                    self.publish();
+                }
                 return Ok(());
             }
             Ok(Envelope { version: VERSION, order: Order::Cancel { reason, by } }) => {

@@ -58,7 +58,10 @@ impl OutcomeFile {
     }
 
     pub(super) fn record(&self, report: &Report, awaits_epilog: bool) -> io::Result<()> {
-        self.write(Some(report), awaits_epilog)?;
+        self.write(Some(report), awaits_epilog)
+    }
+
+    pub(super) fn sync(&self) -> io::Result<()> {
         self.0.sync_all()
     }
 

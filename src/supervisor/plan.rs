@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
@@ -261,11 +261,15 @@ impl Plan {
     /// Starts a supervisor. `descriptors` are the listener and the outcome file, if there is a
     /// daemon, and then the client's connection, if the job has one.
     pub fn spawn(&self, cgroup: Option<BorrowedFd>, descriptors: &[BorrowedFd]) -> io::Result<Pid> {
-        let file = sys::memory_file(&serde_json::to_vec(self)?)?;
+        let file = self.to_file()?;
         sys::spawn_role(ROLE, cgroup, &[&[file.as_fd()], descriptors].concat())
     }
 
-    pub(super) fn read(file: File) -> serde_json::Result<Self> {
-        serde_json::from_reader(BufReader::new(file))
+    pub(super) fn to_file(&self) -> io::Result<File> {
+        sys::memory_file(&serde_json::to_vec(self)?)
+    }
+
+    pub(super) fn read(file: File) -> io::Result<Self> {
+        Ok(serde_json::from_slice(io::read_to_string(file)?.as_bytes())?)
     }
 }

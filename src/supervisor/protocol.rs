@@ -20,6 +20,9 @@ pub enum Order {
         /// Whether `Bulletin`s may come between them.
         #[serde(default)]
         readings: bool,
+        /// Whether the daemon has the report from which the supervisor starts.
+        #[serde(default)]
+        is_current: bool,
     },
     Report,
     Cancel {

@@ -31,10 +31,9 @@ impl Job {
         Ok(read?)
     }
 
-    /// Called once the launch is over, and then again to no effect.
     pub fn time_launch(&mut self) {
         let Report { timings, started_at: Some(started_at), .. } = &mut self.report else { return };
-        if timings.launch_seconds.is_none() && !self.main.has_trouble() {
+        if !self.main.has_trouble() {
             let all = jiff::Timestamp::now().duration_since(*started_at).as_secs_f64();
             timings.launch_seconds =
                 Some((all - timings.prolog_seconds.unwrap_or_default()).max(0.0));

@@ -72,11 +72,11 @@ pub fn send_with_descriptors(socket: BorrowedFd, descriptors: &[BorrowedFd]) -> 
     Ok(())
 }
 
-/// Receives what `send_with_descriptors` sent: at most four descriptors.
+/// Receives what `send_with_descriptors` sent: at most five descriptors.
 pub fn receive_with_descriptors(socket: BorrowedFd) -> io::Result<Vec<OwnedFd>> {
     let mut marker = [0];
     let mut buffers = [IoSliceMut::new(&mut marker)];
-    let mut space = nix::cmsg_space!([RawFd; 4]);
+    let mut space = nix::cmsg_space!([RawFd; 5]);
     let flags = MsgFlags::MSG_CMSG_CLOEXEC;
     let message = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), flags)?;
     if message.bytes == 0 {

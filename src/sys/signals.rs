@@ -28,6 +28,12 @@ pub fn reset_signals() -> io::Result<()> {
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
+pub fn ignore_signal(signal: Signal) -> io::Result<()> {
+    // SAFETY: SIG_IGN installs no handler.
+    let old = unsafe { libc::signal(signal.0, libc::SIG_IGN) };
+    if old == libc::SIG_ERR { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
 pub fn is_ignored(signal: Signal) -> io::Result<bool> {
     // SAFETY: `sigaction` holds integers and an optional pointer, so all zeros is valid.
     let mut action: libc::sigaction = unsafe { std::mem::zeroed() };

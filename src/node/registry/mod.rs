@@ -40,6 +40,7 @@ use crate::config::Config;
 use crate::fence::{Host, Tree};
 use crate::job::{Bytes, CpuSet, Event, JobId, Report};
 use crate::launch::{Channel, Terminal};
+use crate::supervisor::nursery::Nursery;
 
 /// The connection of a `run` whose job has not started.
 pub struct Client {
@@ -72,6 +73,7 @@ pub struct Registry {
     host: Host,
     boot_id: String,
     state_dir: Arc<StateDir>,
+    nursery: Nursery,
     journal: Journal,
     ledger: Ledger,
     inventory: Inventory,
@@ -126,6 +128,7 @@ impl Registry {
         let mut registry = Self {
             boot_id: procfs::sys::kernel::random::boot_id()?,
             ledger: Ledger::new(host.cores.clone(), host.job_memory),
+            nursery: Nursery::default(),
             inventory: Inventory::default(),
             carving: Carving::default(),
             mode_change: None,

@@ -3,8 +3,6 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
-use nix::unistd::Pid;
-
 use super::{Phase, Registry};
 use crate::fence::FencePlan;
 use crate::job::{Bytes, Cause, CpuSet, JobId, Report, StepId};
@@ -108,7 +106,7 @@ impl Registry {
             .map_err(Error::unavailable("write to the state directory"))?;
         let link = self
             .state_dir
-            .tell(attempt, &Order::Watch { readings: true })
+            .tell(attempt, &Order::Watch { readings: true, is_current: true })
             .map_err(Error::unavailable("connect to the supervisor"))?;
         if exclusive {
             self.move_sharers(shared)?
@@ -127,9 +125,9 @@ impl Registry {
         let mut descriptors = vec![listener.as_fd(), outcome.as_fd()];
         descriptors.extend(client.as_ref().map(|client| client.channel.as_fd()));
         match self.spawn(&plan, &descriptors) {
-            Ok(supervisor) => {
-                tracing::info!(job = %id, user = plan.report.user, %supervisor, "started");
-                Ok(Some(Started { attempt, origin: Origin::Spawned(supervisor, link) }))
+            Ok(()) => {
+                tracing::info!(job = %id, user = plan.report.user, "started");
+                Ok(Some(Started { attempt, origin: Origin::Spawned(Some(link)) }))
             }
             Err(error) => {
                 self.set_phase(id, Phase::Waiting(client));
@@ -138,12 +136,13 @@ impl Registry {
         }
     }
 
-    fn spawn(&self, plan: &Plan, descriptors: &[BorrowedFd]) -> Result<Pid> {
+    fn spawn(&mut self, plan: &Plan, descriptors: &[BorrowedFd]) -> Result<()> {
         let cgroup = self
             .tree
             .open_supervisors()
             .map_err(Error::unavailable("start the job's supervisor"))?;
-        plan.spawn(cgroup.as_ref().map(AsFd::as_fd), descriptors)
+        self.nursery
+            .spawn(plan, cgroup.as_ref().map(AsFd::as_fd), descriptors)
             .map_err(Error::unavailable("start the job's supervisor"))
     }
 
@@ -208,7 +207,7 @@ impl Registry {
     }
 
     /// Starts a supervisor that kills and removes what a lost one left, and runs the Epilog.
-    pub fn salvage(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<Pid> {
+    pub fn salvage(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<()> {
         tracing::warn!(job = %id, user = self.owner_name(id), reason, "cleaning up");
         self.mend_tree()?;
         let known = &self.live(id)?.report;

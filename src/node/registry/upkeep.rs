@@ -11,6 +11,7 @@ use crate::node::{Error, Result};
 
 impl Registry {
     pub fn keep_house(&mut self) {
+        self.nursery.tend();
         self.end_jobs_if_down();
         let chores: [fn(&mut Self) -> Result<()>; 6] = [
             Self::expire_unattached,
