@@ -9,8 +9,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
+use super::command::Progress;
 use super::program::Program;
-use super::start::Progress;
 use super::{Channel, Command, Failure, Launch, Namespaces, Next, Redirects, identity};
 use crate::job::OsText;
 use crate::sys::{self, Forked};

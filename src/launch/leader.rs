@@ -10,8 +10,8 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, geteuid, seteuid, setpgid, setsid, tcsetpgrp};
 
+use super::command::Progress;
 use super::namespaces::fork_inside;
-use super::start::Progress;
 use super::{Channel, Failure, Launch, Namespaces, Terminal, ToClient, child};
 use crate::sys::{self, Forked};
 

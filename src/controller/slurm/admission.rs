@@ -1,19 +1,19 @@
 //! Taking a launch: its credential is checked, and its job and step are in the journal before the reply.
 
-use std::sync::Arc;
-
 use jiff::Timestamp;
 use tokio::sync::{MutexGuard, oneshot};
 
-use super::agent::{Agent, LOOK_AGAIN, View};
+use super::agent::{Agent, LOOK_AGAIN};
 use super::allocation::{Allocation, given};
+use super::launch::Launch;
 use super::records::{self, Ending, Entry, Record, Run, Slot, Step};
-use super::requests::{Refusal, Request};
+use super::refusal::Refusal;
+use super::requests::Request;
 use super::srun::Translation;
 use super::wire::numbers::{code, step};
 use super::wire::{BatchLaunch, Claims, Credential, PrologLaunch, StepLaunch, Text, encode};
-use super::{batch, lacking, munge, variables};
-use crate::job::{Cause, JobId, OsText, OutputNames, StepId, TaskSet, Uid, printable};
+use super::{batch, lacking, munge};
+use crate::job::{Cause, StepId, TaskSet, Uid, printable};
 use crate::launch::Account;
 use crate::node::{self, Assignment};
 
@@ -22,53 +22,6 @@ const NO_USER: [u32; 2] = [99, u32::MAX];
 
 /// Of a job's steps that its supervisor has yet to get. It takes no order above 32 MiB.
 const MOST_ORDER_BYTES: usize = 24 << 20;
-
-/// What the three kinds of launch have in common.
-pub struct Launch<'a> {
-    pub claims: &'a Claims,
-    pub view: Arc<View>,
-    pub allocation: Allocation,
-    pub account: Account,
-    pub name: String,
-    pub directory: OsText,
-}
-
-impl Launch<'_> {
-    pub fn output_names(&self) -> OutputNames<'_> {
-        let (job, node) = (self.claims.step.job.into(), &self.view.site.name);
-        OutputNames {
-            job,
-            name: &self.name,
-            user: &self.account.name,
-            node,
-            array: None,
-            step: None,
-            node_index: 0,
-            task: 0,
-        }
-    }
-
-    pub fn path_of(&self, pattern: &OsText, names: &OutputNames) -> OsText {
-        self.directory.as_path().join(names.expand(pattern).as_path()).into()
-    }
-
-    fn assignment(&self) -> Assignment {
-        let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
-        Assignment {
-            id: JobId(self.claims.step.job.into()),
-            name: self.name.clone(),
-            account: self.account.clone(),
-            chdir: self.directory.clone(),
-            cpus: job.cpus.clone(),
-            memory: rules.ram(job.memory_mib),
-            swap: rules.swap(job.memory_mib),
-            gpus: view.uuids(&job.gpus),
-            share: job.fraction(view),
-            kill_wait: view.site.kill_wait,
-            hook_variables: variables::for_hooks(self.claims, &self.account, job, view),
-        }
-    }
-}
 
 /// A change to a job's record. Nothing of it takes effect unless all of it is journalled.
 struct Change<'a> {

@@ -1,6 +1,6 @@
 //! What all parts of the controller share.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use super::auth::SeenTokens;
 use super::conf::Site;
 use super::gres::Inventory;
 use super::link::Controllers;
-use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
+use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, lock, order_memo};
 use super::topology::Topology;
 use super::wire::numbers::kind;
 use super::wire::{Resource, Wire};
@@ -44,11 +44,6 @@ pub struct Agent {
     pub registration_wanted: Notify,
     pub shutdown: Notify,
     pub started: Timestamp,
-}
-
-/// No lock here guards an invariant that a panic could leave broken.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Agent {

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use super::agent::View;
 use super::gres::SHARED;
 use super::hostlist;
-use super::requests::Refusal;
+use super::refusal::Refusal;
 use super::wire::numbers::{code, step};
 use super::wire::{Claims, Grant, GresRecord, Text};
 use crate::job::{CpuSet, OsText};

@@ -1,10 +1,10 @@
 //! From a batch launch to a step of one task.
 
-use super::admission::Launch;
 use super::allocation::{given, os_text};
 use super::lacking;
+use super::launch::Launch;
+use super::refusal::Refusal;
 use super::relay::{Brief, Place, Streams};
-use super::requests::Refusal;
 use super::variables::{self, Inherited, folded, listed, per_node};
 use super::wire::BatchLaunch;
 use super::wire::numbers::NONE;

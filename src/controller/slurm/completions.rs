@@ -1,10 +1,10 @@
 //! Telling srun and the controller how each step has ended.
 
 use super::accounting::{self, wait_status};
-use super::agent::{Agent, lock};
-use super::records::{Run, Slot};
+use super::agent::Agent;
+use super::records::{Run, Slot, lock};
+use super::refusal::Refusal;
 use super::relay::Srun;
-use super::requests::Refusal;
 use super::wire::numbers::{code, kind};
 use super::wire::{BatchComplete, Launched, StepComplete, TasksExited};
 use crate::job::{Cause, Report, State, StepId, StepReport, TasksReport, Uid, Verdict};

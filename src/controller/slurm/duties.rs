@@ -7,38 +7,19 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::agent::{Agent, lock};
-use super::records::{Ending, Entry, Record, Run, Slot, order_memo};
+use super::agent::Agent;
+use super::progress::{LONGEST_RETRY, Next, Progress};
+use super::records::{Ending, Entry, Record, Run, Slot, lock, order_memo};
 use super::wire::numbers::{code, kind, step};
 use super::wire::{Cancel, EpilogComplete, PrologComplete, Requeue, StepComplete, StepName};
 use crate::job::{Cause, JobId, Report, State, Verdict};
 use crate::node;
 
 const SHORTEST_RETRY: Duration = Duration::from_millis(250);
-pub const LONGEST_RETRY: Duration = Duration::from_secs(5);
 /// By now the controller would have ended a job that it knows to be over.
 const OVERDUE: Duration = Duration::from_secs(9);
 /// The same, for one that registrations leave out, which takes it 20 s or more to notice.
 const LOSS_OVERDUE: Duration = Duration::from_secs(120);
-
-/// When to look again, if nothing happens before.
-pub enum Next {
-    After(Duration),
-    OnNews,
-    /// The job waits for resources.
-    OnChange,
-}
-
-#[derive(Default)]
-pub struct Progress {
-    pub waiting_since: Option<Instant>,
-    /// Whether the node has had the order to end the job, and if so whether as an abort.
-    pub ended: Option<bool>,
-    /// When we saw it ended while the controller had not ended it.
-    orphaned_at: Option<Instant>,
-    /// The first registration after that.
-    registered_at: Option<Instant>,
-}
 
 impl Agent {
     pub async fn tend_jobs(self: &Arc<Self>) -> anyhow::Result<()> {

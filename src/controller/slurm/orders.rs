@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::agent::Agent;
-use super::duties::{LONGEST_RETRY, Next, Progress};
+use super::progress::{LONGEST_RETRY, Next, Progress};
 use super::records::{Ending, Run, Slot, order_memo};
 use super::signals::cancel_notice;
 use crate::job::{Cause, JobId, Report, State};

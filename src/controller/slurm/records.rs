@@ -1,7 +1,7 @@
 //! What we owe the controller for each job, and which credentials are spent. The journal keeps it as memos.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
@@ -9,9 +9,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 
-use super::agent::lock;
+use super::refusal::Refusal;
 use super::relay::Srun;
-use super::requests::Refusal;
 use super::wire::StepName;
 use super::wire::numbers::{NONE, code, step};
 use crate::job::{Cause, Span, StepId, TaskSet, Uid};
@@ -19,6 +18,11 @@ use crate::node::{self, Memo};
 
 const VERSION: u32 = 1;
 const DRAIN_KEY: &str = "slurm/drain";
+
+/// No lock here guards an invariant that a panic could leave broken.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// It outlasts the job for as long as one of its credentials could be good.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -7,9 +7,10 @@ use anyhow::{Context, bail};
 use jiff::Timestamp;
 use nix::sys::sysinfo::sysinfo;
 
-use super::agent::{Agent, View, lock};
+use super::agent::{Agent, View};
 use super::conf::{Shape, Site};
 use super::gres::Inventory;
+use super::records::lock;
 use super::wire::numbers::kind;
 use super::wire::{Pong, RELEASE, Registered, Registration};
 use crate::config::Config;

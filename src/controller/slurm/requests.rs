@@ -1,16 +1,15 @@
 //! Who may ask what, and who handles it.
 
-use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::agent::Agent;
 use super::link::Reply;
+use super::refusal::Refusal;
 use super::registration;
 use super::wire::numbers::{code, kind};
-use super::wire::{EnergyReply, Header, LaunchAnswer, StepComplete, VERSION, Wire, decode};
+use super::wire::{EnergyReply, Header, StepComplete, VERSION, Wire, decode};
 use crate::job::Uid;
-use crate::node;
 
 /// One whose token is good.
 pub struct Request {
@@ -42,47 +41,6 @@ impl Request {
                 self.sender, self.header.kind
             ),
         ))
-    }
-}
-
-#[derive(Debug)]
-pub struct Refusal {
-    pub code: u32,
-    pub reason: String,
-    /// Whether the reply is to hold the reason. srun prints that, but crashes on it in a forwarded reply.
-    pub is_for_srun: bool,
-}
-
-impl Refusal {
-    pub fn new(code: u32, reason: impl Display) -> Self {
-        Self { code, reason: format!("{reason:#}"), is_for_srun: false }
-    }
-
-    pub fn malformed(reason: impl Display) -> Self {
-        Self::new(code::MALFORMED, reason)
-    }
-
-    pub fn unsupported(reason: impl Display) -> Self {
-        Self::new(code::NOT_SUPPORTED, reason)
-    }
-
-    pub fn into_reply(self) -> Reply {
-        if !self.is_for_srun {
-            return Reply::code(self.code);
-        }
-        Reply::of(
-            kind::LAUNCH_ANSWER,
-            &LaunchAnswer { code: self.code, text: format!("jobfence: {}", self.reason).into() },
-        )
-    }
-}
-
-impl From<node::Error> for Refusal {
-    fn from(error: node::Error) -> Self {
-        match error {
-            node::Error::Invalid(invalid) => Self::malformed(invalid),
-            other => Self::new(code::TRY_AGAIN, other),
-        }
     }
 }
 

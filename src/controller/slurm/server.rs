@@ -9,11 +9,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::agent::{Agent, lock};
+use super::agent::Agent;
 use super::auth::Hash;
 use super::link::Reply;
 use super::munge;
-use super::requests::{Refusal, Request};
+use super::records::lock;
+use super::refusal::Refusal;
+use super::requests::Request;
 use super::wire::numbers::code;
 use super::wire::{Header, RELEASE, Relayed, VERSION};
 use crate::job::Uid;

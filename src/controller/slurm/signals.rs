@@ -5,10 +5,11 @@ use std::time::Instant;
 use jiff::Timestamp;
 
 use super::accounting;
-use super::agent::{Agent, LOOK_AGAIN, lock};
+use super::agent::{Agent, LOOK_AGAIN};
 use super::link::Reply;
-use super::records::{Ending, Record, Run};
-use super::requests::{Refusal, Request};
+use super::records::{Ending, Record, Run, lock};
+use super::refusal::Refusal;
+use super::requests::Request;
 use super::wire::numbers::{NONE, code, job_state, kind, signal, step};
 use super::wire::{EndJob, Notify, Pids, SignalStep, Statistics, StepName, Suspend};
 use crate::job::{Cause, JobId, Reach, Signal, StepId, Uid, printable};

@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, ensure};
 
-use super::admission::Launch;
 use super::allocation::{Holding, given, os_text};
 use super::binding::{self, CpuBinding};
+use super::launch::Launch;
 use super::relay::{Brief, Place, Srun, Streams, Window};
 use super::variables::{self, Inherited, listed};
 use super::wire::numbers::{NONE, bind, launch_flag as flag, step};

@@ -8,8 +8,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 
+use super::optional;
 use super::raw::{self, GpuInstance};
-use super::read::is_in_mig_mode;
 use crate::gpu::{Chore, Done, Setback};
 use crate::job::{Bytes, Spot};
 
@@ -63,6 +63,10 @@ fn destroy(card: &Device, spot: &Spot) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+pub fn is_in_mig_mode(device: &Device) -> Result<bool, NvmlError> {
+    Ok(optional(device.mig_mode())?.is_some_and(|mode| mode.current != 0))
 }
 
 fn set_mig_mode(card: &Device, enabled: bool) -> anyhow::Result<()> {

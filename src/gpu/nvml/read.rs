@@ -13,8 +13,9 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, Nvml};
 
+use super::chores::{self, is_in_mig_mode};
+use super::optional;
 use super::raw::{self, GpuInstance};
-use super::{chores, optional};
 use crate::gpu::mig::{Instance, Mig};
 use crate::gpu::survey::MOST_USED_WHEN_IDLE;
 use crate::gpu::{Card, Sensors, Survey, Use, mps};
@@ -116,10 +117,6 @@ fn read_sensors(device: &Device, is_healthy: bool) -> Sensors {
         corrected_ecc_errors: errors(MemoryError::Corrected),
         uncorrected_ecc_errors: errors(MemoryError::Uncorrected),
     }
-}
-
-pub fn is_in_mig_mode(device: &Device) -> Result<bool, NvmlError> {
-    Ok(optional(device.mig_mode())?.is_some_and(|mode| mode.current != 0))
 }
 
 /// Only setting a limit tells: before that, some drivers deny that they can.

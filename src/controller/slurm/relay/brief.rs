@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::controller::slurm::admission::Launch;
+use crate::controller::slurm::launch::Launch;
 use crate::controller::slurm::auth::Seal;
 use crate::controller::slurm::link;
 use crate::controller::slurm::wire::numbers::{code, step};

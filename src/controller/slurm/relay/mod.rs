@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 pub use brief::{Brief, Place, Srun, Streams, Window};
 
 use super::accounting::wait_status;
-use super::agent::lock;
+use super::records::lock;
 use super::wire::numbers::{code, kind, packet};
 use super::wire::{Greeting, Launched, TasksExited, VERSION, Wire};
 use crate::job::{Cause, Signal, Verdict};

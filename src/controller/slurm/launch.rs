@@ -1,0 +1,57 @@
+//! What the three kinds of launch have in common.
+
+use std::sync::Arc;
+
+use super::agent::View;
+use super::allocation::Allocation;
+use super::variables;
+use super::wire::Claims;
+use crate::job::{JobId, OsText, OutputNames};
+use crate::launch::Account;
+use crate::node::Assignment;
+
+pub struct Launch<'a> {
+    pub claims: &'a Claims,
+    pub view: Arc<View>,
+    pub allocation: Allocation,
+    pub account: Account,
+    pub name: String,
+    pub directory: OsText,
+}
+
+impl Launch<'_> {
+    pub fn output_names(&self) -> OutputNames<'_> {
+        let (job, node) = (self.claims.step.job.into(), &self.view.site.name);
+        OutputNames {
+            job,
+            name: &self.name,
+            user: &self.account.name,
+            node,
+            array: None,
+            step: None,
+            node_index: 0,
+            task: 0,
+        }
+    }
+
+    pub fn path_of(&self, pattern: &OsText, names: &OutputNames) -> OsText {
+        self.directory.as_path().join(names.expand(pattern).as_path()).into()
+    }
+
+    pub fn assignment(&self) -> Assignment {
+        let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
+        Assignment {
+            id: JobId(self.claims.step.job.into()),
+            name: self.name.clone(),
+            account: self.account.clone(),
+            chdir: self.directory.clone(),
+            cpus: job.cpus.clone(),
+            memory: rules.ram(job.memory_mib),
+            swap: rules.swap(job.memory_mib),
+            gpus: view.uuids(&job.gpus),
+            share: job.fraction(view),
+            kill_wait: view.site.kill_wait,
+            hook_variables: variables::for_hooks(self.claims, &self.account, job, view),
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! What a job's task remembers between two looks, and when it looks next.
+
+use std::time::{Duration, Instant};
+
+pub const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// When to look again, if nothing happens before.
+pub enum Next {
+    After(Duration),
+    OnNews,
+    /// The job waits for resources.
+    OnChange,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub waiting_since: Option<Instant>,
+    /// Whether the node has had the order to end the job, and if so whether as an abort.
+    pub ended: Option<bool>,
+    /// When we saw it ended while the controller had not ended it.
+    pub orphaned_at: Option<Instant>,
+    /// The first registration after that.
+    pub registered_at: Option<Instant>,
+}

@@ -1,0 +1,49 @@
+//! Why a request is not carried out, as Slurm's code and in our words.
+
+use std::fmt::Display;
+
+use super::link::Reply;
+use super::wire::LaunchAnswer;
+use super::wire::numbers::{code, kind};
+use crate::node;
+
+#[derive(Debug)]
+pub struct Refusal {
+    pub code: u32,
+    pub reason: String,
+    /// Whether the reply is to hold the reason. srun prints that, but crashes on it in a forwarded reply.
+    pub is_for_srun: bool,
+}
+
+impl Refusal {
+    pub fn new(code: u32, reason: impl Display) -> Self {
+        Self { code, reason: format!("{reason:#}"), is_for_srun: false }
+    }
+
+    pub fn malformed(reason: impl Display) -> Self {
+        Self::new(code::MALFORMED, reason)
+    }
+
+    pub fn unsupported(reason: impl Display) -> Self {
+        Self::new(code::NOT_SUPPORTED, reason)
+    }
+
+    pub fn into_reply(self) -> Reply {
+        if !self.is_for_srun {
+            return Reply::code(self.code);
+        }
+        Reply::of(
+            kind::LAUNCH_ANSWER,
+            &LaunchAnswer { code: self.code, text: format!("jobfence: {}", self.reason).into() },
+        )
+    }
+}
+
+impl From<node::Error> for Refusal {
+    fn from(error: node::Error) -> Self {
+        match error {
+            node::Error::Invalid(invalid) => Self::malformed(invalid),
+            other => Self::new(code::TRY_AGAIN, other),
+        }
+    }
+}
