@@ -1,21 +1,14 @@
 //! The CLI's side of the API.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper::{Method, Request, Response, StatusCode, header};
-use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::net::UnixStream;
-use tokio::runtime::Runtime;
-use tokio::time::timeout;
 
+use super::http::{Request, Response, SWITCHING_PROTOCOLS};
 use crate::api::{
     AdoptRequest, CancelRequest, DrainRequest, ErrorBody, ErrorCode, JobList, ListQuery,
     MigRequest, ReportList, RequeueRequest, RestoreRequest, SignalRequest, UPGRADE_PROTOCOL,
@@ -47,6 +40,13 @@ pub struct ListParams {
     pub name: Option<String>,
 }
 
+#[derive(serde::Deserialize)]
+pub struct Receipt {
+    pub id: JobId,
+    pub uid: Uid,
+    pub notes: Vec<String>,
+}
+
 /// No answer came, as opposed to a refusal.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot reach the daemon at {}: {cause}; start it with `jobfence daemon`, or `systemctl start jobfence`", socket.display())]
@@ -59,7 +59,6 @@ pub struct Client {
     socket: PathBuf,
     /// Whether there is any sign that this node is meant to have a daemon.
     pub is_configured: bool,
-    runtime: Runtime,
 }
 
 impl Client {
@@ -76,64 +75,37 @@ impl Client {
             },
             None => Config::default().socket,
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(Self { is_configured: is_named || has_file || socket.exists(), socket, runtime })
+        Ok(Self { is_configured: is_named || has_file || socket.exists(), socket })
     }
 
     fn unreachable(&self, cause: impl ToString) -> Unreachable {
         Unreachable { socket: self.socket.clone(), cause: cause.to_string() }
     }
 
-    fn finish<T, E: ToString>(
-        &self,
-        exchange: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, Unreachable> {
-        let answer = self.runtime.block_on(async { timeout(ANSWER_PATIENCE, exchange).await });
-        answer
-            .map_err(|_| self.unreachable("it gave no answer"))?
-            .map_err(|error| self.unreachable(error))
-    }
-
     fn send(
         &self,
-        method: Method,
+        method: &str,
         path: &str,
         body: Option<&impl Serialize>,
-        upgrade: bool,
-    ) -> anyhow::Result<Response<Incoming>> {
-        let body = Bytes::from(body.map(serde_json::to_vec).transpose()?.unwrap_or_default());
-        let mut request =
-            Request::builder().method(method).uri(path).header(header::HOST, "jobfence");
-        request = request.header(header::CONTENT_TYPE, "application/json");
-        if upgrade {
-            request = request
-                .header(header::CONNECTION, "upgrade")
-                .header(header::UPGRADE, UPGRADE_PROTOCOL);
-        }
+        upgrade: Option<&str>,
+    ) -> anyhow::Result<Response> {
+        let body = &body.map(serde_json::to_vec).transpose()?.unwrap_or_default();
         // The daemon would hang up on the rest of a large body, and we would miss its answer.
         crate::api::check_size(body.len() as u64)?;
-        let request = request.body(Full::new(body))?;
+        self.insist(&Request { method, path, body, upgrade })
+    }
+
+    /// Waits out the daemon's limit on the rate of requests.
+    fn insist(&self, request: &Request) -> anyhow::Result<Response> {
         let give_up = Instant::now() + RATE_PATIENCE;
         loop {
-            let response = self.finish(async {
-                let stream = TokioIo::new(UnixStream::connect(&self.socket).await?);
-                let (mut sender, connection) = hyper::client::conn::http1::handshake(stream)
-                    .await
-                    .map_err(io::Error::other)?;
-                tokio::spawn(connection.with_upgrades());
-                let hung_up = |_| {
-                    io::Error::other(
-                        "it hung up, as it does when it stops or you have too many connections",
-                    )
-                };
-                sender.send_request(request.clone()).await.map_err(hung_up)
-            })?;
-            if response.status().is_success()
-                || response.status() == StatusCode::SWITCHING_PROTOCOLS
-            {
+            let response = request
+                .send(&self.socket, ANSWER_PATIENCE)
+                .map_err(|error| self.unreachable(error))?;
+            let status = response.status;
+            if matches!(status, SWITCHING_PROTOCOLS | 200..300) {
                 return Ok(response);
             }
-            let status = response.status();
             let ErrorBody { error } =
                 self.read(response).with_context(|| format!("the daemon answered {status}"))?;
             if error.code != ErrorCode::RateLimited || Instant::now() >= give_up {
@@ -143,31 +115,36 @@ impl Client {
         }
     }
 
-    fn read<T: DeserializeOwned>(&self, response: Response<Incoming>) -> anyhow::Result<T> {
-        let body = self.finish(response.into_body().collect())?.to_bytes();
+    fn read<T: DeserializeOwned>(&self, response: Response) -> anyhow::Result<T> {
+        let body = response.into_body().map_err(|error| self.unreachable(error))?;
         serde_json::from_slice(&body).context("cannot understand the daemon's answer")
     }
 
     fn call<T: DeserializeOwned>(
         &self,
-        method: Method,
+        method: &str,
         path: &str,
         body: Option<&impl Serialize>,
     ) -> anyhow::Result<T> {
-        self.read(self.send(method, path, body, false)?)
+        self.read(self.send(method, path, body, None)?)
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
-        self.call(Method::GET, path, NO_BODY)
+        self.call("GET", path, NO_BODY)
     }
 
     pub fn submit(&self, spec: &Spec) -> anyhow::Result<Report> {
-        self.call(Method::POST, "/v1/jobs", Some(spec))
+        self.call("POST", "/v1/jobs", Some(spec))
+    }
+
+    /// For a caller that needs no more of the report, and is spared reading it.
+    pub fn hand_in(&self, spec: &Spec) -> anyhow::Result<Receipt> {
+        self.call("POST", "/v1/jobs", Some(spec))
     }
 
     /// Only checks it.
     pub fn try_out(&self, spec: &Spec) -> anyhow::Result<Report> {
-        self.call(Method::POST, "/v1/jobs?dry_run=true", Some(spec))
+        self.call("POST", "/v1/jobs?dry_run=true", Some(spec))
     }
 
     /// The jobs that a name stands for, in the order of their indices.
@@ -193,28 +170,24 @@ impl Client {
     }
 
     pub fn act(&self, id: JobId, action: &str) -> anyhow::Result<Report> {
-        self.call(Method::POST, &format!("/v1/jobs/{id}/{action}"), NO_BODY)
+        self.call("POST", &format!("/v1/jobs/{id}/{action}"), NO_BODY)
     }
 
     pub fn signal(&self, id: JobId, request: &SignalRequest) -> anyhow::Result<Report> {
-        self.call(Method::POST, &format!("/v1/jobs/{id}/signal"), Some(request))
+        self.call("POST", &format!("/v1/jobs/{id}/signal"), Some(request))
     }
 
     pub fn change(&self, id: JobId, change: &JobChange) -> anyhow::Result<Report> {
-        self.call(Method::PATCH, &format!("/v1/jobs/{id}"), Some(change))
+        self.call("PATCH", &format!("/v1/jobs/{id}"), Some(change))
     }
 
     pub fn requeue(&self, id: JobId, comeback: Comeback) -> anyhow::Result<Report> {
-        self.call(
-            Method::POST,
-            &format!("/v1/jobs/{id}/requeue"),
-            Some(&RequeueRequest { comeback }),
-        )
+        self.call("POST", &format!("/v1/jobs/{id}/requeue"), Some(&RequeueRequest { comeback }))
     }
 
     pub fn cancel_all(&self, ids: &[JobId]) -> anyhow::Result<()> {
         let request = CancelRequest { ids: ids.to_vec() };
-        self.send(Method::POST, "/v1/cancel", Some(&request), false).map(drop)
+        self.send("POST", "/v1/cancel", Some(&request), None).map(drop)
     }
 
     /// Everyone's.
@@ -265,27 +238,27 @@ impl Client {
     }
 
     pub fn restore_gpu(&self, gpu: String) -> anyhow::Result<GpuList> {
-        self.call(Method::POST, "/v1/gpus/restore", Some(&RestoreRequest { gpu }))
+        self.call("POST", "/v1/gpus/restore", Some(&RestoreRequest { gpu }))
     }
 
     pub fn set_mig_mode(&self, gpu: String, enabled: bool) -> anyhow::Result<GpuList> {
-        self.call(Method::POST, "/v1/gpus/mig", Some(&MigRequest { gpu, enabled }))
+        self.call("POST", "/v1/gpus/mig", Some(&MigRequest { gpu, enabled }))
     }
 
     pub fn adopt(&self, request: &AdoptRequest) -> anyhow::Result<Report> {
-        self.call(Method::POST, "/v1/adopt", Some(request))
+        self.call("POST", "/v1/adopt", Some(request))
     }
 
     pub fn drain(&self, reason: String, down: bool) -> anyhow::Result<Status> {
-        self.call(Method::POST, "/v1/node/drain", Some(&DrainRequest { reason, down }))
+        self.call("POST", "/v1/node/drain", Some(&DrainRequest { reason, down }))
     }
 
     pub fn undrain(&self) -> anyhow::Result<Status> {
-        self.call(Method::POST, "/v1/node/resume", NO_BODY)
+        self.call("POST", "/v1/node/resume", NO_BODY)
     }
 
     pub fn reload(&self) -> anyhow::Result<Changes> {
-        self.call(Method::POST, "/v1/node/reload", NO_BODY)
+        self.call("POST", "/v1/node/reload", NO_BODY)
     }
 
     /// Posts to a route that makes the connection a step's.
@@ -300,18 +273,9 @@ impl Client {
             Some(Terminal::OnDemand) => "?terminal=on_demand",
             None => "",
         };
-        let upgraded = self.finish(hyper::upgrade::on(self.send(
-            Method::POST,
-            &format!("{path}{query}"),
-            body,
-            true,
-        )?))?;
-        let parts = upgraded
-            .downcast::<TokioIo<UnixStream>>()
-            .map_err(|_| self.unreachable("the connection changed type"))?;
-        let stream = parts.io.into_inner().into_std()?;
-        stream.set_nonblocking(false)?;
-        Ok(Channel::resumed(stream, parts.read_buf.into()))
+        let response =
+            self.send("POST", &format!("{path}{query}"), body, Some(UPGRADE_PROTOCOL))?;
+        Ok(response.into_channel()?)
     }
 
     /// Repeats `call` while the daemon is away.
@@ -336,8 +300,8 @@ impl Client {
             [after.map(|cursor| format!("after={cursor}")), job.map(|id| format!("job={id}"))];
         let path =
             format!("/v1/events?{}", query.into_iter().flatten().collect::<Vec<_>>().join("&"));
-        let body = self.send(Method::GET, &path, NO_BODY, false)?.into_body();
-        Ok(EventStream { client: self, body, unread: Vec::new(), cursor: after, job })
+        let body = self.send("GET", &path, NO_BODY, None)?;
+        Ok(EventStream { client: self, body, cursor: after, job })
     }
 
     /// Calls `meanwhile` every `pace` until the job has ended, and returns its report.
@@ -379,8 +343,7 @@ pub enum Heard {
 
 pub struct EventStream<'a> {
     client: &'a Client,
-    body: Incoming,
-    unread: Vec<u8>,
+    body: Response,
     cursor: Option<Cursor>,
     job: Option<JobId>,
 }
@@ -388,8 +351,8 @@ pub struct EventStream<'a> {
 impl EventStream<'_> {
     pub fn next(&mut self, patience: Duration) -> anyhow::Result<Heard> {
         loop {
-            while let Some(end) = self.unread.windows(2).position(|pair| pair == b"\n\n") {
-                let block = String::from_utf8(self.unread.drain(..end + 2).collect())?;
+            while let Some(end) = self.body.unread.windows(2).position(|pair| pair == b"\n\n") {
+                let block = String::from_utf8(self.body.unread.drain(..end + 2).collect())?;
                 let field = |name| block.lines().find_map(|line| line.strip_prefix(name));
                 self.cursor = field("id:").and_then(|id| id.parse().ok()).or(self.cursor);
                 if let Some(data) = field("data:") {
@@ -398,11 +361,10 @@ impl EventStream<'_> {
                     ));
                 }
             }
-            match self.client.runtime.block_on(async { timeout(patience, self.body.frame()).await })
-            {
-                Ok(Some(Ok(frame))) => self.unread.extend(frame.into_data().unwrap_or_default()),
-                Ok(_) => return Ok(Heard::HangUp),
-                Err(_) => return Ok(Heard::Nothing),
+            match self.body.fill_within(patience) {
+                Ok(true) => {}
+                Ok(false) => return Ok(Heard::Nothing),
+                Err(_) => return Ok(Heard::HangUp),
             }
         }
     }

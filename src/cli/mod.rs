@@ -8,6 +8,7 @@ mod daemon;
 mod ending;
 mod foreground;
 mod gpus;
+mod http;
 mod jobs;
 mod logs;
 mod manuals;

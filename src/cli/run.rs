@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 
 use super::args::{ExecArgs, RunArgs};
-use super::client::Client;
+use super::client::{Client, Receipt};
 use super::ending::{ReportFile, die_like, exit_status, is_commands_own};
 use super::foreground::{Foreground, Parting};
 use super::{options, say, standalone};
@@ -60,7 +60,7 @@ pub fn through_daemon(
     foreground: &mut Foreground,
     tell: impl Fn(String),
 ) -> anyhow::Result<Report> {
-    let Report { id, uid, notes, .. } = client.submit(spec)?;
+    let Receipt { id, uid, notes } = client.hand_in(spec)?;
     // Limits are cut for nearly every job, which is not worth a line each time.
     notes.into_iter().filter(|note| !note.ends_with("hard limit")).for_each(&tell);
     let explain_delay = || match client.report(id) {

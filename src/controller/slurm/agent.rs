@@ -10,7 +10,7 @@ use super::auth::SeenTokens;
 use super::conf::Site;
 use super::gres::Inventory;
 use super::link::Controllers;
-use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, lock, order_memo};
+use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
 use super::topology::Topology;
 use super::wire::numbers::kind;
 use super::wire::{Resource, Wire};

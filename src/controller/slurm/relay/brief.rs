@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::controller::slurm::launch::Launch;
 use crate::controller::slurm::auth::Seal;
+use crate::controller::slurm::launch::Launch;
 use crate::controller::slurm::link;
 use crate::controller::slurm::wire::numbers::{code, step};
 use crate::controller::slurm::wire::{StepName, Wire, encode};

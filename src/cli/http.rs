@@ -1,0 +1,130 @@
+//! One HTTP exchange on the daemon's socket. It blocks, since a runtime would double a command's start-up.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
+
+use crate::launch::Channel;
+
+pub const SWITCHING_PROTOCOLS: u16 = 101;
+
+pub struct Request<'a> {
+    pub method: &'a str,
+    pub path: &'a str,
+    pub body: &'a [u8],
+    pub upgrade: Option<&'a str>,
+}
+
+pub struct Response {
+    pub status: u16,
+    length: Option<usize>,
+    stream: UnixStream,
+    /// Of the body.
+    pub unread: Vec<u8>,
+}
+
+impl Request<'_> {
+    /// `patience` is for each wait.
+    pub fn send(&self, to: &Path, patience: Duration) -> io::Result<Response> {
+        let flags = SockFlag::SOCK_CLOEXEC;
+        let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
+        stream.set_write_timeout(Some(patience))?;
+        stream.set_read_timeout(Some(patience))?;
+        connect(stream.as_raw_fd(), &UnixAddr::new(to)?)
+            .map_err(|errno| explained(errno.into()))?;
+        // Version 1.0 has no chunks, and no upgrades either.
+        let version = self.upgrade.map_or("1.0".to_owned(), |protocol| {
+            format!("1.1\r\nconnection: upgrade\r\nupgrade: {protocol}")
+        });
+        let Self { method, path, body, .. } = self;
+        let head = format!(
+            "{method} {path} HTTP/{version}\r\nhost: jobfence\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
+        match (&stream).write_all(&[head.as_bytes(), body].concat()) {
+            // A refusal may have come before it hung up.
+            Err(error) if !is_hang_up(&error) => Err(explained(error)),
+            _ => Response::receive(stream).map_err(explained),
+        }
+    }
+}
+
+impl Response {
+    fn receive(stream: UnixStream) -> io::Result<Self> {
+        let mut response = Self { status: 0, length: None, stream, unread: Vec::new() };
+        loop {
+            response.fill()?;
+            let mut headers = [httparse::EMPTY_HEADER; 32];
+            let mut head = httparse::Response::new(&mut headers);
+            if let httparse::Status::Complete(size) =
+                head.parse(&response.unread).map_err(io::Error::other)?
+            {
+                let length =
+                    head.headers.iter().find(|it| it.name.eq_ignore_ascii_case("content-length"));
+                response.length = length.and_then(|it| str::from_utf8(it.value).ok()?.parse().ok());
+                response.status = head.code.unwrap_or_default();
+                response.unread.drain(..size);
+                return Ok(response);
+            }
+        }
+    }
+
+    /// Reads once. A closed connection is `UnexpectedEof`.
+    fn fill(&mut self) -> io::Result<()> {
+        let mut buffer = [0; 8192];
+        match self.stream.read(&mut buffer) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(length) => self.unread.extend(&buffer[..length]),
+            // A read with a timeout is cut short by Ctrl-Z.
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// For a body that is a stream. False if nothing came in time.
+    pub fn fill_within(&mut self, patience: Duration) -> io::Result<bool> {
+        self.stream.set_read_timeout(Some(patience.max(Duration::from_micros(1))))?;
+        match self.fill() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
+    pub fn into_body(mut self) -> io::Result<Vec<u8>> {
+        while self.length.is_none_or(|length| self.unread.len() < length) {
+            match self.fill() {
+                Err(error) if self.length.is_none() && is_hang_up(&error) => break,
+                result => result.map_err(explained)?,
+            }
+        }
+        Ok(self.unread)
+    }
+
+    pub fn into_channel(self) -> io::Result<Channel> {
+        self.stream.set_read_timeout(None)?;
+        self.stream.set_write_timeout(None)?;
+        Ok(Channel::resumed(self.stream, self.unread))
+    }
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+    )
+}
+
+fn explained(error: io::Error) -> io::Error {
+    if is_hang_up(&error) {
+        io::Error::other("it hung up, as it does when it stops or you have too many connections")
+    } else if error.kind() == ErrorKind::WouldBlock {
+        io::Error::other("it gave no answer")
+    } else {
+        error
+    }
+}
