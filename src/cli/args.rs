@@ -56,7 +56,6 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-#[command(defer = true)]
 pub enum Command {
     /// Run a job in the foreground, passing on stdio, signals and exit status
     ///
