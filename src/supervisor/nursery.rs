@@ -58,10 +58,10 @@ impl Nursery {
         Ok(self.orders.insert(orders))
     }
 
-    /// Reaps what has ended, and logs why supervisors could not be started.
+    /// Reaps what has ended, and logs what has gone wrong there.
     pub fn tend(&mut self) {
-        while let Some(Ok(cause)) = self.orders.as_mut().map(Channel::receive::<String>) {
-            tracing::error!("cannot start a supervisor: {cause}");
+        while let Some(Ok(trouble)) = self.orders.as_mut().map(Channel::receive::<String>) {
+            tracing::error!("{trouble}");
         }
         self.unreaped.retain(|child| matches!(sys::reap(Some(*child)), Ok(None)));
     }
@@ -74,12 +74,15 @@ pub fn main(relay: Relay) -> anyhow::Result<()> {
     super::settle()?;
     // So the kernel reaps them.
     sys::ignore_signal(Signal(libc::SIGCHLD))?;
+    if let Err(error) = sys::shed_memory() {
+        orders.offer(&format!("cannot give back memory: {error}"));
+    }
     loop {
         match sys::receive_with_descriptors(orders.as_fd()) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             received => {
                 if let Err(error) = fork(received?, relay) {
-                    orders.offer(&error.to_string());
+                    orders.offer(&format!("cannot start a supervisor: {error}"));
                 }
             }
         }

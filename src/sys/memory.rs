@@ -1,0 +1,33 @@
+//! Giving back the memory that a process needed for its start, or for a burst of work.
+
+use std::io;
+
+use procfs::process::{MMPermissions, MMapPath, Process};
+
+use super::check;
+
+/// Frees the heap's unused pages, and unmaps the program's own. Those stay in the page cache, and
+/// each comes back when it is next used.
+pub fn shed_memory() -> io::Result<()> {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes an integer, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+    let maps = Process::myself().and_then(|own| own.maps()).map_err(io::Error::other)?;
+    let here = (shed_memory as fn() -> io::Result<()>) as usize as u64;
+    let program = maps.iter().find(|map| (map.address.0..map.address.1).contains(&here));
+    let Some(path @ MMapPath::Path(_)) = program.map(|map| &map.pathname) else { return Ok(()) };
+    // The loader has written to the read-only part that follows the code, so that one must stay.
+    let is_pristine = |map: &&procfs::process::MemoryMap| {
+        map.pathname == *path
+            && !map.perms.contains(MMPermissions::WRITE)
+            && (map.offset == 0 || map.perms.contains(MMPermissions::EXECUTE))
+    };
+    for (start, end) in maps.iter().filter(is_pristine).map(|map| map.address) {
+        let length = usize::try_from(end - start).map_err(io::Error::other)?;
+        // SAFETY: nothing has written to these pages, so the file gives the same bytes again.
+        check(unsafe { libc::madvise(start as *mut libc::c_void, length, libc::MADV_DONTNEED) })?;
+    }
+    Ok(())
+}
