@@ -207,6 +207,35 @@ static void hold(void) {
     pause();
 }
 
+static void *repeat_request(void *unused) {
+    char buffer[65536];
+    for (;; rest(1)) {
+        int connection = dial();
+        ssize_t length;
+        for (off_t at = 0; (length = pread(0, buffer, sizeof buffer, at)) > 0; at += length) {
+            if (send(connection, buffer, length, MSG_NOSIGNAL) != length) break;
+        }
+        while (read(connection, buffer, sizeof buffer) > 0) {}
+        close(connection);
+    }
+    return unused;
+}
+
+/* flood SOCKET COUNT: sends stdin, which is a file, over and over on that many connections. */
+static void flood(void) {
+    pthread_t thread;
+    for (long i = 0; i < number(1); i++) pthread_create(&thread, NULL, repeat_request, NULL);
+    pause();
+}
+
+/* redial SOCKET: connects and hangs up, as fast as it can. */
+static void redial(void) {
+    for (long count = 0;; count++) {
+        close(dial());
+        if (count == 10000) puts("ready");
+    }
+}
+
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
@@ -216,6 +245,7 @@ int main(int argc, char **argv) {
         {"hog", 2, hog},       {"shared", 2, shared},     {"spike", 2, spike}, {"headless", 2, headless},
         {"borrow", 1, borrow}, {"cache", 2, cache},       {"forks", 2, forks}, {"spin", 2, spin},
         {"talk", 1, talk},     {"stubborn", 0, stubborn}, {"hold", 2, hold},   {"zombies", 1, zombies},
+        {"flood", 2, flood},   {"redial", 1, redial},
     };
     setvbuf(stdout, NULL, _IOLBF, 0);
     args = argv + 2;

@@ -16,6 +16,8 @@ use super::peer::{Identity, Peer};
 
 /// Also how long an idle connection is kept.
 const HEADER_PATIENCE: Duration = Duration::from_secs(10);
+/// Or a client that ignores refusals could keep the daemon busy with making them.
+const REFUSAL_PAUSE: Duration = Duration::from_millis(20);
 const LARGEST_HEADERS: usize = 32 * 1024;
 
 /// Calls `identify` for each request that is within the rate.
@@ -36,14 +38,18 @@ pub async fn converse<F: Future<Output = Result<Identity, ApiError>>>(
                 request.extensions_mut().insert(peer);
                 router.call(request).await
             }
-            Err(refusal) => Ok(refusal.into_response()),
+            Err(refusal) => {
+                tokio::time::sleep(REFUSAL_PAUSE).await;
+                Ok(refusal.into_response())
+            }
         }
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
         .header_read_timeout(HEADER_PATIENCE)
         .max_buf_size(LARGEST_HEADERS);
-    if let Err(error) = http.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
+    let connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
+    if let Err(error) = seat.pay_for(connection).await {
         tracing::debug!("a connection ended: {error}");
     }
 }

@@ -11,9 +11,11 @@ use super::Api;
 use super::error::{ApiError, ErrorCode};
 use super::peer::Peer;
 use crate::job::{Bytes, JobId, Report, Span, document, printable};
-use crate::node::Caller;
+use crate::node::{Caller, TimeShare};
 
 const LARGEST_BODY: Bytes = Bytes::mib(4);
+/// A larger one takes too long to parse on the thread that serves everyone.
+const SMALL_BODY: usize = 64 * 1024;
 const BODY_PATIENCE: Span = Span::seconds(10);
 
 fn peer(extensions: &axum::http::Extensions) -> Result<Peer, ApiError> {
@@ -112,7 +114,7 @@ pub struct Body<T> {
     _turn: Option<OwnedSemaphorePermit>,
 }
 
-impl<T: DeserializeOwned> FromRequest<Api> for Body<T> {
+impl<T: DeserializeOwned + Send + 'static> FromRequest<Api> for Body<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &Api) -> Result<Self, ApiError> {
@@ -133,6 +135,10 @@ impl<T: DeserializeOwned> FromRequest<Api> for Body<T> {
         let body = body.map_err(|error| {
             if error.is::<LengthLimitError>() { too_large() } else { invalid(&error.to_string()) }
         })?;
-        Ok(Self { value: document::from_json(&document::decode(&body.to_bytes())?)?, _turn: turn })
+        let body = body.to_bytes();
+        let is_small = body.len() <= SMALL_BODY;
+        let parse = move || Ok::<T, ApiError>(document::from_json(&document::decode(&body)?)?);
+        let value = if is_small { parse() } else { TimeShare::aside(parse).await? }?;
+        Ok(Self { value, _turn: turn })
     }
 }

@@ -9,6 +9,7 @@ use super::bucket::Bucket;
 use super::error::{ApiError, ErrorCode};
 use crate::config;
 use crate::job::Uid;
+use crate::node::TimeShare;
 
 /// Bounds the memory that one user's request bodies take, and their name lookups.
 const BODIES_AT_ONCE: usize = 4;
@@ -20,6 +21,7 @@ pub struct Allowance {
     connections: Arc<Semaphore>,
     bodies: Arc<Semaphore>,
     requests: Mutex<Bucket>,
+    time: Arc<TimeShare>,
 }
 
 /// One connection. It counts against its allowance for as long as any clone lives.
@@ -44,6 +46,7 @@ impl Allowance {
             connections: Arc::new(Semaphore::new(most_connections as usize)),
             bodies: Arc::new(Semaphore::new(BODIES_AT_ONCE)),
             requests: Mutex::new(Bucket::new(limits.requests_per_second.get())),
+            time: Arc::default(),
         }
     }
 
@@ -79,8 +82,10 @@ impl Users {
     }
 
     pub fn connect(&mut self, uid: Uid) -> Result<Seat, ApiError> {
-        // A user with no connection and a full bucket is the same as one never seen.
-        self.users.retain(|_, user| Arc::strong_count(user) > 1 || !user.requests().is_full());
+        // A user with no connection and nothing used up is the same as one never seen.
+        self.users.retain(|_, user| {
+            Arc::strong_count(user) > 1 || !user.requests().is_full() || !user.time.is_unused()
+        });
         let fresh = || {
             let allowance = Allowance::new(&self.limits);
             Arc::new(if uid == Uid::ROOT { allowance.unlimited() } else { allowance })
@@ -90,7 +95,19 @@ impl Users {
 }
 
 impl Seat {
+    /// Runs all that is done for this connection.
+    pub async fn pay_for<T>(&self, task: impl Future<Output = T>) -> T {
+        if self.allowance.is_unlimited {
+            return task.await;
+        }
+        self.allowance.time.clone().pay_for(task).await
+    }
+
     pub fn count_request(&self) -> Result<(), ApiError> {
+        if !self.allowance.time.debt().is_zero() {
+            let message = "your requests have taken more than your share of the daemon's time; send fewer, or smaller ones";
+            return Err(ApiError::new(ErrorCode::RateLimited, message));
+        }
         let mut requests = self.allowance.requests();
         if self.allowance.is_unlimited || requests.take() {
             return Ok(());
@@ -103,6 +120,9 @@ impl Seat {
     }
 
     pub async fn turn_to_send_body(&self) -> Option<OwnedSemaphorePermit> {
-        self.allowance.bodies.clone().acquire_owned().await.ok()
+        let turn = self.allowance.bodies.clone().acquire_owned().await.ok();
+        // Many may have been let in before the first was charged.
+        self.allowance.time.wait_out_debt().await;
+        turn
     }
 }

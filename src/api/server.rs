@@ -8,6 +8,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use axum::Router;
+use axum::extract::{Request, State};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use nix::sys::socket::{Backlog, listen};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::connection::{converse, pause_after, too_many_connections};
@@ -21,6 +25,9 @@ use crate::controller::Controller;
 use crate::job::Uid;
 use crate::node::{Caller, Node};
 use crate::service::Reloader;
+
+/// A flood keeps the backlog full, and everyone else's connection waits behind all of it.
+const BACKLOG: i32 = 512;
 
 pub struct Socket {
     listener: std::os::unix::net::UnixListener,
@@ -47,6 +54,7 @@ impl Socket {
                 }
             }
             let listener = std::os::unix::net::UnixListener::bind(path)?;
+            listen(&listener, Backlog::new(BACKLOG)?)?;
             listener.set_nonblocking(true)?;
             // Anyone may connect; peer credentials decide what they may do.
             fs::set_permissions(path, Permissions::from_mode(0o666))?;
@@ -69,12 +77,21 @@ pub async fn serve(
     reloader: Arc<Reloader>,
     limits: config::Api,
 ) -> io::Error {
-    let router = router(Api { node, controller, reloader });
+    let watchful = from_fn_with_state(node.clone(), unless_stalled);
+    let router = router(Api { node, controller, reloader }).layer(watchful);
     let local = serve_users(socket, router.clone(), Users::new(limits));
     let Some(tls) = tls else { return local.await };
     tokio::select! {
         error = local => error,
         error = tls.serve(router) => error,
+    }
+}
+
+async fn unless_stalled(State(node): State<Node>, request: Request, next: Next) -> Response {
+    tokio::select! {
+        biased;
+        error = node.stall() => ApiError::from(error).into_response(),
+        response = next.run(request) => response,
     }
 }
 

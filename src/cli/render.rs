@@ -312,7 +312,9 @@ pub fn node(node: &Status) -> String {
 fn drained(drain: &Drain) -> String {
     let who = match drain.cause {
         DrainCause::Down | DrainCause::Admin => format!("by uid {}", drain.by),
-        DrainCause::Hook => "by the node, until `jobfence resume`".to_owned(),
+        DrainCause::Hook | DrainCause::DamagedJournal => {
+            "by the node, until `jobfence resume`".to_owned()
+        }
         _ => "by the node, while this lasts".to_owned(),
     };
     format!("{} ({who}, {})", drain.reason, time(drain.since))

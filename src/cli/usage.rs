@@ -1,6 +1,7 @@
 //! `jobfence usage`: what each user's jobs held and used over a period.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -95,10 +96,20 @@ impl Sums {
     }
 }
 
+/// Its start by the clock that dated its end, which may have been set in between.
+fn start_of(job: &Report) -> Option<Timestamp> {
+    let (dated, usage) = (job.started_at?, &job.usage);
+    let seen_at = job.ended_at.or((job.verdict.state == State::Running).then(Timestamp::now));
+    let ran = Duration::try_from_secs_f64(usage.elapsed_seconds + usage.suspended_seconds).ok();
+    let reckoned = seen_at.zip(ran).and_then(|(at, ran)| at.checked_sub(ran).ok());
+    // Its hooks and its clean-up are not on the job's clock, and make a smaller difference.
+    Some(reckoned.filter(|at| at.duration_since(dated).as_secs_f64().abs() > HOUR).unwrap_or(dated))
+}
+
 impl Statement {
     /// A job that reaches beyond the period counts for the part inside it, at its own average.
     fn add(&mut self, job: &Report) {
-        let Some(started_at) = job.started_at.filter(|at| *at <= self.until) else { return };
+        let Some(started_at) = start_of(job).filter(|at| *at <= self.until) else { return };
         let end = job.ended_at.map_or(self.until, |at| at.min(self.until));
         let seconds = end.duration_since(started_at.max(self.since)).as_secs_f64();
         if seconds >= 0.0 {

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use super::journal::damage;
 use crate::job::{Invalid, JobId};
 
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +33,13 @@ impl Error {
 
 impl From<rusqlite::Error> for Error {
     fn from(cause: rusqlite::Error) -> Self {
-        Self::unavailable("use the journal")(cause)
+        if !damage::is_damage(&cause) {
+            return Self::unavailable("use the journal")(cause);
+        }
+        let cause = damage::describe(&cause);
+        damage::suspect(cause.clone());
+        Self::Unavailable(format!(
+            "the journal is damaged ({cause}); running jobs go on, and the daemon is about to replace it, so try again"
+        ))
     }
 }

@@ -8,8 +8,8 @@ use super::placement::{choose_gpus, place_near};
 use super::stock::{Pick, Stock};
 use crate::fence::Core;
 use crate::job::{
-    Bytes, CpuRequest, CpuSet, CpuShare, Gpu, GpuRequest, GpuShare, JobId, Request, SHARE_OVERHEAD,
-    Slice, Spot,
+    Allocation, Bytes, CpuRequest, CpuSet, CpuShare, Gpu, GpuRequest, GpuShare, JobId, Request,
+    SHARE_OVERHEAD, Slice, Spot,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,29 @@ pub struct Grant {
     /// Slices that must be made first. A grant that has any is never held.
     #[serde(skip)]
     pub to_carve: Vec<Spot>,
+}
+
+impl Grant {
+    /// What `offer` gave a job that has this allocation.
+    pub fn behind(request: &Request, got: &Allocation) -> Self {
+        let gpu_memory = got.gpus.first().and_then(|gpu| request.gpu_memory_on(gpu));
+        let for_mps = gpu_memory.and(request.gpu_share).map_or(0, |share| share.mps_memory_bytes.0);
+        let (own_cpus, shared_cpus_needed) = match &request.cpu {
+            CpuRequest::Cores { .. } | CpuRequest::Named { .. } => (got.cpus.clone(), 0),
+            CpuRequest::Share { cpus } => (CpuSet::default(), cpus.cpus_needed()),
+            CpuRequest::Any => (CpuSet::default(), 1),
+        };
+        Self {
+            memory: Bytes(request.memory_bytes.0 + for_mps),
+            scratch: request.tmp_bytes,
+            own_cpus,
+            shared_cpus_needed,
+            gpus: got.gpus.clone(),
+            gpu_memory,
+            slices: got.slices.clone(),
+            to_carve: Vec::new(),
+        }
+    }
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]

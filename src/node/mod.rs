@@ -18,12 +18,16 @@ mod queued;
 mod quota;
 mod registry;
 mod site_hooks;
+mod stall;
 mod state_dir;
 mod status;
 mod stock;
 mod tally;
+mod time_share;
 mod unqueued;
+mod wall_clock;
 mod watch;
+mod witness;
 
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
@@ -45,6 +49,7 @@ pub use state_dir::StateDir;
 pub use status::{
     Drain, DrainCause, GpuList, GpuStatus, NodeState, SliceOrigin, SliceStatus, Status,
 };
+pub use time_share::TimeShare;
 
 use crate::config::Config;
 use crate::fence::{Host, Tree};
@@ -54,6 +59,7 @@ use crate::launch::{Channel, Terminal, ToClient};
 use crate::supervisor::Order;
 use accounts::Accounts;
 use registry::{Client, Registry, Routed};
+use time_share::Turn;
 
 pub type Result<T> = std::result::Result<T, Error>;
 type Work = Box<dyn FnOnce(&mut Registry) + Send>;
@@ -65,6 +71,7 @@ pub struct Node {
     changes: signal::Receiver<()>,
     news: broadcast::Sender<JobId>,
     health_wanted: Arc<Notify>,
+    is_stalled: signal::Sender<bool>,
     accounts: Arc<Accounts>,
     state_dir: Arc<StateDir>,
 }
@@ -96,6 +103,7 @@ impl Node {
             changes,
             news,
             health_wanted: Arc::default(),
+            is_stalled: signal::Sender::default(),
             accounts: Arc::default(),
             state_dir,
         };
@@ -113,6 +121,8 @@ impl Node {
     ) -> Result<T> {
         let stopped = || Error::Unavailable("the node is shutting down".to_owned());
         let (answer, answered) = oneshot::channel();
+        let turn = Turn::take().await;
+        let work = move |registry: &mut Registry| Turn::spend(turn, || work(registry));
         // The asker may have hung up; the work stands all the same.
         self.work
             .send(Box::new(move |registry| drop(answer.send(work(registry)))))
@@ -133,7 +143,7 @@ impl Node {
     pub async fn keep_house(&self) -> Error {
         loop {
             tokio::time::sleep(Duration::from_secs(5)).await;
-            if let Err(error) = self.change(Registry::keep_house).await {
+            if let Err(error) = self.noting_a_stall(self.change(Registry::keep_house)).await {
                 return error;
             }
         }

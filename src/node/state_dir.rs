@@ -18,7 +18,7 @@ use crate::supervisor::{Envelope, Order, Outcome, OutcomeFile};
 use crate::sys;
 
 /// One run of a job. A job that is queued again keeps its id.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Attempt {
     pub id: JobId,
     number: u32,
@@ -119,6 +119,16 @@ impl StateDir {
         ["socket", "outcome"]
             .iter()
             .try_for_each(|kind| remove_if_present(&self.file(attempt, kind)))
+    }
+
+    /// Those that have a socket or an outcome file.
+    pub fn attempts(&self) -> io::Result<std::collections::BTreeSet<Attempt>> {
+        let parse = |entry: fs::DirEntry| {
+            let path = entry.path();
+            let (id, number) = path.file_stem()?.to_str()?.split_once('.')?;
+            Some(Attempt { id: id.parse().ok()?, number: number.parse().ok()? })
+        };
+        fs::read_dir(self.directory())?.filter_map(|entry| entry.map(parse).transpose()).collect()
     }
 
     /// Removes the files that a crash left between journalling an ending and `forget`.

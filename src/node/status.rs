@@ -36,6 +36,8 @@ pub enum DrainCause {
     Admin,
     /// A Prolog or Epilog failed.
     Hook,
+    /// The journal was replaced, and nobody can tell what was lost.
+    DamagedJournal,
     /// This and the following clear when their cause does.
     HealthCheck,
     Unkillable,

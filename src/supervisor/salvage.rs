@@ -33,11 +33,10 @@ impl Job {
             .report
             .started_at
             .map(|at| seconds(Timestamp::now().duration_since(at).as_secs_f64()));
-        self.clock = Clock::stopped_at(
-            Instant::now(),
-            since_start.unwrap_or_default().saturating_sub(suspended),
-            suspended,
-        );
+        // The wall clock may have been set back.
+        let known = seconds(self.report.usage.elapsed_seconds);
+        let elapsed = since_start.unwrap_or_default().saturating_sub(suspended).max(known);
+        self.clock = Clock::stopped_at(Instant::now(), elapsed, suspended);
         self.ended_steps = self
             .report
             .steps

@@ -14,6 +14,8 @@ mod api;
 mod batch;
 mod commands;
 mod crash;
+mod damage;
+mod floods;
 mod foreground;
 mod gpu_shares;
 mod gpus;
@@ -63,6 +65,8 @@ fn main() -> ExitCode {
         commands::sinfo::TESTS,
         commands::squeue::TESTS,
         crash::TESTS,
+        damage::TESTS,
+        floods::TESTS,
         foreground::TESTS,
         gpu_shares::TESTS,
         gpus::TESTS,
@@ -97,9 +101,11 @@ fn main() -> ExitCode {
         time::TESTS,
         verify::TESTS,
         host::clients::TESTS,
+        host::clock::TESTS,
         host::executor::TESTS,
         host::nvidia::TESTS,
         host::prometheus::TESTS,
+        host::stalls::TESTS,
         host::tls::TESTS,
         guest::gpu_limit::TESTS,
         guest::accidents::TESTS,

@@ -1,6 +1,10 @@
 //! The durable record, in SQLite. Each change and its event are one transaction, on disk
 //! before the call returns.
 
+pub mod damage;
+mod replacement;
+mod serials;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,6 +16,9 @@ use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Result, ToSql, Transaction, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+pub use replacement::{Replacement, is_stand_in};
+pub use serials::Serials;
 
 use super::ledger::Grant;
 use super::quota::Weight;
@@ -351,6 +358,11 @@ impl Journal {
             .collect()
     }
 
+    /// In Unix seconds.
+    pub fn oldest_event(&self) -> Result<Option<i64>> {
+        self.0.query_row("SELECT min(time) FROM events", [], |row| row.get(0))
+    }
+
     /// Drops ended jobs and events that are past the retention limits, but for these jobs and arrays.
     pub fn prune(
         &mut self,
@@ -361,13 +373,19 @@ impl Journal {
         let oldest = now.as_second().saturating_sub_unsigned(keep.keep_for.0.as_secs());
         let jobs = keep.keep_jobs.get();
         let change = self.0.transaction()?;
+        // Once the clock has been set back, the latest endings seem the oldest.
+        let query = "SELECT EXISTS (SELECT 1 FROM jobs WHERE ended_at > ?)";
+        let is_set_back = change.query_row(query, [now.as_second()], |row| row.get(0))?;
+        let order = if is_set_back { "id DESC" } else { "ended_at DESC, id DESC" };
         change.execute(
-            "WITH spared AS (SELECT value FROM json_each(?3))
+            &format!(
+                "WITH spared AS (SELECT value FROM json_each(?3))
              DELETE FROM jobs WHERE id IN (
                  SELECT id FROM jobs WHERE ended_at < ?1 UNION ALL
                  SELECT * FROM (SELECT id FROM jobs WHERE ended_at IS NOT NULL
-                                ORDER BY ended_at DESC, id DESC LIMIT -1 OFFSET ?2))
-             AND id NOT IN spared AND coalesce(array_job, id) NOT IN spared",
+                                ORDER BY {order} LIMIT -1 OFFSET ?2))
+             AND id NOT IN spared AND coalesce(array_job, id) NOT IN spared"
+            ),
             params![oldest, jobs, Json(spared)],
         )?;
         change.execute("DELETE FROM notices WHERE job NOT IN (SELECT id FROM jobs)", [])?;

@@ -12,7 +12,7 @@ use crate::supervisor::Order;
 /// Room for the journal's log, and for the endings of the jobs that run.
 const LEAST_ROOM: Bytes = Bytes::mib(16);
 
-fn own_uid() -> Uid {
+pub(super) fn own_uid() -> Uid {
     Uid(nix::unistd::geteuid().as_raw())
 }
 

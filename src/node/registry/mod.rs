@@ -8,6 +8,8 @@ mod drains;
 mod endings;
 mod gpu_views;
 mod gpus;
+mod jumps;
+mod rescue;
 mod running;
 mod scratch;
 mod slices;
@@ -34,6 +36,7 @@ use super::quota::{Quotas, Weight};
 use super::state_dir::{Attempt, StateDir};
 use super::status::{Drain, DrainCause};
 use super::tally::Tally;
+use super::wall_clock::WallClock;
 use super::watch::{Origin, Started};
 use super::{Error, Result};
 use crate::config::Config;
@@ -75,6 +78,8 @@ pub struct Registry {
     state_dir: Arc<StateDir>,
     nursery: Nursery,
     journal: Journal,
+    custody: rescue::Custody,
+    wall_clock: WallClock,
     ledger: Ledger,
     inventory: Inventory,
     carving: Carving,
@@ -115,13 +120,10 @@ impl Registry {
         state_dir: Arc<StateDir>,
         changed: watch::Sender<()>,
     ) -> anyhow::Result<(Self, Vec<Started>)> {
-        let read = || {
-            let journal = Journal::open(&state_dir.journal)?;
-            anyhow::Ok((journal.unfinished()?, journal.drains()?, journal))
-        };
-        let (unfinished, mut drains, journal) = read()
-            .with_context(|| format!("the journal {}", state_dir.journal.display()))
-            .inspect_err(|_| tree.abandon())?;
+        let rescue::Opened { journal, unfinished, mut drains, custody } =
+            rescue::open(&state_dir, &config, &tree)
+                .with_context(|| format!("the journal {}", state_dir.journal.display()))
+                .inspect_err(|_| tree.abandon())?;
         tree.prepare(&host)?;
         let awaits_health = !config.hooks.health_check.is_empty();
         drains.retain(|drain| awaits_health || drain.cause != DrainCause::HealthCheck);
@@ -146,11 +148,13 @@ impl Registry {
             news: broadcast::channel(256).0,
             pruned_at: None,
             closed: false,
+            wall_clock: WallClock::new(Instant::now(), jiff::Timestamp::now()),
             config,
             tree,
             host,
             state_dir,
             journal,
+            custody,
             drains,
             awaits_health,
             changed,
@@ -180,6 +184,9 @@ impl Registry {
         } else {
             registry.ledger.held_scratch()
         });
+        if let Err(error) = registry.discount_absence() {
+            tracing::warn!("{error}");
+        }
         registry.keep_house();
         Ok((registry, started))
     }

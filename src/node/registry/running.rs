@@ -95,9 +95,12 @@ impl Registry {
         fence.slices.clone_from(&grant.slices);
         fence.plan_mps(self.inventory.mps_control.clone());
         let rules = self.rules(&report);
-        let plan = self
-            .journal
-            .submission(id)?
+        let admitted = self.journal.submission(id)?;
+        if crate::node::journal::is_stand_in(&admitted, &report) {
+            let reason = super::rescue::SPEC_IS_LOST;
+            return self.end_unstarted(id, Cause::NodeFault, reason).map(|()| None);
+        }
+        let plan = admitted
             .into_plan(report, fence, terminal, true, rules)
             .map_err(Error::unavailable("plan the job"))?;
         let (listener, outcome) = self
@@ -210,7 +213,7 @@ impl Registry {
     pub fn salvage(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<()> {
         tracing::warn!(job = %id, user = self.owner_name(id), reason, "cleaning up");
         self.mend_tree()?;
-        let known = &self.live(id)?.report;
+        let known = &self.redated(id)?;
         let (requeue, comeback) = (known.requeue, known.comeback);
         let report = Report { requeue, comeback, ..judged.unwrap_or_else(|| known.clone()) };
         let (listener, outcome) = self

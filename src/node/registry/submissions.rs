@@ -24,13 +24,29 @@ pub struct Draft {
     admitted: Admitted,
     digest: Option<Vec<u8>>,
     bytes: u64,
+    notes: Vec<String>,
     main: Report,
-    others: Vec<Report>,
 }
 
 impl Draft {
     pub fn main(self) -> Report {
         self.main
+    }
+
+    /// The other tasks of an array. They are many, and a dry run needs none.
+    fn others(&self) -> Result<Vec<Report>> {
+        let (Some(all), Some(last)) = (&self.admitted.spec.array, self.main.queue.array) else {
+            return Ok(Vec::new());
+        };
+        let report_of = |(id, index): (u64, &u32)| {
+            let (request, task) =
+                (self.main.requested.clone(), ArrayTask { index: *index, ..last });
+            let mut report = self.admitted.first_report(JobId(id), request, Some(task))?;
+            self.notes.iter().for_each(|note| report.note(note));
+            Ok(report)
+        };
+        let others = all.indices().split_last().map(|(_, others)| others).unwrap_or_default();
+        (self.main.id.0 + 1..).zip(others).map(report_of).collect()
     }
 }
 
@@ -41,9 +57,12 @@ fn size_of(admitted: &Admitted) -> Result<u64> {
 impl Registry {
     pub fn keyed(&self, uid: Uid, key: &str, digest: Option<&[u8]>) -> Result<Option<Report>> {
         match self.journal.find_key(uid, key)? {
-            Some((id, earlier)) if Some(&*earlier) != digest => Err(Error::Conflict(format!(
-                "key: {key:?} belongs to job {id}, which has another spec; use a new key"
-            ))),
+            // An empty one was lost with a damaged journal.
+            Some((id, earlier)) if !earlier.is_empty() && Some(&*earlier) != digest => {
+                Err(Error::Conflict(format!(
+                    "key: {key:?} belongs to job {id}, which has another spec; use a new key"
+                )))
+            }
             found => found.map(|(id, _)| self.report(id)).transpose(),
         }
     }
@@ -98,22 +117,12 @@ impl Registry {
             notes.push("no mail will be sent, since this node has no notify hook".to_owned());
         }
         let first = self.journal.next_id()?;
-        let report_of = |id, index: Option<u32>| {
-            let task = index.zip(array).map(|(index, all)| ArrayTask {
-                job: first,
-                index,
-                limit: all.limit,
-            });
-            let mut report = admitted.first_report(id, request.clone(), task)?;
-            notes.iter().for_each(|note| report.note(note));
-            Result::Ok(report)
-        };
-        let (last, others) = array.and_then(|all| all.indices().split_last()).unzip();
-        let others = (first.0 + 1..).map(JobId).zip(others.unwrap_or_default());
-        let others =
-            others.map(|(id, index)| report_of(id, Some(*index))).collect::<Result<_>>()?;
-        let main = report_of(first, last.copied())?;
-        Ok(Draft { admitted, digest, bytes, main, others })
+        let task = array.and_then(|all| {
+            Some(ArrayTask { job: first, index: *all.indices().last()?, limit: all.limit })
+        });
+        let mut main = admitted.first_report(first, request, task)?;
+        notes.iter().for_each(|note| main.note(note));
+        Ok(Draft { admitted, digest, bytes, notes, main })
     }
 
     pub fn accept(&mut self, submission: Submission) -> Result<Accepted> {
@@ -122,7 +131,9 @@ impl Registry {
         if let Some(report) = earlier.transpose()?.flatten() {
             return Ok(Accepted { report, is_new: false });
         }
-        let Draft { admitted, digest, bytes, main, mut others } = self.draft(submission)?;
+        let draft = self.draft(submission)?;
+        let mut others = draft.others()?;
+        let Draft { admitted, digest, bytes, main, .. } = draft;
         let tasks = admitted.spec.array.as_ref().map(|_| others.len() + 1);
         others.insert(0, main.clone());
         let events = self.journal.insert(&others, &admitted, digest.as_deref(), &[])?;

@@ -13,7 +13,8 @@ impl Registry {
     pub fn keep_house(&mut self) {
         self.nursery.tend();
         self.end_jobs_if_down();
-        let chores: [fn(&mut Self) -> Result<()>; 6] = [
+        let chores: [fn(&mut Self) -> Result<()>; 7] = [
+            Self::guard_journal,
             Self::expire_unattached,
             Self::prune,
             Self::repair_tree,
@@ -36,6 +37,7 @@ impl Registry {
     }
 
     fn prune(&mut self) -> Result<()> {
+        self.watch_clock();
         if self.pruned_at.is_none_or(|then| then.elapsed().as_secs() > 60) {
             // What became of these is yet to decide over a waiting job.
             let dependencies =
@@ -43,7 +45,9 @@ impl Registry {
             let spared = dependencies.flat_map(Dependency::targets).map(|target| target.job);
             // The controller has yet to hear how these ended.
             let spared = spared.chain(self.touched.iter().flatten().copied());
-            self.journal.prune(&self.config.journal, &spared.collect(), Timestamp::now())?;
+            let mut keep = self.config.journal.clone();
+            keep.keep_for.0 = self.wall_clock.seeming(keep.keep_for.0, Instant::now());
+            self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
             self.pruned_at = Some(Instant::now());
         }
         Ok(())

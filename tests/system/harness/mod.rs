@@ -88,6 +88,10 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         Some("needs Debian's package prometheus")
     } else if test.contains("slurm::") && !programs::slurm_root().exists() {
         Some("needs Debian 13's Slurm, which tests/slurm/fetch installs in a root of its own")
+    } else if test.contains("stalls::")
+        && !["/usr/bin/bindfs", "/dev/fuse"].iter().all(|it| Path::new(it).exists())
+    {
+        Some("needs /dev/fuse, and Debian's package bindfs")
     } else if !nix::unistd::geteuid().is_root() || writable.is_err() {
         Some("needs root and a writable cgroup v2 hierarchy")
     } else {

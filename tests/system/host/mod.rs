@@ -1,8 +1,10 @@
 //! Tests that need tools which the guest lacks.
 
 pub mod clients;
+pub mod clock;
 pub mod executor;
 pub mod nvidia;
 pub mod prometheus;
 mod remote;
+pub mod stalls;
 pub mod tls;

@@ -1,0 +1,280 @@
+//! A new journal, made from what can be read of a damaged one. The old one is touched only once
+//! the new one is complete, so a crash on the way loses nothing more.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use rusqlite::types::{Value, ValueRef};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Result, Row, params, params_from_iter};
+use serde::de::DeserializeOwned;
+
+use super::{Journal, Json, Placement, Serials, run};
+use crate::job::{Event, JobId, Report, Span, Spec};
+use crate::launch::Account;
+use crate::node::status::Drain;
+use crate::supervisor::Admitted;
+
+type Check = fn(&Row) -> bool;
+
+const TABLES: [(&str, Check); 9] = [
+    ("jobs", |row| holds::<Report>(row, "report") && holds::<Placement>(row, "placement")),
+    ("submissions", |row| {
+        row.get::<_, String>("body").is_ok_and(|body| body.is_empty())
+            || holds::<Admitted>(row, "body")
+    }),
+    ("arrays", |row| holds::<Admitted>(row, "body")),
+    ("events", |row| holds::<Event>(row, "body")),
+    ("drain", |row| holds::<Drain>(row, "body")),
+    ("withdrawn_gpus", |_| true),
+    ("own_slices", |_| true),
+    ("notices", |_| true),
+    ("memos", |_| true),
+];
+const SIDE_FILES: [&str; 2] = ["-wal", "-shm"];
+/// A report does not name its user's group.
+const NO_GROUP: u32 = 65_534;
+
+fn holds<T: DeserializeOwned>(row: &Row, column: &str) -> bool {
+    row.get::<_, Option<Json<T>>>(column).is_ok()
+}
+
+/// Whether this is what stands in for a job's lost submission. It serves to clean up, not to run.
+pub fn is_stand_in(admitted: &Admitted, job: &Report) -> bool {
+    admitted.spec.command.is_empty() && admitted.spec.script.is_none() && !job.requested.assigned
+}
+
+/// Removes an unfinished replacement, which may be large.
+struct Draft(PathBuf);
+
+impl Draft {
+    fn remove(&self) -> io::Result<()> {
+        let mut files = SIDE_FILES.into_iter().chain([""]);
+        files.try_for_each(|side| was_there(fs::remove_file(beside(&self.0, side))).map(drop))
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Err(error) = self.remove() {
+            tracing::warn!("cannot remove {}: {error}", self.0.display());
+        }
+    }
+}
+
+pub struct Replacement {
+    pub journal: Journal,
+    /// False if nobody can tell what is missing.
+    pub is_accounted_for: bool,
+    /// Each as its table and its number, which for a job is its id.
+    pub unreadable: Vec<(&'static str, i64)>,
+    /// The highest that the old journal is known to have given out.
+    serials: Serials,
+    path: PathBuf,
+    draft: Draft,
+}
+
+impl Journal {
+    /// For `Replacement` only. `None` if there is nothing to read.
+    pub fn open_damaged(path: &Path) -> Option<Self> {
+        // SQLite would delete the log of an empty file.
+        fs::metadata(path).ok().filter(|file| file.len() > 0)?;
+        let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).ok()?;
+        // With this, SQLite reads a file that is shorter than its header says.
+        db.execute_batch("PRAGMA writable_schema = ON").ok()?;
+        Some(Self(db))
+    }
+
+    fn is_sound(&self) -> bool {
+        let verdict = self.0.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0));
+        verdict.is_ok_and(|verdict: String| verdict == "ok")
+    }
+}
+
+impl Replacement {
+    pub fn begin(path: &Path, old: Option<&Journal>) -> anyhow::Result<Self> {
+        let draft = Draft(beside(path, ".new"));
+        draft.remove()?;
+        let serials = old.and_then(|old| Serials::of(old).ok());
+        let mut new = Self {
+            journal: Journal::open(&draft.0)?,
+            is_accounted_for: serials.is_some() && old.is_some_and(Journal::is_sound),
+            unreadable: Vec::new(),
+            serials: serials.unwrap_or_default(),
+            path: path.to_owned(),
+            draft,
+        };
+        // `seal` commits.
+        new.journal.0.execute_batch("BEGIN")?;
+        if let Some(old) = old {
+            TABLES.into_iter().try_for_each(|(table, check)| new.copy(&old.0, table, check))?;
+        }
+        let lacks = |wanted| new.unreadable.iter().any(|(table, _)| *table == wanted);
+        // What is kept of the events must have no gap.
+        if !new.is_accounted_for || lacks("events") {
+            new.journal.0.execute("DELETE FROM events", [])?;
+        }
+        new.is_accounted_for &= !lacks("drain");
+        Ok(new)
+    }
+
+    /// Steps over a damaged stretch in ever longer strides.
+    fn copy(&mut self, old: &Connection, table: &'static str, check: Check) -> Result<()> {
+        let (mut after, mut stride) = (0_i64, 1_i64);
+        loop {
+            let before = after;
+            if self.copy_from(old, table, check, &mut after)? {
+                return Ok(());
+            }
+            self.is_accounted_for = false;
+            stride = if after > before { 1 } else { stride.saturating_mul(2) };
+            let Some(next) = after.checked_add(stride) else { return Ok(()) };
+            after = next;
+        }
+    }
+
+    /// Returns whether it reached the table's end. Only the new journal's failure is an error.
+    fn copy_from(
+        &mut self,
+        old: &Connection,
+        table: &'static str,
+        check: Check,
+        after: &mut i64,
+    ) -> Result<bool> {
+        let query = format!("SELECT rowid, * FROM {table} WHERE rowid > ? ORDER BY rowid");
+        let Ok(mut query) = old.prepare(&query) else { return Ok(false) };
+        let Ok(mut rows) = query.query([*after]) else { return Ok(false) };
+        let new = &self.journal.0;
+        let width = new.prepare(&format!("SELECT * FROM {table}"))?.column_count();
+        let marks = vec!["?"; width].join(",");
+        let mut insert = new.prepare(&format!("INSERT INTO {table} VALUES ({marks})"))?;
+        loop {
+            let row = match rows.next() {
+                Ok(Some(row)) => row,
+                end => return Ok(end.is_ok()),
+            };
+            match row.get(0) {
+                Ok(number) if number > *after => *after = number,
+                _ => return Ok(false),
+            }
+            let values: Option<Vec<Value>> = (1..=width).map(|at| value_of(row, at)).collect();
+            match values.filter(|_| check(row)).map(|all| insert.execute(params_from_iter(all))) {
+                Some(Ok(_)) => {}
+                Some(Err(error))
+                    if error.sqlite_error_code() != Some(ErrorCode::ConstraintViolation) =>
+                {
+                    return Err(error);
+                }
+                _ => self.unreadable.push((table, *after)),
+            }
+        }
+    }
+
+    /// Puts in an unfinished job as it truly is, whatever the old journal said of it.
+    pub fn restore(&mut self, job: &Report, placement: Option<&Placement>) -> Result<()> {
+        let (array, index) = job.queue.array.map(|task| (task.job.0, task.index)).unzip();
+        let key = job.queue.key.as_ref().filter(|_| array.is_none_or(|first| first == job.id.0));
+        // The digest of its spec is lost with its row, and an empty one matches any.
+        let statement = "INSERT OR REPLACE INTO jobs
+                         (id, uid, key, spec_digest, report, placement, array_job, array_index)
+                         VALUES (?1, ?2, ?3, coalesce((SELECT spec_digest FROM jobs WHERE id = ?1), x''),
+                                 ?4, ?5, ?6, ?7)";
+        let values =
+            params![job.id.0, job.uid.0, key, Json(job), placement.map(Json), array, index];
+        self.journal.0.prepare_cached(statement)?.execute(values).map(drop)
+    }
+
+    /// For a job that must not start again.
+    pub fn forget_submission(&mut self, id: JobId) -> Result<()> {
+        self.serials.job = self.serials.job.max(id.0);
+        self.journal.0.execute("DELETE FROM submissions WHERE job = ?", [id.0]).map(drop)
+    }
+
+    /// Drops the jobs that have ended, though the old journal does not say so.
+    pub fn keep_unfinished_only(&mut self, ids: &BTreeSet<JobId>) -> Result<()> {
+        let statement = "DELETE FROM jobs WHERE ended_at IS NULL
+                         AND id NOT IN (SELECT value FROM json_each(?))";
+        self.journal.0.execute(statement, [Json(ids)]).map(drop)
+    }
+
+    /// Makes the tables agree, and returns the unfinished jobs whose submissions are lost.
+    /// From here on, `journal` can be written as any other.
+    pub fn seal(&mut self) -> Result<Vec<JobId>> {
+        self.journal.0.execute_batch(
+            "DELETE FROM submissions WHERE job NOT IN (SELECT id FROM jobs WHERE ended_at IS NULL);
+             DELETE FROM arrays WHERE NOT EXISTS
+                 (SELECT 1 FROM jobs WHERE array_job = job AND ended_at IS NULL);
+             COMMIT",
+        )?;
+        let mut serials = self.serials.max(Serials::of(&self.journal)?);
+        if !self.is_accounted_for {
+            serials = serials.max(Serials::noted(&self.path).unwrap_or_default()).leap();
+        }
+        let change = self.journal.0.transaction()?;
+        run(&change, "DELETE FROM sqlite_sequence", [])?;
+        let statement = "INSERT INTO sqlite_sequence VALUES ('jobs', ?), ('events', ?)";
+        run(&change, statement, [serials.job, serials.cursor])?;
+        let query = "SELECT report FROM jobs LEFT JOIN submissions AS own ON own.job = id
+                     LEFT JOIN arrays ON arrays.job = array_job WHERE ended_at IS NULL
+                     AND (own.body IS NULL OR (own.body = '' AND arrays.body IS NULL))";
+        let read = |row: &Row| Ok(row.get::<_, Json<Report>>(0)?.0);
+        let bereft: Vec<_> = change.prepare(query)?.query_map([], read)?.collect::<Result<_>>()?;
+        for job in &bereft {
+            let values = params![job.id.0, Json(stand_in(job))];
+            run(&change, "REPLACE INTO submissions VALUES (?, ?)", values)?;
+        }
+        change.commit()?;
+        Ok(bereft.iter().map(|job| job.id).collect())
+    }
+
+    /// Takes the old journal's place. Also returns where that is kept, if any of it was there.
+    pub fn install(self) -> anyhow::Result<(Journal, Option<PathBuf>)> {
+        let Self { journal, path, draft, .. } = self;
+        // Closing would do the same, but keep quiet about a failure.
+        journal.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
+        journal.0.close().map_err(|(_, error)| error)?;
+        let kept =
+            beside(&path, &Timestamp::now().strftime(".damaged-%Y%m%dT%H%M%S%.3f").to_string());
+        // A link, so that there is never no journal.
+        let mut is_kept = was_there(fs::hard_link(&path, &kept))?;
+        for side in SIDE_FILES {
+            is_kept |= was_there(fs::rename(beside(&path, side), beside(&kept, side)))?;
+        }
+        fs::rename(&draft.0, &path)?;
+        path.parent().into_iter().try_for_each(|directory| File::open(directory)?.sync_all())?;
+        Ok((Journal::open(&path)?, is_kept.then_some(kept)))
+    }
+}
+
+fn stand_in(job: &Report) -> Admitted {
+    let mut account = Account::of_process(None, job.uid, NO_GROUP);
+    account.name.clone_from(&job.user);
+    let spec = Spec { name: Some(job.name.clone()), chdir: job.chdir.clone(), ..Spec::default() };
+    Admitted::new(spec, account, Span::seconds(0))
+}
+
+fn value_of(row: &Row, column: usize) -> Option<Value> {
+    // A journal of an earlier version lacks the last columns.
+    Some(match row.get_ref(column).unwrap_or(ValueRef::Null) {
+        ValueRef::Null => Value::Null,
+        ValueRef::Integer(number) => Value::Integer(number),
+        ValueRef::Real(number) => Value::Real(number),
+        ValueRef::Text(text) => Value::Text(str::from_utf8(text).ok()?.to_owned()),
+        ValueRef::Blob(bytes) => Value::Blob(bytes.to_vec()),
+    })
+}
+
+fn beside(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+fn was_there(result: io::Result<()>) -> io::Result<bool> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        result => result.map(|()| true),
+    }
+}

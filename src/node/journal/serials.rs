@@ -1,0 +1,61 @@
+//! A note beside the journal of how far its job ids and cursors have come, so that none is given
+//! out twice if the journal is lost. It is rough, so that it is seldom written.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Journal, last_serial};
+
+/// How far the journal may get ahead of the note, at a round of housekeeping.
+const SLACK: u64 = 100_000;
+/// Far more than that, and than can be given out between two rounds.
+const LEAP: u64 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Serials {
+    pub job: u64,
+    pub cursor: u64,
+}
+
+fn note_of(journal: &Path) -> PathBuf {
+    journal.with_file_name("serials.json")
+}
+
+impl Serials {
+    pub fn of(journal: &Journal) -> rusqlite::Result<Self> {
+        let (job, cursor) = (last_serial(&journal.0, "jobs")?, last_serial(&journal.0, "events")?);
+        Ok(Self { job, cursor })
+    }
+
+    /// A note that cannot be read is as good as none, and is written anew.
+    pub fn noted(journal: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(note_of(journal)).ok()?).ok()
+    }
+
+    pub fn note(self, journal: &Path) -> io::Result<()> {
+        let (path, draft) = (note_of(journal), note_of(journal).with_extension("new"));
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(&serde_json::to_vec(&self)?)?;
+        file.sync_all()?;
+        fs::rename(draft, path)
+    }
+
+    pub fn has_outrun(self, noted: Self) -> bool {
+        self.job > noted.job.saturating_add(SLACK)
+            || self.cursor > noted.cursor.saturating_add(SLACK)
+    }
+
+    pub fn max(self, other: Self) -> Self {
+        Self { job: self.job.max(other.job), cursor: self.cursor.max(other.cursor) }
+    }
+
+    /// Past all that a journal can have given out, of which this much is known.
+    pub fn leap(self) -> Self {
+        Self { job: self.job.saturating_add(LEAP), cursor: self.cursor.saturating_add(LEAP) }
+    }
+}

@@ -1,0 +1,66 @@
+//! What is done about a wall clock that was set. Limits and patience are on the monotonic clock.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::Registry;
+use crate::job::{JobId, Report, Span, State};
+use crate::node::Result;
+use crate::node::wall_clock::LEAST_JUMP;
+
+/// An ordinary stop of the daemon is shorter.
+const LONG_ABSENCE: Duration = Duration::from_secs(86_400);
+
+impl Registry {
+    /// Nobody can tell a long stop from a clock that was set meanwhile, or is wrong after a boot.
+    pub(super) fn discount_absence(&mut self) -> Result<()> {
+        let Some(oldest) = self.journal.oldest_event()? else { return Ok(()) };
+        let age = u64::try_from(Timestamp::now().as_second().saturating_sub(oldest));
+        let overdue = Duration::from_secs(age.unwrap_or_default())
+            .saturating_sub(self.config.journal.keep_for.0);
+        if overdue > LONG_ABSENCE {
+            tracing::warn!(
+                "the journal's history is {} past journal.keep_for; the clock may have been set, so it is kept for now",
+                Span(overdue)
+            );
+            self.wall_clock.discount(overdue, Instant::now());
+        }
+        Ok(())
+    }
+
+    pub(super) fn watch_clock(&mut self) {
+        let Some(jump) = self.wall_clock.look(Instant::now(), Timestamp::now()) else { return };
+        tracing::warn!(
+            "the clock jumped {} by {}; time limits and the journal's history are not affected, and begin times follow the new clock",
+            if jump.is_positive() { "forward" } else { "back" },
+            Span::seconds((jump.unsigned_abs() + Duration::from_millis(500)).as_secs())
+        );
+        // The queue has reckoned their ends by the old clock.
+        let running: Vec<JobId> = self.ledger.holder_ids().collect();
+        running.into_iter().for_each(|id| self.touch(id));
+        self.stir();
+    }
+
+    /// Whoever cleans up after a lost supervisor reckons the job's time from `started_at`.
+    /// So after a jump that is given by the present clock.
+    pub(super) fn redated(&mut self, id: JobId) -> Result<Report> {
+        self.watch_clock();
+        let job = self.live(id)?;
+        let mut report = job.report.clone();
+        let seconds = report.usage.elapsed_seconds + report.usage.suspended_seconds;
+        let age = Duration::try_from_secs_f64(seconds).unwrap_or_default() + job.as_of.elapsed();
+        let began = Timestamp::now().checked_sub(age).ok();
+        if let (Some(began), Some(dated)) = (began, report.started_at)
+            && self.wall_clock.has_jumped
+            && report.verdict.state != State::Pending
+            && began.duration_since(dated).unsigned_abs() >= LEAST_JUMP
+        {
+            report.note(format!(
+                "the clock was set while it ran; by the old one it started at {dated:.0}"
+            ));
+            report.started_at = Some(began);
+        }
+        Ok(report)
+    }
+}

@@ -1,0 +1,247 @@
+//! Going on after damage to the journal. What it has lost of the unfinished jobs is taken from
+//! their supervisors at a start, and from memory later.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use jiff::Timestamp;
+
+use super::drains::own_uid;
+use super::{Phase, Registry};
+use crate::config::Config;
+use crate::fence::{FencePlan, Tree};
+use crate::job::{Cause, Event, Happening, JobId, Report};
+use crate::node::journal::{Journal, Placement, Replacement, Serials, Unfinished, damage};
+use crate::node::ledger::Grant;
+use crate::node::state_dir::{Attempt, StateDir};
+use crate::node::status::{Drain, DrainCause};
+use crate::node::witness::{self, Testimony};
+use crate::node::{Error, Result};
+
+pub const SPEC_IS_LOST: &str = "the job's spec was lost with a damaged journal; submit it again";
+/// Doubled by each try, since each takes time and keeps a file.
+const FIRST_PAUSE: Duration = Duration::from_secs(5);
+const MOST_NAMED: usize = 20;
+
+/// What is known of the journal's file.
+pub struct Custody {
+    inode: u64,
+    noted: Option<Serials>,
+    /// Jobs whose submissions are lost, and that have yet to be told.
+    bereft: Vec<JobId>,
+    next_try: Instant,
+    pause: Duration,
+}
+
+pub struct Opened {
+    pub journal: Journal,
+    pub unfinished: Vec<Unfinished>,
+    pub drains: Vec<Drain>,
+    pub custody: Custody,
+}
+
+/// Replaces the journal if it is damaged, gone, or behind the jobs that have run.
+pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Result<Opened> {
+    let path = &state_dir.journal;
+    let is_empty = match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => true,
+        file => file?.len() == 0,
+    };
+    let (cause, is_behind) = if is_empty && Serials::noted(path).is_some() {
+        ("it is missing or empty".to_owned(), true)
+    } else {
+        let checked = Journal::open(path).and_then(|journal| {
+            let opened = read(path, journal)?;
+            Ok((unknown_runs(state_dir, &opened.journal)?, opened))
+        });
+        match checked {
+            Ok((unknown, opened)) => match unknown.first() {
+                None => return Ok(opened),
+                Some((attempt, _)) => (format!("it lacks the start of job {}", attempt.id), true),
+            },
+            Err(error) => match error.downcast_ref().filter(|error| damage::is_damage(error)) {
+                Some(error) => (damage::describe(error), false),
+                None => return Err(error),
+            },
+        }
+    };
+    let rebuild = || {
+        let mut new = Replacement::begin(path, Journal::open_damaged(path).as_ref())?;
+        new.is_accounted_for &= !is_behind;
+        let boot_id = procfs::sys::kernel::random::boot_id()?;
+        for (attempt, report) in unknown_runs(state_dir, &new.journal)? {
+            match report.and_then(|job| Some((placement_of(&job, config, tree, &boot_id)?, job))) {
+                Some((placement, job)) => {
+                    new.restore(&job, Some(&placement))?;
+                    tracing::warn!(job = %job.id, user = job.user, "taken over from its supervisor");
+                }
+                None => {
+                    new.forget_submission(attempt.id)?;
+                    tracing::error!(job = %attempt.id, "lost with both its supervisor and its record; what is left of it is killed");
+                }
+            }
+        }
+        let (bereft, drains) = (new.seal()?, new.journal.drains()?);
+        let (journal, _) = install(new, path, &cause, drains)?;
+        let mut opened = read(path, journal)?;
+        opened.custody.bereft = bereft;
+        anyhow::Ok(opened)
+    };
+    rebuild().with_context(|| format!("it is damaged ({cause}), and cannot be replaced"))
+}
+
+fn read(path: &Path, journal: Journal) -> anyhow::Result<Opened> {
+    // The daemon reads these later, and would stop if it could not.
+    journal.withdrawn("")?;
+    journal.own_slices("")?;
+    journal.memos()?;
+    Serials::of(&journal)?;
+    let custody = Custody {
+        inode: fs::metadata(path)?.ino(),
+        noted: Serials::noted(path),
+        bereft: Vec::new(),
+        next_try: Instant::now(),
+        pause: FIRST_PAUSE,
+    };
+    Ok(Opened { unfinished: journal.unfinished()?, drains: journal.drains()?, journal, custody })
+}
+
+/// The attempts that began, though the journal has neither their start nor their end.
+fn unknown_runs(
+    state_dir: &StateDir,
+    journal: &Journal,
+) -> anyhow::Result<Vec<(Attempt, Option<Report>)>> {
+    let mut unknown = Vec::new();
+    for attempt in state_dir.attempts()? {
+        let is_known = journal.report(attempt.id)?.is_some_and(|job| {
+            let (latest, is_waiting) =
+                (Attempt::of(&job), job.started_at.or(job.ended_at).is_none());
+            latest > attempt || (latest == attempt && !is_waiting)
+        });
+        if !is_known {
+            match witness::hear(state_dir, attempt)? {
+                Testimony::NeverBegan => {}
+                Testimony::Began(report) => unknown.push((attempt, Some(*report))),
+                Testimony::Lost => unknown.push((attempt, None)),
+            }
+        }
+    }
+    Ok(unknown)
+}
+
+fn placement_of(job: &Report, config: &Config, tree: &Tree, boot_id: &str) -> Option<Placement> {
+    let got = job.allocation.as_ref()?;
+    let grant = Grant::behind(&job.requested, got);
+    let mut fence = FencePlan::new(
+        &tree.site,
+        &config.isolation,
+        tree.job_cgroup(job.id, !grant.own_cpus.is_empty()),
+        job.requested.clone(),
+        Some(got.cpus.clone()),
+    );
+    fence.gpus.clone_from(&got.gpus);
+    fence.slices.clone_from(&got.slices);
+    fence.plan_mps(got.mps.then(|| config.gpu.mps_control.clone()));
+    Some(Placement { boot_id: boot_id.to_owned(), grant, fence })
+}
+
+/// Where nobody can tell what is lost, that may be a drain or a failed GPU, so the node is drained.
+fn install(
+    mut new: Replacement,
+    path: &Path,
+    cause: &str,
+    mut drains: Vec<Drain>,
+) -> anyhow::Result<(Journal, Option<Event>)> {
+    let damaged = format!("the journal {} was damaged ({cause}), and is replaced", path.display());
+    let named = new.unreadable.iter().take(MOST_NAMED).map(|(table, row)| format!("{table} {row}"));
+    let (mut event, named) = (None, named.collect::<Vec<_>>().join(", "));
+    let message = if new.is_accounted_for {
+        format!("{damaged}; running jobs go on, and unreadable records are left out")
+    } else {
+        let reason = format!(
+            "{damaged}; running jobs go on, but other jobs, drains and withdrawn GPUs may be \
+             forgotten; check the disk and the queue, then run `jobfence resume`"
+        );
+        let (by, since, cause) = (own_uid(), Timestamp::now(), DrainCause::DamagedJournal);
+        drains.retain(|drain| drain.cause != cause);
+        drains.push(Drain { reason: reason.clone(), cause, job: None, by, since });
+        drains.sort_by_key(|drain| drain.cause);
+        let what = Happening::Drained { by, reason: reason.clone() };
+        event = Some(new.journal.set_drains(&drains, what)?);
+        reason
+    };
+    let (journal, kept) = new.install()?;
+    let (kept_as, unreadable) =
+        (kept.as_deref().and_then(Path::to_str), (!named.is_empty()).then_some(named));
+    tracing::error!(kept_as, unreadable, "{message}");
+    Ok((journal, event))
+}
+
+impl Registry {
+    pub(super) fn guard_journal(&mut self) -> Result<()> {
+        let path = self.state_dir.journal.clone();
+        if Instant::now() >= self.custody.next_try {
+            let is_gone = match fs::metadata(&path) {
+                Ok(file) => file.ino() != self.custody.inode,
+                Err(error) => error.kind() == ErrorKind::NotFound,
+            };
+            let gone = is_gone.then(|| "it was removed or replaced while in use".to_owned());
+            if let Some(cause) = gone.or(damage::take_suspicion()) {
+                let replaced = self.replace_journal(&path, &cause, is_gone);
+                self.custody.next_try = Instant::now() + self.custody.pause;
+                self.custody.pause = self.custody.pause.saturating_mul(2);
+                replaced.map_err(|error| {
+                    Error::Unavailable(format!(
+                        "the journal {} is damaged ({cause}), and cannot be replaced yet: {error:#}",
+                        path.display()
+                    ))
+                })?;
+            }
+        }
+        self.end_all_unstarted(&self.custody.bereft.clone(), Cause::NodeFault, SPEC_IS_LOST, None)?;
+        self.custody.bereft.clear();
+        let serials = Serials::of(&self.journal)?;
+        if self.custody.noted.is_none_or(|noted| serials.has_outrun(noted)) {
+            serials.note(&path).map_err(Error::unavailable("note the latest job id"))?;
+            self.custody.noted = Some(serials);
+        }
+        Ok(())
+    }
+
+    fn replace_journal(&mut self, path: &Path, cause: &str, is_gone: bool) -> anyhow::Result<()> {
+        let mut new = Replacement::begin(path, Some(&self.journal))?;
+        if new.is_accounted_for && new.unreadable.is_empty() && !is_gone {
+            tracing::warn!("the journal seemed damaged ({cause}), but all of it can be read");
+            return Ok(());
+        }
+        new.keep_unfinished_only(&self.jobs.keys().copied().collect())?;
+        for job in self.jobs.values() {
+            let placement = match &job.phase {
+                Phase::Started(placement) => Some(&**placement),
+                _ => None,
+            };
+            new.restore(&job.report, placement)?;
+        }
+        let bereft = new.seal()?;
+        if !new.is_accounted_for {
+            new.journal.set_own_slices(&self.carving.own, &self.boot_id)?;
+            for (uuid, reason) in &self.inventory.withdrawn {
+                new.journal.set_withdrawn(uuid, Some(reason), &self.boot_id)?;
+            }
+        }
+        let (journal, drained) = install(new, path, cause, self.drains.clone())?;
+        self.journal = journal;
+        self.custody.bereft = bereft;
+        self.custody.inode = fs::metadata(path)?.ino();
+        if let Some(event) = drained {
+            self.drains = self.journal.drains()?;
+            self.announce(event);
+        }
+        self.stir();
+        Ok(())
+    }
+}

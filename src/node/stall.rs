@@ -1,0 +1,56 @@
+//! Noticing that the registry's thread is stuck, as it is when the state disk hangs.
+
+use super::{Error, Node};
+use crate::job::Span;
+
+/// Half of what the CLI gives the daemon to answer.
+const PATIENCE: Span = Span::seconds(30);
+const FIRST_LOOK: Span = Span::seconds(5);
+
+/// `None` if `/proc` does not tell.
+fn registry_ticks() -> Option<u64> {
+    let threads = procfs::process::Process::myself().ok()?.tasks().ok()?;
+    let mut all = threads.filter_map(|thread| thread.ok()?.stat().ok());
+    all.find(|thread| thread.comm == "registry").map(|thread| thread.utime + thread.stime)
+}
+
+impl Node {
+    /// Returns when the node is stalled, with what to tell whoever waits for it.
+    pub async fn stall(&self) -> Error {
+        // This node holds the sender, so the wait cannot fail.
+        drop(self.is_stalled.subscribe().wait_for(|is_stalled| *is_stalled).await);
+        Error::Unavailable(format!(
+            "{}; a change that you asked for may yet be made",
+            self.stall_message()
+        ))
+    }
+
+    pub(super) async fn noting_a_stall<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        let (mut ticks, mut patience) = (None, FIRST_LOOK.0);
+        loop {
+            if let Ok(done) = tokio::time::timeout(patience, &mut work).await {
+                return done;
+            }
+            // A thread that is only busy uses the processor.
+            let now = Some(registry_ticks());
+            if std::mem::replace(&mut ticks, now) == now {
+                break;
+            }
+            patience = PATIENCE.0 - FIRST_LOOK.0;
+        }
+        tracing::error!("{}", self.stall_message());
+        self.is_stalled.send_replace(true);
+        let done = work.await;
+        self.is_stalled.send_replace(false);
+        tracing::info!("the node answers again");
+        done
+    }
+
+    fn stall_message(&self) -> String {
+        format!(
+            "the node has not answered for {PATIENCE}, so the disk of {} may hang; running jobs go on under their limits",
+            self.state_dir.journal.display()
+        )
+    }
+}

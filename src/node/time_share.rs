@@ -1,0 +1,128 @@
+//! One user's share of the daemon's two threads. Requests differ in cost a thousandfold, so a
+//! count of them bounds nothing.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use nix::time::ClockId;
+use tokio::sync::OwnedMutexGuard;
+
+use super::{Error, Result};
+
+/// A user gets one part in so many of the time.
+const PARTS: u32 = 4;
+/// The share of this long may be used at once.
+const CREDIT: Duration = Duration::from_secs(10);
+/// Less than the CLI's patience, so that one costly request does not fail the next.
+const LONGEST_DEBT: Duration = Duration::from_secs(5);
+
+/// Requests that are under way go on up to this debt, so that they come before new ones.
+const OVERDRAFT: Duration = Duration::from_secs(1);
+
+tokio::task_local! {
+    static PAYER: Arc<TimeShare>;
+}
+
+pub struct TimeShare {
+    paid_off_at: Mutex<Instant>,
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// Leave to have one piece of work in the registry's queue. So however many requests a user has
+/// under way, another's waits for one at most.
+pub(super) struct Turn {
+    share: Arc<TimeShare>,
+    _held: OwnedMutexGuard<()>,
+}
+
+/// Processor time, so that a slow disk or a busy node is nobody's fault.
+fn thread_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
+
+impl Default for TimeShare {
+    fn default() -> Self {
+        Self { paid_off_at: Mutex::new(Instant::now()), turn: Arc::default() }
+    }
+}
+
+impl TimeShare {
+    /// Charges all that `task` does, and all that it has the registry do.
+    pub async fn pay_for<T>(self: Arc<Self>, task: impl Future<Output = T>) -> T {
+        let mut task = pin!(task);
+        let metered = poll_fn(|context| self.meter(|| task.as_mut().poll(context)));
+        PAYER.scope(self.clone(), metered).await
+    }
+
+    /// Does long work on a further thread, where it holds up nobody, and charges it likewise.
+    pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+        let turn = Turn::take().await;
+        let done = tokio::task::spawn_blocking(|| Turn::spend(turn, work)).await;
+        done.map_err(Error::unavailable("read the request"))
+    }
+
+    /// How long until the user is within the share again.
+    pub fn debt(&self) -> Duration {
+        self.paid_off_at().saturating_duration_since(Instant::now() + CREDIT)
+    }
+
+    pub fn is_unused(&self) -> bool {
+        *self.paid_off_at() <= Instant::now()
+    }
+
+    pub async fn wait_out_debt(&self) {
+        let debt = self.debt().saturating_sub(OVERDRAFT);
+        if !debt.is_zero() {
+            tokio::time::sleep(debt).await;
+        }
+    }
+
+    fn meter<T>(&self, work: impl FnOnce() -> T) -> T {
+        let began = thread_time();
+        let result = work();
+        self.charge(thread_time().saturating_sub(began));
+        result
+    }
+
+    fn charge(&self, cost: Duration) {
+        let (now, mut paid_off_at) = (Instant::now(), self.paid_off_at());
+        *paid_off_at = (paid_off_at.max(now) + cost * PARTS).min(now + CREDIT + LONGEST_DEBT);
+    }
+
+    fn paid_off_at(&self) -> MutexGuard<'_, Instant> {
+        self.paid_off_at.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Turn {
+    /// `None` for the work of root, and of the daemon itself.
+    pub async fn take() -> Option<Self> {
+        let share = PAYER.try_with(Arc::clone).ok()?;
+        let held = share.turn.clone().lock_owned().await;
+        share.wait_out_debt().await;
+        Some(Self { share, _held: held })
+    }
+
+    pub fn spend<T>(turn: Option<Self>, work: impl FnOnce() -> T) -> T {
+        match turn {
+            Some(turn) => turn.share.meter(work),
+            None => work(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_free_and_a_debt_is_bounded() {
+        let share = TimeShare::default();
+        share.charge(CREDIT / PARTS);
+        assert!(share.debt().is_zero() && !share.is_unused());
+        share.charge(Duration::from_secs(3600));
+        assert!(!share.debt().is_zero() && share.debt() <= LONGEST_DEBT);
+    }
+}

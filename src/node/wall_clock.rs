@@ -1,0 +1,68 @@
+//! Noticing that the wall clock was set, and keeping that from ageing the journal's history.
+
+use std::time::{Duration, Instant};
+
+use jiff::{SignedDuration, Timestamp};
+
+/// Less than this harms nothing.
+pub const LEAST_JUMP: Duration = Duration::from_secs(60);
+
+pub struct WallClock {
+    last_look: (Instant, Timestamp),
+    /// How far it has been set forward, and when it last was.
+    gained: Option<(Duration, Instant)>,
+    pub has_jumped: bool,
+}
+
+impl WallClock {
+    pub fn new(at: Instant, shows: Timestamp) -> Self {
+        Self { last_look: (at, shows), gained: None, has_jumped: false }
+    }
+
+    /// Returns the jump since the last look, if there was one.
+    pub fn look(&mut self, at: Instant, shows: Timestamp) -> Option<SignedDuration> {
+        let (then, showed) = std::mem::replace(&mut self.last_look, (at, shows));
+        let passed = SignedDuration::try_from(at - then).ok()?;
+        let jump = shows.duration_since(showed).saturating_sub(passed);
+        if jump.unsigned_abs() < LEAST_JUMP {
+            return None;
+        }
+        self.has_jumped = true;
+        // A jump back is not set against it: what was dated in between would seem old.
+        if jump.is_positive() {
+            self.discount(jump.unsigned_abs(), at);
+        }
+        Some(jump)
+    }
+
+    /// Takes this much as time that may not have passed.
+    pub fn discount(&mut self, time: Duration, at: Instant) {
+        let earlier = self.gained.map_or(Duration::ZERO, |(earlier, _)| earlier);
+        self.gained = Some((earlier.saturating_add(time), at));
+    }
+
+    /// How old a record must seem, to be sure that it is `age` old.
+    pub fn seeming(&mut self, age: Duration, at: Instant) -> Duration {
+        // By then all from before the jump truly is.
+        self.gained.take_if(|(_, when)| at - *when > age);
+        age.saturating_add(self.gained.map_or(Duration::ZERO, |(gained, _)| gained))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_jump_ages_nothing_and_is_forgotten_when_it_no_longer_matters() {
+        let days = |count: u64| Duration::from_secs(count * 86_400);
+        let (zero, noon) = (Instant::now(), Timestamp::now());
+        let mut clock = WallClock::new(zero, noon);
+        assert_eq!(clock.look(zero + days(1), noon + days(1)), None);
+        assert!(clock.look(zero + days(1), noon - days(99)).unwrap().is_negative());
+        assert_eq!(clock.seeming(days(30), zero + days(1)), days(30));
+        assert_eq!(clock.look(zero + days(2), noon + days(2)).unwrap().unsigned_abs(), days(100));
+        assert_eq!(clock.seeming(days(30), zero + days(31)), days(130));
+        assert_eq!(clock.seeming(days(30), zero + days(33)), days(30));
+    }
+}

@@ -1,0 +1,68 @@
+//! What a job's own supervisor and files say of it, where the journal says nothing.
+
+use std::io::{self, BufRead, BufReader};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+
+use super::state_dir::{Attempt, StateDir};
+use crate::job::{Report, Span, State, Verdict};
+use crate::supervisor::{Order, Outcome, Reply};
+
+const PATIENCE: Span = Span::seconds(10);
+
+pub enum Testimony {
+    NeverBegan,
+    /// As of a job that has yet to be followed to its end.
+    Began(Box<Report>),
+    /// Its supervisor died, and left no report.
+    Lost,
+}
+
+/// Blocks, so is for the daemon's start only. Asks nothing that an earlier release would not know.
+pub fn hear(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<Testimony> {
+    let give_up = Instant::now() + PATIENCE.0;
+    let report = loop {
+        let error = match ask(state_dir, attempt) {
+            Ok(report) => break report,
+            Err(error) => error,
+        };
+        if matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) {
+            match state_dir.outcome(attempt).context("cannot read an outcome")? {
+                Outcome::Untouched => return Ok(Testimony::NeverBegan),
+                Outcome::Begun => return Ok(Testimony::Lost),
+                Outcome::Judged(report) | Outcome::Ended(report) => break *report,
+            }
+        }
+        if Instant::now() >= give_up {
+            // Going on would hand its resources to another job.
+            bail!(
+                "it lacks job {}, whose supervisor lives but gave no report in {PATIENCE} ({error}); \
+                 start the daemon again when that process runs, or kill it",
+                attempt.id
+            );
+        }
+        // One that hangs up is about to end.
+        std::thread::sleep(Duration::from_millis(50));
+    };
+    // Following it journals the ending, and drains the node for the failures, as for any job.
+    let verdict = match report.verdict.state.has_ended() {
+        true => Verdict::ongoing(State::Completing, "the job is ending"),
+        false => report.verdict.clone(),
+    };
+    let (hook_failures, unkillable_pid) = (Vec::new(), None);
+    let report = Report { verdict, ended_at: None, hook_failures, unkillable_pid, ..report };
+    Ok(Testimony::Began(Box::new(report)))
+}
+
+fn ask(state_dir: &StateDir, attempt: Attempt) -> io::Result<Report> {
+    let stream = state_dir.tell(attempt, &Order::Report)?;
+    stream.set_nonblocking(false)?;
+    stream.set_read_timeout(Some(PATIENCE.0))?;
+    let mut line = String::new();
+    BufReader::new(stream).read_line(&mut line)?;
+    match serde_json::from_str(&line)? {
+        Reply::Done(report) => Ok(*report),
+        Reply::Refused(reason) => Err(io::Error::other(reason)),
+    }
+}
