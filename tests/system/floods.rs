@@ -23,6 +23,7 @@ fn flood(bed: &Bed, connections: u32, request: &str) -> Background {
         .background()
 }
 
+/// The daemon must be able to get over a quarter of a processor, or nobody can pass the share.
 fn costly_requests_within_the_rate_are_refused() {
     let large = json!({"command": vec![""; 1_300_000]});
     let requests = [
@@ -32,6 +33,7 @@ fn costly_requests_within_the_rate_are_refused() {
     for costly in requests {
         let bed = Bed::with_config("api.requests_per_second = 1000000");
         bed.submit(Root, "--hold --array 0-199 true");
+        let _cancel = bed.undo("jobfence cancel 1");
         let _flood = flood(&bed, 8, &costly);
         let mut answer = String::new();
         until("he is refused", || {
