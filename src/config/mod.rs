@@ -220,7 +220,7 @@ impl Config {
         self.hooks.inspect(admin)
     }
 
-    fn parse(text: &str) -> anyhow::Result<Self> {
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
         let config: Self = document::from_toml(text)?;
         config.validate()?;
         Ok(config)

@@ -16,6 +16,7 @@ mod memory_files;
 mod meter;
 mod mounts;
 mod oom;
+mod oom_record;
 mod plan;
 mod processes;
 mod scratch;

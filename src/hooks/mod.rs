@@ -1,5 +1,6 @@
 //! The site's hooks: running them, what they are told, and what a TaskProlog answers.
 
+mod answer;
 mod chain;
 mod login;
 mod root;

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, bail, ensure};
 
+use super::getopt::{Given, Opt, Order, parse};
 use crate::job::document;
 
 /// Undoes what an editor on Windows does. Other bytes stay, since a script need not be UTF-8.
@@ -36,6 +37,30 @@ pub fn directives(script: &[u8], prefix: &str) -> anyhow::Result<Vec<(usize, Vec
         header.filter_map(|(number, line)| Some((number, line.strip_prefix(prefix.as_bytes())?)));
     own.map(|(number, rest)| Ok((number, words(rest).with_context(|| format!("line {number}"))?)))
         .collect()
+}
+
+/// Those of its `#SBATCH` lines.
+pub fn options(known: &[Opt], script: &[u8]) -> anyhow::Result<Given> {
+    let read = |words| {
+        let given = parse(known, Order::Mixed, words)?;
+        let Some(word) = given.words.first() else { return Ok(given) };
+        let hint = if word.is_ascii() {
+            "put a value with spaces in quotes, and # before a comment"
+        } else {
+            "a word processor may have changed a dash, a quote or a space"
+        };
+        bail!("{word:?} is no option; {hint}")
+    };
+    // The second is the old spelling, which Slurm still reads.
+    let mut lines = [directives(script, "#SBATCH")?, directives(script, "#SLURM ")?].concat();
+    lines.sort_by_key(|(number, _)| *number);
+    read(lines.iter().flat_map(|(_, words)| words.clone()).collect()).or_else(|whole| {
+        // A value may be on the line after its option, so single lines serve only to say where.
+        for (number, words) in lines {
+            read(words).with_context(|| format!("line {number}"))?;
+        }
+        Err(whole)
+    })
 }
 
 /// The first line that looks like a directive, but comes too late to be one.

@@ -57,7 +57,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         (format!("SBATCH_{}", name.to_uppercase().replace('-', "_")), long)
     });
     let variables = from_variables(&known, variables);
-    let own_header = read_header(&known, &script).with_context(|| name.clone())?;
+    let own_header = header::options(&known, &script).with_context(|| name.clone())?;
     let reads_foreign =
         ![&line, &variables, &own_header].iter().any(|layer| layer.has("ignore-pbs"));
     let translated = reads_foreign
@@ -129,30 +129,6 @@ fn read_script(line: &Given) -> anyhow::Result<(String, Vec<u8>)> {
             if path == "-" { "stdin".into() } else { path.to_string_lossy().into_owned() }
         })?,
     ))
-}
-
-fn read_header(known: &[Opt], script: &[u8]) -> anyhow::Result<Given> {
-    let read = |words| {
-        let given = parse(known, Order::Mixed, words)?;
-        let Some(word) = given.words.first() else { return Ok(given) };
-        let hint = if word.is_ascii() {
-            "put a value with spaces in quotes, and # before a comment"
-        } else {
-            "a word processor may have changed a dash, a quote or a space"
-        };
-        bail!("{word:?} is no option; {hint}")
-    };
-    // The second is the old spelling, which Slurm still reads.
-    let mut lines =
-        [header::directives(script, "#SBATCH")?, header::directives(script, "#SLURM ")?].concat();
-    lines.sort_by_key(|(number, _)| *number);
-    read(lines.iter().flat_map(|(_, words)| words.clone()).collect()).or_else(|whole| {
-        // A value may be on the line after its option, so single lines serve only to say where.
-        for (number, words) in lines {
-            read(words).with_context(|| format!("line {number}"))?;
-        }
-        Err(whole)
-    })
 }
 
 fn kills_on_invalid_dependency(given: &Given) -> anyhow::Result<bool> {

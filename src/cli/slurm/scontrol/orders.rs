@@ -4,7 +4,8 @@ use anyhow::ensure;
 
 use super::{SCONTROL, find};
 use crate::cli::client::Client;
-use crate::cli::slurm::view::selection::{Detail, Pick, Reach, Selection, caller};
+use crate::cli::slurm::view::pick::Pick;
+use crate::cli::slurm::view::selection::{Detail, Reach, Selection, caller};
 use crate::cli::slurm::view::tool;
 use crate::job::{Comeback, State, Summary, Uid};
 

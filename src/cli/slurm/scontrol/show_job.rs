@@ -6,7 +6,8 @@ use super::record::Record;
 use crate::cli::client::Client;
 use crate::cli::slurm::view::entry::{self, Entry};
 use crate::cli::slurm::view::notation::{Units, clock, moment_or, or_null};
-use crate::cli::slurm::view::selection::{Detail, Pick, Reach, Selection};
+use crate::cli::slurm::view::pick::Pick;
+use crate::cli::slurm::view::selection::{Detail, Reach, Selection};
 use crate::cli::slurm::view::states::{self, ExitCode};
 use crate::job::Report;
 

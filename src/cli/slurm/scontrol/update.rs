@@ -8,7 +8,7 @@ use super::find;
 use super::orders::for_each_job;
 use crate::cli::client::Client;
 use crate::cli::slurm::moment::Moment;
-use crate::cli::slurm::view::selection::Pick;
+use crate::cli::slurm::view::pick::Pick;
 use crate::controller::hostlist;
 use crate::job::{JobChange, Span, State, Summary, TimeLimit};
 

@@ -4,6 +4,7 @@ pub mod columns;
 pub mod entry;
 pub mod machine;
 pub mod notation;
+pub mod pick;
 pub mod selection;
 pub mod states;
 pub mod steps;

@@ -1,5 +1,7 @@
 //! The site's own `slurm.conf`, `gres.conf` and `cgroup.conf`.
 
+mod memory;
+mod network;
 mod nodes;
 mod resources;
 mod support;
@@ -9,8 +11,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 
+pub use memory::MemoryRules;
 pub use nodes::{Endpoint, Shape};
 pub use resources::Resource;
 
@@ -19,6 +22,7 @@ use crate::config::Config;
 use crate::controller::Gap;
 use crate::job::{Bytes, Span, Uid};
 use crate::launch::{Account, Who};
+use network::{authentication, controllers, listening};
 use nodes::Nodes;
 use syntax::{Document, Line};
 
@@ -54,38 +58,6 @@ pub struct Site {
     settings: Line,
     promised_memory: Bytes,
     hook_timeout: Option<Span>,
-}
-
-/// From an allocation's memory to its limits.
-#[derive(Debug, PartialEq)]
-pub struct MemoryRules {
-    ram_percent: f64,
-    swap_percent: f64,
-    least: Bytes,
-}
-
-impl MemoryRules {
-    fn read(cgroup: &Line) -> anyhow::Result<Self> {
-        Ok(Self {
-            ram_percent: cgroup.number("AllowedRAMSpace")?.unwrap_or(100.0),
-            swap_percent: cgroup.number("AllowedSwapSpace")?.unwrap_or(0.0),
-            least: Bytes::mib(cgroup.number::<u32>("MinRAMSpace")?.unwrap_or(30).max(1).into()),
-        })
-    }
-
-    /// `None` is no limit.
-    pub fn ram(&self, mib: u64) -> Option<Bytes> {
-        (mib > 0).then(|| percent_of(mib, self.ram_percent).max(self.least))
-    }
-
-    pub fn swap(&self, mib: u64) -> Bytes {
-        percent_of(mib, self.swap_percent)
-    }
-}
-
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
-fn percent_of(mib: u64, percent: f64) -> Bytes {
-    Bytes::mib(u64::from((mib as f64 * percent / 100.0).ceil() as u32))
 }
 
 impl Site {
@@ -225,51 +197,6 @@ fn slurm_user(settings: &Line) -> anyhow::Result<Uid> {
     uid.with_context(|| {
         format!("{}: SlurmUser={name}, but this node has no such user", settings.place)
     })
-}
-
-/// The options of `AuthInfo`. A bare path is the socket.
-fn authentication(settings: &Line) -> Line {
-    let option = |word: &str| match word.split_once('=') {
-        Some((key, value)) => Some((key.to_owned(), value.to_owned())),
-        None => word.starts_with('/').then(|| ("socket".to_owned(), word.to_owned())),
-    };
-    Line {
-        place: format!("{}: AuthInfo", settings.place),
-        pairs: settings.words("AuthInfo").filter_map(option).collect(),
-    }
-}
-
-fn controllers(settings: &Line) -> anyhow::Result<Vec<Endpoint>> {
-    let ports = settings.get("SlurmctldPort").unwrap_or("6817");
-    let port = ports.split('-').next().unwrap_or(ports).parse();
-    let port = port.with_context(|| format!("{}: SlurmctldPort={ports}", settings.place))?;
-    let address = |host: &str| {
-        host.split_once('(').map_or(host, |(_, address)| address.trim_end_matches(')')).to_owned()
-    };
-    let mut hosts: Vec<String> =
-        settings.all("SlurmctldHost").flat_map(|hosts| hosts.split(',')).map(address).collect();
-    if hosts.is_empty() {
-        let older = [("ControlAddr", "ControlMachine"), ("BackupAddr", "BackupController")];
-        hosts.extend(
-            older
-                .iter()
-                .filter_map(|(address, name)| settings.get(address).or(settings.get(name)))
-                .map(str::to_owned),
-        );
-    }
-    ensure!(!hosts.is_empty(), "{}: it has no SlurmctldHost", settings.place);
-    hosts.splice(..0, settings.get("SlurmctldAddr").map(str::to_owned));
-    Ok(hosts.into_iter().map(|host| Endpoint { host, port }).collect())
-}
-
-fn listening(settings: &Line, own: &Endpoint) -> Endpoint {
-    let has = |word| settings.has_word("CommunicationParameters", word);
-    let host = match (has("NoInAddrAny"), has("EnableIPv6")) {
-        (true, _) => &own.host,
-        (_, true) => "::",
-        _ => "0.0.0.0",
-    };
-    Endpoint { host: host.to_owned(), port: own.port }
 }
 
 #[cfg(test)]

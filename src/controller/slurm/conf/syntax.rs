@@ -104,21 +104,12 @@ impl Document {
         let (bytes, source) =
             config::read_bytes(path).with_context(|| path.display().to_string())?;
         self.sources.extend(source.map(|source| (path.to_owned(), source)));
-        // Slurm reads bytes, so an accent in a comment may be in any encoding.
-        let text = document::decode(&bytes)
-            .or_else(|_| document::decode(String::from_utf8_lossy(&bytes).as_bytes()))?;
-        for (number, line) in logical_lines(&text) {
-            let place = format!("{}, line {number}", path.display());
-            match line
-                .split_once(char::is_whitespace)
-                .filter(|(word, _)| word.eq_ignore_ascii_case("include"))
-            {
-                Some((_, pattern)) => {
-                    self.include(path, pattern.trim(), depth_left).context(place)?
+        for statement in statements(path, &bytes)? {
+            match statement {
+                Statement::Include { place, pattern } => {
+                    self.include(path, &pattern, depth_left).context(place)?
                 }
-                None => {
-                    self.lines.push(Line { pairs: pairs(&line).context(place.clone())?, place })
-                }
+                Statement::Pairs(line) => self.lines.push(line),
             }
         }
         Ok(())
@@ -136,6 +127,28 @@ impl Document {
         glob::glob(&path.to_string_lossy())?
             .try_for_each(|found| self.add_file(&found?, depth_left))
     }
+}
+
+pub enum Statement {
+    Include { place: String, pattern: String },
+    Pairs(Line),
+}
+
+/// Of one file. Its path serves only to name places.
+pub fn statements(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<Statement>> {
+    // Slurm reads bytes, so an accent in a comment may be in any encoding.
+    let text = document::decode(bytes)
+        .or_else(|_| document::decode(String::from_utf8_lossy(bytes).as_bytes()))?;
+    let read = |(number, line): (usize, String)| {
+        let place = format!("{}, line {number}", path.display());
+        Ok(match line.split_once(char::is_whitespace) {
+            Some((word, pattern)) if word.eq_ignore_ascii_case("include") => {
+                Statement::Include { place, pattern: pattern.trim().to_owned() }
+            }
+            _ => Statement::Pairs(Line { pairs: pairs(&line).context(place.clone())?, place }),
+        })
+    };
+    logical_lines(&text).into_iter().map(read).collect()
 }
 
 /// Without comments and blanks, each with the number of its first line.

@@ -1,0 +1,85 @@
+//! What users give Slurm's commands: scripts, options, times and formats.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
+
+use crate::cli::client::Client;
+use crate::cli::slurm::exports::Taker;
+use crate::cli::slurm::getopt::{Given, Opt, Order, parse};
+use crate::cli::slurm::job_options::{Shape, all_options, job_spec, merged};
+use crate::cli::slurm::moment::{Lean, Moment};
+use crate::cli::slurm::view::columns::{Format, Sorting};
+use crate::cli::slurm::view::entry::Entry;
+use crate::cli::slurm::view::notation::Units;
+use crate::cli::slurm::{foreign, header, sacct, squeue};
+use crate::documents::admit;
+use crate::job::{Report, Spec};
+
+/// Without `--export-file`, which would read the host's files.
+static KNOWN: LazyLock<Vec<Opt>> = LazyLock::new(|| all_options([]));
+
+fn submit(layers: Vec<Given>) -> anyhow::Result<()> {
+    let given = merged(layers)?;
+    let spec = job_spec(&given, &Shape::read(&given)?, Taker::Script, &Client)?;
+    admit(&Spec { command: vec!["true".into()], ..spec });
+    Ok(())
+}
+
+pub fn script(bytes: &[u8]) {
+    let Ok(script) = header::clean(bytes.to_vec()) else { return };
+    assert!(script.starts_with(b"#!"));
+    assert!(header::late_directive(&script).is_none_or(|number| number > 2));
+    let foreign = foreign::translated(&script).and_then(|args| parse(&KNOWN, Order::Mixed, args));
+    let layers = [header::options(&KNOWN, &script), foreign];
+    drop(submit(layers.into_iter().flatten().collect()));
+}
+
+/// One argument in each line.
+pub fn line(bytes: &[u8]) {
+    let args = bytes.split(|byte| *byte == b'\n').map(|arg| OsStr::from_bytes(arg).to_owned());
+    drop(parse(&KNOWN, Order::OptionsFirst, args.collect()).and_then(|line| submit(vec![line])));
+}
+
+pub fn moment(bytes: &[u8]) {
+    for lean in [Lean::Ahead, Lean::Back] {
+        let Ok(moment) = Moment::read(&String::from_utf8_lossy(bytes), lean) else { continue };
+        crate::values::survives_json(&moment.0);
+        let shown = moment.to_string();
+        // Only years of four digits can be written in this form.
+        if !shown.starts_with(['-', '0']) {
+            assert_eq!(shown.parse::<Moment>().unwrap().to_string(), shown);
+        }
+    }
+}
+
+/// Of `squeue` and `sacct`. `sinfo` reads its own as `squeue` does.
+pub fn format(bytes: &[u8]) {
+    static REPORT: LazyLock<Report> = LazyLock::new(|| {
+        let sample = serde_json::from_str(include_str!("../../tests/formats/report-1.json"));
+        Report { name: "é|\n".to_owned(), ..sample.unwrap() }
+    });
+    let report = Some(Box::new(REPORT.clone()));
+    let entry = Entry { job: REPORT.summary(), report, folded: None, node: "n1".into() };
+    let given = |long| Given {
+        options: vec![(long, OsStr::from_bytes(bytes).to_owned())],
+        words: Vec::new(),
+    };
+    let keeps_to_its_line = |line: String| assert!(!line.contains('\n') || bytes.contains(&b'\n'));
+    let (text, units) = (String::from_utf8_lossy(bytes), Units::Fitting);
+
+    if let Ok(table) = sacct::table::Table::new(&Given::default(), &text) {
+        table.header().into_iter().for_each(keeps_to_its_line);
+        keeps_to_its_line(table.line(&sacct::fields::Row { entry: &entry, step: None, units }));
+    }
+    let (fields, mut rows) =
+        (squeue::fields::JOB_FIELDS, [squeue::fields::JobRow { entry, units }]);
+    for long in ["format", "Format"] {
+        if let Ok(format) = Format::choose(&given(long), fields, None, "", "") {
+            keeps_to_its_line(format.line(&rows[0]));
+        }
+    }
+    if let Ok(sorting) = Sorting::choose(&given("sort"), fields, "") {
+        sorting.sort(&mut rows);
+    }
+}

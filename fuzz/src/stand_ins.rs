@@ -1,0 +1,87 @@
+//! Fixed answers in place of the daemon, the host and the terminal.
+
+use std::collections::BTreeMap;
+
+use crate::job::Rlimit;
+
+pub struct Process {
+    pub pid: nix::unistd::Pid,
+    pub name: String,
+}
+
+pub fn node_name() -> String {
+    "n1".to_owned()
+}
+
+pub fn own_soft_limits() -> std::io::Result<BTreeMap<Rlimit, Option<u64>>> {
+    Ok([(Rlimit::Core, Some(0)), (Rlimit::Stack, None)].into())
+}
+
+pub mod node {
+    pub struct Status {
+        pub name: String,
+        pub numa_nodes: Vec<NumaNode>,
+    }
+
+    pub struct NumaNode {
+        pub cores: Vec<crate::job::CpuSet>,
+    }
+}
+
+pub mod tool {
+    pub const CLUSTER_NAME: &str = "jobfence";
+
+    pub fn variable_value(_: &str) -> Option<std::ffi::OsString> {
+        None
+    }
+}
+
+pub mod cli {
+    pub fn say(_: impl std::fmt::Display) {}
+
+    pub mod render {
+        pub fn table(_: impl IntoIterator<Item = [String; 2]>) -> String {
+            String::new()
+        }
+    }
+
+    pub mod options {
+        use std::path::Path;
+
+        use crate::job::{OsText, Umask};
+
+        pub fn absolute(path: &Path) -> anyhow::Result<OsText> {
+            Ok(Path::new("/home").join(path).into())
+        }
+
+        pub fn own_umask() -> Umask {
+            Umask(0o22)
+        }
+
+        pub fn own_variables() -> crate::launch::Environment {
+            ["A", "SLURM_CONF", "SLURM_JOB_ID"].map(|name| (name.to_owned(), "1".into())).into()
+        }
+    }
+
+    pub mod client {
+        use std::collections::BTreeMap;
+
+        use crate::node::Status;
+
+        pub struct Client;
+
+        pub struct Queue {
+            pub partitions: BTreeMap<String, ()>,
+        }
+
+        impl Client {
+            pub fn status(&self) -> anyhow::Result<Status> {
+                Ok(Status { name: crate::hooks::node_name(), numa_nodes: Vec::new() })
+            }
+
+            pub fn queue(&self) -> anyhow::Result<Queue> {
+                Ok(Queue { partitions: [("main".to_owned(), ())].into() })
+            }
+        }
+    }
+}

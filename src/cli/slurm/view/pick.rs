@@ -1,0 +1,91 @@
+//! Jobs, tasks and steps as a command line names them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::Context;
+
+use super::steps::StepName;
+use crate::job::{Array, JobId, JobRef, Summary};
+
+/// `12`, `12_3` or `12_[1-4]`, perhaps with a step: `12.0`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pick {
+    job: JobId,
+    tasks: Option<Array>,
+    pub step: Option<StepName>,
+}
+
+impl Pick {
+    /// Commas and spaces part them, except between brackets.
+    pub fn list(text: &str) -> anyhow::Result<Vec<Self>> {
+        let mut is_inside = false;
+        let is_between = |c: char| {
+            is_inside = (is_inside || c == '[') && c != ']';
+            !is_inside && (c == ',' || c.is_whitespace())
+        };
+        text.split(is_between).filter(|item| !item.is_empty()).map(str::parse).collect()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (job, step) =
+            text.split_once('.').map_or((text, None), |(job, step)| (job, Some(step)));
+        let (job, tasks) = job.split_once('_').unwrap_or((job, "*"));
+        Some(Self {
+            job: job.parse().ok()?,
+            tasks: (tasks != "*").then(|| tasks.parse()).transpose().ok()?,
+            step: step.map(str::parse).transpose().ok()?,
+        })
+    }
+
+    fn only_index(&self) -> Option<u32> {
+        if let [index] = self.tasks.as_ref()?.indices() { Some(*index) } else { None }
+    }
+
+    /// What to ask the daemon for, which knows single tasks and whole arrays.
+    pub fn reference(&self) -> JobRef {
+        JobRef { job: self.job, index: self.only_index() }
+    }
+
+    pub fn covers(&self, job: &Summary) -> bool {
+        match &self.tasks {
+            None => JobRef::from(self.job).covers(job.id, job.queue.array),
+            Some(tasks) => job.queue.array.is_some_and(|task| {
+                task.job == self.job && tasks.indices().binary_search(&task.index).is_ok()
+            }),
+        }
+    }
+}
+
+impl FromStr for Pick {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        Self::parse(text).with_context(|| format!("Invalid job id: {text}"))
+    }
+}
+
+impl fmt::Display for Pick {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match (&self.tasks, self.only_index()) {
+            (Some(tasks), None) => write!(f, "{}_[{tasks}]", self.job)?,
+            (_, index) => JobRef { job: self.job, index }.fmt(f)?,
+        }
+        self.step.map_or(Ok(()), |step| write!(f, ".{step}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_ids_tasks_and_steps() {
+        let picks = Pick::list("12,13_3 14_[1,3-4],15.0,16_2.batch,17_*").unwrap();
+        let shown: Vec<_> = picks.iter().map(Pick::to_string).collect();
+        assert_eq!(shown, ["12", "13_3", "14_[1,3-4]", "15.0", "16_2.batch", "17"]);
+        for text in ["x", "12_", "12.", "12.x", "_3", "12_[3-1]", "-1"] {
+            assert!(Pick::list(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! What `slurm.conf` says of reaching slurmctld, and of being reached.
+
+use anyhow::{Context, ensure};
+
+use super::nodes::Endpoint;
+use super::syntax::Line;
+
+/// The options of `AuthInfo`. A bare path is the socket.
+pub fn authentication(settings: &Line) -> Line {
+    let option = |word: &str| match word.split_once('=') {
+        Some((key, value)) => Some((key.to_owned(), value.to_owned())),
+        None => word.starts_with('/').then(|| ("socket".to_owned(), word.to_owned())),
+    };
+    Line {
+        place: format!("{}: AuthInfo", settings.place),
+        pairs: settings.words("AuthInfo").filter_map(option).collect(),
+    }
+}
+
+pub fn controllers(settings: &Line) -> anyhow::Result<Vec<Endpoint>> {
+    let ports = settings.get("SlurmctldPort").unwrap_or("6817");
+    let port = ports.split('-').next().unwrap_or(ports).parse();
+    let port = port.with_context(|| format!("{}: SlurmctldPort={ports}", settings.place))?;
+    let address = |host: &str| {
+        host.split_once('(').map_or(host, |(_, address)| address.trim_end_matches(')')).to_owned()
+    };
+    let mut hosts: Vec<String> =
+        settings.all("SlurmctldHost").flat_map(|hosts| hosts.split(',')).map(address).collect();
+    if hosts.is_empty() {
+        let older = [("ControlAddr", "ControlMachine"), ("BackupAddr", "BackupController")];
+        hosts.extend(
+            older
+                .iter()
+                .filter_map(|(address, name)| settings.get(address).or(settings.get(name)))
+                .map(str::to_owned),
+        );
+    }
+    ensure!(!hosts.is_empty(), "{}: it has no SlurmctldHost", settings.place);
+    hosts.splice(..0, settings.get("SlurmctldAddr").map(str::to_owned));
+    Ok(hosts.into_iter().map(|host| Endpoint { host, port }).collect())
+}
+
+pub fn listening(settings: &Line, own: &Endpoint) -> Endpoint {
+    let has = |word| settings.has_word("CommunicationParameters", word);
+    let host = match (has("NoInAddrAny"), has("EnableIPv6")) {
+        (true, _) => &own.host,
+        (_, true) => "::",
+        _ => "0.0.0.0",
+    };
+    Endpoint { host: host.to_owned(), port: own.port }
+}
