@@ -68,7 +68,8 @@ impl Settings {
 
 /// From a list of servers or clients. Any other line is a complaint.
 pub fn pids(replies: &str) -> Vec<Pid> {
-    replies.lines().filter_map(|line| line.trim().parse().ok()).map(Pid::from_raw).collect()
+    let numbers = replies.lines().filter_map(|line| line.trim().parse().ok());
+    numbers.filter(|number| *number > 0).map(Pid::from_raw).collect()
 }
 
 /// From the reply to `get_server_status`, which older daemons do not know.
@@ -110,6 +111,7 @@ mod tests {
     #[test]
     fn a_complaint_is_no_pid() {
         assert_eq!(pids("Server 123 not found\n"), []);
+        assert_eq!(pids("0\n-1\n"), []);
         assert_eq!(pids("7\n8\n"), [7, 8].map(Pid::from_raw));
     }
 }

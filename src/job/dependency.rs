@@ -54,6 +54,11 @@ impl Dependency {
 
     fn parse(text: &str) -> Option<Self> {
         let (text, mut terms) = (text.trim().to_ascii_lowercase(), Vec::new());
+        // A term has at most two of these, and takes far more room than its text.
+        let separators = text.matches([':', ',', '?']).count();
+        if separators > 2 * MOST_TERMS {
+            return None;
+        }
         let needs_one = text.contains('?');
         let separator = if needs_one { '?' } else { ',' };
         for part in text.split(separator).map(str::trim).filter(|_| !["", "0"].contains(&&*text)) {
@@ -143,5 +148,11 @@ mod tests {
         for text in ["afterok", "afterok:", "before:1", "afterok:1+2", "after:1,after:2?after:3"] {
             assert!(text.parse::<Dependency>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn takes_the_most_terms_in_their_longest_form_and_no_more() {
+        let reads = |count| vec!["afterok:1"; count].join(",").parse::<Dependency>().is_ok();
+        assert_eq!([MOST_TERMS, MOST_TERMS + 1].map(reads), [true, false]);
     }
 }

@@ -12,9 +12,18 @@ pub struct Bytes(pub u64);
 const UNITS: [(&str, u64); 5] =
     [("P", 1 << 50), ("T", 1 << 40), ("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10)];
 
+/// The kernel keeps sizes in signed integers.
+const TOO_LARGE: u64 = 1 << 62;
+
 impl Bytes {
     pub const fn mib(count: u64) -> Self {
         Self(count << 20)
+    }
+
+    /// In whole MiB, rounded up. It stops at the largest size that can be read back.
+    pub fn whole_mib_times(self, count: u32) -> Self {
+        let mib = self.0.div_ceil(1 << 20).saturating_mul(count.into());
+        Self::mib(mib.min((TOO_LARGE >> 20) - 1))
     }
 
     /// The shortest spelling that loses nothing.
@@ -41,8 +50,7 @@ impl FromStr for Bytes {
         let mend = "write a number and a unit (B, K, M, G or T), such as 64M or 1.5G";
         scale
             .and_then(|scale| scaled_decimal(number, scale))
-            // The kernel keeps sizes in signed integers.
-            .filter(|bytes| *bytes < 1 << 62)
+            .filter(|bytes| *bytes < TOO_LARGE)
             .map(Self)
             .ok_or_else(|| BadValue::new(text, "a size", mend))
     }
@@ -96,6 +104,15 @@ mod tests {
     fn refuses_what_is_no_size() {
         for text in ["", "M", ".", "-1G", "1,5G", "1.2.3G", "12X", "1e3", "9999999P", "1 G B"] {
             assert!(text.parse::<Bytes>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_rounded_or_multiplied_size_reads_back() {
+        assert_eq!(Bytes(1).whole_mib_times(3), Bytes::mib(3));
+        for (size, count) in [(TOO_LARGE - 1, 1), (4000 << 40, 2000), (1 << 61, u32::MAX)] {
+            let size = Bytes(size).whole_mib_times(count);
+            assert_eq!(size.exact().parse(), Ok(size));
         }
     }
 

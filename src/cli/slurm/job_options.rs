@@ -308,16 +308,13 @@ pub fn job_spec(
     let size = |long| {
         let is_chosen = given.last_of(&MEMORY).is_some_and(|(last, _)| last == long);
         anyhow::Ok(
-            given
-                .value::<Bytes>(long)?
-                .filter(|_| is_chosen)
-                .map(|size| Bytes::mib(size.0.div_ceil(1 << 20))),
+            given.value::<Bytes>(long)?.filter(|_| is_chosen).map(|size| size.whole_mib_times(1)),
         )
     };
     let (per_gpu, per_cpu) = (size("mem-per-gpu")?, size("mem-per-cpu")?);
     let for_gpus = per_gpu.map(|each| {
         let count = shape.gpu_count.context("--mem-per-gpu needs --gpus or --gres");
-        count.map(|count| Bytes(each.0.saturating_mul(count.into())))
+        count.map(|count| each.whole_mib_times(count))
     });
     let oom_kill_job = given.raw("oom-kill-step").is_some_and(|value| value != "0");
     let overcommits = given.has("overcommit");
