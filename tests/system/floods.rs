@@ -31,7 +31,10 @@ fn costly_requests_within_the_rate_are_refused() {
         request("POST /v1/jobs?dry_run=true", &large.to_string()),
     ];
     for costly in requests {
-        let bed = Bed::with_config("api.requests_per_second = 1000000");
+        let mut bed = Bed::without_daemon();
+        bed.configure("api.requests_per_second = 1000000");
+        bed.wrapper = "nice -n -15";
+        bed.start_daemon();
         bed.submit(Root, "--hold --array 0-199 true");
         let _cancel = bed.undo("jobfence cancel 1");
         let _flood = flood(&bed, 8, &costly);

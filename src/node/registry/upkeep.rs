@@ -8,6 +8,7 @@ use super::{Phase, Registry};
 use crate::config::Config;
 use crate::job::{CpuSet, Dependency};
 use crate::node::{Error, Result};
+use crate::sys;
 
 impl Registry {
     pub fn keep_house(&mut self) {
@@ -48,7 +49,10 @@ impl Registry {
             let mut keep = self.config.journal.clone();
             keep.keep_for.0 = self.wall_clock.seeming(keep.keep_for.0, Instant::now());
             self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
-            self.pruned_at = Some(Instant::now());
+            let was_quiet = self.pruned_at.replace(Instant::now()).is_some();
+            if was_quiet {
+                sys::shed_memory().map_err(Error::unavailable("give back memory"))?;
+            }
         }
         Ok(())
     }
