@@ -6,6 +6,7 @@ use crate::harness::User::{Alice, Bob, Root};
 use crate::harness::{Bed, Report, RunExt, assert_has, is_alive, kill, parent_of, until};
 
 tests![
+    jobs_start_and_go_on_when_the_nursery_is_lost,
     jobs_and_their_resources_outlive_the_daemon,
     limits_hold_and_outcomes_keep_while_the_daemon_is_down,
     clients_ride_out_a_restart,
@@ -180,4 +181,19 @@ fn the_journal_is_private_and_keeps_to_its_retention() {
     assert_eq!(bed.sh(Alice, &format!("find {:?} -mindepth 1 -readable", bed.state_dir())).out, "");
     bed.stop_daemon(SIGTERM);
     assert_eq!(bed.sh(Root, &format!("grep -rl hunter2 {:?}", bed.state_dir())).out, "");
+}
+
+fn jobs_start_and_go_on_when_the_nursery_is_lost() {
+    let bed = Bed::new();
+    let running = bed.occupy(Alice, "--cpus 0.1");
+    let nursery = parent_of(parent_of(bed.main_pid(running)));
+    assert_eq!(parent_of(nursery), bed.daemon_pid());
+    kill(nursery, nix::sys::signal::Signal::SIGSTOP);
+    let caught = bed.submit(Alice, "--cpus 0.1 true");
+    until("it is handed over", || bed.log().contains(&format!("started job={caught}")));
+    kill(nursery, SIGKILL);
+    bed.wait(caught).assert_ended("NODE_FAIL", "supervisor could not start");
+    bed.run(Alice, "--cpus 0.1 true").0.ok();
+    bed.release(running);
+    until("it is reaped", || !std::path::Path::new(&format!("/proc/{nursery}")).exists());
 }
