@@ -73,6 +73,7 @@ impl Upgrade {
 /// Become the client of a job that was submitted with `attach`.
 #[utoipa::path(post, path = "/v1/jobs/{id}/attach", params(("id" = JobId, Path), AttachParams), responses(
     (status = 101, description = "The connection now speaks jobfence-attach/1"),
+    (status = 426, description = "Send `Connection: upgrade` and `Upgrade: jobfence-attach/1`", body = ErrorBody),
     (status = "default", description = "Refused", body = ErrorBody),
 ))]
 pub async fn attach(
@@ -91,6 +92,7 @@ pub async fn attach(
 /// Run a further step inside a job's fence, and become its client.
 #[utoipa::path(post, path = "/v1/jobs/{id}/steps", request_body = StepSpec, params(("id" = JobId, Path), AttachParams), responses(
     (status = 101, description = "The connection now speaks jobfence-attach/1"),
+    (status = 426, description = "Send `Connection: upgrade` and `Upgrade: jobfence-attach/1`", body = ErrorBody),
     (status = "default", description = "Refused", body = ErrorBody),
 ))]
 pub async fn start_step(

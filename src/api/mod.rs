@@ -14,6 +14,7 @@ mod node;
 mod peer;
 mod server;
 mod tls;
+mod unsigned;
 
 use std::sync::Arc;
 
@@ -112,9 +113,11 @@ fn router(api: Api) -> Router {
 /// This document.
 #[utoipa::path(get, path = "/v1/openapi.json", responses((status = 200, description = "OpenAPI 3.1", content_type = "application/json")))]
 async fn openapi(_: State<Api>) -> Result<impl IntoResponse, ApiError> {
-    let json = routes()
-        .into_openapi()
-        .to_pretty_json()
+    let json = serde_json::to_value(routes().into_openapi())
+        .and_then(|mut document| {
+            unsigned::widen(&mut document);
+            serde_json::to_string_pretty(&document)
+        })
         .map_err(crate::node::Error::unavailable("write the document"))?;
     Ok((StatusCode::OK, [(header::CONTENT_TYPE, "application/json")], json))
 }

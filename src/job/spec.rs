@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::mail::check_address;
-use super::value::{BadValue, optional_count, text_value};
+use super::value::{BadValue, Count, optional_count, text_value};
 use super::{
     Array, Bytes, CpuSet, CpuShare, Dependency, GpuRequest, Gres, Level, Licences, MailType,
     OsText, Ranks, Span, TimeLimit, Warning, printable,
@@ -79,9 +79,11 @@ pub struct Spec {
     pub oom_kill_job: bool,
     /// CPUs for this job alone, rounded up to whole cores.
     #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
     pub cpus_per_task: Option<u32>,
     /// The job gets `cpus_per_task` this many times, for the tasks of its steps.
     #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
     pub ntasks: Option<u32>,
     /// These CPUs, and their sibling threads, for this job alone.
     pub cpu_list: Option<CpuSet>,
@@ -101,12 +103,15 @@ pub struct Spec {
     pub gpu_isolation: Option<Level>,
     /// Processes and threads at one time.
     #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
     pub pids: Option<u32>,
     pub io_read_bps: Option<Bytes>,
     pub io_write_bps: Option<Bytes>,
     #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
     pub io_read_iops: Option<u32>,
     #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
     pub io_write_iops: Option<u32>,
     pub time: Option<TimeLimit>,
     pub signal: Option<Warning>,

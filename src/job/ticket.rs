@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::value::{BadValue, optional_count, text_value};
+use super::value::{BadValue, Count, optional_count, text_value};
 use super::{ArrayTask, Bytes, Dependency, Gres, JobId, Spec, TimeLimit};
 
 pub const DEFAULT_PARTITION: &str = "main";
@@ -147,12 +147,15 @@ pub struct JobChange {
     pub mem: Option<Bytes>,
     pub mem_per_cpu: Option<Bytes>,
     #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
     pub cpus_per_task: Option<u32>,
     #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
     pub ntasks: Option<u32>,
     pub gres: Option<Gres>,
     /// How many tasks of its array may run as it starts; 0 is no limit.
     #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
     pub array_limit: Option<u32>,
 }
 

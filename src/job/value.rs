@@ -5,6 +5,8 @@ use std::marker::PhantomData;
 use std::str::FromStr;
 
 use serde::de::{self, Deserialize, Deserializer, Visitor};
+use utoipa::openapi::schema::{ObjectBuilder, SchemaType, Type};
+use utoipa::openapi::{RefOr, Schema};
 
 /// A value that could not be read, and how to write it instead.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -70,25 +72,39 @@ where
     input.deserialize_any(Text(example, PhantomData))
 }
 
-/// Reads an optional count, which a template or a spreadsheet may have written as `"4"` or `4.0`.
+/// A whole number, which a template or a spreadsheet may have written as `"4"` or `4.0`.
+pub(super) struct Count(u32);
+
+impl FromStr for Count {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let mend = "write a whole number, such as 4";
+        text.trim().parse().map(Self).map_err(|_| BadValue::new(text, "a count", mend))
+    }
+}
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        deserialize_text(input, "4")
+    }
+}
+
+impl utoipa::PartialSchema for Count {
+    fn schema() -> RefOr<Schema> {
+        ObjectBuilder::new()
+            .schema_type(SchemaType::from_iter([Type::Integer, Type::String]))
+            .description(Some("A whole number, with or without quotes."))
+            .minimum(Some(0))
+            .maximum(Some(u32::MAX))
+            .examples([4])
+            .into()
+    }
+}
+
+impl utoipa::ToSchema for Count {}
+
 pub(super) fn optional_count<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
-    struct Count(u32);
-
-    impl FromStr for Count {
-        type Err = BadValue;
-
-        fn from_str(text: &str) -> Result<Self, BadValue> {
-            let mend = "write a whole number, such as 4";
-            text.trim().parse().map(Self).map_err(|_| BadValue::new(text, "a count", mend))
-        }
-    }
-
-    impl<'de> Deserialize<'de> for Count {
-        fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-            deserialize_text(input, "4")
-        }
-    }
-
     Ok(Option::<Count>::deserialize(input)?.map(|count| count.0))
 }
 

@@ -104,6 +104,7 @@ fn main() -> ExitCode {
         host::clock::TESTS,
         host::executor::TESTS,
         host::nvidia::TESTS,
+        host::openapi::TESTS,
         host::prometheus::TESTS,
         host::stalls::TESTS,
         host::tls::TESTS,

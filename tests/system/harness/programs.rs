@@ -59,6 +59,11 @@ pub fn clients() -> PathBuf {
     cache().join("clients-1")
 }
 
+/// Where `tests/openapi/fetch` installs it.
+pub fn schemathesis() -> PathBuf {
+    cache().join("schemathesis-1")
+}
+
 /// A root that has Slurm: the guest's own, or the one that `tests/slurm/fetch` builds.
 pub fn slurm_root() -> PathBuf {
     if in_guest() { "/".into() } else { cache().join("slurm-1") }

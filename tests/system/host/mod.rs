@@ -4,6 +4,7 @@ pub mod clients;
 pub mod clock;
 pub mod executor;
 pub mod nvidia;
+pub mod openapi;
 pub mod prometheus;
 mod remote;
 pub mod stalls;
