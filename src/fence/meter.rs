@@ -20,8 +20,6 @@ const LONGEST_WATCH: Duration = Duration::from_millis(100);
 const SHORTEST_LOOK: Duration = Duration::from_millis(50);
 const LONGEST_BUSY_LOOK: Duration = Duration::from_secs(1);
 const LONGEST_IDLE_LOOK: Duration = Duration::from_secs(5);
-/// A process's high-water mark survives `exec`, so a lower one may be that of our own launch.
-pub(super) const LAUNCH_SIZE: Bytes = Bytes::mib(24);
 /// For the checks that visit every thread.
 const SCAN_EVERY: Duration = Duration::from_millis(50);
 
@@ -119,7 +117,7 @@ impl Meter {
     pub fn usage(&mut self, fence: &Fence) -> Result<Usage> {
         let cpu = self.read_cpu(fence)?;
         let mut usage = self.read_kernel_peaks(fence)?;
-        if !fence.plan.has(Controller::Memory) && self.largest_resident > LAUNCH_SIZE {
+        if !fence.plan.has(Controller::Memory) && processes::outgrew_launch(self.largest_resident) {
             usage.memory_peak_bytes = usage.memory_peak_bytes.max(self.largest_resident);
         }
         // A spike between two samples shows in the total and in a process's own record, but in

@@ -121,6 +121,12 @@ pub fn stat(pid: Pid) -> Option<Stat> {
     procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat()).ok()
 }
 
+/// A high-water mark survives `exec`, so one that our own address space could hold may stem from
+/// the launch. How much of the program a launch maps differs by kernel and file system.
+pub(super) fn outgrew_launch(mark: Bytes) -> bool {
+    stat(Pid::this()).is_some_and(|own| mark.0 > own.vsize)
+}
+
 /// The number by which a process knows itself, which differs in a PID namespace.
 pub fn innermost_pid(pid: Pid) -> Option<Pid> {
     let status = read_file(format!("/proc/{pid}/status")).ok()?;

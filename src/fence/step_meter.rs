@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::cgroup::{Result, unless_gone};
-use super::meter::{LAUNCH_SIZE, exact_memory, peak_or_current};
+use super::meter::{exact_memory, peak_or_current};
 use super::processes::{self, Memory, Status};
 use super::{Controller, Fence, Process, Scope};
 use crate::job::{Bytes, Spread, StepId, TasksReport};
@@ -33,7 +33,7 @@ impl StepMeter {
     pub fn count_reaped(&mut self, task: u32, child: &Reaped) {
         let Some(figures) = self.tasks.get_mut(task as usize) else { return };
         (figures.read, figures.written) = (child.read.0, child.written.0);
-        if child.largest_resident > LAUNCH_SIZE {
+        if processes::outgrew_launch(child.largest_resident) {
             figures.peak = figures.peak.max(child.largest_resident.0);
         }
     }

@@ -238,7 +238,7 @@ fn tasks_get_their_files_signals_and_exit_codes() {
         srun sh -c 'exit $((SLURM_PROCID + 3))' 2>&1 | sort | cut -d: -f4-; echo "${PIPESTATUS[0]}"
         srun -n1 missing 2> /dev/null; echo $?
         srun -K sh -c '[ $SLURM_PROCID = 0 ] && sleep 600; exit 7' 2> /dev/null; echo $?
-        srun sh -c 'trap "echo usr1; exit" USR1; touch up.$SLURM_PROCID; while :; do sleep 0.1 & wait; done' &
+        srun sh -c 'trap "echo usr1; exit 0" USR1; touch up.$SLURM_PROCID; while :; do sleep 0.1 & wait; done' &
         until [ -e up.0 -a -e up.1 ]; do sleep 0.1; done; scancel -s USR1 $SLURM_JOB_ID; wait"#;
     let (job, output) = batch(&bed, "-n2 --mem 128", script);
     assert_eq!(

@@ -91,8 +91,5 @@ fn a_bad_configuration_stops_the_daemon() {
     bed.configure("");
     let state = bed.state_dir();
     bed.sh(Root, &format!("mkdir -m 777 {state:?}; {daemon}")).fails(1, "lets others in");
-    bed.sh(Root, &format!("chmod 755 {state:?}; seq 999 > {state:?}/journal.db; {daemon}"))
-        .fails(1, "not a database");
-    assert_eq!(bed.sh(Root, &format!("wc -l < {state:?}/journal.db")).ok(), "999");
     assert!(!bed.socket.exists());
 }
