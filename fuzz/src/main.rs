@@ -25,6 +25,7 @@ mod product {
             pub mod header;
             pub mod job_options;
             pub mod moment;
+            pub mod shape;
             pub mod sacct {
                 pub mod fields;
                 pub mod table;

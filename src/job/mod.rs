@@ -1,6 +1,7 @@
 //! Plain data that every other module speaks in. No I/O.
 
 mod array;
+mod checks;
 mod cpus;
 mod dependency;
 pub mod document;
@@ -9,6 +10,7 @@ mod gpu_offer;
 mod gpu_share;
 mod gpus;
 mod ids;
+mod level;
 mod mail;
 mod output;
 mod ranks;
@@ -23,9 +25,12 @@ mod spec;
 mod tasks;
 mod text;
 mod ticket;
+mod usage;
 mod value;
+mod verdict;
 
 pub use array::{Array, ArrayTask, JobRef};
+pub use checks::{Invalid, check_comment, check_label, check_path};
 pub use cpus::{CpuSet, CpuShare};
 pub use dependency::{Condition, Dependency, Term};
 pub use event::{Cursor, Event, Happening};
@@ -33,22 +38,20 @@ pub use gpu_offer::{CardOffer, GpuOffer, SliceOffer};
 pub use gpu_share::{GpuShare, SHARE_OVERHEAD, ShareSize};
 pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
 pub use ids::{JobId, StepId, Uid};
+pub use level::{Enforcement, Level};
 pub use mail::{MailType, check_address};
 pub use output::OutputNames;
 pub use ranks::Ranks;
 pub use reading::{Reading, Timings, Xids};
-pub use report::{
-    Allocation, Cause, Comeback, Efficiency, Enforcement, Level, Report, State, StepReport,
-    Summary, Usage, Verdict,
-};
+pub use report::{Allocation, Comeback, Report, StepReport, Summary};
 pub use request::{CpuRequest, IoLimits, Offer, Request};
 pub use signal::{Signal, Steps, Warning};
 pub use size::Bytes;
 pub use slice::{Slice, Spot, is_profile_name};
 pub use span::{Span, TimeLimit};
-pub use spec::{
-    Invalid, Rlimit, Spec, StepSpec, Umask, check_comment, check_label, check_path, program_name,
-};
+pub use spec::{Rlimit, Spec, StepSpec, Umask, program_name};
 pub use tasks::{Reach, Spread, Task, TaskSet, TasksReport};
 pub use text::{OsText, printable};
 pub use ticket::{DEFAULT_PARTITION, JobChange, Licences, Requeued, Standing, Ticket};
+pub use usage::{Efficiency, Usage};
+pub use verdict::{Cause, State, Verdict};

@@ -9,32 +9,16 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
+use super::checks::{
+    Invalid, at_most_one, check_comment, check_label, check_path, check_process, check_program,
+    check_script,
+};
 use super::mail::check_address;
 use super::value::{BadValue, Count, optional_count, text_value};
 use super::{
     Array, Bytes, CpuSet, CpuShare, Dependency, GpuRequest, Gres, Level, Licences, MailType,
     OsText, Ranks, Span, TimeLimit, Warning, printable,
 };
-
-/// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
-const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
-const LONGEST_PATH: usize = 4095;
-const LONGEST_LABEL: usize = 256;
-const LONGEST_COMMENT: usize = 1024;
-
-/// A field that cannot be accepted, and how to mend it.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{field}: {problem}")]
-pub struct Invalid {
-    pub field: String,
-    pub problem: String,
-}
-
-impl Invalid {
-    pub fn new(field: impl Into<String>, problem: impl Into<String>) -> Self {
-        Self { field: field.into(), problem: problem.into() }
-    }
-}
 
 /// Fields have the names and the syntax of the command-line options.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -323,104 +307,6 @@ impl StepSpec {
 pub fn program_name(command: &[OsText]) -> String {
     let file = command.first().and_then(|program| program.as_path().file_name());
     printable(&file.unwrap_or_default().to_string_lossy()).chars().take(64).collect()
-}
-
-fn check_program(command: &[OsText]) -> Result<(), Invalid> {
-    match command.first() {
-        Some(program) if !program.0.is_empty() => check_path("command[0]", program),
-        _ => Err(Invalid::new(
-            "command",
-            "there is no program to run; name one, as in `-- python train.py`",
-        )),
-    }
-}
-
-fn check_script(script: &OsText) -> Result<(), Invalid> {
-    let first_line = script.as_bytes().split(|byte| *byte == b'\n').next().unwrap_or_default();
-    let problem = if !first_line.starts_with(b"#!") {
-        "it must start with an interpreter line, such as #!/bin/sh"
-    } else if first_line.ends_with(b"\r") {
-        "it has Windows line endings; save it with LF"
-    } else {
-        return Ok(());
-    };
-    Err(Invalid::new("script", problem))
-}
-
-fn check_process(
-    command: &[OsText],
-    env: &BTreeMap<String, OsText>,
-    chdir: Option<&OsText>,
-) -> Result<(), Invalid> {
-    for (index, argument) in command.iter().enumerate() {
-        check_c_string(argument, LONGEST_ARGUMENT)
-            .map_err(|problem| Invalid::new(format!("command[{index}]"), problem))?;
-    }
-    for (name, value) in env {
-        if name.is_empty() || name.contains(['=', '\0']) {
-            let problem = format!("{name:?} is not a variable's name; it needs text, without `=`");
-            return Err(Invalid::new("env", problem));
-        }
-        check_c_string(value, LONGEST_ARGUMENT.saturating_sub(name.len() + 1))
-            .map_err(|problem| Invalid::new(format!("env.{}", printable(name)), problem))?;
-    }
-    let Some(chdir) = chdir else { return Ok(()) };
-    check_path("chdir", chdir)?;
-    if chdir.as_path().is_relative() {
-        return Err(Invalid::new(
-            "chdir",
-            format!("\"{chdir}\" is relative; give an absolute path"),
-        ));
-    }
-    Ok(())
-}
-
-pub fn check_path(field: &str, path: &OsText) -> Result<(), Invalid> {
-    if path.0.is_empty() {
-        return Err(Invalid::new(field, "the path is empty; give one, or leave the field out"));
-    }
-    check_c_string(path, LONGEST_PATH).map_err(|problem| Invalid::new(field, problem))
-}
-
-fn check_c_string(text: &OsText, longest: usize) -> Result<(), String> {
-    let length = text.as_bytes().len();
-    if length > longest {
-        Err(format!("it has {length} bytes; the kernel takes at most {longest}"))
-    } else if text.as_bytes().contains(&0) {
-        Err("it holds a NUL byte, which the kernel cannot pass on; remove it".to_owned())
-    } else {
-        Ok(())
-    }
-}
-
-pub fn check_label(field: &str, label: &str) -> Result<(), Invalid> {
-    check_line(field, label, LONGEST_LABEL)
-}
-
-pub fn check_comment(comment: &str) -> Result<(), Invalid> {
-    check_line("comment", comment, LONGEST_COMMENT)
-}
-
-fn check_line(field: &str, label: &str, longest: usize) -> Result<(), Invalid> {
-    if label.is_empty() || label.len() > longest {
-        let problem = format!("it has {} bytes; give 1 to {longest}", label.len());
-        Err(Invalid::new(field, problem))
-    } else if printable(label) != label {
-        Err(Invalid::new(field, format!("{label:?} holds control characters; remove them")))
-    } else {
-        Ok(())
-    }
-}
-
-fn at_most_one(fields: &[(&str, bool)]) -> Result<(), Invalid> {
-    let mut given = fields.iter().filter(|(_, given)| *given).map(|(field, _)| *field);
-    match (given.next(), given.next()) {
-        (Some(first), Some(second)) => Err(Invalid::new(
-            second,
-            format!("it cannot be combined with {first}; give one of them"),
-        )),
-        _ => Ok(()),
-    }
 }
 
 #[cfg(test)]

@@ -139,3 +139,15 @@ macro_rules! text_value {
     };
 }
 pub(super) use text_value;
+
+/// Shows an enum under its JSON name, so that people and programs see the same word.
+macro_rules! display_as_json {
+    ($type:ty) => {
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                self.serialize(f)
+            }
+        }
+    };
+}
+pub(super) use display_as_json;

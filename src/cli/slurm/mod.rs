@@ -11,6 +11,7 @@ mod sacct;
 mod sbatch;
 mod scancel;
 mod scontrol;
+mod shape;
 mod sinfo;
 mod squeue;
 mod srun;

@@ -9,8 +9,9 @@ use anyhow::{Context, bail, ensure};
 use super::exports::Taker;
 use super::getopt::{Given, Opt, Order, opt, parse};
 use super::job_options::{
-    Shape, WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, warn_of,
+    WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, warn_of,
 };
+use super::shape::Shape;
 use super::{Locate, answers_by_itself, foreign, header};
 use crate::cli::jobs::wait_for_all;
 use crate::cli::options::absolute;

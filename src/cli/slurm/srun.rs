@@ -8,9 +8,10 @@ use anyhow::{Context, bail, ensure};
 use super::exports::{Exports, Taker, limits};
 use super::getopt::{Given, Opt, Order, opt, parse};
 use super::job_options::{
-    OF_JOBS, Shape, WITHOUT_EFFECT, all_options, appends, from_variables, job_spec, listed, merged,
+    OF_JOBS, WITHOUT_EFFECT, all_options, appends, from_variables, job_spec, listed, merged,
     warn_of,
 };
+use super::shape::Shape;
 use super::{Locate, answers_by_itself};
 use crate::cli::client::Client;
 use crate::cli::foreground::Foreground;

@@ -2,6 +2,7 @@
 //! before the call returns.
 
 pub mod damage;
+mod node_state;
 mod replacement;
 mod serials;
 
@@ -22,10 +23,9 @@ pub use serials::Serials;
 
 use super::ledger::Grant;
 use super::quota::Weight;
-use super::status::Drain;
 use crate::config;
 use crate::fence::FencePlan;
-use crate::job::{Cause, Cursor, Event, Happening, JobId, JobRef, Report, Spot, Uid};
+use crate::job::{Cause, Cursor, Event, Happening, JobId, JobRef, Report, Uid};
 use crate::supervisor::Admitted;
 
 /// "jfnc"
@@ -216,69 +216,6 @@ impl Journal {
 
     pub fn forget_notice(&mut self, id: JobId) -> Result<()> {
         self.0.execute("DELETE FROM notices WHERE job = ?", [id.0]).map(drop)
-    }
-
-    pub fn set_drains(&mut self, drains: &[Drain], what: Happening) -> Result<Event> {
-        let change = self.0.transaction()?;
-        change.execute("DELETE FROM drain", [])?;
-        for drain in drains {
-            change.execute("INSERT INTO drain VALUES (?)", [Json(drain)])?;
-        }
-        commit_with_event(change, what)
-    }
-
-    /// Without a reason, puts the GPU back in service.
-    pub fn set_withdrawn(
-        &mut self,
-        uuid: &str,
-        reason: Option<&str>,
-        boot_id: &str,
-    ) -> Result<Event> {
-        let change = self.0.transaction()?;
-        change.execute(
-            "DELETE FROM withdrawn_gpus WHERE uuid = ? OR boot_id != ?",
-            [uuid, boot_id],
-        )?;
-        if let Some(reason) = reason {
-            change
-                .execute("INSERT INTO withdrawn_gpus VALUES (?, ?, ?)", [uuid, boot_id, reason])?;
-        }
-        commit_with_event(
-            change,
-            Happening::Gpu { uuid: uuid.to_owned(), withdrawn: reason.map(str::to_owned) },
-        )
-    }
-
-    /// Reasons by UUID.
-    pub fn withdrawn(&self, boot_id: &str) -> Result<BTreeMap<String, String>> {
-        let mut query =
-            self.0.prepare("SELECT uuid, reason FROM withdrawn_gpus WHERE boot_id = ?")?;
-        query.query_map([boot_id], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
-    }
-
-    pub fn set_own_slices(&mut self, spots: &BTreeSet<Spot>, boot_id: &str) -> Result<()> {
-        let change = self.0.transaction()?;
-        change.execute("DELETE FROM own_slices", [])?;
-        for spot in spots {
-            change
-                .prepare_cached("INSERT INTO own_slices VALUES (?, ?, ?, ?)")?
-                .execute(params![spot.gpu, spot.profile_id, spot.start, boot_id])?;
-        }
-        change.commit()
-    }
-
-    pub fn own_slices(&self, boot_id: &str) -> Result<BTreeSet<Spot>> {
-        let mut query =
-            self.0.prepare("SELECT gpu, profile_id, start FROM own_slices WHERE boot_id = ?")?;
-        let spot = |row: &rusqlite::Row| {
-            Ok(Spot { gpu: row.get(0)?, profile_id: row.get(1)?, start: row.get(2)? })
-        };
-        query.query_map([boot_id], spot)?.collect()
-    }
-
-    pub fn drains(&self) -> Result<Vec<Drain>> {
-        let mut query = self.0.prepare("SELECT body FROM drain ORDER BY rowid")?;
-        query.query_map([], |row| Ok(row.get::<_, Json<_>>(0)?.0))?.collect()
     }
 
     pub fn report(&self, id: JobId) -> Result<Option<Report>> {
