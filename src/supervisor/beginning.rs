@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
+use super::isolation::Files;
 use super::life::Job;
 use super::step::{Setting, Step};
 use super::verdict::Trouble;
 use crate::fence::OomWatch;
-use crate::job::OsText;
 use crate::launch::{Command, Failure, Redirects, Terminal};
 
 const SETTING_UP_SHARE: &str = "its GPU share is being set up";
@@ -22,6 +22,15 @@ impl Job {
         self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
         // The daemon's watch is first in line, and must hear of every change from here on.
         self.take_order()?;
+        let mut command = self.run.command.clone();
+        let Redirects { input, output, error, .. } = command.redirects.clone();
+        let outputs = Vec::from_iter(output.into_iter().chain(error));
+        let files = Files { outputs: &outputs, inputs: input.as_slice() };
+        // It can work while the cgroups are made, unless a hook may yet make the job's directories.
+        let has_hooks = self.prolog_chains().iter().any(Option::is_some);
+        if !has_hooks && !self.report.requested.assigned && !self.is_ending() {
+            self.start_builder(&command, &files)?;
+        }
         self.fence.build().map_err(|error| anyhow::anyhow!("{UNBUILT_FENCE}: {error}"))?;
         self.oom = OomWatch::open(&self.fence)?;
         self.preparing = "its Prolog is running";
@@ -36,10 +45,7 @@ impl Job {
             (self.main.is_launched, self.main.is_held_open) = (true, !self.is_ending());
             return Ok(());
         }
-        let mut command = self.run.command.clone();
-        let Redirects { input, output, error, .. } = command.redirects.clone();
-        let outputs = Vec::from_iter(output.into_iter().chain(error));
-        if let Some(failure) = self.furnish(&command, &outputs, input.as_slice())? {
+        if let Some(failure) = self.furnish(&command, &files)? {
             self.abort(Trouble::Launch(failure));
         }
         if !self.is_ending() {
@@ -53,14 +59,9 @@ impl Job {
     }
 
     /// Readies the fence for its first command, which has these files, or says why that command cannot run.
-    pub fn furnish(
-        &mut self,
-        command: &Command,
-        outputs: &[OsText],
-        inputs: &[OsText],
-    ) -> anyhow::Result<Option<Failure>> {
+    pub fn furnish(&mut self, command: &Command, files: &Files) -> anyhow::Result<Option<Failure>> {
         self.preparing = "its private files are being made";
-        let failure = self.isolate(command, outputs, inputs)?;
+        let failure = self.isolate(command, files)?;
         if failure.is_some() || self.is_ending() {
             return Ok(failure);
         }

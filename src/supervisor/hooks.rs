@@ -20,8 +20,7 @@ impl Job {
     /// A TaskProlog that is missing or unsafe would fail every job, so it counts as a failed Prolog.
     /// Root checks that, since no user may be able to drain the node.
     pub fn run_prolog(&mut self) -> anyhow::Result<()> {
-        let chains =
-            [Kind::Prolog, Kind::TaskProlog].map(|kind| Chain::of(kind, &self.run.rules.hooks));
+        let chains = self.prolog_chains();
         if chains.iter().all(Option::is_none) {
             return Ok(());
         }
@@ -38,6 +37,10 @@ impl Job {
             Ok(()) => self.enter(State::Running, "the job is running"),
         }
         Ok(())
+    }
+
+    pub fn prolog_chains(&self) -> [Option<Chain>; 2] {
+        [Kind::Prolog, Kind::TaskProlog].map(|kind| Chain::of(kind, &self.run.rules.hooks))
     }
 
     pub fn run_epilog(&mut self, verdict: &Verdict) {

@@ -14,22 +14,30 @@ use crate::sys;
 
 const DEATH_PATIENCE: Duration = Duration::from_secs(3);
 
+/// Those that a command's streams are opened on.
+pub struct Files<'a> {
+    pub outputs: &'a [OsText],
+    pub inputs: &'a [OsText],
+}
+
 impl Job {
+    /// Unless it has been started already.
+    pub fn start_builder(&mut self, command: &Command, files: &Files) -> anyhow::Result<()> {
+        if self.fence.plan.has_namespaces() && self.builder.is_none() && self.built.is_none() {
+            let builder = Builder::start(&self.fence.plan, command, &self.needs(command, files))
+                .context("cannot make the job's namespaces")?;
+            self.fence.helpers.insert(builder.pid);
+            (self.init, self.builder) = (Some(builder.pid), Some(builder));
+        }
+        Ok(())
+    }
+
     /// Returns why the command that it is for cannot run.
-    pub fn isolate(
-        &mut self,
-        command: &Command,
-        outputs: &[OsText],
-        inputs: &[OsText],
-    ) -> anyhow::Result<Option<Failure>> {
+    pub fn isolate(&mut self, command: &Command, files: &Files) -> anyhow::Result<Option<Failure>> {
         if !self.fence.plan.has_namespaces() {
             return Ok(None);
         }
-        let builder =
-            Builder::start(&self.fence.plan, command, &self.needs(command, outputs, inputs))
-                .context("cannot make the job's namespaces")?;
-        self.fence.helpers.insert(builder.pid);
-        (self.init, self.builder) = (Some(builder.pid), Some(builder));
+        self.start_builder(command, files)?;
         // In an assigned job, the step that it is for may be ended alone.
         let first_waiting =
             |job: &Self| job.sets.iter().find_map(|set| set.waiting.as_ref()).map(|order| order.id);
@@ -55,7 +63,7 @@ impl Job {
         })
     }
 
-    fn needs(&self, command: &Command, outputs: &[OsText], inputs: &[OsText]) -> Needs {
+    fn needs(&self, command: &Command, Files { outputs, inputs }: &Files) -> Needs {
         let hooks = &self.run.rules.hooks;
         let chdir = command.chdir.as_path();
         let from_chdir = |path: &OsText| chdir.join(path.as_path());

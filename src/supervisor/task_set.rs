@@ -10,6 +10,7 @@ use anyhow::Context;
 use nix::unistd::{dup2_stderr, dup2_stdout};
 
 use super::ending::KILL_PATIENCE;
+use super::isolation::Files;
 use super::life::Job;
 use super::step::{Part, Role, Step};
 use super::verdict::{Trouble, shorten};
@@ -93,10 +94,10 @@ impl Job {
     /// The first of them decides which of the host's temporary directories the job keeps.
     pub fn start_sets(&mut self) -> anyhow::Result<()> {
         while let Some(order) = self.sets.iter().find_map(|set| set.waiting.clone()) {
+            let files = Files { outputs: &order.outputs, inputs: &order.inputs };
             if !self.is_ending()
                 && !self.is_furnished
-                && let Some(failure) =
-                    self.furnish(&self.command_of(&order), &order.outputs, &order.inputs)?
+                && let Some(failure) = self.furnish(&self.command_of(&order), &files)?
             {
                 self.stop_init()?;
                 self.trouble_set(order.id, &Trouble::Launch(failure));
