@@ -38,6 +38,37 @@ Examples:
   jobfence doctor"
 )]
 pub struct Cli {
+    #[command(flatten)]
+    pub general: General,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+impl Cli {
+    /// `args` lacks the program's name.
+    pub fn read(args: &[OsString]) -> Self {
+        /// Building every command's grammar would be much of a short job's cost.
+        #[derive(Parser)]
+        struct OnlyRun {
+            #[command(flatten)]
+            general: General,
+            #[command(flatten)]
+            run: RunArgs,
+        }
+        match args
+            .first()
+            .is_some_and(|first| first == "run")
+            .then(|| OnlyRun::try_parse_from(args))
+        {
+            Some(Ok(OnlyRun { general, run })) => Self { general, command: Command::Run(run) },
+            // Help and complaints come from the whole grammar.
+            _ => Self::parse(),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct General {
     /// The daemon's socket [default: as configured, or /run/jobfence/api.sock]
     #[arg(
         long,
@@ -51,8 +82,6 @@ pub struct Cli {
     /// Answer in JSON
     #[arg(long, global = true, help_heading = "General")]
     pub json: bool,
-    #[command(subcommand)]
-    pub command: Command,
 }
 
 #[derive(Subcommand)]

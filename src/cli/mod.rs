@@ -27,8 +27,6 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
-use clap::Parser;
-
 use crate::api::SignalRequest;
 use crate::job::{Comeback, State, Summary, printable};
 use crate::supervisor::nursery;
@@ -76,7 +74,7 @@ pub fn main() -> ExitCode {
             (gpu::work_to_stdout(library, work).map(|()| 0), 1)
         }
         _ => {
-            let cli = Cli::parse();
+            let cli = Cli::read(args);
             let failure_code = if cli.command.passes_on_exit_status() { OWN_FAILURE } else { 1 };
             (dispatch(cli), failure_code)
         }
@@ -99,33 +97,33 @@ fn conclude(result: anyhow::Result<u8>, failure_code: u8) -> u8 {
     })
 }
 
-fn dispatch(cli: Cli) -> anyhow::Result<u8> {
-    let out = render::Output { json: cli.json };
-    let client = || Client::locate(cli.socket.clone());
+fn dispatch(Cli { general, command }: Cli) -> anyhow::Result<u8> {
+    let out = render::Output { json: general.json };
+    let client = || Client::locate(general.socket.clone());
     let done = |()| 0;
     let runs = |job: &Summary| job.state == State::Running;
     let act = |name, is_fit, action: &str| {
         jobs::steer(name, is_fit, &client()?, out, |client, id| client.act(id, action))
     };
-    match cli.command {
+    match command {
         Command::Daemon(args) => daemon::run(args.load()?),
         Command::Reload => out.show(&client()?.reload()?, render::changes).map(done),
         Command::Completions { shell } => manuals::print_completions(shell).map(done),
         Command::ManPages { directory } => manuals::write_man_pages(&directory).map(done),
         Command::Doctor(args) => {
             let mut config = args.load()?;
-            config.socket = cli.socket.clone().unwrap_or(config.socket);
+            config.socket = general.socket.clone().unwrap_or(config.socket);
             let diagnosis = check::diagnose(config)?;
             out.show(&diagnosis, render::diagnosis)?;
             Ok(u8::from(!diagnosis.ready))
         }
         Command::Verify { gpu } => {
-            let scoreboard = check::verify(cli.socket.clone(), gpu, say)?;
+            let scoreboard = check::verify(general.socket.clone(), gpu, say)?;
             out.show(&scoreboard, render::scoreboard)?;
             Ok(u8::from(!scoreboard.passed))
         }
         Command::Policy(PolicyCommand::Test(args)) => policy::test(args, &client()?, out),
-        Command::Run(args) => run::run(args, client, cli.json),
+        Command::Run(args) => run::run(args, client, general.json),
         Command::Exec(args) => run::exec(args, &client()?),
         Command::Submit(args) => jobs::submit(args, &client()?, out),
         Command::Wait { ids, report } => jobs::wait(&ids, report.as_deref(), &client()?, out),
