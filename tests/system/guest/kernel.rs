@@ -178,8 +178,9 @@ fn a_delegated_subtree_is_enough() {
 fn the_daemon_needs_no_configuration() {
     let bed = Bed::without_daemon();
     let mut daemon = bed.spawn(Root, "daemon 2>&1");
-    assert_has(daemon.line(), "ready: ");
     let _undo = bed.undo("rm -r /var/lib/jobfence /run/jobfence");
+    assert_has(daemon.line(), "metrics are at http://127.0.0.1:9759/metrics");
+    assert_has(daemon.line(), "ready: ");
     let ran = bed.sh(Alice, "env -u JOBFENCE_SOCKET jobfence run -- cat /proc/self/cgroup");
     assert_eq!(ran.ok(), "0::/jobfence/jobs/job_1/work/step_0");
     daemon.signal(Signal::SIGTERM);
