@@ -31,6 +31,7 @@ pub enum Origin {
 enum Recovery {
     Finish(Box<Report>),
     Requeue,
+    GiveUp,
     Salvage(&'static str),
     RunEpilog(Box<Report>),
 }
@@ -45,9 +46,7 @@ fn recovery(outcome: Outcome, origin: &Origin) -> Recovery {
             Recovery::Salvage("the node went down while the job was running")
         }
         (Outcome::Untouched, Origin::Adopted) => Recovery::Requeue,
-        (Outcome::Untouched, Origin::Spawned(..)) => {
-            Recovery::Salvage("the job's supervisor could not start")
-        }
+        (Outcome::Untouched, Origin::Spawned(..)) => Recovery::GiveUp,
         (Outcome::Begun, _) => {
             Recovery::Salvage("the job's supervisor died, so the job was killed")
         }
@@ -110,6 +109,12 @@ async fn follow_once(
         }
         Recovery::Requeue => {
             return node.with(move |registry| registry.undo_start(attempt.id)).await.map(|()| true);
+        }
+        Recovery::GiveUp => {
+            return node
+                .with(move |registry| registry.give_up_start(attempt.id))
+                .await
+                .map(|()| true);
         }
         Recovery::Salvage(reason) => (reason, None),
         Recovery::RunEpilog(report) => ("its Epilog was cut short", Some(*report)),
@@ -187,9 +192,9 @@ mod tests {
     fn a_job_runs_again_only_if_it_provably_never_began() {
         let spawned = || Origin::Spawned(None);
         assert_eq!(recovery(Outcome::Untouched, &Origin::Adopted), Recovery::Requeue);
-        for origin in [spawned(), Origin::AdoptedAfterReboot] {
-            assert!(matches!(recovery(Outcome::Untouched, &origin), Recovery::Salvage(_)));
-        }
+        assert_eq!(recovery(Outcome::Untouched, &spawned()), Recovery::GiveUp);
+        let after_reboot = recovery(Outcome::Untouched, &Origin::AdoptedAfterReboot);
+        assert!(matches!(after_reboot, Recovery::Salvage(_)));
         for origin in [spawned(), Origin::Adopted, Origin::AdoptedAfterReboot] {
             assert!(matches!(recovery(Outcome::Begun, &origin), Recovery::Salvage(_)));
             let report = || Box::new(Report::sample());

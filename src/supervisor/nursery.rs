@@ -7,23 +7,63 @@ use std::ffi::CStr;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use anyhow::Context;
+use nix::sys::signal::{SIGTERM, SigSet};
 use nix::unistd::{Pid, setsid};
+use serde::{Deserialize, Serialize};
 
 use super::{Plan, Relay};
-use crate::job::Signal;
+use crate::job::{Signal, Span};
 use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
 pub const ROLE: &CStr = c"supervise-jobs";
+/// For all the orders that its socket can hold.
+const PATIENCE: Span = Span::seconds(30);
+/// How long a trouble is taken as the reason why a supervisor did not come.
+const RECENT: Span = Span::seconds(10);
+
+#[derive(Serialize, Deserialize)]
+enum Word {
+    /// The answer to an order without descriptors: all before it is done.
+    CaughtUp,
+    Trouble(String),
+}
 
 /// The daemon's side. The process starts with the first job, and ends when this is dropped.
 #[derive(Default)]
 pub struct Nursery {
-    orders: Option<Channel>,
-    /// Our children: that process, and the supervisors that were started without it.
+    process: Option<Process>,
+    trouble: Option<(String, Instant)>,
+    /// Our other children: former such processes, and the supervisors that were started without one.
     unreaped: Vec<Pid>,
+}
+
+struct Process {
+    pid: Pid,
+    orders: Channel,
+    has_new_orders: bool,
+    /// When it was first asked whether it has caught up, until it answers.
+    asked_at: Option<Instant>,
+}
+
+impl Process {
+    fn start() -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let orders = Channel::untrusted(ours)?;
+        let pid = sys::spawn_role(ROLE, None, &[theirs.as_fd()])?;
+        Ok(Self { pid, orders, has_new_orders: false, asked_at: None })
+    }
+
+    /// False if it is too busy to take the order, or stopped.
+    fn send(&self, descriptors: &[BorrowedFd]) -> io::Result<bool> {
+        match sys::send_with_descriptors(self.orders.as_fd(), descriptors) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
 }
 
 impl Nursery {
@@ -36,67 +76,100 @@ impl Nursery {
     ) -> io::Result<()> {
         let file = plan.to_file()?;
         let all = [cgroup.as_slice(), &[file.as_fd()], descriptors].concat();
-        match sys::send_with_descriptors(self.orders()?.as_fd(), &all) {
-            Ok(()) => return Ok(()),
-            // It is busy, or stopped.
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(_) => self.orders = None,
+        let process = self.process.take().map_or_else(Process::start, Ok)?;
+        match self.process.insert(Process { has_new_orders: true, ..process }).send(&all) {
+            Ok(true) => return Ok(()),
+            Ok(false) => {}
+            Err(_) => self.dismiss(),
         }
         plan.spawn(cgroup, descriptors).map(|supervisor| self.unreaped.push(supervisor))
     }
 
-    fn orders(&mut self) -> io::Result<&Channel> {
-        let orders = match self.orders.take() {
-            Some(orders) => orders,
-            None => {
-                let (ours, theirs) = UnixStream::pair()?;
-                let ours = Channel::untrusted(ours)?;
-                self.unreaped.push(sys::spawn_role(ROLE, None, &[theirs.as_fd()])?);
-                ours
-            }
-        };
-        Ok(self.orders.insert(orders))
-    }
-
-    /// Reaps what has ended, and logs what has gone wrong there.
+    /// Reaps what has ended, and kills the process if it is stuck. That fails the jobs which it holds.
     pub fn tend(&mut self) {
-        while let Some(Ok(trouble)) = self.orders.as_mut().map(Channel::receive::<String>) {
-            tracing::error!("{trouble}");
+        self.listen();
+        if let Some(process) = &mut self.process {
+            if process.asked_at.is_some_and(|then| then.elapsed() > PATIENCE.0) {
+                if let Err(error) = sys::signal_child(process.pid, false, Signal(libc::SIGKILL)) {
+                    tracing::error!("cannot kill process {}: {error}", process.pid);
+                }
+                self.dismiss();
+                self.note(format!("the process that forks supervisors was stuck for {PATIENCE}"));
+            } else if std::mem::take(&mut process.has_new_orders) || process.asked_at.is_some() {
+                process.asked_at.get_or_insert_with(Instant::now);
+                if process.send(&[]).is_err() {
+                    self.dismiss();
+                }
+            }
         }
         self.unreaped.retain(|child| matches!(sys::reap(Some(*child)), Ok(None)));
+    }
+
+    pub fn recent_trouble(&mut self) -> Option<&str> {
+        self.listen();
+        let (trouble, _) = self.trouble.as_ref().filter(|(_, at)| at.elapsed() < RECENT.0)?;
+        Some(trouble)
+    }
+
+    fn listen(&mut self) {
+        while let Some(process) = &mut self.process {
+            match process.orders.receive() {
+                Ok(Word::CaughtUp) => process.asked_at = None,
+                Ok(Word::Trouble(trouble)) => self.note(trouble),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(_) => self.dismiss(),
+            }
+        }
+    }
+
+    fn note(&mut self, trouble: String) {
+        tracing::error!("{trouble}");
+        self.trouble = Some((trouble, Instant::now()));
+    }
+
+    fn dismiss(&mut self) {
+        self.unreaped.extend(self.process.take().map(|process| process.pid));
     }
 }
 
 /// The entry point of the role.
 pub fn main(relay: Relay) -> anyhow::Result<()> {
+    // systemd sends it to the daemon's whole unit, and the orders that wait here must still be carried out.
+    SigSet::from(SIGTERM).thread_block()?;
     let orders = Inherited::claim().next().context("this command is for jobfence's own use")?;
     let orders = Channel::new(orders.into());
     super::settle()?;
     // So the kernel reaps them.
     sys::ignore_signal(Signal(libc::SIGCHLD))?;
     if let Err(error) = sys::shed_memory() {
-        orders.offer(&format!("cannot give back memory: {error}"));
+        orders.offer(&Word::Trouble(format!("cannot give back memory: {error}")));
     }
     loop {
-        match sys::receive_with_descriptors(orders.as_fd()) {
+        let mut descriptors = match sys::receive_with_descriptors(orders.as_fd()) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
-            received => {
-                if let Err(error) = fork(received?, relay) {
-                    orders.offer(&format!("cannot start a supervisor: {error}"));
-                }
-            }
+            received => received?,
+        };
+        // The descriptors outlast the word, so that the daemon has it when it sees them close.
+        if descriptors.is_empty() {
+            orders.offer(&Word::CaughtUp);
+        } else if let Err(error) = fork(&mut descriptors, relay) {
+            orders.offer(&Word::Trouble(format!(
+                "cannot fork into the supervisors' cgroup: {error}"
+            )));
         }
     }
 }
 
-fn fork(mut descriptors: Vec<OwnedFd>, relay: Relay) -> io::Result<Pid> {
+fn fork(descriptors: &mut Vec<OwnedFd>, relay: Relay) -> io::Result<Pid> {
     let is_directory = |fd: &OwnedFd| {
         nix::sys::stat::fstat(fd).is_ok_and(|found| found.st_mode & libc::S_IFMT == libc::S_IFDIR)
     };
     let cgroup = descriptors.first().is_some_and(is_directory).then(|| descriptors.remove(0));
     sys::fork_into(cgroup.as_ref().map(AsFd::as_fd), |forked| {
         let kept: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-        let is_alone = forked.close_all_except(&kept).is_ok() && setsid().is_ok();
-        u8::from(!(is_alone && super::supervise(descriptors.into_iter(), relay).is_ok()))
+        let is_alone = forked.close_all_except(&kept).is_ok()
+            && setsid().is_ok()
+            && SigSet::from(SIGTERM).thread_unblock().is_ok();
+        u8::from(!(is_alone && super::supervise(descriptors.drain(..), relay).is_ok()))
     })
 }

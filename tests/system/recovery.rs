@@ -1,12 +1,15 @@
 //! Jobs outlive the daemon, and nothing acknowledged is lost.
 
-use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 
 use crate::harness::User::{Alice, Bob, Root};
 use crate::harness::{Bed, Report, RunExt, assert_has, is_alive, kill, parent_of, until};
 
 tests![
     jobs_start_and_go_on_when_the_nursery_is_lost,
+    a_stuck_nursery_is_replaced,
+    a_failed_fork_is_the_jobs_reason,
+    a_job_in_the_nursery_outlives_the_units_stop,
     jobs_and_their_resources_outlive_the_daemon,
     limits_hold_and_outcomes_keep_while_the_daemon_is_down,
     clients_ride_out_a_restart,
@@ -188,7 +191,7 @@ fn jobs_start_and_go_on_when_the_nursery_is_lost() {
     let running = bed.occupy(Alice, "--cpus 0.1");
     let nursery = parent_of(parent_of(bed.main_pid(running)));
     assert_eq!(parent_of(nursery), bed.daemon_pid());
-    kill(nursery, nix::sys::signal::Signal::SIGSTOP);
+    kill(nursery, SIGSTOP);
     let caught = bed.submit(Alice, "--cpus 0.1 true");
     until("it is handed over", || bed.log().contains(&format!("started job={caught}")));
     kill(nursery, SIGKILL);
@@ -196,4 +199,46 @@ fn jobs_start_and_go_on_when_the_nursery_is_lost() {
     bed.run(Alice, "--cpus 0.1 true").0.ok();
     bed.release(running);
     until("it is reaped", || !std::path::Path::new(&format!("/proc/{nursery}")).exists());
+}
+
+/// Stops the nursery, and submits a job that is caught in it.
+fn catch_in_nursery(bed: &Bed) -> (i64, u64) {
+    let first = bed.occupy(Alice, "--cpus 0.1");
+    let nursery = parent_of(parent_of(bed.main_pid(first)));
+    bed.release(first);
+    kill(nursery, SIGSTOP);
+    let caught = bed.submit(Alice, "--cpus 0.1 echo ran");
+    until("it is handed over", || bed.log().contains(&format!("started job={caught}")));
+    (nursery, caught)
+}
+
+fn a_stuck_nursery_is_replaced() {
+    let bed = Bed::new();
+    let (nursery, caught) = catch_in_nursery(&bed);
+    bed.wait(caught).assert_ended("NODE_FAIL", "forks supervisors was stuck for 30s");
+    until("it is gone", || !is_alive(nursery));
+    bed.run(Alice, "--cpus 0.1 true").0.ok();
+}
+
+fn a_failed_fork_is_the_jobs_reason() {
+    let bed = Bed::with_hooks(&[("epilog", "log $SLURM_JOB_ID")], "");
+    let (nursery, caught) = catch_in_nursery(&bed);
+    let supervisors = bed.cgroup(1).ancestors().nth(3).unwrap().join("supervisors");
+    until("their cgroup is removed", || std::fs::remove_dir(&supervisors).is_ok());
+    kill(nursery, SIGCONT);
+    bed.wait(caught).assert_ended("NODE_FAIL", "could not start: cannot fork into");
+    assert_eq!(bed.file("log"), "1", "no Prolog ran, so no Epilog is due");
+    bed.run(Alice, "--cpus 0.1 true").0.ok();
+}
+
+fn a_job_in_the_nursery_outlives_the_units_stop() {
+    let mut bed = Bed::new();
+    let (nursery, caught) = catch_in_nursery(&bed);
+    kill(nursery, SIGTERM);
+    bed.stop_daemon(SIGTERM);
+    kill(nursery, SIGCONT);
+    until("the job has run", || bed.output(caught) == "ran");
+    until("the nursery is gone", || !is_alive(nursery));
+    bed.start_daemon();
+    bed.wait(caught).assert_ended("COMPLETED", "code 0");
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::{Phase, Registry};
 use crate::fence::FencePlan;
-use crate::job::{Bytes, Cause, CpuSet, JobId, Report, StepId};
+use crate::job::{Bytes, Cause, CpuSet, JobId, Report, StepId, Verdict};
 use crate::node::journal::Placement;
 use crate::node::ledger::{Grant, Shortage};
 use crate::node::state_dir::Attempt;
@@ -137,6 +137,14 @@ impl Registry {
                 self.end_unstarted(id, Cause::NodeFault, &error.to_string()).map(|()| None)
             }
         }
+    }
+
+    /// For a job whose supervisor never came. Nothing of it was made, so it needs no other.
+    pub fn give_up_start(&mut self, id: JobId) -> Result<()> {
+        let cause = self.nursery.recent_trouble().map(|trouble| format!(": {trouble}"));
+        let reason = format!("the job's supervisor could not start{}", cause.unwrap_or_default());
+        let verdict = Verdict::ended(Cause::NodeFault, reason);
+        self.finish(Report { verdict, ..self.live(id)?.report.clone() })
     }
 
     fn spawn(&mut self, plan: &Plan, descriptors: &[BorrowedFd]) -> Result<()> {
