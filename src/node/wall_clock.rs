@@ -11,12 +11,11 @@ pub struct WallClock {
     last_look: (Instant, Timestamp),
     /// How far it has been set forward, and when it last was.
     gained: Option<(Duration, Instant)>,
-    pub has_jumped: bool,
 }
 
 impl WallClock {
     pub fn new(at: Instant, shows: Timestamp) -> Self {
-        Self { last_look: (at, shows), gained: None, has_jumped: false }
+        Self { last_look: (at, shows), gained: None }
     }
 
     /// Returns the jump since the last look, if there was one.
@@ -27,7 +26,6 @@ impl WallClock {
         if jump.unsigned_abs() < LEAST_JUMP {
             return None;
         }
-        self.has_jumped = true;
         // A jump back is not set against it: what was dated in between would seem old.
         if jump.is_positive() {
             self.discount(jump.unsigned_abs(), at);

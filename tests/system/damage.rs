@@ -16,6 +16,8 @@ tests![
     an_unreadable_row_costs_that_row_only,
     damage_under_a_running_daemon_is_mended_from_memory,
     a_journal_that_is_behind_starts_no_job_twice,
+    a_journal_that_is_behind_only_by_ended_jobs_drains_the_node,
+    a_run_that_is_lost_with_its_supervisor_says_so,
     a_rescued_job_is_cleaned_up_after_and_never_run_without_its_spec,
     a_silent_supervisor_is_not_given_up,
     a_gpu_stays_with_its_rescued_job,
@@ -174,23 +176,56 @@ fn damage_under_a_running_daemon_is_mended_from_memory() {
     }
 }
 
-/// As after a backup is put back, or the end of SQLite's log is lost.
-fn a_journal_that_is_behind_starts_no_job_twice() {
-    let mut bed = Bed::new();
+/// Starts a job, and keeps a backup of the journal from before that.
+fn start_after_backup(bed: &Bed) -> u64 {
     bed.sh(Root, "jobfence drain --reason backup").ok();
     let script = "echo once >> ran; mkfifo -m 666 gate.1; echo ready; read x < gate.1";
     let id = bed.submit(Alice, &format!("-- sh -c '{script}'"));
-    sql(&bed, &format!("VACUUM INTO {:?}", bed.beside("backup")).replace('"', "'"));
+    sql(bed, &format!("VACUUM INTO {:?}", bed.beside("backup")).replace('"', "'"));
     bed.sh(Root, "jobfence resume").ok();
     until("it runs", || bed.output(id) == "ready");
-    bed.stop_daemon(SIGKILL);
-    remove(&bed);
-    fs::rename(bed.beside("backup"), journal(&bed)).unwrap();
+    id
+}
+
+fn start_from_backup(bed: &mut Bed) {
+    remove(bed);
+    fs::rename(bed.beside("backup"), journal(bed)).unwrap();
     bed.start_daemon();
+}
+
+/// As after a backup is put back, or the end of SQLite's log is lost.
+fn a_journal_that_is_behind_starts_no_job_twice() {
+    let mut bed = Bed::new();
+    let id = start_after_backup(&bed);
+    bed.stop_daemon(SIGKILL);
+    start_from_backup(&mut bed);
     bed.sh(Root, "jobfence resume").ok();
     assert_has(bed.log(), "it lacks the start of job 1");
     bed.release(id);
     assert_eq!(bed.file("ran"), "once");
+}
+
+fn a_journal_that_is_behind_only_by_ended_jobs_drains_the_node() {
+    let mut bed = Bed::new();
+    bed.release(start_after_backup(&bed));
+    let last = bed.submit(Bob, "--hold true");
+    bed.stop_daemon(SIGTERM);
+    start_from_backup(&mut bed);
+    assert_has(bed.sh(Root, "jobfence node").ok(), "check the disk and the queue");
+    assert_has(bed.log(), "it ends at event 2 of 6");
+    assert!(bed.submit(Bob, "true") > last);
+}
+
+fn a_run_that_is_lost_with_its_supervisor_says_so() {
+    let mut bed = Bed::new();
+    let id = start_after_backup(&bed);
+    let (main, supervisor) = (bed.main_pid(id), parent_of(bed.main_pid(id)));
+    bed.stop_daemon(SIGKILL);
+    kill(supervisor, SIGKILL);
+    until("it is dead", || !is_alive(supervisor));
+    start_from_backup(&mut bed);
+    bed.wait(id).assert_ended("NODE_FAIL", "the job had started, but its supervisor died");
+    until("what was left is killed", || !is_alive(main));
 }
 
 fn a_rescued_job_is_cleaned_up_after_and_never_run_without_its_spec() {

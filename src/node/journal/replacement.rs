@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use rusqlite::types::{Value, ValueRef};
-use rusqlite::{Connection, ErrorCode, OpenFlags, Result, Row, params, params_from_iter};
+use rusqlite::{
+    Connection, ErrorCode, OpenFlags, OptionalExtension, Result, Row, params, params_from_iter,
+};
 use serde::de::DeserializeOwned;
 
 use super::{Journal, Json, Placement, Serials, run};
@@ -34,6 +36,8 @@ const TABLES: [(&str, Check); 9] = [
     ("memos", |_| true),
 ];
 const SIDE_FILES: [&str; 2] = ["-wal", "-shm"];
+/// The suffix of a new journal that is complete.
+const READY: &str = ".ready";
 /// A report does not name its user's group.
 const NO_GROUP: u32 = 65_534;
 
@@ -120,19 +124,19 @@ impl Replacement {
         Ok(new)
     }
 
-    /// Steps over a damaged stretch in ever longer strides.
     fn copy(&mut self, old: &Connection, table: &'static str, check: Check) -> Result<()> {
-        let (mut after, mut stride) = (0_i64, 1_i64);
-        loop {
-            let before = after;
-            if self.copy_from(old, table, check, &mut after)? {
-                return Ok(());
-            }
+        let reads_on = |after: i64| {
+            let next =
+                old.query_row(&rows_after(table), [after], |row| row.get::<_, i64>(0)).optional();
+            next.is_ok_and(|next| next.is_none_or(|number| number > after))
+        };
+        let mut after = 0;
+        while !self.copy_from(old, table, check, &mut after)? {
             self.is_accounted_for = false;
-            stride = if after > before { 1 } else { stride.saturating_mul(2) };
-            let Some(next) = after.checked_add(stride) else { return Ok(()) };
+            let Some(next) = end_of_damage(after, reads_on) else { break };
             after = next;
         }
+        Ok(())
     }
 
     /// Returns whether it reached the table's end. Only the new journal's failure is an error.
@@ -143,8 +147,7 @@ impl Replacement {
         check: Check,
         after: &mut i64,
     ) -> Result<bool> {
-        let query = format!("SELECT rowid, * FROM {table} WHERE rowid > ? ORDER BY rowid");
-        let Ok(mut query) = old.prepare(&query) else { return Ok(false) };
+        let Ok(mut query) = old.prepare(&rows_after(table)) else { return Ok(false) };
         let Ok(mut rows) = query.query([*after]) else { return Ok(false) };
         let new = &self.journal.0;
         let width = new.prepare(&format!("SELECT * FROM {table}"))?.column_count();
@@ -235,17 +238,60 @@ impl Replacement {
         // Closing would do the same, but keep quiet about a failure.
         journal.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
         journal.0.close().map_err(|(_, error)| error)?;
-        let kept =
-            beside(&path, &Timestamp::now().strftime(".damaged-%Y%m%dT%H%M%S%.3f").to_string());
-        // A link, so that there is never no journal.
-        let mut is_kept = was_there(fs::hard_link(&path, &kept))?;
-        for side in SIDE_FILES {
-            is_kept |= was_there(fs::rename(beside(&path, side), beside(&kept, side)))?;
-        }
-        fs::rename(&draft.0, &path)?;
-        path.parent().into_iter().try_for_each(|directory| File::open(directory)?.sync_all())?;
-        Ok((Journal::open(&path)?, is_kept.then_some(kept)))
+        // After an error the daemon goes on with the old one, so only a crash may leave this.
+        let ready = Draft(beside(&path, READY));
+        fs::rename(&draft.0, &ready.0)?;
+        sync_directory_of(&path)?;
+        let kept = swap(&path)?;
+        Ok((Journal::open(&path)?, kept))
     }
+
+    /// Completes an `install` that a crash cut short.
+    pub fn resume(path: &Path) -> io::Result<()> {
+        if beside(path, READY).try_exists()? {
+            let kept = swap(path)?;
+            let kept_as = kept.as_deref().and_then(Path::to_str);
+            tracing::error!(kept_as, "the journal {} was damaged, and is replaced", path.display());
+        }
+        Ok(())
+    }
+}
+
+/// Sets the journal aside with its log, and puts the ready one in its place.
+fn swap(path: &Path) -> io::Result<Option<PathBuf>> {
+    let kept = beside(path, &Timestamp::now().strftime(".damaged-%Y%m%dT%H%M%S%.3f").to_string());
+    // A link, so that there is never no journal.
+    let mut is_kept = was_there(fs::hard_link(path, &kept))?;
+    for side in SIDE_FILES {
+        is_kept |= was_there(fs::rename(beside(path, side), beside(&kept, side)))?;
+    }
+    fs::rename(beside(path, READY), path)?;
+    sync_directory_of(path)?;
+    Ok(is_kept.then_some(kept))
+}
+
+fn sync_directory_of(path: &Path) -> io::Result<()> {
+    path.parent().into_iter().try_for_each(|directory| File::open(directory)?.sync_all())
+}
+
+/// With `>`, SQLite would first look at the given row, whose page may be the bad one.
+fn rows_after(table: &str) -> String {
+    format!("SELECT rowid, * FROM {table} WHERE rowid >= ? + 1 ORDER BY rowid")
+}
+
+/// The first row number above `bad` after which a table can be read again.
+fn end_of_damage(mut bad: i64, reads_on: impl Fn(i64) -> bool) -> Option<i64> {
+    let mut stride = 1_i64;
+    while !reads_on(bad.checked_add(stride)?) {
+        (bad, stride) = (bad + stride, stride.saturating_mul(2));
+    }
+    // The last stride may have passed many sound rows, or all of them.
+    let mut good = bad + stride;
+    while good - bad > 1 {
+        let middle = bad.midpoint(good);
+        *(if reads_on(middle) { &mut good } else { &mut bad }) = middle;
+    }
+    Some(good)
 }
 
 fn stand_in(job: &Report) -> Admitted {

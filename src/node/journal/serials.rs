@@ -1,5 +1,5 @@
 //! A note beside the journal of how far its job ids and cursors have come, so that none is given
-//! out twice if the journal is lost. It is rough, so that it is seldom written.
+//! out twice if the journal is lost or goes back. It lags by a round of housekeeping.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,9 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Journal, last_serial};
 
-/// How far the journal may get ahead of the note, at a round of housekeeping.
-const SLACK: u64 = 100_000;
-/// Far more than that, and than can be given out between two rounds.
+/// Far more than can be given out between two rounds.
 const LEAP: u64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,9 +43,8 @@ impl Serials {
         fs::rename(draft, path)
     }
 
-    pub fn has_outrun(self, noted: Self) -> bool {
-        self.job > noted.job.saturating_add(SLACK)
-            || self.cursor > noted.cursor.saturating_add(SLACK)
+    pub fn is_behind(self, other: Self) -> bool {
+        self.max(other) != self
     }
 
     pub fn max(self, other: Self) -> Self {

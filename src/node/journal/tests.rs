@@ -34,6 +34,37 @@ fn retention_spares_unfinished_jobs_and_reuses_no_id() {
 }
 
 #[test]
+fn a_bad_page_costs_its_own_rows_only_however_high_the_ids() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("journal");
+    let mut journal = Journal::open(&path).unwrap();
+    journal.0.execute("REPLACE INTO sqlite_sequence VALUES ('jobs', 600000)", []).unwrap();
+    (0..40).for_each(|_| add_job(&mut journal, Some(Timestamp::now())));
+    let query =
+        "SELECT pageno, ncell FROM dbstat WHERE name = 'jobs' AND pagetype = 'leaf' ORDER BY path";
+    let (page, rows): (u64, u64) =
+        journal.0.query_row(query, [], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
+    drop(journal);
+    let file = File::options().write(true).open(&path).unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&file, &[0xa5; 4096], (page - 1) * 4096).unwrap();
+
+    let new = Replacement::begin(&path, Journal::open_damaged(&path).as_ref()).unwrap();
+    assert!(rows < 10 && !new.is_accounted_for);
+    assert_eq!(ids(&new.journal), Vec::from_iter(600_001 + rows..=600_040));
+}
+
+#[test]
+fn a_replacement_that_a_crash_cut_short_is_completed() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = |name| directory.path().join(name);
+    add_job(&mut Journal::open(&file("journal.ready")).unwrap(), None);
+    std::fs::write(file("journal"), "damaged").unwrap();
+    Replacement::resume(&file("journal")).unwrap();
+    assert_eq!(ids(&Journal::open(&file("journal")).unwrap()), [1]);
+    assert!(!file("journal.ready").exists());
+}
+
+#[test]
 fn refuses_a_later_version_and_a_strangers_database() {
     let directory = tempfile::tempdir().unwrap();
     let error = |name: &str| Journal::open(&directory.path().join(name)).err().unwrap().to_string();

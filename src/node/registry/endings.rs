@@ -91,6 +91,9 @@ impl Registry {
         }
         let phase = self.set_phase(id, Phase::AwaitingClient);
         self.jobs.remove(&id).into_iter().for_each(|job| self.quotas.refund(&report, job.weight));
+        if self.touched.is_some() {
+            self.untold.insert(id, report.clone());
+        }
         if let Some(Phase::Waiting(Some(client))) = phase {
             client.channel.offer(&ToClient::Ended { step: StepId::MAIN, report: Box::new(report) });
         }

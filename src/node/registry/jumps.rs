@@ -38,7 +38,10 @@ impl Registry {
         );
         // The queue has reckoned their ends by the old clock.
         let running: Vec<JobId> = self.ledger.holder_ids().collect();
-        running.into_iter().for_each(|id| self.touch(id));
+        for id in running {
+            self.jobs.entry(id).and_modify(|job| job.has_seen_jump = true);
+            self.touch(id);
+        }
         self.stir();
     }
 
@@ -52,7 +55,7 @@ impl Registry {
         let age = Duration::try_from_secs_f64(seconds).unwrap_or_default() + job.as_of.elapsed();
         let began = Timestamp::now().checked_sub(age).ok();
         if let (Some(began), Some(dated)) = (began, report.started_at)
-            && self.wall_clock.has_jumped
+            && job.has_seen_jump
             && report.verdict.state != State::Pending
             && began.duration_since(dated).unsigned_abs() >= LEAST_JUMP
         {

@@ -68,6 +68,8 @@ struct Live {
     phase: Phase,
     needs_client: bool,
     weight: Weight,
+    /// Whether the wall clock was set while it was in phase `Started`.
+    has_seen_jump: bool,
 }
 
 pub struct Registry {
@@ -98,6 +100,8 @@ pub struct Registry {
     censused_at: Option<Instant>,
     /// The jobs that have changed since a controller last asked; `None` if none ever has.
     touched: Option<BTreeSet<JobId>>,
+    /// The endings among those, which the journal may prune or lose before it asks again.
+    untold: BTreeMap<JobId, Report>,
     is_stirred: bool,
     /// Gravest first.
     drains: Vec<Drain>,
@@ -143,6 +147,7 @@ impl Registry {
             readings: BTreeMap::new(),
             censused_at: None,
             touched: None,
+            untold: BTreeMap::new(),
             is_stirred: false,
             events: broadcast::channel(256).0,
             news: broadcast::channel(256).0,
@@ -202,6 +207,7 @@ impl Registry {
                 phase: Phase::AwaitingClient,
                 needs_client,
                 weight,
+                has_seen_jump: false,
             },
         );
         self.enqueue(id);
@@ -228,6 +234,7 @@ impl Registry {
             Phase::Waiting(_) => self.waiting.extend([id]),
             Phase::Started(placement) => self.ledger.hold(id, placement.grant.clone()),
         }
+        job.has_seen_jump = false;
         let old = std::mem::replace(&mut job.phase, phase);
         self.touch(id);
         Some(old)

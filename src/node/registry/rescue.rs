@@ -23,6 +23,8 @@ use crate::node::witness::{self, Testimony};
 use crate::node::{Error, Result};
 
 pub const SPEC_IS_LOST: &str = "the job's spec was lost with a damaged journal; submit it again";
+const RUN_IS_LOST: &str =
+    "the job had started, but its supervisor died and its record was lost with a damaged journal";
 /// Doubled by each try, since each takes time and keeps a file.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const MOST_NAMED: usize = 20;
@@ -33,6 +35,8 @@ pub struct Custody {
     noted: Option<Serials>,
     /// Jobs whose submissions are lost, and that have yet to be told.
     bereft: Vec<JobId>,
+    /// Those of them that had started, unknown to the journal.
+    lost_runs: Vec<JobId>,
     next_try: Instant,
     pause: Duration,
 }
@@ -47,6 +51,7 @@ pub struct Opened {
 /// Replaces the journal if it is damaged, gone, or behind the jobs that have run.
 pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Result<Opened> {
     let path = &state_dir.journal;
+    Replacement::resume(path)?;
     let is_empty = match fs::metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => true,
         file => file?.len() == 0,
@@ -56,13 +61,11 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
     } else {
         let checked = Journal::open(path).and_then(|journal| {
             let opened = read(path, journal)?;
-            Ok((unknown_runs(state_dir, &opened.journal)?, opened))
+            Ok((gap_in(&opened, state_dir)?, opened))
         });
         match checked {
-            Ok((unknown, opened)) => match unknown.first() {
-                None => return Ok(opened),
-                Some((attempt, _)) => (format!("it lacks the start of job {}", attempt.id), true),
-            },
+            Ok((None, opened)) => return Ok(opened),
+            Ok((Some(gap), _)) => (gap, true),
             Err(error) => match error.downcast_ref().filter(|error| damage::is_damage(error)) {
                 Some(error) => (damage::describe(error), false),
                 None => return Err(error),
@@ -72,7 +75,7 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
     let rebuild = || {
         let mut new = Replacement::begin(path, Journal::open_damaged(path).as_ref())?;
         new.is_accounted_for &= !is_behind;
-        let boot_id = procfs::sys::kernel::random::boot_id()?;
+        let (boot_id, mut lost_runs) = (procfs::sys::kernel::random::boot_id()?, Vec::new());
         for (attempt, report) in unknown_runs(state_dir, &new.journal)? {
             match report.and_then(|job| Some((placement_of(&job, config, tree, &boot_id)?, job))) {
                 Some((placement, job)) => {
@@ -81,6 +84,7 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
                 }
                 None => {
                     new.forget_submission(attempt.id)?;
+                    lost_runs.push(attempt.id);
                     tracing::error!(job = %attempt.id, "lost with both its supervisor and its record; what is left of it is killed");
                 }
             }
@@ -88,7 +92,7 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
         let (bereft, drains) = (new.seal()?, new.journal.drains()?);
         let (journal, _) = install(new, path, &cause, drains)?;
         let mut opened = read(path, journal)?;
-        opened.custody.bereft = bereft;
+        (opened.custody.bereft, opened.custody.lost_runs) = (bereft, lost_runs);
         anyhow::Ok(opened)
     };
     rebuild().with_context(|| format!("it is damaged ({cause}), and cannot be replaced"))
@@ -104,10 +108,21 @@ fn read(path: &Path, journal: Journal) -> anyhow::Result<Opened> {
         inode: fs::metadata(path)?.ino(),
         noted: Serials::noted(path),
         bereft: Vec::new(),
+        lost_runs: Vec::new(),
         next_try: Instant::now(),
         pause: FIRST_PAUSE,
     };
     Ok(Opened { unfinished: journal.unfinished()?, drains: journal.drains()?, journal, custody })
+}
+
+/// What shows that a sound journal is not the latest.
+fn gap_in(opened: &Opened, state_dir: &StateDir) -> anyhow::Result<Option<String>> {
+    if let Some((attempt, _)) = unknown_runs(state_dir, &opened.journal)?.first() {
+        return Ok(Some(format!("it lacks the start of job {}", attempt.id)));
+    }
+    let serials = Serials::of(&opened.journal)?;
+    let later = opened.custody.noted.filter(|noted| serials.is_behind(*noted));
+    Ok(later.map(|noted| format!("it ends at event {} of {}", serials.cursor, noted.cursor)))
 }
 
 /// The attempts that began, though the journal has neither their start nor their end.
@@ -202,10 +217,13 @@ impl Registry {
                 })?;
             }
         }
-        self.end_all_unstarted(&self.custody.bereft.clone(), Cause::NodeFault, SPEC_IS_LOST, None)?;
-        self.custody.bereft.clear();
+        let Custody { lost_runs, bereft, .. } = &self.custody;
+        for (ids, reason) in [(lost_runs.clone(), RUN_IS_LOST), (bereft.clone(), SPEC_IS_LOST)] {
+            self.end_all_unstarted(&ids, Cause::NodeFault, reason, None)?;
+        }
+        (self.custody.lost_runs, self.custody.bereft) = Default::default();
         let serials = Serials::of(&self.journal)?;
-        if self.custody.noted.is_none_or(|noted| serials.has_outrun(noted)) {
+        if self.custody.noted != Some(serials) {
             serials.note(&path).map_err(Error::unavailable("note the latest job id"))?;
             self.custody.noted = Some(serials);
         }

@@ -44,8 +44,6 @@ impl Registry {
             let dependencies =
                 self.jobs.values().filter_map(|job| job.report.queue.dependency.as_ref());
             let spared = dependencies.flat_map(Dependency::targets).map(|target| target.job);
-            // The controller has yet to hear how these ended.
-            let spared = spared.chain(self.touched.iter().flatten().copied());
             let mut keep = self.config.journal.clone();
             keep.keep_for.0 = self.wall_clock.seeming(keep.keep_for.0, Instant::now());
             self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
