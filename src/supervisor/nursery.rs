@@ -167,9 +167,7 @@ fn fork(descriptors: &mut Vec<OwnedFd>, relay: Relay) -> io::Result<Pid> {
     let cgroup = descriptors.first().is_some_and(is_directory).then(|| descriptors.remove(0));
     sys::fork_into(cgroup.as_ref().map(AsFd::as_fd), |forked| {
         let kept: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-        let is_alone = forked.close_all_except(&kept).is_ok()
-            && setsid().is_ok()
-            && SigSet::from(SIGTERM).thread_unblock().is_ok();
+        let is_alone = forked.close_all_except(&kept).is_ok() && setsid().is_ok();
         u8::from(!(is_alone && super::supervise(descriptors.drain(..), relay).is_ok()))
     })
 }
