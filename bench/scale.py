@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures a daemon on this machine's own kernel, under load. Needs root.
 
-    bench/scale.py [running] [soak] [vram]    all three, unless some are named
+    bench/scale.py [latency] [running] [soak] [vram]    all four, unless some are named
 
 PROGRAM=FILE takes that jobfence in place of a new build, and JOBS=N shortens the soak.
 """
@@ -20,10 +20,12 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 REPOSITORY = Path(__file__).resolve().parent.parent
+PARTS = ["latency", "running", "soak", "vram"]
 TINY = {"cpus": 0.001, "mem": "8M", "output": "/dev/null"}
 
 
@@ -129,6 +131,20 @@ def running_node(program: Path, with_gpus: bool = False) -> Iterator[Node]:
             node.stop(signal.SIGTERM)
 
 
+def latency(program: Path) -> None:
+    with running_node(program) as node:
+        ways: dict[str, list[str | Path]] = {
+            "/bin/true alone": ["/bin/true"],
+            "jobfence run": [program, "run", "--socket", node.socket, "--mem", "64M", "--", "/bin/true"],
+        }
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        for _ in range(101):
+            for name, command in ways.items():
+                time.sleep(0.05)
+                times[name].append(seconds_for(partial(subprocess.check_call, command)))
+    print(", ".join(f"{name} {statistics.median(each) * 1e3:.1f} ms" for name, each in times.items()))
+
+
 def running(program: Path, count: int) -> None:
     with running_node(program) as node:
         tree, spent = node.cgroups(), cpu_seconds(node.daemon.pid)
@@ -211,13 +227,15 @@ def vram(program: Path) -> None:
 
 
 def main() -> None:
-    parts = sys.argv[1:] or ["running", "soak", "vram"]
-    if not set(parts) <= {"running", "soak", "vram"}:
+    parts = sys.argv[1:] or PARTS
+    if not set(parts) <= set(PARTS):
         sys.exit(__doc__)
     if "PROGRAM" not in os.environ:
         subprocess.run(["cargo", "build", "--locked", "--release", "--quiet"], cwd=REPOSITORY, check=True)
     built = REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target") / "release/jobfence"
     program = Path(os.environ.get("PROGRAM", built)).resolve()
+    if "latency" in parts:
+        latency(program)
     for count in [100, 1000] if "running" in parts else []:
         running(program, count)
     if "soak" in parts:
