@@ -39,7 +39,8 @@ fn batch(bed: &Bed, options: &str, script: &str) -> (Value, String) {
 }
 
 fn every_recorded_script_gives_slurms_result() {
-    let bed = Bed::with_links("");
+    // One script asks for 1.5 of the guest's 2 GiB.
+    let bed = Bed::with_links("node.reserved_memory = '128M'");
     let mut misses = Vec::new();
     for (name, script, expected) in recorded_cases() {
         let submit = format!(
