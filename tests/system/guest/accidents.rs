@@ -26,6 +26,7 @@ tests![
     ends_and_times_out_while_the_daemon_is_down,
     its_supervisor_is_killed,
     the_state_disk_fills,
+    the_state_disk_runs_out_of_inodes,
 ];
 
 /// Runs the accident, and checks that the neighbour is unharmed and that nothing is left.
@@ -249,23 +250,31 @@ fn its_supervisor_is_killed() {
 }
 
 fn the_state_disk_fills() {
+    // To the last block that root may have, when ext4 still counts 16 MiB as free.
+    exhaust_the_state_disk("fallocate -l 900M all; cat /dev/zero >> all");
+}
+
+fn the_state_disk_runs_out_of_inodes() {
+    exhaust_the_state_disk("seq 2000 | xargs touch");
+}
+
+fn exhaust_the_state_disk(fill: &str) {
     let mut bed = Bed::without_daemon();
     bed.sh(
         Root,
-        "mkdir ../state && mkfs.ext4 -qb4096 ../image 1G && mount -o loop ../image ../state",
+        "mkdir ../state && mkfs.ext4 -qb4096 -N512 ../image 1G && mount -o loop ../image ../state",
     )
     .ok();
     bed.start_daemon();
     on(bed, |bed| {
         let id = bed.occupy(Alice, "");
         let supervisor = parent_of(bed.main_pid(id));
-        // To the last block that root may have, when ext4 still counts 16 MiB as free.
-        bed.sh(Root, "fallocate -l 900M ../state/filler; cat /dev/zero >> ../state/filler");
+        bed.sh(Root, &format!("mkdir ../state/filler && cd ../state/filler && {{ {fill}; }}"));
         assert_eq!(bed.await_node("draining")["drain"]["cause"], "full_disk");
         bed.sh(Alice, "jobfence submit true").fails(1, "the state disk is full");
         bed.open_gate(id);
         until("the supervisor is done", || !is_alive(supervisor));
-        bed.sh(Root, "rm ../state/filler").ok();
+        bed.sh(Root, "rm -r ../state/filler").ok();
         bed.await_node("mixed");
         bed.wait(id).assert_ended("COMPLETED", "code 0");
         bed.stop_daemon(SIGTERM);
