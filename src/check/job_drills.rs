@@ -89,9 +89,12 @@ pub fn spin(stage: &Stage) -> Result<String> {
         |mut job| {
             job.ask::<()>(&Deed::Spin(4, Duration::from_secs(2)))?;
             let report = job.finish()?;
-            let own =
-                report.allocation.filter(|_| has_core).map_or(0.25, |got| got.cpus.count().into());
-            let used = report.usage.cpu_seconds / report.usage.elapsed_seconds;
+            let own = report
+                .allocation
+                .as_ref()
+                .filter(|_| has_core)
+                .map_or(0.25, |got| got.cpus.count().into());
+            let used = report.usage.busy_cpus().ok_or_else(|| Stop::Failed(ending(&report)))?;
             judge(
                 used < own + 0.3,
                 format!(

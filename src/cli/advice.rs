@@ -75,7 +75,7 @@ fn savings(job: &Report) -> Vec<String> {
     }
     let (cpus, busy) = (
         asked.cpu.share().map_or(0.0, |share| share.as_f64()),
-        usage.cpu_seconds / usage.elapsed_seconds,
+        usage.busy_cpus().unwrap_or_default(),
     );
     let enough = (busy * 1.25).ceil().max(1.0);
     if is_telling && enough <= cpus / 2.0 {

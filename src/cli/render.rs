@@ -202,7 +202,7 @@ pub fn report(job: &Report) -> String {
             "CPUs".into(),
             cpus(&asked.cpu),
             percent(job.efficiency.cpu),
-            used(format!("{} of CPU time", seconds(usage.cpu_seconds))),
+            used(format!("{} of CPU time", seconds(usage.clocked_cpu_seconds()))),
         ],
         [
             "time".into(),

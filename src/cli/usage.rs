@@ -83,8 +83,7 @@ impl Sums {
             has_ended && !matches!(job.verdict.state, State::Completed | State::Cancelled),
         );
         let cpus = got.cpus_of(asked).as_f64();
-        let busy =
-            (usage.elapsed_seconds > 0.0).then(|| usage.cpu_seconds / usage.elapsed_seconds / cpus);
+        let busy = usage.busy_cpus().map(|busy| busy / cpus);
         self.cpu_hours.add(cpus * hours, busy);
         self.memory_gib_hours.add(asked.memory_bytes.0 as f64 / GIB * hours, job.efficiency.memory);
         let card = got.gpus.first().map(|gpu| gpu.memory_bytes.0 as f64);

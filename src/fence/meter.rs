@@ -183,7 +183,7 @@ impl Meter {
         to_fill.clamp(SHORTEST_WATCH, LONGEST_WATCH / 4).max(idle / 200).min(LONGEST_WATCH)
     }
 
-    fn read_cpu(&self, fence: &Fence) -> Result<Duration> {
+    pub fn read_cpu(&self, fence: &Fence) -> Result<Duration> {
         let cpu = match fence.work() {
             Some(work) => Duration::from_micros(work.counter("cpu.stat", "usage_usec")?),
             None => {

@@ -205,7 +205,7 @@ fn ending(job: &Report) -> impl Iterator<Item = Variable> {
         ("JOBFENCE_REASON", text(&job.verdict.reason)),
         ("JOBFENCE_ELAPSED_SECONDS", text(usage.elapsed_seconds)),
         ("JOBFENCE_TIME_LIMIT_SECONDS", job.requested.time_limit_seconds.and_then(text)),
-        ("JOBFENCE_CPU_SECONDS", text(usage.cpu_seconds)),
+        ("JOBFENCE_CPU_SECONDS", text(usage.clocked_cpu_seconds())),
         ("JOBFENCE_CPUS", job.requested.cpu.share().and_then(text)),
         ("JOBFENCE_MEMORY_USED_BYTES", text(usage.held_peak().0)),
         ("JOBFENCE_MEMORY_BYTES", text(job.requested.memory_bytes.0)),

@@ -27,6 +27,9 @@ pub struct Usage {
     /// Whether the total peak comes from sampling, and not from the kernel's own record.
     pub memory_peak_sampled: bool,
     pub cpu_seconds: f64,
+    /// The part of `cpu_seconds` from before the job's clock started: the launch and the TaskProlog.
+    #[serde(default)]
+    pub launch_cpu_seconds: f64,
     /// Time on the job's clock, which stops while it is suspended.
     pub elapsed_seconds: f64,
     pub suspended_seconds: f64,
@@ -58,6 +61,16 @@ impl Usage {
     pub fn held_peak(&self) -> Bytes {
         Bytes(self.anonymous_peak_bytes.0 + self.shared_peak_bytes.0).min(self.memory_peak_bytes)
     }
+
+    /// The CPU time that `elapsed_seconds` spans.
+    pub fn clocked_cpu_seconds(&self) -> f64 {
+        ((self.cpu_seconds - self.launch_cpu_seconds).max(0.0) * 1e6).round() / 1e6
+    }
+
+    /// How many CPUs the job kept busy, on average.
+    pub fn busy_cpus(&self) -> Option<f64> {
+        (self.elapsed_seconds > 0.0).then(|| self.clocked_cpu_seconds() / self.elapsed_seconds)
+    }
 }
 
 /// Used against asked for, where 1 is all of it. Null where nothing was asked for.
@@ -77,7 +90,7 @@ impl Efficiency {
         let cpu_seconds = request.cpu.share().map(|share| share.as_f64() * usage.elapsed_seconds);
         Self {
             memory: ratio(usage.held_peak().0 as f64, Some(request.memory_bytes.0 as f64)),
-            cpu: ratio(usage.cpu_seconds, cpu_seconds),
+            cpu: ratio(usage.clocked_cpu_seconds(), cpu_seconds),
             time: ratio(usage.elapsed_seconds, request.time_limit_seconds),
         }
     }

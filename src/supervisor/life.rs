@@ -176,7 +176,7 @@ impl Job {
             let now = Instant::now();
             if !self.main.is_starting() && !std::mem::replace(&mut is_launched, true) {
                 self.clock.start(now);
-                self.time_launch();
+                self.measure_launch()?;
                 self.meter.spare_first_look(&self.fence, now);
             }
             self.keep_time(now)?;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::life::Job;
 use crate::fence::{Process, Scope};
-use crate::job::{Efficiency, Level, Report, State, Verdict};
+use crate::job::{Efficiency, Level, Report, State, Usage, Verdict};
 
 impl Job {
     pub fn update_usage(&mut self) -> anyhow::Result<()> {
@@ -13,7 +13,9 @@ impl Job {
         }
         let now = Instant::now();
         let seconds = |time: Duration| time.as_millis() as f64 / 1e3;
-        let read = self.meter.usage(&self.fence).map(|usage| self.report.usage = usage);
+        let launch_cpu_seconds = self.report.usage.launch_cpu_seconds;
+        let read = self.meter.usage(&self.fence);
+        let read = read.map(|usage| self.report.usage = Usage { launch_cpu_seconds, ..usage });
         let usage = &mut self.report.usage;
         usage.elapsed_seconds = seconds(self.clock.elapsed(now));
         usage.suspended_seconds = seconds(self.clock.paused(now));
@@ -31,13 +33,17 @@ impl Job {
         Ok(read?)
     }
 
-    pub fn time_launch(&mut self) {
-        let Report { timings, started_at: Some(started_at), .. } = &mut self.report else { return };
-        if !self.main.has_trouble() {
-            let all = jiff::Timestamp::now().duration_since(*started_at).as_secs_f64();
+    pub fn measure_launch(&mut self) -> anyhow::Result<()> {
+        let Report { timings, started_at, usage, .. } = &mut self.report;
+        if self.fence.can_be_read() {
+            usage.launch_cpu_seconds = self.meter.read_cpu(&self.fence)?.as_micros() as f64 / 1e6;
+        }
+        if let Some(started_at) = started_at.filter(|_| !self.main.has_trouble()) {
+            let all = jiff::Timestamp::now().duration_since(started_at).as_secs_f64();
             timings.launch_seconds =
                 Some((all - timings.prolog_seconds.unwrap_or_default()).max(0.0));
         }
+        Ok(())
     }
 
     pub fn list_steps(&mut self) {

@@ -17,6 +17,7 @@ tests![
     nothing_of_a_hook_lingers,
     the_epilog_runs_when_the_supervisor_is_lost,
     a_task_prolog_sets_variables_and_prints,
+    a_task_prologs_cpu_time_does_not_make_the_job_look_busy,
     a_task_prolog_that_fails_hangs_or_hogs_ends_its_job_only,
     a_task_epilog_runs_however_the_step_ends,
     a_task_epilog_that_fails_or_hangs_is_only_noted,
@@ -289,6 +290,16 @@ fn a_task_prolog_sets_variables_and_prints() {
         (ran.err.clone(), ran.ok()),
         (String::new(), format!("hello you {pid}\n{pid} \"x y\" unset 700 none"))
     );
+}
+
+fn a_task_prologs_cpu_time_does_not_make_the_job_look_busy() {
+    let bed = Bed::with_hooks(&[("task_prolog", "probe spin 1 2000")], "");
+    let (_, report) = bed.run(Alice, "-c 1 -- sleep 1");
+    let launch = report.number("/usage/launch_cpu_seconds");
+    let since = report.number("/usage/cpu_seconds") - launch;
+    assert!(launch > 0.1 && (0.0..launch).contains(&since), "{report}");
+    let busy = since / report.number("/usage/elapsed_seconds");
+    report.assert_within("/efficiency/cpu", busy - 0.001..busy + 0.001);
 }
 
 fn a_task_prolog_that_fails_hangs_or_hogs_ends_its_job_only() {
