@@ -10,7 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::Api;
 use super::error::{ApiError, ErrorCode};
 use super::peer::Peer;
-use crate::job::{Bytes, JobId, Report, Span, document, printable};
+use crate::job::{Bytes, Invalid, JobId, Report, RequestKey, Span, document, printable};
 use crate::node::{Caller, TimeShare};
 
 const LARGEST_BODY: Bytes = Bytes::mib(4);
@@ -80,6 +80,19 @@ impl OwnJob {
             ));
         };
         Ok(Self { sender: peer.name_in(&job), job, caller, peer: peer.clone() })
+    }
+}
+
+/// The `Idempotency-Key` header.
+pub struct Key(pub Option<RequestKey>);
+
+impl FromRequestParts<Api> for Key {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self, ApiError> {
+        let header = parts.headers.get("idempotency-key");
+        let key = header.map(|key| String::from_utf8_lossy(key.as_bytes()).parse::<RequestKey>());
+        Ok(Self(key.transpose().map_err(|bad| Invalid::new("Idempotency-Key", bad.to_string()))?))
     }
 }
 

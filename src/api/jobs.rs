@@ -12,7 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::Api;
 use super::audit::asked;
 use super::error::{ApiError, ErrorBody};
-use super::extract::{Admin, Body, OwnJob, Params};
+use super::extract::{Admin, Body, Key, OwnJob, Params};
 use super::peer::Peer;
 use crate::job::{Comeback, JobChange, JobId, Report, Signal, Spec, Steps, Uid};
 use crate::node::Error;
@@ -80,11 +80,12 @@ job_route! {
 }
 
 job_route! {
-    /// Change a job. Only root may raise its time limit or its priority.
+    /// Change a job. Only root may raise its time limit or its priority. Takes `Idempotency-Key`.
     patch "/v1/jobs/{id}", JobChange;
-    pub async fn change(State(api): State<Api>, own: OwnJob, change: Body<JobChange>) -> Answer {
+    pub async fn change(State(api): State<Api>, own: OwnJob, Key(key): Key, change: Body<JobChange>) -> Answer {
         asked!(own.peer, on own.job, change = given_fields(&change.value)?, "asked to change");
-        api.explained(api.controller.change(own.caller, own.job, change.value).await?).await
+        let changed = api.controller.change(own.caller, own.job.clone(), change.value);
+        api.explained(api.node.once(&own.job, key, changed).await?).await
     }
 }
 
@@ -154,12 +155,13 @@ pub struct SignalRequest {
 }
 
 job_route! {
-    /// Send a signal.
+    /// Send a signal. A repeat with the same `Idempotency-Key` header sends none.
     post "/v1/jobs/{id}/signal", SignalRequest;
-    pub async fn signal(State(api): State<Api>, own: OwnJob, request: Body<SignalRequest>) -> Answer {
+    pub async fn signal(State(api): State<Api>, own: OwnJob, Key(key): Key, request: Body<SignalRequest>) -> Answer {
         let SignalRequest { signal, all, steps } = request.value;
         asked!(own.peer, on own.job, %signal, all, "asked to signal");
-        Ok(Json(api.node.signal(own.job.id, signal, all, steps).await?))
+        let sent = api.node.signal(own.job.id, signal, all, steps);
+        Ok(Json(api.node.once(&own.job, key, sent).await?))
     }
 }
 
@@ -191,11 +193,12 @@ job_route! {
 }
 
 job_route! {
-    /// Let a held job wait its turn.
+    /// Let a held job wait its turn. Takes `Idempotency-Key`.
     post "/v1/jobs/{id}/release";
-    pub async fn release(State(api): State<Api>, own: OwnJob) -> Answer {
+    pub async fn release(State(api): State<Api>, own: OwnJob, Key(key): Key) -> Answer {
         asked!(own.peer, on own.job, "asked to release");
-        api.explained(api.node.release(own.job.id, own.caller.is_admin()).await?).await
+        let released = api.node.release(own.job.id, own.caller.is_admin());
+        api.explained(api.node.once(&own.job, key, released).await?).await
     }
 }
 
@@ -206,12 +209,13 @@ pub struct RequeueRequest {
 }
 
 job_route! {
-    /// End a running job as a cancel does, and queue it again under the same id.
+    /// End a running job as a cancel does, and queue it again under the same id. Takes `Idempotency-Key`.
     post "/v1/jobs/{id}/requeue", RequeueRequest;
-    pub async fn requeue(State(api): State<Api>, own: OwnJob, request: Body<RequeueRequest>) -> Answer {
+    pub async fn requeue(State(api): State<Api>, own: OwnJob, Key(key): Key, request: Body<RequeueRequest>) -> Answer {
         asked!(own.peer, on own.job, "asked to requeue");
         let reason = format!("the job was queued again by {}", own.sender);
-        Ok(Json(api.node.requeue(own.job.id, request.value.comeback, reason).await?))
+        let requeued = api.node.requeue(own.job.id, request.value.comeback, reason);
+        Ok(Json(api.node.once(&own.job, key, requeued).await?))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The CLI's side of the API.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,8 @@ use anyhow::Context;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::http::{Request, Response, SWITCHING_PROTOCOLS};
+use super::http::{Request, Response, SWITCHING_PROTOCOLS, is_hang_up};
+use super::outage::{Expectation, Outage, WaitPolicy, backoff};
 use crate::api::{
     AdoptRequest, CancelRequest, DrainRequest, ErrorBody, ErrorCode, JobList, ListQuery,
     MigRequest, ReportList, RequeueRequest, RestoreRequest, SignalRequest, UPGRADE_PROTOCOL,
@@ -19,11 +21,8 @@ use crate::job::{Comeback, Cursor, Event, JobChange, JobId, JobRef, Report, Spec
 use crate::launch::{Channel, Terminal};
 use crate::node::{GpuList, Status};
 
-const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
-/// How long a client that is already waiting gives the daemon to come back.
-const RESTART_PATIENCE: Duration = Duration::from_secs(300);
-const RATE_PATIENCE: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_millis(100);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+const RATE_LIMIT_TIMEOUT: Duration = Duration::from_secs(10);
 const NO_BODY: Option<&()> = None;
 /// They travel in the request's line, which has a limit.
 const IDS_PER_REQUEST: usize = 500;
@@ -47,24 +46,20 @@ pub struct Receipt {
     pub notes: Vec<String>,
 }
 
-/// No answer came, as opposed to a refusal.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot reach the daemon at {}: {cause}; start it with `jobfence daemon`, or `systemctl start jobfence`", socket.display())]
-struct Unreachable {
-    socket: PathBuf,
-    cause: String,
-}
-
 pub struct Client {
     socket: PathBuf,
     /// Whether there is any sign that this node is meant to have a daemon.
     pub is_configured: bool,
+    waiting: WaitPolicy,
 }
 
 impl Client {
     pub fn locate(named: Option<PathBuf>) -> anyhow::Result<Self> {
         let has_file = Path::new(DEFAULT_FILE).exists();
         let is_named = named.is_some();
+        // Hooks lack a step's id. They have deadlines of their own, and must not outwait them.
+        let is_in_job = std::env::var_os("JOBFENCE_STEP_ID").is_some()
+            && named == std::env::var_os("JOBFENCE_SOCKET").map(PathBuf::from);
         let socket = match named {
             Some(socket) => socket,
             // An admin may keep the file to root.
@@ -75,49 +70,79 @@ impl Client {
             },
             None => Config::default().socket,
         };
-        Ok(Self { is_configured: is_named || has_file || socket.exists(), socket })
+        let is_configured = is_named || has_file || socket.exists();
+        let expectation = if is_in_job && is_configured {
+            Expectation::RunsOurJob
+        } else if is_configured || socket.parent().is_some_and(Path::exists) {
+            // A daemon that stops removes its socket, and leaves the directory.
+            Expectation::Configured
+        } else {
+            Expectation::None
+        };
+        Ok(Self { is_configured, socket, waiting: WaitPolicy::new(expectation)? })
     }
 
-    fn unreachable(&self, cause: impl ToString) -> Unreachable {
-        Unreachable { socket: self.socket.clone(), cause: cause.to_string() }
-    }
-
-    fn send(
+    /// Repeats the request through a restart of the daemon, and through its limit on the rate of
+    /// requests. That is safe, since each change has a key or can be made twice.
+    fn send<T>(
         &self,
         method: &str,
         path: &str,
         body: Option<&impl Serialize>,
         upgrade: Option<&str>,
-    ) -> anyhow::Result<Response> {
+        take: impl Fn(Response) -> io::Result<T>,
+    ) -> anyhow::Result<T> {
         let body = &body.map(serde_json::to_vec).transpose()?.unwrap_or_default();
         // The daemon would hang up on the rest of a large body, and we would miss its answer.
         crate::api::check_size(body.len() as u64)?;
-        self.insist(&Request { method, path, body, upgrade })
-    }
-
-    /// Waits out the daemon's limit on the rate of requests.
-    fn insist(&self, request: &Request) -> anyhow::Result<Response> {
-        let give_up = Instant::now() + RATE_PATIENCE;
+        let key = (method != "GET").then(random_key).transpose()?;
+        let request = Request { method, path, body, upgrade, key: key.as_deref() };
+        let is_bounded = self.waiting.timeout().is_some();
+        let (mut outage, mut limited_since, mut was_cut) = (None, None, false);
         loop {
-            let response = request
-                .send(&self.socket, ANSWER_PATIENCE)
-                .map_err(|error| self.unreachable(error))?;
-            let status = response.status;
-            if matches!(status, SWITCHING_PROTOCOLS | 200..300) {
-                return Ok(response);
+            let answer = request.send(&self.socket, is_bounded.then_some(ANSWER_TIMEOUT));
+            let answer = answer.and_then(|response| match response.status {
+                SWITCHING_PROTOCOLS | 200..300 => take(response).map(Ok),
+                status => response.into_body().map(|body| Err((status, body))),
+            });
+            if answer.as_ref().map_or_else(is_hang_up, |_| true) {
+                self.waiting.note_connection();
             }
-            let ErrorBody { error } =
-                self.read(response).with_context(|| format!("the daemon answered {status}"))?;
-            if error.code != ErrorCode::RateLimited || Instant::now() >= give_up {
-                return Err(error.into());
+            match answer {
+                Ok(Ok(taken)) => return Ok(taken),
+                Ok(Err((status, body))) => {
+                    let ErrorBody { error } =
+                        parse(&body).with_context(|| format!("the daemon answered {status}"))?;
+                    let waited = limited_since.get_or_insert_with(Instant::now).elapsed();
+                    if error.code != ErrorCode::RateLimited
+                        || (is_bounded && waited >= RATE_LIMIT_TIMEOUT)
+                    {
+                        return Err(error.into());
+                    }
+                    outage = None;
+                    std::thread::sleep(backoff(waited));
+                }
+                Err(error) => {
+                    was_cut |= is_hang_up(&error) || error.kind() == io::ErrorKind::WouldBlock;
+                    limited_since = None;
+                    let outage =
+                        outage.get_or_insert_with(|| Outage::begin(&self.waiting, &self.socket));
+                    if !(is_absence(&error) && outage.pause()) {
+                        return Err(self.unreachable(&error, was_cut && key.is_some()));
+                    }
+                }
             }
-            std::thread::sleep(RETRY);
         }
     }
 
-    fn read<T: DeserializeOwned>(&self, response: Response) -> anyhow::Result<T> {
-        let body = response.into_body().map_err(|error| self.unreachable(error))?;
-        serde_json::from_slice(&body).context("cannot understand the daemon's answer")
+    fn unreachable(&self, cause: &io::Error, may_be_done: bool) -> anyhow::Error {
+        let waited = self.waiting.timeout().filter(|limit| is_absence(cause) && !limit.0.is_zero());
+        anyhow::anyhow!(
+            "cannot reach the daemon at {}: {cause}{}{}; `systemctl status jobfence` shows whether it runs",
+            self.socket.display(),
+            waited.map(|limit| format!("; gave up after {limit}")).unwrap_or_default(),
+            if may_be_done { "; the request may have been carried out" } else { "" },
+        )
     }
 
     fn call<T: DeserializeOwned>(
@@ -126,7 +151,7 @@ impl Client {
         path: &str,
         body: Option<&impl Serialize>,
     ) -> anyhow::Result<T> {
-        self.read(self.send(method, path, body, None)?)
+        parse(&self.send(method, path, body, None, Response::into_body)?)
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> anyhow::Result<T> {
@@ -134,12 +159,18 @@ impl Client {
     }
 
     pub fn submit(&self, spec: &Spec) -> anyhow::Result<Report> {
-        self.call("POST", "/v1/jobs", Some(spec))
+        self.post_job(spec)
     }
 
     /// For a caller that needs no more of the report, and is spared reading it.
     pub fn hand_in(&self, spec: &Spec) -> anyhow::Result<Receipt> {
-        self.call("POST", "/v1/jobs", Some(spec))
+        self.post_job(spec)
+    }
+
+    /// Always with a key, so that a repeat finds the job that the first request made.
+    fn post_job<T: DeserializeOwned>(&self, spec: &Spec) -> anyhow::Result<T> {
+        let key = spec.key.clone().map_or_else(random_key, Ok)?;
+        self.call("POST", "/v1/jobs", Some(&Spec { key: Some(key), ..spec.clone() }))
     }
 
     /// Only checks it.
@@ -187,7 +218,7 @@ impl Client {
 
     pub fn cancel_all(&self, ids: &[JobId]) -> anyhow::Result<()> {
         let request = CancelRequest { ids: ids.to_vec() };
-        self.send("POST", "/v1/cancel", Some(&request), None).map(drop)
+        self.send("POST", "/v1/cancel", Some(&request), None, |_| Ok(()))
     }
 
     /// Everyone's.
@@ -273,22 +304,8 @@ impl Client {
             Some(Terminal::OnDemand) => "?terminal=on_demand",
             None => "",
         };
-        let response =
-            self.send("POST", &format!("{path}{query}"), body, Some(UPGRADE_PROTOCOL))?;
-        Ok(response.into_channel()?)
-    }
-
-    /// Repeats `call` while the daemon is away.
-    pub fn patiently<T>(&self, mut call: impl FnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let give_up = Instant::now() + RESTART_PATIENCE;
-        loop {
-            match call() {
-                Err(error) if error.is::<Unreachable>() && Instant::now() < give_up => {
-                    std::thread::sleep(RETRY)
-                }
-                result => return result,
-            }
-        }
+        let path = format!("{path}{query}");
+        self.send("POST", &path, body, Some(UPGRADE_PROTOCOL), Response::into_channel)
     }
 
     pub fn events(
@@ -300,7 +317,7 @@ impl Client {
             [after.map(|cursor| format!("after={cursor}")), job.map(|id| format!("job={id}"))];
         let path =
             format!("/v1/events?{}", query.into_iter().flatten().collect::<Vec<_>>().join("&"));
-        let body = self.send("GET", &path, NO_BODY, None)?;
+        let body = self.send("GET", &path, NO_BODY, None, Ok)?;
         Ok(EventStream { client: self, body, cursor: after, job })
     }
 
@@ -314,7 +331,7 @@ impl Client {
         // The stream is open before the job is read, so its ending cannot fall between them.
         let mut events = self.events(None, Some(id))?;
         loop {
-            let report = self.patiently(|| self.report(id))?;
+            let report = self.report(id)?;
             if report.verdict.state.has_ended() {
                 return Ok(report);
             }
@@ -326,13 +343,28 @@ impl Client {
                     }
                     Heard::Event(_) => {}
                     Heard::HangUp => {
-                        events = self.patiently(|| self.events(None, Some(id)))?;
+                        events = self.events(None, Some(id))?;
                         break;
                     }
                 }
             }
         }
     }
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> anyhow::Result<T> {
+    serde_json::from_slice(body).context("cannot understand the daemon's answer")
+}
+
+fn random_key() -> anyhow::Result<String> {
+    let number = getrandom::u64().map_err(|error| anyhow::anyhow!("cannot make a key: {error}"))?;
+    Ok(format!("cli-{number:016x}"))
+}
+
+/// Whether this is how a daemon fails that is stopped, has crashed, or is stopping.
+fn is_absence(error: &io::Error) -> bool {
+    is_hang_up(error)
+        || matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
 }
 
 pub enum Heard {
@@ -371,8 +403,7 @@ impl EventStream<'_> {
 
     /// Goes on after the last event heard.
     pub fn resume(&mut self) -> anyhow::Result<()> {
-        let client = self.client;
-        *self = client.patiently(|| client.events(self.cursor, self.job))?;
+        *self = self.client.events(self.cursor, self.job)?;
         Ok(())
     }
 }

@@ -17,6 +17,8 @@ pub struct Request<'a> {
     pub path: &'a str,
     pub body: &'a [u8],
     pub upgrade: Option<&'a str>,
+    /// For `Idempotency-Key`. A daemon of an earlier release would refuse it in the body.
+    pub key: Option<&'a str>,
 }
 
 pub struct Response {
@@ -28,12 +30,12 @@ pub struct Response {
 }
 
 impl Request<'_> {
-    /// `patience` is for each wait.
-    pub fn send(&self, to: &Path, patience: Duration) -> io::Result<Response> {
+    /// `timeout` is for each wait.
+    pub fn send(&self, to: &Path, timeout: Option<Duration>) -> io::Result<Response> {
         let flags = SockFlag::SOCK_CLOEXEC;
         let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
-        stream.set_write_timeout(Some(patience))?;
-        stream.set_read_timeout(Some(patience))?;
+        stream.set_write_timeout(timeout)?;
+        stream.set_read_timeout(timeout)?;
         connect(stream.as_raw_fd(), &UnixAddr::new(to)?)
             .map_err(|errno| explained(errno.into()))?;
         // Version 1.0 has no chunks, and no upgrades either.
@@ -41,8 +43,9 @@ impl Request<'_> {
             format!("1.1\r\nconnection: upgrade\r\nupgrade: {protocol}")
         });
         let Self { method, path, body, .. } = self;
+        let key = self.key.map(|key| format!("idempotency-key: {key}\r\n")).unwrap_or_default();
         let head = format!(
-            "{method} {path} HTTP/{version}\r\nhost: jobfence\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
+            "{method} {path} HTTP/{version}\r\nhost: jobfence\r\n{key}content-type: application/json\r\ncontent-length: {}\r\n\r\n",
             body.len()
         );
         match (&stream).write_all(&[head.as_bytes(), body].concat()) {
@@ -112,7 +115,7 @@ impl Response {
     }
 }
 
-fn is_hang_up(error: &io::Error) -> bool {
+pub fn is_hang_up(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
@@ -121,9 +124,10 @@ fn is_hang_up(error: &io::Error) -> bool {
 
 fn explained(error: io::Error) -> io::Error {
     if is_hang_up(&error) {
-        io::Error::other("it hung up, as it does when it stops or you have too many connections")
+        let cause = "it hung up, as it does when it stops or you have too many connections";
+        io::Error::new(error.kind(), cause)
     } else if error.kind() == ErrorKind::WouldBlock {
-        io::Error::other("it gave no answer")
+        io::Error::new(error.kind(), "it gave no answer")
     } else {
         error
     }

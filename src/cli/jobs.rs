@@ -46,8 +46,8 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
 
 /// The endings of a job, or of each task of an array.
 pub fn wait_for_all(name: JobRef, client: &Client) -> anyhow::Result<Vec<Report>> {
-    let jobs = client.patiently(|| client.find(name))?;
-    jobs.iter().map(|job| client.patiently(|| client.wait(job.id, HOUR, || Ok(())))).collect()
+    let jobs = client.find(name)?;
+    jobs.iter().map(|job| client.wait(job.id, HOUR, || Ok(()))).collect()
 }
 
 /// The first that did not complete, or else the last.

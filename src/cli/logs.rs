@@ -59,14 +59,14 @@ fn await_start(id: JobId, client: &Client) -> anyhow::Result<Report> {
             && job.steps.first().is_none_or(|step| step.verdict.state == State::Pending)
     };
     loop {
-        let job = client.patiently(|| client.report(id))?;
+        let job = client.report(id)?;
         let patience = match job.verdict.state {
             State::Pending => Duration::from_secs(3600),
             _ if is_launching(&job) => LOOK_EVERY / 5,
             _ => return Ok(job),
         };
         if matches!(events.next(patience)?, super::client::Heard::HangUp) {
-            events = client.patiently(|| client.events(None, Some(id)))?;
+            events = client.events(None, Some(id))?;
         }
     }
 }

@@ -13,6 +13,7 @@ mod jobs;
 mod logs;
 mod manuals;
 mod options;
+mod outage;
 mod policy;
 mod queue_options;
 mod relay;

@@ -3,14 +3,16 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 
 use super::args::{ExecArgs, RunArgs};
 use super::client::{Client, Receipt};
 use super::ending::{ReportFile, die_like, exit_status, is_commands_own};
 use super::foreground::{Foreground, Parting};
 use super::{options, say, standalone};
-use crate::job::{Cause, OsText, Report, Spec, State, StepReport, StepSpec};
+use crate::job::{Cause, JobId, OsText, Report, Spec, State, StepReport, StepSpec};
+
+const RECHECK: Duration = Duration::from_millis(100);
 
 pub fn run(
     args: RunArgs,
@@ -71,21 +73,26 @@ pub fn through_daemon(
         _ => {}
     };
     loop {
-        let step = client.patiently(|| {
-            client.attach(&format!("/v1/jobs/{id}/attach"), foreground.terminal(), None::<&()>)
-        })?;
-        match foreground.attend(step, uid, explain_delay) {
-            Ok(Parting::Ended(_, report)) => return Ok(*report),
+        let step =
+            client.attach(&format!("/v1/jobs/{id}/attach"), foreground.terminal(), None::<&()>)?;
+        match foreground.attend(step, uid, explain_delay)? {
+            Parting::Ended(_, report) => return Ok(*report),
             // The daemon restarted, or the supervisor died before the launch.
-            Ok(Parting::LostWhileWaiting)
-                if client.patiently(|| client.report(id)).map(|job| {
-                    job.verdict.state == State::Pending && job.started_at.is_none()
-                })? => {}
-            Ok(_) => {
-                return client.patiently(|| client.wait(id, Duration::from_secs(3600), || Ok(())));
-            }
-            Err(error) => return Err(error),
+            Parting::LostWhileWaiting if is_queued_again(id, client)? => {}
+            _ => return client.wait(id, Duration::from_secs(3600), || Ok(())),
         }
+    }
+}
+
+/// False if it ends instead. The last daemon may have journalled a start that it did not live to
+/// make, and the job seems to run until the next one has undone that.
+fn is_queued_again(id: JobId, client: &Client) -> anyhow::Result<bool> {
+    loop {
+        let job = client.report(id)?;
+        if job.verdict.state.has_ended() || job.started_at.is_none() {
+            return Ok(!job.verdict.state.has_ended());
+        }
+        std::thread::sleep(RECHECK);
     }
 }
 
@@ -97,15 +104,26 @@ pub fn further_step(
     foreground: &mut Foreground,
 ) -> anyhow::Result<StepReport> {
     let id = job.id;
-    let channel =
-        client.attach(&format!("/v1/jobs/{id}/steps"), foreground.terminal(), Some(spec))?;
-    match foreground.attend(channel, job.uid, || ())? {
-        Parting::Ended(step, report) => {
-            report.step(step).cloned().context("the report lacks the step")
-        }
-        Parting::LostWhileWaiting => bail!("job {id} ended before the step could start"),
-        Parting::LostWhileRunning => {
-            bail!("the step lost its supervisor; `jobfence show {id}` tells what became of the job")
+    loop {
+        let channel =
+            client.attach(&format!("/v1/jobs/{id}/steps"), foreground.terminal(), Some(spec))?;
+        match foreground.attend(channel, job.uid, || ())? {
+            Parting::Ended(step, report) => {
+                return report.step(step).cloned().context("the report lacks the step");
+            }
+            // The daemon may have stopped before it passed the connection on. A step cannot run
+            // without our descriptors, which we have not sent, so it is safe to ask again.
+            Parting::LostWhileWaiting => {
+                std::thread::sleep(RECHECK);
+                let now = client.report(id)?;
+                ensure!(
+                    now.attempt == job.attempt && !now.verdict.state.has_ended(),
+                    "job {id} ended before the step could start"
+                );
+            }
+            Parting::LostWhileRunning => bail!(
+                "the step lost its supervisor; `jobfence show {id}` tells what became of the job"
+            ),
         }
     }
 }

@@ -6,8 +6,8 @@ use utoipa::ToSchema;
 
 use super::{
     Bytes, Cause, CpuSet, CpuShare, Efficiency, Enforcement, Gpu, GpuFault, JobId, JobRef,
-    MailType, OsText, Request, Signal, Slice, Standing, State, StepId, TasksReport, Ticket,
-    Timings, Uid, Usage, Verdict,
+    MailType, OsText, Request, RequestKey, Signal, Slice, Standing, State, StepId, TasksReport,
+    Ticket, Timings, Uid, Usage, Verdict,
 };
 
 /// How a job that was ended on request returns to the queue.
@@ -125,6 +125,9 @@ pub struct Report {
     pub standing: Option<Standing>,
     /// Who cancelled it, if anyone did.
     pub cancelled_by: Option<Uid>,
+    /// The `Idempotency-Key` of each of the latest requests that changed it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub applied_requests: Vec<RequestKey>,
     pub chdir: Option<OsText>,
     pub script_path: Option<OsText>,
     pub mail_type: Option<MailType>,
@@ -251,6 +254,7 @@ impl Report {
             queue: Ticket::default(),
             standing: None,
             cancelled_by: None,
+            applied_requests: Vec::new(),
             chdir: None,
             script_path: None,
             mail_type: None,
@@ -273,6 +277,7 @@ impl Report {
             held: self.held,
             requeue: self.requeue,
             queue: self.queue,
+            applied_requests: self.applied_requests,
             chdir: self.chdir,
             script_path: self.script_path,
             mail_type: self.mail_type,

@@ -13,6 +13,7 @@ mod gpus;
 mod inventory;
 mod journal;
 mod ledger;
+mod once;
 mod placement;
 mod queued;
 mod quota;
@@ -245,9 +246,10 @@ impl Node {
         all: bool,
         steps: Option<Steps>,
     ) -> Result<Report> {
+        let key = once::current_key();
         let order = match steps {
-            Some(steps) => Order::SignalSteps { steps, signal, all },
-            None => Order::Signal { signal, all },
+            Some(steps) => Order::SignalSteps { steps, signal, all, key },
+            None => Order::Signal { signal, all, key },
         };
         self.order(id, order).await
     }

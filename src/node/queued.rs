@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::once::current_key;
 use super::{Accepted, Caller, Error, Node, Result, Wait, watch};
 use crate::job::{Bytes, CardOffer, Cause, Comeback, JobChange, JobId, Report, Request, Spec, Uid};
 use crate::launch::Account;
@@ -107,7 +108,8 @@ impl Node {
         array_limit: Option<u32>,
     ) -> Result<Report> {
         new.spec.validate()?;
-        self.with(move |registry| registry.amend(id, new, array_limit)).await
+        let key = current_key();
+        self.with(move |registry| registry.amend(id, new, array_limit, key)).await
     }
 
     /// For a job that has started. Takes only the name and the comment.
@@ -169,12 +171,13 @@ impl Node {
 
     /// Lets a held job wait its turn.
     pub async fn release(&self, id: JobId, by_admin: bool) -> Result<Report> {
-        self.with(move |registry| registry.release(id, by_admin)).await
+        let key = current_key();
+        self.with(move |registry| registry.release(id, by_admin, key)).await
     }
 
     /// Ends a running job's attempt, and queues its next.
     pub async fn requeue(&self, id: JobId, comeback: Comeback, reason: String) -> Result<Report> {
-        self.order(id, Order::Requeue { comeback, reason }).await
+        self.order(id, Order::Requeue { comeback, reason, key: current_key() }).await
     }
 
     /// Like `requeue`, but a job that must not run again ends as PREEMPTED.

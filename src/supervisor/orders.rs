@@ -76,7 +76,7 @@ impl Job {
             Ok(Envelope { version: VERSION, order: Order::Measure { step } }) => {
                 self.measure_set(step).map(|tasks| measured = Some((step, tasks)))
             }
-            Ok(Envelope { version: VERSION, order }) => self.obey(order, descriptor),
+            Ok(Envelope { version: VERSION, order }) => self.obey_once(order, descriptor),
             Ok(Envelope { version, .. }) => {
                 Err(anyhow::anyhow!("its supervisor speaks version {VERSION}, not {version}"))
             }
@@ -111,6 +111,14 @@ impl Job {
         Ok(())
     }
 
+    fn obey_once(&mut self, order: Order, descriptor: Option<OwnedFd>) -> anyhow::Result<()> {
+        let key = order.key().cloned();
+        if key.as_ref().is_some_and(|key| self.report.has_applied(key)) {
+            return Ok(());
+        }
+        self.obey(order, descriptor).map(|()| self.report.mark_applied(key))
+    }
+
     fn obey(&mut self, order: Order, descriptor: Option<OwnedFd>) -> anyhow::Result<()> {
         match order {
             Order::Watch { .. }
@@ -133,15 +141,15 @@ impl Job {
                 self.check_is_open()?;
                 self.fence.adopt(Pid::from_raw(pid))
             }
-            Order::Signal { signal, all } => {
+            Order::Signal { signal, all, .. } => {
                 ensure!(!self.main.is_starting(), "it is still starting");
                 if all {
                     return self.signal_all(Scope::Job, &[signal]);
                 }
                 Ok(self.steps().try_for_each(|step| step.signal_main(false, signal))?)
             }
-            Order::SignalSteps { steps, signal, all } => self.signal_steps(steps, signal, all),
-            Order::Requeue { comeback, reason } => {
+            Order::SignalSteps { steps, signal, all, .. } => self.signal_steps(steps, signal, all),
+            Order::Requeue { comeback, reason, .. } => {
                 ensure!(
                     self.report.requeue != Some(false),
                     "it may not run again: it is in the foreground, was cancelled, or has --no-requeue"

@@ -205,7 +205,8 @@ impl Admitted {
         if has_daemon || !env.contains_key("SLURM_JOB_ID") {
             facts.describe_to_tasks(&mut env);
         }
-        if self.spec.slurm_style {
+        // By this the job's commands know to wait for a daemon that is away.
+        if has_daemon {
             env.insert("JOBFENCE_SOCKET".to_owned(), (&rules.socket).into());
         }
         if report.requested.tmp_bytes.0 > 0 {

@@ -5,8 +5,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::job::{
-    Cause, Comeback, CpuSet, Reach, Reading, Report, Signal, StepId, StepSpec, Steps, TaskSet,
-    TimeLimit, Uid,
+    Cause, Comeback, CpuSet, Reach, Reading, Report, RequestKey, Signal, StepId, StepSpec, Steps,
+    TaskSet, TimeLimit, Uid,
 };
 use crate::launch::{Channel, Terminal};
 
@@ -33,6 +33,7 @@ pub enum Order {
     Requeue {
         comeback: Comeback,
         reason: String,
+        key: Option<RequestKey>,
     },
     /// An empty comment removes it.
     Relabel {
@@ -50,11 +51,13 @@ pub enum Order {
     Signal {
         signal: Signal,
         all: bool,
+        key: Option<RequestKey>,
     },
     SignalSteps {
         steps: Steps,
         signal: Signal,
         all: bool,
+        key: Option<RequestKey>,
     },
     Suspend {
         by_admin: bool,
@@ -112,6 +115,18 @@ pub enum Order {
         /// For the stderr of those steps that still run.
         notices: Vec<(StepId, String)>,
     },
+}
+
+impl Order {
+    /// An order whose key the job's report already has is not obeyed again.
+    pub(super) fn key(&self) -> Option<&RequestKey> {
+        match self {
+            Self::Requeue { key, .. }
+            | Self::Signal { key, .. }
+            | Self::SignalSteps { key, .. } => key.as_ref(),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

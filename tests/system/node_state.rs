@@ -121,7 +121,7 @@ fn adopt_denies_whom_it_cannot_place() {
         bed.sh(user, &format!("jobfence adopt {options}; exit $?")).fails(1, complaint);
     }
     bed.stop_daemon(SIGTERM);
-    bed.sh(Root, &format!("jobfence adopt --user {alice}; exit $?"))
+    bed.sh(Root, &format!("JOBFENCE_DAEMON_TIMEOUT=1 jobfence adopt --user {alice}; exit $?"))
         .fails(1, "cannot reach the daemon");
     bed.sh(
         Root,

@@ -50,7 +50,8 @@ fn a_user_without_a_cgroup_is_watched() {
 
 fn it_refuses_where_a_daemon_is_configured_but_down() {
     let bed = Bed::without_daemon();
-    bed.sh(Alice, "jobfence run -- touch ran").fails(125, "cannot reach the daemon at");
+    bed.sh(Alice, "JOBFENCE_DAEMON_TIMEOUT=1 jobfence run -- touch ran")
+        .fails(125, "cannot reach the daemon at");
     assert!(!bed.work.join("ran").exists());
 }
 

@@ -4,7 +4,8 @@ use std::num::NonZeroU32;
 
 use super::{Phase, Registry};
 use crate::job::{
-    ArrayTask, GpuRequest, Invalid, JobId, Report, Request, Spec, Ticket, TimeLimit, Uid,
+    ArrayTask, GpuRequest, Invalid, JobId, Report, Request, RequestKey, Spec, Ticket, TimeLimit,
+    Uid,
 };
 use crate::launch::Account;
 use crate::node::queued::Submission;
@@ -176,6 +177,7 @@ impl Registry {
         id: JobId,
         new: Submission,
         array_limit: Option<u32>,
+        key: Option<RequestKey>,
     ) -> Result<Report> {
         let (old, request) = (self.unstarted_report(id)?.clone(), self.resolve(&new.spec)?);
         let admitted = Admitted::new(new.spec, new.account, self.host.offer.default_kill_wait);
@@ -195,6 +197,7 @@ impl Registry {
         let queue = Ticket { held_by_admin, now, requeued, ..queue };
         let mut report = Report { name, requested, requeue, queue, output, error, ..old.clone() };
         new.notes.iter().for_each(|note| report.note(note));
+        report.mark_applied(key);
         let event = self.journal.amend(&report, &admitted)?;
         tracing::info!(job = %id, user = report.user, "changed on request");
         self.announce(event);
@@ -232,7 +235,12 @@ impl Registry {
         })
     }
 
-    pub fn release(&mut self, id: JobId, by_admin: bool) -> Result<Report> {
+    pub fn release(
+        &mut self,
+        id: JobId,
+        by_admin: bool,
+        key: Option<RequestKey>,
+    ) -> Result<Report> {
         let mut report = self.report(id)?;
         let state = report.verdict.state;
         if !report.held {
@@ -243,6 +251,7 @@ impl Registry {
                 "root holds job {id}, so only root may release it"
             )));
         }
+        report.mark_applied(key);
         self.record(Report { held: false, ..report.unstarted() }, None)?;
         self.enqueue(id);
         tracing::info!(job = %id, user = self.owner_name(id), by_admin, "released");

@@ -1,0 +1,37 @@
+//! Making a change to a job once, however often its request is repeated.
+
+use super::{Node, Result};
+use crate::job::{Report, RequestKey};
+
+tokio::task_local! {
+    // A task-local, so that controllers need not pass it on.
+    static KEY: RequestKey;
+}
+
+/// The key of the request that is being served. A change that would do harm or fail if it were
+/// repeated stores this in the job's report.
+pub(super) fn current_key() -> Option<RequestKey> {
+    KEY.try_with(RequestKey::clone).ok()
+}
+
+impl Node {
+    /// Runs `change`, unless a request with this key has already changed the job.
+    pub async fn once(
+        &self,
+        job: &Report,
+        key: Option<RequestKey>,
+        change: impl Future<Output = Result<Report>>,
+    ) -> Result<Report> {
+        let Some(key) = key else { return change.await };
+        if job.has_applied(&key) {
+            return self.report(job.id).await;
+        }
+        let error = match KEY.scope(key.clone(), change).await {
+            Ok(changed) => return Ok(changed),
+            Err(error) => error,
+        };
+        // The first request may have ended the job, whose last report has only now been journalled.
+        let job = self.recorded(job.id).await?;
+        if job.has_applied(&key) { Ok(job) } else { Err(error) }
+    }
+}
