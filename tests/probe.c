@@ -236,6 +236,29 @@ static void redial(void) {
     }
 }
 
+static volatile sig_atomic_t signals_heard, last_heard;
+
+static void count_signal(int signal) { signals_heard++, last_heard = signal; }
+
+/* train: has a worker, and on SIGTERM, SIGINT or SIGUSR1 takes half a second to save its work. */
+static void train(void) {
+    pid_t worker = fork();
+    require(worker >= 0, "fork");
+    if (worker == 0) {
+        signal(SIGINT, SIG_IGN);
+        pause();
+    }
+    signal(SIGTERM, count_signal);
+    signal(SIGINT, count_signal);
+    signal(SIGUSR1, count_signal);
+    puts("ready");
+    while (!signals_heard) rest(10);
+    rest(500);
+    int is_alive = waitpid(worker, NULL, WNOHANG) == 0;
+    printf("saved after %d %s, worker %s\n", signals_heard, sigabbrev_np(last_heard), is_alive ? "alive" : "dead");
+    if (last_heard != SIGTERM) kill(worker, SIGKILL);
+}
+
 int main(int argc, char **argv) {
     static const struct {
         const char *name;
@@ -245,7 +268,7 @@ int main(int argc, char **argv) {
         {"hog", 2, hog},       {"shared", 2, shared},     {"spike", 2, spike}, {"headless", 2, headless},
         {"borrow", 1, borrow}, {"cache", 2, cache},       {"forks", 2, forks}, {"spin", 2, spin},
         {"talk", 1, talk},     {"stubborn", 0, stubborn}, {"hold", 2, hold},   {"zombies", 1, zombies},
-        {"flood", 2, flood},   {"redial", 1, redial},
+        {"flood", 2, flood},   {"redial", 1, redial},     {"train", 0, train},
     };
     setvbuf(stdout, NULL, _IOLBF, 0);
     args = argv + 2;

@@ -84,6 +84,9 @@ pub struct JobOptions {
     /// Let the job see and signal only its own processes
     #[arg(long, help_heading = "Limits")]
     isolate_pids: bool,
+    /// Let the job signal and trace your processes outside it
+    #[arg(long)]
+    share_signals: bool,
     /// Most bytes read in a second, on each disk
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     io_read_bps: Option<Bytes>,
@@ -235,6 +238,7 @@ impl JobOptions {
             rlimits: launch::own_soft_limits()?.into_iter().chain(spec.rlimits).collect(),
             tmp: self.tmp.or(spec.tmp),
             isolate_pids: self.isolate_pids || spec.isolate_pids,
+            share_signals: self.share_signals || spec.share_signals,
             requeue: (self.requeue || self.no_requeue).then_some(self.requeue).or(spec.requeue),
             mail_type: self.mail_type.or(spec.mail_type),
             mail_user: self.mail_user.or(spec.mail_user),

@@ -102,6 +102,9 @@ pub struct Jobs {
     pub max_kill_wait: Span,
     pub unkillable_after: Span,
     pub max_unfinished_per_user: NonZeroU32,
+    /// Whether a task's children hear its signals too, as a controller may ask.
+    #[serde(skip)]
+    pub signals_children: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -110,6 +113,7 @@ pub struct Isolation {
     pub scratch: bool,
     pub ipc: bool,
     pub user_services: bool,
+    pub signals: bool,
     pub pids: bool,
     pub disk_directory: PathBuf,
     pub disk_total: Option<Bytes>,
@@ -121,6 +125,7 @@ impl Default for Isolation {
             scratch: true,
             ipc: true,
             user_services: true,
+            signals: true,
             pids: false,
             disk_directory: "/var/tmp".into(),
             disk_total: None,
@@ -177,6 +182,7 @@ impl Default for Jobs {
             max_kill_wait: Span::seconds(600),
             unkillable_after: Span::seconds(60),
             max_unfinished_per_user: count::<10_000>(),
+            signals_children: false,
         }
     }
 }

@@ -161,16 +161,14 @@ impl Fence {
         }
     }
 
-    /// Sends the signals, in order, to every process.
-    pub fn signal(&self, scope: Scope, signals: &[Signal]) -> Result<()> {
-        signal_each(|| self.members(scope), signals)
-    }
-
-    /// Like `signal`, with the job frozen meanwhile: no fork slips past the list, and what a
-    /// handler starts, such as a clean-up command, is not caught by it. Leaves the job frozen.
-    pub fn signal_frozen(&self, scope: Scope, signals: &[Signal]) -> Result<()> {
-        self.work().map(|work| work.write("cgroup.freeze", "1")).transpose()?;
-        self.signal(scope, signals)
+    /// Signals those of its processes that are meant.
+    pub fn signal(
+        &self,
+        scope: Scope,
+        signal: Signal,
+        is_meant: impl Fn(&Pid) -> bool,
+    ) -> Result<()> {
+        signal_each(|| Ok(self.members(scope)?.into_iter().filter(&is_meant).collect()), &[signal])
     }
 
     /// Sends SIGKILL to every process. They take time to go: repeat until `is_empty`.
@@ -180,13 +178,12 @@ impl Fence {
             .map(|cgroup| unless_gone(cgroup.write("cgroup.kill", "1")))
             .transpose()?;
         // Some kernels let a racing fork, or a process without its main thread, survive that.
-        self.signal(scope, &[Signal::KILL])
+        self.signal(scope, Signal::KILL, |_| true)
     }
 
     /// Kills one process, if it is still the job's.
     pub fn kill_one(&self, pid: Pid) -> Result<()> {
-        let still_there = || Ok(self.members(Scope::Job)?.take(&pid).into_iter().collect());
-        signal_each(still_there, &[Signal::KILL])
+        self.signal(Scope::Job, Signal::KILL, |member| *member == pid)
     }
 
     /// Dying needs CPU time and waits for pending I/O, so a throttled job would die slowly.
@@ -207,7 +204,9 @@ impl Fence {
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
         match self.work() {
             Some(work) => work.write("cgroup.freeze", if frozen { "1" } else { "0" }),
-            None => self.signal(Scope::Job, &[if frozen { Signal::STOP } else { Signal::CONT }]),
+            None => {
+                self.signal(Scope::Job, if frozen { Signal::STOP } else { Signal::CONT }, |_| true)
+            }
         }
     }
 

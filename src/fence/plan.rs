@@ -50,6 +50,9 @@ pub struct Isolation {
     pub scratch: bool,
     pub ipc: bool,
     pub(super) user_services: bool,
+    /// Whether Landlock keeps its signals inside it.
+    #[serde(default)]
+    pub signals: bool,
     pub(super) disk_directory: PathBuf,
 }
 
@@ -88,6 +91,7 @@ impl FencePlan {
                 scratch: can_mount && isolation.scratch,
                 ipc: can_mount && isolation.ipc,
                 user_services: can_mount && isolation.user_services,
+                signals: can_mount && isolation.signals,
                 disk_directory: isolation.disk_directory.clone(),
             },
             hook_cgroups: site.hook_cgroups(),
@@ -203,6 +207,11 @@ impl FencePlan {
             io: if self.request.io.is_empty() { Level::None } else { best.io },
             devices: if self.filters_devices { Level::Kernel } else { Level::None },
             scratch: if self.isolation.scratch { Level::Kernel } else { Level::None },
+            signals: if self.isolation.signals || self.request.isolate_pids {
+                Level::Kernel
+            } else {
+                Level::None
+            },
             ..best
         }
     }

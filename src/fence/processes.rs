@@ -165,7 +165,7 @@ fn all() -> Result<Vec<Pid>> {
 }
 
 /// The given processes and all that descend from them.
-pub(super) fn family(mut pending: Vec<Pid>) -> Result<BTreeSet<Pid>> {
+pub fn family(mut pending: Vec<Pid>) -> Result<BTreeSet<Pid>> {
     // Without the kernel's lists of children, only a scan of all processes finds them.
     let mut scanned: BTreeMap<Pid, Vec<Pid>> = BTreeMap::new();
     let listed = Path::new("/proc/thread-self/children").exists();

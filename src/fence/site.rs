@@ -13,6 +13,7 @@ use super::host::swap_total;
 use super::{devices, keeper};
 use crate::config;
 use crate::job::{Enforcement, Level};
+use crate::sys::SignalScope;
 
 const DELEGATE: &str = "run as root, or in a cgroup that is delegated to you (`Delegate=yes` under \
                         systemd; a container needs /sys/fs/cgroup writable and no other process in its top cgroup)";
@@ -95,7 +96,10 @@ impl Site {
     pub fn best_enforcement(&self, isolation: &config::Isolation) -> Enforcement {
         let devices = if self.device_gap().is_none() { Level::Kernel } else { Level::None };
         let scratch = if isolation.scratch && can_mount() { Level::Kernel } else { Level::None };
-        Enforcement { devices, scratch, ..self.controllers.best_enforcement() }
+        let has_scope = isolation.signals && SignalScope::kernel_gap().is_none();
+        let signals =
+            if can_mount() && (has_scope || isolation.pids) { Level::Kernel } else { Level::None };
+        Enforcement { devices, scratch, signals, ..self.controllers.best_enforcement() }
     }
 
     /// Why a controller is missing, and how to mend that.

@@ -39,14 +39,17 @@ pub struct Enforcement {
     /// Whether `/tmp`, `/var/tmp` and `/dev/shm` are the job's own, and limited.
     #[serde(default)]
     pub scratch: Level,
+    /// Whether the job's signals reach only its own processes.
+    #[serde(default)]
+    pub signals: Level,
 }
 
 impl fmt::Display for Enforcement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { memory, cpu, pids, io, devices, gpu, scratch } = self;
+        let Self { memory, cpu, pids, io, devices, gpu, scratch, signals } = self;
         write!(
             f,
-            "memory {memory}, cpu {cpu}, pids {pids}, io {io}, devices {devices}, scratch {scratch}"
+            "memory {memory}, cpu {cpu}, pids {pids}, io {io}, devices {devices}, scratch {scratch}, signals {signals}"
         )?;
         if *gpu == Level::None { Ok(()) } else { write!(f, ", gpu {gpu}") }
     }

@@ -105,6 +105,8 @@ pub struct Spec {
     pub tmp: Option<Bytes>,
     /// Let the job see and signal only its own processes.
     pub isolate_pids: bool,
+    /// Let the job signal and trace its user's processes outside it.
+    pub share_signals: bool,
     /// Whether to queue it again after NODE_FAIL. If unset, only when its Prolog has failed.
     pub requeue: Option<bool>,
     /// For the site's notify hook, as in `END,FAIL`.

@@ -83,7 +83,9 @@ pub enum Reach {
     /// Each task's first process.
     Main,
     Group,
-    All,
+    /// As `Main`, unless the site signals children too, or the signal stops, continues or kills.
+    #[serde(rename = "all")]
+    Step,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Account, Channel, Environment, Namespaces, Terminal};
 use crate::job::{CpuSet, OsText, Ranks, Rlimit, Umask};
+use crate::sys::SignalScope;
 
 /// What to run, as whom and where.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -58,6 +59,8 @@ pub struct Launch<'a> {
     /// `None` keeps the parent's; `Some(None)` leaves the choice to the cpuset.
     pub affinity: Option<Option<&'a CpuSet>>,
     pub namespaces: Option<&'a Namespaces>,
+    /// `None` for a helper, which the job is not to signal.
+    pub signal_scope: Option<SignalScope>,
     /// Runs in the child, as the user, with the working directory and the files in place.
     pub prepare: Option<Prepare<'a>>,
     pub client: Option<&'a Channel>,

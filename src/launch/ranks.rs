@@ -1,6 +1,6 @@
 //! The process that leads a step of several tasks. It is the job's, and runs inside the fence as its user.
 //!
-//! The tasks stay in its process group, to which the supervisor sends the step's signals.
+//! The tasks are its children and stay in its process group, which is how the supervisor finds them.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -9,18 +9,19 @@ use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::{Pid, getpgrp};
+use nix::unistd::Pid;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin};
 use tokio::sync::mpsc;
 
 use super::create_output;
+use crate::fence::{FirstToHear, Member, Termination, family};
 use crate::job::{CpuSet, OsText, OutputNames, Ranks};
 use crate::sys;
 
@@ -135,19 +136,24 @@ pub fn lead_tasks(ranks: &OsString, argv: &[OsString]) -> anyhow::Result<u8> {
         return Ok(cannot_run(&only.command, &error));
     }
     let stays = [libc::SIGCHLD, libc::SIGCONT, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+    let is_terminated = Arc::new(AtomicBool::new(false));
     for signal in (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
         // Unlike an ignored signal, one with a handler is back at its default in a task.
         if !stays.contains(&signal) && !signal_hook::consts::FORBIDDEN.contains(&signal) {
-            signal_hook::flag::register(signal, Arc::default())?;
+            signal_hook::flag::register(
+                signal,
+                if signal == libc::SIGTERM { is_terminated.clone() } else { Arc::default() },
+            )?;
         }
     }
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(lead(&ranks, tasks))
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(lead(
+        &ranks,
+        tasks,
+        &is_terminated,
+    ))
 }
 
-async fn lead(ranks: &Ranks, tasks: Vec<Task>) -> anyhow::Result<u8> {
+async fn lead(ranks: &Ranks, tasks: Vec<Task>, is_terminated: &AtomicBool) -> anyhow::Result<u8> {
     let cpus: Vec<u16> = sys::affinity(Pid::this())?.iter().collect();
     let each =
         ranks.cpus_each.map(|each| each as usize).filter(|each| each * tasks.len() <= cpus.len());
@@ -189,14 +195,28 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>) -> anyhow::Result<u8> {
             complain(format_args!("task {rank}: {what}"));
         }
         worst = worst.max((status.code().is_none(), u8::try_from(code).unwrap_or(u8::MAX)));
-        if ranks.kill_on_bad_exit {
-            killpg(getpgrp(), Signal::SIGTERM)?;
+        // If we have had SIGTERM, so have the tasks.
+        if ranks.kill_on_bad_exit && !is_terminated.load(Ordering::Relaxed) {
             // The supervisor kills what we leave.
-            drop(tokio::time::timeout(GRACE, running.count()).await);
-            break;
+            let (ended, _) =
+                tokio::join!(end_tasks(), tokio::time::timeout(GRACE, running.count()));
+            return ended.map(|()| worst.1);
         }
     }
     Ok(worst.1)
+}
+
+/// Returns when they and their descendants have ended, or the grace has.
+async fn end_tasks() -> anyhow::Result<()> {
+    let mut descendants = family(vec![Pid::this()])?;
+    descendants.remove(&Pid::this());
+    let (began, members) = (Instant::now(), Member::read_all(descendants));
+    let mut termination = Termination::new(FirstToHear::Programs, members, [].into());
+    while began.elapsed() < GRACE && termination.members().any(Member::is_alive) {
+        termination.advance(began.elapsed() > GRACE * 3 / 4)?;
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
 }
 
 /// As in Slurm, the status is the errno.

@@ -40,6 +40,7 @@ impl<'a> Launch<'a> {
             cgroup: cgroup.map(AsFd::as_fd),
             affinity: plan.cpus.as_ref().map(|_| plan.watched_cpus()),
             namespaces,
+            signal_scope: None,
             prepare: None,
             client: None,
             terminal: None,
@@ -50,7 +51,11 @@ impl<'a> Launch<'a> {
     }
 
     pub fn start(&self) -> Launched {
-        self.fork().unwrap_or_else(|cause| Launched {
+        let forked = match self.signal_scope {
+            Some(scope) => scope.run(|| self.fork()),
+            None => self.fork(),
+        };
+        forked.unwrap_or_else(|cause| Launched {
             failure: Some(self.fork_failure(cause)),
             ..Launched::default()
         })

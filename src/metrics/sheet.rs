@@ -79,7 +79,7 @@ impl Sheet {
 
 /// As numbers, so that an alert can compare them. `gpu` is left out where there is none.
 pub fn levels(labels: &Labels, levels: Enforcement) -> impl Iterator<Item = (Labels, f64)> {
-    let Enforcement { memory, cpu, pids, io, devices, gpu, scratch } = levels;
+    let Enforcement { memory, cpu, pids, io, devices, gpu, scratch, signals } = levels;
     let always = [
         ("memory", memory),
         ("cpu", cpu),
@@ -87,6 +87,7 @@ pub fn levels(labels: &Labels, levels: Enforcement) -> impl Iterator<Item = (Lab
         ("io", io),
         ("devices", devices),
         ("scratch", scratch),
+        ("signals", signals),
     ];
     let all = always.into_iter().chain((gpu != Level::None).then_some(("gpu", gpu)));
     all.map(move |(resource, level)| (labels.with("resource", resource), f64::from(level as u8)))

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 
 use super::life::Job;
+use super::signalling::Occasion;
 use super::step::Step;
 use super::task_set::Set;
 use super::verdict::Trouble;
@@ -57,12 +58,18 @@ impl Job {
         let Some(set) = self.set(id) else { return Ok(()) };
         let scope = set.scope();
         ensure!(set.waiting.is_none(), "it is still starting");
-        if let Reach::All = reach {
-            return self.signal_all(scope, &[signal]);
+        let reaches_all = self.run.rules.signals_children
+            || [Signal::KILL, Signal::STOP, Signal::CONT].contains(&signal);
+        match reach {
+            Reach::Step if reaches_all => self.signal_all(scope, signal),
+            Reach::Group => {
+                Ok(self.tasks_of(id).try_for_each(|it| it.signal_main(true, signal))?)
+            }
+            Reach::Step | Reach::Main => {
+                let origin = "sent by Slurm, for scancel or the job's own --signal";
+                self.signal_tasks(|step| step.id == id && step.role.is_some(), signal, origin)
+            }
         }
-        Ok(self
-            .tasks_of(id)
-            .try_for_each(|task| task.signal_main(matches!(reach, Reach::Group), signal))?)
     }
 
     pub fn end_set(
@@ -80,9 +87,7 @@ impl Job {
         self.trouble_set(id, trouble);
         let grace = if with_grace { self.run.kill_wait.0 } else { Duration::ZERO };
         match self.hasten_set(id, Instant::now() + grace) {
-            Some(scope) if with_grace && is_news => {
-                self.signal_all(scope, &[Signal::TERM, Signal::CONT])
-            }
+            Some(scope) if with_grace && is_news => self.send_term(scope, Occasion::Ending),
             _ => Ok(()),
         }
     }

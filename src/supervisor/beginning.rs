@@ -65,6 +65,7 @@ impl Job {
         if failure.is_some() || self.is_ending() {
             return Ok(failure);
         }
+        self.scope_signals(command)?;
         self.preparing = SETTING_UP_SHARE;
         if !self.report.requested.assigned {
             self.hold_share()?;
@@ -89,6 +90,7 @@ impl Job {
             job: self.report.id,
             hooks: &self.run.rules.hooks,
             namespaces: self.namespaces.as_ref(),
+            signal_scope: self.signal_scope,
             tmpdir: self.tmpdir,
         };
         further.as_mut().unwrap_or(&mut self.main).start(

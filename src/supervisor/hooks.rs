@@ -100,7 +100,7 @@ impl Job {
         self.enter(State::Completing, "the command has ended, and its TaskEpilog is running");
         if now >= *self.leftovers_due.get_or_insert(now + self.run.kill_wait.0) {
             self.cut_other_steps_short(now);
-            self.fence.kill(self.main.own_scope())?;
+            self.kill_main_leftovers()?;
         }
         Ok(())
     }
@@ -123,7 +123,8 @@ impl Job {
         }
     }
 
-    fn step_at(&mut self, index: usize) -> &mut Step {
+    /// The main step is at 0, and the others follow.
+    pub fn step_at(&mut self, index: usize) -> &mut Step {
         match index.checked_sub(1) {
             Some(other) => &mut self.others[other],
             None => &mut self.main,
@@ -153,7 +154,8 @@ impl Job {
         let run = |env: &mut Environment| hooks::run_task_epilog(&chain, env, task, self.tmpdir);
         let launch =
             Launch::inside(&command, &self.fence.plan, cgroup.as_ref(), self.namespaces.as_ref());
-        let errand = Errand::launch(Launch { prepare: Some(&run), joins_job: true, ..launch }, "")?;
+        let launch = Launch { signal_scope: self.signal_scope, joins_job: true, ..launch };
+        let errand = Errand::launch(Launch { prepare: Some(&run), ..launch }, "")?;
         Ok(TaskEpilog::Running(errand, now + chain.patience()))
     }
 

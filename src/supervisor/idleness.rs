@@ -64,7 +64,7 @@ impl Job {
                     format!("the job has {what}, and is ended in {} unless it works", rules.grace);
                 self.enter(State::Running, warning.clone());
                 rules.signal.map_or(Ok(()), |signal| {
-                    self.steps().try_for_each(|step| step.signal_main(false, signal))
+                    self.signal_tasks(|_| true, signal, "the site's warning to an idle job")
                 })?;
                 let told = self.tell_user(format!("jobfence: warning: {warning}\n"));
                 self.note_failure(told);

@@ -10,8 +10,10 @@ use super::step::LAUNCH_PATIENCE;
 use crate::fence::{Needs, Scratch};
 use crate::job::{Level, OsText, Signal};
 use crate::launch::{Builder, Built, Command, Failure};
-use crate::sys;
+use crate::sys::{self, SignalScope};
 
+/// Set to 1 in a job's environment, it does what `--share-signals` does, under any controller.
+const SHARE_SIGNALS: &str = "JOBFENCE_SHARE_SIGNALS";
 const DEATH_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Those that a command's streams are opened on.
@@ -61,6 +63,22 @@ impl Job {
                 Some(Failure { reason, user_code: Some(1) })
             }
         })
+    }
+
+    /// Keeps the job's signals inside it. `command` is its first.
+    pub fn scope_signals(&mut self, command: &Command) -> anyhow::Result<()> {
+        if !self.fence.plan.isolation.signals || self.signal_scope.is_some() {
+            return Ok(());
+        }
+        if command.env.get(SHARE_SIGNALS).is_some_and(|value| value.as_bytes() == b"1") {
+            self.fence.plan.isolation.signals = false;
+            self.report.enforcement.signals = self.fence.plan.enforcement().signals;
+            return Ok(());
+        }
+        let scope = SignalScope::new()
+            .context("the job's signals cannot be scoped (isolation.signals = false does without)");
+        self.signal_scope = Some(scope?);
+        Ok(())
     }
 
     fn needs(&self, command: &Command, Files { outputs, inputs }: &Files) -> Needs {

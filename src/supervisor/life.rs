@@ -13,6 +13,7 @@ use super::further::Wish;
 use super::idleness::Idleness;
 use super::plan::{Plan, Run};
 use super::readings::Readings;
+use super::signalling::{Delivery, Occasion};
 use super::step::Step;
 use super::task_set::{Relay, Set};
 use super::verdict::Trouble;
@@ -20,7 +21,7 @@ use crate::fence::{Breach, Fence, Meter, OomWatch, Scope, Throttle};
 use crate::gpu::Monitor;
 use crate::job::{Cause, Report, Signal, State, StepId, StepReport, Verdict};
 use crate::launch::{Builder, Built, Channel, Errand, Failure, Namespaces};
-use crate::sys;
+use crate::sys::{self, SignalScope};
 
 /// How soon to look again at processes that are expected to go. SIGCHLD usually comes first.
 pub(super) const RECHECK: Duration = Duration::from_millis(100);
@@ -65,6 +66,8 @@ pub(super) struct Job {
     /// The builder's process, until it is reaped. In a PID namespace it lasts as long as the job.
     pub init: Option<Pid>,
     pub namespaces: Option<Namespaces>,
+    pub signal_scope: Option<SignalScope>,
+    pub deliveries: Vec<Delivery>,
     /// The user's groups as the builder found them, which spares the main step a second lookup.
     pub fresh_groups: Vec<u32>,
     /// For a step that has no usable `TMPDIR` of its own.
@@ -148,6 +151,8 @@ impl Job {
             built: None,
             init: None,
             namespaces: None,
+            signal_scope: None,
+            deliveries: Vec::new(),
             fresh_groups: Vec::new(),
             tmpdir: "/tmp",
             preparing: "its fence is being built",
@@ -180,6 +185,7 @@ impl Job {
                 self.meter.spare_first_look(&self.fence, now);
             }
             self.keep_time(now)?;
+            self.advance_deliveries(now)?;
             self.watch_gpus(now)?;
             let on_gpu =
                 self.gpus.as_mut().map(|gpus| gpus.charge(&self.fence)).transpose()?.flatten();
@@ -213,12 +219,14 @@ impl Job {
                     return Ok(());
                 }
                 None if self.main.is_over() && !self.main.awaits_epilog() => {
-                    return self.note_leftovers();
+                    if self.drain_leftovers(0, now)? {
+                        self.note_missed_limit();
+                        return Ok(());
+                    }
                 }
-                _ => {
-                    self.wait(self.next_deadline(now).saturating_duration_since(Instant::now()))?
-                }
+                _ => {}
             }
+            self.wait(self.next_deadline(now).saturating_duration_since(Instant::now()))?;
         }
     }
 
@@ -245,11 +253,12 @@ impl Job {
         self.main.kill_at.is_some() || self.main.has_run()
     }
 
-    /// Sends SIGTERM to every process, and starts the grace.
+    /// Sends SIGTERM, and starts the grace.
     pub fn terminate(&mut self, trouble: &Trouble, why: &str) -> anyhow::Result<()> {
         let now = Instant::now();
         if self.is_ending() {
             self.leftovers_due = Some(now);
+            self.main.leftovers.is_cut_short = true;
             return Ok(());
         }
         self.clock.resume(now);
@@ -266,7 +275,7 @@ impl Job {
             }
             return Ok(());
         }
-        self.signal_all(Scope::Job, &[Signal::TERM, Signal::CONT])?;
+        self.send_term(Scope::Job, Occasion::Ending)?;
         let grace = self.run.kill_wait;
         self.main.begin_grace(now, grace.0);
         self.enter(
@@ -274,14 +283,6 @@ impl Job {
             format!("{why}; it has had SIGTERM, and gets SIGKILL after {grace}"),
         );
         Ok(())
-    }
-
-    pub fn signal_all(&self, scope: Scope, signals: &[Signal]) -> anyhow::Result<()> {
-        let sent = self.fence.signal_frozen(scope, signals);
-        if self.fence.stands() {
-            self.settle_freezer()?;
-        }
-        Ok(sent?)
     }
 
     pub fn settle_freezer(&self) -> anyhow::Result<()> {
@@ -341,9 +342,10 @@ impl Job {
             let step = &mut self.others[index];
             let has_time = step.kill_at.is_none_or(|kill_at| now < kill_at);
             let goes_on = if step.is_over() { step.awaits_epilog() } else { has_time };
-            if goes_on {
+            if goes_on || self.lingers(index, now)? {
                 continue;
             }
+            let step = &mut self.others[index];
             if step.role.is_some() && step.is_over() {
                 self.check_oom()?;
                 if !std::mem::replace(&mut is_measured, true) {
@@ -383,6 +385,21 @@ impl Job {
         Ok(())
     }
 
+    /// Whether a further step's command has ended, and what it left still has time.
+    fn lingers(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
+        let step = &self.others[index];
+        if !step.is_over() || step.is_doomed {
+            return Ok(false);
+        }
+        let is_task = step.role.is_some();
+        let is_last = self.others.iter().filter(|other| other.id == step.id).count() == 1;
+        Ok(match step.kill_at.or(self.main.kill_at) {
+            // The grace of a task's processes is kept by its step.
+            Some(kill_at) => !is_task && now < kill_at && !self.fence.is_empty(step.scope())?,
+            None => is_last && !self.drain_leftovers(index + 1, now)?,
+        })
+    }
+
     pub fn note_ended(&mut self, ended: StepReport) {
         if ended.verdict.state == State::OutOfMemory && ended.id != StepId::MAIN {
             self.report
@@ -419,6 +436,7 @@ impl Job {
             ]
         });
         // Never far off, which is as well: the kernel lets a poll run late by a thousandth of its length.
-        own.into_iter().chain(steps).flatten().fold(self.repair_due, Instant::min)
+        let deliveries = self.deliveries.iter().map(|delivery| delivery.due(now));
+        own.into_iter().chain(steps).chain(deliveries).flatten().fold(self.repair_due, Instant::min)
     }
 }

@@ -148,7 +148,10 @@ impl Job {
         };
         let cgroup = self.fence.open_mps()?;
         Ok(Errand::launch(
-            Launch::inside(&command, fence, cgroup.as_ref(), self.namespaces.as_ref()),
+            Launch {
+                signal_scope: self.signal_scope,
+                ..Launch::inside(&command, fence, cgroup.as_ref(), self.namespaces.as_ref())
+            },
             input,
         )?)
     }

@@ -22,6 +22,7 @@ use crate::sys;
 
 /// A daemon that stalls in the middle of an order may hold up the job's clock this long.
 const DAEMON_PATIENCE: Duration = Duration::from_secs(1);
+const ON_REQUEST: &str = "sent on request";
 const FREEZE_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Job {
@@ -144,9 +145,9 @@ impl Job {
             Order::Signal { signal, all, .. } => {
                 ensure!(!self.main.is_starting(), "it is still starting");
                 if all {
-                    return self.signal_all(Scope::Job, &[signal]);
+                    return self.signal_all(Scope::Job, signal);
                 }
-                Ok(self.steps().try_for_each(|step| step.signal_main(false, signal))?)
+                self.signal_tasks(|_| true, signal, ON_REQUEST)
             }
             Order::SignalSteps { steps, signal, all, .. } => self.signal_steps(steps, signal, all),
             Order::Requeue { comeback, reason, .. } => {
@@ -207,10 +208,11 @@ impl Job {
         }
     }
 
-    fn signal_steps(&self, steps: Steps, signal: Signal, all: bool) -> anyhow::Result<()> {
+    fn signal_steps(&mut self, steps: Steps, signal: Signal, all: bool) -> anyhow::Result<()> {
         ensure!(!self.main.is_starting(), "it is still starting");
-        let is_script = |step: &Step| step.is_main() && self.run.command.script.is_some();
-        let is_meant = |step: &&Step| match steps {
+        let has_script = self.run.command.script.is_some();
+        let is_script = |step: &Step| step.is_main() && has_script;
+        let is_meant = |step: &Step| match steps {
             Steps::Main => step.is_main(),
             Steps::Further => !is_script(step),
             Steps::One(id) => step.id == id,
@@ -218,9 +220,12 @@ impl Job {
         if let Steps::One(id) = steps {
             ensure!(self.steps().any(|step| step.id == id), "it has no running step {id}");
         }
-        self.steps().filter(is_meant).try_for_each(|step| {
+        if !all && ![Signal::STOP, Signal::CONT].contains(&signal) {
+            return self.signal_tasks(is_meant, signal, ON_REQUEST);
+        }
+        self.steps().filter(|step| is_meant(step)).try_for_each(|step| {
             if all {
-                self.signal_all(step.own_scope(), &[signal])
+                self.signal_all(step.own_scope(), signal)
             } else {
                 Ok(step.signal_main(!is_script(step), signal)?)
             }

@@ -40,6 +40,7 @@ pub struct Rules {
     pub socket: PathBuf,
     pub unkillable_after: Span,
     pub idle: config::Idle,
+    pub signals_children: bool,
 }
 
 impl Rules {
@@ -52,6 +53,7 @@ impl Rules {
             hooks: config.hooks.clone(),
             socket: config.socket.clone(),
             unkillable_after: config.jobs.unkillable_after,
+            signals_children: config.jobs.signals_children,
         }
     }
 }
@@ -146,6 +148,15 @@ impl Admitted {
         rules: Rules,
     ) -> io::Result<Plan> {
         let gpu = &rules.gpu;
+        fence.isolation.signals &= !self.spec.share_signals;
+        if fence.isolation.signals
+            && let Some(gap) = sys::SignalScope::kernel_gap()
+        {
+            fence.isolation.signals = false;
+            if !fence.request.isolate_pids {
+                report.note(format!("the job can signal its user's other processes, since {gap}"));
+            }
+        }
         fence.kill_all_on_oom = self.spec.oom_kill_job;
         report.verdict = if rules.hooks.prolog.is_empty() {
             Verdict::ongoing(State::Running, "the job is running")

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use super::life::Job;
-use crate::fence::{Process, Scope};
 use crate::job::{Efficiency, Level, Report, State, Usage, Verdict};
 
 impl Job {
@@ -80,25 +79,12 @@ impl Job {
         self.link.publish(&self.report);
     }
 
-    pub fn note_leftovers(&mut self) -> anyhow::Result<()> {
+    pub fn note_missed_limit(&mut self) {
         let elapsed = self.clock.elapsed(Instant::now());
         if self.time_limit().0.is_some_and(|limit| elapsed > limit.0 + Duration::from_secs(1)) {
             self.report
                 .note("the supervisor was stopped or stalled, so the time limit was not held");
         }
-        let left = self.fence.members(Scope::Job)?;
-        if let Some(first) = left.first().filter(|_| self.others.is_empty()) {
-            let more = if left.len() > 1 {
-                format!(" and {} more", left.len() - 1)
-            } else {
-                String::new()
-            };
-            self.report.note(format!(
-                "{}{more} outlived the command, and had to be killed",
-                Process::of(*first)
-            ));
-        }
-        Ok(())
     }
 
     /// Sampling can miss a short spike, which the kernel's record of each process gives away.

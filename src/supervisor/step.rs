@@ -5,22 +5,25 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use nix::unistd::Pid;
 
 use super::environment;
+use super::leftovers::Leftovers;
 use super::verdict::{self, Facts, Trouble};
 use crate::config;
 use crate::fence::{Fence, FencePlan, OomKill, Process, Scope};
 use crate::hooks::{self, Chain, Kind};
 use crate::job::{
-    Allocation, CpuSet, JobId, OsText, Ranks, Report, Signal, Span, State, StepId, StepReport,
-    Task, Verdict,
+    Allocation, Cause, CpuSet, JobId, OsText, Ranks, Report, Signal, Span, State, StepId,
+    StepReport, Task, Verdict,
 };
 use crate::launch::{
     Channel, Command, Environment, Errand, Failure, FromClient, Launch, Launched, Namespaces,
     Terminal, ToClient,
 };
-use crate::sys::{self, Exit, Reaped};
+use crate::sys::{self, Exit, Reaped, SignalScope};
 
 /// How long a name service, a file system or a client may hold up a launch.
 pub const LAUNCH_PATIENCE: Span = Span::seconds(120);
@@ -30,6 +33,7 @@ pub struct Setting<'a> {
     pub job: JobId,
     pub hooks: &'a config::Hooks,
     pub namespaces: Option<&'a Namespaces>,
+    pub signal_scope: Option<SignalScope>,
     pub tmpdir: &'a str,
 }
 
@@ -80,7 +84,11 @@ pub struct Step {
     last_seen: Option<Process>,
     pub exit: Option<Exit>,
     pub client: Option<Channel>,
-    interrupt: Option<Signal>,
+    /// The last one that its client passed on.
+    pub interrupt: Option<Signal>,
+    /// The last signal that we sent its tasks, and where that came from.
+    pub last_signal: Option<(Signal, String)>,
+    pub leftovers: Leftovers,
     /// In order; the first decides the verdict.
     troubles: Vec<Trouble>,
     /// When the grace after SIGTERM ends.
@@ -123,6 +131,7 @@ impl Step {
                 let launch = Launch::inside(&command, &plan, cgroup.as_ref(), setting.namespaces);
                 self.launched = Launch {
                     prepare: Some(&prepare),
+                    signal_scope: setting.signal_scope,
                     joins_job: !self.is_main(),
                     client: self.client.as_ref(),
                     affinity: self.part.cpus.as_ref().map(Some).or(launch.affinity),
@@ -203,6 +212,8 @@ impl Step {
             exit: None,
             client,
             interrupt: None,
+            last_signal: None,
+            leftovers: Leftovers::default(),
             troubles: Vec::new(),
             kill_at: None,
             spent_grace: None,
@@ -295,6 +306,16 @@ impl Step {
         is_own
     }
 
+    /// Its main process, if that only leads the tasks.
+    pub fn task_leader(&self) -> Option<Pid> {
+        self.unreaped().filter(|_| self.is_led)
+    }
+
+    pub fn client_pid(&self) -> Option<Pid> {
+        let peer = getsockopt(self.client.as_ref()?, PeerCredentials).ok()?;
+        Some(Pid::from_raw(peer.pid()))
+    }
+
     pub fn signal_main(&self, whole_group: bool, signal: Signal) -> io::Result<()> {
         self.unreaped()
             .map_or(Ok(()), |pid| sys::signal_child(pid, whole_group || self.is_led, signal))
@@ -327,15 +348,15 @@ impl Step {
         }
     }
 
-    /// Obeys what the client has sent. False if the client is lost.
-    pub fn hear_client(&mut self) -> bool {
+    /// Adds the signals that the client wants passed on. False if the client is lost.
+    pub fn hear_client(&mut self, signals: &mut Vec<Signal>) -> bool {
         // During the launch the child reads this socket, and only a hang-up wakes us.
-        let heard = !self.launched.is_under_way() && self.obey_client().is_ok();
+        let heard = !self.launched.is_under_way() && self.read_client(signals).is_ok();
         self.client.take_if(|_| !heard);
         heard
     }
 
-    fn obey_client(&mut self) -> io::Result<()> {
+    fn read_client(&mut self, signals: &mut Vec<Signal>) -> io::Result<()> {
         match self.client.as_mut().map(Channel::fill) {
             Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
             _ => {}
@@ -344,9 +365,11 @@ impl Step {
             if let FromClient::Signal { signal } | FromClient::Typed { signal } = message {
                 self.interrupt =
                     Some(signal).filter(|signal| signal.is_interrupt()).or(self.interrupt);
+                self.leftovers.is_cut_short |=
+                    self.has_run() && matches!(signal.0, libc::SIGINT | libc::SIGQUIT);
             }
             if let FromClient::Signal { signal } = message {
-                self.signal_main(true, signal)?;
+                signals.push(signal);
             }
         }
         Ok(())
@@ -395,7 +418,7 @@ impl Step {
             usage: &job.usage,
             gpu_limit: job.allocation.as_ref().and_then(Allocation::gpu_memory_limit),
         };
-        let verdict = verdict::judge(&facts);
+        let mut verdict = verdict::judge(&facts);
         // A task's troubles are its step's too.
         let is_news =
             |trouble: &&Trouble| !matches!(trouble, Trouble::Launch(_)) && self.role.is_none();
@@ -409,10 +432,28 @@ impl Step {
         for reason in later {
             job.note(format!("later in step {}: {reason}", self.id));
         }
+        if let Some(origin) = self.origin_of_fatal_signal(&verdict) {
+            verdict.reason = format!("{}, which was {origin}", verdict.reason);
+            if self.id != StepId::MAIN && self.role.is_none() {
+                job.note(format!("in step {}, {}", self.id, verdict.reason));
+            }
+        }
         StepReport {
             verdict,
             ended_at: Some(Timestamp::now()),
             ..self.running_report(State::Completing)
+        }
+    }
+
+    fn origin_of_fatal_signal(&self, verdict: &Verdict) -> Option<String> {
+        let (signal, origin) = self.last_signal.as_ref()?;
+        match (verdict.cause?, self.exit?) {
+            (Cause::Signal, Exit::Signal(fatal)) if fatal == *signal => Some(origin.clone()),
+            // That is how a task leader, or an `srun` that is the command, tells of a task's death.
+            (Cause::Exit, Exit::Code(code)) if i32::from(code) == 128 + signal.0 => {
+                Some(format!("for {signal}, {origin}"))
+            }
+            _ => None,
         }
     }
 

@@ -208,6 +208,7 @@ impl Job {
             Some(Exit::Code(code)) => i32::from(*code),
             None => -1,
         };
+        whole.last_signal = task.last_signal.take().or(whole.last_signal.take());
         whole.exit = std::cmp::max_by_key(task.exit, whole.exit, gravity);
         whole.spent_grace = whole.spent_grace.or(task.spent_grace);
         task.first_trouble().into_iter().for_each(|trouble| whole.suffer(trouble.clone()));

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::life::Job;
+use super::step::Step;
 use super::verdict::Trouble;
 use crate::job::{Span, TimeLimit};
 
@@ -27,12 +28,12 @@ impl Job {
         {
             self.warned = true;
             // As in Slurm, a script's shell is warned only on request, since it would die of it.
-            let main =
-                (warning.batch_only || self.run.command.script.is_none()).then_some(&self.main);
-            let others = self.others.iter().filter(|_| !warning.batch_only);
-            main.into_iter()
-                .chain(others)
-                .try_for_each(|step| step.signal_main(false, warning.signal))?;
+            let warns_main = warning.batch_only || self.run.command.script.is_none();
+            let is_meant =
+                |step: &Step| if step.is_main() { warns_main } else { !warning.batch_only };
+            let origin =
+                format!("its own --signal warning, {} before the time limit", warning.before);
+            self.signal_tasks(is_meant, warning.signal, &origin)?;
         }
         match self.limit_due() {
             Some((due, limit)) if now >= due => {

@@ -7,6 +7,7 @@ use nix::poll::PollFlags;
 use nix::sys::signal;
 
 use super::life::Job;
+use super::signalling::Occasion;
 use super::step::Step;
 use super::verdict::Trouble;
 use crate::fence::OomWatch;
@@ -93,12 +94,15 @@ impl Job {
 
     fn hear_client(&mut self, id: StepId, task: Option<u32>) -> anyhow::Result<()> {
         let grace = self.run.kill_wait;
-        let Some(step) = self.steps_mut().find(|step| (step.id, step.task()) == (id, task)) else {
+        let is_meant = |step: &&mut Step| (step.id, step.task()) == (id, task);
+        let mut signals = Vec::new();
+        let step = self.steps_mut().find(is_meant);
+        let is_lost = step.is_some_and(|step| !step.hear_client(&mut signals));
+        signals.into_iter().try_for_each(|signal| self.pass_on(id, task, signal))?;
+        let Some(step) = self.steps_mut().find(is_meant).filter(|step| is_lost && !step.has_run())
+        else {
             return Ok(());
         };
-        if step.hear_client() || step.has_run() {
-            return Ok(());
-        }
         // A task that is starting finds out by itself, and then has a better reason.
         if step
             .role
@@ -114,7 +118,7 @@ impl Job {
         step.suffer(Trouble::Cancel(why.replace("job", "step")));
         step.begin_grace(Instant::now(), grace.0);
         let scope = step.scope();
-        self.signal_all(scope, &[Signal::TERM, Signal::CONT])
+        self.send_term(scope, Occasion::Ending)
     }
 
     fn take_signals(&mut self) -> anyhow::Result<()> {

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::unistd::Pid;
@@ -16,6 +17,9 @@ use super::descriptors::close_range;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// The exit code of a child that failed before it could say why.
 const CHILD_FAILED: u8 = 125;
+
+/// The threads of signal scopes. Each runs only while the main thread waits, so they count as one.
+pub(super) static SPARE_THREADS: AtomicU64 = AtomicU64::new(0);
 
 /// `struct clone_args` of `linux/sched.h`, as of Linux 5.7.
 #[repr(C)]
@@ -91,16 +95,22 @@ unsafe fn clone_process(cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>> {
     Ok(child)
 }
 
-/// Runs `child` in a new process, which exits with its result. Refuses if we have threads.
-pub fn fork_into(cgroup: Option<BorrowedFd>, child: impl FnOnce(&Forked) -> u8) -> io::Result<Pid> {
+pub(super) fn ensure_one_thread() -> io::Result<()> {
     // The directory has two links of its own, and one for each thread.
-    if std::fs::metadata("/proc/self/task")?.nlink() != 3 {
+    if std::fs::metadata("/proc/self/task")?.nlink() != 3 + SPARE_THREADS.load(Ordering::Relaxed) {
         return Err(io::Error::other("refusing to fork a process that has threads"));
     }
+    Ok(())
+}
+
+/// Runs `child` in a new process, which exits with its result. Refuses if we have threads.
+pub fn fork_into(cgroup: Option<BorrowedFd>, child: impl FnOnce(&Forked) -> u8) -> io::Result<Pid> {
+    ensure_one_thread()?;
     // SAFETY: with one thread no lock is held across the fork, so the child may run any code.
     if let Some(pid) = unsafe { clone_process(cgroup) }? {
         return Ok(pid);
     }
+    SPARE_THREADS.store(0, Ordering::Relaxed);
     let code = catch_unwind(AssertUnwindSafe(|| child(&Forked(())))).unwrap_or(CHILD_FAILED);
     // SAFETY: `_exit` runs no destructor or handler that belongs to the parent.
     unsafe { libc::_exit(code.into()) }

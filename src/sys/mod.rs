@@ -10,6 +10,7 @@ mod fork;
 mod ipc;
 mod memory;
 mod process;
+mod signal_scope;
 mod signals;
 mod terminal;
 
@@ -24,6 +25,7 @@ pub use fork::{Forked, fork_into, spawn_role};
 pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use memory::shed_memory;
 pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};
+pub use signal_scope::SignalScope;
 pub use signals::{ignore_signal, is_ignored, reset_signal, reset_signals, signal_child};
 pub use terminal::{copy_window_size, set_window_size, take_controlling_terminal};
 

@@ -26,6 +26,7 @@ mod host;
 mod idle;
 mod input;
 mod launch;
+mod leftovers;
 mod limits;
 mod logging;
 mod metrics;
@@ -40,6 +41,7 @@ mod recovery;
 mod scratch;
 mod service;
 mod shipped_hooks;
+mod signals;
 mod slurm;
 mod standalone;
 mod terminal;
@@ -74,6 +76,7 @@ fn main() -> ExitCode {
         idle::TESTS,
         input::TESTS,
         launch::TESTS,
+        leftovers::TESTS,
         limits::TESTS,
         logging::TESTS,
         metrics::TESTS,
@@ -88,6 +91,7 @@ fn main() -> ExitCode {
         scratch::TESTS,
         service::TESTS,
         shipped_hooks::TESTS,
+        signals::TESTS,
         slurm::accounted::TESTS,
         slurm::cases::TESTS,
         slurm::gpus::TESTS,

@@ -163,7 +163,7 @@ impl Agent {
             let reach = match step.number {
                 step::BATCH if has(signal::TO_SHELLS_GROUP) => Reach::Group,
                 step::BATCH => Reach::Main,
-                _ => Reach::All,
+                _ => Reach::Step,
             };
             let kill = |with_grace| {
                 self.end_step(

@@ -56,6 +56,7 @@ pub struct Site {
     pub memory_rules: MemoryRules,
     pub gaps: Vec<Gap>,
     settings: Line,
+    signals_children: bool,
     promised_memory: Bytes,
     hook_timeout: Option<Span>,
 }
@@ -128,6 +129,7 @@ impl Site {
             overrides_hardware: settings.has_word("SlurmdParameters", "config_overrides"),
             detects_gpus: Resource::are_detected(&gres.lines, &own_name),
             counted: Resource::counted(&own),
+            signals_children: cgroup.is_yes("SignalChildrenProcesses"),
             memory_rules: MemoryRules::read(&cgroup)?,
             gaps: support::gaps(&path, &settings, &own, &cgroup, &gres.lines, &placed),
             placed,
@@ -174,6 +176,7 @@ impl Site {
         hooks.timeout = self.hook_timeout.unwrap_or(hooks.timeout);
         (config.node.name, config.node.promised_memory) =
             (Some(self.name.clone()), self.promised_memory);
+        config.jobs.signals_children = self.signals_children;
         config.slurm.conf = Some(self.path.clone());
         config
     }

@@ -1,0 +1,181 @@
+//! The order in which a group of processes gets SIGTERM, once each.
+//!
+//! A program that saves its work needs its workers and its log's reader until it is done. So they
+//! wait, and what a handler starts afterwards gets no SIGTERM at all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use nix::unistd::Pid;
+
+use super::member::{Member, Pipe};
+use crate::job::Signal;
+
+/// Who gets SIGTERM first.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FirstToHear {
+    /// Each task and, through any shells, what those are running.
+    Programs,
+    /// Each task alone, as under slurmd.
+    Tasks,
+    Everyone,
+}
+
+pub struct Termination {
+    first: FirstToHear,
+    members: BTreeMap<Pid, Member>,
+    /// They only start and wait for tasks, as a shell does.
+    leaders: BTreeSet<Pid>,
+    /// Those that have yet to get it.
+    pending: BTreeSet<Pid>,
+    /// Those that carry the output of a process with a handler, and end with their input.
+    readers: BTreeSet<Pid>,
+}
+
+impl Termination {
+    pub fn new(first: FirstToHear, members: Vec<Member>, leaders: BTreeSet<Pid>) -> Self {
+        let readers = if first == FirstToHear::Everyone { [].into() } else { readers(&members) };
+        let members: BTreeMap<_, _> = members.into_iter().map(|one| (one.pid, one)).collect();
+        let mut pending: BTreeSet<Pid> = members.keys().copied().collect();
+        if first == FirstToHear::Tasks {
+            // Slurm's srun answers SIGTERM by killing its step, whose tasks have their own grace.
+            pending.retain(|pid| {
+                members[pid].program != "srun" || !members.contains_key(&members[pid].parent)
+            });
+        }
+        Self { first, members, leaders, pending, readers }
+    }
+
+    /// These get no SIGTERM from this.
+    pub fn spare(&mut self, pids: impl IntoIterator<Item = Pid>) {
+        for pid in pids {
+            self.pending.remove(&pid);
+        }
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.members.values()
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Signals those whose turn it is; with `is_overdue`, all that are left.
+    pub fn advance(&mut self, is_overdue: bool) -> io::Result<()> {
+        for pid in if is_overdue { self.pending.clone() } else { self.due(Member::is_alive) } {
+            self.pending.remove(&pid);
+            self.members[&pid].signal(Signal::TERM)?;
+        }
+        Ok(())
+    }
+
+    pub fn next_to_hear(&self) -> impl Iterator<Item = &Member> {
+        self.due(Member::is_alive).into_iter().map(|pid| &self.members[&pid])
+    }
+
+    fn due(&self, is_alive: impl Fn(&Member) -> bool) -> BTreeSet<Pid> {
+        let mut waits_below = BTreeMap::new();
+        let mut holds_up = |parent: &Member| {
+            *waits_below.entry(parent.pid).or_insert_with(|| {
+                let goes_first = match self.first {
+                    FirstToHear::Programs => {
+                        !parent.is_shell() && !self.leaders.contains(&parent.pid)
+                    }
+                    FirstToHear::Tasks => true,
+                    FirstToHear::Everyone => false,
+                };
+                goes_first && is_alive(parent)
+            })
+        };
+        let parent = |child: &&Member| self.members.get(&child.parent);
+        let mut due = &self.pending - &self.readers;
+        due.retain(|pid| {
+            // Bounded, since a pid that was used again while we read could close a circle.
+            let ancestors = std::iter::successors(parent(&&self.members[pid]), parent);
+            !ancestors.take(self.members.len()).any(&mut holds_up)
+        });
+        due
+    }
+}
+
+/// Such as `tee` in `train | tee log`, whose death would break the pipe under `train`'s handler.
+fn readers(members: &[Member]) -> BTreeSet<Pid> {
+    let (handling, mut plain): (Vec<_>, Vec<_>) =
+        members.iter().partition(|member| member.handles(Signal::TERM));
+    let mut in_use: BTreeSet<Pipe> =
+        handling.iter().flat_map(|member| &member.outputs).copied().collect();
+    let mut found = BTreeSet::new();
+    loop {
+        let reads = |member: &mut &Member| member.stdin.is_some_and(|pipe| in_use.contains(&pipe));
+        let next: Vec<_> = plain.extract_if(.., reads).collect();
+        if next.is_empty() {
+            return found;
+        }
+        found.extend(next.iter().map(|member| member.pid));
+        in_use.extend(next.iter().flat_map(|member| &member.outputs));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn member(pid: i32, parent: i32, program: &str) -> Member {
+        Member {
+            pid: Pid::from_raw(pid),
+            parent: Pid::from_raw(parent),
+            start_ticks: 0,
+            program: program.to_owned(),
+            is_stopped: false,
+            handlers: if program == "python3" { 1 << (libc::SIGTERM - 1) } else { 0 },
+            stdin: None,
+            outputs: Vec::new(),
+        }
+    }
+
+    fn due(first: FirstToHear, members: &[Member], ended: &[i32]) -> Vec<i32> {
+        let mut termination = Termination::new(first, members.to_vec(), BTreeSet::new());
+        termination.spare(ended.iter().copied().map(Pid::from_raw));
+        let due = termination.due(|member| !ended.contains(&member.pid.as_raw()));
+        due.into_iter().map(Pid::as_raw).collect()
+    }
+
+    #[test]
+    fn workers_wait_for_their_program() {
+        let job = [
+            member(2, 1, "bash"),
+            member(3, 2, "zsh-5.9"),
+            member(4, 3, "python3"),
+            member(5, 4, "dash"),
+            member(6, 5, "ffmpeg"),
+            member(7, 1, "orphan"),
+            member(8, 2, "srun"),
+        ];
+        assert_eq!(due(FirstToHear::Programs, &job, &[]), [2, 3, 4, 7, 8]);
+        assert_eq!(due(FirstToHear::Programs, &job, &[2, 3, 7, 8]), [4]);
+        assert_eq!(due(FirstToHear::Programs, &job, &[2, 3, 4, 7, 8]), [5, 6]);
+        assert_eq!(due(FirstToHear::Tasks, &job, &[]), [2, 7]);
+        assert_eq!(due(FirstToHear::Tasks, &job, &[2, 7]), [3]);
+        assert_eq!(due(FirstToHear::Everyone, &job, &[]).len(), job.len());
+    }
+
+    #[test]
+    fn a_pipeline_stays_whole_behind_a_handler() {
+        let piped = |pid, program, stdin, stdout| Member {
+            stdin,
+            outputs: vec![stdout],
+            ..member(pid, 1, program)
+        };
+        let pipeline = |second| {
+            [
+                piped(2, "cat", None, 10),
+                piped(3, second, Some(10), 11),
+                piped(4, "grep", Some(11), 12),
+                piped(5, "tee", Some(12), 13),
+            ]
+        };
+        assert_eq!(due(FirstToHear::Programs, &pipeline("python3"), &[]), [2, 3]);
+        assert_eq!(due(FirstToHear::Programs, &pipeline("cut"), &[]), [2, 3, 4, 5]);
+    }
+}

@@ -1,0 +1,119 @@
+//! The processes that outlive a step's command: a short grace, and then a word to the user.
+
+use std::time::{Duration, Instant};
+
+use super::life::Job;
+use crate::fence::{Member, Process, Scope};
+use crate::job::{Signal, State};
+use crate::launch::ToClient;
+use crate::sys::Exit;
+
+/// For every process.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+/// For one whose stdin is a pipe, such as the `tee` or `gzip` that writes a log.
+const PIPE_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Leftovers {
+    since: Option<Instant>,
+    killed: Vec<Process>,
+    /// Whether the user will not wait any longer.
+    pub is_cut_short: bool,
+}
+
+impl Job {
+    /// True once the step at this index may be killed. Its command has ended by itself.
+    pub fn drain_leftovers(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
+        let step = self.step_at(index);
+        let (id, is_cut_short) = (step.id, step.leftovers.is_cut_short);
+        let age = now - *step.leftovers.since.get_or_insert(now);
+        let scope = self.leftover_scope(index);
+        if !self.fence.is_empty(scope)? {
+            let is_time_up = is_cut_short || age >= self.run.kill_wait.0;
+            if age < EXIT_GRACE && !is_time_up {
+                return Ok(false);
+            }
+            let members = Member::read_all(self.fence.members(scope)?);
+            // A shell dies of an interrupt at once, while the program below it saves its work.
+            let interrupt =
+                self.fatal_interrupt(index).or(self.was_passed_term(id).then_some(Signal::TERM));
+            let is_saving = interrupt.is_some_and(|it| members.iter().any(|one| one.handles(it)));
+            let (staying, doomed): (Vec<_>, Vec<_>) = members.iter().partition(|member| {
+                !is_time_up && (is_saving || member.stdin.is_some() && age < PIPE_GRACE)
+            });
+            // An MPS client must be ended through its daemon, which the step's own kill does.
+            if staying.is_empty() || self.fence.plan.mps.is_none() {
+                self.record_killed(index, &doomed);
+            }
+            if !staying.is_empty() {
+                if self.fence.plan.mps.is_none() {
+                    // They may hold open the pipes that the others read.
+                    doomed.iter().try_for_each(|member| member.signal(Signal::KILL))?;
+                }
+                if index == 0 {
+                    self.enter(State::Completing, "the command has ended, and others still run");
+                }
+                return Ok(false);
+            }
+        }
+        self.tell_of_leftovers(index);
+        Ok(true)
+    }
+
+    fn leftover_scope(&mut self, index: usize) -> Scope {
+        let has_cgroup = self.fence.plan.cgroup_path().is_some();
+        let step = self.step_at(index);
+        match step.own_scope() {
+            // What a task has left goes with its step.
+            Scope::Task { id, .. } => Scope::Step { id, session: None },
+            // Without a cgroup, a step's own scope misses what has left its session.
+            _ if step.is_main() && !has_cgroup => Scope::Job,
+            own => own,
+        }
+    }
+
+    /// The interrupt from its client of which the command died.
+    fn fatal_interrupt(&mut self, index: usize) -> Option<Signal> {
+        let step = self.step_at(index);
+        step.interrupt.filter(|signal| match step.exit {
+            Some(Exit::Signal(fatal)) => fatal == *signal,
+            Some(Exit::Code(code)) => i32::from(code) == 128 + signal.0,
+            None => false,
+        })
+    }
+
+    fn record_killed(&mut self, index: usize, members: &[&Member]) {
+        let killed = &mut self.step_at(index).leftovers.killed;
+        for member in members {
+            if killed.iter().all(|known| known.pid != member.pid) {
+                killed.push(Process::of(member.pid));
+            }
+        }
+    }
+
+    /// Kills what the main step has left, though its TaskEpilog still runs.
+    pub fn kill_main_leftovers(&mut self) -> anyhow::Result<()> {
+        let members = Member::read_all(self.fence.members(self.main.own_scope())?);
+        self.record_killed(0, &Vec::from_iter(&members));
+        Ok(self.fence.kill(self.main.own_scope())?)
+    }
+
+    fn tell_of_leftovers(&mut self, index: usize) {
+        let killed = std::mem::take(&mut self.step_at(index).leftovers.killed);
+        let who = match &killed[..] {
+            [] => return,
+            [only] => only.to_string(),
+            [first, rest @ ..] => format!("{first} and {} more", rest.len()),
+        };
+        let fact = format!("{who} outlived the command, and had to be killed");
+        let text =
+            format!("jobfence: {fact}; a script waits for its background commands with `wait`\n");
+        self.report.note(fact);
+        if index == 0 {
+            let told = self.tell_user(text);
+            self.note_failure(told);
+        } else if let Some(client) = &self.step_at(index).client {
+            client.offer(&ToClient::Stderr { text });
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Which of a job's processes hear a signal, and when. Each hears it once.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+
+use super::life::{Job, RECHECK};
+use super::step::Step;
+use crate::fence::{FirstToHear, Member, Scope, Termination};
+use crate::job::{Signal, StepId};
+
+/// slurmd leaves about this long between SIGCONT and SIGTERM. A shell that gets both at once can
+/// lose the second one's trap.
+const AFTER_CONT: Duration = Duration::from_millis(40);
+
+/// Why processes get SIGTERM.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    /// SIGKILL follows after the grace.
+    Ending,
+    /// A client passed it on, and the step may live on.
+    PassedOn,
+}
+
+/// SIGTERM on its way to the processes of a job or a step.
+pub struct Delivery {
+    scope: Scope,
+    occasion: Occasion,
+    starts_at: Instant,
+    /// When all that still wait get it.
+    overdue_at: Option<Instant>,
+    expires_at: Instant,
+    /// From `starts_at` on.
+    termination: Option<Termination>,
+}
+
+impl Delivery {
+    pub fn due(&self, now: Instant) -> Option<Instant> {
+        match &self.termination {
+            None => Some(self.starts_at),
+            Some(termination) => termination.has_pending().then(|| now + RECHECK),
+        }
+    }
+
+    fn reaches(&self, step: StepId) -> bool {
+        match self.scope {
+            Scope::Step { id, .. } | Scope::Task { id, .. } => id == step,
+            _ => true,
+        }
+    }
+}
+
+impl Job {
+    fn first_to_hear(&self) -> FirstToHear {
+        match (self.report.requested.assigned, self.run.rules.signals_children) {
+            (_, true) => FirstToHear::Everyone,
+            (true, _) => FirstToHear::Tasks,
+            _ => FirstToHear::Programs,
+        }
+    }
+
+    pub fn send_term(&mut self, scope: Scope, occasion: Occasion) -> anyhow::Result<()> {
+        let (now, grace) = (Instant::now(), self.run.kill_wait.0);
+        let (first, is_ending) = (self.first_to_hear(), occasion == Occasion::Ending);
+        let continues_first = is_ending && self.report.requested.assigned;
+        if continues_first {
+            let termination = self.plan_termination(scope)?;
+            termination.next_to_hear().try_for_each(|member| member.signal(Signal::CONT))?;
+            self.thaw()?;
+        }
+        let delivery = Delivery {
+            scope,
+            occasion,
+            starts_at: if continues_first { now + AFTER_CONT } else { now },
+            overdue_at: (is_ending && first == FirstToHear::Programs).then(|| now + grace * 3 / 4),
+            expires_at: now + grace + AFTER_CONT,
+            termination: None,
+        };
+        // The new one takes over the workers that an earlier client's signal had yet to reach.
+        self.deliveries.retain(|earlier| {
+            earlier.occasion == Occasion::Ending
+                || !matches!(earlier.scope, Scope::Step { id, .. } if delivery.reaches(id))
+        });
+        self.deliveries.push(delivery);
+        self.advance_deliveries(now)
+    }
+
+    fn plan_termination(&self, scope: Scope) -> anyhow::Result<Termination> {
+        let members = Member::read_all(self.fence.members(scope)?);
+        let leaders = self.steps().filter_map(Step::task_leader).collect();
+        let mut termination = Termination::new(self.first_to_hear(), members, leaders);
+        termination.spare(self.clients_within(scope));
+        let earlier = self.deliveries.iter().filter(|it| it.occasion == Occasion::Ending);
+        let covered = earlier.flat_map(|it| &it.termination).flat_map(Termination::members);
+        termination.spare(covered.map(|member| member.pid));
+        Ok(termination)
+    }
+
+    pub fn advance_deliveries(&mut self, now: Instant) -> anyhow::Result<()> {
+        for index in 0..self.deliveries.len() {
+            let Delivery { scope, starts_at, overdue_at, .. } = self.deliveries[index];
+            match &mut self.deliveries[index].termination {
+                Some(termination) => termination.advance(overdue_at.is_some_and(|at| now >= at))?,
+                None if now >= starts_at => {
+                    let begun = self.while_frozen(|job| job.begin_termination(scope))?;
+                    self.deliveries[index].termination = Some(begun);
+                }
+                None => {}
+            }
+        }
+        self.deliveries.retain(|delivery| now < delivery.expires_at);
+        Ok(())
+    }
+
+    fn begin_termination(&self, scope: Scope) -> anyhow::Result<Termination> {
+        let mut termination = self.plan_termination(scope)?;
+        termination.advance(false)?;
+        // A stopped process would hear nothing.
+        let mut stopped = termination.members().filter(|member| member.is_stopped);
+        stopped.try_for_each(|member| member.signal(Signal::CONT))?;
+        drop(stopped);
+        Ok(termination)
+    }
+
+    /// Whether a client has passed SIGTERM on to this step, less than a grace ago.
+    pub fn was_passed_term(&self, step: StepId) -> bool {
+        self.deliveries.iter().any(|it| it.occasion == Occasion::PassedOn && it.reaches(step))
+    }
+
+    /// An `srun` in the job would pass a signal on to a step that has heard it already.
+    fn clients_within(&self, scope: Scope) -> BTreeSet<Pid> {
+        let steps = self.others.iter().filter(|_| matches!(scope, Scope::Job));
+        steps.filter_map(Step::client_pid).collect()
+    }
+
+    /// Every process.
+    pub fn signal_all(&self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
+        let is_passed_on = ![Signal::KILL, Signal::STOP, Signal::CONT].contains(&signal);
+        let spared = if is_passed_on { self.clients_within(scope) } else { BTreeSet::new() };
+        self.while_frozen(|job| Ok(job.fence.signal(scope, signal, |pid| !spared.contains(pid))?))
+    }
+
+    /// The first process of each task of these steps. `origin` follows "which was" in a reason.
+    pub fn signal_tasks(
+        &mut self,
+        is_meant: impl Fn(&Step) -> bool,
+        signal: Signal,
+        origin: &str,
+    ) -> anyhow::Result<()> {
+        let meant = || self.steps().filter(|step| is_meant(step));
+        let clients: BTreeSet<Pid> =
+            meant().filter(|_| signal != Signal::KILL).filter_map(Step::client_pid).collect();
+        for step in meant() {
+            match step.task_leader() {
+                Some(leader) => self.fence.signal(step.own_scope(), signal, |pid| {
+                    crate::fence::stat(*pid).is_some_and(|stat| stat.ppid == leader.as_raw())
+                        && !clients.contains(pid)
+                })?,
+                None if step.launched.pid.is_some_and(|pid| clients.contains(&pid)) => {}
+                None => step.signal_main(false, signal)?,
+            }
+        }
+        for step in self.steps_mut().filter(|step| is_meant(step)) {
+            step.last_signal = Some((signal, origin.to_owned()));
+        }
+        Ok(())
+    }
+
+    /// A signal that a step's client got, as the bare command would have.
+    pub fn pass_on(&mut self, id: StepId, task: Option<u32>, signal: Signal) -> anyhow::Result<()> {
+        let is_meant = |step: &Step| (step.id, step.task()) == (id, task);
+        let Some(step) = self.steps().find(|step| is_meant(step)) else { return Ok(()) };
+        match signal.0 {
+            libc::SIGTERM => {
+                // A script's trap may pass on to `srun` what its step has heard from us.
+                let has_heard = !step.is_main()
+                    && (self.deliveries.iter())
+                        .any(|it| it.occasion == Occasion::Ending && it.reaches(id));
+                if has_heard {
+                    Ok(())
+                } else {
+                    self.send_term(step.own_scope(), Occasion::PassedOn)
+                }
+            }
+            libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM => {
+                self.signal_tasks(is_meant, signal, "passed on by its client")
+            }
+            // A terminal sends the others, to a whole process group.
+            _ => Ok(step.signal_main(true, signal)?),
+        }
+    }
+
+    /// No fork slips past the list of processes, and what a handler starts is not on it.
+    fn while_frozen<T>(&self, work: impl FnOnce(&Self) -> anyhow::Result<T>) -> anyhow::Result<T> {
+        if self.fence.stands() {
+            self.fence.set_frozen(true)?;
+        }
+        let done = work(self);
+        self.thaw()?;
+        done
+    }
+
+    /// Unless it is held for another reason. Without a cgroup, that would send SIGCONT.
+    fn thaw(&self) -> anyhow::Result<()> {
+        if self.fence.stands() { self.settle_freezer() } else { Ok(()) }
+    }
+}
