@@ -6,6 +6,7 @@ mod bucket;
 mod connection;
 mod error;
 mod extract;
+mod history;
 mod jobs;
 mod limits;
 mod lists;
@@ -27,8 +28,9 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 pub use attach::UPGRADE_PROTOCOL;
-pub use error::{ErrorBody, ErrorCode};
+pub use error::{ApiError, ErrorBody, ErrorCode};
 pub use extract::check_size;
+pub use history::{AttemptList, AttemptQuery, ResultList, ResultQuery};
 pub use jobs::{AdoptRequest, CancelRequest, RequeueRequest, SignalRequest};
 pub use lists::{JobList, ListQuery, ReportList};
 pub use node::{DrainRequest, MigRequest, Overview, RestoreRequest};
@@ -38,7 +40,6 @@ pub use tls::{Credentials, TlsListener};
 use crate::controller::Controller;
 use crate::node::Node;
 use crate::service::Reloader;
-use error::ApiError;
 
 #[derive(Clone)]
 struct Api {
@@ -66,6 +67,8 @@ fn routes() -> OpenApiRouter<Api> {
     OpenApiRouter::with_openapi(document)
         .routes(routes!(jobs::submit, lists::list))
         .routes(routes!(lists::reports))
+        .routes(routes!(history::results))
+        .routes(routes!(history::attempts))
         .routes(routes!(lists::queue))
         .routes(routes!(jobs::cancel_all))
         .routes(routes!(jobs::hold))

@@ -15,7 +15,7 @@ use super::error::{ApiError, ErrorBody, ErrorCode};
 use super::extract::{Admin, Body, Params};
 use super::peer::Peer;
 use crate::config::Changes;
-use crate::job::{Cursor, Event, Invalid, JobId, check_label};
+use crate::job::{Cursor, Event, Invalid, JobId, JobRef, check_label};
 use crate::node::{Census, Error, GpuList, GpuStatus, RunningJob, Status};
 
 type Answer = Result<Json<Status>, ApiError>;
@@ -172,7 +172,7 @@ pub async fn reload(
 pub struct EventParams {
     /// Resume after this cursor; `Last-Event-ID` overrides it. The default is now.
     after: Option<Cursor>,
-    /// Only this job's events.
+    /// Only this job's events. An array's id gives those of all its tasks.
     job: Option<JobId>,
 }
 
@@ -195,7 +195,10 @@ pub async fn events(
     });
     let events = api.node.events(resumed.transpose()?.or(params.after)).await?;
     let wanted = move |event: &Event| match event.job() {
-        Some(job) => peer.acts_for(job.uid) && params.job.is_none_or(|id| id == job.id),
+        Some(job) => {
+            let is_meant = |id| JobRef::from(id).covers(job.id, job.queue.array);
+            peer.acts_for(job.uid) && params.job.is_none_or(is_meant)
+        }
         None => params.job.is_none(),
     };
     // Gives a cursor to resume from, even to a client that loses us before the first event.

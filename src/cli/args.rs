@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand};
 use super::options::JobOptions;
 use super::queue_options::ChangeOptions;
 use super::slurm::LinksArgs;
+use super::target::Target;
 use super::top::TopArgs;
 use super::usage::UsageArgs;
 use crate::config::Config;
@@ -106,8 +107,8 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         report: Option<PathBuf>,
     },
-    /// Show a job's state, reason, limits and usage
-    Show { id: JobRef },
+    /// Show a job's state, reason, limits and usage; for an array, also its failures
+    Show { id: Target },
     /// List the jobs that wait or run
     List {
         /// Include jobs that have ended
@@ -117,9 +118,9 @@ pub enum Command {
         #[arg(short, long)]
         user: Option<String>,
     },
-    /// Print a submitted job's output
+    /// Print a submitted job's output, or that of each task of an array
     Logs {
-        id: JobRef,
+        id: Target,
         /// Go on printing until the job ends
         #[arg(short, long)]
         follow: bool,
@@ -130,11 +131,11 @@ pub enum Command {
     /// End jobs: SIGTERM to every process, then SIGKILL after the grace
     Cancel {
         #[arg(required = true, value_name = "ID")]
-        ids: Vec<JobRef>,
+        ids: Vec<Target>,
     },
     /// Send a signal to the main process of each of a job's steps
     Signal {
-        id: JobRef,
+        id: Target,
         /// A name such as USR1, or a number
         signal: Signal,
         /// Send it to every process
@@ -142,23 +143,23 @@ pub enum Command {
         all: bool,
     },
     /// Freeze a job, and stop its clock
-    Suspend { id: JobRef },
+    Suspend { id: Target },
     /// Let a suspended job run on; without an id, end the node's drain
-    Resume { id: Option<JobRef> },
+    Resume { id: Option<Target> },
     /// Keep a waiting job from starting
-    Hold { id: JobRef },
+    Hold { id: Target },
     /// Let a held job wait its turn
-    Release { id: JobRef },
+    Release { id: Target },
     /// End a running job, and queue it again under the same id
     Requeue {
-        id: JobRef,
+        id: Target,
         /// Hold it once it is back
         #[arg(long)]
         hold: bool,
     },
     /// Change a job (only root may raise its time limit or its priority)
     Update {
-        id: JobRef,
+        id: Target,
         #[command(flatten)]
         change: Box<ChangeOptions>,
     },
@@ -329,7 +330,7 @@ pub struct SubmitArgs {
 
 #[derive(Args)]
 pub struct ExecArgs {
-    pub id: JobId,
+    pub id: JobRef,
     /// Work in this directory, and not in the job's
     #[arg(short = 'D', long, value_name = "DIR")]
     pub chdir: Option<PathBuf>,

@@ -11,13 +11,17 @@ use serde::de::DeserializeOwned;
 
 use super::http::{Request, Response, SWITCHING_PROTOCOLS, is_hang_up};
 use super::outage::{Expectation, Outage, WaitPolicy, backoff};
+use super::target::no_such_job;
 use crate::api::{
-    AdoptRequest, CancelRequest, DrainRequest, ErrorBody, ErrorCode, JobList, ListQuery,
-    MigRequest, ReportList, RequeueRequest, RestoreRequest, SignalRequest, UPGRADE_PROTOCOL,
+    AdoptRequest, ApiError, AttemptList, AttemptQuery, CancelRequest, DrainRequest, ErrorBody,
+    ErrorCode, JobList, ListQuery, MigRequest, ReportList, RequeueRequest, RestoreRequest,
+    ResultList, ResultQuery, SignalRequest, UPGRADE_PROTOCOL,
 };
 use crate::config::{Changes, Config, DEFAULT_FILE};
 use crate::controller::QueueStatus;
-use crate::job::{Comeback, Cursor, Event, JobChange, JobId, JobRef, Report, Spec, Summary, Uid};
+use crate::job::{
+    Comeback, Cursor, Event, JobChange, JobId, JobRef, JobResult, Report, Spec, Summary, Uid,
+};
 use crate::launch::{Channel, Terminal};
 use crate::node::{GpuList, Status};
 
@@ -183,17 +187,57 @@ impl Client {
         let mut jobs =
             self.jobs(&ListParams { all: true, ids: vec![name], ..ListParams::default() })?;
         jobs.sort_by_key(Summary::reference);
-        anyhow::ensure!(
-            !jobs.is_empty(),
-            "there is no job {name}; it never existed, or is older than the journal keeps"
-        );
         Ok(jobs)
+    }
+
+    /// Like `find` for the caller's own jobs, with those whose reports are pruned.
+    pub fn results(&self, job: JobRef) -> anyhow::Result<Vec<JobResult>> {
+        let (mut all, mut after) = (Vec::new(), Some(JobId(0)));
+        while after.is_some() {
+            let page = self.history("/v1/results", &ResultQuery { job, after })?;
+            let Some(ResultList { results, next }) = page else { break };
+            all.extend(results);
+            after = next;
+        }
+        all.sort_by_key(|result| result.reference);
+        Ok(all)
+    }
+
+    /// The attempts after which the caller's jobs were queued again.
+    pub fn attempts(
+        &self,
+        since: jiff::Timestamp,
+        uid: Option<Uid>,
+    ) -> anyhow::Result<Vec<Report>> {
+        let (mut all, mut after) = (Vec::new(), Some(0));
+        while after.is_some() {
+            let page =
+                self.history("/v1/attempts", &AttemptQuery { since: Some(since), uid, after })?;
+            let Some(AttemptList { attempts, next }) = page else { break };
+            all.extend(attempts);
+            after = next;
+        }
+        Ok(all)
+    }
+
+    /// `None` in the middle of an upgrade: the earlier daemon has neither the route nor its records.
+    fn history<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: &impl Serialize,
+    ) -> anyhow::Result<Option<T>> {
+        match self.get(&format!("{path}?{}", serde_urlencoded::to_string(query)?)) {
+            Err(error) if is_not_found(&error) => Ok(None),
+            page => page.map(Some),
+        }
     }
 
     /// For an array's id, the job that has that id.
     pub fn id_of(&self, name: JobRef) -> anyhow::Result<JobId> {
-        let task = name.index.map(|_| self.find(name)).transpose()?;
-        Ok(task.and_then(|found| Some(found.first()?.id)).unwrap_or(name.job))
+        if name.index.is_none() {
+            return Ok(name.job);
+        }
+        self.find(name)?.first().map(|task| task.id).ok_or_else(|| no_such_job(name))
     }
 
     pub fn report(&self, id: JobId) -> anyhow::Result<Report> {
@@ -338,7 +382,9 @@ impl Client {
             loop {
                 match events.next(pace)? {
                     Heard::Nothing => meanwhile()?,
-                    Heard::Event(event) if event.job().is_some_and(|job| job.state.has_ended()) => {
+                    Heard::Event(event)
+                        if event.job().is_some_and(|job| job.id == id && job.state.has_ended()) =>
+                    {
                         break;
                     }
                     Heard::Event(_) => {}
@@ -354,6 +400,10 @@ impl Client {
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> anyhow::Result<T> {
     serde_json::from_slice(body).context("cannot understand the daemon's answer")
+}
+
+pub fn is_not_found(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<ApiError>().is_some_and(|error| error.code == ErrorCode::NotFound)
 }
 
 fn random_key() -> anyhow::Result<String> {

@@ -9,7 +9,7 @@ use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
 
 use super::OWN_FAILURE;
-use crate::job::{Cause, Report, Signal, State, Verdict};
+use crate::job::{Cause, Signal, State, Verdict};
 use crate::sys;
 
 /// Zero only for COMPLETED.
@@ -66,7 +66,7 @@ impl ReportFile {
         }))
     }
 
-    pub fn write(self, report: &Report) -> anyhow::Result<()> {
+    pub fn write(self, report: &impl serde::Serialize) -> anyhow::Result<()> {
         let Self { path, existing } = self;
         let names_a_stream = ["/dev/std", "/dev/fd/", "/proc/"]
             .iter()

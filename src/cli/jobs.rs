@@ -1,16 +1,17 @@
 //! The commands for queued jobs that take more than one call.
 
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use super::args::SubmitArgs;
 use super::client::{Client, Heard, ListParams};
 use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
 use super::say;
-use crate::job::{Cursor, JobChange, JobId, JobRef, Report, Spec, State, Summary, Uid};
+use super::target::{Target, own_job};
+use super::wait::{Ending, wait_for_all};
+use crate::job::{Cursor, JobChange, JobId, Report, Spec, State, Summary, Uid};
 use crate::launch::{Account, Who};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -33,51 +34,15 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
     if !args.wait {
         return Ok(0);
     }
-    let jobs = wait_for_all(job.id.into(), client)?;
-    let job = worst(&jobs).unwrap_or(&job);
+    let jobs = wait_for_all(job.id.into(), client, |_| Ok(()))?;
+    let job = Ending::worst(&jobs)?;
     report_file.map(|file| file.write(job)).transpose()?;
     out.confirm(job)?;
-    let status = exit_status(&job.verdict);
+    let status = exit_status(&job.result().verdict);
     if status != 0 && !out.json {
-        say(render::ending(job));
+        say(job.render());
     }
     Ok(status)
-}
-
-/// The endings of a job, or of each task of an array.
-pub fn wait_for_all(name: JobRef, client: &Client) -> anyhow::Result<Vec<Report>> {
-    let jobs = client.find(name)?;
-    jobs.iter().map(|job| client.wait(job.id, HOUR, || Ok(()))).collect()
-}
-
-/// The first that did not complete, or else the last.
-fn worst(jobs: &[Report]) -> Option<&Report> {
-    jobs.iter().find(|job| job.verdict.state != State::Completed).or(jobs.last())
-}
-
-pub fn wait(
-    names: &[JobRef],
-    report: Option<&Path>,
-    client: &Client,
-    out: Output,
-) -> anyhow::Result<u8> {
-    ensure!(
-        report.is_none() || names.len() == 1,
-        "--report holds one job, and {} were named; use --json for several",
-        names.len()
-    );
-    let report_file = ReportFile::open(report)?;
-    let mut ended = Vec::new();
-    for name in names {
-        for Summary { id, .. } in client.find(*name)? {
-            let job = client.wait(id, HOUR, || Ok(()))?;
-            out.show(&job, render::ending)?;
-            ended.push(job);
-        }
-    }
-    let job = worst(&ended).context("no job was named")?;
-    report_file.map(|file| file.write(job)).transpose()?;
-    Ok(exit_status(&job.verdict))
 }
 
 /// One job's refusal does not spare the others.
@@ -91,17 +56,20 @@ fn for_each<T>(items: impl IntoIterator<Item = T>, act: impl Fn(T) -> anyhow::Re
     items.into_iter().map(status).max().unwrap_or_default()
 }
 
-pub fn cancel(names: &[JobRef], client: &Client, out: Output) -> u8 {
-    for_each(names, |name| {
-        let ids: Vec<JobId> = client.find(*name)?.iter().map(|job| job.id).collect();
+pub fn cancel(names: &[Target], client: &Client, out: Output) -> u8 {
+    // The job that we run in comes last, since its end is ours too.
+    let mut names = names.to_vec();
+    names.sort_by_key(|target| Some(target.name.job) == own_job());
+    for_each(names, |target| {
+        let ids: Vec<JobId> = target.jobs(client)?.iter().map(|job| job.id).collect();
         let [id] = ids[..] else {
             client.cancel_all(&ids)?;
-            return out.confirm(&client.find(*name)?).map(|()| 0);
+            return out.confirm(&client.find(target.name)?).map(|()| 0);
         };
         let job = client.act(id, "cancel")?;
         let state = job.verdict.state;
         if state.has_ended() && state != State::Cancelled {
-            say(format!("job {} had already ended as {state}", job.id));
+            say(format!("job {} had already ended as {state}", job.reference()));
         }
         out.confirm(&job).map(|()| 0)
     })
@@ -109,19 +77,21 @@ pub fn cancel(names: &[JobRef], client: &Client, out: Output) -> u8 {
 
 /// Acts on a job, or on those tasks of an array that are fit for it.
 pub fn steer(
-    name: JobRef,
+    target: Target,
     is_fit: fn(&Summary) -> bool,
     client: &Client,
     out: Output,
     act: impl Fn(&Client, JobId) -> anyhow::Result<Report>,
 ) -> anyhow::Result<u8> {
-    let mut jobs = client.find(name)?;
+    let mut jobs = target.jobs(client)?;
     if jobs.iter().any(is_fit) {
         jobs.retain(is_fit);
     } else {
         // The daemon says why not.
         jobs.truncate(1);
     }
+    // The job that we run in comes last, since the order may end or freeze this process too.
+    jobs.sort_by_key(|job| Some(job.id) == own_job());
     Ok(for_each(jobs, |job| out.confirm(&act(client, job.id)?).map(|()| 0)))
 }
 

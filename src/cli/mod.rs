@@ -19,10 +19,13 @@ mod queue_options;
 mod relay;
 mod render;
 mod run;
+mod show;
 mod slurm;
 mod standalone;
+mod target;
 mod top;
 mod usage;
+mod wait;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -127,25 +130,23 @@ fn dispatch(Cli { general, command }: Cli) -> anyhow::Result<u8> {
         Command::Run(args) => run::run(args, client, general.json),
         Command::Exec(args) => run::exec(args, &client()?),
         Command::Submit(args) => jobs::submit(args, &client()?, out),
-        Command::Wait { ids, report } => jobs::wait(&ids, report.as_deref(), &client()?, out),
-        Command::Show { id } => {
-            let client = client()?;
-            out.show(&client.report(client.id_of(id)?)?, render::report).map(done)
-        }
+        Command::Wait { ids, report } => wait::wait(&ids, report.as_deref(), &client()?, out),
+        Command::Show { id } => show::show(id, &client()?, out).map(done),
         Command::List { all, user } => jobs::list(all, user, &client()?, out).map(done),
-        Command::Logs { id, follow, stderr } => {
-            let client = client()?;
-            logs::logs(client.id_of(id)?, follow, stderr, &client).map(done)
-        }
+        Command::Logs { id, follow, stderr } => logs::logs(id, follow, stderr, &client()?),
         Command::Cancel { ids } => Ok(jobs::cancel(&ids, &client()?, out)),
         Command::Signal { id, signal, all } => {
             let request = SignalRequest { signal, all, steps: None };
             jobs::steer(id, runs, &client()?, out, |client, id| client.signal(id, &request))
         }
         Command::Suspend { id } => act(id, runs, "suspend"),
-        Command::Resume { id: Some(id) } => act(id, |job| job.state == State::Suspended, "resume"),
-        Command::Hold { id } => act(id, |job| job.started_at.or(job.ended_at).is_none(), "hold"),
-        Command::Release { id } => act(id, |job| job.held, "release"),
+        Command::Resume { id: Some(id) } => {
+            act(id.whole(), |job| job.state == State::Suspended, "resume")
+        }
+        Command::Hold { id } => {
+            act(id.whole(), |job| job.started_at.or(job.ended_at).is_none(), "hold")
+        }
+        Command::Release { id } => act(id.whole(), |job| job.held, "release"),
         Command::Requeue { id, hold } => {
             let comeback = if hold { Comeback::Held } else { Comeback::Waiting };
             jobs::steer(id, runs, &client()?, out, |client, id| client.requeue(id, comeback))

@@ -8,7 +8,8 @@ use serde::Serialize;
 use crate::check::{Diagnosis, Grade, Mark, Scoreboard};
 use crate::config::Changes;
 use crate::job::{
-    Bytes, CpuRequest, Event, Happening, Report, Request, Span, Summary, TimeLimit, printable,
+    Bytes, CpuRequest, Event, Happening, JobResult, Report, Request, Span, Summary, TimeLimit,
+    printable,
 };
 use crate::node::{Drain, DrainCause, Status};
 
@@ -89,7 +90,11 @@ fn gpu_request(request: &Request) -> Option<String> {
 }
 
 pub fn ending(job: &Report) -> String {
-    printable(&format!("job {} {}: {}", job.id, job.verdict.state, job.verdict.reason))
+    result(&job.result())
+}
+
+pub fn result(JobResult { reference, verdict, .. }: &JobResult) -> String {
+    printable(&format!("job {reference} {}: {}", verdict.state, verdict.reason))
 }
 
 pub fn report(job: &Report) -> String {
@@ -100,7 +105,8 @@ pub fn report(job: &Report) -> String {
         .or(verdict.signal.map(|signal| format!(" ({signal})")));
     let allocation = job.allocation.as_ref();
     let mut rows = vec![
-        ("job", Some(format!("{} ({}) of {}", job.id, job.name, job.user))),
+        ("job", Some(format!("{} ({}) of {}", job.reference(), job.name, job.user))),
+        ("own id", job.queue.array.map(|_| job.id.to_string())),
         ("state", Some(format!("{}{}", verdict.state, status.unwrap_or_default()))),
         ("reason", Some(verdict.reason.clone())),
     ];
@@ -251,7 +257,7 @@ pub fn jobs(jobs: &[Summary]) -> String {
         .map(str::to_owned);
     let row = |job: &Summary| {
         [
-            job.id.to_string(),
+            job.reference().to_string(),
             job.user.clone(),
             job.state.to_string(),
             cpus(&job.requested.cpu),
@@ -262,13 +268,15 @@ pub fn jobs(jobs: &[Summary]) -> String {
             job.name.clone(),
         ]
     };
-    table([header].into_iter().chain(jobs.iter().map(row)))
+    let mut jobs = Vec::from_iter(jobs);
+    jobs.sort_by_key(|job| job.reference());
+    table([header].into_iter().chain(jobs.into_iter().map(row)))
 }
 
 pub fn event(event: &Event) -> String {
     let what = match &event.what {
         Happening::Job { job, verdict } => {
-            format!("job {} {}: {}", job.id, job.state, verdict.reason)
+            format!("job {} {}: {}", job.reference(), job.state, verdict.reason)
         }
         Happening::Drained { by, reason } => format!("node drained by uid {by}: {reason}"),
         Happening::Gpu { uuid, withdrawn: Some(reason) } => format!("{uuid} withdrawn: {reason}"),

@@ -9,6 +9,7 @@ use super::args::{ExecArgs, RunArgs};
 use super::client::{Client, Receipt};
 use super::ending::{ReportFile, die_like, exit_status, is_commands_own};
 use super::foreground::{Foreground, Parting};
+use super::target::own_job;
 use super::{options, say, standalone};
 use crate::job::{Cause, JobId, OsText, Report, Spec, State, StepReport, StepSpec};
 
@@ -129,7 +130,11 @@ pub fn further_step(
 }
 
 pub fn exec(args: ExecArgs, client: &Client) -> anyhow::Result<u8> {
-    let id = args.id;
+    let job = client.report(client.id_of(args.id)?)?;
+    let id = job.reference();
+    if id.job == job.id && id != args.id && own_job() != Some(job.id) {
+        say(format!("job {} is an array; the command runs in its last task, {id}", args.id));
+    }
     let spec = StepSpec {
         command: args.command.into_iter().map(OsText).collect(),
         env: std::env::var_os("TERM")
@@ -140,8 +145,7 @@ pub fn exec(args: ExecArgs, client: &Client) -> anyhow::Result<u8> {
         ..StepSpec::default()
     };
     let mut foreground = Foreground::new()?;
-    let StepReport { id: step, verdict, .. } =
-        &further_step(&client.report(id)?, &spec, client, &mut foreground)?;
+    let StepReport { id: step, verdict, .. } = &further_step(&job, &spec, client, &mut foreground)?;
     if !is_commands_own(verdict) {
         say(format!("step {id}.{step} {}: {}", verdict.state, verdict.reason));
     }

@@ -1,6 +1,6 @@
 //! `jobfence usage`: what each user's jobs held and used over a period.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use super::client::{Client, ListParams};
 use super::jobs::uid_of;
 use super::render::{self, Output};
 use super::slurm::{Lean, Moment};
-use crate::job::{Report, Span, State};
+use crate::job::{JobId, Report, Span, State};
 
 const HOUR: f64 = 3600.0;
 const GIB: f64 = (1u64 << 30) as f64;
@@ -57,6 +57,9 @@ impl Hours {
 
 #[derive(Default, Serialize)]
 struct Sums {
+    #[serde(skip)]
+    counted: BTreeSet<JobId>,
+    /// One that ran several times counts once.
     jobs: u32,
     /// Those that ended in the period, other than as COMPLETED or CANCELLED.
     failed_jobs: u32,
@@ -78,7 +81,7 @@ impl Sums {
     fn add(&mut self, job: &Report, hours: f64, has_ended: bool) {
         let Some(got) = &job.allocation else { return };
         let (usage, asked) = (&job.usage, &job.requested);
-        self.jobs += 1;
+        self.jobs += u32::from(self.counted.insert(job.id));
         self.failed_jobs += u32::from(
             has_ended && !matches!(job.verdict.state, State::Completed | State::Cancelled),
         );
@@ -107,13 +110,13 @@ fn start_of(job: &Report) -> Option<Timestamp> {
 
 impl Statement {
     /// A job that reaches beyond the period counts for the part inside it, at its own average.
-    fn add(&mut self, job: &Report) {
+    fn add(&mut self, job: &Report, is_last_attempt: bool) {
         let Some(started_at) = start_of(job).filter(|at| *at <= self.until) else { return };
         let end = job.ended_at.map_or(self.until, |at| at.min(self.until));
         let seconds = end.duration_since(started_at.max(self.since)).as_secs_f64();
         if seconds >= 0.0 {
             for sums in [self.users.entry(job.user.clone()).or_default(), &mut self.total] {
-                sums.add(job, seconds / HOUR, job.ended_at == Some(end));
+                sums.add(job, seconds / HOUR, is_last_attempt && job.ended_at == Some(end));
             }
         }
     }
@@ -167,10 +170,19 @@ pub fn usage(
         ..ListParams::default()
     };
     let mut statement = Statement { since, until, users: BTreeMap::new(), total: Sums::default() };
+    let mut latest = BTreeMap::new();
     for job in client.reports(&wanted)? {
         // The list has a running job's usage as it last was.
         let is_running = job.started_at.is_some() && job.ended_at.is_none();
-        statement.add(&if is_running { client.report(job.id)? } else { job });
+        let job = if is_running { client.report(job.id)? } else { job };
+        latest.insert(job.id, job.attempt);
+        statement.add(&job, true);
+    }
+    for earlier in client.attempts(since, wanted.uid)? {
+        // One that has ended since the first list is counted already.
+        if latest.get(&earlier.id) != Some(&earlier.attempt) {
+            statement.add(&earlier, false);
+        }
     }
     out.show(&statement, Statement::render)
 }
@@ -200,7 +212,7 @@ mod tests {
                 users: BTreeMap::new(),
                 total: Sums::default(),
             };
-            statement.add(&job);
+            statement.add(&job, true);
             statement
                 .render()
                 .lines()

@@ -42,7 +42,7 @@ pub use census::{Census, RunningJob, Tenants};
 pub use error::Error;
 pub use events::Events;
 pub use inventory::Inventory;
-pub use journal::{Filter, Memo};
+pub use journal::{AttemptFilter, Filter, Memo};
 pub use placement::place_near;
 pub use queued::{Stage, Submission, Supply, Update};
 pub use registry::{Accepted, Wait};
@@ -55,7 +55,9 @@ pub use time_share::TimeShare;
 use crate::config::Config;
 use crate::fence::{Host, Tree};
 use crate::gpu::Helper;
-use crate::job::{Cursor, JobId, Report, Signal, StepSpec, Steps, TimeLimit, Uid};
+use crate::job::{
+    Cursor, JobId, JobRef, JobResult, Report, Signal, StepSpec, Steps, TimeLimit, Uid,
+};
 use crate::launch::{Channel, Terminal, ToClient};
 use crate::supervisor::Order;
 use accounts::Accounts;
@@ -219,6 +221,21 @@ impl Node {
 
     pub async fn list(&self, filter: Filter) -> Result<Vec<Report>> {
         self.with(move |registry| registry.list(&filter)).await
+    }
+
+    /// Of the jobs that a name stands for, by id. Unlike `list`, this has those that are pruned.
+    pub async fn results(
+        &self,
+        name: JobRef,
+        after: Option<JobId>,
+        limit: usize,
+    ) -> Result<Vec<JobResult>> {
+        self.with(move |registry| registry.results(name, after, limit)).await
+    }
+
+    /// The attempts after which a job was queued again, each with its serial number.
+    pub async fn attempts(&self, filter: AttemptFilter) -> Result<Vec<(u64, Report)>> {
+        self.with(move |registry| registry.attempts(&filter)).await
     }
 
     /// The job as last journalled.

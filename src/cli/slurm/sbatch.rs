@@ -13,12 +13,12 @@ use super::job_options::{
 };
 use super::shape::Shape;
 use super::{Locate, answers_by_itself, foreign, header};
-use crate::cli::jobs::wait_for_all;
 use crate::cli::options::absolute;
 use crate::cli::render::print;
 use crate::cli::say;
+use crate::cli::wait::wait_for_all;
 use crate::config::read_bytes;
-use crate::job::{OsText, Report, Spec, State, program_name};
+use crate::job::{OsText, Spec, State, Verdict, program_name};
 
 const USAGE: &str = "Usage: sbatch [OPTIONS] [SCRIPT [ARGUMENTS]]
 
@@ -108,8 +108,14 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     } else if !given.has("quiet") {
         print(&format!("Submitted batch job {}", job.id))?;
     }
-    let ended = given.has("wait").then(|| wait_for_all(job.id.into(), &client)).transpose()?;
-    Ok(ended.iter().flatten().map(exit_status).max().unwrap_or_default())
+    let ended =
+        given.has("wait").then(|| wait_for_all(job.id.into(), &client, |_| Ok(()))).transpose()?;
+    Ok(ended
+        .iter()
+        .flatten()
+        .map(|job| exit_status(&job.result().verdict))
+        .max()
+        .unwrap_or_default())
 }
 
 /// Also the job's default name.
@@ -141,10 +147,10 @@ fn kills_on_invalid_dependency(given: &Given) -> anyhow::Result<bool> {
 }
 
 /// As in Slurm: the script's own code, or 1.
-fn exit_status(job: &Report) -> u8 {
-    match job.verdict.state {
+fn exit_status(verdict: &Verdict) -> u8 {
+    match verdict.state {
         State::Completed => 0,
-        State::Failed => job.verdict.exit_code.filter(|code| *code > 0).unwrap_or(1),
+        State::Failed => verdict.exit_code.filter(|code| *code > 0).unwrap_or(1),
         _ => 1,
     }
 }

@@ -141,6 +141,10 @@ impl Run<'_> {
             let (known, covered) =
                 (targets.len(), entries.iter().filter(|it| pick.covers(&it.job)));
             targets.extend(covered.map(|entry| (entry, pick.step)));
+            let jobs = Vec::from_iter(targets[known..].iter().map(|(entry, _)| &entry.job));
+            if let Some(own) = tool::ambiguous_task(pick, &jobs) {
+                SCANCEL.warn(tool::whole_array_warning(own));
+            }
             if targets.len() == known && !selection.has_filters() {
                 self.miss(pick);
             }

@@ -6,7 +6,7 @@ use crate::job::{
     Cause, Condition, Dependency, Invalid, JobChange, JobRef, Report, Spec, Term, check_comment,
     check_label,
 };
-use crate::node::{Accepted, Caller, Error, Filter, Result, Submission};
+use crate::node::{Accepted, Caller, Error, Result, Submission};
 
 /// A dependency may have thousands of terms.
 const MOST_NOTES: usize = 8;
@@ -78,9 +78,8 @@ impl Local {
                 terms.push(term);
                 continue;
             };
-            let filter =
-                Filter { ended_too: true, jobs: vec![target], limit: 1, ..Filter::default() };
-            match (self.node.list(filter).await?.first().map(Report::reference), condition) {
+            let found = self.node.results(target, None, 1).await?;
+            match (found.first().map(|job| job.reference), condition) {
                 (Some(JobRef { job, .. }), _) if job == target.job => terms.push(term),
                 (Some(task), _) => terms.push(Term::On(condition, task)),
                 (None, Condition::Started { .. } | Condition::Ended) => {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::queue::Queue;
 use crate::config;
-use crate::node::{Error, Filter, Node, Result};
+use crate::node::{Error, Node, Result};
 
 pub struct Mirror {
     node: Node,
@@ -48,9 +48,7 @@ impl Mirror {
         let update = self.node.update().await?;
         let unknown = self.queue().update(update, Timestamp::now());
         for target in unknown {
-            let jobs = vec![target.into()];
-            let family = Filter { ended_too: true, jobs, limit: usize::MAX, ..Filter::default() };
-            let members = self.node.list(family).await?;
+            let members = self.node.results(target.into(), None, usize::MAX).await?;
             self.queue().learn(target, &members);
         }
         Ok(())

@@ -2,8 +2,10 @@
 //! before the call returns.
 
 pub mod damage;
+mod history;
 mod node_state;
 mod replacement;
+mod retention;
 mod serials;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,12 +20,12 @@ use rusqlite::{Connection, OptionalExtension, Result, ToSql, Transaction, params
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use history::AttemptFilter;
 pub use replacement::{Replacement, is_stand_in};
 pub use serials::Serials;
 
 use super::ledger::Grant;
 use super::quota::Weight;
-use crate::config;
 use crate::fence::FencePlan;
 use crate::job::{Cause, Cursor, Event, Happening, JobId, JobRef, Report, Uid};
 use crate::supervisor::Admitted;
@@ -31,16 +33,15 @@ use crate::supervisor::Admitted;
 /// "jfnc"
 const APPLICATION_ID: u32 = 0x6a66_6e63;
 /// Entry `n` takes a journal from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 6] = [
+const MIGRATIONS: [&str; 7] = [
     include_str!("version-1.sql"),
     include_str!("version-2.sql"),
     include_str!("version-3.sql"),
     include_str!("version-4.sql"),
     include_str!("version-5.sql"),
     include_str!("version-6.sql"),
+    include_str!("version-7.sql"),
 ];
-/// A job usually has three events, but can be suspended and resumed without end.
-const EVENTS_KEPT_PER_JOB: u64 = 5;
 
 /// What recovery needs to know of a started job.
 #[derive(Clone, Serialize, Deserialize)]
@@ -150,9 +151,7 @@ impl Journal {
         for report in reports {
             let (id, (key, digest)) = (report.id.0, key.take().unzip());
             let (array, index) = report.queue.array.map(|task| (task.job.0, task.index)).unzip();
-            // A controller that chooses ids uses one again for a job's next attempt.
-            run(&change, "DELETE FROM jobs WHERE id = ? AND ended_at IS NOT NULL", [id])?;
-            run(&change, "DELETE FROM notices WHERE job = ?", [id])?;
+            history::retire_id(&change, report.id)?;
             run(
                 &change,
                 "INSERT INTO jobs (id, uid, key, spec_digest, report, array_job, array_index)
@@ -298,45 +297,6 @@ impl Journal {
     /// In Unix seconds.
     pub fn oldest_event(&self) -> Result<Option<i64>> {
         self.0.query_row("SELECT min(time) FROM events", [], |row| row.get(0))
-    }
-
-    /// Drops ended jobs and events that are past the retention limits, but for these jobs and arrays.
-    pub fn prune(
-        &mut self,
-        keep: &config::Journal,
-        spared: &BTreeSet<JobId>,
-        now: Timestamp,
-    ) -> Result<()> {
-        let oldest = now.as_second().saturating_sub_unsigned(keep.keep_for.0.as_secs());
-        let jobs = keep.keep_jobs.get();
-        let change = self.0.transaction()?;
-        // Once the clock has been set back, the latest endings seem the oldest.
-        let query = "SELECT EXISTS (SELECT 1 FROM jobs WHERE ended_at > ?)";
-        let is_set_back = change.query_row(query, [now.as_second()], |row| row.get(0))?;
-        let order = if is_set_back { "id DESC" } else { "ended_at DESC, id DESC" };
-        change.execute(
-            &format!(
-                "WITH spared AS (SELECT value FROM json_each(?3))
-             DELETE FROM jobs WHERE id IN (
-                 SELECT id FROM jobs WHERE ended_at < ?1 UNION ALL
-                 SELECT * FROM (SELECT id FROM jobs WHERE ended_at IS NOT NULL
-                                ORDER BY {order} LIMIT -1 OFFSET ?2))
-             AND id NOT IN spared AND coalesce(array_job, id) NOT IN spared"
-            ),
-            params![oldest, jobs, Json(spared)],
-        )?;
-        change.execute("DELETE FROM notices WHERE job NOT IN (SELECT id FROM jobs)", [])?;
-        // Always from the front, even if the clock has jumped, so that what is kept has no gap.
-        let surplus =
-            last_serial(&change, "events")?.saturating_sub(u64::from(jobs) * EVENTS_KEPT_PER_JOB);
-        change.execute(
-            "DELETE FROM events WHERE cursor <= max(?, (SELECT coalesce(max(cursor), 0)
-                                                        FROM events INDEXED BY events_by_time WHERE time < ?))",
-            params![surplus, oldest],
-        )?;
-        change.commit()?;
-        // The log still holds the environments of ended jobs. A reader may put this off.
-        self.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")
     }
 
     fn one<T: DeserializeOwned>(&self, query: &str, params: impl rusqlite::Params) -> Result<T> {

@@ -14,14 +14,14 @@ use rusqlite::{
 use serde::de::DeserializeOwned;
 
 use super::{Journal, Json, Placement, Serials, run};
-use crate::job::{Event, JobId, Report, Span, Spec};
+use crate::job::{Event, JobId, JobResult, Report, Span, Spec};
 use crate::launch::Account;
 use crate::node::status::Drain;
 use crate::supervisor::Admitted;
 
 type Check = fn(&Row) -> bool;
 
-const TABLES: [(&str, Check); 9] = [
+const TABLES: [(&str, Check); 11] = [
     ("jobs", |row| holds::<Report>(row, "report") && holds::<Placement>(row, "placement")),
     ("submissions", |row| {
         row.get::<_, String>("body").is_ok_and(|body| body.is_empty())
@@ -34,6 +34,8 @@ const TABLES: [(&str, Check); 9] = [
     ("own_slices", |_| true),
     ("notices", |_| true),
     ("memos", |_| true),
+    ("results", |row| holds::<JobResult>(row, "body")),
+    ("attempts", |row| holds::<Report>(row, "report")),
 ];
 const SIDE_FILES: [&str; 2] = ["-wal", "-shm"];
 /// The suffix of a new journal that is complete.
@@ -125,6 +127,11 @@ impl Replacement {
     }
 
     fn copy(&mut self, old: &Connection, table: &'static str, check: Check) -> Result<()> {
+        // A journal of an earlier version lacks the later tables, and has lost nothing by that.
+        let version = old.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
+        if ["results", "attempts"].contains(&table) && version.is_ok_and(|version| version < 7) {
+            return Ok(());
+        }
         let reads_on = |after: i64| {
             let next =
                 old.query_row(&rows_after(table), [after], |row| row.get::<_, i64>(0)).optional();

@@ -60,7 +60,11 @@ impl Registry {
         let next = |ending| next_attempt(ending, latest).unwrap_or_else(|| ending.clone());
         let before = endings.iter().map(|ending| Ok(self.live(ending.id)?.report.clone()));
         let before: Vec<Report> = before.collect::<Result<_>>()?;
-        self.record_all(endings.iter().map(next).collect(), None)?;
+        let after: Vec<Report> = endings.iter().map(next).collect();
+        let requeued = endings.iter().zip(&after).filter(|(_, next)| next.ended_at.is_none());
+        // First, so that no crash can lose what an attempt has used.
+        self.journal.keep_attempts(&Vec::from_iter(requeued.map(|(ending, _)| ending)))?;
+        self.record_all(after, None)?;
         before.iter().zip(&endings).for_each(|(old, ending)| self.tally.count(old, ending));
         let had_gpus = endings.iter().any(|ending| ending.requested.gpus.is_some());
         endings.into_iter().for_each(|ending| self.let_go(ending));

@@ -6,8 +6,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 use tokio::sync::broadcast;
 
 use super::{Live, Phase, Registry};
-use crate::job::{CardOffer, Cursor, Event, JobId, Report, State, Uid};
-use crate::node::journal::Filter;
+use crate::job::{CardOffer, Cursor, Event, JobId, JobRef, JobResult, Report, State, Uid};
+use crate::node::journal::{AttemptFilter, Filter};
 use crate::node::queued::{Stage, Supply, Update};
 use crate::node::status::{DrainCause, NodeState, NumaNode, Status};
 use crate::node::{Error, Result};
@@ -57,6 +57,27 @@ impl Registry {
         let later = self.jobs.range((filter.after.map_or(Unbounded, Excluded), Unbounded));
         let wanted = later.map(|(_, job)| job).filter(|job| filter.admits(&job.report));
         Ok(wanted.take(filter.limit).map(Live::report_now).collect())
+    }
+
+    /// Of the jobs that a name stands for, by id, whether or not they have been pruned.
+    pub fn results(
+        &self,
+        name: JobRef,
+        after: Option<JobId>,
+        limit: usize,
+    ) -> Result<Vec<JobResult>> {
+        let mut results = self.journal.pruned_results(name, after.unwrap_or(JobId(0)), limit)?;
+        let kept = self.journal.ids_of(&[name])?.into_iter().filter(|id| Some(*id) > after);
+        for id in kept.take(limit) {
+            results.push(self.report(id)?.result());
+        }
+        results.sort_by_key(|result| result.id);
+        results.truncate(limit);
+        Ok(results)
+    }
+
+    pub fn attempts(&self, filter: &AttemptFilter) -> Result<Vec<(u64, Report)>> {
+        Ok(self.journal.attempts(filter)?)
     }
 
     pub fn take_first_update(&mut self) -> Result<Update> {

@@ -7,6 +7,7 @@ use crate::cli::client::Client;
 use crate::cli::slurm::view::pick::Pick;
 use crate::cli::slurm::view::selection::{Detail, Reach, Selection, caller};
 use crate::cli::slurm::view::tool;
+use crate::cli::target::own_job;
 use crate::job::{Comeback, State, Summary, Uid};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +35,13 @@ impl Order {
     }
 }
 
+/// What an array's id means in its last task, which has the same id.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OwnId {
+    MeansTask,
+    MeansArray,
+}
+
 pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8> {
     if order == Order::UserHold && caller() == Uid::ROOT {
         SCONTROL.warn("uhold is taken as hold: what root holds, only root can release");
@@ -48,8 +56,14 @@ pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8
         }
     }
     tool::outlast(None)?;
+    let own_id = match order {
+        // Slurm would restart the siblings too, which no task that saves its work and requeues itself wants.
+        Order::Requeue | Order::RequeueHeld => OwnId::MeansTask,
+        _ => OwnId::MeansArray,
+    };
     for_each_job(
         picks,
+        own_id,
         client,
         |job| order.suits(job),
         |job| {
@@ -81,6 +95,7 @@ fn named(name: &str, client: &Client) -> anyhow::Result<Vec<Pick>> {
 /// is tried, so that the daemon says why.
 pub fn for_each_job(
     picks: Vec<Pick>,
+    own_id: OwnId,
     client: &Client,
     suits: impl Fn(&Summary) -> bool,
     act: impl Fn(&Summary) -> anyhow::Result<()>,
@@ -92,7 +107,20 @@ pub fn for_each_job(
     let (mut jobs, mut status) = (Vec::new(), 0);
     for pick in &selection.picks {
         let covered = entries.iter().map(|entry| &entry.job).filter(|job| pick.covers(job));
-        match (covered.clone().next(), covered.filter(|job| suits(job)).collect::<Vec<_>>()) {
+        let mut covered = Vec::from_iter(covered);
+        match tool::ambiguous_task(pick, &covered) {
+            Some(own) if own_id == OwnId::MeansTask => {
+                SCONTROL.warn(format!(
+                    "{pick} is taken to mean this task, {}; for its whole array, write '{pick}_*'",
+                    own.reference()
+                ));
+                covered = vec![own];
+            }
+            Some(own) => SCONTROL.warn(tool::whole_array_warning(own)),
+            None => {}
+        }
+        let first = covered.first().copied();
+        match (first, covered.into_iter().filter(|job| suits(job)).collect::<Vec<_>>()) {
             (None, _) => {
                 SCONTROL.complain(format!("Invalid job id specified for job {pick}"));
                 status = 1;
@@ -101,7 +129,8 @@ pub fn for_each_job(
             (_, suited) => jobs.extend(suited),
         }
     }
-    jobs.sort_by_key(|job| job.reference());
+    // The job that we run in comes last, since the order may end or freeze this process too.
+    jobs.sort_by_key(|job| (Some(job.id) == own_job(), job.reference()));
     jobs.dedup_by_key(|job| job.id);
     for job in jobs {
         if let Err(error) = act(job) {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use anyhow::{Context, bail, ensure};
 
 use super::find;
-use super::orders::for_each_job;
+use super::orders::{OwnId, for_each_job};
 use crate::cli::client::Client;
 use crate::cli::slurm::moment::Moment;
 use crate::cli::slurm::view::pick::Pick;
@@ -132,7 +132,7 @@ fn jobs(pairs: &[Pair], client: &Client) -> anyhow::Result<u8> {
         "No changes specified"
     );
     let change = |job: &Summary| client.change(job.id, &update.change_for(job)?).map(drop);
-    for_each_job(update.picks.clone(), client, |job| update.suits(job), change)
+    for_each_job(update.picks.clone(), OwnId::MeansArray, client, |job| update.suits(job), change)
 }
 
 fn node(pairs: &[Pair], client: &Client) -> anyhow::Result<()> {

@@ -14,6 +14,8 @@ pub struct Pick {
     job: JobId,
     tasks: Option<Array>,
     pub step: Option<StepName>,
+    /// Written as `12_*`.
+    is_whole_array: bool,
 }
 
 impl Pick {
@@ -30,8 +32,10 @@ impl Pick {
     fn parse(text: &str) -> Option<Self> {
         let (job, step) =
             text.split_once('.').map_or((text, None), |(job, step)| (job, Some(step)));
+        let is_whole_array = job.ends_with("_*");
         let (job, tasks) = job.split_once('_').unwrap_or((job, "*"));
         Some(Self {
+            is_whole_array,
             job: job.parse().ok()?,
             tasks: (tasks != "*").then(|| tasks.parse()).transpose().ok()?,
             step: step.map(str::parse).transpose().ok()?,
@@ -45,6 +49,12 @@ impl Pick {
     /// What to ask the daemon for, which knows single tasks and whole arrays.
     pub fn reference(&self) -> JobRef {
         JobRef { job: self.job, index: self.only_index() }
+    }
+
+    /// Whether this may mean either an array or its last task, which has the same id and is `own`.
+    pub fn is_ambiguous_in(&self, own: &Summary) -> bool {
+        let is_bare = self.tasks.is_none() && !self.is_whole_array;
+        is_bare && own.id == self.job && own.queue.array.is_some_and(|task| task.job == own.id)
     }
 
     pub fn covers(&self, job: &Summary) -> bool {

@@ -7,9 +7,11 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use nix::sys::signal::{self, SigSet};
 
+use super::pick::Pick;
 use crate::cli::slurm::answers_by_itself;
 use crate::cli::slurm::getopt::{self, Given, Opt, Order, opt};
-use crate::job::{Signal, printable};
+use crate::cli::target::own_job;
+use crate::job::{Signal, Summary, printable};
 
 pub const CLUSTER_NAME: &str = "jobfence";
 /// The release whose output we match. Tools choose their options by it.
@@ -125,6 +127,20 @@ pub fn print_rounds(
             None => return Ok(0),
         }
     }
+}
+
+/// The task that runs this command, if `pick` may mean either that or all of these jobs.
+pub fn ambiguous_task<'a>(pick: &Pick, jobs: &[&'a Summary]) -> Option<&'a Summary> {
+    let own = jobs.iter().find(|job| Some(job.id) == own_job());
+    own.filter(|own| jobs.len() > 1 && pick.is_ambiguous_in(own)).copied()
+}
+
+pub fn whole_array_warning(own: &Summary) -> String {
+    format!(
+        "{} is the id of this task and of its array, and as in Slurm all tasks are meant; for this one alone, write {}",
+        own.id,
+        own.reference()
+    )
 }
 
 /// A job that cancels, requeues or signals itself hits this process too, which must still finish.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::job::{Condition, JobId, JobRef, Report, State};
+use crate::job::{Condition, JobId, JobRef, JobResult};
 
 /// Ordered so that all of several terms is the greatest, and any of them the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,12 +26,12 @@ struct Tally {
 }
 
 impl Tally {
-    fn of(job: &Report) -> Self {
+    fn of(job: &JobResult) -> Self {
         let (state, last_start) = (job.verdict.state, job.started_at.or(job.ended_at));
         Self {
             unstarted: last_start.is_none().into(),
             unfinished: (!state.has_ended()).into(),
-            failed: (state.has_ended() && state != State::Completed).into(),
+            failed: job.has_failed().into(),
             last_start,
         }
     }
@@ -86,13 +86,13 @@ impl History {
     }
 
     /// Takes all that the journal has of a watched job or array.
-    pub fn learn(&mut self, target: JobId, members: &[Report]) {
+    pub fn learn(&mut self, target: JobId, members: &[JobResult]) {
         members.iter().for_each(|job| self.note(job));
         self.unknown.remove(&target);
     }
 
-    pub fn note(&mut self, job: &Report) {
-        let JobRef { job: target, index } = job.reference();
+    pub fn note(&mut self, job: &JobResult) {
+        let JobRef { job: target, index } = job.reference;
         let Some(Family { members, all, .. }) = self.families.get_mut(&target) else { return };
         let new = Tally::of(job);
         let old = members.insert(index, new).unwrap_or_default();

@@ -20,7 +20,7 @@ pub use need::{Need, Pool};
 pub use pass::{Move, Refusal, Snag};
 
 use crate::config;
-use crate::job::{Dependency, JobId, JobRef, Report, Request, State, Term, Ticket, Uid};
+use crate::job::{Dependency, JobId, JobRef, JobResult, Report, Request, State, Term, Ticket, Uid};
 use crate::node::{Stage, Supply, Update};
 use history::History;
 use need::Load;
@@ -143,7 +143,7 @@ impl Queue {
         }
         let mut goes_on = !(is_stirred || has_other_cards);
         for (report, stage) in jobs {
-            self.history.note(&report);
+            self.history.note(&report.result());
             let new = (stage != Stage::Ended).then(|| self.describe(&report, stage, now));
             // Before the old one goes, so that what both depend on is not forgotten.
             new.iter().flat_map(Job::targets).for_each(|target| self.history.watch(target));
@@ -159,7 +159,7 @@ impl Queue {
         self.history.unknown.iter().copied().collect()
     }
 
-    pub fn learn(&mut self, target: JobId, members: &[Report]) {
+    pub fn learn(&mut self, target: JobId, members: &[JobResult]) {
         self.history.learn(target, members);
         // A pass may have come by meanwhile, and taken the dependency for open.
         if self.pass.has_guessed {

@@ -108,7 +108,7 @@ impl Machine {
         for target in self.queue.update(update, at(self.clock)) {
             let reports = self.jobs.values().map(|(_, report)| report);
             let family: Vec<_> =
-                reports.filter(|job| job.reference().job == target).cloned().collect();
+                reports.filter(|job| job.reference().job == target).map(Report::result).collect();
             self.queue.learn(target, &family);
         }
     }
