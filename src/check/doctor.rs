@@ -11,8 +11,8 @@ use serde::Serialize;
 
 use crate::api::Credentials;
 use crate::config::Config;
-use crate::controller::Choice;
 use crate::controller::policy::Policy;
+use crate::controller::{Choice, Gap, Severity};
 use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
 use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
 use crate::node::Inventory;
@@ -185,7 +185,10 @@ fn gpus(config: &Config, inventory: &Inventory) -> Vec<Finding> {
         Level::None => gap(
             "GPU shares",
             format!("GPU {} is not shared, because of its compute mode", weakest.minor),
-            "run `nvidia-smi --compute-mode=DEFAULT`",
+            &format!(
+                "unless that mode is wanted, run `nvidia-smi --id={} --compute-mode=DEFAULT`",
+                weakest.uuid
+            ),
         ),
         Level::Watched => gap(
             "GPU shares",
@@ -338,15 +341,24 @@ fn controller(config: &mut Config) -> Vec<Finding> {
         Ok(choice) => choice,
         Err(error) => return vec![failed(error)],
     };
-    let gaps = choice.gaps().iter().map(|gap| Finding {
-        check: "setting",
-        grade: if gap.is_fatal { Grade::Fail } else { Grade::Gap },
-        detail: format!("{}: {}", gap.setting, gap.consequence),
-        mend: gap.is_fatal.then(|| "change the setting, or keep slurmd on this node".to_owned()),
-    });
+    let gaps = choice.gaps().into_iter().map(|gap| setting(&gap));
     let probed =
         choice.probe().map(|found| found.map_or_else(failed, |detail| Finding::ok(CHECK, detail)));
     probed.into_iter().chain(gaps).collect()
+}
+
+/// The setting is the whole cluster's, and jobs depend on it, so the advice is never to change it.
+fn setting(gap: &Gap) -> Finding {
+    let (grade, mend) = match gap.severity {
+        Severity::Warning => (Grade::Gap, None),
+        Severity::Drain => {
+            (Grade::Fail, Some("keep slurmd on this node; jobfence would keep it drained"))
+        }
+        Severity::Fatal => {
+            (Grade::Fail, Some("keep slurmd on this node; the daemon would not start"))
+        }
+    };
+    Finding { check: "setting", grade, detail: gap.to_string(), mend: mend.map(str::to_owned) }
 }
 
 fn tls(config: &Config) -> anyhow::Result<Vec<Finding>> {

@@ -64,12 +64,27 @@ pub struct LicenceStatus {
 }
 
 /// A setting in a controller's own files that is not obeyed.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Gap {
     pub setting: String,
     pub consequence: &'static str,
-    /// Whether the daemon refuses to start.
-    pub is_fatal: bool,
+    pub severity: Severity,
+}
+
+impl std::fmt::Display for Gap {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}: {}", self.setting, self.consequence)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Severity {
+    /// Jobs give the right results without it.
+    Warning,
+    /// Jobs would run wrongly without it, so the node takes none.
+    Drain,
+    /// The daemon does not start.
+    Fatal,
 }
 
 /// The configured controller, with its own files read.
@@ -87,9 +102,9 @@ impl Choice {
         })
     }
 
-    pub fn gaps(&self) -> &[Gap] {
+    pub fn gaps(&self) -> Vec<Gap> {
         match self {
-            Self::Local(_) => &[],
+            Self::Local(_) => Vec::new(),
             Self::Slurm(setup) => setup.gaps(),
         }
     }

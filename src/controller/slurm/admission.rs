@@ -95,6 +95,10 @@ impl Agent {
         let claims = &message.credential.claims;
         self.check_signature(&message.credential).await?;
         request.ensure_from(Uid(claims.uid))?;
+        // A job that is already running keeps the node, but its new steps would skip the plugin too.
+        if let Some(why) = self.required_plugin().await {
+            return Err(Refusal::unsupported(why));
+        }
         let is_its_own = (claims.step.job, claims.step.step)
             == (message.step.job, message.step.step)
             && claims.step.step != step::BATCH;

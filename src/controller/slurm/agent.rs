@@ -12,6 +12,7 @@ use super::gres::Inventory;
 use super::link::Controllers;
 use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
 use super::topology::Topology;
+use super::unsupported::Unsupported;
 use super::wire::numbers::kind;
 use super::wire::{Resource, Wire};
 use crate::config::Config;
@@ -39,6 +40,7 @@ pub struct Agent {
     /// As the last registration's reply listed them.
     pub resources: Mutex<Vec<Resource>>,
     pub told_drain: tokio::sync::Mutex<Option<ToldDrain>>,
+    pub unsupported: Unsupported,
     /// When the last registration that was answered began.
     pub registered_at: Mutex<Option<Instant>>,
     pub registration_wanted: Notify,
@@ -47,7 +49,12 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub async fn new(node: Node, site: Site, own_config: Config) -> anyhow::Result<Self> {
+    pub async fn new(
+        node: Node,
+        site: Site,
+        own_config: Config,
+        unsupported: Unsupported,
+    ) -> anyhow::Result<Self> {
         let stored = Stored::read(node.memos().await?)?;
         let topology = Topology::of(&node.status().await?);
         Ok(Self {
@@ -61,6 +68,7 @@ impl Agent {
             tokens: Mutex::new(SeenTokens::new()),
             resources: Mutex::new(Resource::standard()),
             told_drain: stored.told_drain.into(),
+            unsupported,
             registered_at: Mutex::default(),
             registration_wanted: Notify::new(),
             shutdown: Notify::new(),

@@ -38,7 +38,8 @@ impl Agent {
             let is_settled = mirrored.is_ok_and(|is_drained| !is_drained);
             tokio::select! {
                 changed = changes.changed() => changed.context("the node has stopped")?,
-                () = tokio::time::sleep(ASK_EVERY), if !is_settled => {}
+                () = self.unsupported.changed.notified() => {}
+                () = tokio::time::sleep(ASK_EVERY), if !is_settled => self.recheck_unsupported().await,
             }
             // Changes come in bursts, and each look may cost the controller a request.
             tokio::time::sleep(ASK_EVERY / 25).await;
@@ -96,7 +97,7 @@ impl Agent {
             let minor = device.gpu.minor;
             Some((
                 format!(
-                    "{}; `jobfence gpus --restore {minor}` puts it back",
+                    "{}; once it is reset or repaired, `jobfence gpus --restore {minor}` puts it back",
                     device.withdrawn.as_ref()?
                 ),
                 false,
@@ -105,7 +106,8 @@ impl Agent {
         let signed = |(reason, is_down)| {
             (format!("{SIGNATURE}{reason}").chars().take(LONGEST_REASON).collect(), is_down)
         };
-        Ok(drain.or(failed_gpu).map(signed))
+        let unsupported = self.unsupported_setting().map(|reason| (reason, false));
+        Ok(drain.or(unsupported).or(failed_gpu).map(signed))
     }
 
     /// Returns whether the node has a drain of its own.

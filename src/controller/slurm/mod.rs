@@ -35,6 +35,7 @@ mod server;
 mod signals;
 mod srun;
 mod topology;
+mod unsupported;
 mod variables;
 mod wire;
 
@@ -51,10 +52,12 @@ use crate::config::Config;
 use crate::job::{JobChange, Report, Spec, Uid};
 use crate::node::{self, Accepted, Caller, Node};
 use agent::Agent;
-use conf::Site;
+use conf::{Site, plugin_gaps};
+use unsupported::Unsupported;
 
 pub struct Setup {
     site: Site,
+    plugins: Vec<Gap>,
     /// Without what Slurm's files add, so that they can be read again.
     own_config: Config,
 }
@@ -63,11 +66,11 @@ impl Setup {
     pub fn read(config: &mut Config) -> anyhow::Result<Self> {
         let (site, own_config) = (Site::load(config)?, config.clone());
         *config = site.apply_to(config);
-        Ok(Self { site, own_config })
+        Ok(Self { plugins: plugin_gaps(&site.plugstack), site, own_config })
     }
 
-    pub fn gaps(&self) -> &[Gap] {
-        &self.site.gaps
+    pub fn gaps(&self) -> Vec<Gap> {
+        [&self.site.gaps[..], &self.plugins].concat()
     }
 
     pub fn probe(&self) -> anyhow::Result<String> {
@@ -97,9 +100,11 @@ impl Setup {
         let listener = listener
             .with_context(|| format!("cannot listen on {listen}; is slurmd still running?"))?;
         for gap in self.gaps() {
-            tracing::warn!("{}: {}", gap.setting, gap.consequence);
+            tracing::warn!("{gap}");
         }
-        Ok(Slurm { agent: Arc::new(Agent::new(node, self.site, self.own_config).await?), listener })
+        let unsupported = Unsupported::new(&self.plugins);
+        let agent = Agent::new(node, self.site, self.own_config, unsupported).await?;
+        Ok(Slurm { agent: Arc::new(agent), listener })
     }
 }
 

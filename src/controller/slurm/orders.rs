@@ -80,11 +80,12 @@ impl Agent {
     /// What Slurm has promised should be free. If it stays taken, the node is not what Slurm believes.
     async fn start(&self, id: JobId, run: &Run, progress: &mut Progress) -> anyhow::Result<Next> {
         let drains = self.node.status().await?.drains;
-        let reason = match drains
-            .iter()
-            .find(|drain| drain.cause.clears_itself() && drain.since.as_second() < run.start)
-        {
-            Some(drain) => format!("the node is unfit: {}", drain.reason),
+        let drain = drains
+            .into_iter()
+            .find(|drain| drain.cause.clears_itself() && drain.since.as_second() < run.start);
+        let unsupported = self.required_plugin().await.or_else(|| self.unsupported_setting());
+        let reason = match unsupported.or(drain.map(|drain| drain.reason)) {
+            Some(reason) => format!("the node is unfit: {reason}"),
             None => {
                 let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnNews) };
                 let patience = self.gpu_timeout * if matches!(wait, Wait::Survey) { 2 } else { 1 };

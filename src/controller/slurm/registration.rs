@@ -73,7 +73,10 @@ impl Agent {
         }
         self.node.set_hooks(applied.hooks.clone()).await?;
         *own_config = next;
-        self.survey_for(Some(site)).await.map(|()| applied)
+        self.survey_for(Some(site)).await?;
+        self.required_plugin().await;
+        self.unsupported.set_reconfigure_error(None);
+        Ok(applied)
     }
 
     pub async fn keep_registered(&self) -> anyhow::Result<()> {
@@ -103,6 +106,12 @@ impl Agent {
 
     /// Returns a line for the log.
     async fn register(&self) -> anyhow::Result<String> {
+        // Registering makes the node available, so the controller must hear of this drain first.
+        if self.unsupported_setting().is_some()
+            && let Err(error) = self.mirror_drains().await
+        {
+            tracing::debug!("cannot drain the node before it registers: {error:#}");
+        }
         let (view, began) = (self.view(), Instant::now());
         let message = self.registration(&view).await?;
         let reply = self.controllers.ask(&view.site, kind::REGISTRATION, &message).await?;

@@ -118,7 +118,10 @@ impl Agent {
             _ => {
                 match self.reconfigure(None).await {
                     Ok(_) => tracing::info!(%by, "read Slurm's configuration again"),
-                    Err(error) => tracing::error!("keeping Slurm's old configuration: {error:#}"),
+                    Err(error) => {
+                        tracing::error!("keeping Slurm's old configuration: {error:#}");
+                        self.unsupported.set_reconfigure_error(Some(&error));
+                    }
                 }
                 self.registration_wanted.notify_one();
             }

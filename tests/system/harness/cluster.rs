@@ -98,6 +98,14 @@ impl Cluster {
         cluster
     }
 
+    /// jobfence as `n1`, and Slurm's own daemon as `n2`.
+    pub fn beside_slurmd(layout: Layout) -> Self {
+        let mut cluster = Self::with(&Layout { more_nodes: 1, absent: &["n2"], ..layout });
+        cluster.start_slurmd("n2");
+        cluster.await_node("n2", "idle");
+        cluster
+    }
+
     fn configure(&self, layout: &Layout) {
         let count = layout.more_nodes + 1;
         self.bed.install_hooks(layout.hooks);
@@ -176,6 +184,15 @@ impl Cluster {
                 .run()
                 .status
                 .success()
+        });
+    }
+
+    /// Slurm's own daemon as this node. Its log is named `slurmd`.
+    pub fn start_slurmd(&mut self, name: &str) {
+        self.start("slurmd", "root", &format!("slurmd -D -N {name}"));
+        until("slurmd registers", || {
+            let version = self.root(&format!("sinfo -h -n {name} -o %v"));
+            version.starts_with("24.") && !version.contains("jobfence")
         });
     }
 

@@ -150,16 +150,20 @@ fn slurms_files_are_read_again_and_doctor_lists_their_gaps() {
             .log("n1")
             .contains("old configuration: hooks.task_epilog: there is no file /no/such")
     });
+    // No job runs without the hook, and the node notices by itself when the file is right again.
+    assert_has(cluster.await_node("n1", "drain"), "there is no file /no/such");
+    cluster.root("sed -i /TaskEpilog/d /etc/slurm/more.conf");
+    cluster.await_node("n1", "idle");
     assert_eq!(cluster.alice("srun -Q true").ok(), "hello");
 
     let arguments = cluster.node_arguments("n1");
-    cluster.root("cd /etc/slurm; printf 'MpiDefault=pmix\\nUsePAM=1' > more.conf; echo optional x11.so > plugstack.conf.d/a.conf");
+    cluster.root("cd /etc/slurm; printf 'VSizeFactor=110\\nPrologFlags=X11' > more.conf; echo optional x11.so > plugstack.conf.d/a.conf");
     let diagnosis = cluster.root(&format!("jobfence doctor {arguments}"));
     for part in [
         "node n1 of the cluster test",
-        "MpiDefault=pmix: each srun is refused",
-        "UsePAM=1: PAM",
-        "SPANK plugin x11.so",
+        "VSizeFactor=110: virtual memory is not limited",
+        "PrologFlags=X11: jobs that ask for it are refused",
+        "optional SPANK plugin x11.so",
     ] {
         assert_has(&diagnosis, part);
     }

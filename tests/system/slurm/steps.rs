@@ -342,7 +342,7 @@ fn what_is_lacking_is_refused_at_once() {
             .shell(Root, "cc -shared -fPIC -x c -o extra.so -")
             .feed(SPANK_PLUGIN.as_bytes())
             .ok();
-        cluster.root("echo required $PWD/extra.so > /etc/slurm/plugstack.conf.d/extra.conf");
+        cluster.root("echo optional $PWD/extra.so > /etc/slurm/plugstack.conf.d/extra.conf");
         assert_has(cluster.alice("srun --extra-thing touch ran").err, "loads no SPANK plugins");
     }
     let cases = [
@@ -363,7 +363,7 @@ fn what_is_lacking_is_refused_at_once() {
     );
     let id = cluster.sbatch("alice", "--container /tmp", "touch ran");
     assert_eq!(cluster.ending(id), "FAILED 1:0");
-    assert_has(cluster.output(id), "leave out --container");
+    assert_has(cluster.output(id), "does not run OCI containers");
     assert!(!cluster.bed.work.join("ran").exists());
     let id = cluster.sbatch("alice", "", "srun sh -c 'echo up; sleep 600'");
     cluster.await_output(id, "up");

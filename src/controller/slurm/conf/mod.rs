@@ -3,6 +3,7 @@
 mod memory;
 mod network;
 mod nodes;
+mod plugstack;
 mod resources;
 mod support;
 mod syntax;
@@ -15,11 +16,12 @@ use anyhow::{Context, bail};
 
 pub use memory::MemoryRules;
 pub use nodes::{Endpoint, Shape};
+pub use plugstack::plugin_gaps;
 pub use resources::Resource;
 
 use super::auth::{Hash, Seal};
 use crate::config::Config;
-use crate::controller::Gap;
+use crate::controller::{Gap, Severity};
 use crate::job::{Bytes, Span, Uid};
 use crate::launch::{Account, Who};
 use network::{authentication, controllers, listening};
@@ -54,6 +56,8 @@ pub struct Site {
     pub counted: Vec<Resource>,
     pub placed: Vec<Resource>,
     pub memory_rules: MemoryRules,
+    pub plugstack: PathBuf,
+    /// Without those of `plugstack.conf`, which may change between two reconfigurations.
     pub gaps: Vec<Gap>,
     settings: Line,
     signals_children: bool,
@@ -131,6 +135,9 @@ impl Site {
             counted: Resource::counted(&own),
             signals_children: cgroup.is_yes("SignalChildrenProcesses"),
             memory_rules: MemoryRules::read(&cgroup)?,
+            plugstack: path
+                .with_file_name("")
+                .join(settings.get("PlugStackConfig").unwrap_or("plugstack.conf")),
             gaps: support::gaps(&path, &settings, &own, &cgroup, &gres.lines, &placed),
             placed,
             nodes: endpoints,
@@ -141,8 +148,8 @@ impl Site {
     }
 
     pub fn ensure_supported(&self) -> anyhow::Result<()> {
-        match self.gaps.iter().find(|gap| gap.is_fatal) {
-            Some(gap) => bail!("{}: {}: {}", self.path.display(), gap.setting, gap.consequence),
+        match self.gaps.iter().find(|gap| gap.severity == Severity::Fatal) {
+            Some(gap) => bail!("{}: {gap}", self.path.display()),
             None => Ok(()),
         }
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Resource;
 use super::syntax::{Line, logical_lines};
-use crate::controller::Gap;
+use crate::controller::{Gap, Severity};
 
 /// A key, the values that need no word, and what follows from any other.
 type Rule = (&'static str, &'static [&'static str], &'static str);
@@ -19,10 +19,16 @@ const FATAL: [Rule; 5] = [
     ("SlurmdUser", &["root", "0"], "the daemon must be root"),
 ];
 
-const SLURM_CONF: [Rule; 25] = [
-    ("MpiDefault", OFF, "each srun is refused unless it says --mpi=none"),
+/// Jobs would fail, give wrong results, or escape a check of the site's.
+const DRAINING: [Rule; 4] = [
+    ("MpiDefault", OFF, "there is neither PMI2 nor PMIx, so every srun would fail"),
+    ("SwitchType", OFF, "steps would get none of the switch plugin's network resources"),
+    ("PrepPlugins", &["script"], "jobs would start and end without this plugin"),
+    ("UsePAM", OFF, "jobs would run without PAM's access checks, session and limits"),
+];
+
+const SLURM_CONF: &[Rule] = &[
     ("SelectType", &["cons_tres"], "only select/cons_tres has been tested"),
-    ("SwitchType", OFF, "no network resources are set up for steps"),
     (
         "JobContainerType",
         OFF,
@@ -30,11 +36,10 @@ const SLURM_CONF: [Rule; 25] = [
     ),
     (
         "PrologFlags",
-        &["Alloc", "Contain", "NoHold", "DeferBatch", "ForceRequeueOnFail"],
-        "X11 jobs are refused; Prologs may overlap, and run outside the job",
+        // `draining` judges the last two.
+        &["Alloc", "Contain", "NoHold", "DeferBatch", "ForceRequeueOnFail", "Serial", "RunInJob"],
+        "jobs that ask for it are refused",
     ),
-    ("PrepPlugins", &["script"], "only the Prolog and Epilog scripts run"),
-    ("UsePAM", OFF, "PAM sets no limits for jobs"),
     ("PropagatePrioProcess", OFF, "jobs run at the daemon's nice value"),
     ("VSizeFactor", OFF, "virtual memory is not limited"),
     ("UnkillableStepProgram", &[], "it is not run; the node drains until the process is gone"),
@@ -68,7 +73,7 @@ const SLURM_CONF: [Rule; 25] = [
 ];
 
 const NODE_LINE: [Rule; 2] = [
-    ("CpuSpecList", &[], "those CPUs are not kept from jobs; use CoreSpecCount"),
+    ("CpuSpecList", &[], "those CPUs are not kept from jobs"),
     ("RestrictedCoresPerGPU", OFF, "it has not been tested"),
 ];
 
@@ -93,7 +98,7 @@ const GRES_CONF: [Rule; 3] = [
     ),
 ];
 
-fn breaches(line: &Line, rules: &[Rule], is_fatal: bool) -> Vec<Gap> {
+fn breaches(line: &Line, rules: &[Rule], severity: Severity) -> Vec<Gap> {
     let breach = |(key, allowed, consequence): &Rule| {
         // A plugin may be written with its kind or without.
         let is_allowed = |word: &&str| {
@@ -107,10 +112,80 @@ fn breaches(line: &Line, rules: &[Rule], is_fatal: bool) -> Vec<Gap> {
         (!words.is_empty()).then(|| Gap {
             setting: format!("{key}={}", words.join(",")),
             consequence,
-            is_fatal,
+            severity,
         })
     };
     rules.iter().filter_map(breach).collect()
+}
+
+fn draining(settings: &Line, node: &Line) -> Vec<Gap> {
+    let has_hooks = ["Prolog", "Epilog"].iter().any(|key| settings.get(key).is_some());
+    let conditional = [
+        (
+            "SlurmctldParameters",
+            "enable_stepmgr",
+            true,
+            "there is no step manager, so every srun would fail",
+        ),
+        (
+            "PrologFlags",
+            "Serial",
+            has_hooks,
+            "the Prologs and Epilogs of different jobs would overlap",
+        ),
+        (
+            "PrologFlags",
+            "RunInJob",
+            has_hooks,
+            "the Prolog and Epilog would act on the whole node, not on the job",
+        ),
+        (
+            "LaunchParameters",
+            "enable_nss_slurm",
+            uses_nss_slurm(),
+            "jobs could not look up their own user and groups",
+        ),
+    ];
+    let mut gaps = breaches(settings, &DRAINING, Severity::Drain);
+    for (key, word, matters, consequence) in conditional {
+        if matters && settings.has_word(key, word) {
+            gaps.push(Gap {
+                setting: format!("{key}={word}"),
+                consequence,
+                severity: Severity::Drain,
+            });
+        }
+    }
+    if node.get("Features").or(node.get("Feature")).is_some() {
+        let rule = (
+            "NodeFeaturesPlugins",
+            OFF,
+            "jobs could get this node while the feature that they ask for is not active",
+        );
+        gaps.extend(breaches(settings, &[rule], Severity::Drain));
+    }
+    gaps
+}
+
+/// Without this file, glibc uses no such module.
+fn uses_nss_slurm() -> bool {
+    let bytes = std::fs::read("/etc/nsswitch.conf").unwrap_or_default();
+    let lines = logical_lines(&String::from_utf8_lossy(&bytes));
+    lines.iter().any(|(_, line)| line.split([':', ' ', '\t']).any(|word| word == "slurm"))
+}
+
+/// Under `ConstrainDevices`, being able to open a device is how a job knows that it is its own.
+fn unfenced_device(resource: &Resource, cgroup: &Line) -> Option<Gap> {
+    let is_fenced = ["gpu", "mps", "shard"].contains(&&*resource.name);
+    (!is_fenced && !resource.files.is_empty()).then(|| Gap {
+        setting: format!("Name={} with a File", resource.name),
+        consequence: "it is counted, but every job can open it",
+        severity: if cgroup.is_yes("ConstrainDevices") {
+            Severity::Drain
+        } else {
+            Severity::Warning
+        },
+    })
 }
 
 pub fn gaps(
@@ -121,19 +196,16 @@ pub fn gaps(
     gres: &[Line],
     placed: &[Resource],
 ) -> Vec<Gap> {
-    let mut gaps = breaches(settings, &FATAL, true);
-    let tables = [(settings, &SLURM_CONF[..]), (node, &NODE_LINE), (cgroup, &CGROUP_CONF)];
+    let mut gaps = breaches(settings, &FATAL, Severity::Fatal);
+    gaps.extend(draining(settings, node));
+    gaps.extend(placed.iter().filter_map(|resource| unfenced_device(resource, cgroup)));
+    let tables = [(settings, SLURM_CONF), (node, &NODE_LINE), (cgroup, &CGROUP_CONF)];
     for (line, rules) in tables.into_iter().chain(gres.iter().map(|line| (line, &GRES_CONF[..]))) {
-        gaps.extend(breaches(line, rules, false));
+        gaps.extend(breaches(line, rules, Severity::Warning));
     }
-    let mut add =
-        |setting: String, consequence| gaps.push(Gap { setting, consequence, is_fatal: false });
-    if settings.has_word("SlurmctldParameters", "enable_stepmgr") {
-        add(
-            "SlurmctldParameters=enable_stepmgr".to_owned(),
-            "steps of jobs with a step manager do not start here",
-        );
-    }
+    let mut add = |setting: String, consequence| {
+        gaps.push(Gap { setting, consequence, severity: Severity::Warning })
+    };
     let is_set = |key| settings.get(key).is_some();
     if (is_set("Prolog") || is_set("Epilog")) && !is_set("PrologEpilogTimeout") {
         add(
@@ -150,23 +222,6 @@ pub fn gaps(
     if cgroup.get("ConstrainRAMSpace").is_none() {
         add("ConstrainRAMSpace unset".to_owned(), "jobs are held to their memory all the same");
     }
-    for resource in placed
-        .iter()
-        .filter(|it| !["gpu", "mps", "shard"].contains(&&*it.name) && !it.files.is_empty())
-    {
-        add(
-            format!("Name={} with a File", resource.name),
-            "it is counted, but every job can open it",
-        );
-    }
-    let stack =
-        path.with_file_name("").join(settings.get("PlugStackConfig").unwrap_or("plugstack.conf"));
-    for plugin in plugins(&stack, 4) {
-        add(
-            format!("SPANK plugin {plugin}"),
-            "it is not loaded, and a job that uses its options is refused",
-        );
-    }
     if path.with_file_name("oci.conf").exists() {
         add("oci.conf".to_owned(), "a job with --container is refused");
     }
@@ -174,22 +229,46 @@ pub fn gaps(
     gaps
 }
 
-/// A file that cannot be read lists none.
-fn plugins(stack: &Path, depth_left: u32) -> Vec<String> {
-    let text = crate::config::read_text(stack).unwrap_or_default();
-    let listed = |(_, line): (usize, String)| match line.split_whitespace().collect::<Vec<_>>()[..]
-    {
-        ["include", pattern] if depth_left > 0 => {
-            let files = glob::glob(&stack.with_file_name("").join(pattern).to_string_lossy());
-            files
-                .into_iter()
-                .flatten()
-                .flatten()
-                .flat_map(|file| plugins(&file, depth_left - 1))
-                .collect()
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::controller::slurm::conf::tests::site;
+
+    /// Of a site with these lines in `slurm.conf`, `cgroup.conf` and `gres.conf`.
+    fn drains_for([main, cgroup, gres]: [&str; 3]) -> String {
+        let main = format!("SlurmctldHost=a\n{main}\nNodeName=n1");
+        let files = [("slurm.conf", &*main), ("cgroup.conf", cgroup), ("gres.conf", gres)];
+        let gaps = site("n1", &files.map(|(name, text)| (name, text.as_bytes()))).unwrap().gaps;
+        gaps.into_iter()
+            .filter(|gap| gap.severity == Severity::Drain)
+            .map(|gap| gap.setting)
+            .collect()
+    }
+
+    #[test]
+    fn settings_that_jobs_depend_on_drain_the_node() {
+        let cases = [
+            ("mpidefault=pmi2", "MpiDefault=pmi2"),
+            ("MpiDefault=none\nSwitchType=switch/none\nUsePAM=0\nPrEpPlugins=prep/script", ""),
+            ("SwitchType=switch/nvidia_imex", "SwitchType=switch/nvidia_imex"),
+            ("PrEpPlugins=script,prep/site", "PrepPlugins=prep/site"),
+            ("UsePAM=1", "UsePAM=1"),
+            ("SlurmctldParameters=cloud_dns,enable_stepmgr", "SlurmctldParameters=enable_stepmgr"),
+            ("PrologFlags=Alloc,Serial\nEpilog=/e", "PrologFlags=Serial"),
+            ("PrologFlags=RunInJob\nProlog=/p", "PrologFlags=RunInJob"),
+            ("PrologFlags=Serial,X11", ""),
+            (
+                "NodeFeaturesPlugins=helpers\nNodeName=DEFAULT Features=a",
+                "NodeFeaturesPlugins=helpers",
+            ),
+            ("NodeFeaturesPlugins=helpers\nRebootProgram=/r\nVSizeFactor=110", ""),
+        ];
+        for (main, expected) in cases {
+            assert_eq!(drains_for([main, "", ""]), expected, "{main}");
         }
-        ["required" | "optional", plugin, ..] => vec![plugin.to_owned()],
-        _ => Vec::new(),
-    };
-    logical_lines(&text).into_iter().flat_map(listed).collect()
+        let fpga = "Name=fpga File=/dev/fpga[0-1]";
+        assert_eq!(drains_for(["", "ConstrainDevices=yes", fpga]), "Name=fpga with a File");
+        assert_eq!(drains_for(["", "", fpga]), "");
+        assert_eq!(drains_for(["", "ConstrainDevices=yes", "Name=gpu File=/dev/nvidia0"]), "");
+    }
 }

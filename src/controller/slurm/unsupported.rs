@@ -1,0 +1,86 @@
+//! Keeping jobs off the node while they would run without a setting that the site relies on.
+//!
+//! The node is drained in Slurm for as long as the cause stands. The daemon keeps running, so that
+//! jobs that have already started can finish.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{Notify, Semaphore};
+
+use super::agent::Agent;
+use super::conf::plugin_gaps;
+use super::records::lock;
+use crate::controller::{Gap, Severity};
+
+pub struct Unsupported {
+    /// As `plugstack.conf` was when it was last read.
+    required_plugin: Mutex<Option<String>>,
+    /// Held during a read, so that a file system that hangs blocks only one thread.
+    plugstack_reader: Arc<Semaphore>,
+    /// Why the configuration that Slurm last told us to read is not in use.
+    reconfigure_error: Mutex<Option<String>>,
+    pub changed: Notify,
+}
+
+fn first_draining(gaps: &[Gap]) -> Option<String> {
+    gaps.iter().find(|gap| gap.severity == Severity::Drain).map(Gap::to_string)
+}
+
+impl Unsupported {
+    pub fn new(plugins: &[Gap]) -> Self {
+        Self {
+            required_plugin: Mutex::new(first_draining(plugins)),
+            plugstack_reader: Arc::new(Semaphore::new(1)),
+            reconfigure_error: Mutex::default(),
+            changed: Notify::new(),
+        }
+    }
+
+    pub fn set_reconfigure_error(&self, error: Option<&anyhow::Error>) {
+        *lock(&self.reconfigure_error) =
+            error.map(|error| format!("Slurm's new configuration cannot be used: {error:#}"));
+        self.changed.notify_one();
+    }
+}
+
+impl Agent {
+    /// Why no job may start here, as far as is known without reading a file.
+    pub fn unsupported_setting(&self) -> Option<String> {
+        let known = &self.unsupported;
+        let reconfigure_error = lock(&known.reconfigure_error).clone();
+        reconfigure_error
+            .or_else(|| lock(&known.required_plugin).clone())
+            .or_else(|| first_draining(&self.site().gaps))
+    }
+
+    /// Reads `plugstack.conf` again, as slurmd does for each step, and returns why no step may start.
+    /// If the read hangs, the last result stands.
+    pub async fn required_plugin(&self) -> Option<String> {
+        let (site, known) = (self.site(), &self.unsupported);
+        let (path, timeout) = (site.plugstack.clone(), site.message_timeout / 5);
+        let reading = async {
+            let permit = known.plugstack_reader.clone().acquire_owned().await.ok()?;
+            tokio::task::spawn_blocking(move || (plugin_gaps(&path), permit)).await.ok()
+        };
+        if let Ok(Some((gaps, _permit))) = tokio::time::timeout(timeout, reading).await {
+            let found = first_draining(&gaps);
+            if std::mem::replace(&mut *lock(&known.required_plugin), found.clone()) != found {
+                known.changed.notify_one();
+            }
+        }
+        lock(&known.required_plugin).clone()
+    }
+
+    /// Finds out whether an admin has removed the cause, since that need not come with a message.
+    pub async fn recheck_unsupported(&self) {
+        if lock(&self.unsupported.reconfigure_error).is_some() {
+            match self.reconfigure(None).await {
+                Ok(_) => self.registration_wanted.notify_one(),
+                Err(error) => tracing::debug!("keeping Slurm's old configuration: {error:#}"),
+            }
+        }
+        if lock(&self.unsupported.required_plugin).is_some() {
+            self.required_plugin().await;
+        }
+    }
+}
