@@ -66,5 +66,5 @@ pub fn schemathesis() -> PathBuf {
 
 /// A root that has Slurm: the guest's own, or the one that `tests/slurm/fetch` builds.
 pub fn slurm_root() -> PathBuf {
-    if in_guest() { "/".into() } else { cache().join("slurm-1") }
+    if in_guest() { "/".into() } else { cache().join("slurm-2") }
 }

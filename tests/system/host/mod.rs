@@ -9,3 +9,4 @@ pub mod prometheus;
 mod remote;
 pub mod stalls;
 pub mod tls;
+pub mod transparency;

@@ -2,9 +2,11 @@
 
 pub mod accounted;
 pub mod cases;
+pub mod defaults;
 pub mod gpus;
 pub mod likeness;
 pub mod node;
 pub mod restarts;
+pub mod settings;
 pub mod steps;
 pub mod trust;

@@ -1,0 +1,5 @@
+#!/bin/bash
+# Prints: before
+# Status: 137
+echo before | tee partial
+kill -KILL $$

@@ -1,0 +1,6 @@
+#!/bin/bash
+# Prints: before
+# Status: 143
+echo before
+kill $$
+sleep 600

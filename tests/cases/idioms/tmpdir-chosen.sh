@@ -1,0 +1,5 @@
+#!/bin/bash
+# Prints: ./own/
+mkdir own
+export TMPDIR=./own
+file=$(sh -c mktemp) && rm "$file" && echo "${file%tmp.*}"
