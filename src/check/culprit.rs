@@ -1,5 +1,6 @@
 //! The program that `verify`'s jobs run. It does what it is told on stdin, and answers on stdout.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -42,7 +43,9 @@ pub enum Deed {
     MakeSharedMemory(i32),
     /// Answered with the time from its start to SIGTERM, which it then ignores.
     AwaitTerm,
-    KillMarked(String),
+    Rename(String),
+    /// Answered with how many processes of this name it found, and how many of them it could kill.
+    KillNamed(String),
     Exit(u8),
     CountGpus,
     /// Answered with how much it got before it was refused.
@@ -117,7 +120,8 @@ impl Culprit {
                 term.thread_block().and_then(|()| term.wait())?;
                 to_value(began.elapsed())?
             }
-            Deed::KillMarked(entry) => misdeeds::kill_marked(&entry)?.into(),
+            Deed::Rename(name) => nix::sys::prctl::set_name(&CString::new(name)?)?.into(),
+            Deed::KillNamed(name) => to_value(misdeeds::kill_named(&name)?)?,
             Deed::Exit(_) => ().into(),
             Deed::CountGpus => match Cuda::load() {
                 Err(error) if error.is_no_device() => 0.into(),

@@ -264,22 +264,25 @@ fn await_death(child: Pid) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn isolation(config: &Config) -> [Finding; 2] {
+fn isolation(config: &Config) -> [Finding; 4] {
     let try_mounting = || {
         let child = sys::fork_into(None, |_| fence::leave_host_mounts().is_err().into())?;
         anyhow::Ok(matches!(waitpid(child, None)?, WaitStatus::Exited(_, 0)))
     };
     let mend = "run as root with CAP_SYS_ADMIN, and with no profile that forbids mounts";
-    let scratch = match (config.isolation.scratch, fence::can_mount()) {
+    let scratch = match (config.isolation.has_scratch(), fence::can_mount()) {
         (false, _) => Finding::lacking(
             "scratch",
             Grade::Gap,
-            "level none, so jobs share /tmp",
-            "set isolation.scratch = true",
+            "level none, so jobs share /dev/shm, and their temporary files stay",
+            "remove isolation.scratch = false",
         ),
-        (_, false) => {
-            Finding::lacking("scratch", Grade::Gap, "level none, so jobs share /tmp and IPC", mend)
-        }
+        (_, false) => Finding::lacking(
+            "scratch",
+            Grade::Gap,
+            "level none, so jobs share /dev/shm and IPC",
+            mend,
+        ),
         _ if matches!(try_mounting(), Ok(true)) => Finding::ok("scratch", "level kernel"),
         _ => Finding::lacking(
             "scratch",
@@ -300,7 +303,45 @@ fn isolation(config: &Config) -> [Finding; 2] {
             "it needs private scratch, loop devices and e2fsprogs",
         ),
     };
-    [scratch, on_disk]
+    [scratch, tmpdir(&config.isolation), on_disk, signals(&config.isolation)]
+}
+
+fn tmpdir(isolation: &crate::config::Isolation) -> Finding {
+    let private = isolation.private_directories(false);
+    let configured = &*isolation.disk_directory;
+    let parent = if private.is_empty() { fence::tmpdir_parent(configured) } else { configured };
+    let (place, mend) =
+        (parent.display(), "set isolation.disk_directory to a directory on a local disk");
+    match nix::sys::statfs::statfs(parent) {
+        _ if !isolation.has_scratch() => Finding::ok("TMPDIR", "/tmp, which is the host's"),
+        Ok(found) if found.filesystem_type() == nix::sys::statfs::TMPFS_MAGIC => Finding::lacking(
+            "TMPDIR",
+            Grade::Gap,
+            format!("{place} is memory, so jobs' files there count as theirs"),
+            mend,
+        ),
+        Err(errno) if !isolation.makes_disk_directory => {
+            let grade = if private.is_empty() { Grade::Gap } else { Grade::Fail };
+            Finding::lacking("TMPDIR", grade, format!("{place} cannot be used: {errno}"), mend)
+        }
+        _ if private.is_empty() => Finding::ok("TMPDIR", format!("each job's own, in {place}")),
+        _ => Finding::ok("TMPDIR", format!("a private {}, kept in {place}", private[0].display())),
+    }
+}
+
+fn signals(isolation: &crate::config::Isolation) -> Finding {
+    let gap = match sys::SignalScope::kernel_gap() {
+        _ if !fence::can_mount() => Some(("the daemon lacks CAP_SYS_ADMIN", "run it as root")),
+        _ if isolation.pids => None,
+        _ if !isolation.signals => Some(("isolation.signals is off", "remove that line")),
+        gap => gap.map(|why| {
+            (why, "boot Linux 6.12 or later with landlock in lsm=, or set isolation.pids = true")
+        }),
+    };
+    gap.map_or(Finding::ok("signals", "level kernel"), |(why, mend)| {
+        let detail = format!("level none, so a job can kill its user's other jobs: {why}");
+        Finding::lacking("signals", Grade::Gap, detail, mend)
+    })
 }
 
 fn hooks(config: &Config) -> Finding {

@@ -12,13 +12,18 @@ use tempfile::TempDir;
 
 use super::culprit::Deed;
 use super::drill_job::{DrillJob, Result, Stage, Stop, ending, judge};
+use super::node_drills::fill_the_scratch_disk;
 use crate::job::{Bytes, Cause, Level, Report, Signal, State};
 use crate::node::Status;
 use crate::sys;
 
 /// Many times what sampling needs.
 const KILL_PATIENCE: Duration = Duration::from_secs(5);
-const MARK: &str = "JOBFENCE_VERIFY_NEIGHBOUR";
+
+/// No other process on the node has it.
+fn neighbours_name() -> String {
+    format!("jfverify{}", Pid::this())
+}
 
 fn unique() -> String {
     format!("jobfence-verify-{}-{}", Pid::this(), jiff::Timestamp::now().subsec_nanosecond())
@@ -29,7 +34,8 @@ fn beside_a_neighbour(
     options: &[&str],
     accident: impl FnOnce(DrillJob) -> Result<String>,
 ) -> Result<String> {
-    let mut neighbour = stage.start(&[], &[&format!("{MARK}={}", Pid::this())])?;
+    let mut neighbour = stage.start(&[], &[])?;
+    neighbour.ask::<()>(&Deed::Rename(neighbours_name()))?;
     neighbour.ask::<()>(&Deed::TakeMemory(Bytes::mib(16)))?;
     let evidence = accident(stage.start(options, &[])?)?;
     neighbour.see_off().map(|_| evidence)
@@ -129,12 +135,13 @@ fn remove_from_host(files: &[PathBuf]) -> Vec<String> {
 
 pub fn leave_files(stage: &Stage) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
-        let files = ["/tmp", "/dev/shm"].map(|place| Path::new(place).join(unique()));
+        let tmpdir: String = job.ask(&Deed::Read("TMPDIR".to_owned()))?;
+        let files = [&*tmpdir, "/dev/shm"].map(|place| Path::new(place).join(unique()));
         let written = files.iter().try_for_each(|file| {
             job.ask::<Bytes>(&Deed::Fill(file.clone(), Bytes::mib(1))).map(drop)
         });
         let (report, left) = (job.finish(), remove_from_host(&files));
-        let held = written.and(report)?.usage.scratch_memory_peak_bytes;
+        let held = written.and(report)?.usage.scratch_discarded_bytes;
         if left.is_empty() {
             Ok(format!("its {held} went with it"))
         } else {
@@ -161,9 +168,9 @@ pub fn leave_shared_memory(stage: &Stage) -> Result<String> {
 }
 
 pub fn fill_scratch(stage: &Stage) -> Result<String> {
-    let fill = |options: &[&str], limit: Bytes| {
+    let fill = |options: &[&str], place: &str, limit: Bytes| {
         beside_a_neighbour(stage, options, |mut job| {
-            let file = Path::new("/var/tmp").join(unique());
+            let file = Path::new(place).join(unique());
             let written = job.try_to::<Bytes>(&Deed::Fill(file.clone(), Bytes(limit.0 * 2)));
             let (report, left) = (job.finish(), remove_from_host(&[file]));
             let (written, report) = (written?, report?);
@@ -179,11 +186,16 @@ pub fn fill_scratch(stage: &Stage) -> Result<String> {
             }
         })
     };
-    let in_memory = fill(&["--mem=32M"], Bytes::mib(32))?;
-    match fill(&["--tmp=16M"], Bytes::mib(16)) {
-        Err(Stop::NotTried(why)) => Ok(format!("{in_memory}; not tried on disk ({why})")),
-        on_disk => Ok(format!("with --tmp {}; in memory {in_memory}", on_disk?)),
-    }
+    let parts = [
+        ("/dev/shm", fill(&["--mem=32M"], "/dev/shm", Bytes::mib(32))),
+        ("--tmp", fill(&["--tmp=16M"], "/var/tmp", Bytes::mib(16))),
+        ("$TMPDIR", fill_the_scratch_disk(stage)),
+    ];
+    let evidence = parts.into_iter().enumerate().map(|(index, (place, result))| match result {
+        Err(Stop::NotTried(why)) if index > 0 => Ok(format!("{place}: not tried ({why})")),
+        result => result.map(|evidence| format!("{place}: {evidence}")),
+    });
+    Ok(evidence.collect::<Result<Vec<_>>>()?.join("; "))
 }
 
 pub fn ignore_term(stage: &Stage) -> Result<String> {
@@ -237,11 +249,14 @@ pub fn open_a_gpu(stage: &Stage) -> Result<String> {
 }
 
 pub fn kill_by_name(stage: &Stage) -> Result<String> {
-    beside_a_neighbour(stage, &["--isolate-pids"], |mut job| {
-        let killed: u32 = job.ask(&Deed::KillMarked(format!("{MARK}={}", Pid::this())))?;
+    beside_a_neighbour(stage, &[], |mut job| {
+        let (found, killed): (u32, u32) = job.ask(&Deed::KillNamed(neighbours_name()))?;
+        let level = job.finish()?.enforcement.signals;
         judge(
-            killed == 0,
-            format!("under --isolate-pids it found {killed} of its neighbour's processes"),
+            killed == 0 && level == Level::Kernel,
+            format!(
+                "it saw {found} of its neighbour's processes, and killed {killed} (signals: {level})"
+            ),
         )
     })
 }

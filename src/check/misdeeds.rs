@@ -60,17 +60,14 @@ pub fn fill(path: &Path, most: Bytes) -> io::Result<Bytes> {
     Ok(Bytes(file.metadata()?.len()))
 }
 
-/// Like `pkill`, but only for processes with this entry in their environment. Returns their count.
-pub fn kill_marked(entry: &str) -> io::Result<usize> {
-    let is_marked = |pid: &i32| {
-        fs::read(format!("/proc/{pid}/environ"))
-            .is_ok_and(|all| all.split(|byte| *byte == 0).any(|found| found == entry.as_bytes()))
+/// Like `pkill -x`. Returns how many it found, and how many of them it could kill.
+pub fn kill_named(name: &str) -> io::Result<(usize, usize)> {
+    let is_named = |pid: &i32| {
+        fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|found| found.trim_end() == name)
     };
     let pids = fs::read_dir("/proc")?
         .flatten()
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    Ok(pids
-        .filter(is_marked)
-        .filter(|pid| kill(Pid::from_raw(*pid), Signal::SIGKILL).is_ok())
-        .count())
+    let found: Vec<Pid> = pids.filter(is_named).map(Pid::from_raw).collect();
+    Ok((found.len(), found.iter().filter(|pid| kill(**pid, Signal::SIGKILL).is_ok()).count()))
 }

@@ -1,6 +1,7 @@
 //! What can go wrong around a job. None of it is done to the node's real daemon.
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
@@ -99,25 +100,56 @@ pub fn time_out_without_a_daemon(stage: &Stage) -> Result<String> {
     )?)
 }
 
-/// The disk is a small tmpfs, which only one thread and its children ever see.
-pub fn fill_the_state_disk(stage: &Stage) -> Result<String> {
+/// Runs a drill with a small tmpfs, which only one thread and its children ever see. `prepare`
+/// returns where that is to be, and the daemon's settings.
+fn on_a_small_disk(
+    stage: &Stage,
+    prepare: impl FnOnce(&Rig) -> Result<(PathBuf, String)> + Send,
+    drill: fn(&Rig) -> Result<String>,
+) -> Result<String> {
     if !fence::can_mount() {
         return Err(Stop::NotTried("only root can make a small disk to fill".to_owned()));
     }
-    let drill = || {
+    let in_thread = || {
         let mut rig = Rig::reserve(stage)?;
-        let state = rig.path("state");
-        fs::create_dir(&state)?;
+        let (disk, settings) = prepare(&rig)?;
+        fs::create_dir(&disk)?;
         fence::leave_host_mounts()?;
-        mount(Some("state"), &state, Some("tmpfs"), MsFlags::empty(), Some("size=8m,mode=755"))?;
-        let evidence = rig.start_daemon("").and_then(|()| run_on_a_full_disk(&rig));
+        mount(Some("disk"), &disk, Some("tmpfs"), MsFlags::empty(), Some("size=8m,mode=755"))?;
+        let evidence = rig.start_daemon(&settings).and_then(|()| drill(&rig));
         rig.stop_daemon(Signal::SIGTERM)?;
-        umount2(&state, MntFlags::MNT_DETACH)?;
-        fs::remove_dir(state)?;
+        umount2(&disk, MntFlags::MNT_DETACH)?;
+        fs::remove_dir(disk)?;
         rig.finish(evidence?)
     };
-    std::thread::scope(|scope| scope.spawn(drill).join())
+    std::thread::scope(|scope| scope.spawn(in_thread).join())
         .map_err(|_| Stop::Failed("the drill itself failed".to_owned()))?
+}
+
+pub fn fill_the_scratch_disk(stage: &Stage) -> Result<String> {
+    // Not in the rig's own directory, which is closed: a `$TMPDIR` is made only where users can reach it.
+    let disk = PathBuf::from(format!("/run/jobfence-verify-{}", Pid::this()));
+    let settings = format!("[isolation]\ndisk_directory = '{}'", disk.display());
+    on_a_small_disk(
+        stage,
+        |_| Ok((disk, settings)),
+        |rig| {
+            let mut job = rig.stage.start(&[], &[])?;
+            let tmpdir: PathBuf = job.ask(&Deed::Read("TMPDIR".to_owned()))?;
+            if job.try_to::<Bytes>(&Deed::Fill(tmpdir.join("filler"), Bytes::mib(16)))?.is_some() {
+                job.ends_within(Duration::from_secs(10))?;
+            }
+            let report = job.finish()?;
+            judge(
+                report.verdict.cause == Some(Cause::ScratchLimit) && !tmpdir.exists(),
+                ending(&report),
+            )
+        },
+    )
+}
+
+pub fn fill_the_state_disk(stage: &Stage) -> Result<String> {
+    on_a_small_disk(stage, |rig| Ok((rig.path("state"), String::new())), run_on_a_full_disk)
 }
 
 fn run_on_a_full_disk(rig: &Rig) -> Result<String> {

@@ -61,7 +61,7 @@ impl Rig {
         self.directory.path().join(name)
     }
 
-    /// `hooks` are the lines of that table.
+    /// `hooks` are the lines of that table, which further tables may follow.
     pub fn start_daemon(&mut self, hooks: &str) -> Result<()> {
         let (config, log) = (self.path("config.toml"), self.path("log"));
         let [socket, state] = ["api.sock", "state"]

@@ -35,14 +35,6 @@ pub fn advice(job: &Report) -> Vec<String> {
     let twice = |bytes: Bytes| size(bytes.0.saturating_mul(2));
     let more = match job.verdict.cause {
         _ if job.verdict.state == State::Completed => return savings(job),
-        Some(Cause::MemoryLimit)
-            if usage.scratch_memory_peak_bytes.0 > asked.memory_bytes.0 / 4 =>
-        {
-            format!(
-                "--tmp {}: files in /tmp count as memory until they are on disk",
-                twice(asked.memory_bytes)
-            )
-        }
         Some(Cause::MemoryLimit) => {
             format!("--mem {}: it needs more than it had", twice(asked.memory_bytes))
         }
@@ -56,9 +48,9 @@ pub fn advice(job: &Report) -> Vec<String> {
         Some(Cause::ProcessLimit) => {
             format!("--pids {}, if it is meant to start so many", asked.pids.saturating_mul(2))
         }
-        Some(Cause::ScratchLimit) => format!(
-            "--tmp {}: it filled its scratch",
-            twice(asked.tmp_bytes.max(usage.scratch_memory_peak_bytes))
+        Some(Cause::ScratchLimit) if usage.scratch_disk_peak_bytes.0 > 0 => format!(
+            "--tmp {}: it needs more room on disk, which this reserves",
+            twice(asked.tmp_bytes.max(usage.scratch_disk_peak_bytes))
         ),
         _ => return Vec::new(),
     };

@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use nix::poll::PollFlags;
 use nix::sys::signal::{self, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -13,8 +13,10 @@ use nix::unistd::{Pid, dup2_stdin, dup2_stdout, geteuid};
 
 use super::relay::{Relay, is_our_terminal};
 use crate::job::{Report, Signal, StepId, Uid};
-use crate::launch::{Channel, FromClient, Terminal, ToClient};
-use crate::sys::{self, wait_for};
+use crate::launch::{
+    Channel, Descriptors, FromClient, MAX_FURTHER_DESCRIPTORS, Terminal, ToClient,
+};
+use crate::sys::{self, Inherited, wait_for};
 
 const PASSED_ON: [signal::Signal; 9] = [
     signal::SIGHUP,
@@ -40,13 +42,22 @@ pub enum Parting {
 
 pub struct Foreground {
     relay: Option<Relay>,
+    /// Those beside stdio, such as the pipe of a `<(…)`, until the step has them.
+    inherited: Vec<OwnedFd>,
     /// The last signal that a key made the pty send, and that our own group therefore missed.
     pub typed: Option<Signal>,
 }
 
 impl Foreground {
     pub fn new() -> anyhow::Result<Self> {
+        let inherited = Inherited::claim_all()?;
+        ensure!(
+            inherited.len() <= MAX_FURTHER_DESCRIPTORS,
+            "{} descriptors are open beside stdio, and a job can be given {MAX_FURTHER_DESCRIPTORS}",
+            inherited.len()
+        );
         Ok(Self {
+            inherited,
             typed: None,
             relay: Relay::open()
                 .map_err(|error| anyhow::anyhow!("cannot make a terminal for the job: {error}"))?,
@@ -68,7 +79,10 @@ impl Foreground {
             on_delay();
         }
         match step.receive() {
-            Ok(ToClient::SendDescriptors) => {}
+            // Like sudo, root keeps its further descriptors from another user.
+            Ok(ToClient::SendDescriptors { takes_further }) => {
+                self.inherited.retain(|_| takes_further && owner.0 == geteuid().as_raw())
+            }
             Ok(ToClient::Ended { step, report }) => return Ok(Parting::Ended(step, report)),
             Ok(ToClient::Refused { reason }) => bail!(reason),
             Ok(other) => bail!("the job began with {other:?}, which this release does not expect"),
@@ -91,20 +105,23 @@ impl Foreground {
         parting
     }
 
-    fn hand_over(&self, step: &Channel, owner: Uid) -> io::Result<()> {
+    fn hand_over(&mut self, step: &Channel, owner: Uid) -> io::Result<()> {
         let stdio = (io::stdin(), io::stdout(), io::stderr());
         let mut descriptors = vec![stdio.0.as_fd(), stdio.1.as_fd(), stdio.2.as_fd()];
+        let inherited = std::mem::take(&mut self.inherited);
+        let mut further: Vec<_> = inherited.iter().map(|fd| (fd.as_raw_fd(), fd.as_fd())).collect();
         if let Some(relay) = &self.relay {
             if geteuid().is_root() {
                 relay.give_to(owner)?;
             }
             descriptors
                 .iter_mut()
+                .chain(further.iter_mut().map(|(_, fd)| fd))
                 .filter(|fd| is_our_terminal(**fd))
                 .for_each(|fd| *fd = relay.slave.as_fd());
             descriptors.push(relay.slave.as_fd());
         }
-        match sys::send_with_descriptors(step.as_fd(), &descriptors) {
+        match Descriptors::send(step, &descriptors, &further) {
             // The launch has already failed, and its report is waiting to be read.
             Err(error)
                 if matches!(

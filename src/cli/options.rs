@@ -77,7 +77,7 @@ pub struct JobOptions {
     /// Most processes and threads at one time [default: 1024 for each CPU]
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = "Limits")]
     pids: Option<u32>,
-    /// Put the job's private /tmp and /var/tmp on disk, with this much room
+    /// Give the job its own /tmp and /var/tmp on disk, with this much room
     /// [default: in memory, within --mem]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = "Limits")]
     tmp: Option<Bytes>,

@@ -177,13 +177,18 @@ pub fn report(job: &Report) -> String {
         String::new(),
         used(format!("{} peak", usage.swap_peak_bytes)),
     ];
-    let scratch = (asked.tmp_bytes.0 + usage.scratch_memory_peak_bytes.0 > 0).then(|| {
+    let peaks = [
+        (usage.scratch_disk_peak_bytes, "on disk"),
+        (usage.scratch_memory_peak_bytes, "in memory"),
+    ];
+    let peaks =
+        peaks.iter().filter(|(peak, _)| peak.0 > 0).map(|(peak, place)| format!("{peak} {place}"));
+    let peaks = peaks.collect::<Vec<_>>().join(" and ");
+    let scratch = (asked.tmp_bytes.0 > 0 || !peaks.is_empty()).then(|| {
         let size = if asked.tmp_bytes.0 > 0 { asked.tmp_bytes.to_string() } else { String::new() };
-        let peaks = format!(
-            "{} on disk and {} in memory at their peaks",
-            usage.scratch_disk_peak_bytes, usage.scratch_memory_peak_bytes
-        );
-        ["scratch".into(), size, String::new(), used(peaks)]
+        let seen =
+            if peaks.is_empty() { peaks } else { format!("{peaks}, the most that was seen") };
+        ["scratch".into(), size, String::new(), used(seen)]
     });
     let gpus = gpu_request(asked).map(|wanted| {
         let gpu = usage.gpu.clone().unwrap_or_default();

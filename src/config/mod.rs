@@ -110,25 +110,48 @@ pub struct Jobs {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Isolation {
-    pub scratch: bool,
+    /// Unset, a job has its own `$TMPDIR` and `/dev/shm`. True adds `/tmp` and `/var/tmp`.
+    scratch: Option<bool>,
     pub ipc: bool,
     pub user_services: bool,
     pub signals: bool,
     pub pids: bool,
+    pub terminals: u32,
     pub disk_directory: PathBuf,
     pub disk_total: Option<Bytes>,
+    /// This and the following are a controller's to set.
+    #[serde(skip)]
+    pub makes_disk_directory: bool,
+    #[serde(skip)]
+    pub controllers_directories: Option<Vec<PathBuf>>,
+}
+
+impl Isolation {
+    pub fn has_scratch(&self) -> bool {
+        self.scratch != Some(false)
+    }
+
+    /// The directories that a job has to itself, on disk. `asks` is for one with `--tmp`.
+    pub fn private_directories(&self, asks: bool) -> Vec<PathBuf> {
+        let is_wanted = self.scratch.unwrap_or(asks);
+        let own = ["/tmp", "/var/tmp"].into_iter().filter(|_| is_wanted).map(PathBuf::from);
+        own.chain(self.controllers_directories.iter().flatten().cloned()).collect()
+    }
 }
 
 impl Default for Isolation {
     fn default() -> Self {
         Self {
-            scratch: true,
+            scratch: None,
             ipc: true,
             user_services: true,
             signals: true,
             pids: false,
             disk_directory: "/var/tmp".into(),
             disk_total: None,
+            terminals: 256,
+            makes_disk_directory: false,
+            controllers_directories: None,
         }
     }
 }

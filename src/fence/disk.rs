@@ -1,4 +1,4 @@
-//! Scratch on disk: a file system in a file that has no name. Its space is taken ahead, so no job
+//! The scratch of `--tmp`: a file system in a file that has no name. Its space is taken ahead, so no job
 //! can fill the node's disk, and it comes back with the last mount, even after a power cut.
 
 use std::fs::File;
@@ -11,7 +11,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statvfs::{Statvfs, statvfs};
 
-use super::can_mount;
+use super::{Space, Unit, can_mount};
 use crate::config;
 use crate::job::Bytes;
 use crate::sys;
@@ -29,10 +29,8 @@ fn image_size(size: Bytes) -> u64 {
     (size.0 + size.0 / 16 + (2 << 20)).next_multiple_of(1 << 20)
 }
 
-/// The free space, less what the node keeps: a twentieth of the disk, up to 10 GiB.
 fn spare(disk: &Statvfs) -> u64 {
-    let kept = (disk.blocks() * disk.fragment_size() / 20).min(10 << 30);
-    (disk.blocks_available() * disk.fragment_size()).saturating_sub(kept)
+    Space::of(disk).spare(Unit::Bytes)
 }
 
 fn mkfs() -> Option<&'static Path> {
@@ -43,7 +41,7 @@ fn mkfs() -> Option<&'static Path> {
 pub fn disk_scratch_offer(config: &config::Isolation, held: Bytes) -> Result<Bytes, String> {
     let needs = [
         (can_mount(), "mounting needs root with CAP_SYS_ADMIN"),
-        (config.scratch, "isolation.scratch is off"),
+        (config.has_scratch(), "isolation.scratch is off"),
         (Path::new("/dev/loop-control").exists(), "there is no /dev/loop-control"),
         (mkfs().is_some(), "mkfs.ext4 (e2fsprogs) is not installed"),
     ];

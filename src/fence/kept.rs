@@ -1,4 +1,5 @@
-//! What a job keeps of the host's temporary directories: each entry that holds one of its paths.
+//! What a job keeps of the host's directories that it has to itself: all that is in `/dev/shm`, what
+//! its Prolog made in `/run/user`, and the entries of a private `/tmp` that hold its own paths.
 //! All of this runs as the job's user.
 
 use std::collections::BTreeMap;
@@ -6,10 +7,22 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::{AccessFlags, faccessat};
 
+use crate::job::Uid;
+
+pub(super) const SHARED_MEMORY: &str = "/dev/shm";
+pub(super) const TERMINALS: &str = "/dev/pts";
+pub(super) const USER_RUNTIME: &str = "/run/user";
+/// Through these in a user's runtime directory, work can be started outside the job.
+const SERVICE_SOCKETS: [&str; 2] = ["systemd", "bus"];
 const MOST_LINKS: usize = 40;
+/// Each costs a mount.
+const MAX_SHARED_ENTRIES: usize = 512;
 
 /// The paths on the host that a job must reach.
 #[derive(Default)]
@@ -18,6 +31,10 @@ pub struct Needs {
     /// Made if they are missing, since otherwise they would go with the job.
     pub outputs: Vec<PathBuf>,
     pub others: Vec<PathBuf>,
+    /// The job's own, on disk.
+    pub directory: Option<PathBuf>,
+    /// When its Prolog began, if it has one.
+    pub prolog_began: Option<SystemTime>,
 }
 
 pub(super) enum Entry {
@@ -26,18 +43,36 @@ pub(super) enum Entry {
     Link { target: PathBuf, owner: u32 },
 }
 
+impl Entry {
+    fn of(handle: File) -> io::Result<Self> {
+        let found = handle.metadata()?;
+        Ok(if found.is_symlink() {
+            Self::Link { target: nix::fcntl::readlinkat(&handle, "")?.into(), owner: found.uid() }
+        } else if found.is_dir() {
+            Self::Directory(handle)
+        } else {
+            Self::File(handle)
+        })
+    }
+}
+
 #[derive(Default)]
 pub struct Kept {
     pub(super) entries: BTreeMap<PathBuf, Entry>,
     /// The temporary directory in which the job works, and which therefore stays the host's.
     pub whole: Option<PathBuf>,
+    /// Whether `/dev/pts` stays the host's, because one of the job's files is a terminal there.
+    pub(super) terminals: bool,
+    pub notes: Vec<String>,
 }
 
 impl Kept {
     /// `places` are canonical.
-    pub fn find(places: &[&Path], needs: &Needs) -> anyhow::Result<Self> {
+    pub fn find(places: &[&Path], needs: &Needs, uid: Uid) -> anyhow::Result<Self> {
         let whole = fs::canonicalize(&needs.chdir).ok().filter(|chdir| places.contains(&&**chdir));
-        let mut kept = Self { entries: BTreeMap::new(), whole };
+        let terminals =
+            needs.outputs.iter().chain(&needs.others).any(|it| it.starts_with(TERMINALS));
+        let mut kept = Self { whole, terminals, ..Self::default() };
         let inputs = needs.others.iter().chain([&needs.chdir]).map(|path| (path, false));
         for (path, is_output) in needs.outputs.iter().map(|path| (path, true)).chain(inputs) {
             for path in [path.clone(), resolved(path)] {
@@ -45,7 +80,61 @@ impl Kept {
                     .with_context(|| path.display().to_string())?;
             }
         }
+        let shared = fs::canonicalize(SHARED_MEMORY).ok();
+        if let Some(shared) =
+            shared.filter(|it| places.contains(&&**it) && kept.whole.as_ref() != Some(it))
+        {
+            kept.keep_shared_memory(&shared).context(SHARED_MEMORY)?;
+        }
+        if let Some(began) = needs.prolog_began {
+            kept.keep_runtime_files(uid, began).context(USER_RUNTIME)?;
+        }
         Ok(kept)
+    }
+
+    fn keep_shared_memory(&mut self, place: &Path) -> io::Result<()> {
+        let may =
+            |path: &Path, access| faccessat(AT_FDCWD, path, access, AtFlags::AT_EACCESS).is_ok();
+        let mut entries = entries_of(place);
+        entries.retain(|(path, found)| {
+            found.is_symlink()
+                || may(path, if found.is_dir() { AccessFlags::X_OK } else { AccessFlags::R_OK })
+                || may(path, AccessFlags::W_OK)
+        });
+        if entries.len() > MAX_SHARED_ENTRIES {
+            let count = entries.len();
+            self.notes.push(format!("of the {count} entries in the node's {SHARED_MEMORY}, the job sees the newest {MAX_SHARED_ENTRIES}"));
+            entries.sort_by_key(|(_, found)| std::cmp::Reverse(changed_at(found)));
+        }
+        entries.into_iter().take(MAX_SHARED_ENTRIES).try_for_each(|(path, _)| self.keep_entry(path))
+    }
+
+    fn keep_runtime_files(&mut self, uid: Uid, prolog_began: SystemTime) -> io::Result<()> {
+        let Ok(top) = fs::metadata(USER_RUNTIME) else { return Ok(()) };
+        let own = Path::new(USER_RUNTIME).join(uid.to_string());
+        for (path, found) in entries_of(Path::new(USER_RUNTIME)) {
+            let is_a_logins = found.dev() != top.dev()
+                || SERVICE_SOCKETS.iter().any(|name| path.join(name).symlink_metadata().is_ok());
+            if !is_a_logins {
+                self.keep_entry(path)?;
+            } else if path == own {
+                // The rest is the login's, such as the sockets that start its other services.
+                let is_the_prologs = |(path, found): &(PathBuf, fs::Metadata)| {
+                    changed_at(found) >= prolog_began
+                        && !SERVICE_SOCKETS.iter().any(|it| path.ends_with(it))
+                };
+                let mut made = entries_of(&path).into_iter().filter(is_the_prologs);
+                made.try_for_each(|(path, _)| self.keep_entry(path))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn keep_entry(&mut self, path: PathBuf) -> io::Result<()> {
+        match open_handle(&path).and_then(Entry::of) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            entry => entry.map(|entry| drop(self.entries.insert(path, entry))),
+        }
     }
 
     fn keep(&mut self, places: &[&Path], mut path: PathBuf, is_output: bool) -> io::Result<()> {
@@ -74,21 +163,30 @@ impl Kept {
                 Err(_) => return Ok(()),
                 Ok(handle) => handle,
             };
-            let found = handle.metadata()?;
-            let kind = found.file_type();
-            if !kind.is_symlink() {
-                self.entries.insert(
-                    top,
-                    if kind.is_dir() { Entry::Directory(handle) } else { Entry::File(handle) },
-                );
-                return Ok(());
-            }
-            let target = PathBuf::from(nix::fcntl::readlinkat(&handle, "")?);
-            path = place.join(&target).join(below);
-            self.entries.insert(top, Entry::Link { target, owner: found.uid() });
+            let entry = Entry::of(handle)?;
+            let next = match &entry {
+                Entry::Link { target, .. } => Some(place.join(target).join(below)),
+                _ => None,
+            };
+            self.entries.insert(top, entry);
+            let Some(next) = next else { return Ok(()) };
+            path = next;
         }
         Ok(())
     }
+}
+
+/// Those that the user can see, and that are still there.
+fn entries_of(directory: &Path) -> Vec<(PathBuf, fs::Metadata)> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))).collect()
+}
+
+/// Rounded up, since file times come from a coarse clock, which lags.
+fn changed_at(file: &fs::Metadata) -> SystemTime {
+    let exact = Duration::from_secs(file.ctime().unsigned_abs())
+        + Duration::from_nanos(file.ctime_nsec().unsigned_abs());
+    SystemTime::UNIX_EPOCH + exact + Duration::from_millis(10)
 }
 
 fn open_handle(path: &Path) -> io::Result<File> {

@@ -9,6 +9,8 @@ use std::time::{Duration, SystemTime};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::unistd::Pid;
 
+use super::FencePlan;
+
 /// Only these are looked into, since a look at a file on a dead NFS server would never return.
 const USUAL_PLACES: [&str; 2] = ["/dev/shm", "/tmp"];
 
@@ -19,9 +21,14 @@ pub(super) struct MemoryFiles {
 
 impl MemoryFiles {
     /// Private places are counted whole, and may be on disk where the host's are not.
-    pub fn from_now(has_private_places: bool) -> Self {
+    pub fn from_now(plan: &FencePlan) -> Self {
+        let isolation = &plan.isolation;
+        let is_private = |place: &str| {
+            isolation.scratch && place == "/dev/shm"
+                || isolation.private_directories.iter().any(|path| path == Path::new(place))
+        };
         let is_tmpfs = |place: &&str| {
-            !has_private_places
+            !is_private(place)
                 && statfs(*place).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
         };
         // File times come from a coarse clock, which lags.

@@ -70,8 +70,7 @@ impl Meter {
             last_busy: now,
             pin_due: now,
             exact_due: now,
-            files: (!plan.has(Controller::Memory))
-                .then(|| MemoryFiles::from_now(plan.isolation.scratch)),
+            files: (!plan.has(Controller::Memory)).then(|| MemoryFiles::from_now(plan)),
             files_due: now,
             file_bytes: 0,
             scratch_bytes: 0,
@@ -274,7 +273,7 @@ impl Meter {
         if let Some(scratch) = &fence.scratch {
             self.scratch_bytes = scratch
                 .sample(&mut self.peaks)
-                .map_err(|cause| Error::new("measure the job's", "/tmp", cause))?;
+                .map_err(|cause| Error::new("measure the job's", "scratch", cause))?;
         }
         if let Some(work) = fence.work_with(Controller::Memory) {
             let stat = work.read("memory.stat")?;

@@ -1,6 +1,7 @@
-//! The mounts of a job's own namespace. They go with it, so nothing is ever deleted by name.
+//! The mounts of a job's own namespace.
 
 use std::fs::{self, File, Permissions};
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
@@ -10,7 +11,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 
 use super::disk::Disk;
-use super::kept::{Entry, Kept};
+use super::kept::{Entry, Kept, SHARED_MEMORY, TERMINALS, USER_RUNTIME};
 use super::{FencePlan, Scratch};
 
 /// Each job has its own small tmpfs here. The path must be short: at 88 bytes the MPS daemon
@@ -18,8 +19,7 @@ use super::{FencePlan, Scratch};
 pub const MPS_MOUNT_POINT: &str = "/run/jobfence-mps";
 /// A job that follows Slurm finds its own directory here.
 pub(super) const SPOOL: &str = "/run/jobfence-spool";
-/// The sockets of each user's service manager are below this.
-const USER_RUNTIME: &str = "/run/user";
+pub(super) const SCRIPT: &str = "slurm_script";
 /// Covered for a moment by each new file system. Any directory that every host has would do.
 const STAGE: &str = "/etc";
 const NONE: Option<&str> = None;
@@ -40,12 +40,14 @@ struct Place {
 pub struct Mounts<'a> {
     plan: &'a FencePlan,
     places: Vec<Place>,
+    /// Behind the places on disk: the file system of `--tmp`, or else the job's directory.
     disk: Option<Disk>,
+    directory: Option<File>,
 }
 
 impl<'a> Mounts<'a> {
     /// Moves this process into new namespaces, which still show what the host's do.
-    pub fn begin(plan: &'a FencePlan) -> anyhow::Result<Self> {
+    pub fn begin(plan: &'a FencePlan, job_directory: Option<&Path>) -> anyhow::Result<Self> {
         let (size, directory) = (plan.request.tmp_bytes, &plan.isolation.disk_directory);
         let disk = (size.0 > 0).then(|| Disk::make(directory, size)).transpose();
         let disk = disk.with_context(|| format!("{size} of scratch in {}", directory.display()))?;
@@ -54,16 +56,17 @@ impl<'a> Mounts<'a> {
             unshare(CloneFlags::CLONE_NEWIPC).context("an IPC namespace")?;
         }
         let mut places: Vec<Place> = Vec::new();
-        for (name, is_on_disk) in
-            [("/tmp", disk.is_some()), ("/var/tmp", disk.is_some()), ("/dev/shm", false)]
-        {
+        let on_disk = plan.isolation.private_directories.iter().map(|path| (&**path, true));
+        for (name, is_on_disk) in on_disk.chain([(Path::new(SHARED_MEMORY), false)]) {
             // One may be missing, or a link into another.
             let path = fs::canonicalize(name).ok().filter(|path| {
                 plan.isolation.scratch && places.iter().all(|place| !path.starts_with(&place.path))
             });
             places.extend(path.map(|path| Place { path, is_on_disk }));
         }
-        Ok(Self { plan, places, disk })
+        let directory = job_directory.filter(|_| places.iter().any(|place| place.is_on_disk));
+        let directory = directory.map(File::open).transpose().context("the job's directory")?;
+        Ok(Self { plan, places, disk, directory })
     }
 
     pub fn places(&self) -> Vec<&Path> {
@@ -79,9 +82,11 @@ impl<'a> Mounts<'a> {
         mount_new("tmpfs", STAGE, &options)?;
         if self.plan.isolation.user_services && Path::new(USER_RUNTIME).is_dir() {
             lend(0o755, Path::new(USER_RUNTIME))?;
-            let own = format!("{USER_RUNTIME}/{uid}");
-            make_directory(Path::new(&own), 0o700)?;
-            chown(own, Some(uid), Some(gid))?;
+            let own = Path::new(USER_RUNTIME).join(uid.to_string());
+            if !kept.entries.contains_key(&own) {
+                make_directory(&own, 0o700)?;
+                chown(own, Some(uid), Some(gid))?;
+            }
         }
         if self.plan.has_spool() {
             fs::create_dir_all(SPOOL).context(SPOOL)?;
@@ -94,6 +99,10 @@ impl<'a> Mounts<'a> {
             self.share_out(true)
         });
         let disk = disk.transpose()?;
+        if let Some(directory) = &self.directory {
+            bind(&by_descriptor(directory), Path::new(STAGE)).context("the job's directory")?;
+            self.share_out(true)?;
+        }
         for (path, entry) in &kept.entries {
             restore(path, entry).with_context(|| path.display().to_string())?;
         }
@@ -103,6 +112,9 @@ impl<'a> Mounts<'a> {
         }
         if self.plan.isolation.ipc && Path::new("/dev/mqueue").is_dir() {
             mount_new("mqueue", "/dev/mqueue", "")?;
+        }
+        if self.plan.isolation.terminals > 0 && !kept.terminals && Path::new(TERMINALS).is_dir() {
+            mount_terminals(self.plan.isolation.terminals).context(TERMINALS)?;
         }
         if self.plan.request.isolate_pids {
             mount_new("proc", "/proc", "")?;
@@ -126,14 +138,32 @@ fn mount_new(kind: &str, at: &str, options: &str) -> anyhow::Result<()> {
         .with_context(|| format!("mount -t {kind} -o {options:?}"))
 }
 
+/// Group 5 is `tty` on every distribution; systemd and container runtimes assume that too.
+fn mount_terminals(limit: u32) -> nix::Result<()> {
+    let options = format!("newinstance,max={limit},gid=5,mode=620,ptmxmode=666");
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
+    mount(Some("devpts"), TERMINALS, Some("devpts"), flags, Some(&*options))?;
+    // In a container, `/dev/ptmx` may be a mount of the host's.
+    bind(&Path::new(TERMINALS).join("ptmx"), Path::new("/dev/ptmx"))
+}
+
 fn make_directory(path: &Path, mode: u32) -> std::io::Result<()> {
     fs::create_dir(path)?;
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
+/// Of the directory that lies behind a place.
+pub(super) fn source_name(place: &Path) -> String {
+    place.to_string_lossy().replace('/', "-")
+}
+
 fn lend(mode: u32, place: &Path) -> anyhow::Result<()> {
-    let source = Path::new(STAGE).join(place.to_string_lossy().replace('/', "-"));
-    make_directory(&source, mode)?;
+    let source = Path::new(STAGE).join(source_name(place));
+    match make_directory(&source, mode) {
+        // From the namespaces of a step that could not start.
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+        made => made?,
+    }
     bind(&source, place).with_context(|| place.display().to_string())
 }
 
@@ -141,14 +171,27 @@ fn bind(source: &Path, target: &Path) -> nix::Result<()> {
     mount(Some(source), target, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
 }
 
+fn by_descriptor(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
 fn restore(path: &Path, entry: &Entry) -> std::io::Result<()> {
-    let handle = match entry {
+    let (handle, made) = match entry {
         // By its owner the kernel tells whether a link in a sticky directory is a trap.
         Entry::Link { target, owner } => {
             return symlink(target, path).and_then(|()| lchown(path, Some(*owner), None));
         }
-        Entry::Directory(handle) => fs::create_dir(path).map(|()| handle)?,
-        Entry::File(handle) => File::create_new(path).map(|_| handle)?,
+        Entry::Directory(handle) => (handle, fs::create_dir(path)),
+        Entry::File(handle) => (handle, File::create_new(path).map(drop)),
     };
-    Ok(bind(Path::new(&format!("/proc/self/fd/{}", handle.as_raw_fd())), path)?)
+    match made.map(|()| bind(&by_descriptor(handle), path))? {
+        // Its owner has removed it since.
+        Err(nix::Error::ENOENT) if path.is_dir() => fs::remove_dir(path),
+        Err(nix::Error::ENOENT) => fs::remove_file(path),
+        // A login mounts a runtime directory there, with the sockets of its service manager.
+        Ok(()) if path.starts_with(USER_RUNTIME) => {
+            Ok(mount(NONE, path, NONE, MsFlags::MS_PRIVATE, NONE)?)
+        }
+        bound => Ok(bound?),
+    }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
-use super::mounts::SPOOL;
+use super::mounts::{SCRIPT, SPOOL};
 use super::{HookCgroups, Site, can_mount};
 use crate::config;
 use crate::job::{
@@ -47,13 +47,23 @@ pub struct FencePlan {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Isolation {
     pub(super) can_mount: bool,
+    /// Whether `/dev/shm` is its own.
     pub scratch: bool,
+    /// Whether it gets a `$TMPDIR`, which needs no mount.
+    #[serde(default)]
+    pub(super) tmpdir: bool,
+    /// Those that it has to itself on disk, such as `/tmp`.
+    #[serde(default)]
+    pub private_directories: Vec<PathBuf>,
+    /// The limit of its own `/dev/pts`; with 0 it has the host's.
+    #[serde(default)]
+    pub(super) terminals: u32,
     pub ipc: bool,
-    pub(super) user_services: bool,
+    pub user_services: bool,
     /// Whether Landlock keeps its signals inside it.
     #[serde(default)]
     pub signals: bool,
-    pub(super) disk_directory: PathBuf,
+    pub disk_directory: PathBuf,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,6 +84,7 @@ impl FencePlan {
         cpus: Option<CpuSet>,
     ) -> Self {
         let can_mount = can_mount();
+        let private = isolation.private_directories(request.tmp_bytes.0 > 0);
         Self {
             cgroup,
             private_root: None,
@@ -88,7 +99,10 @@ impl FencePlan {
             mps: None,
             isolation: Isolation {
                 can_mount,
-                scratch: can_mount && isolation.scratch,
+                scratch: can_mount && isolation.has_scratch(),
+                tmpdir: isolation.has_scratch(),
+                private_directories: if can_mount { private } else { Vec::new() },
+                terminals: isolation.terminals,
                 ipc: can_mount && isolation.ipc,
                 user_services: can_mount && isolation.user_services,
                 signals: can_mount && isolation.signals,
@@ -151,13 +165,18 @@ impl FencePlan {
             || self.has_spool()
     }
 
+    /// With `--tmp`, a file system takes its place.
+    pub fn has_job_directory(&self) -> bool {
+        self.isolation.tmpdir && self.request.tmp_bytes.0 == 0
+    }
+
     /// Whether the job has a directory of its own for a script.
     pub fn has_spool(&self) -> bool {
         self.request.follows_slurm() && self.isolation.can_mount
     }
 
     pub fn script_path(&self) -> Option<PathBuf> {
-        self.has_spool().then(|| Path::new(SPOOL).join("slurm_script"))
+        self.has_spool().then(|| Path::new(SPOOL).join(SCRIPT))
     }
 
     /// Whether a process is in the daemon's subtree, and yet not among this job's work.
@@ -206,7 +225,12 @@ impl FencePlan {
             cpu: placement.into_iter().chain(quota).min().unwrap_or(Level::None),
             io: if self.request.io.is_empty() { Level::None } else { best.io },
             devices: if self.filters_devices { Level::Kernel } else { Level::None },
-            scratch: if self.isolation.scratch { Level::Kernel } else { Level::None },
+            scratch: match (self.isolation.scratch, self.has_job_directory()) {
+                (false, _) => Level::None,
+                // Its supervisor raises this if it finds project quotas.
+                (true, true) => Level::Watched,
+                (true, false) => Level::Kernel,
+            },
             signals: if self.isolation.signals || self.request.isolate_pids {
                 Level::Kernel
             } else {

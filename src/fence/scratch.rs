@@ -4,9 +4,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
+use nix::fcntl::AtFlags;
+use nix::sys::stat::fstatat;
 use nix::sys::statvfs::fstatvfs;
 
+use super::mounts::{SCRIPT, SPOOL, source_name};
 use crate::job::{Bytes, Usage};
 use crate::sys;
 
@@ -59,6 +63,17 @@ impl Scratch {
             peaks.scratch_limit_hit |= is_full;
         }
         Ok(in_memory)
+    }
+
+    /// What the job has left in memory, and in the file system of `--tmp`.
+    pub fn left(&self) -> io::Result<(Bytes, Bytes)> {
+        // That is our copy of the job's script. The job may have removed it.
+        let script = format!("{}/{SCRIPT}", source_name(Path::new(SPOOL)));
+        let script = fstatat(&self.memory, &*script, AtFlags::AT_SYMLINK_NOFOLLOW);
+        let ours = script.map_or(0, |found| found.st_blocks.unsigned_abs() * 512);
+        let on_disk =
+            self.disk.as_ref().map(|(disk, room)| read(disk).map(|it| room.saturating_sub(it.0)));
+        Ok((Bytes(read(&self.memory)?.1.saturating_sub(ours)), Bytes(on_disk.unwrap_or(Ok(0))?)))
     }
 
     /// The files go once the job's namespace has gone too.

@@ -95,7 +95,8 @@ impl Site {
     /// What a job gets that asks for every kind of limit.
     pub fn best_enforcement(&self, isolation: &config::Isolation) -> Enforcement {
         let devices = if self.device_gap().is_none() { Level::Kernel } else { Level::None };
-        let scratch = if isolation.scratch && can_mount() { Level::Kernel } else { Level::None };
+        let scratch =
+            if isolation.has_scratch() && can_mount() { Level::Kernel } else { Level::None };
         let has_scope = isolation.signals && SignalScope::kernel_gap().is_none();
         let signals =
             if can_mount() && (has_scope || isolation.pids) { Level::Kernel } else { Level::None };

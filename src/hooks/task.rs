@@ -3,22 +3,25 @@
 use std::fs::DirBuilder;
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 
 use nix::unistd::{AccessFlags, Pid, access};
 
 use super::Chain;
 use super::answer::obey;
 use super::variables::CONTEXT;
+use crate::fence::JobDirectory;
+use crate::job::OsText;
 use crate::launch::{Environment, Failure, Next};
 
 /// What a step's process does last before it executes the command.
 pub fn prepare_task(
     prolog: Option<&Chain>,
     env: &mut Environment,
-    fallback_tmpdir: &str,
+    own_tmpdir: &Path,
 ) -> Result<Next, Failure> {
     env.insert("SLURM_TASK_PID".to_owned(), Pid::this().to_string().into());
-    settle_tmpdir(env, fallback_tmpdir);
+    settle_tmpdir(env, own_tmpdir);
     if let Some(prolog) = prolog {
         env.insert(CONTEXT.to_owned(), "prolog_task".into());
         prolog.run(env, None, |output, env| {
@@ -26,31 +29,53 @@ pub fn prepare_task(
             stdout.write_all(&obey(output, env)).and_then(|()| stdout.flush())
         })?;
         env.remove(CONTEXT);
-        settle_tmpdir(env, fallback_tmpdir);
+        settle_tmpdir(env, own_tmpdir);
     }
     Ok(Next::Execute)
 }
 
-/// As in Slurm, one that is missing is made.
-fn settle_tmpdir(env: &mut Environment, fallback: &str) {
-    let is_usable = env.get("TMPDIR").is_some_and(|tmpdir| {
-        let path = tmpdir.as_path();
-        (path.is_dir() || DirBuilder::new().mode(0o700).create(path).is_ok())
-            && access(path, AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
-    });
-    if !is_usable {
-        env.insert("TMPDIR".to_owned(), fallback.into());
+/// One that the user or a TaskProlog chose stands. As in Slurm, one that is missing is made.
+fn settle_tmpdir(env: &mut Environment, own: &Path) {
+    let make = |path: &Path| {
+        if !path.is_dir() {
+            // Another task may be making it too.
+            DirBuilder::new()
+                .mode(0o700)
+                .create(path)
+                .or_else(|error| if path.is_dir() { Ok(()) } else { Err(error) })?;
+        }
+        io::Result::Ok(access(path, AccessFlags::W_OK | AccessFlags::X_OK)?)
+    };
+    let is_chosen = |path: &&Path| {
+        // Another job's directory goes when that job ends.
+        let is_anothers = JobDirectory::is_named_in(path) && !path.starts_with(own);
+        ![Path::new(""), Path::new("/tmp"), own].contains(path) && !is_anothers
+    };
+    let chosen = env.get("TMPDIR").map(OsText::as_path).filter(is_chosen);
+    let failure = match chosen.map(|path| (path, make(path))) {
+        Some((_, Ok(()))) => return,
+        Some((path, Err(error))) => {
+            Some(format!("cannot use TMPDIR={}: {error}", OsText::from(path)))
+        }
+        None => None,
+    };
+    // An earlier step may have removed it.
+    let tmpdir = if make(own).is_ok() { own } else { Path::new("/tmp") };
+    if let Some(failure) = failure {
+        // A stderr that is closed is no reason to stop.
+        drop(writeln!(io::stderr(), "jobfence: {failure}; using {}", tmpdir.display()));
     }
+    env.insert("TMPDIR".to_owned(), tmpdir.into());
 }
 
 pub fn run_task_epilog(
     epilog: &Chain,
     env: &mut Environment,
     task: Pid,
-    fallback_tmpdir: &str,
+    own_tmpdir: &Path,
 ) -> Result<Next, Failure> {
     env.insert("SLURM_TASK_PID".to_owned(), task.to_string().into());
-    settle_tmpdir(env, fallback_tmpdir);
+    settle_tmpdir(env, own_tmpdir);
     env.insert(CONTEXT.to_owned(), "epilog_task".into());
     epilog.run(env, None, |_, _| Ok(())).map(|()| Next::Exit)
 }

@@ -36,7 +36,7 @@ pub struct Enforcement {
     /// Whether others are kept from the job's GPUs.
     #[serde(default)]
     pub gpu: Level,
-    /// Whether `/tmp`, `/var/tmp` and `/dev/shm` are the job's own, and limited.
+    /// How its scratch on disk is held, where that and `/dev/shm` are the job's own.
     #[serde(default)]
     pub scratch: Level,
     /// Whether the job's signals reach only its own processes.

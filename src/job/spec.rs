@@ -101,7 +101,7 @@ pub struct Spec {
     pub signal: Option<Warning>,
     /// The grace between SIGTERM and SIGKILL.
     pub kill_wait: Option<Span>,
-    /// Put `/tmp` and `/var/tmp` on disk, with this much room. By default they are in memory.
+    /// Give the job its own `/tmp` and `/var/tmp` on disk, with this much room.
     pub tmp: Option<Bytes>,
     /// Let the job see and signal only its own processes.
     pub isolate_pids: bool,

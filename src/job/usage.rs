@@ -42,13 +42,17 @@ pub struct Usage {
     /// Processes and threads at one time.
     pub pids_peak: u32,
     pub pids_limit_hit: bool,
-    /// Files in private scratch that is memory. They count as shared memory too.
+    /// Files in the job's own `/dev/shm`. They count as shared memory too.
     #[serde(default, with = "count")]
     #[schema(value_type = u64)]
     pub scratch_memory_peak_bytes: Bytes,
     #[serde(default, with = "count")]
     #[schema(value_type = u64)]
     pub scratch_disk_peak_bytes: Bytes,
+    /// What the job left in its scratch, in memory and on disk.
+    #[serde(default, with = "count")]
+    #[schema(value_type = u64)]
+    pub scratch_discarded_bytes: Bytes,
     #[serde(default)]
     pub scratch_limit_hit: bool,
     pub oom_kills: u64,

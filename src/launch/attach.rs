@@ -19,7 +19,11 @@ pub enum Terminal {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ToClient {
     /// The answer is one byte that carries stdin, stdout, stderr and, if agreed, the pty.
-    SendDescriptors,
+    SendDescriptors {
+        /// Whether further descriptors may come before that.
+        #[serde(default)]
+        takes_further: bool,
+    },
     Started,
     WantsKeyboard,
     Stopped,

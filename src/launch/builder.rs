@@ -28,6 +28,8 @@ pub struct Built {
     pub scratch: Scratch,
     /// A temporary directory that stays the host's, because the job works in it.
     pub left_shared: Option<PathBuf>,
+    /// What the user should know of what the job sees.
+    pub notes: Vec<String>,
     /// Empty if they were not looked up, or are too many for an answer.
     pub groups: Vec<u32>,
 }
@@ -55,10 +57,11 @@ impl Builder {
             let [namespaces, scratch] =
                 [(); 2].map(|()| sys::receive_with_descriptors(self.answer.as_fd()));
             io::Result::Ok(match self.answer.receive::<Result<_, Failure>>()? {
-                Ok((left_shared, groups)) => Ok(Built {
+                Ok((left_shared, notes, groups)) => Ok(Built {
                     namespaces: Namespaces::from_descriptors(namespaces?)?,
                     scratch: Scratch::from_descriptors(scratch?)?,
                     left_shared,
+                    notes,
                     groups,
                 }),
                 Err(failure) => Err(failure),
@@ -99,10 +102,10 @@ fn build(plan: &FencePlan, command: &Command, needs: &Needs) -> Result<Built, Fa
             format!("{error:#}"),
         )
     };
-    let mounts = Mounts::begin(plan).map_err(unmade)?;
+    let mounts = Mounts::begin(plan, needs.directory.as_deref()).map_err(unmade)?;
     let account = &command.account;
     umask(Mode::from_bits_truncate(command.umask.0));
-    let find = || Kept::find(&mounts.places(), needs);
+    let find = || Kept::find(&mounts.places(), needs, account.uid);
     let kept = if command.assume_account { account.briefly(find) } else { Ok(find()) }
         .map_err(Failure::of_node(format_args!("act as the user {}", account.name)))?
         .map_err(|error| Failure::of_user("open the output file")(format!("{error:#}")))?;
@@ -112,7 +115,7 @@ fn build(plan: &FencePlan, command: &Command, needs: &Needs) -> Result<Built, Fa
         .map_err(|error| unmade(error.into()))?;
     let groups = getgroups().ok().filter(|all| command.assume_account && all.len() <= MOST_GROUPS);
     let groups = groups.into_iter().flatten().map(Gid::as_raw).collect();
-    Ok(Built { namespaces, scratch, left_shared: kept.whole, groups })
+    Ok(Built { namespaces, scratch, left_shared: kept.whole, notes: kept.notes, groups })
 }
 
 fn answer(supervisor: &Channel, built: &Result<Built, Failure>) -> io::Result<()> {
@@ -121,5 +124,5 @@ fn answer(supervisor: &Channel, built: &Result<Built, Failure>) -> io::Result<()
     for batch in descriptors.unwrap_or_default() {
         sys::send_with_descriptors(supervisor.as_fd(), &batch)?;
     }
-    supervisor.send(&built.as_ref().map(|built| (&built.left_shared, &built.groups)))
+    supervisor.send(&built.as_ref().map(|built| (&built.left_shared, &built.notes, &built.groups)))
 }

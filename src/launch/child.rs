@@ -2,55 +2,71 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::command::Progress;
 use super::program::Program;
-use super::{Channel, Command, Failure, Launch, Namespaces, Next, Redirects, identity};
+use super::terminal_name::TerminalName;
+use super::{
+    Channel, Command, Descriptors, Failure, Launch, Namespaces, Next, Redirects, identity,
+};
 use crate::job::OsText;
 use crate::sys::{self, Forked};
 
-/// `stdio` is given when a terminal's leader has already taken it from the client.
+/// What a terminal's leader has already taken from the client.
+#[derive(Clone, Copy)]
+pub(super) struct FromLeader<'a> {
+    pub descriptors: &'a Descriptors,
+    pub name: Option<&'a TerminalName>,
+}
+
 pub(super) fn run(
     forked: &Forked,
     launch: &Launch,
-    stdio: Option<&[OwnedFd]>,
+    from_leader: Option<FromLeader>,
     progress: &Channel,
 ) -> u8 {
-    let Err(failure) = become_command(forked, launch, stdio, progress) else { return 0 };
+    let mut moved = None;
+    let Err(failure) = become_command(forked, launch, from_leader, progress, &mut moved) else {
+        return 0;
+    };
     let code = failure.user_code.unwrap_or(125);
     if launch.client.is_none() {
         // People look in the output file first. The report has the reason either way.
         drop(writeln!(io::stderr(), "jobfence: {}", failure.reason));
     }
-    progress.offer(&Progress::Failed(failure));
+    moved.as_ref().unwrap_or(progress).offer(&Progress::Failed(failure));
     code
 }
 
+/// `moved` takes the place of `progress` once the command's own descriptors may have its number.
 fn become_command(
     forked: &Forked,
     launch: &Launch,
-    stdio: Option<&[OwnedFd]>,
+    from_leader: Option<FromLeader>,
     progress: &Channel,
+    moved: &mut Option<Channel>,
 ) -> Result<(), Failure> {
     let command = launch.command;
-    let client = launch.client.filter(|_| stdio.is_none());
+    let client = launch.client.filter(|_| from_leader.is_none());
+    let (given, name) = (from_leader.map(|it| it.descriptors), from_leader.and_then(|it| it.name));
     launch.stdio.map_or(Ok(()), |stdio| install(stdio))?;
     launch
         .namespaces
         .map_or(Ok(()), Namespaces::enter)
         .map_err(Failure::of_node("enter the job's namespaces"))?;
-    let lasting = [launch.kept, &[progress.as_fd()]].concat();
+    name.map_or(Ok(()), TerminalName::attach).map_err(Failure::of_node("name the terminal"))?;
+    let mut lasting = [launch.kept, &[progress.as_fd()]].concat();
     let mut kept = lasting.clone();
     kept.extend(client.map(AsFd::as_fd));
-    kept.extend(stdio.into_iter().flatten().map(AsFd::as_fd));
+    kept.extend(given.iter().flat_map(|it| it.stdio.iter().map(AsFd::as_fd).chain(it.further())));
     forked.close_all_except(&kept).map_err(Failure::of_node("close descriptors"))?;
-    if stdio.is_none() {
+    if from_leader.is_none() {
         setsid().map_err(Failure::of_node("start a session"))?;
     }
     sys::reset_signals().map_err(Failure::of_node("reset signals"))?;
@@ -60,8 +76,13 @@ fn become_command(
     identity::drop_privileges(command, launch.cgroup.is_some())?;
 
     // From here on we are the user, and may touch what is the user's.
-    let received = client.map(|client| receive_descriptors(client, 3)).transpose()?;
-    stdio.or(received.as_deref()).map_or(Ok(()), install)?;
+    // Never dropped, since they are closed or replaced by number.
+    let received = ManuallyDrop::new(client.map(|it| Descriptors::receive(it, 3)).transpose()?);
+    let descriptors = given.or(received.as_ref());
+    descriptors.map_or(Ok(()), |descriptors| install(&descriptors.stdio))?;
+    name.map_or(Ok(()), TerminalName::reopen_stdio)
+        .map_err(Failure::of_user("open the terminal"))?;
+    lasting.extend(descriptors.into_iter().flat_map(Descriptors::further));
     umask(Mode::from_bits_truncate(command.umask.0));
     let lost_directory = enter_directory(command)?;
     redirect(&command.redirects)?;
@@ -69,13 +90,17 @@ fn become_command(
     lost_directory.into_iter().for_each(|text| drop(writeln!(io::stderr(), "jobfence: {text}")));
     // Again, since a name service module may have left some open.
     forked.close_all_except(&lasting).map_err(Failure::of_node("close descriptors"))?;
-    std::mem::forget(received);
     let mut env = command.env.clone();
     if let Some(prepare) = launch.prepare {
         progress.offer(&Progress::Preparing(Pid::this().as_raw()));
         if let Next::Exit = prepare(&mut env)? {
             return Ok(());
         }
+    }
+    if let Some(further) = descriptors.map(|it| &it.further).filter(|it| !it.is_empty()) {
+        let kept = forked.renumber(further, progress.as_fd());
+        let kept = kept.map_err(Failure::of_user("pass on the client's descriptors"))?;
+        *moved = Some(Channel::new(kept.into()));
     }
     let program = Program::prepare(command, &env)?;
     identity::set_soft_limits(&command.rlimits)?;
@@ -101,18 +126,6 @@ fn install(stdio: &[OwnedFd]) -> Result<(), Failure> {
         .and_then(|()| dup2_stdout(output))
         .and_then(|()| dup2_stderr(error))
         .map_err(Failure::of_node("install stdin, stdout and stderr"))
-}
-
-pub(super) fn receive_descriptors(client: &Channel, count: usize) -> Result<Vec<OwnedFd>, Failure> {
-    let receive = || {
-        poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
-        let descriptors = sys::receive_with_descriptors(client.as_fd())?;
-        if descriptors.len() != count {
-            return Err(io::Error::other(format!("it sent {}, not {count}", descriptors.len())));
-        }
-        Ok(descriptors)
-    };
-    receive().map_err(Failure::of_user("take the client's descriptors"))
 }
 
 fn redirect(files: &Redirects) -> Result<(), Failure> {

@@ -1,13 +1,13 @@
 //! A process that works for the supervisor, and whose words the supervisor wants.
 
 use std::ffi::CStr;
-use std::io::{self, PipeReader, PipeWriter, Read};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::fchown;
 use std::process::Stdio;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, setsid};
 
 use super::Launch;
 use crate::job::Signal;
@@ -48,6 +48,17 @@ impl Errand {
             let child =
                 helper.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).spawn()?;
             Ok(Pid::from_raw(child.id().cast_signed()))
+        })
+    }
+
+    /// Does this in a child with all of our own privileges. Its result is the child's output.
+    pub fn fork(work: impl FnOnce() -> String) -> io::Result<Self> {
+        Self::start(|mut answer| {
+            sys::fork_into(None, |forked| {
+                let is_alone =
+                    forked.close_all_except(&[answer.as_fd()]).is_ok() && setsid().is_ok();
+                u8::from(!is_alone || answer.write_all(work().as_bytes()).is_err())
+            })
         })
     }
 

@@ -10,9 +10,11 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, geteuid, seteuid, setpgid, setsid, tcsetpgrp};
 
+use super::child::FromLeader;
 use super::command::Progress;
 use super::namespaces::fork_inside;
-use super::{Channel, Failure, Launch, Namespaces, Terminal, ToClient, child};
+use super::terminal_name::TerminalName;
+use super::{Channel, Descriptors, Failure, Launch, Namespaces, Terminal, ToClient, child};
 use crate::sys::{self, Forked};
 
 pub(super) fn run(
@@ -22,7 +24,7 @@ pub(super) fn run(
     client: &Channel,
     progress: &Channel,
 ) -> u8 {
-    let (command, descriptors) = match start_command(forked, launch, mode, client, progress) {
+    let (command, held) = match start_command(forked, launch, mode, client, progress) {
         Ok(started) => started,
         Err(failure) => {
             progress.offer(&Progress::Failed(failure));
@@ -30,12 +32,13 @@ pub(super) fn run(
         }
     };
     progress.offer(&Progress::Forked(command.as_raw()));
-    let Some(pty) = descriptors.into_iter().next_back() else { return 1 };
-    let led = forked.close_all_except(&[pty.as_fd(), client.as_fd()]).is_ok()
-        && lead(command, &pty, mode, client, launch.cgroup.is_some()).is_ok();
+    let kept: Vec<_> = held.iter().map(AsFd::as_fd).chain([client.as_fd()]).collect();
+    let led = forked.close_all_except(&kept).is_ok()
+        && lead(command, &held[0], mode, client, launch.cgroup.is_some()).is_ok();
     u8::from(!led)
 }
 
+/// Returns the pty too, and then what keeps its name in the job.
 fn start_command(
     forked: &Forked,
     launch: &Launch,
@@ -48,8 +51,8 @@ fn start_command(
     forked.close_all_except(&kept).map_err(Failure::of_node("close descriptors"))?;
     SigSet::all().thread_block().map_err(Failure::of_node("block signals"))?;
     setsid().map_err(Failure::of_node("start a session"))?;
-    let descriptors = child::receive_descriptors(client, 4)?;
-    let pty = &descriptors[3];
+    let descriptors = Descriptors::receive(client, 4)?;
+    let pty = &descriptors.stdio[3];
 
     // The descriptor is the user's, and need not be a terminal: ask without root's powers.
     let own_uid = geteuid();
@@ -57,6 +60,7 @@ fn start_command(
     sys::take_controlling_terminal(pty.as_fd()).map_err(Failure::of_user("take the terminal"))?;
     seteuid(own_uid).map_err(Failure::of_node("stop acting as the user"))?;
 
+    let name = launch.namespaces.and_then(|namespaces| TerminalName::reserve(pty, namespaces));
     let command = fork_inside(launch.namespaces, launch.cgroup, |forked| {
         let foreground =
             |()| if mode == Terminal::Foreground { tcsetpgrp(pty, Pid::this()) } else { Ok(()) };
@@ -64,9 +68,15 @@ fn start_command(
             progress.offer(&Progress::Failed(Failure::of_user("take the terminal")(cause)));
             return 1;
         }
-        child::run(forked, launch, Some(&descriptors), progress)
+        child::run(
+            forked,
+            launch,
+            Some(FromLeader { descriptors: &descriptors, name: name.as_ref() }),
+            progress,
+        )
     });
-    Ok((command.map_err(|cause| launch.fork_failure(cause))?, descriptors))
+    let held = descriptors.stdio.into_iter().skip(3).chain(name.map(|name| name.master));
+    Ok((command.map_err(|cause| launch.fork_failure(cause))?, held.collect()))
 }
 
 /// Tells the client of each stop, until the command ends.

@@ -27,6 +27,10 @@ impl Namespaces {
         )
     }
 
+    pub(super) fn root(&self) -> BorrowedFd<'_> {
+        self.root.as_fd()
+    }
+
     pub(super) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         [&self.mount, &self.root, &self.ipc].into_iter().chain(&self.pid).map(AsFd::as_fd).collect()
     }

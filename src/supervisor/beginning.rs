@@ -22,6 +22,7 @@ impl Job {
         self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
         // The daemon's watch is first in line, and must hear of every change from here on.
         self.take_order()?;
+        self.make_directory_on_disk()?;
         let mut command = self.run.command.clone();
         let Redirects { input, output, error, .. } = command.redirects.clone();
         let outputs = Vec::from_iter(output.into_iter().chain(error));
@@ -91,7 +92,7 @@ impl Job {
             hooks: &self.run.rules.hooks,
             namespaces: self.namespaces.as_ref(),
             signal_scope: self.signal_scope,
-            tmpdir: self.tmpdir,
+            tmpdir: &self.tmpdir,
         };
         further.as_mut().unwrap_or(&mut self.main).start(
             command,

@@ -10,7 +10,7 @@ use super::step::Step;
 use super::verdict::Trouble;
 use crate::fence::{Process, Scope};
 use crate::gpu::Monitor;
-use crate::job::{State, Verdict};
+use crate::job::{Cause, State, Verdict};
 
 /// After this long, a process that SIGKILL has not ended is named in the report.
 pub const KILL_PATIENCE: Duration = Duration::from_secs(5);
@@ -18,6 +18,8 @@ pub const KILL_PATIENCE: Duration = Duration::from_secs(5);
 impl Job {
     pub fn end(mut self) {
         self.sweep();
+        let finished = self.finish_disk_watch();
+        self.note_failure(finished);
         let verdict = match &self.verdict {
             Some(verdict) => verdict.clone(),
             None => self.judge(),
@@ -26,7 +28,13 @@ impl Job {
         let told = self.tell_ending(&verdict);
         self.note_failure(told);
         self.take_down();
+        // The Epilog may copy from `$TMPDIR`, unless that has filled the disk.
+        let is_private = !self.fence.plan.isolation.private_directories.is_empty();
+        if is_private || verdict.cause == Some(Cause::ScratchLimit) {
+            self.remove_directory_on_disk(true);
+        }
         self.run_epilog(&verdict);
+        self.remove_directory_on_disk(false);
         self.report.verdict = verdict;
         self.report.ended_at = Some(Timestamp::now());
         self.link.conclude(&mut self.report);

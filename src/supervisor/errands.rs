@@ -43,6 +43,7 @@ impl Job {
                 _ => None,
             });
         let relays = self.sets.iter_mut().filter_map(|set| set.relay.as_mut());
-        self.errand.iter_mut().chain(&mut self.mps).chain(epilogs).chain(relays)
+        let measuring = self.disk_watch.as_mut().and_then(|watch| watch.helper.as_mut());
+        self.errand.iter_mut().chain(measuring).chain(&mut self.mps).chain(epilogs).chain(relays)
     }
 }

@@ -151,7 +151,7 @@ impl Job {
             Scope::TaskEpilog { id: step.id, task: step.task(), session: None },
             &plan,
         )?;
-        let run = |env: &mut Environment| hooks::run_task_epilog(&chain, env, task, self.tmpdir);
+        let run = |env: &mut Environment| hooks::run_task_epilog(&chain, env, task, &self.tmpdir);
         let launch =
             Launch::inside(&command, &self.fence.plan, cgroup.as_ref(), self.namespaces.as_ref());
         let launch = Launch { signal_scope: self.signal_scope, joins_job: true, ..launch };

@@ -7,7 +7,7 @@ use anyhow::Context;
 
 use super::life::Job;
 use super::step::LAUNCH_PATIENCE;
-use crate::fence::{Needs, Scratch};
+use crate::fence::Needs;
 use crate::job::{Level, OsText, Signal};
 use crate::launch::{Builder, Built, Command, Failure};
 use crate::sys::{self, SignalScope};
@@ -105,17 +105,26 @@ impl Job {
                 .chain(self.report.requested.slurm_style.then(|| self.run.rules.socket.clone()))
                 .chain(self.fence.plan.mps.iter().map(|mps| mps.control.clone()))
                 .collect(),
+            directory: self.directory.as_ref().map(|directory| directory.path.clone()),
+            prolog_began: (self.report.started_at.and_then(|at| at.try_into().ok()))
+                .filter(|_| !hooks.prolog.is_empty() && self.fence.plan.isolation.user_services),
         }
     }
 
-    fn move_in(&mut self, Built { namespaces, scratch, left_shared, groups }: Built) {
+    fn move_in(&mut self, Built { namespaces, scratch, left_shared, notes, groups }: Built) {
+        notes.into_iter().for_each(|note| self.report.note(note));
         self.fresh_groups = groups;
         (self.namespaces, self.fence.scratch) = (Some(namespaces), Some(scratch));
         if let Some(place) = left_shared {
-            let place = place.display().to_string();
-            self.report.note(format!("the job works in {place} itself, so that is the node's: it has no limit, and what the job leaves there stays"));
+            let name = place.display();
+            self.report.note(format!("the job works in {name} itself, so that is the node's: it has no limit, and what the job leaves there stays"));
             self.report.enforcement.scratch = Level::None;
-            self.tmpdir = if place == "/tmp" { "/var/tmp" } else { "/tmp" };
+            let private = &self.fence.plan.isolation.private_directories;
+            if let Some(other) =
+                private.iter().find(|path| **path != self.tmpdir).filter(|_| self.tmpdir == place)
+            {
+                self.tmpdir.clone_from(other);
+            }
         }
     }
 
@@ -131,8 +140,16 @@ impl Job {
 
     /// Ours are the last references, so the kernel frees the files and the IPC objects.
     pub fn discard_namespaces(&mut self) -> anyhow::Result<()> {
-        let discarded = self.fence.scratch.take().map_or(Ok(()), Scratch::discard);
-        self.namespaces = None;
-        discarded.context("the scratch disk had to be written out")
+        let _namespaces = self.namespaces.take();
+        let Some(scratch) = self.fence.scratch.take() else { return Ok(()) };
+        let (in_memory, on_disk) = scratch.left().context("its scratch could not be measured")?;
+        for (bytes, place) in
+            [(in_memory, "/dev/shm and /run/user"), (on_disk, "/tmp and /var/tmp")]
+        {
+            if bytes.0 > 0 {
+                self.note_discarded(bytes, place);
+            }
+        }
+        scratch.discard().context("the scratch disk had to be written out")
     }
 }

@@ -1,5 +1,6 @@
 //! A job from its fence to its verdict.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -9,6 +10,7 @@ use nix::unistd::Pid;
 
 use super::Link;
 use super::clock::Clock;
+use super::disk_watch::DiskWatch;
 use super::further::Wish;
 use super::idleness::Idleness;
 use super::plan::{Plan, Run};
@@ -17,7 +19,7 @@ use super::signalling::{Delivery, Occasion};
 use super::step::Step;
 use super::task_set::{Relay, Set};
 use super::verdict::Trouble;
-use crate::fence::{Breach, Fence, Meter, OomWatch, Scope, Throttle};
+use crate::fence::{Breach, Fence, JobDirectory, Meter, OomWatch, Scope, Throttle};
 use crate::gpu::Monitor;
 use crate::job::{Cause, Report, Signal, State, StepId, StepReport, Verdict};
 use crate::launch::{Builder, Built, Channel, Errand, Failure, Namespaces};
@@ -70,8 +72,10 @@ pub(super) struct Job {
     pub deliveries: Vec<Delivery>,
     /// The user's groups as the builder found them, which spares the main step a second lookup.
     pub fresh_groups: Vec<u32>,
-    /// For a step that has no usable `TMPDIR` of its own.
-    pub tmpdir: &'static str,
+    /// For a step that has not chosen a `TMPDIR`.
+    pub tmpdir: PathBuf,
+    pub directory: Option<JobDirectory>,
+    pub disk_watch: Option<DiskWatch>,
     /// What is going on before the launch.
     pub preparing: &'static str,
     /// Once the job is judged. The report has it only when all is done.
@@ -154,7 +158,9 @@ impl Job {
             signal_scope: None,
             deliveries: Vec::new(),
             fresh_groups: Vec::new(),
-            tmpdir: "/tmp",
+            tmpdir: "/tmp".into(),
+            directory: None,
+            disk_watch: None,
             preparing: "its fence is being built",
             verdict: None,
             leftovers_due: None,
@@ -191,6 +197,10 @@ impl Job {
                 self.gpus.as_mut().map(|gpus| gpus.charge(&self.fence)).transpose()?.flatten();
             if let Some(breach) = self.measure(now)?.or(on_gpu) {
                 self.suffer(&Trouble::Breach(breach));
+                return Ok(());
+            }
+            if let Some(trouble) = self.watch_disk(now, now >= self.repair_due)? {
+                self.suffer(&trouble);
                 return Ok(());
             }
             self.watch_idleness(now)?;
@@ -286,7 +296,10 @@ impl Job {
     }
 
     pub fn settle_freezer(&self) -> anyhow::Result<()> {
-        Ok(self.fence.set_frozen(self.clock.is_paused() || self.throttled_until.is_some())?)
+        let is_held = self.disk_watch.as_ref().is_some_and(DiskWatch::holds_job);
+        Ok(self
+            .fence
+            .set_frozen(self.clock.is_paused() || self.throttled_until.is_some() || is_held)?)
     }
 
     fn measure(&mut self, now: Instant) -> anyhow::Result<Option<Breach>> {
@@ -426,6 +439,7 @@ impl Job {
             self.limit_due().map(|(due, _)| due),
             sample,
             self.throttled_until,
+            self.disk_watch.as_ref().map(|watch| watch.due),
             self.gpus.as_ref().map(|gpus| gpus.due),
             expects_exits.then(|| now + RECHECK),
         ];

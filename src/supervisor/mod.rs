@@ -4,6 +4,7 @@
 mod assigned;
 mod beginning;
 mod clock;
+mod disk_watch;
 mod ending;
 mod environment;
 mod errands;
@@ -28,6 +29,7 @@ mod signalling;
 mod step;
 mod task_set;
 mod timekeeping;
+mod tmpdir;
 mod verdict;
 mod wakeups;
 

@@ -14,8 +14,8 @@ use crate::config::{self, Config};
 use crate::fence::FencePlan;
 use crate::hooks::{self, JobFacts};
 use crate::job::{
-    Allocation, ArrayTask, CpuRequest, Invalid, JobId, Level, OsText, OutputNames, Report, Request,
-    Rlimit, Span, Spec, State, Ticket, Umask, Verdict, Warning, check_path,
+    Allocation, ArrayTask, CpuRequest, CpuSet, Invalid, JobId, Level, OsText, OutputNames, Report,
+    Request, Rlimit, Span, Spec, State, Ticket, Umask, Verdict, Warning, check_path,
 };
 use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use crate::sys;
@@ -41,6 +41,9 @@ pub struct Rules {
     pub unkillable_after: Span,
     pub idle: config::Idle,
     pub signals_children: bool,
+    /// Unset if jobs may have all of the host's.
+    pub node_cpus: Option<u32>,
+    pub makes_disk_directory: bool,
 }
 
 impl Rules {
@@ -54,6 +57,8 @@ impl Rules {
             socket: config.socket.clone(),
             unkillable_after: config.jobs.unkillable_after,
             signals_children: config.jobs.signals_children,
+            node_cpus: config.node.cpus.as_ref().map(CpuSet::count),
+            makes_disk_directory: config.isolation.makes_disk_directory,
         }
     }
 }
@@ -219,9 +224,6 @@ impl Admitted {
         // By this the job's commands know to wait for a daemon that is away.
         if has_daemon {
             env.insert("JOBFENCE_SOCKET".to_owned(), (&rules.socket).into());
-        }
-        if report.requested.tmp_bytes.0 > 0 {
-            env.remove("TMPDIR");
         }
         let mut prolog_env = facts.for_prolog(&rules.socket);
         let Self { spec, account, kill_wait, hook_variables } = self;

@@ -18,6 +18,7 @@ impl Job {
         let usage = &mut self.report.usage;
         usage.elapsed_seconds = seconds(self.clock.elapsed(now));
         usage.suspended_seconds = seconds(self.clock.paused(now));
+        self.disk_watch.iter().for_each(|watch| watch.describe(usage));
         usage.oom_kills = self.oom.as_ref().map_or(0, |oom| oom.kills);
         usage.gpu = self.gpus.as_ref().map(|gpus| gpus.usage(now));
         self.report.efficiency = Efficiency::of(usage, &self.report.requested);

@@ -16,6 +16,7 @@ impl Job {
     /// If the `earlier` verdict is an ending, only the Epilog was cut short.
     pub fn take_over(&mut self, reason: String, earlier: Verdict) -> anyhow::Result<()> {
         self.abort(Trouble::Fault(reason.clone()));
+        self.find_directory_on_disk();
         if earlier.state.has_ended() {
             self.report.note("its Epilog was cut short, and was run again");
             self.verdict = Some(earlier);

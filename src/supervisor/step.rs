@@ -1,6 +1,7 @@
 //! One step of a job, or one task of a step: a command, all that it starts, and the client that watches it.
 
 use std::io;
+use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -34,7 +35,7 @@ pub struct Setting<'a> {
     pub hooks: &'a config::Hooks,
     pub namespaces: Option<&'a Namespaces>,
     pub signal_scope: Option<SignalScope>,
-    pub tmpdir: &'a str,
+    pub tmpdir: &'a Path,
 }
 
 pub enum TaskEpilog {
@@ -125,7 +126,9 @@ impl Step {
             hooks::prepare_task(prolog.as_ref(), env, setting.tmpdir)
         };
         // A client that has left shows as a hang-up in the next poll.
-        self.client.as_ref().map(|client| client.offer(&ToClient::SendDescriptors));
+        self.client
+            .as_ref()
+            .map(|client| client.offer(&ToClient::SendDescriptors { takes_further: true }));
         match fence.open_part(self.own_scope(), &plan) {
             Ok(cgroup) => {
                 let launch = Launch::inside(&command, &plan, cgroup.as_ref(), setting.namespaces);

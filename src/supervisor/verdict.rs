@@ -81,10 +81,7 @@ fn own_ending(facts: &Facts) -> (Cause, String) {
     } else {
         (
             Cause::ScratchLimit,
-            format!(
-                "the job filled its scratch space, which is its {} of memory",
-                request.memory_bytes
-            ),
+            format!("the job filled its /dev/shm, which is its {} of memory", request.memory_bytes),
         )
     };
     match exit {
@@ -97,9 +94,7 @@ fn own_ending(facts: &Facts) -> (Cause, String) {
 fn makeup(usage: &Usage, peak: Bytes) -> String {
     let (scratch, shared) = (usage.scratch_memory_peak_bytes, usage.shared_peak_bytes);
     if scratch.0 > peak.0 / 4 {
-        format!(
-            ", {scratch} of it scratch files in /tmp, /var/tmp or /dev/shm; --tmp SIZE puts the first two on disk"
-        )
+        format!(", {scratch} of it scratch files in /dev/shm")
     } else if shared.0 > peak.0 / 2 {
         format!(", {shared} of it shared memory or tmpfs files")
     } else {

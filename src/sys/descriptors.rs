@@ -21,13 +21,18 @@ impl Inherited {
         Self((3..).map_while(claim_unowned).collect::<Vec<_>>().into_iter())
     }
 
-    /// Closes whatever a parent left open beside stdio, at any number.
-    pub fn close_all() -> io::Result<()> {
+    /// Whatever a parent left open beside stdio, at any number.
+    pub fn claim_all() -> io::Result<Vec<OwnedFd>> {
+        let mut claimed = Vec::new();
         for entry in std::fs::read_dir("/proc/self/fd")? {
             let number = entry?.file_name().to_str().and_then(|name| name.parse().ok());
-            drop(number.filter(|fd| *fd > 2).and_then(claim_unowned));
+            claimed.extend(number.filter(|fd| *fd > 2).and_then(claim_unowned));
         }
-        Ok(())
+        Ok(claimed)
+    }
+
+    pub fn close_all() -> io::Result<()> {
+        Self::claim_all().map(drop)
     }
 }
 
@@ -59,12 +64,20 @@ pub fn memory_file(content: &[u8]) -> io::Result<File> {
 
 /// Sends one marker byte that carries the descriptors.
 pub fn send_with_descriptors(socket: BorrowedFd, descriptors: &[BorrowedFd]) -> io::Result<()> {
+    send_bytes_with_descriptors(socket, b"\n", descriptors)
+}
+
+pub fn send_bytes_with_descriptors(
+    socket: BorrowedFd,
+    bytes: &[u8],
+    descriptors: &[BorrowedFd],
+) -> io::Result<()> {
     let numbers: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
     let rights = [ControlMessage::ScmRights(&numbers)];
     let rights = if numbers.is_empty() { &[][..] } else { &rights };
     sendmsg::<()>(
         socket.as_raw_fd(),
-        &[IoSlice::new(b"\n")],
+        &[IoSlice::new(bytes)],
         rights,
         MsgFlags::MSG_NOSIGNAL,
         None,
@@ -74,6 +87,10 @@ pub fn send_with_descriptors(socket: BorrowedFd, descriptors: &[BorrowedFd]) -> 
 
 /// Receives what `send_with_descriptors` sent: at most five descriptors.
 pub fn receive_with_descriptors(socket: BorrowedFd) -> io::Result<Vec<OwnedFd>> {
+    receive_byte_with_descriptors(socket).map(|(_, descriptors)| descriptors)
+}
+
+pub fn receive_byte_with_descriptors(socket: BorrowedFd) -> io::Result<(u8, Vec<OwnedFd>)> {
     let mut marker = [0];
     let mut buffers = [IoSliceMut::new(&mut marker)];
     let mut space = nix::cmsg_space!([RawFd; 5]);
@@ -89,7 +106,7 @@ pub fn receive_with_descriptors(socket: BorrowedFd) -> io::Result<Vec<OwnedFd>> 
             descriptors.extend(numbers.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
         }
     }
-    Ok(descriptors)
+    Ok((marker[0], descriptors))
 }
 
 /// Waits for any of the descriptors, and says which are ready.

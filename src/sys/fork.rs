@@ -56,6 +56,25 @@ impl Forked {
         // SAFETY: as above.
         unsafe { close_range(first, u32::MAX) }
     }
+
+    /// Puts each descriptor at its number, to stay open across `exec`. That replaces whatever was
+    /// there, so the child must use no other descriptor afterwards but the returned copy of `kept`.
+    pub fn renumber(&self, wanted: &[(RawFd, OwnedFd)], kept: BorrowedFd) -> io::Result<OwnedFd> {
+        let above = wanted.iter().map(|(number, _)| number.saturating_add(1)).fold(3, RawFd::max);
+        let kept = copy_above(kept, above)?;
+        let copies = wanted.iter().map(|(_, descriptor)| copy_above(descriptor.as_fd(), above));
+        for (copy, (number, _)) in copies.collect::<io::Result<Vec<_>>>()?.iter().zip(wanted) {
+            // SAFETY: the owner of what it replaces is never dropped, as in `close_all_except`.
+            check(unsafe { libc::dup2(copy.as_raw_fd(), *number) })?;
+        }
+        Ok(kept)
+    }
+}
+
+fn copy_above(descriptor: BorrowedFd, lowest: RawFd) -> io::Result<OwnedFd> {
+    let copy = fcntl(descriptor, FcntlArg::F_DUPFD_CLOEXEC(lowest))?;
+    // SAFETY: `fcntl` has just made this descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
 /// Like `fork`; returns `None` in the child.
@@ -128,12 +147,8 @@ pub fn spawn_role(
         [null.as_fd(); 3].into_iter().chain(descriptors.iter().copied()).collect();
     let count = RawFd::try_from(sources.len()).map_err(io::Error::other)?;
     // Copies above the targets, so that no `dup2` overwrites a later source.
-    let mut copies = Vec::new();
-    for source in sources {
-        let copy = fcntl(source, FcntlArg::F_DUPFD_CLOEXEC(count))?;
-        // SAFETY: `fcntl` has just made this descriptor.
-        copies.push(unsafe { OwnedFd::from_raw_fd(copy) });
-    }
+    let copies = sources.into_iter().map(|source| copy_above(source, count));
+    let copies = copies.collect::<io::Result<Vec<_>>>()?;
     let argv = [c"jobfence".as_ptr(), role.as_ptr(), std::ptr::null()];
     let envp = [std::ptr::null()];
 

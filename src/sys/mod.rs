@@ -10,6 +10,7 @@ mod fork;
 mod ipc;
 mod memory;
 mod process;
+mod quota;
 mod signal_scope;
 mod signals;
 mod terminal;
@@ -19,12 +20,14 @@ pub use block::{abandon_ext4, attach_loop_device};
 pub use bpf::{Instruction, attach_device_program, count_device_programs, load_device_program};
 pub use cuda::{Cuda, CudaError, DeviceMemory};
 pub use descriptors::{
-    Inherited, memory_file, receive_with_descriptors, send_with_descriptors, wait_for,
+    Inherited, memory_file, receive_byte_with_descriptors, receive_with_descriptors,
+    send_bytes_with_descriptors, send_with_descriptors, wait_for,
 };
 pub use fork::{Forked, fork_into, spawn_role};
 pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use memory::shed_memory;
 pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};
+pub use quota::Project;
 pub use signal_scope::SignalScope;
 pub use signals::{ignore_signal, is_ignored, reset_signal, reset_signals, signal_child};
 pub use terminal::{copy_window_size, set_window_size, take_controlling_terminal};

@@ -5,9 +5,10 @@ use std::os::unix::process::ExitStatusExt;
 use nix::sys::signal::Signal;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, Report, RunExt, is_alive, read, until};
+use crate::harness::{Bed, Report, RunExt, assert_has, is_alive, read, until};
 
 tests![
+    further_descriptors_reach_the_command,
     streams_and_status_pass_through,
     a_closed_pipe_ends_the_job_quietly,
     a_job_that_closes_its_output_closes_the_pipe,
@@ -133,4 +134,28 @@ fn losing_a_steps_client_ends_that_step_only() {
         "jobfence: step 1.2 CANCELLED: the step was killed when its job ended"
     );
     assert_eq!(client.wait().code(), Some(137));
+}
+
+fn further_descriptors_reach_the_command() {
+    let bed = Bed::with_links("");
+    let id = bed.occupy(Alice, "--cpus 1");
+    let exec = format!("jobfence exec {id} --");
+    for client in ["jobfence run --", "jobfence run --standalone --", "srun", &exec] {
+        assert_eq!(bed.sh(Alice, &format!("{client} cat <(echo hi)")).ok(), "hi", "{client}");
+        // These numbers are those of the launch's own descriptors, too.
+        let opened: String = (3..30).map(|number| format!(" {number}>> out")).collect();
+        let write = "bash -c 'for n in {3..29}; do echo $n >&$n; done'";
+        bed.sh(Alice, &format!("rm -f out; {client} {write} {opened}")).ok();
+        assert_eq!(bed.file("out").lines().count(), 27, "{client}");
+        assert_has(
+            bed.sh(Alice, &format!("{client} ./missing {opened}")).err,
+            "cannot run ./missing",
+        );
+    }
+    let in_terminal = "SHELL=/bin/bash script -qec 'jobfence run cat <(echo hi)' /dev/null";
+    assert_has(bed.sh(Alice, in_terminal).ok(), "hi");
+    let as_alice =
+        format!("jobfence run --user {} -- sh -c 'cat <&7' 7< /etc/shadow", Alice.name());
+    bed.sh(crate::harness::User::Root, &as_alice).fails(2, "Bad file descriptor");
+    bed.release(id);
 }

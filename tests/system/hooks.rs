@@ -113,10 +113,10 @@ fn root_hooks_get_slurms_variables_and_none_of_the_users() {
 
 fn jobs_get_slurms_variables() {
     let bed = Bed::new();
-    let show = r#"echo $SLURM_JOB_ID $SLURM_JOB_NAME $SLURM_JOB_USER ${SLURM_CPUS_PER_TASK--} ${SLURM_MEM_PER_NODE--} ${SLURM_NTASKS--} ${SLURM_STEP_ID--} ${ENVIRONMENT--} $TMPDIR
+    let show = r#"echo $SLURM_JOB_ID $SLURM_JOB_NAME $SLURM_JOB_USER ${SLURM_CPUS_PER_TASK--} ${SLURM_MEM_PER_NODE--} ${SLURM_NTASKS--} ${SLURM_STEP_ID--} ${ENVIRONMENT--} ${TMPDIR%%.*}
         [ $SLURM_TASK_PID = $$ ] && [ $SLURM_JOB_NODELIST = $SLURMD_NODENAME ] && [ $SLURM_CPUS_ON_NODE = $(nproc) ] && echo $SLURM_SUBMIT_DIR"#;
     let inherited =
-        "SLURM_JOB_ID=77 SLURM_NTASKS=4 SLURM_STEP_ID=2 SLURM_MEM_PER_NODE=1 TMPDIR=/no/such";
+        "SLURM_JOB_ID=77 SLURM_NTASKS=4 SLURM_STEP_ID=2 SLURM_MEM_PER_NODE=1 TMPDIR=/tmp";
     bed.sh(
         Alice,
         &format!(
@@ -127,10 +127,10 @@ fn jobs_get_slurms_variables() {
     let (user, work) = (Alice.name(), bed.work.display());
     assert_eq!(
         bed.file("train-batch-0001"),
-        format!("1 train {user} 1 100 - - BATCH /tmp\n{work}")
+        format!("1 train {user} 1 100 - - BATCH /var/tmp/jobfence\n{work}")
     );
     let ran = bed.sh(Alice, &format!("{inherited} jobfence run -- sh -c '{show}'"));
-    assert_eq!(ran.ok(), format!("2 sh {user} - - - - - /tmp\n{work}"));
+    assert_eq!(ran.ok(), format!("2 sh {user} - - - - - /var/tmp/jobfence\n{work}"));
 }
 
 fn the_epilog_is_told_how_the_job_ended() {
@@ -281,7 +281,7 @@ fn the_epilog_runs_when_the_supervisor_is_lost() {
 
 fn a_task_prolog_sets_variables_and_prints() {
     let prolog = "echo \"print hello $FROM_USER $SLURM_TASK_PID\"; echo noise; echo 'export A=\"x y\"' > /dev/stderr
-        echo unset FROM_USER; echo export TMPDIR=/tmp/new; printf 'export PATH=%s' $work/own:/usr/bin";
+        echo unset FROM_USER; echo export TMPDIR=$TMPDIR/new; printf 'export PATH=%s' $work/own:/usr/bin";
     let bed = Bed::with_hooks(&[("task_prolog", prolog)], "");
     bed.install("work/own/task", "#!/bin/sh\necho $$ \"$A\" ${FROM_USER-unset} $(stat -c %a $TMPDIR) ${SLURM_SCRIPT_CONTEXT-none}");
     let (ran, report) = bed.run(Alice, "--env FROM_USER=you task");
@@ -324,20 +324,20 @@ fn a_task_prolog_that_fails_hangs_or_hogs_ends_its_job_only() {
 }
 
 fn a_task_epilog_runs_however_the_step_ends() {
-    let epilog = "echo dropped; echo $(< /tmp/result) $(pgrep -cfx 'sleep 6018') >&2";
+    let epilog = "echo dropped; echo $(< $TMPDIR/result) $(pgrep -cfx 'sleep 6018') >&2";
     let bed = Bed::with_hooks(&[("task_epilog", epilog)], "");
     let (ran, report) =
-        bed.run(Alice, "-- sh -c 'echo done > /tmp/result; sleep 6018 & sleep 0.5'");
+        bed.run(Alice, "-- sh -c 'echo done > $TMPDIR/result; sleep 6018 & sleep 0.5'");
     assert_eq!(
         (ran.err.as_str(), ran.out.as_str(), report.text("/state")),
         ("done 1\n", "", "COMPLETED")
     );
-    let id = bed.submit(Alice, "-t 2s --kill-wait 1 -- sh -c 'trap \"\" TERM; echo out; echo half > /tmp/result; sleep 6018'");
+    let id = bed.submit(Alice, "-t 2s --kill-wait 1 -- sh -c 'trap \"\" TERM; echo out; echo half > $TMPDIR/result; sleep 6018'");
     bed.wait(id).assert_ended("TIMEOUT", "killed 1s after");
     assert_eq!(bed.output(id), "out\nhalf 0");
     let (ran, report) = bed.run(
         Alice,
-        "--mem 32M --oom-kill-job -- sh -c 'echo some > /tmp/result; exec probe hog 200 60000'",
+        "--mem 32M --oom-kill-job -- sh -c 'echo some > $TMPDIR/result; exec probe hog 200 60000'",
     );
     report.assert_ended("OUT_OF_MEMORY", "32 MiB");
     assert_has(ran.err, "some 0\n");
@@ -345,10 +345,10 @@ fn a_task_epilog_runs_however_the_step_ends() {
 
 fn a_task_epilog_buys_leftovers_no_more_than_a_grace() {
     let bed = Bed::with_hooks(
-        &[("task_epilog", "while kill -0 $(< /tmp/pid); do sleep 0.1; done; log gone")],
+        &[("task_epilog", "while kill -0 $(< $TMPDIR/pid); do sleep 0.1; done; log gone")],
         "",
     );
-    let leave = "-- sh -c 'sleep 600 & echo $! > /tmp/pid'";
+    let leave = "-- sh -c 'sleep 600 & echo $! > $TMPDIR/pid'";
     bed.run(Alice, &format!("--kill-wait 1 {leave}")).1.assert_ended("COMPLETED", "code 0");
     let id = bed.submit(Alice, &format!("--kill-wait 600 {leave}"));
     until("its TaskEpilog runs", || bed.show(id)["state"] == "COMPLETING");

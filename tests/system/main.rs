@@ -46,6 +46,7 @@ mod slurm;
 mod standalone;
 mod terminal;
 mod time;
+mod tmpdir;
 mod verify;
 
 use std::process::ExitCode;
@@ -105,6 +106,7 @@ fn main() -> ExitCode {
         standalone::TESTS,
         terminal::TESTS,
         time::TESTS,
+        tmpdir::TESTS,
         verify::TESTS,
         host::clients::TESTS,
         host::clock::TESTS,

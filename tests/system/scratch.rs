@@ -8,8 +8,10 @@ use crate::harness::User::{Alice, Bob, Root};
 use crate::harness::{Bed, MIB, Report, assert_has, is_alive, kill, parent_of, read, until};
 
 tests![
-    each_job_has_its_own_and_its_steps_share_it,
-    removal_follows_no_link,
+    the_hosts_tmp_is_the_jobs,
+    a_site_can_give_each_job_its_own_tmp_which_its_steps_share,
+    shared_memory_is_its_own_but_shows_what_was_there,
+    what_the_prolog_makes_is_reachable,
     files_in_memory_count_against_the_limit,
     disk_scratch_has_exactly_its_size,
     disk_scratch_is_never_handed_out_twice,
@@ -22,7 +24,11 @@ tests![
     a_pid_namespace_hides_others_and_changes_no_verdict,
     a_site_can_isolate_every_job,
     an_ordinary_user_is_told_what_needs_root,
+    a_job_has_a_limit_of_terminals,
+    the_terminal_of_run_keeps_a_name,
 ];
+
+const PRIVATE_TMP: &str = "isolation.scratch = true";
 
 fn in_tmp() -> tempfile::TempDir {
     let directory = tempfile::tempdir_in("/tmp").unwrap();
@@ -31,8 +37,19 @@ fn in_tmp() -> tempfile::TempDir {
     directory
 }
 
-fn each_job_has_its_own_and_its_steps_share_it() {
-    let (bed, hosts) = (Bed::new(), in_tmp());
+fn the_hosts_tmp_is_the_jobs() {
+    let bed = Bed::new();
+    for place in ["/tmp", "/var/tmp"] {
+        let file = format!("{place}/jobfence-test-{}", bed.daemon_pid());
+        let remove = format!("rm -f {file}.in {file}.out");
+        let _undo = bed.undo(&remove);
+        bed.sh(Alice, &format!("echo x > {file}.in; jobfence run cp {file}.in {file}.out")).ok();
+        assert_eq!(read(format!("{file}.out")), "x");
+    }
+}
+
+fn a_site_can_give_each_job_its_own_tmp_which_its_steps_share() {
+    let (bed, hosts) = (Bed::with_config(PRIVATE_TMP), in_tmp());
     let id = bed.occupy(Alice, "");
     let name = hosts.path().file_name().unwrap().to_str().unwrap();
     let look = format!(
@@ -44,26 +61,68 @@ fn each_job_has_its_own_and_its_steps_share_it() {
         [bed.sh(Alice, &look).out, bed.run(Alice, &format!("-- {look}")).0.out],
         ["0\n", "0\n"]
     );
-    assert_eq!(bed.show(id)["enforcement"]["scratch"], "kernel");
     bed.release(id);
+    assert_has(bed.show(id)["notes"].to_string(), "private directories on disk were discarded");
     assert!(!read("/proc/self/mountinfo").contains("/-tmp "));
+    let fill = "--mem 32M -- sh -c 'head -c 80M /dev/zero > /tmp/big; echo $TMPDIR'";
+    assert_eq!(bed.run(Alice, fill).0.ok(), "/tmp");
 }
 
-fn removal_follows_no_link() {
+fn shared_memory_is_its_own_but_shows_what_was_there() {
     let bed = Bed::new();
-    bed.sh(Root, "mkdir precious; touch precious/file").ok();
-    for options in ["", "--tmp 8M"] {
-        let litter = "ln -s $PWD/precious /tmp/link; mkdir -p /tmp/a/b; chmod 0 /tmp/a/b /tmp/a";
-        bed.run(Alice, &format!("{options} -- sh -c '{litter}'")).0.ok();
+    let base = format!("/dev/shm/jobfence-test-{}", bed.daemon_pid());
+    let remove = format!("rm -rf {base}.*");
+    let _undo = bed.undo(&remove);
+    bed.sh(
+        Alice,
+        &format!("echo data > {base}.file; mkdir {base}.dir; ln -s {base}.file {base}.link"),
+    )
+    .ok();
+    let job = format!(
+        "cat {base}.link; echo more >> {base}.file; echo new > {base}.dir/result; head -c 1M /dev/zero > {base}.own"
+    );
+    let (ran, report) = bed.run(Alice, &format!("-- sh -c '{job}'"));
+    assert_eq!(ran.ok(), "data");
+    assert_eq!(
+        [".file", ".dir/result"].map(|end| read(format!("{base}{end}"))),
+        ["data\nmore", "new"]
+    );
+    assert!(!Path::new(&format!("{base}.own")).exists());
+    assert_eq!(report.number("/usage/scratch_discarded_bytes"), MIB);
+    assert_has(report["notes"].to_string(), "1 MiB of files in its /dev/shm");
+    bed.sh(Alice, &format!("jobfence submit -W -o {base}.log echo kept")).ok();
+    assert_eq!(read(format!("{base}.log")), "kept");
+}
+
+/// The daemon has a `/run/user` of its own, so that no login of this machine's is touched.
+fn what_the_prolog_makes_is_reachable() {
+    let mut bed = Bed::without_daemon();
+    let name = bed.work.parent().unwrap().file_name().unwrap().to_str().unwrap().to_owned();
+    let places = format!("/tmp/{name} /dev/shm/{name} /run/user/$SLURM_JOB_UID/made");
+    let prolog = format!(
+        "if [ $SLURM_JOB_ID = 2 ]; then install -d -o $SLURM_JOB_UID /run/user/$SLURM_JOB_UID
+          mkdir /run/user/$SLURM_JOB_UID/systemd; touch /run/user/$SLURM_JOB_UID/bus; fi
+        install -d -o $SLURM_JOB_UID {places}"
+    );
+    let epilog = format!("for place in {places}; do log $(< $place/result); rm -r $place; done");
+    bed.configure(&bed.install_hooks(&[("prolog", &prolog), ("epilog", &epilog)]));
+    bed.install("bin/own-run-user", "#!/bin/sh\nmkdir -p /run/user && mount -t tmpfs -o mode=755 own /run/user && exec \"$@\"\n");
+    bed.wrapper = "unshare --mount own-run-user";
+    bed.start_daemon();
+    let job = format!(
+        "-- sh -c 'for place in {places}; do echo $SLURM_JOB_ID > $place/result; done; ls /run/user/$SLURM_JOB_UID'"
+    );
+    for _ in ["without a service manager", "with one"] {
+        assert_eq!(bed.run(Alice, &job).0.ok(), "made");
     }
-    assert!(bed.work.join("precious/file").exists());
+    assert_eq!(bed.file("log"), "1\n1\n1\n2\n2\n2");
 }
 
 fn files_in_memory_count_against_the_limit() {
     let bed = Bed::new();
     let (_, report) = bed.run(
         Alice,
-        "--mem 64M -- sh -c 'head -c 40M /dev/zero > /var/tmp/closed; exec probe hog 40 60000'",
+        "--mem 64M -- sh -c 'head -c 40M /dev/zero > /dev/shm/closed; exec probe hog 40 60000'",
     );
     report.assert_ended("OUT_OF_MEMORY", "40 MiB of it scratch files");
     let (_, report) = bed.run(Alice, "--mem 64M -- sh -c 'head -c 40M /dev/zero > /dev/shm/open; exec probe hog 1 500 3<> /dev/shm/open'");
@@ -122,7 +181,7 @@ fn disk_scratch_is_never_handed_out_twice() {
 }
 
 fn paths_below_the_hosts_tmp_still_work() {
-    let (bed, [home, tools, secret]) = (Bed::new(), [(); 3].map(|()| in_tmp()));
+    let (bed, [home, tools, secret]) = (Bed::with_config(PRIVATE_TMP), [(); 3].map(|()| in_tmp()));
     let [home, tools, secret] =
         [&home, &tools, &secret].map(|directory| directory.path().display().to_string());
     let undo = format!("rm -rf {home}.*");
@@ -145,7 +204,7 @@ fn paths_below_the_hosts_tmp_still_work() {
 }
 
 fn a_job_that_works_in_tmp_itself_keeps_the_hosts() {
-    let (bed, hosts) = (Bed::new(), in_tmp());
+    let (bed, hosts) = (Bed::with_config(PRIVATE_TMP), in_tmp());
     let (ran, report) = bed.run(
         Alice,
         &format!("-D /tmp -- sh -c 'touch {}/seen; echo $TMPDIR'", hosts.path().display()),
@@ -156,7 +215,7 @@ fn a_job_that_works_in_tmp_itself_keeps_the_hosts() {
 }
 
 fn what_the_user_cannot_reach_is_not_brought_in() {
-    let (bed, closed) = (Bed::new(), in_tmp());
+    let (bed, closed) = (Bed::with_config(PRIVATE_TMP), in_tmp());
     let closed = closed.path().display();
     bed.sh(Root, &format!("chmod 700 {closed}; mkdir -m 777 {closed}/open")).ok();
     bed.run(Alice, &format!("-D {closed}/open true")).1.assert_ended("FAILED", "Permission denied");
@@ -168,7 +227,7 @@ fn what_the_user_cannot_reach_is_not_brought_in() {
 
 /// Or `fs.protected_symlinks` would take another user's trap for root's.
 fn a_link_that_is_brought_in_keeps_its_owner() {
-    let (bed, directory) = (Bed::new(), in_tmp());
+    let (bed, directory) = (Bed::with_config(PRIVATE_TMP), in_tmp());
     let link = format!("{}.link", directory.path().display());
     let remove = format!("rm {link}");
     let _undo = bed.undo(&remove);
@@ -244,4 +303,25 @@ fn an_ordinary_user_is_told_what_needs_root() {
     bed.sh(Alice, "jobfence run --standalone --tmp 1M true").fails(125, "mounting needs root");
     bed.sh(Alice, "jobfence run --standalone --isolate-pids true").fails(125, "needs root");
     assert_has(bed.sh(Alice, "jobfence run --standalone true").err, "scratch none");
+}
+
+fn a_job_has_a_limit_of_terminals() {
+    let bed = Bed::with_config("isolation.terminals = 20");
+    let hog = "n=0; while [ $n -lt 100 ] && exec {fd}<> /dev/ptmx; do n=$((n + 1)); done; echo $n";
+    assert_eq!(bed.run(Alice, &format!("-- bash -c '{hog}'")).0.ok(), "20");
+}
+
+fn the_terminal_of_run_keeps_a_name() {
+    let bed = Bed::new();
+    bed.install(
+        "bin/by-name",
+        "#!/bin/sh\ncase $(tty) in /dev/pts/*) echo reached > $(tty); esac\n",
+    );
+    for line in [
+        "jobfence run by-name",
+        "jobfence run script -qc by-name /dev/null",
+        "jobfence submit -W -o \\$(tty) echo reached",
+    ] {
+        assert_has(bed.sh(Alice, &format!("script -qec \"{line}\" /dev/null < <(sleep 600 2>&- & echo $! > pid); kill $(< pid)")).ok(), "reached");
+    }
 }

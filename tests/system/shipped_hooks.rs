@@ -85,7 +85,7 @@ fn the_stager_brings_results_back_after_a_timeout() {
     bed.wait(id).assert_ended("TIMEOUT", "time limit");
     assert_eq!(bed.file("results/sum"), "a\nb");
     bed.run(Alice, "--env STAGE_IN=missing true").1.assert_ended("FAILED", "cannot stat 'missing'");
-    bed.run(Alice, "--env STAGE_OUT=/var/tmp/lost true")
+    bed.run(Alice, "--tmp 4M --env STAGE_OUT=/var/tmp/lost true")
         .1
         .assert_ended("FAILED", "would go with it");
     assert_eq!(bed.run(Alice, "-- sh -c 'echo ${STAGE_DIR-none}'").0.ok(), "none");

@@ -64,11 +64,13 @@ fn every_safe_accident_is_contained_beside_a_running_job() {
 }
 
 fn a_fence_that_is_off_fails_its_drills() {
-    let bed = Bed::with_config("[isolation]\nscratch = false\nipc = false\nuser_services = false");
+    let bed = Bed::with_config(
+        "[isolation]\nscratch = false\nipc = false\nuser_services = false\nsignals = false",
+    );
     let ran = bed.sh(Root, "jobfence verify --json");
     assert_eq!(ran.status.code(), Some(1));
     let board = ran.json();
-    assert_eq!(results(&board), "pppppfffpppfppppnpp", "{board:#}");
+    assert_eq!(results(&board), "pppppfffppffppppnpp", "{board:#}");
     let left = board.text("/drills/5/evidence").rsplit(' ').next().unwrap();
     assert!(left.starts_with("/dev/shm/") && !std::path::Path::new(left).exists());
 }

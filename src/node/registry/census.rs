@@ -62,7 +62,7 @@ impl Registry {
                 cpu: least,
                 pids: least,
                 gpu: self.config.gpu.minimum_level,
-                scratch: if isolation.scratch { Level::Kernel } else { Level::None },
+                scratch: if isolation.has_scratch() { Level::Watched } else { Level::None },
                 ..Enforcement::default()
             },
             jobs: self.started_jobs().filter_map(running).collect(),

@@ -112,6 +112,7 @@ pub struct Registry {
     changed: watch::Sender<()>,
     /// `None` when something has been added since.
     pruned_at: Option<Instant>,
+    directories_collected_at: Option<Instant>,
     closed: bool,
 }
 
@@ -152,6 +153,7 @@ impl Registry {
             events: broadcast::channel(256).0,
             news: broadcast::channel(256).0,
             pruned_at: None,
+            directories_collected_at: None,
             closed: false,
             wall_clock: WallClock::new(Instant::now(), jiff::Timestamp::now()),
             config,

@@ -1,9 +1,13 @@
-//! The disk behind `--tmp`, which others than jobs can fill too.
+//! The disk behind `--tmp`, which others than jobs can fill too, and the directories that crashes left on it.
+
+use std::time::{Duration, Instant};
 
 use super::{Registry, Wait};
-use crate::fence::{disk_has_room, disk_scratch_offer};
+use crate::fence::{JobDirectory, disk_has_room, disk_scratch_offer};
 use crate::job::Bytes;
-use crate::node::Result;
+use crate::node::{Error, Result};
+
+const COLLECT_EVERY: Duration = Duration::from_secs(600);
 
 impl Registry {
     /// Exact only while no job holds any, since a job's file comes after its start and goes before its end.
@@ -30,7 +34,32 @@ impl Registry {
         {
             self.stir();
         }
-        Ok(())
+        self.collect_job_directories()
+    }
+
+    /// Those of jobs that the journal lost, or that ran without a daemon, when their supervisors died.
+    fn collect_job_directories(&mut self) -> Result<()> {
+        if self.directories_collected_at.is_some_and(|then| then.elapsed() < COLLECT_EVERY) {
+            return Ok(());
+        }
+        self.directories_collected_at = Some(Instant::now());
+        let (disk, socket) = (&self.config.isolation.disk_directory, &self.config.socket);
+        let abandoned = JobDirectory::abandoned(disk, socket, |id| {
+            self.ledger.holder_ids().any(|job| job == id)
+        });
+        if abandoned.is_empty() {
+            return Ok(());
+        }
+        let remove = |directory: JobDirectory| {
+            let path = directory.path.display();
+            match directory.remove() {
+                Ok(()) => tracing::warn!(%path, "removed a job's abandoned directory"),
+                Err(error) => tracing::warn!(%path, "cannot remove a job's directory: {error:#}"),
+            }
+        };
+        let thread =
+            std::thread::Builder::new().spawn(move || abandoned.into_iter().for_each(remove));
+        thread.map(drop).map_err(Error::unavailable("remove abandoned directories"))
     }
 
     /// What other jobs hold, and a setting that has shrunk, are left to the ledger.

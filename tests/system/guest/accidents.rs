@@ -18,7 +18,9 @@ tests![
     others_start_during_a_grace,
     a_200_mib_spike_lasts_100_ms,
     leaves_files_and_shared_memory,
-    fills_tmp_and_var_tmp,
+    fills_its_scratch,
+    fills_a_disk_that_has_project_quotas,
+    opens_terminals_without_end,
     opens_a_gpu_that_it_was_not_given,
     runs_pkill_sleep,
     starts_work_through_systemd_run,
@@ -110,11 +112,12 @@ fn leaves_setsid_and_nohup_daemons() {
 fn ignores_sigterm_at_its_time_limit() {
     let (ran, report) = commit("-t 3s --kill-wait 2 -- probe stubborn");
     report.assert_ended("TIMEOUT", "reached its 3s time limit, and was killed 2s after SIGTERM");
-    for who in ["parent", "child"] {
+    // The child is a worker, and waits for three quarters of the grace.
+    for (who, due_ms, slack_ms) in [("parent", 3000, 100), ("child", 4500, 400)] {
         let arrival = ran.out.lines().find_map(|line| line.strip_prefix(&format!("{who} TERM ")));
-        let late_ms = arrival.unwrap().parse::<i64>().unwrap() - 3000;
-        println!("SIGTERM reached the {who} {late_ms} ms after the limit");
-        assert!(late_ms.abs() <= 100);
+        let late_ms = arrival.unwrap().parse::<i64>().unwrap() - due_ms;
+        println!("SIGTERM reached the {who} {late_ms} ms after it was due");
+        assert!(late_ms.abs() <= slack_ms);
     }
 }
 
@@ -143,13 +146,15 @@ fn shared_memory_mib() -> f64 {
 fn leaves_files_and_shared_memory() {
     beside_a_neighbour(|bed| {
         let before = shared_memory_mib();
-        let leave = "head -c 50M /dev/zero | tee /tmp/left > /dev/shm/left; ipcmk -M 1M; echo ready; exec sleep 600";
+        let leave = "head -c 50M /dev/zero | tee $TMPDIR/left > /dev/shm/left; ipcmk -M 1M; echo ready; exec sleep 600";
         let id = bed.start(Alice, &format!("--mem 200M -- sh -c '{leave}'"));
-        assert!(shared_memory_mib() > before + 95.0);
+        assert!(shared_memory_mib() > before + 45.0);
         bed.sh(Alice, &format!("jobfence update {id} --time 1s")).ok();
-        bed.wait(id).assert_ended("TIMEOUT", "1s time limit");
+        let report = bed.wait(id);
+        report.assert_ended("TIMEOUT", "1s time limit");
+        assert_eq!(report.number("/usage/scratch_discarded_bytes"), 100.0 * MIB);
         assert!(shared_memory_mib() < before + 5.0);
-        let look = "sh -c 'ls /tmp/left /dev/shm/left; ipcs -m | grep alice'";
+        let look = "sh -c 'ls /var/tmp/jobfence.*/left /dev/shm/left; ipcs -m | grep alice'";
         assert_eq!(
             (bed.sh(Root, look).out, bed.run(Alice, look).0.out),
             (String::new(), String::new())
@@ -157,7 +162,7 @@ fn leaves_files_and_shared_memory() {
     });
 }
 
-fn fills_tmp_and_var_tmp() {
+fn fills_its_scratch() {
     beside_a_neighbour(|bed| {
         let free = || {
             bed.sh(Root, "df --output=avail -m /var/tmp | tail -n 1")
@@ -167,14 +172,47 @@ fn fills_tmp_and_var_tmp() {
                 .unwrap()
         };
         let before = free();
+        let fill = |place| format!("--mem 32M -- sh -c 'dd if=/dev/zero of={place}/filler bs=1M'");
+        bed.run(Alice, &fill("/dev/shm")).1.assert_ended("OUT_OF_MEMORY", "of it scratch files");
+        let (ran, report) = bed.run(Alice, &fill("$TMPDIR"));
+        report.assert_ended("FAILED", "the disk of /var/tmp was nearly full");
+        assert!(!ran.err.contains("No space left"), "{ran:?}");
         for place in ["/tmp", "/var/tmp"] {
-            let fill = format!("--mem 32M -- dd if=/dev/zero of={place}/filler bs=1M");
-            bed.run(Alice, &fill).1.assert_ended("OUT_OF_MEMORY", "of it scratch files");
-            let (ran, report) = bed.run(Alice, &format!("--tmp 64M {fill}"));
+            let (ran, report) = bed.run(Alice, &format!("--tmp 64M {}", fill(place)));
             report.assert_ended("FAILED", "filled its 64 MiB of scratch space");
             ran.fails(1, "No space left on device");
         }
         until("the disk has its space back", || free() > before - 8);
+    });
+}
+
+fn fills_a_disk_that_has_project_quotas() {
+    let mut bed = Bed::without_daemon();
+    let mount = "truncate -s 200M ../image && mkfs.ext4 -q -m 0 -O quota,project ../image &&
+        mkdir ../disk && mount -o loop,prjquota ../image ../disk";
+    bed.sh(Root, mount).ok();
+    bed.configure(&format!("isolation.disk_directory = {:?}", bed.beside("disk")));
+    bed.start_daemon();
+    on(bed, |bed| {
+        let _undo = bed.undo("umount --lazy ../disk");
+        // No sampling could stop this in time.
+        let (ran, report) = bed.run(Alice, "-- sh -c 'fallocate -l 1G $TMPDIR/filler'");
+        report.assert_ended("FAILED", "over its fair part");
+        assert_eq!(report["enforcement"]["scratch"], "kernel");
+        assert!(!ran.err.contains("No space left"), "{ran:?}");
+        bed.run(Alice, "-- sh -c 'fallocate -l 120M $TMPDIR/room'").0.ok();
+    });
+}
+
+fn opens_terminals_without_end() {
+    beside_a_neighbour(|bed| {
+        let hog = "ulimit -n 8192; while exec {fd}<> /dev/ptmx; do n=$((n + 1)); done 2>&-; echo ready $n";
+        let id = bed.start(Alice, &format!("-- bash -c '{hog}; exec sleep 600'"));
+        assert_eq!(bed.output(id), "ready 256");
+        bed.sh(Root, "true <> /dev/ptmx").ok();
+        bed.run(Bob, "-- sh -c 'true <> /dev/ptmx'").0.ok();
+        bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
+        bed.wait(id).assert_ended("CANCELLED", "cancelled");
     });
 }
 
@@ -194,7 +232,9 @@ fn runs_pkill_sleep() {
         let pkill = "-- sh -c 'sleep 600 & sleep 1; pkill -c -u alice sleep'";
         assert_eq!(bed.run(Alice, &format!("--isolate-pids {pkill}")).0.ok(), "1");
         assert_eq!(bed.show(sleeper)["state"], "RUNNING");
-        assert_eq!(bed.run(Alice, pkill).0.ok(), "2");
+        assert_has(bed.run(Alice, pkill).0.err, "Operation not permitted");
+        assert_eq!(bed.show(sleeper)["state"], "RUNNING");
+        assert_eq!(bed.run(Alice, &format!("--share-signals {pkill}")).0.ok(), "2");
         bed.wait(sleeper).assert_ended("FAILED", "SIGTERM");
     });
 }

@@ -1,5 +1,6 @@
 //! The site's own `slurm.conf`, `gres.conf` and `cgroup.conf`.
 
+mod container;
 mod memory;
 mod network;
 mod nodes;
@@ -24,6 +25,7 @@ use crate::config::Config;
 use crate::controller::{Gap, Severity};
 use crate::job::{Bytes, Span, Uid};
 use crate::launch::{Account, Who};
+use container::Container;
 use network::{authentication, controllers, listening};
 use nodes::Nodes;
 use syntax::{Document, Line};
@@ -61,6 +63,7 @@ pub struct Site {
     pub gaps: Vec<Gap>,
     settings: Line,
     signals_children: bool,
+    container: Option<Container>,
     promised_memory: Bytes,
     hook_timeout: Option<Span>,
 }
@@ -93,6 +96,7 @@ impl Site {
         let memory = own.number::<u32>("RealMemory")?.unwrap_or(1);
         let seconds =
             |key| anyhow::Ok(settings.number::<u32>(key)?.map(|count| Span::seconds(count.into())));
+        let container = Container::read(&path, &settings, (&own_name, &host), slurm_user)?;
         let authentication = authentication(&settings);
         Ok(Self {
             cluster: settings.get("ClusterName").unwrap_or_default().to_lowercase(),
@@ -140,6 +144,7 @@ impl Site {
                 .join(settings.get("PlugStackConfig").unwrap_or("plugstack.conf")),
             gaps: support::gaps(&path, &settings, &own, &cgroup, &gres.lines, &placed),
             placed,
+            container,
             nodes: endpoints,
             name: own_name,
             settings,
@@ -183,6 +188,7 @@ impl Site {
         hooks.timeout = self.hook_timeout.unwrap_or(hooks.timeout);
         (config.node.name, config.node.promised_memory) =
             (Some(self.name.clone()), self.promised_memory);
+        self.container.iter().for_each(|container| container.apply_to(&mut config.isolation));
         config.jobs.signals_children = self.signals_children;
         config.slurm.conf = Some(self.path.clone());
         config

@@ -30,11 +30,6 @@ const DRAINING: [Rule; 4] = [
 const SLURM_CONF: &[Rule] = &[
     ("SelectType", &["cons_tres"], "only select/cons_tres has been tested"),
     (
-        "JobContainerType",
-        OFF,
-        "job_container.conf is not read; [isolation] gives each job its own /tmp and /dev/shm",
-    ),
-    (
         "PrologFlags",
         // `draining` judges the last two.
         &["Alloc", "Contain", "NoHold", "DeferBatch", "ForceRequeueOnFail", "Serial", "RunInJob"],
