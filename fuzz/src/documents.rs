@@ -53,7 +53,7 @@ pub fn admit(spec: &Spec) {
         return;
     }
     assert!(!spec.display_name().contains(char::is_control));
-    assert!(spec.warnings().len() <= 1);
+    assert!(spec.warnings().len() <= 2);
     if let Ok(request) = OFFER.resolve(spec) {
         assert!(request.memory_bytes <= OFFER.memory && request.pids <= OFFER.max_pids);
         survives_json(&request.cpu);

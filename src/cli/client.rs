@@ -174,12 +174,16 @@ impl Client {
     /// Always with a key, so that a repeat finds the job that the first request made.
     fn post_job<T: DeserializeOwned>(&self, spec: &Spec) -> anyhow::Result<T> {
         let key = spec.key.clone().map_or_else(random_key, Ok)?;
-        self.call("POST", "/v1/jobs", Some(&Spec { key: Some(key), ..spec.clone() }))
+        self.call(
+            "POST",
+            "/v1/jobs",
+            Some(&given_fields(&Spec { key: Some(key), ..spec.clone() })?),
+        )
     }
 
     /// Only checks it.
     pub fn try_out(&self, spec: &Spec) -> anyhow::Result<Report> {
-        self.call("POST", "/v1/jobs?dry_run=true", Some(spec))
+        self.call("POST", "/v1/jobs?dry_run=true", Some(&given_fields(spec)?))
     }
 
     /// The jobs that a name stands for, in the order of their indices.
@@ -398,6 +402,17 @@ impl Client {
     }
 }
 
+/// Without those at their defaults. In an upgrade the earlier daemon may still run, and it refuses
+/// any field that it does not know.
+fn given_fields(spec: &Spec) -> serde_json::Result<serde_json::Value> {
+    let (mut fields, defaults) =
+        (serde_json::to_value(spec)?, serde_json::to_value(Spec::default())?);
+    if let Some(all) = fields.as_object_mut() {
+        all.retain(|name, value| defaults.get(name) != Some(value));
+    }
+    Ok(fields)
+}
+
 fn parse<T: DeserializeOwned>(body: &[u8]) -> anyhow::Result<T> {
     serde_json::from_slice(body).context("cannot understand the daemon's answer")
 }
@@ -455,5 +470,18 @@ impl EventStream<'_> {
     pub fn resume(&mut self) -> anyhow::Result<()> {
         *self = self.client.events(self.cursor, self.job)?;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_submission_names_only_the_fields_that_it_sets() {
+        let spec = Spec { command: vec!["a".into()], requeue: Some(false), ..Spec::default() };
+        let sent = given_fields(&spec).unwrap();
+        assert_eq!(sent.to_string(), r#"{"command":["a"],"requeue":false}"#);
+        assert_eq!(serde_json::from_value::<Spec>(sent).unwrap(), spec);
     }
 }

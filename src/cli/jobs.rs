@@ -1,5 +1,8 @@
 //! The commands for queued jobs that take more than one call.
 
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -11,7 +14,9 @@ use super::render::{self, Output};
 use super::say;
 use super::target::{Target, own_job};
 use super::wait::{Ending, wait_for_all};
-use crate::job::{Cursor, JobChange, JobId, Report, Spec, State, Summary, Uid};
+use crate::job::{
+    Cursor, JobChange, JobId, OsText, Report, Spec, State, Summary, Uid, first_directive,
+};
 use crate::launch::{Account, Who};
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -25,6 +30,7 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
         hold: args.hold || spec.hold,
         ..spec
     };
+    warn_of_directives(&spec);
     let report_file = ReportFile::open(args.report.as_deref())?;
     let job = client.submit(&spec)?;
     job.notes.iter().for_each(say);
@@ -43,6 +49,24 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
         say(job.render());
     }
     Ok(status)
+}
+
+/// For `submit ./job.sh`, which runs the script as a shell would, and is easily taken for `sbatch`.
+fn warn_of_directives(spec: &Spec) {
+    const HEADER_BYTES: u64 = 64 * 1024;
+    let Some(program) = spec.command.first().filter(|_| spec.script.is_none()) else { return };
+    let path = spec.chdir.as_ref().map_or(Path::new("."), OsText::as_path).join(program.as_path());
+    let mut header = Vec::new();
+    // A program that we cannot read may still be one that the job can run.
+    let is_read = path.is_file()
+        && File::open(path)
+            .and_then(|file| file.take(HEADER_BYTES).read_to_end(&mut header))
+            .is_ok();
+    if let Some((_, prefix)) = first_directive(&header).filter(|_| is_read) {
+        say(format!(
+            "the {prefix} lines of {program} have no effect; `jobfence sbatch` obeys them"
+        ));
+    }
 }
 
 /// One job's refusal does not spare the others.

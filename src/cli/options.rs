@@ -12,7 +12,7 @@ use super::queue_options::QueueOptions;
 use crate::config::read_text;
 use crate::job::{
     Bytes, CpuSet, CpuShare, GpuRequest, Gres, JobChange, Level, MailType, OsText, Span, Spec,
-    TimeLimit, Umask, Warning, document,
+    TimeLimit, Umask, Warning, check_no_directives, document,
 };
 use crate::launch;
 
@@ -140,7 +140,8 @@ pub struct JobOptions {
     /// Write stderr here [default: with the output]
     #[arg(short, long, value_name = "FILE", help_heading = "Job")]
     error: Option<OsString>,
-    /// What to do with output files that exist [default: truncate]
+    /// What to do with output files that exist [default: truncate, but append when the job runs
+    /// again or its array shares them]
     #[arg(long, value_name = "MODE", ignore_case = true, help_heading = "Job")]
     open_mode: Option<OpenMode>,
     /// Queue a submitted job again if the node fails under it, as in a reboot
@@ -202,6 +203,7 @@ impl JobOptions {
             spec.script = Some(read_text(path).with_context(|| path.display().to_string())?.into());
             spec.name = spec.name.or(Some(crate::job::program_name(&[path.into()])));
         }
+        check_no_directives(&spec)?;
         spec.user = self.user.or(spec.user);
         let chdir = absolute(
             self.chdir
@@ -234,6 +236,7 @@ impl JobOptions {
             output: self.output.map(OsText).or(spec.output),
             error: self.error.map(OsText).or(spec.error),
             append: self.open_mode.map_or(spec.append, |mode| mode == OpenMode::Append),
+            truncate: self.open_mode.map_or(spec.truncate, |mode| mode == OpenMode::Truncate),
             umask: spec.umask.or_else(|| Some(own_umask())),
             rlimits: launch::own_soft_limits()?.into_iter().chain(spec.rlimits).collect(),
             tmp: self.tmp.or(spec.tmp),
@@ -267,7 +270,7 @@ fn parse_level(text: &str) -> serde_json::Result<Level> {
 
 fn read_spec(path: &Path) -> anyhow::Result<Spec> {
     read_text(path)
-        .and_then(|text| Ok(document::from_json_or_toml(&text)?))
+        .and_then(|text| Ok(document::from_file(path, &text)?))
         .with_context(|| path.display().to_string())
 }
 

@@ -73,7 +73,7 @@ pub fn test(args: PolicyTestArgs, client: &Client, out: Output) -> anyhow::Resul
 
 fn read<T: DeserializeOwned>(args: &PolicyTestArgs) -> anyhow::Result<T> {
     read_text(&args.spec)
-        .and_then(|text| Ok(document::from_json_or_toml(&text)?))
+        .and_then(|text| Ok(document::from_file(&args.spec, &text)?))
         .with_context(|| args.spec.display().to_string())
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{OsText, printable};
+use super::{OsText, Spec, printable};
 
 /// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
 const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
@@ -44,6 +44,32 @@ pub(super) fn check_script(script: &OsText) -> Result<(), Invalid> {
         return Ok(());
     };
     Err(Invalid::new("script", problem))
+}
+
+/// Only `sbatch` turns a script's directives into options. Anyone else would run it without them.
+pub fn check_no_directives(spec: &Spec) -> Result<(), Invalid> {
+    let script = spec.script.as_ref().filter(|_| !spec.slurm_style);
+    let Some((number, prefix)) = script.and_then(|script| first_directive(script.as_bytes()))
+    else {
+        return Ok(());
+    };
+    let problem = format!(
+        "line {number} is a {prefix} directive, which only sbatch reads; submit the script with \
+         `jobfence sbatch`, or to ignore such lines give it as the command"
+    );
+    Err(Invalid::new("script", problem))
+}
+
+/// Its line's number and its first word, if it comes before the first command.
+pub fn first_directive(script: &[u8]) -> Option<(usize, &'static str)> {
+    let lines = (1..).zip(script.split(|byte| *byte == b'\n'));
+    let mut header =
+        lines.take_while(|(_, line)| line.trim_ascii().first().is_none_or(|first| *first == b'#'));
+    header.find_map(|(number, line)| {
+        let prefixes = ["#SBATCH", "#SLURM ", "#PBS ", "#BSUB "];
+        let prefix = prefixes.into_iter().find(|prefix| line.starts_with(prefix.as_bytes()))?;
+        Some((number, prefix.trim_end()))
+    })
 }
 
 pub(super) fn check_process(

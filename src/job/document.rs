@@ -1,8 +1,11 @@
 //! Reading JSON and TOML as people save them, with errors that name the field and the mend.
 
 use std::fmt;
+use std::io::{self, Read};
+use std::path::Path;
 
-use serde::de::DeserializeOwned;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::printable;
 
@@ -38,36 +41,49 @@ impl DocumentError {
     }
 }
 
-/// Decodes UTF-8 or UTF-16, drops a byte order mark, and makes every line end in LF.
+/// Makes UTF-8 of a file that starts with a byte order mark. Any other passes unchanged, as a script must.
+pub fn transcode(bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let mut reader =
+        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+    let mut text = Vec::with_capacity(bytes.len());
+    reader.read_to_end(&mut text).map(|_| text)
+}
+
+/// For a file that must be text. Every line then ends in LF.
 pub fn decode(bytes: &[u8]) -> Result<String, DocumentError> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units)
-            .map_err(|_| DocumentError::new(None, "it is broken UTF-16; save it as UTF-8", None))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-            let line = line_at(bytes, error.valid_up_to());
-            DocumentError::new(None, "it is not UTF-8; save it as UTF-8", Some(line))
-        })?,
-    };
-    let text = text.trim_start_matches('\u{feff}');
+    let bytes =
+        transcode(bytes).map_err(|error| DocumentError::new(None, &error.to_string(), None))?;
+    let text = str::from_utf8(&bytes).map_err(|error| {
+        let line = line_at(&bytes, error.valid_up_to());
+        DocumentError::new(None, "it is not UTF-8; save it as UTF-8", Some(line))
+    })?;
+    Ok(with_lf(text))
+}
+
+pub fn with_lf(text: &str) -> String {
     // Where lines end in LF, a lone CR is content.
-    Ok(if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") })
+    if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") }
 }
 
 pub fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, DocumentError> {
     let describe = |path, error: &serde_json::Error| {
         let message = error.to_string();
         let message = message.rsplit_once(" at line ").map_or(&*message, |(start, _)| start);
-        let prefix = if error.is_data() { "" } else { "this is not valid JSON: " };
-        DocumentError::new(path, &format!("{prefix}{message}"), Some(error.line()))
+        if error.is_data() {
+            return DocumentError::new(path, message, Some(error.line()));
+        }
+        let message = format!("this is not valid JSON: {message} at column {}", error.column());
+        DocumentError::new(path, &message, Some(error.line()))
     };
     // serde would also fill a struct from an array, by position.
     if !text.trim_start().starts_with('{') {
-        return Err(DocumentError::new(None, "expected a JSON object, starting with {", None));
+        let line = line_at(text.as_bytes(), text.len() - text.trim_start().len());
+        let mut error =
+            DocumentError::new(None, "expected a JSON object, starting with {", Some(line));
+        if let Err(syntax) = serde_json::from_str::<IgnoredAny>(text) {
+            error.problem += &format!("; {}", describe(None, &syntax));
+        }
+        return Err(error);
     }
     let mut input = serde_json::Deserializer::from_str(text);
     let failure = match serde_path_to_error::deserialize(&mut input) {
@@ -94,7 +110,33 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, DocumentError> {
 
 /// Tells the two apart by content, since a spec may come from a pipe.
 pub fn from_json_or_toml<T: DeserializeOwned>(text: &str) -> Result<T, DocumentError> {
-    if text.trim_start().starts_with('{') { from_json(text) } else { from_toml(text) }
+    let has_json_keys = text.contains("\":") && !text.lines().any(looks_like_toml);
+    from_either(text, has_json_keys)
+}
+
+/// The same, where the file's name may say what a broken one was meant to be.
+pub fn from_file<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T, DocumentError> {
+    if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        from_either(text, true)
+    } else {
+        from_json_or_toml(text)
+    }
+}
+
+fn from_either<T: DeserializeOwned>(
+    text: &str,
+    is_meant_as_json: bool,
+) -> Result<T, DocumentError> {
+    // TOML in a file with the wrong name is still TOML.
+    let is_toml = || text.lines().any(looks_like_toml) && text.parse::<toml::Table>().is_ok();
+    let is_json = text.trim_start().starts_with('{') || (is_meant_as_json && !is_toml());
+    if is_json { from_json(text) } else { from_toml(text) }
+}
+
+/// Whether the line starts with `key =`.
+fn looks_like_toml(line: &str) -> bool {
+    let is_bare = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    line.split_once('=').is_some_and(|(key, _)| key.trim().chars().all(is_bare))
 }
 
 fn line_at(bytes: &[u8], offset: usize) -> usize {
@@ -141,6 +183,26 @@ mod tests {
                 assert_eq!(read(bytes).unwrap(), clean);
             }
         }
+    }
+
+    #[test]
+    fn broken_json_gets_the_json_error_with_its_place() {
+        let error =
+            |name: &str, text| from_file::<Spec>(Path::new(name), text).unwrap_err().to_string();
+        let cases = [
+            ("// a job\n{\"mem\": 1}", "expected value at column 1 (line 1)"),
+            ("\n\"mem\": 1}", "trailing characters at column 6 (line 2)"),
+            ("[{\"mem\": 1}]", "expected a JSON object, starting with { (line 1)"),
+            ("{\"mem\": 1,\n \"name\" \"a\"}", "expected `:` at column 9 (line 2)"),
+        ];
+        for (text, place) in cases {
+            for name in ["job.json", "-"] {
+                assert!(error(name, text).ends_with(place), "{}", error(name, text));
+            }
+        }
+        assert!(error("job.JSON", "mem: 1").contains("not valid JSON"));
+        assert!(error("job", "script = '\"a\": b'\nmem = 1M").contains("not valid TOML"));
+        assert_eq!(from_file::<Spec>(Path::new("job.json"), "pids = 4").unwrap().pids, Some(4));
     }
 
     #[test]

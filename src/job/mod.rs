@@ -12,6 +12,7 @@ mod gpus;
 mod ids;
 mod level;
 mod mail;
+mod open_mode;
 mod output;
 mod ranks;
 mod reading;
@@ -32,7 +33,9 @@ mod value;
 mod verdict;
 
 pub use array::{Array, ArrayTask, JobRef};
-pub use checks::{Invalid, check_comment, check_label, check_path};
+pub use checks::{
+    Invalid, check_comment, check_label, check_no_directives, check_path, first_directive,
+};
 pub use cpus::{CpuSet, CpuShare};
 pub use dependency::{Condition, Dependency, Term};
 pub use event::{Cursor, Event, Happening};
@@ -42,6 +45,7 @@ pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
 pub use ids::{JobId, StepId, Uid};
 pub use level::{Enforcement, Level};
 pub use mail::{MailType, check_address};
+pub use open_mode::OpenMode;
 pub use output::OutputNames;
 pub use ranks::Ranks;
 pub use reading::{Reading, Timings, Xids};

@@ -48,6 +48,8 @@ pub struct Spec {
     pub error: Option<OsText>,
     /// Append to the output files instead of emptying them.
     pub append: bool,
+    /// Empty them even when the job runs again, or shares them with the rest of its array.
+    pub truncate: bool,
     /// Wait for a client to attach, and use its descriptors where no file is named.
     pub attach: bool,
     pub umask: Option<Umask>,
@@ -229,6 +231,7 @@ impl Spec {
                 "a job in the foreground cannot be queued again; submit it",
             ));
         }
+        at_most_one(&[("append", self.append), ("truncate", self.truncate)])?;
         at_most_one(&[("mem", self.mem.is_some()), ("mem_per_cpu", self.mem_per_cpu.is_some())])?;
         at_most_one(&[
             ("cpus_per_task", self.cpus_per_task.is_some()),
@@ -276,7 +279,11 @@ impl Spec {
 
     /// Things that will work as written, but probably not as meant.
     pub fn warnings(&self) -> Vec<String> {
-        let Some(warning) = self.signal else { return Vec::new() };
+        self.signal_warning().into_iter().chain(self.shared_file_warning()).collect()
+    }
+
+    fn signal_warning(&self) -> Option<String> {
+        let warning = self.signal?;
         let text = match self.time.unwrap_or_default().0 {
             None => "is never sent, since the job has no time limit".to_owned(),
             Some(limit) if warning.before >= limit => {
@@ -284,13 +291,28 @@ impl Spec {
                     "is not sent, since the time limit is only {limit}; give a shorter lead after the @"
                 )
             }
-            Some(_) if self.script.is_some() && !warning.batch_only => {
-                format!("reaches further steps only, not the script; write B:{warning} for that")
+            // A shell dies of a signal that it does not trap, so `B:` alone would be bad advice.
+            Some(_) if !warning.batch_only && self.script.as_ref().is_some_and(starts_no_step) => {
+                format!(
+                    "goes to steps and not to the script, which seems to start none; run the program \
+                     with srun, or have the script trap the signal and only then write B:{warning}"
+                )
             }
-            Some(_) => return Vec::new(),
+            Some(_) => return None,
         };
-        vec![format!("signal {warning} {text}")]
+        Some(format!("signal {warning} {text}"))
     }
+}
+
+fn starts_no_step(script: &OsText) -> bool {
+    let text = script.0.to_string_lossy();
+    let mut commands = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    !commands.any(|line| {
+        line.contains("jobfence exec")
+            || line
+                .split(|c: char| !c.is_alphanumeric())
+                .any(|word| word.eq_ignore_ascii_case("srun"))
+    })
 }
 
 impl StepSpec {
@@ -346,7 +368,10 @@ mod tests {
         let warnings = |json| spec(json).warnings().join("");
         assert!(warnings(r#"{"signal": "USR1@5"}"#).contains("no time limit"));
         assert!(warnings(r#"{"signal": "USR1", "time": "30s"}"#).contains("shorter lead"));
-        assert!(warnings(r#"{"signal": "USR1@5", "time": 1, "script": ""}"#).contains("B:"));
+        assert!(
+            warnings(r#"{"signal": "USR1@5", "time": 1, "script": "a\n#srun"}"#).contains("trap")
+        );
+        assert_eq!(warnings(r#"{"signal": "USR1@5", "time": 1, "script": "/bin/srun a"}"#), "");
         assert_eq!(warnings(r#"{"signal": "USR1@5", "time": 1}"#), "");
     }
 }

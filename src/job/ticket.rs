@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::value::{BadValue, Count, optional_count, text_value};
-use super::{ArrayTask, Bytes, Dependency, Gres, JobId, Spec, TimeLimit};
+use super::{ArrayTask, Bytes, Dependency, Gres, JobId, OpenMode, Spec, TimeLimit};
 
 pub const DEFAULT_PARTITION: &str = "main";
 
@@ -73,6 +73,8 @@ pub struct Ticket {
     pub requeued: Option<Requeued>,
     pub ntasks: Option<u32>,
     pub cpus_per_task: Option<u32>,
+    /// If its submitter chose one. Its steps inherit it.
+    pub open_mode: Option<OpenMode>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -108,6 +110,7 @@ impl Ticket {
             requeued: None,
             ntasks: spec.ntasks,
             cpus_per_task: spec.cpus_per_task,
+            open_mode: spec.open_mode(),
         }
     }
 }

@@ -232,6 +232,9 @@ impl Admitted {
             hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))
         });
         prolog_env.extend(hook_variables);
+        // Under Slurm, its own settings decide.
+        let append =
+            if report.requested.assigned { spec.append } else { spec.appends(report.attempt) };
         let resident =
             spec.slurm_style.then_some((Rlimit::Rss, Some(report.requested.memory_bytes.0)));
         let command = Command {
@@ -251,7 +254,7 @@ impl Admitted {
                 input: spec.input,
                 output: report.output.clone(),
                 error: report.error.clone(),
-                append: spec.append,
+                append,
             },
         };
         Run {

@@ -10,12 +10,16 @@ tests![
     a_refusal_spares_the_report_file,
     spec_files_read_alike_however_they_were_saved,
     a_bad_configuration_stops_the_daemon,
+    a_scripts_directives_are_not_dropped_in_silence,
+    a_script_that_uses_srun_gets_no_advice_on_its_signal,
 ];
 
 fn bad_requests_are_refused_at_once() {
     let bed = Bed::new();
     fs::write(bed.work.join("typo.toml"), "cpus_per_tsk = 1\n").unwrap();
+    fs::write(bed.work.join("bad.json"), "// a job\n{\"mem\": 64}\n").unwrap();
     let cases = [
+        ("--spec bad.json", 125, "not valid JSON: expected value at column 1 (line 1)"),
         ("--mem 64X", 2, "\"64X\" is not a size: write a number and a unit"),
         ("--mem -5", 2, "\"-5\" is not a size"),
         ("--time soon", 2, "\"soon\" is not a time limit: write 90s"),
@@ -92,4 +96,36 @@ fn a_bad_configuration_stops_the_daemon() {
     let state = bed.state_dir();
     bed.sh(Root, &format!("mkdir -m 777 {state:?}; {daemon}")).fails(1, "lets others in");
     assert!(!bed.socket.exists());
+}
+
+fn a_scripts_directives_are_not_dropped_in_silence() {
+    let bed = Bed::new();
+    let script = "#!/bin/sh\n#SBATCH --gres=gpu:1 --array=0-3\ntouch ran\n";
+    fs::write(bed.work.join("it.sh"), script).unwrap();
+    let spec = serde_json::json!({"script": script});
+    fs::write(bed.work.join("it.json"), spec.to_string()).unwrap();
+    let refusal = "line 2 is a #SBATCH directive, which only sbatch reads";
+    for (line, code) in [
+        ("submit --script it.sh", 1),
+        ("submit --spec it.json", 1),
+        ("run --script it.sh", 125),
+        ("run --standalone --script it.sh", 125),
+    ] {
+        bed.sh(Alice, &format!("jobfence {line}")).fails(code, refusal);
+    }
+    assert_eq!(bed.sh(Alice, "jobfence list --all --json").ok(), "[]");
+    assert!(!bed.work.join("ran").exists());
+    bed.sh(Root, "chmod +x it.sh; jobfence submit --wait ./it.sh")
+        .fails(0, "the #SBATCH lines of ./it.sh have no effect; `jobfence sbatch` obeys them");
+    // In a here-document they are another script's.
+    bed.sh(Alice, r"printf '#!/bin/sh\ncat <<E\n#SBATCH -H\nE\n' > a; jobfence run --script a")
+        .ok();
+}
+
+fn a_script_that_uses_srun_gets_no_advice_on_its_signal() {
+    let bed = Bed::with_links("");
+    let advice =
+        |script| bed.sh(Alice, &format!("sbatch -H -t 10 --signal USR1@60 --wrap '{script}'")).err;
+    assert_eq!(advice("srun python3 train.py"), "");
+    assert!(advice("python3 train.py").contains("with srun, or have the script trap the signal"));
 }

@@ -11,6 +11,7 @@ macro_rules! tests {
 }
 
 mod api;
+mod arrays;
 mod batch;
 mod commands;
 mod crash;
@@ -21,6 +22,7 @@ mod gpu_shares;
 mod gpus;
 mod guest;
 mod harness;
+mod history;
 mod hooks;
 mod host;
 mod idle;
@@ -34,6 +36,8 @@ mod mig;
 mod mps;
 mod node_state;
 mod nvidia;
+mod outages;
+mod output_files;
 mod policy;
 mod queue;
 mod queue_order;
@@ -61,6 +65,7 @@ fn main() -> ExitCode {
     }
     let modules = [
         api::TESTS,
+        arrays::TESTS,
         batch::TESTS,
         commands::sacct::TESTS,
         commands::scancel::TESTS,
@@ -73,6 +78,7 @@ fn main() -> ExitCode {
         foreground::TESTS,
         gpu_shares::TESTS,
         gpus::TESTS,
+        history::TESTS,
         hooks::TESTS,
         idle::TESTS,
         input::TESTS,
@@ -85,6 +91,8 @@ fn main() -> ExitCode {
         mps::TESTS,
         node_state::TESTS,
         nvidia::TESTS,
+        outages::TESTS,
+        output_files::TESTS,
         policy::TESTS,
         queue::TESTS,
         queue_order::TESTS,

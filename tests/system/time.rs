@@ -63,7 +63,7 @@ fn a_scripts_shell_is_warned_only_on_request() {
     let (plain, report) = bed.run(Alice, "-t 2s --signal USR1@1 --script job.sh");
     report.assert_ended("TIMEOUT", "time limit");
     assert_eq!(plain.out, "");
-    assert_has(plain.err, "write B:SIGUSR1@1s");
+    assert_has(plain.err, "trap the signal and only then write B:SIGUSR1@1s");
 }
 
 fn cancel_names_who_and_needs_no_grace_if_obeyed() {

@@ -10,9 +10,7 @@ use crate::job::document;
 
 /// Undoes what an editor on Windows does. Other bytes stay, since a script need not be UTF-8.
 pub fn clean(bytes: Vec<u8>) -> anyhow::Result<Vec<u8>> {
-    let is_utf16 = bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]);
-    let bytes = if is_utf16 { document::decode(&bytes)?.into_bytes() } else { bytes };
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let bytes = document::transcode(&bytes)?;
     ensure!(!bytes.trim_ascii().is_empty(), "the batch script is empty");
     ensure!(
         !bytes.contains(&0),

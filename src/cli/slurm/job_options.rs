@@ -14,7 +14,7 @@ use crate::cli::client::Client;
 use crate::cli::options::{absolute, own_umask};
 use crate::cli::say;
 use crate::hooks::node_name;
-use crate::job::{Bytes, MailType, Span, Spec, TimeLimit, check_address};
+use crate::job::{Bytes, MailType, OpenMode, Span, Spec, TimeLimit, check_address};
 use crate::launch::{set_variables, text};
 
 /// For a step too.
@@ -24,7 +24,7 @@ pub const OF_TASKS: [Opt; 22] = [
     opt("i|input=FILE", "read stdin from this file"),
     opt("o|output=FILE", "write output here; %j is the id, %x the name, %A_%a an array's task"),
     opt("e|error=FILE", "write stderr here, and not with the output"),
-    opt("open-mode=append|truncate", "what to do with output files that exist"),
+    opt("open-mode=append|truncate", "what to do with output files that exist; steps inherit it"),
     opt("export=ALL|NONE|NIL|LIST", "the variables to pass on"),
     opt("propagate[=LIMITS]", "the soft limits to pass on"),
     opt("N|nodes=1", "there is one node"),
@@ -194,13 +194,12 @@ impl FromStr for Minutes {
     }
 }
 
-pub fn appends(given: &Given) -> anyhow::Result<bool> {
+pub fn open_mode(given: &Given) -> anyhow::Result<Option<OpenMode>> {
     match given.value::<String>("open-mode")?.map(|mode| mode.to_lowercase()) {
-        Some(mode) if "append".starts_with(&mode) => Ok(true),
-        Some(mode) if !"truncate".starts_with(&mode) => {
-            bail!("invalid --open-mode {mode:?}: write append or truncate")
-        }
-        _ => Ok(false),
+        None => Ok(None),
+        Some(mode) if "append".starts_with(&mode) => Ok(Some(OpenMode::Append)),
+        Some(mode) if "truncate".starts_with(&mode) => Ok(Some(OpenMode::Truncate)),
+        Some(mode) => bail!("invalid --open-mode {mode:?}: write append or truncate"),
     }
 }
 
@@ -244,6 +243,7 @@ pub fn job_spec(
     });
     let oom_kill_job = given.raw("oom-kill-step").is_some_and(|value| value != "0");
     let overcommits = given.has("overcommit");
+    let open_mode = open_mode(given)?;
     let described = [
         ("SLURM_SUBMIT_DIR", std::env::current_dir().ok().map(Into::into)),
         ("SLURM_NTASKS", shape.tasks.and_then(text)),
@@ -259,7 +259,7 @@ pub fn job_spec(
         ("SLURM_GET_USER_ENV", text(1).filter(|_| needs_login && taker == Taker::Script)),
         (
             "SLURM_OPEN_MODE",
-            given.raw("open-mode").and(text(if appends(given)? { "a" } else { "t" })),
+            open_mode.and_then(|mode| text(if mode == OpenMode::Append { "a" } else { "t" })),
         ),
         ("SLURM_OOM_KILL_STEP", text(u8::from(oom_kill_job))),
         ("SLURM_MEM_PER_GPU", per_gpu.and_then(|size| text(size.0 >> 20))),
@@ -292,7 +292,8 @@ pub fn job_spec(
         name: label("job-name")?,
         user: label("uid")?,
         chdir: Some(absolute(given.raw("chdir").map_or(Path::new("."), Path::new))?),
-        append: appends(given)?,
+        append: open_mode == Some(OpenMode::Append),
+        truncate: open_mode == Some(OpenMode::Truncate),
         umask: Some(own_umask()),
         rlimits: limits(given)?,
         mem: size("mem")?.or(for_gpus.transpose()?).or(per_cpu.filter(|each| each.0 == 0)),

@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use super::exports::{Exports, Taker, limits};
 use super::getopt::{Given, Opt, Order, opt, parse};
 use super::job_options::{
-    OF_JOBS, WITHOUT_EFFECT, all_options, appends, from_variables, job_spec, listed, merged,
+    OF_JOBS, WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, open_mode,
     warn_of,
 };
 use super::shape::Shape;
@@ -19,7 +19,9 @@ use crate::cli::options::{absolute, own_umask};
 use crate::cli::run::{further_step, through_daemon};
 use crate::cli::say;
 use crate::hooks::node_name;
-use crate::job::{Cause, JobId, JobRef, OsText, Ranks, Report, Spec, State, StepSpec, Verdict};
+use crate::job::{
+    Cause, JobId, JobRef, OpenMode, OsText, Ranks, Report, Spec, State, StepSpec, Verdict,
+};
 use crate::launch::{set_variables, text};
 
 const USAGE: &str = "Usage: srun [OPTIONS] PROGRAM [ARGUMENTS]
@@ -64,7 +66,8 @@ const VARIABLES: [(&str, &str); 10] = [
     ("SLURM_EXACT", "exact"),
     ("SLURM_OVERLAP", "overlap"),
 ];
-const VARIABLES_OF_NEW_JOBS: [(&str, &str); 4] = [
+const VARIABLES_OF_NEW_JOBS: [(&str, &str); 5] = [
+    ("SLURM_OPEN_MODE", "open-mode"),
     ("SLURM_PARTITION", "partition"),
     ("SLURM_ACCOUNT", "account"),
     ("SLURM_QOS", "qos"),
@@ -135,6 +138,10 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             {
                 ranks.count = (has / each).max(1);
             }
+            let by_variable = from_variables(&known, [("SLURM_OPEN_MODE".to_owned(), "open-mode")]);
+            // A job that `jobfence submit` made may have that variable from another job.
+            let chosen = open_mode(&given)?.or(job.queue.open_mode).or(open_mode(&by_variable)?);
+            ranks.append = OpenMode::appends(chosen, job.attempt);
             let spec = step_spec(&given, &job, ranks.clone(), own_job == Some(id))
                 .with_context(refused)?;
             further_step(&job, &spec, &client, &mut foreground).with_context(refused)?.verdict
@@ -176,7 +183,7 @@ fn ranks(given: &Given, shape: &Shape) -> anyhow::Result<Ranks> {
         input: given.raw("input").map(OsText::from).or(first_only),
         output: given.raw("output").map(OsText::from),
         error: given.raw("error").map(OsText::from),
-        append: appends(given)?,
+        append: open_mode(given)? == Some(OpenMode::Append),
         kill_on_bad_exit: given.raw("kill-on-bad-exit").is_some_and(|value| value != "0"),
     })
 }

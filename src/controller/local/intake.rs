@@ -4,7 +4,7 @@ use super::{Local, rules};
 use crate::controller::policy::blame;
 use crate::job::{
     Cause, Condition, Dependency, Invalid, JobChange, JobRef, Report, Spec, Term, check_comment,
-    check_label,
+    check_label, check_no_directives,
 };
 use crate::node::{Accepted, Caller, Error, Result, Submission};
 
@@ -27,6 +27,7 @@ impl Local {
         let accepted = match self.node.earlier(&submission).await? {
             Some(report) => Accepted { report, is_new: false },
             None => {
+                check_no_directives(&submission.spec)?;
                 rules::check_nice(submission.spec.nice, 0, caller.is_admin())?;
                 let is_rewritten = self.vet_submission(&mut submission, caller).await?;
                 self.settle_dependency(&mut submission.spec, &mut submission.notes).await?;

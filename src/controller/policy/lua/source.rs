@@ -11,11 +11,8 @@ pub fn read(script: &Script) -> anyhow::Result<Vec<u8>> {
     if let Some(admin) = script.admin {
         ensure_was_trusted(&script.path, &file.context("it is not a file")?, admin)?;
     }
-    // To Lua a script is bytes, so one in Latin-1 or GBK needs no decoding.
-    let mut text = match document::decode(&bytes) {
-        Ok(text) => text.into_bytes(),
-        Err(_) => bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec(),
-    };
+    // To Lua a script is bytes, so one in Latin-1 or GBK needs no decoding, and any line ending will do.
+    let mut text = document::transcode(&bytes)?;
     // As Lua does for files. A comment keeps the lines' numbers.
     if text.starts_with(b"#") {
         text.splice(..0, *b"--");

@@ -137,8 +137,7 @@ pub enum Statement {
 /// Of one file. Its path serves only to name places.
 pub fn statements(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<Statement>> {
     // Slurm reads bytes, so an accent in a comment may be in any encoding.
-    let text = document::decode(bytes)
-        .or_else(|_| document::decode(String::from_utf8_lossy(bytes).as_bytes()))?;
+    let text = document::with_lf(&String::from_utf8_lossy(&document::transcode(bytes)?));
     let read = |(number, line): (usize, String)| {
         let place = format!("{}, line {number}", path.display());
         Ok(match line.split_once(char::is_whitespace) {
