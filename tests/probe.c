@@ -2,6 +2,8 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/keyctl.h>
+#include <netinet/in.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -9,7 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/quota.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -109,6 +113,81 @@ static void cache(void) {
     rest(300);
     unlink("cached");
 }
+
+/* thrash HELD_MIB FILE_MIB MS: holds memory, and reads a mapped file at random. */
+static void thrash(void) {
+    char *held = touch(number(0), MAP_PRIVATE);
+    int file = open(".", O_RDWR | O_TMPFILE, 0600);
+    for (long written = 0; written < number(1); written++) {
+        require(write(file, held, MIB) == MIB && fsync(file) == 0, "write");
+    }
+    volatile char *mapped = mmap(NULL, number(1) * MIB, PROT_READ, MAP_SHARED, file, 0);
+    require(mapped != MAP_FAILED, "mmap");
+    puts("ready");
+    for (long end = now_ms() + number(2); now_ms() < end;) (void)mapped[random() % (number(1) * MIB)];
+}
+
+/* huge MIB PROCESSES: they all map the same reserved huge pages, and spin. */
+static void huge(void) {
+    int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_HUGETLB;
+    volatile char *memory = mmap(NULL, number(0) * MIB, PROT_READ | PROT_WRITE, flags, -1, 0);
+    require(memory != MAP_FAILED, "mmap");
+    for (long at = 0; at < number(0) * MIB; at += MIB) memory[at] = 1;
+    puts("ready");
+    for (long made = 1; made < number(1) && fork() > 0; made++) {}
+    for (long at = 0;; at = (at + MIB) % (number(0) * MIB)) memory[at] = 1;
+}
+
+/* files: makes empty files until that fails. */
+static void files(void) {
+    for (long count = 0;; count++) {
+        char name[24];
+        snprintf(name, sizeof name, "%ld", count);
+        require(close(creat(name, 0600)) == 0, "creat");
+    }
+}
+
+/* quota DEVICE UID KIB: sets a user's disk quota. */
+static void quota(void) {
+    struct dqblk limits = {.dqb_bhardlimit = number(2), .dqb_valid = QIF_BLIMITS};
+    require(quotactl(QCMD(Q_SETQUOTA, USRQUOTA), args[0], number(1), (char *)&limits) == 0, "quotactl");
+}
+
+/* sockets UNREAD_MIB HELD_MIB: sends itself data over loopback, reads none, and then takes memory. */
+static void sockets(void) {
+    static char data[65536];
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    struct sockaddr *any = (struct sockaddr *)&address;
+    socklen_t size = sizeof address;
+    int server = socket(AF_INET, SOCK_STREAM, 0);
+    require(!bind(server, any, size) && !listen(server, 1) && !getsockname(server, any, &size), "listen");
+    for (long sent = 0, length; sent < number(0) * MIB;) {
+        int client = socket(AF_INET, SOCK_STREAM, 0);
+        require(connect(client, any, size) == 0 && accept(server, NULL, NULL) >= 0, "connect");
+        while (sent < number(0) * MIB && (length = send(client, data, sizeof data, MSG_DONTWAIT)) > 0) sent += length;
+    }
+    touch(number(1), MAP_PRIVATE);
+}
+
+static void add_key_to(long keyring, const char *name) {
+    require(syscall(SYS_add_key, "user", name, "x", 1L, keyring) >= 0, "add_key");
+}
+
+/* keys COUNT: adds key-0 and so on to the session keyring. */
+static void keys(void) {
+    for (long count = 0; count < number(0); count++) {
+        char name[32];
+        snprintf(name, sizeof name, "key-%ld", count);
+        /* Asked for by its number, or the kernel would give a process that has none one of its own. */
+        add_key_to(syscall(SYS_keyctl, KEYCTL_GET_KEYRING_ID, (long)KEY_SPEC_SESSION_KEYRING, 0L), name);
+    }
+}
+
+/* userkey NAME */
+static void userkey(void) { add_key_to(KEY_SPEC_USER_KEYRING, args[0]); }
+
+/* findkey NAME */
+static void findkey(void) { require(syscall(SYS_request_key, "user", args[0], NULL, 0L) >= 0, "request_key"); }
 
 /* forks COUNT MS: prints how many forks worked, and fails if not all did. */
 static void forks(void) {
@@ -265,6 +344,8 @@ int main(int argc, char **argv) {
         int arguments;
         void (*run)(void);
     } commands[] = {
+        {"thrash", 3, thrash}, {"huge", 2, huge},         {"files", 0, files}, {"sockets", 2, sockets},
+        {"keys", 1, keys},     {"userkey", 1, userkey},   {"findkey", 1, findkey}, {"quota", 3, quota},
         {"hog", 2, hog},       {"shared", 2, shared},     {"spike", 2, spike}, {"headless", 2, headless},
         {"borrow", 1, borrow}, {"cache", 2, cache},       {"forks", 2, forks}, {"spin", 2, spin},
         {"talk", 1, talk},     {"stubborn", 0, stubborn}, {"hold", 2, hold},   {"zombies", 1, zombies},

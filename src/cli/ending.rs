@@ -9,7 +9,7 @@ use nix::sys::signal::{self, SigSet};
 use nix::unistd::Pid;
 
 use super::OWN_FAILURE;
-use crate::job::{Cause, Signal, State, Verdict};
+use crate::job::{Cause, Report, Signal, State, Verdict};
 use crate::sys;
 
 /// Zero only for COMPLETED.
@@ -29,6 +29,11 @@ pub fn exit_status(verdict: &Verdict) -> u8 {
 /// Whether the bare command would have ended in just this way, and so nothing need be said.
 pub fn is_commands_own(verdict: &Verdict) -> bool {
     matches!(verdict.cause, Some(Cause::Exit | Cause::Signal | Cause::Interrupt))
+}
+
+/// Whether the reason names something that the command's own messages may not.
+pub fn was_hindered(job: &Report) -> bool {
+    job.verdict.state != State::Completed && !job.usage.hindrances(&job.requested).is_empty()
 }
 
 /// Dies of the signal that killed the command, if one did. A shell leaves a loop on Ctrl-C only

@@ -6,6 +6,7 @@ mod args;
 mod client;
 mod daemon;
 mod ending;
+mod figures;
 mod foreground;
 mod gpus;
 mod http;

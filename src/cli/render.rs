@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::figures::{self, if_measured};
 use crate::check::{Diagnosis, Grade, Mark, Scoreboard};
 use crate::config::Changes;
 use crate::job::{
@@ -110,7 +111,8 @@ pub fn report(job: &Report) -> String {
         ("state", Some(format!("{}{}", verdict.state, status.unwrap_or_default()))),
         ("reason", Some(verdict.reason.clone())),
     ];
-    rows.extend(job.notes.iter().map(|note| ("note", Some(note.clone()))));
+    let notes = job.notes.iter().filter(|note| !verdict.reason.contains(*note));
+    rows.extend(notes.map(|note| ("note", Some(note.clone()))));
     rows.extend([
         ("attempt", (job.attempt > 1).then(|| job.attempt.to_string())),
         ("submitted", Some(time(job.submitted_at))),
@@ -163,19 +165,13 @@ pub fn report(job: &Report) -> String {
             .unwrap_or_default()
     };
     let used = |text: String| if allocation.is_some() { text } else { "-".to_owned() };
-    let memory = format!(
-        "{} peak: {} anonymous, {} shared, {} cache",
-        usage.memory_peak_bytes,
-        usage.anonymous_peak_bytes,
-        usage.shared_peak_bytes,
-        usage.cache_peak_bytes
-    );
+    let memory = figures::memory(usage);
     let hit = if usage.pids_limit_hit { ", and the limit was hit" } else { "" };
     let swap = [
         "swap".into(),
         asked.swap_bytes.to_string(),
         String::new(),
-        used(format!("{} peak", usage.swap_peak_bytes)),
+        used(if_measured(usage.memory_peak_bytes.0 > 0, format!("{} peak", usage.swap_peak_bytes))),
     ];
     let peaks = [
         (usage.scratch_disk_peak_bytes, "on disk"),
@@ -194,11 +190,7 @@ pub fn report(job: &Report) -> String {
         let gpu = usage.gpu.clone().unwrap_or_default();
         let unwatched = (gpu.unwatched_seconds > 0.0)
             .then(|| format!("; unwatched for {}", seconds(gpu.unwatched_seconds)));
-        let detail = format!(
-            "{} of GPU memory at its peak{}",
-            gpu.memory_peak_bytes,
-            unwatched.unwrap_or_default()
-        );
+        let detail = figures::gpu_memory(&gpu) + &unwatched.unwrap_or_default();
         ["GPUs".into(), wanted, percent(gpu.utilization), used(detail)]
     });
     let against = [
@@ -213,7 +205,10 @@ pub fn report(job: &Report) -> String {
             "CPUs".into(),
             cpus(&asked.cpu),
             percent(job.efficiency.cpu),
-            used(format!("{} of CPU time", seconds(usage.clocked_cpu_seconds()))),
+            used(if_measured(
+                usage.has_cpu_time(),
+                format!("{} of CPU time", seconds(usage.clocked_cpu_seconds())),
+            )),
         ],
         [
             "time".into(),
@@ -225,13 +220,16 @@ pub fn report(job: &Report) -> String {
             "processes".into(),
             asked.pids.to_string(),
             String::new(),
-            used(format!("{} peak{hit}", usage.pids_peak)),
+            used(if_measured(usage.pids_peak > 0, format!("{} peak{hit}", usage.pids_peak))),
         ],
         [
             "disk".into(),
             String::new(),
             String::new(),
-            used(format!("{} read, {} written", usage.io_read_bytes, usage.io_write_bytes)),
+            used(if_measured(
+                usage.has_cpu_time(),
+                format!("{} read, {} written", usage.io_read_bytes, usage.io_write_bytes),
+            )),
         ],
     ];
     format!(
@@ -311,6 +309,15 @@ pub fn node(node: &Status) -> String {
         (
             "memory",
             Some(format!("{} ({} free); the node keeps {}", memory[0], memory[1], memory[2])),
+        ),
+        (
+            "withheld",
+            (node.withheld_memory_reason.as_ref())
+                .map(|why| format!("{} of that, since {why}", Bytes(node.withheld_memory_bytes))),
+        ),
+        (
+            "huge pages",
+            (node.huge_pages_bytes > 0).then(|| format!("{} more", Bytes(node.huge_pages_bytes))),
         ),
         (
             "scratch",

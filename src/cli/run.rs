@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 
 use super::args::{ExecArgs, RunArgs};
 use super::client::{Client, Receipt};
-use super::ending::{ReportFile, die_like, exit_status, is_commands_own};
+use super::ending::{ReportFile, die_like, exit_status, is_commands_own, was_hindered};
 use super::foreground::{Foreground, Parting};
 use super::target::own_job;
 use super::{options, say, standalone};
@@ -41,6 +41,7 @@ pub fn run(
     if json {
         writeln!(std::io::stderr(), "{}", serde_json::to_string_pretty(&report)?)?;
     } else if !is_commands_own(verdict)
+        || was_hindered(&report)
         || report.usage.pids_limit_hit
         || report.usage.scratch_limit_hit
     {

@@ -140,7 +140,7 @@ fn render(Overview { node, jobs, gpus }: &Overview) -> String {
         node.cpus.count() - node.free_cpus.count(),
         node.cpus.count(),
         Bytes(readings().map(Reading::held_bytes).sum()),
-        Bytes(node.memory_bytes.saturating_sub(node.free_memory_bytes)),
+        Bytes(node.allocated_memory_bytes()),
         Bytes(node.memory_bytes),
     )];
     parts.extend(

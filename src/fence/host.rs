@@ -5,9 +5,10 @@ use std::fs;
 
 use nix::unistd::Pid;
 
-use super::cgroup::{Cgroup, Result, field, hierarchy_root, parse, read_file, unless_gone};
+use super::cgroup::{Cgroup, Result, hierarchy_root, parse, read_file, unless_gone};
 use super::controllers::Controller;
-use super::{Site, can_mount, disk_scratch_offer};
+use super::node_memory::{Lasting, MemInfo};
+use super::{Site, Tree, can_mount, disk_scratch_offer};
 use crate::config::{self, Config};
 use crate::job::{Bytes, CpuRequest, CpuSet, GpuOffer, Invalid, Offer};
 use crate::sys;
@@ -24,7 +25,14 @@ pub struct Core {
 pub struct Host {
     /// The cores that jobs may have.
     pub cores: Vec<Core>,
+    /// Without the huge pages.
     pub total_memory: Bytes,
+    /// Reserved as such, and so of no use to ordinary allocations.
+    pub huge_pages: Bytes,
+    /// The kernel's limit over all jobs together.
+    pub memory_ceiling: Bytes,
+    /// The cgroup above ours with the lowest memory limit, and that limit.
+    container: Option<(Cgroup, Bytes)>,
     /// What is left for jobs once the node has kept its part.
     pub job_memory: Bytes,
     /// Processes and threads for all jobs together.
@@ -35,32 +43,25 @@ pub struct Host {
 impl Host {
     pub fn inspect(config: &Config, site: &Site) -> anyhow::Result<Self> {
         let cpus = job_cpus(config, site)?;
-        let total_memory =
-            enclosing_limit(site, "memory.max").map(Bytes).fold(meminfo("MemTotal:")?, Bytes::min);
-        let default_reserve =
-            Bytes(total_memory.0 / 20).max(Bytes::mib(512)).min(Bytes(total_memory.0 / 4));
-        let unpromised = Bytes(total_memory.0.saturating_sub(config.node.promised_memory.0));
-        let reserve = config
-            .node
-            .reserved_memory
-            .unwrap_or(default_reserve.min(unpromised.max(LEAST_RESERVE)));
-        // Whole MiB, so that the kernel's rounding to pages changes nothing.
-        let job_memory = Bytes::mib(total_memory.0.saturating_sub(reserve.0) >> 20);
+        let container = enclosing_limits(site, "memory.max").min_by_key(|(_, limit)| *limit);
+        let container = container.map(|(cgroup, limit)| (cgroup, Bytes(limit)));
+        let found = MemInfo::read()?;
+        let (total_memory, reserve, job_memory) = divide_memory(config, &found, container.as_ref());
         if job_memory.0 == 0 {
             let problem =
                 format!("{reserve} leaves jobs none of this node's {total_memory}; keep back less");
             return Err(Invalid::new("node.reserved_memory", problem).into());
         }
         let system_pids = sysctl("pid_max")?.min(sysctl("threads-max")?);
-        let pids = enclosing_limit(site, "pids.max")
-            .filter_map(|limit| u32::try_from(limit).ok())
+        let pids = enclosing_limits(site, "pids.max")
+            .filter_map(|(_, limit)| u32::try_from(limit).ok())
             .fold(system_pids, u32::min);
         let job_pids = pids / 4 * 3;
         let jobs = &config.jobs;
         let offer = Offer {
             gpus: GpuOffer::default(),
             memory: job_memory,
-            swap: swap_total()?,
+            swap: found.swap,
             max_pids: max_pids(jobs, job_pids),
             limits_io: site.controllers.has(Controller::Io),
             default_cpu: CpuRequest::Cores { count: 1 },
@@ -73,7 +74,47 @@ impl Host {
             isolates_all_pids: config.isolation.pids,
             cpus,
         };
-        Ok(Self { cores: cores_of(&offer.cpus)?, total_memory, job_memory, job_pids, offer })
+        Ok(Self {
+            cores: cores_of(&offer.cpus)?,
+            total_memory,
+            huge_pages: found.huge_pages,
+            memory_ceiling: ceiling_over(job_memory, reserve),
+            container,
+            job_memory,
+            job_pids,
+            offer,
+        })
+    }
+
+    /// Takes in changes to swap and to the huge pages. Jobs may be using as much as `held`.
+    pub fn measure_memory(&mut self, config: &Config, held: Bytes) -> Result<()> {
+        let found = MemInfo::read()?;
+        let (total, reserve, for_jobs) = divide_memory(config, &found, self.container.as_ref());
+        (self.total_memory, self.job_memory, self.huge_pages) = (total, for_jobs, found.huge_pages);
+        (self.offer.memory, self.offer.swap) = (for_jobs, found.swap);
+        // A ceiling that fell below the running jobs' limits could kill one that is within its own.
+        let for_running = ceiling_over(Bytes::mib(held.0.div_ceil(1 << 20)), reserve);
+        self.memory_ceiling =
+            ceiling_over(for_jobs, reserve).max(for_running.min(self.memory_ceiling));
+        self.set_job_rules(&config.jobs);
+        Ok(())
+    }
+
+    /// How much of the node's own part is meant for tmpfs files, such as those in `/run`.
+    pub fn own_shared_memory(&self) -> Bytes {
+        Bytes((self.total_memory.0 - self.job_memory.0) / 4)
+    }
+
+    /// All of the node's shared memory, and the kernel objects of all jobs, past and present.
+    pub fn lasting_memory(&self, tree: &Tree) -> Result<Lasting> {
+        let found = MemInfo::read()?;
+        let container = self.container.as_ref().filter(|(_, limit)| *limit < found.total);
+        let inside = container.map(|(cgroup, _)| Lasting::of_cgroup(&cgroup.0)).transpose()?;
+        let of_jobs = tree.jobs_cgroup().map(|jobs| Lasting::of_cgroup(&jobs.0)).transpose()?;
+        Ok(Lasting {
+            shared: inside.flatten().map_or(found.shared.0, |inside| inside.shared),
+            slab: of_jobs.flatten().map_or(0, |of_jobs| of_jobs.slab),
+        })
     }
 
     pub fn set_job_rules(&mut self, jobs: &config::Jobs) {
@@ -83,6 +124,29 @@ impl Host {
         offer.default_pids_per_cpu = jobs.default_pids_per_cpu.get();
         (offer.default_kill_wait, offer.max_kill_wait) = (jobs.kill_wait, jobs.max_kill_wait);
     }
+}
+
+/// The ordinary memory that there is, the node's own part of it, and the jobs' part.
+fn divide_memory(
+    config: &Config,
+    found: &MemInfo,
+    container: Option<&(Cgroup, Bytes)>,
+) -> (Bytes, Bytes, Bytes) {
+    let ordinary = Bytes(found.total.0.saturating_sub(found.huge_pages.0));
+    let total = container.map_or(ordinary, |(_, limit)| ordinary.min(*limit));
+    let default_reserve = Bytes(total.0 / 20).max(Bytes::mib(512)).min(Bytes(total.0 / 4));
+    let unpromised = Bytes(total.0.saturating_sub(config.node.promised_memory.0));
+    let reserve =
+        config.node.reserved_memory.unwrap_or(default_reserve.min(unpromised.max(LEAST_RESERVE)));
+    // Whole MiB, so that the kernel's rounding to pages changes nothing.
+    (total, reserve, Bytes::mib(total.0.saturating_sub(reserve.0) >> 20))
+}
+
+/// Above the sum of the jobs' limits, since the cgroup of all jobs is also charged for what is in no
+/// job's limit: the cgroups themselves, relays, and what ended jobs left. If it filled first, an
+/// overrun would look like the node's shortage, and the kernel could kill in any job.
+fn ceiling_over(limits: Bytes, reserve: Bytes) -> Bytes {
+    Bytes(limits.0 + Bytes::mib((reserve.0 / 2) >> 20).0)
 }
 
 fn max_pids(jobs: &config::Jobs, job_pids: u32) -> u32 {
@@ -131,18 +195,14 @@ fn cores_of(cpus: &CpuSet) -> Result<Vec<Core>> {
 }
 
 /// The limits that a container or a slice sets above us. `max` does not parse, and so drops out.
-fn enclosing_limit(site: &Site, file: &str) -> impl Iterator<Item = u64> {
+fn enclosing_limits(site: &Site, file: &str) -> impl Iterator<Item = (Cgroup, u64)> {
     let ancestors = site.path().or(hierarchy_root()).into_iter().flat_map(|path| path.ancestors());
-    ancestors.filter_map(move |path| Cgroup(path.to_owned()).number(file).ok())
-}
-
-fn meminfo(key: &str) -> Result<Bytes> {
-    let path = "/proc/meminfo";
-    parse::<u64>(field(&read_file(path)?, key), path).map(|kib| Bytes(kib * 1024))
+    let cgroups = ancestors.map(|path| Cgroup(path.to_owned()));
+    cgroups.filter_map(move |cgroup| cgroup.number(file).ok().map(|limit| (cgroup, limit)))
 }
 
 pub(super) fn swap_total() -> Result<Bytes> {
-    meminfo("SwapTotal:")
+    Ok(MemInfo::read()?.swap)
 }
 
 fn sysctl(name: &str) -> Result<u32> {

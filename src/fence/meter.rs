@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
-use super::cgroup::{Cgroup, Error, Result, field, parse, unless_gone};
+use super::cgroup::{Cgroup, Error, Result, field, unless_gone};
 use super::memory_files::MemoryFiles;
+use super::memory_stat::{MemoryStat, pressure_seconds, stall_seconds};
+use super::node_memory::MemInfo;
 use super::processes::{self, Memory, Status};
-use super::{Controller, Fence, FencePlan, Process, Scope};
+use super::{Controller, Fence, FencePlan, Process, Scope, huge_pages};
 use crate::job::{Bytes, Level, Reading, Usage};
 use crate::sys::{self, Reaped};
 
@@ -22,6 +24,8 @@ const LONGEST_BUSY_LOOK: Duration = Duration::from_secs(1);
 const LONGEST_IDLE_LOOK: Duration = Duration::from_secs(5);
 /// For the checks that visit every thread.
 const SCAN_EVERY: Duration = Duration::from_millis(50);
+/// How often to ask whether the node has huge pages, and the shortest time over which CPU use is a peak.
+const SECOND: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Breach {
@@ -39,6 +43,13 @@ pub struct Meter {
     peaks: Usage,
     /// At the last sample.
     memory: Memory,
+    /// The same, where the kernel keeps it.
+    stat: Option<MemoryStat>,
+    huge_pages: Option<u64>,
+    /// Whether the node has any, and when that was looked up.
+    huge_page_pool: Option<(bool, Instant)>,
+    /// The start of the present stretch for `busy_cpus_peak`, and the CPU time then.
+    cpu_mark: (Instant, Duration),
     pids: u32,
     held: Bytes,
     began: Instant,
@@ -64,6 +75,10 @@ impl Meter {
             strayed: false,
             peaks: Usage::default(),
             memory: Memory::default(),
+            stat: None,
+            huge_pages: None,
+            huge_page_pool: None,
+            cpu_mark: (now, Duration::ZERO),
             pids: 0,
             held: Bytes(0),
             began: now,
@@ -97,11 +112,12 @@ impl Meter {
         let now = Instant::now();
         let mut breach = None;
         let cpu = self.read_cpu(fence)?;
+        self.record_busy_cpus(now, cpu);
         // A job that has not run has not grown. Only a cgroup's clock is fine enough to tell.
         if cpu > self.cpu || fence.work().is_none() {
             self.cpu = cpu;
             self.last_busy = now;
-            breach = self.read_memory_and_pids(fence)?;
+            breach = self.read_memory_and_pids(fence)?.or(self.watch_huge_pages(fence, now)?);
             if now >= self.pin_due {
                 self.strayed |= fence.pin(false)?;
                 self.pin_due = now + SCAN_EVERY;
@@ -110,6 +126,12 @@ impl Meter {
         // However many processes a job has, watching it takes at most a fifth of a CPU.
         self.due = now + self.interval(fence, now).max((now.elapsed() * 5).min(LONGEST_BUSY_LOOK));
         Ok(breach)
+    }
+
+    /// For when the kernel says that the job is at its memory limit. After a kill it would be too
+    /// late to see what filled it.
+    pub fn sample_at_limit(&mut self, fence: &Fence) -> Result<()> {
+        self.read_kernel_peaks(fence).map(drop)
     }
 
     /// Usage so far. The caller adds what only it knows: times and OOM kills.
@@ -121,18 +143,29 @@ impl Meter {
         }
         // A spike between two samples shows in the total and in a process's own record, but in
         // no kind. What both vouch for is taken to have been anonymous.
-        let unexplained = usage
-            .memory_peak_bytes
-            .0
-            .saturating_sub(usage.cache_peak_bytes.0 + usage.shared_peak_bytes.0);
-        usage.anonymous_peak_bytes =
-            usage.anonymous_peak_bytes.max(Bytes(unexplained).min(self.largest_resident));
+        let others =
+            [usage.kernel_peak_bytes, usage.socket_peak_bytes, usage.huge_pages_peak_bytes];
+        let explained = usage.cache_peak_bytes.0
+            + usage.shared_peak_bytes.0
+            + others.into_iter().flatten().sum::<u64>();
+        let unexplained = Bytes(usage.memory_peak_bytes.0.saturating_sub(explained));
+        if usage.anonymous_peak_bytes.0 > 0 || processes::outgrew_launch(self.largest_resident) {
+            usage.anonymous_peak_bytes =
+                usage.anonymous_peak_bytes.max(unexplained.min(self.largest_resident));
+        }
 
         let live = fence.members(Scope::Job)?.into_iter().map(processes::storage_io);
         let (read, written) = live.fold(self.reaped_io, |sum, io| (sum.0 + io.0, sum.1 + io.1));
         usage.io_read_bytes = Bytes(read);
         usage.io_write_bytes = Bytes(written);
         usage.cpu_seconds = cpu.as_micros() as f64 / 1e6;
+        // Below its limit, a job can only have waited for the node's memory.
+        if let (Some(work), Some(stat)) = (fence.work(), self.stat)
+            && work.counter("memory.events", "max")? > 0
+        {
+            usage.memory_stall_seconds = stall_seconds(&work, stat.refaulted, read);
+            usage.memory_refault_bytes = Some(stat.refaulted);
+        }
         Ok(usage)
     }
 
@@ -146,6 +179,9 @@ impl Meter {
             shared_bytes: shared,
             cache_bytes: cache,
             swap_bytes: swap,
+            kernel_bytes: self.stat.map(|stat| stat.kernel),
+            socket_bytes: self.stat.map(|stat| stat.socket),
+            huge_pages_bytes: self.huge_pages,
             pids: self.pids,
             io_read_bytes: usage.io_read_bytes.0,
             io_write_bytes: usage.io_write_bytes.0,
@@ -159,12 +195,8 @@ impl Meter {
         reading.throttled_seconds =
             seconds(field(&job.read("cpu.stat")?, "throttled_usec")).unwrap_or_default();
         for resource in ["cpu", "memory", "io"] {
-            // A kernel without PSI lacks the file, or refuses to read it.
-            let Ok(text) = work.read(&format!("{resource}.pressure")) else { continue };
-            let some = text.split_ascii_whitespace().find_map(|word| word.strip_prefix("total="));
-            reading
-                .pressure_seconds
-                .extend(seconds(some).map(|total| (resource.to_owned(), total)));
+            let waited = pressure_seconds(&work, resource);
+            reading.pressure_seconds.extend(waited.map(|total| (resource.to_owned(), total)));
         }
         Ok(reading)
     }
@@ -213,6 +245,38 @@ impl Meter {
         let request = &fence.plan.request;
         let limit = Bytes(request.memory_bytes.0 + request.swap_bytes.0);
         Ok(if watch_memory { self.watch_memory(fence, &members, limit) } else { None })
+    }
+
+    fn record_busy_cpus(&mut self, now: Instant, cpu: Duration) {
+        let (then, cpu_then) = self.cpu_mark;
+        if now >= then + SECOND {
+            let busy = cpu.saturating_sub(cpu_then).div_duration_f64(now - then);
+            let peak = self.peaks.busy_cpus_peak.get_or_insert(0.0);
+            *peak = peak.max((busy * 100.0).round() / 100.0);
+            self.cpu_mark = (now, cpu);
+        }
+    }
+
+    /// Counts them against the job's limit, on top of what the last sample found.
+    fn watch_huge_pages(&mut self, fence: &Fence, now: Instant) -> Result<Option<Breach>> {
+        if self.huge_page_pool.is_none_or(|(_, then)| now >= then + SECOND) {
+            self.huge_page_pool = Some((MemInfo::read()?.huge_pages.0 > 0, now));
+        }
+        let mapped = match self.huge_page_pool {
+            Some((true, _)) => huge_pages::mapped_by(&fence.members(Scope::Job)?),
+            _ => None,
+        };
+        self.huge_pages = mapped.as_ref().map(|mapped| mapped.bytes.0);
+        let Some(mapped) = mapped else { return Ok(None) };
+        let ordinary = match self.stat {
+            Some(stat) => stat.anonymous + stat.shared + stat.kernel + stat.socket,
+            None => exact_memory(&Status::read_all(fence.members(Scope::Job)?)?).held().0,
+        };
+        let (held, request) = (Bytes(ordinary + mapped.bytes.0), &fence.plan.request);
+        self.peaks.huge_pages_peak_bytes = self.peaks.huge_pages_peak_bytes.max(self.huge_pages);
+        self.peaks.memory_peak_bytes = self.peaks.memory_peak_bytes.max(held);
+        Ok((held.0 > request.memory_bytes.0 + request.swap_bytes.0)
+            .then(|| Breach::Memory { largest: Process::of(mapped.largest), held }))
     }
 
     /// A zombie has left its cgroup, but keeps its pid. Only one that two scans in a row find is
@@ -276,17 +340,21 @@ impl Meter {
                 .map_err(|cause| Error::new("measure the job's", "scratch", cause))?;
         }
         if let Some(work) = fence.work_with(Controller::Memory) {
-            let stat = work.read("memory.stat")?;
-            let kind = |key| parse::<u64>(field(&stat, key), work.0.join("memory.stat"));
+            let stat = MemoryStat::read(&work)?;
             let (total, exact) = peak_or_current(&work, "memory")?.unwrap_or_default();
             let (swap, _) = peak_or_current(&work, "memory.swap")?.unwrap_or_default();
-            // The kernel counts shared memory as file cache too.
-            let cache = kind("file")?.saturating_sub(kind("shmem")?);
-            self.record(
-                Memory { anonymous: kind("anon")?, shared: kind("shmem")?, cache, swap },
-                total,
-            );
-            self.peaks.memory_peak_sampled = !exact;
+            let MemoryStat { anonymous, shared, cache, .. } = stat;
+            self.record(Memory { anonymous, shared, cache, swap }, total);
+            self.stat = Some(stat);
+            let peaks = &mut self.peaks;
+            peaks.memory_peak_sampled = !exact || peaks.huge_pages_peak_bytes.is_some();
+            for (peak, now) in [
+                (&mut peaks.working_cache_peak_bytes, stat.working_cache),
+                (&mut peaks.kernel_peak_bytes, stat.kernel),
+                (&mut peaks.socket_peak_bytes, stat.socket),
+            ] {
+                *peak = Some(now).max(*peak);
+            }
         }
         if let Some(work) = fence.work_with(Controller::Pids) {
             let (count, _) = peak_or_current(&work, "pids")?.unwrap_or_default();

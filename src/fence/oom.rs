@@ -25,6 +25,9 @@ pub struct OomWatch {
     /// The victims in this job, each with its cgroup.
     victims: Vec<(String, Process)>,
     pub kills: u64,
+    /// How often the job has run into its limit, and whether that has risen at the last `refresh`.
+    limit_hits: u64,
+    pub is_at_limit: bool,
 }
 
 /// Opens the kernel's log at its end.
@@ -40,7 +43,14 @@ impl OomWatch {
         let Some(work) = fence.work_with(Controller::Memory) else { return Ok(None) };
         let path = work.0.join("memory.events");
         let events = File::open(&path).map_err(|cause| Error::new("open", path, cause))?;
-        Ok(Some(Self { events, log: open_kernel_log().ok(), victims: Vec::new(), kills: 0 }))
+        Ok(Some(Self {
+            events,
+            log: open_kernel_log().ok(),
+            victims: Vec::new(),
+            kills: 0,
+            limit_hits: 0,
+            is_at_limit: false,
+        }))
     }
 
     /// Raises `POLLPRI` when a counter changes.
@@ -57,7 +67,10 @@ impl OomWatch {
             .events
             .read_at(&mut buffer, 0)
             .map_err(|cause| Error::new("read", &path, cause))?;
-        let kills = parse(field(&String::from_utf8_lossy(&buffer[..length]), "oom_kill"), path)?;
+        let events = String::from_utf8_lossy(&buffer[..length]);
+        let hits = parse(field(&events, "max"), &path)?;
+        self.is_at_limit = hits > std::mem::replace(&mut self.limit_hits, hits);
+        let kills = parse(field(&events, "oom_kill"), path)?;
         let is_new = kills > std::mem::replace(&mut self.kills, kills);
         if is_new {
             self.read_log(&work.0);

@@ -66,7 +66,7 @@ impl Tree {
     }
 
     fn ceiling(&self, host: &Host) -> impl Iterator<Item = Limit<'static>> {
-        let limits = [Limit::Memory(host.job_memory), Limit::Pids(host.job_pids)];
+        let limits = [Limit::Memory(host.memory_ceiling), Limit::Pids(host.job_pids)];
         limits.into_iter().filter(|limit| self.site.controllers.has(limit.controller()))
     }
 
@@ -120,6 +120,10 @@ impl Tree {
             }
             _ => Ok(()),
         }
+    }
+
+    pub(super) fn jobs_cgroup(&self) -> Option<Cgroup> {
+        self.site.root.as_ref().map(|root| root.child("jobs"))
     }
 
     pub fn job_cgroup(&self, id: JobId, exclusive: bool) -> Option<Cgroup> {

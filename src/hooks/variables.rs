@@ -196,6 +196,7 @@ fn exit_codes(verdict: &Verdict) -> (i32, String) {
 
 fn ending(job: &Report) -> impl Iterator<Item = Variable> {
     let ((status, pair), usage) = (exit_codes(&job.verdict), &job.usage);
+    let needed = usage.memory_needed().filter(|_| job.is_whole_run());
     let derived = job.steps.iter().skip(1).map(|step| exit_codes(&step.verdict).0).max();
     [
         ("SLURM_JOB_EXIT_CODE", text(status)),
@@ -207,7 +208,8 @@ fn ending(job: &Report) -> impl Iterator<Item = Variable> {
         ("JOBFENCE_TIME_LIMIT_SECONDS", job.requested.time_limit_seconds.and_then(text)),
         ("JOBFENCE_CPU_SECONDS", text(usage.clocked_cpu_seconds())),
         ("JOBFENCE_CPUS", job.requested.cpu.share().and_then(text)),
-        ("JOBFENCE_MEMORY_USED_BYTES", text(usage.held_peak().0)),
+        ("JOBFENCE_MEMORY_USED_BYTES", usage.held_peak().and_then(|held| text(held.0))),
+        ("JOBFENCE_MEMORY_NEEDED_BYTES", needed.and_then(|needed| text(needed.0))),
         ("JOBFENCE_MEMORY_BYTES", text(job.requested.memory_bytes.0)),
     ]
     .into_iter()

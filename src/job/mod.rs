@@ -61,5 +61,5 @@ pub use spec::{Rlimit, Spec, StepSpec, Umask, program_name};
 pub use tasks::{Reach, Spread, Task, TaskSet, TasksReport};
 pub use text::{OsText, printable};
 pub use ticket::{DEFAULT_PARTITION, JobChange, Licences, Requeued, Standing, Ticket};
-pub use usage::{Efficiency, Usage};
+pub use usage::{Efficiency, FullFileSystem, Lack, Usage};
 pub use verdict::{Cause, State, Verdict};

@@ -20,6 +20,11 @@ pub struct Reading {
     pub shared_bytes: u64,
     pub cache_bytes: u64,
     pub swap_bytes: u64,
+    /// Null at level `watched`, as is the next.
+    pub kernel_bytes: Option<u64>,
+    pub socket_bytes: Option<u64>,
+    /// Null while it maps none.
+    pub huge_pages_bytes: Option<u64>,
     pub oom_kills: u64,
     /// Time in which some process waited for `cpu`, `memory` or `io`. Empty where the kernel does not count it.
     pub pressure_seconds: BTreeMap<String, f64>,
@@ -37,7 +42,9 @@ pub struct Reading {
 impl Reading {
     /// Without file cache, which would fill any limit.
     pub fn held_bytes(&self) -> u64 {
-        self.anonymous_bytes.saturating_add(self.shared_bytes)
+        let others = [self.kernel_bytes, self.socket_bytes, self.huge_pages_bytes];
+        let all = others.into_iter().flatten().chain([self.shared_bytes]);
+        all.fold(self.anonymous_bytes, u64::saturating_add)
     }
 }
 

@@ -40,6 +40,7 @@ pub(super) fn drop_privileges(command: &Command, in_cgroup: bool) -> Result<(), 
         account
             .assume()
             .map_err(Failure::of_node(format_args!("become the user {}", account.name)))?;
+        sys::link_user_keyring().map_err(Failure::of_node("link the user's keyring"))?;
     }
     // Emptying these two empties the effective and ambient sets too. The bounding set stays,
     // since Apptainer and fusermount are setuid.

@@ -81,12 +81,17 @@ pub fn add(sheet: &mut Sheet, jobs: &[RunningJob]) {
     let readings = || jobs.iter().filter_map(|(labels, job)| Some((labels, job.reading.as_ref()?)));
     let memory = readings().flat_map(|(labels, now)| {
         let kinds = [
-            ("anonymous", now.anonymous_bytes),
-            ("shared", now.shared_bytes),
-            ("cache", now.cache_bytes),
-            ("swap", now.swap_bytes),
+            ("anonymous", Some(now.anonymous_bytes)),
+            ("shared", Some(now.shared_bytes)),
+            ("cache", Some(now.cache_bytes)),
+            ("swap", Some(now.swap_bytes)),
+            ("kernel", now.kernel_bytes),
+            ("socket", now.socket_bytes),
+            ("huge_pages", now.huge_pages_bytes),
         ];
-        kinds.map(|(kind, bytes)| (labels.with("kind", kind), bytes as f64))
+        kinds
+            .into_iter()
+            .filter_map(|(kind, bytes)| Some((labels.with("kind", kind), bytes? as f64)))
     });
     sheet.add("jobfence_job_memory_bytes", "Its memory, by kind.", memory);
     let pressure = readings().flat_map(|(labels, now)| {

@@ -53,13 +53,14 @@ pub fn add(sheet: &mut Sheet, Census { status, jobs, backlogs, minimum, gpus, ..
         (
             "memory_allocated_bytes",
             "Their limits together.",
-            status.memory_bytes.saturating_sub(status.free_memory_bytes) as f64,
+            status.allocated_memory_bytes() as f64,
         ),
         (
-            "memory_used_bytes",
-            "Their anonymous and shared memory.",
-            used(|now| now.held_bytes() as f64),
+            "memory_withheld_bytes",
+            "Memory for jobs that is in use, but by no running job.",
+            status.withheld_memory_bytes as f64,
         ),
+        ("memory_used_bytes", "Their memory, without cache.", used(|now| now.held_bytes() as f64)),
         ("gpus", "Cards.", gpus.gpus.len() as f64),
         (
             "gpus_allocated",

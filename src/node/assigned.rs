@@ -116,6 +116,11 @@ impl Node {
         self.change(|registry| registry.set_hooks(hooks)).await
     }
 
+    /// How much memory the controller hands out on this node.
+    pub async fn set_promised_memory(&self, promised: Bytes) -> Result<()> {
+        self.with(move |registry| registry.set_promised_memory(promised)).await
+    }
+
     pub fn check_health_now(&self) {
         self.health_wanted.notify_one();
     }

@@ -79,7 +79,9 @@ pub enum Shortage {
 
 pub struct Ledger {
     cores: Vec<Core>,
-    memory: Bytes,
+    pub memory: Bytes,
+    /// The part of `memory` that is in use, but by no running job.
+    pub withheld_memory: Bytes,
     /// On disk.
     pub scratch: Bytes,
     grants: BTreeMap<JobId, Grant>,
@@ -87,11 +89,26 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(cores: Vec<Core>, memory: Bytes) -> Self {
-        Self { cores, memory, scratch: Bytes(0), grants: BTreeMap::new() }
+        Self {
+            cores,
+            memory,
+            withheld_memory: Bytes(0),
+            scratch: Bytes(0),
+            grants: BTreeMap::new(),
+        }
     }
 
     pub fn free_memory(&self) -> Bytes {
-        Bytes(self.memory.0.saturating_sub(self.grants.values().map(|grant| grant.memory.0).sum()))
+        Bytes(self.usable_memory().0.saturating_sub(self.held_memory().0))
+    }
+
+    /// What an idle node could give now.
+    pub fn usable_memory(&self) -> Bytes {
+        Bytes(self.memory.0.saturating_sub(self.withheld_memory.0))
+    }
+
+    pub fn held_memory(&self) -> Bytes {
+        Bytes(self.grants.values().map(|grant| grant.memory.0).sum())
     }
 
     pub fn held_scratch(&self) -> Bytes {

@@ -77,7 +77,10 @@ impl Node {
             self.learn_gpus(spec.clone()).await?;
         }
         let spec = spec.clone();
-        self.with(move |registry| registry.resolve(&spec)).await
+        self.with(move |registry| {
+            registry.measure_host_memory().and_then(|()| registry.resolve(&spec))
+        })
+        .await
     }
 
     /// Journals it as a waiting job, or as one for each task of its array.

@@ -42,6 +42,8 @@ pub enum DrainCause {
     HealthCheck,
     Unkillable,
     FullDisk,
+    /// Jobs cannot have the memory that their controller hands out.
+    Memory,
 }
 
 impl std::fmt::Display for DrainCause {
@@ -98,6 +100,14 @@ pub struct Status {
     /// What jobs may have, together.
     pub memory_bytes: u64,
     pub free_memory_bytes: u64,
+    /// The part of `memory_bytes` that is neither free nor a running job's, such as files left in a tmpfs.
+    #[serde(default)]
+    pub withheld_memory_bytes: u64,
+    /// What holds that.
+    pub withheld_memory_reason: Option<String>,
+    /// Reserved as huge pages, and no part of `memory_bytes`.
+    #[serde(default)]
+    pub huge_pages_bytes: u64,
     /// What the node keeps for itself.
     pub reserved_memory_bytes: u64,
     /// What jobs may have of `tmp`, together.
@@ -106,6 +116,13 @@ pub struct Status {
     pub pending_jobs: usize,
     /// The latest event. Follow from here to miss nothing after this answer.
     pub cursor: Cursor,
+}
+
+impl Status {
+    /// The running jobs' limits together.
+    pub fn allocated_memory_bytes(&self) -> u64 {
+        self.memory_bytes.saturating_sub(self.free_memory_bytes + self.withheld_memory_bytes)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]

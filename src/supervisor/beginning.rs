@@ -22,6 +22,7 @@ impl Job {
         self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
         // The daemon's watch is first in line, and must hear of every change from here on.
         self.take_order()?;
+        self.renew_keyring()?;
         self.make_directory_on_disk()?;
         let mut command = self.run.command.clone();
         let Redirects { input, output, error, .. } = command.redirects.clone();
@@ -55,6 +56,16 @@ impl Job {
                     command.account.with_groups(std::mem::take(&mut self.fresh_groups));
             }
             self.start_step(None, command.into(), self.run.terminal);
+        }
+        Ok(())
+    }
+
+    /// The job's steps inherit our session keyring, so they share their keys, and those go when we
+    /// leave it. It is root's, and so takes none of the user's quota. A job that keeps its caller's
+    /// identity keeps the caller's keyring too.
+    pub fn renew_keyring(&self) -> anyhow::Result<()> {
+        if self.run.command.assume_account {
+            crate::sys::join_new_session_keyring().context("cannot make a session keyring")?;
         }
         Ok(())
     }

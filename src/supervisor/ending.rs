@@ -162,6 +162,7 @@ impl Job {
             self.note_failure(read);
         }
         self.note_unseen_excess();
+        self.note_hindrances();
         let unjudged = self.others.iter_mut().filter(|step| step.role.is_none());
         self.ended_steps.extend(unjudged.map(|step| step.judge(&mut self.report)));
         for set in &mut self.sets {
@@ -185,6 +186,8 @@ impl Job {
         (self.oom, self.gpus) = (None, None);
         let discarded = self.discard_namespaces();
         self.note_failure(discarded);
+        let left = self.renew_keyring();
+        self.note_failure(left);
         let cleared = share::clear_up(&self.fence, &self.run.rules.gpu);
         self.note_failure(cleared);
         let removed = self.fence.remove(Scope::Job);

@@ -8,6 +8,7 @@ mod disk_watch;
 mod ending;
 mod environment;
 mod errands;
+mod full_disks;
 mod further;
 mod hooks;
 mod idleness;

@@ -45,11 +45,15 @@ pub fn judge(facts: &Facts) -> Verdict {
     };
     let (cause, reason) =
         facts.trouble.map_or_else(|| own_ending(facts), |trouble| explain(trouble, facts));
-    let mut verdict = Verdict { exit_code, signal, ..Verdict::ended(cause, shorten(reason)) };
+    let mut verdict = Verdict { exit_code, signal, ..Verdict::ended(cause, reason) };
     if cause == Cause::Exit && exit_code == Some(0) {
         verdict.state = State::Completed;
+    } else if matches!(cause, Cause::Exit | Cause::Signal | Cause::TimeLimit) {
+        for hindrance in facts.usage.hindrances(facts.request) {
+            verdict.reason += &format!("; {hindrance}");
+        }
     }
-    verdict
+    Verdict { reason: shorten(verdict.reason), ..verdict }
 }
 
 fn own_ending(facts: &Facts) -> (Cause, String) {
@@ -63,7 +67,10 @@ fn own_ending(facts: &Facts) -> (Cause, String) {
         None => return (Cause::NodeFault, format!("the launch of {name} was cut short")),
     };
     // An allocation that MPS, the driver or a slice refuses leaves no trace but the program's failure.
-    let on_gpu = facts.gpu_limit.zip(facts.usage.gpu.as_ref()).filter(|_| exit != Exit::Code(0));
+    let on_gpu = facts
+        .gpu_limit
+        .zip(facts.usage.gpu.as_ref())
+        .filter(|(_, gpu)| exit != Exit::Code(0) && gpu.memory_peak_bytes.0 > 0);
     let on_gpu = on_gpu.map(|(limit, gpu)| {
         format!(" (GPU memory peaked at {} of the job's {limit} limit)", gpu.memory_peak_bytes)
     });
@@ -98,8 +105,20 @@ fn makeup(usage: &Usage, peak: Bytes) -> String {
     } else if shared.0 > peak.0 / 2 {
         format!(", {shared} of it shared memory or tmpfs files")
     } else {
-        String::new()
+        kernel_makeup(usage, peak)
     }
+}
+
+fn kernel_makeup(usage: &Usage, peak: Bytes) -> String {
+    let kinds = [
+        (usage.kernel_peak_bytes, "kernel memory, as for tmpfs files, pipes or page tables"),
+        (usage.socket_peak_bytes, "socket buffers"),
+        (usage.huge_pages_peak_bytes, "huge pages"),
+    ];
+    let measured =
+        kinds.into_iter().filter_map(|(bytes, kind)| Some((Bytes(bytes?).min(peak), kind)));
+    let large = measured.filter(|(bytes, _)| bytes.0 > peak.0 / 4);
+    large.map(|(bytes, kind)| format!(", {bytes} of it {kind}")).collect()
 }
 
 pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {

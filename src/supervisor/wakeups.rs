@@ -166,6 +166,9 @@ impl Job {
     pub fn check_oom(&mut self) -> anyhow::Result<()> {
         let Some(oom) = &mut self.oom else { return Ok(()) };
         if !oom.refresh(&self.fence)? {
+            if oom.is_at_limit {
+                self.meter.sample_at_limit(&self.fence)?;
+            }
             return Ok(());
         }
         // Memory is still as it was at the kill, or nearly.

@@ -1,9 +1,10 @@
 //! Memory, process and CPU limits, which must hold at either level.
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, MIB, Report, assert_has, is_alive, level};
+use crate::harness::{Bed, MIB, Report, assert_has, is_alive, level, until};
 
 tests![
+    a_job_too_short_to_sample_is_given_no_figure,
     an_overrun_is_out_of_memory,
     a_childs_overrun_counts_though_the_script_exits_0,
     shared_memory_and_headless_processes_count,
@@ -171,4 +172,19 @@ fn roots_job_cannot_leave_its_cgroup() {
     let (ran, report) = Bed::new().run(Root, &format!("-- sh -c 'echo $$ > {top}/cgroup.procs'"));
     report.assert_ended("FAILED", "exited with code");
     assert_has(ran.err, "Read-only file system");
+}
+
+fn a_job_too_short_to_sample_is_given_no_figure() {
+    let bed = Bed::new();
+    // On a busy machine even this can last until the first sample.
+    until("a job ends unsampled", || {
+        let (_, report) = bed.run(Alice, "--mem 1G -- true");
+        let shown = bed.sh(Alice, &format!("jobfence show {}", report["id"])).ok();
+        for false_figure in [" 0 B peak", " 0 B anonymous", " 0 B at most", " 0 peak"] {
+            assert!(!shown.contains(false_figure), "{shown}");
+        }
+        let is_unsampled = report["efficiency"]["memory"].is_null();
+        assert!(!(is_unsampled && shown.contains("Next time")), "{shown}");
+        is_unsampled
+    });
 }

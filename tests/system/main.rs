@@ -130,6 +130,8 @@ fn main() -> ExitCode {
         guest::accidents::TESTS,
         guest::kernel::TESTS,
         guest::logins::TESTS,
+        guest::memory::TESTS,
+        guest::pools::TESTS,
         guest::power::TESTS,
         guest::slurm::TESTS,
     ];

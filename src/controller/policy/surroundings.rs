@@ -39,7 +39,7 @@ impl Capacity {
             }),
             taken: view(
                 status.cpus.without(&status.free_cpus).count(),
-                status.memory_bytes.saturating_sub(status.free_memory_bytes),
+                status.allocated_memory_bytes(),
                 |card| !card.holders.is_empty(),
             ),
             is_drained: status.drain.is_some(),

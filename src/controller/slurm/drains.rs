@@ -66,7 +66,11 @@ impl Agent {
         if is_unbuilt {
             self.drain_once(format!("for job {}, {}", report.id, report.verdict.reason)).await?;
         }
-        if !report.hook_failures.is_empty() || report.verdict.state == State::NodeFail {
+        let may_lack_memory = self.node.status().await?.withheld_memory_bytes > 0;
+        if !report.hook_failures.is_empty()
+            || report.verdict.state == State::NodeFail
+            || may_lack_memory
+        {
             // If that fails alone, the job must still end. The drains' own task tries again, and logs it.
             drop(self.mirror_drains().await);
         }

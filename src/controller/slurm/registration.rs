@@ -72,6 +72,7 @@ impl Agent {
             bail!("the node's name or address has changed, which takes a restart of the daemon");
         }
         self.node.set_hooks(applied.hooks.clone()).await?;
+        self.node.set_promised_memory(applied.node.promised_memory).await?;
         *own_config = next;
         self.survey_for(Some(site)).await?;
         self.required_plugin().await;
@@ -140,7 +141,10 @@ impl Agent {
         let (memory, disk) = if site.overrides_hardware {
             (site.memory.0, site.disk_mib)
         } else {
-            (status.memory_bytes + status.reserved_memory_bytes, site.real_disk_mib)
+            (
+                status.memory_bytes + status.reserved_memory_bytes + status.huge_pages_bytes,
+                site.real_disk_mib,
+            )
         };
         let os = [system.sysname(), system.release(), system.version()]
             .map(|part| part.to_string_lossy())

@@ -20,6 +20,7 @@ impl Registry {
         if self.jobs.contains_key(&id) {
             return Err(Error::Conflict(format!("job {id} has not ended on this node")));
         }
+        self.measure_host_memory()?;
         let (offer, gpu_share) = (&self.host.offer, self.assigned_share(&job.gpus, job.share)?);
         let most =
             offer.most_memory(gpu_share.map(|share| share.mps_memory_bytes).unwrap_or_default());

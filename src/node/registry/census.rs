@@ -33,6 +33,10 @@ impl Registry {
         self.readings.insert(id, Observed { reading, xids_before });
     }
 
+    pub(super) fn reading_of(&self, id: JobId) -> Option<&Reading> {
+        self.readings.get(&id).map(|observed| &observed.reading)
+    }
+
     fn started_jobs(&self) -> impl Iterator<Item = &Live> {
         self.ledger.holder_ids().filter_map(|id| self.jobs.get(&id))
     }
@@ -49,7 +53,7 @@ impl Registry {
             let report = job.report_now();
             Some(RunningJob {
                 job: report.public_summary(),
-                reading: self.readings.get(&report.id).map(|observed| observed.reading.clone()),
+                reading: self.reading_of(report.id).cloned(),
                 enforcement: report.enforcement,
                 allocation: report.allocation?,
             })

@@ -29,7 +29,7 @@ fn log_killed_steps(known: &Report, report: &Report) {
 }
 
 impl Registry {
-    fn has_drain(&self, cause: DrainCause) -> bool {
+    pub(super) fn has_drain(&self, cause: DrainCause) -> bool {
         self.drains.iter().any(|drain| drain.cause == cause)
     }
 

@@ -67,7 +67,11 @@ impl Registry {
         self.record_all(after, None)?;
         before.iter().zip(&endings).for_each(|(old, ending)| self.tally.count(old, ending));
         let had_gpus = endings.iter().any(|ending| ending.requested.gpus.is_some());
+        let has_run = endings.iter().any(|ending| ending.allocation.is_some());
         endings.into_iter().for_each(|ending| self.let_go(ending));
+        if has_run && let Err(error) = self.review_memory() {
+            tracing::warn!("{error}");
+        }
         if had_gpus {
             self.tend_slices();
         }

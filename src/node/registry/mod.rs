@@ -9,6 +9,7 @@ mod endings;
 mod gpu_views;
 mod gpus;
 mod jumps;
+mod memory;
 mod rescue;
 mod running;
 mod scratch;
@@ -83,6 +84,8 @@ pub struct Registry {
     custody: rescue::Custody,
     wall_clock: WallClock,
     ledger: Ledger,
+    /// What holds the memory that the ledger withholds, in words.
+    memory_holders: Option<String>,
     inventory: Inventory,
     carving: Carving,
     mode_change: Option<slices::ModeChange>,
@@ -135,6 +138,7 @@ impl Registry {
         let mut registry = Self {
             boot_id: procfs::sys::kernel::random::boot_id()?,
             ledger: Ledger::new(host.cores.clone(), host.job_memory),
+            memory_holders: None,
             nursery: Nursery::default(),
             inventory: Inventory::default(),
             carving: Carving::default(),

@@ -26,6 +26,8 @@ pub enum Wait {
     Withheld(String),
     #[error("the job waits until {} has {asked} to spare", directory.display())]
     Disk { asked: Bytes, directory: PathBuf },
+    #[error("the job waits for {asked} of memory; jobs can have only {usable}, since {obstacles}")]
+    Memory { asked: Bytes, usable: Bytes, obstacles: String },
     #[error("the node is drained: {0}")]
     Drained(String),
     #[error("the job waits for the node's first health check")]
@@ -47,7 +49,7 @@ impl Registry {
         let is_assigned = self.live(id)?.report.requested.assigned;
         self.closure().filter(|_| !is_assigned).map_or(Ok(()), Err)?;
         self.check_disk()?;
-        let request = &self.live(id)?.report.requested.clone();
+        let request = &self.fit_to_memory(id)?;
         self.check_scratch(request.tmp_bytes)?;
         if let Some(shortage) = self.ledger.lasting_shortage(request) {
             // It fitted when it was submitted. Left waiting, it would hold up the queue for ever.
@@ -59,6 +61,7 @@ impl Registry {
             return Ok(None);
         }
         let grant = self.grant(id, request)?;
+        self.settle_memory(id, request.memory_bytes);
         let started = self.launch(id, grant);
         if request.gpus.is_some() {
             self.tend_slices();

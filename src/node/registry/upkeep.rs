@@ -14,7 +14,7 @@ impl Registry {
     pub fn keep_house(&mut self) {
         self.nursery.tend();
         self.end_jobs_if_down();
-        let chores: [fn(&mut Self) -> Result<()>; 7] = [
+        let chores: [fn(&mut Self) -> Result<()>; 8] = [
             Self::guard_journal,
             Self::expire_unattached,
             Self::prune,
@@ -22,6 +22,7 @@ impl Registry {
             Self::collect_orphans,
             Self::check_disk,
             Self::review_scratch,
+            Self::review_memory,
         ];
         for chore in chores {
             if let Err(error) = chore(self) {

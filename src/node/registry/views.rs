@@ -107,7 +107,7 @@ impl Registry {
         };
         let supply = Supply {
             cores: self.host.cores.iter().map(|core| core.cpus.count()).collect(),
-            memory: self.host.job_memory,
+            memory: self.ledger.usable_memory(),
             scratch: self.ledger.scratch,
             cards: self.host.offer.gpus.cards.iter().map(card).collect(),
         };
@@ -170,6 +170,9 @@ impl Registry {
             numa_nodes: numa_nodes.into_iter().map(|(id, cores)| NumaNode { id, cores }).collect(),
             memory_bytes: self.host.job_memory.0,
             free_memory_bytes: self.ledger.free_memory().0,
+            withheld_memory_bytes: self.ledger.withheld_memory.min(self.host.job_memory).0,
+            withheld_memory_reason: self.memory_holders.clone(),
+            huge_pages_bytes: self.host.huge_pages.0,
             reserved_memory_bytes: self.host.total_memory.0 - self.host.job_memory.0,
             running_jobs,
             pending_jobs,

@@ -39,7 +39,6 @@ fn every_limit_is_in_the_kernel() {
         ("work/pids.max", "50".to_owned()),
         ("work/io.max", format!("{disk} rbps=max wbps=10485760 riops=500 wiops=max")),
         ("cpuset.cpus.effective", "2-3".to_owned()),
-        ("../memory.max", bed.node()["memory_bytes"].to_string()),
         ("work/step_0/cgroup.procs", bed.main_pid(id).to_string()),
     ];
     for (file, value) in expected {
@@ -47,6 +46,10 @@ fn every_limit_is_in_the_kernel() {
         assert!(found.lines().any(|line| line == value), "{file} holds {found}");
     }
     assert!(job.ends_with(format!("job_{id}")));
+    let ceiling: f64 = read(job.join("../memory.max")).parse().unwrap();
+    let [for_jobs, kept] =
+        ["/memory_bytes", "/reserved_memory_bytes"].map(|key| bed.node().number(key));
+    assert!(ceiling > for_jobs && ceiling <= for_jobs + kept / 2.0, "{ceiling}");
     bed.release(id);
     for (share, max) in [("1.5", "150000 100000"), ("0.005", "5000 1000000")] {
         let id = bed.submit(Alice, &format!("--cpus {share} --mem 16M -- sleep 600"));
@@ -117,14 +120,15 @@ fn a_kill_by_tmpfs_files_says_so() {
 }
 
 fn swap_is_used_only_on_request() {
-    let mut bed = Bed::without_daemon();
+    let bed = Bed::new();
     bed.sh(Root, "fallocate -l 256M swap && chmod 600 swap && mkswap -q swap && swapon swap").ok();
-    bed.start_daemon();
     let _undo = bed.undo("swapoff swap");
     bed.run(Alice, "--mem 32M -- probe hog 64 0").1.assert_ended("OUT_OF_MEMORY", "32 MiB");
     let (_, report) = bed.run(Alice, "--mem 32M --swap 100M -- probe hog 64 0");
     report.assert_ended("COMPLETED", "code 0");
     report.assert_within("/usage/swap_peak_bytes", 30.0 * MIB..100.0 * MIB);
+    bed.sh(Root, "swapoff swap").ok();
+    bed.sh(Alice, "jobfence submit --swap 100M -- true").fails(1, "this node has 0 B of swap");
 }
 
 fn io_limits_slow_the_job_but_not_its_death() {

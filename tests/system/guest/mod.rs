@@ -4,5 +4,7 @@ pub mod accidents;
 pub mod gpu_limit;
 pub mod kernel;
 pub mod logins;
+pub mod memory;
+pub mod pools;
 pub mod power;
 pub mod slurm;

@@ -240,6 +240,8 @@ impl Row<'_> {
 
     fn memory(&self) -> Option<Spread> {
         self.spread(|tasks| tasks.memory_peak_bytes, |usage| usage.memory_peak_bytes)
+            // A step that ended before its first sample has no figure.
+            .filter(|peak| peak.most > 0)
     }
 
     fn read(&self) -> Option<Spread> {
@@ -259,7 +261,9 @@ impl Row<'_> {
     }
 
     fn tres_usage(&self, choose: fn(Spread) -> u64) -> Option<Cell> {
-        let memory = self.units.measured(Bytes(choose(self.memory()?)));
+        self.step?;
+        let memory = self.memory().map(|peak| self.units.measured(Bytes(choose(peak))));
+        let memory = memory.map(|peak| format!("mem={peak}")).unwrap_or_default();
         let own_cpu = self.tasks().map(|tasks| choose(tasks.cpu_microseconds) / 1_000_000);
         let cpu = clock(own_cpu.or(self.cpu_seconds().map(whole_seconds))?);
         let gpu = self.usage().and_then(|usage| usage.gpu.as_ref()).map(|gpu| {
@@ -267,6 +271,6 @@ impl Row<'_> {
             let peak = self.units.measured(gpu.memory_peak_bytes);
             format!("gres/gpumem={peak},{}", busy.unwrap_or_default())
         });
-        text(format!("cpu={cpu},{}mem={memory}", gpu.unwrap_or_default()))
+        text(format!("cpu={cpu},{}{memory}", gpu.unwrap_or_default()).trim_end_matches(','))
     }
 }

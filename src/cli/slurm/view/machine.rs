@@ -71,7 +71,7 @@ impl Machine {
     }
 
     pub fn allocated_mib(&self) -> u64 {
-        self.status.memory_bytes.saturating_sub(self.status.free_memory_bytes) >> 20
+        self.status.allocated_memory_bytes() >> 20
     }
 
     pub fn scratch_mib(&self) -> u64 {

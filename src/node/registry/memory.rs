@@ -1,0 +1,155 @@
+//! Keeping memory that no running job owns from being promised to one.
+
+use super::{Phase, Registry, Wait};
+use crate::fence::{Controller, Lasting, tmpfs_usage};
+use crate::job::{Bytes, JobId, Request};
+use crate::node::status::DrainCause;
+use crate::node::{Error, Result};
+
+/// Smaller amounts are not named as holders.
+const WORTH_NAMING: Bytes = Bytes::mib(16);
+
+impl Registry {
+    /// Swap and huge pages can be added and removed while the daemon runs.
+    pub fn measure_host_memory(&mut self) -> Result<()> {
+        let before = (self.host.job_memory, self.host.memory_ceiling);
+        let held = Bytes(self.ledger.held_memory().0 + self.ledger.withheld_memory.0);
+        self.host
+            .measure_memory(&self.config, held)
+            .map_err(Error::unavailable("measure the node's memory"))?;
+        if before != (self.host.job_memory, self.host.memory_ceiling) {
+            self.ledger.memory = self.host.job_memory;
+            self.stir();
+            self.tree
+                .prepare(&self.host)
+                .map_err(Error::unavailable("set the ceiling over all jobs"))?;
+        }
+        Ok(())
+    }
+
+    /// After each job's end, and now and then, since files are deleted without any event.
+    pub(super) fn review_memory(&mut self) -> Result<()> {
+        self.measure_host_memory()?;
+        let unowned = self.unowned_memory().map_err(Error::unavailable("measure shared memory"))?;
+        let withheld =
+            Bytes::mib(unowned.0.saturating_sub(self.host.own_shared_memory().0).div_ceil(1 << 20));
+        if withheld != self.ledger.withheld_memory {
+            self.ledger.withheld_memory = withheld;
+            self.memory_holders = (withheld.0 > 0).then(|| describe_holders(unowned));
+            self.stir();
+        }
+        self.drain_if_overpromised()
+    }
+
+    /// An upper bound, where that is within what the node keeps for itself anyway.
+    fn unowned_memory(&self) -> std::result::Result<Bytes, crate::fence::Error> {
+        let before = self.host.lasting_memory(&self.tree)?;
+        if before.total() <= self.host.own_shared_memory() {
+            return Ok(before.total());
+        }
+        let mut owned = Vec::new();
+        for (id, job) in self.ledger.holder_ids().filter_map(|id| Some((id, self.jobs.get(&id)?))) {
+            let Phase::Started(placement) = &job.phase else { continue };
+            let fence = &placement.fence;
+            owned.push(match fence.cgroup_path().filter(|_| fence.has(Controller::Memory)) {
+                Some(cgroup) => Lasting::of_cgroup(cgroup)?.unwrap_or_default(),
+                // Until its first reading, any of it may be the job's.
+                None => Lasting {
+                    shared: self
+                        .reading_of(id)
+                        .map_or(fence.request.memory_bytes.0, |now| now.shared_bytes),
+                    slab: 0,
+                },
+            });
+        }
+        // What a job took or gave back between the readings must not seem to be nobody's.
+        let all = before.least(self.host.lasting_memory(&self.tree)?);
+        Ok(owned.into_iter().fold(all, Lasting::without).total())
+    }
+
+    /// Why jobs have less memory than the machine could give them.
+    fn memory_obstacles(&self) -> String {
+        let huge = self.host.huge_pages;
+        let huge = (huge.0 > 0).then(|| format!("{huge} are reserved as huge pages"));
+        Vec::from_iter(self.memory_holders.clone().into_iter().chain(huge)).join(", and ")
+    }
+
+    /// The most that jobs could have with the files deleted and the huge pages given back.
+    fn recoverable_memory(&self) -> Bytes {
+        Bytes(self.host.job_memory.0 + self.host.huge_pages.0)
+    }
+
+    /// A controller that assigns memory cannot be made to wait for it, so it must stop sending jobs.
+    /// A shortfall of a twentieth is let pass: it harms a job only if all fill their limits at once.
+    fn drain_if_overpromised(&mut self) -> Result<()> {
+        let promised = self.config.node.promised_memory.min(self.recoverable_memory());
+        let usable = self.ledger.usable_memory();
+        let is_drained = self.has_drain(DrainCause::Memory);
+        // Half as much ends the drain, so that it does not flap.
+        let is_short =
+            promised.0.saturating_sub(usable.0) > promised.0 / if is_drained { 40 } else { 20 };
+        if is_short == is_drained {
+            return Ok(());
+        }
+        let reason = is_short.then(|| {
+            format!(
+                "jobs can have only {usable} of the {promised} that the controller hands out, since {}; free that memory, or lower RealMemory",
+                self.memory_obstacles()
+            )
+        });
+        self.set_own_drain(DrainCause::Memory, None, reason)
+    }
+
+    pub fn set_promised_memory(&mut self, promised: Bytes) -> Result<()> {
+        self.config.node.promised_memory = promised;
+        self.review_memory()
+    }
+
+    /// The request as it can start on this node. A job that would not fit even if all others ended
+    /// waits, unless it named no amount: then it takes what there is.
+    pub(super) fn fit_to_memory(&self, id: JobId) -> std::result::Result<Request, Wait> {
+        let request = self.live(id)?.report.requested.clone();
+        let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
+        let (asked, usable) =
+            (Bytes(request.memory_bytes.0 + for_mps), self.ledger.usable_memory());
+        if request.assigned || asked <= usable || asked > self.recoverable_memory() {
+            return Ok(request);
+        }
+        let spec = self.journal.submission(id).map_err(Error::from)?.spec;
+        let named_no_amount = match spec.mem {
+            Some(mem) => mem.0 == 0,
+            None => spec.mem_per_cpu.or(self.config.jobs.default_mem_per_cpu).is_none(),
+        };
+        let left = Bytes::mib(usable.0.saturating_sub(for_mps) >> 20);
+        if named_no_amount && left.0 >= request.memory_bytes.0 / 2 {
+            return Ok(Request { memory_bytes: left, ..request });
+        }
+        Err(Wait::Memory { asked, usable, obstacles: self.memory_obstacles() })
+    }
+
+    /// For a job that is about to start with what `fit_to_memory` gave it.
+    pub(super) fn settle_memory(&mut self, id: JobId, memory: Bytes) {
+        if self.jobs.get(&id).is_none_or(|job| job.report.requested.memory_bytes == memory) {
+            return;
+        }
+        let obstacles = self.memory_obstacles();
+        if let Some(job) = self.jobs.get_mut(&id) {
+            let usual = std::mem::replace(&mut job.report.requested.memory_bytes, memory);
+            job.report
+                .note(format!("the job got {memory} of memory and not {usual}, since {obstacles}"));
+        }
+    }
+}
+
+fn describe_holders(unowned: Bytes) -> String {
+    let usage = tmpfs_usage().unwrap_or_else(|error| {
+        tracing::warn!("{error}");
+        Vec::new()
+    });
+    let places = usage.into_iter().filter(|(_, used)| *used >= WORTH_NAMING);
+    let places =
+        Vec::from_iter(places.map(|(place, used)| format!("{} holds {used}", place.display())));
+    let places =
+        if places.is_empty() { String::new() } else { format!(" ({})", places.join(", ")) };
+    format!("tmpfs files and shared memory that no running job owns take {unowned}{places}")
+}
