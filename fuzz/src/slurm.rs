@@ -69,7 +69,7 @@ pub fn tasks(bytes: &[u8]) {
     let topology = Topology::new(halves.iter().map(cores).collect(), halves.to_vec());
     let step: CpuSet = (1..7).collect();
     for flags in [bind::MAP, bind::MASKS, bind::NUMA_MAP, bind::NUMA_MASKS] {
-        let binding = CpuBinding { flags, list, cpus_per_task: 1 };
+        let binding = CpuBinding { flags, list, cpus_per_task: 1, distribution: 0 };
         if let Ok(tasks) = binding.divide(&topology, &step, 3) {
             assert_eq!(tasks.len(), 3);
             assert!(tasks.iter().all(|cpus| !cpus.is_empty() && cpus.is_subset(&step)));

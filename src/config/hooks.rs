@@ -18,6 +18,8 @@ pub struct Hooks {
     pub health_check: Programs,
     pub notify: Programs,
     pub timeout: Span,
+    /// For the Prolog, the TaskProlog and the Epilog, in place of `timeout`.
+    pub prolog_epilog_timeout: Option<Span>,
     pub health_check_interval: Span,
     pub health_check_drains: bool,
     /// Whether the controller says when to check, in place of the interval.
@@ -35,10 +37,19 @@ impl Default for Hooks {
             health_check: Programs::default(),
             notify: Programs::default(),
             timeout: Span::seconds(300),
+            prolog_epilog_timeout: None,
             health_check_interval: Span::seconds(300),
             health_check_drains: true,
             health_check_on_request: false,
         }
+    }
+}
+
+impl super::Config {
+    /// Whether the file itself says how long a Prolog may take.
+    pub fn sets_hook_timeout(&self) -> bool {
+        self.hooks.prolog_epilog_timeout.is_some()
+            || self.written.get("hooks").is_some_and(|hooks| hooks.get("timeout").is_some())
     }
 }
 
@@ -57,6 +68,7 @@ impl Hooks {
     pub(super) fn validate(&self) -> Result<(), Invalid> {
         let spans = [
             ("hooks.timeout", self.timeout),
+            ("hooks.prolog_epilog_timeout", self.prolog_epilog_timeout.unwrap_or(self.timeout)),
             ("hooks.health_check_interval", self.health_check_interval),
         ];
         match spans.into_iter().find(|(_, span)| span.0.is_zero()) {

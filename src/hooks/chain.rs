@@ -70,11 +70,13 @@ impl Chain {
             Kind::HealthCheck => &hooks.health_check,
             Kind::Notify => &hooks.notify,
         };
+        // A user can stall a TaskEpilog, which outlasts the job's time limit.
+        let is_long = matches!(kind, Kind::Prolog | Kind::TaskProlog | Kind::Epilog);
         (!programs.is_empty() || own.is_some()).then(|| Self {
             own,
             kind,
             programs: programs.clone(),
-            timeout: hooks.timeout,
+            timeout: hooks.prolog_epilog_timeout.filter(|_| is_long).unwrap_or(hooks.timeout),
             admin: Uid(geteuid().as_raw()),
         })
     }

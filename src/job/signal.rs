@@ -18,6 +18,7 @@ impl Signal {
     pub const KILL: Self = Self(libc::SIGKILL);
     pub const STOP: Self = Self(libc::SIGSTOP);
     pub const TERM: Self = Self(libc::SIGTERM);
+    pub const TSTP: Self = Self(libc::SIGTSTP);
 
     /// Whether a person or a terminal sends it to end a command.
     pub fn is_interrupt(self) -> bool {

@@ -87,7 +87,8 @@ pub fn step(
         output: Place::File(output),
         error: Place::File(error),
     };
-    let brief = Brief::new(launch, message.open_mode, vec![streams]);
+    let remarks = lacking::ignored_in_batch(message, &view.site.name);
+    let brief = Brief { remarks, ..Brief::new(launch, message.open_mode, vec![streams]) };
     let task = Task { cpus: holding.cpus.clone(), ..Task::default() };
     let (outputs, inputs) = brief.files();
     Ok(TaskSet {

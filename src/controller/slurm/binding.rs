@@ -3,7 +3,7 @@
 use anyhow::{Context, bail, ensure};
 
 use super::topology::{Topology, union};
-use super::wire::numbers::bind;
+use super::wire::numbers::{bind, distribution};
 use crate::job::CpuSet;
 
 pub struct CpuBinding<'a> {
@@ -11,6 +11,7 @@ pub struct CpuBinding<'a> {
     /// A map, or masks.
     pub list: &'a str,
     pub cpus_per_task: usize,
+    pub distribution: u32,
 }
 
 impl CpuBinding<'_> {
@@ -94,8 +95,14 @@ impl CpuBinding<'_> {
         } else {
             usize::MAX
         };
-        let order: Vec<u16> =
-            cores.iter().flat_map(|core| core.iter().take(threads_taken)).collect();
+        let of_socket = |socket: &CpuSet| {
+            let own = cores.iter().filter(|core| core.overlaps(socket));
+            let threads: Vec<Vec<u16>> =
+                own.map(|core| core.iter().take(threads_taken).collect()).collect();
+            self.distribute(&threads, distribution::CORES_SHIFT)
+        };
+        let sockets: Vec<Vec<u16>> = topology.sockets.iter().map(of_socket).collect();
+        let order = self.distribute(&sockets, distribution::SOCKETS_SHIFT);
         let units = match kind {
             bind::CORES if self.flags & bind::ONE_THREAD_PER_CORE == 0 => &topology.cores[..],
             bind::SOCKETS => &topology.sockets,
@@ -114,6 +121,20 @@ impl CpuBinding<'_> {
             union(units.iter().filter(|unit| unit.overlaps(&own)).chain([&own]))
         };
         (0..tasks).map(block).collect()
+    }
+
+    /// Puts the CPUs of several sockets or cores in the order in which tasks take them.
+    fn distribute(&self, units: &[Vec<u16>], shift: u32) -> Vec<u16> {
+        let per_turn = match self.distribution >> shift & 0xf {
+            distribution::CYCLIC => self.cpus_per_task.max(1),
+            distribution::FULLY_CYCLIC => 1,
+            _ => return units.concat(),
+        };
+        let mut turns: Vec<_> =
+            units.iter().flat_map(|unit| unit.chunks(per_turn).enumerate()).collect();
+        // What is too little for one task goes last, so that no other task straddles two units.
+        turns.sort_by_key(|(turn, cpus)| (cpus.len() < per_turn, *turn));
+        turns.into_iter().flat_map(|(_, cpus)| cpus).copied().collect()
     }
 }
 
@@ -225,7 +246,7 @@ mod tests {
         tasks: usize,
         cpus_per_task: usize,
     ) -> anyhow::Result<Vec<CpuSet>> {
-        CpuBinding { flags, list, cpus_per_task }.divide(
+        CpuBinding { flags, list, cpus_per_task, distribution: 0 }.divide(
             &Topology::sample(),
             &step.parse().unwrap(),
             tasks,
@@ -256,6 +277,27 @@ mod tests {
         }
         assert!(divide(bind::MAP, "1", "0,4", 1, 1).is_err());
         assert_eq!(to_mask(&"0,4-7".parse().unwrap()), "0xF1");
+    }
+
+    #[test]
+    fn tasks_are_distributed_over_sockets_and_cores_as_asked() {
+        // The sockets are 0,4 2,6 and 1,5 3,7.
+        let cases = [
+            ("block:block", 0x22, 1, "0 4 2 6 1 5 3 7"),
+            ("block:cyclic", 0x12, 1, "0 1 4 5 2 3 6 7"),
+            ("block:cyclic", 0x12, 2, "0,4 1,5 2,6 3,7"),
+            ("block:cyclic", 0x12, 3, "0,2,4 1,3,5"),
+            ("block:fcyclic", 0x32, 2, "0-1 4-5 2-3 6-7"),
+            ("block:block:cyclic", 0x122, 1, "0 2 4 6 1 3 5 7"),
+            ("block:cyclic:fcyclic", 0x312, 2, "0,2 1,3 4,6 5,7"),
+        ];
+        for (name, distribution, cpus_per_task, expected) in cases {
+            let binding =
+                CpuBinding { flags: bind::THREADS, list: "", cpus_per_task, distribution };
+            let sets = binding.divide(&Topology::sample(), &(0..8).collect(), 8 / cpus_per_task);
+            let sets: Vec<String> = sets.unwrap().iter().map(CpuSet::to_string).collect();
+            assert_eq!(sets.join(" "), expected, "{name}");
+        }
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! No message suggests dropping an option that the results depend on: without `--mpi` each rank
 //! runs as rank 0 of its own world, and without a container the command runs on the host's software.
 
-use super::wire::numbers::{NONE, launch_flag};
+use super::wire::numbers::{NO_PROFILE, NONE, bind, launch_flag};
 use super::wire::{BatchLaunch, Credential, StepLaunch, Text};
 
 const X11: &str = "this node does not forward X11; use a node that runs slurmd";
@@ -45,4 +45,29 @@ pub fn for_step(message: &StepLaunch) -> Option<&'static str> {
         ),
         (has(launch_flag::DEBUGGER), "this node cannot hold tasks for a parallel debugger"),
     ]))
+}
+
+/// Options that change a job's speed or what is measured, and not its results. Each gets a line on stderr.
+fn ignored(options: &[(bool, &str)], node: &str) -> Vec<String> {
+    let asked = options.iter().filter(|(is_asked, _)| *is_asked);
+    asked.map(|(_, option)| format!("jobfence: {option} has no effect on {node}")).collect()
+}
+
+/// `--mem-bind` and `--cpu-freq` are for the script's steps, which inherit them.
+pub fn ignored_in_batch(message: &BatchLaunch, node: &str) -> Vec<String> {
+    let options = [
+        (!message.tres_frequency.is_empty(), "--gpu-freq"),
+        (message.profile > NO_PROFILE, "--profile"),
+    ];
+    ignored(&options, node)
+}
+
+pub fn ignored_in_step(message: &StepLaunch, node: &str) -> Vec<String> {
+    let options = [
+        (message.memory_bind_flags & bind::MEMORY_POLICY != 0, "--mem-bind"),
+        (message.frequency.0.iter().any(|value| ![0, NONE].contains(value)), "--cpu-freq"),
+        (!message.tres_frequency.is_empty(), "--gpu-freq"),
+        (message.profile > NO_PROFILE, "--profile"),
+    ];
+    ignored(&options, node)
 }

@@ -1,13 +1,16 @@
 //! Having the node do what a job's record says that the controller has ordered.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::agent::Agent;
 use super::progress::{LONGEST_RETRY, Next, Progress};
 use super::records::{Ending, Run, Slot, order_memo};
 use super::signals::cancel_notice;
-use crate::job::{Cause, JobId, Report, State};
+use crate::job::{Cause, JobId, Reach, Report, Signal, State};
 use crate::node::{self, Wait};
+
+/// Between SIGTSTP and the freeze, as under slurmd. A program may use it to give back a licence.
+const SUSPEND_GRACE: Duration = Duration::from_secs(2);
 
 impl Agent {
     pub async fn drive(
@@ -63,18 +66,37 @@ impl Agent {
                 Err(error) => return Err(error.into()),
             }
         }
-        if let Some(suspends) = run.to_suspend {
-            if suspends {
-                self.node.suspend(id, true).await?
-            } else {
-                self.node.resume(id, true).await?
-            };
-            self.change_run(slot, |run| {
-                run.to_suspend = run.to_suspend.filter(|wish| *wish != suspends)
-            })
-            .await;
+        let Some(suspends) = run.to_suspend else { return Ok(Next::OnNews) };
+        if suspends {
+            if progress.suspend_warned_at.is_none() {
+                self.signal_each_step(id, run, Signal::TSTP).await?;
+            }
+            let waited = progress.suspend_warned_at.get_or_insert_with(Instant::now).elapsed();
+            if let Some(left) = SUSPEND_GRACE.checked_sub(waited) {
+                return Ok(Next::After(left));
+            }
+            self.node.suspend(id, true).await?;
+        } else {
+            self.node.resume(id, true).await?;
+            self.signal_each_step(id, run, Signal::CONT).await?;
         }
+        progress.suspend_warned_at = None;
+        self.change_run(slot, |run| {
+            run.to_suspend = run.to_suspend.filter(|wish| *wish != suspends)
+        })
+        .await;
         Ok(Next::OnNews)
+    }
+
+    async fn signal_each_step(&self, id: JobId, run: &Run, signal: Signal) -> node::Result<()> {
+        for &step in run.steps.keys() {
+            match self.node.signal_tasks(id, step, signal, Reach::Step).await {
+                // A step that is still starting has no program to tell.
+                Ok(_) | Err(node::Error::Conflict(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     /// What Slurm has promised should be free. If it stays taken, the node is not what Slurm believes.

@@ -17,6 +17,8 @@ pub struct Progress {
     pub waiting_since: Option<Instant>,
     /// Whether the node has had the order to end the job, and if so whether as an abort.
     pub ended: Option<bool>,
+    /// When its tasks got SIGTSTP, for a suspension that has yet to freeze them.
+    pub suspend_warned_at: Option<Instant>,
     /// When we saw it ended while the controller had not ended it.
     pub orphaned_at: Option<Instant>,
     /// The first registration after that.

@@ -11,7 +11,7 @@ use super::relay::{Brief, Place, Srun, Streams, Window};
 use super::variables::{self, Inherited, listed};
 use super::wire::numbers::{NONE, bind, launch_flag as flag, step};
 use super::wire::{Runs, Short, StepLaunch, Text};
-use super::{hostlist, multi_prog};
+use super::{hostlist, lacking, multi_prog};
 use crate::job::{CpuSet, OsText, OutputNames, StepId, Task, TaskSet, program_name};
 use crate::launch::{Variable, set_variables, text};
 use crate::node::Device;
@@ -149,7 +149,12 @@ impl<'a> Translation<'a> {
         let is_unbound =
             self.has(flag::EXTERNAL_LAUNCHER) || message.step.step == step::INTERACTIVE;
         let flags = if is_unbound { bind::NOTHING } else { message.cpu_bind_flags };
-        let binding = CpuBinding { flags, list: &message.cpu_bind.lossy(), cpus_per_task };
+        let binding = CpuBinding {
+            flags,
+            list: &message.cpu_bind.lossy(),
+            cpus_per_task,
+            distribution: message.distribution,
+        };
         let (step, tasks) = (&self.holding.cpus, self.ranks.len());
         Ok((binding.divide(topology, step, tasks)?, binding.kind(topology, step, tasks)))
     }
@@ -272,17 +277,7 @@ impl<'a> Translation<'a> {
                 format!("cpu-bind=MASK - {node}, task {rank}: mask {} set", binding::to_mask(cpus))
             })
             .collect();
-        let ignored = [
-            (message.memory_bind_flags & bind::MEMORY_POLICY != 0, "--mem-bind"),
-            (message.frequency.0.iter().any(|value| ![0, NONE].contains(value)), "--cpu-freq"),
-            (!message.tres_frequency.is_empty(), "--gpu-freq"),
-        ];
-        remarks.extend(
-            ignored
-                .iter()
-                .filter(|(is_asked, _)| *is_asked)
-                .map(|(_, option)| format!("jobfence: {option} has no effect on {node}")),
-        );
+        remarks.extend(lacking::ignored_in_step(message, node));
         Ok(Brief {
             srun: Some((self.srun()?, os_text(&message.credential.signature))),
             window: (self.has(flag::TERMINAL) && self.ranks.contains(&0)).then_some(window),

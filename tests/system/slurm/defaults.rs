@@ -12,6 +12,8 @@ tests![
     a_script_that_traps_cont_hears_the_term_of_a_cancel,
     pkill_reaches_only_its_own_job,
     steps_append_to_a_file_if_their_job_does,
+    a_suspended_job_hears_tstp_and_then_cont,
+    no_option_is_ignored_in_silence,
 ];
 
 /// Slurm's own daemon first, so that a wrong expectation fails there.
@@ -198,4 +200,35 @@ fn steps_append_to_a_file_if_their_job_does() {
         cluster.assert_completes(id, "");
         assert_eq!(cluster.bed.file(node), "a\nb");
     }
+}
+
+fn a_suspended_job_hears_tstp_and_then_cont() {
+    let cluster = Cluster::beside_slurmd(Layout::default());
+    // Opening the pipe for both directions lets `read` wait with no child that could stop.
+    let script = "trap 'echo TSTP' TSTP; trap 'echo CONT; exit' CONT; mkfifo pipe.$SLURM_JOB_ID
+        echo started; while :; do read -t 0.1 <> pipe.$SLURM_JOB_ID; done";
+    for node in BOTH {
+        let id = cluster.sbatch("alice", &format!("-w {node}"), script);
+        cluster.await_output(id, "started");
+        cluster.root(&format!("scontrol suspend {id}"));
+        cluster.await_output(id, "TSTP");
+        cluster.root(&format!("scontrol resume {id}"));
+        cluster.assert_completes(id, "started\nTSTP\nCONT");
+    }
+}
+
+fn no_option_is_ignored_in_silence() {
+    let cluster = Cluster::with(&Layout { gpus: Some(""), node: "Gres=gpu:1", ..Layout::default() });
+    assert_has(cluster.alice("srun --profile=task true").err, "--profile has no effect on n1");
+    assert_eq!(cluster.alice("srun -Q --profile=none true").err, "");
+    let id = cluster.sbatch("alice", "--profile=all --gres=gpu:1 --gpu-freq=low", "true");
+    cluster.assert_completes(
+        id,
+        "jobfence: --gpu-freq has no effect on n1\njobfence: --profile has no effect on n1",
+    );
+    let id = cluster.sbatch("alice", "--mem-bind=local --cpu-freq=low", "srun true");
+    cluster.assert_completes(
+        id,
+        "jobfence: --mem-bind has no effect on n1\njobfence: --cpu-freq has no effect on n1",
+    );
 }

@@ -6,6 +6,7 @@ use crate::harness::{Cluster, Layout, Report, RunExt, full_or_short, is_alive, u
 
 tests![
     jobs_and_steps_outlive_the_daemon,
+    a_script_loses_no_step_to_a_restart,
     endings_wait_for_the_controller_through_restarts_of_both,
     no_job_is_lost_or_repeated_through_many_crashes,
     a_job_is_cancelled_while_the_journal_cannot_be_written,
@@ -35,6 +36,24 @@ fn jobs_and_steps_outlive_the_daemon() {
     cluster.bed.open_gate(runs_on);
     cluster.assert_completes(runs_on, "ready\nlater");
     assert_eq!(cluster.root("sort log | xargs"), "1 2 3");
+}
+
+fn a_script_loses_no_step_to_a_restart() {
+    let mut cluster = Cluster::new();
+    // With several at once, some launch is under way whenever the daemon is stopped.
+    let script = "for lane in 1 2 3 4; do
+            until [ -e over ]; do srun -n1 --overlap echo $lane >> ran; echo $lane >> asked; done &
+        done; wait";
+    let id = cluster.sbatch("alice", "--mem 400", script);
+    for _ in 0..4 {
+        let before = cluster.bed.file("ran").lines().count();
+        until("more steps have run", || cluster.bed.file("ran").lines().count() > before + 4);
+        cluster.stop("n1", SIGTERM);
+        cluster.start_node("n1");
+    }
+    cluster.alice("touch over").ok();
+    assert_eq!(cluster.ending(id), "COMPLETED 0:0");
+    assert_eq!(cluster.root("sort ran"), cluster.root("sort asked"), "{}", cluster.output(id));
 }
 
 fn endings_wait_for_the_controller_through_restarts_of_both() {

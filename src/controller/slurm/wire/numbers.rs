@@ -111,6 +111,17 @@ pub mod bind {
     pub const MEMORY_POLICY: u16 = !0x3;
 }
 
+/// `--distribution` has a hex digit for each of nodes, sockets and cores.
+pub mod distribution {
+    pub const SOCKETS_SHIFT: u32 = 4;
+    pub const CORES_SHIFT: u32 = 8;
+    pub const CYCLIC: u32 = 1;
+    pub const FULLY_CYCLIC: u32 = 3;
+}
+
+/// Of `--profile`, the value for `none`. 0 is unset.
+pub const NO_PROFILE: u32 = 1;
+
 pub mod signal {
     pub const TO_SHELL: u16 = 0x1;
     pub const TO_STEPS: u16 = 0x4;
