@@ -218,7 +218,8 @@ fn a_suspended_job_hears_tstp_and_then_cont() {
 }
 
 fn no_option_is_ignored_in_silence() {
-    let cluster = Cluster::with(&Layout { gpus: Some(""), node: "Gres=gpu:1", ..Layout::default() });
+    let cluster =
+        Cluster::with(&Layout { gpus: Some(""), node: "Gres=gpu:1", ..Layout::default() });
     assert_has(cluster.alice("srun --profile=task true").err, "--profile has no effect on n1");
     assert_eq!(cluster.alice("srun -Q --profile=none true").err, "");
     let id = cluster.sbatch("alice", "--profile=all --gres=gpu:1 --gpu-freq=low", "true");

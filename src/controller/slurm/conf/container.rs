@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::syntax::{Document, Line};
 use crate::config;
 use crate::controller::slurm::hostlist;
+use crate::controller::{Gap, Severity};
 use crate::job::Uid;
 
 const DEFAULT_DIRECTORIES: &str = "/tmp,/dev/shm";
@@ -124,6 +125,14 @@ impl Container {
                 .chain(has_flag("CLONE_NEWUSER").then(|| "CLONE_NEWUSER".into()))
                 .collect(),
         }))
+    }
+
+    pub fn gaps(&self) -> impl Iterator<Item = Gap> {
+        self.unsupported.iter().map(|setting| Gap {
+            setting: setting.clone(),
+            consequence: "jobs would start in a namespace that lacks what this sets up",
+            severity: Severity::Drain,
+        })
     }
 
     /// A site's own `isolation.scratch = false` stands.

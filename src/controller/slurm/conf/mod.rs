@@ -31,6 +31,8 @@ use nodes::Nodes;
 use syntax::{Document, Line};
 
 const DEFAULT_FILE: &str = "/etc/slurm/slurm.conf";
+/// slurmd has no limit, and a site's Prolog may stage data for hours.
+const DEFAULT_HOOK_TIMEOUT: Span = Span::seconds(24 * 3600);
 
 pub struct Site {
     pub path: PathBuf,
@@ -97,6 +99,8 @@ impl Site {
         let seconds =
             |key| anyhow::Ok(settings.number::<u32>(key)?.map(|count| Span::seconds(count.into())));
         let container = Container::read(&path, &settings, (&own_name, &host), slurm_user)?;
+        let mut gaps = support::gaps(&path, &settings, &own, &cgroup, &gres.lines, &placed);
+        gaps.extend(container.iter().flat_map(Container::gaps));
         let authentication = authentication(&settings);
         Ok(Self {
             cluster: settings.get("ClusterName").unwrap_or_default().to_lowercase(),
@@ -142,7 +146,7 @@ impl Site {
             plugstack: path
                 .with_file_name("")
                 .join(settings.get("PlugStackConfig").unwrap_or("plugstack.conf")),
-            gaps: support::gaps(&path, &settings, &own, &cgroup, &gres.lines, &placed),
+            gaps,
             placed,
             container,
             nodes: endpoints,
@@ -161,6 +165,7 @@ impl Site {
 
     /// The node's configuration, with what Slurm's adds. Slurm's hooks run before our own.
     pub fn apply_to(&self, config: &Config) -> Config {
+        let unless_set = (!config.sets_hook_timeout()).then_some(DEFAULT_HOOK_TIMEOUT);
         let (mut config, directory) =
             (config.clone(), self.path.parent().unwrap_or(Path::new("/")));
         let hooks = &mut config.hooks;
@@ -185,7 +190,8 @@ impl Site {
                 directory,
             );
         }
-        hooks.timeout = self.hook_timeout.unwrap_or(hooks.timeout);
+        hooks.prolog_epilog_timeout =
+            self.hook_timeout.or(hooks.prolog_epilog_timeout).or(unless_set);
         (config.node.name, config.node.promised_memory) =
             (Some(self.name.clone()), self.promised_memory);
         self.container.iter().for_each(|container| container.apply_to(&mut config.isolation));
@@ -299,6 +305,22 @@ pub(super) mod tests {
                 format!("{:#}", site("n1", &[("slurm.conf", text.as_bytes())]).err().unwrap());
             assert!(error.contains(part), "{error}");
         }
+    }
+
+    #[test]
+    fn a_prolog_has_a_day_unless_somebody_set_a_limit() {
+        let limit = |line: &str, own: &str| {
+            let text = format!("SlurmctldHost=a\nNodeName=n1\n{line}");
+            let site = site("n1", &[("slurm.conf", text.as_bytes())]).unwrap();
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, own).unwrap();
+            let hooks = site.apply_to(&Config::load(Some(file.path())).unwrap()).hooks;
+            hooks.prolog_epilog_timeout.unwrap_or(hooks.timeout).0.as_secs()
+        };
+        assert_eq!(limit("", ""), 86_400);
+        assert_eq!(limit("", "hooks.timeout = '5m'"), 300);
+        assert_eq!(limit("", "hooks.prolog_epilog_timeout = '1h'"), 3600);
+        assert_eq!(limit("PrologEpilogTimeout=9", "hooks.prolog_epilog_timeout = '1h'"), 9);
     }
 
     #[test]

@@ -202,12 +202,6 @@ pub fn gaps(
         gaps.push(Gap { setting, consequence, severity: Severity::Warning })
     };
     let is_set = |key| settings.get(key).is_some();
-    if (is_set("Prolog") || is_set("Epilog")) && !is_set("PrologEpilogTimeout") {
-        add(
-            "PrologEpilogTimeout unset".to_owned(),
-            "a hook that outlasts hooks.timeout is killed, and drains the node",
-        );
-    }
     if is_set("Epilog") && !is_set("PrologFlags") {
         add(
             "Epilog without PrologFlags=Alloc".to_owned(),
