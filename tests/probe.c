@@ -319,7 +319,7 @@ static volatile sig_atomic_t signals_heard, last_heard;
 
 static void count_signal(int signal) { signals_heard++, last_heard = signal; }
 
-/* train: has a worker, and on SIGTERM, SIGINT or SIGUSR1 takes half a second to save its work. */
+/* train: has a worker, and on SIGTERM, SIGINT or SIGUSR1 takes half a second, or $SAVE_MS, to save its work. */
 static void train(void) {
     pid_t worker = fork();
     require(worker >= 0, "fork");
@@ -332,7 +332,7 @@ static void train(void) {
     signal(SIGUSR1, count_signal);
     puts("ready");
     while (!signals_heard) rest(10);
-    rest(500);
+    rest(getenv("SAVE_MS") ? atoi(getenv("SAVE_MS")) : 500);
     int is_alive = waitpid(worker, NULL, WNOHANG) == 0;
     printf("saved after %d %s, worker %s\n", signals_heard, sigabbrev_np(last_heard), is_alive ? "alive" : "dead");
     if (last_heard != SIGTERM) kill(worker, SIGKILL);

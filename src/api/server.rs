@@ -11,6 +11,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use nix::sys::stat::{Mode, umask};
 use nix::sys::socket::{Backlog, listen};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -53,10 +54,15 @@ impl Socket {
                     Err(error) => return Err(error.into()),
                 }
             }
-            let listener = std::os::unix::net::UnixListener::bind(path)?;
+            // Anyone may connect, and waiting clients do so at once. Peer credentials decide what they
+            // may do. The umask is the whole process's, which has started no other work yet.
+            let usual = umask(Mode::S_IXUSR | Mode::S_IXGRP | Mode::S_IXOTH);
+            let bound = std::os::unix::net::UnixListener::bind(path);
+            umask(usual);
+            let listener = bound?;
             listen(&listener, Backlog::new(BACKLOG)?)?;
             listener.set_nonblocking(true)?;
-            // Anyone may connect; peer credentials decide what they may do.
+            // Its directory's default ACL may have given it less.
             fs::set_permissions(path, Permissions::from_mode(0o666))?;
             Ok(Self { listener, path: path.to_owned() })
         };

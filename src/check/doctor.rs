@@ -13,7 +13,7 @@ use crate::api::Credentials;
 use crate::config::Config;
 use crate::controller::policy::Policy;
 use crate::controller::{Choice, Gap, Severity};
-use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site};
+use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site, is_overpromised};
 use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
 use crate::node::Inventory;
 use crate::{launch, sys};
@@ -94,7 +94,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     // The trial takes the site with it.
     let inventory = Inventory::survey_once(&config.gpu, &site);
     match Host::inspect(config, &site) {
-        Ok(host) => findings.extend([resources(&host), trial(&site, &host)]),
+        Ok(host) => findings.extend([resources(&host, config), trial(&site, &host)]),
         Err(error) => findings.push(Finding::lacking(
             "resources",
             Grade::Fail,
@@ -213,7 +213,7 @@ fn gpus(config: &Config, inventory: &Inventory) -> Vec<Finding> {
     findings
 }
 
-fn resources(host: &Host) -> Finding {
+fn resources(host: &Host, config: &Config) -> Finding {
     let detail = format!(
         "jobs get CPUs {} ({} cores) and {} of {}",
         host.offer.cpus,
@@ -221,6 +221,18 @@ fn resources(host: &Host) -> Finding {
         host.job_memory,
         host.total_memory
     );
+    let promised = host.promisable(config.node.promised_memory);
+    if is_overpromised(promised, host.job_memory, false) {
+        return Finding::lacking(
+            "resources",
+            Grade::Fail,
+            format!(
+                "{detail}, but the controller hands out {promised}: {} are reserved as huge pages",
+                host.huge_pages
+            ),
+            "lower RealMemory by that much",
+        );
+    }
     Finding::ok("resources", detail)
 }
 

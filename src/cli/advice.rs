@@ -200,6 +200,13 @@ mod tests {
         assert_eq!(options(&job), ["--mem 4G"]);
         (job.usage.cache_peak_bytes, job.usage.memory_peak_bytes) = (Bytes(0), Bytes::mib(6000));
         assert_eq!(options(&job), ["--mem 8G"]);
+        // Cache that came later hides the spike in the total.
+        job.usage.cache_peak_bytes = job.usage.memory_peak_bytes;
+        job.usage.working_cache_peak_bytes = Some(0);
+        job.usage.process_peak_bytes = Some(Bytes::mib(3000).0);
+        assert_eq!(options(&job), ["--mem 4G"]);
+        job.requested.assigned = true;
+        assert!(options(&job).is_empty());
     }
 
     #[test]

@@ -63,6 +63,7 @@ impl Client {
         let is_named = named.is_some();
         // Hooks lack a step's id. They have deadlines of their own, and must not outwait them.
         let is_in_job = std::env::var_os("JOBFENCE_STEP_ID").is_some()
+            && is_named
             && named == std::env::var_os("JOBFENCE_SOCKET").map(PathBuf::from);
         let socket = match named {
             Some(socket) => socket,

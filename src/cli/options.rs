@@ -78,7 +78,7 @@ pub struct JobOptions {
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = "Limits")]
     pids: Option<u32>,
     /// Give the job its own /tmp and /var/tmp on disk, with this much room
-    /// [default: in memory, within --mem]
+    /// [default: the host's, and a $TMPDIR of its own]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = "Limits")]
     tmp: Option<Bytes>,
     /// Let the job see and signal only its own processes

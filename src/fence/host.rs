@@ -100,6 +100,11 @@ impl Host {
         Ok(())
     }
 
+    /// What jobs could have of this much, with the huge pages given back.
+    pub fn promisable(&self, memory: Bytes) -> Bytes {
+        memory.min(Bytes(self.job_memory.0 + self.huge_pages.0))
+    }
+
     /// How much of the node's own part is meant for tmpfs files, such as those in `/run`.
     pub fn own_shared_memory(&self) -> Bytes {
         Bytes((self.total_memory.0 - self.job_memory.0) / 4)
@@ -124,6 +129,12 @@ impl Host {
         offer.default_pids_per_cpu = jobs.default_pids_per_cpu.get();
         (offer.default_kill_wait, offer.max_kill_wait) = (jobs.kill_wait, jobs.max_kill_wait);
     }
+}
+
+/// A shortfall of a twentieth is let pass: it harms a job only if all fill their limits at once.
+/// Half as much ends a drain, so that it does not flap.
+pub fn is_overpromised(promised: Bytes, usable: Bytes, is_drained: bool) -> bool {
+    promised.0.saturating_sub(usable.0) > promised.0 / if is_drained { 40 } else { 20 }
 }
 
 /// The ordinary memory that there is, the node's own part of it, and the jobs' part.

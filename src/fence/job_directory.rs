@@ -14,7 +14,7 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
-use nix::unistd::{Pid, geteuid};
+use nix::unistd::{Pid, geteuid, gethostname};
 use rustix::fs::{XattrFlags, fsetxattr, lgetxattr};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,8 @@ const MARK: &str = "trusted.jobfence";
 /// Whose directory it is, for a daemon that has no record of the job.
 #[derive(Serialize, Deserialize)]
 struct Mark {
+    /// Nodes may share the disk.
+    host: String,
     socket: PathBuf,
     supervisor: i32,
     start_ticks: u64,
@@ -44,9 +46,13 @@ impl Mark {
 
     fn is_abandoned(&self, socket: &Path) -> bool {
         let supervisor = stat(Pid::from_raw(self.supervisor));
-        self.socket == socket
+        (&self.host, &*self.socket) == (&host_name(), socket)
             && supervisor.is_none_or(|it| it.starttime != self.start_ticks || it.state == 'Z')
     }
+}
+
+fn host_name() -> String {
+    gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 #[derive(Clone)]
@@ -72,7 +78,8 @@ impl JobDirectory {
         let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
         let opened = File::options().read(true).custom_flags(flags).open(&path)?;
         let start_ticks = stat(Pid::this()).map_or(0, |own| own.starttime);
-        let mark = Mark { socket: socket.into(), supervisor: Pid::this().as_raw(), start_ticks };
+        let supervisor = Pid::this().as_raw();
+        let mark = Mark { host: host_name(), socket: socket.into(), supervisor, start_ticks };
         match fsetxattr(&opened, MARK, &serde_json::to_vec(&mark)?, XattrFlags::empty()) {
             // The journal still leads to it.
             Ok(()) | Err(rustix::io::Errno::PERM | rustix::io::Errno::NOTSUP) => {}
@@ -87,6 +94,12 @@ impl JobDirectory {
         Ok((Self { path, owner }, opened))
     }
 
+    pub fn parent(plan: &FencePlan) -> &Path {
+        let configured = &*plan.isolation.disk_directory;
+        let is_tmpdir = plan.isolation.private_directories.is_empty();
+        if is_tmpdir { tmpdir_parent(configured) } else { configured }
+    }
+
     /// That of a job whose supervisor is gone.
     pub fn find(
         plan: &FencePlan,
@@ -96,15 +109,18 @@ impl JobDirectory {
         started_at: SystemTime,
     ) -> Option<Self> {
         // One that the job has removed and made again lacks the mark.
-        let is_newer = |path: &Path| {
-            fs::symlink_metadata(path).and_then(|it| it.created()).is_ok_and(|at| at >= started_at)
+        let owner = owner(plan, uid);
+        let is_remade = |path: &Path| {
+            fs::symlink_metadata(path).is_ok_and(|found| {
+                found.uid() == owner.0 && found.created().is_ok_and(|at| at >= started_at)
+            })
         };
         let is_ours = |path: &PathBuf| match Mark::read(path) {
             Some(mark) => mark.is_abandoned(socket),
-            None => is_newer(path),
+            None => is_remade(path),
         };
         let path = names(plan, job).into_iter().rev().find(is_ours)?;
-        Some(Self { path, owner: owner(plan, uid) })
+        Some(Self { path, owner })
     }
 
     /// Those in `disk_directory`, or in its stand-in, that no job of this daemon's needs any more.
@@ -171,9 +187,7 @@ pub fn tmpdir_parent(disk_directory: &Path) -> &Path {
 
 /// The second is for when someone has taken the first.
 fn names(plan: &FencePlan, job: JobId) -> [PathBuf; 2] {
-    let configured = &*plan.isolation.disk_directory;
-    let is_tmpdir = plan.isolation.private_directories.is_empty();
-    let parent = if is_tmpdir { tmpdir_parent(configured) } else { configured };
+    let parent = JobDirectory::parent(plan);
     let nanoseconds = plan.marker.get(plan.marker.len().saturating_sub(6)..).unwrap_or_default();
     [format!("{PREFIX}{job}"), format!("{PREFIX}{job}.{nanoseconds}")].map(|name| parent.join(name))
 }

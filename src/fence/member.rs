@@ -20,12 +20,13 @@ pub type Pipe = u64;
 pub struct Member {
     pub pid: Pid,
     pub parent: Pid,
+    pub group: Pid,
     /// Tells it from a later process with its pid.
     pub start_ticks: u64,
     /// The name of its executable. For a script that is the interpreter's.
     pub program: String,
     pub is_stopped: bool,
-    /// A bit for each signal that has a handler.
+    /// A bit for each signal that has a handler, or is blocked, as for `signalfd`.
     pub handlers: u64,
     pub stdin: Option<Pipe>,
     /// Those on stdout and stderr.
@@ -51,10 +52,11 @@ impl Member {
         Some(Self {
             pid,
             parent: Pid::from_raw(stat.ppid),
+            group: Pid::from_raw(stat.pgrp),
             start_ticks: stat.starttime,
             program: program.unwrap_or(stat.comm),
             is_stopped: stat.state == 'T',
-            handlers: stat.sigcatch,
+            handlers: stat.sigcatch | stat.blocked,
             stdin: pipe("fd/0"),
             outputs: ["fd/1", "fd/2"].into_iter().filter_map(pipe).collect(),
         })

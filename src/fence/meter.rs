@@ -138,7 +138,9 @@ impl Meter {
     pub fn usage(&mut self, fence: &Fence) -> Result<Usage> {
         let cpu = self.read_cpu(fence)?;
         let mut usage = self.read_kernel_peaks(fence)?;
-        if !fence.plan.has(Controller::Memory) && processes::outgrew_launch(self.largest_resident) {
+        let has_outgrown = processes::outgrew_launch(self.largest_resident);
+        usage.process_peak_bytes = has_outgrown.then_some(self.largest_resident.0);
+        if !fence.plan.has(Controller::Memory) && has_outgrown {
             usage.memory_peak_bytes = usage.memory_peak_bytes.max(self.largest_resident);
         }
         // A spike between two samples shows in the total and in a process's own record, but in
@@ -149,7 +151,7 @@ impl Meter {
             + usage.shared_peak_bytes.0
             + others.into_iter().flatten().sum::<u64>();
         let unexplained = Bytes(usage.memory_peak_bytes.0.saturating_sub(explained));
-        if usage.anonymous_peak_bytes.0 > 0 || processes::outgrew_launch(self.largest_resident) {
+        if usage.anonymous_peak_bytes.0 > 0 || has_outgrown {
             usage.anonymous_peak_bytes =
                 usage.anonymous_peak_bytes.max(unexplained.min(self.largest_resident));
         }

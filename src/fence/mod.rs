@@ -40,7 +40,7 @@ pub use disk::{disk_has_room, disk_scratch_offer};
 pub use disk_ranking::Ranking;
 pub use disk_space::{Amount, Space, Unit};
 pub use hook_cgroups::{HookCgroups, HookOwner};
-pub use host::{Core, Host};
+pub use host::{Core, Host, is_overpromised};
 pub use job_directory::{JobDirectory, tmpdir_parent};
 pub use job_fence::{Fence, Scope};
 pub use kept::{Kept, Needs};

@@ -102,7 +102,7 @@ impl FencePlan {
                 scratch: can_mount && isolation.has_scratch(),
                 tmpdir: isolation.has_scratch(),
                 private_directories: if can_mount { private } else { Vec::new() },
-                terminals: isolation.terminals,
+                terminals: if can_mount { isolation.terminals } else { 0 },
                 ipc: can_mount && isolation.ipc,
                 user_services: can_mount && isolation.user_services,
                 signals: can_mount && isolation.signals,
@@ -156,9 +156,10 @@ impl FencePlan {
     }
 
     pub fn has_namespaces(&self) -> bool {
-        let Isolation { scratch, ipc, user_services, .. } = self.isolation;
+        let Isolation { scratch, ipc, user_services, terminals, .. } = self.isolation;
         scratch
             || ipc
+            || terminals > 0
             || user_services
             || self.request.isolate_pids
             || self.mounts_mps()

@@ -74,6 +74,23 @@ impl Termination {
         self.due(Member::is_alive).into_iter().map(|pid| &self.members[&pid])
     }
 
+    /// Those next to hear whose shell has a trap, which may pass SIGTERM on as `kill $!` does.
+    /// A shell with job control would notice that they are stopped, so its children are left out.
+    pub fn below_a_trap(&self) -> Vec<Member> {
+        let hearing = self.due(Member::is_alive);
+        self.with_trap_above(&hearing).cloned().collect()
+    }
+
+    fn with_trap_above<'a>(&'a self, due: &'a BTreeSet<Pid>) -> impl Iterator<Item = &'a Member> {
+        let has_handler = |member: &&Member| member.handles(Signal::TERM) && !member.is_stopped;
+        due.iter().map(|pid| &self.members[pid]).filter(has_handler).filter(move |member| {
+            let parent = |child: &&Member| self.members.get(&child.parent);
+            (std::iter::successors(parent(member), parent).take(self.members.len()))
+                .take_while(|above| above.is_shell() && above.group == member.group)
+                .any(|shell| has_handler(&shell) && due.contains(&shell.pid))
+        })
+    }
+
     fn due(&self, is_alive: impl Fn(&Member) -> bool) -> BTreeSet<Pid> {
         let mut waits_below = BTreeMap::new();
         let mut holds_up = |parent: &Member| {
@@ -125,6 +142,7 @@ mod tests {
         Member {
             pid: Pid::from_raw(pid),
             parent: Pid::from_raw(parent),
+            group: Pid::from_raw(2),
             start_ticks: 0,
             program: program.to_owned(),
             is_stopped: false,
@@ -158,6 +176,24 @@ mod tests {
         assert_eq!(due(FirstToHear::Tasks, &job, &[]), [2, 7]);
         assert_eq!(due(FirstToHear::Tasks, &job, &[2, 7]), [3]);
         assert_eq!(due(FirstToHear::Everyone, &job, &[]).len(), job.len());
+    }
+
+    #[test]
+    fn only_a_handler_below_a_trap_could_hear_it_twice() {
+        let trapping = |pid| Member { handlers: u64::MAX, ..member(pid, 1, "bash") };
+        let job = vec![
+            trapping(2),
+            member(3, 2, "python3"),
+            member(4, 3, "python3"),
+            member(5, 2, "sleep"),
+            Member { group: Pid::from_raw(6), ..member(6, 2, "python3") },
+            member(7, 1, "bash"),
+            member(8, 7, "python3"),
+        ];
+        let termination = Termination::new(FirstToHear::Programs, job, BTreeSet::new());
+        let due = termination.due(|_| true);
+        let found = termination.with_trap_above(&due).map(|member| member.pid.as_raw());
+        assert_eq!(Vec::from_iter(found), [3]);
     }
 
     #[test]

@@ -2,10 +2,10 @@
 
 use std::fs::DirBuilder;
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 
-use nix::unistd::{AccessFlags, Pid, access};
+use nix::unistd::{AccessFlags, Pid, access, geteuid};
 
 use super::Chain;
 use super::answer::obey;
@@ -59,8 +59,12 @@ fn settle_tmpdir(env: &mut Environment, own: &Path) {
         }
         None => None,
     };
-    // An earlier step may have removed it.
-    let tmpdir = if make(own).is_ok() { own } else { Path::new("/tmp") };
+    // An earlier step may have removed it, and another user may then have taken the name.
+    let is_taken = || {
+        JobDirectory::is_named_in(own)
+            && !own.symlink_metadata().is_ok_and(|found| found.uid() == geteuid().as_raw())
+    };
+    let tmpdir = if make(own).is_ok() && !is_taken() { own } else { Path::new("/tmp") };
     if let Some(failure) = failure {
         // A stderr that is closed is no reason to stop.
         drop(writeln!(io::stderr(), "jobfence: {failure}; using {}", tmpdir.display()));

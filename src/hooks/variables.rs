@@ -208,7 +208,7 @@ fn ending(job: &Report) -> impl Iterator<Item = Variable> {
         ("JOBFENCE_TIME_LIMIT_SECONDS", job.requested.time_limit_seconds.and_then(text)),
         ("JOBFENCE_CPU_SECONDS", text(usage.clocked_cpu_seconds())),
         ("JOBFENCE_CPUS", job.requested.cpu.share().and_then(text)),
-        ("JOBFENCE_MEMORY_USED_BYTES", usage.held_peak().and_then(|held| text(held.0))),
+        ("JOBFENCE_MEMORY_USED_BYTES", text(usage.held_peak().unwrap_or_default().0)),
         ("JOBFENCE_MEMORY_NEEDED_BYTES", needed.and_then(|needed| text(needed.0))),
         ("JOBFENCE_MEMORY_BYTES", text(job.requested.memory_bytes.0)),
     ]

@@ -26,6 +26,8 @@ pub struct Usage {
     pub swap_peak_bytes: Bytes,
     /// The part of the cache that was mapped, or read more than once. Null where it was not measured.
     pub working_cache_peak_bytes: Option<u64>,
+    /// The most that one ended process had resident, mapped files included. Null if none grew past its launch.
+    pub process_peak_bytes: Option<u64>,
     /// Inodes, pipes, page tables and the like, but no kernel caches. Null at level `watched`.
     pub kernel_peak_bytes: Option<u64>,
     /// The buffers of network sockets. Null at level `watched`.
@@ -125,7 +127,9 @@ impl Usage {
         let working = self.working_cache_peak_bytes.unwrap_or(cache).min(cache);
         // A spike between two samples shows in the total alone.
         let held = self.held_peak()?.0.max(total.saturating_sub(cache));
-        Some(Bytes((held + working).min(total) + self.swap_peak_bytes.0))
+        // Unless cache has filled more since. A process's own record still shows it then.
+        let needed = (held + working).max(self.process_peak_bytes.unwrap_or_default());
+        Some(Bytes(needed.min(total) + self.swap_peak_bytes.0))
     }
 
     /// Whether it spent much of its time getting back what its memory limit had evicted.
@@ -181,11 +185,13 @@ impl Usage {
 
 impl Report {
     /// Whether its figures tell what to ask for next time. A later attempt may have resumed from a
-    /// checkpoint, an array's other tasks may need more, and a hindered run may have skipped work.
+    /// checkpoint, an array's other tasks or a controller's other nodes may need more, and a hindered
+    /// run may have skipped work.
     pub fn is_whole_run(&self) -> bool {
         self.verdict.state == State::Completed
             && self.attempt == 1
             && self.queue.array.is_none()
+            && !self.requested.assigned
             && self.usage.hindrances(&self.requested).is_empty()
     }
 }

@@ -60,8 +60,8 @@ impl Job {
         Ok(())
     }
 
-    /// The job's steps inherit our session keyring, so they share their keys, and those go when we
-    /// leave it. It is root's, and so takes none of the user's quota. A job that keeps its caller's
+    /// The job's steps inherit our session keyring, so they share their keys, and those go with this
+    /// process. It is root's, and so takes none of the user's quota. A job that keeps its caller's
     /// identity keeps the caller's keyring too.
     pub fn renew_keyring(&self) -> anyhow::Result<()> {
         if self.run.command.assume_account {

@@ -29,9 +29,9 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Other jobs may have freed what this one wrote, so the disk's own figure cannot vouch for it longer.
 const MEASUREMENT_LIFETIME: Duration = Duration::from_secs(10);
-/// How long a frozen job waits for a supervisor that publishes nothing.
-const RANKING_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long the last measurement of a job that has failed may take.
+/// How long a frozen job waits for another's files to be measured and removed.
+const RANKING_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long the last measurement of a job may take.
 const LAST_MEASUREMENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Measurement {
@@ -199,8 +199,8 @@ impl Job {
         }
         if let Some(quota) = &mut watch.quota {
             quota.follow(space, watch.part)?;
-            let held = quota.held()?;
-            watch.record(held, (now, space.free));
+            // No verdict rests on this figure, since users can move their own files between projects.
+            watch.peak = watch.peak.max(Bytes(quota.held()?.bytes));
         }
         let mut verdict = None;
         match space.shortage() {
@@ -242,19 +242,20 @@ impl Job {
         if watch.has_hit_limit {
             return Ok(());
         }
-        watch.ranking = None;
-        let has_failed =
-            self.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !self.main.has_trouble();
-        if !has_failed {
-            return Ok(());
-        }
+        let ranking = watch.ranking.take();
         let (space, began) = (Space::of(&fstatvfs(&watch.disk)?), Instant::now());
         let Some(unit) = space.shortage() else { return Ok(()) };
+        let mut ranking = ranking.map_or_else(|| Ranking::join(watch.disk.metadata()?.dev()), Ok)?;
+        ranking.forget_excess()?;
         let helper = self.start_measuring(&directory, || Ok(()))?;
         let (held, _) = measurement(&self.attend(helper, began + LAST_MEASUREMENT_TIMEOUT)?)?;
         let Some(watch) = &mut self.disk_watch else { return Ok(()) };
         watch.record(held, (began, space.free));
-        if watch.excess(unit) > Some(0) {
+        let Some(excess @ 1..) = watch.excess(unit) else { return Ok(()) };
+        // Jobs that are less far over wait until these files have gone.
+        ranking.is_furthest(excess)?;
+        watch.ranking = Some(ranking);
+        if self.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !self.main.has_trouble() {
             let trouble = watch.trouble(unit);
             self.suffer(&trouble);
         }

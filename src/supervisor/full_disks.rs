@@ -80,18 +80,22 @@ impl Job {
             let value = argument.as_bytes().rsplit(|byte| *byte == b'=').next()?;
             value.starts_with(b"/").then(|| Path::new(std::ffi::OsStr::from_bytes(value)))
         });
-        let all = own.chain(["/tmp", "/var/tmp"].map(Path::new)).chain(named.take(MAX_ARGUMENTS));
+        let temporary = [&self.tmpdir, Path::new("/tmp"), Path::new("/var/tmp")];
+        let all = own.chain(temporary).chain(named.take(MAX_ARGUMENTS));
         all.map(|path| chdir.as_path().join(path)).collect()
     }
 }
 
 /// Prints each as soon as it is known, since a later path may hang.
 fn report_full(paths: &[PathBuf], tries_writing: bool) -> io::Result<()> {
-    let mut named = BTreeSet::new();
+    let (mut seen, mut named) = (BTreeSet::new(), BTreeSet::new());
     for path in paths {
         // A path that the user cannot reach is not one that the job wrote to.
         let mut existing = path.ancestors().filter_map(|path| path.canonicalize().ok());
         let Some(directory) = existing.find(|path| path.is_dir()) else { continue };
+        if !seen.insert(directory.clone()) {
+            continue;
+        }
         let quota = || (tries_writing && is_over_quota(&directory)).then_some(Lack::Quota);
         let Some(lacks) = lack_in(&directory).or_else(quota) else { continue };
         let mount_point = mount_point_of(&directory).to_string_lossy().into_owned();

@@ -1,6 +1,9 @@
 //! The processes that outlive a step's command: a short grace, and then a word to the user.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
 
 use super::life::Job;
 use crate::fence::{Member, Process, Scope};
@@ -19,6 +22,8 @@ pub struct Leftovers {
     killed: Vec<Process>,
     /// Whether the user will not wait any longer.
     pub is_cut_short: bool,
+    /// For each signal that we sent to all of the step's processes, those that had a handler for it.
+    pub handlers: BTreeMap<i32, BTreeSet<Pid>>,
 }
 
 impl Job {
@@ -35,9 +40,7 @@ impl Job {
             }
             let members = Member::read_all(self.fence.members(scope)?);
             // A shell dies of an interrupt at once, while the program below it saves its work.
-            let interrupt =
-                self.fatal_interrupt(index).or(self.was_passed_term(id).then_some(Signal::TERM));
-            let is_saving = interrupt.is_some_and(|it| members.iter().any(|one| one.handles(it)));
+            let is_saving = self.was_passed_term(id) || self.is_handling_fatal(index, &members);
             let (staying, doomed): (Vec<_>, Vec<_>) = members.iter().partition(|member| {
                 !is_time_up && (is_saving || member.stdin.is_some() && age < PIPE_GRACE)
             });
@@ -72,13 +75,20 @@ impl Job {
         }
     }
 
-    /// The interrupt from its client of which the command died.
-    fn fatal_interrupt(&mut self, index: usize) -> Option<Signal> {
+    /// Whether one of these is handling the signal of which the command died.
+    fn is_handling_fatal(&mut self, index: usize, members: &[Member]) -> bool {
         let step = self.step_at(index);
-        step.interrupt.filter(|signal| match step.exit {
-            Some(Exit::Signal(fatal)) => fatal == *signal,
-            Some(Exit::Code(code)) => i32::from(code) == 128 + signal.0,
-            None => false,
+        let fatal = match step.exit {
+            Some(Exit::Signal(fatal)) => fatal,
+            Some(Exit::Code(code @ 129..)) => Signal(i32::from(code) - 128),
+            _ => return false,
+        };
+        let handlers = step.leftovers.handlers.get(&fatal.0);
+        members.iter().any(|member| match handlers {
+            // What outlives SIGTERM is at work, also if it took the signal with `sigwait`.
+            Some(handlers) => fatal == Signal::TERM || handlers.contains(&member.pid),
+            // A terminal sends its signals by itself.
+            None => step.interrupt == Some(fatal) && member.handles(fatal),
         })
     }
 

@@ -223,13 +223,12 @@ impl Job {
         if !all && ![Signal::STOP, Signal::CONT].contains(&signal) {
             return self.signal_tasks(is_meant, signal, ON_REQUEST);
         }
-        self.steps().filter(|step| is_meant(step)).try_for_each(|step| {
-            if all {
-                self.signal_all(step.own_scope(), signal)
-            } else {
-                Ok(step.signal_main(!is_script(step), signal)?)
-            }
-        })
+        if all {
+            let scopes = Vec::from_iter(self.steps().filter(|it| is_meant(it)).map(Step::own_scope));
+            return scopes.into_iter().try_for_each(|scope| self.signal_all(scope, signal));
+        }
+        let mut meant = self.steps().filter(|step| is_meant(step));
+        Ok(meant.try_for_each(|step| step.signal_main(!is_script(step), signal))?)
     }
 
     fn suspend(&mut self) -> anyhow::Result<()> {

@@ -13,6 +13,8 @@ use crate::job::{Signal, StepId};
 /// slurmd leaves about this long between SIGCONT and SIGTERM. A shell that gets both at once can
 /// lose the second one's trap.
 const AFTER_CONT: Duration = Duration::from_millis(40);
+/// How long a shell's trap has to pass SIGTERM on, while the programs below it are stopped.
+const TRAP_TIME: Duration = Duration::from_millis(500);
 
 /// Why processes get SIGTERM.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,21 +35,30 @@ pub struct Delivery {
     expires_at: Instant,
     /// From `starts_at` on.
     termination: Option<Termination>,
+    /// A stopped process has one SIGTERM pending, though both we and a trap have sent it one.
+    stopped: Vec<Member>,
+    continues_at: Instant,
 }
 
 impl Delivery {
     pub fn due(&self, now: Instant) -> Option<Instant> {
         match &self.termination {
             None => Some(self.starts_at),
-            Some(termination) => termination.has_pending().then(|| now + RECHECK),
+            Some(termination) => {
+                (termination.has_pending() || !self.stopped.is_empty()).then(|| now + RECHECK)
+            }
         }
     }
 
     fn reaches(&self, step: StepId) -> bool {
-        match self.scope {
-            Scope::Step { id, .. } | Scope::Task { id, .. } => id == step,
-            _ => true,
-        }
+        covers(self.scope, step)
+    }
+}
+
+fn covers(scope: Scope, step: StepId) -> bool {
+    match scope {
+        Scope::Step { id, .. } | Scope::Task { id, .. } => id == step,
+        _ => true,
     }
 }
 
@@ -64,24 +75,34 @@ impl Job {
         let (now, grace) = (Instant::now(), self.run.kill_wait.0);
         let (first, is_ending) = (self.first_to_hear(), occasion == Occasion::Ending);
         let continues_first = is_ending && self.report.requested.assigned;
+        let termination = self.plan_termination(scope)?;
         if continues_first {
-            let termination = self.plan_termination(scope)?;
             termination.next_to_hear().try_for_each(|member| member.signal(Signal::CONT))?;
+        }
+        let mut stopped =
+            if first == FirstToHear::Programs { termination.below_a_trap() } else { Vec::new() };
+        stopped.iter().try_for_each(|member| member.signal(Signal::STOP))?;
+        let waits = continues_first || !stopped.is_empty();
+        if waits {
             self.thaw()?;
         }
-        let delivery = Delivery {
+        let mut delivery = Delivery {
             scope,
             occasion,
-            starts_at: if continues_first { now + AFTER_CONT } else { now },
+            starts_at: if waits { now + AFTER_CONT } else { now },
             overdue_at: (is_ending && first == FirstToHear::Programs).then(|| now + grace * 3 / 4),
             expires_at: now + grace + AFTER_CONT,
             termination: None,
+            stopped: Vec::new(),
+            continues_at: now + AFTER_CONT + TRAP_TIME.min(grace / 10),
         };
         // The new one takes over the workers that an earlier client's signal had yet to reach.
-        self.deliveries.retain(|earlier| {
-            earlier.occasion == Occasion::Ending
-                || !matches!(earlier.scope, Scope::Step { id, .. } if delivery.reaches(id))
+        let taken_over = self.deliveries.extract_if(.., |earlier| {
+            earlier.occasion == Occasion::PassedOn
+                && matches!(earlier.scope, Scope::Step { id, .. } if delivery.reaches(id))
         });
+        stopped.extend(taken_over.flat_map(|earlier| earlier.stopped));
+        delivery.stopped = stopped;
         self.deliveries.push(delivery);
         self.advance_deliveries(now)
     }
@@ -108,6 +129,10 @@ impl Job {
                 }
                 None => {}
             }
+            let delivery = &mut self.deliveries[index];
+            if now >= delivery.continues_at {
+                delivery.stopped.drain(..).try_for_each(|member| member.signal(Signal::CONT))?;
+            }
         }
         self.deliveries.retain(|delivery| now < delivery.expires_at);
         Ok(())
@@ -117,7 +142,10 @@ impl Job {
         let mut termination = self.plan_termination(scope)?;
         termination.advance(false)?;
         // A stopped process would hear nothing.
-        let mut stopped = termination.members().filter(|member| member.is_stopped);
+        let is_ours = |member: &Member| {
+            self.deliveries.iter().flat_map(|it| &it.stopped).any(|one| one.pid == member.pid)
+        };
+        let mut stopped = termination.members().filter(|it| it.is_stopped && !is_ours(it));
         stopped.try_for_each(|member| member.signal(Signal::CONT))?;
         drop(stopped);
         Ok(termination)
@@ -135,10 +163,24 @@ impl Job {
     }
 
     /// Every process.
-    pub fn signal_all(&self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
+    pub fn signal_all(&mut self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
         let is_passed_on = ![Signal::KILL, Signal::STOP, Signal::CONT].contains(&signal);
+        if is_passed_on {
+            self.note_handlers(scope, signal)?;
+        }
         let spared = if is_passed_on { self.clients_within(scope) } else { BTreeSet::new() };
         self.while_frozen(|job| Ok(job.fence.signal(scope, signal, |pid| !spared.contains(pid))?))
+    }
+
+    /// Before the signal is sent, since a handler often begins by ignoring it.
+    fn note_handlers(&mut self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
+        let mut handlers = Member::read_all(self.fence.members(scope)?);
+        handlers.retain(|member| member.handles(signal));
+        let handlers = BTreeSet::from_iter(handlers.iter().map(|member| member.pid));
+        for step in self.steps_mut().filter(|step| covers(scope, step.id)) {
+            step.leftovers.handlers.entry(signal.0).or_default().extend(&handlers);
+        }
+        Ok(())
     }
 
     /// The first process of each task of these steps. `origin` follows "which was" in a reason.
@@ -171,23 +213,26 @@ impl Job {
     pub fn pass_on(&mut self, id: StepId, task: Option<u32>, signal: Signal) -> anyhow::Result<()> {
         let is_meant = |step: &Step| (step.id, step.task()) == (id, task);
         let Some(step) = self.steps().find(|step| is_meant(step)) else { return Ok(()) };
+        let scope = step.own_scope();
         match signal.0 {
             libc::SIGTERM => {
                 // A script's trap may pass on to `srun` what its step has heard from us.
                 let has_heard = !step.is_main()
                     && (self.deliveries.iter())
                         .any(|it| it.occasion == Occasion::Ending && it.reaches(id));
-                if has_heard {
-                    Ok(())
-                } else {
-                    self.send_term(step.own_scope(), Occasion::PassedOn)
-                }
+                if has_heard { Ok(()) } else { self.send_term(scope, Occasion::PassedOn) }
             }
             libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM => {
                 self.signal_tasks(is_meant, signal, "passed on by its client")
             }
             // A terminal sends the others, to a whole process group.
-            _ => Ok(step.signal_main(true, signal)?),
+            _ => {
+                if signal.is_interrupt() {
+                    self.note_handlers(scope, signal)?;
+                }
+                let step = self.steps().find(|step| is_meant(step));
+                Ok(step.map_or(Ok(()), |step| step.signal_main(true, signal))?)
+            }
         }
     }
 

@@ -37,7 +37,7 @@ impl Job {
             Ok(made) => made,
             // A full or read-only disk must not stop the jobs that need no room on it.
             Err(error) if plan.isolation.private_directories.is_empty() => {
-                let parent = plan.isolation.disk_directory.display();
+                let parent = JobDirectory::parent(plan).display();
                 self.report.note(format!(
                     "its TMPDIR is /tmp, since none can be made in {parent}: {error}"
                 ));

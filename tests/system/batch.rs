@@ -139,20 +139,20 @@ fn scripts_as_people_save_them_run_as_the_clean_one() {
 
 fn no_option_is_dropped_silently() {
     let bed = Bed::with_links("");
-    let script = "#!/bin/sh\n#SBATCH -C avx2 --signal USR1@5 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --mem 1M --mpi pmix true";
+    let script = "#!/bin/sh\n#SBATCH -C avx2 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --mem 1M --mpi pmix true";
     let submitted = bed.shell(Alice, "sbatch --wait --wckey x").feed(script.as_bytes());
     for warning in [
         "--constraint has no effect",
         "--wckey has no effect",
         "#PBS -k oe has no effect",
         "line 5 has no effect",
-        "write B:",
     ] {
         assert_has(&submitted.err, warning);
     }
     submitted.ok();
     assert_has(bed.file("slurm-1.out"), "--mem has no effect on a step");
     assert_has(bed.file("slurm-1.out"), "--mpi=pmix has no effect");
+    bed.sh(Alice, "srun -n2 --overcommit --mpi pmix true").fails(1, "would not find each other");
 }
 
 fn a_job_inherits_what_export_says() {

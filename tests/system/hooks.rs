@@ -328,10 +328,8 @@ fn a_task_epilog_runs_however_the_step_ends() {
     let bed = Bed::with_hooks(&[("task_epilog", epilog)], "");
     let (ran, report) =
         bed.run(Alice, "-- sh -c 'echo done > $TMPDIR/result; sleep 6018 & sleep 0.5'");
-    assert_eq!(
-        (ran.err.as_str(), ran.out.as_str(), report.text("/state")),
-        ("done 1\n", "", "COMPLETED")
-    );
+    assert!(ran.err.starts_with("done 1\njobfence: sleep (pid"), "{}", ran.err);
+    assert_eq!((ran.out.as_str(), report.text("/state")), ("", "COMPLETED"));
     let id = bed.submit(Alice, "-t 2s --kill-wait 1 -- sh -c 'trap \"\" TERM; echo out; echo half > $TMPDIR/result; sleep 6018'");
     bed.wait(id).assert_ended("TIMEOUT", "killed 1s after");
     assert_eq!(bed.output(id), "out\nhalf 0");

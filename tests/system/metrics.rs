@@ -163,7 +163,7 @@ fn usage_sums_and_show_advises() {
     let bed = Bed::new();
     bed.run(Alice, "-c 1 --mem 1G sleep 1").0.ok();
     bed.run(Bob, "-c 1 --mem 16M tail /dev/zero");
-    assert_has(bed.sh(Alice, "jobfence show 1 | tail -n 2").ok(), "--mem 64M: it held");
+    assert_has(bed.sh(Alice, "jobfence show 1 | tail -n 2").ok(), "--mem 64M: it needed");
     assert_has(bed.sh(Bob, "jobfence show 2 | tail -n 2").ok(), "--mem 64M: it needs more");
 
     let all = bed.sh(Root, "jobfence usage --since 1h --json").json();

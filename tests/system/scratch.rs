@@ -322,6 +322,6 @@ fn the_terminal_of_run_keeps_a_name() {
         "jobfence run script -qc by-name /dev/null",
         "jobfence submit -W -o \\$(tty) echo reached",
     ] {
-        assert_has(bed.sh(Alice, &format!("script -qec \"{line}\" /dev/null < <(sleep 600 2>&- & echo $! > pid); kill $(< pid)")).ok(), "reached");
+        assert_has(bed.sh(Alice, &format!("SHELL=/bin/sh script -qec \"{line}\" /dev/null < <(sleep 600 2>&- & echo $! > pid); kill $(< pid)")).ok(), "reached");
     }
 }

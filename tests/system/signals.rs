@@ -11,6 +11,7 @@ tests![
     a_warning_reaches_each_task_once_and_no_worker,
     a_signal_to_every_process_is_not_passed_on_again,
     a_clients_signal_spares_the_worker,
+    a_long_save_outlives_the_shell_above_it,
     one_failed_task_lets_the_others_save,
     a_death_by_the_jobs_own_warning_is_named,
     a_jobs_signals_stay_inside_it,
@@ -50,6 +51,9 @@ fn a_trainer_hears_one_sigterm_and_keeps_its_worker() {
         ("srun sh -c 'probe train; true' | cat", 1),
         ("srun -n2 --overcommit --label --kill-on-bad-exit probe train; true", 2),
         ("trap 'kill $!; wait' TERM; srun probe train & wait", 1),
+        ("trap 'kill $!; wait' TERM; probe train & wait", 1),
+        ("trap 'sleep 0.1; kill $!' TERM; probe train & wait", 1),
+        ("trap : TERM; probe train; true", 1),
         ("jobfence exec $SLURM_JOB_ID probe train; true", 1),
     ];
     for (script, trainers) in scripts {
@@ -114,6 +118,24 @@ fn a_clients_signal_spares_the_worker() {
         run.signal(signal);
         assert_eq!(run.line(), saved(name), "{command}");
         run.wait();
+    }
+}
+
+fn a_long_save_outlives_the_shell_above_it() {
+    let bed = Bed::with_links("");
+    let train = "env SAVE_MS=2500 probe train";
+    for (signal, name) in [(SIGTERM, "TERM"), (SIGINT, "INT")] {
+        let mut run = bed.spawn(Alice, &format!("run -- dash -c 'srun {train}; true'"));
+        assert_eq!(run.line(), "ready");
+        run.signal(signal);
+        assert_eq!(run.line(), saved(name));
+        run.wait();
+
+        let script = format!("exec dash -c '{train}; true'");
+        let id = start_training(&bed, "", &script, 1);
+        bed.sh(Alice, &format!("scancel --full -s {name} {id}")).ok();
+        bed.wait(id);
+        assert_has(bed.file("out"), &format!("saved after 1 {name}"));
     }
 }
 

@@ -18,7 +18,7 @@ fn the_job_gets_a_fresh_terminal_like_ours() {
     let bed = Bed::new();
     let mut screen = Screen::open(&bed);
     for run in ["run", "run -q --standalone"] {
-        let job = r#"sh -c 'stty size; [ $(tty) != $1 ] && read x && echo got-$x >/dev/tty; stty raw; exit 3' - $(tty)"#;
+        let job = r#"sh -c 'stty size; [ $(stat -c %d.%i $(tty)) != $1 ] && read x && echo got-$x >/dev/tty; stty raw; exit 3' - $(stat -c %d.%i $(tty))"#;
         screen.press(&format!("before=$(stty -g); jobfence {run} -- {job}\n"), "31 201\r\n");
         screen.press("ab\x7fc\r", "got-ac\r\n");
         screen.press("", "prompt> ");

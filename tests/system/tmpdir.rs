@@ -15,6 +15,7 @@ tests![
     it_is_removed_after_any_crash,
     a_site_can_do_without,
     only_the_job_furthest_over_its_part_is_ended,
+    others_wait_for_the_files_of_a_job_that_has_ended,
     deleted_files_and_inodes_count,
     a_job_within_its_part_outlives_a_disk_that_others_fill,
 ];
@@ -91,6 +92,13 @@ fn a_name_that_is_taken_is_left_alone() {
     let tmpdir = bed.run(Alice, "-- sh -c 'touch $TMPDIR/own; echo $TMPDIR'").0.ok();
     assert_has(tmpdir, "/disk/jobfence.1.");
     assert_eq!(bed.sh(Root, "ls ../disk; ls trap").ok(), "jobfence.1\nfile");
+
+    // Nor does a later step get a name that was taken while the job ran.
+    let (id, tmpdir) = start(&bed, "rmdir $TMPDIR");
+    bed.sh(Bob, &format!("mkdir -m 777 {tmpdir}")).ok();
+    assert_eq!(bed.sh(Alice, &format!("jobfence exec {id} printenv TMPDIR")).ok(), "/tmp");
+    bed.release(id);
+    assert!(Path::new(&tmpdir).exists());
 }
 
 fn removal_follows_no_link_and_no_mount() {
@@ -153,6 +161,18 @@ fn only_the_job_furthest_over_its_part_is_ended() {
     bed.sh(Bob, "touch go").ok();
     bed.wait(writer).assert_ended("COMPLETED", "code 0");
     bed.release(within);
+}
+
+fn others_wait_for_the_files_of_a_job_that_has_ended() {
+    let bed = on_own_disk(Some("size=100M"), "");
+    let _undo = bed.undo("umount --lazy ../disk");
+    let (slightly_over, _) = start(&bed, "head -c 26M /dev/zero > $TMPDIR/file");
+    for _ in 0..5 {
+        // It is gone before the next look at the disk.
+        let fill = "--cpus 0.5 --mem 200M -- sh -c 'fallocate -l 73M $TMPDIR/file; exit 1'";
+        assert_eq!(bed.run(Bob, fill).1["cause"], "scratch_limit");
+    }
+    bed.release(slightly_over);
 }
 
 fn deleted_files_and_inodes_count() {

@@ -54,7 +54,7 @@ const OWN_WITHOUT_EFFECT: &str = "bcast[=X] bcast-exclude=X compress[=X] E|prese
     het-group=X prolog=X r|relative=X send-libs[=X] slurmd-debug=X T|threads=X task-epilog=X task-prolog=X \
     W|wait=X x11[=X] Z|no-allocate";
 
-const VARIABLES: [(&str, &str); 10] = [
+const VARIABLES: [(&str, &str); 11] = [
     ("SLURM_EXPORT_ENV", "export"),
     ("SRUN_EXPORT_ENV", "export"),
     ("SRUN_CPUS_PER_TASK", "cpus-per-task"),
@@ -63,6 +63,7 @@ const VARIABLES: [(&str, &str); 10] = [
     ("SRUN_ERROR", "error"),
     ("SLURM_LABELIO", "label"),
     ("SLURM_KILL_BAD_EXIT", "kill-on-bad-exit"),
+    ("SLURM_MPI_TYPE", "mpi"),
     ("SLURM_EXACT", "exact"),
     ("SLURM_OVERLAP", "overlap"),
 ];
@@ -138,6 +139,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             {
                 ranks.count = (has / each).max(1);
             }
+            refuse_mpi(&given, &ranks)?;
             let by_variable = from_variables(&known, [("SLURM_OPEN_MODE".to_owned(), "open-mode")]);
             // A job that `jobfence submit` made may have that variable from another job.
             let chosen = open_mode(&given)?.or(job.queue.open_mode).or(open_mode(&by_variable)?);
@@ -146,12 +148,25 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
                 .with_context(refused)?;
             further_step(&job, &spec, &client, &mut foreground).with_context(refused)?.verdict
         }
-        None => match new_job(&given, &shape, ranks.clone(), &client, &mut foreground)? {
-            Some(job) => job.verdict,
-            None => return Ok(0),
-        },
+        None => {
+            refuse_mpi(&given, &ranks)?;
+            match new_job(&given, &shape, ranks.clone(), &client, &mut foreground)? {
+                Some(job) => job.verdict,
+                None => return Ok(0),
+            }
+        }
     };
     Ok(conclude(&verdict, ranks.count))
+}
+
+/// Without PMI each task would take itself for rank 0 of 1, and exit 0.
+fn refuse_mpi(given: &Given, ranks: &Ranks) -> anyhow::Result<()> {
+    let mpi = given.raw("mpi").filter(|mpi| !mpi.eq_ignore_ascii_case("none"));
+    ensure!(
+        mpi.is_none() || ranks.count == 1,
+        "--mpi: there is no PMI here, so the ranks would not find each other; start them with mpirun"
+    );
+    Ok(())
 }
 
 fn warn_of_the_rest(given: &Given) {

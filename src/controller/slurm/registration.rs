@@ -58,7 +58,10 @@ impl Agent {
         let mut own_config = self.own_config.lock().await;
         let next = successor.unwrap_or_else(|| own_config.clone());
         let (config, old) = (next.clone(), self.site());
+        let permit = self.unsupported.conf_reader.clone().try_acquire_owned();
+        let permit = permit.context("an earlier read of it still hangs")?;
         let reading = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
             let site = Site::load(&config)?;
             let applied = site.apply_to(&config);
             applied.hooks.inspect(crate::job::Uid::ROOT)?;

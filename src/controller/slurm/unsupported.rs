@@ -17,6 +17,8 @@ pub struct Unsupported {
     required_plugin: Mutex<Option<String>>,
     /// Held during a read, so that a file system that hangs blocks only one thread.
     plugstack_reader: Arc<Semaphore>,
+    /// The same for `slurm.conf`, which is read again and again after an error.
+    pub conf_reader: Arc<Semaphore>,
     /// Why the configuration that Slurm last told us to read is not in use.
     reconfigure_error: Mutex<Option<String>>,
     pub changed: Notify,
@@ -31,6 +33,7 @@ impl Unsupported {
         Self {
             required_plugin: Mutex::new(first_draining(plugins)),
             plugstack_reader: Arc::new(Semaphore::new(1)),
+            conf_reader: Arc::new(Semaphore::new(1)),
             reconfigure_error: Mutex::default(),
             changed: Notify::new(),
         }

@@ -1,7 +1,7 @@
 //! Keeping memory that no running job owns from being promised to one.
 
 use super::{Phase, Registry, Wait};
-use crate::fence::{Controller, Lasting, tmpfs_usage};
+use crate::fence::{Controller, Lasting, is_overpromised, tmpfs_usage};
 use crate::job::{Bytes, JobId, Request};
 use crate::node::status::DrainCause;
 use crate::node::{Error, Result};
@@ -74,20 +74,12 @@ impl Registry {
         Vec::from_iter(self.memory_holders.clone().into_iter().chain(huge)).join(", and ")
     }
 
-    /// The most that jobs could have with the files deleted and the huge pages given back.
-    fn recoverable_memory(&self) -> Bytes {
-        Bytes(self.host.job_memory.0 + self.host.huge_pages.0)
-    }
-
     /// A controller that assigns memory cannot be made to wait for it, so it must stop sending jobs.
-    /// A shortfall of a twentieth is let pass: it harms a job only if all fill their limits at once.
     fn drain_if_overpromised(&mut self) -> Result<()> {
-        let promised = self.config.node.promised_memory.min(self.recoverable_memory());
+        let promised = self.host.promisable(self.config.node.promised_memory);
         let usable = self.ledger.usable_memory();
         let is_drained = self.has_drain(DrainCause::Memory);
-        // Half as much ends the drain, so that it does not flap.
-        let is_short =
-            promised.0.saturating_sub(usable.0) > promised.0 / if is_drained { 40 } else { 20 };
+        let is_short = is_overpromised(promised, usable, is_drained);
         if is_short == is_drained {
             return Ok(());
         }
@@ -112,7 +104,7 @@ impl Registry {
         let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
         let (asked, usable) =
             (Bytes(request.memory_bytes.0 + for_mps), self.ledger.usable_memory());
-        if request.assigned || asked <= usable || asked > self.recoverable_memory() {
+        if request.assigned || asked <= usable || asked > self.host.promisable(asked) {
             return Ok(request);
         }
         let spec = self.journal.submission(id).map_err(Error::from)?.spec;

@@ -113,7 +113,7 @@ fn an_earlier_kill_outranks_a_later_timeout() {
 
 fn a_kill_by_tmpfs_files_says_so() {
     let fill = "--mem 32M -- dd if=/dev/zero of=/dev/shm/filler bs=1M count=100";
-    Bed::new().run(Alice, fill).1.assert_ended("OUT_OF_MEMORY", "of it scratch files in /tmp");
+    Bed::new().run(Alice, fill).1.assert_ended("OUT_OF_MEMORY", "of it scratch files in /dev/shm");
     let bed = Bed::with_config("isolation.scratch = false");
     let _undo = bed.undo("rm /dev/shm/filler");
     bed.run(Alice, fill).1.assert_ended("OUT_OF_MEMORY", "of it shared memory or tmpfs files");

@@ -18,8 +18,6 @@ tests![
     under_slurm_the_node_is_drained_while_it_lacks_what_was_promised,
 ];
 
-const HOST_TMP: &str = "isolation.scratch = false";
-
 fn withheld_mib(bed: &Bed) -> f64 {
     bed.node()["withheld_memory_bytes"].as_f64().unwrap_or_default() / MIB
 }
@@ -32,7 +30,7 @@ fn an_overrun_of_the_whole_node_is_the_jobs_own() {
 }
 
 fn files_left_in_a_tmpfs_are_not_promised() {
-    let mut bed = Bed::with_config(HOST_TMP);
+    let mut bed = Bed::new();
     let owner = bed.occupy_under(
         Alice,
         "--mem 600M",
@@ -62,7 +60,7 @@ fn files_left_in_a_tmpfs_are_not_promised() {
 }
 
 fn a_job_that_names_no_amount_takes_what_is_left() {
-    let bed = Bed::with_config(HOST_TMP);
+    let bed = Bed::new();
     let _undo = bed.undo("rm -f /tmp/left");
     let whole = bed.node().number("/memory_bytes");
     bed.run(Alice, "--mem 64M -- fallocate -l 50M /tmp/left").0.ok();

@@ -211,7 +211,7 @@ fn a_node_can_go_back_to_slurmd_and_return() {
 fn a_login_and_private_pids_work_in_an_allocation() {
     let cluster = Cluster::with(&Layout {
         slurm_conf: "PrologFlags=Alloc",
-        config: "[isolation]\npids = true",
+        config: "[isolation]\npids = true\nscratch = true",
         ..Layout::default()
     });
     cluster.alice("salloc --no-shell -n2").ok();

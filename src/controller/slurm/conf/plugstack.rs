@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Context;
 
-use super::syntax::logical_lines;
+use super::syntax::{logical_lines, text_of};
 use crate::controller::{Gap, Severity};
 
 const MAX_INCLUDE_DEPTH: u32 = 16;
@@ -28,7 +28,7 @@ fn read(path: &Path, depth_left: u32) -> anyhow::Result<Vec<Gap>> {
     let (bytes, _) = crate::config::read_bytes(path)
         .with_context(|| format!("cannot read {}", path.display()))?;
     let mut gaps = Vec::new();
-    for (_, line) in logical_lines(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}')) {
+    for (_, line) in logical_lines(&text_of(&bytes)?) {
         let mut words = line.split_whitespace();
         let (Some(keyword), Some(name)) = (words.next(), words.next()) else { continue };
         match &*keyword.to_ascii_lowercase() {

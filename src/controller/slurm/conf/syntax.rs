@@ -134,10 +134,14 @@ pub enum Statement {
     Pairs(Line),
 }
 
+/// Slurm reads bytes, so an accent in a comment may be in any encoding.
+pub fn text_of(bytes: &[u8]) -> std::io::Result<String> {
+    Ok(document::with_lf(&String::from_utf8_lossy(&document::transcode(bytes)?)))
+}
+
 /// Of one file. Its path serves only to name places.
 pub fn statements(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<Statement>> {
-    // Slurm reads bytes, so an accent in a comment may be in any encoding.
-    let text = document::with_lf(&String::from_utf8_lossy(&document::transcode(bytes)?));
+    let text = text_of(bytes)?;
     let read = |(number, line): (usize, String)| {
         let place = format!("{}, line {number}", path.display());
         Ok(match line.split_once(char::is_whitespace) {
