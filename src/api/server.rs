@@ -11,8 +11,8 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use nix::sys::stat::{Mode, umask};
 use nix::sys::socket::{Backlog, listen};
+use nix::sys::stat::{Mode, umask};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::connection::{converse, pause_after, too_many_connections};

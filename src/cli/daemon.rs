@@ -101,13 +101,19 @@ async fn serve(
     let status = format!("jobs share {memory}, held at {levels}");
     tracing::info!(socket = config.socket.to_str(), cpus = cpus.to_string(), "ready: {status}");
     service::announce_ready(&status);
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        controller.stop().await;
+    };
     tokio::select! {
         error = api::serve(socket, tls, node.clone(), controller.clone(), reloader, config.api) => bail!("the API stopped: {error}"),
         result = controller.run() => result.context("the controller stopped")?,
         error = node.keep_house() => bail!("the node stopped: {error}"),
         error = service::feed_watchdog(&node) => bail!("the node stopped: {error}"),
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop => {}
     }
     tracing::info!("stopping; running jobs go on");
     service::announce_stopping();

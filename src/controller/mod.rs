@@ -25,6 +25,9 @@ pub trait Controller: Send + Sync {
     /// Drives the node, until it cannot go on or is told to stop the daemon.
     async fn run(&self) -> anyhow::Result<()>;
 
+    /// Asks `run` to finish what is under way. The daemon stops when either of the two returns.
+    async fn stop(&self) {}
+
     /// Takes a job from the API. A trial is only checked.
     async fn submit(&self, caller: Caller, spec: Spec, is_trial: bool) -> node::Result<Accepted>;
 

@@ -245,7 +245,8 @@ impl Job {
         let ranking = watch.ranking.take();
         let (space, began) = (Space::of(&fstatvfs(&watch.disk)?), Instant::now());
         let Some(unit) = space.shortage() else { return Ok(()) };
-        let mut ranking = ranking.map_or_else(|| Ranking::join(watch.disk.metadata()?.dev()), Ok)?;
+        let mut ranking =
+            ranking.map_or_else(|| Ranking::join(watch.disk.metadata()?.dev()), Ok)?;
         ranking.forget_excess()?;
         let helper = self.start_measuring(&directory, || Ok(()))?;
         let (held, _) = measurement(&self.attend(helper, began + LAST_MEASUREMENT_TIMEOUT)?)?;

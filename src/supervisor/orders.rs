@@ -224,7 +224,8 @@ impl Job {
             return self.signal_tasks(is_meant, signal, ON_REQUEST);
         }
         if all {
-            let scopes = Vec::from_iter(self.steps().filter(|it| is_meant(it)).map(Step::own_scope));
+            let scopes =
+                Vec::from_iter(self.steps().filter(|it| is_meant(it)).map(Step::own_scope));
             return scopes.into_iter().try_for_each(|scope| self.signal_all(scope, signal));
         }
         let mut meant = self.steps().filter(|step| is_meant(step));

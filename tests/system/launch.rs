@@ -38,7 +38,9 @@ fn a_job_inherits_nothing_of_the_daemon() {
         let clients = bed.sh(user, "sh -c 'ls /proc/$$/fd; true'").ok();
         assert_eq!(rest.ok(), format!("{clients}\n0\nx"));
     }
-    bed.run(Root, "--share-signals -- sh -c 'kill -USR1 $PPID && sleep 0.2'").1.assert_ended("COMPLETED", "code 0");
+    bed.run(Root, "--share-signals -- sh -c 'kill -USR1 $PPID && sleep 0.2'")
+        .1
+        .assert_ended("COMPLETED", "code 0");
 }
 
 fn a_job_has_its_submitters_umask_limits_and_variables() {

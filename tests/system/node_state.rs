@@ -40,7 +40,10 @@ fn down_ends_the_jobs_and_outlasts_a_restart() {
 
 fn a_job_that_asked_is_queued_again_but_not_for_ever() {
     let bed = Bed::new();
-    let id = bed.submit(Root, "--requeue --share-signals -- sh -c 'echo ${SLURM_RESTART_COUNT-0}; kill $PPID; sleep 600'");
+    let id = bed.submit(
+        Root,
+        "--requeue --share-signals -- sh -c 'echo ${SLURM_RESTART_COUNT-0}; kill $PPID; sleep 600'",
+    );
     bed.wait(id).assert_ended("NODE_FAIL", "supervisor got SIGTERM");
     assert_eq!(bed.output(id), "0\n1\n2\n3\n4\n5");
     bed.sh(Alice, "jobfence run --requeue true").fails(125, "cannot be queued again");

@@ -53,13 +53,9 @@ fn ignored(options: &[(bool, &str)], node: &str) -> Vec<String> {
     asked.map(|(_, option)| format!("jobfence: {option} has no effect on {node}")).collect()
 }
 
-/// `--mem-bind` and `--cpu-freq` are for the script's steps, which inherit them.
+/// `--mem-bind`, `--cpu-freq` and `--gpu-freq` are for the script's steps, which inherit them.
 pub fn ignored_in_batch(message: &BatchLaunch, node: &str) -> Vec<String> {
-    let options = [
-        (!message.tres_frequency.is_empty(), "--gpu-freq"),
-        (message.profile > NO_PROFILE, "--profile"),
-    ];
-    ignored(&options, node)
+    ignored(&[(message.profile > NO_PROFILE, "--profile")], node)
 }
 
 pub fn ignored_in_step(message: &StepLaunch, node: &str) -> Vec<String> {

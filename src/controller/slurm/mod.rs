@@ -104,28 +104,35 @@ impl Setup {
         }
         let unsupported = Unsupported::new(&self.plugins);
         let agent = Agent::new(node, self.site, self.own_config, unsupported).await?;
-        Ok(Slurm { agent: Arc::new(agent), listener })
+        Ok(Slurm { agent: Arc::new(agent), listener: Some(listener).into() })
     }
 }
 
 pub struct Slurm {
     agent: Arc<Agent>,
-    listener: TcpListener,
+    /// Until `run` takes it.
+    listener: std::sync::Mutex<Option<TcpListener>>,
 }
 
 #[async_trait]
 impl Controller for Slurm {
     async fn run(&self) -> anyhow::Result<()> {
         let agent = &self.agent;
+        let listener = records::lock(&self.listener).take().context("it is running already")?;
         // Requests wait in the backlog until a GPU's index means something.
         agent.survey().await?;
         tokio::select! {
             result = agent.tend_jobs() => result,
             result = agent.keep_registered() => result,
             result = agent.keep_drains_mirrored() => result,
-            result = agent.serve(&self.listener) => result,
-            () = agent.shutdown.notified() => Ok(()),
+            result = agent.serve(listener) => result,
         }
+    }
+
+    async fn stop(&self) {
+        self.agent.shutdown.notify_one();
+        // The other half of srun's patience is for the next daemon's start.
+        tokio::time::sleep(self.agent.site().message_timeout / 2).await;
     }
 
     async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {

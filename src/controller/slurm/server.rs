@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::task::JoinSet;
 
 use super::agent::Agent;
 use super::auth::Hash;
@@ -64,25 +65,45 @@ impl Limits {
 }
 
 impl Agent {
-    pub async fn serve(self: &Arc<Self>, listener: &TcpListener) -> anyhow::Result<()> {
+    /// Returns after a shutdown, once the requests that had arrived are answered. `srun` tries a
+    /// closed port again, but gives its step up if a connection breaks.
+    pub async fn serve(self: &Arc<Self>, listener: TcpListener) -> anyhow::Result<()> {
         let (limits, mut strangers) =
             (Arc::new(Limits::default()), VecDeque::<oneshot::Sender<()>>::new());
-        loop {
-            let (stream, peer) = match listener.accept().await {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            };
+        let mut conversations = JoinSet::new();
+        let mut begin = |stream, peer: SocketAddr| {
             let (seat, unseated) = oneshot::channel();
             strangers.retain(|seat| !seat.is_closed());
             strangers.push_back(seat);
             strangers.drain(..strangers.len().saturating_sub(MOST_STRANGERS));
             let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-            tokio::spawn(self.clone().converse(stream, peer, limits.clone(), unseated));
+            while conversations.try_join_next().is_some() {}
+            conversations.spawn(self.clone().converse(stream, peer, limits.clone(), unseated));
+        };
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                () = self.shutdown.notified() => break,
+            };
+            match accepted {
+                Ok((stream, peer)) => begin(stream, peer),
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
         }
+        // Closing the port would reset the connections in its backlog.
+        let listener = listener.into_std()?;
+        let backlog = std::iter::from_fn(|| listener.accept().ok()).take(MOST_STRANGERS);
+        let backlog = Vec::from_iter(backlog);
+        drop(listener);
+        for (stream, peer) in backlog {
+            stream.set_nonblocking(true)?;
+            begin(TcpStream::from_std(stream)?, peer);
+        }
+        while conversations.join_next().await.is_some() {}
+        Ok(())
     }
 
     async fn converse(

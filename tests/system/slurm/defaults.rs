@@ -195,7 +195,7 @@ fn pkill_reaches_only_its_own_job() {
 fn steps_append_to_a_file_if_their_job_does() {
     let cluster = Cluster::beside_slurmd(Layout::default());
     for node in BOTH {
-        let script = format!("srun -o {node} echo a; srun -o {node} echo b");
+        let script = format!("srun -Q -o {node} echo a; srun -Q -o {node} echo b");
         let id = cluster.sbatch("alice", &format!("-w {node} --open-mode append"), &script);
         cluster.assert_completes(id, "");
         assert_eq!(cluster.bed.file(node), "a\nb");
@@ -222,11 +222,10 @@ fn no_option_is_ignored_in_silence() {
         Cluster::with(&Layout { gpus: Some(""), node: "Gres=gpu:1", ..Layout::default() });
     assert_has(cluster.alice("srun --profile=task true").err, "--profile has no effect on n1");
     assert_eq!(cluster.alice("srun -Q --profile=none true").err, "");
-    let id = cluster.sbatch("alice", "--profile=all --gres=gpu:1 --gpu-freq=low", "true");
-    cluster.assert_completes(
-        id,
-        "jobfence: --gpu-freq has no effect on n1\njobfence: --profile has no effect on n1",
-    );
+    let id = cluster.sbatch("alice", "--profile=all", "true");
+    cluster.assert_completes(id, "jobfence: --profile has no effect on n1");
+    let id = cluster.sbatch("alice", "--gres=gpu:1 --gpu-freq=low", "srun true");
+    cluster.assert_completes(id, "jobfence: --gpu-freq has no effect on n1");
     let id = cluster.sbatch("alice", "--mem-bind=local --cpu-freq=low", "srun true");
     cluster.assert_completes(
         id,

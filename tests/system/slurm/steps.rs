@@ -167,7 +167,8 @@ fn streams_carry_everything_and_files_are_per_task() {
     assert_eq!(cluster.alice("yes | srun head -n 2").ok(), "y\ny");
     assert_eq!(cluster.alice("echo x | srun -n2 -l -i 1 sh -c 'wc -c' | sort").ok(), "0: 0\n1: 2");
     let both = cluster.alice("srun sh -c 'printf out; echo err > /dev/stderr; sleep 600 &'");
-    assert_eq!((&*both.out, &*both.err), ("out", "err\n"));
+    assert_eq!(both.out, "out");
+    assert!(both.err.starts_with("err\njobfence: sleep (pid"), "{}", both.err);
 
     cluster.alice("echo in > in.0; echo put > in.1; srun -N2 -i in.%t -o 'new/%N-%2t.out' -e err.%J sh -c 'cat; echo oops >&2'").ok();
     assert_eq!(
