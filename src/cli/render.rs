@@ -359,7 +359,7 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
         format!("The daemon can run here at minimum_level = \"{minimum}\".")
     } else {
         format!(
-            "The daemon cannot run here until each FAIL is mended; minimum_level is \"{minimum}\". `jobfence run` uses what there is."
+            "The daemon takes no job here until each FAIL is mended; minimum_level is \"{minimum}\". `jobfence run` uses what there is."
         )
     };
     format!("{}\n\nLevels: {}.\n{summary}", table(rows), diagnosis.enforcement)
