@@ -8,14 +8,23 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_DEVICE };
+enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201,
+       INVALID_PTX = 218, INVALID_HANDLE = 400, ILLEGAL_STATE, NOT_FOUND = 500, ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801 };
 
 #define CONTEXT_MIB 100
 
 static struct device { struct gpu *gpu; unsigned instance; } devices[MOST], own;
 static int device_count, is_mps_client;
 static unsigned long long held_mib, mps_limit_mib = ~0ULL;
-static unsigned char fill;
+static unsigned long long pending_nanoseconds;
+/* After a fault, every call in the context fails. */
+static int fault;
+
+/* A block has bytes of its own only once some were copied in, so that large ones cost no RAM. */
+static struct block { size_t size; unsigned char fill, *bytes; } *blocks;
+static size_t block_count;
+/* An address is a block's number from 1, and then this many bits of offset. */
+#define OFFSET_BITS 40
 
 /* No driver stands behind the node, so an open that is allowed fails too. */
 static int may_open(const char *prefix, unsigned minor) {
@@ -76,34 +85,46 @@ static void join_mps(void) {
     }
 }
 
-static int allocate(unsigned long long mib) {
+static void list_process(const struct process *process) {
     char name[32];
+    snprintf(name, sizeof name, "process.%d", process->pid);
+    set_live(name, process->mib ? "process %s %d %llu %s %u\n" : NULL, process->gpu->uuid, process->pid, process->mib,
+             process->list, process->instance);
+}
+
+static void hold(unsigned long long mib) {
+    struct process self = {.gpu = own.gpu, .pid = getpid(), .instance = own.instance, .mib = held_mib = mib};
+    strcpy(self.list, is_mps_client ? "mps" : "compute");
+    list_process(&self);
+}
+
+static unsigned long long total_mib(void) {
+    return own.instance == NO_INSTANCE ? own.gpu->mib - RESERVED_MIB
+                                       : profile_of(own.gpu, own.gpu->instances[own.instance].profile_id)->mib;
+}
+
+static unsigned long long mib_of(size_t bytes) { return (bytes + MIB - 1) / MIB; }
+
+static int allocate(unsigned long long mib) {
     int lock = lock_node();
     const struct gpu *gpu = own.gpu;
-    unsigned long long size = own.instance == NO_INSTANCE ? gpu->mib - RESERVED_MIB
-                                                          : profile_of(gpu, gpu->instances[own.instance].profile_id)->mib;
-    int fits = held_mib + mib <= mps_limit_mib && used_mib(gpu, own.instance) + mib <= size;
+    int fits = held_mib + mib <= mps_limit_mib && used_mib(gpu, own.instance) + mib <= total_mib();
     for (const struct limit *limit = node.limits; limit < node.limits + node.limit_count; limit++) {
         if (limit->gpu == gpu && is_in_cgroup(getpid(), limit->cgroup)) {
             fits &= (cgroup_mib(gpu, limit->cgroup) + mib) * MIB <= limit->bytes;
         }
     }
-    if (fits) {
-        held_mib += mib;
-        snprintf(name, sizeof name, "process.%d", getpid());
-        set_live(name, "process %s %d %llu %s %u\n", gpu->uuid, getpid(), held_mib, is_mps_client ? "mps" : "compute", own.instance);
-    }
+    if (fits) hold(held_mib + mib);
     close(lock);
     return fits ? SUCCESS : OUT_OF_MEMORY;
 }
 
 __attribute__((destructor)) static void leave(void) {
-    char name[32];
-    snprintf(name, sizeof name, "process.%d", getpid());
-    if (held_mib) set_live(name, NULL);
+    if (held_mib) hold(0);
 }
 
 int cuInit(unsigned flags) {
+    if (device_count && !flags) return SUCCESS;
     read_node();
     find_devices();
     join_mps();
@@ -121,6 +142,12 @@ int cuDeviceGet(int *device, int ordinal) {
     return ordinal >= 0 && ordinal < device_count ? SUCCESS : INVALID_DEVICE;
 }
 
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    enum { MPS_ENABLED = 133 };
+    *value = is_mps_client;
+    return device >= device_count ? INVALID_DEVICE : attribute == MPS_ENABLED ? SUCCESS : INVALID_VALUE;
+}
+
 int cuDevicePrimaryCtxRetain(void **context, int device) {
     own = devices[device];
     *context = &own;
@@ -129,19 +156,156 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
 
 int cuCtxSetCurrent(void *context) { return context == &own ? SUCCESS : INVALID_VALUE; }
 
-int cuCtxSynchronize(void) { return SUCCESS; }
+#define IN_CONTEXT() do { if (!held_mib || fault) return fault ? fault : INVALID_CONTEXT; } while (0)
+
+int cuCtxSynchronize(void) {
+    IN_CONTEXT();
+    usleep(pending_nanoseconds / 1000);
+    pending_nanoseconds = 0;
+    return SUCCESS;
+}
+
+/* The total is the card's, under MPS's limit too. */
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+    IN_CONTEXT();
+    read_node();
+    unsigned long long left = total_mib() - used_mib(own.gpu, own.instance);
+    *available = (left < mps_limit_mib - held_mib ? left : mps_limit_mib - held_mib) * MIB;
+    *total = total_mib() * MIB;
+    return SUCCESS;
+}
+
+static size_t offset_of(unsigned long long address) { return address & ((1ULL << OFFSET_BITS) - 1); }
+
+/* NULL unless one block has all of this range. */
+static struct block *block_at(unsigned long long address, size_t count) {
+    size_t index = (address >> OFFSET_BITS) - 1;
+    return index < block_count && count && offset_of(address) + count <= blocks[index].size ? &blocks[index] : NULL;
+}
+
+static unsigned char *bytes_at(struct block *block, unsigned long long address) {
+    if (!block->bytes) {
+        if (!(block->bytes = malloc(block->size))) abort();
+        memset(block->bytes, block->fill, block->size);
+    }
+    return block->bytes + offset_of(address);
+}
 
 int cuMemAlloc_v2(unsigned long long *address, size_t bytes) {
-    *address = held_mib * MIB;
-    return allocate((bytes + MIB - 1) / MIB);
+    IN_CONTEXT();
+    int error = allocate(mib_of(bytes));
+    if (error) return error;
+    if (!(blocks = reallocarray(blocks, block_count + 1, sizeof *blocks))) abort();
+    blocks[block_count++] = (struct block){.size = bytes};
+    *address = (unsigned long long)block_count << OFFSET_BITS;
+    return SUCCESS;
+}
+
+int cuMemFree_v2(unsigned long long address) {
+    IN_CONTEXT();
+    struct block *block = block_at(address, 1);
+    if (!block || offset_of(address)) return INVALID_VALUE;
+    hold(held_mib - mib_of(block->size));
+    free(block->bytes);
+    *block = (struct block){0};
+    return SUCCESS;
 }
 
 int cuMemsetD8_v2(unsigned long long address, unsigned char value, size_t count) {
-    fill = value;
-    return address + count <= held_mib * MIB ? SUCCESS : INVALID_VALUE;
+    IN_CONTEXT();
+    struct block *block = block_at(address, count);
+    if (!block) return INVALID_VALUE;
+    if (count == block->size && !block->bytes) block->fill = value;
+    else memset(bytes_at(block, address), value, count);
+    return SUCCESS;
+}
+
+int cuMemcpyHtoD_v2(unsigned long long address, const void *from, size_t count) {
+    IN_CONTEXT();
+    struct block *block = block_at(address, count);
+    if (!block) return INVALID_VALUE;
+    memcpy(bytes_at(block, address), from, count);
+    return SUCCESS;
 }
 
 int cuMemcpyDtoH_v2(void *to, unsigned long long address, size_t count) {
-    memset(to, fill, count);
-    return address + count <= held_mib * MIB ? SUCCESS : INVALID_VALUE;
+    IN_CONTEXT();
+    struct block *block = block_at(address, count);
+    if (!block) return INVALID_VALUE;
+    if (block->bytes) memcpy(to, bytes_at(block, address), count);
+    else memset(to, block->fill, count);
+    return SUCCESS;
 }
+
+/* It knows one kernel, that of tests/gpu-hardware/cuda.py, which waits and then adds 1 to a counter. */
+static char module, kernel;
+
+int cuModuleLoadData(void **loaded, const char *text) {
+    IN_CONTEXT();
+    *loaded = &module;
+    return strstr(text, ".entry bump(") ? SUCCESS : INVALID_PTX;
+}
+
+int cuModuleGetFunction(void **function, void *loaded, const char *name) {
+    *function = &kernel;
+    return loaded != &module ? INVALID_HANDLE : strcmp(name, "bump") == 0 ? SUCCESS : NOT_FOUND;
+}
+
+/* A launch succeeds even if its kernel faults. The next call tells. */
+int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+                   unsigned block_z, unsigned shared_bytes, void *stream, unsigned long long **arguments, void **extra) {
+    IN_CONTEXT();
+    if (function != &kernel || stream) return INVALID_HANDLE;
+    if (grid_x * grid_y * grid_z * block_x * block_y * block_z != 1 || shared_bytes || extra) return INVALID_VALUE;
+    struct block *block = block_at(*arguments[0], sizeof(unsigned));
+    if (block) {
+        ++*(unsigned *)bytes_at(block, *arguments[0]);
+        pending_nanoseconds += *arguments[1];
+    } else {
+        char name[32];
+        snprintf(name, sizeof name, "xid.%d", getpid());
+        set_live(name, "xid %s 31 %u\n", own.gpu->uuid, own.instance);
+        fault = ILLEGAL_ADDRESS;
+    }
+    return SUCCESS;
+}
+
+/* The state of a checkpoint is kept in the caller, so one process must make all four calls. */
+static struct process target;
+static enum state { RUNNING, LOCKED, CHECKPOINTED } target_state;
+
+static int move_target(int pid, enum state from, enum state to) {
+    if (target_state != from || target.pid != pid) return ILLEGAL_STATE;
+    target_state = to;
+    return SUCCESS;
+}
+
+int cuCheckpointProcessLock(int pid) {
+    if (!device_count) return NOT_INITIALIZED;
+    if (target_state != RUNNING) return ILLEGAL_STATE;
+    read_node();
+    for (const struct process *process = node.processes; process < node.processes + node.process_count; process++) {
+        if (process->pid != pid) continue;
+        target = *process;
+        return move_target(pid, RUNNING, LOCKED);
+    }
+    return INVALID_VALUE;
+}
+
+/* That an MPS client is refused is an assumption. */
+int cuCheckpointProcessCheckpoint(int pid) {
+    struct process emptied = target;
+    emptied.mib = 0;
+    int error = injected(__func__);
+    if (!error) error = strcmp(target.list, "mps") == 0 ? NOT_SUPPORTED : move_target(pid, LOCKED, CHECKPOINTED);
+    if (!error) list_process(&emptied);
+    return error;
+}
+
+int cuCheckpointProcessRestore(int pid) {
+    int error = move_target(pid, CHECKPOINTED, LOCKED);
+    if (!error) list_process(&target);
+    return error;
+}
+
+int cuCheckpointProcessUnlock(int pid) { return move_target(pid, LOCKED, RUNNING); }
