@@ -7,6 +7,7 @@ import pickle
 import pwd
 import select
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -30,17 +31,20 @@ class Refused(Exception):
 class Bench:
     stage: Path
     results: Path
-    python: str
+    torch_python: str
     torch_device: str
     is_brief: bool
     root_pid: int
     part: str = ""
-    # The part `host` fills these in. `lacks` says why one is missing.
+    # The parts `host` and `pytorch` fill these in. `lacks` says why one is missing.
     card: dict = None
     has_mig: bool = False
     has_cuda: bool = False
+    has_kernel: bool = False
+    python: str = sys.executable
     mps_control: str = None
     users: tuple = ("root", "root")
+    trainers: tuple = ("root", "root")
     lacks: dict = dataclasses.field(default_factory=dict)
     # How jobs are run; see fence.py.
     fence: object = None
@@ -50,10 +54,11 @@ class Bench:
             raise Lacked(self.lacks.get(thing, f"{thing}, which no earlier part found"))
         return getattr(self, thing)
 
-    def need_two_users(self):
-        if self.users[0] == self.users[1]:
-            raise Lacked(self.lacks.get("users", "a second user"))
-        return self.users
+    def need_two(self, who):
+        """`who` is `users` or `trainers`."""
+        if len(set(getattr(self, who))) < 2:
+            raise Lacked(self.lacks.get(who) or self.lacks.get("users", "a second user"))
+        return getattr(self, who)
 
     def save(self):
         """For the process that runs the parts."""
@@ -69,16 +74,20 @@ class Bench:
         prefix = f"{time.monotonic_ns():020}-{name}-"
         return tempfile.NamedTemporaryFile("a", prefix=prefix, dir=self.stage / "logs", delete=False)
 
-    def worker_command(self):
-        return [self.python, "-B", str(self.stage / "worker.py")]
+    def worker_command(self, trains):
+        return [
+            self.torch_python if trains and self.torch_device else self.python,
+            "-B",
+            str(self.stage / "worker.py"),
+        ]
 
-    def bare(self, user="root", mps=None):
+    def bare(self, user="root", mps=None, trains=False):
         """A worker under no fence. Without `mps` it gets an empty directory, so that it joins no daemon at all."""
         variables = {
             "CUDA_VISIBLE_DEVICES": "0" if mps else self.need("card")["uuid"],
             "CUDA_MPS_PIPE_DIRECTORY": str(mps.directory if mps else self.stage / "no-mps"),
         }
-        return Worker(self, self.worker_command(), env=os.environ | variables, **as_user(user))
+        return Worker(self, self.worker_command(trains), env=os.environ | variables, **as_user(user))
 
 
 def as_user(name):

@@ -71,8 +71,12 @@ class Context(Driver):
         self.call("cuInit", 0)
         self.device = self.get(c_int, "cuDeviceGet", 0)
         self.call("cuCtxSetCurrent", self.get(c_void_p, "cuDevicePrimaryCtxRetain", self.device))
-        module = self.get(c_void_p, "cuModuleLoadData", KERNEL)
-        self.kernel = self.get(c_void_p, "cuModuleGetFunction", module, b"bump")
+        # The driver's compiler is a library of its own, which some containers lack.
+        module = c_void_p()
+        self.compiler_error = self.raw("cuModuleLoadData", byref(module), KERNEL)
+        self.kernel = (
+            None if self.compiler_error else self.get(c_void_p, "cuModuleGetFunction", module, b"bump")
+        )
         self.counter = self.allocate(4)
         self.write(self.counter, bytes(4))
 
@@ -114,6 +118,10 @@ class Context(Driver):
         self.call("cuCtxSynchronize")
 
     def run_kernel(self, seconds=0):
+        if not self.kernel:
+            self.fill(self.counter, 0, 4)
+            self.synchronize()
+            return
         before = self.read(self.counter, 4)
         self.launch(self.counter, seconds)
         self.synchronize()

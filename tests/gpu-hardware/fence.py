@@ -118,7 +118,7 @@ def resources():
 class Job(Worker):
     """A worker in a job. `env_arguments` change its variables after jobfence has set its own."""
 
-    def __init__(self, bench, user="root", gpu=f"--gpu-mem={SHARE_MIB}M", env_arguments=()):
+    def __init__(self, bench, user="root", gpu=f"--gpu-mem={SHARE_MIB}M", env_arguments=(), trains=False):
         self.report_path = Path(tempfile.mkdtemp(dir=bench.stage)) / "report.json"
         options = [
             *resources(),
@@ -128,7 +128,7 @@ class Job(Worker):
             f"--report={self.report_path}",
         ]
         options += filter(None, [gpu, None if bench.need("fence").has_daemon else "--standalone"])
-        program = ["env", *env_arguments, *bench.worker_command()]
+        program = ["env", *env_arguments, *bench.worker_command(trains)]
         arguments = command(bench, "run", "--name=worker", *options, "--", *program)
         super().__init__(bench, arguments)
         self.bench = bench

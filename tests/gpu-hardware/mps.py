@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 
 import processes
-from bench import PATIENCE, as_user, last_words
+from bench import as_user, last_words
 from findings import Lacked
 
 
@@ -19,7 +19,7 @@ class NoServer(Lacked):
 class Mps:
     def __init__(self, bench, user="root", limit_mib=None):
         self.control, self.user, self.limit_mib = bench.need("mps_control"), as_user(user), limit_mib
-        uuid, self.server = bench.need("card")["uuid"], None
+        uuid, self.server, self.first_status = bench.need("card")["uuid"], None, None
         self.directory = tempfile.mkdtemp(prefix="mps.", dir=bench.stage)
         shutil.chown(self.directory, user)
         places = dict.fromkeys(("CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"), self.directory)
@@ -36,12 +36,17 @@ class Mps:
 
     def has_failed(self):
         log = processes.read(self.log.name)
-        return self.daemon.poll() is not None or re.search("Failed to start|exited with status [^0]", log)
+        return self.daemon.poll() is not None or re.search(
+            "Failed to start server|exited with status [^0]", log
+        )
 
-    def is_active(self):
+    def find_server(self):
         servers = (self.tell("get_server_list") or "").split()
         self.server = int(servers[0]) if servers and servers[0].isdigit() else None
-        return self.server and self.status() == "ACTIVE"
+        return self.server
+
+    def is_active(self):
+        return self.find_server() and self.status() == "ACTIVE"
 
     def status(self):
         return self.tell(f"get_server_status {self.server}")
@@ -51,9 +56,11 @@ class Mps:
         if self.limit_mib:
             self.tell(f"set_default_device_pinned_mem_limit 0 {self.limit_mib}M")
         self.tell(f"start_server -uid {self.user.get('user', 0)}")
-        processes.wait_until(lambda: self.has_failed() or self.is_active(), PATIENCE / 2, 0.05)
-        if not self.is_active():
+        processes.wait_until(lambda: self.has_failed() or self.is_active(), 6, 0.05)
+        # One that lives is used whatever it says, since it may become active only with its first client.
+        if not (self.find_server() and processes.is_alive(self.server)):
             raise NoServer(f"an MPS server that starts: {last_words(self.log.name) or 'it logged nothing'}")
+        self.first_status = self.status()
 
     def __enter__(self):
         try:

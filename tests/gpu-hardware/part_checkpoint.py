@@ -9,7 +9,7 @@ from findings import Lacked, asking
 from mps import Mps
 from part_mps import join
 
-SIZES_MIB = (1024, 8192)
+SIZES_MIB, BRIEF_SIZES_MIB = (1024, 8192), (256, 512)
 
 
 def probe(bench):
@@ -22,7 +22,7 @@ def probe(bench):
             worker = worker or stack.enter_context(bench.bare())
             pid, held = worker.ask("open")["pid"], 0
             most = processes.sizes_mib("/proc/meminfo")["MemAvailable"] / 3
-            for mib in SIZES_MIB:
+            for mib in BRIEF_SIZES_MIB if bench.is_brief else SIZES_MIB:
                 if mib > min(most, bench.card["total_mib"] / 2):
                     raise Lacked(f"room for {mib} MiB, in a third of the free RAM and half of the card")
                 held += worker.ask("take", mib=mib - held)

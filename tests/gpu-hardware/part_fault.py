@@ -26,6 +26,7 @@ def fault_beside(neighbour, culprit):
 
 def in_shares(bench):
     with asking(bench, "a fault in one share spares another") as question:
+        bench.need("has_kernel")
         with Job(bench, bench.users[0]) as neighbour, Job(bench, bench.users[1]) as culprit:
             code, condition = fault_beside(neighbour, culprit)
             # Time for both watchers to hear of it.
@@ -41,7 +42,7 @@ def in_shares(bench):
 
 def without_fence(bench):
     with asking(bench, "a fault spares another process, and NVML tells of it") as question:
-        bench.need("has_cuda")
+        bench.need("has_kernel")
         outcome = []
         with bench.bare() as neighbour, bench.bare() as culprit:
             xids = recorder.record(
@@ -54,7 +55,7 @@ def without_fence(bench):
         asking(bench, "a fault under one MPS server spares another's client") as question,
         contextlib.ExitStack() as stack,
     ):
-        bench.need("has_cuda")
+        bench.need("has_kernel")
         servers = [stack.enter_context(Mps(bench, user)) for user in bench.users]
         neighbour, culprit = (join(bench, stack, mps, user) for mps, user in zip(servers, bench.users))
         code, condition = fault_beside(neighbour, culprit)

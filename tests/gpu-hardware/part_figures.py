@@ -1,19 +1,20 @@
 """What the fence costs, beside the same work under no fence. Nothing here is judged."""
 
 import contextlib
+import functools
 import statistics
 import time
 
 import nvml
 import processes
-from bench import Ended
+from bench import Bench, Ended
 from fence import SHARE_MIB, Job, ending
 from findings import Lacked, asking
 from part_work import load_models, model_name
 
 WAYS = {
-    "no fence": lambda bench: bench.bare(),
-    "a whole card": lambda bench: Job(bench, gpu="--gpus=1"),
+    "no fence": Bench.bare,
+    "a whole card": functools.partial(Job, gpu="--gpus=1"),
     "a share": Job,
 }
 
@@ -30,7 +31,8 @@ def measure(bench):
     for way, start in WAYS.items():
         with asking(bench, f"time to the first kernel, with {way}") as question:
             seconds = repeated(bench, lambda start=start: first_kernel(start(bench)))
-            question.measure(spread(seconds), seconds=seconds)
+            stand_in = "" if bench.has_kernel else "; a fill of memory stood in for the kernel"
+            question.measure(spread(seconds) + stand_in, seconds=seconds)
     with asking(bench, "overrun to kill, with no fence") as question:
         kills(
             question, repeated(bench, lambda: kill_by_hand(bench)), "nothing stops it; from SIGKILL by hand"
@@ -38,7 +40,10 @@ def measure(bench):
     with asking(bench, "overrun to kill, with a share") as question:
         kills(question, repeated(bench, lambda: overrun(bench)), "from the request that passes the limit")
     for way, start in WAYS.items():
-        with asking(bench, f"training steps a second, with {way}") as question, start(bench) as worker:
+        with (
+            asking(bench, f"training steps a second, with {way}") as question,
+            start(bench, trains=True) as worker,
+        ):
             training(bench, question, worker, way)
 
 

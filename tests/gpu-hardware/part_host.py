@@ -3,6 +3,7 @@
 import os
 import platform
 import pwd
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import processes
 from bench import TORCH_PATIENCE, Ended, Refused, as_user
 from findings import Lacked, asking
 
-TORCH_CHECK = "import torch; print(torch.__version__, torch.cuda.is_available())"
+TORCH_CHECK = "import torch; print('torch', torch.__version__, torch.cuda.is_available())"
 
 
 def output_of(command, patience=10, **options):
@@ -86,13 +87,20 @@ def cards(bench, question):
 def cuda(bench, question):
     try:
         with bench.bare() as worker:
-            worker.ask("open")
+            # The driver's libraries may have to come from a slow disk.
+            code = worker.ask("open", TORCH_PATIENCE)["compiler_error"]
     except (Ended, Refused, Lacked) as error:
+        bench.lacks["has_kernel"] = f"CUDA: {error}"
         raise lack(bench, "has_cuda", f"CUDA: {error}") from None
-    bench.has_cuda = True
-    # jobfence gives its MPS daemon no LD_LIBRARY_PATH.
+    bench.has_cuda, bench.has_kernel = True, not code
     status, _ = output_of([sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"], env={})
-    question.measure(f"a kernel ran; libcuda.so.1 {'needs' if status else 'loads without'} LD_LIBRARY_PATH")
+    question.measure(
+        f"it makes a context; libcuda.so.1 {'needs' if status else 'loads without'} LD_LIBRARY_PATH"
+    )
+    if code:
+        raise lack(
+            bench, "has_kernel", f"a driver that compiles PTX (CUDA error {code}), so no kernel of ours runs"
+        )
 
 
 def users(bench, question):
@@ -101,31 +109,42 @@ def users(bench, question):
     names = sorted(names, key=lambda name: name not in ("nobody", "daemon"))[:2]
     if not names:
         raise lack(bench, "users", "an account other than root's")
-    try:
-        with bench.bare(names[0]) as worker:
-            seen = worker.ask("count_devices")
-    except (Ended, Refused, OSError) as error:
-        raise lack(bench, "users", f"a Python and a CUDA that {names[0]} can load: {error}") from None
-    if seen["code"]:
-        raise lack(bench, "users", f"a card that {names[0]} can open: CUDA error {seen['code']}")
-    bench.users = (*names, "root")[:2]
-    question.measure(f"jobs run as {' and '.join(bench.users)}")
+    troubles = {}
+    # This Python may live where only root can read it.
+    for bench.python in (sys.executable, "/usr/bin/python3"):
+        try:
+            with bench.bare(names[0]) as worker:
+                troubles[bench.python] = worker.ask("count_devices")
+        except (Ended, Refused, OSError, TimeoutError) as error:
+            troubles[bench.python] = str(error)
+            continue
+        if troubles[bench.python]["count"]:
+            bench.users = bench.trainers = (*names, "root")[:2]
+            return question.measure(f"jobs run as {' and '.join(bench.users)}, with {bench.python}")
+    bench.python = sys.executable
+    raise lack(bench, "users", f"a Python with which {names[0]} can open the card: {troubles}")
 
 
 def find_torch(bench):
-    """As one of the users, and so also reads PyTorch's files into the cache before anything is timed."""
+    """It also reads PyTorch's files into the cache before anything is timed."""
     device, bench.torch_device = bench.torch_device, None
     bench.lacks["torch_device"] = "a PyTorch that loads in time"
     bench.save()
+    environment = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": str(bench.stage / "no-mps")}
     with asking(bench, "PyTorch") as question:
-        environment = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": str(bench.stage / "no-mps")}
-        command = [bench.python, "-c", TORCH_CHECK]
-        status, text = output_of(command, TORCH_PATIENCE, env=environment, **as_user(bench.users[0]))
-        last = text.rpartition("\n")[2]
-        if status or (device == "cuda" and not last.endswith(" True")):
+        for trainers in dict.fromkeys([bench.users, ("root", "root")]):
+            command = [bench.torch_python, "-c", TORCH_CHECK]
+            status, text = output_of(command, TORCH_PATIENCE, env=environment, **as_user(trainers[0]))
+            found = re.search(r"^torch (\S+) (\w+)$", text, re.MULTILINE)
+            if found and not status and (device == "cpu" or found[2] == "True"):
+                bench.torch_device, bench.trainers = device, trainers
+                question.measure(f"{found[1]} on {device}, as {trainers[0]}")
+                break
+            bench.lacks["trainers"] = f"a PyTorch that {trainers[0]} can load: {text[-300:]}"
+        else:
+            del bench.lacks["trainers"]
+            last = text.rpartition("\n")[2]
             raise lack(bench, "torch_device", f"PyTorch on {device}, so a plain model stands in: {last}")
-        bench.torch_device = device
-        question.measure(f"{last.split()[0]}, on {device}")
     bench.save()
 
 

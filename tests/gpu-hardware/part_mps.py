@@ -17,8 +17,9 @@ CLIENTS = 4
 def join(bench, stack, mps, user="root"):
     """A worker that has become a client. One that cannot reach the daemon would run on without a word."""
     worker = stack.enter_context(bench.bare(user, mps))
-    worker.pid = worker.ask("open")["pid"]
-    if str(worker.pid) not in (clients := mps.tell(f"get_client_list {mps.server}") or "").split():
+    opened, clients = worker.ask("open"), mps.tell(f"get_client_list {mps.server}") or ""
+    worker.pid = opened["pid"]
+    if not opened["is_mps_client"] and str(worker.pid) not in clients.split():
         raise RuntimeError(f"pid {worker.pid} is not among the server's clients, {clients!r}")
     return worker
 
@@ -29,7 +30,7 @@ def two_users(bench):
         contextlib.ExitStack() as stack,
     ):
         bench.need("mps_control")
-        users, servers, workers = bench.need_two_users(), [], []
+        users, servers, workers = bench.need_two("users"), [], []
         for user in users:
             try:
                 servers.append(stack.enter_context(Mps(bench, user, LIMIT_MIB)))
@@ -40,14 +41,16 @@ def two_users(bench):
             workers.append(join(bench, stack, servers[-1], user))
             workers[-1].ask("take", mib=256)
             workers[-1].ask("keep_busy")
-        lists = nvml.open_card(bench.card["uuid"]).lists()
+        card = nvml.open_card(bench.card["uuid"])
+        lists, used = card.lists(), card.memory_mib()["used"]
         recorder.record(bench.recording, "two-mps-servers")
         for worker in workers:
             worker.interrupt()
         conditions, states = [worker.condition() for worker in workers], [mps.status() for mps in servers]
         question.judge(
             conditions == ["intact"] * 2 and states == ["ACTIVE"] * 2,
-            f"{users} ran kernels at the same time; clients {conditions}, servers {states}; NVML listed {lists}",
+            f"{users} ran kernels at the same time; clients {conditions}, servers {states}; NVML listed {lists}, and {used} MiB in use; "
+            f"before they had clients, the servers were {[mps.first_status for mps in servers]}",
         )
 
 
@@ -122,6 +125,7 @@ def server_ram(bench, question, stack, mps):
 
 
 def terminate(bench, question, stack, mps):
+    bench.need("has_kernel")
     sibling, doomed = join(bench, stack, mps), join(bench, stack, mps)
     kernel_seconds, began = 1 if bench.is_brief else 5, time.monotonic()
     doomed.ask("long_kernel", seconds=kernel_seconds)

@@ -29,7 +29,7 @@ def neighbours(bench):
     with asking(bench, "training alone, with no fence, repeats itself") as question:
         again = []
         for seed in range(2):
-            with bench.bare() as worker:
+            with bench.bare(trains=True) as worker:
                 alone.append(
                     worker.ask("load_model", TORCH_PATIENCE, torch_device=bench.torch_device, seed=seed)
                 )
@@ -41,8 +41,10 @@ def neighbours(bench):
             f"{model_name(bench)}; first and last losses by seed {[(one[0], one[-1]) for one in alone]}",
             losses=alone,
         )
+    with asking(bench, "the neighbours are two users") as question:
+        question.measure(" and ".join(bench.need_two("trainers")))
     with asking(bench, "the neighbours complete") as question, contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(Job(bench, user)) for user in bench.users]
+        jobs = [stack.enter_context(Job(bench, user, trains=True)) for user in bench.trainers]
         load_models(bench, jobs)
         offenders = []
         for count, how in ((1, "one process"), (3, "three processes")):
@@ -59,7 +61,7 @@ def neighbours(bench):
         cards = fence.cards_of(*reports, *offenders)
         question.judge(
             all(report["state"] == "COMPLETED" for report in reports) and len(cards) == 1,
-            f"{bench.users}: {list(map(fence.ending, reports))}; all jobs were on {cards}",
+            f"{bench.trainers}: {list(map(fence.ending, reports))}; all jobs were on {cards}",
         )
 
 
@@ -125,7 +127,7 @@ def allocator(bench):
 
 def fill(bench, variables):
     filled = reused = trouble = None
-    with Job(bench, bench.users[0], env_arguments=variables) as job:
+    with Job(bench, bench.trainers[0], env_arguments=variables, trains=True) as job:
         limit = job.ask("hello")["limit_mib"]
         (losses,) = load_models(bench, [job])
         try:

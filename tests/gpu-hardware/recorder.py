@@ -9,7 +9,7 @@ import sys
 import time
 
 import nvml
-from nvml import INVALID_ARGUMENT, SUCCESS, versioned
+from nvml import INSUFFICIENT_SIZE, INVALID_ARGUMENT, SUCCESS, versioned
 
 # jobfence makes these calls too. They change a card, so they are never made here.
 CHANGING = {
@@ -133,6 +133,7 @@ class Recorder:
         code = self.nvml.raw(function, *values)
         microseconds = (time.perf_counter_ns() - began) // 1000
         outputs = [one.recorded(self.number_of).hex() or "-" for one in arguments if isinstance(one, Out)]
+        outputs = outputs if code in (SUCCESS, INSUFFICIENT_SIZE) else []
         print(code, microseconds, *outputs, file=self.file, flush=True)
         self.codes.append((function, code))
         return code
@@ -166,6 +167,7 @@ class Recorder:
         print("scene", name, file=self.file)
         if code := self.ask("nvmlInit_v2"):
             raise nvml.NvmlError("nvmlInit_v2", code)
+        starts = 2 if self.ask("nvmlInitWithFlags", 0) == SUCCESS else 1
         self.ask_text("nvmlSystemGetDriverVersion")
         self.ask_text("nvmlSystemGetNVMLVersion")
         count = Out(4)
@@ -176,7 +178,8 @@ class Recorder:
             self.device(card)
             self.links(card)
         self.events(cards, provoke)
-        self.ask("nvmlShutdown")
+        for _ in range(starts):
+            self.ask("nvmlShutdown")
         return self
 
     def device(self, device, looks_up=True):

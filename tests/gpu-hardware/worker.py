@@ -38,8 +38,12 @@ class Deeds:
 
     def open(self):
         """Makes a context, and runs a first kernel."""
-        self.context().run_kernel()
-        return self.hello() | {"is_mps_client": self.context().is_mps_client()}
+        context = self.context()
+        context.run_kernel()
+        return self.hello() | {
+            "is_mps_client": context.is_mps_client(),
+            "compiler_error": context.compiler_error,
+        }
 
     def memory(self):
         return dict(zip(("free_mib", "total_mib"), self.context().free_and_total_mib()))

@@ -225,6 +225,8 @@ int cuMemcpyHtoD_v2(unsigned long long address, const void *from, size_t count) 
     struct block *block = block_at(address, count);
     if (!block) return INVALID_VALUE;
     memcpy(bytes_at(block, address), from, count);
+    /* With `fail mps-copy 1`, one bit of what an MPS client copies in is wrong. */
+    if (is_mps_client && injected("mps-copy")) *bytes_at(block, address) ^= 0x40;
     return SUCCESS;
 }
 
@@ -243,7 +245,7 @@ static char module, kernel;
 int cuModuleLoadData(void **loaded, const char *text) {
     IN_CONTEXT();
     *loaded = &module;
-    return strstr(text, ".entry bump(") ? SUCCESS : INVALID_PTX;
+    return strstr(text, ".entry bump(") ? injected(__func__) : INVALID_PTX;
 }
 
 int cuModuleGetFunction(void **function, void *loaded, const char *name) {

@@ -5,7 +5,8 @@
  *   FUNCTION INPUTS CODE MICROSECONDS OUTPUT...   one call of that scene
  *
  * INPUTS are the arguments that select the answer, joined by commas. Each OUTPUT is the bytes of one buffer, in
- * hexadecimal. Either is `-` if empty. Handles are numbered from 1, and a function that the driver lacks has code 13.
+ * hexadecimal. Either is `-` if empty, and a call that failed has no OUTPUT.
+ * Handles are numbered from 1, and a function that the driver lacks has code 13.
  *
  * The first scene is played, or the one that the file `scene` names. A call that has no answer fails with code 999,
  * and is added to the file `unrecorded`. Calls that would change a card are not supported.
@@ -87,10 +88,8 @@ static void decode(void *to, const char *hex) {
 }
 
 static int give(const struct answer *answer, void *first, void *second) {
-    if (answer->code == SUCCESS || answer->code == INSUFFICIENT_SIZE) {
-        decode(first, answer->outputs[0]);
-        decode(second, answer->outputs[1]);
-    }
+    decode(first, answer->outputs[0]);
+    decode(second, answer->outputs[1]);
     return answer->code;
 }
 
@@ -169,6 +168,8 @@ CHANGING(nvmlGpuInstanceCreateComputeInstance)
 CHANGING(nvmlComputeInstanceDestroy)
 CHANGING(nvmlGpuInstanceDestroy)
 CHANGING(nvmlDeviceSetMemoryLimits_v1)
+
+int nvmlInitWithFlags(unsigned flags) { return FIND("%u", flags)->code; }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *device) { return give(FIND("%u", index), device, NULL); }
 
