@@ -82,7 +82,7 @@ class Bench:
         ]
 
     def bare(self, user="root", mps=None, trains=False):
-        """A worker under no fence. Without `mps` it gets an empty directory, so that it joins no daemon at all."""
+        """A worker under no fence. Without `mps` it gets an empty directory, and so joins no daemon."""
         variables = {
             "CUDA_VISIBLE_DEVICES": "0" if mps else self.need("card")["uuid"],
             "CUDA_MPS_PIPE_DIRECTORY": str(mps.directory if mps else self.stage / "no-mps"),
@@ -96,8 +96,9 @@ def as_user(name):
     return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []} if account.pw_uid else {}
 
 
-def last_words(path):
-    return " | ".join(processes.read(path).strip().splitlines()[-3:])[-500:]
+def last_words(path, noise=()):
+    lines = [line for line in processes.read(path).splitlines() if not any(word in line for word in noise)]
+    return " | ".join(filter(None, lines[-4:]))[-600:]
 
 
 class Worker:

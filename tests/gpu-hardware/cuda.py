@@ -1,4 +1,4 @@
-"""The CUDA driver's API through ctypes, with the signatures of cuda.h. It allocates plain device memory only."""
+"""The CUDA driver's API through ctypes, with the signatures of cuda.h. It allocates plain memory only."""
 
 import ctypes
 import struct

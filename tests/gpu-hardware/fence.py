@@ -57,7 +57,7 @@ gpu.mps = {json.dumps(allows_mps)}
 
 @contextlib.contextmanager
 def standing(bench, patience):
-    """Each part gets a fresh daemon, so that a card that one part has had withdrawn is not lost to the next."""
+    """Each part gets a fresh daemon, so that a card withdrawn in one is not lost to the next."""
     if not bench.need("fence").has_daemon:
         yield
         return
@@ -83,8 +83,11 @@ def await_card(bench, daemon, log, patience):
             raise Lacked(f"a daemon that starts: {last_words(log)}")
         with contextlib.suppress(subprocess.TimeoutExpired):
             listing.update(query(bench, "gpus", patience=min(patience, 5)) or {})
-        # With a driver and no card, the daemon has read NVML and offers nothing.
-        return is_offered() or (listing.get("driver_version") and not listing["gpus"])
+            node = query(bench, "node", patience=min(patience, 5))
+            # Without the device filter it will never offer one.
+            if node and listing.get("problem") and node["enforcement"]["devices"] != "kernel":
+                return True
+        return is_offered()
 
     def is_offered():
         return any(card["state"] == "free" for card in listing.get("gpus", []))

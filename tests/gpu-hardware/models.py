@@ -103,7 +103,7 @@ class TorchModel:
 
 
 class RehearsedTorchModel(TorchModel):
-    """PyTorch on the CPU. Each tensor that it takes has a twin on the simulated card, for the fence to count."""
+    """PyTorch on the CPU. Each block has a twin on the simulated card, for the fence to count."""
 
     def __init__(self, context, seed):
         super().__init__("cpu", seed, 64)

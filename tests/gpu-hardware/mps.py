@@ -59,7 +59,8 @@ class Mps:
         processes.wait_until(lambda: self.has_failed() or self.is_active(), 6, 0.05)
         # One that lives is used whatever it says, since it may become active only with its first client.
         if not (self.find_server() and processes.is_alive(self.server)):
-            raise NoServer(f"an MPS server that starts: {last_words(self.log.name) or 'it logged nothing'}")
+            said = last_words(self.log.name, noise=("NEW UI", "UI closed", "Cmd:"))
+            raise NoServer(f"an MPS server that starts: {said or 'it logged nothing'}")
         self.first_status = self.status()
 
     def __enter__(self):

@@ -57,7 +57,8 @@ def round_trip(bench, question, caller, worker, pid, mib):
     rates = [round(mib / 1024 / max(steps[name]["seconds"], 1e-3), 1) for name in steps if has_moved]
     outcome = f"went out at {rates[1]} and came back at {rates[2]} GiB/s" if has_moved else "was not moved"
     question.measure(
-        f"{mib} MiB {outcome}; afterwards the process was {worker.condition()}; before {before}; after each {steps}",
+        f"{mib} MiB {outcome}; afterwards the process was {worker.condition()}; "
+        f"before {before}; after each {steps}",
         has_moved=has_moved,
         steps=steps,
     )

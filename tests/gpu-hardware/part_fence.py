@@ -36,7 +36,8 @@ def two_shares(bench):
             and all(
                 client in (None, report["allocation"]["mps"]) for client, report in zip(clients, reports)
             ),
-            f"uids {[one['uid'] for one in opened]} were {conditions}, and {list(map(fence.ending, reports))}; "
+            f"uids {[one['uid'] for one in opened]} were {conditions}, "
+            f"and {list(map(fence.ending, reports))}; "
             f"MPS clients {clients}; peak RAM of their MPS cgroups {peaks} MiB; {reports[0]['enforcement']}",
             mps_clients=clients,
             uids=[one["uid"] for one in opened],

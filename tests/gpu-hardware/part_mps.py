@@ -49,7 +49,8 @@ def two_users(bench):
         conditions, states = [worker.condition() for worker in workers], [mps.status() for mps in servers]
         question.judge(
             conditions == ["intact"] * 2 and states == ["ACTIVE"] * 2,
-            f"{users} ran kernels at the same time; clients {conditions}, servers {states}; NVML listed {lists}, and {used} MiB in use; "
+            f"{users} ran kernels at the same time; clients {conditions}, servers {states}; "
+            f"NVML listed {lists}, and {used} MiB in use; "
             f"before they had clients, the servers were {[mps.first_status for mps in servers]}",
         )
 
@@ -104,7 +105,7 @@ def counts(bench, question, stack, mps):
     figures["over_limit_mib"] = over = held and held - LIMIT_MIB
     was_refused = figures["allocated_mib"] < 2 * LIMIT_MIB
     question.judge(
-        was_refused,
+        was_refused and held is not None,
         f"filled until refused ({was_refused}), NVML counts {over} MiB over the limit: {figures}",
         **figures,
     )
@@ -117,8 +118,9 @@ def server_ram(bench, question, stack, mps):
         by_clients[count] = processes.ram_mib(mps.server)
     daemon = processes.ram_mib(mps.daemon.pid)
     question.measure(
-        f"in MiB, alone {by_clients[0]}; with {CLIENTS} clients {by_clients[CLIENTS]}; the control daemon has "
-        f"{daemon['VmRSS']}; starting both took {mps.host_mib} from the host's available memory",
+        f"in MiB, alone {by_clients[0]}; with {CLIENTS} clients {by_clients[CLIENTS]}; "
+        f"the control daemon has {daemon['VmRSS']}; "
+        f"starting both took {mps.host_mib} from the host's available memory",
         by_clients=by_clients,
         daemon=daemon,
     )

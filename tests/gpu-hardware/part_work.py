@@ -75,7 +75,8 @@ def compare(bench, question, trained, alone):
     question.judge(
         all(gap == 0 for gap in gaps),
         f"{model_name(bench)}; {[one['rounds'] for one in trained]} rounds at "
-        f"{[one['steps_per_second'] for one in trained]} steps a second; the largest difference was {max(gaps)}",
+        f"{[one['steps_per_second'] for one in trained]} steps a second; "
+        f"the largest difference was {max(gaps)}",
     )
 
 

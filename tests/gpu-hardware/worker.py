@@ -123,7 +123,7 @@ class Deeds:
         return {"rounds": rounds, "steps_per_second": rate, "losses": list(distinct.values())[:4]}
 
     def fill_allocator(self, most_mib):
-        """PyTorch gives a request of 1 MiB half of a 2 MiB segment, the smallest that it asks the driver for."""
+        """PyTorch gives a request of 1 MiB half of a 2 MiB segment, the least that it asks of the driver."""
         got, refusals = 0, 0
         for piece in (256, 32, 1):
             while got + piece <= most_mib:
