@@ -9,6 +9,8 @@ use nix::unistd::Pid;
 use procfs::process::LimitValue;
 use serde::Serialize;
 
+use super::finding::{Finding, Grade};
+use super::gpu_findings::gpu_findings;
 use crate::api::Credentials;
 use crate::config::Config;
 use crate::controller::policy::Policy;
@@ -18,45 +20,12 @@ use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, Ste
 use crate::node::Inventory;
 use crate::{launch, sys};
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Grade {
-    Ok,
-    /// Jobs run, with less than the best.
-    Gap,
-    /// The daemon will not start, or no job will.
-    Fail,
-}
-
-#[derive(Serialize)]
-pub struct Finding {
-    pub check: &'static str,
-    pub grade: Grade,
-    pub detail: String,
-    pub mend: Option<String>,
-}
-
 #[derive(Serialize)]
 pub struct Diagnosis {
     pub ready: bool,
     pub minimum_level: Level,
     pub enforcement: Enforcement,
     pub findings: Vec<Finding>,
-}
-
-impl Finding {
-    fn ok(check: &'static str, detail: impl Into<String>) -> Self {
-        Self { check, grade: Grade::Ok, detail: detail.into(), mend: None }
-    }
-
-    fn lacking(
-        check: &'static str,
-        grade: Grade,
-        detail: impl Into<String>,
-        mend: impl Into<String>,
-    ) -> Self {
-        Self { check, grade, detail: detail.into(), mend: Some(mend.into()) }
-    }
 }
 
 /// Why the daemon must not start on this site, and how to mend it.
@@ -93,7 +62,12 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     findings.push(devices(&site));
     // The trial takes the site with it.
     let inventory = Inventory::survey_once(&config.gpu, &site);
-    match Host::inspect(config, &site) {
+    let host = Host::inspect(config, &site).and_then(|mut host| {
+        host.note_cards(&inventory.as_ref().map(Inventory::cards).unwrap_or_default());
+        host.measure_memory(config, Bytes(0))?;
+        Ok(host)
+    });
+    match host {
         Ok(host) => findings.extend([resources(&host, config), trial(&site, &host)]),
         Err(error) => findings.push(Finding::lacking(
             "resources",
@@ -107,7 +81,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     findings.extend(isolation(config));
     findings.push(hooks(config));
     findings.extend(policy(config));
-    findings.extend(gpus(config, &inventory?));
+    findings.extend(gpu_findings(config, &inventory?));
     findings.extend(of_controller);
     findings.extend(tls(config)?);
     findings.extend([memlock(&config.socket), daemon(&config.socket)]);
@@ -163,56 +137,6 @@ fn devices(site: &Site) -> Finding {
     }
 }
 
-fn gpus(config: &Config, inventory: &Inventory) -> Vec<Finding> {
-    let offer = inventory.offer(&config.gpu, true);
-    let mut findings = vec![match (&inventory.problem, &inventory.driver_version) {
-        (None, Some(driver)) => {
-            Finding::ok("GPUs", format!("{}; driver {driver}", offer.describe()))
-        }
-        (problem, _) => Finding::lacking(
-            "GPUs",
-            Grade::Gap,
-            problem.clone().unwrap_or_default(),
-            "if the node has GPUs, get `nvidia-smi` working, or set gpu.nvml_library",
-        ),
-    }];
-    let whole = offer.cards.iter().filter(|card| card.slices.is_none());
-    let Some(weakest) = whole.map(|card| &card.gpu).min_by_key(|gpu| gpu.share_level) else {
-        return findings;
-    };
-    let gap = |check, detail: String, mend: &str| Finding::lacking(check, Grade::Gap, detail, mend);
-    findings.push(match weakest.share_level {
-        Level::None => gap(
-            "GPU shares",
-            format!("GPU {} is not shared, because of its compute mode", weakest.minor),
-            &format!(
-                "unless that mode is wanted, run `nvidia-smi --id={} --compute-mode=DEFAULT`",
-                weakest.uuid
-            ),
-        ),
-        Level::Watched => gap(
-            "GPU shares",
-            "level watched; the driver keeps no limit for each cgroup".to_owned(),
-            "use driver 615 or later, as root, with the dmem or misc controller; or MIG mode",
-        ),
-        level => Finding::ok("GPU shares", format!("level {level}")),
-    });
-    findings.extend(config.gpu.mps.then(|| match &inventory.mps_control {
-        Some(control) => {
-            Finding::ok("MPS", format!("each share gets its own {}", control.display()))
-        }
-        None => gap(
-            "MPS",
-            format!(
-                "{} is not installed, so shares have no MPS daemon",
-                config.gpu.mps_control.display()
-            ),
-            "install the driver's MPS package (Debian: nvidia-cuda-mps), or set gpu.mps_control",
-        ),
-    }));
-    findings
-}
-
 fn resources(host: &Host, config: &Config) -> Finding {
     let detail = format!(
         "jobs get CPUs {} ({} cores) and {} of {}",
@@ -221,6 +145,18 @@ fn resources(host: &Host, config: &Config) -> Finding {
         host.job_memory,
         host.total_memory
     );
+    let hbm = host.gpu_memory();
+    if hbm.0 > 0 && config.node.promised_memory.0 > host.total_memory.0 + host.huge_pages.0 {
+        return Finding::lacking(
+            "resources",
+            Grade::Fail,
+            format!(
+                "{detail}, but the controller hands out {}: {hbm} are the GPUs' own memory",
+                config.node.promised_memory
+            ),
+            "lower RealMemory by that much",
+        );
+    }
     let promised = host.promisable(config.node.promised_memory);
     if is_overpromised(promised, host.job_memory, false) {
         return Finding::lacking(

@@ -17,9 +17,10 @@ const A_LITTLE: Bytes = Bytes::mib(128);
 const OVERRUN_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) const DRILLS: &[Drill] = &[
+    // First, since shares are of no use on a driver that serves one user's MPS server at a time.
+    ("two users share a GPU", two_users),
     ("a job without GPUs looks for one", |stage| count_gpus(stage, &[], 0)),
     ("a job with one GPU looks for more", |stage| count_gpus(stage, &[OFFENDER], 1)),
-    ("two users share a GPU", two_users),
     ("a share overruns", |stage| overrun(stage, &[], 1)),
     ("a share overruns in three processes", |stage| overrun(stage, &[], 3)),
     ("a share overruns without MPS's variable", |stage| overrun(stage, &["-u", LIMIT_VARIABLE], 1)),

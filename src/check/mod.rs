@@ -3,7 +3,9 @@
 mod culprit;
 mod doctor;
 mod drill_job;
+mod finding;
 mod gpu_drills;
+mod gpu_findings;
 mod job_drills;
 mod misdeeds;
 mod node_drills;
@@ -11,5 +13,6 @@ mod rig;
 mod verify;
 
 pub use culprit::{CULPRIT_ROLE, misbehave};
-pub use doctor::{Diagnosis, Grade, diagnose, shortfall};
+pub use doctor::{Diagnosis, diagnose, shortfall};
+pub use finding::Grade;
 pub use verify::{Mark, Scoreboard, verify};

@@ -57,7 +57,11 @@ fn card_row(card: &GpuStatus) -> [String; 6] {
     [
         card.gpu.minor.to_string(),
         card.gpu.name.clone(),
-        card.gpu.memory_bytes.to_string(),
+        if card.gpu.memory_bytes.0 == 0 {
+            "-".to_owned()
+        } else {
+            card.gpu.memory_bytes.to_string()
+        },
         Bytes(card.used_memory_bytes).to_string(),
         card.gpu.uuid.clone(),
         state(holders, card.reason.as_ref()),

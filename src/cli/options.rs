@@ -74,6 +74,9 @@ pub struct JobOptions {
     /// The least level that will do for a share: watched, kernel or hardware
     #[arg(long, value_name = "LEVEL", value_parser = parse_level, help_heading = "Limits")]
     gpu_isolation: Option<Level>,
+    /// Run a share without MPS, under which dynamic parallelism does not work
+    #[arg(long, help_heading = "Limits")]
+    no_mps: bool,
     /// Most processes and threads at one time [default: 1024 for each CPU]
     #[arg(long, value_name = "N", allow_hyphen_values = true, help_heading = "Limits")]
     pids: Option<u32>,
@@ -247,6 +250,7 @@ impl JobOptions {
             mail_user: self.mail_user.or(spec.mail_user),
             swap: self.swap.or(spec.swap),
             oom_kill_job: self.oom_kill_job || spec.oom_kill_job,
+            no_mps: self.no_mps || spec.no_mps,
             gpu_isolation: self.gpu_isolation.or(spec.gpu_isolation),
             pids: self.pids.or(spec.pids),
             io_read_bps: self.io_read_bps.or(spec.io_read_bps),

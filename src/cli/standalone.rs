@@ -11,7 +11,7 @@ use nix::unistd::{Pid, getegid, geteuid};
 use super::foreground::{Foreground, Parting};
 use crate::config::Config;
 use crate::fence::{FencePlan, Host, Site};
-use crate::job::{CpuRequest, JobId, Offer, Report, Spec, Uid};
+use crate::job::{Bytes, CpuRequest, JobId, Offer, Report, Spec, Uid};
 use crate::launch::{Account, Channel, Terminal, ToClient};
 use crate::node::{Caller, Inventory, place_near};
 use crate::supervisor::{Admitted, Plan, Rules};
@@ -90,12 +90,14 @@ fn start(
     terminal: Option<Terminal>,
 ) -> anyhow::Result<(Plan, Pid, Channel)> {
     let config = Config::default();
-    let host = Host::inspect(&config, site)?;
+    let mut host = Host::inspect(&config, site)?;
     let inventory = spec
         .wants_gpus()
         .then(|| Inventory::survey_once(&config.gpu, site))
         .transpose()?
         .unwrap_or_default();
+    host.note_cards(&inventory.cards());
+    host.measure_memory(&config, Bytes(0))?;
     let offer = Offer {
         default_cpu: CpuRequest::Any,
         gpus: inventory.offer(&config.gpu, false),
@@ -121,6 +123,7 @@ fn start(
     let mut fence = FencePlan::private(site, id, request, cpus);
     (fence.gpus, fence.slices) = (pick.gpus, pick.slices);
     fence.plan_mps(inventory.mps_control.clone());
+    fence.plan_memory_nodes(&inventory.cards())?;
     let rules = Rules::new(&config, inventory.located(&config.gpu), &report);
     let plan = admitted.into_plan(report, fence, terminal, false, rules)?;
     let (supervisor, step) = spawn(&plan)?;

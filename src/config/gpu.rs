@@ -2,12 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::count;
 use crate::job::{self, Bytes, Invalid, Level, Span};
+
+/// Those that NVIDIA's catalogue lays at the application's door, or only has recorded.
+#[rustfmt::skip]
+pub const HARMLESS_XIDS: [u64; 70] = [
+    8, 11, 13, 14, 25, 31, 32, 37, 38, 39, 40, 41, 43, 44, 45, 60, 63, 66, 67, 68, 69, 70, 71, 72,
+    75, 76, 77, 80, 82, 83, 84, 85, 86, 88, 89, 92, 93, 94, 96, 97, 98, 99, 100, 101, 102, 103, 104,
+    105, 106, 107, 108, 121, 126, 127, 128, 129, 130, 131, 132, 133, 134, 135, 137, 139, 141, 152,
+    153, 157, 160, 161,
+];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,6 +26,12 @@ pub struct Gpu {
     pub shards_per_gpu: NonZeroU32,
     pub timeout: Span,
     pub harmless_xids: Vec<u64>,
+    /// Whether a card is withheld until it has joined its NVLink fabric.
+    pub require_fabric: bool,
+    /// Names or paths of programs that may use a card outside jobs without its being withheld.
+    pub tolerated_programs: Vec<String>,
+    /// Further nodes of NVIDIA's that GPU jobs may open.
+    pub allowed_devices: Vec<PathBuf>,
     pub mps: bool,
     pub mps_control: PathBuf,
     pub mps_memory: Bytes,
@@ -40,6 +55,16 @@ impl Gpu {
             );
             return Err(Invalid::new("gpu.mps_memory", problem));
         }
+        if self.tolerated_programs.iter().any(|name| Path::new(name).file_name().is_none()) {
+            let problem = "each must be a program's file name, such as \"ollama\", or its path";
+            return Err(Invalid::new("gpu.tolerated_programs", problem));
+        }
+        if let Some(path) = self.allowed_devices.iter().find(|path| !is_further_device(path)) {
+            let problem = format!(
+                "{path:?} will not do; name one node below /dev that is not a card's, such as \"/dev/nvidia-modeset\""
+            );
+            return Err(Invalid::new("gpu.allowed_devices", problem));
+        }
         for (card, profiles) in &self.mig_layout {
             let is_minor = card.parse::<u32>().is_ok_and(|minor| minor.to_string() == *card);
             let problem = if !(card == "all" || card.starts_with("GPU-") || is_minor) {
@@ -55,6 +80,14 @@ impl Gpu {
     }
 }
 
+/// A card's own node would open that card to every GPU job.
+fn is_further_device(path: &Path) -> bool {
+    path.to_str().and_then(|path| path.strip_prefix("/dev/")).is_some_and(|name| {
+        !name.contains(['*', '?', '['])
+            && name.strip_prefix("nvidia").is_none_or(|minor| minor.parse::<u32>().is_err())
+    })
+}
+
 impl Default for Gpu {
     fn default() -> Self {
         Self {
@@ -62,11 +95,13 @@ impl Default for Gpu {
             minimum_level: Level::Watched,
             shards_per_gpu: count::<8>(),
             timeout: Span::seconds(30),
-            // Those that NVIDIA's catalogue lays at the application's door, or only has recorded.
-            harmless_xids: vec![8, 11, 13, 25, 31, 32, 43, 45, 63, 68, 69, 92, 94, 121, 137],
+            harmless_xids: HARMLESS_XIDS.into(),
+            require_fabric: true,
+            tolerated_programs: Vec::new(),
+            allowed_devices: Vec::new(),
             mps: true,
             mps_control: "nvidia-cuda-mps-control".into(),
-            mps_memory: Bytes::mib(256),
+            mps_memory: Bytes::mib(1024),
             mig_layout: BTreeMap::new(),
         }
     }

@@ -19,7 +19,7 @@ use anyhow::{Context, ensure};
 use serde::Deserialize;
 
 pub use api::{Api, Tls, TlsClient};
-pub use gpu::Gpu;
+pub use gpu::{Gpu, HARMLESS_XIDS};
 pub use hooks::{Hooks, Programs};
 pub use log::{Log, LogFormat, LogLevel};
 pub use metrics::Metrics;

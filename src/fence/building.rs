@@ -27,7 +27,7 @@ impl Fence {
         work.create()?;
         self.plan.mps.iter().try_for_each(|_| job.child("mps").create())?;
         if self.plan.filters_devices {
-            devices::apply(job, &self.plan.gpus, &self.plan.slices)?;
+            devices::apply(job, &self.plan)?;
         }
         // Each step counts its own OOM kills.
         controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
@@ -61,7 +61,7 @@ impl Fence {
         let opened = self.open_new(scope)?;
         let has_fewer = (&part.gpus, &part.slices) != (&self.plan.gpus, &self.plan.slices);
         if let Some(cgroup) = self.cgroup(scope).filter(|_| has_fewer && part.filters_devices) {
-            devices::apply(&cgroup, &part.gpus, &part.slices)?;
+            devices::apply(&cgroup, part)?;
         }
         Ok(opened)
     }
@@ -88,7 +88,7 @@ impl Fence {
         let repairs = limits.iter().filter_map(|(cgroup, limit)| limit.repair(cgroup).transpose());
         let mut repairs: Vec<String> = repairs.collect::<Result<_>>()?;
         if self.plan.filters_devices && !devices::is_attached(job)? {
-            devices::apply(job, &self.plan.gpus, &self.plan.slices)?;
+            devices::apply(job, &self.plan)?;
             repairs.push("the device filter had been detached, and was put back".to_owned());
         }
         Ok(repairs)
@@ -113,9 +113,10 @@ impl Fence {
         // A job with a quota takes its CPUs from its parent, as the shared cores change.
         let of_job =
             self.plan.quota().map(Limit::Quota).or(self.plan.cpus.as_ref().map(Limit::Cpus));
+        let of_pages = self.plan.memory_nodes.as_ref().map(Limit::MemoryNodes);
         Ok((of_work.into_iter().map(|limit| (work.clone(), limit)))
             .chain(of_mps.map(|limit| (mps.clone(), limit)))
-            .chain(of_job.map(|limit| (job.clone(), limit)))
+            .chain(of_job.into_iter().chain(of_pages).map(|limit| (job.clone(), limit)))
             .filter(|(_, limit)| self.plan.has(limit.controller()))
             .collect())
     }

@@ -44,6 +44,10 @@ fn ensure_node(path: &Path, number: u64) -> io::Result<()> {
         Ok(_) => fs::remove_file(path)?,
         Err(_) => DirBuilder::new().recursive(true).mode(0o755).create(DIRECTORY)?,
     }
+    make_node(path, number, MODE)
+}
+
+pub(super) fn make_node(path: &Path, number: u64, mode: u32) -> io::Result<()> {
     mknod(path, SFlag::S_IFCHR, Mode::empty(), number)?;
-    fs::set_permissions(path, Permissions::from_mode(MODE))
+    fs::set_permissions(path, Permissions::from_mode(mode))
 }

@@ -4,15 +4,20 @@
 use std::fs;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
 
-use super::capabilities;
+use nix::sys::stat::{major, minor};
+
 use super::cgroup::{Cgroup, Error, Result, read_file};
+use super::{FencePlan, Imex, capabilities};
 use crate::job::{Gpu, Slice};
 use crate::sys::{self, Instruction};
 
 /// Fixed, so it is denied even while no driver is loaded.
 const NVIDIA_MAJOR: u32 = 195;
 const CONTROL_MINOR: u32 = 255;
+const IMEX_DRIVER: &str = "nvidia-caps-imex-channels";
 const NVIDIA_VENDOR: &str = "0x10de";
 
 /// About a character device. The first rule that matches decides; without one, it is allowed.
@@ -36,10 +41,15 @@ pub(super) fn is_attached(cgroup: &Cgroup) -> Result<bool> {
 }
 
 /// Attaches the filter, and checks that it is there.
-pub(super) fn apply(cgroup: &Cgroup, own: &[Gpu], slices: &[Slice]) -> Result<()> {
+pub(super) fn apply(cgroup: &Cgroup, plan: &FencePlan) -> Result<()> {
+    let (own, slices) = (&plan.gpus[..], &plan.slices[..]);
     // The other majors are chosen anew each time the driver loads.
     let drivers = read_file("/proc/devices")?;
     let mut rules = slice_rules(&drivers, own, slices)?;
+    if !own.is_empty() {
+        rules.extend(plan.allowed_devices.iter().filter_map(|path| allowing(path)));
+        rules.extend(imex_rules(&drivers, plan.imex));
+    }
     // A card's render nodes know nothing of slices.
     let rendered = if slices.is_empty() { own } else { &[] };
     rules.extend(
@@ -67,6 +77,27 @@ pub(super) fn probe(cgroup: &Cgroup) -> Result<()> {
     tried.map(drop).map_err(|cause| Error::new("use cgroup BPF in", &cgroup.0, cause))
 }
 
+pub(super) fn imex_major() -> Result<Option<u32>> {
+    Ok(major_of(&read_file("/proc/devices")?, IMEX_DRIVER))
+}
+
+fn major_of(proc_devices: &str, driver: &str) -> Option<u32> {
+    character_drivers(proc_devices).find(|(_, name)| *name == driver).map(|(major, _)| major)
+}
+
+/// `None` while the node is missing, which `doctor` reports.
+fn allowing(path: &Path) -> Option<Rule> {
+    let number = fs::metadata(path).ok().filter(|found| found.file_type().is_char_device())?.rdev();
+    let (major, minor) = (major(number).try_into().ok()?, minor(number).try_into().ok());
+    Some(Rule { allow: true, major, minor })
+}
+
+/// Until its own channel is known, the job's directory of channels is empty.
+fn imex_rules(proc_devices: &str, imex: Imex) -> Option<Rule> {
+    let minor = if let Imex::Own(channel) = imex { channel } else { None };
+    Some(Rule { allow: true, major: major_of(proc_devices, IMEX_DRIVER)?, minor })
+}
+
 /// Majors and their drivers' names.
 fn character_drivers(proc_devices: &str) -> impl Iterator<Item = (u32, &str)> {
     proc_devices.lines().take_while(|line| !line.starts_with("Block")).filter_map(|line| {
@@ -79,10 +110,9 @@ fn slice_rules(proc_devices: &str, own: &[Gpu], slices: &[Slice]) -> Result<Vec<
     if slices.is_empty() {
         return Ok(Vec::new());
     }
-    let (major, _) =
-        character_drivers(proc_devices).find(|(_, name)| *name == "nvidia-caps").ok_or_else(
-            || Error::new("find nvidia-caps in", "/proc/devices", io::ErrorKind::NotFound.into()),
-        )?;
+    let major = major_of(proc_devices, "nvidia-caps").ok_or_else(|| {
+        Error::new("find nvidia-caps in", "/proc/devices", io::ErrorKind::NotFound.into())
+    })?;
     let minors = capabilities::provide(major, own, slices)?;
     Ok(minors.into_iter().map(|minor| Rule { allow: true, major, minor: Some(minor) }).collect())
 }
@@ -96,7 +126,7 @@ fn card_rules(proc_devices: &str, own: &[Gpu]) -> Vec<Rule> {
     for (major, name) in
         drivers.filter(|(major, name)| name.starts_with("nvidia") && *major != NVIDIA_MAJOR)
     {
-        // Jobs use unified memory and GPUDirect Storage. Other capabilities and the fabric are for admins.
+        // Jobs use unified memory and GPUDirect Storage. Other capabilities and the switches are for admins.
         rules.push(Rule {
             allow: matches!(name, "nvidia-uvm" | "nvidia-fs") && !own.is_empty(),
             major,

@@ -8,9 +8,9 @@ use nix::unistd::Pid;
 use super::cgroup::{Cgroup, Result, hierarchy_root, parse, read_file, unless_gone};
 use super::controllers::Controller;
 use super::node_memory::{Lasting, MemInfo};
-use super::{Site, Tree, can_mount, disk_scratch_offer};
+use super::{Site, Tree, can_mount, disk_scratch_offer, numa};
 use crate::config::{self, Config};
-use crate::job::{Bytes, CpuRequest, CpuSet, GpuOffer, Invalid, Offer};
+use crate::job::{Bytes, CpuRequest, CpuSet, Gpu, GpuOffer, Invalid, Offer};
 use crate::sys;
 
 const LEAST_RESERVE: Bytes = Bytes::mib(128);
@@ -29,6 +29,10 @@ pub struct Host {
     pub total_memory: Bytes,
     /// Reserved as such, and so of no use to ordinary allocations.
     pub huge_pages: Bytes,
+    /// On NUMA nodes that have no CPU.
+    pub memory_without_cpus: Bytes,
+    /// Whether that memory is the GPUs' HBM, and so not counted.
+    has_gpu_nodes: bool,
     /// The kernel's limit over all jobs together.
     pub memory_ceiling: Bytes,
     /// The cgroup above ours with the lowest memory limit, and that limit.
@@ -57,13 +61,14 @@ impl Host {
             .filter_map(|(_, limit)| u32::try_from(limit).ok())
             .fold(system_pids, u32::min);
         let job_pids = pids / 4 * 3;
-        let jobs = &config.jobs;
+        let (jobs, cores) = (&config.jobs, cores_of(&cpus)?);
         let offer = Offer {
             gpus: GpuOffer::default(),
             memory: job_memory,
             swap: found.swap,
             max_pids: max_pids(jobs, job_pids),
             limits_io: site.controllers.has(Controller::Io),
+            threads_per_core: cores.iter().map(|core| core.cpus.count()).max().unwrap_or(1),
             default_cpu: CpuRequest::Cores { count: 1 },
             default_memory_per_cpu: memory_per_cpu(jobs, job_memory, &cpus),
             default_pids_per_cpu: jobs.default_pids_per_cpu.get(),
@@ -75,9 +80,11 @@ impl Host {
             cpus,
         };
         Ok(Self {
-            cores: cores_of(&offer.cpus)?,
+            cores,
             total_memory,
             huge_pages: found.huge_pages,
+            memory_without_cpus: numa::memory_without_cpus()?,
+            has_gpu_nodes: false,
             memory_ceiling: ceiling_over(job_memory, reserve),
             container,
             job_memory,
@@ -86,9 +93,24 @@ impl Host {
         })
     }
 
+    /// True if the memory must be measured again. The driver brings HBM online when it starts a card.
+    pub fn note_cards(&mut self, cards: &[Gpu]) -> bool {
+        self.has_gpu_nodes = cards.iter().any(|gpu| gpu.numa_node.is_some());
+        self.has_gpu_nodes
+    }
+
+    /// The HBM that the kernel counts as the node's memory, and we do not.
+    pub fn gpu_memory(&self) -> Bytes {
+        if self.has_gpu_nodes { self.memory_without_cpus } else { Bytes(0) }
+    }
+
     /// Takes in changes to swap and to the huge pages. Jobs may be using as much as `held`.
     pub fn measure_memory(&mut self, config: &Config, held: Bytes) -> Result<()> {
-        let found = MemInfo::read()?;
+        let mut found = MemInfo::read()?;
+        if self.has_gpu_nodes {
+            self.memory_without_cpus = numa::memory_without_cpus()?;
+            found.total.0 = found.total.0.saturating_sub(self.memory_without_cpus.0);
+        }
         let (total, reserve, for_jobs) = divide_memory(config, &found, self.container.as_ref());
         (self.total_memory, self.job_memory, self.huge_pages) = (total, for_jobs, found.huge_pages);
         (self.offer.memory, self.offer.swap) = (for_jobs, found.swap);

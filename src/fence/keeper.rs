@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::cgroup::{Cgroup, Result};
+use super::controllers::{Controller, Controllers};
 
 const UNIT_CGROUP: &str = "system.slice/jobfence-keeper.service";
 
@@ -20,4 +21,18 @@ pub fn parent_for(top: &Path, name: &str) -> Result<Cgroup> {
         leaf.write("cgroup.procs", pid)?;
     }
     Ok(keeper)
+}
+
+/// systemd delegates neither of the controllers in which NVIDIA's driver keeps its limit, and leaves
+/// them alone once they are enabled.
+pub fn hand_down_gpu_controllers(top: &Path, keeper: &Cgroup) -> Result<()> {
+    let mut above: Vec<&Path> =
+        keeper.0.ancestors().skip(1).filter(|it| it.starts_with(top)).collect();
+    while let Some(path) = above.pop() {
+        let cgroup = Cgroup(path.to_owned());
+        Controllers::listed(&cgroup, "cgroup.controllers")?
+            .only(|one| Controller::FOR_GPU_MEMORY.contains(&one))
+            .enable_below(&cgroup)?;
+    }
+    Ok(())
 }

@@ -12,6 +12,7 @@ use cgroups_rs::fs::pid::PidController;
 
 use super::cgroup::{Cgroup, Error, Result};
 use super::controllers::Controller;
+use super::numa::NodeSet;
 use crate::job::{Bytes, CpuSet, CpuShare, IoLimits};
 
 pub(super) enum Limit<'a> {
@@ -19,6 +20,7 @@ pub(super) enum Limit<'a> {
     Swap(Bytes),
     Pids(u32),
     Cpus(&'a CpuSet),
+    MemoryNodes(&'a NodeSet),
     Quota(CpuShare),
     Io { disk: (u64, u64), limits: &'a IoLimits },
 }
@@ -28,7 +30,7 @@ impl Limit<'_> {
         match self {
             Self::Memory(_) | Self::Swap(_) => Controller::Memory,
             Self::Pids(_) => Controller::Pids,
-            Self::Cpus(_) => Controller::Cpuset,
+            Self::Cpus(_) | Self::MemoryNodes(_) => Controller::Cpuset,
             Self::Quota(_) => Controller::Cpu,
             Self::Io { .. } => Controller::Io,
         }
@@ -72,6 +74,7 @@ impl Limit<'_> {
             Self::Swap(bytes) => ("memory.swap.max", bytes.0.to_string()),
             Self::Pids(count) => ("pids.max", count.to_string()),
             Self::Cpus(cpus) => ("cpuset.cpus", cpus.to_string()),
+            Self::MemoryNodes(nodes) => ("cpuset.mems", nodes.to_string()),
             Self::Quota(share) => {
                 let (quota, period) = quota_and_period(*share);
                 ("cpu.max", format!("{quota} {period}"))
@@ -101,6 +104,9 @@ impl Limit<'_> {
                 PidController::new(path, root, true).set_pid_max(MaxValue::Value(count.into()))
             }
             Self::Cpus(cpus) => CpuSetController::new(path, root, true).set_cpus(&cpus.to_string()),
+            Self::MemoryNodes(nodes) => {
+                CpuSetController::new(path, root, true).set_mems(&nodes.to_string())
+            }
             Self::Quota(share) => {
                 let (quota, period) = quota_and_period(share);
                 CpuController::new(path, root, true)

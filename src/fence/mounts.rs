@@ -12,7 +12,7 @@ use nix::sched::{CloneFlags, unshare};
 
 use super::disk::Disk;
 use super::kept::{Entry, Kept, SHARED_MEMORY, TERMINALS, USER_RUNTIME};
-use super::{FencePlan, Scratch};
+use super::{FencePlan, Imex, Scratch, imex};
 
 /// Each job has its own small tmpfs here. The path must be short: at 88 bytes the MPS daemon
 /// exits without a word.
@@ -109,6 +109,9 @@ impl<'a> Mounts<'a> {
         if self.plan.mounts_mps() {
             fs::create_dir_all(MPS_MOUNT_POINT).context(MPS_MOUNT_POINT)?;
             mount_new("tmpfs", MPS_MOUNT_POINT, &format!("size=4m,mode=700,uid={uid},gid={gid}"))?;
+        }
+        if self.plan.imex != Imex::Any {
+            imex::mount_directory()?;
         }
         if self.plan.isolation.ipc && Path::new("/dev/mqueue").is_dir() {
             mount_new("mqueue", "/dev/mqueue", "")?;

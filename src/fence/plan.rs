@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
 use super::mounts::{SCRIPT, SPOOL};
+use super::numa::{self, NodeSet};
 use super::{HookCgroups, Site, can_mount};
 use crate::config;
 use crate::job::{
@@ -37,6 +38,13 @@ pub struct FencePlan {
     #[serde(default)]
     pub slices: Vec<Slice>,
     pub mps: Option<MpsPlan>,
+    /// Further nodes of NVIDIA's that it may open, if it has a GPU.
+    #[serde(default)]
+    pub allowed_devices: Vec<PathBuf>,
+    #[serde(default)]
+    pub imex: Imex,
+    /// `None` leaves its pages wherever its caller's may lie.
+    pub(super) memory_nodes: Option<NodeSet>,
     #[serde(default)]
     pub isolation: Isolation,
     #[serde(default)]
@@ -75,6 +83,17 @@ pub struct MpsPlan {
     pub temporary_directory: Option<PathBuf>,
 }
 
+/// Which IMEX channels a GPU job may open.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Imex {
+    /// The host's, as their file modes allow.
+    #[default]
+    Any,
+    /// The one that its controller gives it, once a step has named that.
+    Own(Option<u32>),
+}
+
 impl FencePlan {
     pub fn new(
         site: &Site,
@@ -97,6 +116,9 @@ impl FencePlan {
             gpus: Vec::new(),
             slices: Vec::new(),
             mps: None,
+            allowed_devices: Vec::new(),
+            imex: Imex::Any,
+            memory_nodes: None,
             isolation: Isolation {
                 can_mount,
                 scratch: can_mount && isolation.has_scratch(),
@@ -140,6 +162,12 @@ impl FencePlan {
         });
     }
 
+    /// Keeps the job's pages out of the HBM of other cards among `all`.
+    pub fn plan_memory_nodes(&mut self, all: &[Gpu]) -> Result<()> {
+        self.memory_nodes = numa::memory_nodes(all, &self.gpus, !self.slices.is_empty())?;
+        Ok(())
+    }
+
     /// The same, with only the cards or slices that have these UUIDs.
     pub fn with_gpus(&self, uuids: &[String]) -> Self {
         let mut part = self.clone();
@@ -163,6 +191,7 @@ impl FencePlan {
             || user_services
             || self.request.isolate_pids
             || self.mounts_mps()
+            || self.imex != Imex::Any
             || self.has_spool()
     }
 

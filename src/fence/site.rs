@@ -49,6 +49,11 @@ impl Site {
         };
         let settled = parent.map(|parent| {
             let parent = parent?;
+            if geteuid().is_root()
+                && let Err(error) = keeper::hand_down_gpu_controllers(top, &parent)
+            {
+                site.obstacle = Some(error.to_string());
+            }
             site.offer_controllers(&parent)?;
             site.settle(parent.child(name))
         });

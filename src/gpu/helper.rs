@@ -11,8 +11,10 @@ use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
+use super::work::SurveyOrder;
 use super::{Chore, Done, Setback, Survey, Work};
 use crate::config;
+use crate::job::Gpu;
 
 const DEATH_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -34,14 +36,18 @@ impl Helper {
         probe: Option<PathBuf>,
         skipped: Vec<String>,
     ) -> Result<Survey, String> {
-        let mps_control = self.config.mps.then(|| self.config.mps_control.clone());
-        self.ask(&Work::Survey { probe, mps_control, skipped })
-            .await
-            .map_err(|setback| setback.reason)
+        let order = SurveyOrder {
+            probe,
+            mps_control: self.config.mps.then(|| self.config.mps_control.clone()),
+            skipped,
+            tolerated_programs: self.config.tolerated_programs.clone(),
+            requires_fabric: self.config.require_fabric,
+        };
+        self.ask(&Work::Survey(order)).await.map_err(|setback| setback.reason)
     }
 
-    pub async fn carry_out(&self, chores: &[Chore]) -> Vec<Done> {
-        self.ask(&Work::Chores(chores.to_vec()))
+    pub async fn carry_out(&self, cards: Vec<Gpu>, chores: &[Chore]) -> Vec<Done> {
+        self.ask(&Work::Chores { cards, chores: chores.to_vec() })
             .await
             .unwrap_or_else(|setback| vec![Err(setback); chores.len()])
     }

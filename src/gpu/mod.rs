@@ -8,10 +8,11 @@ mod nvml;
 mod survey;
 mod watcher;
 mod work;
+mod xid;
 
 pub use helper::Helper;
 pub use monitor::{Monitor, WATCH_ROLE};
 pub use nvml::work_to_stdout;
-pub use survey::{Card, Sensors, Survey, Use};
+pub use survey::{Card, Fabric, Sensors, Survey, Use, User};
 pub use watcher::watch;
 pub use work::{Chore, Done, ROLE, Setback, Work};

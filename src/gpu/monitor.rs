@@ -11,7 +11,8 @@ use nix::poll::PollFlags;
 use nix::sys::socket::{Shutdown, shutdown};
 use nix::unistd::Pid;
 
-use super::watcher::{Assignment, Mishap, News, Reading};
+use super::watcher::{Assignment, Hurry, Mishap, News, Reading};
+use super::xid::{self, Recovery};
 use crate::fence::{self, Breach, Fence, FencePlan, Process, Scope};
 use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Level, Signal, Slice, Xids};
 use crate::launch::Channel;
@@ -19,7 +20,8 @@ use crate::{config, sys};
 
 pub const WATCH_ROLE: &CStr = c"watch-gpus";
 /// A longer gap between readings counts as time unwatched.
-const LONGEST_GAP: Duration = Duration::from_secs(2);
+const LONGEST_GAP: Duration = Duration::from_secs(3);
+const LAST_READING_PATIENCE: Duration = Duration::from_secs(2);
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Monitor {
@@ -37,6 +39,8 @@ pub struct Monitor {
     /// When to give up on the watcher or, without one, to start the next.
     pub due: Instant,
     heard_at: Instant,
+    /// Between the last two readings, unless that is counted as unwatched.
+    last_interval: Duration,
     pub readings: u64,
     /// Whether the last news was that memory cannot be read.
     pub is_blind: bool,
@@ -48,8 +52,10 @@ pub struct Monitor {
     pub xids: BTreeMap<String, Xids>,
     /// The sum of the utilisation readings, and their count.
     pub busy: (f64, f64),
-    /// What makes a GPU unfit; the first for each.
+    /// What makes a GPU unfit for further jobs; the first for each.
     pub faults: Vec<GpuFault>,
+    /// The first fault that this job cannot outlive.
+    pub fatal: Option<String>,
     /// What the job's own programs caused, and what could not be watched.
     pub notes: Vec<String>,
 }
@@ -67,6 +73,7 @@ impl Monitor {
             channel: None,
             due: now,
             heard_at: now,
+            last_interval: Duration::ZERO,
             readings: 0,
             is_blind: false,
             unwatched: Duration::ZERO,
@@ -75,6 +82,7 @@ impl Monitor {
             xids: BTreeMap::new(),
             busy: (0.0, 0.0),
             faults: Vec::new(),
+            fatal: None,
             notes: Vec::new(),
         }
     }
@@ -107,6 +115,16 @@ impl Monitor {
         // A child that has its descriptors keeps a dead process's memory, under the dead pid.
         work.extend(&self.charged);
         self.charged = among(&processes, &work).map(|(_, pid)| pid).collect();
+        if among(&processes, &work).any(|(bytes, _)| bytes.is_none()) {
+            self.is_blind = true;
+            self.unwatched += self.last_interval;
+            self.note(
+                "the driver gave no figure for the GPU memory of one of the job's processes"
+                    .to_owned(),
+            );
+        }
+        let processes =
+            processes.into_iter().filter_map(|(pid, bytes)| Some((pid, bytes?))).collect();
         if let Some(busy) = busy_percent_by_pid {
             // The driver lays the work of MPS clients at their server's door.
             let percent: u32 =
@@ -131,9 +149,14 @@ impl Monitor {
         self.busy = (self.busy.0 + f64::from(percent), self.busy.1 + 1.0);
     }
 
+    /// Has the next readings come soon. A watcher that misses this keeps its pace.
+    pub fn hurry(&self) {
+        self.channel.as_ref().map(|channel| channel.offer(&Hurry));
+    }
+
     /// Gets a last reading, since a fault may be why the job has just ended.
     pub fn finish(&mut self) -> io::Result<()> {
-        let deadline = Instant::now() + LONGEST_GAP;
+        let deadline = Instant::now() + LAST_READING_PATIENCE;
         self.channel
             .as_ref()
             .map(|channel| shutdown(channel.as_fd().as_raw_fd(), Shutdown::Write))
@@ -170,10 +193,9 @@ impl Monitor {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let channel = Channel::new(ours);
-        let uuids = self.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
         channel.send(&Assignment {
             library: self.config.nvml_library.clone(),
-            uuids,
+            gpus: self.gpus.clone(),
             slices: self.slices.clone(),
             is_shared: self.limit.is_some(),
         })?;
@@ -204,6 +226,7 @@ impl Monitor {
 
     fn take(&mut self, reading: Reading, now: Instant) {
         self.unwatched += self.gap(now);
+        self.last_interval = (now - self.heard_at).saturating_sub(self.gap(now));
         (self.heard_at, self.due) = (now, now + self.config.timeout.0);
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
         // A share's is summed in `charge`, unless the card has no process at all.
@@ -220,28 +243,50 @@ impl Monitor {
         let Some(minor) = self.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.minor) else {
             return;
         };
-        if let Mishap::Xid { number, .. } = mishap {
-            let seen = self.xids.entry(uuid.clone()).or_default();
-            let is_harmless = self.config.harmless_xids.contains(number);
-            *(if is_harmless { &mut seen.harmless } else { &mut seen.fatal }) += 1;
-            seen.last = *number;
-        }
-        let what = match mishap {
-            Mishap::Xid { number, elsewhere } if self.config.harmless_xids.contains(number) => {
-                if !elsewhere {
+        let (what, ends_job) = match *mishap {
+            Mishap::Xid { number, elsewhere, recovery } => {
+                let needed = self.recovery_after(number, recovery);
+                let is_harmless = needed == Recovery::NotNeeded;
+                let seen = self.xids.entry(uuid.clone()).or_default();
+                *(if is_harmless { &mut seen.harmless } else { &mut seen.fatal }) += 1;
+                seen.last = number;
+                if is_harmless && !elsewhere {
                     self.note(format!(
                         "GPU {minor} raised XID {number}, which is not counted as the card's fault"
                     ));
                 }
-                return;
+                let place = if elsewhere { " in another slice" } else { "" };
+                match needed {
+                    Recovery::NotNeeded => return,
+                    Recovery::AfterDrain => (format!("raised XID {number}{place}"), false),
+                    Recovery::Now => (format!("raised the fatal XID {number}{place}"), !elsewhere),
+                }
             }
-            Mishap::Xid { number, .. } => format!("raised the fatal XID {number}"),
-            Mishap::UncorrectableEcc => "had an uncorrectable ECC error".to_owned(),
-            Mishap::NeedsReset => "needs a reset".to_owned(),
-            Mishap::Lost => "fell off the bus".to_owned(),
+            Mishap::UncorrectableEcc { elsewhere } => {
+                ("had an uncorrectable ECC error".to_owned(), !elsewhere)
+            }
+            Mishap::NeedsReset => ("needs a reset".to_owned(), true),
+            Mishap::Lost => ("fell off the bus".to_owned(), true),
         };
+        let reason = format!("GPU {minor} {what}");
+        if ends_job {
+            self.fatal.get_or_insert_with(|| reason.clone());
+        } else {
+            self.note(format!("{reason}, so it takes no further job; this one was left to run"));
+        }
         if self.faults.iter().all(|fault| fault.uuid != uuid) {
-            self.faults.push(GpuFault { reason: format!("GPU {minor} {what}"), uuid });
+            self.faults.push(GpuFault { reason, uuid });
+        }
+    }
+
+    /// Where neither the number nor the driver tells, running jobs are spared and new ones kept off.
+    fn recovery_after(&self, xid: u64, asked: Option<Recovery>) -> Recovery {
+        if self.config.harmless_xids.contains(&xid) {
+            Recovery::NotNeeded
+        } else if xid::is_undecided(xid) {
+            asked.unwrap_or(Recovery::AfterDrain)
+        } else {
+            Recovery::Now
         }
     }
 

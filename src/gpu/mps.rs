@@ -37,6 +37,13 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Allocators such as PyTorch's grow until they are refused, and then free their cache. NVML may
+    /// count more than MPS does, so MPS must refuse before the watchdog would kill.
+    pub fn for_share(memory: Bytes, thread_percent: u32) -> Self {
+        let margin = Bytes::mib(64).0.min(memory.0 / 8);
+        Self { limit: Bytes::mib((memory.0 - margin) >> 20), thread_percent }
+    }
+
     /// Always ordinal 0 and whole MiB: a UUID is silently dropped, and `1.5G` is taken for 1 MiB.
     pub fn commands(self) -> String {
         format!(

@@ -9,28 +9,34 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use nix::poll::PollFlags;
 use nvml_wrapper::bitmasks::event::EventTypes;
-
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 use serde::{Deserialize, Serialize};
 
-use super::nvml::{optional, processes, wait_for_event};
-use crate::job::{Bytes, Slice};
+use super::nvml::{find, health, optional, usage, wait_for_event};
+use super::xid::{self, Recovery};
+use crate::job::{Bytes, Gpu, Slice};
 use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
-const READ_EVERY: Duration = Duration::from_millis(100);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+/// For whole cards and slices, where no limit depends on the readings.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The driver takes its samples of each process about this often.
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Assignment {
     pub library: PathBuf,
-    pub uuids: Vec<String>,
+    pub gpus: Vec<Gpu>,
     pub slices: Vec<Slice>,
     /// The card's own figures then say nothing about the job.
     pub is_shared: bool,
 }
+
+/// From the supervisor, which is waiting for the next readings.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Hurry;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Mishap {
@@ -38,8 +44,13 @@ pub(super) enum Mishap {
         number: u64,
         /// Whether it came from another job's slice.
         elsewhere: bool,
+        /// Asked for only where the number does not decide.
+        recovery: Option<Recovery>,
     },
-    UncorrectableEcc,
+    UncorrectableEcc {
+        /// Whether it is not known to have been in the job's own slice.
+        elsewhere: bool,
+    },
     NeedsReset,
     Lost,
 }
@@ -48,8 +59,8 @@ pub(super) enum Mishap {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Reading {
     pub used: Bytes,
-    /// For a share: memory by pid, of all jobs.
-    pub processes: BTreeMap<u32, Bytes>,
+    /// For a share: memory by pid, of all jobs, where the driver tells it.
+    pub processes: BTreeMap<u32, Option<Bytes>>,
     pub busy_percent: Vec<u32>,
     /// For a share, now and then: the same by pid, of all jobs.
     pub busy_percent_by_pid: Option<BTreeMap<u32, u32>>,
@@ -68,15 +79,16 @@ pub(super) enum News {
     Gap(String),
 }
 
-struct Watched<'nvml> {
-    uuid: String,
-    device: Device<'nvml>,
-    /// The job's slices of it, by GPU instance.
-    slices: BTreeMap<u32, Device<'nvml>>,
+struct Watched<'a> {
+    gpu: &'a Gpu,
+    device: Device<'a>,
+    /// The GPU instances of the job's slices. We hold no handle of a slice: the driver destroys no
+    /// instance that a client has looked at, and a lookup looks at the neighbours' too.
+    instances: Vec<u32>,
     /// When the processes were last sampled, by our clock and by the driver's.
     sampled: (Instant, u64),
     /// One set for each card, so that no further call is needed to tell whose an event is.
-    events: Option<EventSet<'nvml>>,
+    events: Option<EventSet<'a>>,
 }
 
 /// Sends news until the supervisor closes its side, and then one more round.
@@ -84,70 +96,45 @@ pub fn watch() -> anyhow::Result<()> {
     let socket = Inherited::claim().next().context("this command is for jobfence's own use")?;
     let mut supervisor = Channel::new(UnixStream::from(socket));
     let assignment = supervisor.receive()?;
-    follow(&assignment, &supervisor).inspect_err(|error| {
+    follow(&assignment, &mut supervisor).inspect_err(|error| {
         supervisor.offer(&News::Gap(format!("the GPU watcher failed: {error}")));
     })
 }
 
-fn follow(assignment: &Assignment, supervisor: &Channel) -> anyhow::Result<()> {
+fn follow(assignment: &Assignment, supervisor: &mut Channel) -> anyhow::Result<()> {
     let nvml = Nvml::builder().lib_path(assignment.library.as_os_str()).init()?;
-    let complain = |uuid: &str, what: &str, error: NvmlError| {
-        let mishap = |mishap| News::Mishap { uuid: uuid.to_owned(), mishap };
-        supervisor.send(&match error {
-            NvmlError::GpuLost => mishap(Mishap::Lost),
-            NvmlError::ResetRequired => mishap(Mishap::NeedsReset),
-            error => News::Gap(format!("the {what} of {uuid} could not be watched: {error}")),
-        })
-    };
     let mut cards = Vec::new();
-    for uuid in &assignment.uuids {
-        let own = assignment.slices.iter().filter(|slice| slice.spot.gpu == *uuid);
-        let slices = own.map(|slice| {
-            nvml.device_by_uuid(&*slice.uuid).map(|device| (slice.gpu_instance, device))
-        });
-        let (device, slices) = match nvml
-            .device_by_uuid(&**uuid)
-            .and_then(|device| Ok((device, slices.collect::<Result<_, _>>()?)))
-        {
-            Ok(found) => found,
-            Err(error) => return Ok(complain(uuid, "state", error)?),
+    for gpu in &assignment.gpus {
+        let device = match find(&nvml, gpu) {
+            Ok(device) => device,
+            Err(error) => return Ok(supervisor.send(&failure_on(gpu, "state", &error))?),
         };
         let events = subscribe(&nvml, &device)
             .map(Some)
-            .or_else(|error| complain(uuid, "faults", error).map(|()| None))?;
-        cards.push(Watched {
-            uuid: uuid.clone(),
-            device,
-            slices,
-            sampled: (Instant::now(), 0),
-            events,
-        });
+            .or_else(|error| supervisor.send(&gap(gpu, "faults", &error)).map(|()| None))?;
+        let own = assignment.slices.iter().filter(|slice| slice.spot.gpu == gpu.uuid);
+        let instances = own.map(|slice| slice.gpu_instance).collect();
+        cards.push(Watched { gpu, device, instances, sampled: (Instant::now(), 0), events });
     }
+    let longest_pause = if assignment.is_shared { SHORTEST_PAUSE } else { LONGEST_PAUSE };
     // The job waits for the first reading.
     let mut pause = Duration::ZERO;
     loop {
-        let is_last = sys::wait_for(&[(supervisor, PollFlags::POLLIN)], pause)? == [true];
-        pause = READ_EVERY;
-        for card in &mut cards {
-            // Bounded, since a faulty program can raise events without end.
-            for _ in 0..32 {
-                match card.next_mishap() {
-                    Ok(Some(mishap)) => {
-                        supervisor.send(&News::Mishap { uuid: card.uuid.clone(), mishap })?
-                    }
-                    Ok(None) => break,
-                    Err(error) => {
-                        complain(&card.uuid, "faults", error).map(|()| card.events = None)?
-                    }
-                }
-            }
-        }
+        let has_word = sys::wait_for(&[(&*supervisor, PollFlags::POLLIN)], pause)? == [true];
+        let is_last = has_word && supervisor.receive::<Hurry>().is_err();
+        pause = if has_word {
+            SHORTEST_PAUSE
+        } else {
+            (pause * 2).clamp(SHORTEST_PAUSE, longest_pause)
+        };
+        cards.iter_mut().try_for_each(|card| card.tell_mishaps(supervisor))?;
         let mut reading = Some(Reading::default());
         for card in &mut cards {
-            if let Some(Err(error)) =
-                reading.as_mut().map(|reading| card.read(assignment.is_shared, reading))
-            {
-                complain(&card.uuid, "memory", error)?;
+            // Each card is read, since only its own answer shows that it is lost.
+            let mut spare = Reading::default();
+            let read = card.read(assignment.is_shared, reading.as_mut().unwrap_or(&mut spare));
+            if let Err(error) = read {
+                supervisor.send(&failure_on(card.gpu, "memory", &error))?;
                 reading = None;
             }
         }
@@ -156,6 +143,25 @@ fn follow(assignment: &Assignment, supervisor: &Channel) -> anyhow::Result<()> {
             return Ok(());
         }
     }
+}
+
+/// For a call on the card's own handle. Other calls say "lost" when any card is.
+fn failure_on(gpu: &Gpu, what: &str, error: &NvmlError) -> News {
+    match error {
+        NvmlError::GpuLost => News::Mishap { uuid: gpu.uuid.clone(), mishap: Mishap::Lost },
+        NvmlError::ResetRequired => {
+            News::Mishap { uuid: gpu.uuid.clone(), mishap: Mishap::NeedsReset }
+        }
+        error => gap(gpu, what, error),
+    }
+}
+
+fn gap(gpu: &Gpu, what: &str, error: &NvmlError) -> News {
+    let why = match error {
+        NvmlError::GpuLost => "a GPU of this node has fallen off the bus".to_owned(),
+        error => error.to_string(),
+    };
+    News::Gap(format!("the {what} of {} could not be watched: {why}", gpu.uuid))
 }
 
 fn subscribe<'nvml>(
@@ -169,38 +175,78 @@ fn subscribe<'nvml>(
 }
 
 impl Watched<'_> {
-    fn next_mishap(&self) -> Result<Option<Mishap>, NvmlError> {
-        const NO_INSTANCE: u32 = u32::MAX;
-        let event =
-            match self.events.as_ref().map(|events| wait_for_event(self.device.nvml(), events)) {
-                None | Some(Err(NvmlError::Timeout)) => return Ok(None),
-                Some(event) => event?,
-            };
-        if event.eventType & EventTypes::DOUBLE_BIT_ECC_ERROR.bits() != 0 {
-            return Ok(Some(Mishap::UncorrectableEcc));
+    fn tell_mishaps(&mut self, supervisor: &Channel) -> std::io::Result<()> {
+        let news = |mishap| News::Mishap { uuid: self.gpu.uuid.clone(), mishap };
+        // Bounded, since a faulty program can raise events without end.
+        for _ in 0..32 {
+            let Some(events) = &self.events else { break };
+            match self.next_event(events) {
+                Ok(mishap) => supervisor.send(&news(mishap))?,
+                Err(NvmlError::Timeout) => return Ok(()),
+                Err(error) => {
+                    supervisor.send(&gap(self.gpu, "faults", &error))?;
+                    self.events = None;
+                }
+            }
         }
-        let elsewhere = !self.slices.is_empty()
-            && event.gpuInstanceId != NO_INSTANCE
-            && !self.slices.contains_key(&event.gpuInstanceId);
-        Ok(Some(Mishap::Xid { number: event.eventData, elsewhere }))
+        if self.events.is_some() {
+            return Ok(());
+        }
+        match self.lasting_mishap() {
+            Ok(mishap) => mishap.map_or(Ok(()), |mishap| supervisor.send(&news(mishap))),
+            Err(error) => supervisor.send(&failure_on(self.gpu, "health", &error)),
+        }
+    }
+
+    fn next_event(&self, events: &EventSet) -> Result<Mishap, NvmlError> {
+        const NO_INSTANCE: u32 = u32::MAX;
+        let event = wait_for_event(self.device.nvml(), events)?;
+        let is_own = self.instances.is_empty() || self.instances.contains(&event.gpuInstanceId);
+        if event.eventType & EventTypes::DOUBLE_BIT_ECC_ERROR.bits() != 0 {
+            // An XID follows, which names the slice.
+            return Ok(Mishap::UncorrectableEcc { elsewhere: !is_own });
+        }
+        let number = event.eventData;
+        // A card that fails to answer shows in the reading that follows.
+        let recovery = xid::is_undecided(number).then(|| health::recovery(&self.device).ok());
+        Ok(Mishap::Xid {
+            number,
+            elsewhere: !is_own && event.gpuInstanceId != NO_INSTANCE,
+            recovery: recovery.flatten().flatten(),
+        })
+    }
+
+    /// In place of events: the marks that a fault leaves on the card.
+    fn lasting_mishap(&self) -> Result<Option<Mishap>, NvmlError> {
+        if health::recovery(&self.device)? == Some(Recovery::Now) {
+            return Ok(Some(Mishap::NeedsReset));
+        }
+        let elsewhere = !self.instances.is_empty();
+        Ok(health::has_uncorrected_errors(&self.device)?
+            .then_some(Mishap::UncorrectableEcc { elsewhere }))
     }
 
     fn read(&mut self, is_shared: bool, reading: &mut Reading) -> Result<(), NvmlError> {
         if is_shared {
             // An empty answer from a card that cannot tell must not pass for "nothing in use".
             self.device.running_compute_processes_count()?;
-            let known = |(pid, bytes): (u32, Option<Bytes>)| Some((pid, bytes?));
-            let all: Option<_> = processes(&self.device)?.into_iter().map(known).collect();
-            reading.processes = all.ok_or(NvmlError::NotSupported)?;
+            let all = usage::processes(&self.device)?.into_iter();
+            reading.processes = all.map(|(pid, process)| (pid, process.memory)).collect();
             reading.busy_percent_by_pid = self.sample_processes();
-        } else if self.slices.is_empty() {
-            reading.used.0 += self.device.memory_info()?.used;
-            reading
-                .busy_percent
-                .extend(optional(self.device.utilization_rates())?.map(|rates| rates.gpu));
+            return Ok(());
         }
-        for slice in self.slices.values() {
-            reading.used.0 += slice.memory_info()?.used;
+        let is_whole = self.instances.is_empty();
+        reading.used.0 += if is_whole && !self.gpu.has_system_memory() {
+            usage::used(&self.device.memory_info()?).0
+        } else {
+            let own = usage::processes(&self.device)?.into_values().filter(|process| {
+                is_whole || process.gpu_instance.is_some_and(|id| self.instances.contains(&id))
+            });
+            own.filter_map(|process| Some(process.memory?.0)).sum()
+        };
+        if is_whole {
+            let rates = optional(self.device.utilization_rates())?;
+            reading.busy_percent.extend(rates.map(|rates| rates.gpu));
         }
         Ok(())
     }

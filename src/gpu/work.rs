@@ -10,22 +10,27 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::config;
-use crate::job::{Bytes, Spot};
+use crate::job::{Bytes, Gpu, Spot};
 
 pub const ROLE: &str = "gpu-helper";
 
 #[derive(Serialize, Deserialize)]
 pub enum Work {
     /// Answered by a `Survey`.
-    Survey {
-        /// A cgroup to make for a moment, on which to try the driver's memory limit.
-        probe: Option<PathBuf>,
-        mps_control: Option<PathBuf>,
-        /// By UUID. A card that has failed can hang each call, and so hide all others.
-        skipped: Vec<String>,
-    },
-    /// Answered by a `Done` for each.
-    Chores(Vec<Chore>),
+    Survey(SurveyOrder),
+    /// Answered by a `Done` for each. `cards` has those that the chores name.
+    Chores { cards: Vec<Gpu>, chores: Vec<Chore> },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SurveyOrder {
+    /// A cgroup to make for a moment, on which to try the driver's memory limit.
+    pub probe: Option<PathBuf>,
+    pub mps_control: Option<PathBuf>,
+    /// By UUID. A card that has failed can hang each call, and so hide all others.
+    pub skipped: Vec<String>,
+    pub tolerated_programs: Vec<String>,
+    pub requires_fabric: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -58,7 +58,7 @@ impl JobFacts<'_> {
             ("SLURM_CLUSTER_NAME", text("jobfence")),
             ("SLURM_JOB_START_TIME", text(start)),
             ("SLURM_JOB_END_TIME", text(start.saturating_add_unsigned(limit.0.as_secs()))),
-            ("SLURM_JOB_GPUS", self.gpus(|gpu| gpu.minor.to_string())),
+            ("SLURM_JOB_GPUS", self.gpus(|gpu| gpu.host_number().to_string())),
         ])
     }
 
@@ -140,7 +140,9 @@ impl JobFacts<'_> {
             ("SLURM_JOB_STDOUT", job.output.clone()),
             ("SLURM_JOB_STDERR", job.error.clone()),
             // Outside the device filter, so the node's numbers.
-            ("CUDA_VISIBLE_DEVICES", self.gpus(|gpu| gpu.minor.to_string())),
+            ("CUDA_VISIBLE_DEVICES", self.gpus(|gpu| gpu.host_number().to_string())),
+            // CUDA would else count the fastest card first.
+            ("CUDA_DEVICE_ORDER", job.requested.gpus.as_ref().and(text("PCI_BUS_ID"))),
             ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", threads.and_then(text)),
             ("JOBFENCE_GPUS", self.gpus(|gpu| gpu.uuid.clone())),
             ("JOBFENCE_SOCKET", Some(socket.into())),

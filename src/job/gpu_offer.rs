@@ -8,6 +8,8 @@ use super::{Bytes, Gpu, GpuRequest, GpuShare, Invalid, Level, SHARE_OVERHEAD, Sh
 #[derive(Clone, Debug, Default)]
 pub struct GpuOffer {
     pub cards: Vec<CardOffer>,
+    /// Of the node, even where `cards` has only some.
+    pub card_count: u32,
     /// Why there are not more.
     pub limited_by: Option<String>,
     pub shards_per_gpu: u32,
@@ -63,6 +65,11 @@ impl GpuOffer {
             (None, gpus) => ("gpus", GresKind::Gpu, gpus.clone().unwrap_or_else(any)),
         };
         let field = if spec.gpu_mem.is_some() { "gpu_mem" } else { field };
+        if spec.no_mps && kind == GresKind::Mps {
+            let problem =
+                "only MPS can hold a job to a percentage of the threads; ask with gpu_mem or shard";
+            return Err(Invalid::new("no_mps", problem));
+        }
         let size = self.share_size(kind, &asked, spec.gpu_mem);
         let share = size.map_err(|problem| Invalid::new(field, problem))?.map(|size| GpuShare {
             size,
@@ -72,7 +79,7 @@ impl GpuOffer {
                 .max(self.minimum_level)
                 .max(Level::Watched),
             thread_percent: if kind == GresKind::Mps { asked.count } else { 100 },
-            mps_memory_bytes: self.mps_memory,
+            mps_memory_bytes: if spec.no_mps { Bytes(0) } else { self.mps_memory },
         });
         let wanted = GpuRequest { count: if share.is_some() { 1 } else { asked.count }, ..asked };
         match self.shortfall(&wanted, share) {
@@ -107,6 +114,31 @@ impl GpuOffer {
         }
     }
 
+    /// The part of `whole` that goes with these GPUs, if each card of the node has an equal part, and
+    /// a share or a slice has its part of a card's. Where several fit, the smallest counts.
+    pub(super) fn part_of(&self, whole: u32, wanted: &GpuRequest, share: Option<GpuShare>) -> u32 {
+        let of_a_card = |CardOffer { gpu, slices }: &CardOffer| match (slices, share) {
+            (Some(slices), _) => slices
+                .iter()
+                .filter(|slice| wanted.accepts_slice(share, gpu, &slice.profile, slice.memory))
+                .map(|slice| (slice.memory.0, gpu.memory_bytes.0))
+                .min(),
+            (None, _) if wanted.profile.is_some() || !wanted.accepts(gpu) => None,
+            (None, None) => Some((1, 1)),
+            (None, Some(GpuShare { size: ShareSize::Fraction { parts, of }, .. })) => {
+                Some((parts.into(), of.into()))
+            }
+            (None, Some(share)) => {
+                Some((share.on(gpu)?.0 + SHARE_OVERHEAD.0, gpu.usable_memory_bytes.0))
+            }
+        };
+        let parts = self.cards.iter().filter_map(of_a_card).filter_map(|(parts, of)| {
+            (u128::from(whole) * u128::from(wanted.count) * u128::from(parts))
+                .checked_div(u128::from(of) * u128::from(self.card_count))
+        });
+        parts.min().and_then(|part| u32::try_from(part).ok()).unwrap_or(0).min(whole)
+    }
+
     /// Why even an idle node could not grant this.
     fn shortfall(&self, wanted: &GpuRequest, share: Option<GpuShare>) -> Option<String> {
         let mut available = 0;
@@ -128,6 +160,9 @@ impl GpuOffer {
             }
         }
         (available < wanted.count).then(|| match share.zip(largest) {
+            Some((_, Bytes(0))) => {
+                "the GPUs that fit the request have no memory to share; ask for a whole one".to_owned()
+            }
             Some((GpuShare { size: ShareSize::Fraction { parts, of }, .. }, _)) if parts <= of => {
                 format!("{parts}/{of} of a GPU is too little here to hold a CUDA context; ask for more")
             }

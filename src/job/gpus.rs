@@ -159,18 +159,26 @@ pub struct Gpu {
     pub name: String,
     /// As in `/dev/nvidia<minor>`.
     pub minor: u32,
+    /// NVML's, as in `nvidia-smi -i`. Null in the report of a job from an earlier release.
+    pub index: Option<u32>,
     /// As sysfs writes it: `0000:3b:00.0`.
     pub pci_address: String,
+    /// 0 for a card that has no memory of its own.
     #[serde(with = "count")]
     #[schema(value_type = u64)]
     pub memory_bytes: Bytes,
-    /// What shares may add up to: less what the driver keeps, and some headroom.
+    /// What shares may add up to: less what the driver keeps, what a display takes, and some headroom.
     #[serde(with = "count")]
     #[schema(value_type = u64)]
     pub usable_memory_bytes: Bytes,
     /// Empty if the driver does not say.
     #[schema(value_type = String)]
     pub near_cpus: CpuSet,
+    /// Where the kernel has the card's memory as a NUMA node, as on GH200 and GB200.
+    pub numa_node: Option<u16>,
+    /// For each NVLink that leads straight to another card, that card's PCI address.
+    #[serde(default)]
+    pub nvlink_peers: Vec<String>,
     /// The level at which a share of it is held; `none` if it cannot be shared.
     #[serde(default)]
     pub share_level: Level,
@@ -180,6 +188,20 @@ impl Gpu {
     /// Its name as a request may give it.
     pub fn model(&self) -> String {
         words(&self.name)
+    }
+
+    /// Its number for hooks and in Slurm's variables. An earlier release gave its jobs the minor.
+    pub fn host_number(&self) -> u32 {
+        self.index.unwrap_or(self.minor)
+    }
+
+    /// Whether the kernel manages its memory, so that only processes' figures tell what jobs use.
+    pub fn has_system_memory(&self) -> bool {
+        self.numa_node.is_some() || self.memory_bytes.0 == 0
+    }
+
+    pub fn links_to(&self, other: &Self) -> usize {
+        self.nvlink_peers.iter().filter(|peer| **peer == other.pci_address).count()
     }
 }
 
@@ -209,10 +231,13 @@ impl Gpu {
             uuid: format!("GPU-{minor}"),
             name: name.to_owned(),
             minor,
+            index: Some(minor),
             pci_address: format!("0000:{minor:02x}:00.0"),
             memory_bytes: Bytes::mib(1024),
             usable_memory_bytes: Bytes::mib(1000),
             near_cpus: near_cpus.parse().unwrap(),
+            numa_node: None,
+            nvlink_peers: Vec::new(),
             share_level: Level::Watched,
         }
     }

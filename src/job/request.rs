@@ -126,6 +126,7 @@ pub struct Offer {
     pub gpus: GpuOffer,
     pub max_pids: u32,
     pub limits_io: bool,
+    pub threads_per_core: u32,
     pub default_cpu: CpuRequest,
     pub default_memory_per_cpu: Bytes,
     pub default_pids_per_cpu: u32,
@@ -145,8 +146,14 @@ impl Offer {
             return Err(Invalid::new("kill_wait", problem));
         }
         let cpu = self.cpu(spec)?;
-        let share = cpu.share().unwrap_or(CpuShare::whole(self.cpus.count()));
         let (gpus, gpu_share) = self.gpus.resolve(spec)?;
+        let cpu = match (cpu, &gpus) {
+            (CpuRequest::Cores { count }, Some(gpus)) if spec.cpus_per_task.is_none() => {
+                CpuRequest::Cores { count: count.max(self.cpus_of_gpus(gpus, gpu_share)) }
+            }
+            (cpu, _) => cpu,
+        };
+        let share = cpu.share().unwrap_or(CpuShare::whole(self.cpus.count()));
         let for_mps = gpu_share.map(|share| share.mps_memory_bytes).unwrap_or_default();
         Ok(Request {
             memory_bytes: self.memory(spec, share, for_mps)?,
@@ -219,9 +226,17 @@ impl Offer {
         }
     }
 
+    /// Their part of the node's CPUs. It is rounded down to whole cores, so that all parts fit at once.
+    fn cpus_of_gpus(&self, gpus: &GpuRequest, share: Option<GpuShare>) -> u32 {
+        let cores = self.cpus.count() / self.threads_per_core.max(1);
+        self.gpus.part_of(cores, gpus, share) * self.threads_per_core
+    }
+
     fn memory(&self, spec: &Spec, cpus: CpuShare, for_mps: Bytes) -> Result<Bytes, Invalid> {
         let for_cpus = |each: Bytes| Bytes(each.0.saturating_mul(cpus.thousandths()) / 1000);
-        let whole_steps = |bytes: u64| bytes.saturating_sub(for_mps.0) / MEMORY_STEP * MEMORY_STEP;
+        // MPS's memory comes out of a default, but leaves the job at least half.
+        let whole_steps =
+            |bytes: u64| bytes.saturating_sub(for_mps.0).max(bytes / 2) / MEMORY_STEP * MEMORY_STEP;
         let most = self.most_memory(for_mps);
         let (field, asked) = match (spec.mem, spec.mem_per_cpu) {
             (Some(Bytes(0)), _) => return Ok(most),
@@ -297,15 +312,17 @@ impl Offer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::job::{CardOffer, SliceOffer};
 
-    fn resolve(json: &str) -> Result<Request, Invalid> {
-        let offer = Offer {
+    fn small_node() -> Offer {
+        Offer {
             cpus: "0-3".parse().unwrap(),
             memory: Bytes::mib(4000),
             swap: Bytes(0),
             gpus: GpuOffer::default(),
             max_pids: 3000,
             limits_io: false,
+            threads_per_core: 1,
             default_cpu: CpuRequest::Cores { count: 1 },
             default_memory_per_cpu: Bytes::mib(1000),
             default_pids_per_cpu: 1024,
@@ -314,8 +331,47 @@ mod tests {
             disk_scratch: Ok(Bytes::mib(100)),
             has_namespaces: false,
             isolates_all_pids: false,
+        }
+    }
+
+    fn resolve(json: &str) -> Result<Request, Invalid> {
+        small_node().resolve(&serde_json::from_str(json).unwrap())
+    }
+
+    #[test]
+    fn a_gpu_job_that_names_no_cpus_gets_its_cards_part_of_the_node() {
+        let slice = SliceOffer { profile: "1g.6gb".to_owned(), memory: Bytes::mib(250), count: 4 };
+        let cards = [None, None, None, Some(vec![slice])]
+            .map(|slices| CardOffer { gpu: Gpu::sample(0, "A30", ""), slices });
+        let offer = Offer {
+            cpus: "0-67".parse().unwrap(),
+            threads_per_core: 2,
+            memory: Bytes::mib(68_000),
+            gpus: GpuOffer {
+                cards: cards.into(),
+                card_count: 4,
+                shards_per_gpu: 8,
+                ..GpuOffer::default()
+            },
+            ..small_node()
         };
-        offer.resolve(&serde_json::from_str(json).unwrap())
+        let cases = [
+            (r#"{"gpus": 1}"#, 16, 16_000),
+            (r#"{"gpus": 3}"#, 50, 50_000),
+            (r#"{"gpus": 1, "ntasks": 1}"#, 16, 16_000),
+            (r#"{"gpus": 1, "ntasks": 20}"#, 20, 20_000),
+            (r#"{"gpus": 1, "mem": 5}"#, 16, 5),
+            (r#"{"gpus": 1, "cpus_per_task": 2}"#, 2, 2000),
+            (r#"{"gpus": 1, "cpus": 3}"#, 3, 3000),
+            (r#"{"gres": "mps:50"}"#, 8, 8000),
+            (r#"{"gpu_mem": 372}"#, 8, 8000),
+            (r#"{"gpus": "1g.6gb:2"}"#, 8, 8000),
+        ];
+        for (json, cpus, mib) in cases {
+            let request = offer.resolve(&serde_json::from_str(json).unwrap()).unwrap();
+            let got = (request.cpu.share().unwrap().cpus_needed(), request.memory_bytes);
+            assert_eq!(got, (cpus, Bytes::mib(mib)), "{json}");
+        }
     }
 
     #[test]

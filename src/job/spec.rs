@@ -87,6 +87,8 @@ pub struct Spec {
     pub gpu_mem: Option<Bytes>,
     /// The least level that will do for a share.
     pub gpu_isolation: Option<Level>,
+    /// Run a share without MPS, under which dynamic parallelism does not work.
+    pub no_mps: bool,
     /// Processes and threads at one time.
     #[serde(deserialize_with = "optional_count")]
     #[schema(value_type = Option<Count>)]

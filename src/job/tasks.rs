@@ -29,6 +29,8 @@ pub struct TaskSet {
     /// The UUIDs of those of the job's cards or slices that it may open. Its tasks are not kept from
     /// each other's, since that would break peer traffic over NVLink.
     pub gpus: Vec<String>,
+    /// The job's own IMEX channel, where its controller gives them out.
+    pub imex_channel: Option<u32>,
     /// The user's own hooks, which run inside the site's.
     pub prolog: Option<OsText>,
     pub epilog: Option<OsText>,

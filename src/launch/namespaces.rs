@@ -27,7 +27,7 @@ impl Namespaces {
         )
     }
 
-    pub(super) fn root(&self) -> BorrowedFd<'_> {
+    pub fn root(&self) -> BorrowedFd<'_> {
         self.root.as_fd()
     }
 

@@ -27,6 +27,8 @@ pub struct Assignment {
     /// UUIDs of cards or slices.
     pub gpus: Vec<String>,
     pub share: Option<Fraction>,
+    /// Whether it may open only the IMEX channel that its steps name.
+    pub has_own_imex_channel: bool,
     pub kill_wait: Span,
     pub hook_variables: Environment,
 }
@@ -46,6 +48,7 @@ pub struct Device {
     pub slice: Option<Slice>,
     /// How it failed under a job.
     pub withdrawn: Option<String>,
+    pub awaits_fabric: bool,
 }
 
 impl Device {

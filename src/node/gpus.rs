@@ -22,9 +22,10 @@ impl Node {
         mut due: watch::Receiver<Option<Instant>>,
     ) -> Result<()> {
         loop {
-            let chores = self.with(|registry| Ok(registry.begin_chores())).await?;
+            let (chores, cards) =
+                self.with(|registry| Ok((registry.begin_chores(), registry.cards()))).await?;
             if !chores.is_empty() {
-                let results = self.noting_slowness(helper.carry_out(&chores)).await?;
+                let results = self.noting_slowness(helper.carry_out(cards, &chores)).await?;
                 self.change(move |registry| registry.finish_chores(&chores, &results)).await?;
             }
             let (began, skipped) = self.with(|registry| Ok(registry.begin_survey())).await?;

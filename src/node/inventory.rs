@@ -8,7 +8,7 @@ use super::carving::Fit;
 use crate::config;
 use crate::gpu::mig::{Instance, Mig, Room};
 use crate::gpu::{Card, Sensors, Survey};
-use crate::job::{Bytes, CardOffer, GpuOffer, SliceOffer};
+use crate::job::{Bytes, CardOffer, Gpu, GpuOffer, SliceOffer};
 
 /// A GPU is handed out only on a survey this recent.
 const FRESH_FOR: Duration = Duration::from_secs(3);
@@ -53,7 +53,9 @@ impl Inventory {
             known.missing =
                 Some(problem.clone().unwrap_or_else(|| "the driver no longer lists it".to_owned()));
         }
-        for card in cards {
+        for mut card in cards {
+            let usable = &mut card.gpu.usable_memory_bytes;
+            usable.0 = usable.0.saturating_sub(card.in_use.tolerated_memory().0);
             let released_at = self.known.get(&card.gpu.uuid).and_then(|known| known.released_at);
             self.known.insert(card.gpu.uuid.clone(), Known { card, missing: None, released_at });
         }
@@ -101,6 +103,10 @@ impl Inventory {
         let mut all: Vec<&Known> = self.known.values().collect();
         all.sort_by_key(|known| known.card.gpu.minor);
         all
+    }
+
+    pub fn cards(&self) -> Vec<Gpu> {
+        self.all().into_iter().map(|known| known.card.gpu.clone()).collect()
     }
 
     /// `name` is a UUID or a minor number.
@@ -159,6 +165,7 @@ impl Inventory {
         };
         GpuOffer {
             cards: self.all().into_iter().map(card).collect(),
+            card_count: u32::try_from(self.known.len()).unwrap_or(u32::MAX),
             limited_by: self.problem.clone(),
             shards_per_gpu: config.shards_per_gpu.get(),
             minimum_level: config.minimum_level,

@@ -9,7 +9,7 @@ use super::stock::{Pick, Stock};
 use crate::fence::Core;
 use crate::job::{
     Allocation, Bytes, CpuRequest, CpuSet, CpuShare, Gpu, GpuRequest, GpuShare, JobId, Request,
-    SHARE_OVERHEAD, Slice, Spot,
+    SHARE_OVERHEAD, ShareSize, Slice, Spot,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -142,6 +142,16 @@ impl Ledger {
         self.grants.iter().find(|(_, grant)| holds(grant)).map(|(id, _)| *id)
     }
 
+    /// What the shares of a card may add up to with this one. A display's memory comes and goes, and
+    /// fractions that make up one card must still fit together.
+    fn room_for(&self, request: &Request, gpu: &Gpu) -> Bytes {
+        let is_fraction =
+            request.gpu_share.is_some_and(|share| matches!(share.size, ShareSize::Fraction { .. }));
+        let as_granted = self.grants.values().flat_map(|grant| &grant.gpus);
+        let earlier = as_granted.filter(|held| is_fraction && held.uuid == gpu.uuid);
+        earlier.map(|held| held.usable_memory_bytes).fold(gpu.usable_memory_bytes, Bytes::max)
+    }
+
     /// A slice is the strongest fence, and a card in MIG mode serves nothing else. So a size is
     /// met by a slice, else by a share, and else by a whole card whose shares are too weak.
     fn offer_gpus(
@@ -164,7 +174,7 @@ impl Ledger {
             let shares =
                 self.holders(gpu).map(|(_, memory)| memory).chain([request.gpu_memory_on(gpu)]);
             let taken: Option<u64> = shares.map(|memory| Some(memory?.0 + SHARE_OVERHEAD.0)).sum();
-            gpu.usable_memory_bytes.0.checked_sub(taken?)
+            self.room_for(request, gpu).0.checked_sub(taken?)
         };
         let is_free = |gpu: &&Gpu| self.holders(gpu).next().is_none();
         // Cards that are shared already come first, the fullest of them, so that others stay whole.
@@ -267,7 +277,7 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::{Level, Report, ShareSize};
+    use crate::job::{Level, Report};
     use crate::node::placement::tests::machines;
     use proptest::prelude::*;
 

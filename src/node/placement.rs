@@ -1,12 +1,14 @@
 //! Which free cores and GPUs a job gets.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::fence::Core;
 use crate::job::{CpuSet, Gpu};
 
-/// GPUs that are near the same CPUs, if there are enough such. Those with `cpus` free CPUs near
-/// them come first, and then the smallest group that will do.
+/// GPUs that NVLink joins or, failing that, that are near the same CPUs. Those with `cpus` free CPUs
+/// near them come first, and then the smallest group that will do. They are in PCI order, as CUDA
+/// numbers them.
 pub fn choose_gpus(free: &[&Gpu], count: u32, free_cpus: &CpuSet, cpus: u32) -> Option<Vec<Gpu>> {
     let count = count as usize;
     let mut groups: BTreeMap<&CpuSet, Vec<&Gpu>> = BTreeMap::new();
@@ -17,9 +19,29 @@ pub fn choose_gpus(free: &[&Gpu], count: u32, free_cpus: &CpuSet, cpus: u32) -> 
     groups.sort_by_key(|(near, gpus)| {
         (gpus.len() < count, near.within(free_cpus).count() < cpus, gpus.len().abs_diff(count))
     });
-    let chosen: Vec<Gpu> =
-        groups.into_iter().flat_map(|(_, gpus)| gpus).take(count).cloned().collect();
-    (chosen.len() == count).then_some(chosen)
+    let ranked: Vec<&Gpu> = groups.into_iter().flat_map(|(_, gpus)| gpus).collect();
+    let links = |some: &[&Gpu], others: &[&Gpu]| -> usize {
+        some.iter().flat_map(|gpu| others.iter().map(|other| gpu.links_to(other))).sum()
+    };
+    // Most links within the choice, and then fewest cut, which keeps pairs for jobs that want them.
+    let choices = ranked.iter().map(|first| best_linked(first, &ranked, count));
+    let mut chosen = choices
+        .min_by_key(|choice| (Reverse(links(choice, choice)), links(choice, &ranked)))
+        .filter(|choice| choice.len() == count)?;
+    chosen.sort_by_key(|gpu| &gpu.pci_address);
+    Some(chosen.into_iter().cloned().collect())
+}
+
+/// Adds to `first`, each time, the card with most links to those chosen; of equals, the first.
+fn best_linked<'a>(first: &'a Gpu, ranked: &[&'a Gpu], count: usize) -> Vec<&'a Gpu> {
+    let mut chosen = vec![first];
+    while chosen.len() < count {
+        let others = ranked.iter().filter(|gpu| !chosen.contains(gpu));
+        let links = |gpu: &Gpu| chosen.iter().map(|own| own.links_to(gpu)).sum::<usize>();
+        let Some(next) = others.min_by_key(|gpu| Reverse(links(gpu))) else { break };
+        chosen.push(next);
+    }
+    chosen
 }
 
 /// Like `place`, near the GPUs if enough cores are free there.
@@ -84,6 +106,21 @@ pub(super) mod tests {
             [Some(vec![0]), Some(vec![1]), Some(vec![1, 2])]
         );
         assert_eq!([minors(3, "0"), minors(4, "0")], [Some(vec![0, 1, 2]), None]);
+    }
+
+    #[test]
+    fn a_pair_is_a_bridged_one_and_a_single_card_breaks_none() {
+        let mut gpus = [0, 1, 2, 3].map(|minor| Gpu::sample(minor, "A100", "0-1"));
+        for (one, other) in [(0, 2), (2, 0), (1, 3), (3, 1)] {
+            gpus[one].nvlink_peers = vec![gpus[other].pci_address.clone(); 12];
+        }
+        let minors = |count, free: &[usize]| {
+            let free: Vec<&Gpu> = free.iter().map(|index| &gpus[*index]).collect();
+            let chosen = choose_gpus(&free, count, &"0-1".parse().unwrap(), 1).unwrap();
+            chosen.iter().map(|gpu| gpu.minor).collect::<Vec<_>>()
+        };
+        assert_eq!([minors(2, &[0, 1, 2, 3]), minors(2, &[0, 1, 3])], [[0, 2], [1, 3]]);
+        assert_eq!(minors(1, &[0, 2, 3]), [3]);
     }
 
     #[test]

@@ -27,7 +27,7 @@ impl Inventory {
             .all()
             .into_iter()
             .map(|known| &known.card)
-            .filter(|card| card.ailment.is_none())
+            .filter(|card| card.unfitness().is_none())
             .collect();
         let sliced = cards.iter().filter_map(|card| {
             let idle = card

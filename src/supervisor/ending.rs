@@ -150,8 +150,8 @@ impl Job {
     fn judge(&mut self) -> Verdict {
         let finished = self.gpus.as_mut().map_or(Ok(()), Monitor::finish);
         self.note_failure(finished.map_err(Into::into));
-        if let Some(fault) = self.gpus.as_ref().and_then(|gpus| gpus.faults.first()) {
-            self.suffer(&Trouble::Gpu(fault.reason.clone()));
+        if let Some(reason) = self.gpus.as_ref().and_then(|gpus| gpus.fatal.clone()) {
+            self.suffer(&Trouble::Gpu(reason));
         }
         if self.gpus.as_ref().is_some_and(|gpus| !gpus.xids.is_empty()) {
             self.send_reading(Instant::now());

@@ -1,20 +1,11 @@
 //! The variables that tell a step about its job.
 
-use super::mps::client_variables;
+use super::gpu_variables::describe_gpu_memory;
 use crate::fence::{FencePlan, MARKER_VARIABLE};
-use crate::gpu::mps;
-use crate::job::{JobId, Slice, StepId};
+use crate::job::{JobId, StepId};
 use crate::launch::{Environment, set_variables};
 
-const GPU_MEMORY_VARIABLE: &str = "JOBFENCE_GPU_MEMORY_BYTES";
-
 pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step: StepId) {
-    // A job that was submitted from inside a share must not carry that share's settings.
-    if env.contains_key(GPU_MEMORY_VARIABLE) {
-        env.retain(|name, _| {
-            ![mps::PIPE_VARIABLE, mps::LIMIT_VARIABLE, mps::THREADS_VARIABLE].contains(&&**name)
-        });
-    }
     let listed = |items: Vec<String>| Some(items.join(",")).filter(|list| !list.is_empty());
     let slices = listed(plan.slices.iter().map(|slice| slice.uuid.clone()).collect());
     let uuids = slices.clone().or(listed(plan.gpus.iter().map(|gpu| gpu.uuid.clone()).collect()));
@@ -27,10 +18,6 @@ pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step:
     let variables = [
         ("CUDA_VISIBLE_DEVICES", visible),
         ("JOBFENCE_GPUS", uuids),
-        (
-            GPU_MEMORY_VARIABLE,
-            plan.gpu_memory().or(Slice::memory_of(&plan.slices)).map(|bytes| bytes.0.to_string()),
-        ),
         ("JOBFENCE_JOB_ID", Some(job.to_string())),
         ("JOBFENCE_STEP_ID", Some(step.to_string())),
         ("JOBFENCE_MEMORY_BYTES", Some(plan.request.memory_bytes.0.to_string())),
@@ -44,6 +31,6 @@ pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step:
                 .map(|name| (name.to_owned(), number.to_string().into())),
         );
     }
-    let for_mps = client_variables(plan).into_iter().map(|(name, value)| (name, Some(value)));
-    set_variables(env, variables.into_iter().chain(for_mps));
+    set_variables(env, variables);
+    describe_gpu_memory(env, plan);
 }

@@ -228,13 +228,12 @@ impl Job {
                         .for_each(|task| task.spent_grace = grace);
                     return Ok(());
                 }
-                None if self.main.is_over() && !self.main.awaits_epilog() => {
-                    if self.drain_leftovers(0, now)? {
-                        self.note_missed_limit();
-                        return Ok(());
-                    }
-                }
                 _ => {}
+            }
+            let has_exited = self.main.is_over() && self.main.kill_at.is_none();
+            if has_exited && !self.main.awaits_epilog() && self.drain_leftovers(0, now)? {
+                self.note_missed_limit();
+                return Ok(());
             }
             self.wait(self.next_deadline(now).saturating_duration_since(Instant::now()))?;
         }
@@ -342,10 +341,14 @@ impl Job {
         let Some(gpus) = &mut self.gpus else { return Ok(()) };
         gpus.tend(now);
         self.fence.helpers.extend(gpus.watcher);
-        match gpus.faults.first().map(|fault| fault.reason.clone()) {
-            Some(reason) => self.terminate(&Trouble::Gpu(reason.clone()), &reason),
-            None => Ok(()),
+        let has_new_fault = gpus.faults.len() > self.report.gpu_faults.len();
+        if let Some(reason) = gpus.fatal.clone() {
+            self.terminate(&Trouble::Gpu(reason.clone()), &reason)?;
         }
+        if has_new_fault {
+            self.publish();
+        }
+        Ok(())
     }
 
     pub fn finish_other_steps(&mut self, now: Instant) -> anyhow::Result<()> {

@@ -10,6 +10,7 @@ mod environment;
 mod errands;
 mod full_disks;
 mod further;
+mod gpu_variables;
 mod hooks;
 mod idleness;
 mod isolation;

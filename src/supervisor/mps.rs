@@ -24,7 +24,7 @@ fn directory(plan: &MpsPlan) -> &Path {
 }
 
 fn settings(plan: &FencePlan) -> Option<Settings> {
-    Some(Settings { limit: plan.gpu_memory()?, thread_percent: plan.mps.as_ref()?.thread_percent })
+    Some(Settings::for_share(plan.gpu_memory()?, plan.mps.as_ref()?.thread_percent))
 }
 
 /// What makes a job's programs the daemon's clients.

@@ -83,12 +83,21 @@ pub struct Admitted {
     /// What its controller tells the Prolog and the Epilog.
     #[serde(default)]
     pub hook_variables: Environment,
+    /// Whether its controller gives out the IMEX channels.
+    #[serde(default)]
+    pub has_own_imex_channel: bool,
 }
 
 impl Admitted {
     pub fn new(spec: Spec, account: Account, default_kill_wait: Span) -> Self {
         let kill_wait = spec.kill_wait.unwrap_or(default_kill_wait);
-        Self { spec, account, kill_wait, hook_variables: Environment::new() }
+        Self {
+            spec,
+            account,
+            kill_wait,
+            hook_variables: Environment::new(),
+            has_own_imex_channel: false,
+        }
     }
 
     /// The job's report before it starts.
@@ -172,7 +181,7 @@ impl Admitted {
         report.enforcement = fence.enforcement();
         if let Some(level) = fence.share_level() {
             report.enforcement.gpu = level;
-            if gpu.mps && fence.mps.is_none() {
+            if gpu.mps && fence.mps.is_none() && !self.spec.no_mps {
                 report.note(format!(
                     "the share has no MPS daemon, since the node lacks {}",
                     gpu.mps_control.display()
@@ -226,7 +235,7 @@ impl Admitted {
             env.insert("JOBFENCE_SOCKET".to_owned(), (&rules.socket).into());
         }
         let mut prolog_env = facts.for_prolog(&rules.socket);
-        let Self { spec, account, kill_wait, hook_variables } = self;
+        let Self { spec, account, kill_wait, hook_variables, .. } = self;
         // What `exec` adds to an assigned job is told the same of it.
         env.iter_mut().for_each(|(name, value)| {
             hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))

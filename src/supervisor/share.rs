@@ -36,7 +36,8 @@ impl Job {
     }
 
     fn set_driver_limit(&mut self, chore: Chore) -> anyhow::Result<()> {
-        let helper = Errand::spawn(Work::Chores(vec![chore]).command(&self.run.rules.gpu)?)?;
+        let work = Work::Chores { cards: self.fence.plan.gpus.clone(), chores: vec![chore] };
+        let helper = Errand::spawn(work.command(&self.run.rules.gpu)?)?;
         let helper = self.attend(helper, self.gpu_deadline())?;
         let exit = helper
             .exit
@@ -50,9 +51,10 @@ impl Job {
     fn await_watchdog(&mut self) -> anyhow::Result<()> {
         let is_settled = |job: &Self| {
             job.is_ending()
-                || job.gpus.as_ref().is_none_or(|gpus| {
-                    gpus.readings > 0 || gpus.is_blind || !gpus.faults.is_empty()
-                })
+                || job
+                    .gpus
+                    .as_ref()
+                    .is_none_or(|gpus| gpus.readings > 0 || gpus.is_blind || gpus.fatal.is_some())
         };
         self.wait_until(self.gpu_deadline(), is_settled)?;
         self.watch_gpus(Instant::now())?;
@@ -72,7 +74,8 @@ pub fn clear_up(fence: &Fence, config: &config::Gpu) -> anyhow::Result<()> {
     // The cgroups above would keep a stale reservation.
     let cleared =
         driver_limit(&fence.plan, None).filter(|_| fence.stands()).map_or(Ok(()), |chore| {
-            all_done(Helper::block_on(Helper::new(config.clone(), None).carry_out(&[chore]))?)
+            let helper = Helper::new(config.clone(), None);
+            all_done(Helper::block_on(helper.carry_out(fence.plan.gpus.clone(), &[chore]))?)
         });
     if let Some(directory) =
         fence.plan.mps.as_ref().and_then(|mps| mps.temporary_directory.as_ref())

@@ -142,6 +142,9 @@ impl Job {
     }
 
     fn start_set(&mut self, order: &TaskSet) -> anyhow::Result<()> {
+        if let Some((channel, namespaces)) = order.imex_channel.zip(self.namespaces.as_ref()) {
+            self.fence.grant_imex_channel(channel, namespaces.root())?;
+        }
         let pairs =
             order.tasks.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
         let (ours, theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
@@ -238,9 +241,11 @@ impl Job {
     /// left does not die: the step's end must be told, and the job's own end deals with that.
     fn clear_set(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
         let set = &mut self.sets[index];
-        let (emptied_at, _) = *set
-            .emptied_at
-            .get_or_insert((now, self.gpus.as_ref().map_or(0, |gpus| gpus.readings)));
+        let (emptied_at, _) = *set.emptied_at.get_or_insert_with(|| {
+            let gpus = self.gpus.as_ref();
+            gpus.filter(|_| set.whole.exit != Some(Exit::Code(0))).inspect(|gpus| gpus.hurry());
+            (now, gpus.map_or(0, |gpus| gpus.readings))
+        });
         let (scope, kill_at) = (
             set.scope(),
             set.whole.kill_at.or(self.main.kill_at).map_or(emptied_at, |at| at.max(emptied_at)),
@@ -270,7 +275,7 @@ impl Job {
         };
         whole.has_trouble()
             || whole.exit == Some(Exit::Code(0))
-            || !gpus.faults.is_empty()
+            || gpus.fatal.is_some()
             || gpus.readings >= readings + 2
             || now >= since + READING_PATIENCE
     }
@@ -278,14 +283,9 @@ impl Job {
     fn judge_set(&mut self, index: usize) -> anyhow::Result<()> {
         self.check_oom()?;
         let set = &mut self.sets[index];
-        if let Some(fault) = self
-            .gpus
-            .iter()
-            .flat_map(|gpus| &gpus.faults)
-            .next()
-            .filter(|_| set.whole.exit != Some(Exit::Code(0)))
-        {
-            set.whole.suffer(Trouble::Gpu(fault.reason.clone()));
+        let fault = self.gpus.as_ref().and_then(|gpus| gpus.fatal.clone());
+        if let Some(reason) = fault.filter(|_| set.whole.exit != Some(Exit::Code(0))) {
+            set.whole.suffer(Trouble::Gpu(reason));
         }
         let tasks = set.meter.report(&self.fence)?;
         set.ending = Some(set.judge(tasks, &mut self.report));

@@ -19,8 +19,9 @@ impl CudaError {
         matches!(self, Self::Call { code: 2, .. })
     }
 
+    /// The code depends on which of the driver's nodes is denied first.
     pub fn is_no_device(&self) -> bool {
-        matches!(self, Self::Call { code: 100, .. })
+        matches!(self, Self::Call { function: "cuInit", .. })
     }
 }
 

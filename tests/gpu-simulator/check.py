@@ -27,6 +27,15 @@ def check_cards():
     [field] = nv.nvmlDeviceGetFieldValues(t4, [nv.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
     assert (field.nvmlReturn, field.value.uiVal) == (0, nv.NVML_GPU_RECOVERY_ACTION_GPU_RESET)
 
+    fabric = nv.c_nvmlGpuFabricInfoV_t()
+    fabric.version = 2 << 24 | 36
+    nv.nvmlDeviceGetGpuFabricInfoV(t4, ctypes.byref(fabric))
+    assert (fabric.state, fabric.status) == (nv.NVML_GPU_FABRIC_STATE_COMPLETED, nv.NVML_ERROR_TIMEOUT)
+    assert nv.nvmlDeviceGetUUID(nv.nvmlDeviceGetHandleByPciBusId("0000:af:00.0")) == "GPU-c"
+    assert nv.nvmlDeviceGetNumaNodeId(t4) == 2
+    assert [nv.nvmlDeviceGetNvLinkState(t4, link) for link in (0, 1)] == [1, 0]
+    assert nv.nvmlDeviceGetNvLinkRemotePciInfo(t4, 0).busId == "00000000:5E:00.0"
+
     command = ["workload", "900", "sh", "-c", "echo; read x"]
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "GPU-c"}
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:

@@ -44,7 +44,7 @@ int is_alive(int pid) {
 }
 
 static void read_fact(const char *line) {
-    if (node.gpu_count == 8 || node.process_count == MOST || node.fault_count == MOST ||
+    if (node.gpu_count == MOST_GPUS || node.process_count == MOST || node.fault_count == MOST ||
         node.event_count == MOST || node.limit_count == MOST) {
         abort();
     }
@@ -89,6 +89,22 @@ static void read_fact(const char *line) {
     } else if (sscanf(line, " mig %95s %u %u", uuid, &current, &pending) >= 1) {
         find(uuid)->mig = current;
         find(uuid)->mig_pending = pending;
+    } else if (sscanf(line, " fabric %95s %u %llu", uuid, &id, &number) == 3) {
+        find(uuid)->fabric_state = id;
+        find(uuid)->fabric_status = number;
+    } else if (sscanf(line, " nvlink %95s %x", uuid, &id) == 2 && find(uuid)->link_count < 18) {
+        find(uuid)->links[find(uuid)->link_count++] = id;
+    } else if (sscanf(line, " numa %95s %u", uuid, &id) == 2) {
+        find(uuid)->is_numa_node = 1;
+        find(uuid)->numa_node = id;
+    } else if (sscanf(line, " integrated %95s", uuid) == 1) {
+        find(uuid)->is_integrated = 1;
+    } else if (sscanf(line, " unmeasured %u", &id) == 1) {
+        node.unmeasured_pid = id;
+    } else if (sscanf(line, " surcharge %95s %llu", uuid, &number) == 2) {
+        find(uuid)->surcharge_mib = number;
+    } else if (sscanf(line, " subscriber %u", &id) == 1) {
+        node.has_subscriber |= (int)id != getpid() && is_alive(id);
     } else if (sscanf(line, " lost %95s", uuid) == 1) {
         find(uuid)->lost = 1;
     } else if (sscanf(line, " driver %79s", node.driver) != 1 && line[strspn(line, " \n")] != '\0') {

@@ -14,6 +14,13 @@
  *   busy UUID PERCENT                                  the card's utilisation, and each process's
  *   compute-mode UUID NUMBER
  *   field UUID ID VALUE                                for nvmlDeviceGetFieldValues
+ *   fabric UUID STATE STATUS                           for nvmlDeviceGetGpuFabricInfoV
+ *   nvlink UUID PCI_BUS                                one link, to a card or a switch
+ *   numa UUID NODE                                     its memory is a NUMA node
+ *   integrated UUID                                    it has no memory of its own
+ *   unmeasured PID                                     NVML has no figure for this process's memory
+ *   surcharge UUID MIB                                 what NVML counts for each MPS client, and MPS does not
+ *   subscriber PID                                     it has searched the slices, so none can be destroyed
  *   lost UUID                                          it has fallen off the bus
  *   xid UUID NUMBER [ID]                               an event, for sets made before the line was added
  *   ecc UUID                                           the same, and a count of uncorrectable errors
@@ -31,12 +38,14 @@
 #define MIB (1ULL << 20)
 #define RESERVED_MIB 512
 #define MOST 64
+#define MOST_GPUS 16
 #define NO_INSTANCE (~0u)
 
 struct gpu {
     char uuid[96], name[96];
     unsigned minor, bus, busy, compute_mode, mig, mig_pending, lost, field, field_value;
-    unsigned long long mib, leaked_mib, ecc_errors;
+    unsigned fabric_state, fabric_status, is_numa_node, numa_node, is_integrated, link_count, links[18];
+    unsigned long long mib, leaked_mib, surcharge_mib, ecc_errors;
     unsigned long near;
     struct instance { unsigned exists, profile_id, start, computes; } instances[15];
 };
@@ -58,11 +67,12 @@ struct profile {
 
 extern struct node {
     char driver[80];
-    struct gpu gpus[8];
+    struct gpu gpus[MOST_GPUS];
     struct process processes[MOST];
     struct { char function[96], how[16]; unsigned every; } faults[MOST];
     struct event { struct gpu *gpu; unsigned long long type, data; unsigned instance; } events[MOST];
     struct limit { struct gpu *gpu; unsigned long long bytes; char cgroup[256]; } limits[MOST];
+    int unmeasured_pid, has_subscriber;
     unsigned gpu_count, process_count, fault_count, event_count, limit_count;
 } node;
 

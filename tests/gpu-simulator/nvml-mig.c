@@ -1,7 +1,7 @@
 /* NVML's calls for MIG. */
 #include "nvml.h"
 
-enum { PROFILE_INDICES = 18, COMPUTE_INDICES = 9, WEAKER_FULL = 0, FULL = 7 };
+enum { PROFILE_INDICES = 18, COMPUTE_INDICES = 9, WEAKER_FULL = 0, FULL = 7, FULL_FOR_NVLINK = 8 };
 
 #define ENTER_MIG(handle) do { ENTER(handle); if (!(handle)->gpu->mig) return NOT_SUPPORTED; } while (0)
 
@@ -75,6 +75,7 @@ struct placement { unsigned start, size; };
 int nvmlDeviceGetGpuInstancePossiblePlacements_v2(struct handle *device, unsigned id, struct placement *places,
                                                   unsigned *count) {
     ENTER_MIG(device);
+    if (geteuid() != 0) return NO_PERMISSION;
     const struct profile *profile = profile_of(device->gpu, id);
     if (!profile) return INVALID_ARGUMENT;
     *count = 0;
@@ -116,6 +117,7 @@ int nvmlDeviceCreateGpuInstanceWithPlacement(struct handle *device, unsigned pro
 
 int nvmlDeviceGetGpuInstances(struct handle *device, unsigned profile_id, struct handle **found, unsigned *count) {
     ENTER_MIG(device);
+    if (geteuid() != 0) return NO_PERMISSION;
     if (!profile_of(device->gpu, profile_id)) return INVALID_ARGUMENT;
     *count = 0;
     for (unsigned id = 0; id < 15; id++) {
@@ -144,7 +146,7 @@ int nvmlGpuInstanceDestroy(struct handle *handle) {
     read_node();
     ENTER(handle);
     struct instance was = *instance_of(handle);
-    int error = was.computes ? IN_USE : save(handle, (struct instance){0});
+    int error = was.computes || node.has_subscriber ? IN_USE : save(handle, (struct instance){0});
     if (!error) record("destroy %s %s %u\n", handle->gpu->uuid, profile_of(handle->gpu, was.profile_id)->name, was.start);
     return error;
 }
@@ -152,14 +154,14 @@ int nvmlGpuInstanceDestroy(struct handle *handle) {
 struct compute_profile_info { unsigned id, slices, instances, multiprocessors, engines[5]; };
 struct compute_profile_info_v2 { unsigned version; struct compute_profile_info info; char name[96]; };
 
-/* Two profiles span the instance, and the first has fewer multiprocessors. Only the second can be made here. */
+/* Three profiles span the instance, and the first has fewer multiprocessors. Only the second can be made here. */
 int nvmlGpuInstanceGetComputeInstanceProfileInfo(struct handle *handle, unsigned index, unsigned engines,
                                                  struct compute_profile_info *info) {
     ENTER(handle);
     if (index >= COMPUTE_INDICES || engines != 0) return INVALID_ARGUMENT;
-    if (index != WEAKER_FULL && index != FULL) return NOT_SUPPORTED;
+    if (index != WEAKER_FULL && index != FULL && index != FULL_FOR_NVLINK) return NOT_SUPPORTED;
     unsigned slices = profile_of(handle->gpu, instance_of(handle)->profile_id)->compute;
-    *info = (struct compute_profile_info){index, slices, 1, (index == FULL ? 14 : 8) * slices, {0}};
+    *info = (struct compute_profile_info){index, slices, 1, (index == WEAKER_FULL ? 8 : 14) * slices, {0}};
     return SUCCESS;
 }
 

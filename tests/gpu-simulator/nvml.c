@@ -1,11 +1,11 @@
 /* NVML's C ABI, but for MIG and memory limits. The node is read at nvmlInit, and again at each wait
- * for events and each count of compute processes. */
+ * for events, each count of compute processes and each question for fields. */
 #include "nvml.h"
 
 static int initialised;
 
 struct handle *handle_of(struct gpu *gpu, unsigned instance, unsigned compute) {
-    static struct handle handles[8][16][8];
+    static struct handle handles[MOST_GPUS][16][8];
     struct handle *handle = &handles[gpu - node.gpus][instance + 1][compute];
     *handle = (struct handle){gpu, instance, compute};
     return handle;
@@ -59,7 +59,28 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct handle **device) {
     return SUCCESS;
 }
 
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, struct handle **device) {
+    unsigned bus;
+    if (sscanf(address, "%*x:%x:%*x", &bus) != 1) return INVALID_ARGUMENT;
+    for (unsigned index = 0; index < node.gpu_count; index++) {
+        if (node.gpus[index].bus == bus) return nvmlDeviceGetHandleByIndex_v2(index, device);
+    }
+    return NOT_FOUND;
+}
+
+static int is_any_lost(void) {
+    for (unsigned index = 0; index < node.gpu_count; index++) {
+        if (node.gpus[index].lost) return 1;
+    }
+    return 0;
+}
+
+/* Unlike the other lookups, it fails if any card is lost. */
 int nvmlDeviceGetHandleByUUID(const char *uuid, struct handle **device) {
+    char name[32];
+    if (is_any_lost()) return GPU_IS_LOST;
+    snprintf(name, sizeof name, "subscriber.%d", getpid());
+    if (strncmp(uuid, "MIG-", 4) == 0) set_live(name, "subscriber %d\n", getpid());
     for (struct gpu *gpu = node.gpus; gpu < node.gpus + node.gpu_count; gpu++) {
         if (strcmp(gpu->uuid, uuid) == 0) return nvmlDeviceGetHandleByIndex_v2(gpu - node.gpus, device);
         for (unsigned id = 0; id < 15; id++) {
@@ -81,8 +102,12 @@ int nvmlDeviceGetUUID(struct handle *device, char *uuid, unsigned size) {
 }
 
 int nvmlDeviceGetName(struct handle *device, char *name, unsigned size) {
+    char of_slice[160];
     ENTER(device);
-    return copy(name, size, device->gpu->name);
+    const struct gpu *gpu = device->gpu;
+    if (device->instance == NO_INSTANCE) return copy(name, size, gpu->name);
+    snprintf(of_slice, sizeof of_slice, "%s MIG %s", gpu->name, profile_of(gpu, gpu->instances[device->instance].profile_id)->name);
+    return copy(name, size, of_slice);
 }
 
 int nvmlDeviceGetMinorNumber(struct handle *device, unsigned *minor) {
@@ -104,12 +129,57 @@ struct pci_info {
 };
 _Static_assert(sizeof(struct pci_info) == 68, "nvmlPciInfo_t");
 
-int nvmlDeviceGetPciInfo_v3(struct handle *device, struct pci_info *pci) {
-    ENTER(device);
-    *pci = (struct pci_info){.bus = device->gpu->bus & 0xff};
+static int describe_bus(unsigned bus, struct pci_info *pci) {
+    *pci = (struct pci_info){.bus = bus & 0xff};
     snprintf(pci->legacy_bus_id, sizeof pci->legacy_bus_id, "0000:%02X:00.0", pci->bus);
     snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", pci->bus);
     return SUCCESS;
+}
+
+int nvmlDeviceGetPciInfo_v3(struct handle *device, struct pci_info *pci) {
+    ENTER(device);
+    return describe_bus(device->gpu->bus, pci);
+}
+
+int nvmlDeviceGetNvLinkState(struct handle *device, unsigned link, unsigned *is_active) {
+    ENTER(device);
+    *is_active = link < device->gpu->link_count;
+    return device->gpu->link_count ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(struct handle *device, unsigned link, struct pci_info *pci) {
+    ENTER(device);
+    return link < device->gpu->link_count ? describe_bus(device->gpu->links[link], pci) : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetNumaNodeId(struct handle *device, unsigned *id) {
+    ENTER(device);
+    *id = device->gpu->numa_node;
+    return device->gpu->is_numa_node ? SUCCESS : NOT_SUPPORTED;
+}
+
+struct fabric_info {
+    unsigned char cluster[16];
+    unsigned status, clique;
+    unsigned char state;
+};
+
+int nvmlDeviceGetGpuFabricInfo(struct handle *device, struct fabric_info *info) {
+    ENTER(device);
+    *info = (struct fabric_info){.status = device->gpu->fabric_status, .state = device->gpu->fabric_state};
+    return info->state ? SUCCESS : NOT_SUPPORTED;
+}
+
+struct fabric_info_v2 {
+    unsigned version;
+    struct fabric_info info;
+    unsigned health;
+};
+_Static_assert(sizeof(struct fabric_info_v2) == 36, "nvmlGpuFabricInfo_v2_t");
+
+int nvmlDeviceGetGpuFabricInfoV(struct handle *device, struct fabric_info_v2 *info) {
+    if (atoi(node.driver) < 550) return FUNCTION_NOT_FOUND;
+    return info->version == (2 << 24 | sizeof *info) ? nvmlDeviceGetGpuFabricInfo(device, &info->info) : VERSION_MISMATCH;
 }
 
 struct memory {
@@ -122,6 +192,7 @@ int nvmlDeviceGetMemoryInfo_v2(struct handle *device, struct memory *memory) {
     const struct gpu *gpu = device->gpu;
     int is_card = device->instance == NO_INSTANCE;
     if (memory->version != (2 << 24 | sizeof *memory)) return VERSION_MISMATCH;
+    if (gpu->is_integrated) return NOT_SUPPORTED;
     memory->total = (is_card ? gpu->mib : profile_of(gpu, gpu->instances[device->instance].profile_id)->mib) * MIB;
     memory->reserved = is_card ? RESERVED_MIB * MIB : 0;
     memory->used = used_mib(gpu, device->instance) * MIB;
@@ -147,12 +218,15 @@ _Static_assert(sizeof(struct process_info) == 24, "nvmlProcessInfo_t");
 /* Too small a buffer gets an error and the count; success with no buffer means an empty list. */
 static int list_processes(struct handle *device, const char *list, unsigned *count, struct process_info *infos) {
     unsigned room = *count;
+    if (device->gpu->mig && device->instance == NO_INSTANCE && geteuid() != 0) return NO_PERMISSION;
     *count = 0;
     for (const struct process *process = node.processes; process < node.processes + node.process_count; process++) {
         if (process->gpu != device->gpu || strcmp(process->list, list) != 0) continue;
         if (device->instance != NO_INSTANCE && device->instance != process->instance) continue;
         unsigned compute = process->instance == NO_INSTANCE ? NO_INSTANCE : 0;
-        if (*count < room) infos[*count] = (struct process_info){process->pid, process->mib * MIB, process->instance, compute};
+        unsigned long long used = (process->mib + (strcmp(list, "mps") == 0 ? device->gpu->surcharge_mib : 0)) * MIB;
+        if (process->pid == node.unmeasured_pid) used = VALUE_NOT_AVAILABLE;
+        if (*count < room) infos[*count] = (struct process_info){process->pid, used, process->instance, compute};
         ++*count;
     }
     return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
@@ -230,6 +304,7 @@ struct field_value {
 
 int nvmlDeviceGetFieldValues(struct handle *device, int count, struct field_value *fields) {
     enum { UNSIGNED_INT = 1, RECOVERY_ACTION = 230 };
+    read_node();
     ENTER(device);
     for (struct field_value *field = fields; field < fields + count; field++) {
         field->type = UNSIGNED_INT;
@@ -240,7 +315,7 @@ int nvmlDeviceGetFieldValues(struct handle *device, int count, struct field_valu
 }
 
 struct event_set {
-    unsigned long long types[8];
+    unsigned long long types[MOST_GPUS];
     unsigned seen;
 };
 
@@ -280,6 +355,7 @@ int nvmlEventSetWait_v2(struct event_set *set, struct event_data *data, unsigned
     for (unsigned waited = 0;; waited += 10) {
         read_node();
         ENTER(NULL);
+        if (is_any_lost()) return GPU_IS_LOST;
         while (set->seen < node.event_count) {
             struct event event = node.events[set->seen++];
             *data = (struct event_data){handle_of(event.gpu, NO_INSTANCE, 0), event.type, event.data, event.instance, NO_INSTANCE};

@@ -13,6 +13,8 @@ tests![
     what_nvml_cannot_tell_is_said_and_the_rest_still_watched,
     a_card_in_an_exclusive_compute_mode_is_not_shared,
     a_share_has_its_own_utilisation,
+    only_a_jobs_own_unmeasured_process_blinds_it,
+    programs_that_size_themselves_are_told_the_shares_part,
 ];
 
 fn share(bed: &Bed, user: crate::harness::User, options: &str) -> u64 {
@@ -143,5 +145,46 @@ fn a_share_has_its_own_utilisation() {
     // Each has one process that the driver samples: its MPS server.
     for id in [Alice, Bob].map(|user| bed.hold_gpu(user, "--gres shard:t4:2", 100)) {
         until("it is sampled", || bed.show(id)["usage"]["gpu"]["utilization"] == 0.3);
+    }
+}
+
+fn only_a_jobs_own_unmeasured_process_blinds_it() {
+    let bed = Bed::with_gpus("", "");
+    let [neighbour, offender] =
+        [Bob, Alice].map(|user| share(&bed, user, "--gpus t4:1 --gpu-mem 1G"));
+    bed.simulate(&format!(
+        "process GPU-c {0} 100 compute\nunmeasured {0}\nprocess GPU-c {1} 2000 compute",
+        bed.main_pid(neighbour),
+        bed.main_pid(offender)
+    ));
+    bed.wait(offender).assert_ended("OUT_OF_MEMORY", "of GPU memory");
+    until("the neighbour's gap is on record", || {
+        bed.show(neighbour).number("/usage/gpu/unwatched_seconds") > 0.0
+    });
+    assert_has(bed.show(neighbour)["notes"].to_string(), "the driver gave no figure");
+    bed.release(neighbour);
+}
+
+fn programs_that_size_themselves_are_told_the_shares_part() {
+    let bed = Bed::with_gpus("", "");
+    let print = "sh -c 'echo ${XLA_PYTHON_CLIENT_MEM_FRACTION--} ${TF_FORCE_GPU_ALLOW_GROWTH--} ${JOBFENCE_GPU_MEMORY_FRACTION--}'";
+    let run = "jobfence run --cpus 1 --mem 32M";
+    let (tenth, fifth) =
+        (format!("{run} -G a100:1 --gpu-mem 8G"), format!("{run} -G a100:1 --gpu-mem 16G"));
+    let cases = [
+        (tenth.clone(), "0.0749 true 0.0899"),
+        (format!("{run} -G a100:1"), "- - -"),
+        (
+            format!("XLA_PYTHON_CLIENT_MEM_FRACTION=.01 TF_FORCE_GPU_ALLOW_GROWTH=false {tenth}"),
+            ".01 false 0.0899",
+        ),
+        (format!("XLA_CLIENT_MEM_FRACTION=.01 {tenth}"), "- true 0.0899"),
+        // A job that a share submits has its own values, unless the user has changed them.
+        (format!("{tenth} -- {fifth}"), "0.1499 true 0.1799"),
+        (format!("{tenth} -- {run}"), "- - -"),
+        (format!("{tenth} -- env XLA_PYTHON_CLIENT_MEM_FRACTION=.5 {run}"), ".5 - -"),
+    ];
+    for (command, seen) in cases {
+        assert_eq!(bed.sh(Alice, &format!("{command} -- {print}")).ok(), seen, "{command}");
     }
 }

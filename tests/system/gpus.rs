@@ -52,7 +52,7 @@ fn a_job_opens_its_own_gpus_only() {
             "CUDA_VISIBLE_DEVICES=7 jobfence run {options} -- sh -c 'echo ${{CUDA_VISIBLE_DEVICES-unset}} $JOBFENCE_GPUS'"
         )
     };
-    assert_eq!(bed.sh(Alice, &variables("-G a100:2")).ok(), "0,1 GPU-b,GPU-a");
+    assert_eq!(bed.sh(Alice, &variables("-G a100:2")).ok(), "0,1 GPU-a,GPU-b");
     assert_eq!(bed.sh(Alice, &variables("")).ok(), "unset");
     bed.sh(Alice, "jobfence submit --gres gpu:h100 true").fails(
         1,
@@ -94,7 +94,7 @@ fn cores_are_near_the_gpu() {
 
 fn a_gpu_in_outside_use_is_withheld_and_holds_up_nobody() {
     let bed = Bed::with_gpus("", "");
-    for list in ["compute", "mps", "graphics"] {
+    for list in ["compute", "mps"] {
         let outsider = bed.shell(Bob, "exec sleep 600").background();
         bed.simulate(&format!("process GPU-c {} 10 {list}", outsider.pid()));
         let named = format!("pid {}, which is in no job", outsider.pid());
@@ -150,7 +150,7 @@ fn a_node_without_a_driver_says_why_and_runs_cpu_jobs() {
 fn a_hung_or_crashed_nvml_never_hangs_the_daemon() {
     let bed = Bed::with_gpus("", "");
     // Its ending makes the next job need a new survey.
-    let mut previous = bed.occupy(Alice, "--gpus 3");
+    let mut previous = bed.occupy(Alice, "-c 1 --gpus 3");
     for (fault, reason) in
         [("hang", "NVML gave no answer in 8s"), ("crash", "the GPU helper crashed (signal: 6")]
     {
@@ -158,7 +158,7 @@ fn a_hung_or_crashed_nvml_never_hangs_the_daemon() {
         bed.release(previous);
         let script =
             "mkfifo -m 666 gate.$JOBFENCE_JOB_ID; echo ready; read x < gate.$JOBFENCE_JOB_ID";
-        previous = bed.submit(Alice, &format!("--gpus 3 -- sh -c '{script}'"));
+        previous = bed.submit(Alice, &format!("-c 1 --gpus 3 -- sh -c '{script}'"));
         bed.run(Bob, "true").0.ok();
         until("it says why it waits", || bed.show(previous).text("/reason").contains(reason));
         bed.simulate("");

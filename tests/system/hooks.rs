@@ -104,7 +104,7 @@ fn root_hooks_get_slurms_variables_and_none_of_the_users() {
     );
     assert_eq!(
         [value("SLURM_JOB_GPUS"), value("CUDA_VISIBLE_DEVICES")],
-        [&job["allocation"]["gpus"][0]["minor"].to_string(); 2]
+        [&job["allocation"]["gpus"][0]["index"].to_string(); 2]
     );
     let [start, end] = ["START", "END"]
         .map(|which| value(&format!("SLURM_JOB_{which}_TIME")).parse::<u64>().unwrap());

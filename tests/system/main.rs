@@ -18,6 +18,7 @@ mod crash;
 mod damage;
 mod floods;
 mod foreground;
+mod gpu_machines;
 mod gpu_shares;
 mod gpus;
 mod guest;
@@ -76,6 +77,7 @@ fn main() -> ExitCode {
         damage::TESTS,
         floods::TESTS,
         foreground::TESTS,
+        gpu_machines::TESTS,
         gpu_shares::TESTS,
         gpus::TESTS,
         history::TESTS,
@@ -118,6 +120,7 @@ fn main() -> ExitCode {
         verify::TESTS,
         host::clients::TESTS,
         host::clock::TESTS,
+        host::containers::TESTS,
         host::executor::TESTS,
         host::nvidia::TESTS,
         host::openapi::TESTS,
@@ -127,6 +130,7 @@ fn main() -> ExitCode {
         host::transparency::TESTS,
         host::transparency::slurm::TESTS,
         guest::gpu_limit::TESTS,
+        guest::gpu_numa::TESTS,
         guest::accidents::TESTS,
         guest::kernel::TESTS,
         guest::logins::TESTS,

@@ -21,6 +21,8 @@ tests![
     orphans_are_collected_after_a_crash,
     the_mode_changes_only_on_roots_command,
     an_xid_is_noted_for_its_own_slice_only,
+    a_fault_in_one_slice_ends_no_other_slices_job,
+    an_ordinary_user_runs_on_a_slice_without_a_daemon,
     a_thousand_random_steps_with_failures_leak_nothing,
 ];
 
@@ -65,7 +67,7 @@ fn a_slice_is_made_fenced_and_destroyed_beside_a_neighbour() {
         list.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" "),
         &format!("3g.40gb at 4 39.5 GiB 38.3 GiB MIG-d-1 job 1 of {}", Bob.name()),
     );
-    assert_eq!(bed.show(neighbour).number("/usage/gpu/memory_peak_bytes"), 39208.0 * MIB);
+    assert_eq!(bed.show(neighbour).number("/usage/gpu/memory_peak_bytes"), 39100.0 * MIB);
     bed.release(neighbour);
     until_no_slices(&bed);
     assert_eq!(bed.gpu_log().matches("create").count(), 4);
@@ -257,6 +259,29 @@ fn an_xid_is_noted_for_its_own_slice_only() {
 }
 
 /// 500 jobs, so 500 carves and 500 releases, and more where a failure makes one be done again.
+fn a_fault_in_one_slice_ends_no_other_slices_job() {
+    let bed = Bed::with_gpus(&facts(""), "");
+    let [neighbour, victim] = [Bob, Alice].map(|user| bed.hold_gpu(user, "--gpus 1g.10gb:1", 100));
+    for id in [neighbour, victim] {
+        until("it is watched", || bed.show(id).number("/usage/gpu/memory_peak_bytes") > 0.0);
+    }
+    bed.simulate(&facts("ecc GPU-d\nxid GPU-d 95 2"));
+    bed.wait(victim).assert_ended("NODE_FAIL", "fatal XID 95");
+    until("the neighbour has heard", || {
+        bed.show(neighbour)["notes"].to_string().contains("XID 95 in another slice")
+    });
+    assert_has(bed.gpus().text("/gpus/3/reason"), "--restore");
+    bed.release(neighbour);
+}
+
+fn an_ordinary_user_runs_on_a_slice_without_a_daemon() {
+    let bed = Bed::with_gpus_only(&facts(""));
+    make_foreign(&bed, "3 9 4 1");
+    let as_alice = format!("setpriv --reuid {} --regid 1 --clear-groups", Alice.name());
+    let line = "jobfence run --standalone --gpus 3g.40gb:1 printenv CUDA_VISIBLE_DEVICES";
+    assert_eq!(bed.sh(Root, &format!("./enter {as_alice} {line}")).ok(), "MIG-d-3");
+}
+
 fn a_thousand_random_steps_with_failures_leak_nothing() {
     let failures = "fail nvmlDeviceCreateGpuInstanceWithPlacement 999 47
         fail nvmlGpuInstanceCreateComputeInstance crash 53\nfail nvmlComputeInstanceDestroy 19 59

@@ -16,6 +16,8 @@ tests![
     a_job_can_be_cancelled_while_its_daemon_hangs,
     a_lost_supervisor_leaves_no_daemon,
     shares_work_without_mps,
+    a_job_can_do_without_mps,
+    a_process_that_fills_its_mps_limit_is_not_killed,
     run_without_a_daemon_has_mps_too,
 ];
 
@@ -41,7 +43,7 @@ fn each_share_has_a_private_daemon_as_its_own_user() {
     let questions = r"stat -c %U:%a $CUDA_MPS_PIPE_DIRECTORY; echo $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE
         (echo get_default_device_pinned_mem_limit 0; echo get_default_active_thread_percentage) | ./nvidia-cuda-mps-control";
     for (id, user, answers) in
-        [(first, Alice, "0=3552M 25\n3G\n25.0"), (second, Bob, "0=512M 100\n512M\n100.0")]
+        [(first, Alice, "0=3488M 25\n3G\n25.0"), (second, Bob, "0=448M 100\n448M\n100.0")]
     {
         let seen = bed.sh(user, &format!("jobfence exec {id} -- sh -c '{questions}'")).ok();
         assert_eq!(seen, format!("{}:700\n{answers}", user.name()));
@@ -52,7 +54,7 @@ fn each_share_has_a_private_daemon_as_its_own_user() {
         assert_eq!(owners, [user.name(), user.name()]);
     }
     assert_eq!(bed.sh(Root, "ls -A /run/jobfence-mps").ok(), "");
-    let nested = "jobfence run --cpus 1 --mem 32M -- sh -c 'env | grep -c CUDA'";
+    let nested = "jobfence run --cpus 1 --mem 32M -- sh -c 'env | grep -c -e CUDA -e APPTAINER'";
     assert_eq!(bed.sh(Alice, &format!("jobfence exec {first} -- {nested}")).out, "0\n");
 
     let pids = mps_pids(&bed, first);
@@ -145,7 +147,7 @@ fn a_dead_daemon_is_noted_and_the_limit_still_holds() {
 fn a_daemon_that_cannot_be_set_up_stops_the_launch() {
     let cases = [
         ("mps-daemon 1", "it exited with code 1"),
-        ("mps-limit 1", "after setting 2 GiB and 100 % of the threads, it reads \"100.0"),
+        ("mps-limit 1", "after setting 1.9 GiB and 100 % of the threads, it reads \"100.0"),
         ("mps-server 1", "its server did not start: Server "),
         ("mps-daemon hang", "Cannot find MPS control daemon process"),
     ];
@@ -191,6 +193,28 @@ fn shares_work_without_mps() {
             notes
         );
     }
+}
+
+fn a_job_can_do_without_mps() {
+    let bed = Bed::with_gpus("", "");
+    let (_, report) = bed.run(Alice, &format!("{SHARE} --no-mps ./workload 4000 sleep 600"));
+    report.assert_ended("OUT_OF_MEMORY", "of GPU memory");
+    assert_eq!(
+        (&report["allocation"]["mps"], &report["notes"]),
+        (&false.into(), &serde_json::json!([]))
+    );
+    bed.sh(Alice, "jobfence submit --gres mps:50 --no-mps true").fails(1, "only MPS can hold");
+}
+
+fn a_process_that_fills_its_mps_limit_is_not_killed() {
+    let bed = Bed::with_gpus("surcharge GPU-c 20", "");
+    // Its context takes 100 MiB.
+    let fill = "limit=${CUDA_MPS_PINNED_DEVICE_MEM_LIMIT#0=}; exec ./workload $((${limit%M} - 100)) \"$@\"";
+    let id = bed.occupy_under(Alice, SHARE, &format!("sh -c '{fill}' -"));
+    until("it is seen full", || {
+        bed.show(id).number("/usage/gpu/memory_peak_bytes") >= 2000.0 * MIB
+    });
+    bed.release(id);
 }
 
 fn run_without_a_daemon_has_mps_too() {

@@ -41,7 +41,7 @@ fn the_gpu_drills_fail_where_the_fence_does() {
     );
     assert_eq!(ran.status.code(), Some(1));
     let board = ran.json();
-    assert_eq!(&results(&board)[..8], "ffnpfpfp", "{board:#}");
+    assert_eq!(&results(&board)[..8], "nffpfpfp", "{board:#}");
     assert_has(board.text("/drills/4/evidence"), "and ran on");
 }
 

@@ -108,7 +108,9 @@ impl From<Wait> for Refusal {
         let snag = match wait {
             Wait::Resources(_) => Snag::Taken,
             Wait::Survey | Wait::Carving => Snag::Preparing,
-            Wait::Withheld(_) | Wait::Disk { .. } | Wait::Memory { .. } => Snag::Withheld,
+            Wait::Withheld(_) | Wait::Fabric(_) | Wait::Disk { .. } | Wait::Memory { .. } => {
+                Snag::Withheld
+            }
             Wait::Drained(_) | Wait::Health | Wait::Trouble(_) => Snag::Closed,
         };
         Self { snag, reason: wait.to_string() }

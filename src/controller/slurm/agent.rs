@@ -8,7 +8,7 @@ use tokio::sync::{Notify, watch};
 
 use super::auth::SeenTokens;
 use super::conf::Site;
-use super::gres::Inventory;
+use super::gres::{GresOrder, Inventory};
 use super::link::Controllers;
 use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
 use super::topology::Topology;
@@ -40,6 +40,8 @@ pub struct Agent {
     /// As the last registration's reply listed them.
     pub resources: Mutex<Vec<Resource>>,
     pub told_drain: tokio::sync::Mutex<Option<ToldDrain>>,
+    /// Once it is journalled.
+    pub gres_order: Mutex<Option<GresOrder>>,
     pub unsupported: Unsupported,
     /// When the last registration that was answered began.
     pub registered_at: Mutex<Option<Instant>>,
@@ -68,6 +70,7 @@ impl Agent {
             tokens: Mutex::new(SeenTokens::new()),
             resources: Mutex::new(Resource::standard()),
             told_drain: stored.told_drain.into(),
+            gres_order: stored.gres_order.into(),
             unsupported,
             registered_at: Mutex::default(),
             registration_wanted: Notify::new(),

@@ -104,6 +104,7 @@ pub fn step(
         memory: None,
         oom_kills_all: message.oom_kills_step != 0,
         gpus: view.uuids(&holding.gpus),
+        imex_channel: launch.imex_channel(),
         prolog: None,
         epilog: None,
         outputs,

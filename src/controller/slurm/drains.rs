@@ -9,8 +9,9 @@ use super::agent::Agent;
 use super::records::{ToldDrain, drain_memo};
 use super::wire::numbers::{code, kind, node_state};
 use super::wire::{NodeQuery, NodeState, NodeUpdate};
+use crate::gpu::Fabric;
 use crate::job::{Cause, Report, State, Uid};
-use crate::node::DrainCause;
+use crate::node::{Device, DrainCause};
 use crate::supervisor::UNBUILT_FENCE;
 
 /// Slurm does not tell a node that it has been resumed.
@@ -39,7 +40,12 @@ impl Agent {
             tokio::select! {
                 changed = changes.changed() => changed.context("the node has stopped")?,
                 () = self.unsupported.changed.notified() => {}
-                () = tokio::time::sleep(ASK_EVERY), if !is_settled => self.recheck_unsupported().await,
+                () = tokio::time::sleep(ASK_EVERY), if !is_settled => {
+                    self.recheck_unsupported().await;
+                    if self.awaited_fabric().await?.is_some() {
+                        self.node.gpus().await?;
+                    }
+                }
             }
             // Changes come in bursts, and each look may cost the controller a request.
             tokio::time::sleep(ASK_EVERY / 25).await;
@@ -93,11 +99,7 @@ impl Agent {
             .await?
             .drain
             .map(|drain| (drain.reason, drain.cause == DrainCause::Down));
-        let (view, devices) = (self.view(), self.node.known_devices().await?);
-        let mut offered = devices
-            .iter()
-            .filter(|device| view.gres.gpus.iter().any(|gpu| gpu.device.uuid() == device.uuid()));
-        let failed_gpu = offered.find_map(|device| {
+        let failed_gpu = self.offered_devices().await?.iter().find_map(|device| {
             let minor = device.gpu.minor;
             Some((
                 format!(
@@ -111,7 +113,22 @@ impl Agent {
             (format!("{SIGNATURE}{reason}").chars().take(LONGEST_REASON).collect(), is_down)
         };
         let unsupported = self.unsupported_setting().map(|reason| (reason, false));
-        Ok(drain.or(unsupported).or(failed_gpu).map(signed))
+        let unready = self.awaited_fabric().await?.map(|reason| (reason, false));
+        Ok(drain.or(unsupported).or(failed_gpu).or(unready).map(signed))
+    }
+
+    async fn offered_devices(&self) -> anyhow::Result<Vec<Device>> {
+        let (view, mut devices) = (self.view(), self.node.known_devices().await?);
+        devices
+            .retain(|device| view.gres.gpus.iter().any(|gpu| gpu.device.uuid() == device.uuid()));
+        Ok(devices)
+    }
+
+    /// Jobs wait for the fabric in Slurm's queue, where their time limits do not run.
+    pub async fn awaited_fabric(&self) -> anyhow::Result<Option<String>> {
+        let unready = self.offered_devices().await?.into_iter().find(|device| device.awaits_fabric);
+        Ok(unready
+            .map(|device| format!("GPU {} is withheld: {}", device.gpu.minor, Fabric::AWAITED)))
     }
 
     /// Returns whether the node has a drain of its own.

@@ -1,5 +1,7 @@
 //! The node's generic resources as it registers them. A GPU's place in that list is its number in every credential.
 
+use serde::{Deserialize, Serialize};
+
 use super::conf::{Resource, Site};
 use super::topology::Topology;
 use super::wire::numbers::gres_flag;
@@ -8,6 +10,14 @@ use crate::node::Device;
 
 /// The resources that are parts of one GPU.
 pub const SHARED: [&str; 2] = ["mps", "shard"];
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GresOrder {
+    /// That of NVML, and so of `nvidia-smi -i`.
+    PciAddress,
+    Minor,
+}
 
 pub struct Offered {
     pub device: Device,
@@ -43,7 +53,8 @@ fn is_file_of(file: &str, device: &Device) -> bool {
 }
 
 impl Inventory {
-    pub fn new(site: &Site, topology: &Topology, devices: Vec<Device>) -> Self {
+    /// `devices` are in the order of their minors.
+    pub fn new(site: &Site, topology: &Topology, devices: Vec<Device>, order: GresOrder) -> Self {
         let surveyed = devices.iter().map(|device| device.uuid().to_owned()).collect();
         let lines = named(&site.placed, "gpu").filter(|line| !line.files.is_empty());
         let mut wanted: Vec<Resource> = named(&site.counted, "gpu").cloned().collect();
@@ -86,10 +97,26 @@ impl Inventory {
                 device,
             });
         }
+        if order == GresOrder::PciAddress {
+            gpus.sort_by_key(|offered| offered.device.gpu.pci_address.clone());
+        }
         for (kind, name) in SHARED.into_iter().enumerate() {
             share_out(site, name, &mut gpus, kind);
         }
         Self { gpus, surveyed }
+    }
+
+    /// The number of NVLinks to each GPU of the list, with -1 for itself. `None` where no cards are joined.
+    fn links_of(&self, own: &Device) -> Option<String> {
+        let devices = || self.gpus.iter().map(|offered| &offered.device);
+        let count = |other: &Device| match (&own.slice, &other.slice) {
+            _ if other.uuid() == own.uuid() => "-1".to_owned(),
+            (None, None) => own.gpu.links_to(&other.gpu).to_string(),
+            _ => "0".to_owned(),
+        };
+        devices()
+            .any(|device| !device.gpu.nvlink_peers.is_empty())
+            .then(|| devices().map(count).collect::<Vec<_>>().join(","))
     }
 
     pub fn registration(&self, site: &Site, cpus: u16) -> GresList {
@@ -104,15 +131,11 @@ impl Inventory {
             }
         };
         let mut records = Vec::new();
-        for Offered { model, cores, units, .. } in &self.gpus {
+        for Offered { model, cores, units, device } in &self.gpus {
             let (model, cores) = (model.as_ref(), cores.as_ref());
-            records.push(record(
-                "gpu",
-                1,
-                gres_flag::HAS_FILE | gres_flag::SETS_CUDA_VARIABLES,
-                model,
-                cores,
-            ));
+            let flags = gres_flag::HAS_FILE | gres_flag::SETS_CUDA_VARIABLES;
+            let links = self.links_of(device).map(Text::from).unwrap_or_default();
+            records.push(GresRecord { links, ..record("gpu", 1, flags, model, cores) });
             for (kind, name) in SHARED
                 .into_iter()
                 .enumerate()
@@ -179,9 +202,15 @@ mod tests {
                 .unwrap();
         let devices =
             [(0, "NVIDIA A100"), (1, "NVIDIA A10"), (2, "NVIDIA A100")].map(|(minor, name)| {
-                Device { gpu: Gpu::sample(minor, name, ""), slice: None, withdrawn: None }
+                Device {
+                    gpu: Gpu::sample(minor, name, ""),
+                    slice: None,
+                    withdrawn: None,
+                    awaits_fabric: false,
+                }
             });
-        let inventory = Inventory::new(&site, &Topology::sample(), devices.into());
+        let inventory =
+            Inventory::new(&site, &Topology::sample(), devices.into(), GresOrder::PciAddress);
         inventory
             .gpus
             .iter()

@@ -38,6 +38,10 @@ impl Launch<'_> {
         self.directory.as_path().join(names.expand(pattern).as_path()).into()
     }
 
+    pub fn imex_channel(&self) -> Option<u32> {
+        self.claims.imex_channel().filter(|_| self.view.site.assigns_imex_channels)
+    }
+
     pub fn assignment(&self) -> Assignment {
         let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
         Assignment {
@@ -50,6 +54,7 @@ impl Launch<'_> {
             swap: rules.swap(job.memory_mib),
             gpus: view.uuids(&job.gpus),
             share: job.fraction(view),
+            has_own_imex_channel: view.site.assigns_imex_channels,
             kill_wait: view.site.kill_wait,
             hook_variables: variables::for_hooks(self.claims, &self.account, job, view),
         }

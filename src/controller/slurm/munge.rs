@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::wire::{Blob, Malformed, Text, Wire, encode};
 use crate::job::Uid;
@@ -21,6 +22,9 @@ const REPLAYED: u8 = 17;
 /// munged's own limit.
 const LONGEST_MESSAGE: u32 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// munged refuses a higher count.
+const MOST_RETRIES: u8 = 5;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -84,28 +88,40 @@ fn take_result(input: &mut &[u8], tolerated: Option<u8>) -> Result<bool, Error> 
     }
 }
 
+/// Rides out a restart of munged, as slurmd does.
 async fn call(socket: &Path, kind: u8, body: Vec<u8>) -> Result<Vec<u8>, Error> {
-    let exchange = async {
-        let mut stream = loop {
-            match UnixStream::connect(socket).await {
-                // Its backlog is full.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    tokio::time::sleep(PATIENCE / 500).await
-                }
-                connected => break connected?,
-            }
+    let (deadline, body) = (Instant::now() + PATIENCE, encode(&Blob(body)));
+    let mut times_sent = 0;
+    let cause = loop {
+        let attempt = async {
+            let mut stream = UnixStream::connect(socket).await?;
+            // munged may have decoded an earlier try. With this count, it takes that for no replay.
+            let request = [&PREAMBLE[..], &[kind, times_sent], &body].concat();
+            times_sent = (times_sent + 1).min(MOST_RETRIES);
+            stream.write_all(&request).await?;
+            read_answer(&mut stream, kind).await
         };
-        // The 0 counts earlier tries.
-        stream.write_all(&[&PREAMBLE[..], &[kind, 0], &encode(&Blob(body))].concat()).await?;
-        let mut head = [0; 7];
-        stream.read_exact(&mut head).await?;
-        let length = stream.read_u32().await?;
-        if !head.starts_with(&PREAMBLE) || head[5] != kind + 1 || length > LONGEST_MESSAGE {
-            return Err(io::Error::other("it speaks another protocol"));
+        match timeout_at(deadline, attempt).await.map_err(io::Error::from).flatten() {
+            Ok(answer) => return Ok(answer),
+            Err(cause)
+                if cause.kind() == io::ErrorKind::InvalidData
+                    || Instant::now() + RETRY_PAUSE >= deadline =>
+            {
+                break cause;
+            }
+            Err(_) => sleep(RETRY_PAUSE).await,
         }
-        let mut answer = vec![0; length as usize];
-        stream.read_exact(&mut answer).await.map(|_| answer)
     };
-    let answer = tokio::time::timeout(PATIENCE, exchange).await.map_err(io::Error::from).flatten();
-    answer.map_err(|cause| Error::Unreachable { socket: socket.display().to_string(), cause })
+    Err(Error::Unreachable { socket: socket.display().to_string(), cause })
+}
+
+async fn read_answer(stream: &mut UnixStream, kind: u8) -> io::Result<Vec<u8>> {
+    let mut head = [0; 7];
+    stream.read_exact(&mut head).await?;
+    let length = stream.read_u32().await?;
+    if !head.starts_with(&PREAMBLE) || head[5] != kind + 1 || length > LONGEST_MESSAGE {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it speaks another protocol"));
+    }
+    let mut answer = vec![0; length as usize];
+    stream.read_exact(&mut answer).await.map(|_| answer)
 }

@@ -11,6 +11,8 @@ use crate::node::{self, Wait};
 
 /// Between SIGTSTP and the freeze, as under slurmd. A program may use it to give back a licence.
 const SUSPEND_GRACE: Duration = Duration::from_secs(2);
+/// For a job that came before the controller heard of the drain. The fabric takes about a minute.
+const FABRIC_PATIENCE: Duration = Duration::from_secs(600);
 
 impl Agent {
     pub async fn drive(
@@ -110,7 +112,11 @@ impl Agent {
             Some(reason) => format!("the node is unfit: {reason}"),
             None => {
                 let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnNews) };
-                let patience = self.gpu_timeout * if matches!(wait, Wait::Survey) { 2 } else { 1 };
+                let patience = match wait {
+                    Wait::Fabric(_) => FABRIC_PATIENCE,
+                    Wait::Survey => self.gpu_timeout * 2,
+                    _ => self.gpu_timeout,
+                };
                 if progress.waiting_since.get_or_insert_with(Instant::now).elapsed() < patience {
                     return Ok(Next::OnChange);
                 }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 
+use super::gres::GresOrder;
 use super::refusal::Refusal;
 use super::relay::Srun;
 use super::wire::StepName;
@@ -18,6 +19,7 @@ use crate::node::{self, Memo};
 
 const VERSION: u32 = 1;
 const DRAIN_KEY: &str = "slurm/drain";
+const GRES_ORDER_KEY: &str = "slurm/gres-order";
 
 /// No lock here guards an invariant that a panic could leave broken.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -183,6 +185,10 @@ pub fn drain_memo(drain: Option<&ToldDrain>) -> node::Result<Memo> {
     memo(DRAIN_KEY.to_owned(), drain)
 }
 
+pub fn gres_order_memo(order: GresOrder) -> node::Result<Memo> {
+    memo(GRES_ORDER_KEY.to_owned(), Some(&order))
+}
+
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     version: u32,
@@ -220,6 +226,7 @@ pub struct Entry {
 pub struct Stored {
     pub jobs: BTreeMap<u32, Entry>,
     pub told_drain: Option<ToldDrain>,
+    pub gres_order: Option<GresOrder>,
 }
 
 impl Stored {
@@ -228,6 +235,7 @@ impl Stored {
         for (key, text) in &memos {
             match key.split('/').collect::<Vec<_>>()[..] {
                 _ if key == DRAIN_KEY => stored.told_drain = Some(parse(key, text)?),
+                _ if key == GRES_ORDER_KEY => stored.gres_order = Some(parse(key, text)?),
                 ["slurm", job] => {
                     stored.jobs.entry(job.parse()?).or_default().record = parse(key, text)?
                 }

@@ -131,6 +131,7 @@ impl<'a> Translation<'a> {
                 .filter(|own| limit(&launch.allocation.job).is_none_or(|job| *own < job)),
             oom_kills_all: message.oom_kills_step != 0,
             gpus: view.uuids(&self.holding.gpus),
+            imex_channel: launch.imex_channel(),
             prolog: given(&message.task_prolog),
             epilog: given(&message.task_epilog),
             outputs,

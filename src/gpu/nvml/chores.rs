@@ -8,16 +8,19 @@ use anyhow::{Context, anyhow, bail, ensure};
 use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 
-use super::optional;
 use super::raw::{self, GpuInstance};
+use super::{find, optional};
 use crate::gpu::{Chore, Done, Setback};
-use crate::job::{Bytes, Spot};
+use crate::job::{Bytes, Gpu, Spot};
 
 /// The wrapper has no name for this code.
 const INSUFFICIENT_RESOURCES: u32 = 23;
 
-pub fn carry_out(nvml: &Nvml, chore: &Chore) -> Done {
-    let card = |uuid: &str| nvml.device_by_uuid(uuid).context("cannot find the card");
+pub fn carry_out(nvml: &Nvml, cards: &[Gpu], chore: &Chore) -> Done {
+    let card = |uuid: &str| {
+        let gpu = cards.iter().find(|gpu| gpu.uuid == uuid).ok_or(NvmlError::NotFound);
+        gpu.and_then(|gpu| find(nvml, gpu)).context("cannot find the card")
+    };
     let mut left_nothing = true;
     let done = match chore {
         Chore::Carve(spot) => {

@@ -1,22 +1,24 @@
 //! The helper's side: all that calls NVML.
 
 mod chores;
+pub(super) mod health;
 mod raw;
 mod read;
+mod slices;
+pub(super) mod usage;
 
 use std::ffi::OsStr;
 use std::io::Write;
 
 use anyhow::anyhow;
-use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
 use serde_json::{Value, to_value};
 
 pub(super) use raw::wait_for_event;
-pub(super) use read::processes;
 
 use super::Work;
-use crate::job::Span;
+use crate::job::{Gpu, Span};
 use crate::sys;
 
 /// The entry point of the helper.
@@ -37,17 +39,18 @@ fn carry_out(library: &OsStr, work: Work) -> anyhow::Result<Value> {
         error => anyhow!("NVML does not start: {error}"),
     })?;
     Ok(match work {
-        Work::Survey { probe, mps_control, skipped } => to_value(read::survey(
-            &nvml,
-            library,
-            probe.as_deref(),
-            mps_control.as_deref(),
-            &skipped,
-        )?)?,
-        Work::Chores(all) => {
-            to_value(all.iter().map(|chore| chores::carry_out(&nvml, chore)).collect::<Vec<_>>())?
+        Work::Survey(order) => to_value(read::survey(&nvml, library, &order)?)?,
+        Work::Chores { cards, chores } => {
+            let done = chores.iter().map(|chore| chores::carry_out(&nvml, &cards, chore));
+            to_value(done.collect::<Vec<_>>())?
         }
     })
+}
+
+/// By its address, since a search by UUID fails once any card is lost, and initialises the others.
+pub(super) fn find<'nvml>(nvml: &'nvml Nvml, gpu: &Gpu) -> Result<Device<'nvml>, NvmlError> {
+    let device = nvml.device_by_pci_bus_id(&*gpu.pci_address)?;
+    if device.uuid()? == gpu.uuid { Ok(device) } else { Err(NvmlError::NotFound) }
 }
 
 /// For what some cards or older drivers lack.

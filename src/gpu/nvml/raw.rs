@@ -1,15 +1,16 @@
 //! The NVML calls that `nvml-wrapper` lacks or gets wrong, behind safe functions.
 #![allow(unsafe_code)]
 
+use std::cmp::Reverse;
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, EventSet, Nvml};
 use nvml_wrapper_sys::bindings::{
-    nvmlComputeInstanceProfileInfo_t, nvmlDevice_t, nvmlEventData_t, nvmlGpuInstance_t,
-    nvmlGpuInstanceInfo_t, nvmlGpuInstancePlacement_t, nvmlGpuInstanceProfileInfo_v2_t,
-    nvmlReturn_t,
+    nvmlComputeInstanceProfileInfo_t, nvmlDevice_t, nvmlEventData_t, nvmlGpuFabricInfo_t,
+    nvmlGpuFabricInfoV_t, nvmlGpuInstance_t, nvmlGpuInstanceInfo_t, nvmlGpuInstancePlacement_t,
+    nvmlGpuInstanceProfileInfo_v2_t, nvmlReturn_t,
 };
 
 use crate::gpu::mig::Profile;
@@ -155,7 +156,9 @@ impl<'nvml> GpuInstance<'nvml> {
     /// Makes the compute instance. Some cards have two that span it all, of different strength.
     pub fn fill(&self) -> Result<()> {
         let profiles = self.compute_profiles()?;
-        let best = profiles.iter().max_by_key(|info| (info.sliceCount, info.multiprocessorCount));
+        // Of equals this takes the first, which is the plain one.
+        let best =
+            profiles.iter().min_by_key(|info| Reverse((info.sliceCount, info.multiprocessorCount)));
         let (id, mut made) = (best.ok_or(NvmlError::NotSupported)?.id, null_mut());
         // SAFETY: the handle is live, and `made` is of the type that the call fills.
         unsafe {
@@ -207,6 +210,34 @@ pub fn wait_for_event(nvml: &Nvml, events: &EventSet) -> Result<nvmlEventData_t>
     // SAFETY: the set is live, and `event` is of the type that the call fills.
     unsafe { call!(nvml, nvmlEventSetWait_v2(events.handle(), &raw mut event, 0)) }?;
     Ok(event)
+}
+
+/// How far the card has got in joining its NVLink fabric, and the result.
+pub fn fabric_state(device: &Device) -> Result<(u32, nvmlReturn_t)> {
+    /// `nvmlGpuFabricInfo_v2_t`, which every driver since 550 takes.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Info {
+        version: u32,
+        cluster: [u8; 16],
+        status: nvmlReturn_t,
+        clique: u32,
+        state: u8,
+        health: u32,
+    }
+    let version = 2 << 24 | u32::try_from(size_of::<Info>()).unwrap_or(0);
+    let mut info = Info { version, ..Info::default() };
+    let pointer = (&raw mut info).cast::<nvmlGpuFabricInfoV_t>();
+    // SAFETY: the handle is live, and NVML writes only the struct that `version` names.
+    match unsafe { call!(device.nvml(), nvmlDeviceGetGpuFabricInfoV(device.handle(), pointer)) } {
+        Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {}
+        asked => return asked.map(|()| (info.state.into(), info.status)),
+    }
+    // SAFETY: the struct holds integers only, so all zeros is valid.
+    let mut info: nvmlGpuFabricInfo_t = unsafe { std::mem::zeroed() };
+    // SAFETY: the handle is live, and `info` is of the type that the call fills.
+    unsafe { call!(device.nvml(), nvmlDeviceGetGpuFabricInfo(device.handle(), &raw mut info)) }?;
+    Ok((info.state.into(), info.status))
 }
 
 /// `nvmlGetMemoryLimits_v1_t`. The struct for setting is its first three fields.

@@ -1,50 +1,45 @@
 //! The survey: reading every card.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nvml_wrapper::enum_wrappers::device::{
-    ComputeMode, EccCounter, MemoryError, TemperatureSensor,
-};
-use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
+use anyhow::ensure;
+use nvml_wrapper::enum_wrappers::device::ComputeMode;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::struct_wrappers::device::PciInfo;
 use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::NVML_NVLINK_MAX_LINKS;
 
 use super::chores::{self, is_in_mig_mode};
-use super::optional;
-use super::raw::{self, GpuInstance};
-use crate::gpu::mig::{Instance, Mig};
+use super::slices::read_mig;
+use super::{health, optional, usage};
 use crate::gpu::survey::MOST_USED_WHEN_IDLE;
-use crate::gpu::{Card, Sensors, Survey, Use, mps};
-use crate::job::{Bytes, CpuSet, Gpu, Level, Slice, Spot};
+use crate::gpu::work::SurveyOrder;
+use crate::gpu::{Card, Fabric, Survey, Use, mps};
+use crate::job::{Bytes, CpuSet, Gpu, Level};
 
-const REMAP_FAILED: FieldId = FieldId(145);
-const RECOVERY_ACTION: FieldId = FieldId(230);
-
-pub fn survey(
-    nvml: &Nvml,
-    library: &OsStr,
-    probe: Option<&Path>,
-    mps_control: Option<&Path>,
-    skipped: &[String],
-) -> anyhow::Result<Survey> {
+pub fn survey(nvml: &Nvml, library: &OsStr, order: &SurveyOrder) -> anyhow::Result<Survey> {
+    let driver_version = nvml.sys_driver_version()?;
+    ensure!(
+        lists_processes_rightly(&driver_version),
+        "driver {driver_version} does not list a card's processes rightly; install 535.104 or later"
+    );
     let mut survey = Survey {
-        driver_version: nvml.sys_driver_version()?,
+        driver_version,
         library: loaded_path().unwrap_or_else(|| library.into()),
-        mps_control: mps_control.and_then(mps::find),
+        mps_control: order.mps_control.as_deref().and_then(mps::find),
         cards: Vec::new(),
         failures: Vec::new(),
     };
     // A helper that was killed may have left it.
-    let probe = probe.filter(|probe| probe.exists() || fs::create_dir(probe).is_ok());
+    let probe =
+        order.probe.as_deref().filter(|probe| probe.exists() || fs::create_dir(probe).is_ok());
     for index in 0..nvml.device_count()? {
         // One card that has fallen off the bus must not hide the others.
         let read = |device: Device| {
-            (!skipped.contains(&device.uuid()?))
-                .then(|| read_card(&device, index, probe))
+            (!order.skipped.contains(&device.uuid()?))
+                .then(|| read_card(&device, index, probe, order))
                 .transpose()
         };
         match nvml.device_by_index(index).and_then(read) {
@@ -55,7 +50,21 @@ pub fn survey(
         }
     }
     probe.map(fs::remove_dir).transpose()?;
+    // The other links lead to switches or CPUs.
+    let cards: Vec<_> = survey.cards.iter().map(|card| card.gpu.pci_address.clone()).collect();
+    for card in &mut survey.cards {
+        card.gpu.nvlink_peers.retain(|peer| cards.contains(peer));
+    }
     Ok(survey)
+}
+
+/// The calls came with 510. Early releases of 535 write a larger struct than NVML's header says, or lack them.
+fn lists_processes_rightly(version: &str) -> bool {
+    let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
+    !matches!(
+        (numbers.next().flatten(), numbers.next().flatten()),
+        (Some(..510), _) | (Some(535), Some(..104))
+    )
 }
 
 fn loaded_path() -> Option<PathBuf> {
@@ -64,59 +73,87 @@ fn loaded_path() -> Option<PathBuf> {
     Some(line[line.find('/')?..].into())
 }
 
-fn read_card(device: &Device, index: u32, probe: Option<&Path>) -> Result<Card, NvmlError> {
-    let (memory, pci) = (device.memory_info()?, device.pci_info()?);
+fn read_card(
+    device: &Device,
+    index: u32,
+    probe: Option<&Path>,
+    order: &SurveyOrder,
+) -> Result<Card, NvmlError> {
+    // An integrated GPU has no memory of its own.
+    let memory = optional(device.memory_info())?;
+    let (total, reserved) = memory.as_ref().map_or((0, 0), |it| (it.total, it.reserved));
+    let uuid = device.uuid()?;
+    let mig = is_in_mig_mode(device)?
+        .then(|| read_mig(device, &uuid, &order.tolerated_programs))
+        .transpose()?;
+    let compute_mode = optional(device.compute_mode())?.unwrap_or(ComputeMode::Default);
+    // In an exclusive mode, one share's MPS server would lock out the next.
+    let is_shareable = mig.is_none() && compute_mode == ComputeMode::Default && memory.is_some();
+    let gpu = Gpu {
+        uuid,
+        name: device.name()?,
+        minor: device.minor_number()?,
+        index: Some(index),
+        pci_address: sysfs_address(&device.pci_info()?),
+        memory_bytes: Bytes(total),
+        usable_memory_bytes: Bytes(total.saturating_sub(reserved + MOST_USED_WHEN_IDLE.0)),
+        near_cpus: near_cpus(device)?,
+        numa_node: numa_node(device)?,
+        nvlink_peers: nvlink_peers(device),
+        share_level: if is_shareable { share_level(device, probe) } else { Level::None },
+    };
+    let in_use = match mig {
+        Some(_) => {
+            Use { memory: memory.as_ref().map(usage::used).unwrap_or_default(), ..Use::default() }
+        }
+        None => usage::read_use(device, &order.tolerated_programs)?,
+    };
+    let fault = health::fault(device)?;
+    let prohibition =
+        (compute_mode == ComputeMode::Prohibited).then_some("its compute mode is Prohibited");
+    // MIG mode turns NVLink off.
+    let needs_fabric = order.requires_fabric && mig.is_none();
+    let mut card = Card {
+        sensors: health::sensors(device, fault.is_none()),
+        ailment: fault.or(prohibition).map(str::to_owned),
+        fabric: if needs_fabric { health::fabric(device)? } else { Fabric::Ready },
+        gpu,
+        in_use,
+        mig,
+    };
+    let of_slices = card.mig.iter_mut().flat_map(|mig| &mut mig.instances);
+    for in_use in of_slices.map(|instance| &mut instance.in_use).chain([&mut card.in_use]) {
+        in_use.is_system_memory = card.gpu.has_system_memory();
+    }
+    Ok(card)
+}
+
+fn sysfs_address(pci: &PciInfo) -> String {
     let function = pci.bus_id.rsplit_once('.').map_or("0", |(_, function)| function);
+    format!("{:04x}:{:02x}:{:02x}.{function}", pci.domain, pci.bus, pci.device)
+}
+
+fn near_cpus(device: &Device) -> Result<CpuSet, NvmlError> {
     let mask =
         optional(device.cpu_affinity(usize::from(CpuSet::CAPACITY) / 64))?.unwrap_or_default();
     let is_near =
         |cpu: &u16| mask.get(usize::from(cpu / 64)).is_some_and(|word| word >> (cpu % 64) & 1 == 1);
-    let uuid = device.uuid()?;
-    let mig = is_in_mig_mode(device)?.then(|| read_mig(device, &uuid)).transpose()?;
-    let compute_mode = optional(device.compute_mode())?.unwrap_or(ComputeMode::Default);
-    // In an exclusive mode, one share's MPS server would lock out the next.
-    let is_shareable = mig.is_none() && compute_mode == ComputeMode::Default;
-    let fault = fault(device)?;
-    let is_prohibited = compute_mode == ComputeMode::Prohibited;
-    Ok(Card {
-        index,
-        sensors: read_sensors(device, fault.is_none()),
-        gpu: Gpu {
-            uuid,
-            name: device.name()?,
-            minor: device.minor_number()?,
-            pci_address: format!(
-                "{:04x}:{:02x}:{:02x}.{function}",
-                pci.domain, pci.bus, pci.device
-            ),
-            memory_bytes: Bytes(memory.total),
-            usable_memory_bytes: Bytes(
-                memory.total.saturating_sub(memory.reserved + MOST_USED_WHEN_IDLE.0),
-            ),
-            near_cpus: (0..CpuSet::CAPACITY).filter(is_near).collect(),
-            share_level: if is_shareable { share_level(device, probe) } else { Level::None },
-        },
-        ailment: fault.or(is_prohibited.then(|| "its compute mode is Prohibited".to_owned())),
-        in_use: if mig.is_some() {
-            Use { memory: Bytes(memory.used), ..Use::default() }
-        } else {
-            read_use(device)?
-        },
-        mig,
+    Ok((0..CpuSet::CAPACITY).filter(is_near).collect())
+}
+
+fn numa_node(device: &Device) -> Result<Option<u16>, NvmlError> {
+    Ok(match optional(device.numa_node_id()) {
+        // The header's answer for a card whose node "is invalid".
+        Err(NvmlError::InvalidArg) => None,
+        found => found?.and_then(|node| u16::try_from(node).ok()),
     })
 }
 
-/// A sensor that fails is no reason to lose the card.
-fn read_sensors(device: &Device, is_healthy: bool) -> Sensors {
-    let errors = |kind| device.total_ecc_errors(kind, EccCounter::Volatile).ok();
-    Sensors {
-        is_healthy,
-        utilization: device.utilization_rates().ok().map(|rates| f64::from(rates.gpu) / 100.0),
-        celsius: device.temperature(TemperatureSensor::Gpu).ok(),
-        watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
-        corrected_ecc_errors: errors(MemoryError::Corrected),
-        uncorrected_ecc_errors: errors(MemoryError::Uncorrected),
-    }
+/// Links only steer placement, so one that cannot be read counts as absent.
+fn nvlink_peers(device: &Device) -> Vec<String> {
+    let links = (0..NVML_NVLINK_MAX_LINKS).map(|link| device.link_wrapper_for(link));
+    let active = links.filter(|link| link.is_active().is_ok_and(|is_active| is_active));
+    active.filter_map(|link| Some(sysfs_address(&link.remote_pci_info().ok()?))).collect()
 }
 
 /// Only setting a limit tells: before that, some drivers deny that they can.
@@ -128,92 +165,17 @@ fn share_level(device: &Device, probe: Option<&Path>) -> Level {
     if holds { Level::Kernel } else { Level::Watched }
 }
 
-fn fault(device: &Device) -> Result<Option<String>, NvmlError> {
-    let errors = optional(device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile))?;
-    let fields =
-        optional(device.field_values_for(&[REMAP_FAILED, RECOVERY_ACTION]))?.unwrap_or_default();
-    // A driver that does not know a field has an error in its place.
-    let is_set = |index: usize| match fields
-        .get(index)
-        .and_then(|field| field.as_ref().ok()?.value.as_ref().ok())
-    {
-        Some(SampleValue::U32(value)) => *value != 0,
-        Some(SampleValue::U64(value)) => *value != 0,
-        _ => false,
-    };
-    let ailments = [
-        (errors > Some(0), "it has had an uncorrectable ECC error, and needs a reset"),
-        (is_set(0), "a bad row of its memory could not be remapped"),
-        (is_set(1), "the driver asks for a reset or a reboot; see `nvidia-smi -q`"),
-    ];
-    Ok(ailments.into_iter().find(|(has, _)| *has).map(|(_, text)| text.to_owned()))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn read_use(device: &Device) -> Result<Use, NvmlError> {
-    // Memory first: a process that allocates in between is then not taken for a leak.
-    let memory = Bytes(device.memory_info()?.used);
-    Ok(Use { memory, processes: processes(device)?, ..Use::default() })
-}
-
-fn read_mig(card: &Device, uuid: &str) -> Result<Mig, NvmlError> {
-    let mut devices = Vec::new();
-    for index in 0..card.mig_device_count()? {
-        match card.mig_device_by_index(index) {
-            Err(NvmlError::NotFound) => {}
-            device => {
-                devices.push(device.and_then(|device| Ok((raw::instance_ids(&device)?, device)))?)
-            }
+    #[test]
+    fn only_the_drivers_with_wrong_lists_are_refused() {
+        for version in ["470.256.02", "535.43.02", "535.86.10", "535.98"] {
+            assert!(!lists_processes_rightly(version), "{version}");
+        }
+        for version in ["525.147.05", "535.104.05", "550.54.15", "615.71.09", "unknown"] {
+            assert!(lists_processes_rightly(version), "{version}");
         }
     }
-    let (profiles, mut instances) = (raw::profiles(card)?, Vec::new());
-    for profile in &profiles {
-        for instance in GpuInstance::all(card, profile.id)? {
-            let (gpu_instance, start) = instance.id_and_start()?;
-            let spot = Spot { gpu: uuid.to_owned(), profile_id: profile.id, start };
-            let own: Vec<_> = devices.iter().filter(|((id, _), _)| *id == gpu_instance).collect();
-            let [((_, compute_instance), device)] = own[..] else {
-                instances.push(Instance { spot, slice: None, in_use: Use::default() });
-                continue;
-            };
-            let slice = Slice {
-                uuid: device.uuid()?,
-                profile: profile.name.clone(),
-                memory_bytes: profile.memory,
-                spot: spot.clone(),
-                gpu_instance,
-                compute_instance: *compute_instance,
-            };
-            // An idle A100 shows about 36 MiB for each seventh of the card.
-            let in_use =
-                Use { overhead: Bytes::mib(48 * u64::from(profile.size)), ..read_use(device)? };
-            instances.push(Instance { spot, slice: Some(slice), in_use });
-        }
-    }
-    instances.sort_by_key(|instance| instance.spot.start);
-    Ok(Mig { profiles, instances })
-}
-
-/// A process may be on any of three lists, or on several.
-pub fn processes(device: &Device) -> Result<BTreeMap<u32, Option<Bytes>>, NvmlError> {
-    let mut processes = BTreeMap::new();
-    for list in [
-        Device::running_compute_processes,
-        Device::mps_running_compute_processes,
-        Device::running_graphics_processes,
-    ] {
-        let mut found = list(device);
-        // The list can grow between the call that counts it and the one that reads it.
-        for _ in 0..5 {
-            if matches!(found, Err(NvmlError::InsufficientSize(_))) {
-                found = list(device);
-            }
-        }
-        for process in optional(found)?.into_iter().flatten() {
-            let known: &mut Option<Bytes> = processes.entry(process.pid).or_default();
-            if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory {
-                *known = Some(Bytes(bytes)).max(*known);
-            }
-        }
-    }
-    Ok(processes)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Registry, Wait};
 use crate::config;
+use crate::gpu::Fabric;
 use crate::job::{
     Bytes, Gpu, GpuRequest, GpuShare, Invalid, JobId, Level, Report, Request, SHARE_OVERHEAD,
     ShareSize, Slice, Spec,
@@ -43,6 +44,7 @@ impl Registry {
         };
         let admitted = Admitted {
             hook_variables: job.hook_variables,
+            has_own_imex_channel: job.has_own_imex_channel,
             ..Admitted::new(spec, job.account, job.kill_wait)
         };
         let earlier = self.journal.report(id)?.filter(|earlier| earlier.requested.assigned);
@@ -103,8 +105,12 @@ impl Registry {
         let mut devices = Vec::new();
         for known in self.inventory.all() {
             let withdrawn = self.inventory.withdrawn.get(&known.card.gpu.uuid).cloned();
-            let device =
-                |slice| Device { gpu: known.card.gpu.clone(), slice, withdrawn: withdrawn.clone() };
+            let device = |slice| Device {
+                gpu: known.card.gpu.clone(),
+                slice,
+                withdrawn: withdrawn.clone(),
+                awaits_fabric: known.card.fabric == Fabric::Awaited,
+            };
             let Some(mig) = &known.card.mig else {
                 devices.push(device(None));
                 continue;
@@ -131,9 +137,12 @@ impl Registry {
             let Some(Device { gpu: Gpu { minor, uuid: card, .. }, .. }) =
                 devices.iter().find(|device| device.uuid() == uuid)
             else {
-                return Some(format!("{uuid} is no longer there"));
+                return Some(Wait::Withheld(format!("{uuid} is no longer there")));
             };
             let known = self.inventory.find(card)?;
+            if known.card.fabric == Fabric::Awaited {
+                return Some(Wait::Fabric(*minor));
+            }
             let instances = known.card.mig.iter().flat_map(|mig| &mig.instances);
             let mut own = instances.filter(|instance| {
                 instance.slice.as_ref().is_some_and(|slice| slice.uuid == *uuid)
@@ -142,10 +151,10 @@ impl Registry {
                 .inventory
                 .obstacle(known)
                 .or_else(|| self.inventory.slice_obstacle(known, own.next()?))?;
-            Some(format!("GPU {minor} is withheld: {why}"))
+            Some(Wait::Withheld(format!("GPU {minor} is withheld: {why}")))
         };
         let mut named = request.assigned_gpus.iter().filter(|_| request.names_devices());
-        named.find_map(obstacle).map(Wait::Withheld)
+        named.find_map(obstacle)
     }
 
     pub fn unassigned_job(&self) -> Option<JobId> {

@@ -105,7 +105,8 @@ impl Registry {
                 got.gpus.iter().filter(|_| got.slices.is_empty()).map(|gpu| (&gpu.uuid, None));
             let slices = got.slices.iter().map(|slice| (&slice.spot.gpu, Some(slice.gpu_instance)));
             for (uuid, instance) in cards.chain(slices) {
-                let place = self.inventory.find(uuid).map(|known| (known.card.index, instance));
+                let place =
+                    self.inventory.find(uuid).map(|known| (known.card.gpu.host_number(), instance));
                 place
                     .into_iter()
                     .for_each(|place| tenants.entry(place).or_default().push(report.id));

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{Registry, Wait};
 use crate::gpu::Survey;
-use crate::job::{JobId, Report, Request};
+use crate::job::{Gpu, JobId, Report, Request};
 use crate::node::Error;
 use crate::node::ledger::Grant;
 use crate::node::stock::Stock;
@@ -18,6 +18,10 @@ impl Registry {
         let withdrawn =
             self.inventory.withdrawn.keys().filter(|_| self.inventory.has_been_surveyed());
         (Instant::now(), withdrawn.cloned().collect())
+    }
+
+    pub fn cards(&self) -> Vec<Gpu> {
+        self.inventory.cards()
     }
 
     pub fn take_survey(&mut self, survey: Result<Survey, String>, began: Instant) {
@@ -47,6 +51,11 @@ impl Registry {
             );
         }
         self.host.offer.gpus = self.inventory.offer(&self.config.gpu, true);
+        if self.host.note_cards(&self.cards())
+            && let Err(error) = self.review_memory()
+        {
+            tracing::warn!("{error}");
+        }
         // Whoever still needs one says so again, on hearing of the change.
         self.survey_due.send_replace(None);
         self.settle_slices();
@@ -86,11 +95,13 @@ impl Registry {
 
     /// What the job gets if it starts now.
     pub(super) fn grant(&mut self, id: JobId, request: &Request) -> Result<Grant, Wait> {
+        // Only NVML tells whether memory without CPUs is a GPU's.
+        let needs_survey = request.gpus.is_some() || self.host.memory_without_cpus.0 > 0;
+        if needs_survey && !self.inventory.has_been_surveyed() {
+            return Err(self.await_nvml(Wait::Survey));
+        }
         if request.gpus.is_none() {
             return Ok(self.ledger.offer(request, &Stock::default())?);
-        }
-        if !self.inventory.has_been_surveyed() {
-            return Err(self.await_nvml(Wait::Survey));
         }
         if self.awaits_carving(id) {
             return Err(self.await_nvml(Wait::Carving));
@@ -157,7 +168,9 @@ impl Registry {
         if job.gpu_faults.is_empty() || self.placement(job.id)?.boot_id != self.boot_id {
             return Ok(());
         }
-        for fault in &job.gpu_faults {
+        // An admin may have restored a card since its fault, under a job that runs on.
+        let heeded = self.live(job.id)?.report.gpu_faults.clone();
+        for fault in job.gpu_faults.iter().filter(|fault| !heeded.contains(fault)) {
             if !self.inventory.withdrawn.contains_key(&fault.uuid) {
                 self.set_withdrawn(
                     &fault.uuid,

@@ -4,7 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
 use super::{Phase, Registry};
-use crate::fence::FencePlan;
+use crate::fence::{FencePlan, Imex};
+use crate::gpu::Fabric;
 use crate::job::{Bytes, Cause, CpuSet, JobId, Report, StepId, Verdict};
 use crate::node::journal::Placement;
 use crate::node::ledger::{Grant, Shortage};
@@ -24,6 +25,8 @@ pub enum Wait {
     Carving,
     #[error("the job waits for GPUs; {0}")]
     Withheld(String),
+    #[error("the job waits for GPU {0}; {awaited}", awaited = Fabric::AWAITED)]
+    Fabric(u32),
     #[error("the job waits until {} has {asked} to spare", directory.display())]
     Disk { asked: Bytes, directory: PathBuf },
     #[error("the job waits for {asked} of memory; jobs can have only {usable}, since {obstacles}")]
@@ -97,11 +100,18 @@ impl Registry {
         fence.gpus.clone_from(&grant.gpus);
         fence.slices.clone_from(&grant.slices);
         fence.plan_mps(self.inventory.mps_control.clone());
+        fence.allowed_devices.clone_from(&self.config.gpu.allowed_devices);
+        fence
+            .plan_memory_nodes(&self.cards())
+            .map_err(Error::unavailable("read the NUMA nodes"))?;
         let rules = self.rules(&report);
         let admitted = self.journal.submission(id)?;
         if crate::node::journal::is_stand_in(&admitted, &report) {
             let reason = super::rescue::SPEC_IS_LOST;
             return self.end_unstarted(id, Cause::NodeFault, reason).map(|()| None);
+        }
+        if admitted.has_own_imex_channel {
+            fence.imex = Imex::assigned().map_err(Error::unavailable("look for IMEX channels"))?;
         }
         let plan = admitted
             .into_plan(report, fence, terminal, true, rules)
@@ -207,7 +217,7 @@ impl Registry {
                 job.verdict.clone(),
                 job.requested.clone(),
                 (job.requeue, job.comeback, job.name.clone(), job.queue.comment.clone()),
-                job.hook_failures.len(),
+                (job.hook_failures.len(), job.gpu_faults.len()),
                 main == Some(true),
             )
         };

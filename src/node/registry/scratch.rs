@@ -14,7 +14,9 @@ impl Registry {
     pub(super) fn measure_scratch(&mut self, held: Bytes) {
         let offer = disk_scratch_offer(&self.config.isolation, held);
         self.ledger.scratch = offer.clone().unwrap_or_default();
-        self.host.offer.disk_scratch = offer;
+        // A disk that is full for a while makes a job wait. It is no reason to refuse one.
+        let most_so_far = self.host.offer.disk_scratch.clone().unwrap_or_default();
+        self.host.offer.disk_scratch = offer.map(|now| now.max(most_so_far));
     }
 
     fn measure_idle_scratch(&mut self) {

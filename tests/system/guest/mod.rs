@@ -2,6 +2,7 @@
 
 pub mod accidents;
 pub mod gpu_limit;
+pub mod gpu_numa;
 pub mod kernel;
 pub mod logins;
 pub mod memory;

@@ -18,7 +18,7 @@ pub use bed::Bed;
 pub use cluster::{Cluster, Layout};
 pub use gpu_bed::{A30, H100};
 pub use process::{Background, Ran, RunExt};
-pub use programs::{clients, fetched, schemathesis};
+pub use programs::{apptainer, clients, fetched, schemathesis, slurm_root};
 pub use scrape::{ANY_PORT, http_get};
 pub use screen::Screen;
 
@@ -84,6 +84,8 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         Some("needs NVIDIA's own programs, which tests/fetch downloads")
     } else if test.contains("clients::") && !clients().exists() {
         Some("needs workflow engines from PyPI, which tests/clients/fetch installs")
+    } else if test.contains("containers::") && !(apptainer().exists() && slurm_root().exists()) {
+        Some("needs Apptainer and a Debian root, from tests/apptainer/fetch and tests/slurm/fetch")
     } else if test.contains("openapi::") && !schemathesis().exists() {
         Some("needs schemathesis from PyPI, which tests/openapi/fetch installs")
     } else if test.contains("prometheus::") && !Path::new("/usr/bin/promtool").exists() {

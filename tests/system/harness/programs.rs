@@ -59,6 +59,11 @@ pub fn clients() -> PathBuf {
     cache().join("clients-1")
 }
 
+/// Where `tests/apptainer/fetch` installs it.
+pub fn apptainer() -> PathBuf {
+    cache().join("apptainer-1")
+}
+
 /// Where `tests/openapi/fetch` installs it.
 pub fn schemathesis() -> PathBuf {
     cache().join("schemathesis-1")

@@ -2,6 +2,7 @@
 
 pub mod clients;
 pub mod clock;
+pub mod containers;
 pub mod executor;
 pub mod nvidia;
 pub mod openapi;

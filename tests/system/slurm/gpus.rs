@@ -1,5 +1,7 @@
 //! Slurm's GRES on the simulated GPUs.
 
+use nix::sys::signal::Signal::SIGKILL;
+
 use crate::harness::{Cluster, H100, Layout, Report, assert_has, until};
 
 tests![
@@ -7,6 +9,11 @@ tests![
     a_step_opens_its_own_gpus_and_each_task_sees_its_share,
     slices_of_the_layout_are_typed_gpus,
     a_gpu_that_fails_or_is_taken_drains_the_node,
+    slurm_hooks_and_nvml_number_the_cards_alike,
+    the_gres_order_of_an_earlier_release_stays_while_its_jobs_run,
+    the_controller_prefers_a_bridged_pair,
+    jobs_stay_in_slurms_queue_until_the_fabric_is_up,
+    each_job_opens_the_imex_channel_that_slurm_gave_it,
 ];
 
 /// The low byte of Slurm's code for "not supported".
@@ -65,24 +72,24 @@ fn a_step_opens_its_own_gpus_and_each_task_sees_its_share() {
         cluster.alice(&format!("srun -Q -N1 -l {options} sh -c '{task}' 2>&1 | sort")).ok()
     };
     assert_eq!(seen(""), "0: none none");
-    assert_eq!(seen("--gres gpu:t4:1"), "0: 201 0 1");
-    assert_eq!(seen("-n2 --gres gpu:a100:2"), "0: 200 202 0,1 0,2\n1: 200 202 0,1 0,2");
-    // Peer traffic needs the other task's card too. Minor 202 has the lower PCI address.
-    assert_eq!(seen("-n2 --gpus-per-task a100:1"), "0: 200 202 1 0\n1: 200 202 0 2");
-    assert_eq!(seen("-n3 --gpus-per-task 1").lines().nth(1), Some("1: 200 201 202 GPU-c 1"));
+    assert_eq!(seen("--gres gpu:t4:1"), "0: 201 0 2");
+    assert_eq!(seen("-n2 --gres gpu:a100:2"), "0: 200 202 0,1 0,1\n1: 200 202 0,1 0,1");
+    // Peer traffic needs the other task's card too.
+    assert_eq!(seen("-n2 --gpus-per-task a100:1"), "0: 200 202 0 0\n1: 200 202 1 1");
+    assert_eq!(seen("-n3 --gpus-per-task 1").lines().nth(2), Some("2: 200 201 202 GPU-c 2"));
 
     let script = format!(
         "{OPENABLE}; echo $SLURM_JOB_GPUS $SLURM_GPUS_ON_NODE; srun --gres none sh -c '{OPENABLE}; echo ${{CUDA_VISIBLE_DEVICES-none}}'"
     );
     let id = cluster.sbatch("alice", "--gres gpu:a100:2", &script);
-    cluster.assert_completes(id, "200 202 0,2 2\nnone");
+    cluster.assert_completes(id, "200 202 0,1 2\nnone");
 
     let id = cluster.sbatch(
         "alice",
         "--gres shard:t4:1",
         "echo $SLURM_SHARDS_ON_NODE $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
     );
-    cluster.assert_completes(id, "1 0=3552M");
+    cluster.assert_completes(id, "1 0=3488M");
 }
 
 fn slices_of_the_layout_are_typed_gpus() {
@@ -137,4 +144,92 @@ fn a_gpu_that_fails_or_is_taken_drains_the_node() {
 
     assert!(!cluster.alice("srun --gres gpu:1 true").status.success());
     assert_has(cluster.await_node("n1", "drain"), "GPU 201 is withheld");
+}
+
+fn slurm_hooks_and_nvml_number_the_cards_alike() {
+    let cluster = Cluster::with(&Layout {
+        node: "Gres=gpu:a100:2,gpu:t4:1",
+        files: &[("gres.conf", "AutoDetect=nvml")],
+        hooks: &[(
+            "Prolog",
+            "echo $SLURM_JOB_GPUS $CUDA_VISIBLE_DEVICES $JOBFENCE_GPUS > $SLURM_JOB_WORK_DIR/prolog",
+        )],
+        gpus: Some(""),
+        config: CONFIG,
+        ..Layout::default()
+    });
+    // NVML's order is a, b, c, and that of the minors b, c, a.
+    for (model, index, uuid) in [("a100", 0, "GPU-a"), ("t4", 2, "GPU-c")] {
+        let show = "scontrol -d show job $SLURM_JOB_ID | grep -o IDX:.; echo $SLURM_JOB_GPUS";
+        let id = cluster.sbatch("alice", &format!("--gres gpu:{model}:1"), show);
+        cluster.assert_completes(id, &format!("IDX:{index}\n{index}"));
+        assert_eq!(cluster.bed.file("prolog"), format!("{index} {index} {uuid}"));
+    }
+}
+
+fn the_gres_order_of_an_earlier_release_stays_while_its_jobs_run() {
+    let mut cluster = with_gpus("gpu:3", "AutoDetect=nvml", false);
+    let first_card =
+        |cluster: &Cluster| cluster.alice("srun -Q --gres gpu:1 printenv JOBFENCE_GPUS").ok();
+    let id = cluster.occupy("alice", "", "", "");
+    cluster.stop("n1", SIGKILL);
+    let journal = rusqlite::Connection::open(cluster.bed.beside("n1.state/journal.db")).unwrap();
+    assert_eq!(journal.execute("DELETE FROM memos WHERE key = 'slurm/gres-order'", []), Ok(1));
+    drop(journal);
+    cluster.start_node("n1");
+    assert_eq!(first_card(&cluster), "GPU-b");
+    cluster.bed.open_gate(id);
+    cluster.await_node("n1", "idle");
+    until("the order changes on the idle node", || {
+        cluster.root("scontrol reconfigure");
+        first_card(&cluster) == "GPU-a"
+    });
+}
+
+fn the_controller_prefers_a_bridged_pair() {
+    let cluster = Cluster::with(&Layout {
+        node: "Gres=gpu:3",
+        files: &[("gres.conf", "Name=gpu File=/dev/nvidia[200-202]")],
+        gpus: Some("nvlink GPU-a af\nnvlink GPU-c 3b"),
+        config: CONFIG,
+        ..Layout::default()
+    });
+    assert_eq!(cluster.alice("srun -Q --gres gpu:2 printenv JOBFENCE_GPUS").ok(), "GPU-a,GPU-c");
+}
+
+fn jobs_stay_in_slurms_queue_until_the_fabric_is_up() {
+    let mut cluster = with_gpus("gpu:t4:1", "AutoDetect=nvml", false);
+    cluster.stop("n1", SIGKILL);
+    cluster.bed.simulate("fabric GPU-c 2 0");
+    cluster.start_node("n1");
+    assert_has(cluster.await_node("n1", "drain"), "has not yet joined the NVLink fabric");
+    let id = cluster.sbatch("alice", "--gres gpu:1", "./workload 100 echo ran");
+    assert_eq!(cluster.job(id, "JobState"), "PENDING");
+    cluster.bed.simulate("fabric GPU-c 3 0");
+    cluster.assert_completes(id, "ran");
+}
+
+fn each_job_opens_the_imex_channel_that_slurm_gave_it() {
+    let cluster = Cluster::with(&Layout {
+        node: "Gres=gpu:3",
+        slurm_conf: "SwitchType=switch/nvidia_imex",
+        files: &[("gres.conf", "AutoDetect=nvml")],
+        gpus: Some(""),
+        config: CONFIG,
+        ..Layout::default()
+    });
+    // The same devices by another path, as a descriptor from another job would be.
+    cluster.root("for n in 0 1 2 3; do mknod -m 666 dev/copy$n c 4092 $n; done");
+    let look = "ls /dev/nvidia-caps-imex-channels; for n in 0 1 2 3; do cat dev/copy$n 2>&1 | grep -q permitted || echo opens $n; done";
+    let step = format!("srun -Q sh -c '{look}'");
+    let jobs = ["alice", "bob"].map(|user| cluster.occupy(user, "--gres gpu:1", &step, &step));
+    let channels = jobs.map(|id| {
+        let output = cluster.output(id);
+        let channel = output.lines().next().unwrap().strip_prefix("channel").unwrap().to_owned();
+        let seen = format!("channel{channel}\nopens {channel}");
+        cluster.bed.open_gate(id);
+        cluster.assert_completes(id, &format!("{seen}\nready\n{seen}"));
+        channel
+    });
+    assert_ne!(channels[0], channels[1]);
 }

@@ -7,6 +7,7 @@ use crate::harness::{Cluster, Layout, Report, RunExt, full_or_short, is_alive, u
 tests![
     jobs_and_steps_outlive_the_daemon,
     a_script_loses_no_step_to_a_restart,
+    a_launch_rides_out_a_restart_of_munged,
     endings_wait_for_the_controller_through_restarts_of_both,
     no_job_is_lost_or_repeated_through_many_crashes,
     a_job_is_cancelled_while_the_journal_cannot_be_written,
@@ -36,6 +37,36 @@ fn jobs_and_steps_outlive_the_daemon() {
     cluster.bed.open_gate(runs_on);
     cluster.assert_completes(runs_on, "ready\nlater");
     assert_eq!(cluster.root("sort log | xargs"), "1 2 3");
+}
+
+fn a_launch_rides_out_a_restart_of_munged() {
+    // The node has a munged of its own, with the same key, so that only it is without one.
+    let munged = "munged -F -f --socket /run/munge/own --pid-file /run/munge/own.pid --seed-file /run/munge/own.seed";
+    let mut cluster = Cluster::with(&Layout { absent: &["n1"], ..Layout::default() });
+    cluster.start("own-munged", "munge", munged);
+    cluster.root(
+        "{ cat /etc/slurm/slurm.conf; echo AuthInfo=socket=/run/munge/own; } > /etc/slurm/own.conf",
+    );
+    let arguments = cluster.node_arguments("n1");
+    cluster.start(
+        "n1",
+        "root",
+        &format!("env SLURM_CONF=/etc/slurm/own.conf jobfence daemon {arguments}"),
+    );
+    cluster.await_node("n1", "idle");
+    let id = cluster.occupy("alice", "", "", "");
+
+    cluster.stop("own-munged", SIGTERM);
+    let mut srun = cluster
+        .enter("alice", &format!("exec srun -v --jobid {id} --overlap echo ran 2>&1"))
+        .background();
+    while !srun.line().contains("launching StepId") {}
+    // Long enough for a node that tries once to have answered.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    cluster.start("own-munged", "munge", munged);
+    assert!(srun.wait().success(), "{}", cluster.log("n1"));
+    cluster.bed.open_gate(id);
+    cluster.assert_completes(id, "ready");
 }
 
 fn a_script_loses_no_step_to_a_restart() {

@@ -96,10 +96,10 @@ fn resources(entry: &Entry) -> Vec<String> {
 fn details(entry: &Entry, job: &Report) -> Vec<String> {
     let derived = format!("DerivedExitCode={}", or_null(entry.derived_exit_code()));
     let placed = job.allocation.as_ref().map(|got| {
-        let minors: Vec<_> = got.gpus.iter().map(|gpu| gpu.minor.to_string()).collect();
+        let indices: Vec<_> = got.gpus.iter().map(|gpu| gpu.host_number().to_string()).collect();
         let gres = entry
             .gres()
-            .map(|gres| format!("{}(IDX:{})", gres.trim_start_matches("gres/"), minors.join(",")));
+            .map(|gres| format!("{}(IDX:{})", gres.trim_start_matches("gres/"), indices.join(",")));
         let memory = entry.memory().0.div_ceil(1 << 20);
         format!(
             "  Nodes={} CPU_IDs={} Mem={memory} GRES={}",

@@ -57,6 +57,8 @@ pub struct Site {
     pub overrides_hardware: bool,
     /// Whether GPUs that `gres.conf` does not list count too.
     pub detects_gpus: bool,
+    /// Whether the controller gives each job an IMEX channel.
+    pub assigns_imex_channels: bool,
     pub counted: Vec<Resource>,
     pub placed: Vec<Resource>,
     pub memory_rules: MemoryRules,
@@ -140,6 +142,9 @@ impl Site {
             real_disk_mib: size_in_mib(settings.get("TmpFS").unwrap_or("/tmp")),
             overrides_hardware: settings.has_word("SlurmdParameters", "config_overrides"),
             detects_gpus: Resource::are_detected(&gres.lines, &own_name),
+            assigns_imex_channels: ["switch/nvidia_imex", "nvidia_imex"]
+                .iter()
+                .any(|name| settings.has_word("SwitchType", name)),
             counted: Resource::counted(&own),
             signals_children: cgroup.is_yes("SignalChildrenProcesses"),
             memory_rules: MemoryRules::read(&cgroup)?,

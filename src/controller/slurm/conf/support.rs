@@ -22,7 +22,11 @@ const FATAL: [Rule; 5] = [
 /// Jobs would fail, give wrong results, or escape a check of the site's.
 const DRAINING: [Rule; 4] = [
     ("MpiDefault", OFF, "there is neither PMI2 nor PMIx, so every srun would fail"),
-    ("SwitchType", OFF, "steps would get none of the switch plugin's network resources"),
+    (
+        "SwitchType",
+        &["none", "nvidia_imex"],
+        "steps would get none of the switch plugin's network resources",
+    ),
     ("PrepPlugins", &["script"], "jobs would start and end without this plugin"),
     ("UsePAM", OFF, "jobs would run without PAM's access checks, session and limits"),
 ];
@@ -85,7 +89,7 @@ const CGROUP_CONF: [Rule; 8] = [
 
 const GRES_CONF: [Rule; 3] = [
     ("AutoDetect", &["nvml", "nvidia", "off"], "only NVIDIA's GPUs are found"),
-    ("Links", &[], "links between GPUs are not reported"),
+    ("Links", &[], "the links that NVML finds are reported instead"),
     (
         "Flags",
         &["all_sharing", "one_sharing", "CountOnly", "nvidia_gpu_env"],
@@ -239,7 +243,8 @@ mod tests {
         let cases = [
             ("mpidefault=pmi2", "MpiDefault=pmi2"),
             ("MpiDefault=none\nSwitchType=switch/none\nUsePAM=0\nPrEpPlugins=prep/script", ""),
-            ("SwitchType=switch/nvidia_imex", "SwitchType=switch/nvidia_imex"),
+            ("SwitchType=switch/nvidia_imex", ""),
+            ("SwitchType=switch/hpe_slingshot", "SwitchType=switch/hpe_slingshot"),
             ("PrEpPlugins=script,prep/site", "PrepPlugins=prep/site"),
             ("UsePAM=1", "UsePAM=1"),
             ("SlurmctldParameters=cloud_dns,enable_stepmgr", "SlurmctldParameters=enable_stepmgr"),

@@ -114,6 +114,13 @@ impl Claims {
         Some((width, own.collect()))
     }
 
+    /// What `switch/nvidia_imex` adds after its plugin's id. A batch script's credential has none.
+    pub fn imex_channel(&self) -> Option<u32> {
+        let input = &mut &self.switch.0[..];
+        let (_plugin, channel) = (u32::pull(input).ok()?, u32::pull(input).ok()?);
+        Some(channel).filter(|channel| *channel != NONE)
+    }
+
     pub fn job_grants(&self, id: u32) -> impl Iterator<Item = &Grant> {
         self.job_gres.0.iter().filter(move |gres| gres.id == id).map(|gres| &gres.grant)
     }

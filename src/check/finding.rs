@@ -1,0 +1,36 @@
+//! One line of `doctor`'s answer.
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Grade {
+    Ok,
+    /// Jobs run, with less than the best.
+    Gap,
+    /// The daemon will not start, or no job will.
+    Fail,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub grade: Grade,
+    pub detail: String,
+    pub mend: Option<String>,
+}
+
+impl Finding {
+    pub(super) fn ok(check: &'static str, detail: impl Into<String>) -> Self {
+        Self { check, grade: Grade::Ok, detail: detail.into(), mend: None }
+    }
+
+    pub(super) fn lacking(
+        check: &'static str,
+        grade: Grade,
+        detail: impl Into<String>,
+        mend: impl Into<String>,
+    ) -> Self {
+        Self { check, grade, detail: detail.into(), mend: Some(mend.into()) }
+    }
+}

@@ -1,0 +1,90 @@
+//! What `doctor` says of the GPUs.
+
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+
+use super::finding::{Finding, Grade};
+use crate::config::Config;
+use crate::gpu::Fabric;
+use crate::job::Level;
+use crate::node::Inventory;
+
+pub(super) fn gpu_findings(config: &Config, inventory: &Inventory) -> Vec<Finding> {
+    let mut findings = cards_and_shares(config, inventory);
+    let unready = inventory.all().into_iter().find(|known| known.card.fabric != Fabric::Ready);
+    findings.extend(unready.and_then(|known| {
+        Some(Finding::lacking(
+            "NVLink fabric",
+            Grade::Gap,
+            format!("GPU {} is withheld: {}", known.card.gpu.minor, known.card.unfitness()?),
+            "start nvidia-fabricmanager, of the driver's version; if CUDA works without it, set gpu.require_fabric = false",
+        ))
+    }));
+    let is_device = |path: &Path| path.metadata().is_ok_and(|it| it.file_type().is_char_device());
+    let missing = config.gpu.allowed_devices.iter().filter(|path| !is_device(path));
+    findings.extend(missing.map(|path| {
+        Finding::lacking(
+            "GPU devices",
+            Grade::Gap,
+            format!(
+                "{path:?} of gpu.allowed_devices is no character device, so jobs do not get it"
+            ),
+            "create the node at boot, or correct the path",
+        )
+    }));
+    findings
+}
+
+fn cards_and_shares(config: &Config, inventory: &Inventory) -> Vec<Finding> {
+    let offer = inventory.offer(&config.gpu, true);
+    let mut findings = vec![match (&inventory.problem, &inventory.driver_version) {
+        (None, Some(driver)) => {
+            Finding::ok("GPUs", format!("{}; driver {driver}", offer.describe()))
+        }
+        (problem, _) => Finding::lacking(
+            "GPUs",
+            Grade::Gap,
+            problem.clone().unwrap_or_default(),
+            "if the node has GPUs, get `nvidia-smi` working, or set gpu.nvml_library",
+        ),
+    }];
+    let whole = offer.cards.iter().filter(|card| card.slices.is_none());
+    let Some(weakest) = whole.map(|card| &card.gpu).min_by_key(|gpu| gpu.share_level) else {
+        return findings;
+    };
+    let gap = |check, detail: String, mend: &str| Finding::lacking(check, Grade::Gap, detail, mend);
+    findings.push(match weakest.share_level {
+        Level::None if weakest.memory_bytes.0 == 0 => Finding::ok(
+            "GPU shares",
+            format!("GPU {} has no memory of its own, so jobs get it whole", weakest.minor),
+        ),
+        Level::None => gap(
+            "GPU shares",
+            format!("GPU {} is not shared, because of its compute mode", weakest.minor),
+            &format!(
+                "unless that mode is wanted, run `nvidia-smi --id={} --compute-mode=DEFAULT`",
+                weakest.uuid
+            ),
+        ),
+        Level::Watched => gap(
+            "GPU shares",
+            "level watched; the driver keeps no limit for each cgroup".to_owned(),
+            "use driver 615 or later, as root, with the dmem or misc controller; or MIG mode",
+        ),
+        level => Finding::ok("GPU shares", format!("level {level}")),
+    });
+    findings.extend(config.gpu.mps.then(|| match &inventory.mps_control {
+        Some(control) => {
+            Finding::ok("MPS", format!("each share gets its own {}", control.display()))
+        }
+        None => gap(
+            "MPS",
+            format!(
+                "{} is not installed, so shares have no MPS daemon",
+                config.gpu.mps_control.display()
+            ),
+            "install the driver's MPS package (Debian: nvidia-cuda-mps), or set gpu.mps_control",
+        ),
+    }));
+    findings
+}

@@ -1,0 +1,90 @@
+//! Who is using a card or a slice, and how much of its memory.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use nvml_wrapper::Device;
+use nvml_wrapper::enums::device::UsedGpuMemory;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::{MemoryInfo, ProcessInfo};
+
+use super::optional;
+use crate::gpu::{Use, User};
+use crate::job::Bytes;
+
+/// Vulkan puts a desktop's programs on the compute list too. One that computes holds more than this.
+const MOST_FOR_A_WINDOW: Bytes = Bytes::mib(512);
+
+/// A process, from all the lists that it is on.
+#[derive(Default)]
+pub struct Listed {
+    pub memory: Option<Bytes>,
+    pub gpu_instance: Option<u32>,
+    computes: bool,
+    draws: bool,
+}
+
+/// `nvml.h` says that `used` includes what is reserved, and drivers leave that out. This is right either way.
+pub fn used(memory: &MemoryInfo) -> Bytes {
+    Bytes(memory.total.saturating_sub(memory.free).saturating_sub(memory.reserved))
+}
+
+pub fn read_use(device: &Device, tolerated_programs: &[String]) -> Result<Use, NvmlError> {
+    // Memory first: a process that allocates in between is then not taken for a leak.
+    let memory = optional(device.memory_info())?.as_ref().map(used).unwrap_or_default();
+    let user = |(pid, process): (u32, Listed)| {
+        let is_small = process.memory.is_some_and(|bytes| bytes < MOST_FOR_A_WINDOW);
+        let is_desktop = process.draws && (!process.computes || is_small);
+        let is_tolerated = is_desktop || runs_one_of(pid, tolerated_programs);
+        (pid, User { memory: process.memory, is_tolerated })
+    };
+    Ok(Use {
+        memory,
+        processes: processes(device)?.into_iter().map(user).collect(),
+        ..Use::default()
+    })
+}
+
+fn runs_one_of(pid: u32, programs: &[String]) -> bool {
+    fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|path| {
+        // An upgrade replaces the file under a program that goes on running.
+        let path = path.to_string_lossy();
+        let path = std::path::Path::new(path.trim_end_matches(" (deleted)"));
+        programs.iter().any(|program| path.ends_with(program))
+    })
+}
+
+/// A process may be on any of three lists, or on several.
+pub fn processes(device: &Device) -> Result<BTreeMap<u32, Listed>, NvmlError> {
+    let lists = [
+        (false, list(|| device.running_compute_processes())?),
+        (false, list(|| device.mps_running_compute_processes())?),
+        (true, list(|| device.running_graphics_processes())?),
+    ];
+    let mut processes = BTreeMap::new();
+    for (is_graphics, found) in lists {
+        for process in found {
+            let known: &mut Listed = processes.entry(process.pid).or_default();
+            if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory {
+                known.memory = Some(Bytes(bytes)).max(known.memory);
+            }
+            known.gpu_instance = known.gpu_instance.or(process.gpu_instance_id);
+            known.draws |= is_graphics;
+            known.computes |= !is_graphics;
+        }
+    }
+    Ok(processes)
+}
+
+fn list(
+    ask: impl Fn() -> Result<Vec<ProcessInfo>, NvmlError>,
+) -> Result<Vec<ProcessInfo>, NvmlError> {
+    let mut found = ask();
+    // The list can grow between the call that counts it and the one that reads it.
+    for _ in 0..5 {
+        if matches!(found, Err(NvmlError::InsufficientSize(_))) {
+            found = ask();
+        }
+    }
+    Ok(optional(found)?.unwrap_or_default())
+}

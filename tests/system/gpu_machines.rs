@@ -1,0 +1,212 @@
+//! The machines that people have: desktops, NVSwitch boards, NVLink racks, and cards that fail.
+
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::gpus::OPENABLE;
+use crate::harness::User::{Alice, Bob, Root};
+use crate::harness::{Bed, MIB, Report, RunExt, assert_has, until};
+
+tests![
+    a_desktops_card_is_used_and_its_memory_comes_off_the_shares,
+    a_program_that_the_site_names_withholds_no_card,
+    of_eight_cards_only_the_lost_one_ends_its_job,
+    jobs_wait_for_the_fabric,
+    gpu_jobs_open_imex_channels_and_the_devices_that_the_site_adds,
+    an_applications_xid_ends_no_job_and_withdraws_no_card,
+    the_recovery_action_decides_where_the_xid_does_not,
+    a_card_without_memory_of_its_own_is_given_whole,
+    a_driver_that_lists_processes_wrongly_is_refused,
+    a_job_gets_a_bridged_pair,
+    a_job_with_all_cards_and_no_cpus_named_gets_the_node,
+];
+
+const SMALL: &str = "--cpus 1 --mem 32M";
+const RECENT: &str = "driver 580.82.07\n";
+
+/// Returns once its watcher has reported.
+fn watched_job(bed: &Bed, gpus: &str) -> u64 {
+    let id = bed.occupy(Alice, &format!("{SMALL} {gpus}"));
+    until("its GPU is watched", || bed.show(id).number("/usage/gpu/memory_peak_bytes") > 0.0);
+    id
+}
+
+fn a_desktops_card_is_used_and_its_memory_comes_off_the_shares() {
+    let bed = Bed::with_gpus("", "");
+    let usable = || bed.gpus().number("/gpus/1/usable_memory_bytes") / MIB;
+    let headless = usable();
+    let [server, window] = [(); 2].map(|()| bed.shell(Bob, "exec sleep 600").background());
+    // A Vulkan program is on two lists, and the frame buffers are nobody's.
+    let desktop = |mib: u32| {
+        format!(
+            "process GPU-c {} {mib} graphics\nprocess GPU-c {1} 100 graphics\nprocess GPU-c {1} 100 compute\nleak GPU-c 324",
+            server.pid(),
+            window.pid()
+        )
+    };
+    bed.simulate(&desktop(700));
+    until("the display's memory is taken off", || usable() == headless - 1000.0);
+    bed.run(Alice, "--gpus t4:1 ./workload 9000").0.ok();
+
+    let half = bed.hold_gpu(Alice, "--gres mps:t4:50", 100);
+    let limit = bed.show(half).number("/allocation/gpu_memory_bytes") / MIB;
+    assert_eq!(limit, (headless - 1000.0) / 2.0 - 128.0);
+    // The other half still fits once the display has grown.
+    bed.simulate(&desktop(900));
+    until("that is seen", || usable() == headless - 1200.0);
+    bed.run(Bob, &format!("{SMALL} --gres mps:t4:50 ./workload 100")).0.ok();
+    bed.release(half);
+}
+
+fn a_program_that_the_site_names_withholds_no_card() {
+    let bed = Bed::with_gpus("", "tolerated_programs = [\"sleep\"]");
+    let [named, other] =
+        ["exec sleep 600", "exec tail -f /dev/null"].map(|line| bed.shell(Bob, line).background());
+    // One that draws and computes is no window if it is this large.
+    bed.simulate(&format!(
+        "process GPU-c {} 4000 compute\nprocess GPU-b {1} 4000 compute\nprocess GPU-b {1} 4000 graphics",
+        named.pid(),
+        other.pid()
+    ));
+    until("only the other's card is withheld", || {
+        let list = bed.gpus();
+        [0, 1].map(|card| list["gpus"][card].text("/state").to_owned()) == ["withheld", "free"]
+    });
+    bed.sh(Alice, "jobfence submit --gpus t4:1 --gpu-mem 12G true")
+        .fails(1, "has 10.3 GiB to give");
+}
+
+fn of_eight_cards_only_the_lost_one_ends_its_job() {
+    let five: String =
+        (3..8).map(|n| format!("gpu GPU-{n} 20{n} d{n} 81920 1 NVIDIA H100 80GB HBM3\n")).collect();
+    let facts = format!("{RECENT}{five}mig GPU-7\n");
+    let bed = Bed::with_gpus(&facts, "");
+    let [victim, whole, share] =
+        ["--gpu-list GPU-3", "--gpu-list GPU-4", "--gpu-list GPU-5 --gpu-mem 4G"]
+            .map(|gpus| bed.hold_gpu(Alice, gpus, 100));
+    bed.simulate(&format!("{facts}lost GPU-3"));
+    bed.wait(victim).assert_ended("NODE_FAIL", "GPU 203 fell off the bus");
+    for gpus in ["--gpu-list GPU-6", "--gpu-list GPU-5 --gpu-mem 4G", "--gpus 1g.10gb:1"] {
+        bed.run(Bob, &format!("{SMALL} {gpus} ./workload 100"))
+            .1
+            .assert_ended("COMPLETED", "code 0");
+    }
+    bed.release(share);
+    let withheld = bed.sh(Bob, "jobfence gpus | grep withheld | cut -d' ' -f1").ok();
+    assert_eq!(withheld, "203");
+    // NVML gives no events now, so a second card's fault shows only in its state.
+    assert_has(bed.show(whole)["notes"].to_string(), "a GPU of this node has fallen off the bus");
+    bed.simulate(&format!("{facts}lost GPU-3\nfield GPU-4 230 1"));
+    bed.wait(whole).assert_ended("NODE_FAIL", "GPU 204 needs a reset");
+}
+
+fn jobs_wait_for_the_fabric() {
+    // The older driver has only the call's first version.
+    for driver in [RECENT, "driver 535.183.01\n"] {
+        let bed = Bed::with_gpus(&format!("{driver}fabric GPU-c 1 0"), "");
+        let id = bed.submit(Alice, "--gpus t4:1 ./workload 100");
+        let says = |part: &str| until(part, || bed.show(id).text("/reason").contains(part));
+        says("GPU 201 is withheld: it has not yet joined the NVLink fabric");
+        assert_has(bed.sh(Root, "./enter jobfence doctor").out, "start nvidia-fabricmanager");
+        bed.run(Bob, "true").0.ok();
+        bed.simulate(&format!("{driver}fabric GPU-c 3 10"));
+        says("it could not join the NVLink fabric");
+        bed.simulate(&format!("{driver}fabric GPU-c 3 0"));
+        bed.wait(id).assert_ended("COMPLETED", "code 0");
+    }
+    let bed = Bed::with_gpus("fabric GPU-c 2 0", "require_fabric = false");
+    bed.run(Alice, "--gpus t4:1 true").0.ok();
+}
+
+fn gpu_jobs_open_imex_channels_and_the_devices_that_the_site_adds() {
+    let nodes = "mkdir dev/nvidia-caps-imex-channels; mknod -m 666 dev/nvidia-caps-imex-channels/channel0 c 4092 0; mknod -m 666 dev/nvidia-modeset c 195 254";
+    let cases = [
+        ("", "infiniband channel0 uvm 201 ctl"),
+        ("allowed_devices = [\"/dev/nvidia-modeset\"]", "infiniband channel0 modeset uvm 201 ctl"),
+    ];
+    for (config, opened) in cases {
+        let bed = Bed::with_gpus("", config);
+        bed.sh(Root, nodes).ok();
+        assert_eq!(bed.run(Alice, &format!("--gpus t4:1 -- {OPENABLE}")).0.ok(), opened);
+        assert_eq!(bed.run(Alice, &format!("-- {OPENABLE}")).0.ok(), "infiniband");
+    }
+    Bed::without_daemon()
+        .sh(Root, "echo 'gpu.allowed_devices = [\"/dev/nvidia3\"]' | jobfence daemon --config -")
+        .fails(1, "name one node below /dev that is not a card's");
+}
+
+fn an_applications_xid_ends_no_job_and_withdraws_no_card() {
+    let bed = Bed::with_gpus("", "");
+    let id = watched_job(&bed, "--gpus t4:1");
+    // A copy engine's, a second decoder's, and one that the catalogue says to ignore.
+    bed.simulate("xid GPU-c 39\nxid GPU-c 83\nxid GPU-c 161");
+    until("all are noted", || bed.show(id)["notes"].to_string().matches("raised XID").count() == 3);
+    bed.release(id);
+    assert_eq!(bed.gpus()["gpus"][1]["state"], "free");
+}
+
+fn the_recovery_action_decides_where_the_xid_does_not() {
+    let cases = [
+        (RECENT, "xid GPU-c 145", "COMPLETED", "free"),
+        (RECENT, "xid GPU-c 999", "COMPLETED", "free"),
+        (RECENT, "field GPU-c 230 4\nxid GPU-c 154", "COMPLETED", "withheld"),
+        (RECENT, "field GPU-c 230 1\nxid GPU-c 145", "NODE_FAIL", "withheld"),
+        ("", "xid GPU-c 999", "COMPLETED", "withheld"),
+    ];
+    for (driver, event, state, card) in cases {
+        let mut bed = Bed::with_gpus(driver, "");
+        let id = watched_job(&bed, "--gpus t4:1");
+        bed.simulate(&format!("{driver}{event}"));
+        if state == "COMPLETED" {
+            until("it is noted", || bed.show(id)["notes"].to_string().contains("raised XID"));
+            if card == "withheld" {
+                let reason = |bed: &Bed| bed.gpus()["gpus"][1]["reason"].to_string();
+                until("it is withdrawn under the job", || reason(&bed).contains("--restore"));
+                bed.stop_daemon(SIGKILL);
+                bed.start_daemon();
+                assert_has(reason(&bed), "--restore");
+            }
+            bed.release(id);
+        }
+        assert_eq!(bed.wait(id)["state"], state, "{event}");
+        assert_eq!(bed.gpus()["gpus"][1]["state"], card, "{event}");
+    }
+}
+
+fn a_card_without_memory_of_its_own_is_given_whole() {
+    let bed = Bed::with_gpus("integrated GPU-c", "");
+    let id = bed.hold_gpu(Alice, "--gpus t4:1", 900);
+    until("its use is known", || {
+        bed.show(id).number("/usage/gpu/memory_peak_bytes") == 1000.0 * MIB
+    });
+    bed.release(id);
+    assert_eq!(bed.show(id)["notes"], serde_json::json!([]));
+    bed.sh(Alice, "jobfence submit --gres mps:t4:50 true").fails(1, "ask for a whole one");
+}
+
+fn a_driver_that_lists_processes_wrongly_is_refused() {
+    let bed = Bed::with_gpus("driver 535.86.10", "");
+    bed.sh(Alice, "jobfence submit --gpus 1 true").fails(1, "install 535.104 or later");
+    assert_has(bed.sh(Root, "./enter jobfence doctor").out, "install 535.104 or later");
+}
+
+fn a_job_gets_a_bridged_pair() {
+    let third = "gpu GPU-d 203 d8 81920 1 NVIDIA A100-SXM4-80GB";
+    // The link to a switch joins nothing.
+    let bed =
+        Bed::with_gpus(&format!("{third}\nnvlink GPU-b d8\nnvlink GPU-d 5e\nnvlink GPU-a 07"), "");
+    let got =
+        |gpus| bed.run(Alice, &format!("{SMALL} --gpus {gpus} printenv JOBFENCE_GPUS")).0.ok();
+    assert_eq!([got("a100:2"), got("a100:1")], ["GPU-b,GPU-d", "GPU-a"]);
+}
+
+fn a_job_with_all_cards_and_no_cpus_named_gets_the_node() {
+    let bed = Bed::with_gpus("", "");
+    let [all, whole_node] = ["--gpus 3", "--exclusive"].map(|options| {
+        let (ran, report) = bed.run(Alice, &format!("{options} nproc"));
+        (ran.ok(), report.number("/requested/memory_bytes"))
+    });
+    assert_eq!(all, whole_node);
+    bed.link();
+    assert_eq!(bed.sh(Alice, "srun --gres gpu:3 nproc").ok(), whole_node.0);
+    assert_eq!(bed.run(Alice, "--gpus 3 --mem 32M --cpu-list 0 nproc").0.ok(), "1");
+}
