@@ -65,7 +65,7 @@ pub fn describe_gpu_memory(env: &mut Environment, plan: &FencePlan) {
 
 /// Of the card's total, which is what CUDA reports inside a share. Rounded down.
 fn fraction_of_card(limit: Bytes, percent: u64, card: Bytes) -> String {
-    let part = (limit.0 / 100 * percent).min(limit.0.saturating_sub(LEAST_LEFT.0)).max(limit.0 / 4);
+    let part = (limit.0 * percent / 100).min(limit.0.saturating_sub(LEAST_LEFT.0)).max(limit.0 / 4);
     format!("0.{:04}", (part * 10_000 / card.0.max(1)).clamp(1, 9999))
 }
 

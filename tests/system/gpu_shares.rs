@@ -172,7 +172,7 @@ fn programs_that_size_themselves_are_told_the_shares_part() {
     let (tenth, fifth) =
         (format!("{run} -G a100:1 --gpu-mem 8G"), format!("{run} -G a100:1 --gpu-mem 16G"));
     let cases = [
-        (tenth.clone(), "0.0749 true 0.0899"),
+        (tenth.clone(), "0.0750 true 0.0899"),
         (format!("{run} -G a100:1"), "- - -"),
         (
             format!("XLA_PYTHON_CLIENT_MEM_FRACTION=.01 TF_FORCE_GPU_ALLOW_GROWTH=false {tenth}"),
@@ -180,7 +180,7 @@ fn programs_that_size_themselves_are_told_the_shares_part() {
         ),
         (format!("XLA_CLIENT_MEM_FRACTION=.01 {tenth}"), "- true 0.0899"),
         // A job that a share submits has its own values, unless the user has changed them.
-        (format!("{tenth} -- {fifth}"), "0.1499 true 0.1799"),
+        (format!("{tenth} -- {fifth}"), "0.1500 true 0.1799"),
         (format!("{tenth} -- {run}"), "- - -"),
         (format!("{tenth} -- env XLA_PYTHON_CLIENT_MEM_FRACTION=.5 {run}"), ".5 - -"),
     ];

@@ -10,7 +10,9 @@ use super::auth::SeenTokens;
 use super::conf::Site;
 use super::gres::{GresOrder, Inventory};
 use super::link::Controllers;
-use super::records::{Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, order_memo};
+use super::records::{
+    Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, gres_order_memo, order_memo,
+};
 use super::topology::Topology;
 use super::unsupported::Unsupported;
 use super::wire::numbers::kind;
@@ -40,8 +42,7 @@ pub struct Agent {
     /// As the last registration's reply listed them.
     pub resources: Mutex<Vec<Resource>>,
     pub told_drain: tokio::sync::Mutex<Option<ToldDrain>>,
-    /// Once it is journalled.
-    pub gres_order: Mutex<Option<GresOrder>>,
+    pub gres_order: GresOrder,
     pub unsupported: Unsupported,
     /// When the last registration that was answered began.
     pub registered_at: Mutex<Option<Instant>>,
@@ -58,6 +59,15 @@ impl Agent {
         unsupported: Unsupported,
     ) -> anyhow::Result<Self> {
         let stored = Stored::read(node.memos().await?)?;
+        let gres_order = match stored.gres_order {
+            Some(order) => order,
+            // Earlier releases went by minor, and the controller holds a job's GPUs by their places.
+            None if stored.jobs.values().any(|job| job.record.run.is_some()) => GresOrder::Minor,
+            None => {
+                node.set_memos(vec![gres_order_memo(GresOrder::PciAddress)?]).await?;
+                GresOrder::PciAddress
+            }
+        };
         let topology = Topology::of(&node.status().await?);
         Ok(Self {
             view: watch::Sender::new(Arc::new(View {
@@ -70,7 +80,7 @@ impl Agent {
             tokens: Mutex::new(SeenTokens::new()),
             resources: Mutex::new(Resource::standard()),
             told_drain: stored.told_drain.into(),
-            gres_order: stored.gres_order.into(),
+            gres_order,
             unsupported,
             registered_at: Mutex::default(),
             registration_wanted: Notify::new(),

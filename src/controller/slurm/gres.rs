@@ -97,7 +97,10 @@ impl Inventory {
                 device,
             });
         }
-        if order == GresOrder::PciAddress {
+        // slurmctld keeps each place's type and cores until it is reconfigured, so where those differ
+        // the order must be slurmd's. Without `AutoDetect`, that is the order of the files.
+        let are_alike = gpus.is_sorted_by(|a, b| (&a.model, &a.cores) == (&b.model, &b.cores));
+        if order == GresOrder::PciAddress && (site.detects_gpus || are_alike) {
             gpus.sort_by_key(|offered| offered.device.gpu.pci_address.clone());
         }
         for (kind, name) in SHARED.into_iter().enumerate() {

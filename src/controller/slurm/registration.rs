@@ -9,8 +9,8 @@ use nix::sys::sysinfo::sysinfo;
 
 use super::agent::{Agent, View};
 use super::conf::{Shape, Site};
-use super::gres::{GresOrder, Inventory};
-use super::records::{gres_order_memo, lock};
+use super::gres::Inventory;
+use super::records::lock;
 use super::wire::numbers::kind;
 use super::wire::{Pong, RELEASE, Registered, Registration};
 use crate::config::Config;
@@ -42,7 +42,7 @@ impl Agent {
     }
 
     async fn survey_for(&self, new_site: Option<Site>) -> anyhow::Result<()> {
-        let (devices, order) = (self.node.devices().await?, self.gres_order().await?);
+        let (devices, order) = (self.node.devices().await?, self.gres_order);
         self.view.send_modify(|view| {
             let (site, topology) =
                 (new_site.map_or_else(|| view.site.clone(), Arc::new), view.topology.clone());
@@ -53,21 +53,6 @@ impl Agent {
             });
         });
         Ok(())
-    }
-
-    /// Earlier releases went by minor. The controller holds each job's GPUs by their places in the
-    /// list, so the order changes only while no job is here.
-    async fn gres_order(&self) -> anyhow::Result<GresOrder> {
-        if let Some(order) = *lock(&self.gres_order) {
-            return Ok(order);
-        }
-        for slot in self.jobs.all() {
-            if slot.entry.lock().await.record.run.is_some() {
-                return Ok(GresOrder::Minor);
-            }
-        }
-        self.node.set_memos(vec![gres_order_memo(GresOrder::PciAddress)?]).await?;
-        Ok(*lock(&self.gres_order).insert(GresOrder::PciAddress))
     }
 
     /// Reads Slurm's files again, and adds them to our own configuration or to its successor.

@@ -11,7 +11,7 @@ tests![
     a_gpu_that_fails_or_is_taken_drains_the_node,
     slurm_hooks_and_nvml_number_the_cards_alike,
     the_gres_order_of_an_earlier_release_stays_while_its_jobs_run,
-    the_controller_prefers_a_bridged_pair,
+    the_controller_learns_which_cards_are_bridged,
     jobs_stay_in_slurms_queue_until_the_fabric_is_up,
     each_job_opens_the_imex_channel_that_slurm_gave_it,
 ];
@@ -168,33 +168,40 @@ fn slurm_hooks_and_nvml_number_the_cards_alike() {
 }
 
 fn the_gres_order_of_an_earlier_release_stays_while_its_jobs_run() {
-    let mut cluster = with_gpus("gpu:3", "AutoDetect=nvml", false);
-    let first_card =
-        |cluster: &Cluster| cluster.alice("srun -Q --gres gpu:1 printenv JOBFENCE_GPUS").ok();
+    let mut cluster = with_gpus("gpu:2", "Name=gpu File=/dev/nvidia[200,202]", false);
+    let first = |cluster: &Cluster| {
+        cluster.alice("srun -Q --gres gpu:1 sh -c 'echo $SLURM_STEP_GPUS $JOBFENCE_GPUS'").ok()
+    };
+    assert_eq!(first(&cluster), "0 GPU-a");
     let id = cluster.occupy("alice", "", "", "");
     cluster.stop("n1", SIGKILL);
     let journal = rusqlite::Connection::open(cluster.bed.beside("n1.state/journal.db")).unwrap();
     assert_eq!(journal.execute("DELETE FROM memos WHERE key = 'slurm/gres-order'", []), Ok(1));
     drop(journal);
     cluster.start_node("n1");
-    assert_eq!(first_card(&cluster), "GPU-b");
+    assert_eq!(first(&cluster), "0 GPU-b");
     cluster.bed.open_gate(id);
-    cluster.await_node("n1", "idle");
-    until("the order changes on the idle node", || {
-        cluster.root("scontrol reconfigure");
-        first_card(&cluster) == "GPU-a"
+    until("the order changes when the idle node restarts", || {
+        cluster.await_node("n1", "idle");
+        cluster.stop("n1", SIGKILL);
+        cluster.start_node("n1");
+        first(&cluster) == "0 GPU-a"
     });
 }
 
-fn the_controller_prefers_a_bridged_pair() {
+fn the_controller_learns_which_cards_are_bridged() {
     let cluster = Cluster::with(&Layout {
         node: "Gres=gpu:3",
-        files: &[("gres.conf", "Name=gpu File=/dev/nvidia[200-202]")],
+        slurm_conf: "DebugFlags=Gres",
+        files: &[("gres.conf", "Name=gpu File=/dev/nvidia[200-202] Cores=0-3")],
         gpus: Some("nvlink GPU-a af\nnvlink GPU-c 3b"),
         config: CONFIG,
         ..Layout::default()
     });
-    assert_eq!(cluster.alice("srun -Q --gres gpu:2 printenv JOBFENCE_GPUS").ok(), "GPU-a,GPU-c");
+    cluster.alice("srun --gres gpu:2 true").ok();
+    for row in ["links[0]:-1, 0, 1", "links[1]:0, -1, 0", "links[2]:1, 0, -1"] {
+        assert_has(cluster.log("slurmctld"), row);
+    }
 }
 
 fn jobs_stay_in_slurms_queue_until_the_fabric_is_up() {
