@@ -1,4 +1,4 @@
--- A policy for a lab's GPU server: the cards go round, and none idles for want of CPUs.
+-- A policy for a lab's GPU server: the cards go round, and CPU jobs have cores beside them.
 -- Copy it beside the configuration, set the figures below, and name it in `policy.script`.
 
 local HOUR = 3600
@@ -40,7 +40,7 @@ function crane_job_submit(job_desc, part_list, submit_uid)
         crane.log_user("the time limit is %d hours; set it with --time", job_desc.time_limit // HOUR)
     end
 
-    -- One CPU cannot feed a whole card with data.
+    -- Left to the default, GPU jobs on all cards would take all cores.
     local per_gpu = math.min(CPUS_PER_GPU, node.cpu_count // math.max(gpus_in(node), gpus))
     if asked.cpu_count == 0 and not asked.device_map.gpu.shared and per_gpu * gpus > 1 then
         job_desc.cpus_per_task = per_gpu * gpus

@@ -16,6 +16,7 @@ tests![
     the_recovery_action_decides_where_the_xid_does_not,
     a_card_without_memory_of_its_own_is_given_whole,
     a_driver_that_lists_processes_wrongly_is_refused,
+    a_numa_node_that_has_cpus_is_not_taken_for_a_cards,
     a_job_gets_a_bridged_pair,
     a_job_with_all_cards_and_no_cpus_named_gets_the_node,
 ];
@@ -187,6 +188,11 @@ fn a_driver_that_lists_processes_wrongly_is_refused() {
     let bed = Bed::with_gpus("driver 535.86.10", "");
     bed.sh(Alice, "jobfence submit --gpus 1 true").fails(1, "install 535.104 or later");
     assert_has(bed.sh(Root, "./enter jobfence doctor").out, "install 535.104 or later");
+}
+
+fn a_numa_node_that_has_cpus_is_not_taken_for_a_cards() {
+    let card = &Bed::with_gpus("numa GPU-c 0\nleak GPU-c 900", "").gpus()["gpus"][1];
+    assert_eq!((card["numa_node"].as_u64(), card.text("/state")), (None, "withheld"));
 }
 
 fn a_job_gets_a_bridged_pair() {

@@ -145,8 +145,14 @@ fn numa_node(device: &Device) -> Result<Option<u16>, NvmlError> {
     Ok(match optional(device.numa_node_id()) {
         // The header's answer for a card whose node "is invalid".
         Err(NvmlError::InvalidArg) => None,
-        found => found?.and_then(|node| u16::try_from(node).ok()),
+        found => found?.and_then(|node| u16::try_from(node).ok()).filter(|node| has_no_cpus(*node)),
     })
+}
+
+/// NVIDIA's own mock names the node of the nearest CPUs. To keep jobs off that would be ruinous.
+fn has_no_cpus(node: u16) -> bool {
+    let cpus = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist"));
+    cpus.is_ok_and(|list| list.trim().is_empty())
 }
 
 /// Links only steer placement, so one that cannot be read counts as absent.
