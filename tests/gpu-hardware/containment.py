@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import traceback
+from pathlib import Path
 
 import processes
 
@@ -30,9 +31,11 @@ def carry_out(bench, function, seconds):
     try:
         has_ended = processes.wait_until(lambda: not processes.is_alive(pid), seconds)
     finally:
+        doomed = processes.descendants(pid)
         for number in (signal.SIGTERM, signal.SIGKILL):
             processes.send(-pid, number)
             processes.wait_until(lambda: not processes.is_alive(pid), 0.5)
+        remove_bare_cgroups(doomed)
     with contextlib.suppress(FileNotFoundError):
         vars(bench).update(vars(pickle.loads(saved.read_bytes())))
     asked = [line[2:] for line in processes.read(log.name).splitlines() if line.startswith("? ")]
@@ -41,6 +44,14 @@ def carry_out(bench, function, seconds):
         return f"it was cut short after {seconds:.0f} s{during}"
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     return f"it ended with status {status}{during}" if status else None
+
+
+def remove_bare_cgroups(pids):
+    """A `jobfence run` that is killed while it waits for NVML leaves the empty cgroup that it has made."""
+    for top in map(Path, ("/sys/fs/cgroup", "/sys/fs/cgroup/unified")):
+        for cgroup in (cgroup for pid in pids for cgroup in top.glob(f"jobfence-run-{pid}-*")):
+            with contextlib.suppress(OSError):
+                cgroup.rmdir()
 
 
 def be_part(bench, function, log):

@@ -95,7 +95,8 @@ def await_card(bench, daemon, log, patience):
     processes.wait_until(has_settled, patience, 0.1)
     if not is_offered():
         reasons = [listing.get("problem"), *(card["reason"] for card in listing.get("gpus", []))]
-        raise Lacked(f"a daemon that offers a card: {'; '.join(filter(None, reasons)) or last_words(log)}")
+        reason = "; ".join(filter(None, reasons)) or "NVML gave it no answer in time"
+        raise Lacked(f"a daemon that offers a card: {reason}")
 
 
 def stop(bench, daemon):
@@ -111,20 +112,29 @@ def stop(bench, daemon):
         daemon.kill()
 
 
-def resources():
-    """Three such jobs fit on the host."""
+def resources(is_alone):
+    """Three such jobs fit on the host. One that is alone gets cores, since a quota would slow it."""
     cpus = len(os.sched_getaffinity(0))
     mib = int(min(8192, processes.sizes_mib("/proc/meminfo")["MemTotal"] / 6))
-    return [f"--mem={mib}M", "--cpus-per-task=2" if cpus >= 8 else f"--cpus={cpus * 10 // 3 / 10}"]
+    cpu = f"--cpus-per-task={min(2, cpus)}" if is_alone or cpus >= 8 else f"--cpus={cpus * 10 // 3 / 10}"
+    return [f"--mem={mib}M", cpu]
 
 
 class Job(Worker):
     """A worker in a job. `env_arguments` change its variables after jobfence has set its own."""
 
-    def __init__(self, bench, user="root", gpu=f"--gpu-mem={SHARE_MIB}M", env_arguments=(), trains=False):
+    def __init__(
+        self,
+        bench,
+        user="root",
+        gpu=f"--gpu-mem={SHARE_MIB}M",
+        env_arguments=(),
+        trains=False,
+        is_alone=False,
+    ):
         self.report_path = Path(tempfile.mkdtemp(dir=bench.stage)) / "report.json"
         options = [
-            *resources(),
+            *resources(is_alone),
             f"--user={user}",
             "--time=8",
             "--kill-wait=1",

@@ -14,8 +14,8 @@ from part_work import load_models, model_name
 
 WAYS = {
     "no fence": Bench.bare,
-    "a whole card": functools.partial(Job, gpu="--gpus=1"),
-    "a share": Job,
+    "a whole card": functools.partial(Job, gpu="--gpus=1", is_alone=True),
+    "a share": functools.partial(Job, is_alone=True),
 }
 
 
@@ -120,7 +120,9 @@ def training(bench, question, worker, way):
     began, before = time.monotonic(), cpu_by_pid(roles)
     time.sleep(0.5 if bench.is_brief else 4)
     after, window = cpu_by_pid(roles), time.monotonic() - began
-    ram = {role: sum(processes.ram_mib(pid)["VmRSS"] or 0 for pid in pids) for role, pids in roles.items()}
+    ram = {
+        role: round(sum(processes.ram_mib(pid)["VmRSS"] or 0 for pid in pids)) for role, pids in roles.items()
+    }
     rate = worker.interrupt()["steps_per_second"]
     question.measure(
         f"{rate} with {model_name(bench)}; the first round ended after {first_round} s", rate=rate

@@ -21,7 +21,9 @@ def output_of(command, patience=10, **options):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     try:
         done = subprocess.run(command, timeout=patience, check=False, cwd="/", **streams, **options)
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except subprocess.TimeoutExpired:
+        return 1, f"no answer in {patience} s"
+    except OSError as error:
         return 1, str(error)
     print(done.stdout, flush=True)
     return done.returncode, done.stdout.strip()
@@ -151,6 +153,6 @@ def find_torch(bench):
 def ask_doctor(bench):
     with asking(bench, "jobfence doctor") as question:
         status, text = output_of(
-            [bench.stage / "jobfence", "doctor", "--config", fence.write_config(bench)], 20
+            [bench.stage / "jobfence", "doctor", "--config", fence.write_config(bench)], 60
         )
         question.measure(f"exit {status}: {' '.join(text.splitlines()[-2:])}", output=text)
