@@ -20,6 +20,14 @@ pub(super) fn gpu_findings(config: &Config, inventory: &Inventory) -> Vec<Findin
             "start nvidia-fabricmanager, of the driver's version; if CUDA works without it, set gpu.require_fabric = false",
         ))
     }));
+    findings.extend(lacks_fabric_manager().then(|| {
+        Finding::lacking(
+            "NVLink fabric",
+            Grade::Gap,
+            "the node has NVSwitches and no Fabric Manager runs, so CUDA will fail with error 802",
+            "start nvidia-fabricmanager, of the driver's version",
+        )
+    }));
     let is_device = |path: &Path| path.metadata().is_ok_and(|it| it.file_type().is_char_device());
     let missing = config.gpu.allowed_devices.iter().filter(|path| !is_device(path));
     findings.extend(missing.map(|path| {
@@ -33,6 +41,17 @@ pub(super) fn gpu_findings(config: &Config, inventory: &Inventory) -> Vec<Findin
         )
     }));
     findings
+}
+
+/// Cards before Hopper do not tell the fabric's state.
+fn lacks_fabric_manager() -> bool {
+    // The kernel cuts a process's name to 15 bytes.
+    let is_manager = |process: procfs::process::Process| {
+        process.stat().is_ok_and(|stat| stat.comm == "nv-fabricmanage")
+    };
+    std::fs::read_dir("/proc/driver/nvidia-nvswitch/devices")
+        .is_ok_and(|mut all| all.next().is_some())
+        && procfs::process::all_processes().is_ok_and(|all| !all.flatten().any(is_manager))
 }
 
 fn cards_and_shares(config: &Config, inventory: &Inventory) -> Vec<Finding> {

@@ -5,7 +5,7 @@ use std::fs::File;
 use super::cgroup::{Cgroup, Result};
 use super::controllers::Controller;
 use super::limits::Limit;
-use super::{Fence, FencePlan, Scope, devices, host};
+use super::{Fence, FencePlan, Imex, Scope, devices, host};
 use crate::job::{Bytes, StepId};
 
 /// A server has a thread or two for each of its 60 clients at most.
@@ -59,11 +59,19 @@ impl Fence {
     /// Like `open_new`, for processes that get only the GPUs of `part`.
     pub fn open_part(&self, scope: Scope, part: &FencePlan) -> Result<Option<File>> {
         let opened = self.open_new(scope)?;
-        let has_fewer = (&part.gpus, &part.slices) != (&self.plan.gpus, &self.plan.slices);
-        if let Some(cgroup) = self.cgroup(scope).filter(|_| has_fewer && part.filters_devices) {
-            devices::apply(&cgroup, part)?;
-        }
+        self.cgroup(scope).iter().try_for_each(|cgroup| self.narrow_devices(cgroup, part))?;
         Ok(opened)
+    }
+
+    /// Adds a filter to a cgroup below the job's, if `part` may open less than the job's filter allows.
+    pub(super) fn narrow_devices(&self, cgroup: &Cgroup, part: &FencePlan) -> Result<()> {
+        let has_fewer = (&part.gpus, &part.slices) != (&self.plan.gpus, &self.plan.slices);
+        let lacks_channel = part.imex == Imex::Own(None);
+        if !part.filters_devices || !(has_fewer || lacks_channel) || devices::is_attached(cgroup)? {
+            return Ok(());
+        }
+        let imex = if lacks_channel { Imex::Denied } else { part.imex };
+        devices::apply(cgroup, &FencePlan { imex, ..part.clone() })
     }
 
     /// Disks come and go, as jobs' scratch does.

@@ -16,6 +16,7 @@ use crate::sys::{self, Instruction};
 
 /// Fixed, so it is denied even while no driver is loaded.
 const NVIDIA_MAJOR: u32 = 195;
+const MODESET_MINOR: u32 = 254;
 const CONTROL_MINOR: u32 = 255;
 const IMEX_DRIVER: &str = "nvidia-caps-imex-channels";
 const NVIDIA_VENDOR: &str = "0x10de";
@@ -46,15 +47,14 @@ pub(super) fn apply(cgroup: &Cgroup, plan: &FencePlan) -> Result<()> {
     // The other majors are chosen anew each time the driver loads.
     let drivers = read_file("/proc/devices")?;
     let mut rules = slice_rules(&drivers, own, slices)?;
-    if !own.is_empty() {
-        rules.extend(plan.allowed_devices.iter().filter_map(|path| allowing(path)));
-        rules.extend(imex_rules(&drivers, plan.imex));
-    }
     // A card's render nodes know nothing of slices.
     let rendered = if slices.is_empty() { own } else { &[] };
-    rules.extend(
-        card_rules(&drivers, own).into_iter().chain(render_rules(&render_nodes(), rendered)),
-    );
+    rules.extend(render_rules(&render_nodes(), rendered));
+    if !own.is_empty() {
+        rules.extend(plan.allowed_devices.iter().filter_map(|path| allowing(path)));
+        rules.extend(imex_rule(&drivers, plan.imex));
+    }
+    rules.extend(card_rules(&drivers, own));
     let directory = cgroup.open()?;
     let attach = || {
         sys::attach_device_program(
@@ -85,16 +85,21 @@ fn major_of(proc_devices: &str, driver: &str) -> Option<u32> {
     character_drivers(proc_devices).find(|(_, name)| *name == driver).map(|(major, _)| major)
 }
 
-/// `None` while the node is missing, which `doctor` reports.
+/// `None` while the node is missing, which `doctor` reports, and for a card's own node.
 fn allowing(path: &Path) -> Option<Rule> {
     let number = fs::metadata(path).ok().filter(|found| found.file_type().is_char_device())?.rdev();
     let (major, minor) = (major(number).try_into().ok()?, minor(number).try_into().ok());
-    Some(Rule { allow: true, major, minor })
+    let is_a_card = major == NVIDIA_MAJOR && minor < Some(MODESET_MINOR);
+    (!is_a_card).then_some(Rule { allow: true, major, minor })
 }
 
-/// Until its own channel is known, the job's directory of channels is empty.
-fn imex_rules(proc_devices: &str, imex: Imex) -> Option<Rule> {
-    let minor = if let Imex::Own(channel) = imex { channel } else { None };
+/// A filter can only be narrowed, so the job's own allows all channels until its own is known.
+fn imex_rule(proc_devices: &str, imex: Imex) -> Option<Rule> {
+    let minor = match imex {
+        Imex::Any => None,
+        Imex::Own(channel) => channel,
+        Imex::Denied => return None,
+    };
     Some(Rule { allow: true, major: major_of(proc_devices, IMEX_DRIVER)?, minor })
 }
 

@@ -122,6 +122,7 @@ impl Fence {
             "pid {pid} belongs to the system or to another job"
         );
         logins.ensure()?;
+        self.narrow_devices(&logins, &self.plan)?;
         // sshd may shelter itself from the OOM killer, and would then hang at the job's limit.
         std::fs::write(format!("/proc/{pid}/oom_score_adj"), "0")
             .with_context(|| format!("pid {pid}"))?;

@@ -92,6 +92,8 @@ pub enum Imex {
     Any,
     /// The one that its controller gives it, once a step has named that.
     Own(Option<u32>),
+    /// For a step or a login that starts before that.
+    Denied,
 }
 
 impl FencePlan {

@@ -22,6 +22,8 @@ pub const WATCH_ROLE: &CStr = c"watch-gpus";
 /// A longer gap between readings counts as time unwatched.
 const LONGEST_GAP: Duration = Duration::from_secs(3);
 const LAST_READING_PATIENCE: Duration = Duration::from_secs(2);
+/// The report must fit the outcome file.
+const MAX_FAULTS: usize = 32;
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Monitor {
@@ -52,8 +54,11 @@ pub struct Monitor {
     pub xids: BTreeMap<String, Xids>,
     /// The sum of the utilisation readings, and their count.
     pub busy: (f64, f64),
-    /// What makes a GPU unfit for further jobs; the first for each.
+    /// What makes a GPU unfit for further jobs.
     pub faults: Vec<GpuFault>,
+    /// The UUIDs of the cards that have had an ECC event, and of those with a contained error in the job's part.
+    ecc_errors: BTreeSet<String>,
+    contained_errors: BTreeSet<String>,
     /// The first fault that this job cannot outlive.
     pub fatal: Option<String>,
     /// What the job's own programs caused, and what could not be watched.
@@ -82,6 +87,8 @@ impl Monitor {
             xids: BTreeMap::new(),
             busy: (0.0, 0.0),
             faults: Vec::new(),
+            ecc_errors: BTreeSet::new(),
+            contained_errors: BTreeSet::new(),
             fatal: None,
             notes: Vec::new(),
         }
@@ -257,12 +264,24 @@ impl Monitor {
                 }
                 let place = if elsewhere { " in another slice" } else { "" };
                 match needed {
+                    Recovery::NotNeeded if number == xid::CONTAINED_ECC_ERROR && !elsewhere => {
+                        self.contained_errors.insert(uuid.clone());
+                        return self.weigh_contained_error(&uuid, minor);
+                    }
                     Recovery::NotNeeded => return,
+                    // Each survey withholds the card for as long as the driver asks for this.
+                    Recovery::Elsewhere => {
+                        let asked =
+                            "the driver asks for a reboot, or for peer traffic to be mended";
+                        return self.note(format!("GPU {minor} raised XID {number}, and {asked}"));
+                    }
                     Recovery::AfterDrain => (format!("raised XID {number}{place}"), false),
                     Recovery::Now => (format!("raised the fatal XID {number}{place}"), !elsewhere),
                 }
             }
             Mishap::UncorrectableEcc { elsewhere } => {
+                self.ecc_errors.insert(uuid.clone());
+                self.weigh_contained_error(&uuid, minor);
                 ("had an uncorrectable ECC error".to_owned(), !elsewhere)
             }
             Mishap::NeedsReset => ("needs a reset".to_owned(), true),
@@ -271,11 +290,19 @@ impl Monitor {
         let reason = format!("GPU {minor} {what}");
         if ends_job {
             self.fatal.get_or_insert_with(|| reason.clone());
-        } else {
-            self.note(format!("{reason}, so it takes no further job; this one was left to run"));
+        } else if self.fatal.is_none() {
+            self.note(format!("{reason}, so it takes no further job"));
         }
-        if self.faults.iter().all(|fault| fault.uuid != uuid) {
-            self.faults.push(GpuFault { reason, uuid });
+        let fault = GpuFault { reason, uuid };
+        if !self.faults.contains(&fault) && self.faults.len() < MAX_FAULTS {
+            self.faults.push(fault);
+        }
+    }
+
+    /// An ECC event names no slice. The XID that comes with it, before or after, does.
+    fn weigh_contained_error(&mut self, uuid: &str, minor: u32) {
+        if self.ecc_errors.contains(uuid) && self.contained_errors.contains(uuid) {
+            self.fatal.get_or_insert_with(|| format!("GPU {minor} had an uncorrectable ECC error"));
         }
     }
 

@@ -93,19 +93,23 @@ impl Card {
 
     /// Why CUDA would fail on it, whoever else is using it.
     pub fn unfitness(&self) -> Option<String> {
-        self.ailment.clone().or_else(|| match &self.fabric {
-            Fabric::Ready => None,
-            Fabric::Awaited => Some(Fabric::AWAITED.to_owned()),
-            Fabric::Failed(error) => Some(format!(
-                "it could not join the NVLink fabric ({error}); see nvidia-fabricmanager's log"
-            )),
-        })
+        self.ailment.clone().or_else(|| self.fabric.obstacle())
     }
 }
 
 impl Fabric {
     pub const AWAITED: &str =
         "it has not yet joined the NVLink fabric, which nvidia-fabricmanager sets up";
+
+    pub fn obstacle(&self) -> Option<String> {
+        match self {
+            Self::Ready => None,
+            Self::Awaited => Some(Self::AWAITED.to_owned()),
+            Self::Failed(error) => Some(format!(
+                "it could not join the NVLink fabric ({error}); see nvidia-fabricmanager's log"
+            )),
+        }
+    }
 }
 
 impl Use {

@@ -82,9 +82,7 @@ pub(super) enum News {
 struct Watched<'a> {
     gpu: &'a Gpu,
     device: Device<'a>,
-    /// The GPU instances of the job's slices. We hold no handle of a slice: the driver destroys no
-    /// instance that a client has looked at, and a lookup looks at the neighbours' too.
-    instances: Vec<u32>,
+    slices: Vec<&'a Slice>,
     /// When the processes were last sampled, by our clock and by the driver's.
     sampled: (Instant, u64),
     /// One set for each card, so that no further call is needed to tell whose an event is.
@@ -112,9 +110,8 @@ fn follow(assignment: &Assignment, supervisor: &mut Channel) -> anyhow::Result<(
         let events = subscribe(&nvml, &device)
             .map(Some)
             .or_else(|error| supervisor.send(&gap(gpu, "faults", &error)).map(|()| None))?;
-        let own = assignment.slices.iter().filter(|slice| slice.spot.gpu == gpu.uuid);
-        let instances = own.map(|slice| slice.gpu_instance).collect();
-        cards.push(Watched { gpu, device, instances, sampled: (Instant::now(), 0), events });
+        let slices = assignment.slices.iter().filter(|slice| slice.spot.gpu == gpu.uuid).collect();
+        cards.push(Watched { gpu, device, slices, sampled: (Instant::now(), 0), events });
     }
     let longest_pause = if assignment.is_shared { SHORTEST_PAUSE } else { LONGEST_PAUSE };
     // The job waits for the first reading.
@@ -201,9 +198,8 @@ impl Watched<'_> {
     fn next_event(&self, events: &EventSet) -> Result<Mishap, NvmlError> {
         const NO_INSTANCE: u32 = u32::MAX;
         let event = wait_for_event(self.device.nvml(), events)?;
-        let is_own = self.instances.is_empty() || self.instances.contains(&event.gpuInstanceId);
+        let is_own = self.owns(Some(event.gpuInstanceId));
         if event.eventType & EventTypes::DOUBLE_BIT_ECC_ERROR.bits() != 0 {
-            // An XID follows, which names the slice.
             return Ok(Mishap::UncorrectableEcc { elsewhere: !is_own });
         }
         let number = event.eventData;
@@ -221,7 +217,7 @@ impl Watched<'_> {
         if health::recovery(&self.device)? == Some(Recovery::Now) {
             return Ok(Some(Mishap::NeedsReset));
         }
-        let elsewhere = !self.instances.is_empty();
+        let elsewhere = !self.slices.is_empty();
         Ok(health::has_uncorrected_errors(&self.device)?
             .then_some(Mishap::UncorrectableEcc { elsewhere }))
     }
@@ -235,20 +231,42 @@ impl Watched<'_> {
             reading.busy_percent_by_pid = self.sample_processes();
             return Ok(());
         }
-        let is_whole = self.instances.is_empty();
-        reading.used.0 += if is_whole && !self.gpu.has_system_memory() {
-            usage::used(&self.device.memory_info()?).0
-        } else {
-            let own = usage::processes(&self.device)?.into_values().filter(|process| {
-                is_whole || process.gpu_instance.is_some_and(|id| self.instances.contains(&id))
-            });
-            own.filter_map(|process| Some(process.memory?.0)).sum()
-        };
-        if is_whole {
+        reading.used.0 += self.memory_in_use()?.0;
+        if self.slices.is_empty() {
             let rates = optional(self.device.utilization_rates())?;
             reading.busy_percent.extend(rates.map(|rates| rates.gpu));
         }
         Ok(())
+    }
+
+    fn owns(&self, gpu_instance: Option<u32>) -> bool {
+        self.slices.is_empty()
+            || self.slices.iter().any(|own| Some(own.gpu_instance) == gpu_instance)
+    }
+
+    /// Of a whole card, or of the job's slices. Those are read through the card where that is allowed:
+    /// the driver destroys no instance that a client has looked at, and a lookup looks at the neighbours' too.
+    fn memory_in_use(&self) -> Result<Bytes, NvmlError> {
+        if self.slices.is_empty() && !self.gpu.has_system_memory() {
+            return Ok(usage::used(&self.device.memory_info()?));
+        }
+        let sum = match usage::processes(&self.device) {
+            Err(NvmlError::NoPermission) if !self.slices.is_empty() => {
+                let read = |slice: &&Slice| {
+                    Ok(usage::used(
+                        &self.device.nvml().device_by_uuid(&*slice.uuid)?.memory_info()?,
+                    )
+                    .0)
+                };
+                self.slices.iter().map(read).sum::<Result<_, NvmlError>>()?
+            }
+            processes => {
+                let own =
+                    processes?.into_values().filter(|process| self.owns(process.gpu_instance));
+                own.filter_map(|process| Some(process.memory?.0)).sum()
+            }
+        };
+        Ok(Bytes(sum))
     }
 
     /// A failure here must not cost the reading, which is what holds the limit.

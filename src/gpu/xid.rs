@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 const FATAL: [u64; 20] =
     [46, 48, 54, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158, 159];
 
+/// An uncorrectable ECC error that has hit one application only.
+pub const CONTAINED_ECC_ERROR: u64 = 94;
+
 /// Whether only the driver's recovery action can tell if the card is fit. That goes for NVLink's
 /// errors, whose events lack the sub-case, and for numbers newer than our lists.
 pub fn is_undecided(xid: u64) -> bool {
@@ -16,9 +19,12 @@ pub fn is_undecided(xid: u64) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Recovery {
     NotNeeded,
+    /// Of the node or its peer traffic, and not of this card. When one card is lost, the driver
+    /// asks on all of them for a reboot.
+    Elsewhere,
     /// Running work may finish first.
     AfterDrain,
-    /// A reset or a reboot.
+    /// A reset of the card or its bus.
     Now,
 }
 
@@ -26,8 +32,9 @@ impl Recovery {
     pub fn from_nvml(action: u64) -> Self {
         match action {
             0 => Self::NotNeeded,
-            // A reset of the card or its bus, or a reboot of the node or the system.
-            1 | 2 | 6 | 7 => Self::Now,
+            1 | 6 => Self::Now,
+            // Reboot the node, drain peer traffic, recover the IMEX domain, reboot the system.
+            2 | 3 | 5 | 7 => Self::Elsewhere,
             _ => Self::AfterDrain,
         }
     }

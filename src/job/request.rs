@@ -148,7 +148,7 @@ impl Offer {
         let cpu = self.cpu(spec)?;
         let (gpus, gpu_share) = self.gpus.resolve(spec)?;
         let cpu = match (cpu, &gpus) {
-            (CpuRequest::Cores { count }, Some(gpus)) if spec.cpus_per_task.is_none() => {
+            (CpuRequest::Cores { count }, Some(gpus)) if spec.takes_cpus_from_gpus() => {
                 CpuRequest::Cores { count: count.max(self.cpus_of_gpus(gpus, gpu_share)) }
             }
             (cpu, _) => cpu,
@@ -358,8 +358,8 @@ mod tests {
         let cases = [
             (r#"{"gpus": 1}"#, 16, 16_000),
             (r#"{"gpus": 3}"#, 50, 50_000),
-            (r#"{"gpus": 1, "ntasks": 1}"#, 16, 16_000),
-            (r#"{"gpus": 1, "ntasks": 20}"#, 20, 20_000),
+            (r#"{"gpus": 1, "ntasks": 3}"#, 3, 3000),
+            (r#"{"gpus": 1, "mem_per_cpu": 8000}"#, 1, 8000),
             (r#"{"gpus": 1, "mem": 5}"#, 16, 5),
             (r#"{"gpus": 1, "cpus_per_task": 2}"#, 2, 2000),
             (r#"{"gpus": 1, "cpus": 3}"#, 3, 3000),

@@ -251,6 +251,16 @@ impl Spec {
         at_most_one(&[("exclusive", self.exclusive), ("cpu_list", self.cpu_list.is_some())])
     }
 
+    /// Whether it has GPUs, and nothing in it counts CPUs or depends on their number.
+    pub fn takes_cpus_from_gpus(&self) -> bool {
+        let counts_cpus = self.cpus_per_task.or(self.ntasks).is_some()
+            || self.cpu_list.is_some()
+            || self.cpus.is_some()
+            || self.mem_per_cpu.is_some()
+            || self.exclusive;
+        self.wants_gpus() && !counts_cpus
+    }
+
     pub fn wants_gpus(&self) -> bool {
         let asked = self.gpus.as_ref().or(self.gres.as_ref().map(|gres| &gres.request));
         self.gpu_mem.is_some()

@@ -48,7 +48,8 @@ pub struct Device {
     pub slice: Option<Slice>,
     /// How it failed under a job.
     pub withdrawn: Option<String>,
-    pub awaits_fabric: bool,
+    /// Why it is not in its NVLink fabric.
+    pub fabric_obstacle: Option<String>,
 }
 
 impl Device {

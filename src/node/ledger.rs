@@ -12,6 +12,8 @@ use crate::job::{
     SHARE_OVERHEAD, ShareSize, Slice, Spot,
 };
 
+const MAX_DISPLAY_GROWTH: Bytes = Bytes::mib(1024);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
     memory: Bytes,
@@ -142,14 +144,28 @@ impl Ledger {
         self.grants.iter().find(|(_, grant)| holds(grant)).map(|(id, _)| *id)
     }
 
-    /// What the shares of a card may add up to with this one. A display's memory comes and goes, and
-    /// fractions that make up one card must still fit together.
-    fn room_for(&self, request: &Request, gpu: &Gpu) -> Bytes {
-        let is_fraction =
-            request.gpu_share.is_some_and(|share| matches!(share.size, ShareSize::Fraction { .. }));
-        let as_granted = self.grants.values().flat_map(|grant| &grant.gpus);
-        let earlier = as_granted.filter(|held| is_fraction && held.uuid == gpu.uuid);
-        earlier.map(|held| held.usable_memory_bytes).fold(gpu.usable_memory_bytes, Bytes::max)
+    /// Whether a fraction of a card fits beside its holders' parts, each of the card as it was then.
+    /// A display's memory comes and goes, and two halves must still fit together.
+    fn fits_by_fractions(&self, request: &Request, gpu: &Gpu) -> bool {
+        let Some(GpuShare { size: ShareSize::Fraction { parts, of }, .. }) = request.gpu_share
+        else {
+            return false;
+        };
+        let held = self.grants.values().flat_map(|grant| {
+            let same = grant.gpus.iter().filter(|held| held.uuid == gpu.uuid);
+            same.map(|held| (grant.gpu_memory, held.usable_memory_bytes.0))
+        });
+        let millionths = |(memory, usable): (Option<Bytes>, u64)| {
+            let has_held = usable <= gpu.usable_memory_bytes.0 + MAX_DISPLAY_GROWTH.0;
+            ((memory?.0 + SHARE_OVERHEAD.0) * 1_000_000).checked_div(usable).filter(|_| has_held)
+        };
+        let own = (u64::from(parts) * 1_000_000).checked_div(of.into());
+        request.gpu_memory_on(gpu).is_some()
+            && held
+                .map(millionths)
+                .chain([own])
+                .sum::<Option<u64>>()
+                .is_some_and(|sum| sum <= 1_000_000)
     }
 
     /// A slice is the strongest fence, and a card in MIG mode serves nothing else. So a size is
@@ -174,7 +190,8 @@ impl Ledger {
             let shares =
                 self.holders(gpu).map(|(_, memory)| memory).chain([request.gpu_memory_on(gpu)]);
             let taken: Option<u64> = shares.map(|memory| Some(memory?.0 + SHARE_OVERHEAD.0)).sum();
-            self.room_for(request, gpu).0.checked_sub(taken?)
+            let room = gpu.usable_memory_bytes.0.checked_sub(taken?);
+            room.or_else(|| self.fits_by_fractions(request, gpu).then_some(0))
         };
         let is_free = |gpu: &&Gpu| self.holders(gpu).next().is_none();
         // Cards that are shared already come first, the fullest of them, so that others stay whole.

@@ -8,6 +8,8 @@ mod disk_watch;
 mod ending;
 mod environment;
 mod errands;
+#[cfg(test)]
+mod formats;
 mod full_disks;
 mod further;
 mod gpu_variables;

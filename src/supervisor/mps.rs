@@ -122,6 +122,9 @@ impl Job {
             (mps::PIPE_VARIABLE, place.clone()),
             ("CUDA_MPS_LOG_DIRECTORY", place),
         ];
+        // The server needs libcuda, which may be outside the loader's cache, beside NVML.
+        let libraries = self.run.rules.gpu.nvml_library.parent().filter(|path| path.is_absolute());
+        let libraries = libraries.map(|path| ("LD_LIBRARY_PATH", path.display().to_string()));
         let marker = fence.marker().map(|marker| (MARKER_VARIABLE, marker.to_owned()));
         let command = Command {
             argv: [OsText::from(plan.control.clone())]
@@ -135,6 +138,7 @@ impl Job {
             ranks: None,
             env: env
                 .into_iter()
+                .chain(libraries)
                 .chain(marker)
                 .map(|(name, value)| (name.to_owned(), value.into()))
                 .collect(),

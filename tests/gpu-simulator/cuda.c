@@ -126,6 +126,8 @@ __attribute__((destructor)) static void leave(void) {
 int cuInit(unsigned flags) {
     if (device_count && !flags) return SUCCESS;
     read_node();
+    int is_denied = open("/dev/nvidiactl", O_RDONLY) < 0 && errno == EPERM;
+    if (is_denied && injected("no-control-node")) return injected("no-control-node");
     find_devices();
     join_mps();
     if (getenv("CUDA_VISIBLE_DEVICES")) keep_only(getenv("CUDA_VISIBLE_DEVICES"));

@@ -26,8 +26,9 @@
  *   ecc UUID                                           the same, and a count of uncorrectable errors
  *   fail FUNCTION hang|crash|ERROR_NUMBER [EVERY]      on each call, or on one in EVERY
  *
- * FUNCTION may also be `mps-daemon`, `mps-server`, `mps-limit`, or `job-limit` for the driver's limit on a
- * job's cgroup. Each change to a card is added to `live/.log`.
+ * FUNCTION may also be `mps-daemon`, `mps-server`, `mps-limit`, `mps-copy`, `job-limit` for the driver's limit on
+ * a job's cgroup, `no-control-node` for cuInit without /dev/nvidiactl, `cuModuleLoadData` or
+ * `cuCheckpointProcessCheckpoint`. Each change to a card is added to `live/.log`.
  */
 #define _GNU_SOURCE
 #include <stdio.h>

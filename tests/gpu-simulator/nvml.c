@@ -303,12 +303,14 @@ struct field_value {
 };
 
 int nvmlDeviceGetFieldValues(struct handle *device, int count, struct field_value *fields) {
-    enum { UNSIGNED_INT = 1, RECOVERY_ACTION = 230 };
+    enum { UNSIGNED_INT = 1, NODE_REBOOT = 2, RECOVERY_ACTION = 230 };
     read_node();
     ENTER(device);
     for (struct field_value *field = fields; field < fields + count; field++) {
         field->type = UNSIGNED_INT;
         field->value = field->id == device->gpu->field ? device->gpu->field_value : 0;
+        /* The driver's wish for a reboot is the whole node's. */
+        if (field->id == RECOVERY_ACTION && !field->value && is_any_lost()) field->value = NODE_REBOOT;
         field->result = field->id == RECOVERY_ACTION && atoi(node.driver) < 570 ? INVALID_ARGUMENT : SUCCESS;
     }
     return SUCCESS;

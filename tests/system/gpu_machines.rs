@@ -14,6 +14,7 @@ tests![
     gpu_jobs_open_imex_channels_and_the_devices_that_the_site_adds,
     an_applications_xid_ends_no_job_and_withdraws_no_card,
     the_recovery_action_decides_where_the_xid_does_not,
+    a_card_that_was_restored_under_its_job_is_withdrawn_again,
     a_card_without_memory_of_its_own_is_given_whole,
     a_driver_that_lists_processes_wrongly_is_refused,
     a_numa_node_that_has_cpus_is_not_taken_for_a_cards,
@@ -54,7 +55,10 @@ fn a_desktops_card_is_used_and_its_memory_comes_off_the_shares() {
     // The other half still fits once the display has grown.
     bed.simulate(&desktop(900));
     until("that is seen", || usable() == headless - 1200.0);
-    bed.run(Bob, &format!("{SMALL} --gres mps:t4:50 ./workload 100")).0.ok();
+    let other_half = bed.hold_gpu(Bob, "--gres mps:t4:50", 100);
+    let third = bed.submit(Bob, &format!("{SMALL} --gres mps:t4:2 true"));
+    until("no more fits", || bed.show(third).text("/reason").contains("a GPU with room"));
+    bed.release(other_half);
     bed.release(half);
 }
 
@@ -79,7 +83,7 @@ fn a_program_that_the_site_names_withholds_no_card() {
 fn of_eight_cards_only_the_lost_one_ends_its_job() {
     let five: String =
         (3..8).map(|n| format!("gpu GPU-{n} 20{n} d{n} 81920 1 NVIDIA H100 80GB HBM3\n")).collect();
-    let facts = format!("{RECENT}{five}mig GPU-7\n");
+    let facts = format!("{five}mig GPU-7\n");
     let bed = Bed::with_gpus(&facts, "");
     let [victim, whole, share] =
         ["--gpu-list GPU-3", "--gpu-list GPU-4", "--gpu-list GPU-5 --gpu-mem 4G"]
@@ -91,13 +95,22 @@ fn of_eight_cards_only_the_lost_one_ends_its_job() {
             .1
             .assert_ended("COMPLETED", "code 0");
     }
-    bed.release(share);
     let withheld = bed.sh(Bob, "jobfence gpus | grep withheld | cut -d' ' -f1").ok();
     assert_eq!(withheld, "203");
-    // NVML gives no events now, so a second card's fault shows only in its state.
     assert_has(bed.show(whole)["notes"].to_string(), "a GPU of this node has fallen off the bus");
-    bed.simulate(&format!("{facts}lost GPU-3\nfield GPU-4 230 1"));
+
+    // A recent driver then asks on every card for a reboot. NVML gives no events now, so a second
+    // card's own fault shows only in its state.
+    bed.simulate(&format!("{RECENT}{facts}lost GPU-3\nfield GPU-4 230 1"));
     bed.wait(whole).assert_ended("NODE_FAIL", "GPU 204 needs a reset");
+    until("the others take no new job", || {
+        bed.gpus()["gpus"][5]["reason"].to_string().contains("asks for a reboot")
+    });
+    bed.release(share);
+    assert_eq!(
+        bed.sh(Bob, "jobfence gpus | grep -e --restore | cut -d' ' -f1 | xargs").ok(),
+        "203 204"
+    );
 }
 
 fn jobs_wait_for_the_fabric() {
@@ -116,13 +129,19 @@ fn jobs_wait_for_the_fabric() {
     }
     let bed = Bed::with_gpus("fabric GPU-c 2 0", "require_fabric = false");
     bed.run(Alice, "--gpus t4:1 true").0.ok();
+    let doctor = "mkdir -p driver/nvidia-nvswitch/devices/0000:c4:00.0; ./enter jobfence doctor";
+    assert_has(bed.sh(Root, doctor).out, "no Fabric Manager runs");
 }
 
 fn gpu_jobs_open_imex_channels_and_the_devices_that_the_site_adds() {
     let nodes = "mkdir dev/nvidia-caps-imex-channels; mknod -m 666 dev/nvidia-caps-imex-channels/channel0 c 4092 0; mknod -m 666 dev/nvidia-modeset c 195 254";
     let cases = [
         ("", "infiniband channel0 uvm 201 ctl"),
-        ("allowed_devices = [\"/dev/nvidia-modeset\"]", "infiniband channel0 modeset uvm 201 ctl"),
+        // Another name for a card's node opens nothing.
+        (
+            "allowed_devices = [\"/dev/nvidia-modeset\", \"/dev/./nvidia200\"]",
+            "infiniband channel0 modeset uvm 201 ctl",
+        ),
     ];
     for (config, opened) in cases {
         let bed = Bed::with_gpus("", config);
@@ -173,6 +192,18 @@ fn the_recovery_action_decides_where_the_xid_does_not() {
     }
 }
 
+fn a_card_that_was_restored_under_its_job_is_withdrawn_again() {
+    let bed = Bed::with_gpus("", "");
+    let id = watched_job(&bed, "--gpus t4:1");
+    bed.simulate("xid GPU-c 999");
+    until("it is withdrawn", || bed.sh(Root, "jobfence gpus --restore 201").status.success());
+    bed.sh(Alice, &format!("jobfence update {id} --comment news")).ok();
+    assert!(bed.gpus()["gpus"][1]["reason"].is_null());
+    bed.simulate("xid GPU-c 999\nxid GPU-c 119");
+    bed.wait(id).assert_ended("NODE_FAIL", "XID 119");
+    assert_has(bed.gpus().text("/gpus/1/reason"), "XID 119 under job 1");
+}
+
 fn a_card_without_memory_of_its_own_is_given_whole() {
     let bed = Bed::with_gpus("integrated GPU-c", "");
     let id = bed.hold_gpu(Alice, "--gpus t4:1", 900);
@@ -215,4 +246,15 @@ fn a_job_with_all_cards_and_no_cpus_named_gets_the_node() {
     bed.link();
     assert_eq!(bed.sh(Alice, "srun --gres gpu:3 nproc").ok(), whole_node.0);
     assert_eq!(bed.run(Alice, "--gpus 3 --mem 32M --cpu-list 0 nproc").0.ok(), "1");
+
+    // A default is never why a job is refused.
+    let each = whole_node.1 / MIB * 0.9;
+    for config in [
+        "users.'*'.cpus = 1".to_owned(),
+        format!("partitions.main.default_mem_per_cpu = {each:.0}"),
+    ] {
+        let (_, report) =
+            Bed::with_gpus("", &format!("[queue]\n{config}")).run(Alice, "--gpus 3 true");
+        assert_eq!(report["requested"]["cpu"]["count"], 1, "{config}");
+    }
 }

@@ -52,18 +52,18 @@ mod standalone;
 mod terminal;
 mod time;
 mod tmpdir;
+mod upgrade;
 mod verify;
 
 use std::process::ExitCode;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use libtest_mimic::{Arguments, Completion, Trial};
 
-fn main() -> ExitCode {
-    // A suite that runs in the background may inherit these as ignored, and would pass that on.
-    for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP] {
-        signal_hook::flag::register_conditional_default(signal, std::sync::Arc::new(true.into()))
-            .unwrap();
-    }
+static DURATIONS: Mutex<Vec<(Duration, &str)>> = Mutex::new(Vec::new());
+
+fn all_tests() -> Vec<(&'static str, fn())> {
     let modules = [
         api::TESTS,
         arrays::TESTS,
@@ -117,11 +117,13 @@ fn main() -> ExitCode {
         terminal::TESTS,
         time::TESTS,
         tmpdir::TESTS,
+        upgrade::TESTS,
         verify::TESTS,
         host::clients::TESTS,
         host::clock::TESTS,
         host::containers::TESTS,
         host::executor::TESTS,
+        host::manual::TESTS,
         host::nvidia::TESTS,
         host::openapi::TESTS,
         host::prometheus::TESTS,
@@ -139,16 +141,43 @@ fn main() -> ExitCode {
         guest::power::TESTS,
         guest::slurm::TESTS,
     ];
-    let trials = modules.concat().into_iter().map(|(path, test)| {
-        let name = path.trim_start_matches("system::");
+    let named = |(path, test): (&'static str, fn())| (path.trim_start_matches("system::"), test);
+    modules.concat().into_iter().map(named).collect()
+}
+
+fn main() -> ExitCode {
+    // A suite that runs in the background may inherit these as ignored, and would pass that on.
+    for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP] {
+        signal_hook::flag::register_conditional_default(signal, std::sync::Arc::new(true.into()))
+            .unwrap();
+    }
+    let is_strict = std::env::var_os("JOBFENCE_TEST_STRICT").is_some();
+    let trials = all_tests().into_iter().map(|(name, test)| {
         Trial::ignorable_test(name, move || match harness::obstacle(name) {
-            Some(why) if std::env::var_os("JOBFENCE_TEST_STRICT").is_some() => Err(why.into()),
+            Some(why) if is_strict => Err(why.into()),
             Some(why) => Ok(Completion::ignored_with(why)),
             None => {
+                let began = Instant::now();
                 test();
+                DURATIONS.lock().unwrap().push((began.elapsed(), name));
                 Ok(Completion::Completed)
             }
         })
     });
-    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+    let arguments = Arguments::from_args();
+    let conclusion = libtest_mimic::run(&arguments, trials.collect());
+    print_slow_tests();
+    if is_strict && !arguments.list && conclusion.num_passed + conclusion.num_failed == 0 {
+        eprintln!("no test matches the filter {:?}", arguments.filter.unwrap_or_default());
+        return ExitCode::FAILURE;
+    }
+    conclusion.exit_code()
+}
+
+fn print_slow_tests() {
+    let mut durations = DURATIONS.lock().unwrap();
+    durations.sort_by(|a, b| b.cmp(a));
+    for (time, name) in durations.iter().take_while(|(time, _)| time.as_secs() >= 10) {
+        println!("slow: {:3} s  {name}", time.as_secs());
+    }
 }

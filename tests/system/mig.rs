@@ -57,7 +57,12 @@ fn a_slice_is_made_fenced_and_destroyed_beside_a_neighbour() {
     let steal =
         format!("{SMALL} --gpus 1g.10gb:1 -- env CUDA_VISIBLE_DEVICES=MIG-d-1 ./workload 1");
     bed.run(Alice, &steal).0.fails(1, "CUDA error 100");
-    let (_, report) = bed.run(Alice, &format!("{SMALL} --gpus 1g.10gb:1 ./workload 10240"));
+    let seen =
+        "until jobfence show $JOBFENCE_JOB_ID | grep -q \"600 MiB of GPU\"; do sleep 0.1; done";
+    let (_, report) = bed.run(
+        Alice,
+        &format!("{SMALL} --gpus 1g.10gb:1 ./workload 500 sh -c '{seen}; ./workload 10240'"),
+    );
     report.assert_ended("FAILED", "of the job's 9.8 GiB limit");
 
     until("only the neighbour's is left", || bed.live("instance").len() == 1);
@@ -258,17 +263,23 @@ fn an_xid_is_noted_for_its_own_slice_only() {
     assert_eq!(notes, [false, true]);
 }
 
-/// 500 jobs, so 500 carves and 500 releases, and more where a failure makes one be done again.
 fn a_fault_in_one_slice_ends_no_other_slices_job() {
+    fail_one_slice("ecc GPU-d\nxid GPU-d 95 2", "fatal XID 95", "XID 95 in another slice");
+    for events in ["ecc GPU-d\nxid GPU-d 94 2", "xid GPU-d 94 2\necc GPU-d"] {
+        fail_one_slice(events, "uncorrectable ECC error", "uncorrectable ECC error");
+    }
+}
+
+fn fail_one_slice(events: &str, reason: &str, neighbours_note: &str) {
     let bed = Bed::with_gpus(&facts(""), "");
     let [neighbour, victim] = [Bob, Alice].map(|user| bed.hold_gpu(user, "--gpus 1g.10gb:1", 100));
     for id in [neighbour, victim] {
         until("it is watched", || bed.show(id).number("/usage/gpu/memory_peak_bytes") > 0.0);
     }
-    bed.simulate(&facts("ecc GPU-d\nxid GPU-d 95 2"));
-    bed.wait(victim).assert_ended("NODE_FAIL", "fatal XID 95");
+    bed.simulate(&facts(events));
+    bed.wait(victim).assert_ended("NODE_FAIL", reason);
     until("the neighbour has heard", || {
-        bed.show(neighbour)["notes"].to_string().contains("XID 95 in another slice")
+        bed.show(neighbour)["notes"].to_string().contains(neighbours_note)
     });
     assert_has(bed.gpus().text("/gpus/3/reason"), "--restore");
     bed.release(neighbour);
@@ -278,10 +289,14 @@ fn an_ordinary_user_runs_on_a_slice_without_a_daemon() {
     let bed = Bed::with_gpus_only(&facts(""));
     make_foreign(&bed, "3 9 4 1");
     let as_alice = format!("setpriv --reuid {} --regid 1 --clear-groups", Alice.name());
-    let line = "jobfence run --standalone --gpus 3g.40gb:1 printenv CUDA_VISIBLE_DEVICES";
+    let line = "jobfence run --standalone --report report.json --gpus 3g.40gb:1 printenv CUDA_VISIBLE_DEVICES";
     assert_eq!(bed.sh(Root, &format!("./enter {as_alice} {line}")).ok(), "MIG-d-3");
+    // That of the idle slice.
+    let report: serde_json::Value = serde_json::from_str(&bed.file("report.json")).unwrap();
+    assert_eq!(report.number("/usage/gpu/memory_peak_bytes"), 108.0 * MIB, "{report:#}");
 }
 
+/// 500 jobs, so 500 carves and 500 releases, and more where a failure makes one be done again.
 fn a_thousand_random_steps_with_failures_leak_nothing() {
     let failures = "fail nvmlDeviceCreateGpuInstanceWithPlacement 999 47
         fail nvmlGpuInstanceCreateComputeInstance crash 53\nfail nvmlComputeInstanceDestroy 19 59

@@ -58,6 +58,8 @@ fn each_share_has_a_private_daemon_as_its_own_user() {
     assert_eq!(bed.sh(Alice, &format!("jobfence exec {first} -- {nested}")).out, "0\n");
 
     let pids = mps_pids(&bed, first);
+    let libraries = format!("LD_LIBRARY_PATH={}\0", bed.work.display());
+    assert_has(read(format!("/proc/{}/environ", pids[0])), &libraries);
     until("the peak is seen", || {
         bed.show(first).number("/usage/gpu/memory_peak_bytes") == 1100.0 * MIB
     });

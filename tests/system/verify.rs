@@ -17,7 +17,8 @@ fn results(board: &serde_json::Value) -> String {
 }
 
 fn the_gpu_drills_pass_and_leave_other_jobs_alone() {
-    let bed = Bed::with_gpus(&format!("{H100}mig GPU-d"), "");
+    // Not the usual code for "no device".
+    let bed = Bed::with_gpus(&format!("{H100}mig GPU-d\nfail no-control-node 304"), "");
     let other = bed.hold_gpu(Bob, "--gres mps:t4:20", 2000);
     let board = bed.sh(Root, "LD_LIBRARY_PATH=$PWD jobfence verify --gpu --json").json();
     assert_eq!(

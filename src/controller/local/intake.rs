@@ -58,7 +58,12 @@ impl Local {
     async fn apply_rules(&self, submission: &mut Submission, may_exceed_time: bool) -> Result<()> {
         let user = submission.account().name.clone();
         let spec = &mut submission.spec;
+        let by_gpus =
+            if spec.takes_cpus_from_gpus() { Some(self.node.resolve(spec).await?) } else { None };
         rules::complete(&self.config(), spec, &user, may_exceed_time)?;
+        if let Some(default) = by_gpus {
+            spec.cpus_per_task = rules::cpus_within_limits(&self.config(), spec, &default, &user);
+        }
         let mut request = self.node.resolve(spec).await?;
         if let Some(less) = rules::lesser_memory(&self.config(), spec, &request, &user) {
             spec.mem = Some(less);

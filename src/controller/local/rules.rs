@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::queue::Need;
 use crate::config::Queue;
+use crate::config::queue::Limits;
 use crate::job::{Bytes, Invalid, Request, Spec, Ticket};
 use crate::node::Supply;
 
@@ -86,16 +87,42 @@ pub fn check_nice(nice: Option<i32>, present: i32, by_admin: bool) -> Result<(),
 
 /// The memory to give in place of the node's default or of all there is, where the job may not have that much.
 pub fn lesser_memory(config: &Queue, spec: &Spec, request: &Request, user: &str) -> Option<Bytes> {
-    let ticket = Ticket::of(spec);
-    let limits = [
-        config.partitions.get(&ticket.partition).and_then(|found| found.max_mem),
-        config.limits_of(user).mem,
-        ticket.account.and_then(|name| config.accounts.get(&name)?.limits().mem),
-        ticket.qos.and_then(|name| config.qos.get(&name)?.limits().mem),
-    ];
     let is_open = spec.mem_per_cpu.is_none() && spec.mem.is_none_or(|mem| mem.0 == 0);
-    let most = limits.into_iter().flatten().min().map(|most| Bytes::mib(1.max(most.0 >> 20)));
+    let most = tightest_limits(config, spec, user).mem.map(|most| Bytes::mib(1.max(most.0 >> 20)));
     most.filter(|most| is_open && request.memory_bytes > *most)
+}
+
+/// The CPUs to give in place of its GPUs' part, `default`, where a limit or the partition's memory
+/// for each CPU would not allow that many.
+pub fn cpus_within_limits(
+    config: &Queue,
+    spec: &Spec,
+    default: &Request,
+    user: &str,
+) -> Option<u32> {
+    let (limits, cpus) = (tightest_limits(config, spec, user), default.cpu.share()?.cpus_needed());
+    let memory = limits.mem.map_or(default.memory_bytes, |most| most.min(default.memory_bytes));
+    let by_memory =
+        spec.mem_per_cpu.and_then(|each| u32::try_from(memory.0.checked_div(each.0)?).ok());
+    let most = limits.cpus.filter(|most| *most < cpus).into_iter().chain(by_memory).min()?;
+    Some(most.clamp(1, cpus.max(1)))
+}
+
+fn tightest_limits(config: &Queue, spec: &Spec, user: &str) -> Limits {
+    let ticket = Ticket::of(spec);
+    let mem = config.partitions.get(&ticket.partition).and_then(|found| found.max_mem);
+    let all = [
+        Some(Limits { mem, cpus: None, gpus: None }),
+        Some(config.limits_of(user)),
+        ticket.account.and_then(|name| Some(config.accounts.get(&name)?.limits())),
+        ticket.qos.and_then(|name| Some(config.qos.get(&name)?.limits())),
+    ];
+    let all = || all.iter().flatten();
+    Limits {
+        cpus: all().filter_map(|limits| limits.cpus).min(),
+        mem: all().filter_map(|limits| limits.mem).min(),
+        gpus: all().filter_map(|limits| limits.gpus).min(),
+    }
 }
 
 /// Refuses what could never run within the limits.

@@ -9,7 +9,6 @@ use super::agent::Agent;
 use super::records::{ToldDrain, drain_memo};
 use super::wire::numbers::{code, kind, node_state};
 use super::wire::{NodeQuery, NodeState, NodeUpdate};
-use crate::gpu::Fabric;
 use crate::job::{Cause, Report, State, Uid};
 use crate::node::{Device, DrainCause};
 use crate::supervisor::UNBUILT_FENCE;
@@ -42,7 +41,7 @@ impl Agent {
                 () = self.unsupported.changed.notified() => {}
                 () = tokio::time::sleep(ASK_EVERY), if !is_settled => {
                     self.recheck_unsupported().await;
-                    if self.awaited_fabric().await?.is_some() {
+                    if self.fabric_obstacle().await?.is_some() {
                         self.node.gpus().await?;
                     }
                 }
@@ -113,7 +112,7 @@ impl Agent {
             (format!("{SIGNATURE}{reason}").chars().take(LONGEST_REASON).collect(), is_down)
         };
         let unsupported = self.unsupported_setting().map(|reason| (reason, false));
-        let unready = self.awaited_fabric().await?.map(|reason| (reason, false));
+        let unready = self.fabric_obstacle().await?.map(|reason| (reason, false));
         Ok(drain.or(unsupported).or(failed_gpu).or(unready).map(signed))
     }
 
@@ -125,10 +124,10 @@ impl Agent {
     }
 
     /// Jobs wait for the fabric in Slurm's queue, where their time limits do not run.
-    pub async fn awaited_fabric(&self) -> anyhow::Result<Option<String>> {
-        let unready = self.offered_devices().await?.into_iter().find(|device| device.awaits_fabric);
-        Ok(unready
-            .map(|device| format!("GPU {} is withheld: {}", device.gpu.minor, Fabric::AWAITED)))
+    pub async fn fabric_obstacle(&self) -> anyhow::Result<Option<String>> {
+        Ok(self.offered_devices().await?.into_iter().find_map(|device| {
+            Some(format!("GPU {} is withheld: {}", device.gpu.minor, device.fabric_obstacle?))
+        }))
     }
 
     /// Returns whether the node has a drain of its own.

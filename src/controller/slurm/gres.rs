@@ -209,7 +209,7 @@ mod tests {
                     gpu: Gpu::sample(minor, name, ""),
                     slice: None,
                     withdrawn: None,
-                    awaits_fabric: false,
+                    fabric_obstacle: None,
                 }
             });
         let inventory =

@@ -114,7 +114,7 @@ impl Agent {
     /// Returns a line for the log.
     async fn register(&self) -> anyhow::Result<String> {
         // Registering makes the node available, so the controller must hear of this drain first.
-        if (self.unsupported_setting().is_some() || self.awaited_fabric().await?.is_some())
+        if (self.unsupported_setting().is_some() || self.fabric_obstacle().await?.is_some())
             && let Err(error) = self.mirror_drains().await
         {
             tracing::debug!("cannot drain the node before it registers: {error:#}");

@@ -35,10 +35,14 @@ pub fn fault(device: &Device) -> Result<Option<&'static str>, NvmlError> {
         Some("it has had an uncorrectable ECC error, and needs a reset")
     } else if field(device, REMAP_FAILED)? > Some(0) {
         Some("a bad row of its memory could not be remapped")
-    } else if recovery(device)?.is_some_and(|action| action != Recovery::NotNeeded) {
-        Some("the driver asks for a reset or a reboot; see `nvidia-smi -q`")
     } else {
-        None
+        match recovery(device)? {
+            None | Some(Recovery::NotNeeded) => None,
+            Some(Recovery::Elsewhere) => Some(
+                "the driver asks for a reboot, or for its peer traffic to be mended; see `nvidia-smi -q`",
+            ),
+            Some(_) => Some("the driver asks for a reset; see `nvidia-smi -q`"),
+        }
     })
 }
 

@@ -109,7 +109,7 @@ impl Registry {
                 gpu: known.card.gpu.clone(),
                 slice,
                 withdrawn: withdrawn.clone(),
-                awaits_fabric: known.card.fabric == Fabric::Awaited,
+                fabric_obstacle: known.card.fabric.obstacle(),
             };
             let Some(mig) = &known.card.mig else {
                 devices.push(device(None));

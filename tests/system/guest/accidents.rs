@@ -174,7 +174,10 @@ fn fills_its_scratch() {
         let before = free();
         let fill = |place| format!("--mem 32M -- sh -c 'dd if=/dev/zero of={place}/filler bs=1M'");
         bed.run(Alice, &fill("/dev/shm")).1.assert_ended("OUT_OF_MEMORY", "of it scratch files");
-        let (ran, report) = bed.run(Alice, &fill("$TMPDIR"));
+        // Emulation would take minutes to write it all.
+        let reserve = format!("fallocate -l {}M $TMPDIR/reserved", before - 700);
+        let (ran, report) =
+            bed.run(Alice, &fill("$TMPDIR").replace("dd if", &format!("{reserve}; dd if")));
         report.assert_ended("FAILED", "the disk of /var/tmp was nearly full");
         assert!(!ran.err.contains("No space left"), "{ran:?}");
         for place in ["/tmp", "/var/tmp"] {

@@ -80,6 +80,8 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         nix::unistd::access(&hierarchy().join("cgroup.procs"), nix::unistd::AccessFlags::W_OK);
     if test.starts_with("guest::") && !in_guest() {
         Some("needs the guest, which tests/run boots")
+    } else if test.starts_with("upgrade::") && std::env::var_os("JOBFENCE_TEST_RELEASE").is_none() {
+        Some("needs the last release, which tests/upgrade/run builds")
     } else if test.contains("nvidia::") && !fetched().exists() {
         Some("needs NVIDIA's own programs, which tests/fetch downloads")
     } else if test.contains("clients::") && !clients().exists() {

@@ -4,6 +4,7 @@ pub mod clients;
 pub mod clock;
 pub mod containers;
 pub mod executor;
+pub mod manual;
 pub mod nvidia;
 pub mod openapi;
 pub mod prometheus;

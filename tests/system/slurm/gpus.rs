@@ -212,6 +212,9 @@ fn jobs_stay_in_slurms_queue_until_the_fabric_is_up() {
     assert_has(cluster.await_node("n1", "drain"), "has not yet joined the NVLink fabric");
     let id = cluster.sbatch("alice", "--gres gpu:1", "./workload 100 echo ran");
     assert_eq!(cluster.job(id, "JobState"), "PENDING");
+    cluster.bed.simulate("fabric GPU-c 3 10");
+    until("the reason changes", || cluster.await_node("n1", "drain").contains("could not join"));
+    assert_eq!(cluster.job(id, "JobState"), "PENDING");
     cluster.bed.simulate("fabric GPU-c 3 0");
     cluster.assert_completes(id, "ran");
 }
@@ -228,8 +231,10 @@ fn each_job_opens_the_imex_channel_that_slurm_gave_it() {
     // The same devices by another path, as a descriptor from another job would be.
     cluster.root("for n in 0 1 2 3; do mknod -m 666 dev/copy$n c 4092 $n; done");
     let look = "ls /dev/nvidia-caps-imex-channels; for n in 0 1 2 3; do cat dev/copy$n 2>&1 | grep -q permitted || echo opens $n; done";
+    // The script itself has none.
     let step = format!("srun -Q sh -c '{look}'");
-    let jobs = ["alice", "bob"].map(|user| cluster.occupy(user, "--gres gpu:1", &step, &step));
+    let jobs = ["alice", "bob"]
+        .map(|user| cluster.occupy(user, "--gres gpu:1", &format!("{look}; {step}"), &step));
     let channels = jobs.map(|id| {
         let output = cluster.output(id);
         let channel = output.lines().next().unwrap().strip_prefix("channel").unwrap().to_owned();
