@@ -9,6 +9,9 @@ use crate::gpu::Fabric;
 use crate::job::Level;
 use crate::node::Inventory;
 
+const RESET_ADVICE: &str =
+    "see `nvidia-smi -q` and the kernel's log; drain the node before you reset the card or reboot";
+
 pub(super) fn gpu_findings(config: &Config, inventory: &Inventory) -> Vec<Finding> {
     let mut findings = cards_and_shares(config, inventory);
     let unready = inventory.all().into_iter().find(|known| known.card.fabric != Fabric::Ready);
@@ -20,6 +23,12 @@ pub(super) fn gpu_findings(config: &Config, inventory: &Inventory) -> Vec<Findin
             "start nvidia-fabricmanager, of the driver's version; if CUDA works without it, set gpu.require_fabric = false",
         ))
     }));
+    let ailing = inventory.all().into_iter().filter_map(|known| {
+        Some(format!("GPU {} is withheld: {}", known.card.gpu.minor, known.card.ailment.as_ref()?))
+    });
+    findings.extend(
+        ailing.map(|detail| Finding::lacking("GPU health", Grade::Gap, detail, RESET_ADVICE)),
+    );
     findings.extend(lacks_fabric_manager().then(|| {
         Finding::lacking(
             "NVLink fabric",
@@ -64,7 +73,10 @@ fn cards_and_shares(config: &Config, inventory: &Inventory) -> Vec<Finding> {
             "GPUs",
             Grade::Gap,
             problem.clone().unwrap_or_default(),
-            "if the node has GPUs, get `nvidia-smi` working, or set gpu.nvml_library",
+            match inventory.driver_version {
+                Some(_) => RESET_ADVICE,
+                None => "if the node has GPUs, get `nvidia-smi` working, or set gpu.nvml_library",
+            },
         ),
     }];
     let whole = offer.cards.iter().filter(|card| card.slices.is_none());

@@ -13,6 +13,9 @@ const SHELLS: [&str; 12] = [
     "ash", "bash", "busybox", "csh", "bsd-csh", "dash", "fish", "ksh", "mksh", "sh", "tcsh", "zsh",
 ];
 
+/// Their handlers only remove unfinished files, and they end with their input.
+const FILTERS: [&str; 8] = ["bzip2", "gzip", "lz4", "pigz", "pv", "sort", "xz", "zstd"];
+
 /// A pipe's inode.
 pub type Pipe = u64;
 
@@ -66,6 +69,15 @@ impl Member {
     pub fn is_shell(&self) -> bool {
         let is_version = |letter: char| letter.is_ascii_digit() || ".-".contains(letter);
         SHELLS.contains(&self.program.trim_end_matches(is_version))
+    }
+
+    /// `timeout` passes SIGTERM to its whole process group, workers included, and ends with its command.
+    pub fn is_timeout(&self) -> bool {
+        self.program == "timeout"
+    }
+
+    pub fn may_save_on_term(&self) -> bool {
+        self.handles(Signal::TERM) && !FILTERS.contains(&&*self.program)
     }
 
     pub fn handles(&self, signal: Signal) -> bool {

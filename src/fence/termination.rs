@@ -43,6 +43,12 @@ impl Termination {
                 members[pid].program != "srun" || !members.contains_key(&members[pid].parent)
             });
         }
+        if first == FirstToHear::Programs {
+            let parents = members.values().filter_map(|member| members.get(&member.parent));
+            for timeout in parents.filter(|parent| parent.is_timeout()) {
+                pending.remove(&timeout.pid);
+            }
+        }
         Self { first, members, leaders, pending, readers }
     }
 
@@ -97,7 +103,9 @@ impl Termination {
             *waits_below.entry(parent.pid).or_insert_with(|| {
                 let goes_first = match self.first {
                     FirstToHear::Programs => {
-                        !parent.is_shell() && !self.leaders.contains(&parent.pid)
+                        !parent.is_shell()
+                            && !parent.is_timeout()
+                            && !self.leaders.contains(&parent.pid)
                     }
                     FirstToHear::Tasks => true,
                     FirstToHear::Everyone => false,
@@ -119,7 +127,7 @@ impl Termination {
 /// Such as `tee` in `train | tee log`, whose death would break the pipe under `train`'s handler.
 fn readers(members: &[Member]) -> BTreeSet<Pid> {
     let (handling, mut plain): (Vec<_>, Vec<_>) =
-        members.iter().partition(|member| member.handles(Signal::TERM));
+        members.iter().partition(|member| member.may_save_on_term());
     let mut in_use: BTreeSet<Pipe> =
         handling.iter().flat_map(|member| &member.outputs).copied().collect();
     let mut found = BTreeSet::new();

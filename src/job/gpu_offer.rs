@@ -103,13 +103,15 @@ impl GpuOffer {
             }
             (GresKind::Mps, None) => fraction(100),
             (GresKind::Shard, None) => fraction(self.shards_per_gpu),
-            (GresKind::Gpu, Some(bytes)) if asked.count == 1 && bytes >= GpuShare::LEAST => {
+            (_, Some(bytes)) if bytes < GpuShare::LEAST => Err(format!(
+                "{bytes} is too little to hold a CUDA context; ask for at least {} (a number without a unit means MiB)",
+                GpuShare::LEAST
+            )),
+            (GresKind::Gpu, Some(bytes)) if asked.count == 1 => {
                 Ok(Some(ShareSize::Memory { bytes: Bytes::mib(bytes.0.div_ceil(1 << 20)) }))
             }
             (_, Some(bytes)) => Err(format!(
-                "{bytes} cannot be granted like this: it is a share of one GPU, of at least {}; \
-                 give it alone, or with gpus = TYPE:1",
-                GpuShare::LEAST
+                "{bytes} cannot be granted like this: it is a share of one GPU; give it alone, or with gpus = TYPE:1"
             )),
         }
     }
@@ -167,11 +169,15 @@ impl GpuOffer {
                 format!("{parts}/{of} of a GPU is too little here to hold a CUDA context; ask for more")
             }
             Some((share, largest)) => format!(
-                "{share} is more than one GPU; the largest that fits the request has {largest} to give"
+                "{share} is more than one GPU; the largest that fits the request has {largest} to give, after what its driver and any display take"
             ),
             None => {
                 let asked = share.map_or_else(|| wanted.to_string(), |share| format!("a share of {share}"));
-                format!("{asked} cannot be granted; {}", self.describe())
+                let is_sliced = |card: &CardOffer| card.slices.is_some() && wanted.accepts(&card.gpu);
+                let wants_cards = wanted.profile.is_none() && share.is_none();
+                let advice = (wants_cards && self.cards.iter().any(is_sliced))
+                    .then_some("; a card in MIG mode gives only slices, as in 1g.10gb:1");
+                format!("{asked} cannot be granted; {}{}", self.describe(), advice.unwrap_or_default())
             }
         })
     }

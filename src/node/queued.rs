@@ -157,10 +157,9 @@ impl Node {
 
     /// Those that have not started end in one commit. All are tried, and the first failure is returned.
     pub async fn cancel_all(&self, ids: Vec<JobId>, reason: String, by: Uid) -> Result<()> {
-        let unstarted = format!("{reason} before it started");
-        let started = self.with(move |registry| {
-            registry.end_all_unstarted(&ids, Cause::Cancel, &unstarted, Some(by))
-        });
+        let why = reason.clone();
+        let started =
+            self.with(move |registry| registry.cancel_all_unstarted(&ids, &why, Some(by)));
         let cancels = started.await?.into_iter().map(|id| self.cancel(id, reason.clone(), by));
         futures_util::future::join_all(cancels)
             .await

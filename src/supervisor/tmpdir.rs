@@ -136,7 +136,10 @@ impl Job {
 
     pub fn note_discarded(&mut self, bytes: Bytes, place: &str) {
         self.report.usage.scratch_discarded_bytes.0 += bytes.0;
-        self.report.note(format!("{bytes} of files in its {place} were discarded"));
+        self.report.note(match bytes {
+            Bytes(0) => format!("empty files in its {place} were discarded"),
+            _ => format!("{bytes} of files in its {place} were discarded"),
+        });
     }
 }
 

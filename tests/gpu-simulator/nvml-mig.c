@@ -154,12 +154,12 @@ int nvmlGpuInstanceDestroy(struct handle *handle) {
 struct compute_profile_info { unsigned id, slices, instances, multiprocessors, engines[5]; };
 struct compute_profile_info_v2 { unsigned version; struct compute_profile_info info; char name[96]; };
 
-/* Three profiles span the instance, and the first has fewer multiprocessors. Only the second can be made here. */
+/* Two profiles span the instance, or three from driver 580, and the first has fewer multiprocessors. Only the second can be made here. */
 int nvmlGpuInstanceGetComputeInstanceProfileInfo(struct handle *handle, unsigned index, unsigned engines,
                                                  struct compute_profile_info *info) {
     ENTER(handle);
     if (index >= COMPUTE_INDICES || engines != 0) return INVALID_ARGUMENT;
-    if (index != WEAKER_FULL && index != FULL && index != FULL_FOR_NVLINK) return NOT_SUPPORTED;
+    if (index != WEAKER_FULL && index != FULL && (index != FULL_FOR_NVLINK || atoi(node.driver) < 580)) return NOT_SUPPORTED;
     unsigned slices = profile_of(handle->gpu, instance_of(handle)->profile_id)->compute;
     *info = (struct compute_profile_info){index, slices, 1, (index == WEAKER_FULL ? 8 : 14) * slices, {0}};
     return SUCCESS;

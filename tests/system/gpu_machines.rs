@@ -245,6 +245,8 @@ fn a_job_with_all_cards_and_no_cpus_named_gets_the_node() {
     assert_eq!(all, whole_node);
     bed.link();
     assert_eq!(bed.sh(Alice, "srun --gres gpu:3 nproc").ok(), whole_node.0);
+    let named = "srun --gres gpu:3 --cpus-per-gpu 1 -n3 --overcommit printenv JOBFENCE_CPUS | uniq";
+    assert_eq!(bed.sh(Alice, named).ok(), "1");
     assert_eq!(bed.run(Alice, "--gpus 3 --mem 32M --cpu-list 0 nproc").0.ok(), "1");
 
     // A default is never why a job is refused.

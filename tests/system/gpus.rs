@@ -279,6 +279,8 @@ fn a_card_that_asks_for_a_reset_while_idle_is_withheld() {
     {
         assert_has(list["gpus"][index].text("/reason"), reason);
     }
+    let doctor = Bed::with_gpus_only(facts).sh(Root, "./enter jobfence doctor").out;
+    assert_has(doctor, "GPU 200 is withheld: a bad row");
     // An older driver has an error in that field's place.
     assert_eq!(Bed::with_gpus(facts, "").gpus()["gpus"][2]["state"], "free");
 }

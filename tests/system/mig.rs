@@ -29,7 +29,7 @@ tests![
 const SMALL: &str = "--cpus 1 --mem 32M";
 
 fn facts(more: &str) -> String {
-    format!("{H100}mig GPU-d\n{more}")
+    format!("driver 580.82.07\n{H100}mig GPU-d\n{more}")
 }
 
 /// As someone else's tool would: id, profile id, start and compute instances.

@@ -205,7 +205,8 @@ fn a_job_can_do_without_mps() {
         (&report["allocation"]["mps"], &report["notes"]),
         (&false.into(), &serde_json::json!([]))
     );
-    bed.sh(Alice, "jobfence submit --gres mps:50 --no-mps true").fails(1, "only MPS can hold");
+    bed.sh(Alice, "jobfence sbatch --gres mps:50 --no-mps --wrap true")
+        .fails(1, "only MPS can hold");
 }
 
 fn a_process_that_fills_its_mps_limit_is_not_killed() {

@@ -202,6 +202,12 @@ fn a_job_is_queued_again_on_request() {
         bed.start(Alice, &format!("{SMALL} -- sh -c 'trap \"\" TERM; echo ready; sleep 600'"));
     bed.sh(Alice, "jobfence requeue 3; jobfence cancel 3; jobfence signal --all 3 KILL").ok();
     assert_eq!(bed.wait(stubborn)["attempt"], 1);
+
+    let held = bed.occupy(Alice, SMALL);
+    bed.sh(Alice, &format!("jobfence requeue {held} --hold")).ok();
+    bed.await_code(held, "JobHeldUser");
+    bed.sh(Alice, &format!("jobfence cancel {held}")).ok();
+    bed.wait(held).assert_ended("CANCELLED", "while it waited to run again");
 }
 
 fn no_job_keeps_its_resources_beyond_its_turn() {

@@ -7,6 +7,7 @@ use crate::harness::{Bed, Report, RunExt, assert_has, is_alive, until};
 
 tests![
     a_trainer_hears_one_sigterm_and_keeps_its_worker,
+    a_compressed_log_is_whole,
     the_time_limit_and_preemption_let_it_save_too,
     a_warning_reaches_each_task_once_and_no_worker,
     a_signal_to_every_process_is_not_passed_on_again,
@@ -46,6 +47,7 @@ fn a_trainer_hears_one_sigterm_and_keeps_its_worker() {
         ("exec probe train", 1),
         ("sh -c 'probe train; true'; true", 1),
         ("probe train 2>&1 | cat | tee /dev/null", 1),
+        ("timeout 1h probe train; true", 1),
         ("srun probe train; true", 1),
         ("exec srun probe train", 1),
         ("srun sh -c 'probe train; true' | cat", 1),
@@ -62,6 +64,14 @@ fn a_trainer_hears_one_sigterm_and_keeps_its_worker() {
         bed.wait(id).assert_ended("CANCELLED", "cancelled");
         assert_saved(&bed, "TERM", trainers, script);
     }
+}
+
+fn a_compressed_log_is_whole() {
+    let bed = Bed::with_links("jobs.kill_wait = '9m'");
+    let id = start_training(&bed, "", "probe train | tee /dev/stderr | gzip > log.gz", 1);
+    bed.sh(Alice, &format!("scancel {id}")).ok();
+    bed.wait(id);
+    assert_has(bed.sh(Alice, "zcat log.gz").ok(), &saved("TERM"));
 }
 
 fn the_time_limit_and_preemption_let_it_save_too() {

@@ -44,13 +44,14 @@ pub const OF_TASKS: [Opt; 22] = [
 ];
 
 /// For a new job only.
-pub const OF_JOBS: [Opt; 23] = [
+pub const OF_JOBS: [Opt; 24] = [
     opt("t|time=TIME", "minutes, M:S, H:M:S, D-H[:M[:S]] or UNLIMITED; rounded up to minutes"),
     opt("mem=SIZE", "memory, in MiB or with K, M, G or T; 0 is all"),
     opt("mem-per-cpu=SIZE", "memory for each CPU"),
     opt("mem-per-gpu=SIZE", "memory for each GPU"),
     opt("mincpus=N", "at least this many CPUs"),
     opt("gpu-mem=SIZE", "a share or slice of one GPU (not in Slurm)"),
+    opt("no-mps", "run a share without MPS (not in Slurm)"),
     opt("pids=N", "most processes and threads at one time (not in Slurm)"),
     opt("tmp=SIZE", "put the job's private /tmp on disk, with this much room"),
     opt("oom-kill-step[=0|1]", "kill the whole job at its first out-of-memory kill"),
@@ -305,6 +306,7 @@ pub fn job_spec(
         gpus: shape.gpus.clone(),
         gres: shape.gres.clone().filter(|gres| gres.whole_gpus() != Some(0)),
         gpu_mem: given.value("gpu-mem")?,
+        no_mps: given.has("no-mps"),
         pids: given.value("pids")?,
         tmp: given.value("tmp")?,
         time: given.value::<Minutes>("time")?.map(|minutes| minutes.0),

@@ -64,13 +64,15 @@ impl Shape {
         let for_gpus = count("cpus-per-gpu")?.map(|each| {
             gpu_count
                 .map(|gpus| gpus.saturating_mul(each))
-                .context("--cpus-per-gpu needs --gpus or --gres")
+                .context("--cpus-per-gpu needs whole GPUs or slices, from --gpus or --gres")
         });
         let least = for_gpus
             .transpose()?
             .max(count("mincpus")?)
             .map(|all| all.div_ceil(tasks.unwrap_or(1).max(1)));
-        let cpus_each = count("cpus-per-task")?.max(least.filter(|each| *each > 1));
+        // One CPU is the default, except for a job with GPUs.
+        let is_named = |each: &u32| *each > 1 || given.has("cpus-per-gpu");
+        let cpus_each = count("cpus-per-task")?.max(least.filter(is_named));
         Ok(Self {
             tasks,
             cpus_each,

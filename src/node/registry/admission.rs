@@ -69,12 +69,35 @@ impl Registry {
         reason: &str,
         cancelled_by: Option<Uid>,
     ) -> Result<Vec<JobId>> {
+        self.end_unstarted_with(ids, cancelled_by, |_| Verdict::ended(cause, reason))
+    }
+
+    /// The same, with a reason that says when it happened.
+    pub fn cancel_all_unstarted(
+        &mut self,
+        ids: &[JobId],
+        reason: &str,
+        by: Option<Uid>,
+    ) -> Result<Vec<JobId>> {
+        self.end_unstarted_with(ids, by, |job| {
+            let when =
+                if job.attempt > 1 { "while it waited to run again" } else { "before it started" };
+            Verdict::ended(Cause::Cancel, format!("{reason} {when}"))
+        })
+    }
+
+    fn end_unstarted_with(
+        &mut self,
+        ids: &[JobId],
+        cancelled_by: Option<Uid>,
+        verdict: impl Fn(&Report) -> Verdict,
+    ) -> Result<Vec<JobId>> {
         let live = BTreeSet::from_iter(ids).into_iter().filter_map(|id| self.jobs.get(id));
         let (started, unstarted): (Vec<_>, Vec<_>) =
             live.partition(|job| matches!(job.phase, Phase::Started(_)));
         let started = started.into_iter().map(|job| job.report.id).collect();
         let ending = |job: &super::Live| Report {
-            verdict: Verdict::ended(cause, reason),
+            verdict: verdict(&job.report),
             held: false,
             cancelled_by,
             ..job.report.clone()
@@ -94,8 +117,7 @@ impl Registry {
                 return Ok(Routed::Done(Box::new(report)));
             }
             (Some(_), Order::Cancel { reason, by }) => {
-                let reason = format!("{reason} before it started");
-                self.end_all_unstarted(&[id], Cause::Cancel, &reason, by)?;
+                self.cancel_all_unstarted(&[id], &reason, by)?;
             }
             (None, Order::Requeue { .. }) => {
                 return Err(Error::Conflict(format!(
