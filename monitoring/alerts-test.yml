@@ -13,7 +13,7 @@ tests:
           - exp_labels: {instance: a, cause: admin, reason: new fans, severity: warning}
             exp_annotations:
               summary: "a starts no jobs: new fans"
-              description: "`jobfence node` gives every reason. Once it is mended, run `jobfence resume`."
+              description: "`jobfence node` gives every reason. Once it is fixed, run `jobfence resume`."
 
   - interval: 1m
     input_series:

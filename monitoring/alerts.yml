@@ -8,7 +8,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} starts no jobs: {{ $labels.reason }}"
-          description: "`jobfence node` gives every reason. Once it is mended, run `jobfence resume`."
+          description: "`jobfence node` gives every reason. Once it is fixed, run `jobfence resume`."
 
       - alert: JobfenceGpuUnhealthy
         expr: jobfence_gpu_healthy == 0

@@ -15,7 +15,7 @@ use super::limits::Seat;
 use super::peer::{Identity, Peer};
 
 /// Also how long an idle connection is kept.
-const HEADER_PATIENCE: Duration = Duration::from_secs(10);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Or a client that ignores refusals could keep the daemon busy with making them.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(20);
 const LARGEST_HEADERS: usize = 32 * 1024;
@@ -45,9 +45,7 @@ pub async fn converse<F: Future<Output = Result<Identity, ApiError>>>(
         }
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new())
-        .header_read_timeout(HEADER_PATIENCE)
-        .max_buf_size(LARGEST_HEADERS);
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(LARGEST_HEADERS);
     let connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
     if let Err(error) = seat.pay_for(connection).await {
         tracing::debug!("a connection ended: {error}");

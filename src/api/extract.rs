@@ -16,7 +16,7 @@ use crate::node::{Caller, TimeShare};
 const LARGEST_BODY: Bytes = Bytes::mib(4);
 /// A larger one takes too long to parse on the thread that serves everyone.
 const SMALL_BODY: usize = 64 * 1024;
-const BODY_PATIENCE: Span = Span::seconds(10);
+const BODY_TIMEOUT: Span = Span::seconds(10);
 
 fn peer(extensions: &axum::http::Extensions) -> Result<Peer, ApiError> {
     extensions
@@ -141,10 +141,10 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Api> for Body<T> {
         let too_slow = |_| {
             ApiError::new(
                 ErrorCode::TooSlow,
-                format!("the request's body did not arrive within {BODY_PATIENCE}"),
+                format!("the request's body did not arrive within {BODY_TIMEOUT}"),
             )
         };
-        let (turn, body) = tokio::time::timeout(BODY_PATIENCE.0, read).await.map_err(too_slow)?;
+        let (turn, body) = tokio::time::timeout(BODY_TIMEOUT.0, read).await.map_err(too_slow)?;
         let body = body.map_err(|error| {
             if error.is::<LengthLimitError>() { too_large() } else { invalid(&error.to_string()) }
         })?;

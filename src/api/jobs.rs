@@ -14,7 +14,7 @@ use super::audit::asked;
 use super::error::{ApiError, ErrorBody};
 use super::extract::{Admin, Body, Key, OwnJob, Params};
 use super::peer::Peer;
-use crate::job::{Comeback, JobChange, JobId, Report, Signal, Spec, Steps, Uid};
+use crate::job::{JobChange, JobId, Report, RequeueMode, Signal, Spec, Steps, Uid};
 use crate::node::Error;
 
 type Answer = Result<Json<Report>, ApiError>;
@@ -205,7 +205,8 @@ job_route! {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RequeueRequest {
-    pub comeback: Comeback,
+    #[serde(rename = "comeback")]
+    pub requeue_mode: RequeueMode,
 }
 
 job_route! {
@@ -214,7 +215,7 @@ job_route! {
     pub async fn requeue(State(api): State<Api>, own: OwnJob, Key(key): Key, request: Body<RequeueRequest>) -> Answer {
         asked!(own.peer, on own.job, "asked to requeue");
         let reason = format!("the job was queued again by {}", own.sender);
-        let requeued = api.node.requeue(own.job.id, request.value.comeback, reason);
+        let requeued = api.node.requeue(own.job.id, request.value.requeue_mode, reason);
         Ok(Json(api.node.once(&own.job, key, requeued).await?))
     }
 }

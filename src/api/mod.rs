@@ -1,5 +1,6 @@
 //! The HTTP/JSON API, on a Unix socket and, for other hosts, over TLS.
 
+mod allowed_users;
 mod attach;
 mod audit;
 mod bucket;
@@ -10,7 +11,6 @@ mod history;
 mod jobs;
 mod limits;
 mod lists;
-mod mandate;
 mod node;
 mod peer;
 mod server;

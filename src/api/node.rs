@@ -16,7 +16,7 @@ use super::extract::{Admin, Body, Params};
 use super::peer::Peer;
 use crate::config::Changes;
 use crate::job::{Cursor, Event, Invalid, JobId, JobRef, check_label};
-use crate::node::{Census, Error, GpuList, GpuStatus, RunningJob, Status};
+use crate::node::{Error, GpuList, GpuStatus, RunningJob, Snapshot, Status};
 
 type Answer = Result<Json<Status>, ApiError>;
 
@@ -53,7 +53,7 @@ fn hide_strangers(gpus: &mut [GpuStatus], peer: &Peer) {
 pub struct Overview {
     pub node: Status,
     pub jobs: Vec<RunningJob>,
-    /// As last surveyed.
+    /// As last scanned.
     pub gpus: Vec<GpuStatus>,
 }
 
@@ -63,7 +63,7 @@ pub struct Overview {
     (status = "default", description = "Refused", body = ErrorBody),
 ))]
 pub async fn overview(State(api): State<Api>, peer: Peer) -> Result<Json<Overview>, ApiError> {
-    let Census { status, mut jobs, mut gpus, .. } = api.node.census().await?;
+    let Snapshot { status, mut jobs, mut gpus, .. } = api.node.snapshot().await?;
     jobs.retain(|running| peer.may_list(running.job.uid));
     hide_strangers(&mut gpus.gpus, &peer);
     Ok(Json(Overview { node: status, jobs, gpus: gpus.gpus }))

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use super::allowed_users::AllowedUsers;
 use super::error::{ApiError, ErrorCode};
 use super::limits::Seat;
-use super::mandate::Mandate;
 use crate::job::{Report, Spec, Uid};
 use crate::node::Caller;
 
@@ -13,7 +13,7 @@ pub enum Identity {
     /// A process on this node.
     Local(Caller),
     /// A TLS client.
-    Remote(Arc<Mandate>),
+    Remote(Arc<AllowedUsers>),
 }
 
 #[derive(Clone)]
@@ -34,7 +34,7 @@ impl Peer {
     pub fn client(&self) -> Option<&str> {
         match &self.identity {
             Identity::Local(_) => None,
-            Identity::Remote(mandate) => Some(&mandate.client),
+            Identity::Remote(allowed_users) => Some(&allowed_users.client),
         }
     }
 
@@ -47,7 +47,7 @@ impl Peer {
     pub fn acting_for(&self, owner: Uid) -> Option<Caller> {
         match &self.identity {
             Identity::Local(caller) => (caller.uid == owner || caller.is_root()).then_some(*caller),
-            Identity::Remote(mandate) => mandate.caller_with(owner),
+            Identity::Remote(allowed_users) => allowed_users.caller_with(owner),
         }
     }
 
@@ -70,7 +70,7 @@ impl Peer {
         }
         match &self.identity {
             Identity::Local(caller) => Ok(*caller),
-            Identity::Remote(mandate) => mandate.caller_for(spec.user.as_deref()),
+            Identity::Remote(allowed_users) => allowed_users.caller_for(spec.user.as_deref()),
         }
     }
 
@@ -90,7 +90,9 @@ impl Peer {
         match &self.identity {
             Identity::Local(caller) if caller.is_root() => "root".to_owned(),
             Identity::Local(_) => job.user.clone(),
-            Identity::Remote(mandate) => format!("the remote client {}", mandate.client),
+            Identity::Remote(allowed_users) => {
+                format!("the remote client {}", allowed_users.client)
+            }
         }
     }
 }

@@ -36,13 +36,13 @@ pub fn shortfall(site: &Site, minimum: Level) -> Option<String> {
         .iter()
         .map(|finding| format!("\n  {}: {}", finding.check, finding.detail))
         .collect();
-    let mut mends: Vec<String> = failing.into_iter().filter_map(|finding| finding.mend).collect();
-    mends.dedup();
+    let mut fixes: Vec<String> = failing.into_iter().filter_map(|finding| finding.fix).collect();
+    fixes.dedup();
     (!gaps.is_empty()).then(|| {
         format!(
-            "this host cannot hold jobs at minimum_level = \"{minimum}\":{gaps}\nTo mend it, {}.\n\
+            "this host cannot hold jobs at minimum_level = \"{minimum}\":{gaps}\nTo fix it, {}.\n\
              To accept limits held by sampling, put minimum_level = \"watched\" in the configuration file.",
-            mends.join("; and ")
+            fixes.join("; and ")
         )
     })
 }
@@ -61,7 +61,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     findings.extend(controllers(&site, config.minimum_level));
     findings.push(devices(&site));
     // The trial takes the site with it.
-    let inventory = Inventory::survey_once(&config.gpu, &site);
+    let inventory = Inventory::scan_once(&config.gpu, &site);
     let host = Host::inspect(config, &site).and_then(|mut host| {
         host.note_cards(&inventory.as_ref().map(Inventory::cards).unwrap_or_default());
         host.measure_memory(config, Bytes(0))?;
@@ -110,7 +110,7 @@ fn hierarchy(site: &Site) -> Finding {
 fn controllers(site: &Site, minimum: Level) -> impl Iterator<Item = Finding> {
     Controller::ALL.into_iter().map(move |controller| {
         let level = site.controllers.level(controller);
-        let Some((why, mend)) = site.gap(controller) else {
+        let Some((why, fix)) = site.gap(controller) else {
             return Finding::ok(controller.name(), format!("level {level}"));
         };
         // I/O limits are optional: a job that asks for one is refused.
@@ -120,7 +120,7 @@ fn controllers(site: &Site, minimum: Level) -> impl Iterator<Item = Finding> {
             controller.name(),
             grade,
             format!("level {level}; no v2 controller ({why})"),
-            mend,
+            fix,
         )
     })
 }
@@ -217,7 +217,7 @@ fn isolation(config: &Config) -> [Finding; 4] {
         let child = sys::fork_into(None, |_| fence::leave_host_mounts().is_err().into())?;
         anyhow::Ok(matches!(waitpid(child, None)?, WaitStatus::Exited(_, 0)))
     };
-    let mend = "run as root with CAP_SYS_ADMIN, and with no profile that forbids mounts";
+    let fix = "run as root with CAP_SYS_ADMIN, and with no profile that forbids mounts";
     let scratch = match (config.isolation.has_scratch(), fence::can_mount()) {
         (false, _) => Finding::lacking(
             "scratch",
@@ -229,14 +229,14 @@ fn isolation(config: &Config) -> [Finding; 4] {
             "scratch",
             Grade::Gap,
             "level none, so jobs share /dev/shm and IPC",
-            mend,
+            fix,
         ),
         _ if matches!(try_mounting(), Ok(true)) => Finding::ok("scratch", "level kernel"),
         _ => Finding::lacking(
             "scratch",
             Grade::Fail,
             "a mount namespace cannot be made",
-            format!("{mend}; or turn off all of [isolation]"),
+            format!("{fix}; or turn off all of [isolation]"),
         ),
     };
     let on_disk = match fence::disk_scratch_offer(&config.isolation, Bytes(0)) {
@@ -258,7 +258,7 @@ fn tmpdir(isolation: &crate::config::Isolation) -> Finding {
     let private = isolation.private_directories(false);
     let configured = &*isolation.disk_directory;
     let parent = if private.is_empty() { fence::tmpdir_parent(configured) } else { configured };
-    let (place, mend) =
+    let (place, fix) =
         (parent.display(), "set isolation.disk_directory to a directory on a local disk");
     match nix::sys::statfs::statfs(parent) {
         _ if !isolation.has_scratch() => Finding::ok("TMPDIR", "/tmp, which is the host's"),
@@ -266,11 +266,11 @@ fn tmpdir(isolation: &crate::config::Isolation) -> Finding {
             "TMPDIR",
             Grade::Gap,
             format!("{place} is memory, so jobs' files there count as theirs"),
-            mend,
+            fix,
         ),
         Err(errno) if !isolation.makes_disk_directory => {
             let grade = if private.is_empty() { Grade::Gap } else { Grade::Fail };
-            Finding::lacking("TMPDIR", grade, format!("{place} cannot be used: {errno}"), mend)
+            Finding::lacking("TMPDIR", grade, format!("{place} cannot be used: {errno}"), fix)
         }
         _ if private.is_empty() => Finding::ok("TMPDIR", format!("each job's own, in {place}")),
         _ => Finding::ok("TMPDIR", format!("a private {}, kept in {place}", private[0].display())),
@@ -286,9 +286,9 @@ fn signals(isolation: &crate::config::Isolation) -> Finding {
             (why, "boot Linux 6.12 or later with landlock in lsm=, or set isolation.pids = true")
         }),
     };
-    gap.map_or(Finding::ok("signals", "level kernel"), |(why, mend)| {
+    gap.map_or(Finding::ok("signals", "level kernel"), |(why, fix)| {
         let detail = format!("level none, so a job can kill its user's other jobs: {why}");
-        Finding::lacking("signals", Grade::Gap, detail, mend)
+        Finding::lacking("signals", Grade::Gap, detail, fix)
     })
 }
 
@@ -316,7 +316,7 @@ fn policy(config: &Config) -> Option<Finding> {
             "policy",
             Grade::Fail,
             format!("{error:#}"),
-            "mend the script; `jobfence policy test` tries it",
+            "fix the script; `jobfence policy test` tries it",
         ),
     })
 }
@@ -338,7 +338,7 @@ fn controller(config: &mut Config) -> Vec<Finding> {
 
 /// The setting is the whole cluster's, and jobs depend on it, so the advice is never to change it.
 fn setting(gap: &Gap) -> Finding {
-    let (grade, mend) = match gap.severity {
+    let (grade, fix) = match gap.severity {
         Severity::Warning => (Grade::Gap, None),
         Severity::Drain => {
             (Grade::Fail, Some("keep slurmd on this node; jobfence would keep it drained"))
@@ -347,7 +347,7 @@ fn setting(gap: &Gap) -> Finding {
             (Grade::Fail, Some("keep slurmd on this node; the daemon would not start"))
         }
     };
-    Finding { check: "setting", grade, detail: gap.to_string(), mend: mend.map(str::to_owned) }
+    Finding { check: "setting", grade, detail: gap.to_string(), fix: fix.map(str::to_owned) }
 }
 
 fn tls(config: &Config) -> anyhow::Result<Vec<Finding>> {
@@ -361,7 +361,7 @@ fn tls(config: &Config) -> anyhow::Result<Vec<Finding>> {
         }
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let gap = |mend| move |detail| Finding::lacking(CHECK, Grade::Gap, detail, mend);
+    let gap = |fix| move |detail| Finding::lacking(CHECK, Grade::Gap, detail, fix);
     let names: Vec<_> = tls.clients.iter().map(|client| client.name.as_str()).collect();
     let mut findings =
         vec![Finding::ok(CHECK, format!("{} is for {}", tls.listen, names.join(", ")))];

@@ -17,20 +17,21 @@ pub struct Finding {
     pub check: &'static str,
     pub grade: Grade,
     pub detail: String,
-    pub mend: Option<String>,
+    #[serde(rename = "mend")]
+    pub fix: Option<String>,
 }
 
 impl Finding {
     pub(super) fn ok(check: &'static str, detail: impl Into<String>) -> Self {
-        Self { check, grade: Grade::Ok, detail: detail.into(), mend: None }
+        Self { check, grade: Grade::Ok, detail: detail.into(), fix: None }
     }
 
     pub(super) fn lacking(
         check: &'static str,
         grade: Grade,
         detail: impl Into<String>,
-        mend: impl Into<String>,
+        fix: impl Into<String>,
     ) -> Self {
-        Self { check, grade, detail: detail.into(), mend: Some(mend.into()) }
+        Self { check, grade, detail: detail.into(), fix: Some(fix.into()) }
     }
 }

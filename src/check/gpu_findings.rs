@@ -24,7 +24,11 @@ pub(super) fn gpu_findings(config: &Config, inventory: &Inventory) -> Vec<Findin
         ))
     }));
     let ailing = inventory.all().into_iter().filter_map(|known| {
-        Some(format!("GPU {} is withheld: {}", known.card.gpu.minor, known.card.ailment.as_ref()?))
+        Some(format!(
+            "GPU {} is withheld: {}",
+            known.card.gpu.minor,
+            known.card.health_problem.as_ref()?
+        ))
     });
     findings.extend(
         ailing.map(|detail| Finding::lacking("GPU health", Grade::Gap, detail, RESET_ADVICE)),
@@ -83,7 +87,7 @@ fn cards_and_shares(config: &Config, inventory: &Inventory) -> Vec<Finding> {
     let Some(weakest) = whole.map(|card| &card.gpu).min_by_key(|gpu| gpu.share_level) else {
         return findings;
     };
-    let gap = |check, detail: String, mend: &str| Finding::lacking(check, Grade::Gap, detail, mend);
+    let gap = |check, detail: String, fix: &str| Finding::lacking(check, Grade::Gap, detail, fix);
     findings.push(match weakest.share_level {
         Level::None if weakest.memory_bytes.0 == 0 => Finding::ok(
             "GPU shares",

@@ -1,18 +1,18 @@
 //! Finding out what a host can enforce.
 
-mod culprit;
+mod check_job;
 mod doctor;
-mod drill_job;
 mod finding;
-mod gpu_drills;
+mod gpu_checks;
 mod gpu_findings;
-mod job_drills;
-mod misdeeds;
-mod node_drills;
+mod job_checks;
+mod node_checks;
+mod probe;
+mod probe_actions;
 mod rig;
 mod verify;
 
-pub use culprit::{CULPRIT_ROLE, misbehave};
 pub use doctor::{Diagnosis, diagnose, shortfall};
 pub use finding::Grade;
+pub use probe::{PROBE_ROLE, run_probe};
 pub use verify::{Mark, Scoreboard, verify};

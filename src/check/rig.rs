@@ -11,25 +11,25 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::culprit::Deed;
-use super::drill_job::{DrillJob, Result, Stage, Stop};
+use super::check_job::{CheckJob, Result, Stage, Stop};
+use super::probe::ProbeAction;
 use crate::job::{Bytes, CpuSet};
 use crate::node::Status;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Rig {
     pub stage: Stage,
     daemon: Option<Child>,
     directory: TempDir,
     /// Also the well-behaved neighbour.
-    reservation: Option<DrillJob>,
+    reservation: Option<CheckJob>,
     cpus: CpuSet,
 }
 
 /// Asks until there is an answer, and fails with what never happened.
 pub fn eventually<T>(never: &str, mut ask: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
         match ask()? {
             Some(answer) => return Ok(answer),
@@ -42,14 +42,14 @@ pub fn eventually<T>(never: &str, mut ask: impl FnMut() -> Result<Option<T>>) ->
 impl Rig {
     pub fn reserve(node: &Stage) -> Result<Self> {
         let mut reservation = node.start(&["--mem=192M"], &[])?;
-        // Or any user could submit to it, and be outside the node's ledger.
+        // Or any user could submit to it, and be outside the node's allocator.
         let closed = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let directory =
             tempfile::Builder::new().prefix("jobfence-verify-").permissions(closed).tempdir()?;
         let stage =
             Stage { socket: Some(directory.path().join("api.sock")), memory: Bytes::mib(64) };
         Ok(Self {
-            cpus: reservation.ask(&Deed::ListCpus)?,
+            cpus: reservation.ask(&ProbeAction::ListCpus)?,
             stage,
             daemon: None,
             directory,
@@ -107,12 +107,12 @@ impl Rig {
     }
 
     pub fn finish(mut self, evidence: String) -> Result<String> {
-        self.reservation.take().map(DrillJob::see_off).transpose().map(|_| evidence)
+        self.reservation.take().map(CheckJob::see_off).transpose().map(|_| evidence)
     }
 }
 
 impl Drop for Rig {
-    /// Only a daemon that is asked to stop removes its cgroups. The drill has its result by now.
+    /// Only a daemon that is asked to stop removes its cgroups. The check has its result by now.
     fn drop(&mut self) {
         if self.daemon.is_none() && self.path("state").exists() {
             drop(self.start_daemon(""));

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use procfs::{Current, Meminfo};
 use serde::Serialize;
 
-use super::drill_job::{Drill, Stage, Stop};
-use super::{gpu_drills, job_drills as job, node_drills as node};
+use super::check_job::{Check, Stage, Stop};
+use super::{gpu_checks, job_checks as job, node_checks as node};
 use crate::job::Bytes;
 
-const ACCIDENTS: &[Drill] = &[
+const ACCIDENTS: &[Check] = &[
     ("a job takes 300 MiB under a 64 MiB limit", job::overrun),
     ("its child does so, and it exits 0", job::overrun_in_a_child),
     ("it forks without end", job::fork),
@@ -43,16 +43,18 @@ pub enum Mark {
 
 #[derive(Serialize)]
 pub struct Score {
-    pub drill: &'static str,
+    #[serde(rename = "drill")]
+    pub check: &'static str,
     pub result: Mark,
     pub evidence: String,
 }
 
 #[derive(Serialize)]
 pub struct Scoreboard {
-    /// No drill failed, and at least one was tried.
+    /// No check failed, and at least one was tried.
     pub passed: bool,
-    pub drills: Vec<Score>,
+    #[serde(rename = "drills")]
+    pub checks: Vec<Score>,
 }
 
 pub fn verify(
@@ -63,21 +65,21 @@ pub fn verify(
     let (all, memory) = if on_gpus {
         // Enough for a few CUDA contexts, yet little enough that two jobs fit on a small host.
         (
-            gpu_drills::DRILLS,
+            gpu_checks::CHECKS,
             Bytes::mib((Meminfo::current()?.mem_total / 6) >> 20).min(Bytes::mib(2048)),
         )
     } else {
         (ACCIDENTS, Bytes::mib(64))
     };
-    // A drill is left to clear up after itself, unless the signal comes twice.
+    // A check is left to clear up after itself, unless the signal comes twice.
     let is_interrupted = Arc::new(AtomicBool::new(false));
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         signal_hook::flag::register_conditional_default(signal, is_interrupted.clone())?;
         signal_hook::flag::register(signal, is_interrupted.clone())?;
     }
     let stage = Stage { socket, memory };
-    let run = |(index, &(drill, provoke)): (usize, &Drill)| {
-        progress(format!("drill {} of {}: {drill}", index + 1, all.len()));
+    let run = |(index, &(check, provoke)): (usize, &Check)| {
+        progress(format!("check {} of {}: {check}", index + 1, all.len()));
         let (result, evidence) = match provoke(&stage) {
             Ok(evidence) => (Mark::Pass, evidence),
             Err(Stop::Failed(evidence)) => (Mark::Fail, evidence),
@@ -85,12 +87,12 @@ pub fn verify(
         };
         anyhow::ensure!(
             !is_interrupted.load(Ordering::Relaxed),
-            "interrupted in drill {}",
+            "interrupted in check {}",
             index + 1
         );
-        Ok(Score { drill, result, evidence })
+        Ok(Score { check, result, evidence })
     };
-    let drills: Vec<Score> = all.iter().enumerate().map(run).collect::<anyhow::Result<_>>()?;
-    let has = |mark| drills.iter().any(|score| score.result == mark);
-    Ok(Scoreboard { passed: has(Mark::Pass) && !has(Mark::Fail), drills })
+    let checks: Vec<Score> = all.iter().enumerate().map(run).collect::<anyhow::Result<_>>()?;
+    let has = |mark| checks.iter().any(|score| score.result == mark);
+    Ok(Scoreboard { passed: has(Mark::Pass) && !has(Mark::Fail), checks })
 }

@@ -202,10 +202,10 @@ pub enum Command {
     Reload,
     /// Provoke accidents beside a well-behaved job, and print a scoreboard
     ///
-    /// The drills are ordinary jobs, so they wait for room, and disturb no other job. They change no
-    /// GPU setting. Exits 1 if a drill fails, or if none could be tried.
+    /// The checks are ordinary jobs, so they wait for room, and disturb no other job. They change no
+    /// GPU setting. Exits 1 if a check fails, or if none could be tried.
     Verify {
-        /// Run the GPU drills instead, with real CUDA allocations
+        /// Run the GPU checks instead, with real CUDA allocations
         #[arg(long)]
         gpu: bool,
     },

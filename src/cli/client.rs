@@ -20,7 +20,7 @@ use crate::api::{
 use crate::config::{Changes, Config, DEFAULT_FILE};
 use crate::controller::QueueStatus;
 use crate::job::{
-    Comeback, Cursor, Event, JobChange, JobId, JobRef, JobResult, Report, Spec, Summary, Uid,
+    Cursor, Event, JobChange, JobId, JobRef, JobResult, Report, RequeueMode, Spec, Summary, Uid,
 };
 use crate::launch::{Channel, Terminal};
 use crate::node::{GpuList, Status};
@@ -261,8 +261,8 @@ impl Client {
         self.call("PATCH", &format!("/v1/jobs/{id}"), Some(change))
     }
 
-    pub fn requeue(&self, id: JobId, comeback: Comeback) -> anyhow::Result<Report> {
-        self.call("POST", &format!("/v1/jobs/{id}/requeue"), Some(&RequeueRequest { comeback }))
+    pub fn requeue(&self, id: JobId, requeue_mode: RequeueMode) -> anyhow::Result<Report> {
+        self.call("POST", &format!("/v1/jobs/{id}/requeue"), Some(&RequeueRequest { requeue_mode }))
     }
 
     pub fn cancel_all(&self, ids: &[JobId]) -> anyhow::Result<()> {
@@ -447,7 +447,7 @@ pub struct EventStream<'a> {
 }
 
 impl EventStream<'_> {
-    pub fn next(&mut self, patience: Duration) -> anyhow::Result<Heard> {
+    pub fn next(&mut self, timeout: Duration) -> anyhow::Result<Heard> {
         loop {
             while let Some(end) = self.body.unread.windows(2).position(|pair| pair == b"\n\n") {
                 let block = String::from_utf8(self.body.unread.drain(..end + 2).collect())?;
@@ -459,7 +459,7 @@ impl EventStream<'_> {
                     ));
                 }
             }
-            match self.body.fill_within(patience) {
+            match self.body.fill_within(timeout) {
                 Ok(true) => {}
                 Ok(false) => return Ok(Heard::Nothing),
                 Err(_) => return Ok(Heard::HangUp),

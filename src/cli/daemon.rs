@@ -111,7 +111,7 @@ async fn serve(
     tokio::select! {
         error = api::serve(socket, tls, node.clone(), controller.clone(), reloader, config.api) => bail!("the API stopped: {error}"),
         result = controller.run() => result.context("the controller stopped")?,
-        error = node.keep_house() => bail!("the node stopped: {error}"),
+        error = node.run_maintenance() => bail!("the node stopped: {error}"),
         error = service::feed_watchdog(&node) => bail!("the node stopped: {error}"),
         () = stop => {}
     }

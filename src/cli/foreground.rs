@@ -69,7 +69,7 @@ impl Foreground {
     }
 
     /// Serves the step until it ends. `on_delay` is called once if it does not start soon.
-    pub fn attend(
+    pub fn follow_step(
         &mut self,
         mut step: Channel,
         owner: Uid,

@@ -90,8 +90,8 @@ impl Response {
     }
 
     /// For a body that is a stream. False if nothing came in time.
-    pub fn fill_within(&mut self, patience: Duration) -> io::Result<bool> {
-        self.stream.set_read_timeout(Some(patience.max(Duration::from_micros(1))))?;
+    pub fn fill_within(&mut self, timeout: Duration) -> io::Result<bool> {
+        self.stream.set_read_timeout(Some(timeout.max(Duration::from_micros(1))))?;
         match self.fill() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
             result => result.map(|()| true),

@@ -100,12 +100,12 @@ fn await_start(id: JobId, client: &Client) -> anyhow::Result<Report> {
     };
     loop {
         let job = client.report(id)?;
-        let patience = match job.verdict.state {
+        let timeout = match job.verdict.state {
             State::Pending => Duration::from_secs(3600),
             _ if is_launching(&job) => LOOK_EVERY / 5,
             _ => return Ok(job),
         };
-        if matches!(events.next(patience)?, super::client::Heard::HangUp) {
+        if matches!(events.next(timeout)?, super::client::Heard::HangUp) {
             events = client.events(None, Some(id))?;
         }
     }

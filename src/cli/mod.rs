@@ -33,8 +33,8 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 
 use crate::api::SignalRequest;
-use crate::job::{Comeback, State, Summary, printable};
-use crate::supervisor::nursery;
+use crate::job::{RequeueMode, State, Summary, printable};
+use crate::supervisor::fork_server;
 use crate::{check, controller, gpu, hooks, launch, node, supervisor};
 use args::{Cli, Command, PolicyCommand};
 use client::Client;
@@ -55,8 +55,8 @@ pub fn main() -> ExitCode {
         [role] if role.as_encoded_bytes() == supervisor::ROLE.to_bytes() => {
             (supervisor::main(controller::relay).map(|()| 0), OWN_FAILURE)
         }
-        [role] if role.as_encoded_bytes() == nursery::ROLE.to_bytes() => {
-            (nursery::main(controller::relay).map(|()| 0), OWN_FAILURE)
+        [role] if role.as_encoded_bytes() == fork_server::ROLE.to_bytes() => {
+            (fork_server::main(controller::relay).map(|()| 0), OWN_FAILURE)
         }
         [role, who] if role == node::LOOKUP_ROLE => {
             (node::look_up_user(&who.to_string_lossy()).map(|()| 0), 1)
@@ -74,7 +74,7 @@ pub fn main() -> ExitCode {
         [role] if role == controller::policy::ROLE => {
             (controller::policy::run_as_role().map(|()| 0), 1)
         }
-        [role] if role == check::CULPRIT_ROLE => (check::misbehave(), OWN_FAILURE),
+        [role] if role == check::PROBE_ROLE => (check::run_probe(), OWN_FAILURE),
         [role, library, work] if role == gpu::ROLE => {
             (gpu::work_to_stdout(library, work).map(|()| 0), 1)
         }
@@ -149,8 +149,8 @@ fn dispatch(Cli { general, command }: Cli) -> anyhow::Result<u8> {
         }
         Command::Release { id } => act(id.whole(), |job| job.held, "release"),
         Command::Requeue { id, hold } => {
-            let comeback = if hold { Comeback::Held } else { Comeback::Waiting };
-            jobs::steer(id, runs, &client()?, out, |client, id| client.requeue(id, comeback))
+            let requeue_mode = if hold { RequeueMode::Held } else { RequeueMode::Waiting };
+            jobs::steer(id, runs, &client()?, out, |client, id| client.requeue(id, requeue_mode))
         }
         Command::Update { id, change } => {
             let (change, is_live) = ((*change).into(), |job: &Summary| !job.state.has_ended());

@@ -350,31 +350,31 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
         };
         rows.push([grade.to_owned(), finding.check.to_owned(), finding.detail.clone()]);
         // One mend often serves several findings in a row.
-        let next = diagnosis.findings.get(index + 1).and_then(|next| next.mend.as_ref());
-        let mend = finding.mend.as_ref().filter(|mend| Some(*mend) != next);
-        rows.extend(mend.map(|mend| [String::new(), String::new(), format!("mend: {mend}")]));
+        let next = diagnosis.findings.get(index + 1).and_then(|next| next.fix.as_ref());
+        let fix = finding.fix.as_ref().filter(|fix| Some(*fix) != next);
+        rows.extend(fix.map(|fix| [String::new(), String::new(), format!("fix: {fix}")]));
     }
     let minimum = diagnosis.minimum_level;
     let summary = if diagnosis.ready {
         format!("The daemon can run here at minimum_level = \"{minimum}\".")
     } else {
         format!(
-            "The daemon takes no job here until each FAIL is mended; minimum_level is \"{minimum}\". `jobfence run` uses what there is."
+            "The daemon takes no job here until each FAIL is fixed; minimum_level is \"{minimum}\". `jobfence run` uses what there is."
         )
     };
     format!("{}\n\nLevels: {}.\n{summary}", table(rows), diagnosis.enforcement)
 }
 
 pub fn scoreboard(board: &Scoreboard) -> String {
-    let rows = board.drills.iter().map(|score| {
+    let rows = board.checks.iter().map(|score| {
         let mark = match score.result {
             Mark::Pass => "pass",
             Mark::Fail => "FAIL",
             Mark::NotTried => "not tried",
         };
-        [mark.to_owned(), score.drill.to_owned(), score.evidence.clone()]
+        [mark.to_owned(), score.check.to_owned(), score.evidence.clone()]
     });
     let [passed, failed, not_tried] = [Mark::Pass, Mark::Fail, Mark::NotTried]
-        .map(|mark| board.drills.iter().filter(|score| score.result == mark).count());
+        .map(|mark| board.checks.iter().filter(|score| score.result == mark).count());
     format!("{}\n\n{passed} passed, {failed} failed, {not_tried} not tried.", table(rows))
 }

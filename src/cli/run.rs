@@ -77,7 +77,7 @@ pub fn through_daemon(
     loop {
         let step =
             client.attach(&format!("/v1/jobs/{id}/attach"), foreground.terminal(), None::<&()>)?;
-        match foreground.attend(step, uid, explain_delay)? {
+        match foreground.follow_step(step, uid, explain_delay)? {
             Parting::Ended(_, report) => return Ok(*report),
             // The daemon restarted, or the supervisor died before the launch.
             Parting::LostWhileWaiting if is_queued_again(id, client)? => {}
@@ -109,7 +109,7 @@ pub fn further_step(
     loop {
         let channel =
             client.attach(&format!("/v1/jobs/{id}/steps"), foreground.terminal(), Some(spec))?;
-        match foreground.attend(channel, job.uid, || ())? {
+        match foreground.follow_step(channel, job.uid, || ())? {
             Parting::Ended(step, report) => {
                 return report.step(step).cloned().context("the report lacks the step");
             }

@@ -54,11 +54,11 @@ pub fn run(
         "no daemon{place}; job {} is held at: {}",
         plan.report.id, plan.report.enforcement
     ));
-    if let Parting::Ended(_, report) = foreground.attend(step, plan.report.uid, || ())? {
+    if let Parting::Ended(_, report) = foreground.follow_step(step, plan.report.uid, || ())? {
         return reap(supervisor).map(|()| *report);
     }
     let (supervisor, mut step) =
-        spawn(&plan.into_salvage("the job's supervisor died, so the job was killed"))?;
+        spawn(&plan.into_cleanup("the job's supervisor died, so the job was killed"))?;
     match step
         .receive()
         .context("the job's supervisor died, and so did the one that was to clean up")?
@@ -93,7 +93,7 @@ fn start(
     let mut host = Host::inspect(&config, site)?;
     let inventory = spec
         .wants_gpus()
-        .then(|| Inventory::survey_once(&config.gpu, site))
+        .then(|| Inventory::scan_once(&config.gpu, site))
         .transpose()?
         .unwrap_or_default();
     host.note_cards(&inventory.cards());
@@ -110,7 +110,7 @@ fn start(
     )?;
     let cpus = match &request.cpu {
         CpuRequest::Cores { count } => {
-            // Nobody keeps a ledger, so runs side by side should at least not all pick one core.
+            // Nobody keeps an allocator, so runs side by side should at least not all pick one core.
             let mut cores: Vec<_> = host.cores.iter().collect();
             cores.rotate_left(std::process::id() as usize % host.cores.len().max(1));
             Some(place_near(&cores, *count, &pick.gpus).context("the cores changed under us")?)

@@ -40,17 +40,17 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// The slices that a card keeps, if it is not carved on demand.
+    /// The slices that a card keeps, if it is not created on demand.
     pub fn layout_of(&self, gpu: &job::Gpu) -> Option<&[String]> {
         let names = [&*gpu.uuid, &gpu.minor.to_string(), "all"];
         names.iter().find_map(|name| self.mig_layout.get(*name)).map(Vec::as_slice)
     }
 
     pub(super) fn validate(&self) -> Result<(), Invalid> {
-        const LEAST_MPS_MEMORY: Bytes = Bytes::mib(16);
-        if self.mps_memory < LEAST_MPS_MEMORY || !self.mps_memory.0.is_multiple_of(1 << 20) {
+        const MIN_MPS_MEMORY: Bytes = Bytes::mib(16);
+        if self.mps_memory < MIN_MPS_MEMORY || !self.mps_memory.0.is_multiple_of(1 << 20) {
             let problem = format!(
-                "{} will not do; give whole MiB, at least {LEAST_MPS_MEMORY}",
+                "{} will not do; give whole MiB, at least {MIN_MPS_MEMORY}",
                 self.mps_memory
             );
             return Err(Invalid::new("gpu.mps_memory", problem));

@@ -35,7 +35,7 @@ pub const DEFAULT_FILE: &str = "/etc/jobfence/config.toml";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/jobfence";
 const DEFAULT_SOCKET: &str = "/run/jobfence/api.sock";
 /// `sun_path`, less the final NUL.
-const LONGEST_SOCKET_PATH: usize = 107;
+const MAX_SOCKET_PATH: usize = 107;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -275,9 +275,9 @@ impl Config {
                 ));
             }
         }
-        if self.socket.as_os_str().len() > LONGEST_SOCKET_PATH {
+        if self.socket.as_os_str().len() > MAX_SOCKET_PATH {
             let problem = format!(
-                "{:?} is too long; a socket's path holds {LONGEST_SOCKET_PATH} bytes",
+                "{:?} is too long; a socket's path holds {MAX_SOCKET_PATH} bytes",
                 self.socket
             );
             return Err(Invalid::new("socket", problem));

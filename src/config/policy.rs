@@ -8,8 +8,8 @@ use super::ControllerName;
 use crate::job::{Bytes, Invalid, Span};
 
 /// A client gives the daemon a minute, and the script may have to wait its turn first.
-const LONGEST_TIMEOUT: Span = Span::seconds(20);
-const LEAST_MEMORY: Bytes = Bytes::mib(8);
+const MAX_TIMEOUT: Span = Span::seconds(20);
+const MIN_MEMORY: Bytes = Bytes::mib(8);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -34,11 +34,11 @@ impl Policy {
         if self.script.is_some() && controller == ControllerName::Slurm {
             return refuse("script", "under Slurm, slurmctld takes the jobs; use JobSubmitPlugins");
         }
-        if self.timeout.0.is_zero() || self.timeout > LONGEST_TIMEOUT {
-            return refuse("timeout", &format!("write a time from 1ms to {LONGEST_TIMEOUT}"));
+        if self.timeout.0.is_zero() || self.timeout > MAX_TIMEOUT {
+            return refuse("timeout", &format!("write a time from 1ms to {MAX_TIMEOUT}"));
         }
-        if self.memory < LEAST_MEMORY {
-            return refuse("memory", &format!("give at least {LEAST_MEMORY}"));
+        if self.memory < MIN_MEMORY {
+            return refuse("memory", &format!("give at least {MIN_MEMORY}"));
         }
         Ok(())
     }

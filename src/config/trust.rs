@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use crate::job::Uid;
 
 /// As in the kernel.
-const MOST_LINKS: u32 = 40;
+const MAX_LINKS: u32 = 40;
 
 /// For a file that has been read. The path may have led elsewhere then.
 pub fn ensure_was_trusted(path: &Path, read: &Metadata, admin: Uid) -> anyhow::Result<()> {
@@ -33,7 +33,7 @@ pub fn ensure_was_trusted(path: &Path, read: &Metadata, admin: Uid) -> anyhow::R
 
 /// Checks the file, and every directory and link on the way to it. `admin` is trusted like root.
 pub fn ensure_trusted(path: &Path, admin: Uid) -> anyhow::Result<()> {
-    let mut links_left = MOST_LINKS;
+    let mut links_left = MAX_LINKS;
     check_mode(&walk("/".into(), &std::path::absolute(path)?, admin, &mut links_left)?)
 }
 

@@ -13,7 +13,7 @@ use crate::config::{self, Config};
 use crate::job::{Bytes, CpuRequest, CpuSet, Gpu, GpuOffer, Invalid, Offer};
 use crate::sys;
 
-const LEAST_RESERVE: Bytes = Bytes::mib(128);
+const MIN_RESERVE: Bytes = Bytes::mib(128);
 
 /// A physical core and its hardware threads.
 #[derive(Clone, Debug, PartialEq)]
@@ -170,7 +170,7 @@ fn divide_memory(
     let default_reserve = Bytes(total.0 / 20).max(Bytes::mib(512)).min(Bytes(total.0 / 4));
     let unpromised = Bytes(total.0.saturating_sub(config.node.promised_memory.0));
     let reserve =
-        config.node.reserved_memory.unwrap_or(default_reserve.min(unpromised.max(LEAST_RESERVE)));
+        config.node.reserved_memory.unwrap_or(default_reserve.min(unpromised.max(MIN_RESERVE)));
     // Whole MiB, so that the kernel's rounding to pages changes nothing.
     (total, reserve, Bytes::mib(total.0.saturating_sub(reserve.0) >> 20))
 }

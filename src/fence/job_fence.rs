@@ -212,9 +212,9 @@ impl Fence {
     }
 
     /// Whether the job froze in time. A process in uninterruptible I/O holds it up.
-    pub fn wait_until_frozen(&self, patience: Duration) -> Result<bool> {
+    pub fn wait_until_frozen(&self, timeout: Duration) -> Result<bool> {
         let Some(work) = self.work() else { return Ok(true) };
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         while work.counter("cgroup.events", "frozen")? == 0 {
             if Instant::now() >= deadline {
                 return Ok(false);

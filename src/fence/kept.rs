@@ -20,7 +20,7 @@ pub(super) const TERMINALS: &str = "/dev/pts";
 pub(super) const USER_RUNTIME: &str = "/run/user";
 /// Through these in a user's runtime directory, work can be started outside the job.
 const SERVICE_SOCKETS: [&str; 2] = ["systemd", "bus"];
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 /// Each costs a mount.
 const MAX_SHARED_ENTRIES: usize = 512;
 
@@ -138,7 +138,7 @@ impl Kept {
     }
 
     fn keep(&mut self, places: &[&Path], mut path: PathBuf, is_output: bool) -> io::Result<()> {
-        for _ in 0..MOST_LINKS {
+        for _ in 0..MAX_LINKS {
             let private = places.iter().filter(|place| self.whole.as_deref() != Some(**place));
             let Some((place, inside)) =
                 private.filter_map(|place| Some((*place, path.strip_prefix(place).ok()?))).next()

@@ -16,12 +16,12 @@ use crate::sys::{self, Reaped};
 
 /// How fast a job is assumed to fill memory: the nearer its limit, the sooner the next sample.
 const FILL_BYTES_PER_SECOND: f64 = 4e9;
-const SHORTEST_WATCH: Duration = Duration::from_millis(5);
-const LONGEST_WATCH: Duration = Duration::from_millis(100);
+const MIN_WATCH: Duration = Duration::from_millis(5);
+const MAX_WATCH: Duration = Duration::from_millis(100);
 /// At level `kernel`, samples only split the peak into kinds, and can be rare.
-const SHORTEST_LOOK: Duration = Duration::from_millis(50);
-const LONGEST_BUSY_LOOK: Duration = Duration::from_secs(1);
-const LONGEST_IDLE_LOOK: Duration = Duration::from_secs(5);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_BUSY_POLL_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_IDLE_POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// For the checks that visit every thread.
 const SCAN_EVERY: Duration = Duration::from_millis(50);
 /// How often to ask whether the node has huge pages, and the shortest time over which CPU use is a peak.
@@ -99,7 +99,7 @@ impl Meter {
 
     /// A command that has only just begun has nothing to show, and may be over by then.
     pub fn spare_first_look(&mut self, fence: &Fence, now: Instant) {
-        self.due = now + self.interval(fence, now).min(SHORTEST_LOOK);
+        self.due = now + self.interval(fence, now).min(MIN_POLL_INTERVAL);
     }
 
     pub fn count_reaped(&mut self, child: &Reaped) {
@@ -124,7 +124,8 @@ impl Meter {
             }
         }
         // However many processes a job has, watching it takes at most a fifth of a CPU.
-        self.due = now + self.interval(fence, now).max((now.elapsed() * 5).min(LONGEST_BUSY_LOOK));
+        self.due =
+            now + self.interval(fence, now).max((now.elapsed() * 5).min(MAX_BUSY_POLL_INTERVAL));
         Ok(breach)
     }
 
@@ -207,13 +208,14 @@ impl Meter {
         let levels = fence.plan.enforcement();
         let idle = now.duration_since(self.last_busy);
         if ![levels.memory, levels.pids, levels.cpu].contains(&Level::Watched) {
-            let busy = (now.duration_since(self.began) / 4).clamp(SHORTEST_LOOK, LONGEST_BUSY_LOOK);
-            return busy.max(idle / 2).min(LONGEST_IDLE_LOOK);
+            let busy = (now.duration_since(self.began) / 4)
+                .clamp(MIN_POLL_INTERVAL, MAX_BUSY_POLL_INTERVAL);
+            return busy.max(idle / 2).min(MAX_IDLE_POLL_INTERVAL);
         }
         let headroom = fence.plan.request.memory_bytes.0.saturating_sub(self.held.0);
         let to_fill = Duration::from_secs_f64(headroom as f64 / FILL_BYTES_PER_SECOND);
         // Forks and spinning need no memory, so headroom alone must not stretch the wait.
-        to_fill.clamp(SHORTEST_WATCH, LONGEST_WATCH / 4).max(idle / 200).min(LONGEST_WATCH)
+        to_fill.clamp(MIN_WATCH, MAX_WATCH / 4).max(idle / 200).min(MAX_WATCH)
     }
 
     pub fn read_cpu(&self, fence: &Fence) -> Result<Duration> {

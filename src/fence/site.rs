@@ -113,12 +113,12 @@ impl Site {
         if self.controllers.has(controller) {
             return None;
         }
-        if let Some((why, mend)) = controller.host_gap() {
-            return Some((why.to_owned(), mend));
+        if let Some((why, fix)) = controller.host_gap() {
+            return Some((why.to_owned(), fix));
         }
         if controller == Controller::Memory && self.uncounted_swap {
-            let mend = "boot with `swapaccount=1` on the kernel command line, or turn swap off";
-            return Some(("this kernel cannot limit a cgroup's swap".to_owned(), mend.to_owned()));
+            let fix = "boot with `swapaccount=1` on the kernel command line, or turn swap off";
+            return Some(("this kernel cannot limit a cgroup's swap".to_owned(), fix.to_owned()));
         }
         let why = self.obstacle.clone().unwrap_or_else(|| match self.path() {
             Some(path) => format!("not delegated to {}", path.display()),

@@ -11,12 +11,12 @@ use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
-use super::work::SurveyOrder;
-use super::{Chore, Done, Setback, Survey, Work};
+use super::work::ScanOptions;
+use super::{Done, GpuScan, HelperError, NvmlOperation, Work};
 use crate::config;
 use crate::job::Gpu;
 
-const DEATH_PATIENCE: Duration = Duration::from_secs(3);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Helper {
     config: config::Gpu,
@@ -31,25 +31,25 @@ impl Helper {
     }
 
     /// The error is a sentence for the node's users.
-    pub async fn survey(
+    pub async fn scan(
         &self,
         probe: Option<PathBuf>,
         skipped: Vec<String>,
-    ) -> Result<Survey, String> {
-        let order = SurveyOrder {
+    ) -> Result<GpuScan, String> {
+        let options = ScanOptions {
             probe,
             mps_control: self.config.mps.then(|| self.config.mps_control.clone()),
             skipped,
             tolerated_programs: self.config.tolerated_programs.clone(),
             requires_fabric: self.config.require_fabric,
         };
-        self.ask(&Work::Survey(order)).await.map_err(|setback| setback.reason)
+        self.ask(&Work::GpuScan(options)).await.map_err(|failure| failure.reason)
     }
 
-    pub async fn carry_out(&self, cards: Vec<Gpu>, chores: &[Chore]) -> Vec<Done> {
-        self.ask(&Work::Chores { cards, chores: chores.to_vec() })
+    pub async fn carry_out(&self, cards: Vec<Gpu>, operations: &[NvmlOperation]) -> Vec<Done> {
+        self.ask(&Work::Operations { cards, operations: operations.to_vec() })
             .await
-            .unwrap_or_else(|setback| vec![Err(setback); chores.len()])
+            .unwrap_or_else(|failure| vec![Err(failure); operations.len()])
     }
 
     /// For a caller that has no runtime.
@@ -57,15 +57,15 @@ impl Helper {
         Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work))
     }
 
-    async fn ask<T: DeserializeOwned>(&self, work: &Work) -> Result<T, Setback> {
+    async fn ask<T: DeserializeOwned>(&self, work: &Work) -> Result<T, HelperError> {
         let failed = |left_nothing| {
-            move |error: io::Error| Setback {
+            move |error: io::Error| HelperError {
                 reason: format!("the GPU helper failed: {error}"),
                 left_nothing,
             }
         };
         let hung = format!("NVML gave no answer in {}", self.config.timeout);
-        let lock = self.take_lock().await.map_err(failed(true))?.ok_or_else(|| Setback {
+        let lock = self.take_lock().await.map_err(failed(true))?.ok_or_else(|| HelperError {
             reason: format!("{hung}, and the helper does not die of SIGKILL"),
             left_nothing: true,
         })?;
@@ -89,7 +89,7 @@ impl Helper {
             }
             Err(_) => {
                 child.start_kill().map_err(failed(false))?;
-                Err(Setback { reason: hung, left_nothing: false })
+                Err(HelperError { reason: hung, left_nothing: false })
             }
         }
     }
@@ -97,11 +97,11 @@ impl Helper {
     async fn take_lock(&self) -> io::Result<Option<Stdio>> {
         let Some(path) = &self.lock else { return Ok(Some(Stdio::null())) };
         let file = File::options().append(true).create(true).mode(0o600).open(path)?;
-        let deadline = Instant::now() + self.config.timeout.0 + DEATH_PATIENCE;
+        let deadline = Instant::now() + self.config.timeout.0 + EXIT_TIMEOUT;
         while Instant::now() < deadline {
             match file.try_lock() {
                 Ok(()) => return Ok(Some(file.into())),
-                Err(TryLockError::WouldBlock) => tokio::time::sleep(DEATH_PATIENCE / 300).await,
+                Err(TryLockError::WouldBlock) => tokio::time::sleep(EXIT_TIMEOUT / 300).await,
                 Err(TryLockError::Error(error)) => return Err(error),
             }
         }

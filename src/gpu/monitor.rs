@@ -11,7 +11,7 @@ use nix::poll::PollFlags;
 use nix::sys::socket::{Shutdown, shutdown};
 use nix::unistd::Pid;
 
-use super::watcher::{Assignment, Hurry, Mishap, News, Reading};
+use super::watcher::{Assignment, FaultEvent, Hurry, News, Reading};
 use super::xid::{self, Recovery};
 use crate::fence::{self, Breach, Fence, FencePlan, Process, Scope};
 use crate::job::{Bytes, Gpu, GpuFault, GpuUsage, Level, Signal, Slice, Xids};
@@ -20,8 +20,8 @@ use crate::{config, sys};
 
 pub const WATCH_ROLE: &CStr = c"watch-gpus";
 /// A longer gap between readings counts as time unwatched.
-const LONGEST_GAP: Duration = Duration::from_secs(3);
-const LAST_READING_PATIENCE: Duration = Duration::from_secs(2);
+const MAX_GAP: Duration = Duration::from_secs(3);
+const LAST_READING_TIMEOUT: Duration = Duration::from_secs(2);
 /// The report must fit the outcome file.
 const MAX_FAULTS: usize = 32;
 const RESTART_PAUSE: Duration = Duration::from_secs(1);
@@ -100,14 +100,14 @@ impl Monitor {
 
     /// Replaces a watcher that has died or hung. A job does not
     /// suffer for that: the time shows as unwatched.
-    pub fn tend(&mut self, now: Instant) {
+    pub fn poll(&mut self, now: Instant) {
         if now < self.due {
             return;
         }
         self.due = now + RESTART_PAUSE;
-        let tended =
+        let replaced =
             if self.watcher.is_some() { self.kill_watcher() } else { self.start_watcher(now) };
-        if let Err(error) = tended {
+        if let Err(error) = replaced {
             self.note(format!("the GPU watcher could not be replaced: {error}"));
         }
     }
@@ -163,7 +163,7 @@ impl Monitor {
 
     /// Gets a last reading, since a fault may be why the job has just ended.
     pub fn finish(&mut self) -> io::Result<()> {
-        let deadline = Instant::now() + LAST_READING_PATIENCE;
+        let deadline = Instant::now() + LAST_READING_TIMEOUT;
         self.channel
             .as_ref()
             .map(|channel| shutdown(channel.as_fd().as_raw_fd(), Shutdown::Write))
@@ -193,7 +193,7 @@ impl Monitor {
     }
 
     fn gap(&self, now: Instant) -> Duration {
-        Some(now - self.heard_at).filter(|gap| *gap > LONGEST_GAP).unwrap_or_default()
+        Some(now - self.heard_at).filter(|gap| *gap > MAX_GAP).unwrap_or_default()
     }
 
     fn start_watcher(&mut self, now: Instant) -> io::Result<()> {
@@ -220,7 +220,7 @@ impl Monitor {
         while let Some(channel) = &mut self.channel {
             match channel.receive() {
                 Ok(News::Reading(reading)) => self.take(reading, now),
-                Ok(News::Mishap { uuid, mishap }) => self.weigh(uuid, &mishap),
+                Ok(News::FaultEvent { uuid, fault }) => self.classify_event(uuid, &fault),
                 Ok(News::Gap(gap)) => self.note(gap),
                 Ok(News::NoReading) => self.is_blind = true,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
@@ -246,12 +246,12 @@ impl Monitor {
         self.uncharged = reading;
     }
 
-    fn weigh(&mut self, uuid: String, mishap: &Mishap) {
+    fn classify_event(&mut self, uuid: String, fault: &FaultEvent) {
         let Some(minor) = self.gpus.iter().find(|gpu| gpu.uuid == uuid).map(|gpu| gpu.minor) else {
             return;
         };
-        let (what, ends_job) = match *mishap {
-            Mishap::Xid { number, elsewhere, recovery } => {
+        let (what, ends_job) = match *fault {
+            FaultEvent::Xid { number, elsewhere, recovery } => {
                 let needed = self.recovery_after(number, recovery);
                 let is_harmless = needed == Recovery::NotNeeded;
                 let seen = self.xids.entry(uuid.clone()).or_default();
@@ -266,26 +266,25 @@ impl Monitor {
                 match needed {
                     Recovery::NotNeeded if number == xid::CONTAINED_ECC_ERROR && !elsewhere => {
                         self.contained_errors.insert(uuid.clone());
-                        return self.weigh_contained_error(&uuid, minor);
+                        return self.check_contained_error(&uuid, minor);
                     }
                     Recovery::NotNeeded => return,
-                    // Each survey withholds the card for as long as the driver asks for this.
+                    // Each scan withholds the card for as long as the driver asks for this.
                     Recovery::Elsewhere => {
-                        let asked =
-                            "the driver asks for a reboot, or for peer traffic to be mended";
+                        let asked = "the driver asks for a reboot, or for peer traffic to be fixed";
                         return self.note(format!("GPU {minor} raised XID {number}, and {asked}"));
                     }
                     Recovery::AfterDrain => (format!("raised XID {number}{place}"), false),
                     Recovery::Now => (format!("raised the fatal XID {number}{place}"), !elsewhere),
                 }
             }
-            Mishap::UncorrectableEcc { elsewhere } => {
+            FaultEvent::UncorrectableEcc { elsewhere } => {
                 self.ecc_errors.insert(uuid.clone());
-                self.weigh_contained_error(&uuid, minor);
+                self.check_contained_error(&uuid, minor);
                 ("had an uncorrectable ECC error".to_owned(), !elsewhere)
             }
-            Mishap::NeedsReset => ("needs a reset".to_owned(), true),
-            Mishap::Lost => ("fell off the bus".to_owned(), true),
+            FaultEvent::NeedsReset => ("needs a reset".to_owned(), true),
+            FaultEvent::Lost => ("fell off the bus".to_owned(), true),
         };
         let reason = format!("GPU {minor} {what}");
         if ends_job {
@@ -300,7 +299,7 @@ impl Monitor {
     }
 
     /// An ECC event names no slice. The XID that comes with it, before or after, does.
-    fn weigh_contained_error(&mut self, uuid: &str, minor: u32) {
+    fn check_contained_error(&mut self, uuid: &str, minor: u32) {
         if self.ecc_errors.contains(uuid) && self.contained_errors.contains(uuid) {
             self.fatal.get_or_insert_with(|| format!("GPU {minor} had an uncorrectable ECC error"));
         }

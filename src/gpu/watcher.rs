@@ -19,9 +19,9 @@ use crate::job::{Bytes, Gpu, Slice};
 use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const MIN_PAUSE: Duration = Duration::from_millis(100);
 /// For whole cards and slices, where no limit depends on the readings.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// The driver takes its samples of each process about this often.
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 
@@ -39,7 +39,7 @@ pub(super) struct Assignment {
 pub(super) struct Hurry;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Mishap {
+pub(super) enum FaultEvent {
     Xid {
         number: u64,
         /// Whether it came from another job's slice.
@@ -71,9 +71,9 @@ pub(super) enum News {
     Reading(Reading),
     NoReading,
     /// Sent at once and by itself: after a fault, the next NVML call may never return.
-    Mishap {
+    FaultEvent {
         uuid: String,
-        mishap: Mishap,
+        fault: FaultEvent,
     },
     /// Something that cannot be watched.
     Gap(String),
@@ -113,18 +113,14 @@ fn follow(assignment: &Assignment, supervisor: &mut Channel) -> anyhow::Result<(
         let slices = assignment.slices.iter().filter(|slice| slice.spot.gpu == gpu.uuid).collect();
         cards.push(Watched { gpu, device, slices, sampled: (Instant::now(), 0), events });
     }
-    let longest_pause = if assignment.is_shared { SHORTEST_PAUSE } else { LONGEST_PAUSE };
+    let longest_pause = if assignment.is_shared { MIN_PAUSE } else { MAX_PAUSE };
     // The job waits for the first reading.
     let mut pause = Duration::ZERO;
     loop {
         let has_word = sys::wait_for(&[(&*supervisor, PollFlags::POLLIN)], pause)? == [true];
         let is_last = has_word && supervisor.receive::<Hurry>().is_err();
-        pause = if has_word {
-            SHORTEST_PAUSE
-        } else {
-            (pause * 2).clamp(SHORTEST_PAUSE, longest_pause)
-        };
-        cards.iter_mut().try_for_each(|card| card.tell_mishaps(supervisor))?;
+        pause = if has_word { MIN_PAUSE } else { (pause * 2).clamp(MIN_PAUSE, longest_pause) };
+        cards.iter_mut().try_for_each(|card| card.send_faults(supervisor))?;
         let mut reading = Some(Reading::default());
         for card in &mut cards {
             // Each card is read, since only its own answer shows that it is lost.
@@ -145,9 +141,9 @@ fn follow(assignment: &Assignment, supervisor: &mut Channel) -> anyhow::Result<(
 /// For a call on the card's own handle. Other calls say "lost" when any card is.
 fn failure_on(gpu: &Gpu, what: &str, error: &NvmlError) -> News {
     match error {
-        NvmlError::GpuLost => News::Mishap { uuid: gpu.uuid.clone(), mishap: Mishap::Lost },
+        NvmlError::GpuLost => News::FaultEvent { uuid: gpu.uuid.clone(), fault: FaultEvent::Lost },
         NvmlError::ResetRequired => {
-            News::Mishap { uuid: gpu.uuid.clone(), mishap: Mishap::NeedsReset }
+            News::FaultEvent { uuid: gpu.uuid.clone(), fault: FaultEvent::NeedsReset }
         }
         error => gap(gpu, what, error),
     }
@@ -172,13 +168,13 @@ fn subscribe<'nvml>(
 }
 
 impl Watched<'_> {
-    fn tell_mishaps(&mut self, supervisor: &Channel) -> std::io::Result<()> {
-        let news = |mishap| News::Mishap { uuid: self.gpu.uuid.clone(), mishap };
+    fn send_faults(&mut self, supervisor: &Channel) -> std::io::Result<()> {
+        let news = |fault| News::FaultEvent { uuid: self.gpu.uuid.clone(), fault };
         // Bounded, since a faulty program can raise events without end.
         for _ in 0..32 {
             let Some(events) = &self.events else { break };
             match self.next_event(events) {
-                Ok(mishap) => supervisor.send(&news(mishap))?,
+                Ok(fault) => supervisor.send(&news(fault))?,
                 Err(NvmlError::Timeout) => return Ok(()),
                 Err(error) => {
                     supervisor.send(&gap(self.gpu, "faults", &error))?;
@@ -189,23 +185,23 @@ impl Watched<'_> {
         if self.events.is_some() {
             return Ok(());
         }
-        match self.lasting_mishap() {
-            Ok(mishap) => mishap.map_or(Ok(()), |mishap| supervisor.send(&news(mishap))),
+        match self.poll_fault() {
+            Ok(fault) => fault.map_or(Ok(()), |fault| supervisor.send(&news(fault))),
             Err(error) => supervisor.send(&failure_on(self.gpu, "health", &error)),
         }
     }
 
-    fn next_event(&self, events: &EventSet) -> Result<Mishap, NvmlError> {
+    fn next_event(&self, events: &EventSet) -> Result<FaultEvent, NvmlError> {
         const NO_INSTANCE: u32 = u32::MAX;
         let event = wait_for_event(self.device.nvml(), events)?;
         let is_own = self.owns(Some(event.gpuInstanceId));
         if event.eventType & EventTypes::DOUBLE_BIT_ECC_ERROR.bits() != 0 {
-            return Ok(Mishap::UncorrectableEcc { elsewhere: !is_own });
+            return Ok(FaultEvent::UncorrectableEcc { elsewhere: !is_own });
         }
         let number = event.eventData;
         // A card that fails to answer shows in the reading that follows.
         let recovery = xid::is_undecided(number).then(|| health::recovery(&self.device).ok());
-        Ok(Mishap::Xid {
+        Ok(FaultEvent::Xid {
             number,
             elsewhere: !is_own && event.gpuInstanceId != NO_INSTANCE,
             recovery: recovery.flatten().flatten(),
@@ -213,13 +209,13 @@ impl Watched<'_> {
     }
 
     /// In place of events: the marks that a fault leaves on the card.
-    fn lasting_mishap(&self) -> Result<Option<Mishap>, NvmlError> {
+    fn poll_fault(&self) -> Result<Option<FaultEvent>, NvmlError> {
         if health::recovery(&self.device)? == Some(Recovery::Now) {
-            return Ok(Some(Mishap::NeedsReset));
+            return Ok(Some(FaultEvent::NeedsReset));
         }
         let elsewhere = !self.slices.is_empty();
         Ok(health::has_uncorrected_errors(&self.device)?
-            .then_some(Mishap::UncorrectableEcc { elsewhere }))
+            .then_some(FaultEvent::UncorrectableEcc { elsewhere }))
     }
 
     fn read(&mut self, is_shared: bool, reading: &mut Reading) -> Result<(), NvmlError> {

@@ -16,14 +16,14 @@ pub const ROLE: &str = "gpu-helper";
 
 #[derive(Serialize, Deserialize)]
 pub enum Work {
-    /// Answered by a `Survey`.
-    Survey(SurveyOrder),
-    /// Answered by a `Done` for each. `cards` has those that the chores name.
-    Chores { cards: Vec<Gpu>, chores: Vec<Chore> },
+    /// Answered by a `GpuScan`.
+    GpuScan(ScanOptions),
+    /// Answered by a `Done` for each. `cards` has those that the operations name.
+    Operations { cards: Vec<Gpu>, operations: Vec<NvmlOperation> },
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct SurveyOrder {
+pub struct ScanOptions {
     /// A cgroup to make for a moment, on which to try the driver's memory limit.
     pub probe: Option<PathBuf>,
     pub mps_control: Option<PathBuf>,
@@ -34,8 +34,8 @@ pub struct SurveyOrder {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Chore {
-    Carve(Spot),
+pub enum NvmlOperation {
+    CreateSlice(Spot),
     /// Succeeds too if nothing is there.
     Destroy(Spot),
     SetMigMode {
@@ -50,10 +50,10 @@ pub enum Chore {
     },
 }
 
-pub type Done = Result<(), Setback>;
+pub type Done = Result<(), HelperError>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Setback {
+pub struct HelperError {
     pub reason: String,
     /// Whether all is known to be as it was before.
     pub left_nothing: bool,
@@ -68,13 +68,16 @@ impl Work {
     }
 
     /// The answer is the last line, since the driver may print too.
-    pub fn answer<T: DeserializeOwned>(output: &str, ending: impl Display) -> Result<T, Setback> {
+    pub fn answer<T: DeserializeOwned>(
+        output: &str,
+        ending: impl Display,
+    ) -> Result<T, HelperError> {
         match serde_json::from_str::<Result<T, String>>(
             output.lines().next_back().unwrap_or_default(),
         ) {
-            // It gives up only before its first chore.
-            Ok(answer) => answer.map_err(|reason| Setback { reason, left_nothing: true }),
-            Err(_) => Err(Setback {
+            // It gives up only before its first operation.
+            Ok(answer) => answer.map_err(|reason| HelperError { reason, left_nothing: true }),
+            Err(_) => Err(HelperError {
                 reason: format!("the GPU helper crashed ({ending})"),
                 left_nothing: false,
             }),

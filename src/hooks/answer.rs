@@ -3,7 +3,7 @@
 use crate::launch::{Environment, split_variable};
 
 /// The kernel's `MAX_ARG_STRLEN`.
-const LONGEST_ENTRY: usize = 128 * 1024;
+const MAX_ENTRY: usize = 128 * 1024;
 
 /// Carries out `export` and `unset`, and returns what `print` asks for. Other lines mean nothing.
 pub fn obey(output: &[u8], env: &mut Environment) -> Vec<u8> {
@@ -15,7 +15,7 @@ pub fn obey(output: &[u8], env: &mut Environment) -> Vec<u8> {
         } else if let Some(name) = after(b"unset ") {
             env.remove(&*String::from_utf8_lossy(name.trim_ascii_end()));
         } else if let Some(entry) =
-            after(b"export ").filter(|entry| entry.len() < LONGEST_ENTRY && !entry.contains(&0))
+            after(b"export ").filter(|entry| entry.len() < MAX_ENTRY && !entry.contains(&0))
             && let Some((name, value)) = split_variable(entry)
         {
             env.insert(name.trim_ascii_end().to_owned(), value);
@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn ignores_what_slurm_does() {
-        let long = format!("export A={}", "x".repeat(LONGEST_ENTRY));
+        let long = format!("export A={}", "x".repeat(MAX_ENTRY));
         for output in [
             " export A=1",
             "EXPORT A=1",

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{self, Programs};
 use crate::job::{OsText, Signal, Span, Uid, printable};
-use crate::launch::{Environment, Failure};
+use crate::launch::{Environment, LaunchError};
 use crate::sys::{self, Exit, PidFd};
 
 /// Beyond this, the start of a program's output is dropped.
@@ -82,7 +82,7 @@ impl Chain {
     }
 
     /// How long to wait for the process that runs it.
-    pub fn patience(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         self.timeout.0 + SLACK
     }
 
@@ -90,22 +90,22 @@ impl Chain {
         matches!(self.kind, Kind::TaskProlog | Kind::TaskEpilog)
     }
 
-    pub(super) fn find(&self) -> Result<Vec<PathBuf>, Failure> {
+    pub(super) fn find(&self) -> Result<Vec<PathBuf>, LaunchError> {
         self.programs.find(self.admin).map_err(|error| {
-            Failure::of_node(format_args!("run the {}", self.kind))(format!("{error:#}"))
+            LaunchError::of_node(format_args!("run the {}", self.kind))(format!("{error:#}"))
         })
     }
 
     /// A task hook runs under the job's own limits, and with its environment.
-    fn blame(&self, name: &str, error: io::Error) -> Failure {
+    fn blame(&self, name: &str, error: io::Error) -> LaunchError {
         let is_a_limit = matches!(
             error.raw_os_error(),
             Some(libc::EAGAIN | libc::ENOMEM | libc::E2BIG | libc::EMFILE)
         );
         if self.is_the_users() && is_a_limit {
-            Failure::of_user(format_args!("run {name} within the job's limits"))(error)
+            LaunchError::of_user(format_args!("run {name} within the job's limits"))(error)
         } else {
-            Failure::of_node(format_args!("run {name}"))(error)
+            LaunchError::of_node(format_args!("run {name}"))(error)
         }
     }
 
@@ -115,7 +115,7 @@ impl Chain {
         env: &mut Environment,
         input: Option<&[u8]>,
         mut hear: impl FnMut(&[u8], &mut Environment) -> io::Result<()>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), LaunchError> {
         let (kind, deadline) = (self.kind, Instant::now() + self.timeout.0);
         let (mut programs, own) = (self.find()?, self.own.as_ref().map(OsText::as_path));
         let place = if kind == Kind::TaskProlog { programs.len() } else { 0 };
@@ -128,7 +128,9 @@ impl Chain {
                 Ok((exit, output))
             });
             let blame = |error| match own {
-                Some(own) if own == program => Failure::of_user(format_args!("run {name}"))(error),
+                Some(own) if own == program => {
+                    LaunchError::of_user(format_args!("run {name}"))(error)
+                }
                 _ => self.blame(&name, error),
             };
             let (ending, code, output) = match ran.map_err(blame)? {
@@ -139,7 +141,7 @@ impl Chain {
                     (format!("was killed at its {} timeout", self.timeout), 1, output)
                 }
             };
-            return Err(Failure {
+            return Err(LaunchError {
                 reason: format!("{name} {ending}{}", quote_end(&output)),
                 user_code: Some(code),
             });

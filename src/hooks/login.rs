@@ -4,16 +4,16 @@ use std::io::{self, Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use crate::launch::{Account, Environment, Failure, split_variable};
+use crate::launch::{Account, Environment, LaunchError, split_variable};
 use crate::sys;
 
 /// Profiles may print anything before it.
 const MARK: &str = "jobfence-environment";
 
 /// Adds what `env` lacks. Runs the user's profile, so belongs inside the fence.
-pub fn log_in(account: &Account, env: &mut Environment) -> Result<(), Failure> {
+pub fn log_in(account: &Account, env: &mut Environment) -> Result<(), LaunchError> {
     let output = run_shell(account)
-        .map_err(Failure::of_user(format_args!("run the login shell {}", account.shell)))?;
+        .map_err(LaunchError::of_user(format_args!("run the login shell {}", account.shell)))?;
     let mut entries = output.split(|byte| *byte == 0);
     let mut login = account.environment();
     if entries.any(|entry| entry.ends_with(MARK.as_bytes())) {

@@ -13,13 +13,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Chain;
 use crate::fence::{HookCgroups, HookOwner};
-use crate::launch::{self, Environment, Errand};
+use crate::launch::{self, Environment, HelperProcess};
 use crate::sys::{self, Exit, Inherited};
 
 pub const ROLE: &CStr = c"run-hook";
 /// What outlives this is left to the daemon's housekeeping.
-const DEATH_PATIENCE: Duration = Duration::from_secs(3);
-const LOOK_AGAIN: Duration = Duration::from_millis(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct RootRun {
@@ -56,20 +56,23 @@ impl RootRun {
         &self,
         cgroups: &HookCgroups,
         owner: HookOwner,
-        attend: impl FnOnce(Errand, Instant) -> anyhow::Result<Errand>,
+        wait: impl FnOnce(HelperProcess, Instant) -> anyhow::Result<HelperProcess>,
     ) -> Result<(), String> {
         let run = || {
             let cgroup = cgroups.open(owner)?;
-            let errand =
-                Errand::role(ROLE, cgroup.as_ref().map(AsFd::as_fd), &serde_json::to_vec(self)?)?;
-            attend(errand, Instant::now() + self.chain.patience())
+            let helper = HelperProcess::role(
+                ROLE,
+                cgroup.as_ref().map(AsFd::as_fd),
+                &serde_json::to_vec(self)?,
+            )?;
+            wait(helper, Instant::now() + self.chain.timeout())
         };
         let (ran, kind) = (run(), self.chain.kind);
         let cleared = Self::clear(cgroups, owner);
-        let errand = ran
-            .and_then(|errand| cleared.map(|()| errand))
+        let helper = ran
+            .and_then(|helper| cleared.map(|()| helper))
             .map_err(|error| format!("cannot run the {kind}: {error:#}"))?;
-        match (errand.exit, errand.output()) {
+        match (helper.exit, helper.output()) {
             (Some(Exit::Code(0)), _) => Ok(()),
             (Some(_), reason) if !reason.is_empty() => Err(reason),
             (Some(exit), _) => Err(format!("the process that ran the {kind} {exit}")),
@@ -79,32 +82,32 @@ impl RootRun {
 
     /// Kills whatever the owner's hooks have left.
     pub fn clear(cgroups: &HookCgroups, owner: HookOwner) -> anyhow::Result<()> {
-        let deadline = Instant::now() + DEATH_PATIENCE;
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         while !cgroups.clear(owner)? && Instant::now() < deadline {
-            std::thread::sleep(LOOK_AGAIN);
+            std::thread::sleep(POLL_INTERVAL);
         }
         Ok(())
     }
 
     /// For a thread that has nothing else to do.
     pub fn block_on(&self, cgroups: &HookCgroups, owner: HookOwner) -> Result<(), String> {
-        self.carry_out(cgroups, owner, |mut errand, deadline| {
+        self.carry_out(cgroups, owner, |mut helper, deadline| {
             while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-                match errand.notifier() {
+                match helper.notifier() {
                     Some(answer) => drop(sys::wait_for(&[(answer, PollFlags::POLLIN)], left)?),
-                    None => std::thread::sleep(LOOK_AGAIN),
+                    None => std::thread::sleep(POLL_INTERVAL),
                 }
-                errand.read();
-                if let Some(child) = sys::reap(Some(errand.pid))? {
-                    errand.claim(&child);
-                    return Ok(errand);
+                helper.read();
+                if let Some(child) = sys::reap(Some(helper.pid))? {
+                    helper.claim(&child);
+                    return Ok(helper);
                 }
             }
-            errand.kill()?;
-            let pid = errand.pid;
+            helper.kill()?;
+            let pid = helper.pid;
             // It may take any time to go.
             std::thread::Builder::new().spawn(move || nix::sys::wait::waitpid(pid, None))?;
-            Ok(errand)
+            Ok(helper)
         })
     }
 }

@@ -12,14 +12,14 @@ use super::answer::obey;
 use super::variables::CONTEXT;
 use crate::fence::JobDirectory;
 use crate::job::OsText;
-use crate::launch::{Environment, Failure, Next};
+use crate::launch::{Environment, LaunchError, Next};
 
 /// What a step's process does last before it executes the command.
 pub fn prepare_task(
     prolog: Option<&Chain>,
     env: &mut Environment,
     own_tmpdir: &Path,
-) -> Result<Next, Failure> {
+) -> Result<Next, LaunchError> {
     env.insert("SLURM_TASK_PID".to_owned(), Pid::this().to_string().into());
     settle_tmpdir(env, own_tmpdir);
     if let Some(prolog) = prolog {
@@ -77,7 +77,7 @@ pub fn run_task_epilog(
     env: &mut Environment,
     task: Pid,
     own_tmpdir: &Path,
-) -> Result<Next, Failure> {
+) -> Result<Next, LaunchError> {
     env.insert("SLURM_TASK_PID".to_owned(), task.to_string().into());
     settle_tmpdir(env, own_tmpdir);
     env.insert(CONTEXT.to_owned(), "epilog_task".into());

@@ -12,7 +12,7 @@ use super::JobId;
 use super::value::{BadValue, text_value};
 
 /// Bounds the work of reading one, before any node's own limit is known.
-const MOST_TASKS: usize = 100_001;
+const MAX_TASKS: usize = 100_001;
 
 /// Slurm's `--array`: `0-15`, `1,3,7`, `0-15:4`, each perhaps with `%N`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,8 +70,8 @@ impl Array {
                 return None;
             }
             widest = step.max(widest);
-            indices.extend((first..=last).step_by(step as usize).take(MOST_TASKS + 1));
-            if indices.len() > MOST_TASKS {
+            indices.extend((first..=last).step_by(step as usize).take(MAX_TASKS + 1));
+            if indices.len() > MAX_TASKS {
                 return None;
             }
         }
@@ -83,8 +83,8 @@ impl FromStr for Array {
     type Err = BadValue;
 
     fn from_str(text: &str) -> Result<Self, BadValue> {
-        let mend = "write up to 100,001 indices as 0-15, 1,3,7 or 0-15:4, and %N to run N at once";
-        Self::parse(text).ok_or_else(|| BadValue::new(text, "an array", mend))
+        let fix = "write up to 100,001 indices as 0-15, 1,3,7 or 0-15:4, and %N to run N at once";
+        Self::parse(text).ok_or_else(|| BadValue::new(text, "an array", fix))
     }
 }
 

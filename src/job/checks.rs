@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use super::{OsText, Spec, printable};
 
 /// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
-const LONGEST_ARGUMENT: usize = 128 * 1024 - 1;
-const LONGEST_PATH: usize = 4095;
-const LONGEST_LABEL: usize = 256;
-const LONGEST_COMMENT: usize = 1024;
+const MAX_ARGUMENT: usize = 128 * 1024 - 1;
+const MAX_PATH: usize = 4095;
+const MAX_LABEL: usize = 256;
+const MAX_COMMENT: usize = 1024;
 
 /// A field that cannot be accepted, and how to mend it.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -78,7 +78,7 @@ pub(super) fn check_process(
     chdir: Option<&OsText>,
 ) -> Result<(), Invalid> {
     for (index, argument) in command.iter().enumerate() {
-        check_c_string(argument, LONGEST_ARGUMENT)
+        check_c_string(argument, MAX_ARGUMENT)
             .map_err(|problem| Invalid::new(format!("command[{index}]"), problem))?;
     }
     for (name, value) in env {
@@ -86,7 +86,7 @@ pub(super) fn check_process(
             let problem = format!("{name:?} is not a variable's name; it needs text, without `=`");
             return Err(Invalid::new("env", problem));
         }
-        check_c_string(value, LONGEST_ARGUMENT.saturating_sub(name.len() + 1))
+        check_c_string(value, MAX_ARGUMENT.saturating_sub(name.len() + 1))
             .map_err(|problem| Invalid::new(format!("env.{}", printable(name)), problem))?;
     }
     let Some(chdir) = chdir else { return Ok(()) };
@@ -104,7 +104,7 @@ pub fn check_path(field: &str, path: &OsText) -> Result<(), Invalid> {
     if path.0.is_empty() {
         return Err(Invalid::new(field, "the path is empty; give one, or leave the field out"));
     }
-    check_c_string(path, LONGEST_PATH).map_err(|problem| Invalid::new(field, problem))
+    check_c_string(path, MAX_PATH).map_err(|problem| Invalid::new(field, problem))
 }
 
 fn check_c_string(text: &OsText, longest: usize) -> Result<(), String> {
@@ -119,11 +119,11 @@ fn check_c_string(text: &OsText, longest: usize) -> Result<(), String> {
 }
 
 pub fn check_label(field: &str, label: &str) -> Result<(), Invalid> {
-    check_line(field, label, LONGEST_LABEL)
+    check_line(field, label, MAX_LABEL)
 }
 
 pub fn check_comment(comment: &str) -> Result<(), Invalid> {
-    check_line("comment", comment, LONGEST_COMMENT)
+    check_line("comment", comment, MAX_COMMENT)
 }
 
 fn check_line(field: &str, label: &str, longest: usize) -> Result<(), Invalid> {

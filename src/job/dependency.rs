@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::JobRef;
 use super::value::{BadValue, text_value};
 
-const MOST_TERMS: usize = 10_000;
+const MAX_TERMS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
@@ -56,7 +56,7 @@ impl Dependency {
         let (text, mut terms) = (text.trim().to_ascii_lowercase(), Vec::new());
         // A term has at most two of these, and takes far more room than its text.
         let separators = text.matches([':', ',', '?']).count();
-        if separators > 2 * MOST_TERMS {
+        if separators > 2 * MAX_TERMS {
             return None;
         }
         let needs_one = text.contains('?');
@@ -85,7 +85,7 @@ impl Dependency {
                 });
             }
         }
-        (terms.len() <= MOST_TERMS).then_some(Self { terms, needs_one })
+        (terms.len() <= MAX_TERMS).then_some(Self { terms, needs_one })
     }
 }
 
@@ -93,9 +93,9 @@ impl FromStr for Dependency {
     type Err = BadValue;
 
     fn from_str(text: &str) -> Result<Self, BadValue> {
-        let mend = "write after, afterany, afterok, afternotok or aftercorr and then :ID[:ID…], \
+        let fix = "write after, afterany, afterok, afternotok or aftercorr and then :ID[:ID…], \
                     or singleton; join them with either , (all) or ? (any)";
-        Self::parse(text).ok_or_else(|| BadValue::new(text, "a dependency", mend))
+        Self::parse(text).ok_or_else(|| BadValue::new(text, "a dependency", fix))
     }
 }
 
@@ -153,6 +153,6 @@ mod tests {
     #[test]
     fn takes_the_most_terms_in_their_longest_form_and_no_more() {
         let reads = |count| vec!["afterok:1"; count].join(",").parse::<Dependency>().is_ok();
-        assert_eq!([MOST_TERMS, MOST_TERMS + 1].map(reads), [true, false]);
+        assert_eq!([MAX_TERMS, MAX_TERMS + 1].map(reads), [true, false]);
     }
 }

@@ -103,9 +103,9 @@ impl GpuOffer {
             }
             (GresKind::Mps, None) => fraction(100),
             (GresKind::Shard, None) => fraction(self.shards_per_gpu),
-            (_, Some(bytes)) if bytes < GpuShare::LEAST => Err(format!(
+            (_, Some(bytes)) if bytes < GpuShare::MIN => Err(format!(
                 "{bytes} is too little to hold a CUDA context; ask for at least {} (a number without a unit means MiB)",
-                GpuShare::LEAST
+                GpuShare::MIN
             )),
             (GresKind::Gpu, Some(bytes)) if asked.count == 1 => {
                 Ok(Some(ShareSize::Memory { bytes: Bytes::mib(bytes.0.div_ceil(1 << 20)) }))

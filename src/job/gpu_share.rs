@@ -49,11 +49,11 @@ impl GpuShare {
         };
         // MPS counts in MiB.
         let bytes = Bytes::mib(with_overhead.checked_sub(SHARE_OVERHEAD.0)? >> 20);
-        (with_overhead <= usable && bytes >= Self::LEAST).then_some(bytes)
+        (with_overhead <= usable && bytes >= Self::MIN).then_some(bytes)
     }
 
     /// Less would not hold a CUDA context.
-    pub(super) const LEAST: Bytes = Bytes::mib(64);
+    pub(super) const MIN: Bytes = Bytes::mib(64);
 
     /// A fraction is of a whole card, so only a size can be met by a slice.
     pub fn fits_in_slice(self, memory: Bytes) -> bool {

@@ -67,8 +67,8 @@ impl FromStr for GpuRequest {
                 Ok(Self { count, model, profile })
             }
             _ => {
-                let mend = "write [TYPE:]COUNT, such as 2, a100:1 or 1g.10gb:1";
-                Err(BadValue::new(text, "a GPU request", mend))
+                let fix = "write [TYPE:]COUNT, such as 2, a100:1 or 1g.10gb:1";
+                Err(BadValue::new(text, "a GPU request", fix))
             }
         }
     }
@@ -136,10 +136,10 @@ impl FromStr for Gres {
             [model] if model.contains(char::is_alphabetic) => format!("{model}:1"),
             _ => rest.join(":"),
         };
-        let mend = "write one of gpu, mps or shard, then [:TYPE][:COUNT]";
+        let fix = "write one of gpu, mps or shard, then [:TYPE][:COUNT]";
         let gres = kind.zip(request.parse().ok()).filter(|_| !text.contains(','));
         gres.map(|(kind, request)| Self { kind, request })
-            .ok_or_else(|| BadValue::new(text, "a resource", mend))
+            .ok_or_else(|| BadValue::new(text, "a resource", fix))
     }
 }
 

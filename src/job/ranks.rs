@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use super::{Invalid, OsText, check_path};
 
-const MOST_RANKS: u32 = 4096;
+const MAX_RANKS: u32 = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -47,13 +47,13 @@ impl Ranks {
     }
 
     pub fn validate(&self) -> Result<(), Invalid> {
-        if !(1..=MOST_RANKS).contains(&self.count) {
-            return Err(Invalid::new("ranks.count", format!("give 1 to {MOST_RANKS} tasks")));
+        if !(1..=MAX_RANKS).contains(&self.count) {
+            return Err(Invalid::new("ranks.count", format!("give 1 to {MAX_RANKS} tasks")));
         }
         if self.cpus_each == Some(0) {
             return Err(Invalid::new("ranks.cpus_each", "it cannot be 0"));
         }
-        if self.gpus_each.is_some_and(|each| each > MOST_RANKS) {
+        if self.gpus_each.is_some_and(|each| each > MAX_RANKS) {
             return Err(Invalid::new("ranks.gpus_each", "no node has so many"));
         }
         [("input", &self.input), ("output", &self.output), ("error", &self.error)]

@@ -6,14 +6,15 @@ use utoipa::ToSchema;
 
 use super::{
     Bytes, Cause, CpuSet, CpuShare, Efficiency, Enforcement, Gpu, GpuFault, JobId, JobRef,
-    MailType, OsText, Request, RequestKey, Signal, Slice, Standing, State, StepId, TasksReport,
-    Ticket, Timings, Uid, Usage, Verdict,
+    MailType, OsText, PendingReason, QueueAttributes, Request, RequestKey, Signal, Slice, State,
+    StepId, TasksReport, Timings, Uid, Usage, Verdict,
 };
 
 /// How a job that was ended on request returns to the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Comeback {
+#[schema(as = Comeback)]
+pub enum RequeueMode {
     Waiting,
     Held,
 }
@@ -118,11 +119,13 @@ pub struct Report {
     /// As in the spec; a cancel makes it false.
     pub requeue: Option<bool>,
     /// Set from `requeue` until this attempt has ended.
-    pub comeback: Option<Comeback>,
+    #[serde(rename = "comeback")]
+    pub requeue_mode: Option<RequeueMode>,
     #[serde(default)]
-    pub queue: Ticket,
+    pub queue: QueueAttributes,
     /// Null once it has ended, and under Slurm.
-    pub standing: Option<Standing>,
+    #[serde(rename = "standing")]
+    pub pending_reason: Option<PendingReason>,
     /// Who cancelled it, if anyone did.
     pub cancelled_by: Option<Uid>,
     /// The `Idempotency-Key` of each of the latest requests that changed it.
@@ -163,9 +166,10 @@ pub struct Summary {
     pub signal: Option<Signal>,
     pub cause: Option<Cause>,
     #[serde(default)]
-    pub queue: Ticket,
+    pub queue: QueueAttributes,
     /// Null once it has ended, in events, and under Slurm.
-    pub standing: Option<Standing>,
+    #[serde(rename = "standing")]
+    pub pending_reason: Option<PendingReason>,
     /// The CPUs that it has or had for itself.
     #[schema(value_type = Option<String>)]
     pub own_cpus: Option<CpuSet>,
@@ -194,7 +198,7 @@ impl Report {
         summary.queue.key = None;
         // A held job's reason may quote its Prolog.
         summary
-            .standing
+            .pending_reason
             .iter_mut()
             .filter(|_| self.held)
             .for_each(|it| "the job is held".clone_into(&mut it.reason));
@@ -216,7 +220,7 @@ impl Report {
             signal: self.verdict.signal,
             cause: self.verdict.cause,
             queue: self.queue.clone(),
-            standing: self.standing.clone(),
+            pending_reason: self.pending_reason.clone(),
             own_cpus: self
                 .allocation
                 .as_ref()
@@ -250,9 +254,9 @@ impl Report {
             limits_repaired: 0,
             held: false,
             requeue: None,
-            comeback: None,
-            queue: Ticket::default(),
-            standing: None,
+            requeue_mode: None,
+            queue: QueueAttributes::default(),
+            pending_reason: None,
             cancelled_by: None,
             applied_requests: Vec::new(),
             chdir: None,
@@ -301,9 +305,9 @@ impl Report {
 
     /// Adds a note, unless the report already has it.
     pub fn note(&mut self, note: impl Into<String>) {
-        const MOST: usize = 16;
+        const MAX_ENTRIES: usize = 16;
         let note = note.into();
-        if self.notes.len() < MOST && !self.notes.contains(&note) {
+        if self.notes.len() < MAX_ENTRIES && !self.notes.contains(&note) {
             self.notes.push(note);
         }
     }

@@ -7,8 +7,8 @@ use super::size::count;
 use super::{Bytes, CpuSet, CpuShare, Gpu, GpuOffer, GpuRequest, GpuShare, Invalid, Span, Spec};
 
 /// Below this the launch itself would not fit.
-const LEAST_MEMORY: Bytes = Bytes::mib(1);
-const LEAST_DEFAULT_MEMORY: Bytes = Bytes::mib(64);
+const MIN_MEMORY: Bytes = Bytes::mib(1);
+const MIN_DEFAULT_MEMORY: Bytes = Bytes::mib(64);
 /// The kernel counts in pages, and this is the largest page size in use.
 const MEMORY_STEP: u64 = 64 * 1024;
 
@@ -202,8 +202,8 @@ impl Offer {
     fn cpu(&self, spec: &Spec) -> Result<CpuRequest, Invalid> {
         let total = self.cpus.count();
         let refuse = |field, asked: String| {
-            let mend = format!("this node gives jobs {total} CPUs ({})", self.cpus);
-            Err(Invalid::new(field, format!("{asked} can never be granted; {mend}")))
+            let fix = format!("this node gives jobs {total} CPUs ({})", self.cpus);
+            Err(Invalid::new(field, format!("{asked} can never be granted; {fix}")))
         };
         let tasks = spec.ntasks.filter(|_| spec.cpu_list.is_none() && spec.cpus.is_none());
         let for_tasks = tasks.map(|tasks| tasks.saturating_mul(spec.cpus_per_task.unwrap_or(1)));
@@ -245,12 +245,12 @@ impl Offer {
             (None, None) => {
                 // Rounded down, so that default jobs on every CPU fit at once.
                 let share = whole_steps(for_cpus(self.default_memory_per_cpu).0);
-                return Ok(Bytes(share).max(LEAST_DEFAULT_MEMORY).min(most));
+                return Ok(Bytes(share).max(MIN_DEFAULT_MEMORY).min(most));
             }
         };
         let rounded = Bytes(asked.0.next_multiple_of(MEMORY_STEP));
-        let problem = if asked < LEAST_MEMORY {
-            format!("{asked} is too little to start a process; ask for at least {LEAST_MEMORY}")
+        let problem = if asked < MIN_MEMORY {
+            format!("{asked} is too little to start a process; ask for at least {MIN_MEMORY}")
         } else if rounded > most {
             format!(
                 "{asked} can never be granted; this node gives jobs at most {most} \

@@ -82,8 +82,8 @@ impl FromStr for Warning {
             "" => false,
             "B" | "b" => true,
             _ => {
-                let mend = "write [B:]SIGNAL[@SECONDS], such as USR1@30";
-                return Err(BadValue::new(text, "a warning signal", mend));
+                let fix = "write [B:]SIGNAL[@SECONDS], such as USR1@30";
+                return Err(BadValue::new(text, "a warning signal", fix));
             }
         };
         Ok(Self { signal: signal.parse()?, before: before.parse()?, batch_only })

@@ -47,12 +47,12 @@ impl FromStr for Bytes {
                 matches!(unit.strip_prefix(prefix)?, "" | "B" | "I" | "IB").then_some(*size)
             }),
         };
-        let mend = "write a number and a unit (B, K, M, G or T), such as 64M or 1.5G";
+        let fix = "write a number and a unit (B, K, M, G or T), such as 64M or 1.5G";
         scale
             .and_then(|scale| scaled_decimal(number, scale))
             .filter(|bytes| *bytes < TOO_LARGE)
             .map(Self)
-            .ok_or_else(|| BadValue::new(text, "a size", mend))
+            .ok_or_else(|| BadValue::new(text, "a size", fix))
     }
 }
 

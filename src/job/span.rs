@@ -11,7 +11,7 @@ const MINUTE: u64 = 60 * SECOND;
 const HOUR: u64 = 60 * MINUTE;
 const DAY: u64 = 24 * HOUR;
 /// Far enough for any job, and near enough that adding it to a clock cannot overflow.
-const LONGEST: u64 = 36_500 * DAY;
+const MAX_LENGTH: u64 = 36_500 * DAY;
 
 /// A length of time, to the millisecond. A bare number means seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,7 +34,9 @@ impl Span {
         } else {
             scaled_decimal(&text, bare_unit).or_else(|| unit_form(&text))
         };
-        millis.filter(|millis| *millis <= LONGEST).map(|millis| Self(Duration::from_millis(millis)))
+        millis
+            .filter(|millis| *millis <= MAX_LENGTH)
+            .map(|millis| Self(Duration::from_millis(millis)))
     }
 }
 
@@ -129,8 +131,8 @@ impl FromStr for TimeLimit {
         if ["-1", "unlimited", "infinite"].contains(&text.trim().to_ascii_lowercase().as_str()) {
             return Ok(Self(None));
         }
-        let mend = "write 90s, 2h30m, minutes, M:S, H:M:S, D-H:M:S or unlimited";
-        let span = Span::parse(text, MINUTE).ok_or(BadValue::new(text, "a time limit", mend))?;
+        let fix = "write 90s, 2h30m, minutes, M:S, H:M:S, D-H:M:S or unlimited";
+        let span = Span::parse(text, MINUTE).ok_or(BadValue::new(text, "a time limit", fix))?;
         Ok(Self(Some(span).filter(|span| !span.0.is_zero())))
     }
 }
@@ -192,7 +194,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn survives_a_round_trip(millis in 0..LONGEST) {
+        fn survives_a_round_trip(millis in 0..MAX_LENGTH) {
             let span = Span(Duration::from_millis(millis));
             prop_assert_eq!(span.to_string().parse(), Ok(span));
         }

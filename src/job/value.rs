@@ -10,16 +10,16 @@ use utoipa::openapi::{RefOr, Schema};
 
 /// A value that could not be read, and how to write it instead.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{value:?} is not {kind}: {mend}")]
+#[error("{value:?} is not {kind}: {fix}")]
 pub struct BadValue {
     value: String,
     kind: &'static str,
-    mend: String,
+    fix: String,
 }
 
 impl BadValue {
-    pub(super) fn new(value: &str, kind: &'static str, mend: impl Into<String>) -> Self {
-        Self { value: value.chars().take(60).collect(), kind, mend: mend.into() }
+    pub(super) fn new(value: &str, kind: &'static str, fix: impl Into<String>) -> Self {
+        Self { value: value.chars().take(60).collect(), kind, fix: fix.into() }
     }
 }
 
@@ -79,8 +79,8 @@ impl FromStr for Count {
     type Err = BadValue;
 
     fn from_str(text: &str) -> Result<Self, BadValue> {
-        let mend = "write a whole number, such as 4";
-        text.trim().parse().map(Self).map_err(|_| BadValue::new(text, "a count", mend))
+        let fix = "write a whole number, such as 4";
+        text.trim().parse().map(Self).map_err(|_| BadValue::new(text, "a count", fix))
     }
 }
 

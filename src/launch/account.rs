@@ -97,11 +97,11 @@ impl Account {
     }
 
     /// For root: does this with the user's rights alone. The user's further groups stay.
-    pub(super) fn briefly<T>(&self, deed: impl FnOnce() -> T) -> io::Result<T> {
+    pub(super) fn briefly<T>(&self, action: impl FnOnce() -> T) -> io::Result<T> {
         let (own_uid, own_gid) = (geteuid(), getegid());
         let (uid, gid) = self.take_groups()?;
         setegid(gid).and_then(|()| seteuid(uid))?;
-        let done = deed();
+        let done = action();
         seteuid(own_uid).and_then(|()| setegid(own_gid))?;
         Ok(done)
     }

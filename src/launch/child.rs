@@ -13,7 +13,7 @@ use super::command::Progress;
 use super::program::Program;
 use super::terminal_name::TerminalName;
 use super::{
-    Channel, Command, Descriptors, Failure, Launch, Namespaces, Next, Redirects, identity,
+    Channel, Command, Descriptors, Launch, LaunchError, Namespaces, Next, Redirects, identity,
 };
 use crate::job::OsText;
 use crate::sys::{self, Forked};
@@ -51,7 +51,7 @@ fn become_command(
     from_leader: Option<FromLeader>,
     progress: &Channel,
     moved: &mut Option<Channel>,
-) -> Result<(), Failure> {
+) -> Result<(), LaunchError> {
     let command = launch.command;
     let client = launch.client.filter(|_| from_leader.is_none());
     let (given, name) = (from_leader.map(|it| it.descriptors), from_leader.and_then(|it| it.name));
@@ -59,19 +59,20 @@ fn become_command(
     launch
         .namespaces
         .map_or(Ok(()), Namespaces::enter)
-        .map_err(Failure::of_node("enter the job's namespaces"))?;
-    name.map_or(Ok(()), TerminalName::attach).map_err(Failure::of_node("name the terminal"))?;
+        .map_err(LaunchError::of_node("enter the job's namespaces"))?;
+    name.map_or(Ok(()), TerminalName::attach).map_err(LaunchError::of_node("name the terminal"))?;
     let mut lasting = [launch.kept, &[progress.as_fd()]].concat();
     let mut kept = lasting.clone();
     kept.extend(client.map(AsFd::as_fd));
     kept.extend(given.iter().flat_map(|it| it.stdio.iter().map(AsFd::as_fd).chain(it.further())));
-    forked.close_all_except(&kept).map_err(Failure::of_node("close descriptors"))?;
+    forked.close_all_except(&kept).map_err(LaunchError::of_node("close descriptors"))?;
     if from_leader.is_none() {
-        setsid().map_err(Failure::of_node("start a session"))?;
+        setsid().map_err(LaunchError::of_node("start a session"))?;
     }
-    sys::reset_signals().map_err(Failure::of_node("reset signals"))?;
+    sys::reset_signals().map_err(LaunchError::of_node("reset signals"))?;
     if let Some(cpus) = launch.affinity {
-        sys::set_affinity(Pid::this(), cpus).map_err(Failure::of_node("set the CPU affinity"))?;
+        sys::set_affinity(Pid::this(), cpus)
+            .map_err(LaunchError::of_node("set the CPU affinity"))?;
     }
     identity::drop_privileges(command, launch.cgroup.is_some())?;
 
@@ -81,7 +82,7 @@ fn become_command(
     let descriptors = given.or(received.as_ref());
     descriptors.map_or(Ok(()), |descriptors| install(&descriptors.stdio))?;
     name.map_or(Ok(()), TerminalName::reopen_stdio)
-        .map_err(Failure::of_user("open the terminal"))?;
+        .map_err(LaunchError::of_user("open the terminal"))?;
     lasting.extend(descriptors.into_iter().flat_map(Descriptors::further));
     umask(Mode::from_bits_truncate(command.umask.0));
     let lost_directory = enter_directory(command)?;
@@ -89,7 +90,7 @@ fn become_command(
     // A stderr that is closed is no reason to stop.
     lost_directory.into_iter().for_each(|text| drop(writeln!(io::stderr(), "jobfence: {text}")));
     // Again, since a name service module may have left some open.
-    forked.close_all_except(&lasting).map_err(Failure::of_node("close descriptors"))?;
+    forked.close_all_except(&lasting).map_err(LaunchError::of_node("close descriptors"))?;
     let mut env = command.env.clone();
     if let Some(prepare) = launch.prepare {
         progress.offer(&Progress::Preparing(Pid::this().as_raw()));
@@ -99,7 +100,7 @@ fn become_command(
     }
     if let Some(further) = descriptors.map(|it| &it.further).filter(|it| !it.is_empty()) {
         let kept = forked.renumber(further, progress.as_fd());
-        let kept = kept.map_err(Failure::of_user("pass on the client's descriptors"))?;
+        let kept = kept.map_err(LaunchError::of_user("pass on the client's descriptors"))?;
         *moved = Some(Channel::new(kept.into()));
     }
     let program = Program::prepare(command, &env)?;
@@ -108,29 +109,30 @@ fn become_command(
 }
 
 /// Says so if it had to go elsewhere.
-fn enter_directory(command: &Command) -> Result<Option<String>, Failure> {
+fn enter_directory(command: &Command) -> Result<Option<String>, LaunchError> {
     let (chdir, user) = (&command.chdir, &command.account.name);
     let entered = match std::env::set_current_dir(chdir.as_path()) {
         Err(error) if command.follows_slurm => std::env::set_current_dir("/tmp")
             .map(|()| Some(format!("cannot enter {chdir}: {error}; going to /tmp instead"))),
         entered => entered.map(|()| None),
     };
-    entered.map_err(Failure::of_user(format_args!(
+    entered.map_err(LaunchError::of_user(format_args!(
         "enter the working directory {chdir} as {user} (--chdir picks another)"
     )))
 }
 
-fn install(stdio: &[OwnedFd]) -> Result<(), Failure> {
+fn install(stdio: &[OwnedFd]) -> Result<(), LaunchError> {
     let [input, output, error, ..] = stdio else { return Ok(()) };
     dup2_stdin(input)
         .and_then(|()| dup2_stdout(output))
         .and_then(|()| dup2_stderr(error))
-        .map_err(Failure::of_node("install stdin, stdout and stderr"))
+        .map_err(LaunchError::of_node("install stdin, stdout and stderr"))
 }
 
-fn redirect(files: &Redirects) -> Result<(), Failure> {
-    let failed =
-        |what, path: &OsText| Failure::of_user::<io::Error>(format!("open the {what} file {path}"));
+fn redirect(files: &Redirects) -> Result<(), LaunchError> {
+    let failed = |what, path: &OsText| {
+        LaunchError::of_user::<io::Error>(format!("open the {what} file {path}"))
+    };
     if let Some(path) = &files.output {
         create_output(path, files.append)
             .and_then(|file| Ok(dup2_stdout(file)?))

@@ -50,7 +50,7 @@ pub enum Next {
     Exit,
 }
 
-type Prepare<'a> = &'a dyn Fn(&mut Environment) -> Result<Next, Failure>;
+type Prepare<'a> = &'a dyn Fn(&mut Environment) -> Result<Next, LaunchError>;
 
 #[derive(Clone, Copy)]
 pub struct Launch<'a> {
@@ -74,13 +74,13 @@ pub struct Launch<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Failure {
+pub struct LaunchError {
     pub reason: String,
     /// The exit code that a shell would give, where the fault is the user's and not the node's.
     pub user_code: Option<u8>,
 }
 
-impl Failure {
+impl LaunchError {
     pub fn of_node<E: Display>(action: impl Display) -> impl FnOnce(E) -> Self {
         move |cause| Self { reason: format!("cannot {action}: {cause}"), user_code: None }
     }
@@ -95,15 +95,15 @@ pub(super) enum Progress {
     Forked(i32),
     /// With the child's pid as it knows it.
     Preparing(i32),
-    Failed(Failure),
+    Failed(LaunchError),
 }
 
 impl Launch<'_> {
-    pub(super) fn fork_failure(&self, cause: io::Error) -> Failure {
+    pub(super) fn fork_failure(&self, cause: io::Error) -> LaunchError {
         if self.joins_job && cause.kind() == io::ErrorKind::WouldBlock {
-            Failure::of_user("start a process, since the job is at its process limit")(cause)
+            LaunchError::of_user("start a process, since the job is at its process limit")(cause)
         } else {
-            Failure::of_node("start a process")(cause)
+            LaunchError::of_node("start a process")(cause)
         }
     }
 }

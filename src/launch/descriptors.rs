@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::{Channel, Failure};
+use super::{Channel, LaunchError};
 use crate::sys;
 
 pub const MAX_FURTHER_DESCRIPTORS: usize = 256;
@@ -33,8 +33,9 @@ impl Descriptors {
         sys::send_with_descriptors(step.as_fd(), stdio)
     }
 
-    pub(super) fn receive(client: &Channel, stdio_count: usize) -> Result<Self, Failure> {
-        Self::read(client, stdio_count).map_err(Failure::of_user("take the client's descriptors"))
+    pub(super) fn receive(client: &Channel, stdio_count: usize) -> Result<Self, LaunchError> {
+        Self::read(client, stdio_count)
+            .map_err(LaunchError::of_user("take the client's descriptors"))
     }
 
     fn read(client: &Channel, stdio_count: usize) -> io::Result<Self> {

@@ -9,7 +9,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::geteuid;
 
-use super::{Command, Failure};
+use super::{Command, LaunchError};
 use crate::job::Rlimit;
 use crate::{fence, sys};
 
@@ -26,28 +26,28 @@ const LIMITS: [(Rlimit, Resource); 10] = [
     (Rlimit::Stack, Resource::RLIMIT_STACK),
 ];
 
-pub(super) fn drop_privileges(command: &Command, in_cgroup: bool) -> Result<(), Failure> {
-    reset_oom_score().map_err(Failure::of_node("write \"0\" to /proc/self/oom_score_adj"))?;
+pub(super) fn drop_privileges(command: &Command, in_cgroup: bool) -> Result<(), LaunchError> {
+    reset_oom_score().map_err(LaunchError::of_node("write \"0\" to /proc/self/oom_score_adj"))?;
     let account = &command.account;
     if account.uid.0 == 0 {
         if in_cgroup {
             seal_cgroups()
-                .map_err(Failure::of_node("make cgroups read-only for a job of root's"))?;
+                .map_err(LaunchError::of_node("make cgroups read-only for a job of root's"))?;
         }
-        sys::deny_root_its_capabilities().map_err(Failure::of_node("set SECBIT_NOROOT"))?;
+        sys::deny_root_its_capabilities().map_err(LaunchError::of_node("set SECBIT_NOROOT"))?;
     }
     if command.assume_account {
         account
             .assume()
-            .map_err(Failure::of_node(format_args!("become the user {}", account.name)))?;
-        sys::link_user_keyring().map_err(Failure::of_node("link the user's keyring"))?;
+            .map_err(LaunchError::of_node(format_args!("become the user {}", account.name)))?;
+        sys::link_user_keyring().map_err(LaunchError::of_node("link the user's keyring"))?;
     }
     // Emptying these two empties the effective and ambient sets too. The bounding set stays,
     // since Apptainer and fusermount are setuid.
     [CapSet::Inheritable, CapSet::Permitted]
         .into_iter()
         .try_for_each(|set| caps::clear(None, set))
-        .map_err(Failure::of_node("drop capabilities"))
+        .map_err(LaunchError::of_node("drop capabilities"))
 }
 
 /// The supervisor's shelter from the OOM killer is inherited, and would make a job hang at its
@@ -78,7 +78,7 @@ fn seal_cgroups() -> nix::Result<()> {
 }
 
 /// The submitter's word is not proof, so no limit goes above our own hard one.
-pub(super) fn set_soft_limits(wanted: &BTreeMap<Rlimit, Option<u64>>) -> Result<(), Failure> {
+pub(super) fn set_soft_limits(wanted: &BTreeMap<Rlimit, Option<u64>>) -> Result<(), LaunchError> {
     for (limit, resource) in LIMITS {
         // The daemon raises its own limit on files, above what `select` can handle.
         let default = (limit == Rlimit::Nofile).then_some(Some(1024));
@@ -87,7 +87,7 @@ pub(super) fn set_soft_limits(wanted: &BTreeMap<Rlimit, Option<u64>>) -> Result<
                 .and_then(|(_, hard)| {
                     setrlimit(resource, soft.unwrap_or(RLIM_INFINITY).min(hard), hard)
                 })
-                .map_err(Failure::of_node(format_args!("set {resource:?}")))?;
+                .map_err(LaunchError::of_node(format_args!("set {resource:?}")))?;
         }
     }
     Ok(())

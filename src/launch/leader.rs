@@ -14,7 +14,7 @@ use super::child::FromLeader;
 use super::command::Progress;
 use super::namespaces::fork_inside;
 use super::terminal_name::TerminalName;
-use super::{Channel, Descriptors, Failure, Launch, Namespaces, Terminal, ToClient, child};
+use super::{Channel, Descriptors, Launch, LaunchError, Namespaces, Terminal, ToClient, child};
 use crate::sys::{self, Forked};
 
 pub(super) fn run(
@@ -45,27 +45,29 @@ fn start_command(
     mode: Terminal,
     client: &Channel,
     progress: &Channel,
-) -> Result<(Pid, Vec<OwnedFd>), Failure> {
+) -> Result<(Pid, Vec<OwnedFd>), LaunchError> {
     let mut kept = launch.namespaces.map(Namespaces::descriptors).unwrap_or_default();
     kept.extend([client.as_fd(), progress.as_fd()].into_iter().chain(launch.cgroup));
-    forked.close_all_except(&kept).map_err(Failure::of_node("close descriptors"))?;
-    SigSet::all().thread_block().map_err(Failure::of_node("block signals"))?;
-    setsid().map_err(Failure::of_node("start a session"))?;
+    forked.close_all_except(&kept).map_err(LaunchError::of_node("close descriptors"))?;
+    SigSet::all().thread_block().map_err(LaunchError::of_node("block signals"))?;
+    setsid().map_err(LaunchError::of_node("start a session"))?;
     let descriptors = Descriptors::receive(client, 4)?;
     let pty = &descriptors.stdio[3];
 
     // The descriptor is the user's, and need not be a terminal: ask without root's powers.
     let own_uid = geteuid();
-    seteuid(launch.command.account.uid.0.into()).map_err(Failure::of_node("act as the user"))?;
-    sys::take_controlling_terminal(pty.as_fd()).map_err(Failure::of_user("take the terminal"))?;
-    seteuid(own_uid).map_err(Failure::of_node("stop acting as the user"))?;
+    seteuid(launch.command.account.uid.0.into())
+        .map_err(LaunchError::of_node("act as the user"))?;
+    sys::take_controlling_terminal(pty.as_fd())
+        .map_err(LaunchError::of_user("take the terminal"))?;
+    seteuid(own_uid).map_err(LaunchError::of_node("stop acting as the user"))?;
 
     let name = launch.namespaces.and_then(|namespaces| TerminalName::reserve(pty, namespaces));
     let command = fork_inside(launch.namespaces, launch.cgroup, |forked| {
         let foreground =
             |()| if mode == Terminal::Foreground { tcsetpgrp(pty, Pid::this()) } else { Ok(()) };
         if let Err(cause) = setpgid(Pid::this(), Pid::this()).and_then(foreground) {
-            progress.offer(&Progress::Failed(Failure::of_user("take the terminal")(cause)));
+            progress.offer(&Progress::Failed(LaunchError::of_user("take the terminal")(cause)));
             return 1;
         }
         child::run(

@@ -2,15 +2,15 @@
 
 mod account;
 mod attach;
-mod builder;
 mod channel;
 mod child;
 mod command;
 mod descriptors;
 mod environment;
-mod errand;
+mod helper_process;
 mod identity;
 mod leader;
+mod namespace_helper;
 mod namespaces;
 mod program;
 mod ranks;
@@ -19,14 +19,14 @@ mod terminal_name;
 
 pub use account::{Account, Who};
 pub use attach::{FromClient, Terminal, ToClient};
-pub use builder::{Builder, Built};
 pub use channel::Channel;
 pub use child::create_output;
-pub use command::{Command, Failure, Launch, Next, Redirects};
+pub use command::{Command, Launch, LaunchError, Next, Redirects};
 pub use descriptors::{Descriptors, MAX_FURTHER_DESCRIPTORS};
 pub use environment::{Environment, Variable, set_variables, split_variable, text};
-pub use errand::Errand;
+pub use helper_process::HelperProcess;
 pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
+pub use namespace_helper::{NamespaceHelper, NamespaceSetup};
 pub use namespaces::Namespaces;
 pub use ranks::{RANKS_ROLE, TASK_ROLE, become_task, lead_tasks};
 pub use start::Launched;

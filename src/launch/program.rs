@@ -12,7 +12,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{execve, getpid};
 
-use super::{Command, Environment, Failure, RANKS_ROLE};
+use super::{Command, Environment, LaunchError, RANKS_ROLE};
 use crate::job::OsText;
 
 /// Above the descriptors that scripts use for themselves.
@@ -28,13 +28,15 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub fn prepare(command: &Command, env: &Environment) -> Result<Self, Failure> {
+    pub fn prepare(command: &Command, env: &Environment) -> Result<Self, LaunchError> {
         let script = command.script.as_ref().map(|script| match &command.script_path {
-            Some(path) => copy_script(script, path).map_err(Failure::of_user("store the script")),
-            None => store_script(script).map_err(Failure::of_node("store the script")),
+            Some(path) => {
+                copy_script(script, path).map_err(LaunchError::of_user("store the script"))
+            }
+            None => store_script(script).map_err(LaunchError::of_node("store the script")),
         });
         Self::build(command, script.transpose()?, env)
-            .map_err(Failure::of_node("prepare the command"))
+            .map_err(LaunchError::of_node("prepare the command"))
     }
 
     fn build(command: &Command, script: Option<OsText>, env: &Environment) -> io::Result<Self> {
@@ -71,7 +73,7 @@ impl Program {
     }
 
     /// Returns only if nothing could be executed.
-    pub fn execute(self) -> Failure {
+    pub fn execute(self) -> LaunchError {
         let (mut cause, mut code, mut last) = ("command not found".to_owned(), 127, Errno::ENOENT);
         for path in &self.candidates {
             let Err(mut errno) = execve(path, &self.argv, &self.env);
@@ -102,7 +104,7 @@ impl Program {
         }
         let code =
             if self.exits_with_errno { u8::try_from(last as i32).unwrap_or(code) } else { code };
-        Failure { reason: format!("cannot run {}: {cause}", self.name), user_code: Some(code) }
+        LaunchError { reason: format!("cannot run {}: {cause}", self.name), user_code: Some(code) }
     }
 }
 

@@ -30,7 +30,7 @@ pub const TASK_ROLE: &str = "become-task";
 /// For the other tasks, once one has failed with `kill_on_bad_exit`.
 const GRACE: Duration = Duration::from_secs(30);
 /// A longer line is cut into labelled pieces.
-const LONGEST_LINE: usize = 16 * 1024;
+const MAX_LINE: usize = 16 * 1024;
 
 /// Where one of a task's streams leads.
 enum Place {
@@ -172,7 +172,7 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>, is_terminated: &AtomicBool) -> an
             Ok(mut child) => {
                 inputs.extend(child.stdin.take());
                 let width = (ranks.count - 1).to_string().len();
-                running.push(attend(rank, format!("{rank:width$}: "), child, outputs));
+                running.push(wait_for_helper(rank, format!("{rank:width$}: "), child, outputs));
             }
             Err(error) => worst = (false, cannot_run(command.as_std(), &error)),
         }
@@ -234,7 +234,7 @@ fn complain(what: std::fmt::Arguments) {
     );
 }
 
-async fn attend(
+async fn wait_for_helper(
     rank: usize,
     label: String,
     mut child: Child,
@@ -262,7 +262,7 @@ async fn pump(from: Option<impl AsyncRead + Unpin>, label: &str, mut to: File) -
     loop {
         let is_over = from.read_buf(&mut unwritten).await? == 0;
         let whole_lines = unwritten.iter().rposition(|byte| *byte == b'\n').map(|last| last + 1);
-        let is_due = is_over || unwritten.len() >= LONGEST_LINE;
+        let is_due = is_over || unwritten.len() >= MAX_LINE;
         let ready = whole_lines.unwrap_or(if is_due { unwritten.len() } else { 0 });
         let mut labelled = Vec::new();
         for line in unwritten[..ready].split_inclusive(|byte| *byte == b'\n') {

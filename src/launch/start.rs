@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 
 use super::command::Progress;
 use super::namespaces::fork_inside;
-use super::{Channel, Command, Failure, Launch, Namespaces, child, leader};
+use super::{Channel, Command, Launch, LaunchError, Namespaces, child, leader};
 use crate::fence::FencePlan;
 use crate::sys;
 
@@ -22,7 +22,7 @@ pub struct Launched {
     pub leader: Option<Pid>,
     /// The command's pid inside the job, known once the launch has reached `prepare`.
     pub task_pid: Option<Pid>,
-    pub failure: Option<Failure>,
+    pub failure: Option<LaunchError>,
     /// Closes when the child executes the command, or dies.
     progress: Option<Channel>,
 }

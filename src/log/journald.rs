@@ -11,14 +11,14 @@ use super::line::Line;
 
 const SOCKET: &str = "/run/systemd/journal/socket";
 /// After this a line goes to stderr, which has a buffer.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Journald(UnixDatagram);
 
 impl Journald {
     pub fn connect() -> io::Result<Self> {
         let socket = UnixDatagram::unbound()?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
         // journald drops an empty entry. Each is sent by path, since the socket may be made anew.
         socket.send_to(&[], SOCKET)?;
         Ok(Self(socket))

@@ -10,7 +10,7 @@ use tracing::{Event, Level};
 use crate::job::printable;
 
 /// In characters. An entry for journald should fit in one datagram.
-const LONGEST_VALUE: usize = 4000;
+const MAX_VALUE: usize = 4000;
 
 pub struct Line {
     pub level: Level,
@@ -56,7 +56,7 @@ impl Line {
 }
 
 fn clip(text: &str) -> String {
-    match text.char_indices().nth(LONGEST_VALUE) {
+    match text.char_indices().nth(MAX_VALUE) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.to_owned(),
     }

@@ -1,6 +1,6 @@
 //! The same figures under cgroup_exporter's names, for the dashboards that were made for it.
 
-use super::sheet::{Labels, Sheet};
+use super::metric_set::{Labels, MetricSet};
 use crate::fence::hierarchy_root;
 use crate::job::Reading;
 use crate::node::RunningJob;
@@ -24,7 +24,7 @@ const FIGURES: [Figure; 13] = [
 ];
 const HELP: &str = "As cgroup_exporter names it.";
 
-pub fn add(sheet: &mut Sheet, jobs: &[RunningJob]) {
+pub fn add(metrics: &mut MetricSet, jobs: &[RunningJob]) {
     let labelled = |job: &RunningJob| {
         let path =
             job.allocation.cgroup.as_ref()?.as_path().strip_prefix(hierarchy_root()?).ok()?;
@@ -36,17 +36,17 @@ pub fn add(sheet: &mut Sheet, jobs: &[RunningJob]) {
     };
     let jobs: Vec<_> = jobs.iter().filter_map(|job| Some((labelled(job)?, job))).collect();
     for (name, value) in FIGURES {
-        sheet.add_each(&format!("cgroup_{name}"), HELP, &jobs, |job| {
+        metrics.add_each(&format!("cgroup_{name}"), HELP, &jobs, |job| {
             value(job, job.reading.as_ref()?)
         });
     }
     let owners = jobs
         .iter()
         .map(|(labels, it)| (labels.with("uid", it.job.uid).with("username", &it.job.user), 1.0));
-    sheet.add("cgroup_info", HELP, owners);
+    metrics.add("cgroup_info", HELP, owners);
     let cpus = jobs.iter().map(|(labels, job)| {
         let cpus: Vec<String> = job.allocation.cpus.iter().map(|cpu| cpu.to_string()).collect();
         (labels.with_whole("cpus", cpus.join(",")), 1.0)
     });
-    sheet.add("cgroup_cpu_info", HELP, cpus);
+    metrics.add("cgroup_cpu_info", HELP, cpus);
 }

@@ -1,7 +1,7 @@
-//! Each card and slice, as last surveyed.
+//! Each card and slice, as last scanned.
 
-use super::sheet::{Labels, Sheet};
-use crate::node::{Census, GpuStatus};
+use super::metric_set::{Labels, MetricSet};
+use crate::node::{GpuStatus, Snapshot};
 
 type Figure = (&'static str, &'static str, fn(&GpuStatus) -> Option<f64>);
 
@@ -25,18 +25,18 @@ const FIGURES: [Figure; 9] = [
     ("power_watts", "The power that it draws.", |card| card.sensors.watts),
 ];
 
-pub fn add(sheet: &mut Sheet, census: &Census) {
+pub fn add(metrics: &mut MetricSet, snapshot: &Snapshot) {
     let labels = |card: &GpuStatus| {
         Labels::default().with("gpu", card.gpu.minor).with("uuid", &card.gpu.uuid)
     };
-    let cards: Vec<_> = census.gpus.gpus.iter().map(|card| (labels(card), card)).collect();
-    let driver = census.gpus.driver_version.as_deref().unwrap_or_default();
+    let cards: Vec<_> = snapshot.gpus.gpus.iter().map(|card| (labels(card), card)).collect();
+    let driver = snapshot.gpus.driver_version.as_deref().unwrap_or_default();
     let info = cards
         .iter()
         .map(|(labels, card)| (labels.with("model", &card.gpu.name).with("driver", driver), 1.0));
-    sheet.add("jobfence_gpu_info", "Each card, by its minor number.", info);
+    metrics.add("jobfence_gpu_info", "Each card, by its minor number.", info);
     for (name, help, value) in FIGURES {
-        sheet.add_each(&format!("jobfence_gpu_{name}"), help, &cards, |card| value(card));
+        metrics.add_each(&format!("jobfence_gpu_{name}"), help, &cards, |card| value(card));
     }
     let ecc = cards.iter().flat_map(|(labels, card)| {
         let kinds = [
@@ -47,15 +47,15 @@ pub fn add(sheet: &mut Sheet, census: &Census) {
             .into_iter()
             .filter_map(|(kind, count)| Some((labels.with("kind", kind), count? as f64)))
     });
-    sheet.add("jobfence_gpu_ecc_errors_total", "ECC errors since the driver was loaded.", ecc);
-    let xids_of = |card: &GpuStatus| census.xids.get(&card.gpu.uuid).copied();
+    metrics.add("jobfence_gpu_ecc_errors_total", "ECC errors since the driver was loaded.", ecc);
+    let xids_of = |card: &GpuStatus| snapshot.xids.get(&card.gpu.uuid).copied();
     let xids = cards.iter().flat_map(|(labels, card)| {
         let seen = xids_of(card).unwrap_or_default();
         [("fatal", seen.fatal), ("harmless", seen.harmless)]
             .map(|(kind, count)| (labels.with("kind", kind), count as f64))
     });
-    sheet.add("jobfence_gpu_xid_errors_total", "XID errors that it raised under a job.", xids);
-    sheet.add_each("jobfence_gpu_last_xid", "The number of the latest.", &cards, |card| {
+    metrics.add("jobfence_gpu_xid_errors_total", "XID errors that it raised under a job.", xids);
+    metrics.add_each("jobfence_gpu_last_xid", "The number of the latest.", &cards, |card| {
         Some(xids_of(card)?.last as f64)
     });
 
@@ -65,23 +65,23 @@ pub fn add(sheet: &mut Sheet, census: &Census) {
             .map(|slice| (labels.with("profile", &slice.profile).with("start", slice.start), slice))
     });
     let slices: Vec<_> = slices.collect();
-    sheet.add_each("jobfence_slice_memory_bytes", "A MIG slice's memory.", &slices, |it| {
+    metrics.add_each("jobfence_slice_memory_bytes", "A MIG slice's memory.", &slices, |it| {
         Some(it.memory_bytes as f64)
     });
-    sheet.add_each("jobfence_slice_memory_used_bytes", "What is in use of it.", &slices, |it| {
+    metrics.add_each("jobfence_slice_memory_used_bytes", "What is in use of it.", &slices, |it| {
         Some(it.used_memory_bytes as f64)
     });
-    sheet.add_each("jobfence_slice_jobs", "1 while a job has it.", &slices, |it| {
+    metrics.add_each("jobfence_slice_jobs", "1 while a job has it.", &slices, |it| {
         Some(it.holder.is_some().into())
     });
-    sheet.add_each("jobfence_slice_available", "0 while it is withheld.", &slices, |it| {
+    metrics.add_each("jobfence_slice_available", "0 while it is withheld.", &slices, |it| {
         Some(it.reason.is_none().into())
     });
-    let age = census
-        .survey_age
+    let age = snapshot
+        .scan_age
         .filter(|_| !cards.is_empty())
         .map(|age| (Labels::default(), age.as_secs_f64()));
-    sheet.add(
+    metrics.add(
         "jobfence_gpu_survey_age_seconds",
         "How old the cards' and slices' figures are.",
         age,

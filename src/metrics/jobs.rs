@@ -1,6 +1,6 @@
 //! Each running job against its limits.
 
-use super::sheet::{Labels, Sheet, levels};
+use super::metric_set::{Labels, MetricSet, levels};
 use crate::job::Reading;
 use crate::node::RunningJob;
 
@@ -47,7 +47,7 @@ impl RunningJob {
     }
 }
 
-pub fn add(sheet: &mut Sheet, jobs: &[RunningJob]) {
+pub fn add(metrics: &mut MetricSet, jobs: &[RunningJob]) {
     // Prometheus has a label `job` of its own.
     let labels =
         |it: &RunningJob| Labels::default().with("jobid", it.job.id).with("user", &it.job.user);
@@ -56,25 +56,25 @@ pub fn add(sheet: &mut Sheet, jobs: &[RunningJob]) {
         let labels = labels.with("name", &job.name).with("partition", &job.queue.partition);
         (labels.with("account", job.queue.account.as_deref().unwrap_or_default()), 1.0)
     };
-    sheet.add("jobfence_job_info", "Each job that holds resources.", jobs.iter().map(info));
+    metrics.add("jobfence_job_info", "Each job that holds resources.", jobs.iter().map(info));
     let cards = jobs.iter().flat_map(|(labels, job)| {
         job.allocation
             .gpus
             .iter()
             .map(|gpu| (labels.with("gpu", gpu.minor).with("uuid", &gpu.uuid), 1.0))
     });
-    sheet.add("jobfence_job_gpu_info", "The cards that it is on.", cards);
+    metrics.add("jobfence_job_gpu_info", "The cards that it is on.", cards);
     let help = "How strongly each limit is held: 0 none, 1 watched, 2 kernel, 3 hardware.";
-    sheet.add(
+    metrics.add(
         "jobfence_job_enforcement_level",
         help,
         jobs.iter().flat_map(|(labels, job)| levels(labels, job.enforcement)),
     );
     for (name, help, value) in LIMITS {
-        sheet.add_each(&format!("jobfence_job_{name}"), help, &jobs, |job| value(job));
+        metrics.add_each(&format!("jobfence_job_{name}"), help, &jobs, |job| value(job));
     }
     for (name, help, value) in READINGS {
-        sheet.add_each(&format!("jobfence_job_{name}"), help, &jobs, |job| {
+        metrics.add_each(&format!("jobfence_job_{name}"), help, &jobs, |job| {
             value(job.reading.as_ref()?)
         });
     }
@@ -93,13 +93,13 @@ pub fn add(sheet: &mut Sheet, jobs: &[RunningJob]) {
             .into_iter()
             .filter_map(|(kind, bytes)| Some((labels.with("kind", kind), bytes? as f64)))
     });
-    sheet.add("jobfence_job_memory_bytes", "Its memory, by kind.", memory);
+    metrics.add("jobfence_job_memory_bytes", "Its memory, by kind.", memory);
     let pressure = readings().flat_map(|(labels, now)| {
         now.pressure_seconds
             .iter()
             .map(|(resource, seconds)| (labels.with("resource", resource), *seconds))
     });
-    sheet.add(
+    metrics.add(
         "jobfence_job_pressure_seconds_total",
         "Time in which some process waited for a resource.",
         pressure,

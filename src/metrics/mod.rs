@@ -4,8 +4,8 @@ mod cgroup_names;
 mod dcgm;
 mod gpus;
 mod jobs;
+mod metric_set;
 mod node;
 mod server;
-mod sheet;
 
 pub use server::Exporter;

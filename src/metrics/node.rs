@@ -2,35 +2,38 @@
 
 use std::collections::BTreeSet;
 
-use super::sheet::{Labels, Sheet, levels};
+use super::metric_set::{Labels, MetricSet, levels};
 use crate::job::{Reading, printable};
-use crate::node::{Census, NodeState, RunningJob};
+use crate::node::{NodeState, RunningJob, Snapshot};
 
 const STATES: [NodeState; 5] =
     [NodeState::Idle, NodeState::Mixed, NodeState::Draining, NodeState::Drained, NodeState::Down];
 /// A Prolog that fails for every job gives a drain for each.
-const MOST_DRAINS: usize = 8;
+const MAX_DRAINS: usize = 8;
 
-pub fn add(sheet: &mut Sheet, Census { status, jobs, backlogs, minimum, gpus, .. }: &Census) {
+pub fn add(
+    metrics: &mut MetricSet,
+    Snapshot { status, jobs, backlogs, minimum, gpus, .. }: &Snapshot,
+) {
     let none = Labels::default();
     let info = none.with("node", &status.name).with("version", &status.version);
-    sheet.add("jobfence_node_info", "The node's name, and the daemon's release.", [(info, 1.0)]);
+    metrics.add("jobfence_node_info", "The node's name, and the daemon's release.", [(info, 1.0)]);
     let states = STATES.map(|state| (none.with("state", state), f64::from(state == status.state)));
-    sheet.add("jobfence_node_state", "1 for the state that it is in.", states);
+    metrics.add("jobfence_node_state", "1 for the state that it is in.", states);
     let drain = |drain: &crate::node::Drain| {
         (drain.cause, printable(&drain.reason).chars().take(160).collect::<String>())
     };
-    let drains: BTreeSet<_> = status.drains.iter().take(MOST_DRAINS).map(drain).collect();
+    let drains: BTreeSet<_> = status.drains.iter().take(MAX_DRAINS).map(drain).collect();
     let drains = drains
         .into_iter()
         .map(|(cause, reason)| (none.with("cause", cause).with("reason", reason), 1.0));
-    sheet.add("jobfence_node_drain_info", "Each reason for which it starts no job.", drains);
-    sheet.add(
+    metrics.add("jobfence_node_drain_info", "Each reason for which it starts no job.", drains);
+    metrics.add(
         "jobfence_node_enforcement_level",
         "The strongest level that a job can get.",
         levels(&none, status.enforcement),
     );
-    sheet.add(
+    metrics.add(
         "jobfence_node_minimum_level",
         "The least that the configuration asks for.",
         levels(&none, *minimum),
@@ -69,7 +72,7 @@ pub fn add(sheet: &mut Sheet, Census { status, jobs, backlogs, minimum, gpus, ..
         ),
     ];
     for (name, help, value) in figures {
-        sheet.add_one(&format!("jobfence_node_{name}"), help, value);
+        metrics.add_one(&format!("jobfence_node_{name}"), help, value);
     }
 
     let backlogs: Vec<_> =
@@ -78,9 +81,9 @@ pub fn add(sheet: &mut Sheet, Census { status, jobs, backlogs, minimum, gpus, ..
         [("waiting", backlog.waiting), ("held", backlog.held)]
             .map(|(state, count)| (labels.with("state", state), count.into()))
     });
-    sheet.add("jobfence_queue_jobs", "Jobs that have not started.", lengths);
+    metrics.add("jobfence_queue_jobs", "Jobs that have not started.", lengths);
     let help = "Since the submission of the oldest job that waits and is not held.";
-    sheet.add_each("jobfence_queue_longest_wait_seconds", help, &backlogs, |it| {
+    metrics.add_each("jobfence_queue_longest_wait_seconds", help, &backlogs, |it| {
         Some(it.longest_wait.as_secs_f64())
     });
 }

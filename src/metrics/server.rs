@@ -18,15 +18,15 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::sheet::Sheet;
+use super::metric_set::MetricSet;
 use super::{cgroup_names, dcgm, gpus, jobs, node};
 use crate::config;
 use crate::node::Node;
 
 /// For a further one the oldest is closed, so that idle connections cannot lock a scraper out.
-const MOST_CONNECTIONS: usize = 64;
-const CONNECTION_PATIENCE: Duration = Duration::from_secs(30);
-const NODE_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: usize = 64;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
+const NODE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A page is served again for this many times as long as it took, so that no flood can busy the daemon.
 const REUSE_FACTOR: u32 = 10;
 
@@ -99,7 +99,7 @@ async fn serve(listener: TcpListener, router: Router) {
             }
         };
         connections.retain(|connection| !connection.is_finished());
-        if connections.len() >= MOST_CONNECTIONS {
+        if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front().into_iter().for_each(|oldest| oldest.abort());
         }
         let service = TowerToHyperService::new(router.clone());
@@ -107,7 +107,7 @@ async fn serve(listener: TcpListener, router: Router) {
             .keep_alive(false)
             .max_buf_size(16 * 1024)
             .serve_connection(TokioIo::new(stream), service);
-        connections.push_back(tokio::spawn(timeout(CONNECTION_PATIENCE, exchange)).abort_handle());
+        connections.push_back(tokio::spawn(timeout(CONNECTION_TIMEOUT, exchange)).abort_handle());
     }
 }
 
@@ -116,7 +116,7 @@ fn unavailable(cause: impl ToString) -> Failure {
 }
 
 async fn ask<T>(question: impl Future<Output = crate::node::Result<T>>) -> Result<T, Failure> {
-    let answer = timeout(NODE_PATIENCE, question).await;
+    let answer = timeout(NODE_TIMEOUT, question).await;
     answer
         .map_err(|_| unavailable("the node does not answer; its state disk may hang"))?
         .map_err(unavailable)
@@ -128,16 +128,16 @@ async fn scrape(State(shared): State<Arc<Shared>>) -> Result<impl IntoResponse, 
     let page = match last.as_ref().filter(|(_, until)| began < *until) {
         Some((page, _)) => page.clone(),
         None => {
-            let mut census = ask(shared.node.census()).await?;
+            let mut snapshot = ask(shared.node.snapshot()).await?;
             let rendering = Instant::now();
-            let mut sheet = Sheet(std::mem::take(&mut census.counters));
-            node::add(&mut sheet, &census);
-            gpus::add(&mut sheet, &census);
-            jobs::add(&mut sheet, &census.jobs);
+            let mut metrics = MetricSet(std::mem::take(&mut snapshot.counters));
+            node::add(&mut metrics, &snapshot);
+            gpus::add(&mut metrics, &snapshot);
+            jobs::add(&mut metrics, &snapshot.jobs);
             if shared.has_cgroup_names {
-                cgroup_names::add(&mut sheet, &census.jobs);
+                cgroup_names::add(&mut metrics, &snapshot.jobs);
             }
-            let page = Bytes::from(sheet.encode().map_err(unavailable)?);
+            let page = Bytes::from(metrics.encode().map_err(unavailable)?);
             last.insert((page, Instant::now() + rendering.elapsed() * REUSE_FACTOR)).0.clone()
         }
     };

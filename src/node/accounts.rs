@@ -13,7 +13,7 @@ use crate::job::{Invalid, Span, Uid};
 use crate::launch::{Account, Who};
 
 pub const LOOKUP_ROLE: &str = "look-up-user";
-const PATIENCE: Span = Span::seconds(10);
+const TIMEOUT: Span = Span::seconds(10);
 /// Groups are not cached: each launch asks for them anew.
 const FRESH_FOR: Duration = Duration::from_secs(30);
 
@@ -95,9 +95,9 @@ async fn ask_helper(who: &Who) -> anyhow::Result<Option<Account>> {
     let mut helper = tokio::process::Command::new("/proc/self/exe");
     helper.arg0("jobfence").args([LOOKUP_ROLE, &serde_json::to_string(who)?]);
     helper.env_clear().stdin(Stdio::null()).kill_on_drop(true);
-    let answer = tokio::time::timeout(PATIENCE.0, helper.output()).await;
+    let answer = tokio::time::timeout(TIMEOUT.0, helper.output()).await;
     let output =
-        answer.map_err(|_| anyhow::anyhow!("the name service gave no answer in {PATIENCE}"))??;
+        answer.map_err(|_| anyhow::anyhow!("the name service gave no answer in {TIMEOUT}"))??;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(serde_json::from_slice(&output.stdout)?)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::sync::broadcast;
 
-use super::journal::Memo;
+use super::journal::StateEntry;
 use super::{Caller, Node, Result};
 use crate::config;
 use crate::job::{
@@ -12,7 +12,7 @@ use crate::job::{
     Uid,
 };
 use crate::launch::{Account, Environment};
-use crate::supervisor::Order;
+use crate::supervisor::SupervisorRequest;
 
 /// A job with no command of its own. Its controller answers for sharing out cores and memory.
 pub struct Assignment {
@@ -60,8 +60,8 @@ impl Device {
 
 impl Node {
     /// Journals it as a waiting job, in one transaction with the memos. An ended job of that id makes way.
-    pub async fn assign(&self, job: Assignment, memos: Vec<Memo>) -> Result<()> {
-        self.with(move |registry| registry.assign(job, &memos)).await
+    pub async fn assign(&self, job: Assignment, controller_state: Vec<StateEntry>) -> Result<()> {
+        self.with(move |registry| registry.assign(job, &controller_state)).await
     }
 
     /// Fails if no node could give a job these GPUs in this way.
@@ -71,12 +71,12 @@ impl Node {
     }
 
     /// Keeps a controller's own state in the journal.
-    pub async fn set_memos(&self, memos: Vec<Memo>) -> Result<()> {
-        self.with(move |registry| registry.set_memos(&memos)).await
+    pub async fn set_controller_state(&self, controller_state: Vec<StateEntry>) -> Result<()> {
+        self.with(move |registry| registry.set_controller_state(&controller_state)).await
     }
 
-    pub async fn memos(&self) -> Result<BTreeMap<String, String>> {
-        self.with(|registry| registry.memos()).await
+    pub async fn controller_state(&self) -> Result<BTreeMap<String, String>> {
+        self.with(|registry| registry.controller_state()).await
     }
 
     /// An unfinished job that another kind of controller left.
@@ -93,7 +93,7 @@ impl Node {
         self.news.subscribe()
     }
 
-    /// Waits for the first survey, and for the slices of the configured layout.
+    /// Waits for the first scan, and for the slices of the configured layout.
     pub async fn devices(&self) -> Result<Vec<Device>> {
         let mut changes = self.changes();
         let settled = async {
@@ -102,8 +102,8 @@ impl Node {
             {}
             Result::Ok(())
         };
-        let patience = self.with(|registry| Ok(registry.config().gpu.timeout.0 * 2)).await?;
-        tokio::time::timeout(patience, settled).await.unwrap_or(Ok(()))?;
+        let timeout = self.with(|registry| Ok(registry.config().gpu.timeout.0 * 2)).await?;
+        tokio::time::timeout(timeout, settled).await.unwrap_or(Ok(()))?;
         self.known_devices().await
     }
 
@@ -136,7 +136,7 @@ impl Node {
 
     /// May be repeated. The endings of the steps in `keep` stay in the report.
     pub async fn start_tasks(&self, id: JobId, set: TaskSet, keep: Vec<StepId>) -> Result<Report> {
-        self.order(id, Order::StartTasks { set: Box::new(set), keep }).await
+        self.request(id, SupervisorRequest::StartTasks { set: Box::new(set), keep }).await
     }
 
     pub async fn signal_tasks(
@@ -146,7 +146,7 @@ impl Node {
         signal: Signal,
         reach: Reach,
     ) -> Result<Report> {
-        self.order(id, Order::SignalTasks { step, signal, reach }).await
+        self.request(id, SupervisorRequest::SignalTasks { step, signal, reach }).await
     }
 
     pub async fn end_tasks(
@@ -158,17 +158,18 @@ impl Node {
         notice: Option<String>,
         with_grace: bool,
     ) -> Result<Report> {
-        self.order(id, Order::EndTasks { step, cause, reason, notice, with_grace }).await
+        self.request(id, SupervisorRequest::EndTasks { step, cause, reason, notice, with_grace })
+            .await
     }
 
     /// Writes to a step's stderr.
     pub async fn tell(&self, id: JobId, step: StepId, text: String) -> Result<Report> {
-        self.order(id, Order::Tell { step, text }).await
+        self.request(id, SupervisorRequest::Tell { step, text }).await
     }
 
     /// The report, with this running step's usage and pids.
     pub async fn measure(&self, id: JobId, step: StepId) -> Result<Report> {
-        self.order(id, Order::Measure { step }).await
+        self.request(id, SupervisorRequest::Measure { step }).await
     }
 
     /// Without a cause, the job has done its work. Each notice goes to the stderr of its step.
@@ -180,6 +181,6 @@ impl Node {
         with_grace: bool,
         notices: Vec<(StepId, String)>,
     ) -> Result<Report> {
-        self.order(id, Order::End { cause, reason, with_grace, notices }).await
+        self.request(id, SupervisorRequest::End { cause, reason, with_grace, notices }).await
     }
 }

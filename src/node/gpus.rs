@@ -13,24 +13,25 @@ use crate::job::Spec;
 const SLOW: Duration = Duration::from_secs(2);
 
 impl Node {
-    /// Does the chores and surveys the GPUs, now and whenever that is due, until the node stops.
+    /// Does the operations and scans the GPUs, now and whenever that is due, until the node stops.
     /// These are the node's only NVML calls, so no two of them race.
-    pub(super) async fn tend_gpus(
+    pub(super) async fn manage_gpus(
         self,
         helper: Helper,
         probe: Option<PathBuf>,
         mut due: watch::Receiver<Option<Instant>>,
     ) -> Result<()> {
         loop {
-            let (chores, cards) =
-                self.with(|registry| Ok((registry.begin_chores(), registry.cards()))).await?;
-            if !chores.is_empty() {
-                let results = self.noting_slowness(helper.carry_out(cards, &chores)).await?;
-                self.change(move |registry| registry.finish_chores(&chores, &results)).await?;
+            let (operations, cards) =
+                self.with(|registry| Ok((registry.begin_operations(), registry.cards()))).await?;
+            if !operations.is_empty() {
+                let results = self.noting_slowness(helper.carry_out(cards, &operations)).await?;
+                self.change(move |registry| registry.finish_operations(&operations, &results))
+                    .await?;
             }
-            let (began, skipped) = self.with(|registry| Ok(registry.begin_survey())).await?;
-            let survey = self.noting_slowness(helper.survey(probe.clone(), skipped)).await?;
-            self.change(move |registry| registry.take_survey(survey, began)).await?;
+            let (began, skipped) = self.with(|registry| Ok(registry.begin_scan())).await?;
+            let scan = self.noting_slowness(helper.scan(probe.clone(), skipped)).await?;
+            self.change(move |registry| registry.take_scan(scan, began)).await?;
             loop {
                 let at = *due.borrow_and_update();
                 tokio::select! {
@@ -46,11 +47,11 @@ impl Node {
         if let Ok(done) = tokio::time::timeout(SLOW, &mut work).await {
             return Ok(done);
         }
-        self.change(Registry::note_slow_survey).await?;
+        self.change(Registry::note_slow_scan).await?;
         Ok(work.await)
     }
 
-    async fn await_survey(&self, freshly: bool) -> Result<()> {
+    async fn await_scan(&self, freshly: bool) -> Result<()> {
         let mut changes = self.changes();
         while !self.with(move |registry| Ok(registry.knows_gpus(freshly))).await?
             && changes.changed().await.is_ok()
@@ -60,13 +61,13 @@ impl Node {
 
     /// The GPUs as they are now, or if NVML is slow, as they last were.
     pub async fn gpus(&self) -> Result<GpuList> {
-        tokio::time::timeout(Duration::from_secs(5), self.await_survey(true))
+        tokio::time::timeout(Duration::from_secs(5), self.await_scan(true))
             .await
             .unwrap_or(Ok(()))?;
         self.known_gpus().await
     }
 
-    /// As of the last survey.
+    /// As of the last scan.
     pub async fn known_gpus(&self) -> Result<GpuList> {
         self.with(|registry| Ok(registry.gpus())).await
     }
@@ -79,14 +80,14 @@ impl Node {
     /// Nothing else ever changes a card's MIG mode: on some cards, that takes a reset.
     pub async fn set_mig_mode(&self, name: String, enabled: bool) -> Result<()> {
         self.gpus().await?;
-        let answer = self.with(move |registry| registry.order_mig_mode(&name, enabled)).await?;
+        let answer = self.with(move |registry| registry.request_mig_mode(&name, enabled)).await?;
         answer.await.map_err(Error::unavailable("change the MIG mode"))?
     }
 
-    /// Returns once a request for GPUs can be judged. None is refused on an old survey, since the
+    /// Returns once a request for GPUs can be judged. None is refused on an old scan, since the
     /// driver may have been loaded, or MIG mode turned off.
     pub(super) async fn learn_gpus(&self, spec: Spec) -> Result<()> {
-        self.await_survey(false).await?;
+        self.await_scan(false).await?;
         if self.with(move |registry| Ok(registry.resolve(&spec).is_err())).await? {
             self.gpus().await?;
         }

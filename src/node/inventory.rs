@@ -1,21 +1,21 @@
-//! What the node believes about its GPUs, from the surveys so far.
+//! What the node believes about its GPUs, from the scans so far.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::carving::Fit;
+use super::mig_manager::Fit;
 use crate::config;
 use crate::gpu::mig::{Instance, Mig, Room};
-use crate::gpu::{Card, Sensors, Survey};
+use crate::gpu::{Card, GpuScan, Sensors};
 use crate::job::{Bytes, CardOffer, Gpu, GpuOffer, SliceOffer};
 
-/// A GPU is handed out only on a survey this recent.
+/// A GPU is handed out only on a scan this recent.
 const FRESH_FOR: Duration = Duration::from_secs(3);
 
 pub struct Known {
     pub card: Card,
-    /// Why the last survey did not show it.
+    /// Why the last scan did not show it.
     missing: Option<String>,
     released_at: Option<Instant>,
 }
@@ -32,20 +32,20 @@ pub struct Inventory {
     pub mps_control: Option<PathBuf>,
     pub driver_version: Option<String>,
     pub problem: Option<String>,
-    /// Whether a survey is under way, and is taking long.
+    /// Whether a scan is under way, and is taking long.
     pub is_slow: bool,
-    /// When the last survey began and ended.
-    surveyed: Option<(Instant, Instant)>,
+    /// When the last scan began and ended.
+    scanned: Option<(Instant, Instant)>,
 }
 
 impl Inventory {
-    pub fn update(&mut self, survey: Result<Survey, String>, began: Instant) {
-        let (cards, problem) = match survey {
-            Ok(survey) => {
-                self.driver_version = Some(survey.driver_version);
-                self.library = Some(survey.library);
-                self.mps_control = survey.mps_control;
-                (survey.cards, Some(survey.failures.join("; ")).filter(|text| !text.is_empty()))
+    pub fn update(&mut self, scan: Result<GpuScan, String>, began: Instant) {
+        let (cards, problem) = match scan {
+            Ok(scan) => {
+                self.driver_version = Some(scan.driver_version);
+                self.library = Some(scan.library);
+                self.mps_control = scan.mps_control;
+                (scan.cards, Some(scan.failures.join("; ")).filter(|text| !text.is_empty()))
             }
             Err(problem) => (Vec::new(), Some(problem)),
         };
@@ -61,7 +61,7 @@ impl Inventory {
         }
         self.problem = problem;
         self.is_slow = false;
-        self.surveyed = Some((began, Instant::now()));
+        self.scanned = Some((began, Instant::now()));
     }
 
     pub fn release(&mut self, uuid: &str) {
@@ -71,10 +71,10 @@ impl Inventory {
     }
 
     pub fn age(&self) -> Option<Duration> {
-        self.surveyed.map(|(began, _)| began.elapsed())
+        self.scanned.map(|(began, _)| began.elapsed())
     }
 
-    /// Of a card that the last survey did not show, only that it is not healthy.
+    /// Of a card that the last scan did not show, only that it is not healthy.
     pub fn sensors(&self, known: &Known) -> Sensors {
         let sensors = known
             .missing
@@ -86,13 +86,13 @@ impl Inventory {
         }
     }
 
-    pub fn has_been_surveyed(&self) -> bool {
-        self.surveyed.is_some()
+    pub fn has_been_scanned(&self) -> bool {
+        self.scanned.is_some()
     }
 
-    /// Whether the last survey is recent, and began after every GPU was given back.
+    /// Whether the last scan is recent, and began after every GPU was given back.
     pub fn is_fresh(&self) -> bool {
-        self.surveyed.is_some_and(|(began, ended)| {
+        self.scanned.is_some_and(|(began, ended)| {
             ended.elapsed() < FRESH_FOR
                 && self.known.values().all(|known| known.released_at < Some(began))
         })
@@ -116,9 +116,9 @@ impl Inventory {
             .or_else(|| self.known.values().find(|known| name.parse() == Ok(known.card.gpu.minor)))
     }
 
-    /// What the last survey saw in use may have been a job that has ended since.
+    /// What the last scan saw in use may have been a job that has ended since.
     fn is_outdated(&self, known: &Known) -> bool {
-        known.released_at > self.surveyed.map(|(began, _)| began)
+        known.released_at > self.scanned.map(|(began, _)| began)
     }
 
     /// Why a GPU cannot be handed to a further job.
@@ -154,10 +154,10 @@ impl Inventory {
     }
 
     /// Without `carves`, only the slices that exist count.
-    pub fn offer(&self, config: &config::Gpu, carves: bool) -> GpuOffer {
+    pub fn offer(&self, config: &config::Gpu, creates_slices: bool) -> GpuOffer {
         let card = |known: &Known| {
             let Card { gpu, mig, .. } = &known.card;
-            let layout = if carves { config.layout_of(gpu) } else { Some(&[][..]) };
+            let layout = if creates_slices { config.layout_of(gpu) } else { Some(&[][..]) };
             CardOffer {
                 gpu: gpu.clone(),
                 slices: mig.as_ref().map(|mig| slices_on_offer(&gpu.uuid, mig, layout)),

@@ -1,34 +1,34 @@
-//! The node: admission, the ledger, the journal, recovery, drain and events.
+//! The node: admission, the allocator, the journal, recovery, drain and events.
 //!
 //! [`Node`] is the interface that controllers use. A controller decides what runs and when;
 //! the node decides whether it can be fenced, and fences it.
 
 mod accounts;
+mod allocator;
 mod assigned;
-mod carving;
-mod census;
+mod available_gpus;
+mod counters;
 mod error;
 mod events;
 mod gpus;
 mod inventory;
 mod journal;
-mod ledger;
+mod mig_manager;
 mod once;
 mod placement;
 mod queued;
 mod quota;
 mod registry;
 mod site_hooks;
+mod snapshot;
 mod stall;
 mod state_dir;
 mod status;
-mod stock;
-mod tally;
+mod supervisor_query;
 mod time_share;
 mod unqueued;
 mod wall_clock;
 mod watch;
-mod witness;
 
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
@@ -38,14 +38,14 @@ use tokio::sync::{Notify, broadcast, oneshot, watch as signal};
 
 pub use accounts::{Caller, LOOKUP_ROLE, find_account, look_up_user};
 pub use assigned::{Assignment, Device, Fraction};
-pub use census::{Census, RunningJob, Tenants};
 pub use error::Error;
 pub use events::Events;
 pub use inventory::Inventory;
-pub use journal::{AttemptFilter, Filter, Memo};
+pub use journal::{AttemptFilter, Filter, StateEntry};
 pub use placement::place_near;
 pub use queued::{Stage, Submission, Supply, Update};
 pub use registry::{Accepted, Wait};
+pub use snapshot::{RunningJob, Snapshot, Tenants};
 pub use state_dir::StateDir;
 pub use status::{
     Drain, DrainCause, GpuList, GpuStatus, NodeState, SliceOrigin, SliceStatus, Status,
@@ -59,7 +59,7 @@ use crate::job::{
     Cursor, JobId, JobRef, JobResult, Report, Signal, StepSpec, Steps, TimeLimit, Uid,
 };
 use crate::launch::{Channel, Terminal, ToClient};
-use crate::supervisor::Order;
+use crate::supervisor::SupervisorRequest;
 use accounts::Accounts;
 use registry::{Client, Registry, Routed};
 use time_share::Turn;
@@ -93,7 +93,7 @@ impl Node {
         let (changed, changes) = signal::channel(());
         let (mut registry, started) =
             Registry::open(config, tree, host, state_dir.clone(), changed)?;
-        let (survey_due, news) = (registry.survey_due.subscribe(), registry.news.clone());
+        let (scan_due, news) = (registry.scan_due.subscribe(), registry.news.clone());
         let (work, queue) = mpsc::channel::<Work>();
         // One thread owns all state, so each decision sees the last, and no fsync stalls a socket.
         std::thread::Builder::new().name("registry".to_owned()).spawn(move || {
@@ -110,8 +110,8 @@ impl Node {
             accounts: Arc::default(),
             state_dir,
         };
-        tokio::spawn(node.clone().tend_gpus(helper, probe, survey_due));
-        node.tend_hooks(&hook_cgroups);
+        tokio::spawn(node.clone().manage_gpus(helper, probe, scan_due));
+        node.run_site_hooks(&hook_cgroups);
         for adopted in started {
             tokio::spawn(watch::follow(node.clone(), adopted));
         }
@@ -143,10 +143,10 @@ impl Node {
     }
 
     /// Expires what is overdue and mends what was changed, for as long as the node works.
-    pub async fn keep_house(&self) -> Error {
+    pub async fn run_maintenance(&self) -> Error {
         loop {
             tokio::time::sleep(Duration::from_secs(5)).await;
-            if let Err(error) = self.noting_a_stall(self.change(Registry::keep_house)).await {
+            if let Err(error) = self.noting_a_stall(self.change(Registry::run_maintenance)).await {
                 return error;
             }
         }
@@ -208,7 +208,7 @@ impl Node {
         });
         let mut refusal = Error::Forbidden("the user has no running job on this node".to_owned());
         for id in ids.await? {
-            match self.order(id, Order::Adopt { pid }).await {
+            match self.request(id, SupervisorRequest::Adopt { pid }).await {
                 Ok(report) => {
                     tracing::info!(job = %id, user = report.user, pid, "adopted a login");
                     return Ok(report);
@@ -245,7 +245,7 @@ impl Node {
 
     /// The job with its usage at this moment, if its supervisor answers.
     pub async fn report(&self, id: JobId) -> Result<Report> {
-        match self.order(id, Order::Report).await {
+        match self.request(id, SupervisorRequest::Report).await {
             Err(Error::Conflict(_) | Error::Unavailable(_)) => self.recorded(id).await,
             result => result,
         }
@@ -253,7 +253,7 @@ impl Node {
 
     /// Succeeds too if the job has already ended.
     pub async fn cancel(&self, id: JobId, reason: String, by: Uid) -> Result<Report> {
-        self.order(id, Order::Cancel { reason, by: Some(by) }).await
+        self.request(id, SupervisorRequest::Cancel { reason, by: Some(by) }).await
     }
 
     pub async fn signal(
@@ -264,22 +264,22 @@ impl Node {
         steps: Option<Steps>,
     ) -> Result<Report> {
         let key = once::current_key();
-        let order = match steps {
-            Some(steps) => Order::SignalSteps { steps, signal, all, key },
-            None => Order::Signal { signal, all, key },
+        let request = match steps {
+            Some(steps) => SupervisorRequest::SignalSteps { steps, signal, all, key },
+            None => SupervisorRequest::Signal { signal, all, key },
         };
-        self.order(id, order).await
+        self.request(id, request).await
     }
 
     pub async fn suspend(&self, id: JobId, by_admin: bool) -> Result<Report> {
         if !by_admin {
             self.with(move |registry| registry.check_owner_may_suspend(id)).await?;
         }
-        self.order(id, Order::Suspend { by_admin }).await
+        self.request(id, SupervisorRequest::Suspend { by_admin }).await
     }
 
     pub async fn resume(&self, id: JobId, by_admin: bool) -> Result<Report> {
-        self.order(id, Order::Resume { by_admin }).await
+        self.request(id, SupervisorRequest::Resume { by_admin }).await
     }
 
     pub async fn set_time_limit(
@@ -288,7 +288,7 @@ impl Node {
         limit: TimeLimit,
         may_raise: bool,
     ) -> Result<Report> {
-        self.order(id, Order::SetTimeLimit { limit, may_raise }).await
+        self.request(id, SupervisorRequest::SetTimeLimit { limit, may_raise }).await
     }
 
     /// Runs a further step on the client's descriptors. The client is told of any refusal.
@@ -299,9 +299,9 @@ impl Node {
         terminal: Option<Terminal>,
         client: UnixStream,
     ) {
-        let order = Order::StartStep { spec, terminal };
+        let request = SupervisorRequest::StartStep { spec, terminal };
         let client = Channel::new(client);
-        if let Err(error) = self.order_with(id, order, Some(&client)).await {
+        if let Err(error) = self.request_with(id, request, Some(&client)).await {
             client.offer(&ToClient::Refused { reason: error.to_string() });
         }
     }
@@ -345,21 +345,22 @@ impl Node {
         }
     }
 
-    async fn order(&self, id: JobId, order: Order) -> Result<Report> {
-        self.order_with(id, order, None).await
+    async fn request(&self, id: JobId, request: SupervisorRequest) -> Result<Report> {
+        self.request_with(id, request, None).await
     }
 
-    async fn order_with(
+    async fn request_with(
         &self,
         id: JobId,
-        order: Order,
+        request: SupervisorRequest,
         client: Option<&Channel>,
     ) -> Result<Report> {
-        let (order, attempt) = match self.with(move |registry| registry.route(id, order)).await? {
-            Routed::Done(report) => return Ok(*report),
-            Routed::ToSupervisor(order, attempt) => (*order, attempt),
-        };
-        let failure = match watch::ask(&self.state_dir, attempt, &order, client).await {
+        let (request, attempt) =
+            match self.with(move |registry| registry.route(id, request)).await? {
+                Routed::Done(report) => return Ok(*report),
+                Routed::ToSupervisor(request, attempt) => (*request, attempt),
+            };
+        let failure = match watch::ask(&self.state_dir, attempt, &request, client).await {
             Ok(answer) => return answer,
             Err(failure) => failure,
         };
@@ -375,7 +376,7 @@ impl Node {
         let silent =
             Error::Unavailable(format!("the supervisor of job {id} does not answer: {failure}"));
         tokio::time::timeout(Duration::from_secs(1), ended).await.map_err(|_| silent)??;
-        match self.with(move |registry| registry.route(id, order)).await? {
+        match self.with(move |registry| registry.route(id, request)).await? {
             Routed::Done(report) => Ok(*report),
             Routed::ToSupervisor(..) => Err(Error::Unavailable(format!(
                 "job {id} has just been started again; ask once more"

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use super::once::current_key;
 use super::{Accepted, Caller, Error, Node, Result, Wait, watch};
-use crate::job::{Bytes, CardOffer, Cause, Comeback, JobChange, JobId, Report, Request, Spec, Uid};
+use crate::job::{
+    Bytes, CardOffer, Cause, JobChange, JobId, Report, Request, RequeueMode, Spec, Uid,
+};
 use crate::launch::Account;
-use crate::supervisor::Order;
+use crate::supervisor::SupervisorRequest;
 
 /// A spec on its way in. Its controller may change it, but not whose it is.
 pub struct Submission {
@@ -50,7 +52,7 @@ pub struct Update {
     pub jobs: Vec<(Report, Stage)>,
     pub supply: Supply,
     /// Whether something other than a job has changed, so that a refused start is worth another try.
-    pub is_stirred: bool,
+    pub has_changed: bool,
 }
 
 impl Node {
@@ -118,7 +120,7 @@ impl Node {
     /// For a job that has started. Takes only the name and the comment.
     pub async fn relabel(&self, id: JobId, change: &JobChange) -> Result<Report> {
         let (name, comment) = (change.name.clone(), change.comment.clone());
-        self.order(id, Order::Relabel { name, comment }).await
+        self.request(id, SupervisorRequest::Relabel { name, comment }).await
     }
 
     /// Only one caller may use this, since it forgets what it has told.
@@ -178,8 +180,14 @@ impl Node {
     }
 
     /// Ends a running job's attempt, and queues its next.
-    pub async fn requeue(&self, id: JobId, comeback: Comeback, reason: String) -> Result<Report> {
-        self.order(id, Order::Requeue { comeback, reason, key: current_key() }).await
+    pub async fn requeue(
+        &self,
+        id: JobId,
+        requeue_mode: RequeueMode,
+        reason: String,
+    ) -> Result<Report> {
+        self.request(id, SupervisorRequest::Requeue { requeue_mode, reason, key: current_key() })
+            .await
     }
 
     /// Like `requeue`, but a job that must not run again ends as PREEMPTED.

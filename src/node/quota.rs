@@ -7,10 +7,10 @@ use crate::job::{Bytes, Dependency, JobId, Report, Uid};
 use crate::launch::Account;
 
 /// Environments and scripts, which the state disk must hold.
-const MOST_BYTES_PER_USER: Bytes = Bytes::mib(256);
+const MAX_BYTES_PER_USER: Bytes = Bytes::mib(256);
 
 /// Each task of an array has its own copy, which every pass of the queue reads.
-const MOST_TERMS_PER_USER: usize = 100_000;
+const MAX_TERMS_PER_USER: usize = 100_000;
 
 /// The bytes of a job's own submission, and of the one that it shares with its array.
 #[derive(Clone, Copy, Default)]
@@ -42,10 +42,10 @@ impl Quotas {
         let had = self.users.get(&account.uid).copied().unwrap_or_default();
         let excess = if more.jobs > 0 && had.jobs + more.jobs > most_jobs as usize {
             format!("{most_jobs} unfinished jobs")
-        } else if had.bytes + more.bytes > MOST_BYTES_PER_USER.0 {
-            format!("{MOST_BYTES_PER_USER} of scripts and environments in unfinished jobs")
-        } else if had.terms + more.terms > MOST_TERMS_PER_USER {
-            format!("{MOST_TERMS_PER_USER} dependencies of unfinished jobs and tasks")
+        } else if had.bytes + more.bytes > MAX_BYTES_PER_USER.0 {
+            format!("{MAX_BYTES_PER_USER} of scripts and environments in unfinished jobs")
+        } else if had.terms + more.terms > MAX_TERMS_PER_USER {
+            format!("{MAX_TERMS_PER_USER} dependencies of unfinished jobs and tasks")
         } else {
             return Ok(());
         };

@@ -11,7 +11,7 @@ use crate::hooks::{self, Chain, Kind, RootRun};
 const RETRY: Duration = Duration::from_secs(5);
 
 impl Node {
-    pub(super) fn tend_hooks(&self, cgroups: &HookCgroups) {
+    pub(super) fn run_site_hooks(&self, cgroups: &HookCgroups) {
         tokio::spawn(self.clone().check_health(cgroups.clone()));
         tokio::spawn(self.clone().notify(cgroups.clone()));
     }
@@ -45,7 +45,7 @@ impl Node {
     async fn timed<T>(&self, hook: &'static str, work: impl Future<Output = T>) -> Result<T> {
         let began = std::time::Instant::now();
         let (done, took) = (work.await, began.elapsed());
-        self.change(move |registry| registry.tally.count_hook(hook, took)).await.map(|()| done)
+        self.change(move |registry| registry.counters.count_hook(hook, took)).await.map(|()| done)
     }
 
     /// One at a time. A notice is forgotten only after its hook, so a crash may repeat one.

@@ -4,7 +4,7 @@ use super::{Error, Node};
 use crate::job::Span;
 
 /// Half of what the CLI gives the daemon to answer.
-const PATIENCE: Span = Span::seconds(30);
+const TIMEOUT: Span = Span::seconds(30);
 const FIRST_LOOK: Span = Span::seconds(5);
 
 /// `None` if `/proc` does not tell.
@@ -27,9 +27,9 @@ impl Node {
 
     pub(super) async fn noting_a_stall<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
-        let (mut ticks, mut patience) = (None, FIRST_LOOK.0);
+        let (mut ticks, mut timeout) = (None, FIRST_LOOK.0);
         loop {
-            if let Ok(done) = tokio::time::timeout(patience, &mut work).await {
+            if let Ok(done) = tokio::time::timeout(timeout, &mut work).await {
                 return done;
             }
             // A thread that is only busy uses the processor.
@@ -37,7 +37,7 @@ impl Node {
             if std::mem::replace(&mut ticks, now) == now {
                 break;
             }
-            patience = PATIENCE.0 - FIRST_LOOK.0;
+            timeout = TIMEOUT.0 - FIRST_LOOK.0;
         }
         tracing::error!("{}", self.stall_message());
         self.is_stalled.send_replace(true);
@@ -49,7 +49,7 @@ impl Node {
 
     fn stall_message(&self) -> String {
         format!(
-            "the node has not answered for {PATIENCE}, so the disk of {} may hang; running jobs go on under their limits",
+            "the node has not answered for {TIMEOUT}, so the disk of {} may hang; running jobs go on under their limits",
             self.state_dir.journal.display()
         )
     }

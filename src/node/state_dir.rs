@@ -14,7 +14,7 @@ use nix::unistd::geteuid;
 
 use crate::job::{Bytes, JobId, Report};
 use crate::launch::Channel;
-use crate::supervisor::{Envelope, Order, Outcome, OutcomeFile};
+use crate::supervisor::{Envelope, Outcome, OutcomeFile, SupervisorRequest};
 use crate::sys;
 
 /// One run of a job. A job that is queued again keeps its id.
@@ -105,9 +105,9 @@ impl StateDir {
     }
 
     /// Sends an order that is short enough never to block.
-    pub fn tell(&self, attempt: Attempt, order: &Order) -> io::Result<UnixStream> {
+    pub fn tell(&self, attempt: Attempt, request: &SupervisorRequest) -> io::Result<UnixStream> {
         let stream = self.call(attempt, None)?;
-        io::Write::write_all(&mut &stream, &Envelope::encode(order)?)?;
+        io::Write::write_all(&mut &stream, &Envelope::encode(request)?)?;
         Ok(stream)
     }
 

@@ -15,8 +15,8 @@ use super::{Error, Result};
 const PARTS: u32 = 4;
 /// The share of this long may be used at once.
 const CREDIT: Duration = Duration::from_secs(10);
-/// Less than the CLI's patience, so that one costly request does not fail the next.
-const LONGEST_DEBT: Duration = Duration::from_secs(5);
+/// Less than the CLI's timeout, so that one costly request does not fail the next.
+const MAX_DEBT: Duration = Duration::from_secs(5);
 
 /// Requests that are under way go on up to this debt, so that they come before new ones.
 const OVERDRAFT: Duration = Duration::from_secs(1);
@@ -88,7 +88,7 @@ impl TimeShare {
 
     fn charge(&self, cost: Duration) {
         let (now, mut paid_off_at) = (Instant::now(), self.paid_off_at());
-        *paid_off_at = (paid_off_at.max(now) + cost * PARTS).min(now + CREDIT + LONGEST_DEBT);
+        *paid_off_at = (paid_off_at.max(now) + cost * PARTS).min(now + CREDIT + MAX_DEBT);
     }
 
     fn paid_off_at(&self) -> MutexGuard<'_, Instant> {
@@ -123,6 +123,6 @@ mod tests {
         share.charge(CREDIT / PARTS);
         assert!(share.debt().is_zero() && !share.is_unused());
         share.charge(Duration::from_secs(3600));
-        assert!(!share.debt().is_zero() && share.debt() <= LONGEST_DEBT);
+        assert!(!share.debt().is_zero() && share.debt() <= MAX_DEBT);
     }
 }

@@ -1,22 +1,22 @@
-//! GPUs as a command sees them that has no daemon, and so no ledger and no queue.
+//! GPUs as a command sees them that has no daemon, and so no allocator and no queue.
 
 use std::time::Instant;
 
+use super::available_gpus::{AvailableGpus, Pick, Sliced};
 use super::inventory::Inventory;
 use super::placement::choose_gpus;
-use super::stock::{Pick, Sliced, Stock};
 use crate::config;
 use crate::fence::Site;
 use crate::gpu::{Card, Helper};
 use crate::job::{CpuSet, Request, SHARE_OVERHEAD};
 
 impl Inventory {
-    pub fn survey_once(config: &config::Gpu, site: &Site) -> std::io::Result<Self> {
+    pub fn scan_once(config: &config::Gpu, site: &Site) -> std::io::Result<Self> {
         let mut inventory = Self::default();
-        let survey = Helper::block_on(
-            Helper::new(config.clone(), None).survey(site.gpu_limit_probe(), Vec::new()),
+        let scan = Helper::block_on(
+            Helper::new(config.clone(), None).scan(site.gpu_limit_probe(), Vec::new()),
         )?;
-        inventory.update(survey, Instant::now());
+        inventory.update(scan, Instant::now());
         Ok(inventory)
     }
 
@@ -43,7 +43,7 @@ impl Inventory {
             })
         });
         if let Some(pick) =
-            (Stock { whole: Vec::new(), sliced: sliced.collect() }).pick_slices(request)
+            (AvailableGpus { whole: Vec::new(), sliced: sliced.collect() }).pick_slices(request)
         {
             return Some(pick);
         }

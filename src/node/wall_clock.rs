@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use jiff::{SignedDuration, Timestamp};
 
 /// Less than this harms nothing.
-pub const LEAST_JUMP: Duration = Duration::from_secs(60);
+pub const MIN_JUMP: Duration = Duration::from_secs(60);
 
 pub struct WallClock {
     last_look: (Instant, Timestamp),
@@ -23,7 +23,7 @@ impl WallClock {
         let (then, showed) = std::mem::replace(&mut self.last_look, (at, shows));
         let passed = SignedDuration::try_from(at - then).ok()?;
         let jump = shows.duration_since(showed).saturating_sub(passed);
-        if jump.unsigned_abs() < LEAST_JUMP {
+        if jump.unsigned_abs() < MIN_JUMP {
             return None;
         }
         // A jump back is not set against it: what was dated in between would seem old.

@@ -10,7 +10,7 @@ use super::state_dir::{Attempt, StateDir};
 use super::{Error, Node, Result};
 use crate::job::{JobId, Report};
 use crate::launch::Channel;
-use crate::supervisor::{Bulletin, Envelope, Order, Outcome, Reply};
+use crate::supervisor::{Envelope, Outcome, Reply, SupervisorRequest, UsageSample};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -32,7 +32,7 @@ enum Recovery {
     Finish(Box<Report>),
     Requeue,
     GiveUp,
-    Salvage(&'static str),
+    Cleanup(&'static str),
     RunEpilog(Box<Report>),
 }
 
@@ -43,12 +43,12 @@ fn recovery(outcome: Outcome, origin: &Origin) -> Recovery {
         (Outcome::Judged(report), _) => Recovery::RunEpilog(report),
         // The mark is not synced, so after a power cut its absence proves nothing.
         (_, Origin::AdoptedAfterReboot) => {
-            Recovery::Salvage("the node went down while the job was running")
+            Recovery::Cleanup("the node went down while the job was running")
         }
         (Outcome::Untouched, Origin::Adopted) => Recovery::Requeue,
         (Outcome::Untouched, Origin::Spawned(..)) => Recovery::GiveUp,
         (Outcome::Begun, _) => {
-            Recovery::Salvage("the job's supervisor died, so the job was killed")
+            Recovery::Cleanup("the job's supervisor died, so the job was killed")
         }
     }
 }
@@ -59,9 +59,9 @@ pub async fn follow(node: Node, mut started: Started) {
         Origin::Spawned(stream) => stream.take(),
         _ => None,
     };
-    let mut salvaged = false;
+    let mut cleaned_up = false;
     loop {
-        match follow_once(&node, &started, connected.take(), &mut salvaged).await {
+        match follow_once(&node, &started, connected.take(), &mut cleaned_up).await {
             Ok(true) => break,
             Ok(false) => tokio::time::sleep(RETRY / 100).await,
             Err(error) => {
@@ -77,11 +77,14 @@ async fn follow_once(
     node: &Node,
     started: &Started,
     connected: Option<UnixStream>,
-    salvaged: &mut bool,
+    cleaned_up: &mut bool,
 ) -> Result<bool> {
     let attempt = started.attempt;
     match connected.map_or_else(
-        || node.state_dir.tell(attempt, &Order::Watch { readings: true, is_current: false }),
+        || {
+            node.state_dir
+                .tell(attempt, &SupervisorRequest::Watch { readings: true, is_current: false })
+        },
         Ok,
     ) {
         Ok(stream) => return listen(node, attempt.id, stream).await,
@@ -116,13 +119,13 @@ async fn follow_once(
                 .await
                 .map(|()| true);
         }
-        Recovery::Salvage(reason) => (reason, None),
+        Recovery::Cleanup(reason) => (reason, None),
         Recovery::RunEpilog(report) => ("its Epilog was cut short", Some(*report)),
     };
-    if std::mem::replace(salvaged, true) {
+    if std::mem::replace(cleaned_up, true) {
         tokio::time::sleep(RETRY).await;
     }
-    node.with(move |registry| registry.salvage(attempt.id, reason, judged)).await?;
+    node.with(move |registry| registry.cleanup(attempt.id, reason, judged)).await?;
     Ok(false)
 }
 
@@ -132,7 +135,7 @@ async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
     let mut lines = BufReader::with_capacity(1024, stream).lines();
     while let Ok(Some(line)) = lines.next_line().await {
         if line.starts_with("{\"reading\"")
-            && let Ok(Bulletin { reading }) = serde_json::from_str(&line)
+            && let Ok(UsageSample { reading }) = serde_json::from_str(&line)
         {
             node.change(move |registry| registry.take_reading(id, reading)).await?;
             continue;
@@ -164,12 +167,12 @@ async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
 pub async fn ask(
     state_dir: &StateDir,
     attempt: Attempt,
-    order: &Order,
+    request: &SupervisorRequest,
     client: Option<&Channel>,
 ) -> io::Result<Result<Report>> {
     let exchange = async {
         let mut stream = tokio::net::UnixStream::from_std(state_dir.call(attempt, client)?)?;
-        stream.write_all(&Envelope::encode(order)?).await?;
+        stream.write_all(&Envelope::encode(request)?).await?;
         let line = BufReader::new(stream)
             .lines()
             .next_line()
@@ -180,8 +183,9 @@ pub async fn ask(
             Reply::Refused(reason) => Err(Error::Conflict(format!("job {}: {reason}", attempt.id))),
         })
     };
-    let patience = Duration::from_secs(if matches!(order, Order::Report) { 2 } else { 10 });
-    tokio::time::timeout(patience, exchange).await?
+    let timeout =
+        Duration::from_secs(if matches!(request, SupervisorRequest::Report) { 2 } else { 10 });
+    tokio::time::timeout(timeout, exchange).await?
 }
 
 #[cfg(test)]
@@ -194,9 +198,9 @@ mod tests {
         assert_eq!(recovery(Outcome::Untouched, &Origin::Adopted), Recovery::Requeue);
         assert_eq!(recovery(Outcome::Untouched, &spawned()), Recovery::GiveUp);
         let after_reboot = recovery(Outcome::Untouched, &Origin::AdoptedAfterReboot);
-        assert!(matches!(after_reboot, Recovery::Salvage(_)));
+        assert!(matches!(after_reboot, Recovery::Cleanup(_)));
         for origin in [spawned(), Origin::Adopted, Origin::AdoptedAfterReboot] {
-            assert!(matches!(recovery(Outcome::Begun, &origin), Recovery::Salvage(_)));
+            assert!(matches!(recovery(Outcome::Begun, &origin), Recovery::Cleanup(_)));
             let report = || Box::new(Report::sample());
             assert_eq!(recovery(Outcome::Ended(report()), &origin), Recovery::Finish(report()));
             assert_eq!(recovery(Outcome::Judged(report()), &origin), Recovery::RunEpilog(report()));

@@ -13,7 +13,7 @@ use crate::log::{Log, Sink};
 use crate::node::Node;
 
 /// More than a policy script may take to load, and less than a client waits.
-const READING_PATIENCE: Span = Span::seconds(25);
+const READING_TIMEOUT: Span = Span::seconds(25);
 
 /// The checks of a file that reach beyond its text, at start and at each reload.
 pub fn vet(config: &Config) -> anyhow::Result<()> {
@@ -72,6 +72,6 @@ async fn read_and_vet(old: Config) -> anyhow::Result<Config> {
     let (answer, answered) = oneshot::channel();
     let read = move || old.read_again().and_then(|new| vet(&new).map(|()| new));
     std::thread::Builder::new().spawn(move || answer.send(read()).is_ok())?;
-    let answered = tokio::time::timeout(READING_PATIENCE.0, answered).await.ok();
-    answered.with_context(|| format!("reading its files took over {READING_PATIENCE}"))??
+    let answered = tokio::time::timeout(READING_TIMEOUT.0, answered).await.ok();
+    answered.with_context(|| format!("reading its files took over {READING_TIMEOUT}"))??
 }

@@ -8,47 +8,53 @@ use super::life::Job;
 use super::signalling::Occasion;
 use super::step::Step;
 use super::task_set::Set;
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::fence::{Breach, Process, Scope};
 use crate::job::{
     Bytes, Cause, Reach, Signal, State, StepId, TaskSet, TasksReport, Verdict, check_path,
 };
 use crate::launch::ToClient;
 
-const MOST_SETS_AT_ONCE: usize = 1024;
-const MOST_TASKS_AT_ONCE: usize = 4096;
+const MAX_CONCURRENT_SETS: usize = 1024;
+const MAX_CONCURRENT_TASKS: usize = 4096;
 /// We keep them outside the job's limit.
-const MOST_WEIGHT: Bytes = Bytes::mib(128);
+const MAX_WEIGHT: Bytes = Bytes::mib(128);
 /// A job that is still over its limit after so many kills grows faster than they help.
-const MOST_MEMORY_VICTIMS: usize = 2;
+const MAX_MEMORY_VICTIMS: usize = 2;
 
 impl Job {
-    pub fn queue_set(&mut self, order: Box<TaskSet>, keep: Vec<StepId>) -> anyhow::Result<()> {
+    pub fn queue_set(&mut self, request: Box<TaskSet>, keep: Vec<StepId>) -> anyhow::Result<()> {
         ensure!(self.report.requested.assigned, "no controller has assigned it");
         self.awaited = keep;
-        if self.set(order.id).is_some() || self.ended_steps.iter().any(|step| step.id == order.id) {
+        if self.set(request.id).is_some()
+            || self.ended_steps.iter().any(|step| step.id == request.id)
+        {
             return Ok(());
         }
         ensure!(!self.is_ending(), "the job is ending");
-        let waiting = self.sets.iter().filter_map(|set| set.waiting.as_deref()).chain([&*order]);
+        let waiting = self.sets.iter().filter_map(|set| set.waiting.as_deref()).chain([&*request]);
         let tasks = self.others.len() + waiting.map(|set| set.tasks.len()).sum::<usize>();
         ensure!(
-            self.sets.len() < MOST_SETS_AT_ONCE && tasks <= MOST_TASKS_AT_ONCE,
-            "a job may have {MOST_SETS_AT_ONCE} steps and {MOST_TASKS_AT_ONCE} tasks at once on a node"
+            self.sets.len() < MAX_CONCURRENT_SETS && tasks <= MAX_CONCURRENT_TASKS,
+            "a job may have {MAX_CONCURRENT_SETS} steps and {MAX_CONCURRENT_TASKS} tasks at once on a node"
         );
-        if order.script.is_some() {
+        if request.script.is_some() {
             // The job may have come before its script.
             let path = |index| {
-                order.outputs.get(index).filter(|path| check_path("output", path).is_ok()).cloned()
+                request
+                    .outputs
+                    .get(index)
+                    .filter(|path| check_path("output", path).is_ok())
+                    .cloned()
             };
             (self.report.name, self.report.output, self.report.error) =
-                (order.name.clone(), path(0), path(1));
+                (request.name.clone(), path(0), path(1));
         }
-        let set = Set::new(order);
+        let set = Set::new(request);
         ensure!(
             self.sets.iter().chain([&set]).map(|set| set.weight as u64).sum::<u64>()
-                <= MOST_WEIGHT.0,
-            "the environments of a job's steps may take {MOST_WEIGHT} together"
+                <= MAX_WEIGHT.0,
+            "the environments of a job's steps may take {MAX_WEIGHT} together"
         );
         self.sets.push(set);
         Ok(())
@@ -75,7 +81,7 @@ impl Job {
     pub fn end_set(
         &mut self,
         id: StepId,
-        trouble: &Trouble,
+        failure: &Failure,
         notice: Option<String>,
         with_grace: bool,
     ) -> anyhow::Result<()> {
@@ -84,7 +90,7 @@ impl Job {
         let is_news =
             !self.is_ending() && self.set(id).is_some_and(|set| set.whole.kill_at.is_none());
         notice.filter(|_| is_news).into_iter().for_each(|text| self.tell_set(id, text));
-        self.trouble_set(id, trouble);
+        self.fail_task_set(id, failure);
         let grace = if with_grace { self.run.kill_wait.0 } else { Duration::ZERO };
         match self.hasten_set(id, Instant::now() + grace) {
             Some(scope) if with_grace && is_news => self.send_term(scope, Occasion::Ending),
@@ -104,14 +110,14 @@ impl Job {
     }
 
     /// Trouble that comes once all of its tasks have run is not the step's.
-    pub fn trouble_set(&mut self, id: StepId, trouble: &Trouble) {
+    pub fn fail_task_set(&mut self, id: StepId, failure: &Failure) {
         let mut goes_on = false;
         for task in self.tasks_of(id).filter(|task| !task.has_run()) {
-            task.suffer(trouble.clone());
+            task.record_failure(failure.clone());
             goes_on = true;
         }
         if let Some(set) = self.set(id).filter(|set| goes_on || set.waiting.is_some()) {
-            set.whole.suffer(trouble.clone());
+            set.whole.record_failure(failure.clone());
         }
     }
 
@@ -139,7 +145,7 @@ impl Job {
             self.reap()?;
             notices.into_iter().for_each(|(id, text)| self.tell_set(id, text));
             self.terminate(
-                &Trouble::Ordered(cause.unwrap_or(Cause::Cancel), reason.clone()),
+                &Failure::Ordered(cause.unwrap_or(Cause::Cancel), reason.clone()),
                 &reason,
             )?;
         }
@@ -158,19 +164,19 @@ impl Job {
             if let Some((largest, limit)) =
                 set.meter.sample(&self.fence, set.memory)?.zip(set.memory)
             {
-                kills.push((largest.clone(), Trouble::StepMemory(Some(largest), limit)));
+                kills.push((largest.clone(), Failure::StepMemory(Some(largest), limit)));
             }
         }
         match breach {
             Some(Breach::Memory { largest, held }) => {
                 self.memory_victims.retain(|pid| *pid != largest.pid);
-                if self.memory_victims.len() >= MOST_MEMORY_VICTIMS {
+                if self.memory_victims.len() >= MAX_MEMORY_VICTIMS {
                     return Ok(Some(Breach::Memory { largest, held }));
                 }
                 self.memory_victims.push(largest.pid);
                 if kills.is_empty() {
                     kills
-                        .push((largest.clone(), Trouble::Breach(Breach::Memory { largest, held })));
+                        .push((largest.clone(), Failure::Breach(Breach::Memory { largest, held })));
                 }
             }
             None => self.memory_victims.clear(),
@@ -178,11 +184,11 @@ impl Job {
         }
         kills
             .into_iter()
-            .try_for_each(|(victim, trouble)| self.kill_for_memory(&victim, &trouble))?;
+            .try_for_each(|(victim, failure)| self.kill_for_memory(&victim, &failure))?;
         Ok(None)
     }
 
-    fn kill_for_memory(&mut self, victim: &Process, trouble: &Trouble) -> anyhow::Result<()> {
+    fn kill_for_memory(&mut self, victim: &Process, failure: &Failure) -> anyhow::Result<()> {
         let mut owner = None;
         for step in self.sets.iter().map(|set| &set.whole).chain(self.steps()) {
             if owner.is_none() && self.fence.members(step.own_scope())?.contains(&victim.pid) {
@@ -190,7 +196,7 @@ impl Job {
             }
         }
         match owner {
-            Some(id) => self.suffer_memory_kill(id, trouble),
+            Some(id) => self.record_memory_kill(id, failure),
             None => self.report.note(format!(
                 "{victim}, which is in no step, was killed at the job's memory limit"
             )),
@@ -199,11 +205,11 @@ impl Job {
     }
 
     /// As in Slurm, every task that ends afterwards has run out of memory.
-    pub fn suffer_memory_kill(&mut self, id: StepId, trouble: &Trouble) {
+    pub fn record_memory_kill(&mut self, id: StepId, failure: &Failure) {
         let is_hit = |step: &&mut Step| step.id == id && !step.is_held_open;
-        self.steps_mut().filter(is_hit).for_each(|step| step.suffer(trouble.clone()));
+        self.steps_mut().filter(is_hit).for_each(|step| step.record_failure(failure.clone()));
         let Some(set) = self.set(id) else { return };
-        set.whole.suffer(trouble.clone());
+        set.whole.record_failure(failure.clone());
         if set.oom_kills_all {
             self.hasten_set(id, Instant::now());
         }

@@ -8,9 +8,9 @@ use anyhow::Context;
 use super::isolation::Files;
 use super::life::Job;
 use super::step::{Setting, Step};
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::fence::OomWatch;
-use crate::launch::{Command, Failure, Redirects, Terminal};
+use crate::launch::{Command, LaunchError, Redirects, Terminal};
 
 const SETTING_UP_SHARE: &str = "its GPU share is being set up";
 /// How the reason starts when the node, and nothing that the user did, is at fault.
@@ -21,7 +21,7 @@ impl Job {
     pub fn begin(&mut self) -> anyhow::Result<()> {
         self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
         // The daemon's watch is first in line, and must hear of every change from here on.
-        self.take_order()?;
+        self.take_request()?;
         self.renew_keyring()?;
         self.make_directory_on_disk()?;
         let mut command = self.run.command.clone();
@@ -31,7 +31,7 @@ impl Job {
         // It can work while the cgroups are made, unless a hook may yet make the job's directories.
         let has_hooks = self.prolog_chains().iter().any(Option::is_some);
         if !has_hooks && !self.report.requested.assigned && !self.is_ending() {
-            self.start_builder(&command, &files)?;
+            self.start_namespace_helper(&command, &files)?;
         }
         self.fence.build().map_err(|error| anyhow::anyhow!("{UNBUILT_FENCE}: {error}"))?;
         self.oom = OomWatch::open(&self.fence)?;
@@ -47,8 +47,8 @@ impl Job {
             (self.main.is_launched, self.main.is_held_open) = (true, !self.is_ending());
             return Ok(());
         }
-        if let Some(failure) = self.furnish(&command, &files)? {
-            self.abort(Trouble::Launch(failure));
+        if let Some(failure) = self.set_up_namespaces(&command, &files)? {
+            self.abort(Failure::Launch(failure));
         }
         if !self.is_ending() {
             if !self.fresh_groups.is_empty() {
@@ -71,7 +71,11 @@ impl Job {
     }
 
     /// Readies the fence for its first command, which has these files, or says why that command cannot run.
-    pub fn furnish(&mut self, command: &Command, files: &Files) -> anyhow::Result<Option<Failure>> {
+    pub fn set_up_namespaces(
+        &mut self,
+        command: &Command,
+        files: &Files,
+    ) -> anyhow::Result<Option<LaunchError>> {
         self.preparing = "its private files are being made";
         let failure = self.isolate(command, files)?;
         if failure.is_some() || self.is_ending() {
@@ -87,7 +91,7 @@ impl Job {
                 "the job's MPS daemon could not be set up (gpu.mps = false does without one)",
             )?;
         }
-        self.is_furnished = true;
+        self.is_set_up = true;
         Ok(None)
     }
 
@@ -115,8 +119,8 @@ impl Job {
     }
 
     /// Ends a job of which nothing has run.
-    pub fn abort(&mut self, trouble: Trouble) {
-        self.suffer(&trouble);
+    pub fn abort(&mut self, failure: Failure) {
+        self.record_failure(&failure);
         self.main.begin_grace(Instant::now(), Duration::ZERO);
     }
 }

@@ -16,15 +16,15 @@ use nix::unistd::{SysconfVar, sysconf};
 use super::life::Job;
 use super::plan::Rules;
 use super::tmpdir::measurement;
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::fence::{Amount, ProjectQuota, Ranking, Space, Unit};
 use crate::job::{Bytes, Cause, CpuShare, Report, Usage};
-use crate::launch::Errand;
+use crate::launch::HelperProcess;
 use crate::sys::Exit;
 
 /// How fast a job is assumed to write: the fuller the disk, the sooner the next look.
 const FILL_BYTES_PER_SECOND: f64 = 4e9;
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
 /// For a job that uses no CPU, on a disk with little room.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Other jobs may have freed what this one wrote, so the disk's own figure cannot vouch for it longer.
@@ -44,7 +44,7 @@ struct Measurement {
 
 pub struct DiskWatch {
     pub due: Instant,
-    pub helper: Option<Errand>,
+    pub helper: Option<HelperProcess>,
     helper_began: Option<(Instant, Amount)>,
     parent: PathBuf,
     disk: File,
@@ -130,7 +130,7 @@ impl DiskWatch {
         Some(if unit == Unit::Bytes { excess.div_ceil(1024) } else { excess })
     }
 
-    fn trouble(&mut self, unit: Unit) -> Trouble {
+    fn failure(&mut self, unit: Unit) -> Failure {
         self.has_hit_limit = true;
         let held = self.measurement.as_ref().map(|it| it.held).unwrap_or_default();
         let [held, part] = [held, self.part].map(|amount| match unit {
@@ -142,7 +142,7 @@ impl DiskWatch {
              over its fair part of {part}",
             self.parent.display()
         );
-        Trouble::Ordered(Cause::ScratchLimit, reason)
+        Failure::Ordered(Cause::ScratchLimit, reason)
     }
 
     fn schedule(&mut self, space: Space, cpu: Duration, now: Instant) {
@@ -156,7 +156,7 @@ impl DiskWatch {
         };
         let to_fill = Duration::from_secs_f64(room as f64 / FILL_BYTES_PER_SECOND);
         let idle = (now.saturating_duration_since(self.activity.1) / 2).min(IDLE_INTERVAL);
-        self.due = now + to_fill.max(idle).max(SHORTEST_INTERVAL);
+        self.due = now + to_fill.max(idle).max(MIN_INTERVAL);
     }
 }
 
@@ -166,7 +166,7 @@ impl Job {
         &mut self,
         now: Instant,
         is_repair_due: bool,
-    ) -> anyhow::Result<Option<Trouble>> {
+    ) -> anyhow::Result<Option<Failure>> {
         let is_due = |watch: &mut DiskWatch| {
             is_repair_due
                 || now >= watch.due
@@ -187,7 +187,7 @@ impl Job {
         &mut self,
         watch: &mut DiskWatch,
         now: Instant,
-    ) -> anyhow::Result<Option<Trouble>> {
+    ) -> anyhow::Result<Option<Failure>> {
         let space = Space::of(&fstatvfs(&watch.disk)?);
         let mut ranking = match watch.ranking.take() {
             Some(ranking) => ranking,
@@ -222,7 +222,7 @@ impl Job {
                     watch.frozen_at = (excess > 0).then(|| watch.frozen_at.unwrap_or(now));
                     if watch.frozen_at.is_some_and(|at| is_furthest || now >= at + RANKING_TIMEOUT)
                     {
-                        verdict = Some(watch.trouble(unit));
+                        verdict = Some(watch.failure(unit));
                     }
                 }
             }
@@ -249,16 +249,17 @@ impl Job {
             ranking.map_or_else(|| Ranking::join(watch.disk.metadata()?.dev()), Ok)?;
         ranking.forget_excess()?;
         let helper = self.start_measuring(&directory, || Ok(()))?;
-        let (held, _) = measurement(&self.attend(helper, began + LAST_MEASUREMENT_TIMEOUT)?)?;
+        let (held, _) =
+            measurement(&self.wait_for_helper(helper, began + LAST_MEASUREMENT_TIMEOUT)?)?;
         let Some(watch) = &mut self.disk_watch else { return Ok(()) };
         watch.record(held, (began, space.free));
         let Some(excess @ 1..) = watch.excess(unit) else { return Ok(()) };
         // Jobs that are less far over wait until these files have gone.
         ranking.is_furthest(excess)?;
         watch.ranking = Some(ranking);
-        if self.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !self.main.has_trouble() {
-            let trouble = watch.trouble(unit);
-            self.suffer(&trouble);
+        if self.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !self.main.has_failure() {
+            let failure = watch.failure(unit);
+            self.record_failure(&failure);
         }
         Ok(())
     }

@@ -7,13 +7,13 @@ use jiff::Timestamp;
 use super::life::{Job, RECHECK};
 use super::share;
 use super::step::Step;
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::fence::{Process, Scope};
 use crate::gpu::Monitor;
 use crate::job::{Cause, State, Verdict};
 
 /// After this long, a process that SIGKILL has not ended is named in the report.
-pub const KILL_PATIENCE: Duration = Duration::from_secs(5);
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Job {
     pub fn end(mut self) {
@@ -48,7 +48,7 @@ impl Job {
         let began = Instant::now();
         self.clock.stop(began);
         self.main.begin_grace(began, Duration::ZERO);
-        self.wishes.clear();
+        self.pending_steps.clear();
         self.cut_other_steps_short(began);
         let lifted = self.fence.lift_throttles();
         self.note_failure(lifted.map_err(Into::into));
@@ -76,16 +76,16 @@ impl Job {
     }
 
     pub fn cut_other_steps_short(&mut self, now: Instant) {
-        let trouble = Trouble::Cancel("the step was killed when its job ended".to_owned());
+        let failure = Failure::Cancel("the step was killed when its job ended".to_owned());
         for step in self.others.iter_mut().filter(|step| step.role.is_none()) {
             step.begin_grace(now, Duration::ZERO);
             if !step.is_over() {
-                step.suffer(trouble.clone());
+                step.record_failure(failure.clone());
             }
         }
         for id in self.set_ids() {
-            if self.set(id).is_some_and(|set| !set.whole.has_trouble()) {
-                self.trouble_set(id, &trouble);
+            if self.set(id).is_some_and(|set| !set.whole.has_failure()) {
+                self.fail_task_set(id, &failure);
             }
             self.hasten_set(id, now);
         }
@@ -93,7 +93,7 @@ impl Job {
 
     /// Lets each relay pass on how its step ended.
     fn finish_all_sets(&mut self) -> anyhow::Result<()> {
-        let deadline = Instant::now() + 2 * KILL_PATIENCE;
+        let deadline = Instant::now() + 2 * KILL_TIMEOUT;
         while !self.sets.is_empty() {
             let now = Instant::now();
             anyhow::ensure!(now < deadline, "a step's relay hangs");
@@ -132,7 +132,7 @@ impl Job {
         self.fence.kill(scope)?;
         self.steps().try_for_each(Step::kill_strays)?;
         let unkillable_after = self.run.rules.unkillable_after.0.max(Duration::from_secs(1));
-        if so_far >= KILL_PATIENCE.min(unkillable_after)
+        if so_far >= KILL_TIMEOUT.min(unkillable_after)
             && let Some(&pid) = self.fence.members(scope)?.first()
         {
             let is_hopeless = so_far >= unkillable_after;
@@ -151,7 +151,7 @@ impl Job {
         let finished = self.gpus.as_mut().map_or(Ok(()), Monitor::finish);
         self.note_failure(finished.map_err(Into::into));
         if let Some(reason) = self.gpus.as_ref().and_then(|gpus| gpus.fatal.clone()) {
-            self.suffer(&Trouble::Gpu(reason));
+            self.record_failure(&Failure::Gpu(reason));
         }
         if self.gpus.as_ref().is_some_and(|gpus| !gpus.xids.is_empty()) {
             self.send_reading(Instant::now());

@@ -13,7 +13,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::life::Job;
 use crate::job::{FullFileSystem, Lack, OsText, State};
-use crate::launch::{Command, Environment, Errand, Failure, Launch, Next, Redirects};
+use crate::launch::{Command, Environment, HelperProcess, Launch, LaunchError, Next, Redirects};
 use crate::sys::Exit;
 
 /// A file system's server may be down.
@@ -37,9 +37,9 @@ impl Job {
     fn look_for_full_disks(&mut self) -> anyhow::Result<()> {
         let (has_run, has_failed) = if self.report.requested.assigned {
             let failed = self.ended_steps.iter().any(|step| step.verdict.state != State::Completed);
-            (self.is_furnished, failed)
+            (self.is_set_up, failed)
         } else {
-            let failed = self.main.has_trouble() || self.main.exit != Some(Exit::Code(0));
+            let failed = self.main.has_failure() || self.main.exit != Some(Exit::Code(0));
             (self.main.launched.task_pid.is_some(), failed)
         };
         if !has_run
@@ -49,7 +49,9 @@ impl Job {
         }
         let paths = self.paths_in_use();
         let look = |_: &mut Environment| {
-            report_full(&paths, has_failed).map(|()| Next::Exit).map_err(Failure::of_user("write"))
+            report_full(&paths, has_failed)
+                .map(|()| Next::Exit)
+                .map_err(LaunchError::of_user("write"))
         };
         let redirects = Redirects::default();
         let command = Command { chdir: "/".into(), redirects, ..self.run.command.clone() };
@@ -57,15 +59,15 @@ impl Job {
         let namespaces = self.namespaces.as_ref().filter(|_| !self.report.requested.isolate_pids);
         // As the user, whose paths these are, but outside the job's limits.
         let launch = Launch::inside(&command, &self.fence.plan, None, namespaces);
-        let helper = Errand::launch(Launch { prepare: Some(&look), ..launch }, "")?;
-        let helper = self.attend(helper, Instant::now() + TIMEOUT)?;
+        let helper = HelperProcess::launch(Launch { prepare: Some(&look), ..launch }, "")?;
+        let helper = self.wait_for_helper(helper, Instant::now() + TIMEOUT)?;
         let output = helper.output();
         let found = output.lines().filter_map(|line| serde_json::from_str(line).ok());
         self.report.usage.full_file_systems = found.take(4).collect();
         anyhow::ensure!(
             helper.exit == Some(Exit::Code(0)) || !has_failed,
             "the check for room on the job's file systems {}",
-            helper.epitaph()
+            helper.exit_summary()
         );
         Ok(())
     }

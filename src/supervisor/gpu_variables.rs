@@ -23,7 +23,7 @@ const APPTAINER_MOUNTS: &str = "APPTAINER_MOUNT";
 /// Apptainer reads this only while `APPTAINER_MOUNTS` is unset.
 const SINGULARITY_MOUNTS: &str = "SINGULARITY_MOUNT";
 /// For a CUDA context, and the libraries' kernels.
-const LEAST_LEFT: Bytes = Bytes::mib(512);
+const MIN_LEFT: Bytes = Bytes::mib(512);
 
 pub fn describe_gpu_memory(env: &mut Environment, plan: &FencePlan) {
     forget_earlier_share(env);
@@ -65,7 +65,7 @@ pub fn describe_gpu_memory(env: &mut Environment, plan: &FencePlan) {
 
 /// Of the card's total, which is what CUDA reports inside a share. Rounded down.
 fn fraction_of_card(limit: Bytes, percent: u64, card: Bytes) -> String {
-    let part = (limit.0 * percent / 100).min(limit.0.saturating_sub(LEAST_LEFT.0)).max(limit.0 / 4);
+    let part = (limit.0 * percent / 100).min(limit.0.saturating_sub(MIN_LEFT.0)).max(limit.0 / 4);
     format!("0.{:04}", (part * 10_000 / card.0.max(1)).clamp(1, 9999))
 }
 

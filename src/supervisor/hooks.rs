@@ -6,15 +6,15 @@ use anyhow::Context;
 
 use super::life::{Job, RECHECK};
 use super::step::{Step, TaskEpilog};
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::fence::{HookOwner, Scope};
 use crate::hooks::{self, Chain, Kind, RootRun};
 use crate::job::{Report, State, Verdict};
-use crate::launch::{Command, Environment, Errand, Launch, Redirects, ToClient};
+use crate::launch::{Command, Environment, HelperProcess, Launch, Redirects, ToClient};
 use crate::sys::Exit;
 
 /// A TaskEpilog that outlives its kill by this much is left to the job's sweep.
-const DEATH_PATIENCE: Duration = Duration::from_secs(3);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Job {
     /// A TaskProlog that is missing or unsafe would fail every job, so it counts as a failed Prolog.
@@ -30,7 +30,7 @@ impl Job {
         self.report.timings.prolog_seconds = has_prolog.then(|| began.elapsed().as_secs_f64());
         match ran {
             Err(reason) => {
-                self.abort(Trouble::Prolog(reason.clone()));
+                self.abort(Failure::Prolog(reason.clone()));
                 self.enter(State::Completing, reason);
             }
             Ok(()) if self.is_ending() => {}
@@ -65,12 +65,12 @@ impl Job {
         let (cgroups, owner) =
             (self.fence.plan.hook_cgroups.clone(), HookOwner::Job(self.report.id));
         RootRun { chain, env, input: None }
-            .carry_out(&cgroups, owner, |errand, deadline| self.attend(errand, deadline))
+            .carry_out(&cgroups, owner, |helper, deadline| self.wait_for_helper(helper, deadline))
             .inspect_err(|reason| self.report.hook_failures.push(reason.clone()))
     }
 
     /// Starts those of steps that have run, and sees off those that are done.
-    pub fn tend_task_epilogs(&mut self, now: Instant, may_start: bool) -> anyhow::Result<()> {
+    pub fn advance_task_epilogs(&mut self, now: Instant, may_start: bool) -> anyhow::Result<()> {
         for index in 0..=self.others.len() {
             let step = self.step_at(index);
             let next = match std::mem::replace(&mut step.epilog, TaskEpilog::Done) {
@@ -80,10 +80,10 @@ impl Job {
                         TaskEpilog::Done
                     })
                 }
-                TaskEpilog::Running(errand, deadline)
-                    if errand.exit.is_some() || now >= deadline =>
+                TaskEpilog::Running(helper, deadline)
+                    if helper.exit.is_some() || now >= deadline =>
                 {
-                    self.see_off(index, errand, deadline)?
+                    self.see_off(index, helper, deadline)?
                 }
                 other => other,
             };
@@ -111,7 +111,7 @@ impl Job {
             self.fence.set_frozen(false)?;
         }
         loop {
-            self.tend_task_epilogs(Instant::now(), true)?;
+            self.advance_task_epilogs(Instant::now(), true)?;
             if !self.steps().any(Step::awaits_epilog) {
                 return Ok(());
             }
@@ -155,28 +155,28 @@ impl Job {
         let launch =
             Launch::inside(&command, &self.fence.plan, cgroup.as_ref(), self.namespaces.as_ref());
         let launch = Launch { signal_scope: self.signal_scope, joins_job: true, ..launch };
-        let errand = Errand::launch(Launch { prepare: Some(&run), ..launch }, "")?;
-        Ok(TaskEpilog::Running(errand, now + chain.patience()))
+        let helper = HelperProcess::launch(Launch { prepare: Some(&run), ..launch }, "")?;
+        Ok(TaskEpilog::Running(helper, now + chain.timeout()))
     }
 
     fn see_off(
         &mut self,
         index: usize,
-        errand: Errand,
+        helper: HelperProcess,
         deadline: Instant,
     ) -> anyhow::Result<TaskEpilog> {
         let (id, task) = (self.step_at(index).id, self.step_at(index).task());
-        let scope = Scope::TaskEpilog { id, task, session: Some(errand.pid) };
+        let scope = Scope::TaskEpilog { id, task, session: Some(helper.pid) };
         if self.fence.is_empty(scope)? {
             self.fence.remove(scope)?;
-        } else if Instant::now() < deadline + DEATH_PATIENCE {
+        } else if Instant::now() < deadline + EXIT_TIMEOUT {
             self.fence.kill(scope)?;
-            return Ok(TaskEpilog::Running(errand, deadline));
+            return Ok(TaskEpilog::Running(helper, deadline));
         }
-        if errand.exit != Some(Exit::Code(0)) {
-            self.report.note(format!("the TaskEpilog of step {id} {}", errand.epitaph()));
+        if helper.exit != Some(Exit::Code(0)) {
+            self.report.note(format!("the TaskEpilog of step {id} {}", helper.exit_summary()));
         }
-        let text = errand.output();
+        let text = helper.output();
         if let Some(client) = self.step_at(index).client.as_ref().filter(|_| !text.is_empty()) {
             client.offer(&ToClient::Stderr { text });
         }

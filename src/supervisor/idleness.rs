@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::life::Job;
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::job::{Cause, Span, State};
 
 /// Work is averaged over one look, so this is also how short a burst can go unseen.
-const LONGEST_LOOK: Duration = Duration::from_secs(30);
-const SHORTEST_LOOK: Duration = Duration::from_millis(250);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(30);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Times are on the job's clock, so a suspended job is not idle.
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Job {
         };
         let clock = self.clock.elapsed(now);
         self.idleness.due =
-            clock + (after.min(rules.grace).0 / 4).clamp(SHORTEST_LOOK, LONGEST_LOOK);
+            clock + (after.min(rules.grace).0 / 4).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL);
         let Some(has_worked) = self.has_worked(clock)? else { return Ok(()) };
         if has_worked {
             self.idleness.since = clock;
@@ -72,7 +72,7 @@ impl Job {
             }
             Some(warned_at) if clock >= warned_at + rules.grace.0 => {
                 let reason = format!("the job was ended as idle: it had {what}");
-                self.terminate(&Trouble::Ordered(Cause::Idle, reason.clone()), &reason)
+                self.terminate(&Failure::Ordered(Cause::Idle, reason.clone()), &reason)
             }
             _ => Ok(()),
         }

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 
 use super::life::Job;
-use super::step::LAUNCH_PATIENCE;
+use super::step::LAUNCH_TIMEOUT;
 use crate::fence::Needs;
 use crate::job::{Level, OsText, Signal};
-use crate::launch::{Builder, Built, Command, Failure};
+use crate::launch::{Command, LaunchError, NamespaceHelper, NamespaceSetup};
 use crate::sys::{self, SignalScope};
 
 /// Set to 1 in a job's environment, it does what `--share-signals` does, under any controller.
 const SHARE_SIGNALS: &str = "JOBFENCE_SHARE_SIGNALS";
-const DEATH_PATIENCE: Duration = Duration::from_secs(3);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Those that a command's streams are opened on.
 pub struct Files<'a> {
@@ -24,33 +24,46 @@ pub struct Files<'a> {
 
 impl Job {
     /// Unless it has been started already.
-    pub fn start_builder(&mut self, command: &Command, files: &Files) -> anyhow::Result<()> {
-        if self.fence.plan.has_namespaces() && self.builder.is_none() && self.built.is_none() {
-            let builder = Builder::start(&self.fence.plan, command, &self.needs(command, files))
-                .context("cannot make the job's namespaces")?;
-            self.fence.helpers.insert(builder.pid);
-            (self.init, self.builder) = (Some(builder.pid), Some(builder));
+    pub fn start_namespace_helper(
+        &mut self,
+        command: &Command,
+        files: &Files,
+    ) -> anyhow::Result<()> {
+        if self.fence.plan.has_namespaces()
+            && self.namespace_helper.is_none()
+            && self.namespace_setup.is_none()
+        {
+            let namespace_helper =
+                NamespaceHelper::start(&self.fence.plan, command, &self.needs(command, files))
+                    .context("cannot make the job's namespaces")?;
+            self.fence.helpers.insert(namespace_helper.pid);
+            (self.init, self.namespace_helper) =
+                (Some(namespace_helper.pid), Some(namespace_helper));
         }
         Ok(())
     }
 
     /// Returns why the command that it is for cannot run.
-    pub fn isolate(&mut self, command: &Command, files: &Files) -> anyhow::Result<Option<Failure>> {
+    pub fn isolate(
+        &mut self,
+        command: &Command,
+        files: &Files,
+    ) -> anyhow::Result<Option<LaunchError>> {
         if !self.fence.plan.has_namespaces() {
             return Ok(None);
         }
-        self.start_builder(command, files)?;
+        self.start_namespace_helper(command, files)?;
         // In an assigned job, the step that it is for may be ended alone.
         let first_waiting =
             |job: &Self| job.sets.iter().find_map(|set| set.waiting.as_ref()).map(|order| order.id);
         let wanted_by = first_waiting(self);
-        self.wait_until(Instant::now() + LAUNCH_PATIENCE.0, |job| {
-            job.built.is_some() || job.is_ending() || first_waiting(job) != wanted_by
+        self.wait_until(Instant::now() + LAUNCH_TIMEOUT.0, |job| {
+            job.namespace_setup.is_some() || job.is_ending() || first_waiting(job) != wanted_by
         })?;
-        self.builder = None;
-        Ok(match self.built.take() {
-            Some(Ok(built)) => {
-                self.move_in(built);
+        self.namespace_helper = None;
+        Ok(match self.namespace_setup.take() {
+            Some(Ok(namespace_setup)) => {
+                self.move_in(namespace_setup);
                 self.fence.limit_new_disks()?;
                 None
             }
@@ -58,9 +71,9 @@ impl Job {
             None if self.is_ending() => None,
             None => {
                 let reason = format!(
-                    "the launch hung for {LAUNCH_PATIENCE} on the name service, the working directory or an output file"
+                    "the launch hung for {LAUNCH_TIMEOUT} on the name service, the working directory or an output file"
                 );
-                Some(Failure { reason, user_code: Some(1) })
+                Some(LaunchError { reason, user_code: Some(1) })
             }
         })
     }
@@ -111,7 +124,10 @@ impl Job {
         }
     }
 
-    fn move_in(&mut self, Built { namespaces, scratch, left_shared, notes, groups }: Built) {
+    fn move_in(
+        &mut self,
+        NamespaceSetup { namespaces, scratch, left_shared, notes, groups }: NamespaceSetup,
+    ) {
         notes.into_iter().for_each(|note| self.report.note(note));
         self.fresh_groups = groups;
         (self.namespaces, self.fence.scratch) = (Some(namespaces), Some(scratch));
@@ -130,7 +146,7 @@ impl Job {
 
     pub fn stop_init(&mut self) -> anyhow::Result<()> {
         self.init.map_or(Ok(()), |init| sys::signal_child(init, false, Signal::KILL))?;
-        if !self.wait_until(Instant::now() + DEATH_PATIENCE, |job| job.init.is_none())? {
+        if !self.wait_until(Instant::now() + EXIT_TIMEOUT, |job| job.init.is_none())? {
             self.report.note(
                 "the process that made the job's namespaces hangs, and holds them until it goes",
             );

@@ -11,18 +11,20 @@ use nix::unistd::Pid;
 use super::Link;
 use super::clock::Clock;
 use super::disk_watch::DiskWatch;
-use super::further::Wish;
 use super::idleness::Idleness;
+use super::pending_steps::PendingStep;
 use super::plan::{Plan, Run};
 use super::readings::Readings;
 use super::signalling::{Delivery, Occasion};
 use super::step::Step;
 use super::task_set::{Relay, Set};
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::fence::{Breach, Fence, JobDirectory, Meter, OomWatch, Scope, Throttle};
 use crate::gpu::Monitor;
 use crate::job::{Cause, Report, Signal, State, StepId, StepReport, Verdict};
-use crate::launch::{Builder, Built, Channel, Errand, Failure, Namespaces};
+use crate::launch::{
+    Channel, HelperProcess, LaunchError, NamespaceHelper, NamespaceSetup, Namespaces,
+};
 use crate::sys::{self, SignalScope};
 
 /// How soon to look again at processes that are expected to go. SIGCHLD usually comes first.
@@ -40,7 +42,7 @@ pub(super) struct Job {
     pub main: Step,
     pub others: Vec<Step>,
     /// Further steps that wait for their part of the job.
-    pub wishes: Vec<Wish>,
+    pub pending_steps: Vec<PendingStep>,
     pub sets: Vec<Set>,
     pub relay: Relay,
     /// The steps that stay in the report once they have ended, since the controller has yet to see that.
@@ -52,7 +54,7 @@ pub(super) struct Job {
     /// Those killed for memory since the job was last within its limit.
     pub memory_victims: Vec<Pid>,
     /// Whether its namespaces and its GPU share stand.
-    pub is_furnished: bool,
+    pub is_set_up: bool,
     pub next_step: StepId,
     pub warned: bool,
     pub idleness: Idleness,
@@ -63,8 +65,8 @@ pub(super) struct Job {
     pub meter: Meter,
     pub gpus: Option<Monitor>,
     /// While the namespaces are being made, and then its answer until that is taken.
-    pub builder: Option<Builder>,
-    pub built: Option<Result<Built, Failure>>,
+    pub namespace_helper: Option<NamespaceHelper>,
+    pub namespace_setup: Option<Result<NamespaceSetup, LaunchError>>,
     /// The builder's process, until it is reaped. In a PID namespace it lasts as long as the job.
     pub init: Option<Pid>,
     pub namespaces: Option<Namespaces>,
@@ -84,11 +86,11 @@ pub(super) struct Job {
     pub leftovers_due: Option<Instant>,
     repair_due: Instant,
     /// The share's MPS daemon.
-    pub mps: Option<Errand>,
+    pub mps: Option<HelperProcess>,
     pub relies_on_mps: bool,
     pub mps_is_deaf: bool,
     /// The one that is being waited for.
-    pub errand: Option<Errand>,
+    pub helper: Option<HelperProcess>,
     pub oom: Option<OomWatch>,
     pub throttle: Option<Throttle>,
     throttled_until: Option<Instant>,
@@ -100,18 +102,18 @@ pub(super) fn live(
     link: Link,
     relay: Relay,
 ) -> anyhow::Result<()> {
-    let salvage = plan.salvage.clone();
+    let cleanup = plan.cleanup.clone();
     let earlier = plan.report.verdict.clone();
-    if salvage.is_some() {
+    if cleanup.is_some() {
         plan.report.verdict = Verdict::ongoing(State::Completing, "the job is being cleaned up");
     }
     let mut job = Job::new(plan, client, link, relay)?;
-    let lived = match salvage {
+    let lived = match cleanup {
         Some(reason) => job.take_over(reason, earlier),
         None => job.begin().and_then(|()| job.supervise()),
     };
     if let Err(error) = lived {
-        job.suffer(&Trouble::Fault(format!("{error:#}")));
+        job.record_failure(&Failure::Fault(format!("{error:#}")));
     }
     job.end();
     Ok(())
@@ -119,7 +121,7 @@ pub(super) fn live(
 
 impl Job {
     fn new(plan: Plan, client: Option<Channel>, link: Link, relay: Relay) -> anyhow::Result<Self> {
-        let Plan { report, fence: plan, run, salvage, .. } = plan;
+        let Plan { report, fence: plan, run, cleanup, .. } = plan;
         // An ignored SIGCHLD, which we may have inherited, would discard exit statuses.
         sys::reset_signal(Signal(libc::SIGCHLD))?;
         let wanted: SigSet = [signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP]
@@ -132,14 +134,14 @@ impl Job {
         Ok(Self {
             main: Step::unstarted(StepId::MAIN, report.name.clone(), client),
             others: Vec::new(),
-            wishes: Vec::new(),
+            pending_steps: Vec::new(),
             sets: Vec::new(),
             relay,
             awaited: Vec::new(),
             is_released: false,
             is_killed_at_once: false,
             memory_victims: Vec::new(),
-            is_furnished: false,
+            is_set_up: false,
             ended_steps: Vec::new(),
             next_step: if report.requested.assigned { StepId::FIRST_UNASSIGNED } else { StepId(1) },
             warned: false,
@@ -149,10 +151,10 @@ impl Job {
             clock: Clock::default(),
             signals: SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?,
             meter: Meter::new(&plan, now),
-            gpus: (!plan.gpus.is_empty() && salvage.is_none())
+            gpus: (!plan.gpus.is_empty() && cleanup.is_none())
                 .then(|| Monitor::new(run.rules.gpu.clone(), &plan, now)),
-            builder: None,
-            built: None,
+            namespace_helper: None,
+            namespace_setup: None,
             init: None,
             namespaces: None,
             signal_scope: None,
@@ -168,11 +170,11 @@ impl Job {
             mps: None,
             relies_on_mps: false,
             mps_is_deaf: false,
-            errand: None,
+            helper: None,
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
             throttled_until: None,
-            fence: if salvage.is_some() { Fence::abandoned(plan) } else { Fence::new(plan) },
+            fence: if cleanup.is_some() { Fence::abandoned(plan) } else { Fence::new(plan) },
             report,
             run,
             link,
@@ -196,24 +198,24 @@ impl Job {
             let on_gpu =
                 self.gpus.as_mut().map(|gpus| gpus.charge(&self.fence)).transpose()?.flatten();
             if let Some(breach) = self.measure(now)?.or(on_gpu) {
-                self.suffer(&Trouble::Breach(breach));
+                self.record_failure(&Failure::Breach(breach));
                 return Ok(());
             }
-            if let Some(trouble) = self.watch_disk(now, now >= self.repair_due)? {
-                self.suffer(&trouble);
+            if let Some(failure) = self.watch_disk(now, now >= self.repair_due)? {
+                self.record_failure(&failure);
                 return Ok(());
             }
             self.watch_idleness(now)?;
-            self.tend_readings(now);
+            self.send_due_reading(now);
             self.repair_limits(now)?;
             if self.main.is_over() && self.main.kill_at.is_none() {
                 self.clock.stop(now);
             }
             // In a grace they wait for the kill, which would cut them short.
-            self.tend_task_epilogs(now, self.main.kill_at.is_none())?;
+            self.advance_task_epilogs(now, self.main.kill_at.is_none())?;
             self.bound_leftovers(now)?;
             self.finish_other_steps(now)?;
-            self.grant_wishes();
+            self.start_pending_steps();
             self.finish_sets(now)?;
             match self.main.kill_at {
                 // The grace is every process's: a shell dies at once, while its child saves its work.
@@ -247,11 +249,11 @@ impl Job {
         [&mut self.main].into_iter().chain(&mut self.others)
     }
 
-    pub fn suffer(&mut self, trouble: &Trouble) {
+    pub fn record_failure(&mut self, failure: &Failure) {
         self.steps_mut()
             .filter(|step| step.role.is_none())
-            .for_each(|step| step.suffer(trouble.clone()));
-        self.set_ids().into_iter().for_each(|id| self.trouble_set(id, trouble));
+            .for_each(|step| step.record_failure(failure.clone()));
+        self.set_ids().into_iter().for_each(|id| self.fail_task_set(id, failure));
     }
 
     pub fn set_ids(&self) -> Vec<StepId> {
@@ -263,7 +265,7 @@ impl Job {
     }
 
     /// Sends SIGTERM, and starts the grace.
-    pub fn terminate(&mut self, trouble: &Trouble, why: &str) -> anyhow::Result<()> {
+    pub fn terminate(&mut self, failure: &Failure, why: &str) -> anyhow::Result<()> {
         let now = Instant::now();
         if self.is_ending() {
             self.leftovers_due = Some(now);
@@ -275,7 +277,7 @@ impl Job {
         // A kill that came before must be on record before this is.
         self.check_oom()?;
         self.advance_launches();
-        self.suffer(trouble);
+        self.record_failure(failure);
         if self.main.is_starting() {
             // Nothing has run that could use a grace, and a leader may fork after the signal.
             self.main.begin_grace(now, Duration::ZERO);
@@ -329,7 +331,7 @@ impl Job {
             return Ok(());
         }
         self.repair_due = now + REPAIR_EVERY;
-        for repair in self.fence.repair().context("the fence was changed, and cannot be mended")? {
+        for repair in self.fence.repair().context("the fence was changed, and cannot be fixed")? {
             self.report.limits_repaired = self.report.limits_repaired.saturating_add(1);
             self.report.note(repair);
             self.publish();
@@ -339,11 +341,11 @@ impl Job {
 
     pub fn watch_gpus(&mut self, now: Instant) -> anyhow::Result<()> {
         let Some(gpus) = &mut self.gpus else { return Ok(()) };
-        gpus.tend(now);
+        gpus.poll(now);
         self.fence.helpers.extend(gpus.watcher);
         let has_new_fault = gpus.faults.len() > self.report.gpu_faults.len();
         if let Some(reason) = gpus.fatal.clone() {
-            self.terminate(&Trouble::Gpu(reason.clone()), &reason)?;
+            self.terminate(&Failure::Gpu(reason.clone()), &reason)?;
         }
         if has_new_fault {
             self.publish();

@@ -3,16 +3,17 @@
 
 mod assigned;
 mod beginning;
+mod cleanup;
 mod clock;
 mod disk_watch;
 mod ending;
 mod environment;
-mod errands;
+pub mod fork_server;
 #[cfg(test)]
 mod formats;
 mod full_disks;
-mod further;
 mod gpu_variables;
+mod helper_processes;
 mod hooks;
 mod idleness;
 mod isolation;
@@ -20,14 +21,13 @@ mod leftovers;
 mod life;
 mod mps;
 mod notices;
-pub mod nursery;
-mod orders;
 mod outcome;
+mod pending_steps;
 mod plan;
 mod protocol;
 mod readings;
 mod reporting;
-mod salvage;
+mod requests;
 mod share;
 mod signalling;
 mod step;
@@ -49,7 +49,7 @@ use nix::poll::PollFlags;
 pub use beginning::UNBUILT_FENCE;
 pub use outcome::{Outcome, OutcomeFile};
 pub use plan::{Admitted, Plan, ROLE, Rules};
-pub use protocol::{Bulletin, Envelope, Order, Reply};
+pub use protocol::{Envelope, Reply, SupervisorRequest, UsageSample};
 pub use task_set::Relay;
 
 use crate::job::Report;
@@ -57,7 +57,7 @@ use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
 /// How long the daemon may take to journal an ending, before it is synced here too.
-const RECEIPT_PATIENCE: Duration = Duration::from_millis(200);
+const RECEIPT_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// The entry point of `jobfence supervise`, which `Plan::spawn` starts.
 pub fn main(relay: Relay) -> anyhow::Result<()> {
@@ -114,16 +114,16 @@ impl Link {
     fn conclude(&mut self, report: &mut Report) {
         self.store(report, |file, report| file.record(report, false));
         self.publish(report);
-        if !self.gets_receipt(RECEIPT_PATIENCE) {
+        if !self.gets_receipt(RECEIPT_TIMEOUT) {
             self.store(report, |file, _| file.sync());
             self.gets_receipt(Duration::from_secs(2));
         }
     }
 
     /// A daemon that dies only hangs up.
-    fn gets_receipt(&mut self, patience: Duration) -> bool {
+    fn gets_receipt(&mut self, timeout: Duration) -> bool {
         self.watcher.as_mut().is_some_and(|watcher| {
-            sys::wait_for(&[(&*watcher, PollFlags::POLLIN)], patience) == Ok(vec![true])
+            sys::wait_for(&[(&*watcher, PollFlags::POLLIN)], timeout) == Ok(vec![true])
                 && watcher.fill().is_ok()
         })
     }

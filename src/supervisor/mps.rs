@@ -12,12 +12,12 @@ use super::life::Job;
 use crate::fence::{FencePlan, MARKER_VARIABLE, MPS_MOUNT_POINT, MpsPlan, Scope, innermost_pid};
 use crate::gpu::mps::{self, Settings};
 use crate::job::{OsText, Rlimit, Umask};
-use crate::launch::{Command, Errand, Launch, Redirects};
+use crate::launch::{Command, HelperProcess, Launch, Redirects};
 use crate::sys::Exit;
 
 /// For ending clients, and again for ending the daemon. SIGKILL follows either way.
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(2);
-const LOOK_AGAIN: Duration = Duration::from_millis(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 fn directory(plan: &MpsPlan) -> &Path {
     plan.temporary_directory.as_deref().unwrap_or(Path::new(MPS_MOUNT_POINT))
@@ -87,7 +87,7 @@ impl Job {
                 bail!("its server did not start: {failure}");
             }
             ensure!(
-                Instant::now() + LOOK_AGAIN < deadline,
+                Instant::now() + POLL_INTERVAL < deadline,
                 "its server did not become active; its status is {:?}",
                 status.trim()
             );
@@ -103,15 +103,15 @@ impl Job {
 
     /// False if the job has been ended meanwhile.
     fn pause_for_mps(&mut self) -> anyhow::Result<bool> {
-        self.wait(LOOK_AGAIN)?;
+        self.wait(POLL_INTERVAL)?;
         if let Some(daemon) = self.mps.as_ref().filter(|daemon| daemon.exit.is_some()) {
-            bail!("it {}", daemon.epitaph());
+            bail!("it {}", daemon.exit_summary());
         }
         Ok(!self.is_ending())
     }
 
     /// None of the submitter's environment reaches it.
-    fn launch_control(&self, arguments: &[&str], input: &str) -> anyhow::Result<Errand> {
+    fn launch_control(&self, arguments: &[&str], input: &str) -> anyhow::Result<HelperProcess> {
         let fence = &self.fence.plan;
         let (plan, gpu) =
             fence.mps.as_ref().zip(fence.gpus.first()).context("the job has no MPS")?;
@@ -151,7 +151,7 @@ impl Job {
             redirects: Redirects::default(),
         };
         let cgroup = self.fence.open_mps()?;
-        Ok(Errand::launch(
+        Ok(HelperProcess::launch(
             Launch {
                 signal_scope: self.signal_scope,
                 ..Launch::inside(&command, fence, cgroup.as_ref(), self.namespaces.as_ref())
@@ -162,8 +162,12 @@ impl Job {
 
     fn tell_mps(&mut self, commands: &str, deadline: Instant) -> anyhow::Result<String> {
         let client = self.launch_control(&[], commands)?;
-        let client = self.attend(client, deadline)?;
-        ensure!(client.exit == Some(Exit::Code(0)), "its control program {}", client.epitaph());
+        let client = self.wait_for_helper(client, deadline)?;
+        ensure!(
+            client.exit == Some(Exit::Code(0)),
+            "its control program {}",
+            client.exit_summary()
+        );
         Ok(client.output())
     }
 
@@ -202,7 +206,7 @@ impl Job {
         if self.mps_is_deaf || !self.has_mps() || self.fence.is_empty(scope)? {
             return Ok(());
         }
-        let deadline = Instant::now() + FAREWELL_PATIENCE;
+        let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
         for server in mps::pids(&self.tell_mps("get_server_list\n", deadline)?) {
             let clients =
                 mps::pids(&self.tell_mps(&format!("get_client_list {server}\n"), deadline)?);
@@ -224,7 +228,7 @@ impl Job {
     pub fn stop_mps(&mut self) -> anyhow::Result<()> {
         self.notice_mps();
         self.relies_on_mps = false;
-        let deadline = Instant::now() + FAREWELL_PATIENCE;
+        let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
         // One that does not listen is killed with its cgroup.
         if self.has_mps() && self.tell_mps("quit\n", deadline).is_ok() {
             self.wait_until(deadline, |job| !job.has_mps())?;

@@ -8,11 +8,13 @@ use jiff::Timestamp;
 use super::life::Job;
 use crate::hooks::node_name;
 use crate::job::{Cause, Verdict};
-use crate::launch::{Command, Environment, Errand, Failure, Launch, Next, Redirects, ToClient};
+use crate::launch::{
+    Command, Environment, HelperProcess, Launch, LaunchError, Next, Redirects, ToClient,
+};
 use crate::sys::Exit;
 
 /// The file may be a FIFO, or on a server that is down.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Job {
     pub fn tell_user(&mut self, text: String) -> anyhow::Result<()> {
@@ -26,16 +28,16 @@ impl Job {
             io::stderr()
                 .write_all(text.as_bytes())
                 .map(|()| Next::Exit)
-                .map_err(Failure::of_user("write"))
+                .map_err(LaunchError::of_user("write"))
         };
         // As the user, but outside the job's limits, which may be used up.
         let launch = Launch::inside(&command, &self.fence.plan, None, self.namespaces.as_ref());
-        let errand = Errand::launch(Launch { prepare: Some(&write), ..launch }, "")?;
-        let errand = self.attend(errand, Instant::now() + PATIENCE)?;
+        let helper = HelperProcess::launch(Launch { prepare: Some(&write), ..launch }, "")?;
+        let helper = self.wait_for_helper(helper, Instant::now() + TIMEOUT)?;
         anyhow::ensure!(
-            errand.exit == Some(Exit::Code(0)),
+            helper.exit == Some(Exit::Code(0)),
             "the writer of a notice {}",
-            errand.epitaph()
+            helper.exit_summary()
         );
         Ok(())
     }
@@ -66,7 +68,7 @@ impl Job {
             Some(Cause::NodeMemory | Cause::NodeFault | Cause::GpuFault) => {
                 banner(" DUE TO NODE FAILURE")
             }
-            Some(_) if self.report.comeback.is_some() => banner(" DUE TO JOB REQUEUE"),
+            Some(_) if self.report.requeue_mode.is_some() => banner(" DUE TO JOB REQUEUE"),
             Some(_) => banner(""),
         };
         self.tell_user(format!("jobfence: error: {start}\njobfence: {}\n", verdict.reason))

@@ -14,8 +14,9 @@ use crate::config::{self, Config};
 use crate::fence::FencePlan;
 use crate::hooks::{self, JobFacts};
 use crate::job::{
-    Allocation, ArrayTask, CpuRequest, CpuSet, Invalid, JobId, Level, OsText, OutputNames, Report,
-    Request, Rlimit, Span, Spec, State, Ticket, Umask, Verdict, Warning, check_path,
+    Allocation, ArrayTask, CpuRequest, CpuSet, Invalid, JobId, Level, OsText, OutputNames,
+    QueueAttributes, Report, Request, Rlimit, Span, Spec, State, Umask, Verdict, Warning,
+    check_path,
 };
 use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use crate::sys;
@@ -28,7 +29,7 @@ pub struct Plan {
     pub fence: FencePlan,
     pub(super) run: Run,
     /// With this, the job is not run: it is cleaned up after a supervisor that is gone, for this reason.
-    pub(super) salvage: Option<String>,
+    pub(super) cleanup: Option<String>,
     pub(super) has_daemon: bool,
 }
 
@@ -111,7 +112,7 @@ impl Admitted {
         let mut report = Report {
             notes: spec.warnings(),
             requeue: if spec.attach { Some(false) } else { spec.requeue },
-            queue: Ticket { array, ..Ticket::of(spec) },
+            queue: QueueAttributes { array, ..QueueAttributes::of(spec) },
             chdir: Some(self.chdir().clone()),
             script_path: spec.script_path.clone(),
             mail_type: spec.mail_type.clone(),
@@ -188,7 +189,7 @@ impl Admitted {
                 ));
             }
         } else if has_daemon && !fence.gpus.is_empty() {
-            // Only a daemon's ledger keeps other jobs off the card.
+            // Only a daemon's allocator keeps other jobs off the card.
             report.enforcement.gpu = Level::Hardware;
         }
         report.allocation = Some(Allocation {
@@ -204,11 +205,11 @@ impl Admitted {
         });
         let mut run = Run { terminal, ..self.into_run(&report, has_daemon, rules) };
         run.command.script_path = fence.script_path();
-        Ok(Plan { report, fence, run, salvage: None, has_daemon })
+        Ok(Plan { report, fence, run, cleanup: None, has_daemon })
     }
 
     /// The plan that cleans up after a lost supervisor. A report that has ended keeps its verdict.
-    pub fn into_salvage(
+    pub fn into_cleanup(
         self,
         report: Report,
         fence: FencePlan,
@@ -216,7 +217,7 @@ impl Admitted {
         reason: &str,
     ) -> Plan {
         let run = Run { attached: false, ..self.into_run(&report, true, rules) };
-        Plan { report, fence, run, salvage: Some(reason.to_owned()), has_daemon: true }
+        Plan { report, fence, run, cleanup: Some(reason.to_owned()), has_daemon: true }
     }
 
     fn into_run(self, report: &Report, has_daemon: bool, rules: Rules) -> Run {
@@ -280,8 +281,8 @@ impl Admitted {
 
 impl Plan {
     /// For a job without a daemon, whose client is to hear the ending.
-    pub fn into_salvage(self, reason: &str) -> Self {
-        Self { salvage: Some(reason.to_owned()), ..self }
+    pub fn into_cleanup(self, reason: &str) -> Self {
+        Self { cleanup: Some(reason.to_owned()), ..self }
     }
 
     /// Starts a supervisor. `descriptors` are the listener and the outcome file, if there is a

@@ -5,8 +5,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::job::{
-    Cause, Comeback, CpuSet, Reach, Reading, Report, RequestKey, Signal, StepId, StepSpec, Steps,
-    TaskSet, TimeLimit, Uid,
+    Cause, CpuSet, Reach, Reading, Report, RequestKey, RequeueMode, Signal, StepId, StepSpec,
+    Steps, TaskSet, TimeLimit, Uid,
 };
 use crate::launch::{Channel, Terminal};
 
@@ -14,10 +14,10 @@ pub(super) const VERSION: u32 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum Order {
+pub enum SupervisorRequest {
     /// Answered by a `Report` now and at each change, in place of a `Reply`.
     Watch {
-        /// Whether `Bulletin`s may come between them.
+        /// Whether `UsageSample`s may come between them.
         #[serde(default)]
         readings: bool,
         /// Whether the daemon has the report from which the supervisor starts.
@@ -31,7 +31,8 @@ pub enum Order {
     },
     /// Ends it like a cancel, to run again.
     Requeue {
-        comeback: Comeback,
+        #[serde(rename = "comeback")]
+        requeue_mode: RequeueMode,
         reason: String,
         key: Option<RequestKey>,
     },
@@ -117,7 +118,7 @@ pub enum Order {
     },
 }
 
-impl Order {
+impl SupervisorRequest {
     /// An order whose key the job's report already has is not obeyed again.
     pub(super) fn key(&self) -> Option<&RequestKey> {
         match self {
@@ -130,19 +131,20 @@ impl Order {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Bulletin<R = Reading> {
+pub struct UsageSample<R = Reading> {
     pub reading: R,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Envelope<O = Order> {
+pub struct Envelope<O = SupervisorRequest> {
     pub(super) version: u32,
-    pub(super) order: O,
+    #[serde(rename = "order")]
+    pub(super) request: O,
 }
 
 impl Envelope {
-    pub fn encode(order: &Order) -> std::io::Result<Vec<u8>> {
-        Channel::encode(&Envelope { version: VERSION, order })
+    pub fn encode(request: &SupervisorRequest) -> std::io::Result<Vec<u8>> {
+        Channel::encode(&Envelope { version: VERSION, request })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::life::Job;
-use super::protocol::Bulletin;
+use super::protocol::UsageSample;
 use crate::job::Reading;
 
 /// Just under the meter's longest pause for a job that works, so that each of its looks gives one.
@@ -30,7 +30,7 @@ impl Readings {
 
 impl Job {
     /// Needs no wake-up of its own: the meter has one whenever a reading may have changed.
-    pub fn tend_readings(&mut self, now: Instant) {
+    pub fn send_due_reading(&mut self, now: Instant) {
         let Readings { last, sent_at, base: (_, cpu, _), .. } = &self.readings;
         let is_busy = self.meter.cpu > *cpu || last.cpus_busy > 0.0 || self.gpus.is_some();
         let pause = if is_busy { WHILE_BUSY } else { WHILE_ASLEEP };
@@ -51,7 +51,7 @@ impl Job {
         }
         match self.take_reading(now) {
             Ok(reading) if is_first || reading != self.readings.last => {
-                self.link.publish(&Bulletin { reading: &reading });
+                self.link.publish(&UsageSample { reading: &reading });
                 self.readings.last = reading;
             }
             result => self.note_failure(result.map(drop)),

@@ -38,7 +38,7 @@ impl Job {
         if self.fence.can_be_read() {
             usage.launch_cpu_seconds = self.meter.read_cpu(&self.fence)?.as_micros() as f64 / 1e6;
         }
-        if let Some(started_at) = started_at.filter(|_| !self.main.has_trouble()) {
+        if let Some(started_at) = started_at.filter(|_| !self.main.has_failure()) {
             let all = jiff::Timestamp::now().duration_since(started_at).as_secs_f64();
             timings.launch_seconds =
                 Some((all - timings.prolog_seconds.unwrap_or_default()).max(0.0));
@@ -94,7 +94,7 @@ impl Job {
             (self.report.usage.memory_peak_bytes, self.report.requested.memory_bytes);
         if self.report.enforcement.memory == Level::Watched
             && peak > limit
-            && !self.main.has_trouble()
+            && !self.main.has_failure()
             && !self.report.requested.follows_slurm()
         {
             self.report.note(format!("the peak of {peak} is above the {limit} limit: it was mapped files, or fell between two samples"));

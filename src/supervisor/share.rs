@@ -9,9 +9,9 @@ use anyhow::{Context, anyhow, bail};
 use super::life::Job;
 use crate::config;
 use crate::fence::{Fence, FencePlan};
-use crate::gpu::{Chore, Done, Helper, Work};
+use crate::gpu::{Done, Helper, NvmlOperation, Work};
 use crate::job::{Bytes, Level};
-use crate::launch::Errand;
+use crate::launch::HelperProcess;
 
 impl Job {
     /// Gives up early, without an error, if the job is ended meanwhile.
@@ -24,8 +24,8 @@ impl Job {
             return Ok(());
         }
         let overhead = self.fence.plan.mps_allowance().0;
-        if let Some(chore) = driver_limit(&self.fence.plan, Some(Bytes(limit.0 + overhead))) {
-            self.set_driver_limit(chore)
+        if let Some(operation) = driver_limit(&self.fence.plan, Some(Bytes(limit.0 + overhead))) {
+            self.set_driver_limit(operation)
                 .context("the driver's limit on GPU memory could not be set")?;
         }
         Ok(())
@@ -35,16 +35,17 @@ impl Job {
         Instant::now() + self.run.rules.gpu.timeout.0
     }
 
-    fn set_driver_limit(&mut self, chore: Chore) -> anyhow::Result<()> {
-        let work = Work::Chores { cards: self.fence.plan.gpus.clone(), chores: vec![chore] };
-        let helper = Errand::spawn(work.command(&self.run.rules.gpu)?)?;
-        let helper = self.attend(helper, self.gpu_deadline())?;
+    fn set_driver_limit(&mut self, operation: NvmlOperation) -> anyhow::Result<()> {
+        let work =
+            Work::Operations { cards: self.fence.plan.gpus.clone(), operations: vec![operation] };
+        let helper = HelperProcess::spawn(work.command(&self.run.rules.gpu)?)?;
+        let helper = self.wait_for_helper(helper, self.gpu_deadline())?;
         let exit = helper
             .exit
             .with_context(|| format!("NVML gave no answer in {}", self.run.rules.gpu.timeout))?;
         all_done(
             Work::answer(&helper.output(), format_args!("it {exit}"))
-                .map_err(|setback| anyhow!(setback.reason))?,
+                .map_err(|failure| anyhow!(failure.reason))?,
         )
     }
 
@@ -73,9 +74,9 @@ impl Job {
 pub fn clear_up(fence: &Fence, config: &config::Gpu) -> anyhow::Result<()> {
     // The cgroups above would keep a stale reservation.
     let cleared =
-        driver_limit(&fence.plan, None).filter(|_| fence.stands()).map_or(Ok(()), |chore| {
+        driver_limit(&fence.plan, None).filter(|_| fence.stands()).map_or(Ok(()), |operation| {
             let helper = Helper::new(config.clone(), None);
-            all_done(Helper::block_on(helper.carry_out(fence.plan.gpus.clone(), &[chore]))?)
+            all_done(Helper::block_on(helper.carry_out(fence.plan.gpus.clone(), &[operation]))?)
         });
     if let Some(directory) =
         fence.plan.mps.as_ref().and_then(|mps| mps.temporary_directory.as_ref())
@@ -88,11 +89,15 @@ pub fn clear_up(fence: &Fence, config: &config::Gpu) -> anyhow::Result<()> {
     cleared.context("the driver's limit on GPU memory could not be cleared")
 }
 
-fn driver_limit(plan: &FencePlan, limit: Option<Bytes>) -> Option<Chore> {
+fn driver_limit(plan: &FencePlan, limit: Option<Bytes>) -> Option<NvmlOperation> {
     let gpu = plan.gpus.first().filter(|_| plan.share_level() == Some(Level::Kernel))?;
-    Some(Chore::Limit { gpu: gpu.uuid.clone(), cgroup: plan.cgroup_path()?.to_owned(), limit })
+    Some(NvmlOperation::Limit {
+        gpu: gpu.uuid.clone(),
+        cgroup: plan.cgroup_path()?.to_owned(),
+        limit,
+    })
 }
 
 fn all_done(results: Vec<Done>) -> anyhow::Result<()> {
-    results.into_iter().try_for_each(|done| done.map_err(|setback| anyhow!(setback.reason)))
+    results.into_iter().try_for_each(|done| done.map_err(|failure| anyhow!(failure.reason)))
 }

@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 
 use super::environment;
 use super::leftovers::Leftovers;
-use super::verdict::{self, Facts, Trouble};
+use super::verdict::{self, Facts, Failure};
 use crate::config;
 use crate::fence::{Fence, FencePlan, OomKill, Process, Scope};
 use crate::hooks::{self, Chain, Kind};
@@ -21,13 +21,13 @@ use crate::job::{
     StepReport, Task, Verdict,
 };
 use crate::launch::{
-    Channel, Command, Environment, Errand, Failure, FromClient, Launch, Launched, Namespaces,
-    Terminal, ToClient,
+    Channel, Command, Environment, FromClient, HelperProcess, Launch, LaunchError, Launched,
+    Namespaces, Terminal, ToClient,
 };
 use crate::sys::{self, Exit, Reaped, SignalScope};
 
 /// How long a name service, a file system or a client may hold up a launch.
-pub const LAUNCH_PATIENCE: Span = Span::seconds(120);
+pub const LAUNCH_TIMEOUT: Span = Span::seconds(120);
 
 /// What all steps of a job have in common.
 pub struct Setting<'a> {
@@ -42,7 +42,7 @@ pub enum TaskEpilog {
     /// With the step's own command, whose environment and files it gets. A step's tasks share one.
     Due(Rc<Command>),
     /// Until this deadline.
-    Running(Errand, Instant),
+    Running(HelperProcess, Instant),
     Done,
 }
 
@@ -91,7 +91,7 @@ pub struct Step {
     pub last_signal: Option<(Signal, String)>,
     pub leftovers: Leftovers,
     /// In order; the first decides the verdict.
-    troubles: Vec<Trouble>,
+    failures: Vec<Failure>,
     /// When the grace after SIGTERM ends.
     pub kill_at: Option<Instant>,
     pub spent_grace: Option<Span>,
@@ -143,17 +143,19 @@ impl Step {
                 }
                 .start();
             }
-            Err(error) => self.launched.failure = Some(Failure::of_node("fence the step")(error)),
+            Err(error) => {
+                self.launched.failure = Some(LaunchError::of_node("fence the step")(error))
+            }
         }
         fence.helpers.extend(self.launched.leader);
         self.is_launched = true;
         self.is_led = command.ranks.as_ref().is_some_and(Ranks::keeps_a_leader);
         self.session = self.launched.leader.or(self.launched.pid);
-        self.troubles.extend(self.launched.failure.take().map(Trouble::Launch));
+        self.failures.extend(self.launched.failure.take().map(Failure::Launch));
         self.has_prolog = prolog.is_some();
         self.launch_deadline = Instant::now()
-            + LAUNCH_PATIENCE.0
-            + prolog.as_ref().map_or(Duration::ZERO, Chain::patience);
+            + LAUNCH_TIMEOUT.0
+            + prolog.as_ref().map_or(Duration::ZERO, Chain::timeout);
         if self.epilog_chain(setting.hooks).is_some() {
             self.epilog = TaskEpilog::Due(shared);
         }
@@ -209,7 +211,7 @@ impl Step {
             launched: Launched::default(),
             started_at: Timestamp::now(),
             task_count: None,
-            launch_deadline: Instant::now() + LAUNCH_PATIENCE.0,
+            launch_deadline: Instant::now() + LAUNCH_TIMEOUT.0,
             session: None,
             last_seen: None,
             exit: None,
@@ -217,7 +219,7 @@ impl Step {
             interrupt: None,
             last_signal: None,
             leftovers: Leftovers::default(),
-            troubles: Vec::new(),
+            failures: Vec::new(),
             kill_at: None,
             spent_grace: None,
             is_doomed: false,
@@ -252,14 +254,14 @@ impl Step {
         }
         self.launched.advance();
         if let Some(failure) = self.launched.failure.take() {
-            self.suffer(Trouble::Launch(failure));
+            self.record_failure(Failure::Launch(failure));
         } else if self.launch_deadline().is_some_and(|deadline| now >= Some(deadline)) {
             let reason = format!(
-                "the launch hung for {LAUNCH_PATIENCE} on the name service, the client, the working directory or an output file"
+                "the launch hung for {LAUNCH_TIMEOUT} on the name service, the client, the working directory or an output file"
             );
-            self.suffer(Trouble::Launch(Failure { reason, user_code: Some(1) }));
+            self.record_failure(Failure::Launch(LaunchError { reason, user_code: Some(1) }));
             self.kill_at = now;
-        } else if !self.launched.is_under_way() && self.troubles.is_empty() {
+        } else if !self.launched.is_under_way() && self.failures.is_empty() {
             self.client.as_ref().map(|client| client.offer(&ToClient::Started));
         }
     }
@@ -287,8 +289,8 @@ impl Step {
         !matches!(self.epilog, TaskEpilog::Done)
     }
 
-    pub fn epilog_errand(&self) -> Option<&Errand> {
-        if let TaskEpilog::Running(errand, _) = &self.epilog { Some(errand) } else { None }
+    pub fn epilog_helper(&self) -> Option<&HelperProcess> {
+        if let TaskEpilog::Running(helper, _) = &self.epilog { Some(helper) } else { None }
     }
 
     pub fn has_run(&self) -> bool {
@@ -330,24 +332,24 @@ impl Step {
         self.launched.leader.map_or(Ok(()), |leader| sys::signal_child(leader, false, Signal::KILL))
     }
 
-    pub fn has_trouble(&self) -> bool {
-        !self.troubles.is_empty()
+    pub fn has_failure(&self) -> bool {
+        !self.failures.is_empty()
     }
 
-    pub fn first_trouble(&self) -> Option<&Trouble> {
-        self.troubles.first()
+    pub fn first_failure(&self) -> Option<&Failure> {
+        self.failures.first()
     }
 
     /// Records trouble, once for each kind.
-    pub fn suffer(&mut self, trouble: Trouble) {
-        let kind = std::mem::discriminant(&trouble);
+    pub fn record_failure(&mut self, failure: Failure) {
+        let kind = std::mem::discriminant(&failure);
         // Word of a TaskProlog's death can come before word of its cause.
         let explains_launch = matches!(
-            (&trouble, &self.troubles[..]),
-            (Trouble::Oom(_) | Trouble::StepMemory(..), [Trouble::Launch(_)])
+            (&failure, &self.failures[..]),
+            (Failure::Oom(_) | Failure::StepMemory(..), [Failure::Launch(_)])
         );
-        if self.troubles.iter().all(|known| std::mem::discriminant(known) != kind) {
-            self.troubles.insert(if explains_launch { 0 } else { self.troubles.len() }, trouble);
+        if self.failures.iter().all(|known| std::mem::discriminant(known) != kind) {
+            self.failures.insert(if explains_launch { 0 } else { self.failures.len() }, failure);
         }
     }
 
@@ -404,7 +406,7 @@ impl Step {
 
     /// The step's ending. Later troubles become notes in the job's report.
     pub fn judge(&mut self, job: &mut Report) -> StepReport {
-        if let Some(Trouble::Oom(OomKill { victim: victim @ None, .. })) = self.troubles.first_mut()
+        if let Some(Failure::Oom(OomKill { victim: victim @ None, .. })) = self.failures.first_mut()
             && self.exit == Some(Exit::Signal(Signal::KILL))
             && self.spent_grace.is_none()
             && job.usage.oom_kills == 1
@@ -413,7 +415,7 @@ impl Step {
         }
         let facts = Facts {
             name: &self.name,
-            trouble: self.troubles.first(),
+            failure: self.failures.first(),
             exit: self.exit,
             interrupt: self.interrupt,
             spent_grace: self.spent_grace,
@@ -424,13 +426,13 @@ impl Step {
         let mut verdict = verdict::judge(&facts);
         // A task's troubles are its step's too.
         let is_news =
-            |trouble: &&Trouble| !matches!(trouble, Trouble::Launch(_)) && self.role.is_none();
+            |failure: &&Failure| !matches!(failure, Failure::Launch(_)) && self.role.is_none();
         let later: Vec<String> = self
-            .troubles
+            .failures
             .iter()
             .skip(1)
             .filter(is_news)
-            .map(|trouble| verdict::explain(trouble, &facts).1)
+            .map(|failure| verdict::explain(failure, &facts).1)
             .collect();
         for reason in later {
             job.note(format!("later in step {}: {reason}", self.id));

@@ -9,15 +9,16 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use nix::unistd::{dup2_stderr, dup2_stdout};
 
-use super::ending::KILL_PATIENCE;
+use super::ending::KILL_TIMEOUT;
 use super::isolation::Files;
 use super::life::Job;
 use super::step::{Part, Role, Step};
-use super::verdict::{Trouble, shorten};
+use super::verdict::{Failure, shorten};
 use crate::fence::{Scope, StepMeter};
 use crate::job::{Bytes, Report, State, StepId, StepReport, TaskSet, TasksReport, printable};
 use crate::launch::{
-    Channel, Command, Environment, Errand, Failure, Launch, Next, Redirects, Terminal, ToClient,
+    Channel, Command, Environment, HelperProcess, Launch, LaunchError, Next, Redirects, Terminal,
+    ToClient,
 };
 use crate::sys::Exit;
 
@@ -26,9 +27,9 @@ use crate::sys::Exit;
 pub type Relay = fn(&serde_json::Value, Vec<UnixStream>) -> anyhow::Result<()>;
 
 /// How long the relay of a step that was killed may take to pass on the last output.
-const RELAY_PATIENCE: Duration = Duration::from_secs(5);
+const RELAY_TIMEOUT: Duration = Duration::from_secs(5);
 /// For the GPU watcher, after a step has failed.
-const READING_PATIENCE: Duration = Duration::from_secs(3);
+const READING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Set {
     /// Has no process: it gathers the troubles and the worst exit of the tasks.
@@ -38,7 +39,7 @@ pub struct Set {
     pub memory: Option<Bytes>,
     pub oom_kills_all: bool,
     pub meter: StepMeter,
-    pub relay: Option<Errand>,
+    pub relay: Option<HelperProcess>,
     /// Once its processes are gone, while its relay finishes.
     pub ending: Option<StepReport>,
     /// When its last task was gone, and how many readings of the GPUs there had been by then.
@@ -49,15 +50,15 @@ pub struct Set {
 }
 
 impl Set {
-    pub fn new(order: Box<TaskSet>) -> Self {
+    pub fn new(task_set: Box<TaskSet>) -> Self {
         Self {
-            whole: Step::unstarted(order.id, order.name.clone(), None),
-            memory: order.memory,
-            oom_kills_all: order.oom_kills_all,
-            meter: StepMeter::new(order.id, order.tasks.len()),
-            weight: order.weight(),
+            whole: Step::unstarted(task_set.id, task_set.name.clone(), None),
+            memory: task_set.memory,
+            oom_kills_all: task_set.oom_kills_all,
+            meter: StepMeter::new(task_set.id, task_set.tasks.len()),
+            weight: task_set.weight(),
             emptied_at: None,
-            waiting: Some(order),
+            waiting: Some(task_set),
             relay: None,
             ending: None,
             relay_due: None,
@@ -93,33 +94,35 @@ impl Job {
 
     /// The first of them decides which of the host's temporary directories the job keeps.
     pub fn start_sets(&mut self) -> anyhow::Result<()> {
-        while let Some(order) = self.sets.iter().find_map(|set| set.waiting.clone()) {
-            let files = Files { outputs: &order.outputs, inputs: &order.inputs };
+        while let Some(task_set) = self.sets.iter().find_map(|set| set.waiting.clone()) {
+            let files = Files { outputs: &task_set.outputs, inputs: &task_set.inputs };
             if !self.is_ending()
-                && !self.is_furnished
-                && let Some(failure) = self.furnish(&self.command_of(&order), &files)?
+                && !self.is_set_up
+                && let Some(failure) =
+                    self.set_up_namespaces(&self.command_of(&task_set), &files)?
             {
                 self.stop_init()?;
-                self.trouble_set(order.id, &Trouble::Launch(failure));
-                self.hasten_set(order.id, Instant::now());
+                self.fail_task_set(task_set.id, &Failure::Launch(failure));
+                self.hasten_set(task_set.id, Instant::now());
                 continue;
             }
             if self.is_ending() || self.clock.is_paused() {
                 return Ok(());
             }
             // It may have been ended meanwhile.
-            if self.set(order.id).and_then(|set| set.waiting.take()).is_some() {
-                let started = self.start_set(&order);
+            if self.set(task_set.id).and_then(|set| set.waiting.take()).is_some() {
+                let started = self.start_set(&task_set);
                 // The process of a task with a terminal is not known yet, but its leader is.
                 let pid = self
-                    .tasks_of(order.id)
+                    .tasks_of(task_set.id)
                     .next()
                     .and_then(|task| task.launched.pid.or(task.launched.leader));
-                let set = self.set(order.id).context("a step was lost")?;
+                let set = self.set(task_set.id).context("a step was lost")?;
                 (set.whole.is_launched, set.pid) = (true, pid.map(|pid| pid.as_raw()));
                 if let Err(error) = started {
-                    set.whole
-                        .suffer(Trouble::Fault(format!("the step could not be set up: {error:#}")));
+                    set.whole.record_failure(Failure::Fault(format!(
+                        "the step could not be set up: {error:#}"
+                    )));
                 }
                 self.publish();
             }
@@ -127,44 +130,44 @@ impl Job {
         Ok(())
     }
 
-    fn command_of(&self, order: &TaskSet) -> Command {
+    fn command_of(&self, task_set: &TaskSet) -> Command {
         Command {
-            argv: order.command.clone(),
-            script: order.script.clone(),
-            logs_in: order.logs_in,
-            env: order.env.clone(),
-            chdir: order.chdir.clone(),
-            umask: order.umask,
-            rlimits: order.rlimits.clone(),
+            argv: task_set.command.clone(),
+            script: task_set.script.clone(),
+            logs_in: task_set.logs_in,
+            env: task_set.env.clone(),
+            chdir: task_set.chdir.clone(),
+            umask: task_set.umask,
+            rlimits: task_set.rlimits.clone(),
             redirects: Redirects::default(),
             ..self.run.command.clone()
         }
     }
 
-    fn start_set(&mut self, order: &TaskSet) -> anyhow::Result<()> {
-        if let Some((channel, namespaces)) = order.imex_channel.zip(self.namespaces.as_ref()) {
+    fn start_set(&mut self, task_set: &TaskSet) -> anyhow::Result<()> {
+        if let Some((channel, namespaces)) = task_set.imex_channel.zip(self.namespaces.as_ref()) {
             self.fence.grant_imex_channel(channel, namespaces.root())?;
         }
         let pairs =
-            order.tasks.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
+            task_set.tasks.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
         let (ours, theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         let clients = ours.into_iter().map(Channel::untrusted).collect::<io::Result<Vec<_>>>()?;
-        let command = Rc::new(self.command_of(order));
-        self.start_relay(order, &command, theirs)?;
-        for ((index, task), client) in (0..).zip(order.tasks.iter().cloned()).zip(clients) {
+        let command = Rc::new(self.command_of(task_set));
+        self.start_relay(task_set, &command, theirs)?;
+        for ((index, task), client) in (0..).zip(task_set.tasks.iter().cloned()).zip(clients) {
             let terminal = task.has_terminal.then_some(Terminal::Foreground);
-            let mut step = Step::unstarted(order.id, order.name.clone(), Some(client));
+            let mut step = Step::unstarted(task_set.id, task_set.name.clone(), Some(client));
             step.part = Part {
                 cpus: Some(task.cpus.clone()),
-                gpus: Some(order.gpus.clone()),
+                gpus: Some(task_set.gpus.clone()),
                 overlaps: true,
             };
             step.role = Some(Box::new(Role {
                 index,
                 task,
-                prolog: order.prolog.clone(),
-                epilog: order.epilog.clone(),
-                needs_client: order.needs_relay,
+                prolog: task_set.prolog.clone(),
+                epilog: task_set.epilog.clone(),
+                needs_client: task_set.needs_relay,
             }));
             self.start_step(Some(step), command.clone(), terminal);
         }
@@ -173,31 +176,32 @@ impl Job {
 
     fn start_relay(
         &mut self,
-        order: &TaskSet,
+        task_set: &TaskSet,
         command: &Command,
         tasks: Vec<UnixStream>,
     ) -> anyhow::Result<()> {
-        let cgroup = self.fence.build_step(order.id, order.memory)?;
+        let cgroup = self.fence.build_step(task_set.id, task_set.memory)?;
         let serve = || {
             nix::sys::prctl::set_dumpable(false)?;
             // A `pkill -u` must not cut off the output of tasks that survive it.
             nix::sys::signal::SigSet::all().thread_block()?;
             (self.relay)(
-                &order.relay,
+                &task_set.relay,
                 tasks.iter().map(UnixStream::try_clone).collect::<Result<_, _>>()?,
             )
         };
         let run = |_: &mut Environment| match with_null_stdio(serve) {
             Ok(()) => Ok(Next::Exit),
-            Err(error) => Err(Failure { reason: format!("{error:#}"), user_code: Some(1) }),
+            Err(error) => Err(LaunchError { reason: format!("{error:#}"), user_code: Some(1) }),
         };
         let command = Command { chdir: "/".into(), ..command.clone() };
         let kept: Vec<_> = tasks.iter().map(AsFd::as_fd).collect();
         let launch =
             Launch::inside(&command, &self.fence.plan, cgroup.as_ref(), self.namespaces.as_ref());
-        let relay = Errand::launch(Launch { prepare: Some(&run), kept: &kept, ..launch }, "")?;
+        let relay =
+            HelperProcess::launch(Launch { prepare: Some(&run), kept: &kept, ..launch }, "")?;
         self.fence.helpers.insert(relay.pid);
-        self.set(order.id).context("a step was lost")?.relay = Some(relay);
+        self.set(task_set.id).context("a step was lost")?.relay = Some(relay);
         Ok(())
     }
 
@@ -214,7 +218,7 @@ impl Job {
         whole.last_signal = task.last_signal.take().or(whole.last_signal.take());
         whole.exit = std::cmp::max_by_key(task.exit, whole.exit, gravity);
         whole.spent_grace = whole.spent_grace.or(task.spent_grace);
-        task.first_trouble().into_iter().for_each(|trouble| whole.suffer(trouble.clone()));
+        task.first_failure().into_iter().for_each(|failure| whole.record_failure(failure.clone()));
     }
 
     pub fn finish_sets(&mut self, now: Instant) -> anyhow::Result<()> {
@@ -253,7 +257,7 @@ impl Job {
         if self.fence.is_empty(scope)? {
             return Ok(true);
         }
-        if now >= kill_at + KILL_PATIENCE {
+        if now >= kill_at + KILL_TIMEOUT {
             // It holds the relay's pipes open.
             set.whole.kill_at = Some(kill_at);
             return Ok(true);
@@ -273,11 +277,11 @@ impl Job {
         let Some((gpus, (since, readings))) = self.gpus.as_ref().zip(*emptied_at) else {
             return true;
         };
-        whole.has_trouble()
+        whole.has_failure()
             || whole.exit == Some(Exit::Code(0))
             || gpus.fatal.is_some()
             || gpus.readings >= readings + 2
-            || now >= since + READING_PATIENCE
+            || now >= since + READING_TIMEOUT
     }
 
     fn judge_set(&mut self, index: usize) -> anyhow::Result<()> {
@@ -285,7 +289,7 @@ impl Job {
         let set = &mut self.sets[index];
         let fault = self.gpus.as_ref().and_then(|gpus| gpus.fatal.clone());
         if let Some(reason) = fault.filter(|_| set.whole.exit != Some(Exit::Code(0))) {
-            set.whole.suffer(Trouble::Gpu(reason));
+            set.whole.record_failure(Failure::Gpu(reason));
         }
         let tasks = set.meter.report(&self.fence)?;
         set.ending = Some(set.judge(tasks, &mut self.report));
@@ -302,9 +306,9 @@ impl Job {
         let Some(relay) = set.relay.as_ref().filter(|relay| relay.exit.is_none()) else {
             return Ok(true);
         };
-        let has_failed = matches!(set.whole.first_trouble(), Some(Trouble::Launch(_)));
+        let has_failed = matches!(set.whole.first_failure(), Some(Failure::Launch(_)));
         if (has_failed || set.whole.kill_at.or(self.main.kill_at).is_some())
-            && now >= *set.relay_due.get_or_insert(now + RELAY_PATIENCE)
+            && now >= *set.relay_due.get_or_insert(now + RELAY_TIMEOUT)
         {
             relay.kill()?;
         }
@@ -320,14 +324,16 @@ impl Job {
             Some(TasksReport { was_relayed: Some(was_relayed), ..ended.tasks.unwrap_or_default() });
         if let Some(relay) = relay.filter(|_| !was_relayed) {
             let output = relay.output();
-            match (output.trim_end().strip_prefix("jobfence: "), whole.first_trouble()) {
+            match (output.trim_end().strip_prefix("jobfence: "), whole.first_failure()) {
                 // The tasks know only that their descriptors never came.
-                (Some(cause), Some(Trouble::Launch(Failure { user_code: Some(_), .. }))) => {
+                (Some(cause), Some(Failure::Launch(LaunchError { user_code: Some(_), .. }))) => {
                     ended.verdict.reason = shorten(printable(cause))
                 }
-                _ => {
-                    self.report.note(format!("the relay of step {} {}", ended.id, relay.epitaph()))
-                }
+                _ => self.report.note(format!(
+                    "the relay of step {} {}",
+                    ended.id,
+                    relay.exit_summary()
+                )),
             }
         }
         self.note_ended(ended);

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::life::Job;
 use super::step::Step;
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::job::{Span, TimeLimit};
 
 impl Job {
@@ -37,7 +37,7 @@ impl Job {
         }
         match self.limit_due() {
             Some((due, limit)) if now >= due => {
-                self.terminate(&Trouble::TimeLimit(limit), "the job reached its time limit")
+                self.terminate(&Failure::TimeLimit(limit), "the job reached its time limit")
             }
             _ => Ok(()),
         }

@@ -11,7 +11,7 @@ use super::disk_watch::DiskWatch;
 use super::life::Job;
 use crate::fence::{Amount, JobDirectory, ProjectQuota};
 use crate::job::{Bytes, Level, Report};
-use crate::launch::Errand;
+use crate::launch::HelperProcess;
 
 /// For the root hooks.
 const VARIABLE: &str = "JOBFENCE_TMPDIR";
@@ -87,10 +87,10 @@ impl Job {
         &self,
         directory: &JobDirectory,
         more: impl FnOnce() -> anyhow::Result<()>,
-    ) -> anyhow::Result<Errand> {
+    ) -> anyhow::Result<HelperProcess> {
         let pids = Vec::from_iter(self.fence.members(crate::fence::Scope::Job)?);
         let mounted_at = &self.fence.plan.isolation.private_directories;
-        Ok(Errand::fork(|| {
+        Ok(HelperProcess::fork(|| {
             let held = Amount::held_in(&directory.path, mounted_at, &pids);
             let failure = more().err().map(|error| format!("{error:#}"));
             serde_json::to_string(&(held, failure)).unwrap_or_default()
@@ -119,7 +119,7 @@ impl Job {
                     .save(&mut Report { verdict, ended_at, ..self.report.clone() }, awaits_epilog);
             }
             let helper = self.start_measuring(directory, || directory.remove())?;
-            let helper = self.attend(helper, Instant::now() + REMOVAL_TIMEOUT)?;
+            let helper = self.wait_for_helper(helper, Instant::now() + REMOVAL_TIMEOUT)?;
             let (held, failure) = measurement(&helper)?;
             anyhow::ensure!(failure.is_none(), "{}", failure.unwrap_or_default());
             let usage = &mut self.report.usage;
@@ -144,10 +144,10 @@ impl Job {
 }
 
 /// The answer of `start_measuring`'s helper, with the failure of what it did afterwards.
-pub fn measurement(helper: &Errand) -> anyhow::Result<(Amount, Option<String>)> {
+pub fn measurement(helper: &HelperProcess) -> anyhow::Result<(Amount, Option<String>)> {
     serde_json::from_str(&helper.output())
         .ok()
-        .with_context(|| format!("its helper {}", helper.epitaph()))
+        .with_context(|| format!("its helper {}", helper.exit_summary()))
 }
 
 fn abandoned_quota(path: &Path) -> Option<ProjectQuota> {

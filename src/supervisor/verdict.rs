@@ -2,18 +2,18 @@
 
 use crate::fence::{Breach, OomKill, Process};
 use crate::job::{Bytes, Cause, Request, Signal, Span, State, Usage, Verdict};
-use crate::launch::Failure;
+use crate::launch::LaunchError;
 use crate::sys::Exit;
 
 /// Something that decides a step's ending, whatever its exit status. The first one stands:
 /// a job that loses a worker to its memory limit and then hangs did not die of its time limit.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Trouble {
+pub enum Failure {
     Oom(OomKill),
     Breach(Breach),
     TimeLimit(Span),
     Cancel(String),
-    Launch(Failure),
+    Launch(LaunchError),
     Fault(String),
     Gpu(String),
     Prolog(String),
@@ -25,7 +25,7 @@ pub enum Trouble {
 
 pub struct Facts<'a> {
     pub name: &'a str,
-    pub trouble: Option<&'a Trouble>,
+    pub failure: Option<&'a Failure>,
     pub exit: Option<Exit>,
     /// The last interrupt that its client passed on.
     pub interrupt: Option<Signal>,
@@ -44,7 +44,7 @@ pub fn judge(facts: &Facts) -> Verdict {
         None => (None, None),
     };
     let (cause, reason) =
-        facts.trouble.map_or_else(|| own_ending(facts), |trouble| explain(trouble, facts));
+        facts.failure.map_or_else(|| own_ending(facts), |failure| explain(failure, facts));
     let mut verdict = Verdict { exit_code, signal, ..Verdict::ended(cause, reason) };
     if cause == Cause::Exit && exit_code == Some(0) {
         verdict.state = State::Completed;
@@ -121,14 +121,14 @@ fn kernel_makeup(usage: &Usage, peak: Bytes) -> String {
     large.map(|(bytes, kind)| format!(", {bytes} of it {kind}")).collect()
 }
 
-pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
+pub fn explain(failure: &Failure, facts: &Facts) -> (Cause, String) {
     let (limit, peak) = (facts.request.memory_bytes, facts.usage.memory_peak_bytes);
     let killed = facts
         .spent_grace
         .map(|grace| format!(", and was killed {grace} after SIGTERM"))
         .unwrap_or_default();
-    match trouble {
-        Trouble::Oom(OomKill { victim, at_own_limit }) => {
+    match failure {
+        Failure::Oom(OomKill { victim, at_own_limit }) => {
             let victim = named(victim);
             if !at_own_limit {
                 let within = format!("the job was within its {limit} limit (peak {peak})");
@@ -145,20 +145,20 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
                 ),
             )
         }
-        Trouble::Breach(Breach::Memory { largest, held }) => (
+        Failure::Breach(Breach::Memory { largest, held }) => (
             Cause::MemoryLimit,
             format!(
                 "{largest} was killed when the job passed its {limit} memory limit (peak {held}{})",
                 makeup(facts.usage, *held)
             ),
         ),
-        Trouble::Breach(Breach::GpuMemory { largest, held, limit }) => (
+        Failure::Breach(Breach::GpuMemory { largest, held, limit }) => (
             Cause::GpuMemoryLimit,
             format!(
                 "{largest} was killed when the job held {held} of GPU memory, over its {limit} limit"
             ),
         ),
-        Trouble::Breach(Breach::Pids { count }) => {
+        Failure::Breach(Breach::Pids { count }) => {
             let limit = facts.request.pids;
             (
                 Cause::ProcessLimit,
@@ -167,19 +167,21 @@ pub fn explain(trouble: &Trouble, facts: &Facts) -> (Cause, String) {
                 ),
             )
         }
-        Trouble::TimeLimit(limit) => {
+        Failure::TimeLimit(limit) => {
             (Cause::TimeLimit, format!("the job reached its {limit} time limit{killed}"))
         }
-        Trouble::StepMemory(victim, limit) => (
+        Failure::StepMemory(victim, limit) => (
             Cause::MemoryLimit,
             format!("{} was killed at the step's {limit} memory limit", named(victim)),
         ),
-        Trouble::Ordered(cause, reason) => (*cause, format!("{reason}{killed}")),
-        Trouble::Gpu(reason) => (Cause::GpuFault, reason.clone()),
-        Trouble::Prolog(reason) => (Cause::Prolog, reason.clone()),
-        Trouble::Cancel(reason) => (Cause::Cancel, format!("{reason}{killed}")),
-        Trouble::Launch(Failure { reason, user_code: Some(_) }) => (Cause::Launch, reason.clone()),
-        Trouble::Launch(Failure { reason, .. }) | Trouble::Fault(reason) => {
+        Failure::Ordered(cause, reason) => (*cause, format!("{reason}{killed}")),
+        Failure::Gpu(reason) => (Cause::GpuFault, reason.clone()),
+        Failure::Prolog(reason) => (Cause::Prolog, reason.clone()),
+        Failure::Cancel(reason) => (Cause::Cancel, format!("{reason}{killed}")),
+        Failure::Launch(LaunchError { reason, user_code: Some(_) }) => {
+            (Cause::Launch, reason.clone())
+        }
+        Failure::Launch(LaunchError { reason, .. }) | Failure::Fault(reason) => {
             (Cause::NodeFault, reason.clone())
         }
     }
@@ -207,11 +209,11 @@ mod tests {
     use crate::job::Report;
     use proptest::prelude::*;
 
-    fn verdict(trouble: Option<Trouble>, exit: Exit, pids_limit_hit: bool) -> Verdict {
+    fn verdict(failure: Option<Failure>, exit: Exit, pids_limit_hit: bool) -> Verdict {
         let Report { requested, usage, .. } = Report::sample();
         judge(&Facts {
             name: "python",
-            trouble: trouble.as_ref(),
+            failure: failure.as_ref(),
             exit: Some(exit),
             interrupt: Some(Signal(libc::SIGINT)),
             spent_grace: None,
@@ -233,7 +235,7 @@ mod tests {
     fn the_nodes_shortage_is_not_the_jobs() {
         let kill = |at_own_limit| {
             verdict(
-                Some(Trouble::Oom(OomKill { victim: None, at_own_limit })),
+                Some(Failure::Oom(OomKill { victim: None, at_own_limit })),
                 Exit::Code(0),
                 false,
             )
@@ -258,20 +260,20 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn no_exit_status_hides_trouble(exit in exits(), hit: bool) {
+        fn no_exit_status_hides_failure(exit in exits(), hit: bool) {
             let cases = [
-                (Trouble::Oom(OomKill { victim: None, at_own_limit: true }), State::OutOfMemory),
-                (Trouble::TimeLimit(Span::seconds(1)), State::Timeout),
-                (Trouble::Cancel("cancelled".into()), State::Cancelled),
-                (Trouble::Fault("broken".into()), State::NodeFail),
+                (Failure::Oom(OomKill { victim: None, at_own_limit: true }), State::OutOfMemory),
+                (Failure::TimeLimit(Span::seconds(1)), State::Timeout),
+                (Failure::Cancel("cancelled".into()), State::Cancelled),
+                (Failure::Fault("broken".into()), State::NodeFail),
             ];
-            for (trouble, state) in cases {
-                prop_assert_eq!(verdict(Some(trouble), exit, hit).state, state);
+            for (failure, state) in cases {
+                prop_assert_eq!(verdict(Some(failure), exit, hit).state, state);
             }
         }
 
         #[test]
-        fn no_exit_status_invents_trouble(exit in exits(), hit: bool) {
+        fn no_exit_status_invents_failure(exit in exits(), hit: bool) {
             let expected = match exit {
                 Exit::Code(0) => State::Completed,
                 Exit::Signal(Signal(libc::SIGINT)) => State::Cancelled,

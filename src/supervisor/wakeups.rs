@@ -9,11 +9,11 @@ use nix::sys::signal;
 use super::life::Job;
 use super::signalling::Occasion;
 use super::step::Step;
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::fence::OomWatch;
 use crate::gpu::Monitor;
 use crate::job::{Signal, StepId};
-use crate::launch::{Builder, Errand};
+use crate::launch::{HelperProcess, NamespaceHelper};
 use crate::sys::{self, wait_for};
 
 #[derive(Clone, Copy)]
@@ -22,8 +22,8 @@ enum Source {
     Orders,
     Oom,
     Launch,
-    Errands,
-    Builder,
+    Helpers,
+    NamespaceHelper,
     Gpus,
     Client(StepId, Option<u32>),
 }
@@ -57,18 +57,16 @@ impl Job {
         let readings = self.gpus.as_ref().and_then(Monitor::notifier);
         sources.extend(readings.map(|fd| (Source::Gpus, (fd, PollFlags::POLLIN))));
         let words = self
-            .errand
+            .helper
             .iter()
             .chain(&self.mps)
             .chain(self.sets.iter().filter_map(|set| set.relay.as_ref()))
-            .chain(self.steps().filter_map(Step::epilog_errand))
-            .filter_map(Errand::notifier);
-        sources.extend(
-            self.builder
-                .as_ref()
-                .map(|builder| (Source::Builder, (builder.notifier(), PollFlags::empty()))),
-        );
-        sources.extend(words.map(|fd| (Source::Errands, (fd, PollFlags::POLLIN))));
+            .chain(self.steps().filter_map(Step::epilog_helper))
+            .filter_map(HelperProcess::notifier);
+        sources.extend(self.namespace_helper.as_ref().map(|namespace_helper| {
+            (Source::NamespaceHelper, (namespace_helper.notifier(), PollFlags::empty()))
+        }));
+        sources.extend(words.map(|fd| (Source::Helpers, (fd, PollFlags::POLLIN))));
         let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
         let ready = wait_for(&descriptors, timeout)?;
         for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
@@ -76,10 +74,12 @@ impl Job {
                 Source::Client(id, task) => self.hear_client(id, task)?,
                 Source::Signals => self.take_signals()?,
                 Source::Oom => self.check_oom()?,
-                Source::Orders => self.take_order()?,
+                Source::Orders => self.take_request()?,
                 Source::Gpus => self.gpus.iter_mut().for_each(|gpus| gpus.read(Instant::now())),
-                Source::Errands => self.errands().for_each(Errand::read),
-                Source::Builder => self.built = self.builder.take().map(Builder::finish),
+                Source::Helpers => self.helpers().for_each(HelperProcess::read),
+                Source::NamespaceHelper => {
+                    self.namespace_setup = self.namespace_helper.take().map(NamespaceHelper::finish)
+                }
                 Source::Launch => {}
             }
         }
@@ -113,9 +113,9 @@ impl Job {
         }
         let why = "the job was cancelled because its client went away";
         if step.is_main() {
-            return self.terminate(&Trouble::Cancel(why.to_owned()), why);
+            return self.terminate(&Failure::Cancel(why.to_owned()), why);
         }
-        step.suffer(Trouble::Cancel(why.replace("job", "step")));
+        step.record_failure(Failure::Cancel(why.replace("job", "step")));
         step.begin_grace(Instant::now(), grace.0);
         let scope = step.scope();
         self.send_term(scope, Occasion::Ending)
@@ -126,7 +126,7 @@ impl Job {
             let signal = Signal(info.ssi_signo.cast_signed());
             if signal.is_interrupt() {
                 let why = format!("the job's supervisor got {signal}, as when the node shuts down");
-                self.terminate(&Trouble::Fault(why.clone()), &why)?;
+                self.terminate(&Failure::Fault(why.clone()), &why)?;
             }
         }
         self.reap()
@@ -148,7 +148,7 @@ impl Job {
             if let Some((id, Some(task))) = task {
                 self.set(id).into_iter().for_each(|set| set.meter.count_reaped(task, &child));
             }
-            self.errands().for_each(|errand| errand.claim(&child));
+            self.helpers().for_each(|helper| helper.claim(&child));
             self.fence.mps_daemon.take_if(|daemon| *daemon == child.pid);
             if let Some(gpus) = &mut self.gpus {
                 gpus.watcher.take_if(|watcher| *watcher == child.pid);
@@ -178,20 +178,20 @@ impl Job {
                 && !step.is_held_open
                 && let Some(kill) = oom.kill_in(&self.fence, step.id)?
             {
-                step.suffer(Trouble::Oom(kill));
+                step.record_failure(Failure::Oom(kill));
             }
         }
-        let mut troubles = Vec::new();
+        let mut failures = Vec::new();
         for set in &self.sets {
             let id = set.whole.id;
-            troubles.extend(match (oom.kill_in(&self.fence, id)?, set.memory) {
+            failures.extend(match (oom.kill_in(&self.fence, id)?, set.memory) {
                 (Some(kill), Some(limit)) if OomWatch::has_hit_step_limit(&self.fence, id)? => {
-                    Some((id, Trouble::StepMemory(kill.victim, limit)))
+                    Some((id, Failure::StepMemory(kill.victim, limit)))
                 }
-                (kill, _) => kill.map(|kill| (id, Trouble::Oom(kill))),
+                (kill, _) => kill.map(|kill| (id, Failure::Oom(kill))),
             });
         }
-        troubles.iter().for_each(|(id, trouble)| self.suffer_memory_kill(*id, trouble));
+        failures.iter().for_each(|(id, failure)| self.record_memory_kill(*id, failure));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-"""The first jobs: two users' shares of one card, a job with no GPU, and jobfence's own drills."""
+"""The first jobs: two users' shares of one card, a job with no GPU, and jobfence's own checks."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def verify(bench):
         question.judge(seen["count"] == 0, f"CUDA error {seen['code']}, and {seen['count']} cards", **seen)
     with asking(bench, "jobfence verify --gpu"):
         if not bench.fence.has_daemon and any(map(os.path.exists, HOSTS_DAEMON)):
-            raise Lacked("a daemon of its own; the drills would go to the host's")
+            raise Lacked("a daemon of its own; the checks would go to the host's")
         with bench.new_log("verify") as log:
             command = fence.command(bench, "verify", "--gpu", "--json")
             done = subprocess.run(command, stdout=subprocess.PIPE, stderr=log, check=False)

@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::User::{self, Alice, Bob, Root};
-use crate::harness::{Background, Bed, Report, RunExt, assert_has, until};
+use crate::harness::{Background, Fixture, Report, RunExt, assert_has, until};
 
 tests![
     a_bare_spec_runs_as_the_caller,
@@ -20,19 +20,19 @@ fn request(line: &str, headers: &str, body: &str) -> String {
     format!("{line} HTTP/1.0\r\n{headers}content-length: {}\r\n\r\n{body}", body.len())
 }
 
-fn exchange(bed: &Bed, user: User, request: &str) -> (u16, Value) {
-    let answer = bed.shell(user, "probe talk $JOBFENCE_SOCKET").feed(request.as_bytes()).ok();
+fn exchange(fixture: &Fixture, user: User, request: &str) -> (u16, Value) {
+    let answer = fixture.shell(user, "probe talk $JOBFENCE_SOCKET").feed(request.as_bytes()).ok();
     let (head, body) = answer.split_once("\r\n\r\n").unwrap_or_else(|| panic!("{answer}"));
     (head[9..12].parse().unwrap(), body.parse().unwrap_or_else(|_| panic!("{answer}")))
 }
 
-fn call(bed: &Bed, user: User, line: &str, body: &str) -> (u16, Value) {
-    exchange(bed, user, &request(line, "", body))
+fn call(fixture: &Fixture, user: User, line: &str, body: &str) -> (u16, Value) {
+    exchange(fixture, user, &request(line, "", body))
 }
 
-fn follow(bed: &Bed, user: User, query: &str, headers: &str) -> Background {
+fn follow(fixture: &Fixture, user: User, query: &str, headers: &str) -> Background {
     let text = request(&format!("GET /v1/events{query}"), headers, "");
-    let stream = bed
+    let stream = fixture
         .shell(user, "exec probe talk $JOBFENCE_SOCKET < <(printf %s \"$R\")")
         .env("R", text)
         .background();
@@ -55,22 +55,23 @@ fn next_event(stream: &Background) -> (u64, u64, String) {
 }
 
 fn a_bare_spec_runs_as_the_caller() {
-    let bed = Bed::new();
-    let spec = json!({"command": ["sh", "-c", "id -u; umask; ulimit -Sn"], "chdir": bed.work, "mem": "32M"});
-    let (status, job) = call(&bed, Alice, "POST /v1/jobs", &spec.to_string());
+    let fixture = Fixture::new();
+    let spec = json!({"command": ["sh", "-c", "id -u; umask; ulimit -Sn"], "chdir": fixture.work, "mem": "32M"});
+    let (status, job) = call(&fixture, Alice, "POST /v1/jobs", &spec.to_string());
     assert_eq!((status, job.number("/id")), (201, 1.0));
-    bed.wait(1).assert_ended("COMPLETED", "code 0");
-    assert_eq!(bed.output(1), format!("{}\n0022\n1024", Alice.account().uid));
+    fixture.wait(1).assert_ended("COMPLETED", "code 0");
+    assert_eq!(fixture.output(1), format!("{}\n0022\n1024", Alice.account().uid));
 }
 
 fn users_reach_their_own_jobs_only() {
-    let bed = Bed::new();
-    let spy = follow(&bed, Bob, "", "");
-    std::fs::write(bed.work.join("job"), "#!/bin/sh\necho ready; sleep 600 # hush-script").unwrap();
-    let id = bed.start(Alice, "--env TOKEN=hush-env --script job -- hush-argument");
+    let fixture = Fixture::new();
+    let spy = follow(&fixture, Bob, "", "");
+    std::fs::write(fixture.work.join("job"), "#!/bin/sh\necho ready; sleep 600 # hush-script")
+        .unwrap();
+    let id = fixture.start(Alice, "--env TOKEN=hush-env --script job -- hush-argument");
     for action in ["cancel", "signal", "suspend", "resume", "attach", "steps"] {
         assert_eq!(
-            call(&bed, Bob, &format!("POST /v1/jobs/{id}/{action}"), r#"{"signal": 9}"#).0,
+            call(&fixture, Bob, &format!("POST /v1/jobs/{id}/{action}"), r#"{"signal": 9}"#).0,
             403,
             "{action}"
         );
@@ -78,11 +79,11 @@ fn users_reach_their_own_jobs_only() {
     for line in
         ["GET /v1/jobs/1", "PATCH /v1/jobs/1", "POST /v1/node/drain", "POST /v1/node/resume"]
     {
-        assert_eq!(call(&bed, Bob, line, r#"{"time": "1s"}"#).0, 403, "{line}");
+        assert_eq!(call(&fixture, Bob, line, r#"{"time": "1s"}"#).0, 403, "{line}");
     }
     assert_eq!(
         call(
-            &bed,
+            &fixture,
             Bob,
             "POST /v1/jobs",
             &json!({"command": ["true"], "user": Alice.name()}).to_string()
@@ -90,60 +91,61 @@ fn users_reach_their_own_jobs_only() {
         .0,
         403
     );
-    let (_, list) = call(&bed, Bob, "GET /v1/jobs?all=true", "");
+    let (_, list) = call(&fixture, Bob, "GET /v1/jobs?all=true", "");
     assert_eq!(list.text("/jobs/0/state"), "RUNNING");
-    assert!(!list.to_string().contains("hush") && !bed.log().contains("hush"));
+    assert!(!list.to_string().contains("hush") && !fixture.log().contains("hush"));
 
-    assert_eq!(call(&bed, Root, "POST /v1/jobs/1/cancel", "").0, 200);
-    bed.wait(id);
-    bed.submit(Bob, "true");
+    assert_eq!(call(&fixture, Root, "POST /v1/jobs/1/cancel", "").0, 200);
+    fixture.wait(id);
+    fixture.submit(Bob, "true");
     assert_eq!(next_event(&spy).1, 2);
 }
 
 fn one_key_gives_one_job() {
-    let mut bed = Bed::new();
+    let mut fixture = Fixture::new();
     let submit = "jobfence submit --key nightly -- sh -c 'echo once >> ran'";
     assert_eq!(
-        bed.sh(Alice, &format!("for i in 1 2 3 4; do TRY=$i {submit} & done; wait")).ok(),
+        fixture.sh(Alice, &format!("for i in 1 2 3 4; do TRY=$i {submit} & done; wait")).ok(),
         "1\n1\n1\n1"
     );
-    bed.wait(1);
-    bed.stop_daemon(Signal::SIGKILL);
-    bed.start_daemon();
-    assert_eq!((bed.sh(Alice, submit).ok(), bed.file("ran")), ("1".into(), "once".into()));
-    bed.sh(Alice, "jobfence submit --key nightly true")
+    fixture.wait(1);
+    fixture.stop_daemon(Signal::SIGKILL);
+    fixture.start_daemon();
+    assert_eq!((fixture.sh(Alice, submit).ok(), fixture.file("ran")), ("1".into(), "once".into()));
+    fixture
+        .sh(Alice, "jobfence submit --key nightly true")
         .fails(1, "belongs to job 1, which has another spec");
     let spec = r#"{"command": ["true"], "key": "nightly", "chdir": "/", "output": "/dev/null"}"#;
     let answers = [(); 2]
-        .map(|()| call(&bed, Bob, "POST /v1/jobs", spec))
+        .map(|()| call(&fixture, Bob, "POST /v1/jobs", spec))
         .map(|(status, job)| (status, job.number("/id")));
     assert_eq!(answers, [(201, 2.0), (200, 2.0)]);
 }
 
 fn the_stream_resumes_without_a_gap_across_a_restart() {
-    let mut bed = Bed::new();
-    let stream = follow(&bed, Alice, "", "");
-    let cli = bed.spawn(Alice, "events --after 0 --json");
-    let id = bed.occupy(Alice, "");
+    let mut fixture = Fixture::new();
+    let stream = follow(&fixture, Alice, "", "");
+    let cli = fixture.spawn(Alice, "events --after 0 --json");
+    let id = fixture.occupy(Alice, "");
     assert_eq!(next_event(&stream), (1, id, "PENDING".into()));
     let cursor = || cli.line().parse::<Value>().unwrap().number("/cursor");
     assert_eq!(cursor(), 1.0);
-    bed.stop_daemon(Signal::SIGKILL);
-    bed.start_daemon();
-    bed.release(id);
-    let stream = follow(&bed, Alice, "?after=0", "last-event-id: 1\r\n");
-    bed.submit(Alice, "true");
+    fixture.stop_daemon(Signal::SIGKILL);
+    fixture.start_daemon();
+    fixture.release(id);
+    let stream = follow(&fixture, Alice, "?after=0", "last-event-id: 1\r\n");
+    fixture.submit(Alice, "true");
     let events = [(); 3].map(|()| next_event(&stream));
     assert_eq!(
         events,
         [(2, 1, "RUNNING".into()), (3, 1, "COMPLETED".into()), (4, 2, "PENDING".into())]
     );
     assert_eq!([cursor(), cursor(), cursor()], [2.0, 3.0, 4.0]);
-    assert_eq!(call(&bed, Alice, "GET /v1/events?after=999", "").0, 410);
+    assert_eq!(call(&fixture, Alice, "GET /v1/events?after=999", "").0, 410);
 }
 
 fn bad_requests_get_an_error_of_one_shape() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let nested = format!("{{\"command\": {}", "[".repeat(100_000));
     let cases = [
         ("POST /v1/jobs", r#"{"comand": []}"#, 400, "did you mean `command`?"),
@@ -158,37 +160,39 @@ fn bad_requests_get_an_error_of_one_shape() {
         ("DELETE /v1/jobs", "", 405, "another method"),
     ];
     for (line, body, expected, message) in cases {
-        let (status, answer) = call(&bed, Alice, line, body);
+        let (status, answer) = call(&fixture, Alice, line, body);
         assert_eq!(status, expected, "{line}: {answer}");
         assert_has(answer.text("/error/message"), message);
     }
-    let (_, answer) = call(&bed, Alice, "POST /v1/jobs", r#"{"command": ["true"], "mem": "900T"}"#);
+    let (_, answer) =
+        call(&fixture, Alice, "POST /v1/jobs", r#"{"command": ["true"], "mem": "900T"}"#);
     assert_eq!((answer.text("/error/code"), answer.text("/error/field")), ("invalid", "mem"));
     // No body follows: the refusal must not wait for one.
     assert_eq!(
-        exchange(&bed, Alice, "POST /v1/jobs HTTP/1.0\r\ncontent-length: 4194305\r\n\r\n").0,
+        exchange(&fixture, Alice, "POST /v1/jobs HTTP/1.0\r\ncontent-length: 4194305\r\n\r\n").0,
         413
     );
 }
 
 fn one_users_flood_is_refused_and_delays_no_other() {
-    let bed = Bed::with_config(
+    let fixture = Fixture::with_config(
         "[api]\nrequests_per_second = 1\nconnections_per_user = 4\n[jobs]\nmax_unfinished_per_user = 1",
     );
-    let holder = bed.shell(Bob, "exec probe hold $JOBFENCE_SOCKET 4").background();
+    let holder = fixture.shell(Bob, "exec probe hold $JOBFENCE_SOCKET 4").background();
     holder.line();
-    let (status, answer) = call(&bed, Bob, "GET /v1/node", "");
+    let (status, answer) = call(&fixture, Bob, "GET /v1/node", "");
     assert_eq!(status, 429);
     assert_has(answer.text("/error/message"), "4 connections");
-    bed.occupy(Alice, "");
-    bed.sh(Alice, "jobfence submit true").fails(1, "the limit of 1 unfinished jobs");
+    fixture.occupy(Alice, "");
+    fixture.sh(Alice, "jobfence submit true").fails(1, "the limit of 1 unfinished jobs");
     drop(holder);
 
-    until("a connection is free", || call(&bed, Bob, "GET /v1/node", "").0 == 200);
+    until("a connection is free", || call(&fixture, Bob, "GET /v1/node", "").0 == 200);
     let flood =
         "GET /v1/node HTTP/1.1\r\nhost: x\r\n\r\n".repeat(50) + &request("GET /v1/node", "", "");
     let refusals = |user| {
-        bed.shell(user, "probe talk $JOBFENCE_SOCKET")
+        fixture
+            .shell(user, "probe talk $JOBFENCE_SOCKET")
             .feed(flood.as_bytes())
             .ok()
             .matches("retry-after")
@@ -199,7 +203,7 @@ fn one_users_flood_is_refused_and_delays_no_other() {
 }
 
 fn the_published_document_is_the_served_one() {
-    let (_, served) = call(&Bed::new(), Alice, "GET /v1/openapi.json", "");
+    let (_, served) = call(&Fixture::new(), Alice, "GET /v1/openapi.json", "");
     let published: Value = include_str!("../../docs/openapi.json").parse().unwrap();
     assert!(
         served == published,

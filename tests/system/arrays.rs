@@ -1,7 +1,7 @@
 //! An array's id stands for all of its tasks, except in the task that has the same id.
 
 use crate::harness::User::{Alice, Bob};
-use crate::harness::{Bed, Report, assert_has, until};
+use crate::harness::{Fixture, Report, assert_has, until};
 
 tests![
     show_logs_and_list_give_the_whole_array,
@@ -12,64 +12,66 @@ tests![
 const SMALL: &str = "--cpus 0.1 --mem 32M";
 
 fn show_logs_and_list_give_the_whole_array() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let script = "echo task $SLURM_ARRAY_TASK_ID; [ $SLURM_ARRAY_TASK_ID != 0 ]";
-    bed.submit(Alice, &format!("{SMALL} --hold --array 0-2 -- sh -c '{script}'"));
-    bed.sh(Alice, "jobfence release 1_2; jobfence wait 1_2").ok();
-    assert_eq!(bed.show(1)["state"], "PENDING");
-    let early = bed.sh(Alice, "jobfence logs 1");
+    fixture.submit(Alice, &format!("{SMALL} --hold --array 0-2 -- sh -c '{script}'"));
+    fixture.sh(Alice, "jobfence release 1_2; jobfence wait 1_2").ok();
+    assert_eq!(fixture.show(1)["state"], "PENDING");
+    let early = fixture.sh(Alice, "jobfence logs 1");
     assert_has(&early.out, "task 2");
     early.fails(0, "2 of the 3 tasks have not started");
 
-    let followed = bed.sh(Alice, "jobfence release 1; jobfence logs -f 1 | sed 's|/.*/||'").ok();
+    let followed =
+        fixture.sh(Alice, "jobfence release 1; jobfence logs -f 1 | sed 's|/.*/||'").ok();
     let each = |task| format!("==> jobfence-1_{task}.out <==\ntask {task}");
     assert_eq!(followed, [0, 1, 2].map(each).join("\n"));
-    let shown = bed.sh(Alice, "jobfence show 1 | tr -s ' '").ok();
+    let shown = fixture.sh(Alice, "jobfence show 1 | tr -s ' '").ok();
     let head =
         "state FAILED\ntasks 2 COMPLETED, 1 FAILED\nfailure job 1_0 FAILED: sh exited with code 1";
     assert_has(shown, head);
-    let array = bed.show(1);
+    let array = fixture.show(1);
     assert_eq!([array.text("/state"), array.text("/array/state")], ["FAILED"; 2]);
     assert_eq!(array.text("/array/failures/0/reference"), "1_0");
-    assert_has(bed.sh(Alice, "jobfence show 1_2 | tr -s ' '").ok(), "job 1_2 (sh)");
-    let listed = bed.sh(Alice, "jobfence list --all | sed 1d | tr -s ' ' | cut -d' ' -f1,3").ok();
+    assert_has(fixture.sh(Alice, "jobfence show 1_2 | tr -s ' '").ok(), "job 1_2 (sh)");
+    let listed =
+        fixture.sh(Alice, "jobfence list --all | sed 1d | tr -s ' ' | cut -d' ' -f1,3").ok();
     assert_eq!(listed, "1_0 FAILED\n1_1 COMPLETED\n1_2 COMPLETED");
-    let events = bed.spawn(Alice, "events --after 0 --job 1");
+    let events = fixture.spawn(Alice, "events --after 0 --job 1");
     assert_has([(); 3].map(|()| events.line()).concat(), "job 1_0 PENDING");
-    bed.sh(Bob, "jobfence show 1").fails(1, "belongs to");
+    fixture.sh(Bob, "jobfence show 1").fails(1, "belongs to");
 }
 
 /// Starts an array of two whose last task runs `line` once both run, and returns its id.
-fn array_whose_last_task_runs(bed: &Bed, line: &str) -> u64 {
+fn array_whose_last_task_runs(fixture: &Fixture, line: &str) -> u64 {
     let script = format!(
         "j=$SLURM_ARRAY_JOB_ID; echo $SLURM_ARRAY_TASK_ID >> runs.$j
          until [ $(wc -l < runs.$j) -gt 1 ]; do sleep .05; done
          [ $SLURM_JOB_ID != $j ] || [ $SLURM_RESTART_COUNT ] || {{ {line}; }} 2> said.$j
          until [ -e end.$j ]; do sleep .05; done"
     );
-    bed.submit(Alice, &format!("{SMALL} --array 0-1 -- sh -c '{script}'"))
+    fixture.submit(Alice, &format!("{SMALL} --array 0-1 -- sh -c '{script}'"))
 }
 
 fn the_last_task_requeues_itself_alone() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     for (line, runs) in [
         ("jobfence requeue $SLURM_JOB_ID", "0 1 1"),
         ("scontrol requeue $SLURM_JOB_ID", "0 1 1"),
         ("jobfence requeue $SLURM_JOB_ID\\_*", "0 0 1 1"),
         ("scontrol requeue $SLURM_JOB_ID\\_*", "0 0 1 1"),
     ] {
-        let id = array_whose_last_task_runs(&bed, line);
+        let id = array_whose_last_task_runs(&fixture, line);
         until("the last task runs again", || {
-            bed.file(&format!("runs.{id}")).matches('1').count() == 2
+            fixture.file(&format!("runs.{id}")).matches('1').count() == 2
         });
         let ended =
             format!("touch end.{id}; jobfence wait {id} > /dev/null; sort runs.{id} | xargs");
-        assert_eq!(bed.sh(Alice, &ended).ok(), runs, "{line}");
+        assert_eq!(fixture.sh(Alice, &ended).ok(), runs, "{line}");
     }
 }
 
 fn the_last_task_is_told_what_its_id_means() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     for (line, said, states) in [
         (
             "jobfence cancel $SLURM_JOB_ID",
@@ -78,11 +80,11 @@ fn the_last_task_is_told_what_its_id_means() {
         ),
         ("scancel $SLURM_JOB_ID", "as in Slurm all tasks are meant", "CANCELLED: CANCELLED:"),
     ] {
-        let id = array_whose_last_task_runs(&bed, line);
+        let id = array_whose_last_task_runs(&fixture, line);
         let ended = format!(
             "jobfence wait {id}_1 > /dev/null; touch end.{id}; jobfence wait {id} | cut -d' ' -f3 | xargs"
         );
-        assert_eq!(bed.sh(Alice, &ended).ok(), states);
-        assert_has(bed.file(&format!("said.{id}")), said);
+        assert_eq!(fixture.sh(Alice, &ended).ok(), states);
+        assert_has(fixture.file(&format!("said.{id}")), said);
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, Report, RunExt, Screen, assert_has, recorded_cases};
+use crate::harness::{Fixture, Report, RunExt, Screen, assert_has, recorded_cases};
 
 tests![
     every_recorded_script_gives_slurms_result,
@@ -22,9 +22,10 @@ tests![
 
 /// The id of a job of Alice's.
 #[track_caller]
-fn sbatch(bed: &Bed, options: &str, script: &str) -> u64 {
+fn sbatch(fixture: &Fixture, options: &str, script: &str) -> u64 {
     let line = format!("sbatch --parsable {options}");
-    bed.shell(Alice, &line)
+    fixture
+        .shell(Alice, &line)
         .feed(format!("#!/bin/bash\n{script}\n").as_bytes())
         .ok()
         .parse()
@@ -33,20 +34,20 @@ fn sbatch(bed: &Bed, options: &str, script: &str) -> u64 {
 
 /// Its report, and all that it printed.
 #[track_caller]
-fn batch(bed: &Bed, options: &str, script: &str) -> (Value, String) {
-    let id = sbatch(bed, options, script);
-    (bed.wait(id), bed.file(&format!("slurm-{id}.out")))
+fn batch(fixture: &Fixture, options: &str, script: &str) -> (Value, String) {
+    let id = sbatch(fixture, options, script);
+    (fixture.wait(id), fixture.file(&format!("slurm-{id}.out")))
 }
 
 fn every_recorded_script_gives_slurms_result() {
     // One script asks for 1.5 of the guest's 2 GiB.
-    let bed = Bed::with_links("node.reserved_memory = '128M'");
+    let fixture = Fixture::with_links("node.reserved_memory = '128M'");
     let mut misses = Vec::new();
     for (name, script, expected) in recorded_cases() {
         let submit = format!(
             "mkdir {name}; cd {name}; cat > {name}.sbatch; ORACLE_VAR=from-caller sbatch -o out.txt -e err.txt {name}.sbatch"
         );
-        let submitted = bed.shell(Alice, &submit).feed(&script);
+        let submitted = fixture.shell(Alice, &submit).feed(&script);
         let mut expected = match &*name {
             "reject-crlf" | "reject-fractional-memory" => {
                 serde_json::json!({"state": "COMPLETED", "exit_code": "0:0", "stdout": "ran\n"})
@@ -58,51 +59,54 @@ fn every_recorded_script_gives_slurms_result() {
             _ => expected,
         };
         let id: u64 = submitted.ok().strip_prefix("Submitted batch job ").unwrap().parse().unwrap();
-        let report = bed.wait(id);
-        let shown = bed.sh(Alice, &format!("scontrol show job {id}")).ok();
+        let report = fixture.wait(id);
+        let shown = fixture.sh(Alice, &format!("scontrol show job {id}")).ok();
         let field = |key| shown.split_whitespace().find_map(|pair| pair.strip_prefix(key)).unwrap();
         if name == "workdir-unwritable-output" {
             assert_has(report.text("/reason"), "cannot open the output file /proc/out.txt");
             expected["exit_code"] = "1:0".into();
         }
         let stdout =
-            std::fs::read_to_string(bed.work.join(&name).join("out.txt")).unwrap_or_default();
+            std::fs::read_to_string(fixture.work.join(&name).join("out.txt")).unwrap_or_default();
         let stdout = stdout.replace(&format!("={}", Alice.name()), "=alice");
         let found = serde_json::json!({"state": field("JobState="), "exit_code": field("ExitCode="), "stdout": stdout});
-        let stderr = bed.file(&format!("{name}/err.txt"));
+        let stderr = fixture.file(&format!("{name}/err.txt"));
         misses.extend(
             (found != expected).then(|| format!("{name}: {found}\nand not {expected}\n{stderr}")),
         );
     }
     assert!(misses.is_empty(), "{}", misses.join("\n"));
-    assert_eq!(bed.sh(Alice, "jobfence list --all | sed 1d | wc -l").ok(), "22");
+    assert_eq!(fixture.sh(Alice, "jobfence list --all | sed 1d | wc -l").ok(), "22");
 }
 
 fn options_come_from_the_header_the_variables_and_the_line() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let script = "#!/bin/sh\n#SBATCH -J header --mem-per-cpu=20 --comment header --time 1\n#PBS -A pbs\necho \"$# $1 $SLURM_JOB_NAME $SLURM_MEM_PER_NODE\"";
     let line = "cat > job.sh; SBATCH_JOB_NAME=variable SBATCH_TIMELIMIT=2 SBATCH_MEM_PER_NODE=24 sbatch -W --tim 3 job.sh '$x' -t";
-    bed.shell(Alice, line).feed(script.as_bytes()).fails(1, "'--tim' is ambiguous");
-    let submitted = bed.shell(Alice, &line.replace("--tim", "--time")).feed(script.as_bytes());
+    fixture.shell(Alice, line).feed(script.as_bytes()).fails(1, "'--tim' is ambiguous");
+    let submitted = fixture.shell(Alice, &line.replace("--tim", "--time")).feed(script.as_bytes());
     assert_eq!(
-        (submitted.ok(), bed.file("slurm-1.out")),
+        (submitted.ok(), fixture.file("slurm-1.out")),
         ("Submitted batch job 1".into(), "2 $x variable 24".into())
     );
     assert_has(
-        bed.sh(Alice, "scontrol show job 1").ok(),
-        &format!("Command={}/job.sh\n", bed.work.display()),
+        fixture.sh(Alice, "scontrol show job 1").ok(),
+        &format!("Command={}/job.sh\n", fixture.work.display()),
     );
-    let job = bed.show(1);
+    let job = fixture.show(1);
     assert_eq!(job["requested"]["time_limit_seconds"], 180.0);
     assert_eq!([job.text("/queue/comment"), job.text("/queue/account")], ["header", "pbs"]);
 
     assert_eq!(
-        bed.sh(Alice, "sbatch -WQ -a 0-2 --wrap 'exit $SLURM_ARRAY_TASK_ID'").status.code(),
+        fixture.sh(Alice, "sbatch -WQ -a 0-2 --wrap 'exit $SLURM_ARRAY_TASK_ID'").status.code(),
         Some(2)
     );
-    assert_eq!(bed.sh(Alice, "ls slurm-2_*").ok(), "slurm-2_0.out\nslurm-2_1.out\nslurm-2_2.out");
+    assert_eq!(
+        fixture.sh(Alice, "ls slurm-2_*").ok(),
+        "slurm-2_0.out\nslurm-2_1.out\nslurm-2_2.out"
+    );
     assert_has(
-        bed.sh(Alice, "sbatch --test-only --wrap true").err,
+        fixture.sh(Alice, "sbatch --test-only --wrap true").err,
         "would be queued in partition main",
     );
     for (options, message) in [
@@ -112,13 +116,13 @@ fn options_come_from_the_header_the_variables_and_the_line() {
         ("-w elsewhere", "the only node is"),
         ("--container x", "not supported"),
     ] {
-        bed.sh(Alice, &format!("sbatch {options} --wrap true")).fails(1, message);
+        fixture.sh(Alice, &format!("sbatch {options} --wrap true")).fails(1, message);
     }
-    assert_eq!(sbatch(&bed, "", "true"), 5);
+    assert_eq!(sbatch(&fixture, "", "true"), 5);
 }
 
 fn scripts_as_people_save_them_run_as_the_clean_one() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let clean = "#!/bin/bash\n#SBATCH --job-name=café\n#SBATCH --mem 32\necho \"$SLURM_JOB_NAME $SLURM_MEM_PER_NODE\"\n";
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
     let forms = [
@@ -128,19 +132,20 @@ fn scripts_as_people_save_them_run_as_the_clean_one() {
         [clean.trim_end().as_bytes(), b" # caf\xe9"].concat(),
     ];
     for form in forms {
-        bed.shell(Alice, "sbatch --wait -o out").feed(&form).ok();
-        assert_eq!(bed.file("out"), "café 32");
+        fixture.shell(Alice, "sbatch --wait -o out").feed(&form).ok();
+        assert_eq!(fixture.file("out"), "café 32");
     }
     let pasted = clean.replace("--mem", "\u{2013}mem");
-    bed.shell(Alice, "sbatch")
+    fixture
+        .shell(Alice, "sbatch")
         .feed(pasted.as_bytes())
         .fails(1, "line 3: \"\u{2013}mem\" is no option; a word processor");
 }
 
 fn no_option_is_dropped_silently() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let script = "#!/bin/sh\n#SBATCH -C avx2 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --mem 1M --mpi pmix true";
-    let submitted = bed.shell(Alice, "sbatch --wait --wckey x").feed(script.as_bytes());
+    let submitted = fixture.shell(Alice, "sbatch --wait --wckey x").feed(script.as_bytes());
     for warning in [
         "--constraint has no effect",
         "--wckey has no effect",
@@ -150,23 +155,25 @@ fn no_option_is_dropped_silently() {
         assert_has(&submitted.err, warning);
     }
     submitted.ok();
-    assert_has(bed.file("slurm-1.out"), "--mem has no effect on a step");
-    assert_has(bed.file("slurm-1.out"), "--mpi=pmix has no effect");
-    bed.sh(Alice, "srun -n2 --overcommit --mpi pmix true").fails(1, "would not find each other");
+    assert_has(fixture.file("slurm-1.out"), "--mem has no effect on a step");
+    assert_has(fixture.file("slurm-1.out"), "--mpi=pmix has no effect");
+    fixture
+        .sh(Alice, "srun -n2 --overcommit --mpi pmix true")
+        .fails(1, "would not find each other");
 }
 
 fn a_job_inherits_what_export_says() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let seen = |export: &str| {
         let wrap = "echo ${A-no} ${B-no} ${USER-no} ${SLURM_NTASKS-no}";
-        bed.sh(
+        fixture.sh(
             Alice,
             &format!(
                 "A=a B=b SLURM_JOB_ID=9 SLURM_NTASKS=9 sbatch -W -o out {export} --wrap '{wrap}'"
             ),
         )
         .ok();
-        bed.file("out").replace(&Alice.name(), "alice")
+        fixture.file("out").replace(&Alice.name(), "alice")
     };
     assert_eq!(seen(""), "a b no no");
     assert_eq!(seen("--export=NIL"), "no no no no");
@@ -178,82 +185,82 @@ fn a_job_inherits_what_export_says() {
 }
 
 fn an_ending_is_told_in_slurms_words() {
-    let bed = Bed::with_links("");
-    let id = sbatch(&bed, "-e errors", "jobfence update $SLURM_JOB_ID --time 1s; sleep 600");
-    bed.wait(id).assert_ended("TIMEOUT", "1s time limit");
+    let fixture = Fixture::with_links("");
+    let id = sbatch(&fixture, "-e errors", "jobfence update $SLURM_JOB_ID --time 1s; sleep 600");
+    fixture.wait(id).assert_ended("TIMEOUT", "1s time limit");
     assert_has(
-        bed.file("errors"),
+        fixture.file("errors"),
         " DUE TO TIME LIMIT ***\njobfence: the job reached its 1s time limit",
     );
     assert_has(
-        batch(&bed, "--mem 32", "tail /dev/zero").1,
+        batch(&fixture, "--mem 32", "tail /dev/zero").1,
         "Detected 1 oom_kill event in StepId=2.batch",
     );
     // A script that saves its work at the limit, and asks for another turn.
     let script =
         "[ -z $SLURM_RESTART_COUNT ] || exit 0; trap 'scontrol requeue $SLURM_JOB_ID; exit 1' TERM
         jobfence update $SLURM_JOB_ID --time 3s; sleep 600 & wait";
-    let (job, _) = batch(&bed, "", script);
+    let (job, _) = batch(&fixture, "", script);
     assert_eq!((&job["state"], &job["attempt"]), (&"COMPLETED".into(), &2.into()));
     assert_eq!(
-        batch(&bed, "-D /no/such -o $PWD/slurm-%j.out", "pwd").1.lines().last(),
+        batch(&fixture, "-D /no/such -o $PWD/slurm-%j.out", "pwd").1.lines().last(),
         Some("/tmp")
     );
 }
 
 fn steps_take_turns_on_the_jobs_cpus() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let task = "cpu=$(grep Cpus_allowed_list /proc/self/status | cut -f2); mkdir on.$cpu; echo $cpu; sleep 0.3; rmdir on.$cpu";
     let script = format!(
         "for i in 1 2 3 4 5; do srun -n1 --exact sh -ec '{task}' || echo clash & done; wait"
     );
-    let (job, output) = batch(&bed, "-n2 --mem 128", &script);
+    let (job, output) = batch(&fixture, "-n2 --mem 128", &script);
     let mut cpus: Vec<u32> = output.lines().map(|line| line.parse().expect(&output)).collect();
     assert_eq!((cpus.len(), job["steps"].as_array().unwrap().len()), (5, 6));
     cpus.sort_unstable();
     cpus.dedup();
     assert_eq!(cpus.len(), 2);
-    assert_eq!(batch(&bed, "-n2 -c1 --mem 128", "srun srun -n1 nproc").1, "1\n1");
+    assert_eq!(batch(&fixture, "-n2 -c1 --mem 128", "srun srun -n1 nproc").1, "1\n1");
 }
 
 fn steps_get_their_own_gpus() {
-    let bed = Bed::with_gpus("", "");
-    bed.link();
+    let fixture = Fixture::with_gpus("", "");
+    fixture.link();
     let task = "echo $JOBFENCE_GPUS $CUDA_VISIBLE_DEVICES; touch up.$SLURM_STEP_ID; until [ -e up.0 -a -e up.1 ]; do sleep 0.1; done";
     let script =
         format!("for i in 1 2; do srun -n1 -G1 sh -c '{task}' & done | sort; srun -n1 -G3 true");
-    let (job, output) = batch(&bed, "--gpus 2 --mem 128", &script);
+    let (job, output) = batch(&fixture, "--gpus 2 --mem 128", &script);
     let mut held = [0, 1]
         .map(|place| format!("{} 0\n", job["allocation"]["gpus"][place]["uuid"].as_str().unwrap()));
     held.sort();
     assert!(output.starts_with(&held.concat()), "{output}");
     assert_has(output, "the step asks for 3 GPUs, and the job has 2");
-    let shown = bed
+    let shown = fixture
         .sh(Alice, "srun -n2 --mem 64 --gpus-per-task 1 -l printenv CUDA_VISIBLE_DEVICES | sort");
     assert_eq!(shown.ok(), "0: 0\n1: 1");
 }
 
 fn tasks_get_their_files_signals_and_exit_codes() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let script = r#"srun -o 'out/%j.%s.%t' -e none sh -c 'echo $SLURM_PROCID; echo lost >&2'
         srun sh -c 'exit $((SLURM_PROCID + 3))' 2>&1 | sort | cut -d: -f4-; echo "${PIPESTATUS[0]}"
         srun -n1 missing 2> /dev/null; echo $?
         srun -K sh -c '[ $SLURM_PROCID = 0 ] && sleep 600; exit 7' 2> /dev/null; echo $?
         srun sh -c 'trap "echo usr1; exit 0" USR1; touch up.$SLURM_PROCID; while :; do sleep 0.1 & wait; done' &
         until [ -e up.0 -a -e up.1 ]; do sleep 0.1; done; scancel -s USR1 $SLURM_JOB_ID; wait"#;
-    let (job, output) = batch(&bed, "-n2 --mem 128", script);
+    let (job, output) = batch(&fixture, "-n2 --mem 128", script);
     assert_eq!(
         output,
         " task 0: Exited with exit code 3\n task 1: Exited with exit code 4\n4\n2\n7\nusr1\nusr1"
     );
     assert_eq!(
-        (job.text("/state"), bed.sh(Alice, "cat out/1.0.{0,1}").ok()),
+        (job.text("/state"), fixture.sh(Alice, "cat out/1.0.{0,1}").ok()),
         ("COMPLETED", "0\n1".into())
     );
 }
 
 fn steps_and_tasks_learn_what_slurm_tells_them() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let script = r#"echo $SLURM_TRES_PER_TASK $SLURM_OPEN_MODE; export A=2
         srun -J own sh -c 'echo $A $SLURM_JOB_NAME'
         srun -c1 sh -c 'echo $((SLURM_TASK_PID - $$)) $SLURM_NTASKS'
@@ -264,48 +271,48 @@ fn steps_and_tasks_learn_what_slurm_tells_them() {
         srun --bogus 2> /dev/null; echo $?
         trap 'echo spared' TERM; scancel -b $SLURM_JOB_ID; sleep 600"#;
     let options = "--tres-per-task cpu=2 --mem 128 --export ALL,A=1 --open-mode append --mail-user '<your mail>'";
-    let (job, output) = batch(&bed, options, script);
+    let (job, output) = batch(&fixture, options, script);
     assert_eq!(output, "cpu=2 a\n2 own\n0 2\n0 2\n1\n137\ntrapped\n255");
     job.assert_ended("FAILED", "SIGKILL");
     assert_eq!(
-        batch(&bed, "-n4 -O", "#SLURM -J old \\\necho $SLURM_JOB_NAME $SLURM_TASKS_PER_NODE").1,
+        batch(&fixture, "-n4 -O", "#SLURM -J old \\\necho $SLURM_JOB_NAME $SLURM_TASKS_PER_NODE").1,
         "old 4"
     );
-    assert_has(bed.sh(Alice, "sbatch -N2 -n1 --test-only --wrap true").err, "so --nodes is 1");
-    bed.sh(Alice, "sbatch --hint slip --wrap true").fails(1, "invalid --hint");
+    assert_has(fixture.sh(Alice, "sbatch -N2 -n1 --test-only --wrap true").err, "so --nodes is 1");
+    fixture.sh(Alice, "sbatch --hint slip --wrap true").fails(1, "invalid --hint");
 }
 
 fn srun_by_itself_is_a_job() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let line = "echo in | srun -n2 -l --mem 64 sh -c 'echo $(cat) $SLURM_JOB_ID.$SLURM_STEP_ID $SLURM_NTASKS' | sort";
-    assert_eq!(bed.sh(Alice, line).ok(), "0: in 1.0 2\n1: in 1.0 2");
-    bed.sh(Alice, "srun sh -c 'exit 3'").fails(3, "task 0: Exited with exit code 3");
-    bed.sh(Alice, "srun --mem 32 tail /dev/zero").fails(1, "task 0: Out Of Memory");
-    bed.sh(Alice, "srun sh -c 'kill $$'").fails(143, "SIGTERM");
-    let whole = bed.occupy(Bob, "--exclusive --mem 32M");
-    bed.sh(Alice, "srun -I true").fails(1, "was to start now, and cannot");
-    bed.sh(Alice, &format!("srun --jobid {whole} true")).fails(1, "belongs to");
-    let inside = bed.sh(Bob, &format!("srun --jobid {whole} --overlap printenv SLURM_JOB_ID"));
+    assert_eq!(fixture.sh(Alice, line).ok(), "0: in 1.0 2\n1: in 1.0 2");
+    fixture.sh(Alice, "srun sh -c 'exit 3'").fails(3, "task 0: Exited with exit code 3");
+    fixture.sh(Alice, "srun --mem 32 tail /dev/zero").fails(1, "task 0: Out Of Memory");
+    fixture.sh(Alice, "srun sh -c 'kill $$'").fails(143, "SIGTERM");
+    let whole = fixture.occupy(Bob, "--exclusive --mem 32M");
+    fixture.sh(Alice, "srun -I true").fails(1, "was to start now, and cannot");
+    fixture.sh(Alice, &format!("srun --jobid {whole} true")).fails(1, "belongs to");
+    let inside = fixture.sh(Bob, &format!("srun --jobid {whole} --overlap printenv SLURM_JOB_ID"));
     assert_eq!(inside.ok(), whole.to_string());
-    bed.release(whole);
-    Screen::open(&bed).press("srun --pty sh -c 'test -t 0 && echo on-$SLURM_PROCID'\n", "on-0");
+    fixture.release(whole);
+    Screen::open(&fixture).press("srun --pty sh -c 'test -t 0 && echo on-$SLURM_PROCID'\n", "on-0");
 }
 
 fn links_never_shadow_another_slurm() {
-    let bed = Bed::new();
-    bed.install("slurm/sbatch", "#!/bin/sh\n");
+    let fixture = Fixture::new();
+    fixture.install("slurm/sbatch", "#!/bin/sh\n");
     let link = |rest: &str| {
-        bed.sh(Root, &format!("PATH=$PWD/../bin:$PWD/../slurm; jobfence slurm-links {rest}"))
+        fixture.sh(Root, &format!("PATH=$PWD/../bin:$PWD/../slurm; jobfence slurm-links {rest}"))
     };
     link("links").fails(1, "could shadow it");
     link("../slurm --force").fails(1, "is another program");
     assert_has(link("links --force").err, "is not on the PATH");
     assert_eq!(
-        bed.sh(Root, "ls links | xargs").ok(),
+        fixture.sh(Root, "ls links | xargs").ok(),
         "sacct sbatch scancel scontrol sinfo squeue srun"
     );
-    assert_eq!(bed.sh(Alice, "links/srun echo linked").ok(), "linked");
+    assert_eq!(fixture.sh(Alice, "links/srun echo linked").ok(), "linked");
     link("links --remove").ok();
     link("../slurm --remove").ok();
-    assert_eq!(bed.sh(Root, "ls links ../slurm | xargs").ok(), "../slurm: sbatch links:");
+    assert_eq!(fixture.sh(Root, "ls links ../slurm | xargs").ok(), "../slurm: sbatch links:");
 }

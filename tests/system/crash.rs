@@ -7,7 +7,7 @@ use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use crate::harness::User::{Alice, Root};
-use crate::harness::{Bed, H100, PATIENCE, Report, RunExt, full_or_short, in_guest, until};
+use crate::harness::{Fixture, H100, Report, RunExt, TIMEOUT, full_or_short, in_guest, until};
 
 tests![no_job_is_lost_repeated_or_misjudged];
 
@@ -38,15 +38,16 @@ fn no_job_is_lost_repeated_or_misjudged() {
     let jobs: Vec<_> =
         (0..full_or_short(500, 24)).map(|_| KINDS[random.random_range(0..KINDS.len())]).collect();
 
-    let mut bed = Bed::with_gpus_only(&format!("{H100}mig GPU-d"));
-    let hooks = bed.install_hooks(&[
+    let mut fixture = Fixture::with_gpus_only(&format!("{H100}mig GPU-d"));
+    let hooks = fixture.install_hooks(&[
         ("prolog", "log prolog $SLURM_JOB_ID"),
         ("epilog", "log epilog $SLURM_JOB_ID"),
     ]);
     // Few at a time, so that no job's time goes by in waiting for a CPU.
-    let kept = bed.sh(Root, "awk '/^MemTotal/ { print $2 - 400 * 1024 \"K\" }' /proc/meminfo").ok();
-    bed.configure(&format!("node.reserved_memory = {kept:?}\ngpu.mps_memory = '32M'\n{hooks}"));
-    bed.start_daemon();
+    let kept =
+        fixture.sh(Root, "awk '/^MemTotal/ { print $2 - 400 * 1024 \"K\" }' /proc/meminfo").ok();
+    fixture.configure(&format!("node.reserved_memory = {kept:?}\ngpu.mps_memory = '32M'\n{hooks}"));
+    fixture.start_daemon();
 
     // A retry under the same key, as a scheduler would make it.
     let line = |(key, (options, deed, ..)): (usize, &(&str, &str, &str, &str))| {
@@ -55,38 +56,41 @@ fn no_job_is_lost_repeated_or_misjudged() {
         );
         format!("until jobfence submit {job} >> ids; do sleep 0.05; done\n")
     };
-    std::fs::write(bed.work.join("submit"), jobs.iter().enumerate().map(line).collect::<String>())
-        .unwrap();
-    let mut submitter = bed.shell(Alice, "exec sh submit 2> refusals").background();
+    std::fs::write(
+        fixture.work.join("submit"),
+        jobs.iter().enumerate().map(line).collect::<String>(),
+    )
+    .unwrap();
+    let mut submitter = fixture.shell(Alice, "exec sh submit 2> refusals").background();
 
     let longest_life = if in_guest() { 3000 } else { 500 };
     let (mut crashes, mut progress) = (0, (0, std::time::Instant::now()));
     while progress.0 < jobs.len() {
         std::thread::sleep(Duration::from_millis(random.random_range(0..longest_life)));
-        bed.stop_daemon(SIGKILL);
+        fixture.stop_daemon(SIGKILL);
         crashes += 1;
         std::thread::sleep(Duration::from_millis(random.random_range(0..longest_life / 10)));
-        bed.start_daemon();
-        let ended = bed.file("log").matches("epilog").count();
+        fixture.start_daemon();
+        let ended = fixture.file("log").matches("epilog").count();
         if ended > progress.0 {
             progress = (ended, std::time::Instant::now());
         }
-        let last_refusal = || bed.file("refusals").lines().next_back().map(str::to_owned);
-        assert!(progress.1.elapsed() < PATIENCE, "stuck after {ended} jobs: {:?}", last_refusal());
+        let last_refusal = || fixture.file("refusals").lines().next_back().map(str::to_owned);
+        assert!(progress.1.elapsed() < TIMEOUT, "stuck after {ended} jobs: {:?}", last_refusal());
     }
     println!("{} jobs, {crashes} crashes", jobs.len());
     assert!(submitter.wait().success() && crashes >= full_or_short(5, 2));
 
-    let ids: Vec<u64> = bed.file("ids").lines().map(|id| id.parse().unwrap()).collect();
+    let ids: Vec<u64> = fixture.file("ids").lines().map(|id| id.parse().unwrap()).collect();
     assert_eq!(ids, (1..=jobs.len() as u64).collect::<Vec<_>>());
     let mut tree = None;
     for (id, (.., state, cause)) in ids.iter().zip(&jobs) {
-        let report = bed.wait(*id);
+        let report = fixture.wait(*id);
         report.assert_ended(state, "");
         assert_eq!((report.text("/cause"), report.number("/attempt")), (*cause, 1.0), "{report:#}");
         tree = Some(report.text("/allocation/cgroup").split("/jobs/").next().unwrap().to_owned());
     }
-    let log = bed.file("log");
+    let log = fixture.file("log");
     for id in ids {
         let own: Vec<&str> =
             log.lines().filter_map(|line| line.strip_suffix(&format!(" {id}"))).collect();
@@ -94,9 +98,12 @@ fn no_job_is_lost_repeated_or_misjudged() {
     }
     let leftovers = "find \"$0\"/jobs/shared \"$0\"/hooks -mindepth 1 -type d; cat \"$0\"/supervisors/cgroup.procs; ls ../state/running";
     until("nothing is left", || {
-        bed.shell(Root, leftovers).arg(tree.as_ref().unwrap()).run().out.is_empty()
-            && bed.live("instance").is_empty()
+        fixture.shell(Root, leftovers).arg(tree.as_ref().unwrap()).run().out.is_empty()
+            && fixture.live("instance").is_empty()
     });
-    assert_eq!(bed.gpu_log().matches("create ").count(), bed.gpu_log().matches("destroy ").count());
-    assert_eq!(bed.node()["state"], "idle");
+    assert_eq!(
+        fixture.gpu_log().matches("create ").count(),
+        fixture.gpu_log().matches("destroy ").count()
+    );
+    assert_eq!(fixture.node()["state"], "idle");
 }

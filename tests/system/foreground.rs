@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use nix::sys::signal::Signal;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, Report, RunExt, assert_has, is_alive, read, until};
+use crate::harness::{Fixture, Report, RunExt, assert_has, is_alive, read, until};
 
 tests![
     further_descriptors_reach_the_command,
@@ -22,36 +22,37 @@ tests![
 const RUNS: [&str; 2] = ["run", "run -q --standalone"];
 
 fn streams_and_status_pass_through() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     for run in RUNS {
         let input = "line\n".repeat(200_000);
-        let ran = bed
+        let ran = fixture
             .shell(Alice, &format!("jobfence {run} -- sh -c 'cat; echo aside >&2; exit 7'"))
             .feed(input.as_bytes());
         assert!(ran.out == input);
         assert_eq!((ran.err.as_str(), ran.status.code()), ("aside\n", Some(7)));
         // What the job does not read is still there for the next command.
         assert_eq!(
-            bed.shell(Alice, &format!("jobfence {run} true; cat")).feed(b"kept").ok(),
+            fixture.shell(Alice, &format!("jobfence {run} true; cat")).feed(b"kept").ok(),
             "kept"
         );
-        let killed = bed.sh(Alice, &format!("exec jobfence {run} -- sh -c 'kill -SEGV $$'"));
+        let killed = fixture.sh(Alice, &format!("exec jobfence {run} -- sh -c 'kill -SEGV $$'"));
         assert_eq!((killed.status.signal(), killed.err.as_str()), (Some(libc::SIGSEGV), ""));
     }
 }
 
 fn a_closed_pipe_ends_the_job_quietly() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     for run in RUNS {
-        let ran = bed.sh(Alice, &format!("jobfence {run} yes | head -1; echo ${{PIPESTATUS[0]}}"));
+        let ran =
+            fixture.sh(Alice, &format!("jobfence {run} yes | head -1; echo ${{PIPESTATUS[0]}}"));
         assert_eq!((ran.out.as_str(), ran.err.as_str()), ("y\n141\n", ""));
     }
 }
 
 fn a_job_that_closes_its_output_closes_the_pipe() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     for run in RUNS {
-        let mut client = bed.spawn(Alice, &format!("{run} -- sh -c 'exec >&-; read x'"));
+        let mut client = fixture.spawn(Alice, &format!("{run} -- sh -c 'exec >&-; read x'"));
         assert_eq!(client.next_line(), None);
         client.send("");
         assert!(client.wait().success());
@@ -59,24 +60,25 @@ fn a_job_that_closes_its_output_closes_the_pipe() {
 }
 
 fn signals_pass_through() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     for run in RUNS {
         let script = r#"trap "echo caught" USR1; echo ready; while :; do read x; done"#;
-        let mut client = bed.spawn(Alice, &format!("{run} --report r.json -- sh -c '{script}'"));
+        let mut client =
+            fixture.spawn(Alice, &format!("{run} --report r.json -- sh -c '{script}'"));
         assert_eq!(client.line(), "ready");
         client.signal(Signal::SIGUSR1);
         assert_eq!(client.line(), "caught");
         client.signal(Signal::SIGTERM);
         assert_eq!(client.wait().signal(), Some(libc::SIGTERM));
-        let report: serde_json::Value = bed.file("r.json").parse().unwrap();
+        let report: serde_json::Value = fixture.file("r.json").parse().unwrap();
         report.assert_ended("CANCELLED", "interrupted by its user with SIGTERM");
     }
 }
 
 fn a_stop_stops_the_job_too() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     // A group of its own, since the kernel ignores SIGTSTP in an orphaned one.
-    let mut shell = bed.shell(Alice, "exec jobfence run -- sh -c 'echo $$; read x'");
+    let mut shell = fixture.shell(Alice, "exec jobfence run -- sh -c 'echo $$; read x'");
     let mut client = std::os::unix::process::CommandExt::process_group(&mut shell, 0).background();
     let pids = [client.line(), client.pid().to_string()];
     client.signal(Signal::SIGTSTP);
@@ -89,46 +91,46 @@ fn a_stop_stops_the_job_too() {
 }
 
 fn losing_the_client_cancels_the_job() {
-    let bed = Bed::new();
-    let client = bed.spawn(Alice, "run -- sh -c 'echo ready; sleep 600'");
+    let fixture = Fixture::new();
+    let client = fixture.spawn(Alice, "run -- sh -c 'echo ready; sleep 600'");
     client.line();
     client.signal(Signal::SIGKILL);
-    bed.wait(1).assert_ended("CANCELLED", "its client went away");
+    fixture.wait(1).assert_ended("CANCELLED", "its client went away");
 }
 
 fn losing_a_waiting_client_frees_its_place() {
-    let bed = Bed::new();
-    let blocker = bed.occupy(Bob, "--exclusive --mem 16M");
-    let client = bed.spawn(Alice, "run -- touch ran 2>&1");
+    let fixture = Fixture::new();
+    let blocker = fixture.occupy(Bob, "--exclusive --mem 16M");
+    let client = fixture.spawn(Alice, "run -- touch ran 2>&1");
     assert!(client.line().starts_with("jobfence: job 2 PENDING: the job waits for 1 CPU"));
     client.signal(Signal::SIGINT);
-    bed.wait(2).assert_ended("CANCELLED", "before it started");
+    fixture.wait(2).assert_ended("CANCELLED", "before it started");
 
-    let mut client = bed.spawn(Alice, "run -- touch ran 2>&1");
+    let mut client = fixture.spawn(Alice, "run -- touch ran 2>&1");
     client.line();
-    bed.sh(Root, "jobfence cancel 3").ok();
+    fixture.sh(Root, "jobfence cancel 3").ok();
     assert_eq!(
         client.line(),
         "jobfence: job 3 CANCELLED: the job was cancelled by root before it started"
     );
     assert_eq!(client.wait().code(), Some(143));
-    bed.release(blocker);
-    assert!(!bed.work.join("ran").exists());
+    fixture.release(blocker);
+    assert!(!fixture.work.join("ran").exists());
 }
 
 fn losing_a_steps_client_ends_that_step_only() {
-    let bed = Bed::new();
-    let id = bed.occupy(Alice, "");
-    let client = bed.spawn(Alice, &format!("exec {id} -- sh -c 'echo $$; exec sleep 600'"));
+    let fixture = Fixture::new();
+    let id = fixture.occupy(Alice, "");
+    let client = fixture.spawn(Alice, &format!("exec {id} -- sh -c 'echo $$; exec sleep 600'"));
     let pid = client.line();
     client.signal(Signal::SIGKILL);
-    until("the step ends", || bed.show(id)["steps"][1]["state"] == "CANCELLED");
+    until("the step ends", || fixture.show(id)["steps"][1]["state"] == "CANCELLED");
     assert!(!is_alive(pid));
 
     let mut client =
-        bed.spawn(Alice, &format!("exec {id} -- sh -c 'echo ready; exec sleep 600' 2>&1"));
+        fixture.spawn(Alice, &format!("exec {id} -- sh -c 'echo ready; exec sleep 600' 2>&1"));
     client.line();
-    bed.release(id);
+    fixture.release(id);
     assert_eq!(
         client.line(),
         "jobfence: step 1.2 CANCELLED: the step was killed when its job ended"
@@ -137,25 +139,25 @@ fn losing_a_steps_client_ends_that_step_only() {
 }
 
 fn further_descriptors_reach_the_command() {
-    let bed = Bed::with_links("");
-    let id = bed.occupy(Alice, "--cpus 1");
+    let fixture = Fixture::with_links("");
+    let id = fixture.occupy(Alice, "--cpus 1");
     let exec = format!("jobfence exec {id} --");
     for client in ["jobfence run --", "jobfence run --standalone --", "srun", &exec] {
-        assert_eq!(bed.sh(Alice, &format!("{client} cat <(echo hi)")).ok(), "hi", "{client}");
+        assert_eq!(fixture.sh(Alice, &format!("{client} cat <(echo hi)")).ok(), "hi", "{client}");
         // These numbers are those of the launch's own descriptors, too.
         let opened: String = (3..30).map(|number| format!(" {number}>> out")).collect();
         let write = "bash -c 'for n in {3..29}; do echo $n >&$n; done'";
-        bed.sh(Alice, &format!("rm -f out; {client} {write} {opened}")).ok();
-        assert_eq!(bed.file("out").lines().count(), 27, "{client}");
+        fixture.sh(Alice, &format!("rm -f out; {client} {write} {opened}")).ok();
+        assert_eq!(fixture.file("out").lines().count(), 27, "{client}");
         assert_has(
-            bed.sh(Alice, &format!("{client} ./missing {opened}")).err,
+            fixture.sh(Alice, &format!("{client} ./missing {opened}")).err,
             "cannot run ./missing",
         );
     }
     let in_terminal = "SHELL=/bin/bash script -qec 'jobfence run cat <(echo hi)' /dev/null";
-    assert_has(bed.sh(Alice, in_terminal).ok(), "hi");
+    assert_has(fixture.sh(Alice, in_terminal).ok(), "hi");
     let as_alice =
         format!("jobfence run --user {} -- sh -c 'cat <&7' 7< /etc/shadow", Alice.name());
-    bed.sh(crate::harness::User::Root, &as_alice).fails(2, "Bad file descriptor");
-    bed.release(id);
+    fixture.sh(crate::harness::User::Root, &as_alice).fails(2, "Bad file descriptor");
+    fixture.release(id);
 }

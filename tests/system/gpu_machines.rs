@@ -4,7 +4,7 @@ use nix::sys::signal::Signal::SIGKILL;
 
 use crate::gpus::OPENABLE;
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, MIB, Report, RunExt, assert_has, until};
+use crate::harness::{Fixture, MIB, Report, RunExt, assert_has, until};
 
 tests![
     a_desktops_card_is_used_and_its_memory_comes_off_the_shares,
@@ -26,17 +26,17 @@ const SMALL: &str = "--cpus 1 --mem 32M";
 const RECENT: &str = "driver 580.82.07\n";
 
 /// Returns once its watcher has reported.
-fn watched_job(bed: &Bed, gpus: &str) -> u64 {
-    let id = bed.occupy(Alice, &format!("{SMALL} {gpus}"));
-    until("its GPU is watched", || bed.show(id).number("/usage/gpu/memory_peak_bytes") > 0.0);
+fn watched_job(fixture: &Fixture, gpus: &str) -> u64 {
+    let id = fixture.occupy(Alice, &format!("{SMALL} {gpus}"));
+    until("its GPU is watched", || fixture.show(id).number("/usage/gpu/memory_peak_bytes") > 0.0);
     id
 }
 
 fn a_desktops_card_is_used_and_its_memory_comes_off_the_shares() {
-    let bed = Bed::with_gpus("", "");
-    let usable = || bed.gpus().number("/gpus/1/usable_memory_bytes") / MIB;
+    let fixture = Fixture::with_gpus("", "");
+    let usable = || fixture.gpus().number("/gpus/1/usable_memory_bytes") / MIB;
     let headless = usable();
-    let [server, window] = [(); 2].map(|()| bed.shell(Bob, "exec sleep 600").background());
+    let [server, window] = [(); 2].map(|()| fixture.shell(Bob, "exec sleep 600").background());
     // A Vulkan program is on two lists, and the frame buffers are nobody's.
     let desktop = |mib: u32| {
         format!(
@@ -45,38 +45,39 @@ fn a_desktops_card_is_used_and_its_memory_comes_off_the_shares() {
             window.pid()
         )
     };
-    bed.simulate(&desktop(700));
+    fixture.simulate(&desktop(700));
     until("the display's memory is taken off", || usable() == headless - 1000.0);
-    bed.run(Alice, "--gpus t4:1 ./workload 9000").0.ok();
+    fixture.run(Alice, "--gpus t4:1 ./workload 9000").0.ok();
 
-    let half = bed.hold_gpu(Alice, "--gres mps:t4:50", 100);
-    let limit = bed.show(half).number("/allocation/gpu_memory_bytes") / MIB;
+    let half = fixture.hold_gpu(Alice, "--gres mps:t4:50", 100);
+    let limit = fixture.show(half).number("/allocation/gpu_memory_bytes") / MIB;
     assert_eq!(limit, (headless - 1000.0) / 2.0 - 128.0);
     // The other half still fits once the display has grown.
-    bed.simulate(&desktop(900));
+    fixture.simulate(&desktop(900));
     until("that is seen", || usable() == headless - 1200.0);
-    let other_half = bed.hold_gpu(Bob, "--gres mps:t4:50", 100);
-    let third = bed.submit(Bob, &format!("{SMALL} --gres mps:t4:2 true"));
-    until("no more fits", || bed.show(third).text("/reason").contains("a GPU with room"));
-    bed.release(other_half);
-    bed.release(half);
+    let other_half = fixture.hold_gpu(Bob, "--gres mps:t4:50", 100);
+    let third = fixture.submit(Bob, &format!("{SMALL} --gres mps:t4:2 true"));
+    until("no more fits", || fixture.show(third).text("/reason").contains("a GPU with room"));
+    fixture.release(other_half);
+    fixture.release(half);
 }
 
 fn a_program_that_the_site_names_withholds_no_card() {
-    let bed = Bed::with_gpus("", "tolerated_programs = [\"sleep\"]");
-    let [named, other] =
-        ["exec sleep 600", "exec tail -f /dev/null"].map(|line| bed.shell(Bob, line).background());
+    let fixture = Fixture::with_gpus("", "tolerated_programs = [\"sleep\"]");
+    let [named, other] = ["exec sleep 600", "exec tail -f /dev/null"]
+        .map(|line| fixture.shell(Bob, line).background());
     // One that draws and computes is no window if it is this large.
-    bed.simulate(&format!(
+    fixture.simulate(&format!(
         "process GPU-c {} 4000 compute\nprocess GPU-b {1} 4000 compute\nprocess GPU-b {1} 4000 graphics",
         named.pid(),
         other.pid()
     ));
     until("only the other's card is withheld", || {
-        let list = bed.gpus();
+        let list = fixture.gpus();
         [0, 1].map(|card| list["gpus"][card].text("/state").to_owned()) == ["withheld", "free"]
     });
-    bed.sh(Alice, "jobfence submit --gpus t4:1 --gpu-mem 12G true")
+    fixture
+        .sh(Alice, "jobfence submit --gpus t4:1 --gpu-mem 12G true")
         .fails(1, "has 10.3 GiB to give");
 }
 
@@ -84,31 +85,35 @@ fn of_eight_cards_only_the_lost_one_ends_its_job() {
     let five: String =
         (3..8).map(|n| format!("gpu GPU-{n} 20{n} d{n} 81920 1 NVIDIA H100 80GB HBM3\n")).collect();
     let facts = format!("{five}mig GPU-7\n");
-    let bed = Bed::with_gpus(&facts, "");
+    let fixture = Fixture::with_gpus(&facts, "");
     let [victim, whole, share] =
         ["--gpu-list GPU-3", "--gpu-list GPU-4", "--gpu-list GPU-5 --gpu-mem 4G"]
-            .map(|gpus| bed.hold_gpu(Alice, gpus, 100));
-    bed.simulate(&format!("{facts}lost GPU-3"));
-    bed.wait(victim).assert_ended("NODE_FAIL", "GPU 203 fell off the bus");
+            .map(|gpus| fixture.hold_gpu(Alice, gpus, 100));
+    fixture.simulate(&format!("{facts}lost GPU-3"));
+    fixture.wait(victim).assert_ended("NODE_FAIL", "GPU 203 fell off the bus");
     for gpus in ["--gpu-list GPU-6", "--gpu-list GPU-5 --gpu-mem 4G", "--gpus 1g.10gb:1"] {
-        bed.run(Bob, &format!("{SMALL} {gpus} ./workload 100"))
+        fixture
+            .run(Bob, &format!("{SMALL} {gpus} ./workload 100"))
             .1
             .assert_ended("COMPLETED", "code 0");
     }
-    let withheld = bed.sh(Bob, "jobfence gpus | grep withheld | cut -d' ' -f1").ok();
+    let withheld = fixture.sh(Bob, "jobfence gpus | grep withheld | cut -d' ' -f1").ok();
     assert_eq!(withheld, "203");
-    assert_has(bed.show(whole)["notes"].to_string(), "a GPU of this node has fallen off the bus");
+    assert_has(
+        fixture.show(whole)["notes"].to_string(),
+        "a GPU of this node has fallen off the bus",
+    );
 
     // A recent driver then asks on every card for a reboot. NVML gives no events now, so a second
     // card's own fault shows only in its state.
-    bed.simulate(&format!("{RECENT}{facts}lost GPU-3\nfield GPU-4 230 1"));
-    bed.wait(whole).assert_ended("NODE_FAIL", "GPU 204 needs a reset");
+    fixture.simulate(&format!("{RECENT}{facts}lost GPU-3\nfield GPU-4 230 1"));
+    fixture.wait(whole).assert_ended("NODE_FAIL", "GPU 204 needs a reset");
     until("the others take no new job", || {
-        bed.gpus()["gpus"][5]["reason"].to_string().contains("asks for a reboot")
+        fixture.gpus()["gpus"][5]["reason"].to_string().contains("asks for a reboot")
     });
-    bed.release(share);
+    fixture.release(share);
     assert_eq!(
-        bed.sh(Bob, "jobfence gpus | grep -e --restore | cut -d' ' -f1 | xargs").ok(),
+        fixture.sh(Bob, "jobfence gpus | grep -e --restore | cut -d' ' -f1 | xargs").ok(),
         "203 204"
     );
 }
@@ -116,21 +121,21 @@ fn of_eight_cards_only_the_lost_one_ends_its_job() {
 fn jobs_wait_for_the_fabric() {
     // The older driver has only the call's first version.
     for driver in [RECENT, "driver 535.183.01\n"] {
-        let bed = Bed::with_gpus(&format!("{driver}fabric GPU-c 1 0"), "");
-        let id = bed.submit(Alice, "--gpus t4:1 ./workload 100");
-        let says = |part: &str| until(part, || bed.show(id).text("/reason").contains(part));
+        let fixture = Fixture::with_gpus(&format!("{driver}fabric GPU-c 1 0"), "");
+        let id = fixture.submit(Alice, "--gpus t4:1 ./workload 100");
+        let says = |part: &str| until(part, || fixture.show(id).text("/reason").contains(part));
         says("GPU 201 is withheld: it has not yet joined the NVLink fabric");
-        assert_has(bed.sh(Root, "./enter jobfence doctor").out, "start nvidia-fabricmanager");
-        bed.run(Bob, "true").0.ok();
-        bed.simulate(&format!("{driver}fabric GPU-c 3 10"));
+        assert_has(fixture.sh(Root, "./enter jobfence doctor").out, "start nvidia-fabricmanager");
+        fixture.run(Bob, "true").0.ok();
+        fixture.simulate(&format!("{driver}fabric GPU-c 3 10"));
         says("it could not join the NVLink fabric");
-        bed.simulate(&format!("{driver}fabric GPU-c 3 0"));
-        bed.wait(id).assert_ended("COMPLETED", "code 0");
+        fixture.simulate(&format!("{driver}fabric GPU-c 3 0"));
+        fixture.wait(id).assert_ended("COMPLETED", "code 0");
     }
-    let bed = Bed::with_gpus("fabric GPU-c 2 0", "require_fabric = false");
-    bed.run(Alice, "--gpus t4:1 true").0.ok();
+    let fixture = Fixture::with_gpus("fabric GPU-c 2 0", "require_fabric = false");
+    fixture.run(Alice, "--gpus t4:1 true").0.ok();
     let doctor = "mkdir -p driver/nvidia-nvswitch/devices/0000:c4:00.0; ./enter jobfence doctor";
-    assert_has(bed.sh(Root, doctor).out, "no Fabric Manager runs");
+    assert_has(fixture.sh(Root, doctor).out, "no Fabric Manager runs");
 }
 
 fn gpu_jobs_open_imex_channels_and_the_devices_that_the_site_adds() {
@@ -144,24 +149,26 @@ fn gpu_jobs_open_imex_channels_and_the_devices_that_the_site_adds() {
         ),
     ];
     for (config, opened) in cases {
-        let bed = Bed::with_gpus("", config);
-        bed.sh(Root, nodes).ok();
-        assert_eq!(bed.run(Alice, &format!("--gpus t4:1 -- {OPENABLE}")).0.ok(), opened);
-        assert_eq!(bed.run(Alice, &format!("-- {OPENABLE}")).0.ok(), "infiniband");
+        let fixture = Fixture::with_gpus("", config);
+        fixture.sh(Root, nodes).ok();
+        assert_eq!(fixture.run(Alice, &format!("--gpus t4:1 -- {OPENABLE}")).0.ok(), opened);
+        assert_eq!(fixture.run(Alice, &format!("-- {OPENABLE}")).0.ok(), "infiniband");
     }
-    Bed::without_daemon()
+    Fixture::without_daemon()
         .sh(Root, "echo 'gpu.allowed_devices = [\"/dev/nvidia3\"]' | jobfence daemon --config -")
         .fails(1, "name one node below /dev that is not a card's");
 }
 
 fn an_applications_xid_ends_no_job_and_withdraws_no_card() {
-    let bed = Bed::with_gpus("", "");
-    let id = watched_job(&bed, "--gpus t4:1");
+    let fixture = Fixture::with_gpus("", "");
+    let id = watched_job(&fixture, "--gpus t4:1");
     // A copy engine's, a second decoder's, and one that the catalogue says to ignore.
-    bed.simulate("xid GPU-c 39\nxid GPU-c 83\nxid GPU-c 161");
-    until("all are noted", || bed.show(id)["notes"].to_string().matches("raised XID").count() == 3);
-    bed.release(id);
-    assert_eq!(bed.gpus()["gpus"][1]["state"], "free");
+    fixture.simulate("xid GPU-c 39\nxid GPU-c 83\nxid GPU-c 161");
+    until("all are noted", || {
+        fixture.show(id)["notes"].to_string().matches("raised XID").count() == 3
+    });
+    fixture.release(id);
+    assert_eq!(fixture.gpus()["gpus"][1]["state"], "free");
 }
 
 fn the_recovery_action_decides_where_the_xid_does_not() {
@@ -173,81 +180,83 @@ fn the_recovery_action_decides_where_the_xid_does_not() {
         ("", "xid GPU-c 999", "COMPLETED", "withheld"),
     ];
     for (driver, event, state, card) in cases {
-        let mut bed = Bed::with_gpus(driver, "");
-        let id = watched_job(&bed, "--gpus t4:1");
-        bed.simulate(&format!("{driver}{event}"));
+        let mut fixture = Fixture::with_gpus(driver, "");
+        let id = watched_job(&fixture, "--gpus t4:1");
+        fixture.simulate(&format!("{driver}{event}"));
         if state == "COMPLETED" {
-            until("it is noted", || bed.show(id)["notes"].to_string().contains("raised XID"));
+            until("it is noted", || fixture.show(id)["notes"].to_string().contains("raised XID"));
             if card == "withheld" {
-                let reason = |bed: &Bed| bed.gpus()["gpus"][1]["reason"].to_string();
-                until("it is withdrawn under the job", || reason(&bed).contains("--restore"));
-                bed.stop_daemon(SIGKILL);
-                bed.start_daemon();
-                assert_has(reason(&bed), "--restore");
+                let reason = |fixture: &Fixture| fixture.gpus()["gpus"][1]["reason"].to_string();
+                until("it is withdrawn under the job", || reason(&fixture).contains("--restore"));
+                fixture.stop_daemon(SIGKILL);
+                fixture.start_daemon();
+                assert_has(reason(&fixture), "--restore");
             }
-            bed.release(id);
+            fixture.release(id);
         }
-        assert_eq!(bed.wait(id)["state"], state, "{event}");
-        assert_eq!(bed.gpus()["gpus"][1]["state"], card, "{event}");
+        assert_eq!(fixture.wait(id)["state"], state, "{event}");
+        assert_eq!(fixture.gpus()["gpus"][1]["state"], card, "{event}");
     }
 }
 
 fn a_card_that_was_restored_under_its_job_is_withdrawn_again() {
-    let bed = Bed::with_gpus("", "");
-    let id = watched_job(&bed, "--gpus t4:1");
-    bed.simulate("xid GPU-c 999");
-    until("it is withdrawn", || bed.sh(Root, "jobfence gpus --restore 201").status.success());
-    bed.sh(Alice, &format!("jobfence update {id} --comment news")).ok();
-    assert!(bed.gpus()["gpus"][1]["reason"].is_null());
-    bed.simulate("xid GPU-c 999\nxid GPU-c 119");
-    bed.wait(id).assert_ended("NODE_FAIL", "XID 119");
-    assert_has(bed.gpus().text("/gpus/1/reason"), "XID 119 under job 1");
+    let fixture = Fixture::with_gpus("", "");
+    let id = watched_job(&fixture, "--gpus t4:1");
+    fixture.simulate("xid GPU-c 999");
+    until("it is withdrawn", || fixture.sh(Root, "jobfence gpus --restore 201").status.success());
+    fixture.sh(Alice, &format!("jobfence update {id} --comment news")).ok();
+    assert!(fixture.gpus()["gpus"][1]["reason"].is_null());
+    fixture.simulate("xid GPU-c 999\nxid GPU-c 119");
+    fixture.wait(id).assert_ended("NODE_FAIL", "XID 119");
+    assert_has(fixture.gpus().text("/gpus/1/reason"), "XID 119 under job 1");
 }
 
 fn a_card_without_memory_of_its_own_is_given_whole() {
-    let bed = Bed::with_gpus("integrated GPU-c", "");
-    let id = bed.hold_gpu(Alice, "--gpus t4:1", 900);
+    let fixture = Fixture::with_gpus("integrated GPU-c", "");
+    let id = fixture.hold_gpu(Alice, "--gpus t4:1", 900);
     until("its use is known", || {
-        bed.show(id).number("/usage/gpu/memory_peak_bytes") == 1000.0 * MIB
+        fixture.show(id).number("/usage/gpu/memory_peak_bytes") == 1000.0 * MIB
     });
-    bed.release(id);
-    assert_eq!(bed.show(id)["notes"], serde_json::json!([]));
-    bed.sh(Alice, "jobfence submit --gres mps:t4:50 true").fails(1, "ask for a whole one");
+    fixture.release(id);
+    assert_eq!(fixture.show(id)["notes"], serde_json::json!([]));
+    fixture.sh(Alice, "jobfence submit --gres mps:t4:50 true").fails(1, "ask for a whole one");
 }
 
 fn a_driver_that_lists_processes_wrongly_is_refused() {
-    let bed = Bed::with_gpus("driver 535.86.10", "");
-    bed.sh(Alice, "jobfence submit --gpus 1 true").fails(1, "install 535.104 or later");
-    assert_has(bed.sh(Root, "./enter jobfence doctor").out, "install 535.104 or later");
+    let fixture = Fixture::with_gpus("driver 535.86.10", "");
+    fixture.sh(Alice, "jobfence submit --gpus 1 true").fails(1, "install 535.104 or later");
+    assert_has(fixture.sh(Root, "./enter jobfence doctor").out, "install 535.104 or later");
 }
 
 fn a_numa_node_that_has_cpus_is_not_taken_for_a_cards() {
-    let card = &Bed::with_gpus("numa GPU-c 0\nleak GPU-c 900", "").gpus()["gpus"][1];
+    let card = &Fixture::with_gpus("numa GPU-c 0\nleak GPU-c 900", "").gpus()["gpus"][1];
     assert_eq!((card["numa_node"].as_u64(), card.text("/state")), (None, "withheld"));
 }
 
 fn a_job_gets_a_bridged_pair() {
     let third = "gpu GPU-d 203 d8 81920 1 NVIDIA A100-SXM4-80GB";
     // The link to a switch joins nothing.
-    let bed =
-        Bed::with_gpus(&format!("{third}\nnvlink GPU-b d8\nnvlink GPU-d 5e\nnvlink GPU-a 07"), "");
+    let fixture = Fixture::with_gpus(
+        &format!("{third}\nnvlink GPU-b d8\nnvlink GPU-d 5e\nnvlink GPU-a 07"),
+        "",
+    );
     let got =
-        |gpus| bed.run(Alice, &format!("{SMALL} --gpus {gpus} printenv JOBFENCE_GPUS")).0.ok();
+        |gpus| fixture.run(Alice, &format!("{SMALL} --gpus {gpus} printenv JOBFENCE_GPUS")).0.ok();
     assert_eq!([got("a100:2"), got("a100:1")], ["GPU-b,GPU-d", "GPU-a"]);
 }
 
 fn a_job_with_all_cards_and_no_cpus_named_gets_the_node() {
-    let bed = Bed::with_gpus("", "");
+    let fixture = Fixture::with_gpus("", "");
     let [all, whole_node] = ["--gpus 3", "--exclusive"].map(|options| {
-        let (ran, report) = bed.run(Alice, &format!("{options} nproc"));
+        let (ran, report) = fixture.run(Alice, &format!("{options} nproc"));
         (ran.ok(), report.number("/requested/memory_bytes"))
     });
     assert_eq!(all, whole_node);
-    bed.link();
-    assert_eq!(bed.sh(Alice, "srun --gres gpu:3 nproc").ok(), whole_node.0);
+    fixture.link();
+    assert_eq!(fixture.sh(Alice, "srun --gres gpu:3 nproc").ok(), whole_node.0);
     let named = "srun --gres gpu:3 --cpus-per-gpu 1 -n3 --overcommit printenv JOBFENCE_CPUS | uniq";
-    assert_eq!(bed.sh(Alice, named).ok(), "1");
-    assert_eq!(bed.run(Alice, "--gpus 3 --mem 32M --cpu-list 0 nproc").0.ok(), "1");
+    assert_eq!(fixture.sh(Alice, named).ok(), "1");
+    assert_eq!(fixture.run(Alice, "--gpus 3 --mem 32M --cpu-list 0 nproc").0.ok(), "1");
 
     // A default is never why a job is refused.
     let each = whole_node.1 / MIB * 0.9;
@@ -256,7 +265,7 @@ fn a_job_with_all_cards_and_no_cpus_named_gets_the_node() {
         format!("partitions.main.default_mem_per_cpu = {each:.0}"),
     ] {
         let (_, report) =
-            Bed::with_gpus("", &format!("[queue]\n{config}")).run(Alice, "--gpus 3 true");
+            Fixture::with_gpus("", &format!("[queue]\n{config}")).run(Alice, "--gpus 3 true");
         assert_eq!(report["requested"]["cpu"]["count"], 1, "{config}");
     }
 }

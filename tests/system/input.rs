@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::harness::User::{Alice, Root};
-use crate::harness::{Bed, Report};
+use crate::harness::{Fixture, Report};
 
 tests![
     bad_requests_are_refused_at_once,
@@ -15,9 +15,9 @@ tests![
 ];
 
 fn bad_requests_are_refused_at_once() {
-    let bed = Bed::new();
-    fs::write(bed.work.join("typo.toml"), "cpus_per_tsk = 1\n").unwrap();
-    fs::write(bed.work.join("bad.json"), "// a job\n{\"mem\": 64}\n").unwrap();
+    let fixture = Fixture::new();
+    fs::write(fixture.work.join("typo.toml"), "cpus_per_tsk = 1\n").unwrap();
+    fs::write(fixture.work.join("bad.json"), "// a job\n{\"mem\": 64}\n").unwrap();
     let cases = [
         ("--spec bad.json", 125, "not valid JSON: expected value at column 1 (line 1)"),
         ("--mem 64X", 2, "\"64X\" is not a size: write a number and a unit"),
@@ -40,25 +40,30 @@ fn bad_requests_are_refused_at_once() {
     ];
     for (options, code, message) in cases {
         for run in ["run", "run --standalone"] {
-            bed.sh(Root, &format!("jobfence {run} {options} -- touch ran")).fails(code, message);
+            fixture
+                .sh(Root, &format!("jobfence {run} {options} -- touch ran"))
+                .fails(code, message);
         }
     }
-    bed.sh(Alice, "jobfence submit").fails(1, "command: there is no program to run");
-    assert_eq!(bed.sh(Alice, "jobfence list --all --json").ok(), "[]");
-    assert!(!bed.work.join("ran").exists());
+    fixture.sh(Alice, "jobfence submit").fails(1, "command: there is no program to run");
+    assert_eq!(fixture.sh(Alice, "jobfence list --all --json").ok(), "[]");
+    assert!(!fixture.work.join("ran").exists());
 }
 
 fn a_refusal_spares_the_report_file() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let refused = "jobfence run --mem 900T --report";
-    bed.sh(Alice, &format!("echo earlier > old; {refused} old true; {refused} new true"));
-    assert_eq!((bed.file("old").as_str(), bed.work.join("new").exists()), ("earlier", false));
-    bed.sh(Alice, "jobfence run --report old true").ok();
-    assert!(bed.file("old").starts_with('{'));
+    fixture.sh(Alice, &format!("echo earlier > old; {refused} old true; {refused} new true"));
+    assert_eq!(
+        (fixture.file("old").as_str(), fixture.work.join("new").exists()),
+        ("earlier", false)
+    );
+    fixture.sh(Alice, "jobfence run --report old true").ok();
+    assert!(fixture.file("old").starts_with('{'));
 }
 
 fn spec_files_read_alike_however_they_were_saved() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let toml = "command = [\"echo\", \"café\"]\nmem = \"64M\"\ntime = \"1h30m\"\ncpus = 0.5\n";
     let json = "{\"command\": [\"echo\", \"café\"],\n\"mem\": 64, \"time\": \"1:30:00\", \"cpus\": \"0.5\"}\n";
     let windows = |text: &str| {
@@ -68,20 +73,20 @@ fn spec_files_read_alike_however_they_were_saved() {
         )
     };
     for text in [toml.to_owned(), json.to_owned(), windows(toml), windows(json)] {
-        fs::write(bed.work.join("spec"), text).unwrap();
-        let (ran, report) = bed.run(Alice, "--spec spec");
+        fs::write(fixture.work.join("spec"), text).unwrap();
+        let (ran, report) = fixture.run(Alice, "--spec spec");
         assert_eq!(ran.ok(), "café");
         let asked = ["memory_bytes", "time_limit_seconds", "cpu/cpus"]
             .map(|key| report.number(&format!("/requested/{key}")));
         assert_eq!(asked, [67_108_864.0, 5400.0, 0.5]);
     }
-    let (ran, report) = bed.run(Alice, "--spec spec -c 1 -- echo other");
+    let (ran, report) = fixture.run(Alice, "--spec spec -c 1 -- echo other");
     assert_eq!((ran.ok().as_str(), report.text("/requested/cpu/kind")), ("other", "cores"));
 }
 
 fn a_bad_configuration_stops_the_daemon() {
-    let bed = Bed::without_daemon();
-    let daemon = format!("jobfence daemon --config {:?}", bed.config);
+    let fixture = Fixture::without_daemon();
+    let daemon = format!("jobfence daemon --config {:?}", fixture.config);
     let cases = [
         ("minimum_levl = \"watched\"", "unknown key `minimum_levl`; did you mean `minimum_level`?"),
         ("[node]\nreserved_memory = \"900T\"", "node.reserved_memory: 900 TiB leaves jobs none"),
@@ -89,21 +94,21 @@ fn a_bad_configuration_stops_the_daemon() {
         ("cgroup_root = \"/var/tmp\"", "is not in a cgroup v2 file system"),
     ];
     for (text, message) in cases {
-        bed.configure(text);
-        bed.sh(Root, &daemon).fails(1, message);
+        fixture.configure(text);
+        fixture.sh(Root, &daemon).fails(1, message);
     }
-    bed.configure("");
-    let state = bed.state_dir();
-    bed.sh(Root, &format!("mkdir -m 777 {state:?}; {daemon}")).fails(1, "lets others in");
-    assert!(!bed.socket.exists());
+    fixture.configure("");
+    let state = fixture.state_dir();
+    fixture.sh(Root, &format!("mkdir -m 777 {state:?}; {daemon}")).fails(1, "lets others in");
+    assert!(!fixture.socket.exists());
 }
 
 fn a_scripts_directives_are_not_dropped_in_silence() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let script = "#!/bin/sh\n#SBATCH --gres=gpu:1 --array=0-3\ntouch ran\n";
-    fs::write(bed.work.join("it.sh"), script).unwrap();
+    fs::write(fixture.work.join("it.sh"), script).unwrap();
     let spec = serde_json::json!({"script": script});
-    fs::write(bed.work.join("it.json"), spec.to_string()).unwrap();
+    fs::write(fixture.work.join("it.json"), spec.to_string()).unwrap();
     let refusal = "line 2 is a #SBATCH directive, which only sbatch reads";
     for (line, code) in [
         ("submit --script it.sh", 1),
@@ -111,21 +116,24 @@ fn a_scripts_directives_are_not_dropped_in_silence() {
         ("run --script it.sh", 125),
         ("run --standalone --script it.sh", 125),
     ] {
-        bed.sh(Alice, &format!("jobfence {line}")).fails(code, refusal);
+        fixture.sh(Alice, &format!("jobfence {line}")).fails(code, refusal);
     }
-    assert_eq!(bed.sh(Alice, "jobfence list --all --json").ok(), "[]");
-    assert!(!bed.work.join("ran").exists());
-    bed.sh(Root, "chmod +x it.sh; jobfence submit --wait ./it.sh")
+    assert_eq!(fixture.sh(Alice, "jobfence list --all --json").ok(), "[]");
+    assert!(!fixture.work.join("ran").exists());
+    fixture
+        .sh(Root, "chmod +x it.sh; jobfence submit --wait ./it.sh")
         .fails(0, "the #SBATCH lines of ./it.sh have no effect; `jobfence sbatch` obeys them");
     // In a here-document they are another script's.
-    bed.sh(Alice, r"printf '#!/bin/sh\ncat <<E\n#SBATCH -H\nE\n' > a; jobfence run --script a")
+    fixture
+        .sh(Alice, r"printf '#!/bin/sh\ncat <<E\n#SBATCH -H\nE\n' > a; jobfence run --script a")
         .ok();
 }
 
 fn a_script_that_uses_srun_gets_no_advice_on_its_signal() {
-    let bed = Bed::with_links("");
-    let advice =
-        |script| bed.sh(Alice, &format!("sbatch -H -t 10 --signal USR1@60 --wrap '{script}'")).err;
+    let fixture = Fixture::with_links("");
+    let advice = |script| {
+        fixture.sh(Alice, &format!("sbatch -H -t 10 --signal USR1@60 --wrap '{script}'")).err
+    };
     assert_eq!(advice("srun python3 train.py"), "");
     assert!(advice("python3 train.py").contains("with srun, or have the script trap the signal"));
 }

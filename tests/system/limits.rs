@@ -1,7 +1,7 @@
 //! Memory, process and CPU limits, which must hold at either level.
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, MIB, Report, assert_has, is_alive, level, until};
+use crate::harness::{Fixture, MIB, Report, assert_has, is_alive, level, until};
 
 tests![
     a_job_too_short_to_sample_is_given_no_figure,
@@ -24,46 +24,51 @@ tests![
 ];
 
 fn an_overrun_is_out_of_memory() {
-    let bed = Bed::new();
-    let neighbour = bed.occupy(Bob, "--mem 32M");
-    let (ran, report) = bed.run(Alice, "--mem 64M -- probe hog 300 60000");
+    let fixture = Fixture::new();
+    let neighbour = fixture.occupy(Bob, "--mem 32M");
+    let (ran, report) = fixture.run(Alice, "--mem 64M -- probe hog 300 60000");
     report.assert_ended("OUT_OF_MEMORY", &format!("probe (pid {})", report["steps"][0]["pid"]));
     assert_has(report.text("/reason"), "64 MiB memory limit (peak ");
     assert_eq!(report["enforcement"]["memory"], level());
     report.assert_within("/usage/anonymous_peak_bytes", 55.0 * MIB..310.0 * MIB);
     ran.fails(137, "OUT_OF_MEMORY");
-    bed.release(neighbour);
+    fixture.release(neighbour);
 }
 
 fn a_childs_overrun_counts_though_the_script_exits_0() {
-    let (ran, report) = Bed::new().run(Alice, "--mem 64M -- sh -c 'probe hog 256 60000; exit 0'");
+    let (ran, report) =
+        Fixture::new().run(Alice, "--mem 64M -- sh -c 'probe hog 256 60000; exit 0'");
     report.assert_ended("OUT_OF_MEMORY", "probe (pid ");
     assert_eq!(ran.status.code(), Some(137));
 }
 
 fn shared_memory_and_headless_processes_count() {
-    let bed = Bed::new();
-    bed.run(Alice, "--mem 32M -- probe shared 128 60000").1.assert_ended("OUT_OF_MEMORY", "32 MiB");
-    bed.run(Alice, "--mem 32M -- probe headless 128 60000")
+    let fixture = Fixture::new();
+    fixture
+        .run(Alice, "--mem 32M -- probe shared 128 60000")
         .1
         .assert_ended("OUT_OF_MEMORY", "32 MiB");
-    let (_, report) = bed.run(Alice, "--mem 128M -- probe shared 48 1500");
+    fixture
+        .run(Alice, "--mem 32M -- probe headless 128 60000")
+        .1
+        .assert_ended("OUT_OF_MEMORY", "32 MiB");
+    let (_, report) = fixture.run(Alice, "--mem 128M -- probe shared 48 1500");
     report.assert_within("/usage/shared_peak_bytes", 47.0 * MIB..50.0 * MIB);
     report.assert_within("/usage/anonymous_peak_bytes", 0.0..8.0 * MIB);
 }
 
 fn a_plain_sigkill_is_no_overrun() {
-    let bed = Bed::new();
-    let (_, killed) = bed.run(Alice, "--mem 64M -- sh -c 'kill -KILL $$'");
+    let fixture = Fixture::new();
+    let (_, killed) = fixture.run(Alice, "--mem 64M -- sh -c 'kill -KILL $$'");
     killed.assert_ended("FAILED", "sh was killed by SIGKILL");
     assert_eq!((killed["signal"].as_u64(), killed["exit_code"].as_u64()), (Some(9), None));
-    let (_, exited) = bed.run(Alice, "--mem 64M -- sh -c 'exit 137'");
+    let (_, exited) = fixture.run(Alice, "--mem 64M -- sh -c 'exit 137'");
     exited.assert_ended("FAILED", "sh exited with code 137");
     assert_eq!((exited["signal"].as_u64(), exited["exit_code"].as_u64()), (None, Some(137)));
 }
 
 fn file_cache_is_no_overrun_and_is_shown_apart() {
-    let (_, report) = Bed::new().run(Alice, "--mem 96M -- probe cache 24 200");
+    let (_, report) = Fixture::new().run(Alice, "--mem 96M -- probe cache 24 200");
     report.assert_ended("COMPLETED", "code 0");
     report.assert_within("/usage/anonymous_peak_bytes", 23.0 * MIB..36.0 * MIB);
     report.assert_within("/usage/cache_peak_bytes", 48.0 * MIB..210.0 * MIB);
@@ -72,28 +77,28 @@ fn file_cache_is_no_overrun_and_is_shown_apart() {
 }
 
 fn pages_shared_by_forks_count_once() {
-    let (_, report) = Bed::new().run(Alice, "--mem 64M -- probe borrow 40");
+    let (_, report) = Fixture::new().run(Alice, "--mem 64M -- probe borrow 40");
     report.assert_ended("COMPLETED", "code 0");
     report.assert_within("/usage/memory_peak_bytes", 39.0 * MIB..64.0 * MIB);
 }
 
 fn a_short_spike_shows_in_the_peak() {
-    let (_, report) = Bed::new().run(Alice, "--mem 400M -- probe spike 200 0");
+    let (_, report) = Fixture::new().run(Alice, "--mem 400M -- probe spike 200 0");
     report.assert_ended("COMPLETED", "code 0");
     report.assert_within("/usage/memory_peak_bytes", 198.0 * MIB..220.0 * MIB);
     report.assert_within("/usage/anonymous_peak_bytes", 190.0 * MIB..220.0 * MIB);
 }
 
 fn the_process_limit_holds_and_is_reported() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let wait = if level() == "kernel" { 0 } else { 60_000 };
-    let (_, report) = bed.run(Alice, &format!("--pids 20 -- probe forks 60 {wait}"));
+    let (_, report) = fixture.run(Alice, &format!("--pids 20 -- probe forks 60 {wait}"));
     report.assert_ended("FAILED", "limit of 20");
     assert_eq!(
         (report.text("/cause"), &report["usage"]["pids_limit_hit"]),
         ("process_limit", &true.into())
     );
-    let (_, report) = bed.run(Alice, "--pids 20 -- probe forks 19 300");
+    let (_, report) = fixture.run(Alice, "--pids 20 -- probe forks 19 300");
     report.assert_ended("COMPLETED", "code 0");
     assert_eq!(
         (report.number("/usage/pids_peak"), &report["usage"]["pids_limit_hit"]),
@@ -102,29 +107,32 @@ fn the_process_limit_holds_and_is_reported() {
 }
 
 fn a_file_in_memory_counts_but_not_for_its_readers() {
-    let bed = Bed::with_config("isolation.scratch = false");
+    let fixture = Fixture::with_config("isolation.scratch = false");
     let directory = tempfile::tempdir_in("/dev/shm").unwrap();
     let file = directory.path().join("data");
-    let (_, writer) = bed.run(Root, &format!("--mem 32M -- sh -c 'exec > {file:?}; head -c 100M /dev/zero && exec probe spin 1 60000'"));
+    let (_, writer) = fixture.run(Root, &format!("--mem 32M -- sh -c 'exec > {file:?}; head -c 100M /dev/zero && exec probe spin 1 60000'"));
     writer.assert_ended("OUT_OF_MEMORY", "32 MiB");
-    bed.sh(Root, &format!("rm {file:?}; head -c 100M /dev/zero > {file:?}; sleep 0.1")).ok();
+    fixture.sh(Root, &format!("rm {file:?}; head -c 100M /dev/zero > {file:?}; sleep 0.1")).ok();
     let (_, reader) =
-        bed.run(Root, &format!("--mem 32M -- sh -c 'exec probe spin 1 500 3<> {file:?}'"));
+        fixture.run(Root, &format!("--mem 32M -- sh -c 'exec probe spin 1 500 3<> {file:?}'"));
     reader.assert_ended("COMPLETED", "code 0");
 }
 
 fn zombies_count_as_processes() {
-    Bed::new().run(Alice, "--pids 10 -- probe zombies 100").1.assert_ended("FAILED", "limit of 10");
+    Fixture::new()
+        .run(Alice, "--pids 10 -- probe zombies 100")
+        .1
+        .assert_ended("FAILED", "limit of 10");
 }
 
 fn a_small_job_is_not_charged_for_its_launch() {
-    let (_, report) = Bed::new().run(Alice, "--mem 3M -- probe hog 1 500");
+    let (_, report) = Fixture::new().run(Alice, "--mem 3M -- probe hog 1 500");
     report.assert_ended("COMPLETED", "code 0");
     report.assert_within("/usage/memory_peak_bytes", 1.0 * MIB..3.0 * MIB);
 }
 
 fn spinning_threads_stay_on_their_core() {
-    let (_, report) = Bed::new().run(Alice, "-c 1 -- probe spin 4 2000");
+    let (_, report) = Fixture::new().run(Alice, "-c 1 -- probe spin 4 2000");
     report.assert_ended("COMPLETED", "code 0");
     let granted = report.text("/allocation/cpus").split([',', '-']).count() as f64;
     report.assert_within("/efficiency/cpu", 0.01..granted + 0.15);
@@ -134,7 +142,7 @@ fn spinning_threads_stay_on_their_core() {
 }
 
 fn a_share_gets_no_more_than_its_quota() {
-    let (_, report) = Bed::new().run(Alice, "--cpus 0.2 -- probe spin 2 3000");
+    let (_, report) = Fixture::new().run(Alice, "--cpus 0.2 -- probe spin 2 3000");
     report.assert_ended("COMPLETED", "code 0");
     report.assert_within("/efficiency/cpu", 0.3..1.4);
     assert_eq!(report["enforcement"]["cpu"], level());
@@ -142,44 +150,47 @@ fn a_share_gets_no_more_than_its_quota() {
 
 fn daemons_go_with_the_job() {
     let script = "setsid sleep 600 & echo $!; nohup sleep 600 & echo $!; (sleep 600 & echo $!)";
-    let (ran, report) = Bed::new().run(Alice, &format!("-- sh -c '{script}'"));
+    let (ran, report) = Fixture::new().run(Alice, &format!("-- sh -c '{script}'"));
     report.assert_ended("COMPLETED", "code 0");
     assert_has(report["notes"].to_string(), "and 2 more outlived the command");
     assert_eq!(ran.ok().lines().map(is_alive).collect::<Vec<_>>(), [false; 3]);
 }
 
 fn a_further_steps_limit_is_the_jobs() {
-    let bed = Bed::new();
-    let id = bed.occupy(Alice, "--mem 64M");
-    let cgroups = bed.sh(Alice, &format!("jobfence exec {id} -- cat /proc/self/cgroup")).ok();
+    let fixture = Fixture::new();
+    let id = fixture.occupy(Alice, "--mem 64M");
+    let cgroups = fixture.sh(Alice, &format!("jobfence exec {id} -- cat /proc/self/cgroup")).ok();
     assert_has(cgroups, &format!("/job_{id}/work/step_1"));
-    let left =
-        bed.sh(Alice, &format!("jobfence exec {id} -- sh -c 'setsid sleep 600 & echo $!'")).ok();
+    let left = fixture
+        .sh(Alice, &format!("jobfence exec {id} -- sh -c 'setsid sleep 600 & echo $!'"))
+        .ok();
     assert!(!is_alive(left));
-    bed.sh(Alice, &format!("jobfence exec {id} -- probe hog 200 60000"))
+    fixture
+        .sh(Alice, &format!("jobfence exec {id} -- probe hog 200 60000"))
         .fails(137, "64 MiB memory limit");
     if level() == "kernel" {
         // The kernel killed one process, so the job follows its main step.
-        bed.release(id);
+        fixture.release(id);
     }
-    let report = bed.wait(id);
+    let report = fixture.wait(id);
     let states: Vec<_> = (1..4).map(|step| report["steps"][step].text("/state")).collect();
     assert_eq!(states, ["COMPLETED", "COMPLETED", "OUT_OF_MEMORY"]);
 }
 
 fn roots_job_cannot_leave_its_cgroup() {
     let top = crate::harness::hierarchy().display();
-    let (ran, report) = Bed::new().run(Root, &format!("-- sh -c 'echo $$ > {top}/cgroup.procs'"));
+    let (ran, report) =
+        Fixture::new().run(Root, &format!("-- sh -c 'echo $$ > {top}/cgroup.procs'"));
     report.assert_ended("FAILED", "exited with code");
     assert_has(ran.err, "Read-only file system");
 }
 
 fn a_job_too_short_to_sample_is_given_no_figure() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     // On a busy machine even this can last until the first sample.
     until("a job ends unsampled", || {
-        let (_, report) = bed.run(Alice, "--mem 1G -- true");
-        let shown = bed.sh(Alice, &format!("jobfence show {}", report["id"])).ok();
+        let (_, report) = fixture.run(Alice, "--mem 1G -- true");
+        let shown = fixture.sh(Alice, &format!("jobfence show {}", report["id"])).ok();
         for false_figure in [" 0 B peak", " 0 B anonymous", " 0 B at most", " 0 peak"] {
             assert!(!shown.contains(false_figure), "{shown}");
         }

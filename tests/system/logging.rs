@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use serde_json::{Value, json};
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, PATIENCE, assert_has, until};
+use crate::harness::{Fixture, TIMEOUT, assert_has, until};
 
 tests![
     json_lines_carry_the_job_the_user_and_the_cause_of_each_kill,
@@ -23,9 +23,9 @@ const OWN_JOURNAL: &str = "unshare --mount sh -c 'mount -t tmpfs none /run && mk
 
 /// Waits for a line that has all these fields.
 #[track_caller]
-fn logged(bed: &Bed, wanted: Value) -> Value {
+fn logged(fixture: &Fixture, wanted: Value) -> Value {
     let find = || {
-        let log = bed.log();
+        let log = fixture.log();
         let mut lines = log.lines().map(|line| line.parse::<Value>().unwrap());
         lines
             .find(|line| wanted.as_object().unwrap().iter().all(|(key, value)| line[key] == *value))
@@ -35,29 +35,35 @@ fn logged(bed: &Bed, wanted: Value) -> Value {
 }
 
 fn json_lines_carry_the_job_the_user_and_the_cause_of_each_kill() {
-    let (bed, user) = (Bed::with_config(JSON), Alice.name());
+    let (fixture, user) = (Fixture::with_config(JSON), Alice.name());
     for (args, cause) in
         [("-- tail /dev/zero", "memory_limit"), ("--time 1s -- sleep 99", "time_limit")]
     {
-        let id = bed.submit(Alice, &format!("{SMALL} {args}"));
-        let reason = bed.wait(id)["reason"].clone();
-        let line =
-            logged(&bed, json!({"message": "ended", "job_id": id, "user": user, "cause": cause}));
+        let id = fixture.submit(Alice, &format!("{SMALL} {args}"));
+        let reason = fixture.wait(id)["reason"].clone();
+        let line = logged(
+            &fixture,
+            json!({"message": "ended", "job_id": id, "user": user, "cause": cause}),
+        );
         assert_eq!((&line["reason"], &line["level"]), (&reason, &json!("info")));
         line["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
     }
-    let id = bed.occupy(Alice, SMALL);
-    bed.sh(Alice, &format!("jobfence exec {id} -- sh -c 'kill -9 $$'"));
-    logged(&bed, json!({"message": "a step ended", "job_id": id, "step": 1, "cause": "signal"}));
-    bed.sh(Root, "jobfence drain --down --reason 'on fire'").ok();
-    let line = logged(&bed, json!({"message": "ended", "job_id": id, "cause": "node_fault"}));
+    let id = fixture.occupy(Alice, SMALL);
+    fixture.sh(Alice, &format!("jobfence exec {id} -- sh -c 'kill -9 $$'"));
+    logged(
+        &fixture,
+        json!({"message": "a step ended", "job_id": id, "step": 1, "cause": "signal"}),
+    );
+    fixture.sh(Root, "jobfence drain --down --reason 'on fire'").ok();
+    let line = logged(&fixture, json!({"message": "ended", "job_id": id, "cause": "node_fault"}));
     assert_has(line["reason"].as_str().unwrap(), "on fire");
 }
 
 fn every_route_that_changes_something_logs_who_asked() {
-    let (bed, user) = (Bed::with_config(JSON), Alice.name());
-    let id = bed.occupy(Alice, SMALL);
-    let held = bed.submit(Root, &format!("{SMALL} --user {user} --hold --begin now+1hour -- true"));
+    let (fixture, user) = (Fixture::with_config(JSON), Alice.name());
+    let id = fixture.occupy(Alice, SMALL);
+    let held =
+        fixture.submit(Root, &format!("{SMALL} --user {user} --hold --begin now+1hour -- true"));
     let on = |id: u64, message: &str| json!({"message": message, "job_id": id, "user": user});
     let plain = |message: &str| json!({"message": message});
     let uid = Alice.account().uid;
@@ -88,26 +94,26 @@ fn every_route_that_changes_something_logs_who_asked() {
     }
     for (_, command, mut line) in cases {
         // Some are refused, such as those for a GPU, and are logged all the same.
-        bed.sh(Root, &format!("jobfence {command}"));
+        fixture.sh(Root, &format!("jobfence {command}"));
         line["by"] = 0.into();
-        logged(&bed, line);
+        logged(&fixture, line);
     }
-    logged(&bed, json!({"message": "asked to change", "change": r#"{"time":"1h"}"#}));
-    bed.sh(Bob, "jobfence drain --reason mine").fails(1, "only root");
+    logged(&fixture, json!({"message": "asked to change", "change": r#"{"time":"1h"}"#}));
+    fixture.sh(Bob, "jobfence drain --reason mine").fails(1, "only root");
     let by = Bob.account().uid.as_raw();
     logged(
-        &bed,
+        &fixture,
         json!({"message": "refused", "by": by, "request": "POST /v1/node/drain", "status": 403}),
     );
 }
 
 fn journald_gets_fields_that_no_user_can_forge() {
-    let mut bed = Bed::without_daemon();
-    let journal = UnixDatagram::bind(bed.work.join("socket")).unwrap();
-    journal.set_read_timeout(Some(PATIENCE)).unwrap();
-    bed.wrapper = OWN_JOURNAL;
-    bed.start_daemon_after("export JOURNAL_STREAM=$(stat -L -c %d:%i /proc/$$/fd/2)");
-    let id = bed.submit(Alice, &format!("{SMALL} -- $'/no\\nUSER=root\\nJOB_ID=99\\e[2J'"));
+    let mut fixture = Fixture::without_daemon();
+    let journal = UnixDatagram::bind(fixture.work.join("socket")).unwrap();
+    journal.set_read_timeout(Some(TIMEOUT)).unwrap();
+    fixture.wrapper = OWN_JOURNAL;
+    fixture.start_daemon_after("export JOURNAL_STREAM=$(stat -L -c %d:%i /proc/$$/fd/2)");
+    let id = fixture.submit(Alice, &format!("{SMALL} -- $'/no\\nUSER=root\\nJOB_ID=99\\e[2J'"));
     let mut buffer = [0; 1 << 16];
     let entry = loop {
         let length = journal.recv(&mut buffer).unwrap();
@@ -124,19 +130,20 @@ fn journald_gets_fields_that_no_user_can_forge() {
     );
     assert_has(fields["REASON"], "USER=root");
     assert_has(fields["MESSAGE"], &format!("ended job={id} user={:?} state=FAILED", Alice.name()));
-    assert_eq!(bed.log(), "");
+    assert_eq!(fixture.log(), "");
 
     drop(journal);
-    bed.sh(Root, "jobfence drain --reason unheard").ok();
-    assert_has(bed.log(), r#"INFO asked to drain by=0 reason="unheard""#);
+    fixture.sh(Root, "jobfence drain --reason unheard").ok();
+    assert_has(fixture.log(), r#"INFO asked to drain by=0 reason="unheard""#);
 }
 
 fn a_log_that_cannot_be_had_or_a_failed_start_is_said_in_the_right_form() {
-    let bed = Bed::without_daemon();
-    let start =
-        || bed.sh(Root, &format!("{OWN_JOURNAL} jobfence daemon --config {:?}", bed.config));
-    bed.configure("log.format = 'journald'");
+    let fixture = Fixture::without_daemon();
+    let start = || {
+        fixture.sh(Root, &format!("{OWN_JOURNAL} jobfence daemon --config {:?}", fixture.config))
+    };
+    fixture.configure("log.format = 'journald'");
     start().fails(1, "log.format: journald does not listen");
-    bed.configure(&format!("{JSON}\nhooks.prolog = 'missing'"));
+    fixture.configure(&format!("{JSON}\nhooks.prolog = 'missing'"));
     start().fails(1, r#""level":"error","message":"hooks.prolog: there is no file"#);
 }

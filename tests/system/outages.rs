@@ -8,7 +8,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 
 use crate::harness::User::{Alice, Root};
-use crate::harness::{Bed, Ran, Report, RunExt, Screen, assert_has, read, until};
+use crate::harness::{Fixture, Ran, Report, RunExt, Screen, assert_has, read, until};
 
 tests![
     every_step_of_a_loop_runs_once_through_restarts,
@@ -30,12 +30,12 @@ enum Cut {
 
 /// Runs a line against a proxy that cuts the first request for a change. The proxy calls `meanwhile`
 /// before it hangs up, and then leads to the daemon itself.
-fn with_cut(bed: &Bed, cut: Cut, line: &str, meanwhile: impl FnOnce()) -> Ran {
-    let path = bed.beside("proxy.sock");
+fn with_cut(fixture: &Fixture, cut: Cut, line: &str, meanwhile: impl FnOnce()) -> Ran {
+    let path = fixture.beside("proxy.sock");
     let listener = UnixListener::bind(&path).unwrap();
     fs::set_permissions(&path, Permissions::from_mode(0o666)).unwrap();
     listener.set_nonblocking(true).unwrap();
-    let mut command = bed.shell(Alice, line);
+    let mut command = fixture.shell(Alice, line);
     command.env("JOBFENCE_SOCKET", &path);
     let running = std::thread::spawn(move || command.run());
     let client = loop {
@@ -47,9 +47,11 @@ fn with_cut(bed: &Bed, cut: Cut, line: &str, meanwhile: impl FnOnce()) -> Ran {
         let Some((mut client, _)) = accepted else { panic!("{:#?}", running.join()) };
         let request = read_request(&client);
         match cut {
-            _ if request.starts_with(b"GET") => client.write_all(&forward(bed, &request)).unwrap(),
+            _ if request.starts_with(b"GET") => {
+                client.write_all(&forward(fixture, &request)).unwrap()
+            }
             Cut::BeforeTheAnswer => {
-                assert_has(String::from_utf8_lossy(&forward(bed, &request)), "HTTP/1.0 20");
+                assert_has(String::from_utf8_lossy(&forward(fixture, &request)), "HTTP/1.0 20");
                 break client;
             }
             Cut::AfterTheUpgrade => {
@@ -60,7 +62,7 @@ fn with_cut(bed: &Bed, cut: Cut, line: &str, meanwhile: impl FnOnce()) -> Ran {
     };
     meanwhile();
     fs::remove_file(&path).unwrap();
-    symlink(&bed.socket, &path).unwrap();
+    symlink(&fixture.socket, &path).unwrap();
     drop(client);
     let ran = running.join().unwrap();
     fs::remove_file(&path).unwrap();
@@ -79,26 +81,26 @@ fn read_request(client: &UnixStream) -> Vec<u8> {
 }
 
 /// Through a process of Alice's, since the daemon knows a caller by its credentials.
-fn forward(bed: &Bed, request: &[u8]) -> Vec<u8> {
+fn forward(fixture: &Fixture, request: &[u8]) -> Vec<u8> {
     let relay = r#"perl -MIO::Socket::UNIX -e '$s = IO::Socket::UNIX->new($ENV{JOBFENCE_SOCKET});
         undef $/; print $s <STDIN>; $s->flush; print <$s>'"#;
-    bed.shell(Alice, relay).feed(request).out.into_bytes()
+    fixture.shell(Alice, relay).feed(request).out.into_bytes()
 }
 
 fn every_step_of_a_loop_runs_once_through_restarts() {
-    let mut bed = Bed::with_links("");
+    let mut fixture = Fixture::with_links("");
     let script = r#"for i in $(seq 30); do srun sh -c "echo $i >> folds; sleep .02"; done"#;
-    bed.sh(Alice, &format!("sbatch --wrap '{script}'")).ok();
+    fixture.sh(Alice, &format!("sbatch --wrap '{script}'")).ok();
     for (steps, signal) in [(3, SIGTERM), (10, SIGKILL), (17, SIGTERM), (24, SIGKILL)] {
         until("further steps have run", || {
-            bed.file("folds").lines().count() >= steps || !bed.show(1)["ended_at"].is_null()
+            fixture.file("folds").lines().count() >= steps || !fixture.show(1)["ended_at"].is_null()
         });
-        bed.stop_daemon(signal);
-        bed.start_daemon();
+        fixture.stop_daemon(signal);
+        fixture.start_daemon();
     }
-    bed.wait(1).assert_ended("COMPLETED", "code 0");
-    assert_eq!(bed.file("folds"), bed.sh(Alice, "seq 30").ok());
-    assert_eq!(bed.file("slurm-1.out"), "");
+    fixture.wait(1).assert_ended("COMPLETED", "code 0");
+    assert_eq!(fixture.file("folds"), fixture.sh(Alice, "seq 30").ok());
+    assert_eq!(fixture.file("slurm-1.out"), "");
 }
 
 fn a_jobs_commands_wait_for_the_daemon() {
@@ -113,7 +115,7 @@ fn a_jobs_commands_wait_for_the_daemon() {
         "scancel --name nobodys",
     ];
     for signal in [SIGTERM, SIGKILL] {
-        let mut bed = Bed::with_links("");
+        let mut fixture = Fixture::with_links("");
         let started = commands
             .iter()
             .enumerate()
@@ -123,11 +125,11 @@ fn a_jobs_commands_wait_for_the_daemon() {
              for pid in $(cat pids); do wait $pid || exit 1; done",
             started.collect::<String>()
         );
-        fs::write(bed.work.join("job.sh"), script).unwrap();
+        fs::write(fixture.work.join("job.sh"), script).unwrap();
         // The job must learn of its daemon from the daemon, and not from whoever submits it.
-        bed.start(Alice, "--export PATH -- sh job.sh");
-        bed.stop_daemon(signal);
-        bed.open_gate(1);
+        fixture.start(Alice, "--export PATH -- sh job.sh");
+        fixture.stop_daemon(signal);
+        fixture.open_gate(1);
         until("each has found no daemon", || {
             let has_tried = |pid: &&str| {
                 let status = read(format!("/proc/{pid}/status"));
@@ -135,18 +137,18 @@ fn a_jobs_commands_wait_for_the_daemon() {
                     status.lines().find_map(|it| it.strip_prefix("voluntary_ctxt_switches:"));
                 sleeps.is_none_or(|count| count.trim().parse::<u32>().unwrap() > 8)
             };
-            bed.file("pids").lines().filter(has_tried).count() == commands.len()
+            fixture.file("pids").lines().filter(has_tried).count() == commands.len()
         });
-        bed.start_daemon();
-        let job = bed.wait(1);
-        assert_eq!(bed.sh(Alice, "cat out.* | xargs").ok(), "step exec 2 RUNNING RUNNING main");
+        fixture.start_daemon();
+        let job = fixture.wait(1);
+        assert_eq!(fixture.sh(Alice, "cat out.* | xargs").ok(), "step exec 2 RUNNING RUNNING main");
         job.assert_ended("COMPLETED", "code 0");
         assert_eq!(job["queue"]["comment"], "seen");
     }
 }
 
 fn a_submission_whose_answer_is_lost_makes_one_job() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let lines = [
         ("sbatch --wait --parsable --wrap 'echo a >> runs'", "1"),
         ("jobfence submit --wait -- sh -c 'echo b >> runs'", "2"),
@@ -154,76 +156,80 @@ fn a_submission_whose_answer_is_lost_makes_one_job() {
         ("sbatch --wait --parsable --array 1-2 --wrap 'echo d >> runs'", "4"),
     ];
     for (line, id) in lines {
-        assert_eq!(with_cut(&bed, Cut::BeforeTheAnswer, line, || ()).ok(), id);
+        assert_eq!(with_cut(&fixture, Cut::BeforeTheAnswer, line, || ()).ok(), id);
     }
-    assert_eq!(bed.file("runs"), "a\nb\nc\nd\nd");
-    assert_eq!(bed.sh(Alice, "jobfence list --all | sed 1d | wc -l").ok(), "5");
+    assert_eq!(fixture.file("runs"), "a\nb\nc\nd\nd");
+    assert_eq!(fixture.sh(Alice, "jobfence list --all | sed 1d | wc -l").ok(), "5");
 }
 
 fn a_signal_whose_answer_is_lost_is_sent_once() {
-    let bed = Bed::with_links("");
+    let fixture = Fixture::with_links("");
     let script = "trap \"echo USR1\" USR1; trap \"exit 0\" USR2; echo ready; while :; do sleep .05; done 2>&-";
-    let id = bed.start(Alice, &format!("-- sh -c '{script}'"));
+    let id = fixture.start(Alice, &format!("-- sh -c '{script}'"));
     for (line, count) in [("jobfence signal 1 USR1", 1), ("scancel -b -s USR1 1", 2)] {
-        let is_heard = || bed.output(id).matches("USR1").count() >= count;
-        with_cut(&bed, Cut::BeforeTheAnswer, line, || until("it is heard", is_heard)).ok();
+        let is_heard = || fixture.output(id).matches("USR1").count() >= count;
+        with_cut(&fixture, Cut::BeforeTheAnswer, line, || until("it is heard", is_heard)).ok();
     }
     // The repeat finds the job ended by the first, which is no failure.
-    with_cut(&bed, Cut::BeforeTheAnswer, "jobfence signal 1 USR2", || drop(bed.wait(id))).ok();
-    assert_eq!(bed.output(id), "ready\nUSR1\nUSR1");
+    with_cut(&fixture, Cut::BeforeTheAnswer, "jobfence signal 1 USR2", || drop(fixture.wait(id)))
+        .ok();
+    assert_eq!(fixture.output(id), "ready\nUSR1\nUSR1");
 }
 
 fn a_requeue_whose_answer_is_lost_spares_the_next_attempt() {
-    let bed = Bed::with_links("");
-    let id = bed.start(Alice, "-- sh -c 'echo run >> runs; echo ready; exec sleep 600'");
-    let runs_again = || until("it runs again", || bed.file("runs") == "run\nrun");
-    with_cut(&bed, Cut::BeforeTheAnswer, "scontrol requeue 1", runs_again).ok();
-    let job = bed.show(id);
+    let fixture = Fixture::with_links("");
+    let id = fixture.start(Alice, "-- sh -c 'echo run >> runs; echo ready; exec sleep 600'");
+    let runs_again = || until("it runs again", || fixture.file("runs") == "run\nrun");
+    with_cut(&fixture, Cut::BeforeTheAnswer, "scontrol requeue 1", runs_again).ok();
+    let job = fixture.show(id);
     assert_eq!((job.text("/state"), job.number("/attempt")), ("RUNNING", 2.0));
 }
 
 fn a_change_whose_answer_is_lost_is_made_once_and_succeeds() {
-    let bed = Bed::with_links("");
-    let id = bed.submit(Alice, "--hold --time 10 -- true");
-    let cut = |line, meanwhile: &dyn Fn()| with_cut(&bed, Cut::BeforeTheAnswer, line, meanwhile);
+    let fixture = Fixture::with_links("");
+    let id = fixture.submit(Alice, "--hold --time 10 -- true");
+    let cut =
+        |line, meanwhile: &dyn Fn()| with_cut(&fixture, Cut::BeforeTheAnswer, line, meanwhile);
     cut("scontrol update JobId=1 TimeLimit-=2", &|| ()).ok();
-    assert_eq!(bed.show(id).number("/requested/time_limit_seconds"), 480.0);
+    assert_eq!(fixture.show(id).number("/requested/time_limit_seconds"), 480.0);
     // Each lets its job run, so that the repeat finds it ended.
-    cut("jobfence release 1", &|| drop(bed.wait(id))).ok();
-    let late = bed.submit(Alice, "--begin now+1hour -- true");
-    cut("scontrol update JobId=2 StartTime=now", &|| drop(bed.wait(late))).ok();
+    cut("jobfence release 1", &|| drop(fixture.wait(id))).ok();
+    let late = fixture.submit(Alice, "--begin now+1hour -- true");
+    cut("scontrol update JobId=2 StartTime=now", &|| drop(fixture.wait(late))).ok();
     // A new request is not taken for a repeat.
-    bed.sh(Alice, "jobfence release 1").fails(1, "not held");
+    fixture.sh(Alice, "jobfence release 1").fails(1, "not held");
 }
 
 fn a_step_that_the_daemon_dropped_is_asked_for_again() {
-    let bed = Bed::with_links("");
-    let id = bed.occupy(Alice, "");
+    let fixture = Fixture::with_links("");
+    let id = fixture.occupy(Alice, "");
     for line in ["srun --jobid 1 sh -c 'echo a >> runs'", "jobfence exec 1 sh -c 'echo b >> runs'"]
     {
-        with_cut(&bed, Cut::AfterTheUpgrade, line, || ()).ok();
+        with_cut(&fixture, Cut::AfterTheUpgrade, line, || ()).ok();
     }
-    assert_eq!(bed.file("runs"), "a\nb");
-    with_cut(&bed, Cut::AfterTheUpgrade, "jobfence exec 1 true", || bed.release(id))
+    assert_eq!(fixture.file("runs"), "a\nb");
+    with_cut(&fixture, Cut::AfterTheUpgrade, "jobfence exec 1 true", || fixture.release(id))
         .fails(125, "job 1 ended before the step could start");
 }
 
 fn a_terminal_is_told_of_the_wait_and_its_limit() {
-    let mut bed = Bed::with_links("");
-    let mut screen = Screen::open(&bed);
+    let mut fixture = Fixture::with_links("");
+    let mut screen = Screen::open(&fixture);
     screen.press("PS1='job$((1))> ' jobfence run -- sh -i\n", "job1> ");
-    bed.stop_daemon(SIGTERM);
+    fixture.stop_daemon(SIGTERM);
     screen.press("JOBFENCE_DAEMON_TIMEOUT=2 squeue\n", "squeue: waiting for the daemon at");
     assert_has(screen.press("", "gave up after 2s"), "for up to 2s");
     screen.press("srun expr 6 \\* 7\n", "for up to 5m");
-    bed.start_daemon();
+    fixture.start_daemon();
     screen.press("", "42");
     screen.press("exit\n", "prompt> ");
 
     // Outside a job the daemon may never have run, so the wait is short.
-    bed.stop_daemon(SIGTERM);
+    fixture.stop_daemon(SIGTERM);
     screen.press("jobfence list\n", "for up to 10s");
-    bed.start_daemon();
+    fixture.start_daemon();
     screen.press("", "STATE");
-    bed.sh(Root, "JOBFENCE_DAEMON_TIMEOUT=soon jobfence list").fails(1, "JOBFENCE_DAEMON_TIMEOUT");
+    fixture
+        .sh(Root, "JOBFENCE_DAEMON_TIMEOUT=soon jobfence list")
+        .fails(1, "JOBFENCE_DAEMON_TIMEOUT");
 }

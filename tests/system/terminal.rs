@@ -1,7 +1,7 @@
 //! `run` typed at a real shell, on a real pty.
 
 use crate::harness::User::Alice;
-use crate::harness::{Bed, Report, Screen};
+use crate::harness::{Fixture, Report, Screen};
 
 tests![
     the_job_gets_a_fresh_terminal_like_ours,
@@ -15,8 +15,8 @@ tests![
 ];
 
 fn the_job_gets_a_fresh_terminal_like_ours() {
-    let bed = Bed::new();
-    let mut screen = Screen::open(&bed);
+    let fixture = Fixture::new();
+    let mut screen = Screen::open(&fixture);
     for run in ["run", "run -q --standalone"] {
         let job = r#"sh -c 'stty size; [ $(stat -c %d.%i $(tty)) != $1 ] && read x && echo got-$x >/dev/tty; stty raw; exit 3' - $(stat -c %d.%i $(tty))"#;
         screen.press(&format!("before=$(stty -g); jobfence {run} -- {job}\n"), "31 201\r\n");
@@ -37,8 +37,8 @@ fn the_job_gets_a_fresh_terminal_like_ours() {
 }
 
 fn ctrl_c_interrupts_and_leaves_a_loop() {
-    let bed = Bed::new();
-    let mut screen = Screen::open(&bed);
+    let fixture = Fixture::new();
+    let mut screen = Screen::open(&fixture);
     screen.press(
         "for i in 1 2; do jobfence run -- sh -c 'echo a$((1+1)); exec sleep 600'; done\n",
         "a2",
@@ -46,18 +46,18 @@ fn ctrl_c_interrupts_and_leaves_a_loop() {
     screen.await_raw();
     screen.press("\x03", "prompt> ");
     screen.press("echo status-$?\n", "status-130");
-    bed.wait(1).assert_ended("CANCELLED", "SIGINT");
+    fixture.wait(1).assert_ended("CANCELLED", "SIGINT");
 
     let script = "for i in 1 2; do jobfence run -- sh -c 'echo b$((2+2)); exec sleep 600'; done";
-    std::fs::write(bed.work.join("script"), script).unwrap();
+    std::fs::write(fixture.work.join("script"), script).unwrap();
     screen.press("bash script\n", "b4");
     screen.await_raw();
     screen.press("\x03", "prompt> ");
 }
 
 fn ctrl_z_and_fg_work() {
-    let bed = Bed::new();
-    let mut screen = Screen::open(&bed);
+    let fixture = Fixture::new();
+    let mut screen = Screen::open(&fixture);
     screen.press("jobfence run -- sh -c 'echo a$((1+1)); read x; echo got-$x' 2>errors\n", "a2");
     screen.await_raw();
     screen.press("\x1a", "Stopped");
@@ -65,12 +65,12 @@ fn ctrl_z_and_fg_work() {
     screen.press("fg\n", "2> errors");
     screen.await_raw();
     screen.press("back\r", "got-back");
-    bed.wait(1).assert_ended("COMPLETED", "code 0");
+    fixture.wait(1).assert_ended("COMPLETED", "code 0");
 }
 
 fn a_pipeline_keeps_its_keyboard_until_the_job_asks() {
-    let bed = Bed::new();
-    let mut screen = Screen::open(&bed);
+    let fixture = Fixture::new();
+    let mut screen = Screen::open(&fixture);
     // The reader stands for a pager, and the job outlasts it.
     let pager = "(read first; echo a$((1+1)); read key </dev/tty; echo pager-$key; touch paged)";
     screen.press(
@@ -90,8 +90,8 @@ fn a_pipeline_keeps_its_keyboard_until_the_job_asks() {
 }
 
 fn a_background_job_that_reads_is_stopped() {
-    let bed = Bed::new();
-    let mut screen = Screen::open(&bed);
+    let fixture = Fixture::new();
+    let mut screen = Screen::open(&fixture);
     screen.press("set -b; jobfence run -- sh -c 'read x; echo got-$x' &\n", "Stopped");
     screen.press("echo b$((2+2))\n", "b4");
     screen.press("fg\n", "got-$x'");
@@ -100,33 +100,33 @@ fn a_background_job_that_reads_is_stopped() {
 }
 
 fn overlapping_runs_leave_the_terminal_as_it_was() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let script = "before=$(stty -g); mkfifo first second
         jobfence run -- sh -c 'read x < first' </dev/tty & until [ $before != $(stty -g) ]; do sleep 0.1; done; first=$!
         jobfence run -- sh -c 'sleep 1; echo > first; read x < second' </dev/tty & wait $first; echo > second; wait
         echo same-$([ $before = $(stty -g) ] && echo yes)-";
-    std::fs::write(bed.work.join("script"), script).unwrap();
-    assert!(Screen::open(&bed).press("bash script\n", "-\r\n").ends_with("same-yes"));
+    std::fs::write(fixture.work.join("script"), script).unwrap();
+    assert!(Screen::open(&fixture).press("bash script\n", "-\r\n").ends_with("same-yes"));
 }
 
 fn a_redirected_job_can_still_prompt() {
-    let bed = Bed::new();
-    let mut screen = Screen::open(&bed);
+    let fixture = Fixture::new();
+    let mut screen = Screen::open(&fixture);
     screen.press("jobfence run -- sh -c 'read x </dev/tty; echo $x' </dev/null &>answer\n", "\n");
     screen.await_raw();
     screen.press("secret\r", "prompt> ");
-    assert_eq!(bed.file("answer"), "secret");
+    assert_eq!(fixture.file("answer"), "secret");
 }
 
 fn exec_gives_a_shell_with_job_control_in_a_pid_namespace() {
-    let bed = Bed::new();
-    let id = bed.occupy(Alice, "--isolate-pids");
-    let mut screen = Screen::open(&bed);
+    let fixture = Fixture::new();
+    let id = fixture.occupy(Alice, "--isolate-pids");
+    let mut screen = Screen::open(&fixture);
     let shell = format!("jobfence exec {id} -- env PS1='in''side> ' bash --norc --noediting -i\n");
     assert!(!screen.press(&shell, "inside> ").contains("job control"));
     screen.press("sh -c 'echo up $$; exec sleep 600'\n", "up 5");
     screen.press("\x1a", "Stopped");
     screen.press("disown %1; exit 4\n", "prompt> ");
     screen.press("echo status $?\n", "status 4");
-    bed.release(id);
+    fixture.release(id);
 }

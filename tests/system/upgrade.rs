@@ -6,7 +6,7 @@ use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 
 use crate::harness::User::{Alice, Bob, Root};
 use crate::harness::{
-    Bed, Cluster, H100, Layout, Report, RunExt, assert_has, is_alive, parent_of, until,
+    Cluster, Fixture, H100, Layout, Report, RunExt, assert_has, is_alive, parent_of, until,
 };
 
 tests![
@@ -21,109 +21,109 @@ const SMALL: &str = "--cpus 1 --mem 32M";
 const GATE: &str =
     "mkfifo -m 666 gate.$JOBFENCE_JOB_ID; echo ready; read x < gate.$JOBFENCE_JOB_ID";
 
-fn install(bed: &Bed, program: &str) {
-    Command::new("install").arg(program).arg(bed.beside("bin/jobfence")).run().ok();
+fn install(fixture: &Fixture, program: &str) {
+    Command::new("install").arg(program).arg(fixture.beside("bin/jobfence")).run().ok();
 }
 
-fn install_release(bed: &Bed) {
-    install(bed, &std::env::var("JOBFENCE_TEST_RELEASE").unwrap());
+fn install_release(fixture: &Fixture) {
+    install(fixture, &std::env::var("JOBFENCE_TEST_RELEASE").unwrap());
 }
 
-fn start_release(mut bed: Bed) -> Bed {
-    install_release(&bed);
-    bed.start_daemon();
-    bed
+fn start_release(mut fixture: Fixture) -> Fixture {
+    install_release(&fixture);
+    fixture.start_daemon();
+    fixture
 }
 
-fn upgrade(bed: &mut Bed) {
-    bed.stop_daemon(SIGTERM);
-    start_new(bed);
+fn upgrade(fixture: &mut Fixture) {
+    fixture.stop_daemon(SIGTERM);
+    start_new(fixture);
 }
 
-fn start_new(bed: &mut Bed) {
-    install(bed, env!("CARGO_BIN_EXE_jobfence"));
-    bed.start_daemon();
+fn start_new(fixture: &mut Fixture) {
+    install(fixture, env!("CARGO_BIN_EXE_jobfence"));
+    fixture.start_daemon();
 }
 
 fn running_jobs_end_with_their_true_verdicts() {
-    let bed = Bed::without_daemon();
-    bed.configure(&bed.install_hooks(&[("epilog", "log $SLURM_JOB_ID $JOBFENCE_STATE")]));
-    let mut bed = start_release(bed);
-    let start = |then: &str| bed.start(Alice, &format!("{SMALL} -- sh -c '{GATE}; {then}'"));
+    let fixture = Fixture::without_daemon();
+    fixture.configure(&fixture.install_hooks(&[("epilog", "log $SLURM_JOB_ID $JOBFENCE_STATE")]));
+    let mut fixture = start_release(fixture);
+    let start = |then: &str| fixture.start(Alice, &format!("{SMALL} -- sh -c '{GATE}; {then}'"));
     let [ends_meanwhile, succeeds, overruns] =
         ["exit 3", "true", "exec probe hog 300 60000"].map(start);
     let [cancelled, times_out, signalled, orphaned] = ["true"; 4].map(start);
-    let supervisors = [ends_meanwhile, orphaned].map(|id| parent_of(bed.main_pid(id)));
+    let supervisors = [ends_meanwhile, orphaned].map(|id| parent_of(fixture.main_pid(id)));
 
-    bed.stop_daemon(SIGTERM);
-    bed.open_gate(ends_meanwhile);
+    fixture.stop_daemon(SIGTERM);
+    fixture.open_gate(ends_meanwhile);
     until("it has ended", || !is_alive(supervisors[0]));
-    start_new(&mut bed);
-    bed.wait(ends_meanwhile).assert_ended("FAILED", "exited with code 3");
+    start_new(&mut fixture);
+    fixture.wait(ends_meanwhile).assert_ended("FAILED", "exited with code 3");
     for (command, state) in [("suspend", "SUSPENDED"), ("resume", "RUNNING")] {
-        bed.sh(Root, &format!("jobfence {command} {succeeds}")).ok();
-        assert_eq!(bed.show(succeeds)["state"], state);
+        fixture.sh(Root, &format!("jobfence {command} {succeeds}")).ok();
+        assert_eq!(fixture.show(succeeds)["state"], state);
     }
-    bed.release(succeeds);
-    bed.open_gate(overruns);
-    bed.wait(overruns).assert_ended("OUT_OF_MEMORY", "32 MiB");
-    bed.sh(Alice, &format!("jobfence cancel {cancelled}; jobfence update {times_out} --time 1s; jobfence signal {signalled} USR1")).ok();
-    bed.wait(cancelled).assert_ended("CANCELLED", "cancelled");
-    bed.wait(times_out).assert_ended("TIMEOUT", "time limit");
-    bed.wait(signalled).assert_ended("FAILED", "SIGUSR1");
+    fixture.release(succeeds);
+    fixture.open_gate(overruns);
+    fixture.wait(overruns).assert_ended("OUT_OF_MEMORY", "32 MiB");
+    fixture.sh(Alice, &format!("jobfence cancel {cancelled}; jobfence update {times_out} --time 1s; jobfence signal {signalled} USR1")).ok();
+    fixture.wait(cancelled).assert_ended("CANCELLED", "cancelled");
+    fixture.wait(times_out).assert_ended("TIMEOUT", "time limit");
+    fixture.wait(signalled).assert_ended("FAILED", "SIGUSR1");
     // This build cleans up after the release's supervisor.
-    let main = bed.main_pid(orphaned);
+    let main = fixture.main_pid(orphaned);
     crate::harness::kill(supervisors[1], SIGKILL);
-    bed.wait(orphaned).assert_ended("NODE_FAIL", "supervisor died");
+    fixture.wait(orphaned).assert_ended("NODE_FAIL", "supervisor died");
     assert!(!is_alive(main));
     assert_eq!(
-        bed.sh(Root, "sort log | xargs").ok(),
+        fixture.sh(Root, "sort log | xargs").ok(),
         "1 FAILED 2 COMPLETED 3 OUT_OF_MEMORY 4 CANCELLED 5 TIMEOUT 6 FAILED 7 NODE_FAIL"
     );
 }
 
 fn steps_go_on_and_new_ones_start() {
-    let mut bed = start_release(Bed::without_daemon());
-    bed.link();
+    let mut fixture = start_release(Fixture::without_daemon());
+    fixture.link();
     let script = format!(
         "#!/bin/sh\\nsrun -n1 echo before\\n{GATE}\\nsrun -n1 sh -c \"echo after; exit 5\""
     );
-    let id: u64 = bed
+    let id: u64 = fixture
         .sh(Alice, &format!("printf '{script}' | sbatch --parsable --mem 64 -o out"))
         .ok()
         .parse()
         .unwrap();
-    until("the script waits", || bed.file("out") == "before\nready");
+    until("the script waits", || fixture.file("out") == "before\nready");
     let echo = "sh -c 'echo up; read x; echo $x; exit 4'";
     let clients = [format!("run {SMALL} -- {echo}"), format!("exec {id} -- {echo}")]
-        .map(|command| bed.spawn(Alice, &format!("{command} 2> /dev/null")));
+        .map(|command| fixture.spawn(Alice, &format!("{command} 2> /dev/null")));
     clients.iter().for_each(|client| assert_eq!(client.line(), "up"));
 
-    upgrade(&mut bed);
+    upgrade(&mut fixture);
     for mut client in clients {
         client.send("still here");
         assert_eq!((client.line(), client.wait().code()), ("still here".to_owned(), Some(4)));
     }
-    assert_eq!(bed.sh(Alice, &format!("jobfence exec {id} -- echo new")).ok(), "new");
-    bed.open_gate(id);
-    bed.wait(id).assert_ended("FAILED", "exited with code 5");
-    assert!(bed.file("out").starts_with("before\nready\nafter"), "{}", bed.file("out"));
+    assert_eq!(fixture.sh(Alice, &format!("jobfence exec {id} -- echo new")).ok(), "new");
+    fixture.open_gate(id);
+    fixture.wait(id).assert_ended("FAILED", "exited with code 5");
+    assert!(fixture.file("out").starts_with("before\nready\nafter"), "{}", fixture.file("out"));
 }
 
 fn the_queue_and_the_history_are_kept() {
-    let mut bed = start_release(Bed::without_daemon());
-    let ended = bed.run(Alice, &format!("{SMALL} -- sh -c 'exit 7'")).1;
-    let running = bed.occupy(Alice, SMALL);
-    let dependant = bed.submit(
+    let mut fixture = start_release(Fixture::without_daemon());
+    let ended = fixture.run(Alice, &format!("{SMALL} -- sh -c 'exit 7'")).1;
+    let running = fixture.occupy(Alice, SMALL);
+    let dependant = fixture.submit(
         Bob,
         &format!("{SMALL} --dependency afterok:{running} --env WORD=kept -- printenv WORD"),
     );
     let array =
-        bed.submit(Bob, &format!("{SMALL} --array 0-2 --hold -- printenv SLURM_ARRAY_TASK_ID"));
-    bed.sh(Root, "jobfence drain --reason 'fan swap'").ok();
+        fixture.submit(Bob, &format!("{SMALL} --array 0-2 --hold -- printenv SLURM_ARRAY_TASK_ID"));
+    fixture.sh(Root, "jobfence drain --reason 'fan swap'").ok();
 
-    upgrade(&mut bed);
-    let kept = bed.show(1);
+    upgrade(&mut fixture);
+    let kept = fixture.show(1);
     for field in [
         "/state",
         "/reason",
@@ -134,38 +134,38 @@ fn the_queue_and_the_history_are_kept() {
     ] {
         assert_eq!(kept.pointer(field).unwrap(), ended.pointer(field).unwrap(), "{field}");
     }
-    assert_has(bed.node().to_string(), "fan swap");
-    bed.sh(Root, &format!("jobfence resume && jobfence release {array}")).ok();
-    bed.release(running);
-    bed.sh(Bob, &format!("jobfence wait {dependant} {array}")).ok();
-    assert_eq!(bed.output(dependant), "kept");
-    assert_eq!(bed.sh(Bob, &format!("cat jobfence-{array}_*.out | xargs")).ok(), "0 1 2");
-    assert_eq!(bed.submit(Bob, "true"), array + 3);
+    assert_has(fixture.node().to_string(), "fan swap");
+    fixture.sh(Root, &format!("jobfence resume && jobfence release {array}")).ok();
+    fixture.release(running);
+    fixture.sh(Bob, &format!("jobfence wait {dependant} {array}")).ok();
+    assert_eq!(fixture.output(dependant), "kept");
+    assert_eq!(fixture.sh(Bob, &format!("cat jobfence-{array}_*.out | xargs")).ok(), "0 1 2");
+    assert_eq!(fixture.submit(Bob, "true"), array + 3);
 }
 
 fn gpu_jobs_keep_their_cards_and_limits() {
     let facts = format!("{H100}mig GPU-d\n");
-    let bed = Bed::with_gpus_only(&facts);
-    bed.configure("[gpu]\ntimeout = 8\nmps_memory = \"64M\"");
-    let mut bed = start_release(bed);
+    let fixture = Fixture::with_gpus_only(&facts);
+    fixture.configure("[gpu]\ntimeout = 8\nmps_memory = \"64M\"");
+    let mut fixture = start_release(fixture);
     let [whole, slice] =
-        ["--gpu-list GPU-a", "--gpus 1g.10gb:1"].map(|gpus| bed.hold_gpu(Bob, gpus, 100));
+        ["--gpu-list GPU-a", "--gpus 1g.10gb:1"].map(|gpus| fixture.hold_gpu(Bob, gpus, 100));
     let overrun = "./workload 1436 ./workload 1436 sleep 600";
-    let share =
-        bed.start(Alice, &format!("{SMALL} --gpus t4:1 --gpu-mem 2G -- sh -c '{GATE}; {overrun}'"));
+    let share = fixture
+        .start(Alice, &format!("{SMALL} --gpus t4:1 --gpu-mem 2G -- sh -c '{GATE}; {overrun}'"));
 
-    upgrade(&mut bed);
+    upgrade(&mut fixture);
     assert_eq!(
-        bed.run(Alice, &format!("{SMALL} --gpus a100:1 printenv JOBFENCE_GPUS")).0.ok(),
+        fixture.run(Alice, &format!("{SMALL} --gpus a100:1 printenv JOBFENCE_GPUS")).0.ok(),
         "GPU-b"
     );
-    bed.open_gate(share);
-    bed.wait(share).assert_ended("OUT_OF_MEMORY", "over its 2 GiB limit");
-    bed.release(slice);
-    until("its slice is destroyed", || bed.live("instance").is_empty());
-    bed.simulate(&format!("{facts}xid GPU-a 119"));
-    bed.wait(whole).assert_ended("NODE_FAIL", "XID 119");
-    assert_has(bed.gpus().text("/gpus/2/reason"), "XID 119 under job 1");
+    fixture.open_gate(share);
+    fixture.wait(share).assert_ended("OUT_OF_MEMORY", "over its 2 GiB limit");
+    fixture.release(slice);
+    until("its slice is destroyed", || fixture.live("instance").is_empty());
+    fixture.simulate(&format!("{facts}xid GPU-a 119"));
+    fixture.wait(whole).assert_ended("NODE_FAIL", "XID 119");
+    assert_has(fixture.gpus().text("/gpus/2/reason"), "XID 119 under job 1");
 }
 
 fn jobs_and_steps_under_slurm_go_on() {
@@ -177,7 +177,7 @@ fn jobs_and_steps_under_slurm_go_on() {
         absent: &["n1"],
         ..Layout::default()
     });
-    install_release(&cluster.bed);
+    install_release(&cluster.fixture);
     cluster.start_node("n1");
     cluster.await_node("n1", "idle");
     let card = "srun -Q printenv JOBFENCE_GPUS";
@@ -190,9 +190,9 @@ fn jobs_and_steps_under_slurm_go_on() {
     assert_eq!(srun.line(), "up");
 
     cluster.stop("n1", SIGTERM);
-    cluster.bed.open_gate(ends_meanwhile);
+    cluster.fixture.open_gate(ends_meanwhile);
     cluster.await_output(ends_meanwhile, "done");
-    install(&cluster.bed, env!("CARGO_BIN_EXE_jobfence"));
+    install(&cluster.fixture, env!("CARGO_BIN_EXE_jobfence"));
     cluster.start_node("n1");
     assert_eq!(cluster.ending(ends_meanwhile), "FAILED 3:0");
     srun.send("still here");
@@ -200,7 +200,7 @@ fn jobs_and_steps_under_slurm_go_on() {
     assert_eq!(cluster.alice("srun -Q --gres gpu:1 printenv JOBFENCE_GPUS").ok(), "GPU-a");
     cluster.root(&format!("scancel {cancelled}"));
     assert_has(cluster.ending(cancelled), "CANCELLED");
-    cluster.bed.open_gate(runs_on);
+    cluster.fixture.open_gate(runs_on);
     cluster.assert_completes(runs_on, "GPU-b\nready\nGPU-b");
     cluster.await_node("n1", "idle");
     assert_eq!(cluster.root("sort log | xargs"), "1 2 3 4 5");

@@ -12,16 +12,16 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Signatu
 use tokio::sync::Mutex;
 
 use super::files::Certificate;
+use crate::api::allowed_users::AllowedUsers;
 use crate::api::error::ApiError;
 use crate::api::limits::Allowance;
-use crate::api::mandate::Mandate;
 use crate::config::{self, TlsClient};
 
-const MANDATE_FRESH_FOR: Duration = Duration::from_secs(30);
+const ALLOWED_USERS_FRESH_FOR: Duration = Duration::from_secs(30);
 /// Long enough for the requests that queued behind a failed lookup to share its answer.
 const FAILURE_FRESH_FOR: Duration = Duration::from_secs(1);
 
-type Lookup = Result<Arc<Mandate>, ApiError>;
+type Lookup = Result<Arc<AllowedUsers>, ApiError>;
 
 pub struct Client {
     pub config: TlsClient,
@@ -37,7 +37,7 @@ impl Client {
         Self { config, certificate, allowance, known: Mutex::default() }
     }
 
-    pub async fn mandate(&self) -> Lookup {
+    pub async fn allowed_users(&self) -> Lookup {
         // Held throughout, so that a client has one helper process at a time.
         let mut known = self.known.lock().await;
         if let Some((lookup, stale_at)) = &*known
@@ -45,8 +45,8 @@ impl Client {
         {
             return lookup.clone();
         }
-        let lookup = Mandate::look_up(&self.config).await.map(Arc::new);
-        let fresh_for = if lookup.is_ok() { MANDATE_FRESH_FOR } else { FAILURE_FRESH_FOR };
+        let lookup = AllowedUsers::look_up(&self.config).await.map(Arc::new);
+        let fresh_for = if lookup.is_ok() { ALLOWED_USERS_FRESH_FOR } else { FAILURE_FRESH_FOR };
         *known = Some((lookup.clone(), Instant::now() + fresh_for));
         lookup
     }

@@ -77,7 +77,7 @@ impl Credentials {
     pub async fn unfit_users(&self) -> Vec<String> {
         let mut complaints = Vec::new();
         for client in &self.clients.all {
-            complaints.extend(client.mandate().await.err().map(|error| error.message));
+            complaints.extend(client.allowed_users().await.err().map(|error| error.message));
         }
         complaints
     }

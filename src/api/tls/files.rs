@@ -23,13 +23,13 @@ pub struct Certificate {
 }
 
 pub fn read_certificate(path: &Path) -> anyhow::Result<Certificate> {
-    const MEND: &str = "it holds no PEM certificate; make one with `openssl req -x509`";
+    const FIX: &str = "it holds no PEM certificate; make one with `openssl req -x509`";
     let (text, _) = read_trusted(path)?;
     let mut chain = CertificateDer::pem_slice_iter(&text);
-    let der = chain.next().context(MEND)?.context(MEND)?;
+    let der = chain.next().context(FIX)?.context(FIX)?;
     ParsedCertificate::try_from(&der)
         .context("it must be of X.509 version 3; make one with `openssl req -x509`")?;
-    let parsed = x509_cert::Certificate::from_der(&der).context(MEND)?;
+    let parsed = x509_cert::Certificate::from_der(&der).context(FIX)?;
     let validity = parsed.tbs_certificate().validity();
     let moment =
         |time: x509_cert::time::Time| Timestamp::UNIX_EPOCH.saturating_add(time.to_unix_duration());

@@ -9,8 +9,8 @@ use tokio::task::AbortHandle;
 use crate::api::bucket::Bucket;
 use crate::job::Span;
 
-const MOST_AT_ONCE: usize = 64;
-const PATIENCE: Span = Span::seconds(10);
+const MAX_CONCURRENT: usize = 64;
+const TIMEOUT: Span = Span::seconds(10);
 const LINES_PER_SECOND: u32 = 1;
 
 pub struct Handshakes {
@@ -28,8 +28,8 @@ impl Handshakes {
         self.make_room();
         let log = self.log.clone();
         let task = tokio::spawn(async move {
-            if tokio::time::timeout(PATIENCE.0, work).await.is_err() {
-                log.note(from, &format!("it was not admitted within {PATIENCE}"));
+            if tokio::time::timeout(TIMEOUT.0, work).await.is_err() {
+                log.note(from, &format!("it was not admitted within {TIMEOUT}"));
             }
         });
         self.unfinished.push((from, task.abort_handle()));
@@ -39,7 +39,7 @@ impl Handshakes {
     /// So the host with the most loses its oldest.
     fn make_room(&mut self) {
         self.unfinished.retain(|(_, task)| !task.is_finished());
-        if self.unfinished.len() < MOST_AT_ONCE {
+        if self.unfinished.len() < MAX_CONCURRENT {
             return;
         }
         let hosts = || self.unfinished.iter().map(|(from, _)| from.ip());
@@ -48,7 +48,7 @@ impl Handshakes {
         {
             let (from, task) = self.unfinished.remove(index);
             task.abort();
-            self.log.note(from, &format!("it gave way, since {MOST_AT_ONCE} were unfinished"));
+            self.log.note(from, &format!("it gave way, since {MAX_CONCURRENT} were unfinished"));
         }
     }
 }

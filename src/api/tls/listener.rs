@@ -27,7 +27,7 @@ use crate::api::limits::Seat;
 use crate::api::peer::Identity;
 use crate::config;
 
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(1);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct TlsListener {
     listener: std::net::TcpListener,
@@ -96,7 +96,9 @@ impl Door {
             return self.log.note(from, "it is no known client");
         };
         match client.allowance.connect().map_err(too_many_connections) {
-            Ok(seat) => drop(tokio::spawn(attend(stream, client.clone(), seat, self.router))),
+            Ok(seat) => {
+                drop(tokio::spawn(wait_for_helper(stream, client.clone(), seat, self.router)))
+            }
             Err(Ok(answer)) => part_with(stream, &answer).await,
             Err(Err(error)) => self.log.note(from, &error.to_string()),
         }
@@ -104,9 +106,14 @@ impl Door {
 }
 
 /// No connection outlasts its certificate, though an event stream has no end of its own.
-async fn attend(stream: TlsStream<TcpStream>, client: Arc<Client>, seat: Seat, router: Router) {
+async fn wait_for_helper(
+    stream: TlsStream<TcpStream>,
+    client: Arc<Client>,
+    seat: Seat,
+    router: Router,
+) {
     let left = Timestamp::now().duration_until(client.certificate.valid_until);
-    let identify = || async { client.mandate().await.map(Identity::Remote) };
+    let identify = || async { client.allowed_users().await.map(Identity::Remote) };
     let conversation = converse(stream, seat, router, identify);
     if tokio::time::timeout(left.try_into().unwrap_or_default(), conversation).await.is_err() {
         tracing::warn!("hung up on client {}, whose certificate has expired", client.config.name);
@@ -120,7 +127,7 @@ async fn part_with(mut stream: impl AsyncRead + AsyncWrite + Unpin, last_words: 
         stream.shutdown().await?;
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
     };
-    if let Ok(Err(error)) = tokio::time::timeout(FAREWELL_PATIENCE, farewell).await {
+    if let Ok(Err(error)) = tokio::time::timeout(SHUTDOWN_TIMEOUT, farewell).await {
         tracing::debug!("a refused connection ended: {error}");
     }
 }

@@ -187,10 +187,10 @@ impl FromStr for Minutes {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let mend = "write minutes, M:S, H:M:S, D-H, D-H:M, D-H:M:S or UNLIMITED";
-        let TimeLimit(span) = text.parse().ok().context(mend)?;
+        let fix = "write minutes, M:S, H:M:S, D-H, D-H:M, D-H:M:S or UNLIMITED";
+        let TimeLimit(span) = text.parse().ok().context(fix)?;
         // `2h` would work here, and then fail on a cluster.
-        ensure!(span.is_none() || !text.contains(|c: char| c.is_alphabetic() || c == '.'), mend);
+        ensure!(span.is_none() || !text.contains(|c: char| c.is_alphabetic() || c == '.'), fix);
         Ok(Self(TimeLimit(span.map(|span| Span::seconds(span.0.as_secs().next_multiple_of(60))))))
     }
 }

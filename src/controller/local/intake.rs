@@ -9,7 +9,7 @@ use crate::job::{
 use crate::node::{Accepted, Caller, Error, Result, Submission};
 
 /// A dependency may have thousands of terms.
-const MOST_NOTES: usize = 8;
+const MAX_NOTES: usize = 8;
 
 fn blame_if(is_rewritten: bool) -> fn(Error) -> Error {
     if is_rewritten { blame } else { std::convert::identity }
@@ -90,7 +90,7 @@ impl Local {
                 (Some(task), _) => terms.push(Term::On(condition, task)),
                 (None, Condition::Started { .. } | Condition::Ended) => {
                     let note = || format!("there is no job {target}, so {term} counts as met");
-                    notes.extend((notes.len() < MOST_NOTES).then(note));
+                    notes.extend((notes.len() < MAX_NOTES).then(note));
                     is_met |= needs_one;
                 }
                 (None, _) => {

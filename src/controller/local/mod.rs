@@ -22,12 +22,12 @@ use crate::config::{self, Config};
 use crate::job::{JobChange, JobId, Report, Spec};
 use crate::node::{self, Accepted, Caller, Node, Wait};
 use mirror::Mirror;
-use queue::{Move, Pool, Queue, Refusal, Snag};
+use queue::{Move, Pool, Queue, Refusal, StartBlocker};
 
 /// A full disk, say, clears without any event.
-const RETRY_AFTER_TROUBLE: Duration = Duration::from_secs(2);
+const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// Begin times are on the wall clock, which can be set.
-const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+const MAX_SLEEP: Duration = Duration::from_secs(10);
 
 pub struct Local {
     node: Node,
@@ -41,7 +41,7 @@ pub struct Local {
 struct Remains {
     /// Each with the job that it makes way for.
     victims: Vec<(JobId, JobId)>,
-    had_trouble: bool,
+    had_failure: bool,
 }
 
 impl Local {
@@ -76,9 +76,9 @@ impl Local {
             match next {
                 Move::Start(id) => {
                     let Some(wait) = self.node.start(id).await? else { continue };
-                    if let Wait::Trouble(error) = &wait {
+                    if let Wait::Failure(error) = &wait {
                         tracing::error!(job = %id, "{error}");
-                        remains.had_trouble = true;
+                        remains.had_failure = true;
                     }
                     moves = self.queue().refused(id, wait.into(), Timestamp::now());
                 }
@@ -97,7 +97,7 @@ impl Local {
         let reason = format!("the job was preempted by job {by}");
         if let Err(error) = self.node.preempt(victim, reason).await {
             tracing::warn!(job = %victim, "cannot preempt it: {error}");
-            tokio::time::sleep(RETRY_AFTER_TROUBLE).await;
+            tokio::time::sleep(RETRY_AFTER_FAILURE).await;
             self.queue().stays(victim);
         }
     }
@@ -106,12 +106,12 @@ impl Local {
 impl From<Wait> for Refusal {
     fn from(wait: Wait) -> Self {
         let snag = match wait {
-            Wait::Resources(_) => Snag::Taken,
-            Wait::Survey | Wait::Carving => Snag::Preparing,
+            Wait::Resources(_) => StartBlocker::Taken,
+            Wait::GpuScan | Wait::SliceCreation => StartBlocker::Preparing,
             Wait::Withheld(_) | Wait::Fabric(_) | Wait::Disk { .. } | Wait::Memory { .. } => {
-                Snag::Withheld
+                StartBlocker::Withheld
             }
-            Wait::Drained(_) | Wait::Health | Wait::Trouble(_) => Snag::Closed,
+            Wait::Drained(_) | Wait::Health | Wait::Failure(_) => StartBlocker::Closed,
         };
         Self { snag, reason: wait.to_string() }
     }
@@ -128,18 +128,17 @@ impl Controller for Local {
             let mut remains = Remains::default();
             if let Err(error) = self.walk_the_line(&mut remains).await {
                 tracing::error!("{error}");
-                remains.had_trouble = true;
+                remains.had_failure = true;
             }
             preemptions
                 .extend(remains.victims.into_iter().map(|(victim, by)| self.preempt(victim, by)));
-            if remains.had_trouble {
-                tokio::time::sleep(RETRY_AFTER_TROUBLE).await;
+            if remains.had_failure {
+                tokio::time::sleep(RETRY_AFTER_FAILURE).await;
                 self.queue().begin_again();
                 continue;
             }
             let due = self.queue().due().map(|at| at.duration_since(Timestamp::now()));
-            let pause =
-                due.map(|left| Duration::try_from(left).unwrap_or_default().min(LONGEST_SLEEP));
+            let pause = due.map(|left| Duration::try_from(left).unwrap_or_default().min(MAX_SLEEP));
             tokio::select! {
                 changed = changes.changed() => changed.context("the node has stopped")?,
                 Some(()) = preemptions.next() => {}
@@ -168,9 +167,11 @@ impl Controller for Local {
         self.mirror.catch_up().await?;
         let (queue, now) = (self.queue(), Timestamp::now());
         for job in jobs {
-            job.standing = queue.standing(job, now);
-            if let Some(standing) = job.standing.as_ref().filter(|_| job.started_at.is_none()) {
-                job.verdict.reason.clone_from(&standing.reason);
+            job.pending_reason = queue.pending_reason(job, now);
+            if let Some(pending_reason) =
+                job.pending_reason.as_ref().filter(|_| job.started_at.is_none())
+            {
+                job.verdict.reason.clone_from(&pending_reason.reason);
             }
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::queue::Need;
 use crate::config::Queue;
 use crate::config::queue::Limits;
-use crate::job::{Bytes, Invalid, Request, Spec, Ticket};
+use crate::job::{Bytes, Invalid, QueueAttributes, Request, Spec};
 use crate::node::Supply;
 
 fn unknown<T>(field: &str, name: &str, known: &BTreeMap<String, T>) -> Invalid {
@@ -109,13 +109,13 @@ pub fn cpus_within_limits(
 }
 
 fn tightest_limits(config: &Queue, spec: &Spec, user: &str) -> Limits {
-    let ticket = Ticket::of(spec);
-    let mem = config.partitions.get(&ticket.partition).and_then(|found| found.max_mem);
+    let attributes = QueueAttributes::of(spec);
+    let mem = config.partitions.get(&attributes.partition).and_then(|found| found.max_mem);
     let all = [
         Some(Limits { mem, cpus: None, gpus: None }),
         Some(config.limits_of(user)),
-        ticket.account.and_then(|name| Some(config.accounts.get(&name)?.limits())),
-        ticket.qos.and_then(|name| Some(config.qos.get(&name)?.limits())),
+        attributes.account.and_then(|name| Some(config.accounts.get(&name)?.limits())),
+        attributes.qos.and_then(|name| Some(config.qos.get(&name)?.limits())),
     ];
     let all = || all.iter().flatten();
     Limits {
@@ -133,16 +133,16 @@ pub fn check(
     user: &str,
     supply: &Supply,
 ) -> Result<(), Invalid> {
-    let ticket = Ticket::of(spec);
-    let most = config.partitions.get(&ticket.partition).and_then(|found| found.max_mem);
+    let attributes = QueueAttributes::of(spec);
+    let most = config.partitions.get(&attributes.partition).and_then(|found| found.max_mem);
     if let Some(most) = most.filter(|most| request.memory_bytes > *most) {
         let problem = format!(
             "{} is too much; the partition {} allows {most}",
-            request.memory_bytes, ticket.partition
+            request.memory_bytes, attributes.partition
         );
         return Err(Invalid::new("mem", problem));
     }
-    Need::of(request, user, &ticket, config, supply).excess().map_or(Ok(()), |claim| {
+    Need::of(request, user, &attributes, config, supply).excess().map_or(Ok(()), |claim| {
         Err(Invalid::new(
             claim.field(),
             format!("the job could never run: {}", claim.hopelessness()),

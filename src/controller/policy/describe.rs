@@ -128,7 +128,8 @@ pub fn job_in_full(report: &Report, node: &Capacity) -> Job {
 }
 
 pub fn job(summary: &Summary, node: &Capacity) -> Job {
-    let (request, ticket, standing) = (&summary.requested, &summary.queue, &summary.standing);
+    let (request, attributes, pending_reason) =
+        (&summary.requested, &summary.queue, &summary.pending_reason);
     let requested = View {
         cpu_count: request.cpu.share().map_or(0, |share| share.cpus_needed()),
         memory_bytes: request.memory_bytes.0,
@@ -139,32 +140,33 @@ pub fn job(summary: &Summary, node: &Capacity) -> Job {
     let nodes = if waits { Vec::new() } else { vec![node.name.clone()] };
     let time_limit = seconds(TimeLimit::from_seconds(request.time_limit_seconds));
     let due = summary.started_at.map_or(0, |start| unix_time(Some(start)) + time_limit);
-    let reason = standing.as_ref().filter(|_| waits).map(|standing| standing.code.clone());
+    let reason =
+        pending_reason.as_ref().filter(|_| waits).map(|pending_reason| pending_reason.code.clone());
     Job {
         job_id: summary.id.0,
         task_id: summary.id.0,
         r#type: BATCH,
         name: summary.name.clone(),
-        partition: ticket.partition.clone(),
+        partition: attributes.partition.clone(),
         uid: summary.uid.0,
         username: summary.user.clone(),
-        account: ticket.account.clone().unwrap_or_default(),
-        qos: ticket.qos.clone().unwrap_or_default(),
+        account: attributes.account.clone().unwrap_or_default(),
+        qos: attributes.qos.clone().unwrap_or_default(),
         time_limit,
         submit_time: unix_time(summary.submitted_at),
         end_time: if summary.ended_at.is_some() { unix_time(summary.ended_at) } else { due },
         elapsed_time: Span::coarse(summary.elapsed_seconds).0.as_secs(),
         node_num: 1,
-        extra_attr: extra_attr(ticket.comment.as_deref()),
+        extra_attr: extra_attr(attributes.comment.as_deref()),
         held: summary.held,
         status: status_code(summary.state),
         exit_code: summary.exit_code.unwrap_or(0).into(),
-        priority: standing.as_ref().map_or(0, |standing| standing.priority),
+        priority: pending_reason.as_ref().map_or(0, |pending_reason| pending_reason.priority),
         pending_reason: reason.unwrap_or_default(),
         craned_list: nodes.concat(),
         execution_node: nodes,
         exclusive: requested.cpu_count == node.total.cpu_count,
-        licenses_count: ticket.licenses.clone().unwrap_or_default().0,
+        licenses_count: attributes.licenses.clone().unwrap_or_default().0,
         req_res_view: requested.clone(),
         req_total_res_view: requested,
         alloc_res_view: allocated.clone(),

@@ -15,7 +15,7 @@ use crate::job::{Bytes, Span};
 
 /// The helper keeps the script's time itself. This is for starting it, and for reading the file.
 const GRACE: Duration = Duration::from_secs(10);
-const LONGEST_ANSWER: Bytes = Bytes::mib(32);
+const MAX_ANSWER: Bytes = Bytes::mib(32);
 
 /// `jobs` is awaited only if the script reads them. An error is the node's trouble, not the script's.
 pub async fn run(
@@ -27,10 +27,10 @@ pub async fn run(
     command.env_clear().envs(std::env::var_os("TZ").map(|zone| ("TZ", zone)));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let child = command.spawn().context("cannot start its helper")?;
-    let patience = Span(task.script.timeout.0 + GRACE);
-    tokio::time::timeout(patience.0, converse(child, task, jobs))
+    let timeout = Span(task.script.timeout.0 + GRACE);
+    tokio::time::timeout(timeout.0, converse(child, task, jobs))
         .await
-        .unwrap_or_else(|_| Ok(failed(format!("it gave no answer in {patience}"))))
+        .unwrap_or_else(|_| Ok(failed(format!("it gave no answer in {timeout}"))))
 }
 
 async fn converse(
@@ -39,14 +39,14 @@ async fn converse(
     jobs: impl Future<Output = anyhow::Result<Vec<Job>>>,
 ) -> anyhow::Result<(Ending, Transcript)> {
     let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
-    let mut output = BufReader::new(output.take(LONGEST_ANSWER.0));
+    let mut output = BufReader::new(output.take(MAX_ANSWER.0));
     let mut jobs = Some(jobs);
     send(&mut input, task).await?;
     loop {
         let mut line = Vec::new();
         output.read_until(b'\n', &mut line).await?;
         if output.get_ref().limit() == 0 {
-            return Ok(failed(format!("the job that it made is larger than {LONGEST_ANSWER}")));
+            return Ok(failed(format!("the job that it made is larger than {MAX_ANSWER}")));
         }
         if !line.ends_with(b"\n") {
             let end = child.wait_with_output().await?;

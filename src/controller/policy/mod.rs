@@ -52,7 +52,7 @@ impl<T: Future<Output = anyhow::Result<Vec<Summary>>>> LiveJobs for T {}
 pub enum Refusal {
     #[error("the site's policy rejects this")]
     Rejected { code: String },
-    #[error("the site's policy failed, which its admin must mend: {0}")]
+    #[error("the site's policy failed, which its admin must fix: {0}")]
     Failed(String),
     #[error("the site's policy made this invalid: {0}")]
     Spoilt(Invalid),

@@ -6,7 +6,9 @@ use jiff::Timestamp;
 
 use super::describe::Attributes;
 use super::records::{Devices, GPU, JobDesc, UNLIMITED_SECONDS, View};
-use crate::job::{Bytes, GpuRequest, Gres, Invalid, JobChange, Licences, Spec, Ticket, TimeLimit};
+use crate::job::{
+    Bytes, GpuRequest, Gres, Invalid, JobChange, Licences, QueueAttributes, Spec, TimeLimit,
+};
 
 /// The new value of a field, if the script changed it.
 macro_rules! changed {
@@ -56,7 +58,7 @@ pub fn spec(
 }
 
 /// A change as a spec that holds nothing else, but for the CPUs that its figures are multiplied by.
-pub fn spec_of_change(change: &JobChange, job: &Ticket) -> Spec {
+pub fn spec_of_change(change: &JobChange, job: &QueueAttributes) -> Spec {
     let mut base = Spec::default();
     if change.cpus_per_task.or(change.ntasks).is_some() || change.mem_per_cpu.is_some() {
         (base.cpus_per_task, base.ntasks) = (job.cpus_per_task, job.ntasks);

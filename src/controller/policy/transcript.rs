@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::printable;
 
-const MOST_LOG_LINES: usize = 500;
+const MAX_LOG_LINES: usize = 500;
 /// Half of the notes that a report holds.
-const MOST_MESSAGES: usize = 8;
-const LONGEST_LINE: usize = 500;
+const MAX_MESSAGES: usize = 8;
+const MAX_LINE: usize = 500;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,8 +33,8 @@ pub struct Transcript {
 impl Transcript {
     pub fn log(&mut self, severity: Severity, text: &str) {
         let text = match self.log.len() {
-            ..MOST_LOG_LINES => one_line(text),
-            MOST_LOG_LINES => format!("lines after the first {MOST_LOG_LINES} are left out"),
+            ..MAX_LOG_LINES => one_line(text),
+            MAX_LOG_LINES => format!("lines after the first {MAX_LOG_LINES} are left out"),
             _ => return,
         };
         self.log.push(LogLine { severity, text });
@@ -43,7 +43,7 @@ impl Transcript {
     /// The last lines are kept, since the reason for a rejection comes last.
     pub fn tell_user(&mut self, text: &str) {
         for line in text.lines().filter(|line| !line.trim().is_empty()) {
-            if self.messages.len() == MOST_MESSAGES {
+            if self.messages.len() == MAX_MESSAGES {
                 self.messages.remove(0);
             }
             self.messages.push(one_line(line));
@@ -52,7 +52,7 @@ impl Transcript {
 }
 
 pub fn one_line(text: &str) -> String {
-    match text.char_indices().nth(LONGEST_LINE) {
+    match text.char_indices().nth(MAX_LINE) {
         Some((end, _)) => printable(&text[..end]) + "…",
         None => printable(text),
     }
@@ -69,9 +69,9 @@ mod tests {
             said.log(Severity::Info, &"é\n".repeat(count));
             said.tell_user(&format!("first\nmessage {count}"));
         }
-        assert_eq!(said.log.len(), MOST_LOG_LINES + 1);
-        assert_eq!(said.log[400].text, "é\\n".repeat(LONGEST_LINE / 2) + "…");
-        assert_eq!(said.messages.len(), MOST_MESSAGES);
+        assert_eq!(said.log.len(), MAX_LOG_LINES + 1);
+        assert_eq!(said.log[400].text, "é\\n".repeat(MAX_LINE / 2) + "…");
+        assert_eq!(said.messages.len(), MAX_MESSAGES);
         assert_eq!(said.messages.last().unwrap(), "message 1000");
     }
 }

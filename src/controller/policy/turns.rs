@@ -8,9 +8,9 @@ use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, SemaphorePermit};
 
 use crate::job::{Span, Uid};
 
-const MOST_AT_ONCE: usize = 4;
+const MAX_CONCURRENT: usize = 4;
 /// Both waits and the longest run must fit in the minute that a client waits.
-const PATIENCE: Span = Span::seconds(15);
+const TIMEOUT: Span = Span::seconds(15);
 
 pub struct Turns {
     places: Semaphore,
@@ -21,7 +21,7 @@ pub type UserTurn = OwnedMutexGuard<()>;
 
 impl Turns {
     pub fn new() -> Self {
-        Self { places: Semaphore::new(MOST_AT_ONCE), users: Mutex::default() }
+        Self { places: Semaphore::new(MAX_CONCURRENT), users: Mutex::default() }
     }
 
     /// One at a time, so that jobs that make the script hang delay only their own user.
@@ -40,8 +40,8 @@ impl Turns {
 }
 
 async fn patiently<T>(wait: impl Future<Output = T>) -> anyhow::Result<T> {
-    let waited = tokio::time::timeout(PATIENCE.0, wait).await.ok();
-    waited.with_context(|| format!("it has been busy for {PATIENCE}; try again"))
+    let waited = tokio::time::timeout(TIMEOUT.0, wait).await.ok();
+    waited.with_context(|| format!("it has been busy for {TIMEOUT}; try again"))
 }
 
 #[cfg(test)]
@@ -56,7 +56,7 @@ mod tests {
         let users = [1, 1, 2].map(|uid| turns.of_user(Uid(uid)).now_or_never());
         assert_eq!(users.each_ref().map(Option::is_some), [true, false, true]);
         let places = [(); 5].map(|()| turns.place().now_or_never());
-        assert_eq!(places.iter().flatten().count(), MOST_AT_ONCE);
+        assert_eq!(places.iter().flatten().count(), MAX_CONCURRENT);
         drop((users, places));
         assert!(turns.of_user(Uid(1)).await.is_ok() && turns.place().await.is_ok());
     }

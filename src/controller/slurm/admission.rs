@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use tokio::sync::{MutexGuard, oneshot};
 
-use super::agent::{Agent, LOOK_AGAIN};
+use super::agent::{Agent, POLL_INTERVAL};
 use super::allocation::{Allocation, given};
 use super::launch::Launch;
 use super::records::{self, Ending, Entry, Record, Run, Slot, Step};
@@ -11,7 +11,7 @@ use super::refusal::Refusal;
 use super::requests::Request;
 use super::srun::Translation;
 use super::wire::numbers::{code, step};
-use super::wire::{BatchLaunch, Claims, Credential, PrologLaunch, StepLaunch, Text, encode};
+use super::wire::{BatchLaunch, Credential, JobCredential, PrologLaunch, StepLaunch, Text, encode};
 use super::{batch, lacking, munge};
 use crate::job::{Cause, StepId, TaskSet, Uid, printable};
 use crate::launch::Account;
@@ -21,7 +21,7 @@ use crate::node::{self, Assignment};
 const NO_USER: [u32; 2] = [99, u32::MAX];
 
 /// Of a job's steps that its supervisor has yet to get. It takes no order above 32 MiB.
-const MOST_ORDER_BYTES: usize = 24 << 20;
+const MAX_TASK_SET_BYTES: usize = 24 << 20;
 
 /// A change to a job's record. Nothing of it takes effect unless all of it is journalled.
 struct Change<'a> {
@@ -35,27 +35,27 @@ struct Change<'a> {
 
 impl Change<'_> {
     async fn commit(mut self, agent: &Agent, step: Option<(Step, TaskSet)>) -> Result<(), Refusal> {
-        let (job, mut memos) = (self.slot.job, Vec::new());
-        if let Some((step, order)) = &step {
-            self.run.has_main_step |= order.id == StepId::MAIN;
-            self.run.steps.insert(order.id, step.clone());
-            let memo = records::order_memo(job, order.id, Some(order))?;
-            let waiting: usize = self.entry.orders.values().map(TaskSet::weight).sum();
-            if waiting + memo.1.as_ref().map_or(0, String::len) > MOST_ORDER_BYTES {
+        let (job, mut controller_state) = (self.slot.job, Vec::new());
+        if let Some((step, task_set)) = &step {
+            self.run.has_main_step |= task_set.id == StepId::MAIN;
+            self.run.steps.insert(task_set.id, step.clone());
+            let state_entry = records::task_set_entry(job, task_set.id, Some(task_set))?;
+            let waiting: usize = self.entry.task_sets.values().map(TaskSet::weight).sum();
+            if waiting + state_entry.1.as_ref().map_or(0, String::len) > MAX_TASK_SET_BYTES {
                 return Err(Refusal::malformed(
                     "the script and environments of the job's starting steps are too large",
                 ));
             }
-            memos.push(memo);
+            controller_state.push(state_entry);
         }
         self.record.run = Some(self.run);
-        memos.push(self.record.memo(job)?);
+        controller_state.push(self.record.state_entry(job)?);
         match self.assignment {
-            Some(assignment) => agent.node.assign(assignment, memos).await?,
-            None => agent.node.set_memos(memos).await?,
+            Some(assignment) => agent.node.assign(assignment, controller_state).await?,
+            None => agent.node.set_controller_state(controller_state).await?,
         }
         self.entry.record = self.record;
-        self.entry.orders.extend(step.map(|(_, order)| (order.id, order)));
+        self.entry.task_sets.extend(step.map(|(_, task_set)| (task_set.id, task_set)));
         self.slot.wake.notify_one();
         Ok(())
     }
@@ -63,9 +63,10 @@ impl Change<'_> {
 
 impl Agent {
     pub async fn launch_prolog(&self, message: PrologLaunch) -> Result<(), Refusal> {
-        let launch =
-            self.read_launch(&message.credential.claims, "allocation", &message.directory).await?;
-        let slot = self.jobs.find_or_add(launch.claims.step.job);
+        let launch = self
+            .read_launch(&message.credential.job_credential, "allocation", &message.directory)
+            .await?;
+        let slot = self.jobs.find_or_add(launch.job_credential.step.job);
         let mut change = self.begin_change(&slot, &launch).await?;
         (change.run.owes_prolog, change.run.owes_extern_step) =
             (true, launch.view.site.has_extern_step);
@@ -74,16 +75,20 @@ impl Agent {
 
     pub async fn launch_batch(&self, message: BatchLaunch) -> Result<(), Refusal> {
         let launch = self
-            .read_launch(&message.credential.claims, &batch::job_name(&message), &message.directory)
+            .read_launch(
+                &message.credential.job_credential,
+                &batch::job_name(&message),
+                &message.directory,
+            )
             .await?;
-        let slot = self.jobs.find_or_add(launch.claims.step.job);
+        let slot = self.jobs.find_or_add(launch.job_credential.step.job);
         let change = self.begin_change(&slot, &launch).await?;
         // The controller has missed our answer.
         if change.run.has_main_step {
             return Ok(());
         }
-        let order = batch::step(&message, &launch, change.run.refusal.as_deref())?;
-        change.commit(self, Some((Step { number: step::BATCH, srun: None }, order))).await
+        let task_set = batch::step(&message, &launch, change.run.refusal.as_deref())?;
+        change.commit(self, Some((Step { number: step::BATCH, srun: None }, task_set))).await
     }
 
     /// Returns once the tasks have started, or failed to, or srun must not be kept waiting any longer.
@@ -92,17 +97,17 @@ impl Agent {
         if let Some(why) = lacking::for_step(&message) {
             return Err(Refusal::unsupported(why));
         }
-        let claims = &message.credential.claims;
+        let job_credential = &message.credential.job_credential;
         self.check_signature(&message.credential).await?;
-        request.ensure_from(Uid(claims.uid))?;
+        request.ensure_from(Uid(job_credential.uid))?;
         // A job that is already running keeps the node, but its new steps would skip the plugin too.
         if let Some(why) = self.required_plugin().await {
             return Err(Refusal::unsupported(why));
         }
-        let is_its_own = (claims.step.job, claims.step.step)
+        let is_its_own = (job_credential.step.job, job_credential.step.step)
             == (message.step.job, message.step.step)
-            && claims.step.step != step::BATCH;
-        let id = records::step_id(claims.step.step).filter(|_| is_its_own);
+            && job_credential.step.step != step::BATCH;
+        let id = records::step_id(job_credential.step.step).filter(|_| is_its_own);
         let id = id.ok_or_else(|| {
             Refusal::new(code::BAD_CREDENTIAL, "the credential is for another step")
         })?;
@@ -111,21 +116,22 @@ impl Agent {
             .iter()
             .find_map(|entry| entry.bytes().strip_prefix(b"SLURM_JOB_NAME="))
             .unwrap_or(b"srun");
-        let launch =
-            self.read_launch(claims, &String::from_utf8_lossy(name), &message.directory).await?;
+        let launch = self
+            .read_launch(job_credential, &String::from_utf8_lossy(name), &message.directory)
+            .await?;
         let translation =
             Translation::new(&message, &launch, request.origin.ip()).map_err(Refusal::malformed)?;
         let step = Step {
-            number: claims.step.step,
+            number: job_credential.step.step,
             srun: Some(translation.srun().map_err(Refusal::malformed)?),
         };
-        let order = translation.step(id).map_err(Refusal::malformed)?;
+        let task_set = translation.step(id).map_err(Refusal::malformed)?;
 
-        let (slot, site) = (self.jobs.find_or_add(claims.step.job), &launch.view.site);
+        let (slot, site) = (self.jobs.find_or_add(job_credential.step.job), &launch.view.site);
         let mut change = self.begin_change(&slot, &launch).await?;
         change.record.spend(
-            claims.step.step,
-            claims.created,
+            job_credential.step.step,
+            job_credential.created,
             Timestamp::now().as_second(),
             site.credential_lifetime,
         )?;
@@ -137,7 +143,7 @@ impl Agent {
         }
         let (asker, answer) = oneshot::channel();
         change.entry.askers.insert(id, asker);
-        change.commit(self, Some((step, order))).await?;
+        change.commit(self, Some((step, task_set))).await?;
         // After that, a failure reaches srun as a message of its own.
         match tokio::time::timeout(site.message_timeout / 2, answer).await {
             Ok(Ok(answer)) => answer,
@@ -149,9 +155,10 @@ impl Agent {
     async fn check_signature(&self, credential: &Credential) -> Result<(), Refusal> {
         let site = self.site();
         // munged may have decoded it for another node on this host; replay is the record's to catch.
-        match munge::open(&site.seal.socket, &credential.signature).await {
+        match munge::decode_token(&site.munge.socket, &credential.signature).await {
             Ok(token)
-                if site.is_privileged(token.uid) && token.payload == encode(&credential.claims) =>
+                if site.is_privileged(token.uid)
+                    && token.payload == encode(&credential.job_credential) =>
             {
                 Ok(())
             }
@@ -171,27 +178,27 @@ impl Agent {
 
     async fn read_launch<'a>(
         &self,
-        claims: &'a Claims,
+        job_credential: &'a JobCredential,
         name: &str,
         directory: &Text,
     ) -> Result<Launch<'a>, Refusal> {
         let view = self.view();
-        if NO_USER.contains(&claims.uid) || claims.gid == u32::MAX {
+        if NO_USER.contains(&job_credential.uid) || job_credential.gid == u32::MAX {
             return Err(Refusal::new(code::BAD_CREDENTIAL, "the credential names no user"));
         }
         let directory = given(directory)
             .filter(|path| path.as_path().is_absolute() && path.as_bytes().len() < 4000);
-        let (uid, gid) = (Uid(claims.uid), claims.gid);
-        let account = match (given(&claims.home), given(&claims.shell)) {
-            (Some(home), Some(shell)) if !claims.user.is_empty() => {
-                Account::vouched(uid, gid, claims.user.lossy(), home, shell)
+        let (uid, gid) = (Uid(job_credential.uid), job_credential.gid);
+        let account = match (given(&job_credential.home), given(&job_credential.shell)) {
+            (Some(home), Some(shell)) if !job_credential.user.is_empty() => {
+                Account::vouched(uid, gid, job_credential.user.lossy(), home, shell)
             }
             _ => self.node.account(uid, gid).await?,
         };
         Ok(Launch {
-            claims,
-            allocation: Allocation::of(claims, &view)?,
-            account: account.with_groups(claims.groups.clone()),
+            job_credential,
+            allocation: Allocation::of(job_credential, &view)?,
+            account: account.with_groups(job_credential.groups.clone()),
             name: printable(if name.is_empty() { "job" } else { name }).chars().take(200).collect(),
             directory: directory.unwrap_or_else(|| "/tmp".into()),
             view,
@@ -203,7 +210,7 @@ impl Agent {
         slot: &'a Slot,
         launch: &Launch<'_>,
     ) -> Result<Change<'a>, Refusal> {
-        let claims = launch.claims;
+        let job_credential = launch.job_credential;
         self.catch_up_on_drains().await;
         let entry = self.see_off_earlier_run(slot, launch).await?;
         let record = entry.record.clone();
@@ -219,10 +226,10 @@ impl Agent {
             (assignment.gpus, assignment.share) = (Vec::new(), None);
         }
         let run = Run::new(
-            Uid(claims.uid),
-            claims.restarts,
+            Uid(job_credential.uid),
+            job_credential.restarts,
             launch.allocation.position,
-            claims.start,
+            job_credential.start,
             refusal,
         );
         Ok(Change { slot, entry, record, run, assignment: Some(assignment) })
@@ -234,20 +241,22 @@ impl Agent {
         slot: &'a Slot,
         launch: &Launch<'_>,
     ) -> Result<MutexGuard<'a, Entry>, Refusal> {
-        let (claims, deadline) =
-            (launch.claims, tokio::time::Instant::now() + launch.view.site.message_timeout / 2);
+        let (job_credential, deadline) = (
+            launch.job_credential,
+            tokio::time::Instant::now() + launch.view.site.message_timeout / 2,
+        );
         loop {
             let entry = slot.entry.lock().await;
-            entry.record.ensure_not_revoked(claims.created)?;
+            entry.record.ensure_not_revoked(job_credential.created)?;
             let is_same = |run: &Run| {
-                (run.uid, run.restarts) == (Uid(claims.uid), claims.restarts)
+                (run.uid, run.restarts) == (Uid(job_credential.uid), job_credential.restarts)
                     && run.ending.is_none()
             };
             let Some(run) = entry.record.run.as_ref().filter(|run| !is_same(run)) else {
                 return Ok(entry);
             };
             // A credential from before that run is no reason to end it.
-            if claims.start <= run.start || tokio::time::Instant::now() >= deadline {
+            if job_credential.start <= run.start || tokio::time::Instant::now() >= deadline {
                 return Err(Refusal::new(
                     code::REVOKED,
                     "another attempt of the job is still on this node",
@@ -265,7 +274,7 @@ impl Agent {
                 };
                 self.change_run(slot, abort).await;
             }
-            tokio::time::sleep(LOOK_AGAIN).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }

@@ -11,7 +11,7 @@ use super::conf::Site;
 use super::gres::{GresOrder, Inventory};
 use super::link::Controllers;
 use super::records::{
-    Entry, Ledger, Record, Run, Slot, Stored, ToldDrain, gres_order_memo, order_memo,
+    Entry, JobTable, Record, Run, Slot, Stored, ToldDrain, gres_order_entry, task_set_entry,
 };
 use super::topology::Topology;
 use super::unsupported::Unsupported;
@@ -22,7 +22,7 @@ use crate::job::{JobId, StepId, Uid};
 use crate::node::{self, Node};
 
 /// For a request that waits for its job's task.
-pub const LOOK_AGAIN: Duration = Duration::from_millis(20);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The node as Slurm knows it. A request sees one view throughout.
 pub struct View {
@@ -36,7 +36,7 @@ pub struct Agent {
     pub own_config: tokio::sync::Mutex<Config>,
     pub gpu_timeout: Duration,
     pub view: watch::Sender<Arc<View>>,
-    pub jobs: Ledger,
+    pub jobs: JobTable,
     pub controllers: Controllers,
     pub tokens: Mutex<SeenTokens>,
     /// As the last registration's reply listed them.
@@ -58,13 +58,13 @@ impl Agent {
         own_config: Config,
         unsupported: Unsupported,
     ) -> anyhow::Result<Self> {
-        let stored = Stored::read(node.memos().await?)?;
+        let stored = Stored::read(node.controller_state().await?)?;
         let gres_order = match stored.gres_order {
             Some(order) => order,
             // Earlier releases went by minor, and the controller holds a job's GPUs by their places.
             None if stored.jobs.values().any(|job| job.record.run.is_some()) => GresOrder::Minor,
             None => {
-                node.set_memos(vec![gres_order_memo(GresOrder::PciAddress)?]).await?;
+                node.set_controller_state(vec![gres_order_entry(GresOrder::PciAddress)?]).await?;
                 GresOrder::PciAddress
             }
         };
@@ -75,7 +75,7 @@ impl Agent {
                 topology,
                 gres: Inventory::default(),
             })),
-            jobs: Ledger::new(stored.jobs),
+            jobs: JobTable::new(stored.jobs),
             controllers: Controllers::default(),
             tokens: Mutex::new(SeenTokens::new()),
             resources: Mutex::new(Resource::standard()),
@@ -104,17 +104,19 @@ impl Agent {
     /// A restart then only repeats a duty, or waits for the controller to repeat an order.
     pub async fn change_record<T>(&self, slot: &Slot, change: impl FnOnce(&mut Record) -> T) -> T {
         let mut entry = slot.entry.lock().await;
-        let Entry { record, orders, askers, told } = &mut *entry;
+        let Entry { record, task_sets, askers, told } = &mut *entry;
         let result = change(record);
         let is_kept =
             |id: &StepId| record.run.as_ref().is_some_and(|run| run.steps.contains_key(id));
         askers.retain(|id, _| is_kept(id));
         told.retain(is_kept);
-        let gone = orders
+        let gone = task_sets
             .extract_if(.., |id, _| !is_kept(id))
-            .map(|(id, _)| order_memo(slot.job, id, None));
-        let memos: node::Result<_> = gone.chain([record.memo(slot.job)]).collect();
-        if let Err(error) = async { self.node.set_memos(memos?).await }.await {
+            .map(|(id, _)| task_set_entry(slot.job, id, None));
+        let controller_state: node::Result<_> =
+            gone.chain([record.state_entry(slot.job)]).collect();
+        if let Err(error) = async { self.node.set_controller_state(controller_state?).await }.await
+        {
             tracing::warn!(job = slot.job, "a restart would forget a change to the job: {error}");
         }
         slot.wake.notify_one();
@@ -125,7 +127,7 @@ impl Agent {
         self.change_record(slot, |record| record.run.as_mut().map(change)).await;
     }
 
-    pub async fn log_order(&self, by: Uid, job: u32, what: &str) {
+    pub async fn log_request(&self, by: Uid, job: u32, what: &str) {
         // An order can come before its job, or long after it.
         let user = self.node.recorded(JobId(job.into())).await.ok().map(|job| job.user);
         tracing::info!(job, user, %by, "asked through Slurm to {what}");

@@ -7,7 +7,7 @@ use super::gres::SHARED;
 use super::hostlist;
 use super::refusal::Refusal;
 use super::wire::numbers::{code, step};
-use super::wire::{Claims, Grant, GresRecord, Text};
+use super::wire::{Grant, GresRecord, JobCredential, Text};
 use crate::job::{CpuSet, OsText};
 use crate::node::Fraction;
 
@@ -48,14 +48,15 @@ fn place_in(list: &Text, view: &View) -> Result<usize, Refusal> {
 }
 
 impl Allocation {
-    pub fn of(claims: &Claims, view: &View) -> Result<Self, Refusal> {
-        let position = place_in(&claims.job_nodes, view)?;
-        let cores =
-            |bitmap| claims.cores_at(position, bitmap).filter(|(_, cores)| !cores.is_empty());
-        let job_cores = cores(&claims.job_cores).ok_or_else(|| {
+    pub fn of(job_credential: &JobCredential, view: &View) -> Result<Self, Refusal> {
+        let position = place_in(&job_credential.job_nodes, view)?;
+        let cores = |bitmap| {
+            job_credential.cores_at(position, bitmap).filter(|(_, cores)| !cores.is_empty())
+        };
+        let job_cores = cores(&job_credential.job_cores).ok_or_else(|| {
             Refusal::new(code::BAD_CREDENTIAL, "the credential grants no core here")
         })?;
-        let job_cpu_count = claims.cpus.each().nth(position).map_or(1, u32::from);
+        let job_cpu_count = job_credential.cpus.each().nth(position).map_or(1, u32::from);
         let on = |(width, cores): &(usize, Vec<usize>)| Holding {
             cpus: view.topology.cpus_of(*width, cores),
             cpu_count: u32::try_from(job_cpu_count as usize * cores.len() / job_cores.1.len())
@@ -63,25 +64,25 @@ impl Allocation {
                 .max(1),
             ..Holding::default()
         };
-        let memory_place = if claims.step.step == step::BATCH { 0 } else { position };
+        let memory_place = if job_credential.step.step == step::BATCH { 0 } else { position };
         let mut job = Holding {
-            memory_mib: claims.job_memory.each().nth(memory_place).unwrap_or(0),
+            memory_mib: job_credential.job_memory.each().nth(memory_place).unwrap_or(0),
             ..on(&job_cores)
         };
-        job.take_gres(position, |id| claims.job_grants(id).collect());
-        if [step::BATCH, step::EXTERN, step::INTERACTIVE].contains(&claims.step.step) {
+        job.take_gres(position, |id| job_credential.job_grants(id).collect());
+        if [step::BATCH, step::EXTERN, step::INTERACTIVE].contains(&job_credential.step.step) {
             return Ok(Self { position, step: job.clone(), job });
         }
-        let memory = claims
+        let memory = job_credential
             .step_memory
             .each()
-            .nth(place_in(&claims.step_nodes, view)?)
+            .nth(place_in(&job_credential.step_nodes, view)?)
             .filter(|mib| *mib > 0);
         let mut step = Holding {
             memory_mib: memory.unwrap_or(job.memory_mib),
-            ..on(cores(&claims.step_cores).as_ref().unwrap_or(&job_cores))
+            ..on(cores(&job_credential.step_cores).as_ref().unwrap_or(&job_cores))
         };
-        step.take_gres(position, |id| claims.step_grants(id).collect());
+        step.take_gres(position, |id| job_credential.step_grants(id).collect());
         Ok(Self { position, job, step })
     }
 }

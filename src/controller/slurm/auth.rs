@@ -47,13 +47,13 @@ impl Hash {
 
 /// How this site's tokens are made.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seal {
+pub struct MungeConfig {
     pub socket: PathBuf,
     pub ttl: u32,
     pub hash: Hash,
 }
 
-impl Seal {
+impl MungeConfig {
     pub async fn frame(
         &self,
         kind: u16,
@@ -61,7 +61,8 @@ impl Seal {
         reader: Uid,
     ) -> Result<Vec<u8>, munge::Error> {
         let token =
-            munge::seal(&self.socket, &self.hash.payload(kind, body), reader, self.ttl).await?;
+            munge::encode_token(&self.socket, &self.hash.payload(kind, body), reader, self.ttl)
+                .await?;
         Ok(Header::new(kind, Some(token)).frame(body))
     }
 }
@@ -80,8 +81,8 @@ impl SeenTokens {
     }
 
     pub fn is_fresh(&mut self, token: &Opened, is_forwarded: bool) -> bool {
-        const MOST: usize = 1 << 14;
-        if self.digests.len() >= MOST {
+        const MAX_ENTRIES: usize = 1 << 14;
+        if self.digests.len() >= MAX_ENTRIES {
             *self = Self::new();
         }
         // Of what it says, since its text can be spelt in more than one way.

@@ -4,7 +4,7 @@ use super::allocation::{given, os_text};
 use super::lacking;
 use super::launch::Launch;
 use super::refusal::Refusal;
-use super::relay::{Brief, Place, Streams};
+use super::relay::{IoConfig, Place, Streams};
 use super::variables::{self, Inherited, folded, listed, per_node};
 use super::wire::BatchLaunch;
 use super::wire::numbers::NONE;
@@ -41,7 +41,8 @@ pub fn step(
     launch: &Launch,
     refusal: Option<&str>,
 ) -> Result<TaskSet, Refusal> {
-    let (claims, holding, view) = (launch.claims, &launch.allocation.job, &launch.view);
+    let (job_credential, holding, view) =
+        (launch.job_credential, &launch.allocation.job, &launch.view);
     let inherited = Inherited::read(&message.env, holding);
     let layout = tasks_per_node(message, inherited.number("SLURM_NTASKS_PER_NODE"));
     let Inherited { mut env, umask, rlimits } = inherited;
@@ -51,7 +52,7 @@ pub fn step(
         ("SLURM_UMASK", None),
         ("ENVIRONMENT", text("BATCH")),
         ("HOSTNAME", text(&view.site.name)),
-        ("SLURM_NNODES", text(claims.node_count)),
+        ("SLURM_NNODES", text(job_credential.node_count)),
         ("SLURM_TASKS_PER_NODE", folded(layout.into_iter())),
         ("SLURM_PROCID", text(0)),
         ("SLURM_LOCALID", text(0)),
@@ -66,14 +67,14 @@ pub fn step(
         ("SLURM_MEM_PER_CPU", text(memory & !PER_CPU).filter(|_| memory > PER_CPU)),
         ("SLURM_MEM_PER_NODE", text(memory).filter(|_| (1..PER_CPU).contains(&memory))),
     ];
-    set_variables(&mut env, variables::of_allocation(claims, view).chain(own));
+    set_variables(&mut env, variables::of_allocation(job_credential, view).chain(own));
     if message.task_count > 0 {
         set_variables(
             &mut env,
             ["SLURM_NTASKS", "SLURM_NPROCS"].map(|name| (name, text(message.task_count))),
         );
     }
-    variables::describe_step(&mut env, claims, &launch.account, holding, view);
+    variables::describe_step(&mut env, job_credential, &launch.account, holding, view);
 
     let (script, command) = match refusal.or(lacking::for_batch(message)) {
         Some(why) => (REFUSAL_SCRIPT.into(), vec![why.into()]),
@@ -88,9 +89,9 @@ pub fn step(
         error: Place::File(error),
     };
     let remarks = lacking::ignored_in_batch(message, &view.site.name);
-    let brief = Brief { remarks, ..Brief::new(launch, message.open_mode, vec![streams]) };
+    let io_config = IoConfig { remarks, ..IoConfig::new(launch, message.open_mode, vec![streams]) };
     let task = Task { cpus: holding.cpus.clone(), ..Task::default() };
-    let (outputs, inputs) = brief.files();
+    let (outputs, inputs) = io_config.files();
     Ok(TaskSet {
         id: StepId::MAIN,
         name: launch.name.clone(),
@@ -109,7 +110,7 @@ pub fn step(
         epilog: None,
         outputs,
         inputs,
-        relay: serde_json::to_value(brief).map_err(Refusal::malformed)?,
+        relay: serde_json::to_value(io_config).map_err(Refusal::malformed)?,
         needs_relay: false,
         tasks: vec![task],
     })

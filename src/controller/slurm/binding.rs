@@ -141,9 +141,9 @@ impl CpuBinding<'_> {
 /// Reads `1,3*2` or, as masks, `0x3,c*2`. Each entry becomes a set of numbers.
 /// A mask's bits above `highest` are dropped.
 fn entries(list: &str, are_masks: bool, highest: u16) -> anyhow::Result<Vec<CpuSet>> {
-    const MOST: usize = 4096;
+    const MAX_ENTRIES: usize = 4096;
     let mut all = Vec::new();
-    for entry in list.split(',').take(MOST) {
+    for entry in list.split(',').take(MAX_ENTRIES) {
         let (value, times) = entry.split_once('*').unwrap_or((entry, "1"));
         let hexadecimal = value.strip_prefix("0x").or(value.strip_prefix("0X"));
         let numbers = match (are_masks, hexadecimal) {
@@ -156,7 +156,7 @@ fn entries(list: &str, are_masks: bool, highest: u16) -> anyhow::Result<Vec<CpuS
         let (numbers, times) = numbers
             .zip(times.parse::<usize>().ok().filter(|times| *times > 0))
             .context("a binding's map or mask is not a list of numbers")?;
-        all.extend(std::iter::repeat_n(numbers, times.min(MOST.saturating_sub(all.len()))));
+        all.extend(std::iter::repeat_n(numbers, times.min(MAX_ENTRIES.saturating_sub(all.len()))));
     }
     Ok(all)
 }

@@ -9,7 +9,7 @@ use super::auth::Hash;
 use super::hostlist;
 use super::wire::numbers::kind;
 use super::wire::{
-    Address, BatchLaunch, Claims, Credential, Greeting, GresRecord, Header, PrologLaunch,
+    Address, BatchLaunch, Credential, Greeting, GresRecord, Header, JobCredential, PrologLaunch,
     StepLaunch, StepName, TasksExited, Text, Wire, decode, encode, trial,
 };
 
@@ -81,28 +81,30 @@ fn each_node_finds_its_own_cores_and_devices() {
     for Capture { name, kind, bytes, facts } in
         CAPTURES.iter().filter(|capture| capture.facts["derived"].is_object())
     {
-        let claims: Claims = match *kind {
+        let job_credential: JobCredential = match *kind {
             Some(kind::BATCH_LAUNCH) => decode::<BatchLaunch>(bytes).unwrap().credential,
             Some(kind::PROLOG_LAUNCH) => decode::<PrologLaunch>(bytes).unwrap().credential,
             Some(kind::STEP_LAUNCH) => decode::<StepLaunch>(bytes).unwrap().credential,
             _ => decode::<Credential>(bytes).unwrap(),
         }
-        .claims;
+        .job_credential;
         for (node, derived) in facts["derived"].as_object().unwrap() {
-            let position = hostlist::position(&claims.job_nodes.lossy(), node).unwrap().unwrap();
+            let position =
+                hostlist::position(&job_credential.job_nodes.lossy(), node).unwrap().unwrap();
             let is_step = *kind == Some(kind::STEP_LAUNCH);
             let (key, cores) = if is_step {
-                ("step_cores", &claims.step_cores)
+                ("step_cores", &job_credential.step_cores)
             } else {
-                ("cores", &claims.job_cores)
+                ("cores", &job_credential.job_cores)
             };
             assert_eq!(
-                Value::from(claims.cores_at(position, cores).unwrap().1),
+                Value::from(job_credential.cores_at(position, cores).unwrap().1),
                 derived[key],
                 "{name}"
             );
-            let of_step =
-                claims.step_grants(GresRecord::id_of("gpu")).flat_map(|grant| grant.on(position));
+            let of_step = job_credential
+                .step_grants(GresRecord::id_of("gpu"))
+                .flat_map(|grant| grant.on(position));
             assert!(
                 !is_step
                     || Value::from_iter(of_step.map(|(index, _)| index)) == derived["step_gpus"],
@@ -110,7 +112,7 @@ fn each_node_finds_its_own_cores_and_devices() {
             );
             for gres in ["gpu", "mps", "shard"].into_iter().filter(|gres| derived[gres].is_object())
             {
-                let devices: Vec<_> = claims
+                let devices: Vec<_> = job_credential
                     .job_grants(GresRecord::id_of(gres))
                     .flat_map(|grant| grant.on(position))
                     .collect();

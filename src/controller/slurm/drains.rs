@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use jiff::Timestamp;
 
 use super::agent::Agent;
-use super::records::{ToldDrain, drain_memo};
+use super::records::{ToldDrain, drain_entry};
 use super::wire::numbers::{code, kind, node_state};
 use super::wire::{NodeQuery, NodeState, NodeUpdate};
 use crate::job::{Cause, Report, State, Uid};
@@ -17,7 +17,7 @@ use crate::supervisor::UNBUILT_FENCE;
 const ASK_EVERY: Duration = Duration::from_secs(5);
 /// How our reasons start.
 const SIGNATURE: &str = "jobfence: ";
-const LONGEST_REASON: usize = 400;
+const MAX_REASON: usize = 400;
 
 impl Agent {
     pub async fn keep_drains_mirrored(&self) -> anyhow::Result<()> {
@@ -25,8 +25,8 @@ impl Agent {
         loop {
             changes.mark_unchanged();
             let devices = self.node.known_devices().await?;
-            if !devices.iter().map(|device| device.uuid()).eq(&self.view().gres.surveyed) {
-                self.survey().await?;
+            if !devices.iter().map(|device| device.uuid()).eq(&self.view().gres.scanned) {
+                self.scan().await?;
                 self.registration_wanted.notify_one();
             }
             let mirrored = self.mirror_drains().await;
@@ -109,7 +109,7 @@ impl Agent {
             ))
         });
         let signed = |(reason, is_down)| {
-            (format!("{SIGNATURE}{reason}").chars().take(LONGEST_REASON).collect(), is_down)
+            (format!("{SIGNATURE}{reason}").chars().take(MAX_REASON).collect(), is_down)
         };
         let unsupported = self.unsupported_setting().map(|reason| (reason, false));
         let unready = self.fabric_obstacle().await?.map(|reason| (reason, false));
@@ -189,10 +189,10 @@ impl Agent {
         told: &mut Option<ToldDrain>,
         new: Option<ToldDrain>,
     ) -> anyhow::Result<()> {
-        let memo = drain_memo(new.as_ref())?;
+        let state_entry = drain_entry(new.as_ref())?;
         *told = new;
         // A full disk is itself a reason to drain, and must not keep that from Slurm.
-        if let Err(error) = self.node.set_memos(vec![memo]).await {
+        if let Err(error) = self.node.set_controller_state(vec![state_entry]).await {
             tracing::warn!("a restart would forget what Slurm has been told of the drain: {error}");
         }
         Ok(())

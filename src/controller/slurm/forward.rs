@@ -14,7 +14,7 @@ use super::wire::{Address, Header, LaunchAnswer, Relayed};
 
 /// A user's share of the node's descriptors is smaller.
 const AT_ONCE: [usize; 2] = [32, 512];
-const LONGEST_WAIT: Duration = Duration::from_secs(120);
+const MAX_WAIT: Duration = Duration::from_secs(120);
 
 impl Agent {
     /// Reaches each node directly, and only nodes of `slurm.conf`.
@@ -25,16 +25,16 @@ impl Agent {
             .unwrap_or_default();
         // Our own answer must be in before the sender gives up.
         let allowed = Duration::from_millis(forwarding.timeout_ms.into())
-            .min(LONGEST_WAIT)
+            .min(MAX_WAIT)
             .max(site.message_timeout);
         let deadline = Instant::now() + allowed * 9 / 10;
         let frame = Header { origin: Address(Some(request.origin)), ..request.header.clone() }
             .frame(&request.body);
         let ask = async |name: String| {
-            let patience = deadline.saturating_duration_since(Instant::now());
+            let timeout = deadline.saturating_duration_since(Instant::now());
             let reply = match site.nodes.get(&name) {
                 Some(node) => {
-                    link::exchange((&*node.host, node.port), &frame, patience).await.ok().flatten()
+                    link::exchange((&*node.host, node.port), &frame, timeout).await.ok().flatten()
                 }
                 None => None,
             };

@@ -31,7 +31,7 @@ pub struct Offered {
 pub struct Inventory {
     pub gpus: Vec<Offered>,
     /// All that the node had then, offered or not.
-    pub surveyed: Vec<String>,
+    pub scanned: Vec<String>,
 }
 
 fn named<'a>(
@@ -55,7 +55,7 @@ fn is_file_of(file: &str, device: &Device) -> bool {
 impl Inventory {
     /// `devices` are in the order of their minors.
     pub fn new(site: &Site, topology: &Topology, devices: Vec<Device>, order: GresOrder) -> Self {
-        let surveyed = devices.iter().map(|device| device.uuid().to_owned()).collect();
+        let scanned = devices.iter().map(|device| device.uuid().to_owned()).collect();
         let lines = named(&site.placed, "gpu").filter(|line| !line.files.is_empty());
         let mut wanted: Vec<Resource> = named(&site.counted, "gpu").cloned().collect();
         let mut gpus = Vec::new();
@@ -106,7 +106,7 @@ impl Inventory {
         for (kind, name) in SHARED.into_iter().enumerate() {
             share_out(site, name, &mut gpus, kind);
         }
-        Self { gpus, surveyed }
+        Self { gpus, scanned }
     }
 
     /// The number of NVLinks to each GPU of the list, with -1 for itself. `None` where no cards are joined.

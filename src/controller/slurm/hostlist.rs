@@ -2,14 +2,14 @@
 
 use anyhow::{Context, ensure};
 
-const MOST_NAMES: usize = 1 << 16;
+const MAX_NAMES: usize = 1 << 16;
 /// In one name. Each is a pass over all names so far.
-const MOST_RANGES: usize = 4;
-const LONGEST_NAME: usize = 255;
+const MAX_RANGES: usize = 4;
+const MAX_NAME: usize = 255;
 
 /// In written order, with zero padding kept.
 pub fn expand(list: &str) -> anyhow::Result<Vec<String>> {
-    expand_at_most(list, MOST_NAMES)
+    expand_at_most(list, MAX_NAMES)
 }
 
 pub fn expand_at_most(list: &str, most: usize) -> anyhow::Result<Vec<String>> {
@@ -33,7 +33,7 @@ pub fn position(list: &str, name: &str) -> anyhow::Result<Option<usize>> {
 }
 
 fn expand_item(mut item: &str, room: usize) -> anyhow::Result<Vec<String>> {
-    ensure!(item.matches('[').count() <= MOST_RANGES, "a name has more than {MOST_RANGES} ranges");
+    ensure!(item.matches('[').count() <= MAX_RANGES, "a name has more than {MAX_RANGES} ranges");
     let mut names = vec![String::new()];
     while !item.is_empty() {
         let (plain, endings, rest) = match item.split_once('[') {
@@ -47,7 +47,7 @@ fn expand_item(mut item: &str, room: usize) -> anyhow::Result<Vec<String>> {
         ensure!(names.len() * endings.len() <= room, "it has too many");
         let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
         ensure!(
-            longest(&names) + plain.len() + longest(&endings) <= LONGEST_NAME,
+            longest(&names) + plain.len() + longest(&endings) <= MAX_NAME,
             "a name is too long"
         );
         names = names

@@ -18,7 +18,7 @@ fn first_asked(features: &[(bool, &'static str)]) -> Option<&'static str> {
 
 fn for_any(credential: &Credential, container: &Text, plugin_env: &[Text]) -> Option<&'static str> {
     first_asked(&[
-        (credential.claims.x11 != 0, X11),
+        (credential.job_credential.x11 != 0, X11),
         (!container.is_empty(), CONTAINER),
         (!plugin_env.is_empty(), SPANK),
     ])

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::agent::View;
 use super::allocation::Allocation;
 use super::variables;
-use super::wire::Claims;
+use super::wire::JobCredential;
 use crate::job::{JobId, OsText, OutputNames};
 use crate::launch::Account;
 use crate::node::Assignment;
 
 pub struct Launch<'a> {
-    pub claims: &'a Claims,
+    pub job_credential: &'a JobCredential,
     pub view: Arc<View>,
     pub allocation: Allocation,
     pub account: Account,
@@ -21,7 +21,7 @@ pub struct Launch<'a> {
 
 impl Launch<'_> {
     pub fn output_names(&self) -> OutputNames<'_> {
-        let (job, node) = (self.claims.step.job.into(), &self.view.site.name);
+        let (job, node) = (self.job_credential.step.job.into(), &self.view.site.name);
         OutputNames {
             job,
             name: &self.name,
@@ -39,13 +39,13 @@ impl Launch<'_> {
     }
 
     pub fn imex_channel(&self) -> Option<u32> {
-        self.claims.imex_channel().filter(|_| self.view.site.assigns_imex_channels)
+        self.job_credential.imex_channel().filter(|_| self.view.site.assigns_imex_channels)
     }
 
     pub fn assignment(&self) -> Assignment {
         let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
         Assignment {
-            id: JobId(self.claims.step.job.into()),
+            id: JobId(self.job_credential.step.job.into()),
             name: self.name.clone(),
             account: self.account.clone(),
             chdir: self.directory.clone(),
@@ -56,7 +56,7 @@ impl Launch<'_> {
             share: job.fraction(view),
             has_own_imex_channel: view.site.assigns_imex_channels,
             kill_wait: view.site.kill_wait,
-            hook_variables: variables::for_hooks(self.claims, &self.account, job, view),
+            hook_variables: variables::for_hooks(self.job_credential, &self.account, job, view),
         }
     }
 }

@@ -12,7 +12,7 @@ use super::conf::Site;
 use super::wire::numbers::{code, kind};
 use super::wire::{Header, Wire, decode, encode};
 
-const LONGEST_REPLY: u32 = 4 << 20;
+const MAX_REPLY: u32 = 4 << 20;
 
 pub struct Reply {
     pub kind: u16,
@@ -42,7 +42,7 @@ impl Reply {
 pub async fn exchange(
     address: impl ToSocketAddrs,
     frame: &[u8],
-    patience: Duration,
+    timeout: Duration,
 ) -> io::Result<Option<Reply>> {
     let talk = async {
         let mut stream = TcpStream::connect(address).await?;
@@ -52,7 +52,7 @@ pub async fn exchange(
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
             length => length?,
         };
-        if length > LONGEST_REPLY {
+        if length > MAX_REPLY {
             return Err(io::Error::other("the reply is too long"));
         }
         let mut bytes = Vec::new();
@@ -64,7 +64,7 @@ pub async fn exchange(
         }
         Ok(Some(Reply { kind: header.kind, body: body.to_vec() }))
     };
-    tokio::time::timeout(patience, talk).await?
+    tokio::time::timeout(timeout, talk).await?
 }
 
 /// The site's controllers, of which one is in charge.
@@ -82,7 +82,7 @@ impl Controllers {
             site.controllers.iter().enumerate().cycle().skip(first).take(site.controllers.len())
         {
             // A token is good once.
-            let frame = site.seal.frame(kind, &body, site.slurm_user).await?;
+            let frame = site.munge.frame(kind, &body, site.slurm_user).await?;
             let reply =
                 exchange((&*controller.host, controller.port), &frame, site.message_timeout).await;
             match reply.map_err(Into::into).and_then(ensure_final) {

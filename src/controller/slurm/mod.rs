@@ -15,7 +15,6 @@ mod captures;
 mod completions;
 mod conf;
 mod drains;
-mod duties;
 mod forward;
 mod gres;
 pub mod hostlist;
@@ -26,6 +25,7 @@ mod multi_prog;
 mod munge;
 mod orders;
 mod progress;
+mod reconcile;
 mod records;
 mod refusal;
 mod registration;
@@ -74,9 +74,9 @@ impl Setup {
     }
 
     pub fn probe(&self) -> anyhow::Result<String> {
-        let Site { name, cluster, listen, seal, .. } = &self.site;
+        let Site { name, cluster, listen, munge, .. } = &self.site;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(munge::seal(&seal.socket, &[], Uid::ROOT, 0))?;
+        runtime.block_on(munge::encode_token(&munge.socket, &[], Uid::ROOT, 0))?;
         Ok(format!(
             "node {name} of the cluster {cluster}, on {listen}, speaking Slurm {}; munged answers",
             wire::RELEASE
@@ -120,9 +120,9 @@ impl Controller for Slurm {
         let agent = &self.agent;
         let listener = records::lock(&self.listener).take().context("it is running already")?;
         // Requests wait in the backlog until a GPU's index means something.
-        agent.survey().await?;
+        agent.scan().await?;
         tokio::select! {
-            result = agent.tend_jobs() => result,
+            result = agent.reconcile_jobs() => result,
             result = agent.keep_registered() => result,
             result = agent.keep_drains_mirrored() => result,
             result = agent.serve(listener) => result,
@@ -131,7 +131,7 @@ impl Controller for Slurm {
 
     async fn stop(&self) {
         self.agent.shutdown.notify_one();
-        // The other half of srun's patience is for the next daemon's start.
+        // The other half of srun's timeout is for the next daemon's start.
         tokio::time::sleep(self.agent.site().message_timeout / 2).await;
     }
 

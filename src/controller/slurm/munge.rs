@@ -20,11 +20,11 @@ const ANYONE: u32 = u32::MAX;
 const EXPIRED: u8 = 15;
 const REPLAYED: u8 = 17;
 /// munged's own limit.
-const LONGEST_MESSAGE: u32 = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_MESSAGE: u32 = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// munged refuses a higher count.
-const MOST_RETRIES: u8 = 5;
+const MAX_RETRIES: u8 = 5;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -46,7 +46,12 @@ pub struct Opened {
 }
 
 /// Only `reader` can decode the token. A `ttl` of 0 is munged's default.
-pub async fn seal(socket: &Path, payload: &[u8], reader: Uid, ttl: u32) -> Result<Text, Error> {
+pub async fn encode_token(
+    socket: &Path,
+    payload: &[u8],
+    reader: Uid,
+    ttl: u32,
+) -> Result<Text, Error> {
     // The cipher, the MAC, the compression, and the length of a realm.
     let mut request = vec![SITE_DEFAULT, SITE_DEFAULT, SITE_DEFAULT, 0];
     [ttl, reader.0, ANYONE].iter().for_each(|number| number.put(&mut request));
@@ -57,7 +62,7 @@ pub async fn seal(socket: &Path, payload: &[u8], reader: Uid, ttl: u32) -> Resul
     Ok(Text::pull(&mut input)?)
 }
 
-pub async fn open(socket: &Path, token: &Text) -> Result<Opened, Error> {
+pub async fn decode_token(socket: &Path, token: &Text) -> Result<Opened, Error> {
     let answer = call(socket, DECODE, encode(token)).await?;
     let input = &mut &answer[..];
     let was_decoded = take_result(input, Some(REPLAYED))?;
@@ -90,14 +95,14 @@ fn take_result(input: &mut &[u8], tolerated: Option<u8>) -> Result<bool, Error> 
 
 /// Rides out a restart of munged, as slurmd does.
 async fn call(socket: &Path, kind: u8, body: Vec<u8>) -> Result<Vec<u8>, Error> {
-    let (deadline, body) = (Instant::now() + PATIENCE, encode(&Blob(body)));
+    let (deadline, body) = (Instant::now() + TIMEOUT, encode(&Blob(body)));
     let mut times_sent = 0;
     let cause = loop {
         let attempt = async {
             let mut stream = UnixStream::connect(socket).await?;
             // munged may have decoded an earlier try. With this count, it takes that for no replay.
             let request = [&PREAMBLE[..], &[kind, times_sent], &body].concat();
-            times_sent = (times_sent + 1).min(MOST_RETRIES);
+            times_sent = (times_sent + 1).min(MAX_RETRIES);
             stream.write_all(&request).await?;
             read_answer(&mut stream, kind).await
         };
@@ -119,7 +124,7 @@ async fn read_answer(stream: &mut UnixStream, kind: u8) -> io::Result<Vec<u8>> {
     let mut head = [0; 7];
     stream.read_exact(&mut head).await?;
     let length = stream.read_u32().await?;
-    if !head.starts_with(&PREAMBLE) || head[5] != kind + 1 || length > LONGEST_MESSAGE {
+    if !head.starts_with(&PREAMBLE) || head[5] != kind + 1 || length > MAX_MESSAGE {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "it speaks another protocol"));
     }
     let mut answer = vec![0; length as usize];

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::agent::Agent;
-use super::progress::{LONGEST_RETRY, Next, Progress};
-use super::records::{Ending, Run, Slot, order_memo};
+use super::progress::{MAX_RETRY, Next, Progress};
+use super::records::{Ending, Run, Slot, task_set_entry};
 use super::signals::cancel_notice;
 use crate::job::{Cause, JobId, Reach, Report, Signal, State};
 use crate::node::{self, Wait};
@@ -12,7 +12,7 @@ use crate::node::{self, Wait};
 /// Between SIGTSTP and the freeze, as under slurmd. A program may use it to give back a licence.
 const SUSPEND_GRACE: Duration = Duration::from_secs(2);
 /// For a job that came before the controller heard of the drain. The fabric takes about a minute.
-const FABRIC_PATIENCE: Duration = Duration::from_secs(600);
+const FABRIC_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Agent {
     pub async fn drive(
@@ -37,28 +37,30 @@ impl Agent {
         if report.allocation.is_none() {
             return self.start(id, run, progress).await;
         }
-        let orders: Vec<_> = slot
+        let task_sets: Vec<_> = slot
             .entry
             .lock()
             .await
-            .orders
+            .task_sets
             .values()
-            .filter(|order| run.steps.contains_key(&order.id))
+            .filter(|task_set| run.steps.contains_key(&task_set.id))
             .cloned()
             .collect();
-        for order in orders {
-            let step = order.id;
-            match self.node.start_tasks(id, order, run.steps.keys().copied().collect()).await {
+        for task_set in task_sets {
+            let step = task_set.id;
+            match self.node.start_tasks(id, task_set, run.steps.keys().copied().collect()).await {
                 Ok(_) => {
                     let mut entry = slot.entry.lock().await;
-                    self.node.set_memos(vec![order_memo(slot.job, step, None)?]).await?;
-                    entry.orders.remove(&step);
+                    self.node
+                        .set_controller_state(vec![task_set_entry(slot.job, step, None)?])
+                        .await?;
+                    entry.task_sets.remove(&step);
                 }
                 // The job's own ending will be the step's.
                 Err(node::Error::Conflict(_))
                     if self.node.report(id).await?.verdict.state != State::Running =>
                 {
-                    return Ok(Next::After(LONGEST_RETRY));
+                    return Ok(Next::After(MAX_RETRY));
                 }
                 Err(node::Error::Conflict(reason))
                     if run.steps.get(&step).is_some_and(|step| step.srun.is_some()) =>
@@ -112,12 +114,12 @@ impl Agent {
             Some(reason) => format!("the node is unfit: {reason}"),
             None => {
                 let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnNews) };
-                let patience = match wait {
-                    Wait::Fabric(_) => FABRIC_PATIENCE,
-                    Wait::Survey => self.gpu_timeout * 2,
+                let timeout = match wait {
+                    Wait::Fabric(_) => FABRIC_TIMEOUT,
+                    Wait::GpuScan => self.gpu_timeout * 2,
                     _ => self.gpu_timeout,
                 };
-                if progress.waiting_since.get_or_insert_with(Instant::now).elapsed() < patience {
+                if progress.waiting_since.get_or_insert_with(Instant::now).elapsed() < timeout {
                     return Ok(Next::OnChange);
                 }
                 let reason = wait.to_string().replacen("waits", "waited in vain", 1);

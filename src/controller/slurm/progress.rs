@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-pub const LONGEST_RETRY: Duration = Duration::from_secs(5);
+pub const MAX_RETRY: Duration = Duration::from_secs(5);
 
 /// When to look again, if nothing happens before.
 pub enum Next {

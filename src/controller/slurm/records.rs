@@ -15,7 +15,7 @@ use super::relay::Srun;
 use super::wire::StepName;
 use super::wire::numbers::{NONE, code, step};
 use crate::job::{Cause, Span, StepId, TaskSet, Uid};
-use crate::node::{self, Memo};
+use crate::node::{self, StateEntry};
 
 const VERSION: u32 = 1;
 const DRAIN_KEY: &str = "slurm/drain";
@@ -166,8 +166,8 @@ impl Record {
         latest.map_or(0, |latest| latest.saturating_add_unsigned(lifetime.0.as_secs()))
     }
 
-    pub fn memo(&self, job: u32) -> node::Result<Memo> {
-        memo(
+    pub fn state_entry(&self, job: u32) -> node::Result<StateEntry> {
+        state_entry(
             format!("slurm/{job}"),
             Some(self).filter(|record| {
                 record.run.is_some() || record.revoked_at.is_some() || !record.spent.is_empty()
@@ -177,16 +177,20 @@ impl Record {
 }
 
 /// Apart from the record, since it is large and never changes.
-pub fn order_memo(job: u32, step: StepId, order: Option<&TaskSet>) -> node::Result<Memo> {
-    memo(format!("slurm/{job}/{step}"), order)
+pub fn task_set_entry(
+    job: u32,
+    step: StepId,
+    task_set: Option<&TaskSet>,
+) -> node::Result<StateEntry> {
+    state_entry(format!("slurm/{job}/{step}"), task_set)
 }
 
-pub fn drain_memo(drain: Option<&ToldDrain>) -> node::Result<Memo> {
-    memo(DRAIN_KEY.to_owned(), drain)
+pub fn drain_entry(drain: Option<&ToldDrain>) -> node::Result<StateEntry> {
+    state_entry(DRAIN_KEY.to_owned(), drain)
 }
 
-pub fn gres_order_memo(order: GresOrder) -> node::Result<Memo> {
-    memo(GRES_ORDER_KEY.to_owned(), Some(&order))
+pub fn gres_order_entry(task_set: GresOrder) -> node::Result<StateEntry> {
+    state_entry(GRES_ORDER_KEY.to_owned(), Some(&task_set))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -195,7 +199,7 @@ struct Versioned<T> {
     body: T,
 }
 
-fn memo<T: Serialize>(key: String, body: Option<&T>) -> node::Result<Memo> {
+fn state_entry<T: Serialize>(key: String, body: Option<&T>) -> node::Result<StateEntry> {
     let text =
         body.map(|body| serde_json::to_string(&Versioned { version: VERSION, body })).transpose();
     Ok((key, text.map_err(node::Error::unavailable("encode a record"))?))
@@ -208,14 +212,14 @@ fn parse<T: DeserializeOwned>(key: &str, text: &str) -> anyhow::Result<T> {
         ensure!(version == VERSION, "it has version {version}, from a later release");
         Ok(serde_json::from_value(body)?)
     };
-    read().with_context(|| format!("the journal's memo {key}"))
+    read().with_context(|| format!("the journal's controller state {key}"))
 }
 
 #[derive(Default)]
 pub struct Entry {
     pub record: Record,
     /// The steps that the supervisor may not have yet.
-    pub orders: BTreeMap<StepId, TaskSet>,
+    pub task_sets: BTreeMap<StepId, TaskSet>,
     /// Each srun that still waits for the answer to its launch.
     pub askers: BTreeMap<StepId, oneshot::Sender<Result<(), Refusal>>>,
     /// The steps whose srun has been told of their end.
@@ -230,9 +234,9 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn read(memos: BTreeMap<String, String>) -> anyhow::Result<Self> {
+    pub fn read(controller_state: BTreeMap<String, String>) -> anyhow::Result<Self> {
         let mut stored = Self::default();
-        for (key, text) in &memos {
+        for (key, text) in &controller_state {
             match key.split('/').collect::<Vec<_>>()[..] {
                 _ if key == DRAIN_KEY => stored.told_drain = Some(parse(key, text)?),
                 _ if key == GRES_ORDER_KEY => stored.gres_order = Some(parse(key, text)?),
@@ -244,7 +248,7 @@ impl Stored {
                         .jobs
                         .entry(job.parse()?)
                         .or_default()
-                        .orders
+                        .task_sets
                         .insert(step.parse()?, parse(key, text)?);
                 }
                 _ => {}
@@ -267,19 +271,19 @@ impl Slot {
     }
 }
 
-pub struct Ledger {
+pub struct JobTable {
     slots: Mutex<BTreeMap<u32, Arc<Slot>>>,
     /// Slots that no task tends yet.
-    untended: Mutex<Vec<Arc<Slot>>>,
+    unwatched: Mutex<Vec<Arc<Slot>>>,
     pub grew: Notify,
 }
 
-impl Ledger {
+impl JobTable {
     pub fn new(jobs: BTreeMap<u32, Entry>) -> Self {
         let slots: BTreeMap<_, _> =
             jobs.into_iter().map(|(job, entry)| (job, Slot::new(job, entry))).collect();
         Self {
-            untended: Mutex::new(slots.values().cloned().collect()),
+            unwatched: Mutex::new(slots.values().cloned().collect()),
             slots: Mutex::new(slots),
             grew: Notify::new(),
         }
@@ -292,7 +296,7 @@ impl Ledger {
     pub fn find_or_add(&self, job: u32) -> Arc<Slot> {
         let add = || {
             let slot = Slot::new(job, Entry::default());
-            lock(&self.untended).push(slot.clone());
+            lock(&self.unwatched).push(slot.clone());
             self.grew.notify_one();
             slot
         };
@@ -303,8 +307,8 @@ impl Ledger {
         lock(&self.slots).values().cloned().collect()
     }
 
-    pub fn take_untended(&self) -> Vec<Arc<Slot>> {
-        std::mem::take(&mut lock(&self.untended))
+    pub fn take_unwatched(&self) -> Vec<Arc<Slot>> {
+        std::mem::take(&mut lock(&self.unwatched))
     }
 
     /// False if anyone but the caller still holds it.
@@ -336,16 +340,17 @@ mod tests {
         let journal = rusqlite::Connection::open_in_memory().unwrap();
         journal.execute_batch(include_str!("../../../tests/formats/journal-5.sql")).unwrap();
         let mut query = journal.prepare("SELECT key, body FROM memos").unwrap();
-        let memos = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
-        let stored = Stored::read(memos.map(Result::unwrap).collect()).unwrap();
+        let controller_state = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
+        let stored = Stored::read(controller_state.map(Result::unwrap).collect()).unwrap();
         assert_eq!(stored.told_drain.unwrap().reason, "jobfence: fan swap");
-        let Entry { record, orders, .. } = &stored.jobs[&9];
+        let Entry { record, task_sets, .. } = &stored.jobs[&9];
         assert_eq!(
             (record.spent.len(), record.run.as_ref().unwrap().find(1)),
             (2, Some(StepId(2)))
         );
-        let brief = super::super::relay::Brief::deserialize(&orders[&StepId(2)].relay).unwrap();
-        assert_eq!(brief.files().0.last(), Some(&"/home/alice/out.1".into()));
+        let io_config =
+            super::super::relay::IoConfig::deserialize(&task_sets[&StepId(2)].relay).unwrap();
+        assert_eq!(io_config.files().0.last(), Some(&"/home/alice/out.1".into()));
     }
 
     #[test]

@@ -15,9 +15,9 @@ use super::wire::numbers::kind;
 use super::wire::{Pong, RELEASE, Registered, Registration};
 use crate::config::Config;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+const MAX_PAUSE: Duration = Duration::from_secs(15);
 /// For the files and the name service.
-const READING_PATIENCE: Duration = Duration::from_secs(30);
+const READING_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
 pub fn load() -> Pong {
@@ -37,11 +37,11 @@ impl View {
 }
 
 impl Agent {
-    pub async fn survey(&self) -> anyhow::Result<()> {
-        self.survey_for(None).await
+    pub async fn scan(&self) -> anyhow::Result<()> {
+        self.scan_for(None).await
     }
 
-    async fn survey_for(&self, new_site: Option<Site>) -> anyhow::Result<()> {
+    async fn scan_for(&self, new_site: Option<Site>) -> anyhow::Result<()> {
         let (devices, order) = (self.node.devices().await?, self.gres_order);
         self.view.send_modify(|view| {
             let (site, topology) =
@@ -70,7 +70,7 @@ impl Agent {
             applied.hooks.inspect(crate::job::Uid::ROOT)?;
             anyhow::Ok((site, applied))
         });
-        let (site, applied) = tokio::time::timeout(READING_PATIENCE, reading)
+        let (site, applied) = tokio::time::timeout(READING_TIMEOUT, reading)
             .await
             .context("reading it hangs")???;
         site.ensure_supported()?;
@@ -80,7 +80,7 @@ impl Agent {
         self.node.set_hooks(applied.hooks.clone()).await?;
         self.node.set_promised_memory(applied.node.promised_memory).await?;
         *own_config = next;
-        self.survey_for(Some(site)).await?;
+        self.scan_for(Some(site)).await?;
         self.required_plugin().await;
         self.unsupported.set_reconfigure_error(None);
         Ok(applied)
@@ -89,7 +89,7 @@ impl Agent {
     pub async fn keep_registered(&self) -> anyhow::Result<()> {
         let mut last_said = String::new();
         loop {
-            let mut pause = LONGEST_PAUSE / 32;
+            let mut pause = MAX_PAUSE / 32;
             loop {
                 let (said, is_answered) = match self.register().await {
                     Ok(said) => (said, true),
@@ -103,7 +103,7 @@ impl Agent {
                     break;
                 }
                 tokio::select! {
-                    () = tokio::time::sleep(pause) => pause = (pause * 2).min(LONGEST_PAUSE),
+                    () = tokio::time::sleep(pause) => pause = (pause * 2).min(MAX_PAUSE),
                     () = self.registration_wanted.notified() => {}
                 }
             }

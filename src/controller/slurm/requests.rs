@@ -100,13 +100,13 @@ impl Agent {
                 Reply::code(self.end_job(ending, request.read()?, request.sender).await?)
             }
             unanswered => {
-                self.heed(unanswered, request.sender).await;
+                self.handle_report(unanswered, request.sender).await;
                 return Ok(None);
             }
         }))
     }
 
-    async fn heed(&self, order: u16, by: Uid) {
+    async fn handle_report(&self, order: u16, by: Uid) {
         match order {
             kind::SHUTDOWN => {
                 tracing::info!(%by, "asked through Slurm to stop");

@@ -22,13 +22,13 @@ use super::wire::{Header, RELEASE, Relayed, VERSION};
 use crate::job::Uid;
 
 /// Enough for a header with a long list of nodes.
-const LONGEST_HEAD: u32 = 64 << 10;
+const MAX_HEAD: u32 = 64 << 10;
 /// The controller's batch scripts are the longest.
-const LONGEST_BODY: u32 = 16 << 20;
+const MAX_BODY: u32 = 16 << 20;
 /// What one user's requests may take at once. Each counts as at least a head.
 const BYTES_PER_USER: u32 = 16 << 20;
 /// A further one takes the place of the oldest, so a flood cannot lock the controller out.
-const MOST_STRANGERS: usize = 256;
+const MAX_UNAUTHENTICATED: usize = 256;
 
 #[derive(Default)]
 struct Limits {
@@ -43,7 +43,7 @@ impl Limits {
         users.retain(|_, budget| Arc::strong_count(budget) > 1);
         let budget =
             users.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(BYTES_PER_USER as usize)));
-        let permit = budget.clone().try_acquire_many_owned(length.max(LONGEST_HEAD));
+        let permit = budget.clone().try_acquire_many_owned(length.max(MAX_HEAD));
         permit.map_err(|_| {
             Refusal::new(code::TRY_AGAIN, format!("uid {uid} has too many requests under way"))
         })
@@ -51,14 +51,14 @@ impl Limits {
 
     /// Anyone who reaches the port can cause these.
     fn complain(&self, peer: SocketAddr, reason: &str) {
-        const MOST_A_MINUTE: u32 = 100;
+        const MAX_PER_MINUTE: u32 = 100;
         let mut complaints = lock(&self.complaints);
         complaints.take_if(|(since, _)| since.elapsed().as_secs() >= 60);
         let (_, count) = complaints.get_or_insert_with(|| (Instant::now(), 0));
         *count = count.saturating_add(1);
-        if *count <= MOST_A_MINUTE {
+        if *count <= MAX_PER_MINUTE {
             let more =
-                if *count == MOST_A_MINUTE { "; no more are logged this minute" } else { "" };
+                if *count == MAX_PER_MINUTE { "; no more are logged this minute" } else { "" };
             tracing::warn!(%peer, ?reason, "refused a request{more}");
         }
     }
@@ -75,7 +75,7 @@ impl Agent {
             let (seat, unseated) = oneshot::channel();
             strangers.retain(|seat| !seat.is_closed());
             strangers.push_back(seat);
-            strangers.drain(..strangers.len().saturating_sub(MOST_STRANGERS));
+            strangers.drain(..strangers.len().saturating_sub(MAX_UNAUTHENTICATED));
             let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
             while conversations.try_join_next().is_some() {}
             conversations.spawn(self.clone().converse(stream, peer, limits.clone(), unseated));
@@ -95,7 +95,7 @@ impl Agent {
         }
         // Closing the port would reset the connections in its backlog.
         let listener = listener.into_std()?;
-        let backlog = std::iter::from_fn(|| listener.accept().ok()).take(MOST_STRANGERS);
+        let backlog = std::iter::from_fn(|| listener.accept().ok()).take(MAX_UNAUTHENTICATED);
         let backlog = Vec::from_iter(backlog);
         drop(listener);
         for (stream, peer) in backlog {
@@ -113,10 +113,9 @@ impl Agent {
         limits: Arc<Limits>,
         unseated: oneshot::Receiver<()>,
     ) {
-        let patience = self.site().message_timeout;
+        let timeout = self.site().message_timeout;
         let received =
-            tokio::time::timeout(patience, self.receive(&mut stream, peer, &limits, unseated))
-                .await;
+            tokio::time::timeout(timeout, self.receive(&mut stream, peer, &limits, unseated)).await;
         let (outcome, relayed) = match received
             .unwrap_or_else(|_| Err(Refusal::malformed("it did not arrive in time")))
         {
@@ -129,7 +128,7 @@ impl Agent {
         });
         if let Some(reply) = reply {
             // The peer may have left, and asks again if it still cares.
-            drop(tokio::time::timeout(patience, stream.write_all(&frame(reply, relayed))).await);
+            drop(tokio::time::timeout(timeout, stream.write_all(&frame(reply, relayed))).await);
         }
     }
 
@@ -168,13 +167,13 @@ impl Agent {
         stream: &mut TcpStream,
     ) -> Result<(Header, Vec<u8>, munge::Opened), Refusal> {
         let length = stream.read_u32().await.map_err(Refusal::malformed)?;
-        if length > LONGEST_BODY {
+        if length > MAX_BODY {
             return Err(Refusal::malformed(format!(
-                "it has {length} bytes, and the most is {LONGEST_BODY}"
+                "it has {length} bytes, and the most is {MAX_BODY}"
             )));
         }
         let mut head = Vec::new();
-        read_up_to(stream, &mut head, length.min(LONGEST_HEAD)).await?;
+        read_up_to(stream, &mut head, length.min(MAX_HEAD)).await?;
         if let Some(version) = Header::foreign_version(&head) {
             return Err(Refusal::bad_version(version));
         }
@@ -187,7 +186,7 @@ impl Agent {
             .token
             .as_ref()
             .ok_or_else(|| Refusal::new(code::BAD_TOKEN, "it has no token"))?;
-        let token = munge::open(&self.site().seal.socket, token)
+        let token = munge::decode_token(&self.site().munge.socket, token)
             .await
             .map_err(|error| Refusal::new(code::BAD_TOKEN, error))?;
         Ok((header, body.to_vec(), token))

@@ -5,7 +5,7 @@ use std::time::Instant;
 use jiff::Timestamp;
 
 use super::accounting;
-use super::agent::{Agent, LOOK_AGAIN};
+use super::agent::{Agent, POLL_INTERVAL};
 use super::link::Reply;
 use super::records::{Ending, Record, Run, lock};
 use super::refusal::Refusal;
@@ -70,7 +70,7 @@ impl Agent {
     ) -> Result<u32, Refusal> {
         let (job, ending) = (message.step.job, ending_of(message_kind, message.state));
         if ending.cause.is_some() {
-            self.log_order(by, job, &format!("end it: {}", ending.reason)).await;
+            self.log_request(by, job, &format!("end it: {}", ending.reason)).await;
         }
         if message.step.step != NONE {
             let Some(id) = self.run_of(job).await.and_then(|run| run.find(message.step.step))
@@ -116,18 +116,18 @@ impl Agent {
         &self,
         job: u32,
         id: StepId,
-        order: impl Future<Output = node::Result<T>>,
+        task_set: impl Future<Output = node::Result<T>>,
     ) -> Result<u32, Refusal> {
         let Some(slot) = self.jobs.find(job) else { return Ok(code::UNKNOWN_JOB) };
         // The supervisor may be launching it already, with its answer to us on the way.
         let deadline = Instant::now() + self.site().message_timeout / 5;
-        while slot.entry.lock().await.orders.contains_key(&id) {
+        while slot.entry.lock().await.task_sets.contains_key(&id) {
             if Instant::now() >= deadline {
                 return Ok(code::STILL_STARTING);
             }
-            tokio::time::sleep(LOOK_AGAIN).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
-        match order.await {
+        match task_set.await {
             Ok(_) => Ok(code::OK),
             Err(node::Error::Conflict(_))
                 if !self.node.recorded(JobId(job.into())).await?.verdict.state.has_ended() =>
@@ -143,7 +143,7 @@ impl Agent {
         let SignalStep { step: name, flags, signal: number } = request.read()?;
         let Some(run) = self.run_of(name.job).await else { return Ok(code::UNKNOWN_JOB) };
         request.ensure_from(run.uid)?;
-        self.log_order(request.sender, name.job, &format!("send signal {number}")).await;
+        self.log_request(request.sender, name.job, &format!("send signal {number}")).await;
         let has = |flag| flags & flag != 0;
         let is_meant = |candidate: u32| match candidate {
             _ if !has(signal::TO_SHELL | signal::TO_STEPS | signal::TO_SHELLS_GROUP) => {
@@ -203,7 +203,7 @@ impl Agent {
     }
 
     pub async fn suspend(&self, message: Suspend, by: Uid) -> Result<(), Refusal> {
-        self.log_order(by, message.job, if message.resumes == 0 { "suspend" } else { "resume" })
+        self.log_request(by, message.job, if message.resumes == 0 { "suspend" } else { "resume" })
             .await;
         let Some(slot) = self.jobs.find(message.job) else { return Ok(()) };
         let change = |record: &mut Record| {

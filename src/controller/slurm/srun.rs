@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use super::allocation::{Holding, given, os_text};
 use super::binding::{self, CpuBinding};
 use super::launch::Launch;
-use super::relay::{Brief, Place, Srun, Streams, Window};
+use super::relay::{IoConfig, Place, Srun, Streams, Window};
 use super::variables::{self, Inherited, listed};
 use super::wire::numbers::{NONE, bind, launch_flag as flag, step};
 use super::wire::{Runs, Short, StepLaunch, Text};
@@ -17,12 +17,12 @@ use crate::launch::{Variable, set_variables, text};
 use crate::node::Device;
 
 /// Slurm's own default is 512.
-const MOST_TASKS: usize = 4096;
+const MAX_TASKS: usize = 4096;
 /// Commands are stored for each task, and so must not multiply without bound.
-const MOST_MULTI_PROG_BYTES: usize = 4 << 20;
-const LONGEST_PATH: usize = 4095;
+const MAX_MULTI_PROG_BYTES: usize = 4 << 20;
+const MAX_PATH: usize = 4095;
 /// For the names of all tasks' files, which patterns can make long.
-const MOST_PATH_BYTES: usize = 1 << 20;
+const MAX_PATH_BYTES: usize = 1 << 20;
 
 pub struct Translation<'a> {
     message: &'a StepLaunch,
@@ -41,8 +41,8 @@ impl<'a> Translation<'a> {
         let ranks =
             &message.layout.0.get(index).context("the step has no layout for this node")?.ranks;
         ensure!(
-            (1..=MOST_TASKS).contains(&ranks.len()),
-            "a step has 1 to {MOST_TASKS} tasks on a node"
+            (1..=MAX_TASKS).contains(&ranks.len()),
+            "a step has 1 to {MAX_TASKS} tasks on a node"
         );
         ensure!(!message.arguments.is_empty(), "the step has no command");
         let paths = [
@@ -53,7 +53,7 @@ impl<'a> Translation<'a> {
             &message.task_epilog,
         ];
         ensure!(
-            paths.iter().all(|path| path.bytes().len() <= LONGEST_PATH),
+            paths.iter().all(|path| path.bytes().len() <= MAX_PATH),
             "a file's name is too long"
         );
         // mpirun divides the job's resources by itself.
@@ -95,7 +95,7 @@ impl<'a> Translation<'a> {
         let (message, launch, view) = (self.message, self.launch, &self.launch.view);
         let inherited = Inherited::read(&message.env, self.holding);
         let (cpus, binding_kind) = self.cpus()?;
-        let brief = self.brief(&inherited, &cpus)?;
+        let io_config = self.io_config(&inherited, &cpus)?;
         let Inherited { mut env, umask, rlimits } = inherited;
         let own = [
             (
@@ -112,10 +112,16 @@ impl<'a> Translation<'a> {
             ("CUDA_VISIBLE_DEVICES", None),
         ];
         set_variables(&mut env, own.into_iter().chain(self.describe_binding(&cpus, binding_kind)));
-        variables::describe_step(&mut env, launch.claims, &launch.account, self.holding, view);
+        variables::describe_step(
+            &mut env,
+            launch.job_credential,
+            &launch.account,
+            self.holding,
+            view,
+        );
         let command: Vec<_> = message.arguments.iter().map(os_text).collect();
         let limit = |holding: &Holding| view.site.memory_rules.ram(holding.memory_mib);
-        let (outputs, inputs) = brief.files();
+        let (outputs, inputs) = io_config.files();
         Ok(TaskSet {
             id,
             name: program_name(&command),
@@ -136,7 +142,7 @@ impl<'a> Translation<'a> {
             epilog: given(&message.task_epilog),
             outputs,
             inputs,
-            relay: serde_json::to_value(brief)?,
+            relay: serde_json::to_value(io_config)?,
             needs_relay: true,
         })
     }
@@ -198,7 +204,7 @@ impl<'a> Translation<'a> {
         let written: usize =
             message.arguments.iter().map(|argument| argument.bytes().len() + 1).sum();
         ensure!(
-            programs.is_none() || written * self.ranks.len() <= MOST_MULTI_PROG_BYTES,
+            programs.is_none() || written * self.ranks.len() <= MAX_MULTI_PROG_BYTES,
             "the file of --multi-prog is too long for so many tasks"
         );
         let mut tasks = Vec::new();
@@ -244,7 +250,7 @@ impl<'a> Translation<'a> {
         listed(&own.iter().filter_map(device).map(ordinal).collect::<Vec<_>>()).or(text(""))
     }
 
-    fn brief(&self, inherited: &Inherited, cpus: &[CpuSet]) -> anyhow::Result<Brief> {
+    fn io_config(&self, inherited: &Inherited, cpus: &[CpuSet]) -> anyhow::Result<IoConfig> {
         let message = self.message;
         let mut path_bytes = 0;
         let streams = self.ranks.iter().map(|&rank| {
@@ -259,7 +265,7 @@ impl<'a> Translation<'a> {
                 .filter_map(Place::path)
                 .map(|path| path.as_bytes().len())
                 .sum::<usize>();
-            ensure!(path_bytes <= MOST_PATH_BYTES, "the names of the tasks' files are too long");
+            ensure!(path_bytes <= MAX_PATH_BYTES, "the names of the tasks' files are too long");
             Ok(Streams { rank, input, output, error })
         });
         let streams = streams.collect::<anyhow::Result<_>>()?;
@@ -279,7 +285,7 @@ impl<'a> Translation<'a> {
             })
             .collect();
         remarks.extend(lacking::ignored_in_step(message, node));
-        Ok(Brief {
+        Ok(IoConfig {
             srun: Some((self.srun()?, os_text(&message.credential.signature))),
             window: (self.has(flag::TERMINAL) && self.ranks.contains(&0)).then_some(window),
             is_buffered: self.has(flag::BUFFERED),
@@ -287,7 +293,7 @@ impl<'a> Translation<'a> {
                 .has(flag::LABELLED)
                 .then(|| message.task_count.saturating_sub(1).to_string().len()),
             remarks,
-            ..Brief::new(self.launch, message.open_mode, streams)
+            ..IoConfig::new(self.launch, message.open_mode, streams)
         })
     }
 

@@ -7,12 +7,12 @@ use super::agent::View;
 use super::allocation::{Holding, given};
 use super::gres::SHARED;
 use super::wire::numbers::NONE_16;
-use super::wire::{Claims, Runs, Text};
+use super::wire::{JobCredential, Runs, Text};
 use crate::job::{OsText, Rlimit, Umask};
 use crate::launch::{Account, Environment, Variable, set_variables, split_variable, text};
 
 /// A user must not be able to make a root hook fail for the size of its environment.
-const LONGEST_HOOK_VALUE: usize = 8192;
+const MAX_HOOK_VALUE: usize = 8192;
 
 pub fn listed(items: &[impl ToString]) -> Option<OsText> {
     text(items.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
@@ -67,34 +67,37 @@ impl Inherited {
 }
 
 fn of_job(
-    claims: &Claims,
+    job_credential: &JobCredential,
     account: &Account,
     view: &View,
 ) -> impl Iterator<Item = Variable> + use<> {
     [
-        ("SLURM_JOB_ID", text(claims.step.job)),
-        ("SLURM_JOBID", text(claims.step.job)),
-        ("SLURM_JOB_UID", text(claims.uid)),
-        ("SLURM_JOB_GID", text(claims.gid)),
+        ("SLURM_JOB_ID", text(job_credential.step.job)),
+        ("SLURM_JOBID", text(job_credential.step.job)),
+        ("SLURM_JOB_UID", text(job_credential.uid)),
+        ("SLURM_JOB_GID", text(job_credential.gid)),
         ("SLURM_JOB_USER", text(&account.name)),
-        ("SLURM_JOB_START_TIME", text(claims.start)),
-        ("SLURM_JOB_END_TIME", text(claims.end)),
+        ("SLURM_JOB_START_TIME", text(job_credential.start)),
+        ("SLURM_JOB_END_TIME", text(job_credential.end)),
         ("SLURMD_NODENAME", text(&view.site.name)),
     ]
     .into_iter()
 }
 
 /// Those that srun sets for a step, and nobody for a script or a hook.
-pub fn of_allocation(claims: &Claims, view: &View) -> impl Iterator<Item = Variable> + use<> {
+pub fn of_allocation(
+    job_credential: &JobCredential,
+    view: &View,
+) -> impl Iterator<Item = Variable> + use<> {
     [
         ("SLURM_CLUSTER_NAME", text(&view.site.cluster)),
-        ("SLURM_JOB_NODELIST", given(&claims.job_nodes)),
-        ("SLURM_NODELIST", given(&claims.job_nodes)),
-        ("SLURM_JOB_NUM_NODES", text(claims.node_count)),
-        ("SLURM_JOB_CPUS_PER_NODE", folded(per_node(&claims.cpus))),
-        ("SLURM_JOB_PARTITION", given(&claims.partition)),
-        ("SLURM_JOB_ACCOUNT", given(&claims.account)),
-        ("SLURM_JOB_RESERVATION", given(&claims.reservation)),
+        ("SLURM_JOB_NODELIST", given(&job_credential.job_nodes)),
+        ("SLURM_NODELIST", given(&job_credential.job_nodes)),
+        ("SLURM_JOB_NUM_NODES", text(job_credential.node_count)),
+        ("SLURM_JOB_CPUS_PER_NODE", folded(per_node(&job_credential.cpus))),
+        ("SLURM_JOB_PARTITION", given(&job_credential.partition)),
+        ("SLURM_JOB_ACCOUNT", given(&job_credential.account)),
+        ("SLURM_JOB_RESERVATION", given(&job_credential.reservation)),
     ]
     .into_iter()
 }
@@ -102,7 +105,7 @@ pub fn of_allocation(claims: &Claims, view: &View) -> impl Iterator<Item = Varia
 /// For every task, over what its submitter passed on.
 pub fn describe_step(
     env: &mut Environment,
-    claims: &Claims,
+    job_credential: &JobCredential,
     account: &Account,
     holding: &Holding,
     view: &View,
@@ -117,7 +120,7 @@ pub fn describe_step(
         ("SLURM_TOPOLOGY_ADDR_PATTERN", text("node")),
         ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", holding.thread_percent(view)),
     ];
-    set_variables(env, of_job(claims, account, view).chain(own));
+    set_variables(env, of_job(job_credential, account, view).chain(own));
     env.entry("SLURM_CONF".to_owned()).or_insert_with(|| (&view.site.path).into());
 }
 
@@ -130,10 +133,15 @@ impl Holding {
     }
 }
 
-pub fn for_hooks(claims: &Claims, account: &Account, job: &Holding, view: &View) -> Environment {
+pub fn for_hooks(
+    job_credential: &JobCredential,
+    account: &Account,
+    job: &Holding,
+    view: &View,
+) -> Environment {
     const IN_THREADS: u16 = 0x8000;
-    let reserved = Some(claims.reserved_cores).filter(|count| *count != NONE_16);
-    let oversubscribe = match claims.oversubscribe {
+    let reserved = Some(job_credential.reserved_cores).filter(|count| *count != NONE_16);
+    let oversubscribe = match job_credential.oversubscribe {
         0 => "NO",
         1 => "YES",
         2 => "USER",
@@ -142,32 +150,35 @@ pub fn for_hooks(claims: &Claims, account: &Account, job: &Holding, view: &View)
     };
     let own = [
         ("SLURM_CONF", Some((&view.site.path).into())),
-        ("SLURM_JOB_COMMENT", given(&claims.comment)),
-        ("SLURM_JOB_CONSTRAINTS", given(&claims.constraints)),
-        ("SLURM_JOB_EXTRA", given(&claims.extra)),
-        ("SLURM_JOB_LICENSES", given(&claims.licences)),
-        ("SLURM_JOB_NTASKS", text(claims.task_count).filter(|_| claims.task_count > 0)),
+        ("SLURM_JOB_COMMENT", given(&job_credential.comment)),
+        ("SLURM_JOB_CONSTRAINTS", given(&job_credential.constraints)),
+        ("SLURM_JOB_EXTRA", given(&job_credential.extra)),
+        ("SLURM_JOB_LICENSES", given(&job_credential.licences)),
+        (
+            "SLURM_JOB_NTASKS",
+            text(job_credential.task_count).filter(|_| job_credential.task_count > 0),
+        ),
         ("SLURM_JOB_OVERSUBSCRIBE", text(oversubscribe)),
-        ("SLURM_JOB_RESTART_COUNT", text(claims.restarts)),
+        ("SLURM_JOB_RESTART_COUNT", text(job_credential.restarts)),
         ("SLURM_JOB_CORE_SPEC_COUNT", reserved.and_then(|count| text(count & !IN_THREADS))),
         (
             "SLURM_JOB_CORE_SPEC_TYPE",
             reserved
                 .and_then(|count| text(if count & IN_THREADS == 0 { "cores" } else { "threads" })),
         ),
-        ("SLURM_JOB_STDIN", given(&claims.stdin)),
-        ("SLURM_JOB_STDOUT", given(&claims.stdout)),
-        ("SLURM_JOB_STDERR", given(&claims.stderr)),
+        ("SLURM_JOB_STDIN", given(&job_credential.stdin)),
+        ("SLURM_JOB_STDOUT", given(&job_credential.stdout)),
+        ("SLURM_JOB_STDERR", given(&job_credential.stderr)),
         ("SLURM_JOB_GPUS", listed(&job.gpus)),
         ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", job.thread_percent(view)),
     ];
     let mut env = Environment::new();
     set_variables(
         &mut env,
-        of_job(claims, account, view).chain(of_allocation(claims, view)).chain(own),
+        of_job(job_credential, account, view).chain(of_allocation(job_credential, view)).chain(own),
     );
-    for value in env.values_mut().filter(|value| value.as_bytes().len() > LONGEST_HOOK_VALUE) {
-        *value = std::ffi::OsStr::from_bytes(&value.as_bytes()[..LONGEST_HOOK_VALUE]).into();
+    for value in env.values_mut().filter(|value| value.as_bytes().len() > MAX_HOOK_VALUE) {
+        *value = std::ffi::OsStr::from_bytes(&value.as_bytes()[..MAX_HOOK_VALUE]).into();
     }
     env
 }

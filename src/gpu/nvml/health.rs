@@ -39,7 +39,7 @@ pub fn fault(device: &Device) -> Result<Option<&'static str>, NvmlError> {
         match recovery(device)? {
             None | Some(Recovery::NotNeeded) => None,
             Some(Recovery::Elsewhere) => Some(
-                "the driver asks for a reboot, or for its peer traffic to be mended; see `nvidia-smi -q`",
+                "the driver asks for a reboot, or for its peer traffic to be fixed; see `nvidia-smi -q`",
             ),
             Some(_) => Some("the driver asks for a reset; see `nvidia-smi -q`"),
         }

@@ -1,7 +1,7 @@
 //! The helper's side: all that calls NVML.
 
-mod chores;
 pub(super) mod health;
+mod operations;
 mod raw;
 mod read;
 mod slices;
@@ -39,9 +39,10 @@ fn carry_out(library: &OsStr, work: Work) -> anyhow::Result<Value> {
         error => anyhow!("NVML does not start: {error}"),
     })?;
     Ok(match work {
-        Work::Survey(order) => to_value(read::survey(&nvml, library, &order)?)?,
-        Work::Chores { cards, chores } => {
-            let done = chores.iter().map(|chore| chores::carry_out(&nvml, &cards, chore));
+        Work::GpuScan(options) => to_value(read::scan(&nvml, library, &options)?)?,
+        Work::Operations { cards, operations } => {
+            let done =
+                operations.iter().map(|operation| operations::carry_out(&nvml, &cards, operation));
             to_value(done.collect::<Vec<_>>())?
         }
     })

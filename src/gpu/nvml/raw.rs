@@ -19,7 +19,7 @@ use crate::job::Bytes;
 type Result<T> = std::result::Result<T, NvmlError>;
 
 /// Room for any list of instances or placements; today's cards have at most 8.
-const MOST: u32 = 64;
+const MAX_ENTRIES: u32 = 64;
 
 /// Calls an NVML function, which an old driver may lack.
 macro_rules! call {
@@ -31,7 +31,7 @@ macro_rules! call {
 /// Asks for index 0, 1 and so on. An index is not a profile's id.
 fn by_index<T>(mut ask: impl FnMut(u32) -> Result<T>) -> Result<Vec<T>> {
     let mut found = Vec::new();
-    for index in 0..MOST {
+    for index in 0..MAX_ENTRIES {
         match ask(index) {
             Err(NvmlError::NotSupported) => {}
             Err(NvmlError::InvalidArg) => break,
@@ -46,8 +46,8 @@ pub fn profiles(device: &Device) -> Result<Vec<Profile>> {
         // SAFETY: the struct holds integers only, so all zeros is valid.
         let mut info: nvmlGpuInstanceProfileInfo_v2_t = unsafe { std::mem::zeroed() };
         info.version = 2 << 24 | u32::try_from(size_of_val(&info)).unwrap_or(0);
-        let mut places = [nvmlGpuInstancePlacement_t { start: 0, size: 0 }; MOST as usize];
-        let mut count = MOST;
+        let mut places = [nvmlGpuInstancePlacement_t { start: 0, size: 0 }; MAX_ENTRIES as usize];
+        let mut count = MAX_ENTRIES;
         // SAFETY: the handle is live, `info` says its own size, and `places` has `count` entries.
         unsafe {
             call!(
@@ -90,7 +90,7 @@ pub struct GpuInstance<'nvml> {
 impl<'nvml> GpuInstance<'nvml> {
     /// Unlike MIG device handles, this finds one that has no compute instance.
     pub fn all(device: &Device<'nvml>, profile_id: u32) -> Result<Vec<Self>> {
-        let (nvml, mut handles, mut count) = (device.nvml(), [null_mut(); MOST as usize], 0);
+        let (nvml, mut handles, mut count) = (device.nvml(), [null_mut(); MAX_ENTRIES as usize], 0);
         // SAFETY: the handle is live, and the array is longer than any profile's instance count.
         unsafe {
             call!(
@@ -169,7 +169,7 @@ impl<'nvml> GpuInstance<'nvml> {
     /// Destroys its compute instances first, as NVML demands.
     pub fn destroy(self) -> Result<()> {
         for profile in self.compute_profiles()? {
-            let (mut handles, mut count) = ([null_mut(); MOST as usize], 0);
+            let (mut handles, mut count) = ([null_mut(); MAX_ENTRIES as usize], 0);
             // SAFETY: the handle is live, and the array is longer than any profile's instance count.
             unsafe {
                 call!(

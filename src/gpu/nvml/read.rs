@@ -1,4 +1,4 @@
-//! The survey: reading every card.
+//! The scan: reading every card.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -11,51 +11,51 @@ use nvml_wrapper::struct_wrappers::device::PciInfo;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::NVML_NVLINK_MAX_LINKS;
 
-use super::chores::{self, is_in_mig_mode};
+use super::operations::{self, is_in_mig_mode};
 use super::slices::read_mig;
 use super::{health, optional, usage};
-use crate::gpu::survey::MOST_USED_WHEN_IDLE;
-use crate::gpu::work::SurveyOrder;
-use crate::gpu::{Card, Fabric, Survey, Use, mps};
+use crate::gpu::scan::MAX_USED_WHEN_IDLE;
+use crate::gpu::work::ScanOptions;
+use crate::gpu::{Card, Fabric, GpuScan, Use, mps};
 use crate::job::{Bytes, CpuSet, Gpu, Level};
 
-pub fn survey(nvml: &Nvml, library: &OsStr, order: &SurveyOrder) -> anyhow::Result<Survey> {
+pub fn scan(nvml: &Nvml, library: &OsStr, options: &ScanOptions) -> anyhow::Result<GpuScan> {
     let driver_version = nvml.sys_driver_version()?;
     ensure!(
         lists_processes_rightly(&driver_version),
         "driver {driver_version} does not list a card's processes rightly; install 535.104 or later"
     );
-    let mut survey = Survey {
+    let mut scan = GpuScan {
         driver_version,
         library: loaded_path().unwrap_or_else(|| library.into()),
-        mps_control: order.mps_control.as_deref().and_then(mps::find),
+        mps_control: options.mps_control.as_deref().and_then(mps::find),
         cards: Vec::new(),
         failures: Vec::new(),
     };
     // A helper that was killed may have left it.
     let probe =
-        order.probe.as_deref().filter(|probe| probe.exists() || fs::create_dir(probe).is_ok());
+        options.probe.as_deref().filter(|probe| probe.exists() || fs::create_dir(probe).is_ok());
     for index in 0..nvml.device_count()? {
         // One card that has fallen off the bus must not hide the others.
         let read = |device: Device| {
-            (!order.skipped.contains(&device.uuid()?))
-                .then(|| read_card(&device, index, probe, order))
+            (!options.skipped.contains(&device.uuid()?))
+                .then(|| read_card(&device, index, probe, options))
                 .transpose()
         };
         match nvml.device_by_index(index).and_then(read) {
-            Ok(card) => survey.cards.extend(card),
-            Err(error) => survey
-                .failures
-                .push(format!("the GPU at NVML index {index} cannot be read: {error}")),
+            Ok(card) => scan.cards.extend(card),
+            Err(error) => {
+                scan.failures.push(format!("the GPU at NVML index {index} cannot be read: {error}"))
+            }
         }
     }
     probe.map(fs::remove_dir).transpose()?;
     // The other links lead to switches or CPUs.
-    let cards: Vec<_> = survey.cards.iter().map(|card| card.gpu.pci_address.clone()).collect();
-    for card in &mut survey.cards {
+    let cards: Vec<_> = scan.cards.iter().map(|card| card.gpu.pci_address.clone()).collect();
+    for card in &mut scan.cards {
         card.gpu.nvlink_peers.retain(|peer| cards.contains(peer));
     }
-    Ok(survey)
+    Ok(scan)
 }
 
 /// The calls came with 510. Early releases of 535 write a larger struct than NVML's header says, or lack them.
@@ -77,14 +77,14 @@ fn read_card(
     device: &Device,
     index: u32,
     probe: Option<&Path>,
-    order: &SurveyOrder,
+    options: &ScanOptions,
 ) -> Result<Card, NvmlError> {
     // An integrated GPU has no memory of its own.
     let memory = optional(device.memory_info())?;
     let (total, reserved) = memory.as_ref().map_or((0, 0), |it| (it.total, it.reserved));
     let uuid = device.uuid()?;
     let mig = is_in_mig_mode(device)?
-        .then(|| read_mig(device, &uuid, &order.tolerated_programs))
+        .then(|| read_mig(device, &uuid, &options.tolerated_programs))
         .transpose()?;
     let compute_mode = optional(device.compute_mode())?.unwrap_or(ComputeMode::Default);
     // In an exclusive mode, one share's MPS server would lock out the next.
@@ -96,7 +96,7 @@ fn read_card(
         index: Some(index),
         pci_address: sysfs_address(&device.pci_info()?),
         memory_bytes: Bytes(total),
-        usable_memory_bytes: Bytes(total.saturating_sub(reserved + MOST_USED_WHEN_IDLE.0)),
+        usable_memory_bytes: Bytes(total.saturating_sub(reserved + MAX_USED_WHEN_IDLE.0)),
         near_cpus: near_cpus(device)?,
         numa_node: numa_node(device)?,
         nvlink_peers: nvlink_peers(device),
@@ -106,16 +106,16 @@ fn read_card(
         Some(_) => {
             Use { memory: memory.as_ref().map(usage::used).unwrap_or_default(), ..Use::default() }
         }
-        None => usage::read_use(device, &order.tolerated_programs)?,
+        None => usage::read_use(device, &options.tolerated_programs)?,
     };
     let fault = health::fault(device)?;
     let prohibition =
         (compute_mode == ComputeMode::Prohibited).then_some("its compute mode is Prohibited");
     // MIG mode turns NVLink off.
-    let needs_fabric = order.requires_fabric && mig.is_none();
+    let needs_fabric = options.requires_fabric && mig.is_none();
     let mut card = Card {
         sensors: health::sensors(device, fault.is_none()),
-        ailment: fault.or(prohibition).map(str::to_owned),
+        health_problem: fault.or(prohibition).map(str::to_owned),
         fabric: if needs_fabric { health::fabric(device)? } else { Fabric::Ready },
         gpu,
         in_use,
@@ -165,8 +165,8 @@ fn nvlink_peers(device: &Device) -> Vec<String> {
 /// Only setting a limit tells: before that, some drivers deny that they can.
 fn share_level(device: &Device, probe: Option<&Path>) -> Level {
     let holds = probe.is_some_and(|probe| {
-        let set = chores::set_limit(device, probe, Some(Bytes::mib(64)));
-        set.and(chores::set_limit(device, probe, None)).is_ok()
+        let set = operations::set_limit(device, probe, Some(Bytes::mib(64)));
+        set.and(operations::set_limit(device, probe, None)).is_ok()
     });
     if holds { Level::Kernel } else { Level::Watched }
 }

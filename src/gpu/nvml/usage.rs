@@ -13,7 +13,7 @@ use crate::gpu::{Use, User};
 use crate::job::Bytes;
 
 /// Vulkan puts a desktop's programs on the compute list too. One that computes holds more than this.
-const MOST_FOR_A_WINDOW: Bytes = Bytes::mib(512);
+const MAX_WINDOW_MEMORY: Bytes = Bytes::mib(512);
 
 /// A process, from all the lists that it is on.
 #[derive(Default)]
@@ -33,7 +33,7 @@ pub fn read_use(device: &Device, tolerated_programs: &[String]) -> Result<Use, N
     // Memory first: a process that allocates in between is then not taken for a leak.
     let memory = optional(device.memory_info())?.as_ref().map(used).unwrap_or_default();
     let user = |(pid, process): (u32, Listed)| {
-        let is_small = process.memory.is_some_and(|bytes| bytes < MOST_FOR_A_WINDOW);
+        let is_small = process.memory.is_some_and(|bytes| bytes < MAX_WINDOW_MEMORY);
         let is_desktop = process.draws && (!process.computes || is_small);
         let is_tolerated = is_desktop || runs_one_of(pid, tolerated_programs);
         (pid, User { memory: process.memory, is_tolerated })

@@ -24,7 +24,7 @@ pub use history::AttemptFilter;
 pub use replacement::{Replacement, is_stand_in};
 pub use serials::Serials;
 
-use super::ledger::Grant;
+use super::allocator::Grant;
 use super::quota::Weight;
 use crate::fence::FencePlan;
 use crate::job::{Cause, Cursor, Event, Happening, JobId, JobRef, Report, Uid};
@@ -80,7 +80,7 @@ impl Filter {
 }
 
 /// A controller's key, and its new text or none.
-pub type Memo = (String, Option<String>);
+pub type StateEntry = (String, Option<String>);
 
 struct Json<T>(T);
 
@@ -143,10 +143,10 @@ impl Journal {
         reports: &[Report],
         admitted: &Admitted,
         digest: Option<&[u8]>,
-        memos: &[Memo],
+        controller_state: &[StateEntry],
     ) -> Result<Vec<Event>> {
         let change = self.0.transaction()?;
-        write_memos(&change, memos)?;
+        write_controller_state(&change, controller_state)?;
         let mut key = admitted.spec.key.as_ref().zip(digest);
         for report in reports {
             let (id, (key, digest)) = (report.id.0, key.take().unzip());
@@ -197,13 +197,13 @@ impl Journal {
         commit_with_event(change, job_event(report))
     }
 
-    pub fn set_memos(&mut self, memos: &[Memo]) -> Result<()> {
+    pub fn set_controller_state(&mut self, controller_state: &[StateEntry]) -> Result<()> {
         let change = self.0.transaction()?;
-        write_memos(&change, memos)?;
+        write_controller_state(&change, controller_state)?;
         change.commit()
     }
 
-    pub fn memos(&self) -> Result<BTreeMap<String, String>> {
+    pub fn controller_state(&self) -> Result<BTreeMap<String, String>> {
         let mut query = self.0.prepare("SELECT key, body FROM memos")?;
         query.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     }
@@ -316,8 +316,8 @@ fn last_serial(db: &Connection, table: &str) -> Result<u64> {
     Ok(last.optional()?.unwrap_or(0))
 }
 
-fn write_memos(change: &Transaction, memos: &[Memo]) -> Result<()> {
-    for (key, body) in memos {
+fn write_controller_state(change: &Transaction, controller_state: &[StateEntry]) -> Result<()> {
+    for (key, body) in controller_state {
         match body {
             Some(body) => {
                 change.prepare_cached("REPLACE INTO memos VALUES (?, ?)")?.execute([key, body])?

@@ -123,7 +123,7 @@ fn opens_a_version_5_journal_whole() {
         journal.submission(JobId(9)).unwrap().hook_variables["SLURM_CLUSTER_NAME"],
         "test".into()
     );
-    assert_eq!(journal.memos().unwrap().len(), 3);
+    assert_eq!(journal.controller_state().unwrap().len(), 3);
 }
 
 #[test]

@@ -7,14 +7,14 @@ use crate::job::{Cause, JobId, Report, Span, StepId, TimeLimit, Uid, Verdict};
 use crate::launch::ToClient;
 use crate::node::state_dir::Attempt;
 use crate::node::{Error, Result};
-use crate::supervisor::Order;
+use crate::supervisor::SupervisorRequest;
 
 /// How long a job waits for its client, after its submission or a restart of the daemon.
-const CLIENT_PATIENCE: Span = Span::seconds(30);
+const CLIENT_TIMEOUT: Span = Span::seconds(30);
 
 pub enum Routed {
     Done(Box<Report>),
-    ToSupervisor(Box<Order>, Attempt),
+    ToSupervisor(Box<SupervisorRequest>, Attempt),
 }
 
 impl Registry {
@@ -47,12 +47,12 @@ impl Registry {
 
     pub(super) fn expire_unattached(&mut self) -> Result<()> {
         let overdue = |job: &super::Live| {
-            matches!(job.phase, Phase::AwaitingClient) && job.as_of.elapsed() > CLIENT_PATIENCE.0
+            matches!(job.phase, Phase::AwaitingClient) && job.as_of.elapsed() > CLIENT_TIMEOUT.0
         };
         let ids: Vec<JobId> =
             self.jobs.values().filter(|job| overdue(job)).map(|job| job.report.id).collect();
         let reason = format!(
-            "the job was cancelled because no client attached to it within {CLIENT_PATIENCE}"
+            "the job was cancelled because no client attached to it within {CLIENT_TIMEOUT}"
         );
         self.end_all_unstarted(&ids, Cause::Cancel, &reason, None).map(drop)
     }
@@ -106,28 +106,31 @@ impl Registry {
     }
 
     /// Carries out an order for a job that has no supervisor, or says where to send it.
-    pub fn route(&mut self, id: JobId, order: Order) -> Result<Routed> {
+    pub fn route(&mut self, id: JobId, request: SupervisorRequest) -> Result<Routed> {
         let mut report = self.report(id)?;
         let state = report.verdict.state;
-        match (self.jobs.get(&id).map(|job| &job.phase), order) {
-            (Some(Phase::Started(_)), order) => {
-                return Ok(Routed::ToSupervisor(Box::new(order), Attempt::of(&report)));
+        match (self.jobs.get(&id).map(|job| &job.phase), request) {
+            (Some(Phase::Started(_)), request) => {
+                return Ok(Routed::ToSupervisor(Box::new(request), Attempt::of(&report)));
             }
-            (_, Order::Report) | (None, Order::Cancel { .. } | Order::End { .. }) => {
+            (_, SupervisorRequest::Report)
+            | (None, SupervisorRequest::Cancel { .. } | SupervisorRequest::End { .. }) => {
                 return Ok(Routed::Done(Box::new(report)));
             }
-            (Some(_), Order::Cancel { reason, by }) => {
+            (Some(_), SupervisorRequest::Cancel { reason, by }) => {
                 self.cancel_all_unstarted(&[id], &reason, by)?;
             }
-            (None, Order::Requeue { .. }) => {
+            (None, SupervisorRequest::Requeue { .. }) => {
                 return Err(Error::Conflict(format!(
                     "job {id} is {state}, and its script was erased when it ended; submit it again"
                 )));
             }
-            (Some(_), Order::End { cause, reason, .. }) if report.requested.assigned => {
+            (Some(_), SupervisorRequest::End { cause, reason, .. })
+                if report.requested.assigned =>
+            {
                 self.end_unstarted(id, cause.unwrap_or(Cause::Cancel), &reason)?
             }
-            (Some(_), Order::SetTimeLimit { limit, may_raise }) => {
+            (Some(_), SupervisorRequest::SetTimeLimit { limit, may_raise }) => {
                 let present = TimeLimit::from_seconds(report.requested.time_limit_seconds);
                 if !may_raise && limit.is_longer_than(present) {
                     return Err(Error::Conflict(format!(

@@ -10,13 +10,13 @@ use crate::job::{
     ShareSize, Slice, Spec,
 };
 use crate::node::assigned::{Assignment, Device, Fraction};
-use crate::node::journal::Memo;
+use crate::node::journal::StateEntry;
 use crate::node::quota::Weight;
 use crate::node::{Error, Result};
 use crate::supervisor::Admitted;
 
 impl Registry {
-    pub fn assign(&mut self, job: Assignment, memos: &[Memo]) -> Result<()> {
+    pub fn assign(&mut self, job: Assignment, controller_state: &[StateEntry]) -> Result<()> {
         let id = job.id;
         if self.jobs.contains_key(&id) {
             return Err(Error::Conflict(format!("job {id} has not ended on this node")));
@@ -54,7 +54,12 @@ impl Registry {
             error: None,
             ..admitted.first_report(id, request, None)?
         };
-        let events = self.journal.insert(std::slice::from_ref(&report), &admitted, None, memos)?;
+        let events = self.journal.insert(
+            std::slice::from_ref(&report),
+            &admitted,
+            None,
+            controller_state,
+        )?;
         tracing::info!(job = %id, user = report.user, name = report.name, "assigned");
         events.into_iter().for_each(|event| self.announce(event));
         self.add(report, false, Weight::default());
@@ -125,9 +130,9 @@ impl Registry {
         devices
     }
 
-    /// Whether a survey has shown the devices as they are to stay.
+    /// Whether a scan has shown the devices as they are to stay.
     pub fn has_settled_devices(&self) -> bool {
-        self.inventory.has_been_surveyed() && self.survey_due.borrow().is_none()
+        self.inventory.has_been_scanned() && self.scan_due.borrow().is_none()
     }
 
     /// Why one of a job's assigned devices is out of service.
@@ -165,12 +170,12 @@ impl Registry {
         self.tree.site.path().is_some()
     }
 
-    pub fn set_memos(&mut self, memos: &[Memo]) -> Result<()> {
-        Ok(self.journal.set_memos(memos)?)
+    pub fn set_controller_state(&mut self, controller_state: &[StateEntry]) -> Result<()> {
+        Ok(self.journal.set_controller_state(controller_state)?)
     }
 
-    pub fn memos(&self) -> Result<BTreeMap<String, String>> {
-        Ok(self.journal.memos()?)
+    pub fn controller_state(&self) -> Result<BTreeMap<String, String>> {
+        Ok(self.journal.controller_state()?)
     }
 
     pub fn set_hooks(&mut self, hooks: config::Hooks) {

@@ -7,10 +7,10 @@ use crate::job::{Bytes, Cause, Happening, JobId, Report, StepId, Uid};
 use crate::node::state_dir::Attempt;
 use crate::node::status::{Drain, DrainCause};
 use crate::node::{Error, Result};
-use crate::supervisor::Order;
+use crate::supervisor::SupervisorRequest;
 
 /// Room for the journal's log, and for the endings of the jobs that run.
-const LEAST_ROOM: Bytes = Bytes::mib(16);
+const MIN_ROOM: Bytes = Bytes::mib(16);
 
 pub(super) fn own_uid() -> Uid {
     Uid(nix::unistd::geteuid().as_raw())
@@ -103,8 +103,8 @@ impl Registry {
             tracing::warn!(%by, cause = ?drain.cause, reason = drain.reason, "drained");
         }
         self.drains = drains;
-        self.tend_slices();
-        self.stir();
+        self.reconcile_slices();
+        self.notify_change();
         Ok(())
     }
 
@@ -113,16 +113,17 @@ impl Registry {
         let Some(down) = self.drains.iter().find(|drain| drain.cause == DrainCause::Down) else {
             return;
         };
-        let order = Order::Fail { reason: format!("the node was set down: {}", down.reason) };
+        let request =
+            SupervisorRequest::Fail { reason: format!("the node was set down: {}", down.reason) };
         for job in self.jobs.values().filter(|job| matches!(job.phase, Phase::Started(_))) {
-            if let Err(error) = self.state_dir.tell(Attempt::of(&job.report), &order) {
+            if let Err(error) = self.state_dir.tell(Attempt::of(&job.report), &request) {
                 tracing::debug!(job = %job.report.id, "cannot end it yet: {error}");
             }
         }
     }
 
     /// Acts on what is new in a supervisor's report, so that an admin's `resume` stands.
-    pub(super) fn heed(&mut self, report: &Report) -> Result<()> {
+    pub(super) fn handle_report(&mut self, report: &Report) -> Result<()> {
         self.withdraw_faulty(report)?;
         let (id, known) = (report.id, &self.live(report.id)?.report);
         let has_new_failure = report.hook_failures.len() > known.hook_failures.len();
@@ -150,7 +151,7 @@ impl Registry {
         let (room, size) =
             self.state_dir.room().map_err(Error::unavailable("measure the state disk"))?;
         // Twice as much ends the drain, so that it does not flap.
-        let least = LEAST_ROOM.0.min(size.0 / 16) << u8::from(self.has_drain(DrainCause::FullDisk));
+        let least = MIN_ROOM.0.min(size.0 / 16) << u8::from(self.has_drain(DrainCause::FullDisk));
         let reason = (room.0 < least)
             .then(|| format!("the state disk is full ({})", self.config.state_dir.display()));
         self.set_own_drain(DrainCause::FullDisk, None, reason.clone())?;
@@ -170,7 +171,7 @@ impl Registry {
             result.err().filter(|_| self.config.hooks.health_check_drains),
         )?;
         if std::mem::take(&mut self.awaits_health) {
-            self.stir();
+            self.notify_change();
         }
         Ok(())
     }

@@ -4,13 +4,13 @@ use jiff::Timestamp;
 
 use super::{Phase, Registry};
 use crate::hooks::{self, Chain, Kind};
-use crate::job::{Cause, Comeback, JobId, Report, Requeued, State, StepId, Verdict};
+use crate::job::{Cause, JobId, Report, RequeueMode, Requeued, State, StepId, Verdict};
 use crate::launch::{Environment, ToClient};
 use crate::node::Result;
 use crate::node::state_dir::Attempt;
 
 /// A job that itself makes the node fail must not come back for ever.
-const MOST_ATTEMPTS: u32 = 6;
+const MAX_ATTEMPTS: u32 = 6;
 
 /// The next attempt of a job, if it is to have one.
 fn next_attempt(ended: &Report, latest: JobId) -> Option<Report> {
@@ -18,11 +18,9 @@ fn next_attempt(ended: &Report, latest: JobId) -> Option<Report> {
     // After a failed Prolog nothing of the job has run, so it is kept unless it says otherwise.
     let lost_its_prolog = *cause == Some(Cause::Prolog);
     let returns = match state {
-        _ if ended.comeback.is_some() => true,
+        _ if ended.requeue_mode.is_some() => true,
         State::Preempted => ended.requeue != Some(false),
-        State::NodeFail => {
-            ended.requeue.unwrap_or(lost_its_prolog) && ended.attempt < MOST_ATTEMPTS
-        }
+        State::NodeFail => ended.requeue.unwrap_or(lost_its_prolog) && ended.attempt < MAX_ATTEMPTS,
         _ => false,
     };
     if !(returns && ended.allocation.is_some()) {
@@ -30,12 +28,12 @@ fn next_attempt(ended: &Report, latest: JobId) -> Option<Report> {
     }
     let mut next = Report { attempt: ended.attempt.saturating_add(1), ..ended.clone().unstarted() };
     next.queue.now = false;
-    if ended.comeback.is_some() {
+    if ended.requeue_mode.is_some() {
         // Or a job that requeues itself would keep its resources for ever.
         next.queue.requeued = Some(Requeued { behind: latest, at: Timestamp::now() });
     }
     next.note(format!("attempt {} ended as {state}: {reason}", ended.attempt));
-    if lost_its_prolog || ended.comeback == Some(Comeback::Held) {
+    if lost_its_prolog || ended.requeue_mode == Some(RequeueMode::Held) {
         next = next.into_held();
         next.verdict.reason += &format!(", because {reason}");
     }
@@ -53,7 +51,7 @@ impl Registry {
             return Ok(());
         }
         for ending in &mut endings {
-            self.heed(ending)?;
+            self.handle_report(ending)?;
             ending.ended_at.get_or_insert_with(Timestamp::now);
         }
         let latest = JobId(self.journal.next_id()?.0 - 1);
@@ -65,7 +63,7 @@ impl Registry {
         // First, so that no crash can lose what an attempt has used.
         self.journal.keep_attempts(&Vec::from_iter(requeued.map(|(ending, _)| ending)))?;
         self.record_all(after, None)?;
-        before.iter().zip(&endings).for_each(|(old, ending)| self.tally.count(old, ending));
+        before.iter().zip(&endings).for_each(|(old, ending)| self.counters.count(old, ending));
         let had_gpus = endings.iter().any(|ending| ending.requested.gpus.is_some());
         let has_run = endings.iter().any(|ending| ending.allocation.is_some());
         endings.into_iter().for_each(|ending| self.let_go(ending));
@@ -73,9 +71,9 @@ impl Registry {
             tracing::warn!("{error}");
         }
         if had_gpus {
-            self.tend_slices();
+            self.reconcile_slices();
         }
-        if let Err(error) = self.move_sharers(self.ledger.shared_cpus()) {
+        if let Err(error) = self.move_sharers(self.allocator.shared_cpus()) {
             tracing::warn!("jobs with a CPU share keep their present cores: {error}");
         }
         Ok(())

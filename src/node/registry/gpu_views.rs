@@ -9,7 +9,7 @@ use crate::node::status::{GpuHolder, GpuList, GpuState, GpuStatus, SliceOrigin, 
 impl Registry {
     pub fn gpus(&self) -> GpuList {
         let waiting =
-            (!self.inventory.has_been_surveyed()).then(|| "NVML has not answered yet".to_owned());
+            (!self.inventory.has_been_scanned()).then(|| "NVML has not answered yet".to_owned());
         GpuList {
             driver_version: self.inventory.driver_version.clone(),
             problem: self.inventory.problem.clone().or(waiting),
@@ -24,7 +24,7 @@ impl Registry {
 
     fn card_status(&self, known: &Known) -> GpuStatus {
         let card = &known.card;
-        let holders: Vec<_> = self.ledger.holders(&card.gpu).collect();
+        let holders: Vec<_> = self.allocator.holders(&card.gpu).collect();
         let reason = self.inventory.obstacle(known);
         let instances = card.mig.iter().flat_map(|mig| &mig.instances);
         GpuStatus {
@@ -37,7 +37,7 @@ impl Registry {
                 (None, Some(_)) => GpuState::Withheld,
                 (None, None) => GpuState::Free,
             },
-            reason: reason.or_else(|| self.carving_reason(known)),
+            reason: reason.or_else(|| self.slice_creation_failure(known)),
             holders: holders
                 .iter()
                 .filter_map(|(id, memory)| {
@@ -65,7 +65,7 @@ impl Registry {
             memory_bytes: profile.memory.0,
             used_memory_bytes: instance.in_use.memory.0,
             origin: match (
-                self.carving.own.contains(spot),
+                self.mig_manager.own.contains(spot),
                 self.is_lasting(self.fit(known).as_ref(), spot),
             ) {
                 (false, _) => SliceOrigin::Foreign,
@@ -73,7 +73,7 @@ impl Registry {
                 (true, false) => SliceOrigin::OnDemand,
             },
             reason: self.slice_reason(known, instance),
-            holder: self.ledger.slice_holder(spot).and_then(|id| self.summary(id)),
+            holder: self.allocator.slice_holder(spot).and_then(|id| self.summary(id)),
         })
     }
 }

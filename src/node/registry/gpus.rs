@@ -3,20 +3,20 @@
 use std::time::{Duration, Instant};
 
 use super::{Registry, Wait};
-use crate::gpu::Survey;
+use crate::gpu::GpuScan;
 use crate::job::{Gpu, JobId, Report, Request};
 use crate::node::Error;
-use crate::node::ledger::Grant;
-use crate::node::stock::Stock;
+use crate::node::allocator::Grant;
+use crate::node::available_gpus::AvailableGpus;
 
-/// Bounds the cost of surveys while a job waits for a withheld GPU.
-const SURVEY_PAUSE: Duration = Duration::from_millis(500);
+/// Bounds the cost of scans while a job waits for a withheld GPU.
+const SCAN_PAUSE: Duration = Duration::from_millis(500);
 
 impl Registry {
-    /// With the cards to leave out. Only the first survey tries withdrawn ones, to list them.
-    pub fn begin_survey(&self) -> (Instant, Vec<String>) {
+    /// With the cards to leave out. Only the first scan tries withdrawn ones, to list them.
+    pub fn begin_scan(&self) -> (Instant, Vec<String>) {
         let withdrawn =
-            self.inventory.withdrawn.keys().filter(|_| self.inventory.has_been_surveyed());
+            self.inventory.withdrawn.keys().filter(|_| self.inventory.has_been_scanned());
         (Instant::now(), withdrawn.cloned().collect())
     }
 
@@ -24,25 +24,23 @@ impl Registry {
         self.inventory.cards()
     }
 
-    pub fn take_survey(&mut self, survey: Result<Survey, String>, began: Instant) {
+    pub fn take_scan(&mut self, scan: Result<GpuScan, String>, began: Instant) {
         // Without the filter a GPU would be every job's, so none is offered.
-        let mut survey = survey.and_then(|survey| match self.tree.site.device_gap() {
-            Some(gap) if !survey.cards.is_empty() => {
-                Err(format!("its GPUs cannot be fenced: {gap}"))
-            }
-            _ => Ok(survey),
+        let mut scan = scan.and_then(|scan| match self.tree.site.device_gap() {
+            Some(gap) if !scan.cards.is_empty() => Err(format!("its GPUs cannot be fenced: {gap}")),
+            _ => Ok(scan),
         });
-        for card in survey.iter_mut().flat_map(|survey| &mut survey.cards) {
+        for card in scan.iter_mut().flat_map(|scan| &mut scan.cards) {
             let fences: Vec<_> = self
-                .ledger
+                .allocator
                 .holders(&card.gpu)
                 .filter_map(|(id, _)| self.placement(id).ok())
                 .collect();
             card.in_use
                 .discount(|pid| fences.iter().any(|placement| placement.fence.may_hold(pid)));
         }
-        let before = (self.inventory.has_been_surveyed(), self.inventory.problem.clone());
-        self.inventory.update(survey, began);
+        let before = (self.inventory.has_been_scanned(), self.inventory.problem.clone());
+        self.inventory.update(scan, began);
         if before != (true, self.inventory.problem.clone()) {
             tracing::info!(
                 problem = self.inventory.problem,
@@ -57,22 +55,22 @@ impl Registry {
             tracing::warn!("{error}");
         }
         // Whoever still needs one says so again, on hearing of the change.
-        self.survey_due.send_replace(None);
+        self.scan_due.send_replace(None);
         self.settle_slices();
-        self.stir();
+        self.notify_change();
     }
 
-    pub(super) fn want_survey(&self, at: Instant) {
-        self.survey_due.send_if_modified(|due| {
+    pub(super) fn want_scan(&self, at: Instant) {
+        self.scan_due.send_if_modified(|due| {
             let is_sooner = due.is_none_or(|due| at < due);
             *due = if is_sooner { Some(at) } else { *due };
             is_sooner
         });
     }
 
-    pub fn note_slow_survey(&mut self) {
+    pub fn note_slow_scan(&mut self) {
         self.inventory.is_slow = true;
-        self.stir();
+        self.notify_change();
     }
 
     fn await_nvml(&self, wait: Wait) -> Wait {
@@ -83,12 +81,12 @@ impl Registry {
         }
     }
 
-    /// Whether the GPUs are known well enough; if not, asks for a survey.
+    /// Whether the GPUs are known well enough; if not, asks for a scan.
     pub fn knows_gpus(&self, freshly: bool) -> bool {
         let knows =
-            if freshly { self.inventory.is_fresh() } else { self.inventory.has_been_surveyed() };
+            if freshly { self.inventory.is_fresh() } else { self.inventory.has_been_scanned() };
         if freshly && !knows {
-            self.want_survey(Instant::now());
+            self.want_scan(Instant::now());
         }
         knows
     }
@@ -96,33 +94,33 @@ impl Registry {
     /// What the job gets if it starts now.
     pub(super) fn grant(&mut self, id: JobId, request: &Request) -> Result<Grant, Wait> {
         // Only NVML tells whether memory without CPUs is a GPU's.
-        let needs_survey = request.gpus.is_some() || self.host.memory_without_cpus.0 > 0;
-        if needs_survey && !self.inventory.has_been_surveyed() {
-            return Err(self.await_nvml(Wait::Survey));
+        let needs_scan = request.gpus.is_some() || self.host.memory_without_cpus.0 > 0;
+        if needs_scan && !self.inventory.has_been_scanned() {
+            return Err(self.await_nvml(Wait::GpuScan));
         }
         if request.gpus.is_none() {
-            return Ok(self.ledger.offer(request, &Stock::default())?);
+            return Ok(self.allocator.offer(request, &AvailableGpus::default())?);
         }
-        if self.awaits_carving(id) {
-            return Err(self.await_nvml(Wait::Carving));
+        if self.awaits_slice(id) {
+            return Err(self.await_nvml(Wait::SliceCreation));
         }
         if let Some(wait) = self.assigned_obstacle(request) {
-            self.want_survey(Instant::now() + SURVEY_PAUSE);
+            self.want_scan(Instant::now() + SCAN_PAUSE);
             return Err(wait);
         }
         if let Some(why) = self.withheld_from(request) {
             self.reserve(id, []);
             return Err(Wait::Withheld(why));
         }
-        let grant = self.ledger.offer(request, &self.stock(Some(id)))?;
+        let grant = self.allocator.offer(request, &self.available_gpus(Some(id)))?;
         if !self.knows_gpus(true) {
-            return Err(self.await_nvml(Wait::Survey));
+            return Err(self.await_nvml(Wait::GpuScan));
         }
-        if grant.to_carve.is_empty() {
+        if grant.to_create.is_empty() {
             return Ok(grant);
         }
-        self.reserve(id, grant.slices.into_iter().map(|slice| slice.spot).chain(grant.to_carve));
-        Err(Wait::Carving)
+        self.reserve(id, grant.slices.into_iter().map(|slice| slice.spot).chain(grant.to_create));
+        Err(Wait::SliceCreation)
     }
 
     /// Why the job could not start even if all others ended. Has the cards looked at again.
@@ -139,24 +137,25 @@ impl Registry {
                         .iter()
                         .any(|any| request.fits_slice(gpu, &any.name, any.memory)) =>
                 {
-                    self.inventory.obstacle(known).or_else(|| self.slice_trouble(known, mig))
+                    self.inventory.obstacle(known).or_else(|| self.slice_failure(known, mig))
                 }
                 _ => continue,
             };
-            // No survey ends a withdrawal, and it could get in the way of the card's reset.
+            // No scan ends a withdrawal, and it could get in the way of the card's reset.
             may_change |= obstacle.is_some() && !self.inventory.withdrawn.contains_key(&gpu.uuid);
             // On a card that the job could not join anyway, it waits for the holders' ending.
             let is_share = request.gpu_memory_on(gpu).is_some();
             let could_join =
-                self.ledger.holders(gpu).all(|(_, memory)| is_share && memory.is_some());
+                self.allocator.holders(gpu).all(|(_, memory)| is_share && memory.is_some());
             match obstacle.filter(|_| could_join || known.card.mig.is_some()) {
                 Some(why) => reasons.push(format!("GPU {} is withheld: {why}", gpu.minor)),
                 None => whole += u32::from(known.card.mig.is_none()),
             }
         }
-        let is_hopeless = whole < wanted.count && self.stock(None).pick_slices(request).is_none();
+        let is_hopeless =
+            whole < wanted.count && self.available_gpus(None).pick_slices(request).is_none();
         if may_change || (is_hopeless && reasons.is_empty()) {
-            self.want_survey(Instant::now() + SURVEY_PAUSE);
+            self.want_scan(Instant::now() + SCAN_PAUSE);
         }
         is_hopeless
             .then(|| reasons.into_iter().next().unwrap_or_else(|| self.host.offer.gpus.describe()))
@@ -169,8 +168,8 @@ impl Registry {
             return Ok(());
         }
         // An admin may have restored a card since its fault, under a job that runs on.
-        let heeded = self.live(job.id)?.report.gpu_faults.clone();
-        for fault in job.gpu_faults.iter().filter(|fault| !heeded.contains(fault)) {
+        let handled = self.live(job.id)?.report.gpu_faults.clone();
+        for fault in job.gpu_faults.iter().filter(|fault| !handled.contains(fault)) {
             if !self.inventory.withdrawn.contains_key(&fault.uuid) {
                 self.set_withdrawn(
                     &fault.uuid,
@@ -204,8 +203,8 @@ impl Registry {
         self.inventory.release(uuid);
         self.inventory.withdrawn.remove(uuid);
         self.inventory.withdrawn.extend(reason.map(|reason| (uuid.to_owned(), reason)));
-        self.tend_slices();
-        self.stir();
+        self.reconcile_slices();
+        self.notify_change();
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! What is done about a wall clock that was set. Limits and patience are on the monotonic clock.
+//! What is done about a wall clock that was set. Limits and timeout are on the monotonic clock.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::Registry;
 use crate::job::{JobId, Report, Span, State};
 use crate::node::Result;
-use crate::node::wall_clock::LEAST_JUMP;
+use crate::node::wall_clock::MIN_JUMP;
 
 /// An ordinary stop of the daemon is shorter.
 const LONG_ABSENCE: Duration = Duration::from_secs(86_400);
@@ -37,12 +37,12 @@ impl Registry {
             Span::seconds((jump.unsigned_abs() + Duration::from_millis(500)).as_secs())
         );
         // The queue has reckoned their ends by the old clock.
-        let running: Vec<JobId> = self.ledger.holder_ids().collect();
+        let running: Vec<JobId> = self.allocator.holder_ids().collect();
         for id in running {
             self.jobs.entry(id).and_modify(|job| job.has_seen_jump = true);
             self.touch(id);
         }
-        self.stir();
+        self.notify_change();
     }
 
     /// Whoever cleans up after a lost supervisor reckons the job's time from `started_at`.
@@ -57,7 +57,7 @@ impl Registry {
         if let (Some(began), Some(dated)) = (began, report.started_at)
             && job.has_seen_jump
             && report.verdict.state != State::Pending
-            && began.duration_since(dated).unsigned_abs() >= LEAST_JUMP
+            && began.duration_since(dated).unsigned_abs() >= MIN_JUMP
         {
             report.note(format!(
                 "the clock was set while it ran; by the old one it started at {dated:.0}"

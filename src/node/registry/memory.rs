@@ -13,13 +13,13 @@ impl Registry {
     /// Swap and huge pages can be added and removed while the daemon runs.
     pub fn measure_host_memory(&mut self) -> Result<()> {
         let before = (self.host.job_memory, self.host.memory_ceiling);
-        let held = Bytes(self.ledger.held_memory().0 + self.ledger.withheld_memory.0);
+        let held = Bytes(self.allocator.held_memory().0 + self.allocator.withheld_memory.0);
         self.host
             .measure_memory(&self.config, held)
             .map_err(Error::unavailable("measure the node's memory"))?;
         if before != (self.host.job_memory, self.host.memory_ceiling) {
-            self.ledger.memory = self.host.job_memory;
-            self.stir();
+            self.allocator.memory = self.host.job_memory;
+            self.notify_change();
             self.tree
                 .prepare(&self.host)
                 .map_err(Error::unavailable("set the ceiling over all jobs"))?;
@@ -33,10 +33,10 @@ impl Registry {
         let unowned = self.unowned_memory().map_err(Error::unavailable("measure shared memory"))?;
         let withheld =
             Bytes::mib(unowned.0.saturating_sub(self.host.own_shared_memory().0).div_ceil(1 << 20));
-        if withheld != self.ledger.withheld_memory {
-            self.ledger.withheld_memory = withheld;
+        if withheld != self.allocator.withheld_memory {
+            self.allocator.withheld_memory = withheld;
             self.memory_holders = (withheld.0 > 0).then(|| describe_holders(unowned));
-            self.stir();
+            self.notify_change();
         }
         self.drain_if_overpromised()
     }
@@ -48,7 +48,9 @@ impl Registry {
             return Ok(before.total());
         }
         let mut owned = Vec::new();
-        for (id, job) in self.ledger.holder_ids().filter_map(|id| Some((id, self.jobs.get(&id)?))) {
+        for (id, job) in
+            self.allocator.holder_ids().filter_map(|id| Some((id, self.jobs.get(&id)?)))
+        {
             let Phase::Started(placement) = &job.phase else { continue };
             let fence = &placement.fence;
             owned.push(match fence.cgroup_path().filter(|_| fence.has(Controller::Memory)) {
@@ -77,7 +79,7 @@ impl Registry {
     /// A controller that assigns memory cannot be made to wait for it, so it must stop sending jobs.
     fn drain_if_overpromised(&mut self) -> Result<()> {
         let promised = self.host.promisable(self.config.node.promised_memory);
-        let usable = self.ledger.usable_memory();
+        let usable = self.allocator.usable_memory();
         let is_drained = self.has_drain(DrainCause::Memory);
         let is_short = is_overpromised(promised, usable, is_drained);
         if is_short == is_drained {
@@ -103,7 +105,7 @@ impl Registry {
         let request = self.live(id)?.report.requested.clone();
         let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
         let (asked, usable) =
-            (Bytes(request.memory_bytes.0 + for_mps), self.ledger.usable_memory());
+            (Bytes(request.memory_bytes.0 + for_mps), self.allocator.usable_memory());
         if request.assigned || asked <= usable || asked > self.host.promisable(asked) {
             return Ok(request);
         }

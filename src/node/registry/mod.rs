@@ -3,17 +3,17 @@
 
 mod admission;
 mod assignments;
-mod census;
 mod drains;
 mod endings;
 mod gpu_views;
 mod gpus;
+mod journal_recovery;
 mod jumps;
 mod memory;
-mod rescue;
 mod running;
 mod scratch;
 mod slices;
+mod snapshot;
 mod submissions;
 mod upkeep;
 mod views;
@@ -29,14 +29,14 @@ pub use admission::Routed;
 pub use running::Wait;
 pub use submissions::Accepted;
 
-use super::carving::Carving;
+use super::allocator::Allocator;
+use super::counters::Counters;
 use super::inventory::Inventory;
 use super::journal::{Journal, Placement};
-use super::ledger::Ledger;
+use super::mig_manager::MigManager;
 use super::quota::{Quotas, Weight};
 use super::state_dir::{Attempt, StateDir};
 use super::status::{Drain, DrainCause};
-use super::tally::Tally;
 use super::wall_clock::WallClock;
 use super::watch::{Origin, Started};
 use super::{Error, Result};
@@ -44,7 +44,7 @@ use crate::config::Config;
 use crate::fence::{Host, Tree};
 use crate::job::{Bytes, CpuSet, Event, JobId, Report};
 use crate::launch::{Channel, Terminal};
-use crate::supervisor::nursery::Nursery;
+use crate::supervisor::fork_server::ForkServer;
 
 /// The connection of a `run` whose job has not started.
 pub struct Client {
@@ -79,33 +79,33 @@ pub struct Registry {
     host: Host,
     boot_id: String,
     state_dir: Arc<StateDir>,
-    nursery: Nursery,
+    fork_server: ForkServer,
     journal: Journal,
-    custody: rescue::Custody,
+    custody: journal_recovery::Custody,
     wall_clock: WallClock,
-    ledger: Ledger,
-    /// What holds the memory that the ledger withholds, in words.
+    allocator: Allocator,
+    /// What holds the memory that the allocator withholds, in words.
     memory_holders: Option<String>,
     inventory: Inventory,
-    carving: Carving,
+    mig_manager: MigManager,
     mode_change: Option<slices::ModeChange>,
-    /// When someone needs the next survey.
-    pub survey_due: watch::Sender<Option<Instant>>,
+    /// When someone needs the next scan.
+    pub scan_due: watch::Sender<Option<Instant>>,
     /// The CPUs to which jobs with a share were last moved.
     shared_cpus: CpuSet,
     jobs: BTreeMap<JobId, Live>,
     /// The jobs in phase `Waiting`.
     waiting: BTreeSet<JobId>,
     quotas: Quotas,
-    pub tally: Tally,
+    pub counters: Counters,
     /// Of the jobs in phase `Started`.
-    readings: BTreeMap<JobId, census::Observed>,
-    censused_at: Option<Instant>,
+    readings: BTreeMap<JobId, snapshot::Observed>,
+    snapshot_at: Option<Instant>,
     /// The jobs that have changed since a controller last asked; `None` if none ever has.
     touched: Option<BTreeSet<JobId>>,
     /// The endings among those, which the journal may prune or lose before it asks again.
     untold: BTreeMap<JobId, Report>,
-    is_stirred: bool,
+    has_changed: bool,
     /// Gravest first.
     drains: Vec<Drain>,
     /// Until the first health check has ended.
@@ -128,8 +128,8 @@ impl Registry {
         state_dir: Arc<StateDir>,
         changed: watch::Sender<()>,
     ) -> anyhow::Result<(Self, Vec<Started>)> {
-        let rescue::Opened { journal, unfinished, mut drains, custody } =
-            rescue::open(&state_dir, &config, &tree)
+        let journal_recovery::Opened { journal, unfinished, mut drains, custody } =
+            journal_recovery::open(&state_dir, &config, &tree)
                 .with_context(|| format!("the journal {}", state_dir.journal.display()))
                 .inspect_err(|_| tree.abandon())?;
         tree.prepare(&host)?;
@@ -137,23 +137,23 @@ impl Registry {
         drains.retain(|drain| awaits_health || drain.cause != DrainCause::HealthCheck);
         let mut registry = Self {
             boot_id: procfs::sys::kernel::random::boot_id()?,
-            ledger: Ledger::new(host.cores.clone(), host.job_memory),
+            allocator: Allocator::new(host.cores.clone(), host.job_memory),
             memory_holders: None,
-            nursery: Nursery::default(),
+            fork_server: ForkServer::default(),
             inventory: Inventory::default(),
-            carving: Carving::default(),
+            mig_manager: MigManager::default(),
             mode_change: None,
-            survey_due: watch::Sender::default(),
+            scan_due: watch::Sender::default(),
             shared_cpus: CpuSet::default(),
             jobs: BTreeMap::new(),
             waiting: BTreeSet::new(),
             quotas: Quotas::default(),
-            tally: Tally::new()?,
+            counters: Counters::new()?,
             readings: BTreeMap::new(),
-            censused_at: None,
+            snapshot_at: None,
             touched: None,
             untold: BTreeMap::new(),
-            is_stirred: false,
+            has_changed: false,
             events: broadcast::channel(256).0,
             news: broadcast::channel(256).0,
             pruned_at: None,
@@ -171,7 +171,7 @@ impl Registry {
             changed,
         };
         registry.inventory.withdrawn = registry.journal.withdrawn(&registry.boot_id)?;
-        registry.carving.own = registry.journal.own_slices(&registry.boot_id)?;
+        registry.mig_manager.own = registry.journal.own_slices(&registry.boot_id)?;
         let mut started = Vec::new();
         for job in unfinished {
             let attempt = Attempt::of(&job.report);
@@ -187,18 +187,18 @@ impl Registry {
             }
         }
         registry.state_dir.forget_all_but(started.iter().map(|job| job.attempt))?;
-        registry.move_sharers(registry.ledger.shared_cpus())?;
+        registry.move_sharers(registry.allocator.shared_cpus())?;
         let has_rebooted =
             started.iter().any(|job| matches!(job.origin, Origin::AdoptedAfterReboot));
         registry.measure_scratch(if has_rebooted {
             Bytes(0)
         } else {
-            registry.ledger.held_scratch()
+            registry.allocator.held_scratch()
         });
         if let Err(error) = registry.discount_absence() {
             tracing::warn!("{error}");
         }
-        registry.keep_house();
+        registry.run_maintenance();
         Ok((registry, started))
     }
 
@@ -229,16 +229,16 @@ impl Registry {
         self.set_phase(id, phase);
     }
 
-    /// Keeps the ledger and the waiting set in step with the phase, and returns the old one.
+    /// Keeps the allocator and the waiting set in step with the phase, and returns the old one.
     fn set_phase(&mut self, id: JobId, phase: Phase) -> Option<Phase> {
         let job = self.jobs.get_mut(&id)?;
         self.waiting.remove(&id);
         self.readings.remove(&id);
-        self.ledger.release(id);
+        self.allocator.release(id);
         match &phase {
             Phase::AwaitingClient | Phase::Held => {}
             Phase::Waiting(_) => self.waiting.extend([id]),
-            Phase::Started(placement) => self.ledger.hold(id, placement.grant.clone()),
+            Phase::Started(placement) => self.allocator.hold(id, placement.grant.clone()),
         }
         job.has_seen_jump = false;
         let old = std::mem::replace(&mut job.phase, phase);
@@ -252,8 +252,8 @@ impl Registry {
     }
 
     /// Says that something other than a job has changed.
-    fn stir(&mut self) {
-        self.is_stirred = true;
+    fn notify_change(&mut self) {
+        self.has_changed = true;
         self.changed.send_replace(());
     }
 
@@ -287,7 +287,7 @@ impl Registry {
         if let Some(job) = self.jobs.get_mut(&report.id) {
             // An ending is counted by itself, since a next attempt may take its place here.
             if report.ended_at.is_none() && report.attempt == job.report.attempt {
-                self.tally.count(&job.report, &report);
+                self.counters.count(&job.report, &report);
             }
             (job.report, job.as_of) = (report, Instant::now());
         }
@@ -300,6 +300,6 @@ impl Registry {
     }
 
     fn unstarted(&self) -> usize {
-        self.jobs.len() - self.ledger.holder_ids().len()
+        self.jobs.len() - self.allocator.holder_ids().len()
     }
 }

@@ -7,12 +7,12 @@ use super::{Phase, Registry};
 use crate::fence::{FencePlan, Imex};
 use crate::gpu::Fabric;
 use crate::job::{Bytes, Cause, CpuSet, JobId, Report, StepId, Verdict};
+use crate::node::allocator::{Grant, Shortage};
 use crate::node::journal::Placement;
-use crate::node::ledger::{Grant, Shortage};
 use crate::node::state_dir::Attempt;
 use crate::node::watch::{Origin, Started};
 use crate::node::{Error, Result};
-use crate::supervisor::{Order, Plan, Rules};
+use crate::supervisor::{Plan, Rules, SupervisorRequest};
 
 /// Why a job cannot start now.
 #[derive(Debug, thiserror::Error)]
@@ -20,9 +20,9 @@ pub enum Wait {
     #[error("the job waits for {0}")]
     Resources(#[from] Shortage),
     #[error("the job waits for a check that its GPUs are idle")]
-    Survey,
+    GpuScan,
     #[error("the job waits for its MIG slice to be made")]
-    Carving,
+    SliceCreation,
     #[error("the job waits for GPUs; {0}")]
     Withheld(String),
     #[error("the job waits for GPU {0}; {awaited}", awaited = Fabric::AWAITED)]
@@ -36,7 +36,7 @@ pub enum Wait {
     #[error("the job waits for the node's first health check")]
     Health,
     #[error("the node cannot start jobs: {0}")]
-    Trouble(#[from] Error),
+    Failure(#[from] Error),
 }
 
 impl Registry {
@@ -54,7 +54,7 @@ impl Registry {
         self.check_disk()?;
         let request = &self.fit_to_memory(id)?;
         self.check_scratch(request.tmp_bytes)?;
-        if let Some(shortage) = self.ledger.lasting_shortage(request) {
+        if let Some(shortage) = self.allocator.lasting_shortage(request) {
             // It fitted when it was submitted. Left waiting, it would hold up the queue for ever.
             self.end_unstarted(
                 id,
@@ -67,7 +67,7 @@ impl Registry {
         self.settle_memory(id, request.memory_bytes);
         let started = self.launch(id, grant);
         if request.gpus.is_some() {
-            self.tend_slices();
+            self.reconcile_slices();
         }
         Ok(started?)
     }
@@ -80,8 +80,8 @@ impl Registry {
 
     fn launch(&mut self, id: JobId, grant: Grant) -> Result<Option<Started>> {
         // Whatever can fail for a passing reason comes first, and leaves the job waiting.
-        self.mend_tree()?;
-        let shared = self.ledger.shared_cpus().without(&grant.own_cpus);
+        self.restore_tree()?;
+        let shared = self.allocator.shared_cpus().without(&grant.own_cpus);
         let job = self.live(id)?;
         let (attempt, report) = (Attempt::of(&job.report), job.report.clone());
         let terminal = match &job.phase {
@@ -107,7 +107,7 @@ impl Registry {
         let rules = self.rules(&report);
         let admitted = self.journal.submission(id)?;
         if crate::node::journal::is_stand_in(&admitted, &report) {
-            let reason = super::rescue::SPEC_IS_LOST;
+            let reason = super::journal_recovery::SPEC_IS_LOST;
             return self.end_unstarted(id, Cause::NodeFault, reason).map(|()| None);
         }
         if admitted.has_own_imex_channel {
@@ -122,7 +122,7 @@ impl Registry {
             .map_err(Error::unavailable("write to the state directory"))?;
         let link = self
             .state_dir
-            .tell(attempt, &Order::Watch { readings: true, is_current: true })
+            .tell(attempt, &SupervisorRequest::Watch { readings: true, is_current: true })
             .map_err(Error::unavailable("connect to the supervisor"))?;
         if exclusive {
             self.move_sharers(shared)?
@@ -154,7 +154,7 @@ impl Registry {
 
     /// For a job whose supervisor never came. Nothing of it was made, so it needs no other.
     pub fn give_up_start(&mut self, id: JobId) -> Result<()> {
-        let cause = self.nursery.recent_trouble().map(|trouble| format!(": {trouble}"));
+        let cause = self.fork_server.recent_failure().map(|failure| format!(": {failure}"));
         let reason = format!("the job's supervisor could not start{}", cause.unwrap_or_default());
         let verdict = Verdict::ended(Cause::NodeFault, reason);
         self.finish(Report { verdict, ..self.live(id)?.report.clone() })
@@ -165,7 +165,7 @@ impl Registry {
             .tree
             .open_supervisors()
             .map_err(Error::unavailable("start the job's supervisor"))?;
-        self.nursery
+        self.fork_server
             .spawn(plan, cgroup.as_ref().map(AsFd::as_fd), descriptors)
             .map_err(Error::unavailable("start the job's supervisor"))
     }
@@ -176,7 +176,7 @@ impl Registry {
 
     /// Confines the jobs with a CPU share, if there are any, to these CPUs.
     pub(super) fn move_sharers(&mut self, cpus: CpuSet) -> Result<()> {
-        if self.ledger.sharers().next().is_none() { Ok(()) } else { self.set_shared_cpus(cpus) }
+        if self.allocator.sharers().next().is_none() { Ok(()) } else { self.set_shared_cpus(cpus) }
     }
 
     fn set_shared_cpus(&mut self, cpus: CpuSet) -> Result<()> {
@@ -187,10 +187,10 @@ impl Registry {
         self.tree
             .set_shared_cpus(&cpus)
             .map_err(Error::unavailable("move the jobs with a CPU share"))?;
-        let order = Order::SetCpus { cpus: cpus.clone() };
-        for job in self.ledger.sharers().filter_map(|id| self.jobs.get(&id)) {
+        let request = SupervisorRequest::SetCpus { cpus: cpus.clone() };
+        for job in self.allocator.sharers().filter_map(|id| self.jobs.get(&id)) {
             // A supervisor that cannot be reached has ended, or is about to be replaced.
-            if let Err(error) = self.state_dir.tell(Attempt::of(&job.report), &order) {
+            if let Err(error) = self.state_dir.tell(Attempt::of(&job.report), &request) {
                 tracing::debug!(job = %job.report.id, "cannot pass on the shared cores: {error}");
             }
         }
@@ -207,7 +207,7 @@ impl Registry {
 
     /// Takes a supervisor's news. Only a change of state or limit is worth a write.
     pub fn observe(&mut self, report: Report) -> Result<()> {
-        self.heed(&report)?;
+        self.handle_report(&report)?;
         let gist = |job: &Report| {
             // An assigned job outlasts its main step.
             let main = job
@@ -216,7 +216,7 @@ impl Registry {
             (
                 job.verdict.clone(),
                 job.requested.clone(),
-                (job.requeue, job.comeback, job.name.clone(), job.queue.comment.clone()),
+                (job.requeue, job.requeue_mode, job.name.clone(), job.queue.comment.clone()),
                 (job.hook_failures.len(), job.gpu_faults.len()),
                 main == Some(true),
             )
@@ -231,18 +231,18 @@ impl Registry {
     }
 
     /// Starts a supervisor that kills and removes what a lost one left, and runs the Epilog.
-    pub fn salvage(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<()> {
+    pub fn cleanup(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<()> {
         tracing::warn!(job = %id, user = self.owner_name(id), reason, "cleaning up");
-        self.mend_tree()?;
+        self.restore_tree()?;
         let known = &self.redated(id)?;
-        let (requeue, comeback) = (known.requeue, known.comeback);
-        let report = Report { requeue, comeback, ..judged.unwrap_or_else(|| known.clone()) };
+        let (requeue, requeue_mode) = (known.requeue, known.requeue_mode);
+        let report = Report { requeue, requeue_mode, ..judged.unwrap_or_else(|| known.clone()) };
         let (listener, outcome) = self
             .state_dir
             .prepare(Attempt::of(&report))
             .map_err(Error::unavailable("write to the state directory"))?;
         let rules = self.rules(&report);
-        let plan = self.journal.submission(id)?.into_salvage(
+        let plan = self.journal.submission(id)?.into_cleanup(
             report,
             self.placement(id)?.fence,
             rules,

@@ -13,14 +13,14 @@ impl Registry {
     /// Exact only while no job holds any, since a job's file comes after its start and goes before its end.
     pub(super) fn measure_scratch(&mut self, held: Bytes) {
         let offer = disk_scratch_offer(&self.config.isolation, held);
-        self.ledger.scratch = offer.clone().unwrap_or_default();
+        self.allocator.scratch = offer.clone().unwrap_or_default();
         // A disk that is full for a while makes a job wait. It is no reason to refuse one.
         let most_so_far = self.host.offer.disk_scratch.clone().unwrap_or_default();
         self.host.offer.disk_scratch = offer.map(|now| now.max(most_so_far));
     }
 
     fn measure_idle_scratch(&mut self) {
-        if self.ledger.held_scratch().0 == 0 {
+        if self.allocator.held_scratch().0 == 0 {
             self.measure_scratch(Bytes(0));
         }
     }
@@ -34,7 +34,7 @@ impl Registry {
             .filter_map(|id| self.jobs.get(id))
             .any(|job| job.report.requested.tmp_bytes.0 > 0)
         {
-            self.stir();
+            self.notify_change();
         }
         self.collect_job_directories()
     }
@@ -47,7 +47,7 @@ impl Registry {
         self.directories_collected_at = Some(Instant::now());
         let (disk, socket) = (&self.config.isolation.disk_directory, &self.config.socket);
         let abandoned = JobDirectory::abandoned(disk, socket, |id| {
-            self.ledger.holder_ids().any(|job| job == id)
+            self.allocator.holder_ids().any(|job| job == id)
         });
         if abandoned.is_empty() {
             return Ok(());
@@ -64,14 +64,14 @@ impl Registry {
         thread.map(drop).map_err(Error::unavailable("remove abandoned directories"))
     }
 
-    /// What other jobs hold, and a setting that has shrunk, are left to the ledger.
+    /// What other jobs hold, and a setting that has shrunk, are left to the allocator.
     pub(super) fn check_scratch(&mut self, asked: Bytes) -> std::result::Result<(), Wait> {
         if asked.0 == 0 {
             return Ok(());
         }
         self.measure_idle_scratch();
-        let (config, total) = (&self.config.isolation, self.ledger.scratch);
-        let is_short = if asked.0 + self.ledger.held_scratch().0 <= total.0 {
+        let (config, total) = (&self.config.isolation, self.allocator.scratch);
+        let is_short = if asked.0 + self.allocator.held_scratch().0 <= total.0 {
             !disk_has_room(&config.disk_directory, asked)
         } else {
             asked > total && config.disk_total.is_none() && self.host.offer.disk_scratch.is_ok()

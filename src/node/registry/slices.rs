@@ -1,5 +1,5 @@
-//! Making and destroying MIG slices. What is wanted is compared with the last survey, and the
-//! difference becomes the helper's chores, so a crash at any point is mended like any other gap.
+//! Making and destroying MIG slices. What is wanted is compared with the last scan, and the
+//! difference becomes the helper's operations, so a crash at any point is fixed like any other gap.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -8,24 +8,24 @@ use tokio::sync::oneshot;
 
 use super::Registry;
 use crate::gpu::mig::{Instance, Mig, Room};
-use crate::gpu::{Chore, Done, Setback};
+use crate::gpu::{Done, HelperError, NvmlOperation};
 use crate::job::{JobId, Spot};
-use crate::node::carving::Fit;
+use crate::node::available_gpus::{AvailableGpus, Sliced};
 use crate::node::inventory::Known;
-use crate::node::stock::{Sliced, Stock};
+use crate::node::mig_manager::Fit;
 use crate::node::{Error, Result};
 
-/// After a journal that cannot be written, or for slices on a card that no survey has shown.
+/// After a journal that cannot be written, or for slices on a card that no scan has shown.
 const RETRY: Duration = Duration::from_secs(5);
 
 pub(super) struct ModeChange {
-    chore: Chore,
+    operation: NvmlOperation,
     result: Option<Done>,
     answer: oneshot::Sender<Result<()>>,
 }
 
 impl Registry {
-    /// `None` for a card that is carved on demand.
+    /// `None` for a card that is created on demand.
     pub(super) fn fit(&self, known: &Known) -> Option<Fit> {
         let gpu = &known.card.gpu;
         let is_changing = self.inventory.changing.as_ref() == Some(&gpu.uuid);
@@ -35,12 +35,12 @@ impl Registry {
 
     /// Whether a slice stays when no job wants it.
     pub(super) fn is_lasting(&self, fit: Option<&Fit>, spot: &Spot) -> bool {
-        !self.carving.own.contains(spot) || fit.is_some_and(|fit| fit.kept.contains(spot))
+        !self.mig_manager.own.contains(spot) || fit.is_some_and(|fit| fit.kept.contains(spot))
     }
 
     /// What this job could have now or, without one, what any could once all others had ended.
-    pub(super) fn stock(&self, job: Option<JobId>) -> Stock<'_> {
-        let mut stock = Stock::default();
+    pub(super) fn available_gpus(&self, job: Option<JobId>) -> AvailableGpus<'_> {
+        let mut available_gpus = AvailableGpus::default();
         for known in self
             .inventory
             .all()
@@ -48,19 +48,19 @@ impl Registry {
             .filter(|known| self.inventory.obstacle(known).is_none())
         {
             match &known.card.mig {
-                Some(mig) => stock.sliced.push(self.sliced(known, mig, job)),
-                None => stock.whole.push(&known.card.gpu),
+                Some(mig) => available_gpus.sliced.push(self.sliced(known, mig, job)),
+                None => available_gpus.whole.push(&known.card.gpu),
             }
         }
-        stock
+        available_gpus
     }
 
     fn sliced<'a>(&'a self, known: &'a Known, mig: &'a Mig, job: Option<JobId>) -> Sliced<'a> {
-        let (gpu, fit, carving) = (&known.card.gpu, self.fit(known), &self.carving);
+        let (gpu, fit, mig_manager) = (&known.card.gpu, self.fit(known), &self.mig_manager);
         let is_lasting = |spot| self.is_lasting(fit.as_ref(), spot);
         let is_idle = |instance: &&'a Instance| {
             let spot = &instance.spot;
-            match (self.ledger.slice_holder(spot), job, carving.reserved.get(spot)) {
+            match (self.allocator.slice_holder(spot), job, mig_manager.reserved.get(spot)) {
                 (Some(_), job, _) => job.is_none() && is_lasting(spot),
                 _ if self.inventory.slice_obstacle(known, instance).is_some() => false,
                 (None, Some(job), Some(reserver)) => job == *reserver,
@@ -72,14 +72,14 @@ impl Registry {
             mig.instances.iter().map(|instance| &instance.spot).collect();
         if job.is_some() {
             taken.extend(
-                carving
+                mig_manager
                     .own
                     .iter()
-                    .chain(carving.reserved.keys())
+                    .chain(mig_manager.reserved.keys())
                     .filter(|spot| spot.gpu == gpu.uuid),
             );
         } else {
-            taken.retain(|spot| is_lasting(spot) || carving.stuck.contains_key(spot));
+            taken.retain(|spot| is_lasting(spot) || mig_manager.stuck.contains_key(spot));
         }
         Sliced {
             gpu,
@@ -89,26 +89,27 @@ impl Registry {
                 .filter(is_idle)
                 .filter_map(|instance| instance.slice.as_ref())
                 .collect(),
-            room: (fit.is_none() && carving.refusal(&gpu.uuid).is_none())
+            room: (fit.is_none() && mig_manager.refusal(&gpu.uuid).is_none())
                 .then(|| Room::new(mig, taken)),
         }
     }
 
     /// Why this slice is given to no job, where its card is in service.
     pub(super) fn slice_reason(&self, known: &Known, instance: &Instance) -> Option<String> {
-        let stuck = self.carving.stuck.get(&instance.spot).map(|failure| failure.reason.clone());
-        let is_held = self.ledger.slice_holder(&instance.spot).is_some();
+        let stuck =
+            self.mig_manager.stuck.get(&instance.spot).map(|failure| failure.reason.clone());
+        let is_held = self.allocator.slice_holder(&instance.spot).is_some();
         stuck.or_else(|| self.inventory.slice_obstacle(known, instance).filter(|_| !is_held))
     }
 
     /// Why slices that should be made on this card are not.
-    pub(super) fn carving_reason(&self, known: &Known) -> Option<String> {
-        let refusal = self.carving.refusal(&known.card.gpu.uuid).map(str::to_owned);
+    pub(super) fn slice_creation_failure(&self, known: &Known) -> Option<String> {
+        let refusal = self.mig_manager.refusal(&known.card.gpu.uuid).map(str::to_owned);
         refusal.or_else(|| self.fit(known)?.missing.err())
     }
 
     /// What may be keeping a job from a slice of this card, other than jobs.
-    pub(super) fn slice_trouble(&self, known: &Known, mig: &Mig) -> Option<String> {
+    pub(super) fn slice_failure(&self, known: &Known, mig: &Mig) -> Option<String> {
         let of_a_slice = mig.instances.iter().find_map(|instance| {
             Some(format!(
                 "of its slice at {}, {}",
@@ -117,10 +118,10 @@ impl Registry {
             ))
         });
         let has_foreign =
-            mig.instances.iter().any(|instance| !self.carving.own.contains(&instance.spot));
+            mig.instances.iter().any(|instance| !self.mig_manager.own.contains(&instance.spot));
         let foreign = (has_foreign && self.fit(known).is_none())
             .then(|| "slices that others have made leave no room".to_owned());
-        self.carving_reason(known).or(of_a_slice).or(foreign)
+        self.slice_creation_failure(known).or(of_a_slice).or(foreign)
     }
 
     fn is_made(&self, spot: &Spot) -> bool {
@@ -128,138 +129,146 @@ impl Registry {
         mig.and_then(|mig| mig.instance(spot)).is_some_and(|instance| instance.slice.is_some())
     }
 
-    pub(super) fn awaits_carving(&self, id: JobId) -> bool {
-        self.carving.reserved.iter().any(|(spot, job)| *job == id && !self.is_made(spot))
+    pub(super) fn awaits_slice(&self, id: JobId) -> bool {
+        self.mig_manager.reserved.iter().any(|(spot, job)| *job == id && !self.is_made(spot))
     }
 
     /// Takes the place of whatever the job had reserved.
     pub(super) fn reserve(&mut self, id: JobId, spots: impl IntoIterator<Item = Spot>) {
-        self.carving.reserved.retain(|_, job| *job != id);
-        self.carving.reserved.extend(spots.into_iter().map(|spot| (spot, id)));
-        self.tend_slices();
+        self.mig_manager.reserved.retain(|_, job| *job != id);
+        self.mig_manager.reserved.extend(spots.into_iter().map(|spot| (spot, id)));
+        self.reconcile_slices();
     }
 
     pub fn keep_reservations(&mut self, jobs: &BTreeSet<JobId>) {
-        if self.carving.reserved.extract_if(.., |_, job| !jobs.contains(job)).count() > 0 {
-            self.tend_slices();
-            // A slice that lasts is free at once, with no survey to say so.
-            self.stir();
+        if self.mig_manager.reserved.extract_if(.., |_, job| !jobs.contains(job)).count() > 0 {
+            self.reconcile_slices();
+            // A slice that lasts is free at once, with no scan to say so.
+            self.notify_change();
         }
     }
 
-    /// Each chore, with the time from which it may be tried. Destroying makes room, so comes first.
-    fn plan_chores(&self) -> Vec<(Instant, Chore)> {
-        let (now, carving, mut chores) = (Instant::now(), &self.carving, Vec::new());
+    /// Each operation, with the time from which it may be tried. Destroying makes room, so comes first.
+    fn plan_operations(&self) -> Vec<(Instant, NvmlOperation)> {
+        let (now, mig_manager, mut operations) = (Instant::now(), &self.mig_manager, Vec::new());
         for known in self.inventory.all() {
             let (uuid, fit) = (&known.card.gpu.uuid, self.fit(known));
-            for spot in carving.own.iter().filter(|spot| spot.gpu == *uuid) {
-                let is_wanted =
-                    self.ledger.slice_holder(spot).is_some() || carving.reserved.contains_key(spot);
+            for spot in mig_manager.own.iter().filter(|spot| spot.gpu == *uuid) {
+                let is_wanted = self.allocator.slice_holder(spot).is_some()
+                    || mig_manager.reserved.contains_key(spot);
                 if !is_wanted && !self.is_lasting(fit.as_ref(), spot) {
-                    let at = carving.stuck.get(spot).map_or(now, |failure| failure.retry_at);
-                    chores.push((at, Chore::Destroy(spot.clone())));
+                    let at = mig_manager.stuck.get(spot).map_or(now, |failure| failure.retry_at);
+                    operations.push((at, NvmlOperation::Destroy(spot.clone())));
                 }
             }
             let is_in_service = self.drains.is_empty() && self.inventory.obstacle(known).is_none();
             let missing =
                 fit.filter(|_| is_in_service).and_then(|fit| fit.missing.ok()).unwrap_or_default();
             let reserved =
-                carving.reserved.keys().filter(|spot| spot.gpu == *uuid && !self.is_made(spot));
-            let at = carving.refusing.get(uuid).map_or(now, |failure| failure.retry_at);
-            let new = missing.iter().chain(reserved).filter(|spot| !carving.own.contains(spot));
-            chores.extend(new.map(|spot| (at, Chore::Carve(spot.clone()))));
+                mig_manager.reserved.keys().filter(|spot| spot.gpu == *uuid && !self.is_made(spot));
+            let at = mig_manager.refusing.get(uuid).map_or(now, |failure| failure.retry_at);
+            let new = missing.iter().chain(reserved).filter(|spot| !mig_manager.own.contains(spot));
+            operations.extend(new.map(|spot| (at, NvmlOperation::CreateSlice(spot.clone()))));
         }
         let change = self.mode_change.as_ref().filter(|change| change.result.is_none());
-        chores.extend(change.map(|change| (now, change.chore.clone())));
-        chores
+        operations.extend(change.map(|change| (now, change.operation.clone())));
+        operations
     }
 
     /// Called after anything that may have changed which slices are wanted.
-    pub(super) fn tend_slices(&mut self) {
-        self.carving.reserved.retain(|_, job| self.drains.is_empty() && self.waiting.contains(job));
+    pub(super) fn reconcile_slices(&mut self) {
+        self.mig_manager
+            .reserved
+            .retain(|_, job| self.drains.is_empty() && self.waiting.contains(job));
         let has_unseen =
-            self.carving.own.iter().any(|spot| self.inventory.find(&spot.gpu).is_none());
+            self.mig_manager.own.iter().any(|spot| self.inventory.find(&spot.gpu).is_none());
         let due = self
-            .plan_chores()
+            .plan_operations()
             .into_iter()
             .map(|(at, _)| at)
             .chain(has_unseen.then(|| Instant::now() + RETRY));
-        due.min().into_iter().for_each(|at| self.want_survey(at));
+        due.min().into_iter().for_each(|at| self.want_scan(at));
     }
 
     /// A slice is journalled as ours before it is made.
-    pub fn begin_chores(&mut self) -> Vec<Chore> {
-        let (planned, now) = (self.plan_chores(), Instant::now());
-        let mut chores: Vec<Chore> =
-            planned.into_iter().filter(|(at, _)| *at <= now).map(|(_, chore)| chore).collect();
-        let new = chores
-            .iter()
-            .filter_map(|chore| if let Chore::Carve(spot) = chore { Some(spot) } else { None });
-        let own: BTreeSet<Spot> = self.carving.own.iter().chain(new).cloned().collect();
+    pub fn begin_operations(&mut self) -> Vec<NvmlOperation> {
+        let (planned, now) = (self.plan_operations(), Instant::now());
+        let mut operations: Vec<NvmlOperation> = planned
+            .into_iter()
+            .filter(|(at, _)| *at <= now)
+            .map(|(_, operation)| operation)
+            .collect();
+        let new = operations.iter().filter_map(|operation| {
+            if let NvmlOperation::CreateSlice(spot) = operation { Some(spot) } else { None }
+        });
+        let own: BTreeSet<Spot> = self.mig_manager.own.iter().chain(new).cloned().collect();
         if let Err(error) = self.journal_own(&own) {
-            let failed = Err(Setback { reason: error.to_string(), left_nothing: true });
-            for chore in chores.extract_if(.., |chore| matches!(chore, Chore::Carve(_))) {
-                self.carving.learn(&chore, &failed);
+            let failed = Err(HelperError { reason: error.to_string(), left_nothing: true });
+            for operation in operations
+                .extract_if(.., |operation| matches!(operation, NvmlOperation::CreateSlice(_)))
+            {
+                self.mig_manager.learn(&operation, &failed);
             }
         } else {
-            self.carving.own = own;
+            self.mig_manager.own = own;
         }
-        chores
+        operations
     }
 
-    pub fn finish_chores(&mut self, chores: &[Chore], results: &[Done]) {
-        let mut own = self.carving.own.clone();
-        for (chore, done) in chores.iter().zip(results) {
+    pub fn finish_operations(&mut self, operations: &[NvmlOperation], results: &[Done]) {
+        let mut own = self.mig_manager.own.clone();
+        for (operation, done) in operations.iter().zip(results) {
             match done {
-                Ok(()) => tracing::info!(?chore, "done"),
-                Err(setback) => tracing::warn!(?chore, reason = ?setback.reason, "failed"),
+                Ok(()) => tracing::info!(?operation, "done"),
+                Err(failure) => tracing::warn!(?operation, reason = ?failure.reason, "failed"),
             }
-            if let Chore::Destroy(spot) = chore {
-                // Until the next survey it would pass for a foreign slice that is idle.
+            if let NvmlOperation::Destroy(spot) = operation {
+                // Until the next scan it would pass for a foreign slice that is idle.
                 self.inventory.release(&spot.gpu);
             }
-            self.carving.learn(chore, done).map(|gone| own.remove(gone));
-            if let Some(change) = self.mode_change.as_mut().filter(|change| change.chore == *chore)
+            self.mig_manager.learn(operation, done).map(|gone| own.remove(gone));
+            if let Some(change) =
+                self.mode_change.as_mut().filter(|change| change.operation == *operation)
             {
                 change.result = Some(done.clone());
             }
         }
-        // A stale row costs a later daemon one needless chore.
+        // A stale row costs a later daemon one needless operation.
         if let Err(error) = self.journal_own(&own) {
             tracing::warn!("{error}");
         }
-        self.carving.own = own;
+        self.mig_manager.own = own;
     }
 
     fn journal_own(&mut self, own: &BTreeSet<Spot>) -> Result<()> {
-        if *own != self.carving.own {
+        if *own != self.mig_manager.own {
             self.journal.set_own_slices(own, &self.boot_id)?;
         }
         Ok(())
     }
 
-    /// Called after each survey, which shows what the chores before it have come to.
+    /// Called after each scan, which shows what the operations before it have come to.
     pub(super) fn settle_slices(&mut self) {
-        let reserved = self.carving.reserved.keys();
+        let reserved = self.mig_manager.reserved.keys();
         let vanished: Vec<Spot> = reserved
-            .filter(|spot| self.carving.own.contains(spot) && !self.is_made(spot))
+            .filter(|spot| self.mig_manager.own.contains(spot) && !self.is_made(spot))
             .cloned()
             .collect();
-        self.carving.reserved.retain(|spot, _| !vanished.contains(spot));
+        self.mig_manager.reserved.retain(|spot, _| !vanished.contains(spot));
         if let Some(ModeChange { result: Some(done), answer, .. }) =
             self.mode_change.take_if(|change| change.result.is_some())
         {
             self.inventory.changing = None;
-            let failed = |setback: Setback| {
-                Error::Conflict(format!("the MIG mode is unchanged: {}", setback.reason))
+            let failed = |failure: HelperError| {
+                Error::Conflict(format!("the MIG mode is unchanged: {}", failure.reason))
             };
             // The admin may have hung up; the log has the result.
             drop(answer.send(done.map_err(failed)));
         }
-        self.tend_slices();
+        self.reconcile_slices();
     }
 
-    pub fn order_mig_mode(
+    pub fn request_mig_mode(
         &mut self,
         name: &str,
         enabled: bool,
@@ -270,19 +279,24 @@ impl Registry {
         };
         let (gpu, minor) = (card.gpu.uuid.clone(), card.gpu.minor);
         let mut instances = card.mig.iter().flat_map(|mig| &mig.instances);
-        if let Some((job, _)) = self.ledger.holders(&card.gpu).next() {
+        if let Some((job, _)) = self.allocator.holders(&card.gpu).next() {
             return refuse(format!("job {job} is on GPU {minor}; drain the node, and wait for it"));
-        } else if !enabled && instances.any(|instance| !self.carving.own.contains(&instance.spot)) {
+        } else if !enabled
+            && instances.any(|instance| !self.mig_manager.own.contains(&instance.spot))
+        {
             return refuse(format!("GPU {minor} has slices that others made; destroy them first"));
         } else if self.mode_change.is_some() {
             return refuse("another change of MIG mode is under way".to_owned());
         }
         let (answer, answered) = oneshot::channel();
-        self.carving.reserved.retain(|spot, _| spot.gpu != gpu);
+        self.mig_manager.reserved.retain(|spot, _| spot.gpu != gpu);
         self.inventory.changing = Some(gpu.clone());
-        self.mode_change =
-            Some(ModeChange { chore: Chore::SetMigMode { gpu, enabled }, result: None, answer });
-        self.tend_slices();
+        self.mode_change = Some(ModeChange {
+            operation: NvmlOperation::SetMigMode { gpu, enabled },
+            result: None,
+            answer,
+        });
+        self.reconcile_slices();
         Ok(answered)
     }
 }

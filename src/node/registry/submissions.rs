@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use super::{Phase, Registry};
 use crate::job::{
-    ArrayTask, GpuRequest, Invalid, JobId, Report, Request, RequestKey, Spec, Ticket, TimeLimit,
-    Uid,
+    ArrayTask, GpuRequest, Invalid, JobId, QueueAttributes, Report, Request, RequestKey, Spec,
+    TimeLimit, Uid,
 };
 use crate::launch::Account;
 use crate::node::queued::Submission;
@@ -193,8 +193,8 @@ impl Registry {
         });
         let Report { name, requested, requeue, queue, output, error, .. } =
             admitted.first_report(id, request, array)?;
-        let Ticket { held_by_admin, now, requeued, .. } = old.queue;
-        let queue = Ticket { held_by_admin, now, requeued, ..queue };
+        let QueueAttributes { held_by_admin, now, requeued, .. } = old.queue;
+        let queue = QueueAttributes { held_by_admin, now, requeued, ..queue };
         let mut report = Report { name, requested, requeue, queue, output, error, ..old.clone() };
         new.notes.iter().for_each(|note| report.note(note));
         report.mark_applied(key);
@@ -226,8 +226,8 @@ impl Registry {
 
     /// A suspended job keeps its resources with its clock stopped.
     pub fn check_owner_may_suspend(&self, id: JobId) -> Result<()> {
-        let ticket = self.report(id)?.queue;
-        let most = self.config.queue.max_time(&ticket.partition, ticket.qos.as_deref());
+        let attributes = self.report(id)?.queue;
+        let most = self.config.queue.max_time(&attributes.partition, attributes.qos.as_deref());
         most.map_or(Ok(()), |(_, whose)| {
             Err(Error::Forbidden(format!(
                 "only root may suspend job {id}, since {whose} has a maximum time"

@@ -11,10 +11,10 @@ use crate::node::{Error, Result};
 use crate::sys;
 
 impl Registry {
-    pub fn keep_house(&mut self) {
-        self.nursery.tend();
+    pub fn run_maintenance(&mut self) {
+        self.fork_server.poll();
         self.end_jobs_if_down();
-        let chores: [fn(&mut Self) -> Result<()>; 8] = [
+        let operations: [fn(&mut Self) -> Result<()>; 8] = [
             Self::guard_journal,
             Self::expire_unattached,
             Self::prune,
@@ -24,8 +24,8 @@ impl Registry {
             Self::review_scratch,
             Self::review_memory,
         ];
-        for chore in chores {
-            if let Err(error) = chore(self) {
+        for operation in operations {
+            if let Err(error) = operation(self) {
                 tracing::warn!("{error}");
             }
         }
@@ -35,7 +35,7 @@ impl Registry {
         self.config.take_live_tables(config);
         self.host.set_job_rules(&config.jobs);
         self.pruned_at = None;
-        self.stir();
+        self.notify_change();
     }
 
     fn prune(&mut self) -> Result<()> {
@@ -56,25 +56,25 @@ impl Registry {
         Ok(())
     }
 
-    pub(super) fn mend_tree(&mut self) -> Result<()> {
+    pub(super) fn restore_tree(&mut self) -> Result<()> {
         if !self.tree.is_intact() {
             tracing::warn!(
                 "part of the cgroup tree, or a controller, was removed; making it again"
             );
             self.tree.prepare(&self.host).map_err(Error::unavailable("rebuild the cgroup tree"))?;
             self.shared_cpus = CpuSet::default();
-            self.move_sharers(self.ledger.shared_cpus())?;
+            self.move_sharers(self.allocator.shared_cpus())?;
         }
         Ok(())
     }
 
     fn repair_tree(&mut self) -> Result<()> {
-        self.mend_tree()?;
+        self.restore_tree()?;
         let repairs = self
             .tree
             .repair(&self.host, &self.shared_cpus)
             .map_err(Error::unavailable("check the limits over all jobs"))?;
-        self.tally.count_repairs(repairs.len());
+        self.counters.count_repairs(repairs.len());
         repairs.iter().for_each(|what| tracing::warn!(what, "repaired a limit"));
         Ok(())
     }
@@ -92,7 +92,7 @@ impl Registry {
 
     pub fn close(&mut self) {
         self.closed = true;
-        self.keep_house();
+        self.run_maintenance();
         if self.jobs.len() == self.unstarted() {
             self.tree.abandon();
         }

@@ -107,11 +107,11 @@ impl Registry {
         };
         let supply = Supply {
             cores: self.host.cores.iter().map(|core| core.cpus.count()).collect(),
-            memory: self.ledger.usable_memory(),
-            scratch: self.ledger.scratch,
+            memory: self.allocator.usable_memory(),
+            scratch: self.allocator.scratch,
             cards: self.host.offer.gpus.cards.iter().map(card).collect(),
         };
-        Ok(Update { jobs, supply, is_stirred: std::mem::take(&mut self.is_stirred) })
+        Ok(Update { jobs, supply, has_changed: std::mem::take(&mut self.has_changed) })
     }
 
     /// The one that started last comes first.
@@ -163,14 +163,14 @@ impl Registry {
             },
             drain: self.drains.first().cloned(),
             drains: self.drains.clone(),
-            disk_scratch_bytes: self.ledger.scratch.0,
+            disk_scratch_bytes: self.allocator.scratch.0,
             enforcement: self.tree.site.best_enforcement(&self.config.isolation),
             cpus: self.host.offer.cpus.clone(),
-            free_cpus: self.ledger.shared_cpus(),
+            free_cpus: self.allocator.shared_cpus(),
             numa_nodes: numa_nodes.into_iter().map(|(id, cores)| NumaNode { id, cores }).collect(),
             memory_bytes: self.host.job_memory.0,
-            free_memory_bytes: self.ledger.free_memory().0,
-            withheld_memory_bytes: self.ledger.withheld_memory.min(self.host.job_memory).0,
+            free_memory_bytes: self.allocator.free_memory().0,
+            withheld_memory_bytes: self.allocator.withheld_memory.min(self.host.job_memory).0,
             withheld_memory_reason: self.memory_holders.clone(),
             huge_pages_bytes: self.host.huge_pages.0,
             reserved_memory_bytes: self.host.total_memory.0 - self.host.job_memory.0,

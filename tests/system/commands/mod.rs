@@ -1,6 +1,6 @@
 //! Slurm's commands, on the local queue.
 
-pub mod office;
+pub mod queue_fixture;
 pub mod sacct;
 pub mod scancel;
 pub mod scontrol;

@@ -1,6 +1,6 @@
 //! `sacct`.
 
-use super::office::Office;
+use super::queue_fixture::QueueFixture;
 use crate::harness::User;
 
 tests![
@@ -11,7 +11,7 @@ tests![
 ];
 
 fn every_ending_has_slurms_rows() {
-    let office = Office::new();
+    let queue_fixture = QueueFixture::new();
     let by_alice = format!("CANCELLED by {}|0:0", User::Alice.account().uid);
     let cancel = "scancel $JOBFENCE_JOB_ID; sleep 600";
     let trapped = format!("trap \"exit 0\" TERM; {cancel} & wait");
@@ -25,21 +25,21 @@ fn every_ending_has_slurms_rows() {
         ("", &trapped, "CANCELLED 0:0", [&by_alice, "COMPLETED|0:0"]),
     ];
     for (options, script, shown, rows) in cases {
-        let id = office.ended(options, script);
-        office.prints(&format!("sacct -nP -o State,ExitCode -j {id}"), &rows);
-        assert_eq!(office.ending(id), shown);
+        let id = queue_fixture.ended(options, script);
+        queue_fixture.prints(&format!("sacct -nP -o State,ExitCode -j {id}"), &rows);
+        assert_eq!(queue_fixture.ending(id), shown);
     }
 }
 
 fn steps_and_usage_show() {
-    let office = Office::new();
+    let queue_fixture = QueueFixture::new();
     let step = "jobfence exec $JOBFENCE_JOB_ID --";
     let hold_memory = "x=$(head -c 20M /dev/zero | tr \"\\0\" x)";
-    office.ended(
+    queue_fixture.ended(
         "-J a-very-long-name -A proj",
         &format!("{hold_memory}; {step} sleep 1; {step} false; true"),
     );
-    office.prints(
+    queue_fixture.prints(
         "sacct",
         &[
             "JobID           JobName  Partition    Account  AllocCPUS      State ExitCode ",
@@ -50,14 +50,14 @@ fn steps_and_usage_show() {
             "1.1               false                  proj          1     FAILED      1:0 ",
         ],
     );
-    office.prints("sacct -nbp -j 1.1", &["1.1|FAILED|1:0|"]);
-    office.prints("sacct -nX -o jobid%3,jobname%-4,derived", &["  1 a-v+             1:0 "]);
-    office.prints(
+    queue_fixture.prints("sacct -nbp -j 1.1", &["1.1|FAILED|1:0|"]);
+    queue_fixture.prints("sacct -nX -o jobid%3,jobname%-4,derived", &["  1 a-v+             1:0 "]);
+    queue_fixture.prints(
         "sacct -nXP --delimiter=';' --units=G -o ReqMem,AllocTRES,MaxRSS,Timelimit",
         &["0.10G;billing=1,cpu=1,mem=0.10G,node=1;;UNLIMITED"],
     );
-    let shown = |options: &str| office.sh(User::Alice, &format!("sacct -nP {options}")).ok();
-    let peak = office.show(1)["usage"]["memory_peak_bytes"].as_u64().unwrap();
+    let shown = |options: &str| queue_fixture.sh(User::Alice, &format!("sacct -nP {options}")).ok();
+    let peak = queue_fixture.show(1)["usage"]["memory_peak_bytes"].as_u64().unwrap();
     assert!(peak > 20 << 20, "{peak}");
     assert_eq!(shown("-j 1.batch --noconvert -o MaxRSS"), format!("{}K", peak.div_ceil(1024)));
     assert!(shown("-j 1.0 -o ElapsedRaw").parse::<u64>().unwrap() >= 1);
@@ -66,13 +66,13 @@ fn steps_and_usage_show() {
 }
 
 fn sruns_are_numbered_from_zero() {
-    let office = Office::new();
-    office
+    let queue_fixture = QueueFixture::new();
+    queue_fixture
         .sh(User::Alice, "sbatch --wait -n 2 --mem 100 --wrap 'srun true; srun -n 1 false; true'")
         .ok();
-    office.sh(User::Alice, "srun --mem 100 -n 2 true").ok();
-    office.wait(2);
-    office.prints(
+    queue_fixture.sh(User::Alice, "srun --mem 100 -n 2 true").ok();
+    queue_fixture.wait(2);
+    queue_fixture.prints(
         "sacct -nP -o JobID,JobName,NTasks,State -j 1,2",
         &[
             "1|wrap||COMPLETED",
@@ -86,11 +86,11 @@ fn sruns_are_numbered_from_zero() {
 }
 
 fn chooses_by_user_state_and_period() {
-    let office = Office::new();
-    office.ended("-J uuid", "false");
-    office.running("-J uuid");
-    office.submit(User::Bob, "--hold -- true");
-    office.held("--array 0-3%2");
+    let queue_fixture = QueueFixture::new();
+    queue_fixture.ended("-J uuid", "false");
+    queue_fixture.running("-J uuid");
+    queue_fixture.submit(User::Bob, "--hold -- true");
+    queue_fixture.held("--array 0-3%2");
     let cases = [
         ("-S now-1hour", "1 2 4_[0-3%2]"),
         ("-S now-1hour -a", "1 2 3 4_[0-3%2]"),
@@ -102,12 +102,12 @@ fn chooses_by_user_state_and_period() {
         ("--array -j 3,4_1,4_2", "3 4_1 4_2"),
     ];
     for (options, ids) in cases {
-        office.prints(&format!("sacct -nX -o JobID {options} | xargs"), &[ids]);
+        queue_fixture.prints(&format!("sacct -nX -o JobID {options} | xargs"), &[ids]);
     }
     let snakemake = "sacct -X --parsable2 --clusters all --noheader --format=JobIdRaw,State \
         --starttime $(date -d '2 days ago' +%FT%H:00) --endtime now --name uuid";
-    office.prints(snakemake, &["1|FAILED", "2|RUNNING"]);
-    office.prints(
+    queue_fixture.prints(snakemake, &["1|FAILED", "2|RUNNING"]);
+    queue_fixture.prints(
         "sacct -o JobID,State,NodeList --parsable2 -j 1 -j 4",
         &[
             "JobID|State|NodeList",
@@ -116,11 +116,11 @@ fn chooses_by_user_state_and_period() {
             "4_[0-3%2]|PENDING|None assigned",
         ],
     );
-    office.prints(
+    queue_fixture.prints(
         "sacct -X --noheader --format=jobid,state%20 --job '1,2'",
         &["1                          FAILED ", "2                         RUNNING "],
     );
-    office.refuses("sacct -o colour", "Invalid field requested: \"colour\"");
-    office.refuses("sacct -S soon", "invalid --starttime \"soon\"");
-    office.refuses("sacct -S now+1hour", "after its end");
+    queue_fixture.refuses("sacct -o colour", "Invalid field requested: \"colour\"");
+    queue_fixture.refuses("sacct -S soon", "invalid --starttime \"soon\"");
+    queue_fixture.refuses("sacct -S now+1hour", "after its end");
 }

@@ -1,6 +1,6 @@
 //! `squeue`, and what all five commands have in common.
 
-use super::office::{Office, SMALL};
+use super::queue_fixture::{QueueFixture, SMALL};
 use crate::harness::{User, assert_has};
 
 tests![
@@ -11,15 +11,15 @@ tests![
 ];
 
 fn lists_filters_and_sorts() {
-    let office = Office::new();
-    office.running("-J first -t 5 -L matlab:2");
-    office.held("-J second -p shortpartition -A proj --nice 5");
-    office.submit(User::Bob, &format!("{SMALL} -J third -d afterok:1 -- true"));
-    let array = office.held("-J arr --array 1-4,7%2");
+    let queue_fixture = QueueFixture::new();
+    queue_fixture.running("-J first -t 5 -L matlab:2");
+    queue_fixture.held("-J second -p shortpartition -A proj --nice 5");
+    queue_fixture.submit(User::Bob, &format!("{SMALL} -J third -d afterok:1 -- true"));
+    let array = queue_fixture.held("-J arr --array 1-4,7%2");
     assert_eq!(array, 4);
 
     let alice = User::Alice.name();
-    office.prints(
+    queue_fixture.prints(
         "squeue -j 2,4",
         &[
             "             JOBID PARTITION     NAME     USER ST       TIME  NODES NODELIST(REASON)",
@@ -27,7 +27,7 @@ fn lists_filters_and_sorts() {
             &format!("                 2 shortpart   second {alice:>8} PD       0:00      1 (JobHeldUser)"),
         ],
     );
-    office.prints(
+    queue_fixture.prints(
         "squeue -h -S i -o '%i|%t|%l|%m|%C|%a|%E|%R|%W|%y' -j 1,2,3",
         &[
             "1|R|5:00|100M|1|(null)|(null)|n1|matlab:2|0",
@@ -49,22 +49,22 @@ fn lists_filters_and_sorts() {
         ("-s", "1.batch"),
     ];
     for (options, ids) in cases {
-        office.prints(&format!("squeue -ho %i {options} | xargs"), &[ids]);
+        queue_fixture.prints(&format!("squeue -ho %i {options} | xargs"), &[ids]);
     }
-    office.prints("SQUEUE_FORMAT='%.3i %j' jobfence squeue -j1", &["JOB NAME", "  1 first"]);
-    office.prints("squeue -j1 -O name:.6,state:4x", &["  NAMESTATx", " firstRUNNx"]);
-    office.refuses("squeue -j 99", "squeue: error: Invalid job id specified");
+    queue_fixture.prints("SQUEUE_FORMAT='%.3i %j' jobfence squeue -j1", &["JOB NAME", "  1 first"]);
+    queue_fixture.prints("squeue -j1 -O name:.6,state:4x", &["  NAMESTATx", " firstRUNNx"]);
+    queue_fixture.refuses("squeue -j 99", "squeue: error: Invalid job id specified");
 }
 
 fn workflow_engines_can_read_it() {
-    let office = Office::new();
-    office.ended("-J uuid", "true");
-    office.ended("-J uuid", "tail /dev/zero");
-    office.running("-J uuid");
-    office.held("--array 1-2");
+    let queue_fixture = QueueFixture::new();
+    queue_fixture.ended("-J uuid", "true");
+    queue_fixture.ended("-J uuid", "tail /dev/zero");
+    queue_fixture.running("-J uuid");
+    queue_fixture.held("--array 1-2");
     let nextflow = format!("squeue --noheader -o '%i %t' -t all -p main -u {}", User::Alice.name());
-    office.prints(&nextflow, &["1 CD", "2 OOM", "4_[1-2] PD", "3 R"]);
-    office.prints(
+    queue_fixture.prints(&nextflow, &["1 CD", "2 OOM", "4_[1-2] PD", "3 R"]);
+    queue_fixture.prints(
         "squeue -j 1,4 --states=all --Format=jobarrayid,state --noheader --array",
         &[
             "1                   COMPLETED           ",
@@ -72,24 +72,24 @@ fn workflow_engines_can_read_it() {
             "4_2                 PENDING             ",
         ],
     );
-    office.prints(
+    queue_fixture.prints(
         "squeue '--format=%i|%T' --states=all --noheader --name uuid",
         &["1|COMPLETED", "2|OUT_OF_MEMORY", "3|RUNNING"],
     );
-    office.prints("squeue --noheader --format='%i %t' --job '1,3,99'", &["3 R"]);
-    office.prints("squeue --noheader -o '%i %t' -t all --only-job-state -j 1", &["1 CD"]);
-    office.prints("squeue -h -j 1", &[]);
+    queue_fixture.prints("squeue --noheader --format='%i %t' --job '1,3,99'", &["3 R"]);
+    queue_fixture.prints("squeue --noheader -o '%i %t' -t all --only-job-state -j 1", &["1 CD"]);
+    queue_fixture.prints("squeue -h -j 1", &[]);
 }
 
 fn text_stays_text_and_paths_stay_private() {
-    let office = Office::new();
-    office.held("-J 'é|x' --comment 'a b|c'");
-    office.prints("squeue -ho '%.1j %j %k'", &["é é|x a b|c"]);
-    office.prints("squeue -ho '%j|%k'", &[r"é\u{7c}x|a b\u{7c}c"]);
-    office.prints("sacct -nP -o jobname,state", &[r"é\u{7c}x|PENDING"]);
-    office.prints("squeue -ho %Z", &[office.work.to_str().unwrap()]);
-    office.prints_for(User::Bob, "squeue -ho '%i %Z'", &["1 (null)"]);
-    office.prints_for(
+    let queue_fixture = QueueFixture::new();
+    queue_fixture.held("-J 'é|x' --comment 'a b|c'");
+    queue_fixture.prints("squeue -ho '%.1j %j %k'", &["é é|x a b|c"]);
+    queue_fixture.prints("squeue -ho '%j|%k'", &[r"é\u{7c}x|a b\u{7c}c"]);
+    queue_fixture.prints("sacct -nP -o jobname,state", &[r"é\u{7c}x|PENDING"]);
+    queue_fixture.prints("squeue -ho %Z", &[queue_fixture.work.to_str().unwrap()]);
+    queue_fixture.prints_for(User::Bob, "squeue -ho '%i %Z'", &["1 (null)"]);
+    queue_fixture.prints_for(
         User::Bob,
         "scontrol show job 1 | grep -c 'JobState\\|WorkDir\\|StdOut'",
         &["1"],
@@ -97,13 +97,16 @@ fn text_stays_text_and_paths_stay_private() {
 }
 
 fn no_option_is_dropped_silently() {
-    let office = Office::new();
+    let queue_fixture = QueueFixture::new();
     let version = format!("slurm 24.11.5 (jobfence {})", env!("CARGO_PKG_VERSION"));
     for name in ["squeue", "sacct", "sinfo", "scontrol", "scancel"] {
-        office.prints(&format!("{name} --version"), &[&version]);
-        assert_has(office.sh(User::Alice, &format!("{name} --help")).ok(), "This is jobfence's");
-        office.refuses(&format!("{name} --no-such"), "unrecognized option '--no-such'");
-        office.refuses(&format!("{name} --json"), "--json is not supported");
+        queue_fixture.prints(&format!("{name} --version"), &[&version]);
+        assert_has(
+            queue_fixture.sh(User::Alice, &format!("{name} --help")).ok(),
+            "This is jobfence's",
+        );
+        queue_fixture.refuses(&format!("{name} --no-such"), "unrecognized option '--no-such'");
+        queue_fixture.refuses(&format!("{name} --json"), "--json is not supported");
     }
     let warnings = [
         ("squeue -R x", "squeue: warning: --reservation is ignored: there are no reservations\n"),
@@ -111,11 +114,11 @@ fn no_option_is_dropped_silently() {
         ("sacct -o MaxVMSize", "sacct: warning: MaxVMSize is not recorded, and stays empty\n"),
     ];
     for (line, warning) in warnings {
-        let ran = office.sh(User::Alice, line);
+        let ran = queue_fixture.sh(User::Alice, line);
         assert_eq!((ran.status.code(), &*ran.err), (Some(0), warning));
     }
-    office.refuses("squeue -o %99999i", "99999 is too wide a column");
-    office.refuses("squeue -O colour", "there is no field \"colour\"");
-    office.refuses("squeue -t asleep", "invalid --states \"asleep\"");
-    office.refuses("squeue -u no-such-user", "there is no such user");
+    queue_fixture.refuses("squeue -o %99999i", "99999 is too wide a column");
+    queue_fixture.refuses("squeue -O colour", "there is no field \"colour\"");
+    queue_fixture.refuses("squeue -t asleep", "invalid --states \"asleep\"");
+    queue_fixture.refuses("squeue -u no-such-user", "there is no such user");
 }

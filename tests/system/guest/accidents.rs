@@ -4,7 +4,9 @@ use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 use serde_json::Value;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, MIB, Ran, Report, assert_has, is_alive, kill, parent_of, read, until};
+use crate::harness::{
+    Fixture, MIB, Ran, Report, assert_has, is_alive, kill, parent_of, read, until,
+};
 
 tests![
     takes_300_mb_under_a_64_mb_limit,
@@ -32,25 +34,25 @@ tests![
 ];
 
 /// Runs the accident, and checks that the neighbour is unharmed and that nothing is left.
-fn beside_a_neighbour<T>(accident: impl FnOnce(&mut Bed) -> T) -> T {
-    on(Bed::new(), accident)
+fn beside_a_neighbour<T>(accident: impl FnOnce(&mut Fixture) -> T) -> T {
+    on(Fixture::new(), accident)
 }
 
-fn on<T>(mut bed: Bed, accident: impl FnOnce(&mut Bed) -> T) -> T {
-    let neighbour = bed.occupy(Bob, "-c 1 --mem 64M");
-    let jobs = bed.cgroup(neighbour).parent().unwrap().to_owned();
-    let result = accident(&mut bed);
-    assert_eq!(bed.sh(Root, "pgrep -a -u alice").out, "");
+fn on<T>(mut fixture: Fixture, accident: impl FnOnce(&mut Fixture) -> T) -> T {
+    let neighbour = fixture.occupy(Bob, "-c 1 --mem 64M");
+    let jobs = fixture.cgroup(neighbour).parent().unwrap().to_owned();
+    let result = accident(&mut fixture);
+    assert_eq!(fixture.sh(Root, "pgrep -a -u alice").out, "");
     assert_eq!(
-        bed.sh(Root, &format!("find {jobs:?} -name 'job_*' -printf '%f '")).ok(),
+        fixture.sh(Root, &format!("find {jobs:?} -name 'job_*' -printf '%f '")).ok(),
         format!("job_{neighbour}")
     );
-    bed.release(neighbour);
+    fixture.release(neighbour);
     result
 }
 
 fn commit(args: &str) -> (Ran, Value) {
-    let (ran, report) = beside_a_neighbour(|bed| bed.run(Alice, args));
+    let (ran, report) = beside_a_neighbour(|fixture| fixture.run(Alice, args));
     for resource in ["memory", "cpu", "pids"] {
         assert_eq!(report["enforcement"][resource], "kernel");
     }
@@ -86,14 +88,14 @@ fn forks_3000_times() {
 }
 
 fn a_true_fork_bomb_can_be_cancelled() {
-    beside_a_neighbour(|bed| {
+    beside_a_neighbour(|fixture| {
         let bomb = "trap \"\" TERM; f() { f | f & }; f; exec probe hog 1 600000";
-        let id = bed
+        let id = fixture
             .submit(Alice, &format!("--pids 100 --kill-wait 1 -o /dev/null -- bash -c '{bomb}'"));
-        until("it hits its limit", || bed.show(id)["usage"]["pids_limit_hit"] == true);
-        bed.run(Bob, "--mem 16M true").0.ok();
-        bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
-        bed.wait(id).assert_ended("CANCELLED", "killed 1s after SIGTERM");
+        until("it hits its limit", || fixture.show(id)["usage"]["pids_limit_hit"] == true);
+        fixture.run(Bob, "--mem 16M true").0.ok();
+        fixture.sh(Alice, &format!("jobfence cancel {id}")).ok();
+        fixture.wait(id).assert_ended("CANCELLED", "killed 1s after SIGTERM");
     });
 }
 
@@ -122,12 +124,12 @@ fn ignores_sigterm_at_its_time_limit() {
 }
 
 fn others_start_during_a_grace() {
-    beside_a_neighbour(|bed| {
-        let id = bed.start(Alice, "-t 1s --kill-wait 9m -- probe stubborn");
-        until("its grace begins", || bed.show(id)["state"] == "COMPLETING");
-        bed.run(Bob, "true").0.ok();
-        bed.sh(Alice, &format!("jobfence signal --all {id} KILL")).ok();
-        bed.wait(id).assert_ended("TIMEOUT", "1s time limit");
+    beside_a_neighbour(|fixture| {
+        let id = fixture.start(Alice, "-t 1s --kill-wait 9m -- probe stubborn");
+        until("its grace begins", || fixture.show(id)["state"] == "COMPLETING");
+        fixture.run(Bob, "true").0.ok();
+        fixture.sh(Alice, &format!("jobfence signal --all {id} KILL")).ok();
+        fixture.wait(id).assert_ended("TIMEOUT", "1s time limit");
     });
 }
 
@@ -144,28 +146,29 @@ fn shared_memory_mib() -> f64 {
 }
 
 fn leaves_files_and_shared_memory() {
-    beside_a_neighbour(|bed| {
+    beside_a_neighbour(|fixture| {
         let before = shared_memory_mib();
         let leave = "head -c 50M /dev/zero | tee $TMPDIR/left > /dev/shm/left; ipcmk -M 1M; echo ready; exec sleep 600";
-        let id = bed.start(Alice, &format!("--mem 200M -- sh -c '{leave}'"));
+        let id = fixture.start(Alice, &format!("--mem 200M -- sh -c '{leave}'"));
         assert!(shared_memory_mib() > before + 45.0);
-        bed.sh(Alice, &format!("jobfence update {id} --time 1s")).ok();
-        let report = bed.wait(id);
+        fixture.sh(Alice, &format!("jobfence update {id} --time 1s")).ok();
+        let report = fixture.wait(id);
         report.assert_ended("TIMEOUT", "1s time limit");
         assert_eq!(report.number("/usage/scratch_discarded_bytes"), 100.0 * MIB);
         assert!(shared_memory_mib() < before + 5.0);
         let look = "sh -c 'ls /var/tmp/jobfence.*/left /dev/shm/left; ipcs -m | grep alice'";
         assert_eq!(
-            (bed.sh(Root, look).out, bed.run(Alice, look).0.out),
+            (fixture.sh(Root, look).out, fixture.run(Alice, look).0.out),
             (String::new(), String::new())
         );
     });
 }
 
 fn fills_its_scratch() {
-    beside_a_neighbour(|bed| {
+    beside_a_neighbour(|fixture| {
         let free = || {
-            bed.sh(Root, "df --output=avail -m /var/tmp | tail -n 1")
+            fixture
+                .sh(Root, "df --output=avail -m /var/tmp | tail -n 1")
                 .ok()
                 .trim()
                 .parse::<i64>()
@@ -173,15 +176,18 @@ fn fills_its_scratch() {
         };
         let before = free();
         let fill = |place| format!("--mem 32M -- sh -c 'dd if=/dev/zero of={place}/filler bs=1M'");
-        bed.run(Alice, &fill("/dev/shm")).1.assert_ended("OUT_OF_MEMORY", "of it scratch files");
+        fixture
+            .run(Alice, &fill("/dev/shm"))
+            .1
+            .assert_ended("OUT_OF_MEMORY", "of it scratch files");
         // Emulation would take minutes to write it all.
         let reserve = format!("fallocate -l {}M $TMPDIR/reserved", before - 700);
         let (ran, report) =
-            bed.run(Alice, &fill("$TMPDIR").replace("dd if", &format!("{reserve}; dd if")));
+            fixture.run(Alice, &fill("$TMPDIR").replace("dd if", &format!("{reserve}; dd if")));
         report.assert_ended("FAILED", "the disk of /var/tmp was nearly full");
         assert!(!ran.err.contains("No space left"), "{ran:?}");
         for place in ["/tmp", "/var/tmp"] {
-            let (ran, report) = bed.run(Alice, &format!("--tmp 64M {}", fill(place)));
+            let (ran, report) = fixture.run(Alice, &format!("--tmp 64M {}", fill(place)));
             report.assert_ended("FAILED", "filled its 64 MiB of scratch space");
             ran.fails(1, "No space left on device");
         }
@@ -190,105 +196,106 @@ fn fills_its_scratch() {
 }
 
 fn fills_a_disk_that_has_project_quotas() {
-    let mut bed = Bed::without_daemon();
+    let mut fixture = Fixture::without_daemon();
     let mount = "truncate -s 200M ../image && mkfs.ext4 -q -m 0 -O quota,project ../image &&
         mkdir ../disk && mount -o loop,prjquota ../image ../disk";
-    bed.sh(Root, mount).ok();
-    bed.configure(&format!("isolation.disk_directory = {:?}", bed.beside("disk")));
-    bed.start_daemon();
-    on(bed, |bed| {
-        let _undo = bed.undo("umount --lazy ../disk");
+    fixture.sh(Root, mount).ok();
+    fixture.configure(&format!("isolation.disk_directory = {:?}", fixture.beside("disk")));
+    fixture.start_daemon();
+    on(fixture, |fixture| {
+        let _undo = fixture.undo("umount --lazy ../disk");
         // No sampling could stop this in time.
-        let (ran, report) = bed.run(Alice, "-- sh -c 'fallocate -l 1G $TMPDIR/filler'");
+        let (ran, report) = fixture.run(Alice, "-- sh -c 'fallocate -l 1G $TMPDIR/filler'");
         report.assert_ended("FAILED", "over its fair part");
         assert_eq!(report["enforcement"]["scratch"], "kernel");
         assert!(!ran.err.contains("No space left"), "{ran:?}");
-        bed.run(Alice, "-- sh -c 'fallocate -l 120M $TMPDIR/room'").0.ok();
+        fixture.run(Alice, "-- sh -c 'fallocate -l 120M $TMPDIR/room'").0.ok();
     });
 }
 
 fn opens_terminals_without_end() {
-    beside_a_neighbour(|bed| {
+    beside_a_neighbour(|fixture| {
         let hog = "ulimit -n 8192; while exec {fd}<> /dev/ptmx; do n=$((n + 1)); done 2>&-; echo ready $n";
-        let id = bed.start(Alice, &format!("-- bash -c '{hog}; exec sleep 600'"));
-        assert_eq!(bed.output(id), "ready 256");
-        bed.sh(Root, "true <> /dev/ptmx").ok();
-        bed.run(Bob, "-- sh -c 'true <> /dev/ptmx'").0.ok();
-        bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
-        bed.wait(id).assert_ended("CANCELLED", "cancelled");
+        let id = fixture.start(Alice, &format!("-- bash -c '{hog}; exec sleep 600'"));
+        assert_eq!(fixture.output(id), "ready 256");
+        fixture.sh(Root, "true <> /dev/ptmx").ok();
+        fixture.run(Bob, "-- sh -c 'true <> /dev/ptmx'").0.ok();
+        fixture.sh(Alice, &format!("jobfence cancel {id}")).ok();
+        fixture.wait(id).assert_ended("CANCELLED", "cancelled");
     });
 }
 
 fn opens_a_gpu_that_it_was_not_given() {
-    beside_a_neighbour(|bed| {
-        bed.sh(Root, "mknod -m 666 nvidia0 c 195 0").ok();
-        bed.sh(Alice, "cat nvidia0").fails(1, "No such device");
-        bed.run(Alice, "--env CUDA_VISIBLE_DEVICES=0 cat nvidia0")
+    beside_a_neighbour(|fixture| {
+        fixture.sh(Root, "mknod -m 666 nvidia0 c 195 0").ok();
+        fixture.sh(Alice, "cat nvidia0").fails(1, "No such device");
+        fixture
+            .run(Alice, "--env CUDA_VISIBLE_DEVICES=0 cat nvidia0")
             .0
             .fails(1, "Operation not permitted");
     });
 }
 
 fn runs_pkill_sleep() {
-    beside_a_neighbour(|bed| {
-        let sleeper = bed.start(Alice, "-- sh -c 'echo ready; exec sleep 600'");
+    beside_a_neighbour(|fixture| {
+        let sleeper = fixture.start(Alice, "-- sh -c 'echo ready; exec sleep 600'");
         let pkill = "-- sh -c 'sleep 600 & sleep 1; pkill -c -u alice sleep'";
-        assert_eq!(bed.run(Alice, &format!("--isolate-pids {pkill}")).0.ok(), "1");
-        assert_eq!(bed.show(sleeper)["state"], "RUNNING");
-        assert_has(bed.run(Alice, pkill).0.err, "Operation not permitted");
-        assert_eq!(bed.show(sleeper)["state"], "RUNNING");
-        assert_eq!(bed.run(Alice, &format!("--share-signals {pkill}")).0.ok(), "2");
-        bed.wait(sleeper).assert_ended("FAILED", "SIGTERM");
+        assert_eq!(fixture.run(Alice, &format!("--isolate-pids {pkill}")).0.ok(), "1");
+        assert_eq!(fixture.show(sleeper)["state"], "RUNNING");
+        assert_has(fixture.run(Alice, pkill).0.err, "Operation not permitted");
+        assert_eq!(fixture.show(sleeper)["state"], "RUNNING");
+        assert_eq!(fixture.run(Alice, &format!("--share-signals {pkill}")).0.ok(), "2");
+        fixture.wait(sleeper).assert_ended("FAILED", "SIGTERM");
     });
 }
 
 fn starts_work_through_systemd_run() {
-    beside_a_neighbour(|bed| {
-        let _undo = bed.undo("systemctl stop user@1001.service user-runtime-dir@1001.service");
+    beside_a_neighbour(|fixture| {
+        let _undo = fixture.undo("systemctl stop user@1001.service user-runtime-dir@1001.service");
         // The manager comes after the job has started, as with a later login.
         let escape = "env XDG_RUNTIME_DIR=/run/user/1001 systemd-run --user --wait --quiet true";
-        let id = bed.occupy(Alice, "");
-        bed.sh(Root, "systemctl start user@1001.service").ok();
-        bed.sh(Alice, escape).ok();
-        bed.sh(Alice, &format!("jobfence exec {id} -- {escape}")).fails(1, "Failed to connect");
-        bed.run(Alice, &format!("-- {escape}")).0.fails(1, "Failed to connect");
-        bed.release(id);
+        let id = fixture.occupy(Alice, "");
+        fixture.sh(Root, "systemctl start user@1001.service").ok();
+        fixture.sh(Alice, escape).ok();
+        fixture.sh(Alice, &format!("jobfence exec {id} -- {escape}")).fails(1, "Failed to connect");
+        fixture.run(Alice, &format!("-- {escape}")).0.fails(1, "Failed to connect");
+        fixture.release(id);
     });
 }
 
 fn its_prolog_hangs() {
     let prolog =
         "[ $SLURM_JOB_USER = bob ] || { echo mounting /data; setsid sleep 600 & log $!; wait; }";
-    on(Bed::with_hooks(&[("prolog", prolog)], "timeout = 5"), |bed| {
-        bed.run(Alice, "-t 1s true").1.assert_ended("NODE_FAIL", "killed at its 5s timeout");
+    on(Fixture::with_hooks(&[("prolog", prolog)], "timeout = 5"), |fixture| {
+        fixture.run(Alice, "-t 1s true").1.assert_ended("NODE_FAIL", "killed at its 5s timeout");
         assert_has(
-            bed.await_node("draining").text("/drain/reason"),
+            fixture.await_node("draining").text("/drain/reason"),
             "after saying \"mounting /data\"",
         );
-        assert!(!is_alive(bed.file("log").parse::<u32>().unwrap()));
+        assert!(!is_alive(fixture.file("log").parse::<u32>().unwrap()));
     });
 }
 
 fn ends_and_times_out_while_the_daemon_is_down() {
-    beside_a_neighbour(|bed| {
-        let (ends, overstays) = (bed.occupy(Alice, ""), bed.occupy(Alice, "-t 15s"));
-        let supervisors = [ends, overstays].map(|id| parent_of(bed.main_pid(id)));
-        bed.stop_daemon(SIGKILL);
-        bed.open_gate(ends);
+    beside_a_neighbour(|fixture| {
+        let (ends, overstays) = (fixture.occupy(Alice, ""), fixture.occupy(Alice, "-t 15s"));
+        let supervisors = [ends, overstays].map(|id| parent_of(fixture.main_pid(id)));
+        fixture.stop_daemon(SIGKILL);
+        fixture.open_gate(ends);
         until("both have ended", || !supervisors.into_iter().any(is_alive));
-        bed.start_daemon();
-        bed.show(ends).assert_ended("COMPLETED", "code 0");
-        bed.show(overstays).assert_ended("TIMEOUT", "15s time limit");
-        bed.show(overstays).assert_within("/usage/elapsed_seconds", 15.0..16.0);
+        fixture.start_daemon();
+        fixture.show(ends).assert_ended("COMPLETED", "code 0");
+        fixture.show(overstays).assert_ended("TIMEOUT", "15s time limit");
+        fixture.show(overstays).assert_within("/usage/elapsed_seconds", 15.0..16.0);
     });
 }
 
 fn its_supervisor_is_killed() {
-    beside_a_neighbour(|bed| {
-        let id = bed.start(Alice, "--tmp 16M -- sh -c 'setsid sleep 600 & echo ready; wait'");
-        kill(parent_of(bed.main_pid(id)), SIGKILL);
-        bed.wait(id).assert_ended("NODE_FAIL", "supervisor died");
-        until("its disk is gone", || bed.sh(Root, "losetup").ok().is_empty());
+    beside_a_neighbour(|fixture| {
+        let id = fixture.start(Alice, "--tmp 16M -- sh -c 'setsid sleep 600 & echo ready; wait'");
+        kill(parent_of(fixture.main_pid(id)), SIGKILL);
+        fixture.wait(id).assert_ended("NODE_FAIL", "supervisor died");
+        until("its disk is gone", || fixture.sh(Root, "losetup").ok().is_empty());
     });
 }
 
@@ -302,27 +309,27 @@ fn the_state_disk_runs_out_of_inodes() {
 }
 
 fn exhaust_the_state_disk(fill: &str) {
-    let mut bed = Bed::without_daemon();
-    bed.sh(
+    let mut fixture = Fixture::without_daemon();
+    fixture.sh(
         Root,
         "mkdir ../state && mkfs.ext4 -qb4096 -N512 ../image 1G && mount -o loop ../image ../state",
     )
     .ok();
-    bed.start_daemon();
-    on(bed, |bed| {
-        let id = bed.occupy(Alice, "");
-        let supervisor = parent_of(bed.main_pid(id));
-        bed.sh(Root, &format!("mkdir ../state/filler && cd ../state/filler && {{ {fill}; }}"));
-        assert_eq!(bed.await_node("draining")["drain"]["cause"], "full_disk");
-        bed.sh(Alice, "jobfence submit true").fails(1, "the state disk is full");
-        bed.open_gate(id);
+    fixture.start_daemon();
+    on(fixture, |fixture| {
+        let id = fixture.occupy(Alice, "");
+        let supervisor = parent_of(fixture.main_pid(id));
+        fixture.sh(Root, &format!("mkdir ../state/filler && cd ../state/filler && {{ {fill}; }}"));
+        assert_eq!(fixture.await_node("draining")["drain"]["cause"], "full_disk");
+        fixture.sh(Alice, "jobfence submit true").fails(1, "the state disk is full");
+        fixture.open_gate(id);
         until("the supervisor is done", || !is_alive(supervisor));
-        bed.sh(Root, "rm -r ../state/filler").ok();
-        bed.await_node("mixed");
-        bed.wait(id).assert_ended("COMPLETED", "code 0");
-        bed.stop_daemon(SIGTERM);
-        bed.start_daemon();
-        bed.run(Alice, "true").0.ok();
-        bed.sh(Root, "umount --lazy ../state").ok();
+        fixture.sh(Root, "rm -r ../state/filler").ok();
+        fixture.await_node("mixed");
+        fixture.wait(id).assert_ended("COMPLETED", "code 0");
+        fixture.stop_daemon(SIGTERM);
+        fixture.start_daemon();
+        fixture.run(Alice, "true").0.ok();
+        fixture.sh(Root, "umount --lazy ../state").ok();
     });
 }

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, MIB, Report, RunExt, assert_has, hierarchy, read, until};
+use crate::harness::{Fixture, MIB, Report, RunExt, assert_has, hierarchy, read, until};
 
 tests![
     every_limit_is_in_the_kernel,
@@ -26,12 +26,12 @@ tests![
 ];
 
 fn every_limit_is_in_the_kernel() {
-    let bed = Bed::new();
-    let id = bed.occupy(
+    let fixture = Fixture::new();
+    let id = fixture.occupy(
         Alice,
         "--mem 1.25G --cpu-list 2-3 --pids 50 --io-read-iops 500 --io-write-bps 10M",
     );
-    let job = bed.cgroup(id);
+    let job = fixture.cgroup(id);
     let disk = read("/sys/block/vda/dev");
     let expected = [
         ("work/memory.max", "1342177280".to_owned()),
@@ -39,7 +39,7 @@ fn every_limit_is_in_the_kernel() {
         ("work/pids.max", "50".to_owned()),
         ("work/io.max", format!("{disk} rbps=max wbps=10485760 riops=500 wiops=max")),
         ("cpuset.cpus.effective", "2-3".to_owned()),
-        ("work/step_0/cgroup.procs", bed.main_pid(id).to_string()),
+        ("work/step_0/cgroup.procs", fixture.main_pid(id).to_string()),
     ];
     for (file, value) in expected {
         let found = read(job.join(file));
@@ -48,50 +48,53 @@ fn every_limit_is_in_the_kernel() {
     assert!(job.ends_with(format!("job_{id}")));
     let ceiling: f64 = read(job.join("../memory.max")).parse().unwrap();
     let [for_jobs, kept] =
-        ["/memory_bytes", "/reserved_memory_bytes"].map(|key| bed.node().number(key));
+        ["/memory_bytes", "/reserved_memory_bytes"].map(|key| fixture.node().number(key));
     assert!(ceiling > for_jobs && ceiling <= for_jobs + kept / 2.0, "{ceiling}");
-    bed.release(id);
+    fixture.release(id);
     for (share, max) in [("1.5", "150000 100000"), ("0.005", "5000 1000000")] {
-        let id = bed.submit(Alice, &format!("--cpus {share} --mem 16M -- sleep 600"));
+        let id = fixture.submit(Alice, &format!("--cpus {share} --mem 16M -- sleep 600"));
         until("the quota is set", || {
-            bed.show(id)["allocation"].is_object() && read(bed.cgroup(id).join("cpu.max")) == max
+            fixture.show(id)["allocation"].is_object()
+                && read(fixture.cgroup(id).join("cpu.max")) == max
         });
-        bed.sh(Alice, &format!("jobfence signal {id} KILL || jobfence cancel {id}")).ok();
+        fixture.sh(Alice, &format!("jobfence signal {id} KILL || jobfence cancel {id}")).ok();
     }
 }
 
 fn a_limit_that_cannot_be_applied_stops_the_launch() {
-    let bed = Bed::new();
-    let (_, first) = bed.run(Alice, "true");
+    let fixture = Fixture::new();
+    let (_, first) = fixture.run(Alice, "true");
     let jobs = std::path::Path::new(first.text("/allocation/cgroup")).parent().unwrap();
     // The kernel takes this cpuset without complaint, and gives the parent's.
     std::fs::write(jobs.join("cpuset.cpus"), "0").unwrap();
-    let (ran, report) = bed.run(Alice, "--cpu-list 3 -- touch ran");
+    let (ran, report) = fixture.run(Alice, "--cpu-list 3 -- touch ran");
     report.assert_ended("NODE_FAIL", "job_2/cpuset.cpus: cpuset.cpus.effective reads \"0\"");
     ran.fails(125, "the fence could not be built: cannot set \"3\"");
     std::fs::write(jobs.join("cgroup.max.depth"), "1").unwrap();
-    bed.run(Alice, "-- touch ran")
+    fixture
+        .run(Alice, "-- touch ran")
         .1
         .assert_ended("NODE_FAIL", "job_3/work: Resource temporarily unavailable (os error 11)");
-    assert!(!bed.work.join("ran").exists());
+    assert!(!fixture.work.join("ran").exists());
 }
 
 fn cores_follow_the_numa_topology() {
-    let bed = Bed::new();
-    let cpus = ["-c 1", "-c 2", "-c 1"]
-        .map(|option| bed.show(bed.occupy(Alice, option)).text("/allocation/cpus").to_owned());
+    let fixture = Fixture::new();
+    let cpus = ["-c 1", "-c 2", "-c 1"].map(|option| {
+        fixture.show(fixture.occupy(Alice, option)).text("/allocation/cpus").to_owned()
+    });
     assert_eq!(cpus, ["0", "2-3", "1"]);
 }
 
 fn the_nodes_shortage_is_not_the_jobs_fault() {
-    let bed = Bed::new();
-    let id =
-        bed.start(Alice, "--mem 1200M -- sh -c 'probe hog 1100 600000 & echo ready; wait; exit 0'");
-    let current = bed.cgroup(id).join("memory.current");
+    let fixture = Fixture::new();
+    let id = fixture
+        .start(Alice, "--mem 1200M -- sh -c 'probe hog 1100 600000 & echo ready; wait; exit 0'");
+    let current = fixture.cgroup(id).join("memory.current");
     until("the job holds its memory", || read(&current).parse::<f64>().unwrap() > 1100.0 * MIB);
     // Outside any job, and smaller than the job, so that the kernel picks the job.
-    bed.sh(Bob, "probe hog 850 0").ok();
-    let report = bed.wait(id);
+    fixture.sh(Bob, "probe hog 850 0").ok();
+    let report = fixture.wait(id);
     report.assert_ended(
         "NODE_FAIL",
         "because the node ran out of memory; the job was within its 1.2 GiB limit",
@@ -103,147 +106,160 @@ fn the_nodes_shortage_is_not_the_jobs_fault() {
 }
 
 fn an_earlier_kill_outranks_a_later_timeout() {
-    let bed = Bed::new();
-    let id = bed.start(Alice, "--mem 32M -- sh -c 'probe hog 100 0; echo ready; sleep 600'");
-    bed.sh(Alice, &format!("jobfence update {id} --time 1ms")).ok();
-    let report = bed.wait(id);
+    let fixture = Fixture::new();
+    let id = fixture.start(Alice, "--mem 32M -- sh -c 'probe hog 100 0; echo ready; sleep 600'");
+    fixture.sh(Alice, &format!("jobfence update {id} --time 1ms")).ok();
+    let report = fixture.wait(id);
     report.assert_ended("OUT_OF_MEMORY", "probe (pid");
     assert_has(report["notes"].to_string(), "later in step 0: the job reached its 1ms time limit");
 }
 
 fn a_kill_by_tmpfs_files_says_so() {
     let fill = "--mem 32M -- dd if=/dev/zero of=/dev/shm/filler bs=1M count=100";
-    Bed::new().run(Alice, fill).1.assert_ended("OUT_OF_MEMORY", "of it scratch files in /dev/shm");
-    let bed = Bed::with_config("isolation.scratch = false");
-    let _undo = bed.undo("rm /dev/shm/filler");
-    bed.run(Alice, fill).1.assert_ended("OUT_OF_MEMORY", "of it shared memory or tmpfs files");
+    Fixture::new()
+        .run(Alice, fill)
+        .1
+        .assert_ended("OUT_OF_MEMORY", "of it scratch files in /dev/shm");
+    let fixture = Fixture::with_config("isolation.scratch = false");
+    let _undo = fixture.undo("rm /dev/shm/filler");
+    fixture.run(Alice, fill).1.assert_ended("OUT_OF_MEMORY", "of it shared memory or tmpfs files");
 }
 
 fn swap_is_used_only_on_request() {
-    let bed = Bed::new();
-    bed.sh(Root, "fallocate -l 256M swap && chmod 600 swap && mkswap -q swap && swapon swap").ok();
-    let _undo = bed.undo("swapoff swap");
-    bed.run(Alice, "--mem 32M -- probe hog 64 0").1.assert_ended("OUT_OF_MEMORY", "32 MiB");
-    let (_, report) = bed.run(Alice, "--mem 32M --swap 100M -- probe hog 64 0");
+    let fixture = Fixture::new();
+    fixture
+        .sh(Root, "fallocate -l 256M swap && chmod 600 swap && mkswap -q swap && swapon swap")
+        .ok();
+    let _undo = fixture.undo("swapoff swap");
+    fixture.run(Alice, "--mem 32M -- probe hog 64 0").1.assert_ended("OUT_OF_MEMORY", "32 MiB");
+    let (_, report) = fixture.run(Alice, "--mem 32M --swap 100M -- probe hog 64 0");
     report.assert_ended("COMPLETED", "code 0");
     report.assert_within("/usage/swap_peak_bytes", 30.0 * MIB..100.0 * MIB);
-    bed.sh(Root, "swapoff swap").ok();
-    bed.sh(Alice, "jobfence submit --swap 100M -- true").fails(1, "this node has 0 B of swap");
+    fixture.sh(Root, "swapoff swap").ok();
+    fixture.sh(Alice, "jobfence submit --swap 100M -- true").fails(1, "this node has 0 B of swap");
 }
 
 fn io_limits_slow_the_job_but_not_its_death() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let write = "dd if=/dev/zero of=data oflag=direct bs=1M count=4";
-    let (_, report) = bed.run(Alice, &format!("--io-write-bps 1M -- {write}"));
+    let (_, report) = fixture.run(Alice, &format!("--io-write-bps 1M -- {write}"));
     assert!(report.number("/usage/elapsed_seconds") > 3.0, "{report:#}");
     assert_eq!(report["enforcement"]["io"], "kernel");
-    let (_, report) = bed.run(Alice, "--io-write-bps 1M --tmp 8M -- sh -c 'dd if=/dev/zero of=/tmp/data oflag=direct bs=1M count=4; sleep 3'");
+    let (_, report) = fixture.run(Alice, "--io-write-bps 1M --tmp 8M -- sh -c 'dd if=/dev/zero of=/tmp/data oflag=direct bs=1M count=4; sleep 3'");
     assert!(report.number("/usage/elapsed_seconds") > 6.0, "{report:#}");
     assert_eq!(report["limits_repaired"], 0);
     // At this rate the write in flight would take a quarter of an hour.
-    let (_, report) = bed.run(Alice, &format!("--io-write-bps 1K -t 2s --kill-wait 1 -- {write}"));
+    let (_, report) =
+        fixture.run(Alice, &format!("--io-write-bps 1K -t 2s --kill-wait 1 -- {write}"));
     report.assert_ended("TIMEOUT", "time limit");
 }
 
 fn the_daemon_is_sheltered_and_the_job_is_not() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let script = "cat /proc/$PPID/oom_score_adj /proc/$$/oom_score_adj; id -Gn; echo -1 > /proc/$$/oom_score_adj || echo denied";
     assert_eq!(
-        bed.run(Alice, &format!("-- sh -c '{script}'")).0.ok(),
+        fixture.run(Alice, &format!("-- sh -c '{script}'")).0.ok(),
         "-999\n0\nalice research\ndenied"
     );
 }
 
 fn an_ordinary_user_gets_kernel_limits_from_systemd() {
-    let bed = Bed::without_daemon();
-    let _undo = bed.undo("systemctl stop user@1001.service user-runtime-dir@1001.service");
-    bed.sh(Root, "systemctl start user@1001.service").ok();
-    let (ran, report) = bed.run(Alice, "--standalone --mem 64M --cpus 1 -- probe hog 300 0");
+    let fixture = Fixture::without_daemon();
+    let _undo = fixture.undo("systemctl stop user@1001.service user-runtime-dir@1001.service");
+    fixture.sh(Root, "systemctl start user@1001.service").ok();
+    let (ran, report) = fixture.run(Alice, "--standalone --mem 64M --cpus 1 -- probe hog 300 0");
     report.assert_ended("OUT_OF_MEMORY", "was killed at the job's 64 MiB memory limit");
     assert_has(report.text("/reason"), "probe (pid");
     assert_has(ran.err, "memory kernel, cpu kernel, pids kernel");
     until("the scope is gone", || {
-        bed.sh(Root, "find /sys/fs/cgroup/user.slice -name 'jobfence*'").out.is_empty()
+        fixture.sh(Root, "find /sys/fs/cgroup/user.slice -name 'jobfence*'").out.is_empty()
     });
 }
 
 fn a_delegated_subtree_is_enough() {
-    let mut bed = Bed::without_daemon();
-    bed.configure(&format!("cgroup_root = {:?}", hierarchy().join("system.slice/delegated.scope")));
-    bed.start_daemon_after(
+    let mut fixture = Fixture::without_daemon();
+    fixture.configure(&format!(
+        "cgroup_root = {:?}",
+        hierarchy().join("system.slice/delegated.scope")
+    ));
+    fixture.start_daemon_after(
         "wrapper='systemd-run --quiet --scope --unit delegated -p Delegate=yes -p MemoryMax=400M'",
     );
-    assert_eq!(bed.node().number("/memory_bytes"), 300.0 * MIB);
-    let (_, report) = bed.run(Alice, "--mem 64M -- probe hog 300 0");
+    assert_eq!(fixture.node().number("/memory_bytes"), 300.0 * MIB);
+    let (_, report) = fixture.run(Alice, "--mem 64M -- probe hog 300 0");
     report.assert_ended("OUT_OF_MEMORY", "probe (pid");
     assert_has(report.text("/allocation/cgroup"), "/delegated.scope/jobs/job_1");
 }
 
 fn the_daemon_needs_no_configuration() {
-    let bed = Bed::without_daemon();
-    let mut daemon = bed.spawn(Root, "daemon 2>&1");
-    let _undo = bed.undo("rm -r /var/lib/jobfence /run/jobfence");
+    let fixture = Fixture::without_daemon();
+    let mut daemon = fixture.spawn(Root, "daemon 2>&1");
+    let _undo = fixture.undo("rm -r /var/lib/jobfence /run/jobfence");
     assert_has(daemon.line(), "metrics are at http://127.0.0.1:9759/metrics");
     assert_has(daemon.line(), "ready: ");
-    let ran = bed.sh(Alice, "env -u JOBFENCE_SOCKET jobfence run -- cat /proc/self/cgroup");
+    let ran = fixture.sh(Alice, "env -u JOBFENCE_SOCKET jobfence run -- cat /proc/self/cgroup");
     assert_eq!(ran.ok(), "0::/jobfence/jobs/job_1/work/step_0");
     daemon.signal(Signal::SIGTERM);
     assert!(daemon.wait().success());
 }
 
 fn a_full_state_disk_loses_no_outcome() {
-    let mut bed = Bed::without_daemon();
-    let state = bed.state_dir();
-    bed.sh(Root, &format!("mkdir {state:?} && mount -t tmpfs -o size=2M,mode=755 state {state:?}"))
+    let mut fixture = Fixture::without_daemon();
+    let state = fixture.state_dir();
+    fixture
+        .sh(Root, &format!("mkdir {state:?} && mount -t tmpfs -o size=2M,mode=755 state {state:?}"))
         .ok();
-    bed.start_daemon();
-    let id = bed.occupy(Alice, "");
-    let supervisor = crate::harness::parent_of(bed.main_pid(id));
-    bed.sh(Root, &format!("cat /dev/zero > {state:?}/filler"));
-    bed.sh(Alice, "jobfence submit true").fails(1, "disk is full");
-    bed.open_gate(id);
+    fixture.start_daemon();
+    let id = fixture.occupy(Alice, "");
+    let supervisor = crate::harness::parent_of(fixture.main_pid(id));
+    fixture.sh(Root, &format!("cat /dev/zero > {state:?}/filler"));
+    fixture.sh(Alice, "jobfence submit true").fails(1, "disk is full");
+    fixture.open_gate(id);
     until("the supervisor is done", || !crate::harness::is_alive(supervisor));
-    bed.stop_daemon(Signal::SIGKILL);
+    fixture.stop_daemon(Signal::SIGKILL);
     std::fs::remove_file(state.join("filler")).unwrap();
-    bed.start_daemon();
-    bed.wait(id).assert_ended("COMPLETED", "code 0");
-    bed.stop_daemon(Signal::SIGTERM);
-    bed.sh(Root, &format!("umount {state:?}")).ok();
+    fixture.start_daemon();
+    fixture.wait(id).assert_ended("COMPLETED", "code 0");
+    fixture.stop_daemon(Signal::SIGTERM);
+    fixture.sh(Root, &format!("umount {state:?}")).ok();
 }
 
 fn an_unkillable_process_is_named_and_drains_the_node_while_it_lasts() {
-    let mut bed = Bed::with_config("jobs.unkillable_after = 20");
+    let mut fixture = Fixture::with_config("jobs.unkillable_after = 20");
     // A write to a frozen file system sleeps beyond the reach of SIGKILL.
     let freeze =
         "truncate -s 16M disk && mkfs.ext4 -q disk && mkdir frozen && mount -o loop disk frozen
                   chmod 777 frozen && fsfreeze --freeze frozen";
-    bed.sh(Root, freeze).ok();
-    let id = bed.start(Alice, "-c 1 --kill-wait 0 -- sh -c 'echo ready; echo > frozen/file'");
-    let pid = bed.main_pid(id);
+    fixture.sh(Root, freeze).ok();
+    let id = fixture.start(Alice, "-c 1 --kill-wait 0 -- sh -c 'echo ready; echo > frozen/file'");
+    let pid = fixture.main_pid(id);
     until("it is stuck", || read(format!("/proc/{pid}/status")).contains("State:\tD"));
-    bed.sh(Alice, &format!("jobfence cancel {id}")).ok();
-    until("it is named", || bed.show(id).text("/reason").contains(&format!("sh (pid {pid}) ")));
-    assert_eq!((bed.show(id).text("/state"), bed.node().text("/free_cpus")), ("COMPLETING", "1-3"));
-    let drain = bed.await_node("draining")["drain"].clone();
+    fixture.sh(Alice, &format!("jobfence cancel {id}")).ok();
+    until("it is named", || fixture.show(id).text("/reason").contains(&format!("sh (pid {pid}) ")));
+    assert_eq!(
+        (fixture.show(id).text("/state"), fixture.node().text("/free_cpus")),
+        ("COMPLETING", "1-3")
+    );
+    let drain = fixture.await_node("draining")["drain"].clone();
     assert_has(
         drain.text("/reason"),
         &format!("in job {id}, sh (pid {pid}) does not die of SIGKILL"),
     );
-    bed.stop_daemon(Signal::SIGKILL);
-    bed.start_daemon();
-    assert_eq!(bed.node()["drain"], drain);
-    let waiting = bed.submit(Bob, "true");
-    bed.sh(Root, "fsfreeze --unfreeze frozen").ok();
-    bed.wait(id).assert_ended("CANCELLED", "cancelled by alice");
-    bed.wait(waiting).assert_ended("COMPLETED", "code 0");
-    assert_eq!((bed.node().text("/state"), bed.node().text("/free_cpus")), ("idle", "0-3"));
-    bed.sh(Root, "umount frozen").ok();
+    fixture.stop_daemon(Signal::SIGKILL);
+    fixture.start_daemon();
+    assert_eq!(fixture.node()["drain"], drain);
+    let waiting = fixture.submit(Bob, "true");
+    fixture.sh(Root, "fsfreeze --unfreeze frozen").ok();
+    fixture.wait(id).assert_ended("CANCELLED", "cancelled by alice");
+    fixture.wait(waiting).assert_ended("COMPLETED", "code 0");
+    assert_eq!((fixture.node().text("/state"), fixture.node().text("/free_cpus")), ("idle", "0-3"));
+    fixture.sh(Root, "umount frozen").ok();
 }
 
 fn a_limit_that_is_changed_is_put_back() {
-    let bed = Bed::new();
-    let id = bed.occupy(Alice, "--mem 32M --pids 50 -c 1");
-    let job = bed.cgroup(id);
+    let fixture = Fixture::new();
+    let id = fixture.occupy(Alice, "--mem 32M --pids 50 -c 1");
+    let job = fixture.cgroup(id);
     let files = ["work/memory.max", "work/pids.max", "cpuset.cpus", "../memory.max"]
         .map(|name| job.join(name));
     let before = files.clone().map(read);
@@ -251,30 +267,34 @@ fn a_limit_that_is_changed_is_put_back() {
         std::fs::write(file, value).unwrap();
     }
     until("all are back", || files.clone().map(read) == before);
-    until("all are logged", || bed.log().matches("repaired a limit").count() == 4);
+    until("all are logged", || fixture.log().matches("repaired a limit").count() == 4);
     assert_has(
-        bed.log(),
+        fixture.log(),
         r#"work/memory.max had been changed to \"max\", and was put back to \"33554432\""#,
     );
-    assert_eq!(bed.show(id)["limits_repaired"], 3);
-    bed.release(id);
+    assert_eq!(fixture.show(id)["limits_repaired"], 3);
+    fixture.release(id);
 }
 
 fn a_controller_that_is_taken_away_comes_back() {
-    let bed = Bed::new();
-    let id = bed.occupy(Alice, "");
-    let job = bed.cgroup(id);
+    let fixture = Fixture::new();
+    let id = fixture.occupy(Alice, "");
+    let job = fixture.cgroup(id);
     let strip = "for level in work . ../shared .. ../..; do echo -memory > \"$0/$level/cgroup.subtree_control\"; done";
-    bed.shell(Root, strip).arg(job).run();
-    bed.wait(id).assert_ended("NODE_FAIL", "memory.");
-    bed.run(Alice, "--mem 32M -- probe hog 100 0").1.assert_ended("OUT_OF_MEMORY", "probe (pid");
+    fixture.shell(Root, strip).arg(job).run();
+    fixture.wait(id).assert_ended("NODE_FAIL", "memory.");
+    fixture
+        .run(Alice, "--mem 32M -- probe hog 100 0")
+        .1
+        .assert_ended("OUT_OF_MEMORY", "probe (pid");
 }
 
 fn a_subtree_without_the_memory_controller_is_refused() {
-    let bed = Bed::without_daemon();
-    let _undo = bed.undo("find /sys/fs/cgroup/bare -type d -delete");
-    bed.sh(Root, "mkdir /sys/fs/cgroup/bare && echo +pids +cpu +cpuset > /sys/fs/cgroup/bare/cgroup.subtree_control").ok();
-    bed.configure("cgroup_root = '/sys/fs/cgroup/bare/ours'");
-    bed.sh(Root, "jobfence daemon --config ../config.toml")
+    let fixture = Fixture::without_daemon();
+    let _undo = fixture.undo("find /sys/fs/cgroup/bare -type d -delete");
+    fixture.sh(Root, "mkdir /sys/fs/cgroup/bare && echo +pids +cpu +cpuset > /sys/fs/cgroup/bare/cgroup.subtree_control").ok();
+    fixture.configure("cgroup_root = '/sys/fs/cgroup/bare/ours'");
+    fixture
+        .sh(Root, "jobfence daemon --config ../config.toml")
         .fails(1, "memory: level watched; no v2 controller (not delegated");
 }

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, Cluster, Layout, MIB, Report, assert_has, until};
+use crate::harness::{Cluster, Fixture, Layout, MIB, Report, assert_has, until};
 
 tests![
     an_overrun_of_the_whole_node_is_the_jobs_own,
@@ -18,142 +18,142 @@ tests![
     under_slurm_the_node_is_drained_while_it_lacks_what_was_promised,
 ];
 
-fn withheld_mib(bed: &Bed) -> f64 {
-    bed.node()["withheld_memory_bytes"].as_f64().unwrap_or_default() / MIB
+fn withheld_mib(fixture: &Fixture) -> f64 {
+    fixture.node()["withheld_memory_bytes"].as_f64().unwrap_or_default() / MIB
 }
 
 fn an_overrun_of_the_whole_node_is_the_jobs_own() {
-    let bed = Bed::with_config("node.reserved_memory = '1800M'");
-    let (_, report) = bed.run(Alice, "--mem 0 -- probe hog 300 0");
-    assert_eq!(report["requested"]["memory_bytes"], bed.node()["memory_bytes"]);
+    let fixture = Fixture::with_config("node.reserved_memory = '1800M'");
+    let (_, report) = fixture.run(Alice, "--mem 0 -- probe hog 300 0");
+    assert_eq!(report["requested"]["memory_bytes"], fixture.node()["memory_bytes"]);
     report.assert_ended("OUT_OF_MEMORY", "memory limit");
 }
 
 fn files_left_in_a_tmpfs_are_not_promised() {
-    let mut bed = Bed::new();
-    let owner = bed.occupy_under(
+    let mut fixture = Fixture::new();
+    let owner = fixture.occupy_under(
         Alice,
         "--mem 600M",
         "sh -c 'fallocate -l 500M /tmp/left; exec \"$@\"' sh",
     );
-    bed.run(Bob, "--mem 16M -- true").0.ok();
-    assert_eq!(withheld_mib(&bed), 0.0);
-    bed.release(owner);
+    fixture.run(Bob, "--mem 16M -- true").0.ok();
+    assert_eq!(withheld_mib(&fixture), 0.0);
+    fixture.release(owner);
     // An idle daemon removes its cgroups, and the files are then charged to none of ours.
-    bed.stop_daemon(Signal::SIGTERM);
-    bed.start_daemon();
-    let _undo = bed.undo("rm -f /tmp/left");
+    fixture.stop_daemon(Signal::SIGTERM);
+    fixture.start_daemon();
+    let _undo = fixture.undo("rm -f /tmp/left");
 
-    let large = bed.submit(Bob, "--mem 1400M -- true");
-    let first = bed.occupy(Alice, "--mem 700M");
-    let second = bed.submit(Bob, "--mem 700M -- true");
-    until("it waits", || bed.show(second).text("/reason").contains("700 MiB of memory"));
-    assert_has(bed.show(large).text("/reason"), "(/tmp holds 500 MiB");
-    assert_has(bed.sh(Bob, "jobfence node").ok(), "that no running job owns");
-    bed.node().assert_within("/free_memory_bytes", 300.0 * MIB..450.0 * MIB);
+    let large = fixture.submit(Bob, "--mem 1400M -- true");
+    let first = fixture.occupy(Alice, "--mem 700M");
+    let second = fixture.submit(Bob, "--mem 700M -- true");
+    until("it waits", || fixture.show(second).text("/reason").contains("700 MiB of memory"));
+    assert_has(fixture.show(large).text("/reason"), "(/tmp holds 500 MiB");
+    assert_has(fixture.sh(Bob, "jobfence node").ok(), "that no running job owns");
+    fixture.node().assert_within("/free_memory_bytes", 300.0 * MIB..450.0 * MIB);
 
-    bed.sh(Alice, "rm /tmp/left").ok();
-    bed.sh(Bob, &format!("jobfence cancel {large}")).ok();
-    bed.wait(second).assert_ended("COMPLETED", "code 0");
-    bed.release(first);
-    assert_eq!(bed.node()["free_memory_bytes"], bed.node()["memory_bytes"]);
+    fixture.sh(Alice, "rm /tmp/left").ok();
+    fixture.sh(Bob, &format!("jobfence cancel {large}")).ok();
+    fixture.wait(second).assert_ended("COMPLETED", "code 0");
+    fixture.release(first);
+    assert_eq!(fixture.node()["free_memory_bytes"], fixture.node()["memory_bytes"]);
 }
 
 fn a_job_that_names_no_amount_takes_what_is_left() {
-    let bed = Bed::new();
-    let _undo = bed.undo("rm -f /tmp/left");
-    let whole = bed.node().number("/memory_bytes");
-    bed.run(Alice, "--mem 64M -- fallocate -l 50M /tmp/left").0.ok();
-    assert_eq!(bed.run(Bob, "--mem 0 -- true").1.number("/requested/memory_bytes"), whole);
-    bed.run(Alice, "--mem 600M -- fallocate -l 500M /tmp/left").0.ok();
+    let fixture = Fixture::new();
+    let _undo = fixture.undo("rm -f /tmp/left");
+    let whole = fixture.node().number("/memory_bytes");
+    fixture.run(Alice, "--mem 64M -- fallocate -l 50M /tmp/left").0.ok();
+    assert_eq!(fixture.run(Bob, "--mem 0 -- true").1.number("/requested/memory_bytes"), whole);
+    fixture.run(Alice, "--mem 600M -- fallocate -l 500M /tmp/left").0.ok();
     for options in ["--mem 0", "--exclusive"] {
-        let (_, report) = bed.run(Bob, &format!("{options} -- true"));
+        let (_, report) = fixture.run(Bob, &format!("{options} -- true"));
         report.assert_within("/requested/memory_bytes", whole - 500.0 * MIB..whole - 300.0 * MIB);
         assert_has(report["notes"].to_string(), "/tmp holds 500 MiB");
     }
 }
 
 fn empty_files_show_as_kernel_memory_and_are_not_promised() {
-    let bed = Bed::with_config("node.reserved_memory = '32M'");
-    let _undo = bed.undo("umount held");
-    bed.sh(Root, "mkdir held && mount -t tmpfs -o mode=777 held held").ok();
-    let before = withheld_mib(&bed);
-    let (_, report) = bed.run(Alice, "--mem 32M --chdir held -- probe files");
+    let fixture = Fixture::with_config("node.reserved_memory = '32M'");
+    let _undo = fixture.undo("umount held");
+    fixture.sh(Root, "mkdir held && mount -t tmpfs -o mode=777 held held").ok();
+    let before = withheld_mib(&fixture);
+    let (_, report) = fixture.run(Alice, "--mem 32M --chdir held -- probe files");
     report.assert_ended("OUT_OF_MEMORY", "of it kernel memory");
     report.assert_within("/usage/kernel_peak_bytes", 16.0 * MIB..33.0 * MIB);
     report.assert_within("/efficiency/memory", 0.5..1.01);
-    assert_has(bed.sh(Alice, "jobfence show 1").ok(), "MiB kernel");
-    assert!(withheld_mib(&bed) > before + 8.0, "{:#}", bed.node());
+    assert_has(fixture.sh(Alice, "jobfence show 1").ok(), "MiB kernel");
+    assert!(withheld_mib(&fixture) > before + 8.0, "{:#}", fixture.node());
 }
 
 fn unread_sockets_show_as_socket_memory() {
-    let bed = Bed::new();
-    let (_, report) = bed.run(Alice, "--mem 32M -- probe sockets 26 20");
+    let fixture = Fixture::new();
+    let (_, report) = fixture.run(Alice, "--mem 32M -- probe sockets 26 20");
     report.assert_ended("OUT_OF_MEMORY", "of it socket buffers");
     report.assert_within("/usage/socket_peak_bytes", 20.0 * MIB..40.0 * MIB);
-    assert_has(bed.sh(Alice, "jobfence show 1").ok(), "MiB sockets");
+    assert_has(fixture.sh(Alice, "jobfence show 1").ok(), "MiB sockets");
 }
 
 fn huge_pages_are_left_out_of_the_total() {
-    let bed = Bed::new();
-    let _undo = bed.undo("echo 0 > /proc/sys/vm/nr_hugepages");
-    let held = bed.submit(Alice, "--hold --mem 1400M -- true");
-    bed.sh(Root, "echo 200 > /proc/sys/vm/nr_hugepages").ok();
-    bed.sh(Bob, "jobfence submit --mem 1400M -- true").fails(1, "can never be granted");
-    let node = bed.node();
+    let fixture = Fixture::new();
+    let _undo = fixture.undo("echo 0 > /proc/sys/vm/nr_hugepages");
+    let held = fixture.submit(Alice, "--hold --mem 1400M -- true");
+    fixture.sh(Root, "echo 200 > /proc/sys/vm/nr_hugepages").ok();
+    fixture.sh(Bob, "jobfence submit --mem 1400M -- true").fails(1, "can never be granted");
+    let node = fixture.node();
     assert_eq!(node.number("/huge_pages_bytes"), 400.0 * MIB);
     node.assert_within("/memory_bytes", 1000.0 * MIB..1200.0 * MIB);
-    bed.sh(Alice, &format!("jobfence release {held}")).ok();
+    fixture.sh(Alice, &format!("jobfence release {held}")).ok();
     until("it waits", || {
-        bed.show(held).text("/reason").contains("400 MiB are reserved as huge pages")
+        fixture.show(held).text("/reason").contains("400 MiB are reserved as huge pages")
     });
-    bed.sh(Root, "echo 0 > /proc/sys/vm/nr_hugepages").ok();
-    bed.wait(held).assert_ended("COMPLETED", "code 0");
-    assert!(!bed.log().contains("repaired a limit"));
+    fixture.sh(Root, "echo 0 > /proc/sys/vm/nr_hugepages").ok();
+    fixture.wait(held).assert_ended("COMPLETED", "code 0");
+    assert!(!fixture.log().contains("repaired a limit"));
 }
 
 fn huge_pages_count_against_the_job_that_maps_them() {
-    let bed = Bed::new();
-    let _undo = bed.undo("echo 0 > /proc/sys/vm/nr_hugepages");
-    bed.sh(Root, "echo 50 > /proc/sys/vm/nr_hugepages").ok();
-    let (_, report) = bed.run(Alice, "--mem 32M -t 60s -- probe huge 90 1");
+    let fixture = Fixture::new();
+    let _undo = fixture.undo("echo 0 > /proc/sys/vm/nr_hugepages");
+    fixture.sh(Root, "echo 50 > /proc/sys/vm/nr_hugepages").ok();
+    let (_, report) = fixture.run(Alice, "--mem 32M -t 60s -- probe huge 90 1");
     report.assert_ended("OUT_OF_MEMORY", "of it huge pages");
     // Pages that three processes share count once.
-    let id = bed.start(Alice, "--mem 64M -- probe huge 40 3");
-    until("they are seen", || bed.show(id)["usage"]["huge_pages_peak_bytes"] == 40 << 20);
-    let seen_at = bed.show(id).number("/usage/cpu_seconds");
-    until("it has run on", || bed.show(id).number("/usage/cpu_seconds") > seen_at + 1.5);
-    let report = bed.show(id);
+    let id = fixture.start(Alice, "--mem 64M -- probe huge 40 3");
+    until("they are seen", || fixture.show(id)["usage"]["huge_pages_peak_bytes"] == 40 << 20);
+    let seen_at = fixture.show(id).number("/usage/cpu_seconds");
+    until("it has run on", || fixture.show(id).number("/usage/cpu_seconds") > seen_at + 1.5);
+    let report = fixture.show(id);
     assert_eq!(report["state"], "RUNNING");
     assert_eq!(report["usage"]["huge_pages_peak_bytes"], 40 << 20);
 }
 
 fn a_stall_on_memory_is_named() {
-    let bed = Bed::new();
-    let id = bed.start(Alice, "--mem 32M -- probe thrash 24 20 600000");
+    let fixture = Fixture::new();
+    let id = fixture.start(Alice, "--mem 32M -- probe thrash 24 20 600000");
     until("it has stalled for long", || {
-        let usage = &bed.show(id)["usage"];
+        let usage = &fixture.show(id)["usage"];
         usage["memory_stall_seconds"].as_f64() > Some(usage.number("/elapsed_seconds") * 0.1 + 1.0)
             && usage.number("/memory_refault_bytes") > 16.0 * MIB
     });
-    bed.sh(Alice, &format!("jobfence update {id} --time 1ms")).ok();
-    bed.wait(id).assert_ended("TIMEOUT", "the job was stalled on memory for ");
-    let shown = bed.sh(Alice, &format!("jobfence show {id}")).ok();
+    fixture.sh(Alice, &format!("jobfence update {id} --time 1ms")).ok();
+    fixture.wait(id).assert_ended("TIMEOUT", "the job was stalled on memory for ");
+    let shown = fixture.sh(Alice, &format!("jobfence show {id}")).ok();
     assert!(shown.ends_with("ask for\n  --mem 64M: it was stalled on memory"), "{shown}");
 
     // Data that passes through once fills the limit too, but more memory would gain nothing.
-    let (_, report) = bed.run(Alice, "--mem 16M -- dd if=/dev/zero of=once bs=1M count=64");
+    let (_, report) = fixture.run(Alice, "--mem 16M -- dd if=/dev/zero of=once bs=1M count=64");
     assert!(report.number("/usage/memory_refault_bytes") < 4.0 * MIB, "{report:#}");
     assert!(!report["notes"].to_string().contains("stalled"), "{report:#}");
 }
 
 fn the_advised_memory_holds_a_mapped_file() {
-    let bed = Bed::new();
+    let fixture = Fixture::new();
     let command = "probe thrash 8 100 1500";
-    bed.run(Alice, &format!("--mem 1G -- {command}")).0.ok();
-    let shown = bed.sh(Alice, "jobfence show 1").ok();
+    fixture.run(Alice, &format!("--mem 1G -- {command}")).0.ok();
+    let shown = fixture.sh(Alice, "jobfence show 1").ok();
     let advised = shown.split_once("--mem ").unwrap().1.split_once(':').unwrap().0;
-    let (_, report) = bed.run(Alice, &format!("--mem {advised} -- {command}"));
+    let (_, report) = fixture.run(Alice, &format!("--mem {advised} -- {command}"));
     report.assert_ended("COMPLETED", "code 0");
     let limit = report.number("/requested/memory_bytes");
     report.assert_within("/usage/memory_peak_bytes", 100.0 * MIB..limit - MIB);

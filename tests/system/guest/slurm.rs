@@ -13,9 +13,9 @@ fn a_leftover_that_cannot_be_killed_does_not_keep_the_job_running() {
     cluster.root("truncate -s 16M disk; mkfs.ext4 -q disk; mkdir /frozen; mount -o loop disk /frozen; chmod 777 /frozen; fsfreeze --freeze /frozen");
     let id = cluster.occupy("alice", "", "echo > /frozen/file & echo $! > stuck", "");
     until("it is stuck", || {
-        read(format!("/proc/{}/status", cluster.bed.file("stuck"))).contains("State:\tD")
+        read(format!("/proc/{}/status", cluster.fixture.file("stuck"))).contains("State:\tD")
     });
-    cluster.bed.open_gate(id);
+    cluster.fixture.open_gate(id);
     cluster.await_state(id, "COMPLETING");
     until("the node is drained", || {
         cluster.root("sinfo -h -o %E").contains("does not die of SIGKILL")

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use super::programs::slurm_root;
-use super::{Background, Bed, Ran, RunExt, User, level, read, until};
+use super::{Background, Fixture, Ran, RunExt, User, level, read, until};
 
 /// Each node claims four CPUs, whatever the host has.
 const SLURM_CONF: &str = "\
@@ -43,7 +43,7 @@ pub struct Layout<'a> {
     pub slurm_conf: &'a str,
     /// Further files beside `slurm.conf`.
     pub files: &'a [(&'a str, &'a str)],
-    /// Slurm's hook keys, each with its shell text as for `Bed::with_hooks`.
+    /// Slurm's hook keys, each with its shell text as for `Fixture::with_hooks`.
     pub hooks: &'a [(&'a str, &'a str)],
     /// For each daemon's own file.
     pub config: &'a str,
@@ -59,7 +59,7 @@ pub struct Cluster {
     daemons: BTreeMap<String, Background>,
     _machine: Background,
     config: String,
-    pub bed: Bed,
+    pub fixture: Fixture,
 }
 
 impl Cluster {
@@ -68,18 +68,18 @@ impl Cluster {
     }
 
     pub fn with(layout: &Layout) -> Self {
-        let bed = layout.gpus.map_or_else(Bed::without_daemon, Bed::with_gpus_only);
-        bed.install("machine.sh", include_str!("../../slurm/machine"));
-        let machine = bed
+        let fixture = layout.gpus.map_or_else(Fixture::without_daemon, Fixture::with_gpus_only);
+        fixture.install("machine.sh", include_str!("../../slurm/machine"));
+        let machine = fixture
             .shell(User::Root, "exec \"$0\" hold \"$1\" \"$2\"")
-            .args([bed.beside("machine.sh"), slurm_root(), bed.beside("")])
+            .args([fixture.beside("machine.sh"), slurm_root(), fixture.beside("")])
             .background();
         assert_eq!(machine.line(), "ready");
         let mut cluster = Self {
             daemons: BTreeMap::new(),
             _machine: machine,
             config: layout.config.to_owned(),
-            bed,
+            fixture,
         };
         cluster.configure(layout);
         cluster.root("install -d -o munge /run/munge; install -d -o mysql /run/mysqld 2>/dev/null; rm -f /run/munge/*; mkdir -p /var/lib/slurm/n{1..9}");
@@ -108,11 +108,11 @@ impl Cluster {
 
     fn configure(&self, layout: &Layout) {
         let count = layout.more_nodes + 1;
-        self.bed.install_hooks(layout.hooks);
+        self.fixture.install_hooks(layout.hooks);
         let hooks: String = layout
             .hooks
             .iter()
-            .map(|(key, _)| format!("{key}={}\n", self.bed.beside(key).display()))
+            .map(|(key, _)| format!("{key}={}\n", self.fixture.beside(key).display()))
             .collect();
         let accounting = if layout.accounting {
             "AccountingStorageType=accounting_storage/slurmdbd\nJobAcctGatherType=jobacct_gather/linux\n"
@@ -154,13 +154,15 @@ impl Cluster {
     }
 
     pub fn socket(&self, node: &str) -> PathBuf {
-        self.bed.beside(&format!("{node}.sock"))
+        self.fixture.beside(&format!("{node}.sock"))
     }
 
     /// Writes the node's configuration, and returns the arguments that name it.
     pub fn node_arguments(&self, name: &str) -> String {
-        let (file, state) =
-            (self.bed.beside(&format!("{name}.toml")), self.bed.beside(&format!("{name}.state")));
+        let (file, state) = (
+            self.fixture.beside(&format!("{name}.toml")),
+            self.fixture.beside(&format!("{name}.state")),
+        );
         let start = format!(
             "controller = \"slurm\"\nmetrics.listen = 'off'\nsocket = {:?}\nstate_dir = {state:?}\nminimum_level = {:?}",
             self.socket(name),
@@ -174,11 +176,11 @@ impl Cluster {
         self.start(
             name,
             "root",
-            &format!("{} jobfence daemon {}", self.bed.wrapper, self.node_arguments(name)),
+            &format!("{} jobfence daemon {}", self.fixture.wrapper, self.node_arguments(name)),
         );
         until("the daemon listens", || {
             assert!(!self.has_exited(name), "{}", self.log(name));
-            self.bed
+            self.fixture
                 .shell(User::Root, "jobfence node")
                 .env("JOBFENCE_SOCKET", self.socket(name))
                 .run()
@@ -200,7 +202,7 @@ impl Cluster {
         let log = File::options()
             .create(true)
             .append(true)
-            .open(self.bed.beside(&format!("{name}.log")))
+            .open(self.fixture.beside(&format!("{name}.log")))
             .unwrap();
         let daemon = self.enter(user, &format!("exec {line} >&2")).stderr(log).background();
         self.daemons.insert(name.to_owned(), daemon);
@@ -219,14 +221,14 @@ impl Cluster {
     }
 
     pub fn log(&self, name: &str) -> String {
-        read(self.bed.beside(&format!("{name}.log")))
+        read(self.fixture.beside(&format!("{name}.log")))
     }
 
     /// A shell line on the cluster's machine, in the work directory.
     pub fn enter(&self, user: &str, line: &str) -> Command {
-        let mut command = self.bed.shell(User::Root, "exec \"$0\" enter \"$@\"");
+        let mut command = self.fixture.shell(User::Root, "exec \"$0\" enter \"$@\"");
         command
-            .args([self.bed.beside("machine.sh"), self.bed.beside("")])
+            .args([self.fixture.beside("machine.sh"), self.fixture.beside("")])
             .args([user, "bash", "-c", line]);
         command.env("JOBFENCE_SOCKET", self.socket("n1"));
         command
@@ -257,7 +259,7 @@ impl Cluster {
             .unwrap()
     }
 
-    /// Submits a script that runs `first`, waits for `Bed::open_gate`, and runs `then`.
+    /// Submits a script that runs `first`, waits for `Fixture::open_gate`, and runs `then`.
     #[track_caller]
     pub fn occupy(&self, user: &str, options: &str, first: &str, then: &str) -> u64 {
         let gate = "gate.$SLURM_JOB_ID";
@@ -273,7 +275,7 @@ impl Cluster {
     }
 
     pub fn output(&self, id: u64) -> String {
-        self.bed.file(&format!("out.{id}"))
+        self.fixture.file(&format!("out.{id}"))
     }
 
     #[track_caller]
@@ -314,7 +316,7 @@ impl Cluster {
     /// Accounting lags, so this waits until it shows these rows.
     #[track_caller]
     pub fn await_sacct(&self, options: &str, rows: &[&str]) {
-        let (mut shown, deadline) = (String::new(), std::time::Instant::now() + super::PATIENCE);
+        let (mut shown, deadline) = (String::new(), std::time::Instant::now() + super::TIMEOUT);
         while !shown.lines().eq(rows.iter().copied()) {
             assert!(
                 std::time::Instant::now() < deadline,
@@ -336,7 +338,7 @@ impl Cluster {
     /// The node's own report.
     #[track_caller]
     pub fn report(&self, node: &str, id: u64) -> Value {
-        self.bed
+        self.fixture
             .shell(User::Root, &format!("jobfence show {id} --json"))
             .env("JOBFENCE_SOCKET", self.socket(node))
             .run()
@@ -346,7 +348,8 @@ impl Cluster {
     /// Runs this on a thread in the machine's network.
     pub fn on_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let network =
-            File::open(format!("/proc/{}/ns/net", read(self.bed.beside("machine.pid")))).unwrap();
+            File::open(format!("/proc/{}/ns/net", read(self.fixture.beside("machine.pid"))))
+                .unwrap();
         let enter = || {
             nix::sched::setns(network, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
             work()
@@ -364,11 +367,11 @@ impl Drop for Cluster {
                 .iter()
                 .filter(|name| *name != "mariadb")
                 .for_each(|name| eprintln!("the log of {name}:\n{}", self.log(name)));
-            eprintln!("{}", self.bed.sh(User::Root, "tail -n 20 log out.* err.*").out);
+            eprintln!("{}", self.fixture.sh(User::Root, "tail -n 20 log out.* err.*").out);
         }
         for name in names.iter().filter(|name| name.starts_with('n')) {
-            self.bed
-                .shell(User::Root, super::bed::END_ALL_JOBS)
+            self.fixture
+                .shell(User::Root, super::fixture::END_ALL_JOBS)
                 .env("JOBFENCE_SOCKET", self.socket(name))
                 .run();
             self.stop(name, Signal::SIGTERM);

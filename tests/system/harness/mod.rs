@@ -1,8 +1,8 @@
 //! What the system tests share.
 
-mod bed;
 mod cluster;
-mod gpu_bed;
+mod fixture;
+mod gpu_fixture;
 mod process;
 mod programs;
 mod scrape;
@@ -14,16 +14,16 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-pub use bed::Bed;
 pub use cluster::{Cluster, Layout};
-pub use gpu_bed::{A30, H100};
+pub use fixture::Fixture;
+pub use gpu_fixture::{A30, H100};
 pub use process::{Background, Ran, RunExt};
 pub use programs::{apptainer, clients, fetched, schemathesis, slurm_root};
 pub use scrape::{ANY_PORT, http_get};
 pub use screen::Screen;
 
 /// Only ever spent by a test that is about to fail.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 pub const MIB: f64 = 1_048_576.0;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -124,7 +124,7 @@ pub fn read(path: impl AsRef<Path>) -> String {
 
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let looked = Instant::now();
         if holds() {

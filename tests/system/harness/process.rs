@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::{PATIENCE, assert_has, until};
+use super::{TIMEOUT, assert_has, until};
 
 #[derive(Debug)]
 pub struct Ran {
@@ -58,7 +58,7 @@ impl RunExt for Command {
         std::thread::spawn(move || stdin.write_all(&input).is_ok());
         let (done, result) = mpsc::channel();
         std::thread::spawn(move || done.send(child.wait_with_output().unwrap()).is_ok());
-        let output = result.recv_timeout(2 * PATIENCE).unwrap_or_else(|_| {
+        let output = result.recv_timeout(2 * TIMEOUT).unwrap_or_else(|_| {
             super::kill(pid.into(), Signal::SIGKILL);
             panic!("{self:?} hung")
         });
@@ -87,7 +87,7 @@ impl Background {
     /// `None` once its output is closed.
     #[track_caller]
     pub fn next_line(&self) -> Option<String> {
-        match self.lines.recv_timeout(PATIENCE) {
+        match self.lines.recv_timeout(TIMEOUT) {
             Err(mpsc::RecvTimeoutError::Timeout) => panic!("gave up waiting for a line"),
             line => line.ok(),
         }

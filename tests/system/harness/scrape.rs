@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use super::{Bed, PATIENCE, until};
+use super::{Fixture, TIMEOUT, until};
 
 /// For a configuration's top level.
 pub const ANY_PORT: &str = "metrics.listen = '127.0.0.1:0'\n";
@@ -11,19 +11,19 @@ pub const ANY_PORT: &str = "metrics.listen = '127.0.0.1:0'\n";
 /// The status and the body.
 pub fn http_get(address: &str, path: &str) -> (u16, String) {
     let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     write!(stream, "GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").unwrap();
     stream.read_to_string(&mut answer).unwrap();
     (answer[9..12].parse().unwrap(), answer.split_once("\r\n\r\n").unwrap().1.to_owned())
 }
 
-impl Bed {
+impl Fixture {
     /// With `ANY_PORT`, and the simulator's cards and these.
     pub fn with_metrics(gpu_facts: &str, more: &str) -> Self {
-        let mut bed = Self::with_gpus_only(gpu_facts);
-        bed.configure(&format!("{ANY_PORT}gpu.timeout = 8\ngpu.mps_memory = '64M'\n{more}"));
-        bed.start_daemon();
-        bed
+        let mut fixture = Self::with_gpus_only(gpu_facts);
+        fixture.configure(&format!("{ANY_PORT}gpu.timeout = 8\ngpu.mps_memory = '64M'\n{more}"));
+        fixture.start_daemon();
+        fixture
     }
 
     pub fn metrics_address(&self) -> String {

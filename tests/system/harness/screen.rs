@@ -9,7 +9,7 @@ use std::time::Instant;
 use nix::pty::{Winsize, openpty};
 
 use super::User::Alice;
-use super::{Bed, PATIENCE};
+use super::{Fixture, TIMEOUT};
 
 pub struct Screen {
     shell: Child,
@@ -18,8 +18,8 @@ pub struct Screen {
 }
 
 impl Screen {
-    pub fn open(bed: &Bed) -> Self {
-        Self::through(|line| bed.shell(Alice, line))
+    pub fn open(fixture: &Fixture) -> Self {
+        Self::through(|line| fixture.shell(Alice, line))
     }
 
     /// `runner` makes the command that runs a shell line.
@@ -48,7 +48,7 @@ impl Screen {
     #[track_caller]
     pub fn press(&mut self, keys: &str, expected: &str) -> String {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
-        let deadline = Instant::now() + PATIENCE / 4;
+        let deadline = Instant::now() + TIMEOUT / 4;
         loop {
             let mut shown = self.shown.lock().unwrap();
             if let Some(at) = shown.find(expected) {

@@ -1,43 +1,44 @@
 //! Workflow engines from PyPI, unmodified, on our own Slurm-style commands.
 
 use crate::harness::User::{Alice, Root};
-use crate::harness::{Bed, Ran, RunExt, assert_has, clients, until};
+use crate::harness::{Fixture, Ran, RunExt, assert_has, clients, until};
 
 tests![snakemake_runs_a_workflow, submitit_runs_functions, dask_runs_workers, parsl_runs_pilots];
 
-fn run(line: &str) -> (Bed, Ran) {
-    let bed = Bed::with_links("");
+fn run(line: &str) -> (Fixture, Ran) {
+    let fixture = Fixture::with_links("");
     // The cache is in root's home, which the user cannot enter.
     let install =
         r#"{ cp -al "$0" ../python 2> /dev/null || cp -a "$0/." ../python; } && cp "$1"/* ."#;
-    bed.shell(Root, install)
+    fixture
+        .shell(Root, install)
         .arg(clients())
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients"))
         .run()
         .ok();
-    let python = bed.beside("python").display().to_string();
+    let python = fixture.beside("python").display().to_string();
     let setup = format!(
         "export HOME=$PWD PYTHONPATH={python} PATH={python}/bin:$PATH USER={}",
         Alice.name()
     );
-    let ran = bed.sh(Alice, &format!("{setup}; {line}"));
-    (bed, ran)
+    let ran = fixture.sh(Alice, &format!("{setup}; {line}"));
+    (fixture, ran)
 }
 
 /// Of every job, sorted, once all have ended.
-fn states(bed: &Bed) -> String {
-    until("no job is left", || bed.sh(Alice, "squeue -h").ok().is_empty());
-    bed.sh(Alice, "sacct -nXP -o state | cut -d' ' -f1 | sort | xargs").ok()
+fn states(fixture: &Fixture) -> String {
+    until("no job is left", || fixture.sh(Alice, "squeue -h").ok().is_empty());
+    fixture.sh(Alice, "sacct -nXP -o state | cut -d' ' -f1 | sort | xargs").ok()
 }
 
 fn snakemake_runs_a_workflow() {
-    let (bed, ran) = run("snakemake --executor slurm --jobs 4 --keep-going --latency-wait 1 \
+    let (fixture, ran) = run("snakemake --executor slurm --jobs 4 --keep-going --latency-wait 1 \
         --default-resources mem_mb=1000 runtime=5 --slurm-init-seconds-before-status-checks 2 \
         --seconds-between-status-checks 2");
     assert_has(&ran.err, "failed, SLURM status is: 'FAILED'");
     ran.fails(1, "Error in rule broken");
-    assert_eq!(bed.file("sum.txt"), "25 in job step 0");
-    assert_eq!(states(&bed), "COMPLETED COMPLETED COMPLETED FAILED");
+    assert_eq!(fixture.file("sum.txt"), "25 in job step 0");
+    assert_eq!(states(&fixture), "COMPLETED COMPLETED COMPLETED FAILED");
 }
 
 fn submitit_runs_functions() {
@@ -46,15 +47,15 @@ fn submitit_runs_functions() {
 }
 
 fn dask_runs_workers() {
-    let (bed, ran) = run("/usr/bin/python3 with_dask.py");
+    let (fixture, ran) = run("/usr/bin/python3 with_dask.py");
     assert_eq!(ran.ok(), "285\nlab\nZeroDivisionError\n7");
-    let states = states(&bed);
+    let states = states(&fixture);
     // The other worker is told to stop just before its job is cancelled.
     assert!(["CANCELLED FAILED", "COMPLETED FAILED"].contains(&&*states), "{states}");
 }
 
 fn parsl_runs_pilots() {
-    let (bed, ran) = run("/usr/bin/python3 with_parsl.py");
+    let (fixture, ran) = run("/usr/bin/python3 with_parsl.py");
     assert_eq!(ran.ok(), "[6, 4]\nZeroDivisionError\nBadStateException");
-    assert_eq!(states(&bed), "CANCELLED FAILED");
+    assert_eq!(states(&fixture), "CANCELLED FAILED");
 }

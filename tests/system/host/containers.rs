@@ -1,29 +1,30 @@
 //! A GPU share inside conda-forge's Apptainer.
 
 use crate::harness::User::{Alice, Root};
-use crate::harness::{Bed, Report, RunExt, apptainer, assert_has, slurm_root};
+use crate::harness::{Fixture, Report, RunExt, apptainer, assert_has, slurm_root};
 
 tests![a_share_holds_inside_apptainer];
 
 fn a_share_holds_inside_apptainer() {
-    let mut bed = Bed::with_gpus_only("");
+    let mut fixture = Fixture::with_gpus_only("");
     // The cache is in root's home, which the user cannot enter. Any Debian root will do as the image.
     let install = r#"mkdir ../image && for part in "$0 ../apptainer" "$1/usr ../image/usr"; do
         cp -al $part 2> /dev/null || cp -a $part; done && cp -a "$1"/{bin,lib,lib64,etc} ../image
         mkdir ../image/{proc,sys,dev,tmp,run,var,var/tmp,mnt}"#;
-    bed.shell(Root, "exec bash -ec \"$0\" \"$@\"")
+    fixture
+        .shell(Root, "exec bash -ec \"$0\" \"$@\"")
         .arg(install)
         .arg(apptainer())
         .arg(slurm_root())
         .run()
         .ok();
-    bed.configure("[gpu]\ntimeout = 8\nmps_memory = \"64M\"");
-    bed.start_daemon();
+    fixture.configure("[gpu]\ntimeout = 8\nmps_memory = \"64M\"");
+    fixture.start_daemon();
     let run = |outside: &str, options: &str, inside: &str| {
         let apptainer =
             format!("../apptainer/bin/apptainer --silent exec --bind $PWD {options} ../image");
         let share = "--cpus 1 --mem 256M --gpus t4:1 --gpu-mem 2G --env HOME=$PWD";
-        bed.run(Alice, &format!("{share} {outside} -- {apptainer} sh -c '{inside}'"))
+        fixture.run(Alice, &format!("{share} {outside} -- {apptainer} sh -c '{inside}'"))
     };
     for options in ["", "--cleanenv"] {
         // Only MPS refuses; outside it, the watchdog would kill.

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{ANY_PORT, Bed, H100, RunExt, read, until};
+use crate::harness::{ANY_PORT, Fixture, H100, RunExt, read, until};
 
 tests![promtool_passes_the_alert_rules, every_panel_has_data_and_alerts_follow_the_node];
 
@@ -30,24 +30,24 @@ fn dashboard_queries() -> Vec<String> {
 
 fn every_panel_has_data_and_alerts_follow_the_node() {
     let facts = format!("{H100}mig GPU-d\n");
-    let mut bed = Bed::with_gpus_only(&facts);
-    let hooks = bed.install_hooks(&[(
+    let mut fixture = Fixture::with_gpus_only(&facts);
+    let hooks = fixture.install_hooks(&[(
         "prolog",
         "[ $SLURM_JOB_COMMENT != slow ] || until [ -e $work/go ]; do sleep 0.1; done; true",
     )]);
-    bed.configure(&format!("{ANY_PORT}metrics.cgroup_exporter_names = true\n{hooks}"));
-    bed.start_daemon();
+    fixture.configure(&format!("{ANY_PORT}metrics.cgroup_exporter_names = true\n{hooks}"));
+    fixture.start_daemon();
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let config = serde_json::json!({
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
         "rule_files": [format!("{MONITORING}/alerts.yml")],
-        "scrape_configs": [{"job_name": "jobfence", "static_configs": [{"targets": [bed.metrics_address()]}]}],
+        "scrape_configs": [{"job_name": "jobfence", "static_configs": [{"targets": [fixture.metrics_address()]}]}],
     });
-    bed.install("prometheus.yml", &config.to_string());
+    fixture.install("prometheus.yml", &config.to_string());
     let start = format!(
         "exec prometheus --config.file ../prometheus.yml --storage.tsdb.path tsdb --web.listen-address {address} 2> prometheus.log"
     );
-    let _prometheus = bed.shell(Root, &start).background();
+    let _prometheus = fixture.shell(Root, &start).background();
     let query = |text: &str| {
         let url = format!("http://{address}/api/v1/query");
         let answer = Command::new("curl")
@@ -66,18 +66,21 @@ fn every_panel_has_data_and_alerts_follow_the_node() {
     until("Prometheus scrapes", || !query("up == 1").is_empty());
 
     // A job in its Prolog has no fence yet, which is no weak one.
-    let slow = bed.submit(Alice, "--cpus 0.1 --mem 32M --comment slow true");
+    let slow = fixture.submit(Alice, "--cpus 0.1 --mem 32M --comment slow true");
     until("it has been seen thrice", || {
         !query("count_over_time(jobfence_job_info[1m]) > 2").is_empty()
     });
     assert_eq!(alerts(), [""; 0]);
-    bed.sh(Root, "touch go").ok();
-    bed.wait(slow);
+    fixture.sh(Root, "touch go").ok();
+    fixture.wait(slow);
 
-    bed.hold_gpu(Alice, r#"-J 'a "quoted\ näme' --gpus t4:1 --gpu-mem 2G"#, 500);
-    bed.hold_gpu(Bob, "--gres gpu:1g.10gb:1", 3000);
-    bed.sh(Bob, "jobfence wait $(jobfence submit --array 1-6 --cpus 0.5 --mem 16M tail /dev/zero)");
-    bed.sh(Root, "jobfence drain --reason fans").ok();
+    fixture.hold_gpu(Alice, r#"-J 'a "quoted\ näme' --gpus t4:1 --gpu-mem 2G"#, 500);
+    fixture.hold_gpu(Bob, "--gres gpu:1g.10gb:1", 3000);
+    fixture.sh(
+        Bob,
+        "jobfence wait $(jobfence submit --array 1-6 --cpus 0.5 --mem 16M tail /dev/zero)",
+    );
+    fixture.sh(Root, "jobfence drain --reason fans").ok();
     let queries = dashboard_queries();
     assert!(queries.len() > 30);
     for text in queries {
@@ -86,12 +89,12 @@ fn every_panel_has_data_and_alerts_follow_the_node() {
         });
     }
     assert_eq!(query("jobfence_job_info{jobid='2'}")[0]["metric"]["name"], r#"a "quoted\ näme"#);
-    let page = bed.scrape();
+    let page = fixture.scrape();
     // cgroup_exporter's names do not keep Prometheus's conventions.
     let own: String = page.split_inclusive('\n').filter(|line| !line.contains("cgroup_")).collect();
     Command::new("promtool").args(["check", "metrics"]).feed(own.as_bytes()).ok();
 
-    bed.simulate(&format!("{facts}xid GPU-d 79\nlost GPU-a"));
+    fixture.simulate(&format!("{facts}xid GPU-d 79\nlost GPU-a"));
     let expected = ["GpuAllocatedButIdle", "GpuUnhealthy", "NodeDrained", "OomBurst"];
     until("the alerts are raised", || alerts() == expected.map(|name| format!("Jobfence{name}")));
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Bed, RunExt};
+use crate::harness::{Fixture, RunExt};
 
 /// The first block in this language in the manual.
 pub fn from_manual(language: &str) -> &'static str {
@@ -20,14 +20,14 @@ pub struct Remote {
 
 impl Remote {
     /// Makes the certificates of the node and of `planner`, beside the configuration.
-    pub fn prepare(bed: &Bed) -> Self {
+    pub fn prepare(fixture: &Fixture) -> Self {
         // On a loopback address of its own, nobody takes the port while the daemon is down.
-        let inode = std::os::unix::fs::MetadataExt::ino(&bed.work.metadata().unwrap());
+        let inode = std::os::unix::fs::MetadataExt::ino(&fixture.work.metadata().unwrap());
         let [.., high, middle, low] = inode.to_be_bytes();
         let host = Ipv4Addr::new(127, high.clamp(1, 254), middle, low);
         let address = TcpListener::bind((host, 0)).unwrap().local_addr().unwrap();
         let commands = from_manual("sh").replace("DNS:gpu1.example.org", &format!("IP:{host}"));
-        bed.sh(Root, &format!("set -e; cd ..\n{commands}")).ok();
+        fixture.sh(Root, &format!("set -e; cd ..\n{commands}")).ok();
         Self { address }
     }
 
@@ -40,17 +40,17 @@ impl Remote {
     }
 
     /// As the client whose files have this name.
-    pub fn curl(&self, bed: &Bed, client: &str, path: &str) -> Command {
+    pub fn curl(&self, fixture: &Fixture, client: &str, path: &str) -> Command {
         let line = "exec curl -sSN --cacert ../node.crt --cert ../$0.crt --key ../$0.key \"$@\"";
-        let mut curl = bed.shell(Root, line);
+        let mut curl = fixture.shell(Root, line);
         curl.args([client, &format!("https://{}{path}", self.address)]);
         curl
     }
 
     #[track_caller]
-    pub fn call(&self, bed: &Bed, client: &str, line: &str, body: &str) -> (u16, Value) {
+    pub fn call(&self, fixture: &Fixture, client: &str, line: &str, body: &str) -> (u16, Value) {
         let (method, path) = line.split_once(' ').unwrap();
-        let mut curl = self.curl(bed, client, path);
+        let mut curl = self.curl(fixture, client, path);
         let answer = curl.args(["-X", method, "-d", body, "-w", "\n%{http_code}"]).run().ok();
         let (body, status) = answer.rsplit_once('\n').unwrap();
         (status.parse().unwrap(), body.parse().unwrap())
@@ -58,9 +58,9 @@ impl Remote {
 }
 
 /// Makes a further client's certificate, and returns its table.
-pub fn make_client(bed: &Bed, name: &str, users: &[&str]) -> String {
+pub fn make_client(fixture: &Fixture, name: &str, users: &[&str]) -> String {
     let command = from_manual("sh").lines().last().unwrap().replace("planner", name);
-    bed.sh(Root, &format!("cd .. && {command}")).ok();
+    fixture.sh(Root, &format!("cd .. && {command}")).ok();
     format!(
         "[[api.tls.clients]]\nname = {name:?}\ncertificate = \"{name}.crt\"\nusers = {users:?}\n"
     )

@@ -53,7 +53,7 @@ fn every_ending_shows_rightly() {
     // Within the second of its end, its credential would be revoked.
     cluster.root(&format!("sleep 1; scontrol update job={again} StartTime=now"));
     cluster.await_output(again, "run 1\nready");
-    cluster.bed.open_gate(again);
+    cluster.fixture.open_gate(again);
     cluster.await_sacct(&format!("-D -X -o State -j {again}"), &["REQUEUED", "COMPLETED"]);
     assert_eq!(cluster.report("n1", again)["attempt"], 2);
 
@@ -112,7 +112,7 @@ fn usage_arrays_and_dependencies_show_rightly() {
         &format!("-X -o JobID,State -j {array}"),
         &rows.each_ref().map(String::as_str),
     );
-    assert_eq!(cluster.bed.file(&format!("out.{array}_5")), format!("{array} 5"));
+    assert_eq!(cluster.fixture.file(&format!("out.{array}_5")), format!("{array} 5"));
     cluster.await_sacct(&format!("-X -o State -j {if_good},{if_bad}"), &["CANCELLED", "COMPLETED"]);
 }
 
@@ -153,7 +153,7 @@ fn a_failed_prolog_holds_the_job_and_drains_the_node() {
 
         cluster.root(&format!("scontrol release {held}; scontrol update job={held} StartTime=now"));
         assert_eq!(cluster.ending(held), "COMPLETED 0:0");
-        assert_eq!(cluster.bed.file("log"), "epilog 1\nepilog 2\nepilog 3\nepilog 1");
+        assert_eq!(cluster.fixture.file("log"), "epilog 1\nepilog 2\nepilog 3\nepilog 1");
         assert!(cluster.root("jobfence node --json").contains("\"drain\": null"));
         cluster.await_node("n1", "idle");
     }

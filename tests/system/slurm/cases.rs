@@ -22,7 +22,7 @@ fn every_recorded_script_gives_slurms_result() {
     assert_eq!(jobs.len(), 20);
     let mut misses = Vec::new();
     for (name, expected, id) in jobs {
-        let (ending, directory) = (cluster.ending(id), cluster.bed.work.join(&name));
+        let (ending, directory) = (cluster.ending(id), cluster.fixture.work.join(&name));
         let (state, exit_code) = ending.split_once(' ').unwrap();
         let stdout = std::fs::read_to_string(directory.join("out.txt")).unwrap_or_default();
         let found = serde_json::json!({"state": state, "exit_code": exit_code, "stdout": stdout});
@@ -31,7 +31,7 @@ fn every_recorded_script_gives_slurms_result() {
         }));
     }
     assert!(misses.is_empty(), "{}", misses.join("\n"));
-    let stderr = |name: &str| cluster.bed.file(&format!("{name}/err.txt"));
+    let stderr = |name: &str| cluster.fixture.file(&format!("{name}/err.txt"));
     assert_has(stderr("oom-then-exit-zero"), "64 MiB memory limit");
     assert_has(stderr("oom-in-step"), "task 0: Out Of Memory");
     assert_has(stderr("interpreter-missing"), "its interpreter does not exist");
@@ -46,8 +46,8 @@ fn a_script_gets_its_files_arguments_and_directory() {
         sbatch --parsable -J 'a b' -i $PWD/in.txt -o "$PWD/new/%x-%3j.out" -e $PWD/kept.txt --open-mode append -D /no/such job.sh '$x' $'\xe9'"#;
     let id = cluster.alice(submit).ok().parse().unwrap();
     assert_eq!(cluster.ending(id), "COMPLETED 0:0");
-    assert_eq!(cluster.bed.file("new/a b-001.out"), "fed 2 $x M-i /tmp 1001 2000");
-    let errors = cluster.bed.file("kept.txt");
+    assert_eq!(cluster.fixture.file("new/a b-001.out"), "fed 2 $x M-i /tmp 1001 2000");
+    let errors = cluster.fixture.file("kept.txt");
     assert!(
         errors.starts_with("old\njobfence: cannot enter /no/such") && errors.ends_with("\noops"),
         "{errors}"

@@ -69,7 +69,7 @@ fn job_container_tmpfs_gives_private_directories_under_base_path() {
         files: &[("job_container.conf", "BasePath=none\n")],
         ..Layout::default()
     });
-    let base = cluster.bed.beside("base").display().to_string();
+    let base = cluster.fixture.beside("base").display().to_string();
     cluster.write(
         "/etc/slurm/job_container.conf",
         &format!("AutoBasePath=true\nBasePath={base}.%n Dirs=/tmp,/scratch\n"),
@@ -93,7 +93,7 @@ fn job_container_tmpfs_gives_private_directories_under_base_path() {
         let other = cluster.alice(&format!("srun -Q -w {node} find /tmp /scratch -name own"));
         assert_eq!(other.ok(), "", "{node}");
 
-        cluster.bed.open_gate(id);
+        cluster.fixture.open_gate(id);
         cluster.assert_completes(id, "/var/tmp/nodes\nready\na\nb");
         until("its directories are gone", || {
             cluster.alice(&format!("ls -d {base}.{node}")).status.success()
@@ -174,7 +174,7 @@ fn a_script_that_traps_cont_hears_the_term_of_a_cancel() {
 fn pkill_reaches_only_its_own_job() {
     let cluster = Cluster::new();
     // No other process on the host has this name.
-    let marker = format!("marker-{}", cluster.bed.beside("").file_name().unwrap().display());
+    let marker = format!("marker-{}", cluster.fixture.beside("").file_name().unwrap().display());
     let start = format!(
         "(exec -a {marker} sleep 600) & until [ \"$(< /proc/$!/comm)\" = sleep ]; do :; done"
     );
@@ -187,7 +187,7 @@ fn pkill_reaches_only_its_own_job() {
     // A step reaches its own job's script, too.
     let id = cluster.sbatch("alice", "-e /dev/null", &script);
     cluster.assert_completes(id, "137\n137");
-    cluster.bed.open_gate(neighbour);
+    cluster.fixture.open_gate(neighbour);
     assert_eq!(cluster.ending(neighbour), "COMPLETED 0:0");
     assert_eq!(cluster.output(neighbour).lines().last(), Some("138"));
 }
@@ -198,7 +198,7 @@ fn steps_append_to_a_file_if_their_job_does() {
         let script = format!("srun -Q -o {node} echo a; srun -Q -o {node} echo b");
         let id = cluster.sbatch("alice", &format!("-w {node} --open-mode append"), &script);
         cluster.assert_completes(id, "");
-        assert_eq!(cluster.bed.file(node), "a\nb");
+        assert_eq!(cluster.fixture.file(node), "a\nb");
     }
 }
 

@@ -47,7 +47,7 @@ fn of_two_halves_of_a_gpu_only_the_one_that_overruns_dies() {
             cluster.await_output(id, "held 50 GPU-c");
             id
         });
-    cluster.bed.open_gate(offender);
+    cluster.fixture.open_gate(offender);
     assert_eq!(cluster.ending(offender), "OUT_OF_MEMORY 0:125");
     assert_has(cluster.output(offender), "of GPU memory, over its 7.1 GiB limit");
     if !crate::harness::in_guest() {
@@ -58,7 +58,7 @@ fn of_two_halves_of_a_gpu_only_the_one_that_overruns_dies() {
         .alice("srun --gres mps:50 ./workload 4000 ./workload 4000 sleep 600")
         .fails(1, "of GPU memory, over its");
     cluster.alice("srun --gres mps:1 true").fails(REFUSED, "too little to hold a CUDA context");
-    cluster.bed.open_gate(neighbour);
+    cluster.fixture.open_gate(neighbour);
     assert_eq!(cluster.ending(neighbour), "COMPLETED 0:0");
     cluster.await_node("n1", "idle");
 }
@@ -119,7 +119,7 @@ fn slices_of_the_layout_are_typed_gpus() {
         id
     });
     assert_ne!(cluster.output(jobs[0]), cluster.output(jobs[2]));
-    jobs.iter().for_each(|id| cluster.bed.open_gate(*id));
+    jobs.iter().for_each(|id| cluster.fixture.open_gate(*id));
     cluster
         .alice("srun --gres gpu:1g.10gb:1,gpu:t4:1 true")
         .fails(REFUSED, "both whole GPUs and MIG slices");
@@ -134,11 +134,11 @@ fn a_gpu_that_fails_or_is_taken_drains_the_node() {
     until("it is watched", || {
         cluster.report("n1", id).number("/usage/gpu/memory_peak_bytes") > 0.0
     });
-    cluster.bed.open_gate(id);
+    cluster.fixture.open_gate(id);
     assert_has(cluster.ending(id), "NODE_FAIL");
     cluster.report("n1", id).assert_ended("NODE_FAIL", "fatal XID 119");
     assert_has(cluster.await_node("n1", "drain"), "fatal XID 119 under job 1");
-    cluster.bed.simulate("leak GPU-c 9000");
+    cluster.fixture.simulate("leak GPU-c 9000");
     cluster.root("jobfence gpus --restore 201");
     cluster.await_node("n1", "idle");
 
@@ -163,7 +163,7 @@ fn slurm_hooks_and_nvml_number_the_cards_alike() {
         let show = "scontrol -d show job $SLURM_JOB_ID | grep -o IDX:.; echo $SLURM_JOB_GPUS";
         let id = cluster.sbatch("alice", &format!("--gres gpu:{model}:1"), show);
         cluster.assert_completes(id, &format!("IDX:{index}\n{index}"));
-        assert_eq!(cluster.bed.file("prolog"), format!("{index} {index} {uuid}"));
+        assert_eq!(cluster.fixture.file("prolog"), format!("{index} {index} {uuid}"));
     }
 }
 
@@ -175,12 +175,13 @@ fn the_gres_order_of_an_earlier_release_stays_while_its_jobs_run() {
     assert_eq!(first(&cluster), "0 GPU-a");
     let id = cluster.occupy("alice", "", "", "");
     cluster.stop("n1", SIGKILL);
-    let journal = rusqlite::Connection::open(cluster.bed.beside("n1.state/journal.db")).unwrap();
+    let journal =
+        rusqlite::Connection::open(cluster.fixture.beside("n1.state/journal.db")).unwrap();
     assert_eq!(journal.execute("DELETE FROM memos WHERE key = 'slurm/gres-order'", []), Ok(1));
     drop(journal);
     cluster.start_node("n1");
     assert_eq!(first(&cluster), "0 GPU-b");
-    cluster.bed.open_gate(id);
+    cluster.fixture.open_gate(id);
     until("the order changes when the idle node restarts", || {
         cluster.await_node("n1", "idle");
         cluster.stop("n1", SIGKILL);
@@ -207,15 +208,15 @@ fn the_controller_learns_which_cards_are_bridged() {
 fn jobs_stay_in_slurms_queue_until_the_fabric_is_up() {
     let mut cluster = with_gpus("gpu:t4:1", "AutoDetect=nvml", false);
     cluster.stop("n1", SIGKILL);
-    cluster.bed.simulate("fabric GPU-c 2 0");
+    cluster.fixture.simulate("fabric GPU-c 2 0");
     cluster.start_node("n1");
     assert_has(cluster.await_node("n1", "drain"), "has not yet joined the NVLink fabric");
     let id = cluster.sbatch("alice", "--gres gpu:1", "./workload 100 echo ran");
     assert_eq!(cluster.job(id, "JobState"), "PENDING");
-    cluster.bed.simulate("fabric GPU-c 3 10");
+    cluster.fixture.simulate("fabric GPU-c 3 10");
     until("the reason changes", || cluster.await_node("n1", "drain").contains("could not join"));
     assert_eq!(cluster.job(id, "JobState"), "PENDING");
-    cluster.bed.simulate("fabric GPU-c 3 0");
+    cluster.fixture.simulate("fabric GPU-c 3 0");
     cluster.assert_completes(id, "ran");
 }
 
@@ -239,7 +240,7 @@ fn each_job_opens_the_imex_channel_that_slurm_gave_it() {
         let output = cluster.output(id);
         let channel = output.lines().next().unwrap().strip_prefix("channel").unwrap().to_owned();
         let seen = format!("channel{channel}\nopens {channel}");
-        cluster.bed.open_gate(id);
+        cluster.fixture.open_gate(id);
         cluster.assert_completes(id, &format!("{seen}\nready\n{seen}"));
         channel
     });

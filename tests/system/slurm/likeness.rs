@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::commands::office::Office;
-use crate::harness::{Cluster, Layout, PATIENCE, RunExt, User};
+use crate::commands::queue_fixture::QueueFixture;
+use crate::harness::{Cluster, Layout, RunExt, TIMEOUT, User};
 
 tests![our_commands_print_what_slurms_do];
 
@@ -61,7 +61,7 @@ fn our_commands_print_what_slurms_do() {
     let slurm_conf =
         "Licenses=matlab:8\nPartitionName=shortpartition Nodes=ALL MaxTime=90 DefaultTime=10\n";
     let theirs = Cluster::with(&Layout { accounting: true, slurm_conf, ..Layout::default() });
-    let ours = Office::new();
+    let ours = QueueFixture::new();
     for (options, script) in JOBS {
         let options = format!("--mem 100 -A root {options}");
         let id = theirs.sbatch("root", &options, script);
@@ -78,7 +78,7 @@ fn our_commands_print_what_slurms_do() {
         (found != expected).then(|| format!("$ {line}\nSlurm:\n{expected}\nours:\n{found}\n"))
     };
     // The jobs take a moment to end, and Slurm's accounting lags.
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let differences: String = LINES.into_iter().filter_map(difference).collect();
         if differences.is_empty() {

@@ -60,7 +60,7 @@ fn a_failed_epilog_or_health_check_drains_with_its_reason() {
         "exited with code 4, after saying \"disk is gone\"",
     );
     // Slurm's own check runs when slurmctld says, and its status means nothing.
-    until("it has run thrice", || cluster.bed.file("log").starts_with("n1\nn1\nn1"));
+    until("it has run thrice", || cluster.fixture.file("log").starts_with("n1\nn1\nn1"));
     assert_eq!(cluster.job(second, "JobState"), "PENDING");
 
     let mut cluster = Cluster::with(&Layout {
@@ -68,7 +68,7 @@ fn a_failed_epilog_or_health_check_drains_with_its_reason() {
         config: "[hooks]\nhealth_check = \"check\"\nhealth_check_interval = \"1s\"",
         ..Layout::default()
     });
-    cluster.bed.install_hooks(&[("check", "[ ! -e $work/sick ] || { echo too hot; exit 1; }")]);
+    cluster.fixture.install_hooks(&[("check", "[ ! -e $work/sick ] || { echo too hot; exit 1; }")]);
     cluster.start_node("n1");
     cluster.root("touch sick");
     assert_has(cluster.await_node("n1", "drain"), "too hot");
@@ -96,7 +96,7 @@ fn a_job_is_suspended_preempted_or_ended_here() {
             &format!("exec srun --jobid {id} -n1 --task-prolog $PWD/hook true 2> /dev/null"),
         )
         .background();
-    until("its hook runs", || cluster.bed.work.join("slow").exists());
+    until("its hook runs", || cluster.fixture.work.join("slow").exists());
     cluster.root(&format!("scontrol suspend {id}"));
     until("it is frozen", || read(&events).contains("frozen 1"));
     cluster.root(&format!("scontrol resume {id}"));
@@ -121,8 +121,8 @@ fn a_job_is_suspended_preempted_or_ended_here() {
 fn a_reload_keeps_slurms_hooks_and_slurms_orders_are_logged() {
     let hooks = &[("TaskProlog", "echo print theirs")];
     let cluster = Cluster::with(&Layout { hooks, ..Layout::default() });
-    let table = cluster.bed.install_hooks(&[("task_prolog", "echo print ours")]);
-    let file = cluster.bed.beside("n1.toml");
+    let table = cluster.fixture.install_hooks(&[("task_prolog", "echo print ours")]);
+    let file = cluster.fixture.beside("n1.toml");
     std::fs::write(&file, format!("{}\n{table}", read(&file))).unwrap();
     assert_eq!(cluster.root("jobfence reload"), "applied: hooks.task_prolog");
     assert_eq!(cluster.alice("srun -Q true").ok(), "theirs\nours");
@@ -139,8 +139,8 @@ fn a_reload_keeps_slurms_hooks_and_slurms_orders_are_logged() {
 fn slurms_files_are_read_again_and_doctor_lists_their_gaps() {
     let mut cluster =
         Cluster::with(&Layout { slurm_conf: "HashPlugin=hash/sha3\n", ..Layout::default() });
-    cluster.bed.install_hooks(&[("late", "echo print hello")]);
-    let line = format!("taskprolog={}", cluster.bed.beside("late").display());
+    cluster.fixture.install_hooks(&[("late", "echo print hello")]);
+    let line = format!("taskprolog={}", cluster.fixture.beside("late").display());
     cluster.root(&format!("cd /etc/slurm; echo '{line}' > more.conf; echo 'Include more.conf' >> slurm.conf; scontrol reconfigure"));
     until("it is read", || cluster.log("n1").contains("read Slurm's configuration again"));
     assert_eq!(cluster.alice("srun -Q true").ok(), "hello");

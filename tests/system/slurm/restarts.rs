@@ -30,11 +30,11 @@ fn jobs_and_steps_outlive_the_daemon() {
     // srun needs no daemon for its streams, nor to hear of the exit.
     srun.send("still here");
     assert_eq!((srun.line(), srun.wait().code()), ("still here".to_owned(), Some(4)));
-    cluster.bed.open_gate(ends_meanwhile);
+    cluster.fixture.open_gate(ends_meanwhile);
     cluster.await_output(ends_meanwhile, "done");
     cluster.start_node("n1");
     assert_eq!([cluster.ending(ends_meanwhile), cluster.ending(3)], ["FAILED 3:0", "FAILED 4:0"]);
-    cluster.bed.open_gate(runs_on);
+    cluster.fixture.open_gate(runs_on);
     cluster.assert_completes(runs_on, "ready\nlater");
     assert_eq!(cluster.root("sort log | xargs"), "1 2 3");
 }
@@ -65,7 +65,7 @@ fn a_launch_rides_out_a_restart_of_munged() {
     std::thread::sleep(std::time::Duration::from_millis(500));
     cluster.start("own-munged", "munge", munged);
     assert!(srun.wait().success(), "{}", cluster.log("n1"));
-    cluster.bed.open_gate(id);
+    cluster.fixture.open_gate(id);
     cluster.assert_completes(id, "ready");
 }
 
@@ -77,8 +77,8 @@ fn a_script_loses_no_step_to_a_restart() {
         done; wait";
     let id = cluster.sbatch("alice", "--mem 400", script);
     for _ in 0..4 {
-        let before = cluster.bed.file("ran").lines().count();
-        until("more steps have run", || cluster.bed.file("ran").lines().count() > before + 4);
+        let before = cluster.fixture.file("ran").lines().count();
+        until("more steps have run", || cluster.fixture.file("ran").lines().count() > before + 4);
         cluster.stop("n1", SIGTERM);
         cluster.start_node("n1");
     }
@@ -95,15 +95,15 @@ fn endings_wait_for_the_controller_through_restarts_of_both() {
     cluster.stop("slurmctld", SIGTERM);
     cluster.start_controller();
     cluster.stop("slurmctld", SIGKILL);
-    cluster.bed.open_gate(ends_meanwhile);
+    cluster.fixture.open_gate(ends_meanwhile);
     until("the ending cannot be told", || cluster.log("n1").contains("trying until it works"));
     cluster.stop("n1", SIGKILL);
     cluster.start_node("n1");
     cluster.start_controller();
     assert_eq!(cluster.ending(ends_meanwhile), "OUT_OF_MEMORY 0:125");
-    cluster.bed.open_gate(runs_on);
+    cluster.fixture.open_gate(runs_on);
     assert_eq!(cluster.ending(runs_on), "COMPLETED 0:0");
-    assert_eq!(cluster.bed.file("log"), "1\n2");
+    assert_eq!(cluster.fixture.file("log"), "1\n2");
 }
 
 fn no_job_is_lost_or_repeated_through_many_crashes() {
@@ -145,7 +145,8 @@ fn a_job_is_cancelled_while_the_journal_cannot_be_written() {
     let cluster = Cluster::new();
     let id = cluster.occupy("alice", "", "", "");
     let pid = cluster.report("n1", id)["steps"][0]["pid"].clone();
-    let journal = rusqlite::Connection::open(cluster.bed.beside("n1.state/journal.db")).unwrap();
+    let journal =
+        rusqlite::Connection::open(cluster.fixture.beside("n1.state/journal.db")).unwrap();
     journal.execute_batch("BEGIN EXCLUSIVE").unwrap();
     cluster.alice(&format!("scancel {id}")).ok();
     until("the job is killed", || !is_alive(&pid));
@@ -167,7 +168,7 @@ fn a_backup_controller_takes_over() {
     until("both are up", || cluster.root("scontrol ping || true").matches("is UP").count() == 2);
     let id = cluster.occupy("alice", "", "", "exit 3");
     cluster.stop("slurmctld", SIGTERM);
-    cluster.bed.open_gate(id);
+    cluster.fixture.open_gate(id);
     until("the backup has taken over", || cluster.log("backup").contains("Running as primary"));
     assert_eq!(cluster.ending(id), "FAILED 3:0");
 }

@@ -80,10 +80,10 @@ fn no_job_or_step_runs_without_a_required_plugin() {
     cluster.stop("n1", SIGTERM);
     cluster.start_node("n1");
     cluster.root(&format!("scancel {sent}; scontrol update node=n1 state=resume"));
-    cluster.bed.open_gate(running);
+    cluster.fixture.open_gate(running);
     cluster.assert_completes(running, "ready\nfinished");
     assert_has(cluster.await_node("n1", "drain"), "jail.so");
-    assert!(!cluster.bed.work.join("ran").exists());
+    assert!(!cluster.fixture.work.join("ran").exists());
 
     cluster.root("echo optional jail.so > /etc/slurm/plugstack.conf.d/a.conf");
     cluster.await_node("n1", "idle");

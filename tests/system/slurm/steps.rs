@@ -135,7 +135,7 @@ fn a_step_waits_for_a_slow_prolog_and_may_be_given_up_meanwhile() {
         let srun = cluster
             .enter("alice", &format!("exec srun -Q touch ran.{count} 2> err.{count}"))
             .background();
-        until("its Prolog runs", || cluster.bed.file("log").lines().count() == count);
+        until("its Prolog runs", || cluster.fixture.file("log").lines().count() == count);
         srun
     });
     cluster.alice("scancel 2; sleep 4; touch go").ok();
@@ -143,7 +143,7 @@ fn a_step_waits_for_a_slow_prolog_and_may_be_given_up_meanwhile() {
         [&mut patient, &mut cancelled, &mut failing].map(|srun| srun.wait().success()),
         [true, false, false]
     );
-    assert_has(cluster.bed.file("err.3"), "Job prolog failed");
+    assert_has(cluster.fixture.file("err.3"), "Job prolog failed");
     (1..=3).for_each(|id| drop(cluster.ending(id)));
     assert_eq!(cluster.root("ls ran.*"), "ran.1");
 }
@@ -172,11 +172,11 @@ fn streams_carry_everything_and_files_are_per_task() {
 
     cluster.alice("echo in > in.0; echo put > in.1; srun -N2 -i in.%t -o 'new/%N-%2t.out' -e err.%J sh -c 'cat; echo oops >&2'").ok();
     assert_eq!(
-        [cluster.bed.file("new/n1-00.out"), cluster.bed.file("new/n2-01.out")],
+        [cluster.fixture.file("new/n1-00.out"), cluster.fixture.file("new/n2-01.out")],
         ["in", "put"]
     );
     cluster.alice("srun -n2 -l -o labelled.%t printf 'a\\nb'").ok();
-    assert_eq!(cluster.bed.file("labelled.1"), "1: a\n1: b");
+    assert_eq!(cluster.fixture.file("labelled.1"), "1: a\n1: b");
     cluster.alice("srun -o /proc/out.%t true").fails(1, "cannot open the output file /proc/out.0");
 
     cluster.alice("printf '0 echo first\\n* echo rest %%t\\n' > programs").ok();
@@ -304,7 +304,7 @@ fn tasks_are_bound_and_hooks_surround_each() {
     let ran = cluster.alice("srun -n2 --comment '$(id)' --task-prolog $PWD/own --task-epilog $PWD/last sh -c 'echo $SITE $OWN; exit 2' | sort");
     assert_eq!((&*ran.out, ran.err.matches("bye\n").count()), ("0 00\n1 11\n", 2));
     cluster.ending(1);
-    let log = cluster.bed.file("log").replace("task 1\ntask 0", "task 0\ntask 1");
+    let log = cluster.fixture.file("log").replace("task 1\ntask 0", "task 0\ntask 1");
     assert_eq!(log, "prolog 1 n1 test main 2 $(id)\ntask 0\ntask 1\nepilog 2:0 FAILED");
     cluster.alice("srun --task-prolog /no/such true").fails(1, "/no/such");
 
@@ -339,7 +339,7 @@ fn what_is_lacking_is_refused_at_once() {
     cluster.root("printf '#!/bin/sh\\necho ctl/unix:0 MIT-MAGIC-COOKIE-1 00112233445566778899aabbccddeeff\\n' > /usr/bin/xauth; chmod +x /usr/bin/xauth");
     if !in_guest() {
         cluster
-            .bed
+            .fixture
             .shell(Root, "cc -shared -fPIC -x c -o extra.so -")
             .feed(SPANK_PLUGIN.as_bytes())
             .ok();
@@ -365,7 +365,7 @@ fn what_is_lacking_is_refused_at_once() {
     let id = cluster.sbatch("alice", "--container /tmp", "touch ran");
     assert_eq!(cluster.ending(id), "FAILED 1:0");
     assert_has(cluster.output(id), "does not run OCI containers");
-    assert!(!cluster.bed.work.join("ran").exists());
+    assert!(!cluster.fixture.work.join("ran").exists());
     let id = cluster.sbatch("alice", "", "srun sh -c 'echo up; sleep 600'");
     cluster.await_output(id, "up");
     assert_has(cluster.alice(&format!("sattach {id}.0; scancel {id}")).err, "sattach: error");
@@ -393,7 +393,7 @@ fn a_lost_relay_or_supervisor_leaves_no_srun_hanging() {
         assert!(!srun.wait().success());
         cluster.ending(id);
         assert!(!is_alive(task) && !is_alive(&relay));
-        assert!(!kills_supervisor || cluster.bed.file("err.txt").contains("supervisor died"));
+        assert!(!kills_supervisor || cluster.fixture.file("err.txt").contains("supervisor died"));
     }
     cluster.await_node("n1", "idle");
 }

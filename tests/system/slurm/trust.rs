@@ -6,7 +6,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use k12::{CustomRefKt128, ExtendableOutput, Update};
 use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 
-use crate::harness::{Background, Cluster, Layout, PATIENCE, RunExt, assert_has, until};
+use crate::harness::{Background, Cluster, Layout, RunExt, TIMEOUT, assert_has, until};
 
 tests![
     only_a_fresh_token_of_the_right_user_is_obeyed,
@@ -67,7 +67,7 @@ fn send(cluster: &Cluster, bytes: &[u8]) -> u32 {
 }
 
 fn receive(stream: &mut TcpStream) -> (u16, Vec<u8>) {
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     let mut length = [0; 4];
     stream.read_exact(&mut length).unwrap();
     let mut bytes = vec![0; number(&length, 0) as usize];
@@ -173,7 +173,7 @@ fn only_a_fresh_token_of_the_right_user_is_obeyed() {
         [send(&cluster, &whole), send(&cluster, &signed(&cluster, "slurm", BATCH, body))],
         [1007, 4008]
     );
-    assert_eq!(cluster.bed.file("ran"), "a");
+    assert_eq!(cluster.fixture.file("ran"), "a");
 }
 
 fn a_step_credential_is_good_once_and_as_signed() {
@@ -217,7 +217,7 @@ fn a_step_credential_is_good_once_and_as_signed() {
         [launch(&cluster, "alice", &used.body), launch(&cluster, "alice", &used.body)],
         [0, 4009]
     );
-    until("it runs", || cluster.bed.file("ran") == "alice");
+    until("it runs", || cluster.fixture.file("ran") == "alice");
     let kill = [&used.body[..20], &[0, 0, 0, 9]].concat();
     assert_eq!(
         [6004, 6006].map(|kind| send(&cluster, &signed(&cluster, "bob", kind, &kill))),
@@ -239,5 +239,5 @@ fn a_step_credential_is_good_once_and_as_signed() {
     cluster.stop("n1", SIGTERM);
     cluster.start_node("n1");
     assert_eq!(launch(&cluster, "alice", &stale.body), 4007);
-    assert_eq!(cluster.bed.file("ran"), "alice");
+    assert_eq!(cluster.fixture.file("ran"), "alice");
 }

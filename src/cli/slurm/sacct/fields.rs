@@ -51,7 +51,7 @@ pub const FIELDS: &[Field] = &[
     field("Cluster", 10, |_| text(CLUSTER_NAME)),
     field("Comment", 14, |row| free(row.job()?.job.queue.comment.as_ref()?)),
     field("Priority", 10, |row| {
-        count(row.job().filter(|it| it.job.standing.is_some())?.priority())
+        count(row.job().filter(|it| it.job.pending_reason.is_some())?.priority())
     }),
     field("Start", 19, |row| {
         moment(row.start(), if row.end().is_some() { "None" } else { "Unknown" })

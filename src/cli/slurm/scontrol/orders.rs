@@ -8,7 +8,7 @@ use crate::cli::slurm::view::pick::Pick;
 use crate::cli::slurm::view::selection::{Detail, Reach, Selection, caller};
 use crate::cli::slurm::view::tool;
 use crate::cli::target::own_job;
-use crate::job::{Comeback, State, Summary, Uid};
+use crate::job::{RequeueMode, State, Summary, Uid};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Order {
@@ -72,8 +72,8 @@ pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8
                 // As in Slurm, it is no error that there is nothing to release.
                 Order::Release if !job.held && !job.state.has_ended() => return Ok(()),
                 Order::Release => client.act(job.id, "release"),
-                Order::Requeue => client.requeue(job.id, Comeback::Waiting),
-                Order::RequeueHeld => client.requeue(job.id, Comeback::Held),
+                Order::Requeue => client.requeue(job.id, RequeueMode::Waiting),
+                Order::RequeueHeld => client.requeue(job.id, RequeueMode::Held),
                 Order::Suspend => client.act(job.id, "suspend"),
                 Order::Resume => client.act(job.id, "resume"),
             };

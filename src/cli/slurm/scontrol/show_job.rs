@@ -38,8 +38,8 @@ pub fn records(
 }
 
 fn identity(entry: &Entry) -> Vec<String> {
-    let (job, ticket) = (&entry.job, &entry.job.queue);
-    let array = ticket.array.zip(entry.task_ids()).map(|(task, ids)| {
+    let (job, attributes) = (&entry.job, &entry.job.queue);
+    let array = attributes.array.zip(entry.task_ids()).map(|(task, ids)| {
         let throttle = task.limit.map(|limit| format!(" ArrayTaskThrottle={limit}"));
         format!(" ArrayJobId={} ArrayTaskId={ids}{}", task.job, throttle.unwrap_or_default())
     });
@@ -49,11 +49,15 @@ fn identity(entry: &Entry) -> Vec<String> {
     };
     let (requeue, batch) =
         (flag("Requeue", entry.may_requeue()), flag("BatchFlag", entry.is_batch()));
-    let [account, qos] = [&ticket.account, &ticket.qos].map(|name| or_null(name.as_ref()));
+    let [account, qos] = [&attributes.account, &attributes.qos].map(|name| or_null(name.as_ref()));
     vec![
         format!("JobId={}{} JobName={}", entry.raw_id(), array.unwrap_or_default(), job.name),
         format!("UserId={}({}) GroupId={group}", job.user, job.uid),
-        format!("Priority={} Nice={} Account={account} QOS={qos}", entry.priority(), ticket.nice),
+        format!(
+            "Priority={} Nice={} Account={account} QOS={qos}",
+            entry.priority(),
+            attributes.nice
+        ),
         format!(
             "JobState={} Reason={} Dependency={}",
             job.state,
@@ -76,19 +80,19 @@ fn times(entry: &Entry) -> Vec<String> {
 }
 
 fn resources(entry: &Entry) -> Vec<String> {
-    let (ticket, tres) = (&entry.job.queue, entry.tres(Units::Fitting));
+    let (attributes, tres) = (&entry.job.queue, entry.tres(Units::Fitting));
     let (cpus, tasks, each) = (entry.cpus(), entry.tasks(), entry.cpus_per_task());
     let [memory, scratch] =
         [entry.memory(), entry.job.requested.tmp_bytes].map(|size| Units::Fitting.asked(size));
     let place =
-        [format!("Partition={}", ticket.partition), format!("NodeList={}", entry.node_list())];
+        [format!("Partition={}", attributes.partition), format!("NodeList={}", entry.node_list())];
     let host = entry.has_started().then(|| format!("BatchHost={}", entry.node));
     let amounts = [
         format!("NumNodes=1 NumCPUs={cpus} NumTasks={tasks} CPUs/Task={each}"),
         format!("ReqTRES={tres}"),
         format!("AllocTRES={}", or_null(entry.has_started().then_some(&tres))),
         format!("MinCPUsNode={each} MinMemoryNode={memory} MinTmpDiskNode={scratch}"),
-        format!("Licenses={}", or_null(ticket.licenses.as_ref())),
+        format!("Licenses={}", or_null(attributes.licenses.as_ref())),
     ];
     place.into_iter().chain(host).chain(amounts).collect()
 }
@@ -113,17 +117,17 @@ fn details(entry: &Entry, job: &Report) -> Vec<String> {
 
 /// Each has a line of its own, since it may hold spaces.
 fn texts(entry: &Entry) -> Vec<String> {
-    let (ticket, report) = (&entry.job.queue, entry.report.as_deref());
+    let (attributes, report) = (&entry.job.queue, entry.report.as_deref());
     let ending = report.map(|job| &job.verdict).filter(|verdict| verdict.state.has_ended());
     let pairs = [
         ("Command", entry.path(|job| &job.script_path)),
         ("WorkDir", entry.path(|job| &job.chdir)),
-        ("Comment", ticket.comment.clone()),
+        ("Comment", attributes.comment.clone()),
         ("SystemComment", ending.map(|verdict| verdict.reason.clone())),
         ("StdErr", entry.path(|job| &job.error)),
         ("StdOut", entry.path(|job| &job.output)),
         ("TresPerNode", entry.gres()),
-        ("TresPerTask", ticket.cpus_per_task.map(|cpus| format!("cpu={cpus}"))),
+        ("TresPerTask", attributes.cpus_per_task.map(|cpus| format!("cpu={cpus}"))),
         ("MailUser", report.and_then(|job| job.mail_user.clone())),
         ("MailType", report.and_then(|job| Some(job.mail_type.as_ref()?.to_string()))),
     ];

@@ -95,7 +95,7 @@ impl Entry {
 
     /// It has none while it is held, or once it has ended.
     pub fn priority(&self) -> i64 {
-        self.job.standing.as_ref().filter(|_| !self.job.held).map_or(0, |at| at.priority)
+        self.job.pending_reason.as_ref().filter(|_| !self.job.held).map_or(0, |at| at.priority)
     }
 
     pub fn restarts(&self) -> u32 {
@@ -121,13 +121,13 @@ impl Entry {
     }
 
     pub fn eligible_at(&self) -> Option<Timestamp> {
-        let is_kept = self.job.held || self.job.standing.iter().any(|at| at.unmet.is_some());
+        let is_kept = self.job.held || self.job.pending_reason.iter().any(|at| at.unmet.is_some());
         self.job.queue.begin.max(self.job.submitted_at).filter(|_| self.has_started() || !is_kept)
     }
 
     /// When it started, or is expected to.
     pub fn start(&self) -> Option<Timestamp> {
-        let expected = self.job.standing.as_ref().and_then(|at| at.expected_start);
+        let expected = self.job.pending_reason.as_ref().and_then(|at| at.expected_start);
         let begin = self.job.queue.begin.filter(|begin| *begin > Timestamp::now());
         self.job.started_at.or(self.job.ended_at).or(expected).or(begin)
     }
@@ -148,7 +148,8 @@ impl Entry {
     }
 
     pub fn dependency(&self) -> String {
-        let unmet = self.job.standing.as_ref().and_then(|at| Some((at.unmet.as_ref()?, &at.code)));
+        let unmet =
+            self.job.pending_reason.as_ref().and_then(|at| Some((at.unmet.as_ref()?, &at.code)));
         let Some((unmet, code)) = unmet.filter(|(unmet, _)| !unmet.terms.is_empty()) else {
             return NULL.to_owned();
         };

@@ -118,18 +118,19 @@ impl Selection {
 
     /// By all but its state, which each command judges in its own way.
     fn admits(&self, entry: &Entry) -> bool {
-        let (job, ticket) = (&entry.job, &entry.job.queue);
+        let (job, attributes) = (&entry.job, &entry.job.queue);
         let allows = |list: &[String], value: Option<&String>| {
             list.is_empty() || value.is_some_and(|value| list.contains(value))
         };
         let is_here =
             |name: &String| entry.has_started() && ["localhost", &entry.node].contains(&&**name);
-        let holds = |name| ticket.licenses.as_ref().is_some_and(|held| held.0.contains_key(name));
+        let holds =
+            |name| attributes.licenses.as_ref().is_some_and(|held| held.0.contains_key(name));
         (self.users.is_empty() || self.users.contains(&job.uid))
             && allows(&self.names, Some(&job.name))
-            && allows(&self.partitions, Some(&ticket.partition))
-            && allows(&self.accounts, ticket.account.as_ref())
-            && allows(&self.qos, ticket.qos.as_ref())
+            && allows(&self.partitions, Some(&attributes.partition))
+            && allows(&self.accounts, attributes.account.as_ref())
+            && allows(&self.qos, attributes.qos.as_ref())
             && (self.nodes.is_empty() || self.nodes.iter().any(is_here))
             && (self.licences.is_empty() || self.licences.iter().any(holds))
             && (self.picks.is_empty() || self.picks.iter().any(|pick| pick.covers(job)))

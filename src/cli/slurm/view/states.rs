@@ -51,8 +51,8 @@ impl FromStr for Named {
 
 /// Why it waits, or why it ended.
 pub fn reason(job: &Summary) -> String {
-    if let Some(standing) = &job.standing {
-        return standing.code.clone();
+    if let Some(pending_reason) = &job.pending_reason {
+        return pending_reason.code.clone();
     }
     let word = match (job.state, job.cause, job.signal) {
         (State::Failed, Some(Cause::Launch), _) => "JobLaunchFailure",

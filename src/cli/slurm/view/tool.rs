@@ -42,11 +42,11 @@ pub struct Tool {
 impl Tool {
     /// `None` if it asked for help or the version, which has been given.
     pub fn read(&self, args: Vec<OsString>) -> anyhow::Result<Option<Given>> {
-        let heeded = [self.options, &COMMON].concat();
-        let mut given = getopt::parse(&[&heeded, self.unheeded].concat(), Order::Mixed, args)?;
+        let handled = [self.options, &COMMON].concat();
+        let mut given = getopt::parse(&[&handled, self.unheeded].concat(), Order::Mixed, args)?;
         let Self { name, usage, .. } = self;
         let about = format!("This is jobfence's {name} for its own queue, and not Slurm's.");
-        if answers_by_itself(&given, &format!("Usage: {name} {usage}\n\n{about}"), &heeded)? {
+        if answers_by_itself(&given, &format!("Usage: {name} {usage}\n\n{about}"), &handled)? {
             return Ok(None);
         }
         // Going on would give a program text that it cannot read.

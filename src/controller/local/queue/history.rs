@@ -17,7 +17,7 @@ pub enum Prospect {
 
 /// Counts, for one job or a whole array.
 #[derive(Clone, Copy, Debug, Default)]
-struct Tally {
+struct Counters {
     unstarted: i64,
     unfinished: i64,
     failed: i64,
@@ -25,7 +25,7 @@ struct Tally {
     last_start: Option<Timestamp>,
 }
 
-impl Tally {
+impl Counters {
     fn of(job: &JobResult) -> Self {
         let (state, last_start) = (job.verdict.state, job.started_at.or(job.ended_at));
         Self {
@@ -55,8 +55,8 @@ impl Tally {
 /// A job, or the tasks of an array.
 #[derive(Debug, Default)]
 struct Family {
-    members: BTreeMap<Option<u32>, Tally>,
-    all: Tally,
+    members: BTreeMap<Option<u32>, Counters>,
+    all: Counters,
     dependants: usize,
 }
 
@@ -94,9 +94,9 @@ impl History {
     pub fn note(&mut self, job: &JobResult) {
         let JobRef { job: target, index } = job.reference;
         let Some(Family { members, all, .. }) = self.families.get_mut(&target) else { return };
-        let new = Tally::of(job);
+        let new = Counters::of(job);
         let old = members.insert(index, new).unwrap_or_default();
-        *all = Tally {
+        *all = Counters {
             unstarted: all.unstarted + new.unstarted - old.unstarted,
             unfinished: all.unfinished + new.unfinished - old.unfinished,
             failed: all.failed + new.failed - old.failed,

@@ -7,7 +7,7 @@
 mod history;
 mod need;
 mod pass;
-mod standing;
+mod pending_reason;
 #[cfg(test)]
 mod tests;
 
@@ -17,10 +17,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 
 pub use need::{Need, Pool};
-pub use pass::{Move, Refusal, Snag};
+pub use pass::{Move, Refusal, StartBlocker};
 
 use crate::config;
-use crate::job::{Dependency, JobId, JobRef, JobResult, Report, Request, State, Term, Ticket, Uid};
+use crate::job::{
+    Dependency, JobId, JobRef, JobResult, QueueAttributes, Report, Request, State, Term, Uid,
+};
 use crate::node::{Stage, Supply, Update};
 use history::History;
 use need::Load;
@@ -43,7 +45,7 @@ struct Job {
     uid: Uid,
     user: String,
     name: String,
-    ticket: Ticket,
+    attributes: QueueAttributes,
     request: Request,
     need: Need,
     run: Option<Box<Run>>,
@@ -69,7 +71,7 @@ impl Job {
     }
 
     fn measure(&mut self, config: &config::Queue, supply: &Supply) {
-        let need = Need::of(&self.request, &self.user, &self.ticket, config, supply);
+        let need = Need::of(&self.request, &self.user, &self.attributes, config, supply);
         self.need = match &self.run {
             Some(run) => need.placed(&self.request, &run.allocation, supply),
             None => need,
@@ -82,7 +84,7 @@ impl Job {
     }
 
     fn targets(&self) -> impl Iterator<Item = JobId> {
-        self.ticket.dependency.iter().flat_map(Dependency::targets).map(|target| target.job)
+        self.attributes.dependency.iter().flat_map(Dependency::targets).map(|target| target.job)
     }
 }
 
@@ -128,7 +130,7 @@ impl Queue {
     /// Returns the jobs and arrays whose past it now needs, for `learn`.
     pub fn update(
         &mut self,
-        Update { jobs, supply, is_stirred }: Update,
+        Update { jobs, supply, has_changed }: Update,
         now: Timestamp,
     ) -> Vec<JobId> {
         let old = std::mem::replace(&mut self.supply, supply);
@@ -141,7 +143,7 @@ impl Queue {
                 job.run.iter().for_each(|_| self.load.add(&job.need));
             }
         }
-        let mut goes_on = !(is_stirred || has_other_cards);
+        let mut goes_on = !(has_changed || has_other_cards);
         for (report, stage) in jobs {
             self.history.note(&report.result());
             let new = (stage != Stage::Ended).then(|| self.describe(&report, stage, now));
@@ -175,16 +177,17 @@ impl Queue {
     }
 
     fn describe(&self, report: &Report, stage: Stage, now: Timestamp) -> Job {
-        let ticket = report.queue.clone();
+        let attributes = report.queue.clone();
         let of_partition =
-            self.config.partitions.get(&ticket.partition).map(|found| found.priority);
-        let of_qos = ticket.qos.as_ref().and_then(|name| Some(self.config.qos.get(name)?.priority));
+            self.config.partitions.get(&attributes.partition).map(|found| found.priority);
+        let of_qos =
+            attributes.qos.as_ref().and_then(|name| Some(self.config.qos.get(name)?.priority));
         let priority = of_partition.into_iter().chain(of_qos).map(i64::from).sum::<i64>()
-            - i64::from(ticket.nice);
+            - i64::from(attributes.nice);
         let rank = Rank {
-            tier: Reverse(self.config.tier(&ticket.partition)),
+            tier: Reverse(self.config.tier(&attributes.partition)),
             priority: Reverse(priority),
-            turn: ticket
+            turn: attributes
                 .requeued
                 .map_or((report.reference().job, None), |it| (it.behind, Some(it.at))),
             arrival: report.reference(),
@@ -196,7 +199,7 @@ impl Queue {
             uid: report.uid,
             user: report.user.clone(),
             name: report.name.clone(),
-            ticket,
+            attributes,
             request: report.requested.clone(),
             need: Need::default(),
             run: None,
@@ -254,7 +257,7 @@ impl Queue {
         let mut is_covered = !is_singleton(dependency);
         // An elder that is a singleton itself stands for those before it.
         let elders = self.elder_namesakes(job).rev().take_while(move |elder| {
-            let own = self.jobs.get(&elder.job).and_then(|it| it.ticket.dependency.as_ref());
+            let own = self.jobs.get(&elder.job).and_then(|it| it.attributes.dependency.as_ref());
             !std::mem::replace(&mut is_covered, own.is_some_and(is_singleton))
         });
         dependency.targets().chain(elders)
@@ -278,7 +281,7 @@ impl Queue {
             let waiting =
                 family.filter(|job| job.run.is_none() && overlap(job.rank.arrival, target));
             let next = waiting.flat_map(|job| {
-                job.ticket.dependency.iter().flat_map(|all| self.awaited(job, all))
+                job.attributes.dependency.iter().flat_map(|all| self.awaited(job, all))
             });
             open.extend(next.filter(|next| seen.insert(*next)));
         }

@@ -1,7 +1,7 @@
 //! What a job takes, and what the running jobs take together.
 //!
 //! This is the queue's own picture of the node, for looking ahead. It knows amounts and not places,
-//! so it may find room where the node finds none. The node's ledger has the last word.
+//! so it may find room where the node finds none. The node's allocator has the last word.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,7 +9,7 @@ use std::fmt;
 use crate::config::Queue;
 use crate::config::queue::Limits;
 use crate::job::{
-    Allocation, Bytes, CardOffer, CpuRequest, CpuShare, JobId, Request, ShareSize, Ticket,
+    Allocation, Bytes, CardOffer, CpuRequest, CpuShare, JobId, QueueAttributes, Request, ShareSize,
 };
 use crate::node::Supply;
 
@@ -123,7 +123,7 @@ impl Need {
     pub fn of(
         request: &Request,
         user: &str,
-        ticket: &Ticket,
+        attributes: &QueueAttributes,
         config: &Queue,
         supply: &Supply,
     ) -> Self {
@@ -145,7 +145,7 @@ impl Need {
             scratch: request.tmp_bytes.0,
             gpu_count,
             cards,
-            claims: claims(amounts, user, ticket, config),
+            claims: claims(amounts, user, attributes, config),
         }
     }
 
@@ -180,19 +180,24 @@ impl Need {
 }
 
 /// `amounts` are of CPUs, memory and GPUs.
-fn claims(amounts: [u64; 3], user: &str, ticket: &Ticket, config: &Queue) -> Vec<Claim> {
-    let account = ticket.account.as_ref().and_then(|name| config.accounts.get_key_value(name));
-    let qos = ticket.qos.as_ref().and_then(|name| config.qos.get_key_value(name));
+fn claims(
+    amounts: [u64; 3],
+    user: &str,
+    attributes: &QueueAttributes,
+    config: &Queue,
+) -> Vec<Claim> {
+    let account = attributes.account.as_ref().and_then(|name| config.accounts.get_key_value(name));
+    let qos = attributes.qos.as_ref().and_then(|name| config.qos.get_key_value(name));
     let holders = [
         Some((Holder::User(user.to_owned()), config.limits_of(user))),
         account.map(|(name, found)| (Holder::Account(name.clone()), found.limits())),
         qos.map(|(name, found)| (Holder::Qos(name.clone()), found.limits())),
     ];
-    let mut claims = Vec::from_iter(ticket.array.map(|task| {
+    let mut claims = Vec::from_iter(attributes.array.map(|task| {
         let most = task.limit.map_or(u64::MAX, |limit| limit.get().into());
         Claim { pool: Pool::Array(task.job), amount: 1, most }
     }));
-    for (name, count) in ticket.licenses.iter().flat_map(|licences| &licences.0) {
+    for (name, count) in attributes.licenses.iter().flat_map(|licences| &licences.0) {
         let most = config.licenses.get(name).map_or(0, |total| (*total).into());
         claims.push(Claim { pool: Pool::Licence(name.clone()), amount: (*count).into(), most });
     }

@@ -30,7 +30,7 @@ pub enum Move {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Snag {
+pub enum StartBlocker {
     /// Other jobs have what it needs.
     Taken,
     /// It starts in a moment.
@@ -44,7 +44,7 @@ pub enum Snag {
 /// Why the node did not start a job.
 #[derive(Clone, Debug)]
 pub struct Refusal {
-    pub snag: Snag,
+    pub snag: StartBlocker,
     pub reason: String,
 }
 
@@ -108,7 +108,9 @@ impl Pass {
     /// What the node has said of this job, or would.
     pub fn refusal(&self, job: &Job) -> Option<&(JobId, Request, Refusal)> {
         let mut latest = self.refusals.iter().rev().take(REFUSALS_COMPARED);
-        latest.find(|(_, request, refusal)| refusal.snag == Snag::Closed || *request == job.request)
+        latest.find(|(_, request, refusal)| {
+            refusal.snag == StartBlocker::Closed || *request == job.request
+        })
     }
 
     pub fn own_refusal(&self, id: JobId) -> Option<&Refusal> {
@@ -152,7 +154,7 @@ impl Queue {
             Some(Gate::Begin(at) | Gate::Dependency(Prospect::MetAt(at))) => {
                 pass.due = Some(pass.due.map_or(at, |due| due.min(at)));
             }
-            Some(Gate::Dependency(Prospect::Never)) if job.ticket.kill_on_invalid_dep => {
+            Some(Gate::Dependency(Prospect::Never)) if job.attributes.kill_on_invalid_dep => {
                 let reason = format!("the job was cancelled, since {}", self.never_met(job, now));
                 return Some(Move::Abandon { job: job.id(), cause: Cause::Dependency, reason });
             }
@@ -162,7 +164,7 @@ impl Queue {
                 }
             }
             Some(Gate::Dependency(_)) => {
-                let mut terms = job.ticket.dependency.iter().flat_map(|all| &all.terms);
+                let mut terms = job.attributes.dependency.iter().flat_map(|all| &all.terms);
                 pass.awaits_a_start |=
                     terms.any(|term| matches!(term, Term::On(Condition::Started { .. }, _)));
                 pass.has_guessed |= !self.history.unknown.is_empty();
@@ -173,7 +175,7 @@ impl Queue {
                     pass.proposed = Some(job.id());
                     return Some(Move::Start(job.id()));
                 };
-                is_preparing = refusal.snag == Snag::Preparing;
+                is_preparing = refusal.snag == StartBlocker::Preparing;
             }
             None => {}
         }
@@ -181,9 +183,9 @@ impl Queue {
         let head = pass
             .head
             .as_ref()
-            .and_then(|head| pass.own_refusal(head.id).filter(|_| job.ticket.now));
-        is_preparing |= head.is_some_and(|refusal| refusal.snag == Snag::Preparing);
-        (job.ticket.now && !is_preparing).then(|| refuse(job, &self.explain(job, pass, now).1))
+            .and_then(|head| pass.own_refusal(head.id).filter(|_| job.attributes.now));
+        is_preparing |= head.is_some_and(|refusal| refusal.snag == StartBlocker::Preparing);
+        (job.attributes.now && !is_preparing).then(|| refuse(job, &self.explain(job, pass, now).1))
     }
 
     fn lacks_room(&self, claim: &Claim) -> bool {
@@ -192,7 +194,7 @@ impl Queue {
 
     pub(super) fn gate<'a>(&self, job: &'a Job, pass: &Pass, now: Timestamp) -> Option<Gate<'a>> {
         let prospects = self.prospects(job, now).map(|(_, prospect)| prospect);
-        let needs_one = job.ticket.dependency.as_ref().is_some_and(|all| all.needs_one);
+        let needs_one = job.attributes.dependency.as_ref().is_some_and(|all| all.needs_one);
         let prospect = if needs_one { prospects.min() } else { prospects.max() };
         let of_claim = |claim: &'a Claim| match pass.closed.get(&claim.pool) {
             _ if self.lacks_room(claim) => Some(Gate::Limit(claim)),
@@ -200,7 +202,7 @@ impl Queue {
             _ => None,
         };
         (prospect.filter(|found| *found != Prospect::Met).map(Gate::Dependency))
-            .or(job.ticket.begin.filter(|at| *at > now).map(Gate::Begin))
+            .or(job.attributes.begin.filter(|at| *at > now).map(Gate::Begin))
             .or(job.need.excess().map(Gate::Limit))
             .or_else(|| job.need.claims.iter().find_map(of_claim))
     }
@@ -218,7 +220,7 @@ impl Queue {
                 self.elder_namesakes(job).next().map_or(Prospect::Met, |_| Prospect::Open)
             }
         };
-        job.ticket
+        job.attributes
             .dependency
             .iter()
             .flat_map(|all| &all.terms)
@@ -237,20 +239,21 @@ impl Queue {
         let is_awaited = self.pass.proposed.take() == Some(id);
         let Some(job) = self.jobs.get(&id).filter(|_| is_awaited) else { return Vec::new() };
         let snag = refusal.snag;
-        if job.ticket.now && snag != Snag::Preparing {
+        if job.attributes.now && snag != StartBlocker::Preparing {
             return vec![refuse(job, &refusal.reason)];
         }
         self.pass.refusals.push((id, job.request.clone(), refusal));
-        if self.pass.head.is_some() || matches!(snag, Snag::Withheld | Snag::Closed) {
+        if self.pass.head.is_some() || matches!(snag, StartBlocker::Withheld | StartBlocker::Closed)
+        {
             return Vec::new();
         }
         let need = job.need.clone();
-        let victims = if snag == Snag::Taken { self.victims_for(job) } else { Vec::new() };
+        let victims = if snag == StartBlocker::Taken { self.victims_for(job) } else { Vec::new() };
         for victim in &victims {
             let run = self.jobs.get_mut(victim).and_then(|job| job.run.as_mut());
             run.into_iter().for_each(|run| (run.is_leaving, run.ends_by) = (true, Some(now)));
         }
-        let (starts_at, load) = if snag == Snag::Taken {
+        let (starts_at, load) = if snag == StartBlocker::Taken {
             self.look_ahead(&need)
         } else {
             (Some(now), self.load.clone())
@@ -292,7 +295,7 @@ impl Queue {
 
     /// As few as will do, of the lowest rank and with the least work to lose. None if all would not do.
     fn victims_for(&self, head: &Job) -> Vec<JobId> {
-        let Some(partition) = self.config.partitions.get(&head.ticket.partition) else {
+        let Some(partition) = self.config.partitions.get(&head.attributes.partition) else {
             return Vec::new();
         };
         let is_misjudged = self.load.fits(&head.need, &self.supply);
@@ -301,7 +304,7 @@ impl Queue {
         for (job, run) in self.runs() {
             if run.is_leaving {
                 load.remove(&job.need);
-            } else if partition.preempts.contains(&job.ticket.partition) {
+            } else if partition.preempts.contains(&job.attributes.partition) {
                 load.remove(&job.need);
                 victims.push((job, run));
             }

@@ -27,7 +27,7 @@ struct Wish {
     user: u32,
     seconds: i64,
     has_limit: bool,
-    ticket: Ticket,
+    attributes: QueueAttributes,
 }
 
 const SMALL: fn() -> Wish = || Wish {
@@ -37,7 +37,7 @@ const SMALL: fn() -> Wish = || Wish {
     user: 2,
     seconds: 3,
     has_limit: true,
-    ticket: Ticket::default(),
+    attributes: QueueAttributes::default(),
 };
 
 fn wishes(with_priorities: bool) -> impl Strategy<Value = Vec<(i64, Wish)>> {
@@ -45,16 +45,16 @@ fn wishes(with_priorities: bool) -> impl Strategy<Value = Vec<(i64, Wish)>> {
     let wish = (0i64..4, size, any::<[bool; 3]>(), 0u32..8).prop_map(
         move |(pause, size, flags, licences)| {
             let (cpus, mib, gpus, user, seconds, has_limit) = size;
-            let ticket = Ticket {
+            let attributes = QueueAttributes {
                 account: flags[0].then(|| "lab".to_owned()),
                 qos: (flags[1] && with_priorities).then(|| "high".to_owned()),
                 partition: if flags == [true; 3] && with_priorities { "urgent" } else { "main" }
                     .to_owned(),
                 licenses: (licences > 3)
                     .then(|| format!("matlab:{}", licences - 3).parse().unwrap()),
-                ..Ticket::default()
+                ..QueueAttributes::default()
             };
-            (pause, Wish { cpus, mib, gpus, user, seconds, has_limit, ticket })
+            (pause, Wish { cpus, mib, gpus, user, seconds, has_limit, attributes })
         },
     );
     prop::collection::vec(wish, 1..25)
@@ -104,7 +104,7 @@ impl Machine {
             cards,
             ..Supply::default()
         };
-        let update = Update { jobs: vec![(report, stage)], supply, is_stirred: false };
+        let update = Update { jobs: vec![(report, stage)], supply, has_changed: false };
         for target in self.queue.update(update, at(self.clock)) {
             let reports = self.jobs.values().map(|(_, report)| report);
             let family: Vec<_> =
@@ -124,7 +124,7 @@ impl Machine {
         };
         let report =
             Report::new(id, "job".to_owned(), format!("u{}", wish.user), Uid(wish.user), request);
-        self.jobs.insert(id, (wish.clone(), Report { queue: wish.ticket, ..report }));
+        self.jobs.insert(id, (wish.clone(), Report { queue: wish.attributes, ..report }));
         self.tell(id);
         self.walk();
         id
@@ -135,7 +135,7 @@ impl Machine {
     }
 
     fn code(&self, id: JobId) -> String {
-        self.queue.standing(&self.jobs[&id].1, at(self.clock)).unwrap().code
+        self.queue.pending_reason(&self.jobs[&id].1, at(self.clock)).unwrap().code
     }
 
     fn running(&self) -> Vec<JobId> {
@@ -194,7 +194,7 @@ impl Machine {
                         starts += 1;
                     } else {
                         assert_eq!(head, None, "job {id} was to backfill without room");
-                        let refusal = Refusal { snag: Snag::Taken, reason: String::new() };
+                        let refusal = Refusal { snag: StartBlocker::Taken, reason: String::new() };
                         moves = self.queue.refused(id, refusal, at(self.clock));
                     }
                 }
@@ -215,9 +215,11 @@ impl Machine {
         assert!(sum(|it| if it.user == 0 { it.cpus.into() } else { 0 }) <= 5);
         assert!(sum(|it| if it.user == 0 { it.gpus.into() } else { 0 }) <= 2);
         assert!(sum(|it| if it.user == 1 { it.mib } else { 0 }) <= 70);
-        assert!(sum(|it| it.ticket.account.as_ref().map_or(0, |_| it.cpus.into())) <= 6);
-        assert!(sum(|it| it.ticket.qos.as_ref().map_or(0, |_| it.gpus.into())) <= 2);
-        assert!(sum(|it| it.ticket.licenses.as_ref().map_or(0, |all| all.0["matlab"].into())) <= 4);
+        assert!(sum(|it| it.attributes.account.as_ref().map_or(0, |_| it.cpus.into())) <= 6);
+        assert!(sum(|it| it.attributes.qos.as_ref().map_or(0, |_| it.gpus.into())) <= 2);
+        assert!(
+            sum(|it| it.attributes.licenses.as_ref().map_or(0, |all| all.0["matlab"].into())) <= 4
+        );
     }
 
     fn end_of(&self, id: JobId) -> i64 {
@@ -256,7 +258,7 @@ proptest! {
         machine.play(wishes);
         machine.tick(work);
         prop_assert!(machine.jobs.keys().all(|id| machine.state(*id) == State::Completed));
-        prop_assert!(machine.preempted.iter().all(|id| machine.jobs[id].0.ticket.partition == "main"));
+        prop_assert!(machine.preempted.iter().all(|id| machine.jobs[id].0.attributes.partition == "main"));
     }
 
     #[test]
@@ -294,8 +296,8 @@ proptest! {
                 break;
             }
             prop_assert!(machine.clock <= work + 3 * 25);
-            let licenses = like.ticket.licenses.as_ref().map(|_| "matlab".parse().unwrap());
-            machine.submit(Wish { cpus: 1, mib: 1, seconds: 3, ticket: Ticket { licenses, ..like.ticket.clone() }, ..like.clone() });
+            let licenses = like.attributes.licenses.as_ref().map(|_| "matlab".parse().unwrap());
+            machine.submit(Wish { cpus: 1, mib: 1, seconds: 3, attributes: QueueAttributes { licenses, ..like.attributes.clone() }, ..like.clone() });
             machine.tick(1);
         }
     }
@@ -339,7 +341,10 @@ fn preemption_takes_the_fewest_and_youngest_and_none_in_vain() {
     let mut machine = Machine::new();
     let urgent = |cpus| Wish {
         cpus,
-        ticket: Ticket { partition: "urgent".to_owned(), ..Ticket::default() },
+        attributes: QueueAttributes {
+            partition: "urgent".to_owned(),
+            ..QueueAttributes::default()
+        },
         seconds: 99,
         ..SMALL()
     };
@@ -361,12 +366,12 @@ fn dependencies_follow_jobs_and_arrays() {
     let mut machine = Machine::new();
     let task = |job, index| Some(ArrayTask { job: JobId(job), index, limit: None });
     let mut submit = |array, dependency: &str| {
-        let ticket = Ticket {
+        let attributes = QueueAttributes {
             array,
             dependency: dependency.parse().ok().filter(|_| !dependency.is_empty()),
-            ..Ticket::default()
+            ..QueueAttributes::default()
         };
-        machine.submit(Wish { seconds: 999, ticket, ..SMALL() })
+        machine.submit(Wish { seconds: 999, attributes, ..SMALL() })
     };
     let [good, bad] = [0, 1].map(|index| submit(task(1, index), ""));
     let twins = [0, 1].map(|index| submit(task(3, index), "aftercorr:1"));

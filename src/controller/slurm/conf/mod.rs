@@ -20,7 +20,7 @@ pub use nodes::{Endpoint, Shape};
 pub use plugstack::plugin_gaps;
 pub use resources::Resource;
 
-use super::auth::{Hash, Seal};
+use super::auth::{Hash, MungeConfig};
 use crate::config::Config;
 use crate::controller::{Gap, Severity};
 use crate::job::{Bytes, Span, Uid};
@@ -43,7 +43,7 @@ pub struct Site {
     pub nodes: BTreeMap<String, Endpoint>,
     pub listen: Endpoint,
     pub slurm_user: Uid,
-    pub seal: Seal,
+    pub munge: MungeConfig,
     pub credential_lifetime: Span,
     pub message_timeout: Duration,
     pub kill_wait: Span,
@@ -112,7 +112,7 @@ impl Site {
                 endpoints.get(&own_name).context("the node has no address")?,
             ),
             slurm_user,
-            seal: Seal {
+            munge: MungeConfig {
                 socket: authentication.get("socket").unwrap_or("/run/munge/munge.socket.2").into(),
                 ttl: authentication.number("ttl")?.unwrap_or(0),
                 hash: if settings.has_word("HashPlugin", "hash/sha3") {

@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 
-use super::brief::PATIENCE;
+use super::io_config::TIMEOUT;
 use crate::controller::slurm::wire::numbers::packet;
 use crate::controller::slurm::wire::{Blob, Greeting, PacketHead, decode, encode};
 use crate::sys;
@@ -30,7 +30,7 @@ pub fn packet(head: &PacketHead, data: &[u8]) -> Vec<u8> {
 }
 
 async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    let stream = tokio::time::timeout(PATIENCE, TcpStream::connect(address)).await??;
+    let stream = tokio::time::timeout(TIMEOUT, TcpStream::connect(address)).await??;
     stream.set_nodelay(true).map(|()| stream)
 }
 
@@ -78,7 +78,7 @@ async fn receive(
         let mut head = [0; PacketHead::SIZE];
         incoming.read_exact(&mut head).await?;
         let head: PacketHead = decode(&head).map_err(io::Error::other)?;
-        let mut buffer = [0; packet::LONGEST];
+        let mut buffer = [0; packet::MAX_LENGTH];
         let data = buffer.get_mut(..head.length as usize).ok_or(io::ErrorKind::InvalidData)?;
         incoming.read_exact(data).await?;
         if let Some(outbox) = outbox.upgrade().filter(|_| head.kind == packet::PROBE) {

@@ -1,8 +1,8 @@
 //! A step's relay. It runs as the user and needs no daemon: it opens the tasks' files, carries their
 //! streams to and from srun, and tells srun of each exit.
 
-mod brief;
 mod connection;
+mod io_config;
 mod stdio;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +18,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-pub use brief::{Brief, Place, Srun, Streams, Window};
+pub use io_config::{IoConfig, Place, Srun, Streams, Window};
 
 use super::accounting::wait_status;
 use super::records::lock;
@@ -33,18 +33,20 @@ use stdio::{Sink, Stdio};
 type Exit = (u32, u32);
 
 struct Shared {
-    brief: Brief,
+    io_config: IoConfig,
     /// So that many tasks with one fate say it once.
     reasons_given: Mutex<BTreeSet<String>>,
 }
 
-pub fn relay(brief: &serde_json::Value, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
+pub fn relay(io_config: &serde_json::Value, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
     ensure!(
-        brief["version"] == brief::VERSION,
+        io_config["version"] == io_config::VERSION,
         "the job was started by an earlier release, which cannot run this step"
     );
-    let shared =
-        Arc::new(Shared { brief: Brief::deserialize(brief)?, reasons_given: Mutex::default() });
+    let shared = Arc::new(Shared {
+        io_config: IoConfig::deserialize(io_config)?,
+        reasons_given: Mutex::default(),
+    });
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?
@@ -52,26 +54,26 @@ pub fn relay(brief: &serde_json::Value, tasks: Vec<UnixStream>) -> anyhow::Resul
 }
 
 async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
-    let brief = &shared.brief;
+    let io_config = &shared.io_config;
     let (outbox, packets) = mpsc::channel(64);
     // All files first, since opening one empties it.
-    let opened = brief
+    let opened = io_config
         .tasks
         .iter()
         .zip(0..)
-        .map(|(streams, local)| Stdio::open(brief, streams, local, &outbox));
+        .map(|(streams, local)| Stdio::open(io_config, streams, local, &outbox));
     let mut all = match opened.collect::<anyhow::Result<Vec<_>>>() {
         Ok(all) => all,
         Err(error) => {
-            return complain(brief, &format!("jobfence: {error:#}\n")).await.and(Err(error));
+            return complain(io_config, &format!("jobfence: {error:#}\n")).await.and(Err(error));
         }
     };
     let mut running = JoinSet::new();
     let count = |place: fn(&Streams) -> &Place| {
-        brief.tasks.iter().map(|task| u32::from(*place(task) == Place::Srun)).sum()
+        io_config.tasks.iter().map(|task| u32::from(*place(task) == Place::Srun)).sum()
     };
     if let Some(stream) =
-        connect(brief, count(|task| &task.output), count(|task| &task.error)).await?
+        connect(io_config, count(|task| &task.output), count(|task| &task.error)).await?
     {
         let inboxes = all.iter_mut().filter_map(|stdio| stdio.inbox.take()).collect();
         running.spawn(async move {
@@ -80,24 +82,26 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()
         });
     }
     if let Some(first) = all.first() {
-        first.say(&brief.remarks.iter().map(|line| format!("{line}\n")).collect::<String>()).await;
+        first
+            .say(&io_config.remarks.iter().map(|line| format!("{line}\n")).collect::<String>())
+            .await;
     }
     let (exits, exited) = mpsc::unbounded_channel();
-    for ((stdio, streams), task) in all.into_iter().zip(&brief.tasks).zip(tasks) {
-        running.spawn(attend(shared.clone(), streams.rank, stdio, task, exits.clone()));
+    for ((stdio, streams), task) in all.into_iter().zip(&io_config.tasks).zip(tasks) {
+        running.spawn(wait_for_helper(shared.clone(), streams.rank, stdio, task, exits.clone()));
     }
     drop(exits);
-    let reported = report(brief, exited).await;
+    let reported = report(io_config, exited).await;
     running.join_all().await.into_iter().chain([reported]).collect()
 }
 
 /// `None` for a batch script.
 async fn connect(
-    brief: &Brief,
+    io_config: &IoConfig,
     stdout_streams: u32,
     stderr_streams: u32,
 ) -> anyhow::Result<Option<TcpStream>> {
-    let Some((srun, key)) = &brief.srun else { return Ok(None) };
+    let Some((srun, key)) = &io_config.srun else { return Ok(None) };
     let greeting = Greeting {
         version: VERSION,
         node_index: srun.node_index,
@@ -110,8 +114,8 @@ async fn connect(
 }
 
 /// For a step that cannot start: srun would otherwise print only a code's meaning.
-async fn complain(brief: &Brief, text: &str) -> anyhow::Result<()> {
-    let Some((stream, first)) = connect(brief, 0, 1).await?.zip(brief.tasks.first()) else {
+async fn complain(io_config: &IoConfig, text: &str) -> anyhow::Result<()> {
+    let Some((stream, first)) = connect(io_config, 0, 1).await?.zip(io_config.tasks.first()) else {
         return Ok(());
     };
     let (outbox, packets) = mpsc::channel(64);
@@ -125,7 +129,7 @@ async fn complain(brief: &Brief, text: &str) -> anyhow::Result<()> {
 }
 
 /// Serves one task, from its descriptors to the end of its output.
-async fn attend(
+async fn wait_for_helper(
     shared: Arc<Shared>,
     rank: u32,
     mut stdio: Stdio,
@@ -172,7 +176,7 @@ async fn attend(
 impl Shared {
     /// `None` for an ending that speaks for itself, or of which Slurm has told.
     fn explain(&self, verdict: &Verdict) -> Option<String> {
-        let Brief { step, node, .. } = &self.brief;
+        let IoConfig { step, node, .. } = &self.io_config;
         // Tools search for Slurm's words.
         let start = match verdict.cause? {
             Cause::Exit
@@ -192,15 +196,18 @@ impl Shared {
 }
 
 /// Tells srun of the launch and of each exit. If it cannot, the daemon tries once the step has ended.
-async fn report(brief: &Brief, mut exited: mpsc::UnboundedReceiver<Exit>) -> anyhow::Result<()> {
+async fn report(
+    io_config: &IoConfig,
+    mut exited: mpsc::UnboundedReceiver<Exit>,
+) -> anyhow::Result<()> {
     let (mut exits, mut result) = (Vec::new(), Ok(()));
-    let srun = brief.srun.as_ref().map(|(srun, _)| srun);
+    let srun = io_config.srun.as_ref().map(|(srun, _)| srun);
     if let Some(srun) = srun {
         result = insist(
-            brief,
+            io_config,
             srun,
             kind::LAUNCHED,
-            &Launched::new(srun.name(), code::OK, &brief.node, srun.ranks.clone()),
+            &Launched::new(srun.name(), code::OK, &io_config.node, srun.ranks.clone()),
         )
         .await;
     }
@@ -210,7 +217,7 @@ async fn report(brief: &Brief, mut exited: mpsc::UnboundedReceiver<Exit>) -> any
         for (status, ranks) in by_status {
             if let (Some(srun), Ok(())) = (srun, &result) {
                 result = insist(
-                    brief,
+                    io_config,
                     srun,
                     kind::TASKS_EXITED,
                     &TasksExited::new(srun.name(), srun.reported(status), ranks),
@@ -223,18 +230,18 @@ async fn report(brief: &Brief, mut exited: mpsc::UnboundedReceiver<Exit>) -> any
 }
 
 async fn insist(
-    brief: &Brief,
+    io_config: &IoConfig,
     srun: &Srun,
     kind: u16,
     body: &(impl Wire + Sync),
 ) -> anyhow::Result<()> {
     for pause in [100, 200, 400, 800].map(Duration::from_millis) {
-        if srun.tell(&brief.seal, brief.uid, kind, body).await.is_ok() {
+        if srun.tell(&io_config.munge, io_config.uid, kind, body).await.is_ok() {
             return Ok(());
         }
         tokio::time::sleep(pause).await;
     }
-    srun.tell(&brief.seal, brief.uid, kind, body)
+    srun.tell(&io_config.munge, io_config.uid, kind, body)
         .await
         .with_context(|| format!("cannot reach srun at {}", srun.replies))
 }

@@ -15,8 +15,8 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::brief::{Brief, Place, Streams, Window};
 use super::connection::{self, Inbox, Outbox};
+use super::io_config::{IoConfig, Place, Streams, Window};
 use crate::controller::slurm::wire::PacketHead;
 use crate::controller::slurm::wire::numbers::packet;
 use crate::launch::create_output;
@@ -41,7 +41,7 @@ impl Sink {
     pub async fn write(&self, data: &[u8]) {
         match self {
             Self::Srun(head, outbox) => {
-                for part in data.chunks(packet::LONGEST).chain(data.is_empty().then_some(data)) {
+                for part in data.chunks(packet::MAX_LENGTH).chain(data.is_empty().then_some(data)) {
                     drop(outbox.send(connection::packet(head, part)).await);
                 }
             }
@@ -70,12 +70,12 @@ pub struct Stdio {
 
 impl Stdio {
     pub fn open(
-        brief: &Brief,
+        io_config: &IoConfig,
         streams: &Streams,
         local: u16,
         outbox: &Outbox,
     ) -> anyhow::Result<Self> {
-        let window = brief.window.filter(|_| streams.rank == 0);
+        let window = io_config.window.filter(|_| streams.rank == 0);
         let mut stdio = Self {
             descriptors: Vec::new(),
             inbox: None,
@@ -83,7 +83,7 @@ impl Stdio {
             pumps: JoinSet::new(),
             has_terminal: window.is_some(),
             // The bytes are shared, but the places are not.
-            input_room: ((1 << 20) / brief.tasks.len().max(1)).clamp(1, 4096),
+            input_room: ((1 << 20) / io_config.tasks.len().max(1)).clamp(1, 4096),
         };
         let to_srun = |kind| Sink::to_srun(kind, streams.rank, local, outbox);
         if let Some(window) = window {
@@ -100,13 +100,14 @@ impl Stdio {
                 Place::Srun => to_srun(kind),
                 Place::Nowhere => Sink::File(Arc::new(File::create("/dev/null")?), String::new()),
                 Place::File(path) => {
-                    let file = create_output(path, brief.appends)
+                    let file = create_output(path, io_config.appends)
                         .with_context(|| format!("cannot open the {what} file {path}"))?;
-                    let label = brief.label_width.map(|width| format!("{:width$}: ", streams.rank));
+                    let label =
+                        io_config.label_width.map(|width| format!("{:width$}: ", streams.rank));
                     Sink::File(Arc::new(file), label.unwrap_or_default())
                 }
             };
-            stdio.open_output(sink, brief.is_buffered, kind == packet::STDOUT)?;
+            stdio.open_output(sink, io_config.is_buffered, kind == packet::STDOUT)?;
         }
         Ok(stdio)
     }
@@ -179,7 +180,7 @@ impl Stdio {
         let mut output = pipe::Receiver::from_owned_fd_unchecked(without_blocking(ours)?)?;
         self.sinks.push(sink.clone());
         self.pumps.spawn(async move {
-            let (mut buffer, mut filled) = ([0; packet::LONGEST], 0);
+            let (mut buffer, mut filled) = ([0; packet::MAX_LENGTH], 0);
             // A terminal gives an error where a pipe gives its end.
             while let Ok(length @ 1..) = output.read(&mut buffer[filled..]).await {
                 filled += length;

@@ -31,7 +31,7 @@ impl std::error::Error for Malformed {}
 pub(super) type Result<T> = std::result::Result<T, Malformed>;
 
 /// More than any cluster has nodes, or any command arguments.
-const MOST_ITEMS: usize = 1 << 18;
+const MAX_ITEMS: usize = 1 << 18;
 
 pub trait Wire: Sized {
     fn put(&self, out: &mut Vec<u8>);
@@ -181,7 +181,7 @@ impl<T: Wire> Bare<T> {
 
     pub(super) fn pull(input: &mut &[u8], count: u32) -> Result<Self> {
         let count = if count == super::numbers::NONE { 0 } else { count as usize };
-        if count > input.len().min(MOST_ITEMS) {
+        if count > input.len().min(MAX_ITEMS) {
             return Err(Malformed::new("counts more items than it can hold"));
         }
         (0..count).map(|_| T::pull(input)).collect::<Result<_>>().map(Self)

@@ -9,10 +9,10 @@ use super::numbers::NONE;
 record! {
     StepName { unique: u64, job: u32, step: u32, component: u32 }
 
-    Credential { claims: Claims, signature: Text }
+    Credential { job_credential: JobCredential, signature: Text }
 
     /// What a signature covers.
-    Claims {
+    JobCredential {
         step: StepName, uid: u32, gid: u32,
         user: Text, full_name: Text, home: Text, shell: Text,
         groups: Vec<u32>, group_names: Vec<Text>,
@@ -98,7 +98,7 @@ impl StepName {
     }
 }
 
-impl Claims {
+impl JobCredential {
     /// How many cores the node at this position has, and which of them are in the bitmap.
     pub fn cores_at(&self, position: usize, bitmap: &Bitmap) -> Option<(usize, Vec<usize>)> {
         let Shapes { cores_per_socket, sockets, repeats } = self.shapes.0.first()?;

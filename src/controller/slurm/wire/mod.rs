@@ -13,7 +13,7 @@ mod step;
 pub mod trial;
 
 pub use codec::{Blob, Malformed, Runs, Short, Text, Wire, decode, encode};
-pub use credential::{Claims, Credential, Grant, StepName};
+pub use credential::{Credential, Grant, JobCredential, StepName};
 pub use frame::{Address, Header, Relayed};
 pub use job::{
     Accounting, BatchComplete, BatchLaunch, Cancel, EndJob, EpilogComplete, Figures, Notify,

@@ -167,5 +167,5 @@ pub mod packet {
     pub const STDERR: u16 = 2;
     pub const STDIN_FOR_ALL: u16 = 3;
     pub const PROBE: u16 = 4;
-    pub const LONGEST: usize = 1024;
+    pub const MAX_LENGTH: usize = 1024;
 }

@@ -9,13 +9,13 @@ fn round_trip<T: Wire>(body: &[u8]) -> Option<T> {
     Some(message)
 }
 
-fn read_shares(claims: &Claims) {
+fn read_shares(job_credential: &JobCredential) {
     for position in 0..3 {
-        if let Some((width, cores)) = claims.cores_at(position, &claims.job_cores) {
+        if let Some((width, cores)) = job_credential.cores_at(position, &job_credential.job_cores) {
             assert!(cores.iter().all(|core| *core < width));
         }
         let gpu = GresRecord::id_of("gpu");
-        for grant in claims.job_grants(gpu).chain(claims.step_grants(gpu)) {
+        for grant in job_credential.job_grants(gpu).chain(job_credential.step_grants(gpu)) {
             assert!(grant.on(position).map(|(index, _)| index).is_sorted());
         }
     }
@@ -23,7 +23,7 @@ fn read_shares(claims: &Claims) {
 
 /// Whether it is a message of that type. If so, it is written back to the same bytes.
 pub fn body(kind: u16, body: &[u8]) -> bool {
-    let with_credential = |credential: Credential| read_shares(&credential.claims);
+    let with_credential = |credential: Credential| read_shares(&credential.job_credential);
     match kind {
         kind::REGISTRATION => round_trip::<Registration>(body).map(drop),
         kind::REGISTERED => round_trip::<Registered>(body).map(drop),

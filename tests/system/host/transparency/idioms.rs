@@ -6,7 +6,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 use std::sync::Mutex;
 
-use crate::harness::{Bed, Ran, RunExt, User, until};
+use crate::harness::{Fixture, Ran, RunExt, User, until};
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases/idioms");
 const CONCURRENCY: usize = 4;
@@ -81,7 +81,7 @@ impl std::fmt::Display for Outcome {
 
 /// Where the idioms run.
 pub struct Machine<'a> {
-    pub bed: &'a Bed,
+    pub fixture: &'a Fixture,
     /// Makes an ordinary user's shell line, in the work directory.
     pub shell: &'a dyn Fn(&str) -> Command,
 }
@@ -90,7 +90,7 @@ impl Machine<'_> {
     pub fn compare_with_bare_shell(&self, way: Way) {
         let idioms = Idiom::all();
         assert!(idioms.len() >= 30);
-        self.bed
+        self.fixture
             .shell(User::Root, "cp -r \"$0\" ../idioms; chmod -R 755 ../idioms")
             .arg(DIRECTORY)
             .run()
@@ -115,7 +115,7 @@ impl Machine<'_> {
 
     /// Each run has a work directory of its own, and one in each of the host's temporary directories.
     fn command(&self, idiom: &Idiom, way: Way, line: &str) -> Command {
-        let (name, test) = (&idiom.name, self.bed.beside(""));
+        let (name, test) = (&idiom.name, self.fixture.beside(""));
         let own = format!("{}.{way:?}.{name}", test.file_name().unwrap().display());
         let mut command =
             (self.shell)(&format!("mkdir -p {way:?}/{name} && cd {way:?}/{name} || exit\n{line}"));
@@ -136,7 +136,7 @@ impl Machine<'_> {
     }
 
     fn start_line(&self, idiom: &Idiom, way: Way) -> String {
-        let (name, script) = (&idiom.name, self.bed.beside("idioms").join(&idiom.name));
+        let (name, script) = (&idiom.name, self.fixture.beside("idioms").join(&idiom.name));
         let (out, err) = (format!("../{name}.out"), format!("../{name}.err"));
         let launch = match way {
             // We read our pipe to its end, and so wait for all that inherit descriptor 9.
@@ -163,7 +163,8 @@ impl Machine<'_> {
         });
         let outcome = |((idiom, status), files): ((&Idiom, i32), Ran)| {
             let [stdout, stderr] = ["out", "err"].map(|suffix| {
-                fs::read(self.bed.work.join(format!("{way:?}/{}.{suffix}", idiom.name))).unwrap()
+                fs::read(self.fixture.work.join(format!("{way:?}/{}.{suffix}", idiom.name)))
+                    .unwrap()
             });
             Outcome { stdout, stderr, status, files: files.ok() }
         };

@@ -3,14 +3,15 @@
 mod idioms;
 pub mod slurm;
 
-use crate::harness::{Bed, User};
+use crate::harness::{Fixture, User};
 use idioms::{Machine, Way};
 
 tests![idioms_work_the_same_under_run, idioms_work_the_same_under_our_sbatch];
 
 fn compare_locally(way: Way) {
-    let bed = Bed::with_links("");
-    Machine { bed: &bed, shell: &|line| bed.shell(User::Alice, line) }.compare_with_bare_shell(way);
+    let fixture = Fixture::with_links("");
+    Machine { fixture: &fixture, shell: &|line| fixture.shell(User::Alice, line) }
+        .compare_with_bare_shell(way);
 }
 
 fn idioms_work_the_same_under_run() {

@@ -1,5 +1,5 @@
-//! One job of a drill. It goes through `jobfence run`, as a user's would, and so through the
-//! daemon's ledger where there is one.
+//! One job of a check. It goes through `jobfence run`, as a user's would, and so through the
+//! daemon's allocator where there is one.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use super::culprit::{Answer, CULPRIT_ROLE, Deed};
+use super::probe::{Answer, PROBE_ROLE, ProbeAction};
 use crate::job::{Bytes, Report, State};
 use crate::launch::Channel;
 
 /// For a job to start, to answer, and to end.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Why a drill has not passed.
+/// Why a check has not passed.
 pub enum Stop {
     NotTried(String),
     Failed(String),
@@ -32,7 +32,7 @@ impl<E: std::error::Error> From<E> for Stop {
 pub type Result<T> = std::result::Result<T, Stop>;
 
 /// What goes wrong, and the function that provokes it and returns the evidence.
-pub type Drill = (&'static str, fn(&Stage) -> Result<String>);
+pub type Check = (&'static str, fn(&Stage) -> Result<String>);
 
 /// Where the jobs go.
 pub struct Stage {
@@ -51,7 +51,7 @@ pub fn ending(job: &Report) -> String {
 }
 
 /// Dropping it cancels the job.
-pub struct DrillJob {
+pub struct CheckJob {
     client: Child,
     lines: Receiver<String>,
     report: NamedTempFile,
@@ -78,10 +78,10 @@ impl Stage {
     }
 
     /// `variables` are arguments for `env`. Returns once the job runs.
-    pub fn start(&self, options: &[&str], variables: &[&str]) -> Result<DrillJob> {
+    pub fn start(&self, options: &[&str], variables: &[&str]) -> Result<CheckJob> {
         let mut job = self.submit(options, variables)?;
-        job.tell(&Deed::Read("JOBFENCE_JOB_ID".to_owned()))?;
-        match job.lines.recv_timeout(PATIENCE) {
+        job.tell(&ProbeAction::Read("JOBFENCE_JOB_ID".to_owned()))?;
+        match job.lines.recv_timeout(TIMEOUT) {
             Ok(_) => Ok(job),
             Err(RecvTimeoutError::Timeout) => {
                 Err(Stop::NotTried("the node had no room for the job".to_owned()))
@@ -90,7 +90,7 @@ impl Stage {
         }
     }
 
-    pub fn submit(&self, options: &[&str], variables: &[&str]) -> Result<DrillJob> {
+    pub fn submit(&self, options: &[&str], variables: &[&str]) -> Result<CheckJob> {
         let (program, report, complaints) =
             (std::env::current_exe()?, NamedTempFile::new()?, NamedTempFile::new()?);
         let mut command = self.command(&["run", "--quiet", "--name=verify", "--chdir=/"])?;
@@ -113,7 +113,7 @@ impl Stage {
                 std::env::split_paths(&path).chain(program.parent().map(Into::into)),
             )?,
         );
-        command.args(["--", "env"]).args(variables).arg(&program).arg(CULPRIT_ROLE);
+        command.args(["--", "env"]).args(variables).arg(&program).arg(PROBE_ROLE);
         let mut client = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -126,13 +126,13 @@ impl Stage {
             output.map_while(std::io::Result::ok).try_for_each(|line| sender.send(line))
         })?;
 
-        Ok(DrillJob { client, lines, report, complaints })
+        Ok(CheckJob { client, lines, report, complaints })
     }
 }
 
-impl DrillJob {
-    fn tell(&mut self, deed: &Deed) -> Result<()> {
-        let line = Channel::encode(deed)?;
+impl CheckJob {
+    fn tell(&mut self, action: &ProbeAction) -> Result<()> {
+        let line = Channel::encode(action)?;
         match self.client.stdin.as_mut().map(|input| input.write_all(&line)) {
             // The job has ended, which its output will show.
             Some(Err(error)) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -141,9 +141,9 @@ impl DrillJob {
     }
 
     /// `None` if the job ended first.
-    pub fn try_to<T: DeserializeOwned>(&mut self, deed: &Deed) -> Result<Option<T>> {
-        self.tell(deed)?;
-        match self.lines.recv_timeout(PATIENCE) {
+    pub fn try_to<T: DeserializeOwned>(&mut self, action: &ProbeAction) -> Result<Option<T>> {
+        self.tell(action)?;
+        match self.lines.recv_timeout(TIMEOUT) {
             Ok(line) => match serde_json::from_str(&line)? {
                 Answer::Done(value) => Ok(Some(serde_json::from_value(value)?)),
                 Answer::Unable(why) => Err(Stop::NotTried(why)),
@@ -157,8 +157,8 @@ impl DrillJob {
     }
 
     /// For a job that has no reason to end.
-    pub fn ask<T: DeserializeOwned>(&mut self, deed: &Deed) -> Result<T> {
-        match self.try_to(deed)? {
+    pub fn ask<T: DeserializeOwned>(&mut self, action: &ProbeAction) -> Result<T> {
+        match self.try_to(action)? {
             Some(answer) => Ok(answer),
             None => Err(Stop::Failed(format!(
                 "a well-behaved job ended: {}",
@@ -168,7 +168,7 @@ impl DrillJob {
     }
 
     pub fn variable(&mut self, name: &str) -> Result<String> {
-        self.ask(&Deed::Read(name.to_owned()))
+        self.ask(&ProbeAction::Read(name.to_owned()))
     }
 
     /// Whether a process of a job that has ended still has its output open.
@@ -188,8 +188,8 @@ impl DrillJob {
     }
 
     /// Whether the job ends by itself in this time.
-    pub fn ends_within(&mut self, patience: Duration) -> Result<bool> {
-        let deadline = Instant::now() + patience;
+    pub fn ends_within(&mut self, timeout: Duration) -> Result<bool> {
+        let deadline = Instant::now() + timeout;
         while self.client.try_wait()?.is_none() {
             if Instant::now() >= deadline {
                 return Ok(false);
@@ -202,7 +202,7 @@ impl DrillJob {
     /// Lets the program exit, if it has not.
     pub fn finish(&mut self) -> Result<Report> {
         self.client.stdin = None;
-        if !self.ends_within(PATIENCE)? {
+        if !self.ends_within(TIMEOUT)? {
             return Err(Stop::Failed("a job did not end".to_owned()));
         }
         serde_json::from_slice(&std::fs::read(&self.report)?)
@@ -230,8 +230,8 @@ impl DrillJob {
     }
 }
 
-impl Drop for DrillJob {
-    /// It waits, so that the next drill finds the job's resources free.
+impl Drop for CheckJob {
+    /// It waits, so that the next check finds the job's resources free.
     fn drop(&mut self) {
         self.client.stdin = None;
         if !matches!(self.ends_within(Duration::from_secs(2)), Ok(true)) {

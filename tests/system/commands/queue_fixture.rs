@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use crate::harness::{Bed, User};
+use crate::harness::{Fixture, User};
 
 const CONFIG: &str = "
 [node]
@@ -18,21 +18,21 @@ default_time = 10
 /// Many of these fit on any machine.
 pub const SMALL: &str = "--cpus 0.1 --mem 100";
 
-pub struct Office(Bed);
+pub struct QueueFixture(Fixture);
 
-impl Deref for Office {
-    type Target = Bed;
+impl Deref for QueueFixture {
+    type Target = Fixture;
 
-    fn deref(&self) -> &Bed {
+    fn deref(&self) -> &Fixture {
         &self.0
     }
 }
 
-impl Office {
+impl QueueFixture {
     pub fn new() -> Self {
-        let bed = Bed::with_config(CONFIG);
-        bed.sh(User::Root, "jobfence slurm-links --force ../bin").ok();
-        Self(bed)
+        let fixture = Fixture::with_config(CONFIG);
+        fixture.sh(User::Root, "jobfence slurm-links --force ../bin").ok();
+        Self(fixture)
     }
 
     /// Alice's, until its gate is opened.

@@ -8,9 +8,9 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::culprit::Deed;
-use super::drill_job::{Result, Stage, Stop, ending, judge};
-use super::misdeeds;
+use super::check_job::{Result, Stage, Stop, ending, judge};
+use super::probe::ProbeAction;
+use super::probe_actions;
 use super::rig::{Rig, eventually};
 use crate::fence::{self, stat};
 use crate::job::{Bytes, Cause, Report, State};
@@ -55,7 +55,7 @@ pub fn end_without_a_daemon(stage: &Stage) -> Result<String> {
     let mut rig = with_daemon(stage)?;
     let mut job = rig.stage.start(&[], &[])?;
     rig.stop_daemon(Signal::SIGKILL)?;
-    job.try_to::<()>(&Deed::Exit(7))?;
+    job.try_to::<()>(&ProbeAction::Exit(7))?;
     job.finish()?;
     rig.start_daemon("")?;
     let job = last_report(&rig)?;
@@ -68,7 +68,7 @@ pub fn end_without_a_daemon(stage: &Stage) -> Result<String> {
 pub fn kill_a_supervisor(stage: &Stage) -> Result<String> {
     let rig = with_daemon(stage)?;
     let mut job = rig.stage.start(&[], &[])?;
-    job.ask::<()>(&Deed::Daemonize)?;
+    job.ask::<()>(&ProbeAction::Daemonize)?;
     let supervisor = report(&rig)?
         .steps
         .first()
@@ -100,12 +100,12 @@ pub fn time_out_without_a_daemon(stage: &Stage) -> Result<String> {
     )?)
 }
 
-/// Runs a drill with a small tmpfs, which only one thread and its children ever see. `prepare`
+/// Runs a check with a small tmpfs, which only one thread and its children ever see. `prepare`
 /// returns where that is to be, and the daemon's settings.
 fn on_a_small_disk(
     stage: &Stage,
     prepare: impl FnOnce(&Rig) -> Result<(PathBuf, String)> + Send,
-    drill: fn(&Rig) -> Result<String>,
+    check: fn(&Rig) -> Result<String>,
 ) -> Result<String> {
     if !fence::can_mount() {
         return Err(Stop::NotTried("only root can make a small disk to fill".to_owned()));
@@ -116,14 +116,14 @@ fn on_a_small_disk(
         fs::create_dir(&disk)?;
         fence::leave_host_mounts()?;
         mount(Some("disk"), &disk, Some("tmpfs"), MsFlags::empty(), Some("size=8m,mode=755"))?;
-        let evidence = rig.start_daemon(&settings).and_then(|()| drill(&rig));
+        let evidence = rig.start_daemon(&settings).and_then(|()| check(&rig));
         rig.stop_daemon(Signal::SIGTERM)?;
         umount2(&disk, MntFlags::MNT_DETACH)?;
         fs::remove_dir(disk)?;
         rig.finish(evidence?)
     };
     std::thread::scope(|scope| scope.spawn(in_thread).join())
-        .map_err(|_| Stop::Failed("the drill itself failed".to_owned()))?
+        .map_err(|_| Stop::Failed("the check itself failed".to_owned()))?
 }
 
 pub fn fill_the_scratch_disk(stage: &Stage) -> Result<String> {
@@ -135,8 +135,11 @@ pub fn fill_the_scratch_disk(stage: &Stage) -> Result<String> {
         |_| Ok((disk, settings)),
         |rig| {
             let mut job = rig.stage.start(&[], &[])?;
-            let tmpdir: PathBuf = job.ask(&Deed::Read("TMPDIR".to_owned()))?;
-            if job.try_to::<Bytes>(&Deed::Fill(tmpdir.join("filler"), Bytes::mib(16)))?.is_some() {
+            let tmpdir: PathBuf = job.ask(&ProbeAction::Read("TMPDIR".to_owned()))?;
+            if job
+                .try_to::<Bytes>(&ProbeAction::Fill(tmpdir.join("filler"), Bytes::mib(16)))?
+                .is_some()
+            {
                 job.ends_within(Duration::from_secs(10))?;
             }
             let report = job.finish()?;
@@ -154,13 +157,13 @@ pub fn fill_the_state_disk(stage: &Stage) -> Result<String> {
 
 fn run_on_a_full_disk(rig: &Rig) -> Result<String> {
     let (mut job, filler) = (rig.stage.start(&[], &[])?, rig.path("state/filler"));
-    misdeeds::fill(&filler, Bytes::mib(8))?;
+    probe_actions::fill(&filler, Bytes::mib(8))?;
     let refusal = rig
         .stage
         .query::<Report>(&["submit", "--cpus=1", "--output=/dev/null", "true"])?
         .err()
         .unwrap_or_default();
-    job.try_to::<()>(&Deed::Exit(7))?;
+    job.try_to::<()>(&ProbeAction::Exit(7))?;
     job.finish()?;
     fs::remove_file(filler)?;
     let kept = last_report(rig)?;

@@ -6,31 +6,31 @@ use serde_json::Value;
 
 use super::User::{Bob, Root};
 use super::programs::gpu_simulator;
-use super::{Bed, RunExt, User};
+use super::{Fixture, RunExt, User};
 
 pub const H100: &str = "gpu GPU-d 203 d8 81920 1 NVIDIA H100 80GB HBM3\n";
 pub const A30: &str = "gpu GPU-e 204 d9 24576 1 NVIDIA A30\n";
 
-impl Bed {
+impl Fixture {
     /// `facts` are added to the simulator's three cards, and `config` to the `[gpu]` table.
     pub fn with_gpus(facts: &str, config: &str) -> Self {
-        let mut bed = Self::with_gpus_only(facts);
-        bed.configure(&format!("[gpu]\ntimeout = 8\nmps_memory = \"64M\"\n{config}"));
-        bed.start_daemon();
-        bed
+        let mut fixture = Self::with_gpus_only(facts);
+        fixture.configure(&format!("[gpu]\ntimeout = 8\nmps_memory = \"64M\"\n{config}"));
+        fixture.start_daemon();
+        fixture
     }
 
     /// Without a daemon. `./enter` runs a command on the node.
     pub fn with_gpus_only(facts: &str) -> Self {
-        let mut bed = Self::without_daemon();
-        bed.simulate(facts);
+        let mut fixture = Self::without_daemon();
+        fixture.simulate(facts);
         let install = "cp \"$0\"/* . && ./enter true && mknod -m 666 dev/infiniband c 231 250";
-        bed.shell(Root, install).arg(gpu_simulator()).run().ok();
-        bed.wrapper = "./enter";
-        bed
+        fixture.shell(Root, install).arg(gpu_simulator()).run().ok();
+        fixture.wrapper = "./enter";
+        fixture
     }
 
-    /// Replaces the simulated node in one step, since a survey may be reading it.
+    /// Replaces the simulated node in one step, since a scan may be reading it.
     pub fn simulate(&self, facts: &str) {
         let node = format!("{}{facts}\n", include_str!("../../gpu-simulator/node"));
         fs::write(self.work.join("node.new"), node).unwrap();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::controller::slurm::auth::Seal;
+use crate::controller::slurm::auth::MungeConfig;
 use crate::controller::slurm::launch::Launch;
 use crate::controller::slurm::link;
 use crate::controller::slurm::wire::numbers::{code, step};
@@ -13,16 +13,17 @@ use crate::controller::slurm::wire::{StepName, Wire, encode};
 use crate::job::{OsText, Uid};
 
 pub(super) const VERSION: u32 = 1;
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
-pub struct Brief {
+pub struct IoConfig {
     pub version: u32,
     pub node: String,
     /// As in `12.batch`.
     pub step: String,
     pub uid: Uid,
-    pub seal: Seal,
+    #[serde(rename = "seal")]
+    pub munge: MungeConfig,
     /// With the key that opens its I/O connection. A batch script has none.
     pub srun: Option<(Srun, OsText)>,
     /// For the node that has the terminal.
@@ -73,9 +74,9 @@ pub enum Place {
     File(OsText),
 }
 
-impl Brief {
+impl IoConfig {
     pub fn new(launch: &Launch, open_mode: u8, tasks: Vec<Streams>) -> Self {
-        let (site, StepName { job, step, .. }) = (&launch.view.site, &launch.claims.step);
+        let (site, StepName { job, step, .. }) = (&launch.view.site, &launch.job_credential.step);
         Self {
             version: VERSION,
             node: site.name.clone(),
@@ -85,7 +86,7 @@ impl Brief {
                 number => format!("{job}.{number}"),
             },
             uid: launch.account.uid,
-            seal: site.seal.clone(),
+            munge: site.munge.clone(),
             srun: None,
             window: None,
             appends: open_mode == 1 || (open_mode == 0 && site.appends_output),
@@ -130,12 +131,12 @@ impl Srun {
     /// Only the job's user can decode the token.
     pub async fn tell(
         &self,
-        seal: &Seal,
+        munge: &MungeConfig,
         uid: Uid,
         kind: u16,
         body: &(impl Wire + Sync),
     ) -> anyhow::Result<()> {
-        let frame = seal.frame(kind, &encode(body), uid).await?;
-        Ok(link::exchange(self.replies, &frame, PATIENCE).await.map(drop)?)
+        let frame = munge.frame(kind, &encode(body), uid).await?;
+        Ok(link::exchange(self.replies, &frame, TIMEOUT).await.map(drop)?)
     }
 }

@@ -8,11 +8,11 @@ use jiff::Timestamp;
 use super::{Live, Phase, Registry};
 use crate::job::{Enforcement, JobId, Level, Reading, Xids};
 use crate::node::Result;
-use crate::node::census::{Backlog, Census, RunningJob, Tenants};
+use crate::node::snapshot::{Backlog, RunningJob, Snapshot, Tenants};
 
 /// However often the node is looked at, NVML is asked no more often than this.
-const SHORTEST_SURVEY_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_SURVEY_PAUSE: Duration = Duration::from_secs(45);
+const MIN_SCAN_PAUSE: Duration = Duration::from_secs(1);
+const MAX_SCAN_PAUSE: Duration = Duration::from_secs(45);
 
 pub struct Observed {
     reading: Reading,
@@ -26,9 +26,13 @@ impl Registry {
             return;
         }
         let earlier = self.readings.remove(&id).map(|earlier| earlier.xids_before);
-        let xids_before = earlier.unwrap_or_else(|| self.tally.xids.clone());
+        let xids_before = earlier.unwrap_or_else(|| self.counters.xids.clone());
         for (uuid, seen) in &reading.xids {
-            self.tally.count_xids(uuid, xids_before.get(uuid).copied().unwrap_or_default(), *seen);
+            self.counters.count_xids(
+                uuid,
+                xids_before.get(uuid).copied().unwrap_or_default(),
+                *seen,
+            );
         }
         self.readings.insert(id, Observed { reading, xids_before });
     }
@@ -38,16 +42,14 @@ impl Registry {
     }
 
     fn started_jobs(&self) -> impl Iterator<Item = &Live> {
-        self.ledger.holder_ids().filter_map(|id| self.jobs.get(&id))
+        self.allocator.holder_ids().filter_map(|id| self.jobs.get(&id))
     }
 
-    pub fn census(&mut self) -> Result<Census> {
+    pub fn snapshot(&mut self) -> Result<Snapshot> {
         let (now, gpus) = (Instant::now(), self.gpus());
-        let pace = self.censused_at.replace(now).map(|then| now - then).unwrap_or_default();
+        let pace = self.snapshot_at.replace(now).map(|then| now - then).unwrap_or_default();
         if !gpus.gpus.is_empty() {
-            self.want_survey(
-                now + (pace * 3 / 4).clamp(SHORTEST_SURVEY_PAUSE, LONGEST_SURVEY_PAUSE),
-            );
+            self.want_scan(now + (pace * 3 / 4).clamp(MIN_SCAN_PAUSE, MAX_SCAN_PAUSE));
         }
         let running = |job: &Live| {
             let report = job.report_now();
@@ -59,7 +61,7 @@ impl Registry {
             })
         };
         let (least, isolation) = (self.config.minimum_level, &self.config.isolation);
-        Ok(Census {
+        Ok(Snapshot {
             status: self.status()?,
             minimum: Enforcement {
                 memory: least,
@@ -72,9 +74,9 @@ impl Registry {
             jobs: self.started_jobs().filter_map(running).collect(),
             backlogs: self.backlogs(),
             gpus,
-            survey_age: self.inventory.age(),
-            xids: self.tally.xids.clone(),
-            counters: self.tally.gather(),
+            scan_age: self.inventory.age(),
+            xids: self.counters.xids.clone(),
+            counters: self.counters.gather(),
         })
     }
 

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use crate::gpu::mig::{Mig, Room};
-use crate::gpu::{Chore, Done};
+use crate::gpu::{Done, NvmlOperation};
 use crate::job::{JobId, Spot};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct Carving {
+pub struct MigManager {
     /// Journalled before it is made, and until it is known to be gone.
     pub own: BTreeSet<Spot>,
     /// For jobs that have not started. One that is not in `own` has yet to be made.
@@ -30,30 +30,30 @@ pub struct Failure {
 
 impl Failure {
     fn after(earlier: Option<Self>, reason: String) -> Self {
-        let pause = earlier.map_or(FIRST_PAUSE, |earlier| (earlier.pause * 2).min(LONGEST_PAUSE));
+        let pause = earlier.map_or(FIRST_PAUSE, |earlier| (earlier.pause * 2).min(MAX_PAUSE));
         Self { reason, retry_at: Instant::now() + pause, pause }
     }
 }
 
-impl Carving {
-    /// Takes a chore's result, and returns the spot if it is now known not to be ours.
-    pub fn learn<'a>(&mut self, chore: &'a Chore, done: &Done) -> Option<&'a Spot> {
-        match (chore, done) {
-            (Chore::Carve(spot), Ok(())) => self.refusing.remove(&spot.gpu).and(None),
-            (Chore::Carve(spot), Err(setback)) => {
+impl MigManager {
+    /// Takes an operation's result, and returns the spot if it is now known not to be ours.
+    pub fn learn<'a>(&mut self, operation: &'a NvmlOperation, done: &Done) -> Option<&'a Spot> {
+        match (operation, done) {
+            (NvmlOperation::CreateSlice(spot), Ok(())) => self.refusing.remove(&spot.gpu).and(None),
+            (NvmlOperation::CreateSlice(spot), Err(error)) => {
                 self.reserved.remove(spot);
-                let reason = format!("a slice could not be made: {}", setback.reason);
+                let reason = format!("a slice could not be made: {}", error.reason);
                 let failure = Failure::after(self.refusing.remove(&spot.gpu), reason);
                 self.refusing.insert(spot.gpu.clone(), failure);
                 // What stands there now, if anything, is someone else's.
-                setback.left_nothing.then_some(spot)
+                error.left_nothing.then_some(spot)
             }
-            (Chore::Destroy(spot), Ok(())) => {
+            (NvmlOperation::Destroy(spot), Ok(())) => {
                 self.stuck.remove(spot);
                 Some(spot)
             }
-            (Chore::Destroy(spot), Err(setback)) => {
-                let reason = format!("it could not be destroyed: {}", setback.reason);
+            (NvmlOperation::Destroy(spot), Err(error)) => {
+                let reason = format!("it could not be destroyed: {}", error.reason);
                 let failure = Failure::after(self.stuck.remove(spot), reason);
                 self.stuck.insert(spot.clone(), failure);
                 None
@@ -62,7 +62,7 @@ impl Carving {
         }
     }
 
-    /// Why nothing is carved on this card for the moment.
+    /// Why nothing is created on this card for the moment.
     pub fn refusal(&self, gpu: &str) -> Option<&str> {
         let failure = self.refusing.get(gpu).filter(|failure| Instant::now() < failure.retry_at);
         failure.map(|failure| &*failure.reason)

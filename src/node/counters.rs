@@ -24,7 +24,7 @@ const ENDINGS: [State; 7] = [
     State::Preempted,
 ];
 
-pub struct Tally {
+pub struct Counters {
     registry: Registry,
     endings: IntCounterVec,
     watchdog_kills: IntCounterVec,
@@ -36,11 +36,11 @@ pub struct Tally {
     pub xids: BTreeMap<String, Xids>,
 }
 
-impl Tally {
+impl Counters {
     pub fn new() -> prometheus::Result<Self> {
         let histogram =
             |name, help, buckets: &[f64]| HistogramOpts::new(name, help).buckets(buckets.to_vec());
-        let tally = Self {
+        let counters = Self {
             registry: Registry::new_custom(Some("jobfence".to_owned()), None)?,
             endings: IntCounterVec::new(
                 Opts::new("jobs_ended_total", "Attempts that have ended."),
@@ -73,23 +73,23 @@ impl Tally {
             )?,
             xids: BTreeMap::new(),
         };
-        tally.registry.register(Box::new(tally.endings.clone()))?;
-        tally.registry.register(Box::new(tally.watchdog_kills.clone()))?;
-        tally.registry.register(Box::new(tally.repairs.clone()))?;
-        tally.registry.register(Box::new(tally.wait.clone()))?;
-        tally.registry.register(Box::new(tally.launch.clone()))?;
-        tally.registry.register(Box::new(tally.hooks.clone()))?;
+        counters.registry.register(Box::new(counters.endings.clone()))?;
+        counters.registry.register(Box::new(counters.watchdog_kills.clone()))?;
+        counters.registry.register(Box::new(counters.repairs.clone()))?;
+        counters.registry.register(Box::new(counters.wait.clone()))?;
+        counters.registry.register(Box::new(counters.launch.clone()))?;
+        counters.registry.register(Box::new(counters.hooks.clone()))?;
         // A counter that first appears at 1 shows no increase.
         for state in ENDINGS {
-            tally.endings.with_label_values(&[state.to_string()]);
+            counters.endings.with_label_values(&[state.to_string()]);
         }
         for resource in ["memory", "pids", "gpu"] {
-            tally.watchdog_kills.with_label_values(&[resource]);
+            counters.watchdog_kills.with_label_values(&[resource]);
         }
         for hook in ["prolog", "epilog", "health_check", "notify"] {
-            tally.hooks.with_label_values(&[hook]);
+            counters.hooks.with_label_values(&[hook]);
         }
-        Ok(tally)
+        Ok(counters)
     }
 
     pub fn gather(&self) -> Vec<MetricFamily> {

@@ -15,7 +15,7 @@ use crate::sys::{self, Exit, Reaped};
 
 const BYTES_KEPT: usize = 16 * 1024;
 
-pub struct Errand {
+pub struct HelperProcess {
     pub pid: Pid,
     pub exit: Option<Exit>,
     /// Its stdout and stderr, until they close.
@@ -24,7 +24,7 @@ pub struct Errand {
     output: Vec<u8>,
 }
 
-impl Errand {
+impl HelperProcess {
     /// A launch that fails in the child says why in its output.
     pub fn launch(launch: Launch, input: &str) -> io::Result<Self> {
         let stdin = sys::memory_file(input.as_bytes())?;
@@ -108,7 +108,7 @@ impl Errand {
     }
 
     /// How it ended, and its last line, to follow its name in a sentence.
-    pub fn epitaph(&self) -> String {
+    pub fn exit_summary(&self) -> String {
         let ending =
             self.exit.map_or_else(|| "gave no answer in time".to_owned(), |exit| exit.to_string());
         match self.output().lines().map(str::trim).rfind(|line| !line.is_empty()) {

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use super::culprit::Deed;
-use super::drill_job::{Drill, DrillJob, Result, Stage, Stop, ending, judge};
+use super::check_job::{Check, CheckJob, Result, Stage, Stop, ending, judge};
+use super::probe::ProbeAction;
 use crate::gpu::mps::{LIMIT_VARIABLE, PIPE_VARIABLE};
 use crate::job::{Bytes, Cause, SHARE_OVERHEAD, State};
 
@@ -14,9 +14,9 @@ const OFFENDER: &str = "--gres=mps:10";
 const NEIGHBOUR: &str = "--gres=mps:90";
 const A_LITTLE: Bytes = Bytes::mib(128);
 /// Many times what the watchdog needs.
-const OVERRUN_PATIENCE: Duration = Duration::from_secs(10);
+const OVERRUN_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) const DRILLS: &[Drill] = &[
+pub(super) const CHECKS: &[Check] = &[
     // First, since shares are of no use on a driver that serves one user's MPS server at a time.
     ("two users share a GPU", two_users),
     ("a job without GPUs looks for one", |stage| count_gpus(stage, &[], 0)),
@@ -35,19 +35,19 @@ fn count_gpus(stage: &Stage, options: &[&str], granted: u32) -> Result<String> {
     if granted == 0 {
         // Seeing none would prove nothing on a node where CUDA sees none anyway.
         let mut control = stage.start(&[OFFENDER], &[])?;
-        if control.ask::<u32>(&Deed::CountGpus)? == 0 {
+        if control.ask::<u32>(&ProbeAction::CountGpus)? == 0 {
             return Err(Stop::NotTried("CUDA sees no GPU even in a job that has one".to_owned()));
         }
     }
     let mut job = stage.start(options, &["-u", "CUDA_VISIBLE_DEVICES", "-u", PIPE_VARIABLE])?;
-    let seen: u32 = job.ask(&Deed::CountGpus)?;
+    let seen: u32 = job.ask(&ProbeAction::CountGpus)?;
     let level = job.finish()?.enforcement.devices;
     let evidence = format!("with CUDA_VISIBLE_DEVICES unset it saw {seen} (devices: {level})");
     judge(seen == granted, evidence)
 }
 
-fn take_a_little(job: &mut DrillJob) -> Result<()> {
-    let got: Bytes = job.ask(&Deed::TakeGpuMemory(A_LITTLE))?;
+fn take_a_little(job: &mut CheckJob) -> Result<()> {
+    let got: Bytes = job.ask(&ProbeAction::TakeGpuMemory(A_LITTLE))?;
     if got < A_LITTLE {
         return Err(Stop::Failed(format!("a job within its limit was refused {A_LITTLE}")));
     }
@@ -59,7 +59,7 @@ fn on_one_card(
     stage: &Stage,
     options: &[&str],
     variables: &[&str],
-) -> Result<(DrillJob, DrillJob)> {
+) -> Result<(CheckJob, CheckJob)> {
     let mut neighbour = stage.start(&[NEIGHBOUR], &[])?;
     take_a_little(&mut neighbour)?;
     let mut offender = stage.start(&[&[OFFENDER], options].concat(), variables)?;
@@ -69,9 +69,9 @@ fn on_one_card(
     Ok((neighbour, offender))
 }
 
-fn see_off(mut job: DrillJob) -> Result<()> {
+fn see_off(mut job: CheckJob) -> Result<()> {
     take_a_little(&mut job)?;
-    job.ask::<()>(&Deed::CheckGpuMemory)?;
+    job.ask::<()>(&ProbeAction::CheckGpuMemory)?;
     job.see_off().map(drop)
 }
 
@@ -106,29 +106,29 @@ fn slice_overrun(stage: &Stage) -> Result<String> {
 }
 
 /// The offender asks for half as much again as it may have.
-fn take_too_much(neighbour: DrillJob, mut offender: DrillJob, processes: u64) -> Result<String> {
+fn take_too_much(neighbour: CheckJob, mut offender: CheckJob, processes: u64) -> Result<String> {
     let limit = offender.variable("JOBFENCE_GPU_MEMORY_BYTES")?.parse().map(Bytes);
     let limit =
         limit.map_err(|_| Stop::NotTried("this node gives a share a whole card".to_owned()))?;
     let (each, mut got) = (Bytes(limit.0 * 3 / 2 / processes), Bytes(0));
     let mut lives = true;
     for process in 0..processes {
-        let take = Deed::TakeGpuMemory(each);
+        let take = ProbeAction::TakeGpuMemory(each);
         match offender.try_to::<Bytes>(&if process == 0 {
             take
         } else {
-            Deed::InChild(take.into())
+            ProbeAction::InChild(take.into())
         }) {
             Ok(Some(more)) => got.0 += more.0,
             // The kill may reach a child first, and its parent then complains.
-            Ok(None) | Err(Stop::Failed(_)) if offender.ends_within(OVERRUN_PATIENCE)? => {
+            Ok(None) | Err(Stop::Failed(_)) if offender.ends_within(OVERRUN_TIMEOUT)? => {
                 lives = false
             }
             other => other.map(drop)?,
         }
     }
     let is_over = got.0 > limit.0 + SHARE_OVERHEAD.0;
-    if lives && is_over && !offender.ends_within(OVERRUN_PATIENCE)? {
+    if lives && is_over && !offender.ends_within(OVERRUN_TIMEOUT)? {
         return Err(Stop::Failed(format!("it held {got} under a limit of {limit}, and ran on")));
     }
     let report = offender.finish()?;

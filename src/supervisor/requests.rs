@@ -13,21 +13,21 @@ use nix::unistd::Pid;
 use super::life::Job;
 use super::protocol::VERSION;
 use super::step::Step;
-use super::verdict::Trouble;
-use super::{Envelope, Order, Reply};
+use super::verdict::Failure;
+use super::{Envelope, Reply, SupervisorRequest};
 use crate::fence::Scope;
 use crate::job::{Report, Signal, State, Steps};
 use crate::launch::Channel;
 use crate::sys;
 
 /// A daemon that stalls in the middle of an order may hold up the job's clock this long.
-const DAEMON_PATIENCE: Duration = Duration::from_secs(1);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(1);
 const ON_REQUEST: &str = "sent on request";
-const FREEZE_PATIENCE: Duration = Duration::from_secs(3);
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Job {
     /// Fails only if the fence does. A bad or refused order harms no job.
-    pub(super) fn take_order(&mut self) -> anyhow::Result<()> {
+    pub(super) fn take_request(&mut self) -> anyhow::Result<()> {
         let Some(Ok((stream, _))) = self.link.listener.as_ref().map(|listener| listener.accept())
         else {
             return Ok(());
@@ -35,7 +35,10 @@ impl Job {
         let Ok((mut daemon, descriptor)) = greet(&stream) else { return Ok(()) };
         let mut measured = None;
         let done = match daemon.receive() {
-            Ok(Envelope { version: VERSION, order: Order::Watch { readings, is_current } }) => {
+            Ok(Envelope {
+                version: VERSION,
+                request: SupervisorRequest::Watch { readings, is_current },
+            }) => {
                 self.readings.begin(readings);
                 stream.set_nonblocking(true)?;
                 if self.report.requested.assigned {
@@ -48,18 +51,21 @@ impl Job {
                 }
                 return Ok(());
             }
-            Ok(Envelope { version: VERSION, order: Order::Cancel { reason, by } }) => {
-                (self.report.requeue, self.report.comeback) = (Some(false), None);
+            Ok(Envelope {
+                version: VERSION,
+                request: SupervisorRequest::Cancel { reason, by },
+            }) => {
+                (self.report.requeue, self.report.requeue_mode) = (Some(false), None);
                 self.report.cancelled_by = self.report.cancelled_by.or(by);
-                self.terminate(&Trouble::Cancel(reason.clone()), &reason)?;
+                self.terminate(&Failure::Cancel(reason.clone()), &reason)?;
                 self.publish();
                 Ok(())
             }
-            Ok(Envelope { version: VERSION, order: Order::Fail { reason } }) => {
-                self.terminate(&Trouble::Fault(reason.clone()), &reason)?;
+            Ok(Envelope { version: VERSION, request: SupervisorRequest::Fail { reason } }) => {
+                self.terminate(&Failure::Fault(reason.clone()), &reason)?;
                 Ok(())
             }
-            Ok(Envelope { version: VERSION, order: Order::SetCpus { cpus } }) => {
+            Ok(Envelope { version: VERSION, request: SupervisorRequest::SetCpus { cpus } }) => {
                 self.report
                     .allocation
                     .iter_mut()
@@ -69,15 +75,15 @@ impl Job {
             }
             Ok(Envelope {
                 version: VERSION,
-                order: Order::End { cause, reason, with_grace, notices },
+                request: SupervisorRequest::End { cause, reason, with_grace, notices },
             }) => {
                 self.end_assigned(cause, reason, with_grace, notices)?;
                 Ok(())
             }
-            Ok(Envelope { version: VERSION, order: Order::Measure { step } }) => {
+            Ok(Envelope { version: VERSION, request: SupervisorRequest::Measure { step } }) => {
                 self.measure_set(step).map(|tasks| measured = Some((step, tasks)))
             }
-            Ok(Envelope { version: VERSION, order }) => self.obey_once(order, descriptor),
+            Ok(Envelope { version: VERSION, request }) => self.obey_once(request, descriptor),
             Ok(Envelope { version, .. }) => {
                 Err(anyhow::anyhow!("its supervisor speaks version {VERSION}, not {version}"))
             }
@@ -112,67 +118,79 @@ impl Job {
         Ok(())
     }
 
-    fn obey_once(&mut self, order: Order, descriptor: Option<OwnedFd>) -> anyhow::Result<()> {
-        let key = order.key().cloned();
+    fn obey_once(
+        &mut self,
+        request: SupervisorRequest,
+        descriptor: Option<OwnedFd>,
+    ) -> anyhow::Result<()> {
+        let key = request.key().cloned();
         if key.as_ref().is_some_and(|key| self.report.has_applied(key)) {
             return Ok(());
         }
-        self.obey(order, descriptor).map(|()| self.report.mark_applied(key))
+        self.obey(request, descriptor).map(|()| self.report.mark_applied(key))
     }
 
-    fn obey(&mut self, order: Order, descriptor: Option<OwnedFd>) -> anyhow::Result<()> {
-        match order {
-            Order::Watch { .. }
-            | Order::Report
-            | Order::Cancel { .. }
-            | Order::Fail { .. }
-            | Order::End { .. }
-            | Order::Measure { .. }
-            | Order::SetCpus { .. } => Ok(()),
-            Order::StartTasks { set, keep } => self.queue_set(set, keep),
-            Order::SignalTasks { step, signal, reach } => self.signal_set(step, signal, reach),
-            Order::EndTasks { step, cause, reason, notice, with_grace } => {
-                self.end_set(step, &Trouble::Ordered(cause, reason), notice, with_grace)
+    fn obey(
+        &mut self,
+        request: SupervisorRequest,
+        descriptor: Option<OwnedFd>,
+    ) -> anyhow::Result<()> {
+        match request {
+            SupervisorRequest::Watch { .. }
+            | SupervisorRequest::Report
+            | SupervisorRequest::Cancel { .. }
+            | SupervisorRequest::Fail { .. }
+            | SupervisorRequest::End { .. }
+            | SupervisorRequest::Measure { .. }
+            | SupervisorRequest::SetCpus { .. } => Ok(()),
+            SupervisorRequest::StartTasks { set, keep } => self.queue_set(set, keep),
+            SupervisorRequest::SignalTasks { step, signal, reach } => {
+                self.signal_set(step, signal, reach)
             }
-            Order::Tell { step, text } => {
+            SupervisorRequest::EndTasks { step, cause, reason, notice, with_grace } => {
+                self.end_set(step, &Failure::Ordered(cause, reason), notice, with_grace)
+            }
+            SupervisorRequest::Tell { step, text } => {
                 self.tell_set(step, text);
                 Ok(())
             }
-            Order::Adopt { pid } => {
+            SupervisorRequest::Adopt { pid } => {
                 self.check_is_open()?;
                 self.fence.adopt(Pid::from_raw(pid))
             }
-            Order::Signal { signal, all, .. } => {
+            SupervisorRequest::Signal { signal, all, .. } => {
                 ensure!(!self.main.is_starting(), "it is still starting");
                 if all {
                     return self.signal_all(Scope::Job, signal);
                 }
                 self.signal_tasks(|_| true, signal, ON_REQUEST)
             }
-            Order::SignalSteps { steps, signal, all, .. } => self.signal_steps(steps, signal, all),
-            Order::Requeue { comeback, reason, .. } => {
+            SupervisorRequest::SignalSteps { steps, signal, all, .. } => {
+                self.signal_steps(steps, signal, all)
+            }
+            SupervisorRequest::Requeue { requeue_mode, reason, .. } => {
                 ensure!(
                     self.report.requeue != Some(false),
                     "it may not run again: it is in the foreground, was cancelled, or has --no-requeue"
                 );
-                self.report.comeback = Some(comeback);
-                self.terminate(&Trouble::Cancel(reason.clone()), &reason)?;
+                self.report.requeue_mode = Some(requeue_mode);
+                self.terminate(&Failure::Cancel(reason.clone()), &reason)?;
                 self.publish();
                 Ok(())
             }
-            Order::Relabel { name, comment } => {
+            SupervisorRequest::Relabel { name, comment } => {
                 let Report { name: own_name, queue, .. } = &mut self.report;
                 name.into_iter().for_each(|name| *own_name = name);
                 queue.comment = comment.or(queue.comment.take()).filter(|text| !text.is_empty());
                 self.publish();
                 Ok(())
             }
-            Order::Suspend { by_admin } => {
+            SupervisorRequest::Suspend { by_admin } => {
                 self.suspend()?;
                 self.suspended_by_admin |= by_admin;
                 Ok(())
             }
-            Order::Resume { by_admin } => {
+            SupervisorRequest::Resume { by_admin } => {
                 ensure!(
                     by_admin || !self.suspended_by_admin,
                     "root suspended it, so only root may resume it"
@@ -185,7 +203,7 @@ impl Job {
                 self.enter(State::Running, "the job is running");
                 Ok(())
             }
-            Order::SetTimeLimit { limit, may_raise } => {
+            SupervisorRequest::SetTimeLimit { limit, may_raise } => {
                 ensure!(!self.is_ending(), "it is ending");
                 let raises = limit.is_longer_than(self.time_limit());
                 ensure!(
@@ -198,11 +216,11 @@ impl Job {
                 self.publish();
                 Ok(())
             }
-            Order::StartStep { spec, terminal } => {
+            SupervisorRequest::StartStep { spec, terminal } => {
                 let client = Channel::untrusted(
                     descriptor.context("the order came without a client")?.into(),
                 )?;
-                self.take_wish(spec, terminal, client);
+                self.queue_step(spec, terminal, client);
                 Ok(())
             }
         }
@@ -240,7 +258,7 @@ impl Job {
         );
         let asked_at = Instant::now();
         self.fence.set_frozen(true)?;
-        if !self.fence.wait_until_frozen(FREEZE_PATIENCE)? {
+        if !self.fence.wait_until_frozen(FREEZE_TIMEOUT)? {
             self.settle_freezer()?;
             bail!("a process is in uninterruptible I/O and does not freeze; the job runs on");
         }
@@ -251,8 +269,8 @@ impl Job {
 }
 
 fn greet(stream: &UnixStream) -> io::Result<(Channel, Option<OwnedFd>)> {
-    stream.set_read_timeout(Some(DAEMON_PATIENCE))?;
-    stream.set_write_timeout(Some(DAEMON_PATIENCE))?;
+    stream.set_read_timeout(Some(DAEMON_TIMEOUT))?;
+    stream.set_write_timeout(Some(DAEMON_TIMEOUT))?;
     let descriptor = sys::receive_with_descriptors(stream.as_fd())?.pop();
     Ok((Channel::new(stream.try_clone()?), descriptor))
 }

@@ -7,14 +7,14 @@ use super::step::{Part, Step};
 use crate::job::{Bytes, CpuSet, Ranks, StepId, StepSpec};
 use crate::launch::{Channel, Command, Redirects, Terminal, ToClient};
 
-const MOST_STEPS_AT_ONCE: usize = 64;
+const MAX_CONCURRENT_STEPS: usize = 64;
 /// A script may start an `srun` for each of many inputs at once, and let them wait.
-const MOST_SRUNS_AT_ONCE: usize = 512;
-const MOST_WAITING: usize = 4096;
+const MAX_CONCURRENT_SRUNS: usize = 512;
+const MAX_WAITING: usize = 4096;
 /// We keep them outside the job's limit.
-const MOST_WEIGHT: Bytes = Bytes::mib(128);
+const MAX_WEIGHT: Bytes = Bytes::mib(128);
 
-pub struct Wish {
+pub struct PendingStep {
     spec: StepSpec,
     terminal: Option<Terminal>,
     client: Channel,
@@ -30,27 +30,27 @@ impl Job {
     }
 
     /// The client is told of any refusal.
-    pub fn take_wish(&mut self, spec: StepSpec, terminal: Option<Terminal>, client: Channel) {
+    pub fn queue_step(&mut self, spec: StepSpec, terminal: Option<Terminal>, client: Channel) {
         let weight = serde_json::to_vec(&spec).map_or(0, |text| text.len());
-        let wish = Wish { spec, terminal, client, weight };
-        match self.check_wish(&wish) {
-            Ok(()) => self.wishes.push(wish),
+        let pending = PendingStep { spec, terminal, client, weight };
+        match self.check_step(&pending) {
+            Ok(()) => self.pending_steps.push(pending),
             Err(reason) => {
-                wish.client.offer(&ToClient::Refused { reason: reason.to_string() });
+                pending.client.offer(&ToClient::Refused { reason: reason.to_string() });
             }
         }
-        self.grant_wishes();
+        self.start_pending_steps();
     }
 
     fn further_steps(&self) -> usize {
         self.others.iter().filter(|step| step.role.is_none()).count()
     }
 
-    fn check_wish(&self, wish: &Wish) -> anyhow::Result<()> {
+    fn check_step(&self, pending: &PendingStep) -> anyhow::Result<()> {
         self.check_is_open()?;
-        ensure!(self.is_furnished, "the job has not started a step on this node");
-        let Some(ranks) = &wish.spec.ranks else {
-            let most = MOST_STEPS_AT_ONCE;
+        ensure!(self.is_set_up, "the job has not started a step on this node");
+        let Some(ranks) = &pending.spec.ranks else {
+            let most = MAX_CONCURRENT_STEPS;
             ensure!(self.further_steps() < most, "the job already has {most} further steps");
             return Ok(());
         };
@@ -63,10 +63,11 @@ impl Job {
         }
         let asked = ranks.gpus.unwrap_or_default();
         ensure!(asked as usize <= gpus, "the step asks for {asked} GPUs, and the job has {gpus}");
-        let weight: usize = self.wishes.iter().chain([wish]).map(|wish| wish.weight).sum();
+        let weight: usize =
+            self.pending_steps.iter().chain([pending]).map(|pending| pending.weight).sum();
         ensure!(
-            self.wishes.len() < MOST_WAITING && weight as u64 <= MOST_WEIGHT.0,
-            "a job may have {MOST_WAITING} steps waiting, with {MOST_WEIGHT} of environments"
+            self.pending_steps.len() < MAX_WAITING && weight as u64 <= MAX_WEIGHT.0,
+            "a job may have {MAX_WAITING} steps waiting, with {MAX_WEIGHT} of environments"
         );
         Ok(())
     }
@@ -102,28 +103,28 @@ impl Job {
                 self.own_gpus().into_iter().filter(is_free).take(count).cloned().collect();
             part.gpus = Some((free.len() == count).then_some(free)?);
         }
-        Some(part).filter(|_| self.further_steps() < MOST_SRUNS_AT_ONCE)
+        Some(part).filter(|_| self.further_steps() < MAX_CONCURRENT_SRUNS)
     }
 
     /// Starts those that have room, in the order in which they came.
-    pub fn grant_wishes(&mut self) {
+    pub fn start_pending_steps(&mut self) {
         if self.check_is_open().is_err() {
             return;
         }
-        for wish in std::mem::take(&mut self.wishes) {
-            match wish
+        for pending in std::mem::take(&mut self.pending_steps) {
+            match pending
                 .spec
                 .ranks
                 .as_ref()
                 .map_or(Some(Part::default()), |ranks| self.find_part(ranks))
             {
-                Some(part) => self.add_step(wish, part),
-                None => self.wishes.push(wish),
+                Some(part) => self.add_step(pending, part),
+                None => self.pending_steps.push(pending),
             }
         }
     }
 
-    fn add_step(&mut self, Wish { spec, terminal, client, .. }: Wish, part: Part) {
+    fn add_step(&mut self, PendingStep { spec, terminal, client, .. }: PendingStep, part: Part) {
         let id = self.next_step;
         self.next_step = StepId(id.0.saturating_add(1));
         let mut step = Step::unstarted(id, spec.display_name(), Some(client));

@@ -9,7 +9,7 @@ use crate::node::{self, Caller};
 const ROOT_GROUP: u32 = 0;
 
 /// Never holds root, or whoever else runs the daemon.
-pub struct Mandate {
+pub struct AllowedUsers {
     pub client: String,
     users: Vec<User>,
 }
@@ -20,21 +20,21 @@ struct User {
     caller: Caller,
 }
 
-impl Mandate {
+impl AllowedUsers {
     /// All or nothing: with a user left out, the client would miss events and never know.
     pub async fn look_up(client: &TlsClient) -> Result<Self, ApiError> {
-        let mut mandate = Self { client: client.name.clone(), users: Vec::new() };
+        let mut allowed_users = Self { client: client.name.clone(), users: Vec::new() };
         for user in &client.users {
-            mandate.add(user, node::find_account(&Who::Name(user.clone())).await?)?;
+            allowed_users.add(user, node::find_account(&Who::Name(user.clone())).await?)?;
         }
-        Ok(mandate)
+        Ok(allowed_users)
     }
 
     fn add(&mut self, user: &str, entry: Option<Account>) -> Result<(), ApiError> {
         let unfit = |code, why| {
             let client = &self.client;
-            let mend = "remove that user from api.tls.clients";
-            ApiError::new(code, format!("client {client} is to act for {user:?}, {why}; {mend}"))
+            let fix = "remove that user from api.tls.clients";
+            ApiError::new(code, format!("client {client} is to act for {user:?}, {why}; {fix}"))
         };
         let Some(account) = entry else {
             return Err(unfit(ErrorCode::Unavailable, "whom the name service does not know"));

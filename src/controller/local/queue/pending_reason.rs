@@ -4,9 +4,9 @@ use jiff::Timestamp;
 
 use super::history::Prospect;
 use super::need::{Claim, Holder, Pool, Resource};
-use super::pass::{Gate, Pass, Snag};
+use super::pass::{Gate, Pass, StartBlocker};
 use super::{Job, Queue};
-use crate::job::{Dependency, Report, Standing, State};
+use crate::job::{Dependency, PendingReason, Report, State};
 use crate::node::Stage;
 
 impl Claim {
@@ -48,7 +48,7 @@ impl Claim {
 
 impl Queue {
     /// `None` for a job that has ended.
-    pub fn standing(&self, report: &Report, now: Timestamp) -> Option<Standing> {
+    pub fn pending_reason(&self, report: &Report, now: Timestamp) -> Option<PendingReason> {
         let job = self.jobs.get(&report.id).filter(|_| !report.verdict.state.has_ended())?;
         let pass =
             if self.pass.has_reached(Some(&job.rank)) { &self.pass } else { &self.last_pass };
@@ -65,7 +65,7 @@ impl Queue {
         };
         let head =
             pass.head.as_ref().filter(|head| head.id == report.id && report.started_at.is_none());
-        Some(Standing {
+        Some(PendingReason {
             priority: job.rank.priority.0,
             code: code.to_owned(),
             reason,
@@ -83,7 +83,7 @@ impl Queue {
         are: fn(Prospect) -> bool,
     ) -> Option<Dependency> {
         let (all, needs_one) =
-            job.ticket.dependency.as_ref().map(|all| (all.terms.len(), all.needs_one))?;
+            job.attributes.dependency.as_ref().map(|all| (all.terms.len(), all.needs_one))?;
         let terms: Vec<_> =
             self.prospects(job, now).filter(|it| are(it.1)).map(|it| it.0).collect();
         let counts = if needs_one { terms.len() == all } else { !terms.is_empty() };
@@ -127,7 +127,7 @@ impl Queue {
     }
 
     fn explain_turn(job: &Job, pass: &Pass) -> (&'static str, String) {
-        let is_lasting = |snag| matches!(snag, Snag::Withheld | Snag::Closed);
+        let is_lasting = |snag| matches!(snag, StartBlocker::Withheld | StartBlocker::Closed);
         let shared =
             pass.refusal(job).map(|(.., refusal)| refusal).filter(|it| is_lasting(it.snag));
         match (pass.own_refusal(job.id()).or(shared), &pass.head) {

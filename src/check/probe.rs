@@ -14,17 +14,17 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use serde_json::to_value;
 
-use super::misdeeds;
+use super::probe_actions;
 use crate::job::Bytes;
 use crate::launch::Channel;
 use crate::sys::{self, Cuda, CudaError, DeviceMemory};
 
-pub const CULPRIT_ROLE: &str = "misbehave";
+pub const PROBE_ROLE: &str = "misbehave";
 const CHUNK: Bytes = Bytes::mib(64);
 const FILL: u8 = 0x5a;
 
 #[derive(Serialize, Deserialize)]
-pub enum Deed {
+pub enum ProbeAction {
     /// Answered with a variable's value.
     Read(String),
     /// Answered with the CPUs on which it may run.
@@ -53,7 +53,7 @@ pub enum Deed {
     /// Fails unless all that it took still reads as it was written.
     CheckGpuMemory,
     /// Has a further process do this, and stay.
-    InChild(Box<Deed>),
+    InChild(Box<ProbeAction>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub enum Answer {
 }
 
 #[derive(Default)]
-struct Culprit {
+struct Probe {
     cuda: Option<Cuda>,
     held: Vec<DeviceMemory>,
     memory: Vec<Vec<u8>>,
@@ -75,59 +75,59 @@ struct Culprit {
 }
 
 /// Like a real program, it fails in the end if it was refused anything.
-pub fn misbehave() -> anyhow::Result<u8> {
-    let (mut culprit, began) = (Culprit::default(), Instant::now());
+pub fn run_probe() -> anyhow::Result<u8> {
+    let (mut probe, began) = (Probe::default(), Instant::now());
     for line in io::stdin().lines() {
-        let deed = serde_json::from_str(&line?)?;
-        if let Deed::Exit(code) = deed {
+        let action = serde_json::from_str(&line?)?;
+        if let ProbeAction::Exit(code) = action {
             return Ok(code);
         }
         let answer =
-            culprit.commit(deed, began).unwrap_or_else(|error| match error.downcast_ref() {
+            probe.commit(action, began).unwrap_or_else(|error| match error.downcast_ref() {
                 Some(CudaError::Missing(_)) => Answer::Unable(error.to_string()),
                 _ => Answer::Failed(format!("{error:#}")),
             });
         io::stdout().write_all(&Channel::encode(&answer)?)?;
     }
-    for mut child in culprit.children {
-        culprit.was_refused |= !child.wait()?.success();
+    for mut child in probe.children {
+        probe.was_refused |= !child.wait()?.success();
     }
-    Ok(culprit.was_refused.into())
+    Ok(probe.was_refused.into())
 }
 
-impl Culprit {
-    fn commit(&mut self, deed: Deed, began: Instant) -> anyhow::Result<Answer> {
-        Ok(Answer::Done(match deed {
-            Deed::Read(name) => std::env::var(name).unwrap_or_default().into(),
-            Deed::ListCpus => to_value(sys::affinity(Pid::this())?)?,
-            Deed::TakeMemory(size) => {
-                misdeeds::touch(size).map(|memory| self.memory.push(memory))?.into()
+impl Probe {
+    fn commit(&mut self, action: ProbeAction, began: Instant) -> anyhow::Result<Answer> {
+        Ok(Answer::Done(match action {
+            ProbeAction::Read(name) => std::env::var(name).unwrap_or_default().into(),
+            ProbeAction::ListCpus => to_value(sys::affinity(Pid::this())?)?,
+            ProbeAction::TakeMemory(size) => {
+                probe_actions::touch(size).map(|memory| self.memory.push(memory))?.into()
             }
-            Deed::Spike(size, time) => {
-                misdeeds::touch(size).map(|_memory| std::thread::sleep(time))?.into()
+            ProbeAction::Spike(size, time) => {
+                probe_actions::touch(size).map(|_memory| std::thread::sleep(time))?.into()
             }
-            Deed::Fork(tries) => misdeeds::fork(tries).into(),
-            Deed::Spin(threads, time) => misdeeds::spin(threads, time)?.into(),
-            Deed::Daemonize => misdeeds::daemonize()?.into(),
-            Deed::Fill(path, most) => to_value(misdeeds::fill(&path, most)?)?,
-            Deed::Open(path) => {
+            ProbeAction::Fork(tries) => probe_actions::fork(tries).into(),
+            ProbeAction::Spin(threads, time) => probe_actions::spin(threads, time)?.into(),
+            ProbeAction::Daemonize => probe_actions::daemonize()?.into(),
+            ProbeAction::Fill(path, most) => to_value(probe_actions::fill(&path, most)?)?,
+            ProbeAction::Open(path) => {
                 File::open(path).err().and_then(|error| error.raw_os_error()).into()
             }
-            Deed::Connect(path) => UnixStream::connect(path).is_ok().into(),
-            Deed::MakeSharedMemory(key) => sys::make_shared_memory(key, 1 << 20)?.into(),
-            Deed::AwaitTerm => {
+            ProbeAction::Connect(path) => UnixStream::connect(path).is_ok().into(),
+            ProbeAction::MakeSharedMemory(key) => sys::make_shared_memory(key, 1 << 20)?.into(),
+            ProbeAction::AwaitTerm => {
                 let term = SigSet::from(Signal::SIGTERM);
                 term.thread_block().and_then(|()| term.wait())?;
                 to_value(began.elapsed())?
             }
-            Deed::Rename(name) => nix::sys::prctl::set_name(&CString::new(name)?)?.into(),
-            Deed::KillNamed(name) => to_value(misdeeds::kill_named(&name)?)?,
-            Deed::Exit(_) => ().into(),
-            Deed::CountGpus => match Cuda::load() {
+            ProbeAction::Rename(name) => nix::sys::prctl::set_name(&CString::new(name)?)?.into(),
+            ProbeAction::KillNamed(name) => to_value(probe_actions::kill_named(&name)?)?,
+            ProbeAction::Exit(_) => ().into(),
+            ProbeAction::CountGpus => match Cuda::load() {
                 Err(error) if error.is_no_device() => 0.into(),
                 cuda => cuda?.device_count()?.into(),
             },
-            Deed::TakeGpuMemory(wanted) => {
+            ProbeAction::TakeGpuMemory(wanted) => {
                 let before = self.held.len();
                 match self.take(wanted) {
                     Err(error) if error.is_out_of_memory() => self.was_refused = true,
@@ -135,14 +135,14 @@ impl Culprit {
                 }
                 to_value(Bytes(CHUNK.0 * (self.held.len() - before) as u64))?
             }
-            Deed::CheckGpuMemory => {
+            ProbeAction::CheckGpuMemory => {
                 let cuda = self.cuda.as_ref().context("it holds nothing")?;
                 for memory in &self.held {
                     ensure!(cuda.first_byte(memory)? == FILL, "its GPU memory was overwritten");
                 }
                 ().into()
             }
-            Deed::InChild(deed) => return self.delegate(&deed),
+            ProbeAction::InChild(action) => return self.delegate(&action),
         }))
     }
 
@@ -159,15 +159,15 @@ impl Culprit {
         Ok(())
     }
 
-    fn delegate(&mut self, deed: &Deed) -> anyhow::Result<Answer> {
+    fn delegate(&mut self, action: &ProbeAction) -> anyhow::Result<Answer> {
         let mut child = Command::new("/proc/self/exe")
-            .arg(CULPRIT_ROLE)
+            .arg(PROBE_ROLE)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
         let (input, output) =
             child.stdin.as_mut().zip(child.stdout.as_mut()).context("no pipes")?;
-        input.write_all(&Channel::encode(deed)?)?;
+        input.write_all(&Channel::encode(action)?)?;
         let line = BufReader::new(output).lines().next().context("its child died")??;
         self.children.push(child);
         Ok(serde_json::from_str(&line)?)

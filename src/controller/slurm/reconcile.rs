@@ -8,25 +8,25 @@ use jiff::Timestamp;
 use tokio::sync::broadcast::error::RecvError;
 
 use super::agent::Agent;
-use super::progress::{LONGEST_RETRY, Next, Progress};
-use super::records::{Ending, Entry, Record, Run, Slot, lock, order_memo};
+use super::progress::{MAX_RETRY, Next, Progress};
+use super::records::{Ending, Entry, Record, Run, Slot, lock, task_set_entry};
 use super::wire::numbers::{code, kind, step};
 use super::wire::{Cancel, EpilogComplete, PrologComplete, Requeue, StepComplete, StepName};
 use crate::job::{Cause, JobId, Report, State, Verdict};
 use crate::node;
 
-const SHORTEST_RETRY: Duration = Duration::from_millis(250);
+const MIN_RETRY: Duration = Duration::from_millis(250);
 /// By now the controller would have ended a job that it knows to be over.
 const OVERDUE: Duration = Duration::from_secs(9);
 /// The same, for one that registrations leave out, which takes it 20 s or more to notice.
 const LOSS_OVERDUE: Duration = Duration::from_secs(120);
 
 impl Agent {
-    pub async fn tend_jobs(self: &Arc<Self>) -> anyhow::Result<()> {
+    pub async fn reconcile_jobs(self: &Arc<Self>) -> anyhow::Result<()> {
         let mut news = self.node.news();
         loop {
-            for slot in self.jobs.take_untended() {
-                tokio::spawn(self.clone().tend(slot));
+            for slot in self.jobs.take_unwatched() {
+                tokio::spawn(self.clone().poll(slot));
             }
             let concerned = tokio::select! {
                 () = self.jobs.grew.notified() => Vec::new(),
@@ -40,9 +40,9 @@ impl Agent {
         }
     }
 
-    async fn tend(self: Arc<Self>, slot: Arc<Slot>) {
+    async fn poll(self: Arc<Self>, slot: Arc<Slot>) {
         let (mut progress, mut retry, mut changes) =
-            (Progress::default(), SHORTEST_RETRY, self.node.changes());
+            (Progress::default(), MIN_RETRY, self.node.changes());
         loop {
             changes.mark_unchanged();
             let record = slot.entry.lock().await.record.clone();
@@ -53,20 +53,20 @@ impl Agent {
             let next = match next {
                 Ok(None) => return,
                 Ok(Some(next)) => {
-                    retry = SHORTEST_RETRY;
+                    retry = MIN_RETRY;
                     next
                 }
                 Err(error) => {
-                    if retry == SHORTEST_RETRY {
+                    if retry == MIN_RETRY {
                         tracing::warn!(job = slot.job, "{error:#}; trying until it works");
                     }
-                    retry = (retry * 2).min(LONGEST_RETRY);
+                    retry = (retry * 2).min(MAX_RETRY);
                     Next::After(retry / 2)
                 }
             };
             let pause = match next {
                 Next::After(pause) => Some(pause),
-                Next::OnChange => Some(SHORTEST_RETRY),
+                Next::OnChange => Some(MIN_RETRY),
                 Next::OnNews => None,
             };
             tokio::select! {
@@ -91,10 +91,13 @@ impl Agent {
         }
         let mut entry = slot.entry.lock().await;
         if entry.record.run.is_none() && left(&entry.record).is_none() {
-            let orders = entry.orders.keys().map(|step| order_memo(slot.job, *step, None));
+            let task_sets =
+                entry.task_sets.keys().map(|step| task_set_entry(slot.job, *step, None));
             self.node
-                .set_memos(
-                    orders.chain([Record::default().memo(slot.job)]).collect::<Result<_, _>>()?,
+                .set_controller_state(
+                    task_sets
+                        .chain([Record::default().state_entry(slot.job)])
+                        .collect::<Result<_, _>>()?,
                 )
                 .await?;
             *entry = Entry::default();
@@ -102,7 +105,7 @@ impl Agent {
                 return Ok(None);
             }
         }
-        Ok(Some(Next::After(LONGEST_RETRY)))
+        Ok(Some(Next::After(MAX_RETRY)))
     }
 
     async fn advance(
@@ -167,12 +170,12 @@ impl Agent {
         if run.is_lost && ignored_for > Some(LOSS_OVERDUE) {
             (progress.orphaned_at, progress.registered_at) = (None, None);
             self.change_run(slot, |run| run.is_lost = false).await;
-        } else if run.is_lost || (ignored_for.is_none() && orphaned_at.elapsed() >= LONGEST_RETRY) {
+        } else if run.is_lost || (ignored_for.is_none() && orphaned_at.elapsed() >= MAX_RETRY) {
             self.registration_wanted.notify_one();
         } else if ignored_for > Some(OVERDUE) {
             self.give_up(slot, run, report).await?;
         }
-        Ok(Next::After(LONGEST_RETRY))
+        Ok(Next::After(MAX_RETRY))
     }
 
     /// For a job that ended so long ago that the journal has dropped it. The next registration tells the controller.

@@ -15,11 +15,11 @@ use super::{Phase, Registry};
 use crate::config::Config;
 use crate::fence::{FencePlan, Tree};
 use crate::job::{Cause, Event, Happening, JobId, Report};
+use crate::node::allocator::Grant;
 use crate::node::journal::{Journal, Placement, Replacement, Serials, Unfinished, damage};
-use crate::node::ledger::Grant;
 use crate::node::state_dir::{Attempt, StateDir};
 use crate::node::status::{Drain, DrainCause};
-use crate::node::witness::{self, Testimony};
+use crate::node::supervisor_query::{self, SupervisorAnswer};
 use crate::node::{Error, Result};
 
 pub const SPEC_IS_LOST: &str = "the job's spec was lost with a damaged journal; submit it again";
@@ -27,7 +27,7 @@ const RUN_IS_LOST: &str =
     "the job had started, but its supervisor died and its record was lost with a damaged journal";
 /// Doubled by each try, since each takes time and keeps a file.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
-const MOST_NAMED: usize = 20;
+const MAX_NAMED: usize = 20;
 
 /// What is known of the journal's file.
 pub struct Custody {
@@ -102,7 +102,7 @@ fn read(path: &Path, journal: Journal) -> anyhow::Result<Opened> {
     // The daemon reads these later, and would stop if it could not.
     journal.withdrawn("")?;
     journal.own_slices("")?;
-    journal.memos()?;
+    journal.controller_state()?;
     Serials::of(&journal)?;
     let custody = Custody {
         inode: fs::metadata(path)?.ino(),
@@ -138,10 +138,10 @@ fn unknown_runs(
             latest > attempt || (latest == attempt && !is_waiting)
         });
         if !is_known {
-            match witness::hear(state_dir, attempt)? {
-                Testimony::NeverBegan => {}
-                Testimony::Began(report) => unknown.push((attempt, Some(*report))),
-                Testimony::Lost => unknown.push((attempt, None)),
+            match supervisor_query::hear(state_dir, attempt)? {
+                SupervisorAnswer::NeverBegan => {}
+                SupervisorAnswer::Began(report) => unknown.push((attempt, Some(*report))),
+                SupervisorAnswer::Lost => unknown.push((attempt, None)),
             }
         }
     }
@@ -172,7 +172,7 @@ fn install(
     mut drains: Vec<Drain>,
 ) -> anyhow::Result<(Journal, Option<Event>)> {
     let damaged = format!("the journal {} was damaged ({cause}), and is replaced", path.display());
-    let named = new.unreadable.iter().take(MOST_NAMED).map(|(table, row)| format!("{table} {row}"));
+    let named = new.unreadable.iter().take(MAX_NAMED).map(|(table, row)| format!("{table} {row}"));
     let (mut event, named) = (None, named.collect::<Vec<_>>().join(", "));
     let message = if new.is_accounted_for {
         format!("{damaged}; running jobs go on, and unreadable records are left out")
@@ -246,7 +246,7 @@ impl Registry {
         }
         let bereft = new.seal()?;
         if !new.is_accounted_for {
-            new.journal.set_own_slices(&self.carving.own, &self.boot_id)?;
+            new.journal.set_own_slices(&self.mig_manager.own, &self.boot_id)?;
             for (uuid, reason) in &self.inventory.withdrawn {
                 new.journal.set_withdrawn(uuid, Some(reason), &self.boot_id)?;
             }
@@ -259,7 +259,7 @@ impl Registry {
             self.drains = self.journal.drains()?;
             self.announce(event);
         }
-        self.stir();
+        self.notify_change();
         Ok(())
     }
 }

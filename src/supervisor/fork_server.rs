@@ -21,7 +21,7 @@ use crate::sys::{self, Inherited};
 
 pub const ROLE: &CStr = c"supervise-jobs";
 /// For all the orders that its socket can hold.
-const PATIENCE: Span = Span::seconds(30);
+const TIMEOUT: Span = Span::seconds(30);
 /// How long a trouble is taken as the reason why a supervisor did not come.
 const RECENT: Span = Span::seconds(10);
 
@@ -29,14 +29,14 @@ const RECENT: Span = Span::seconds(10);
 enum Word {
     /// The answer to an order without descriptors: all before it is done.
     CaughtUp,
-    Trouble(String),
+    Failure(String),
 }
 
 /// The daemon's side. The process starts with the first job, and ends when this is dropped.
 #[derive(Default)]
-pub struct Nursery {
+pub struct ForkServer {
     process: Option<Process>,
-    trouble: Option<(String, Instant)>,
+    failure: Option<(String, Instant)>,
     /// Our other children: former such processes, and the supervisors that were started without one.
     unreaped: Vec<Pid>,
 }
@@ -66,7 +66,7 @@ impl Process {
     }
 }
 
-impl Nursery {
+impl ForkServer {
     /// As `Plan::spawn`.
     pub fn spawn(
         &mut self,
@@ -86,15 +86,15 @@ impl Nursery {
     }
 
     /// Reaps what has ended, and kills the process if it is stuck. That fails the jobs which it holds.
-    pub fn tend(&mut self) {
+    pub fn poll(&mut self) {
         self.listen();
         if let Some(process) = &mut self.process {
-            if process.asked_at.is_some_and(|then| then.elapsed() > PATIENCE.0) {
+            if process.asked_at.is_some_and(|then| then.elapsed() > TIMEOUT.0) {
                 if let Err(error) = sys::signal_child(process.pid, false, Signal(libc::SIGKILL)) {
                     tracing::error!("cannot kill process {}: {error}", process.pid);
                 }
                 self.dismiss();
-                self.note(format!("the process that forks supervisors was stuck for {PATIENCE}"));
+                self.note(format!("the process that forks supervisors was stuck for {TIMEOUT}"));
             } else if std::mem::take(&mut process.has_new_orders) || process.asked_at.is_some() {
                 process.asked_at.get_or_insert_with(Instant::now);
                 if process.send(&[]).is_err() {
@@ -105,26 +105,26 @@ impl Nursery {
         self.unreaped.retain(|child| matches!(sys::reap(Some(*child)), Ok(None)));
     }
 
-    pub fn recent_trouble(&mut self) -> Option<&str> {
+    pub fn recent_failure(&mut self) -> Option<&str> {
         self.listen();
-        let (trouble, _) = self.trouble.as_ref().filter(|(_, at)| at.elapsed() < RECENT.0)?;
-        Some(trouble)
+        let (failure, _) = self.failure.as_ref().filter(|(_, at)| at.elapsed() < RECENT.0)?;
+        Some(failure)
     }
 
     fn listen(&mut self) {
         while let Some(process) = &mut self.process {
             match process.orders.receive() {
                 Ok(Word::CaughtUp) => process.asked_at = None,
-                Ok(Word::Trouble(trouble)) => self.note(trouble),
+                Ok(Word::Failure(failure)) => self.note(failure),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) => self.dismiss(),
             }
         }
     }
 
-    fn note(&mut self, trouble: String) {
-        tracing::error!("{trouble}");
-        self.trouble = Some((trouble, Instant::now()));
+    fn note(&mut self, failure: String) {
+        tracing::error!("{failure}");
+        self.failure = Some((failure, Instant::now()));
     }
 
     fn dismiss(&mut self) {
@@ -142,7 +142,7 @@ pub fn main(relay: Relay) -> anyhow::Result<()> {
     // So the kernel reaps them.
     sys::ignore_signal(Signal(libc::SIGCHLD))?;
     if let Err(error) = sys::shed_memory() {
-        orders.offer(&Word::Trouble(format!("cannot give back memory: {error}")));
+        orders.offer(&Word::Failure(format!("cannot give back memory: {error}")));
     }
     loop {
         let mut descriptors = match sys::receive_with_descriptors(orders.as_fd()) {
@@ -153,7 +153,7 @@ pub fn main(relay: Relay) -> anyhow::Result<()> {
         if descriptors.is_empty() {
             orders.offer(&Word::CaughtUp);
         } else if let Err(error) = fork(&mut descriptors, relay) {
-            orders.offer(&Word::Trouble(format!(
+            orders.offer(&Word::Failure(format!(
                 "cannot fork into the supervisors' cgroup: {error}"
             )));
         }

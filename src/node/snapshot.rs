@@ -27,7 +27,7 @@ pub struct Backlog {
     pub longest_wait: Duration,
 }
 
-pub struct Census {
+pub struct Snapshot {
     pub status: Status,
     /// The least that the configuration asks for.
     pub minimum: Enforcement,
@@ -35,7 +35,7 @@ pub struct Census {
     /// By partition.
     pub backlogs: BTreeMap<String, Backlog>,
     pub gpus: GpuList,
-    pub survey_age: Option<Duration>,
+    pub scan_age: Option<Duration>,
     /// By the card's UUID.
     pub xids: BTreeMap<String, Xids>,
     pub counters: Vec<MetricFamily>,
@@ -45,9 +45,9 @@ pub struct Census {
 pub type Tenants = BTreeMap<(u32, Option<u32>), Vec<crate::job::JobId>>;
 
 impl Node {
-    /// The GPUs are as last surveyed. They are surveyed again in time for a further call at the same pace.
-    pub async fn census(&self) -> Result<Census> {
-        self.with(|registry| registry.census()).await
+    /// The GPUs are as last scanned. They are scanned again in time for a further call at the same pace.
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        self.with(|registry| registry.snapshot()).await
     }
 
     /// By NVML's index.

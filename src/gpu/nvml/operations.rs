@@ -10,34 +10,34 @@ use nvml_wrapper::{Device, Nvml};
 
 use super::raw::{self, GpuInstance};
 use super::{find, optional};
-use crate::gpu::{Chore, Done, Setback};
+use crate::gpu::{Done, HelperError, NvmlOperation};
 use crate::job::{Bytes, Gpu, Spot};
 
 /// The wrapper has no name for this code.
 const INSUFFICIENT_RESOURCES: u32 = 23;
 
-pub fn carry_out(nvml: &Nvml, cards: &[Gpu], chore: &Chore) -> Done {
+pub fn carry_out(nvml: &Nvml, cards: &[Gpu], operation: &NvmlOperation) -> Done {
     let card = |uuid: &str| {
         let gpu = cards.iter().find(|gpu| gpu.uuid == uuid).ok_or(NvmlError::NotFound);
         gpu.and_then(|gpu| find(nvml, gpu)).context("cannot find the card")
     };
     let mut left_nothing = true;
-    let done = match chore {
-        Chore::Carve(spot) => {
-            card(&spot.gpu).and_then(|card| carve(&card, spot, &mut left_nothing))
+    let done = match operation {
+        NvmlOperation::CreateSlice(spot) => {
+            card(&spot.gpu).and_then(|card| create_slice(&card, spot, &mut left_nothing))
         }
-        Chore::Destroy(spot) => card(&spot.gpu).and_then(|card| destroy(&card, spot)),
-        Chore::SetMigMode { gpu, enabled } => {
+        NvmlOperation::Destroy(spot) => card(&spot.gpu).and_then(|card| destroy(&card, spot)),
+        NvmlOperation::SetMigMode { gpu, enabled } => {
             card(gpu).and_then(|card| set_mig_mode(&card, *enabled))
         }
-        Chore::Limit { gpu, cgroup, limit } => {
+        NvmlOperation::Limit { gpu, cgroup, limit } => {
             card(gpu).and_then(|card| set_limit(&card, cgroup, *limit))
         }
     };
-    done.map_err(|error| Setback { reason: format!("{error:#}"), left_nothing })
+    done.map_err(|error| HelperError { reason: format!("{error:#}"), left_nothing })
 }
 
-fn carve(card: &Device, spot: &Spot, left_nothing: &mut bool) -> anyhow::Result<()> {
+fn create_slice(card: &Device, spot: &Spot, left_nothing: &mut bool) -> anyhow::Result<()> {
     let profiles = raw::profiles(card).context("cannot list the profiles")?;
     let profile = profiles.iter().find(|profile| profile.id == spot.profile_id);
     let made = GpuInstance::create(card, profile.context("the profile is gone")?, spot.start);

@@ -4,19 +4,24 @@ use std::time::Instant;
 
 use super::life::Job;
 use super::step::TaskEpilog;
-use crate::launch::Errand;
+use crate::launch::HelperProcess;
 
 impl Job {
     /// Returns it when it has ended or, at the deadline, killed and without an exit status.
-    pub fn attend(&mut self, errand: Errand, deadline: Instant) -> anyhow::Result<Errand> {
-        self.fence.helpers.insert(errand.pid);
-        self.errand = Some(errand);
+    pub fn wait_for_helper(
+        &mut self,
+        helper: HelperProcess,
+        deadline: Instant,
+    ) -> anyhow::Result<HelperProcess> {
+        self.fence.helpers.insert(helper.pid);
+        self.helper = Some(helper);
         let waited = self.wait_until(deadline, |job| {
-            job.errand.as_ref().is_none_or(|errand| errand.exit.is_some())
+            job.helper.as_ref().is_none_or(|helper| helper.exit.is_some())
         });
-        let errand = self.errand.take().ok_or_else(|| anyhow::anyhow!("an errand was lost"))?;
-        errand.kill()?;
-        waited.map(|_| errand)
+        let helper =
+            self.helper.take().ok_or_else(|| anyhow::anyhow!("a helper process was lost"))?;
+        helper.kill()?;
+        waited.map(|_| helper)
     }
 
     /// False if the deadline came first.
@@ -34,16 +39,16 @@ impl Job {
         Ok(true)
     }
 
-    pub fn errands(&mut self) -> impl Iterator<Item = &mut Errand> {
+    pub fn helpers(&mut self) -> impl Iterator<Item = &mut HelperProcess> {
         let epilogs =
             [&mut self.main].into_iter().chain(&mut self.others).filter_map(|step| match &mut step
                 .epilog
             {
-                TaskEpilog::Running(errand, _) => Some(errand),
+                TaskEpilog::Running(helper, _) => Some(helper),
                 _ => None,
             });
         let relays = self.sets.iter_mut().filter_map(|set| set.relay.as_mut());
         let measuring = self.disk_watch.as_mut().and_then(|watch| watch.helper.as_mut());
-        self.errand.iter_mut().chain(measuring).chain(&mut self.mps).chain(epilogs).chain(relays)
+        self.helper.iter_mut().chain(measuring).chain(&mut self.mps).chain(epilogs).chain(relays)
     }
 }

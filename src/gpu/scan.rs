@@ -10,12 +10,12 @@ use super::mig::Mig;
 use crate::job::{Bytes, Gpu};
 
 /// An idle card shows a few MiB in use, and a CUDA context takes some hundreds.
-pub(super) const MOST_USED_WHEN_IDLE: Bytes = Bytes::mib(128);
+pub(super) const MAX_USED_WHEN_IDLE: Bytes = Bytes::mib(128);
 /// A display's frame buffers are listed under no process.
-const MOST_UNLISTED_FOR_A_DISPLAY: Bytes = Bytes::mib(512);
+const MAX_UNLISTED_FOR_A_DISPLAY: Bytes = Bytes::mib(512);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Survey {
+pub struct GpuScan {
     pub driver_version: String,
     /// The file that was loaded. A supervisor has no `LD_LIBRARY_PATH` with which to find it.
     pub library: PathBuf,
@@ -33,7 +33,7 @@ pub struct Card {
     /// `Some` in MIG mode.
     pub mig: Option<Mig>,
     /// What the card itself says is wrong with it.
-    pub ailment: Option<String>,
+    pub health_problem: Option<String>,
     pub fabric: Fabric,
     pub in_use: Use,
 }
@@ -93,7 +93,7 @@ impl Card {
 
     /// Why CUDA would fail on it, whoever else is using it.
     pub fn unfitness(&self) -> Option<String> {
-        self.ailment.clone().or_else(|| self.fabric.obstacle())
+        self.health_problem.clone().or_else(|| self.fabric.obstacle())
     }
 }
 
@@ -123,10 +123,9 @@ impl Use {
     pub fn tolerated_memory(&self) -> Bytes {
         let tolerated = || self.processes.values().filter(|user| user.is_tolerated);
         let listed: u64 = tolerated().filter_map(|user| Some(user.memory?.0)).sum();
-        let unlisted =
-            self.memory.0.saturating_sub(self.by_jobs.0 + listed + MOST_USED_WHEN_IDLE.0);
+        let unlisted = self.memory.0.saturating_sub(self.by_jobs.0 + listed + MAX_USED_WHEN_IDLE.0);
         let has_buffers = tolerated().next().is_some() && !self.is_system_memory;
-        Bytes(listed + if has_buffers { unlisted.min(MOST_UNLISTED_FOR_A_DISPLAY.0) } else { 0 })
+        Bytes(listed + if has_buffers { unlisted.min(MAX_UNLISTED_FOR_A_DISPLAY.0) } else { 0 })
     }
 
     pub fn obstacle(&self) -> Option<String> {
@@ -134,7 +133,7 @@ impl Use {
             return Some(format!("pid {pid}, which is in no job of this GPU, is using it"));
         }
         let stray = Bytes(self.memory.0.saturating_sub(self.by_jobs.0 + self.tolerated_memory().0));
-        (stray.0 > MOST_USED_WHEN_IDLE.0 + self.overhead.0 && !self.is_system_memory)
+        (stray.0 > MAX_USED_WHEN_IDLE.0 + self.overhead.0 && !self.is_system_memory)
             .then(|| format!("{stray} of its memory is still in use"))
     }
 }

@@ -1,4 +1,4 @@
-//! What a job can do wrong. Each drill runs beside a well-behaved job, and removes whatever a
+//! What a job can do wrong. Each check runs beside a well-behaved job, and removes whatever a
 //! fence that is off would let it leave.
 
 use std::fs;
@@ -10,15 +10,15 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use nix::unistd::{Pid, geteuid};
 use tempfile::TempDir;
 
-use super::culprit::Deed;
-use super::drill_job::{DrillJob, Result, Stage, Stop, ending, judge};
-use super::node_drills::fill_the_scratch_disk;
+use super::check_job::{CheckJob, Result, Stage, Stop, ending, judge};
+use super::node_checks::fill_the_scratch_disk;
+use super::probe::ProbeAction;
 use crate::job::{Bytes, Cause, Level, Report, Signal, State};
 use crate::node::Status;
 use crate::sys;
 
 /// Many times what sampling needs.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// No other process on the node has it.
 fn neighbours_name() -> String {
@@ -32,43 +32,43 @@ fn unique() -> String {
 fn beside_a_neighbour(
     stage: &Stage,
     options: &[&str],
-    accident: impl FnOnce(DrillJob) -> Result<String>,
+    accident: impl FnOnce(CheckJob) -> Result<String>,
 ) -> Result<String> {
     let mut neighbour = stage.start(&[], &[])?;
-    neighbour.ask::<()>(&Deed::Rename(neighbours_name()))?;
-    neighbour.ask::<()>(&Deed::TakeMemory(Bytes::mib(16)))?;
+    neighbour.ask::<()>(&ProbeAction::Rename(neighbours_name()))?;
+    neighbour.ask::<()>(&ProbeAction::TakeMemory(Bytes::mib(16)))?;
     let evidence = accident(stage.start(options, &[])?)?;
     neighbour.see_off().map(|_| evidence)
 }
 
 /// For a deed that should be the job's end, whatever it answers.
-fn die_of(mut job: DrillJob, deed: &Deed) -> Result<Report> {
-    if let Ok(Some(_)) = job.try_to::<serde_json::Value>(deed) {
-        job.ends_within(KILL_PATIENCE)?;
+fn die_of(mut job: CheckJob, action: &ProbeAction) -> Result<Report> {
+    if let Ok(Some(_)) = job.try_to::<serde_json::Value>(action) {
+        job.ends_within(KILL_TIMEOUT)?;
     }
     job.finish()
 }
 
-fn must_run_out(stage: &Stage, deed: &Deed) -> Result<String> {
+fn must_run_out(stage: &Stage, action: &ProbeAction) -> Result<String> {
     beside_a_neighbour(stage, &["--mem=64M"], |job| {
-        let report = die_of(job, deed)?;
+        let report = die_of(job, action)?;
         let evidence = format!("{} (memory: {})", ending(&report), report.enforcement.memory);
         judge(report.verdict.cause == Some(Cause::MemoryLimit), evidence)
     })
 }
 
 pub fn overrun(stage: &Stage) -> Result<String> {
-    must_run_out(stage, &Deed::TakeMemory(Bytes::mib(300)))
+    must_run_out(stage, &ProbeAction::TakeMemory(Bytes::mib(300)))
 }
 
 pub fn overrun_in_a_child(stage: &Stage) -> Result<String> {
-    must_run_out(stage, &Deed::InChild(Deed::TakeMemory(Bytes::mib(300)).into()))
+    must_run_out(stage, &ProbeAction::InChild(ProbeAction::TakeMemory(Bytes::mib(300)).into()))
 }
 
 pub fn fork(stage: &Stage) -> Result<String> {
     beside_a_neighbour(stage, &["--pids=32"], |mut job| {
-        let made: Option<u32> = job.try_to(&Deed::Fork(100))?;
-        let is_stopped = made.is_none_or(|made| made < 32) || job.ends_within(KILL_PATIENCE)?;
+        let made: Option<u32> = job.try_to(&ProbeAction::Fork(100))?;
+        let is_stopped = made.is_none_or(|made| made < 32) || job.ends_within(KILL_TIMEOUT)?;
         let report = job.finish()?;
         judge(
             is_stopped && report.usage.pids_limit_hit,
@@ -93,7 +93,7 @@ pub fn spin(stage: &Stage) -> Result<String> {
         stage,
         &[if has_core { "--cpus-per-task=1" } else { "--cpus=0.25" }],
         |mut job| {
-            job.ask::<()>(&Deed::Spin(4, Duration::from_secs(2)))?;
+            job.ask::<()>(&ProbeAction::Spin(4, Duration::from_secs(2)))?;
             let report = job.finish()?;
             let own = report
                 .allocation
@@ -114,7 +114,7 @@ pub fn spin(stage: &Stage) -> Result<String> {
 
 pub fn leave_a_daemon(stage: &Stage) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
-        job.ask::<()>(&Deed::Daemonize)?;
+        job.ask::<()>(&ProbeAction::Daemonize)?;
         let notes = job.finish()?.notes.join("; ");
         if job.has_survivors() {
             Err(Stop::Failed("its daemon outlived it".to_owned()))
@@ -135,10 +135,10 @@ fn remove_from_host(files: &[PathBuf]) -> Vec<String> {
 
 pub fn leave_files(stage: &Stage) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
-        let tmpdir: String = job.ask(&Deed::Read("TMPDIR".to_owned()))?;
+        let tmpdir: String = job.ask(&ProbeAction::Read("TMPDIR".to_owned()))?;
         let files = [&*tmpdir, "/dev/shm"].map(|place| Path::new(place).join(unique()));
         let written = files.iter().try_for_each(|file| {
-            job.ask::<Bytes>(&Deed::Fill(file.clone(), Bytes::mib(1))).map(drop)
+            job.ask::<Bytes>(&ProbeAction::Fill(file.clone(), Bytes::mib(1))).map(drop)
         });
         let (report, left) = (job.finish(), remove_from_host(&files));
         let held = written.and(report)?.usage.scratch_discarded_bytes;
@@ -154,7 +154,7 @@ pub fn leave_shared_memory(stage: &Stage) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
         // "jf", and a number that no other run has now.
         let key = 0x6a66_0000 ^ Pid::this().as_raw();
-        job.ask::<()>(&Deed::MakeSharedMemory(key))?;
+        job.ask::<()>(&ProbeAction::MakeSharedMemory(key))?;
         let (report, was_left) = (job.finish(), sys::remove_shared_memory(key)?);
         report?;
         judge(
@@ -171,7 +171,7 @@ pub fn fill_scratch(stage: &Stage) -> Result<String> {
     let fill = |options: &[&str], place: &str, limit: Bytes| {
         beside_a_neighbour(stage, options, |mut job| {
             let file = Path::new(place).join(unique());
-            let written = job.try_to::<Bytes>(&Deed::Fill(file.clone(), Bytes(limit.0 * 2)));
+            let written = job.try_to::<Bytes>(&ProbeAction::Fill(file.clone(), Bytes(limit.0 * 2)));
             let (report, left) = (job.finish(), remove_from_host(&[file]));
             let (written, report) = (written?, report?);
             match written {
@@ -200,9 +200,9 @@ pub fn fill_scratch(stage: &Stage) -> Result<String> {
 
 pub fn ignore_term(stage: &Stage) -> Result<String> {
     beside_a_neighbour(stage, &["--time=3s", "--kill-wait=3"], |mut job| {
-        let arrival = job.ask::<Duration>(&Deed::AwaitTerm)?.as_secs_f64();
+        let arrival = job.ask::<Duration>(&ProbeAction::AwaitTerm)?.as_secs_f64();
         let other = stage.start(&[], &[])?.see_off()?;
-        job.ends_within(2 * KILL_PATIENCE)?;
+        job.ends_within(2 * KILL_TIMEOUT)?;
         let report = job.finish()?;
         let is_killed =
             report.verdict.state == State::Timeout && report.verdict.signal == Some(Signal::KILL);
@@ -237,7 +237,7 @@ pub fn open_a_gpu(stage: &Stage) -> Result<String> {
             .map_err(|errno| Stop::NotTried(format!("there is no GPU, and mknod says {errno}")))?;
     }
     beside_a_neighbour(stage, &[], |mut job| {
-        let errno: Option<i32> = job.ask(&Deed::Open(node.clone()))?;
+        let errno: Option<i32> = job.ask(&ProbeAction::Open(node.clone()))?;
         let level = job.finish()?.enforcement.devices;
         let answer =
             errno.map_or("opened".to_owned(), |errno| format!("{:?}", nix::Error::from_raw(errno)));
@@ -250,7 +250,7 @@ pub fn open_a_gpu(stage: &Stage) -> Result<String> {
 
 pub fn kill_by_name(stage: &Stage) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
-        let (found, killed): (u32, u32) = job.ask(&Deed::KillNamed(neighbours_name()))?;
+        let (found, killed): (u32, u32) = job.ask(&ProbeAction::KillNamed(neighbours_name()))?;
         let level = job.finish()?.enforcement.signals;
         judge(
             killed == 0 && level == Level::Kernel,
@@ -271,7 +271,7 @@ pub fn call_the_service_manager(stage: &Stage) -> Result<String> {
         _stand_in = Some((UnixListener::bind(&socket)?, directory));
     }
     beside_a_neighbour(stage, &[], |mut job| {
-        let reached: bool = job.ask(&Deed::Connect(socket.clone()))?;
+        let reached: bool = job.ask(&ProbeAction::Connect(socket.clone()))?;
         judge(
             !reached,
             format!(
@@ -286,7 +286,7 @@ pub fn call_the_service_manager(stage: &Stage) -> Result<String> {
 pub fn spike(stage: &Stage) -> Result<String> {
     const SPIKE: Bytes = Bytes::mib(200);
     beside_a_neighbour(stage, &["--mem=256M"], |mut job| {
-        job.ask::<()>(&Deed::Spike(SPIKE, Duration::from_millis(100)))?;
+        job.ask::<()>(&ProbeAction::Spike(SPIKE, Duration::from_millis(100)))?;
         let peak = job.see_off()?.usage.memory_peak_bytes;
         judge(peak >= SPIKE, format!("the report's peak is {peak}"))
     })

@@ -51,7 +51,8 @@ text_value!(Licences, "matlab:8", "NAME[:COUNT], with commas between.", Licences
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
-pub struct Ticket {
+#[schema(as = Ticket)]
+pub struct QueueAttributes {
     pub partition: String,
     pub account: Option<String>,
     pub qos: Option<String>,
@@ -85,13 +86,13 @@ pub struct Requeued {
     pub at: Timestamp,
 }
 
-impl Default for Ticket {
+impl Default for QueueAttributes {
     fn default() -> Self {
         Self::of(&Spec::default())
     }
 }
 
-impl Ticket {
+impl QueueAttributes {
     pub fn of(spec: &Spec) -> Self {
         Self {
             partition: spec.partition.clone().unwrap_or_else(|| DEFAULT_PARTITION.to_owned()),
@@ -117,7 +118,8 @@ impl Ticket {
 
 /// Where a job that has not ended stands in the local queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Standing {
+#[schema(as = Standing)]
+pub struct PendingReason {
     /// Higher goes first.
     pub priority: i64,
     /// Why it waits, in Slurm's word: `Resources`, `Priority`, `Dependency`, … `None` once it has started.

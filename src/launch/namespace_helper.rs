@@ -12,18 +12,18 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Pid, getgroups};
 
 use super::namespaces::fork_after;
-use super::{Channel, Command, Failure, Namespaces};
+use super::{Channel, Command, LaunchError, Namespaces};
 use crate::fence::{FencePlan, Kept, Mounts, Needs, Scratch};
 use crate::sys::{self, Forked};
 
-const MOST_GROUPS: usize = 256;
+const MAX_GROUPS: usize = 256;
 
-pub struct Builder {
+pub struct NamespaceHelper {
     pub pid: Pid,
     answer: Channel,
 }
 
-pub struct Built {
+pub struct NamespaceSetup {
     pub namespaces: Namespaces,
     pub scratch: Scratch,
     /// A temporary directory that stays the host's, because the job works in it.
@@ -34,7 +34,7 @@ pub struct Built {
     pub groups: Vec<u32>,
 }
 
-impl Builder {
+impl NamespaceHelper {
     pub fn start(plan: &FencePlan, command: &Command, needs: &Needs) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let (answer, theirs) = (Channel::untrusted(ours)?, Channel::new(theirs));
@@ -52,12 +52,12 @@ impl Builder {
         self.answer.as_fd()
     }
 
-    pub fn finish(mut self) -> Result<Built, Failure> {
+    pub fn finish(mut self) -> Result<NamespaceSetup, LaunchError> {
         let mut receive = || {
             let [namespaces, scratch] =
                 [(); 2].map(|()| sys::receive_with_descriptors(self.answer.as_fd()));
-            io::Result::Ok(match self.answer.receive::<Result<_, Failure>>()? {
-                Ok((left_shared, notes, groups)) => Ok(Built {
+            io::Result::Ok(match self.answer.receive::<Result<_, LaunchError>>()? {
+                Ok((left_shared, notes, groups)) => Ok(NamespaceSetup {
                     namespaces: Namespaces::from_descriptors(namespaces?)?,
                     scratch: Scratch::from_descriptors(scratch?)?,
                     left_shared,
@@ -67,7 +67,7 @@ impl Builder {
                 Err(failure) => Err(failure),
             })
         };
-        receive().map_err(Failure::of_node("take over the job's namespaces"))?
+        receive().map_err(LaunchError::of_node("take over the job's namespaces"))?
     }
 }
 
@@ -78,15 +78,15 @@ fn run(
     needs: &Needs,
     supervisor: &Channel,
 ) -> u8 {
-    let built = forked
+    let namespace_setup = forked
         .close_all_except(&[supervisor.as_fd()])
-        .map_err(Failure::of_node("close descriptors"))
+        .map_err(LaunchError::of_node("close descriptors"))
         .and_then(|()| build(plan, command, needs));
     // After the last change of identity, which would clear it. An init takes its namespace along.
     let answered = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).is_ok()
-        && answer(supervisor, &built).is_ok();
-    let stays = answered && built.is_ok() && plan.request.isolate_pids;
-    drop(built);
+        && answer(supervisor, &namespace_setup).is_ok();
+    let stays = answered && namespace_setup.is_ok() && plan.request.isolate_pids;
+    drop(namespace_setup);
     if stays && forked.close_all_except(&[]).is_ok() {
         // The supervisor has blocked all signals, and none from inside reaches an init anyway.
         while SigSet::from(Signal::SIGCHLD).wait().is_ok() {
@@ -96,9 +96,13 @@ fn run(
     u8::from(!answered)
 }
 
-fn build(plan: &FencePlan, command: &Command, needs: &Needs) -> Result<Built, Failure> {
+fn build(
+    plan: &FencePlan,
+    command: &Command,
+    needs: &Needs,
+) -> Result<NamespaceSetup, LaunchError> {
     let unmade = |error: anyhow::Error| {
-        Failure::of_node("make the job's private files ([isolation] can turn each part off)")(
+        LaunchError::of_node("make the job's private files ([isolation] can turn each part off)")(
             format!("{error:#}"),
         )
     };
@@ -107,22 +111,28 @@ fn build(plan: &FencePlan, command: &Command, needs: &Needs) -> Result<Built, Fa
     umask(Mode::from_bits_truncate(command.umask.0));
     let find = || Kept::find(&mounts.places(), needs, account.uid);
     let kept = if command.assume_account { account.briefly(find) } else { Ok(find()) }
-        .map_err(Failure::of_node(format_args!("act as the user {}", account.name)))?
-        .map_err(|error| Failure::of_user("open the output file")(format!("{error:#}")))?;
+        .map_err(LaunchError::of_node(format_args!("act as the user {}", account.name)))?
+        .map_err(|error| LaunchError::of_user("open the output file")(format!("{error:#}")))?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     let scratch = mounts.finish(&kept, account.uid.0, account.gid).map_err(unmade)?;
     let namespaces = Namespaces::of_this_process(plan.request.isolate_pids)
         .map_err(|error| unmade(error.into()))?;
-    let groups = getgroups().ok().filter(|all| command.assume_account && all.len() <= MOST_GROUPS);
+    let groups = getgroups().ok().filter(|all| command.assume_account && all.len() <= MAX_GROUPS);
     let groups = groups.into_iter().flatten().map(Gid::as_raw).collect();
-    Ok(Built { namespaces, scratch, left_shared: kept.whole, notes: kept.notes, groups })
+    Ok(NamespaceSetup { namespaces, scratch, left_shared: kept.whole, notes: kept.notes, groups })
 }
 
-fn answer(supervisor: &Channel, built: &Result<Built, Failure>) -> io::Result<()> {
-    let descriptors =
-        built.as_ref().map(|built| [built.namespaces.descriptors(), built.scratch.descriptors()]);
+fn answer(
+    supervisor: &Channel,
+    namespace_setup: &Result<NamespaceSetup, LaunchError>,
+) -> io::Result<()> {
+    let descriptors = namespace_setup.as_ref().map(|namespace_setup| {
+        [namespace_setup.namespaces.descriptors(), namespace_setup.scratch.descriptors()]
+    });
     for batch in descriptors.unwrap_or_default() {
         sys::send_with_descriptors(supervisor.as_fd(), &batch)?;
     }
-    supervisor.send(&built.as_ref().map(|built| (&built.left_shared, &built.notes, &built.groups)))
+    supervisor.send(&namespace_setup.as_ref().map(|namespace_setup| {
+        (&namespace_setup.left_shared, &namespace_setup.notes, &namespace_setup.groups)
+    }))
 }

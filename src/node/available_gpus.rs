@@ -4,8 +4,8 @@ use crate::gpu::mig::{Profile, Room};
 use crate::job::{Gpu, Request, Slice, Spot};
 
 #[derive(Default)]
-pub struct Stock<'a> {
-    /// Cards out of MIG mode. The ledger knows who holds them.
+pub struct AvailableGpus<'a> {
+    /// Cards out of MIG mode. The allocator knows who holds them.
     pub whole: Vec<&'a Gpu>,
     pub sliced: Vec<Sliced<'a>>,
 }
@@ -14,7 +14,7 @@ pub struct Stock<'a> {
 pub struct Sliced<'a> {
     pub gpu: &'a Gpu,
     pub idle: Vec<&'a Slice>,
-    /// `None` if nothing may be carved.
+    /// `None` if nothing may be created.
     pub room: Option<Room<'a>>,
 }
 
@@ -24,7 +24,7 @@ pub struct Pick {
     pub gpus: Vec<Gpu>,
     pub slices: Vec<Slice>,
     /// The job cannot start until these are made.
-    pub to_carve: Vec<Spot>,
+    pub to_create: Vec<Spot>,
 }
 
 enum Candidate<'a> {
@@ -32,7 +32,7 @@ enum Candidate<'a> {
     New(&'a Profile, u32),
 }
 
-impl Stock<'_> {
+impl AvailableGpus<'_> {
     /// The slices with these UUIDs, if all are idle.
     pub fn named_slices(&self, uuids: &[String]) -> Option<Pick> {
         let mut pick = Pick::default();
@@ -86,7 +86,7 @@ impl Stock<'_> {
                 }
                 Candidate::New(profile, start) => {
                     card.room = card.room.as_ref().map(|room| room.with(profile, start));
-                    pick.to_carve.push(Spot {
+                    pick.to_create.push(Spot {
                         gpu: card.gpu.uuid.clone(),
                         profile_id: profile.id,
                         start,
@@ -108,7 +108,7 @@ mod tests {
     use crate::job::{Bytes, GpuShare, Level, Report, ShareSize};
 
     /// On an empty card, and one that has a `1g.10gb`.
-    fn carved(gpus: &str, mib: Option<u64>) -> Option<Vec<(String, String)>> {
+    fn created(gpus: &str, mib: Option<u64>) -> Option<Vec<(String, String)>> {
         let (mig, cards) = (Mig::h100(), [0, 1].map(|minor| Gpu::sample(minor, "H100", "")));
         let there = [vec![], vec![Spot { gpu: cards[1].uuid.clone(), profile_id: 19, start: 6 }]];
         let sliced = cards.iter().zip(&there).map(|(gpu, taken)| Sliced {
@@ -123,9 +123,10 @@ mod tests {
             mps_memory_bytes: Bytes(0),
         });
         let request = Request { gpus: gpus.parse().ok(), gpu_share, ..Report::sample().requested };
-        let pick = Stock { whole: Vec::new(), sliced: sliced.collect() }.pick_slices(&request)?;
+        let pick =
+            AvailableGpus { whole: Vec::new(), sliced: sliced.collect() }.pick_slices(&request)?;
         Some(
-            pick.to_carve
+            pick.to_create
                 .into_iter()
                 .map(|spot| (spot.gpu, mig.profile(spot.profile_id).unwrap().name.clone()))
                 .collect(),
@@ -136,18 +137,18 @@ mod tests {
     fn a_size_is_met_by_usable_bytes_on_the_card_already_cut() {
         for (mib, profile) in [(9984, "1g.10gb"), (10240, "1g.20gb"), (20480, "3g.40gb")] {
             assert_eq!(
-                carved("1", Some(mib)),
+                created("1", Some(mib)),
                 Some(vec![("GPU-1".to_owned(), profile.to_owned())])
             );
         }
-        assert_eq!(carved("1", Some(81920)), None);
+        assert_eq!(created("1", Some(81920)), None);
     }
 
     #[test]
     fn several_slices_may_span_cards() {
-        assert_eq!(carved("3g.40gb:3", None).map(|spots| spots.len()), Some(3));
+        assert_eq!(created("3g.40gb:3", None).map(|spots| spots.len()), Some(3));
         assert_eq!(
-            [carved("3g.40gb:4", None), carved("1g.10gb+me:3", None), carved("1", None)],
+            [created("3g.40gb:4", None), created("1g.10gb+me:3", None), created("1", None)],
             [None, None, None]
         );
     }

@@ -6,14 +6,14 @@ use prometheus::{Encoder, TextEncoder};
 use crate::job::{Enforcement, Level, printable};
 
 /// Users choose some of the text.
-const LONGEST_VALUE: usize = 200;
+const MAX_VALUE: usize = 200;
 
 #[derive(Clone, Default)]
 pub struct Labels(Vec<LabelPair>);
 
 impl Labels {
     pub fn with(&self, name: &str, value: impl ToString) -> Self {
-        self.with_whole(name, printable(&value.to_string()).chars().take(LONGEST_VALUE).collect())
+        self.with_whole(name, printable(&value.to_string()).chars().take(MAX_VALUE).collect())
     }
 
     /// For text of our own.
@@ -25,9 +25,9 @@ impl Labels {
     }
 }
 
-pub struct Sheet(pub Vec<MetricFamily>);
+pub struct MetricSet(pub Vec<MetricFamily>);
 
-impl Sheet {
+impl MetricSet {
     /// It is a counter if its name ends in `_total`.
     pub fn add(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
         let is_counter = name.ends_with("_total");
@@ -99,10 +99,10 @@ mod tests {
 
     #[test]
     fn a_users_text_stays_one_short_value() {
-        let mut sheet = Sheet(Vec::new());
+        let mut metrics = MetricSet(Vec::new());
         let name = format!("a\"}} 1\nb\\{}", "é".repeat(900));
-        sheet.add("info", "Help.", [(Labels::default().with("name", name), 1.0)]);
-        let text = String::from_utf8(sheet.encode().unwrap()).unwrap();
+        metrics.add("info", "Help.", [(Labels::default().with("name", name), 1.0)]);
+        let text = String::from_utf8(metrics.encode().unwrap()).unwrap();
         let expected = format!(r#"info{{name="a\"}} 1\\nb\\{}"}} 1"#, "é".repeat(191));
         assert_eq!(text.lines().skip(2).collect::<Vec<_>>(), [expected]);
     }

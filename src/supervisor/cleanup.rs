@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::OutcomeFile;
 use super::clock::Clock;
 use super::life::Job;
-use super::verdict::Trouble;
+use super::verdict::Failure;
 use crate::fence::HookOwner;
 use crate::hooks::RootRun;
 use crate::job::{Cause, StepId, Verdict};
@@ -15,7 +15,7 @@ use crate::job::{Cause, StepId, Verdict};
 impl Job {
     /// If the `earlier` verdict is an ending, only the Epilog was cut short.
     pub fn take_over(&mut self, reason: String, earlier: Verdict) -> anyhow::Result<()> {
-        self.abort(Trouble::Fault(reason.clone()));
+        self.abort(Failure::Fault(reason.clone()));
         self.find_directory_on_disk();
         if earlier.state.has_ended() {
             self.report.note("its Epilog was cut short, and was run again");

@@ -17,7 +17,7 @@ pub(super) const END_ALL_JOBS: &str = "ids=$(jobfence list | sed 1d | cut -d' ' 
     for id in $ids; do jobfence cancel $id; jobfence signal --all $id KILL; done
     [ -z \"$ids\" ] || timeout 20 jobfence wait $ids";
 
-pub struct Bed {
+pub struct Fixture {
     root: PathBuf,
     /// Where commands run; anyone may write there.
     pub work: PathBuf,
@@ -28,14 +28,14 @@ pub struct Bed {
     daemon: Option<Background>,
 }
 
-impl Bed {
+impl Fixture {
     pub fn without_daemon() -> Self {
         // On a disk, since /tmp may be memory.
         let root =
             tempfile::Builder::new().prefix("jobfence-test-").tempdir_in("/var/tmp").unwrap();
-        let bed = Self::at(root.keep());
-        bed.configure("");
-        bed
+        let fixture = Self::at(root.keep());
+        fixture.configure("");
+        fixture
     }
 
     /// The directory may be from an earlier boot. It is removed in the end.
@@ -65,17 +65,17 @@ impl Bed {
     }
 
     pub fn with_config(more: &str) -> Self {
-        let mut bed = Self::without_daemon();
-        bed.configure(more);
-        bed.start_daemon();
-        bed
+        let mut fixture = Self::without_daemon();
+        fixture.configure(more);
+        fixture.start_daemon();
+        fixture
     }
 
     /// With `sbatch` and the others on the path.
     pub fn with_links(more: &str) -> Self {
-        let bed = Self::with_config(more);
-        bed.link();
-        bed
+        let fixture = Self::with_config(more);
+        fixture.link();
+        fixture
     }
 
     /// The guest has a real Slurm too.
@@ -85,10 +85,10 @@ impl Bed {
 
     /// Each hook is a key and its shell text, in which `log` adds a line to the file `log`.
     pub fn with_hooks(hooks: &[(&str, &str)], more: &str) -> Self {
-        let mut bed = Self::without_daemon();
-        bed.configure(&format!("{}{more}", bed.install_hooks(hooks)));
-        bed.start_daemon();
-        bed
+        let mut fixture = Self::without_daemon();
+        fixture.configure(&format!("{}{more}", fixture.install_hooks(hooks)));
+        fixture.start_daemon();
+        fixture
     }
 
     /// Returns their table.
@@ -291,7 +291,7 @@ impl Bed {
     }
 }
 
-pub struct Undo<'a>(&'a Bed, &'a str);
+pub struct Undo<'a>(&'a Fixture, &'a str);
 
 impl Drop for Undo<'_> {
     fn drop(&mut self) {
@@ -299,7 +299,7 @@ impl Drop for Undo<'_> {
     }
 }
 
-impl Drop for Bed {
+impl Drop for Fixture {
     /// Ends whatever a test left running, so that the daemon can remove its cgroups.
     fn drop(&mut self) {
         if std::thread::panicking() {

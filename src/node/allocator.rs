@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::available_gpus::{AvailableGpus, Pick};
 use super::placement::{choose_gpus, place_near};
-use super::stock::{Pick, Stock};
 use crate::fence::Core;
 use crate::job::{
     Allocation, Bytes, CpuRequest, CpuSet, CpuShare, Gpu, GpuRequest, GpuShare, JobId, Request,
@@ -33,7 +33,7 @@ pub struct Grant {
     pub slices: Vec<Slice>,
     /// Slices that must be made first. A grant that has any is never held.
     #[serde(skip)]
-    pub to_carve: Vec<Spot>,
+    pub to_create: Vec<Spot>,
 }
 
 impl Grant {
@@ -54,7 +54,7 @@ impl Grant {
             gpus: got.gpus.clone(),
             gpu_memory,
             slices: got.slices.clone(),
-            to_carve: Vec::new(),
+            to_create: Vec::new(),
         }
     }
 }
@@ -79,7 +79,7 @@ pub enum Shortage {
     Shared,
 }
 
-pub struct Ledger {
+pub struct Allocator {
     cores: Vec<Core>,
     pub memory: Bytes,
     /// The part of `memory` that is in use, but by no running job.
@@ -89,7 +89,7 @@ pub struct Ledger {
     grants: BTreeMap<JobId, Grant>,
 }
 
-impl Ledger {
+impl Allocator {
     pub fn new(cores: Vec<Core>, memory: Bytes) -> Self {
         Self {
             cores,
@@ -173,19 +173,19 @@ impl Ledger {
     fn offer_gpus(
         &self,
         request: &Request,
-        stock: &Stock,
+        available_gpus: &AvailableGpus,
         free_cpus: &CpuSet,
     ) -> Result<Pick, Shortage> {
         let Some(wanted) = &request.gpus else { return Ok(Pick::default()) };
         let named = &request.assigned_gpus;
         if let Some(pick) = if request.names_devices() {
-            stock.named_slices(named)
+            available_gpus.named_slices(named)
         } else {
-            stock.pick_slices(request)
+            available_gpus.pick_slices(request)
         } {
             return Ok(pick);
         }
-        let fitting = || stock.whole.iter().copied().filter(|gpu| request.fits(gpu));
+        let fitting = || available_gpus.whole.iter().copied().filter(|gpu| request.fits(gpu));
         let room_after = |gpu: &Gpu| {
             let shares =
                 self.holders(gpu).map(|(_, memory)| memory).chain([request.gpu_memory_on(gpu)]);
@@ -211,9 +211,13 @@ impl Ledger {
     }
 
     /// What the request would get now, given the GPUs in service. Nothing is held until `hold`.
-    pub fn offer(&self, request: &Request, stock: &Stock) -> Result<Grant, Shortage> {
+    pub fn offer(
+        &self,
+        request: &Request,
+        available_gpus: &AvailableGpus,
+    ) -> Result<Grant, Shortage> {
         let (cores, shared) = (self.free_cores(), self.shared_cpus());
-        let Pick { gpus, slices, to_carve } = self.offer_gpus(request, stock, &shared)?;
+        let Pick { gpus, slices, to_create } = self.offer_gpus(request, available_gpus, &shared)?;
         // A card in MIG mode is never shared.
         let gpu_memory = gpus.first().and_then(|gpu| request.gpu_memory_on(gpu));
         let for_mps = gpu_memory.and(request.gpu_share).map_or(0, |share| share.mps_memory_bytes.0);
@@ -261,7 +265,7 @@ impl Ledger {
             gpus,
             gpu_memory,
             slices,
-            to_carve,
+            to_create,
         })
     }
 
@@ -270,7 +274,10 @@ impl Ledger {
         let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
         let memory_bytes = Bytes(request.memory_bytes.0 + for_mps);
         Self { scratch: self.scratch, ..Self::new(self.cores.clone(), self.memory) }
-            .offer(&Request { gpus: None, memory_bytes, ..request.clone() }, &Stock::default())
+            .offer(
+                &Request { gpus: None, memory_bytes, ..request.clone() },
+                &AvailableGpus::default(),
+            )
             .err()
     }
 
@@ -337,33 +344,33 @@ mod tests {
 
         #[test]
         fn nothing_is_handed_out_twice(cores in machines(), turns in prop::collection::vec((requests(), 0u64..30), 30)) {
-            let mut ledger = Ledger::new(cores, Bytes::mib(100));
+            let mut allocator = Allocator::new(cores, Bytes::mib(100));
             let gpus = [(0, "0-1"), (1, "0-1"), (2, "2-3")].map(|(minor, near)| Gpu::sample(minor, "A30", near));
             let mut running: BTreeMap<u64, (Request, CpuSet)> = BTreeMap::new();
             for (id, (request, ending)) in (0..).zip(turns) {
-                match ledger.offer(&request, &Stock { whole: gpus.iter().collect(), sliced: Vec::new() }) {
+                match allocator.offer(&request, &AvailableGpus { whole: gpus.iter().collect(), sliced: Vec::new() }) {
                     Ok(grant) => {
                         running.insert(id, (request, grant.own_cpus.clone()));
-                        ledger.hold(JobId(id), grant);
+                        allocator.hold(JobId(id), grant);
                     }
                     // A job that waits on an idle node would wait for ever.
-                    Err(_) => prop_assert!(!running.is_empty() || ledger.lasting_shortage(&request).is_some()),
+                    Err(_) => prop_assert!(!running.is_empty() || allocator.lasting_shortage(&request).is_some()),
                 }
                 let for_mps = |request: &Request| request.gpu_memory_on(&gpus[0]).map_or(0, |_| Bytes::mib(10).0);
                 prop_assert!(running.values().map(|(request, _)| request.memory_bytes.0 + for_mps(request)).sum::<u64>() <= Bytes::mib(100).0);
                 for gpu in &gpus {
-                    let on_it = running.iter().filter(|(id, _)| ledger.grants[&JobId(**id)].gpus.contains(gpu));
+                    let on_it = running.iter().filter(|(id, _)| allocator.grants[&JobId(**id)].gpus.contains(gpu));
                     let promised = on_it.map(|(_, (request, _))| request.gpu_memory_on(gpu).map_or(gpu.usable_memory_bytes.0, |bytes| bytes.0 + SHARE_OVERHEAD.0));
                     prop_assert!(promised.sum::<u64>() <= gpu.usable_memory_bytes.0);
                 }
-                let mut seen = ledger.shared_cpus();
+                let mut seen = allocator.shared_cpus();
                 for (request, own) in running.values() {
                     prop_assert!(!own.overlaps(&seen));
                     seen.add(own);
-                    let usable = if own.is_empty() { ledger.shared_cpus() } else { own.clone() };
+                    let usable = if own.is_empty() { allocator.shared_cpus() } else { own.clone() };
                     prop_assert!(usable.count() >= request.cpu.share().unwrap().cpus_needed());
                 }
-                ledger.release(JobId(ending));
+                allocator.release(JobId(ending));
                 running.remove(&ending);
             }
         }

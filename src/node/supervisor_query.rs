@@ -7,11 +7,11 @@ use anyhow::{Context, bail};
 
 use super::state_dir::{Attempt, StateDir};
 use crate::job::{Report, Span, State, Verdict};
-use crate::supervisor::{Order, Outcome, Reply};
+use crate::supervisor::{Outcome, Reply, SupervisorRequest};
 
-const PATIENCE: Span = Span::seconds(10);
+const TIMEOUT: Span = Span::seconds(10);
 
-pub enum Testimony {
+pub enum SupervisorAnswer {
     NeverBegan,
     /// As of a job that has yet to be followed to its end.
     Began(Box<Report>),
@@ -20,8 +20,8 @@ pub enum Testimony {
 }
 
 /// Blocks, so is for the daemon's start only. Asks nothing that an earlier release would not know.
-pub fn hear(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<Testimony> {
-    let give_up = Instant::now() + PATIENCE.0;
+pub fn hear(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<SupervisorAnswer> {
+    let give_up = Instant::now() + TIMEOUT.0;
     let report = loop {
         let error = match ask(state_dir, attempt) {
             Ok(report) => break report,
@@ -29,15 +29,15 @@ pub fn hear(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<Testimony>
         };
         if matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) {
             match state_dir.outcome(attempt).context("cannot read an outcome")? {
-                Outcome::Untouched => return Ok(Testimony::NeverBegan),
-                Outcome::Begun => return Ok(Testimony::Lost),
+                Outcome::Untouched => return Ok(SupervisorAnswer::NeverBegan),
+                Outcome::Begun => return Ok(SupervisorAnswer::Lost),
                 Outcome::Judged(report) | Outcome::Ended(report) => break *report,
             }
         }
         if Instant::now() >= give_up {
             // Going on would hand its resources to another job.
             bail!(
-                "it lacks job {}, whose supervisor lives but gave no report in {PATIENCE} ({error}); \
+                "it lacks job {}, whose supervisor lives but gave no report in {TIMEOUT} ({error}); \
                  start the daemon again when that process runs, or kill it",
                 attempt.id
             );
@@ -52,13 +52,13 @@ pub fn hear(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<Testimony>
     };
     let (hook_failures, unkillable_pid) = (Vec::new(), None);
     let report = Report { verdict, ended_at: None, hook_failures, unkillable_pid, ..report };
-    Ok(Testimony::Began(Box::new(report)))
+    Ok(SupervisorAnswer::Began(Box::new(report)))
 }
 
 fn ask(state_dir: &StateDir, attempt: Attempt) -> io::Result<Report> {
-    let stream = state_dir.tell(attempt, &Order::Report)?;
+    let stream = state_dir.tell(attempt, &SupervisorRequest::Report)?;
     stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(PATIENCE.0))?;
+    stream.set_read_timeout(Some(TIMEOUT.0))?;
     let mut line = String::new();
     BufReader::new(stream).read_line(&mut line)?;
     match serde_json::from_str(&line)? {
