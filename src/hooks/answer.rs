@@ -1,11 +1,11 @@
-//! The lines with which a TaskProlog answers.
+//! Parses the `export`, `unset` and `print` lines in a TaskProlog's output.
 
 use crate::launch::{Environment, split_variable};
 
 /// The kernel's `MAX_ARG_STRLEN`.
 const MAX_ENTRY: usize = 128 * 1024;
 
-/// Carries out `export` and `unset`, and returns what `print` asks for. Other lines mean nothing.
+/// Applies `export` and `unset` lines to `env`, and returns the text of `print` lines. Other lines are ignored.
 pub fn obey(output: &[u8], env: &mut Environment) -> Vec<u8> {
     let mut printed = Vec::new();
     for line in output.split(|byte| *byte == b'\n') {

@@ -1,4 +1,4 @@
-//! Running one hook's programs in order. It blocks, so belongs in a process that can be killed.
+//! Runs one hook's programs in order. This blocks, so call it from a process that can be killed.
 
 use std::fmt;
 use std::io::{self, PipeReader, Read};
@@ -20,7 +20,7 @@ use crate::sys::{self, Exit, PidFd};
 
 /// Beyond this, the start of a program's output is dropped.
 const BYTES_KEPT: usize = 1 << 20;
-/// A chain keeps its own time, unless it hangs on a file system or a kill.
+/// Added to the timeout. A chain enforces its own timeout, unless it hangs on a file system or in a kill.
 const SLACK: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -47,11 +47,11 @@ impl fmt::Display for Kind {
 pub struct Chain {
     pub kind: Kind,
     programs: Programs,
-    /// For all of them together.
+    /// Total for all of the programs.
     pub timeout: Span,
     /// The daemon's user, whose files are trusted like root's.
     admin: Uid,
-    /// A task hook that the user chose. It runs nearer to the task than the site's.
+    /// A task hook that the user chose. It runs after the site's TaskPrologs, or before the site's TaskEpilogs.
     own: Option<OsText>,
 }
 
@@ -70,7 +70,7 @@ impl Chain {
             Kind::HealthCheck => &hooks.health_check,
             Kind::Notify => &hooks.notify,
         };
-        // A user can stall a TaskEpilog, which outlasts the job's time limit.
+        // A TaskEpilog gets the short timeout: a user can stall it, and it runs on past the job's time limit.
         let is_long = matches!(kind, Kind::Prolog | Kind::TaskProlog | Kind::Epilog);
         (!programs.is_empty() || own.is_some()).then(|| Self {
             own,
@@ -81,7 +81,7 @@ impl Chain {
         })
     }
 
-    /// How long to wait for the process that runs it.
+    /// How long to wait for the process that runs the chain.
     pub fn timeout(&self) -> Duration {
         self.timeout.0 + SLACK
     }
@@ -96,7 +96,7 @@ impl Chain {
         })
     }
 
-    /// A task hook runs under the job's own limits, and with its environment.
+    /// Classifies an error. Hitting a limit is the user's fault in a task hook, which has the job's limits and env.
     fn blame(&self, name: &str, error: io::Error) -> LaunchError {
         let is_a_limit = matches!(
             error.raw_os_error(),
@@ -109,7 +109,7 @@ impl Chain {
         }
     }
 
-    /// Stops at the first failure. `hear` gets the output of each program that has exited.
+    /// Stops at the first failure. The callback gets the output of each program that exited, with any exit code.
     pub(super) fn run(
         &self,
         env: &mut Environment,
@@ -149,7 +149,7 @@ impl Chain {
         Ok(())
     }
 
-    /// No exit status means that time ran out.
+    /// Returns the exit status, which is `None` on timeout, and the output.
     fn run_one(
         &self,
         program: &Path,
@@ -174,7 +174,7 @@ impl Chain {
         })?;
         let pid = Pid::from_raw(child.id().cast_signed());
         let handle = PidFd::open(pid)?.ok_or(io::ErrorKind::NotFound)?;
-        // We hold the pipe open too, and wait for the program: its children may keep the pipe for ever.
+        // Wait for the program's exit, not for EOF: we hold the pipe open too, and its children may never close it.
         let (mut output, mut has_ended) = (Vec::new(), false);
         while let Some(left) =
             deadline.checked_duration_since(Instant::now()).filter(|_| !has_ended)
@@ -183,7 +183,7 @@ impl Chain {
             has_ended = sys::wait_for(&sources, left)?[0];
             drain(&mut pipe, &mut output)?;
         }
-        // What a TaskProlog starts is part of the job.
+        // Kill the process group, unless a TaskProlog has ended: the processes that it started belong to the job.
         if !has_ended || self.kind != Kind::TaskProlog {
             sys::signal_child(pid, true, Signal::KILL)?;
         }
@@ -198,14 +198,14 @@ fn drain(pipe: &mut PipeReader, output: &mut Vec<u8>) -> io::Result<()> {
         _ => {}
     }
     if let Some(excess @ 1..) = output.len().checked_sub(BYTES_KEPT) {
-        // Up to the end of a line, so that no half of one is obeyed.
+        // Drop up to the end of a line, so that a partial line is never parsed as a command.
         let rest = output[excess..].iter().position(|byte| *byte == b'\n');
         output.drain(..excess + rest.unwrap_or(0));
     }
     Ok(())
 }
 
-/// The last lines, to follow an ending in a sentence.
+/// Quotes the last lines of the output, as a suffix for an error message.
 fn quote_end(output: &[u8]) -> String {
     const LINES: usize = 3;
     const CHARACTERS: usize = 160;

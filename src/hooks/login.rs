@@ -1,4 +1,4 @@
-//! The environment of a user's login shell, for a job that exports none of its own.
+//! Captures the environment of a user's login shell, for a job that exports none of its own.
 
 use std::io::{self, Read, Seek};
 use std::os::unix::process::CommandExt;
@@ -7,10 +7,10 @@ use std::process::{Command, Stdio};
 use crate::launch::{Account, Environment, LaunchError, split_variable};
 use crate::sys;
 
-/// Profiles may print anything before it.
+/// Marks the start of the environment in the shell's output, since profiles may print anything first.
 const MARK: &str = "jobfence-environment";
 
-/// Adds what `env` lacks. Runs the user's profile, so belongs inside the fence.
+/// Adds the login variables that `env` lacks. This runs the user's profile, so call it inside the fence.
 pub fn log_in(account: &Account, env: &mut Environment) -> Result<(), LaunchError> {
     let output = run_shell(account)
         .map_err(LaunchError::of_user(format_args!("run the login shell {}", account.shell)))?;
@@ -26,7 +26,7 @@ pub fn log_in(account: &Account, env: &mut Environment) -> Result<(), LaunchErro
 }
 
 fn run_shell(account: &Account) -> io::Result<Vec<u8>> {
-    // Not a pipe, which an agent that the profile starts would keep open.
+    // Use a file: a pipe would be kept open by any agent that the profile starts.
     let (mut file, mut output) = (sys::memory_file(&[])?, Vec::new());
     let shell =
         if account.shell.0.is_empty() { "/bin/sh".as_ref() } else { account.shell.as_path() };

@@ -1,4 +1,4 @@
-//! The site's hooks: running them, what they are told, and what a TaskProlog answers.
+//! Runs the site's hooks, builds their environment, and parses a TaskProlog's output.
 
 mod answer;
 mod chain;

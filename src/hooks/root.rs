@@ -1,4 +1,4 @@
-//! Hooks that run as root: in a process and a cgroup of their own, which is emptied afterwards.
+//! Runs root hooks in their own process and cgroup, and kills what is left in that cgroup afterwards.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -17,7 +17,7 @@ use crate::launch::{self, Environment, HelperProcess};
 use crate::sys::{self, Exit, Inherited};
 
 pub const ROLE: &CStr = c"run-hook";
-/// What outlives this is left to the daemon's housekeeping.
+/// How long to wait for a hook's killed processes. The daemon's housekeeping deals with any that remain.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -28,7 +28,7 @@ pub struct RootRun {
     pub input: Option<String>,
 }
 
-/// The role's side. It answers only if the hook fails.
+/// Entry point of the hook runner process. It writes a reply only if the hook fails.
 pub fn run_as_role() -> anyhow::Result<u8> {
     let mut inherited = Inherited::claim().map(File::from);
     let (order, mut answer) =
@@ -37,7 +37,7 @@ pub fn run_as_role() -> anyhow::Result<u8> {
     sys::reset_signals()?;
     launch::reset_oom_score()?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
-    // Root only looks whether a task hook could run.
+    // Root never runs a task hook. It only checks the hook's programs.
     let done = if chain.is_the_users() {
         chain.find().map(drop)
     } else {
@@ -50,8 +50,8 @@ pub fn run_as_role() -> anyhow::Result<u8> {
 }
 
 impl RootRun {
-    /// `attend` waits for the process until the deadline, and then kills it. An error is a
-    /// sentence that says how the hook failed.
+    /// Runs the hook. `wait` must wait for the runner process until the deadline, and then kill it.
+    /// An error is a sentence that says how the hook failed.
     pub fn carry_out(
         &self,
         cgroups: &HookCgroups,
@@ -80,7 +80,7 @@ impl RootRun {
         }
     }
 
-    /// Kills whatever the owner's hooks have left.
+    /// Kills any processes that the owner's hooks left running.
     pub fn clear(cgroups: &HookCgroups, owner: HookOwner) -> anyhow::Result<()> {
         let deadline = Instant::now() + EXIT_TIMEOUT;
         while !cgroups.clear(owner)? && Instant::now() < deadline {
@@ -89,7 +89,7 @@ impl RootRun {
         Ok(())
     }
 
-    /// For a thread that has nothing else to do.
+    /// Runs the hook, and blocks the calling thread until it ends.
     pub fn block_on(&self, cgroups: &HookCgroups, owner: HookOwner) -> Result<(), String> {
         self.carry_out(cgroups, owner, |mut helper, deadline| {
             while let Some(left) = deadline.checked_duration_since(Instant::now()) {
@@ -105,7 +105,7 @@ impl RootRun {
             }
             helper.kill()?;
             let pid = helper.pid;
-            // It may take any time to go.
+            // Reap on another thread, since a killed process can take arbitrarily long to exit.
             std::thread::Builder::new().spawn(move || nix::sys::wait::waitpid(pid, None))?;
             Ok(helper)
         })

@@ -14,7 +14,7 @@ use crate::fence::JobDirectory;
 use crate::job::OsText;
 use crate::launch::{Environment, LaunchError, Next};
 
-/// What a step's process does last before it executes the command.
+/// The last setup before a step's process executes the command: sets `TMPDIR` and runs the TaskProlog.
 pub fn prepare_task(
     prolog: Option<&Chain>,
     env: &mut Environment,
@@ -34,11 +34,11 @@ pub fn prepare_task(
     Ok(Next::Execute)
 }
 
-/// One that the user or a TaskProlog chose stands. As in Slurm, one that is missing is made.
+/// Keeps a `TMPDIR` that the user or a TaskProlog chose, creating it if missing as Slurm does. Else uses `own`.
 fn settle_tmpdir(env: &mut Environment, own: &Path) {
     let make = |path: &Path| {
         if !path.is_dir() {
-            // Another task may be making it too.
+            // Another task may be creating the directory at the same time.
             DirBuilder::new()
                 .mode(0o700)
                 .create(path)
@@ -47,7 +47,7 @@ fn settle_tmpdir(env: &mut Environment, own: &Path) {
         io::Result::Ok(access(path, AccessFlags::W_OK | AccessFlags::X_OK)?)
     };
     let is_chosen = |path: &&Path| {
-        // Another job's directory goes when that job ends.
+        // Reject another job's directory, which is removed when that job ends.
         let is_anothers = JobDirectory::is_named_in(path) && !path.starts_with(own);
         ![Path::new(""), Path::new("/tmp"), own].contains(path) && !is_anothers
     };
@@ -59,14 +59,14 @@ fn settle_tmpdir(env: &mut Environment, own: &Path) {
         }
         None => None,
     };
-    // An earlier step may have removed it, and another user may then have taken the name.
+    // An earlier step may have removed the job's directory, and another user may then have taken the name.
     let is_taken = || {
         JobDirectory::is_named_in(own)
             && !own.symlink_metadata().is_ok_and(|found| found.uid() == geteuid().as_raw())
     };
     let tmpdir = if make(own).is_ok() && !is_taken() { own } else { Path::new("/tmp") };
     if let Some(failure) = failure {
-        // A stderr that is closed is no reason to stop.
+        // Ignore the error if stderr is closed.
         drop(writeln!(io::stderr(), "jobfence: {failure}; using {}", tmpdir.display()));
     }
     env.insert("TMPDIR".to_owned(), tmpdir.into());

@@ -1,4 +1,4 @@
-//! Slurm's variables, as jobs and hooks expect them. A root hook gets these and nothing else.
+//! Builds the `SLURM_*` and other variables for jobs and hooks. A root hook gets these and nothing else.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use crate::job::{Cause, OsText, Ranks, Report, Spec, State, Verdict};
 use crate::launch::{Environment, Variable, set_variables, text};
 
 pub(super) const CONTEXT: &str = "SLURM_SCRIPT_CONTEXT";
-/// Set by a Slurm that the submitter ran under, and not by us.
+/// Variables that may be inherited from a Slurm job in which the submitter ran, and do not describe this job.
 const FOREIGN_PREFIXES: [&str; 6] =
     ["SLURM_ARRAY_", "SLURM_STEP", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPU_BIND", CONTEXT];
 
@@ -33,7 +33,7 @@ impl JobFacts<'_> {
             .map_or(1, |got| got.cpus_of(&self.report.requested).cpus_needed())
     }
 
-    /// One word for each of the job's cards.
+    /// A comma-separated list with one item for each of the job's GPUs. `None` if it has no GPUs.
     fn gpus(&self, word: fn(&crate::job::Gpu) -> String) -> Option<OsText> {
         let words: Vec<String> =
             self.report.allocation.iter().flat_map(|got| &got.gpus).map(word).collect();
@@ -62,7 +62,7 @@ impl JobFacts<'_> {
         ])
     }
 
-    /// Takes the place of what a job that submitted this one has passed on.
+    /// Sets the job's variables in `env`, replacing those inherited from a job that submitted this one.
     pub fn describe_to_tasks(&self, env: &mut Environment) {
         let (job, spec) = (self.report, self.spec);
         if env.contains_key("SLURM_JOB_ID") {
@@ -73,7 +73,7 @@ impl JobFacts<'_> {
         let gpu_count = job.requested.gpus.as_ref().map(|gpus| gpus.count);
         let fitting =
             spec.slurm_style.then(|| self.cpu_count() / spec.cpus_per_task.unwrap_or(1).max(1));
-        // With `--overcommit` only the variable has the count.
+        // With `--overcommit`, the task count is only in this variable.
         let asked = env.get("SLURM_NTASKS").filter(|_| spec.slurm_style).cloned();
         let own = [
             ("SLURM_JOB_NAME", text(&job.name)),
@@ -139,9 +139,9 @@ impl JobFacts<'_> {
             ("SLURM_JOB_STDIN", self.spec.input.clone().or(text("/dev/null"))),
             ("SLURM_JOB_STDOUT", job.output.clone()),
             ("SLURM_JOB_STDERR", job.error.clone()),
-            // Outside the device filter, so the node's numbers.
+            // The Prolog runs outside the device filter, so use the host's GPU numbers.
             ("CUDA_VISIBLE_DEVICES", self.gpus(|gpu| gpu.host_number().to_string())),
-            // CUDA would else count the fastest card first.
+            // By default, CUDA numbers the fastest GPU first.
             ("CUDA_DEVICE_ORDER", job.requested.gpus.as_ref().and(text("PCI_BUS_ID"))),
             ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", threads.and_then(text)),
             ("JOBFENCE_GPUS", self.gpus(|gpu| gpu.uuid.clone())),
@@ -152,7 +152,7 @@ impl JobFacts<'_> {
     }
 }
 
-/// For a step of `srun`'s. Each task's own rank is set as it starts.
+/// Sets the variables of an `srun` step. Each task's own rank is set when the task starts.
 pub fn describe_ranks(env: &mut Environment, ranks: &Ranks) {
     let counts = ["NTASKS", "NPROCS", "TASKS_PER_NODE", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE"];
     env.extend(counts.map(|name| (format!("SLURM_{name}"), ranks.count.to_string().into())));
@@ -178,7 +178,7 @@ fn identity(job: &Report) -> [Variable; 6] {
     ]
 }
 
-/// As Slurm gives it to an Epilog: a wait status, and `exit:signal`.
+/// The exit code in the two forms that Slurm gives an Epilog: a wait status, and `exit:signal`.
 fn exit_codes(verdict: &Verdict) -> (i32, String) {
     let signal = match (verdict.state, verdict.exit_code, verdict.signal) {
         (State::OutOfMemory, ..) => return (253, "0:125".to_owned()),

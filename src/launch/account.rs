@@ -1,4 +1,4 @@
-//! Users, as the name service knows them.
+//! Looks up users in the name service (NSS), and switches to their identity.
 
 use std::ffi::CString;
 use std::io;
@@ -14,7 +14,7 @@ use crate::job::{OsText, Uid};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Who {
     Id(Uid),
-    /// A name, or else a number.
+    /// A user name or, if there is no such user, a numeric uid.
     Name(String),
 }
 
@@ -27,7 +27,7 @@ pub struct Account {
     pub shell: OsText,
     /// The group in the user's passwd entry; `None` for a uid that has no entry.
     listed_gid: Option<u32>,
-    /// As a controller gave them. If there are none, the name service is asked.
+    /// Supplementary groups that are already known, as from a controller. If empty, the name service is asked.
     #[serde(default)]
     groups: Vec<u32>,
 }
@@ -68,7 +68,7 @@ impl Account {
         Self { gid, ..entry.unwrap_or_else(unlisted) }
     }
 
-    /// A user whom a controller vouches for, and whom the node need not know.
+    /// An account whose details come from a controller. The node's name service need not know the user.
     pub fn vouched(uid: Uid, gid: u32, name: String, home: OsText, shell: OsText) -> Self {
         Self { uid, gid, name, home, shell, listed_gid: Some(gid), groups: Vec::new() }
     }
@@ -89,14 +89,14 @@ impl Account {
         variables.map(|(name, value)| (name.to_owned(), value)).into()
     }
 
-    /// Becomes this user for good.
+    /// Switches to this user permanently.
     pub fn assume(&self) -> io::Result<()> {
         let (uid, gid) = self.take_groups()?;
         setresgid(gid, gid, gid)?;
         Ok(setresuid(uid, uid, uid)?)
     }
 
-    /// For root: does this with the user's rights alone. The user's further groups stay.
+    /// Runs `action` with the user's effective ids, then restores root's. The user's supplementary groups stay set.
     pub(super) fn briefly<T>(&self, action: impl FnOnce() -> T) -> io::Result<T> {
         let (own_uid, own_gid) = (geteuid(), getegid());
         let (uid, gid) = self.take_groups()?;
@@ -106,9 +106,9 @@ impl Account {
         Ok(done)
     }
 
-    /// Takes the groups that the name service gives now, and returns the ids that remain to be set.
+    /// Sets the supplementary groups, and returns the uid and gid for the caller to set.
     fn take_groups(&self) -> io::Result<(nix::unistd::Uid, Gid)> {
-        // To the kernel, -1 means "leave it as it is", which here is root.
+        // To the kernel, an id of -1 means "unchanged", so the process would stay root.
         if self.uid.0 == u32::MAX || self.gid == u32::MAX {
             return Err(io::ErrorKind::InvalidInput.into());
         }

@@ -1,5 +1,5 @@
-//! What an attached client and its step say to each other, a JSON line at a time.
-//! `docs/api.md` gives the order.
+//! The attach protocol: JSON lines between an attached client and its step.
+//! `docs/api.md` gives the sequence of messages.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -18,9 +18,9 @@ pub enum Terminal {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ToClient {
-    /// The answer is one byte that carries stdin, stdout, stderr and, if agreed, the pty.
+    /// The client replies with one byte that carries stdin, stdout, stderr and, if agreed, the pty.
     SendDescriptors {
-        /// Whether further descriptors may come before that.
+        /// Whether the client may send extra descriptors (3 and up) before that byte.
         #[serde(default)]
         takes_further: bool,
     },
@@ -35,14 +35,14 @@ pub enum ToClient {
         step: StepId,
         report: Box<Report>,
     },
-    /// In place of `Ended`, for a relay.
+    /// Sent to a relay instead of `Ended`.
     TaskEnded {
         verdict: Verdict,
     },
     Refused {
         reason: String,
     },
-    /// Sent by a later release.
+    /// A message type from a later release.
     #[serde(other)]
     Unknown,
 }
@@ -50,9 +50,9 @@ pub enum ToClient {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum FromClient {
-    /// Pass this on to the step's process group.
+    /// Forward this signal to the step's process group.
     Signal { signal: Signal },
-    /// A key is about to make the pty send this.
+    /// The user typed a key that is about to make the pty send this signal.
     Typed { signal: Signal },
     #[serde(other)]
     Unknown,

@@ -18,13 +18,13 @@ impl Channel {
         Self { stream, unread: Vec::new(), longest: 32 << 20 }
     }
 
-    /// For a peer that must neither block us nor make us hold much.
+    /// Non-blocking and with a small message limit, so that the peer can neither block us nor use up our memory.
     pub fn untrusted(stream: UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         Ok(Self { longest: 8192, ..Self::new(stream) })
     }
 
-    /// For a socket from which someone has already read these bytes.
+    /// For a socket from which the bytes in `unread` have already been read.
     pub fn resumed(stream: UnixStream, unread: Vec<u8>) -> Self {
         Self { unread, ..Self::new(stream) }
     }
@@ -39,7 +39,7 @@ impl Channel {
         (&self.stream).write_all(&Self::encode(message)?)
     }
 
-    /// Sends to a peer that may have left, which is its right. False if it has.
+    /// Sends to a peer that is allowed to have disconnected. Returns false if the send fails.
     pub fn offer(&self, message: &impl Serialize) -> bool {
         self.send(message).is_ok()
     }

@@ -18,7 +18,7 @@ use super::{
 use crate::job::OsText;
 use crate::sys::{self, Forked};
 
-/// What a terminal's leader has already taken from the client.
+/// What the session leader has already received from the client, for a step with a terminal.
 #[derive(Clone, Copy)]
 pub(super) struct FromLeader<'a> {
     pub descriptors: &'a Descriptors,
@@ -37,14 +37,14 @@ pub(super) fn run(
     };
     let code = failure.user_code.unwrap_or(125);
     if launch.client.is_none() {
-        // People look in the output file first. The report has the reason either way.
+        // Users look in the output file first. The report has the reason even if this write fails.
         drop(writeln!(io::stderr(), "jobfence: {}", failure.reason));
     }
     moved.as_ref().unwrap_or(progress).offer(&Progress::Failed(failure));
     code
 }
 
-/// `moved` takes the place of `progress` once the command's own descriptors may have its number.
+/// `moved` is set to replace `progress`, whose descriptor number the client's extra descriptors may take.
 fn become_command(
     forked: &Forked,
     launch: &Launch,
@@ -76,8 +76,8 @@ fn become_command(
     }
     identity::drop_privileges(command, launch.cgroup.is_some())?;
 
-    // From here on we are the user, and may touch what is the user's.
-    // Never dropped, since they are closed or replaced by number.
+    // From here on we run as the user, and may touch the user's paths and descriptors.
+    // The received descriptors are never dropped, since they are closed or replaced by number.
     let received = ManuallyDrop::new(client.map(|it| Descriptors::receive(it, 3)).transpose()?);
     let descriptors = given.or(received.as_ref());
     descriptors.map_or(Ok(()), |descriptors| install(&descriptors.stdio))?;
@@ -87,9 +87,9 @@ fn become_command(
     umask(Mode::from_bits_truncate(command.umask.0));
     let lost_directory = enter_directory(command)?;
     redirect(&command.redirects)?;
-    // A stderr that is closed is no reason to stop.
+    // Ignore the error if stderr is closed.
     lost_directory.into_iter().for_each(|text| drop(writeln!(io::stderr(), "jobfence: {text}")));
-    // Again, since a name service module may have left some open.
+    // Close descriptors again, since an NSS module may have left some open.
     forked.close_all_except(&lasting).map_err(LaunchError::of_node("close descriptors"))?;
     let mut env = command.env.clone();
     if let Some(prepare) = launch.prepare {
@@ -108,7 +108,7 @@ fn become_command(
     Err(program.execute())
 }
 
-/// Says so if it had to go elsewhere.
+/// Changes to the working directory. Returns a warning if it fell back to `/tmp`.
 fn enter_directory(command: &Command) -> Result<Option<String>, LaunchError> {
     let (chdir, user) = (&command.chdir, &command.account.name);
     let entered = match std::env::set_current_dir(chdir.as_path()) {
@@ -153,7 +153,7 @@ fn redirect(files: &Redirects) -> Result<(), LaunchError> {
     Ok(())
 }
 
-/// Opens an output file, and makes the directories that it lacks.
+/// Opens an output file, creating any missing parent directories.
 pub fn create_output(path: &OsText, append: bool) -> io::Result<File> {
     // Always O_APPEND, so that two names for one file do not overwrite each other.
     let flags = libc::O_NOCTTY | if append { 0 } else { libc::O_TRUNC };

@@ -1,4 +1,4 @@
-//! What a launch is given, and what its child says of it.
+//! The parameters of a launch, and the progress and errors that the child reports.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -25,13 +25,13 @@ pub struct Command {
     pub umask: Umask,
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
     pub redirects: Redirects,
-    /// As under Slurm: `/tmp` stands in for a missing directory, the working directory ends the
-    /// search path, and a failed `exec` exits with its errno.
+    /// Behave like Slurm: fall back to `/tmp` if `chdir` fails, search the working directory after
+    /// `PATH`, and exit with the errno if `exec` fails.
     pub follows_slurm: bool,
     /// Whether `env` goes on top of what the user's login shell sets.
     pub logs_in: bool,
     pub ranks: Option<Ranks>,
-    /// Where the script is put, if not in an unnamed file.
+    /// Where to write the script. With `None` it goes in a memfd.
     pub script_path: Option<PathBuf>,
 }
 
@@ -44,7 +44,7 @@ pub struct Redirects {
     pub append: bool,
 }
 
-/// What the child does once it has prepared.
+/// What the child does after `prepare` returns.
 pub enum Next {
     Execute,
     Exit,
@@ -59,7 +59,7 @@ pub struct Launch<'a> {
     /// `None` keeps the parent's; `Some(None)` leaves the choice to the cpuset.
     pub affinity: Option<Option<&'a CpuSet>>,
     pub namespaces: Option<&'a Namespaces>,
-    /// `None` for a helper, which the job is not to signal.
+    /// `None` for a helper process, which the job must not be able to signal.
     pub signal_scope: Option<SignalScope>,
     /// Runs in the child, as the user, with the working directory and the files in place.
     pub prepare: Option<Prepare<'a>>,
@@ -67,9 +67,9 @@ pub struct Launch<'a> {
     pub terminal: Option<Terminal>,
     /// Stdin, stdout and stderr, for a process that has no client.
     pub stdio: Option<&'a [OwnedFd; 3]>,
-    /// Further descriptors that `prepare` uses.
+    /// Extra descriptors to keep open for `prepare`.
     pub kept: &'a [BorrowedFd<'a>],
-    /// Whether the job already has processes, which may have used up its limit.
+    /// Whether the job already has processes, and so may be at its process limit.
     pub joins_job: bool,
 }
 
@@ -93,7 +93,7 @@ impl LaunchError {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Progress {
     Forked(i32),
-    /// With the child's pid as it knows it.
+    /// The child has reached `prepare`. Holds its pid in its own PID namespace.
     Preparing(i32),
     Failed(LaunchError),
 }

@@ -1,4 +1,4 @@
-//! The descriptors that a client hands to its step.
+//! Sends and receives the file descriptors that a client passes to its step.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
@@ -10,13 +10,13 @@ use super::{Channel, LaunchError};
 use crate::sys;
 
 pub const MAX_FURTHER_DESCRIPTORS: usize = 256;
-/// Starts the message of one further descriptor. Its number follows, in four bytes, big-endian.
+/// First byte of a message with one extra descriptor. The target number follows, in four bytes, big-endian.
 const FURTHER: u8 = b'+';
 
 pub struct Descriptors {
     /// Stdin, stdout and stderr, and then any pty.
     pub stdio: Vec<OwnedFd>,
-    /// Each with the number that the command is to find it at.
+    /// Extra descriptors, each with the number that it must have in the command.
     pub further: Vec<(RawFd, OwnedFd)>,
 }
 

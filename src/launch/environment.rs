@@ -1,4 +1,4 @@
-//! A process's variables: reading them, and setting many at once.
+//! Parses and sets environment variables.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -10,12 +10,12 @@ pub type Environment = BTreeMap<String, OsText>;
 
 pub type Variable = (&'static str, Option<OsText>);
 
-/// As a `Variable`'s value.
+/// Converts `value` to the value of a `Variable`.
 pub fn text(value: impl ToString) -> Option<OsText> {
     Some(value.to_string().into())
 }
 
-/// One without a value is removed.
+/// Sets each variable, or removes it if its value is `None`.
 pub fn set_variables<T: Into<OsText>>(
     env: &mut Environment,
     variables: impl IntoIterator<Item = (&'static str, Option<T>)>,

@@ -1,4 +1,4 @@
-//! A process that works for the supervisor, and whose words the supervisor wants.
+//! Starts a helper process and captures its output.
 
 use std::ffi::CStr;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
@@ -20,16 +20,16 @@ pub struct HelperProcess {
     pub exit: Option<Exit>,
     /// Its stdout and stderr, until they close.
     pipe: Option<PipeReader>,
-    /// The end of what came through it.
+    /// The last `BYTES_KEPT` bytes of output.
     output: Vec<u8>,
 }
 
 impl HelperProcess {
-    /// A launch that fails in the child says why in its output.
+    /// If the launch fails in the child, the reason is in the helper's output.
     pub fn launch(launch: Launch, input: &str) -> io::Result<Self> {
         let stdin = sys::memory_file(input.as_bytes())?;
         Self::start(|output| {
-            // Else the user could not open /dev/stderr.
+            // The user must own the pipe in order to open /dev/stderr.
             if launch.command.assume_account {
                 fchown(&output, Some(launch.command.account.uid.0), None)?;
             }
@@ -51,7 +51,7 @@ impl HelperProcess {
         })
     }
 
-    /// Does this in a child with all of our own privileges. Its result is the child's output.
+    /// Runs `work` in a forked child with all of our own privileges. Its result becomes the helper's output.
     pub fn fork(work: impl FnOnce() -> String) -> io::Result<Self> {
         Self::start(|mut answer| {
             sys::fork_into(None, |forked| {
@@ -62,7 +62,7 @@ impl HelperProcess {
         })
     }
 
-    /// Runs one of our own roles, which finds its order at descriptor 3 and answers at 4.
+    /// Runs this binary in an internal role, which reads its request from descriptor 3 and replies on 4.
     pub fn role(role: &CStr, cgroup: Option<BorrowedFd>, order: &[u8]) -> io::Result<Self> {
         let order = sys::memory_file(order)?;
         Self::start(|answer| sys::spawn_role(role, cgroup, &[order.as_fd(), answer.as_fd()]))
@@ -78,7 +78,7 @@ impl HelperProcess {
         self.pipe.as_ref().map(AsFd::as_fd)
     }
 
-    /// Reads at most a pipe's worth, so that endless output cannot stop the clock.
+    /// Reads at most 64 KiB, so that endless output cannot starve the caller's timers.
     pub fn read(&mut self) {
         let mut buffer = [0; 4096];
         for _ in 0..16 {
@@ -91,7 +91,7 @@ impl HelperProcess {
         self.output.drain(..self.output.len().saturating_sub(BYTES_KEPT));
     }
 
-    /// Takes note of a reaped process, if it is this one.
+    /// Records the exit status, if the reaped process is this helper.
     pub fn claim(&mut self, child: &Reaped) {
         if self.exit.is_none() && child.pid == self.pid {
             self.exit = Some(child.exit);
@@ -107,7 +107,7 @@ impl HelperProcess {
         String::from_utf8_lossy(&self.output).into_owned()
     }
 
-    /// How it ended, and its last line, to follow its name in a sentence.
+    /// How the helper ended and its last line of output, worded to follow its name in a sentence.
     pub fn exit_summary(&self) -> String {
         let ending =
             self.exit.map_or_else(|| "gave no answer in time".to_owned(), |exit| exit.to_string());

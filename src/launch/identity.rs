@@ -1,4 +1,4 @@
-//! Giving up everything that the supervisor has and the job must not.
+//! Drops the supervisor's privileges in a job's process, and sets its rlimits.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -50,11 +50,11 @@ pub(super) fn drop_privileges(command: &Command, in_cgroup: bool) -> Result<(), 
         .map_err(LaunchError::of_node("drop capabilities"))
 }
 
-/// The supervisor's shelter from the OOM killer is inherited, and would make a job hang at its
+/// A child inherits the supervisor's OOM protection, which would make a job hang at its memory
 /// limit. Written as root, 0 also becomes the lowest value that the job can choose.
 pub fn reset_oom_score() -> io::Result<()> {
     match fs::write("/proc/self/oom_score_adj", "0") {
-        // A user whose session starts above 0 may not go lower, and has no shelter to lose.
+        // An unprivileged user whose session starts above 0 cannot go lower, and has no OOM protection to drop.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !geteuid().is_root() => {
             Ok(())
         }
@@ -62,7 +62,7 @@ pub fn reset_oom_score() -> io::Result<()> {
     }
 }
 
-/// Root owns the cgroup files, and so needs no capability to rewrite its own limits.
+/// Remounts cgroups read-only. Root owns the cgroup files, so could change its limits without any capability.
 fn seal_cgroups() -> nix::Result<()> {
     let Some(hierarchy) = fence::hierarchy_root() else { return Ok(()) };
     let none = None::<&str>;
@@ -77,10 +77,10 @@ fn seal_cgroups() -> nix::Result<()> {
     )
 }
 
-/// The submitter's word is not proof, so no limit goes above our own hard one.
+/// The submitter's values are untrusted, so each is capped at our own hard limit.
 pub(super) fn set_soft_limits(wanted: &BTreeMap<Rlimit, Option<u64>>) -> Result<(), LaunchError> {
     for (limit, resource) in LIMITS {
-        // The daemon raises its own limit on files, above what `select` can handle.
+        // Default to 1024, since the daemon raises its own open-file limit above what `select` can handle.
         let default = (limit == Rlimit::Nofile).then_some(Some(1024));
         if let Some(soft) = wanted.get(&limit).copied().or(default) {
             getrlimit(resource)

@@ -38,7 +38,7 @@ pub(super) fn run(
     u8::from(!led)
 }
 
-/// Returns the pty too, and then what keeps its name in the job.
+/// Returns the command's pid and the descriptors to keep open: the pty, then any `TerminalName::master`.
 fn start_command(
     forked: &Forked,
     launch: &Launch,
@@ -54,7 +54,7 @@ fn start_command(
     let descriptors = Descriptors::receive(client, 4)?;
     let pty = &descriptors.stdio[3];
 
-    // The descriptor is the user's, and need not be a terminal: ask without root's powers.
+    // The descriptor comes from the user and may not be a terminal, so do the ioctl without root's privileges.
     let own_uid = geteuid();
     seteuid(launch.command.account.uid.0.into())
         .map_err(LaunchError::of_node("act as the user"))?;
@@ -81,7 +81,7 @@ fn start_command(
     Ok((command.map_err(|cause| launch.fork_failure(cause))?, held.collect()))
 }
 
-/// Tells the client of each stop, until the command ends.
+/// Notifies the client each time the command stops, until the command ends.
 fn lead(
     command: Pid,
     pty: &OwnedFd,
@@ -99,10 +99,10 @@ fn lead(
             tcsetpgrp(pty, command)?;
             killpg(command, Signal::SIGCONT)?;
         } else if signal != Signal::SIGSTOP || has_freezer {
-            // Without a freezer, SIGSTOP is how the supervisor holds a job.
+            // Without a freezer the supervisor pauses a job with SIGSTOP, so that stop is not reported.
             client.offer(&ToClient::Stopped);
         }
     }
-    // When a leader exits, the foreground gets SIGHUP, which would cut its grace short.
+    // Take the foreground: when the leader exits, that group gets SIGHUP, which would cut its grace period short.
     tcsetpgrp(pty, Pid::this())
 }

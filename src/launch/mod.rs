@@ -1,4 +1,4 @@
-//! Starting one process: its cgroup, identity, descriptors and program, and which of these failed.
+//! Starts one process with its cgroup, identity, descriptors and program, and reports which part failed.
 
 mod account;
 mod attach;

@@ -1,5 +1,5 @@
-//! The child that makes a job's namespaces, since that looks at the user's paths and so can hang.
-//! With a PID namespace, it then stays as the init.
+//! Creates a job's namespaces in a child process, since that accesses the user's paths and can hang.
+//! With a PID namespace, the child then stays on as its init.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -26,11 +26,11 @@ pub struct NamespaceHelper {
 pub struct NamespaceSetup {
     pub namespaces: Namespaces,
     pub scratch: Scratch,
-    /// A temporary directory that stays the host's, because the job works in it.
+    /// A temporary directory that stays shared with the host, because it is the job's working directory.
     pub left_shared: Option<PathBuf>,
-    /// What the user should know of what the job sees.
+    /// Notes for the user about the job's view of the file system.
     pub notes: Vec<String>,
-    /// Empty if they were not looked up, or are too many for an answer.
+    /// The user's groups. Empty if they were not looked up, or are too many for the reply.
     pub groups: Vec<u32>,
 }
 
@@ -47,7 +47,7 @@ impl NamespaceHelper {
         Ok(Self { pid, answer })
     }
 
-    /// Hangs up when the answer is whole.
+    /// A descriptor to poll. It hangs up once the reply is complete.
     pub fn notifier(&self) -> BorrowedFd<'_> {
         self.answer.as_fd()
     }
@@ -82,13 +82,13 @@ fn run(
         .close_all_except(&[supervisor.as_fd()])
         .map_err(LaunchError::of_node("close descriptors"))
         .and_then(|()| build(plan, command, needs));
-    // After the last change of identity, which would clear it. An init takes its namespace along.
+    // Set PDEATHSIG after the last identity change, which clears it. An init's death kills its whole namespace.
     let answered = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).is_ok()
         && answer(supervisor, &namespace_setup).is_ok();
     let stays = answered && namespace_setup.is_ok() && plan.request.isolate_pids;
     drop(namespace_setup);
     if stays && forked.close_all_except(&[]).is_ok() {
-        // The supervisor has blocked all signals, and none from inside reaches an init anyway.
+        // All signals are still blocked, as in the supervisor, and none from inside reaches an init anyway.
         while SigSet::from(Signal::SIGCHLD).wait().is_ok() {
             while matches!(sys::reap(None), Ok(Some(_))) {}
         }

@@ -1,4 +1,4 @@
-//! A job's namespaces. The supervisor holds them open and stays outside; its children enter.
+//! Handles to a job's namespaces. The supervisor holds them open and stays outside; its children enter them.
 
 use std::fs::File;
 use std::io;
@@ -11,7 +11,7 @@ use crate::sys::{self, Forked};
 
 pub struct Namespaces {
     mount: OwnedFd,
-    /// Entering a mount namespace would otherwise undo a `chroot`.
+    /// The job's root directory. Entering a mount namespace would otherwise undo a `chroot`.
     root: OwnedFd,
     ipc: OwnedFd,
     pid: Option<OwnedFd>,
@@ -41,7 +41,7 @@ impl Namespaces {
         Ok(Self { mount: next()?, root: next()?, ipc: next()?, pid: all.next() })
     }
 
-    /// All but the PID namespace, which a process is born into.
+    /// Enters all but the PID namespace, which a process can only join at fork.
     pub(super) fn enter(&self) -> nix::Result<()> {
         setns(&self.ipc, CloneFlags::CLONE_NEWIPC)?;
         setns(&self.mount, CloneFlags::CLONE_NEWNS)?;
@@ -62,7 +62,7 @@ pub(super) fn fork_inside(
     }
 }
 
-/// `switch` chooses the PID namespace of this child, and of no later one.
+/// Forks a child in the PID namespace that `switch` selects, and restores ours for later children.
 pub(super) fn fork_after(
     switch: impl FnOnce() -> nix::Result<()>,
     cgroup: Option<BorrowedFd>,

@@ -15,10 +15,10 @@ use nix::unistd::{execve, getpid};
 use super::{Command, Environment, LaunchError, RANKS_ROLE};
 use crate::job::OsText;
 
-/// Above the descriptors that scripts use for themselves.
+/// Lowest descriptor for the script's memfd: above those that scripts use themselves.
 const SCRIPT_DESCRIPTOR: i32 = 100;
 
-/// Allocated ahead, since the job's own limits may leave no room for that.
+/// The arguments of `execve`, allocated before the job's rlimits are set, since those may prevent allocation.
 pub(super) struct Program {
     name: String,
     candidates: Vec<CString>,
@@ -42,7 +42,7 @@ impl Program {
     fn build(command: &Command, script: Option<OsText>, env: &Environment) -> io::Result<Self> {
         let ranks = command.ranks.as_ref().filter(|ranks| !ranks.is_plain());
         let ranks = ranks.map(serde_json::to_string).transpose()?;
-        // That is the supervisor's binary, wherever it is by now.
+        // `/proc/self/exe` is the supervisor's binary, even if the file has since been moved or replaced.
         let leader = ranks.map(|ranks| ["/proc/self/exe", RANKS_ROLE, &ranks].map(OsText::from));
         let argv: Vec<&OsText> =
             leader.iter().flatten().chain(&script).chain(&command.argv).collect();
@@ -85,7 +85,7 @@ impl Program {
                     .collect();
                 Err(errno) = execve(shell, &argv, &self.env);
             }
-            // A directory on the path that we may not enter hides nothing that we could run.
+            // Ignore errors from a `PATH` directory that we may not search: we could run nothing in it anyway.
             let exists = Path::new(OsStr::from_bytes(path.as_bytes())).exists();
             match errno {
                 Errno::ENOENT if exists => {
@@ -108,7 +108,7 @@ impl Program {
     }
 }
 
-/// Keeps the script in memory that the job pays for, so that no copy can be left on disk.
+/// Stores the script in a memfd that is charged to the job, so that no copy can be left on disk.
 fn store_script(script: &OsText) -> io::Result<OsText> {
     let mut file = File::from(memfd_create(c"script", MFdFlags::MFD_CLOEXEC)?);
     file.write_all(script.as_bytes())?;

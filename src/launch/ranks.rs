@@ -1,4 +1,4 @@
-//! The process that leads a step of several tasks. It is the job's, and runs inside the fence as its user.
+//! The task leader, which starts and waits for the tasks of a step. It runs inside the fence, as the job's user.
 //!
 //! The tasks are its children and stay in its process group, which is how the supervisor finds them.
 
@@ -27,12 +27,12 @@ use crate::sys;
 
 pub const RANKS_ROLE: &str = "lead-tasks";
 pub const TASK_ROLE: &str = "become-task";
-/// For the other tasks, once one has failed with `kill_on_bad_exit`.
+/// Grace period for the other tasks, once one has failed with `kill_on_bad_exit`.
 const GRACE: Duration = Duration::from_secs(30);
 /// A longer line is cut into labelled pieces.
 const MAX_LINE: usize = 16 * 1024;
 
-/// Where one of a task's streams leads.
+/// Where one of a task's standard streams is connected.
 enum Place {
     Step,
     File(OsText),
@@ -117,7 +117,7 @@ impl Task {
     }
 }
 
-/// A process of its own, since only a task knows its id before it runs.
+/// Sets `SLURM_TASK_PID` and executes the task. A separate role, since the pid is only known after the fork.
 pub fn become_task(argv: &[OsString]) -> anyhow::Result<u8> {
     let (program, arguments) = argv.split_first().context("there is no program")?;
     let mut command = Command::new(program);
@@ -125,10 +125,10 @@ pub fn become_task(argv: &[OsString]) -> anyhow::Result<u8> {
     Ok(cannot_run(&command, &error))
 }
 
-/// Returns the greatest of the tasks' exit statuses, where any signal outweighs an exit.
+/// Runs the tasks and returns their highest exit status. Death by a signal ranks above any exit code.
 pub fn lead_tasks(ranks: &OsString, argv: &[OsString]) -> anyhow::Result<u8> {
     let ranks: Ranks = serde_json::from_slice(ranks.as_encoded_bytes())?;
-    // All files first, since opening one empties it.
+    // Open all files before any task starts, since opening one truncates it.
     let tasks = (0..ranks.count).map(|rank| Task::prepare(&ranks, argv, rank));
     let mut tasks: Vec<Task> = tasks.collect::<Result<_, _>>()?;
     if let Some(only) = tasks.first_mut().filter(|_| !ranks.keeps_a_leader()) {
@@ -138,7 +138,7 @@ pub fn lead_tasks(ranks: &OsString, argv: &[OsString]) -> anyhow::Result<u8> {
     let stays = [libc::SIGCHLD, libc::SIGCONT, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
     let is_terminated = Arc::new(AtomicBool::new(false));
     for signal in (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX()) {
-        // Unlike an ignored signal, one with a handler is back at its default in a task.
+        // Use a handler rather than SIG_IGN, since `exec` resets a handler to the default in the tasks.
         if !stays.contains(&signal) && !signal_hook::consts::FORBIDDEN.contains(&signal) {
             signal_hook::flag::register(
                 signal,
@@ -195,9 +195,9 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>, is_terminated: &AtomicBool) -> an
             complain(format_args!("task {rank}: {what}"));
         }
         worst = worst.max((status.code().is_none(), u8::try_from(code).unwrap_or(u8::MAX)));
-        // If we have had SIGTERM, so have the tasks.
+        // If we have received SIGTERM, the tasks have too.
         if ranks.kill_on_bad_exit && !is_terminated.load(Ordering::Relaxed) {
-            // The supervisor kills what we leave.
+            // The supervisor kills any processes that are left when we exit.
             let (ended, _) =
                 tokio::join!(end_tasks(), tokio::time::timeout(GRACE, running.count()));
             return ended.map(|()| worst.1);
@@ -206,7 +206,7 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>, is_terminated: &AtomicBool) -> an
     Ok(worst.1)
 }
 
-/// Returns when they and their descendants have ended, or the grace has.
+/// Terminates the tasks and their descendants. Returns when they have exited, or the grace period is over.
 async fn end_tasks() -> anyhow::Result<()> {
     let mut descendants = family(vec![Pid::this()])?;
     descendants.remove(&Pid::this());
@@ -219,14 +219,14 @@ async fn end_tasks() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// As in Slurm, the status is the errno.
+/// Prints the error and returns the exit status, which is the errno, as in Slurm.
 fn cannot_run(command: &Command, error: &io::Error) -> u8 {
     complain(format_args!("cannot run {}: {error}", OsText::from(command.get_program())));
     error.raw_os_error().and_then(|errno| u8::try_from(errno).ok()).unwrap_or(1)
 }
 
 fn complain(what: std::fmt::Arguments) {
-    // If that is closed there is nobody left to tell.
+    // If stderr is closed, there is nowhere to report that.
     drop(
         io::stderr().write_all(
             format!("srun: error: {}: {what}\n", variable("SLURMD_NODENAME")).as_bytes(),
@@ -240,7 +240,7 @@ async fn wait_for_helper(
     mut child: Child,
     [output, error]: [File; 2],
 ) -> (usize, io::Result<ExitStatus>) {
-    /// For a pipe that a process which the task has left keeps open.
+    /// How long to keep reading after the task exits, since a process that it left may hold the pipe open.
     const LAST_WORDS: Duration = Duration::from_secs(1);
     let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
     let mut pumps = std::pin::pin!(async {
@@ -255,7 +255,7 @@ async fn wait_for_helper(
     }
 }
 
-/// A reader that has left closes the pipe, as it would for the task itself.
+/// Copies lines, adding the label. A write error closes the pipe, so the task too sees that its reader is gone.
 async fn pump(from: Option<impl AsyncRead + Unpin>, label: &str, mut to: File) -> io::Result<()> {
     let Some(mut from) = from else { return Ok(()) };
     let mut unwritten = Vec::with_capacity(512);
@@ -278,7 +278,7 @@ async fn pump(from: Option<impl AsyncRead + Unpin>, label: &str, mut to: File) -
     }
 }
 
-/// On a thread, since stdin is shared with others and must stay blocking.
+/// Reads stdin on a thread, since it is shared with other processes and must stay blocking.
 fn read_stdin() -> io::Result<mpsc::Receiver<Vec<u8>>> {
     let (sender, receiver) = mpsc::channel(1);
     std::thread::Builder::new().spawn(move || {

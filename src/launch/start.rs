@@ -16,7 +16,7 @@ use crate::sys;
 
 #[derive(Default)]
 pub struct Launched {
-    /// The command's process. With a terminal it is known only once the leader has made it.
+    /// The command's process. With a terminal, it is known only once the session leader has forked it.
     pub pid: Option<Pid>,
     /// The terminal's session leader, which stays outside the fence.
     pub leader: Option<Pid>,
@@ -28,7 +28,7 @@ pub struct Launched {
 }
 
 impl<'a> Launch<'a> {
-    /// Of a process with no client.
+    /// A launch inside the job's fence, with no client.
     pub fn inside(
         command: &'a Command,
         plan: &'a FencePlan,
@@ -80,7 +80,7 @@ impl<'a> Launch<'a> {
 }
 
 impl Launched {
-    /// While the launch is under way, becomes readable when there is news for `advance`.
+    /// While the launch is under way, becomes readable when `advance` has a message to read.
     pub fn notifier(&self) -> Option<BorrowedFd<'_>> {
         self.progress.as_ref().map(AsFd::as_fd)
     }

@@ -1,7 +1,7 @@
-//! A name in the job's own `/dev/pts` for a terminal of the host's, so that `ttyname` works.
+//! Gives a host terminal a name in the job's private `/dev/pts`, so that `ttyname` works.
 //!
-//! devpts has nodes only for its own ptys. So one is opened and left unused, and the host's
-//! terminal is mounted over its node.
+//! devpts has nodes only for its own ptys. So we open an unused pty there, and mount the host's
+//! terminal over its node.
 
 use std::fs::File;
 use std::io;
@@ -15,7 +15,7 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 use super::Namespaces;
 
 pub(super) struct TerminalName {
-    /// The name lasts while this is open.
+    /// The master of the unused pty. The name exists as long as this is open.
     pub master: OwnedFd,
     mount: OwnedFd,
     path: String,
@@ -27,8 +27,8 @@ fn is_same_file(first: impl AsFd, second: impl AsFd) -> bool {
 }
 
 impl TerminalName {
-    /// From outside the job. `None` if the terminal has a name there already, is none of the
-    /// host's ptys, or the job is at its limit: it then works all the same.
+    /// Call from outside the job. `None` if the terminal already has a name in the job, is not a
+    /// host pty, or the job is at its pty limit. The terminal still works in those cases.
     pub fn reserve(terminal: &OwnedFd, namespaces: &Namespaces) -> Option<Self> {
         let found = fstat(terminal).ok()?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
@@ -42,12 +42,12 @@ impl TerminalName {
         Some(Self { master, mount, path })
     }
 
-    /// As root, inside the job's namespaces.
+    /// Mounts the terminal over the reserved node. Call as root, inside the job's namespaces.
     pub fn attach(&self) -> io::Result<()> {
         Ok(move_mount(&self.mount, "", CWD, &self.path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
     }
 
-    /// As the user: `ttyname` gives the path by which a descriptor was opened.
+    /// Reopens stdio by the new name, since `ttyname` gives the path by which it was opened. Call as the user.
     pub fn reopen_stdio(&self) -> io::Result<()> {
         let open =
             File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open(&self.path);

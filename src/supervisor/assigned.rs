@@ -1,4 +1,4 @@
-//! A job that its controller holds open: the controller's orders, memory kills, and the verdict.
+//! Handles jobs that a controller assigned: the controller's requests, memory kills, and the verdict.
 
 use std::time::{Duration, Instant};
 
@@ -17,9 +17,9 @@ use crate::launch::ToClient;
 
 const MAX_CONCURRENT_SETS: usize = 1024;
 const MAX_CONCURRENT_TASKS: usize = 4096;
-/// We keep them outside the job's limit.
+/// Limit on the total size of the steps' environments, which we hold outside the job's memory limit.
 const MAX_WEIGHT: Bytes = Bytes::mib(128);
-/// A job that is still over its limit after so many kills grows faster than they help.
+/// A job that is still over its memory limit after this many kills is growing too fast, and is ended.
 const MAX_MEMORY_VICTIMS: usize = 2;
 
 impl Job {
@@ -39,7 +39,7 @@ impl Job {
             "a job may have {MAX_CONCURRENT_SETS} steps and {MAX_CONCURRENT_TASKS} tasks at once on a node"
         );
         if request.script.is_some() {
-            // The job may have come before its script.
+            // The job may have been assigned before its script arrived, so take its name and output paths now.
             let path = |index| {
                 request
                     .outputs
@@ -98,7 +98,7 @@ impl Job {
         }
     }
 
-    /// Has it killed by then at the latest.
+    /// Moves the step's SIGKILL deadline to `kill_at`, unless it is already earlier.
     pub fn hasten_set(&mut self, id: StepId, kill_at: Instant) -> Option<Scope> {
         let hasten =
             |at: &mut Option<Instant>| *at = Some(at.map_or(kill_at, |at| at.min(kill_at)));
@@ -109,7 +109,7 @@ impl Job {
         Some(set.scope())
     }
 
-    /// Trouble that comes once all of its tasks have run is not the step's.
+    /// Records a failure for the step and its unfinished tasks. Ignored if all of its tasks have already ended.
     pub fn fail_task_set(&mut self, id: StepId, failure: &Failure) {
         let mut goes_on = false;
         for task in self.tasks_of(id).filter(|task| !task.has_run()) {
@@ -155,8 +155,8 @@ impl Job {
         Ok(())
     }
 
-    /// Where the kernel does not hold memory, does as it would: only the largest process dies.
-    /// Returns a breach that ends the whole job.
+    /// Where the kernel does not enforce memory limits, imitates the OOM killer: kills only the largest process.
+    /// Returns a breach only if it must end the whole job.
     pub fn watch_sets(&mut self, breach: Option<Breach>) -> anyhow::Result<Option<Breach>> {
         let mut kills = Vec::new();
         for set in self.sets.iter_mut().filter(|set| set.whole.is_launched && set.ending.is_none())
@@ -204,7 +204,7 @@ impl Job {
         Ok(self.fence.kill_one(victim.pid)?)
     }
 
-    /// As in Slurm, every task that ends afterwards has run out of memory.
+    /// As in Slurm, every task of the step that ends after the kill is reported as out of memory.
     pub fn record_memory_kill(&mut self, id: StepId, failure: &Failure) {
         let is_hit = |step: &&mut Step| step.id == id && !step.is_held_open;
         self.steps_mut().filter(is_hit).for_each(|step| step.record_failure(failure.clone()));
@@ -215,7 +215,7 @@ impl Job {
         }
     }
 
-    /// That of its main step; else what cut it short; else that of its last step.
+    /// The job's verdict: its main step's, else the failure that ended the job early, else its last step's.
     pub fn judge_assigned(&self, own: Verdict) -> Verdict {
         let mut steps = self.ended_steps.iter().filter(|step| step.tasks.is_some());
         let deciding = steps

@@ -1,4 +1,4 @@
-//! From a plan to a job that can run steps.
+//! Job startup: builds the fence, runs the Prolog, and starts the main step.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -13,14 +13,14 @@ use crate::fence::OomWatch;
 use crate::launch::{Command, LaunchError, Redirects, Terminal};
 
 const SETTING_UP_SHARE: &str = "its GPU share is being set up";
-/// How the reason starts when the node, and nothing that the user did, is at fault.
+/// Prefix of the reason when the node, and nothing that the user did, is at fault.
 pub const UNBUILT_FENCE: &str = "the fence could not be built";
 
 impl Job {
-    /// No instruction of the job runs before its whole fence stands.
+    /// Starts the job. None of the job's code runs before its whole fence is in place.
     pub fn begin(&mut self) -> anyhow::Result<()> {
         self.link.outcome.iter().try_for_each(super::OutcomeFile::mark_begun)?;
-        // The daemon's watch is first in line, and must hear of every change from here on.
+        // The daemon's `Watch` request is queued first. Accept it now, so that the daemon sees every change.
         self.take_request()?;
         self.renew_keyring()?;
         self.make_directory_on_disk()?;
@@ -28,7 +28,7 @@ impl Job {
         let Redirects { input, output, error, .. } = command.redirects.clone();
         let outputs = Vec::from_iter(output.into_iter().chain(error));
         let files = Files { outputs: &outputs, inputs: input.as_slice() };
-        // It can work while the cgroups are made, unless a hook may yet make the job's directories.
+        // Set up namespaces in parallel with the cgroups, unless a hook may still create the job's directories.
         let has_hooks = self.prolog_chains().iter().any(Option::is_some);
         if !has_hooks && !self.report.requested.assigned && !self.is_ending() {
             self.start_namespace_helper(&command, &files)?;
@@ -41,7 +41,7 @@ impl Job {
             return Ok(());
         }
         if self.report.requested.assigned {
-            // A login can be adopted before any step comes.
+            // Enforce the GPU share now, since a login process can be adopted before any step starts.
             self.preparing = SETTING_UP_SHARE;
             self.hold_share()?;
             (self.main.is_launched, self.main.is_held_open) = (true, !self.is_ending());
@@ -60,8 +60,8 @@ impl Job {
         Ok(())
     }
 
-    /// The job's steps inherit our session keyring, so they share their keys, and those go with this
-    /// process. It is root's, and so takes none of the user's quota. A job that keeps its caller's
+    /// Joins a new session keyring. The job's steps inherit it, so they share keys, which are freed when this
+    /// process exits. Root owns it, so it uses none of the user's key quota. A job that keeps its caller's
     /// identity keeps the caller's keyring too.
     pub fn renew_keyring(&self) -> anyhow::Result<()> {
         if self.run.command.assume_account {
@@ -70,7 +70,7 @@ impl Job {
         Ok(())
     }
 
-    /// Readies the fence for its first command, which has these files, or says why that command cannot run.
+    /// Finishes the fence for the job's first command and its `files`. Returns the error if that command cannot run.
     pub fn set_up_namespaces(
         &mut self,
         command: &Command,
@@ -95,7 +95,7 @@ impl Job {
         Ok(None)
     }
 
-    /// Starts a further step or, without one, the main step.
+    /// Starts the step `further`, or the main step if that is `None`.
     pub fn start_step(
         &mut self,
         mut further: Option<Step>,
@@ -118,7 +118,7 @@ impl Job {
         self.others.extend(further);
     }
 
-    /// Ends a job of which nothing has run.
+    /// Fails the job with no grace period, as when none of it has run.
     pub fn abort(&mut self, failure: Failure) {
         self.record_failure(&failure);
         self.main.begin_grace(Instant::now(), Duration::ZERO);

@@ -13,7 +13,7 @@ use crate::hooks::RootRun;
 use crate::job::{Cause, StepId, Verdict};
 
 impl Job {
-    /// If the `earlier` verdict is an ending, only the Epilog was cut short.
+    /// If the `earlier` verdict is final, the job had ended and only its Epilog was interrupted.
     pub fn take_over(&mut self, reason: String, earlier: Verdict) -> anyhow::Result<()> {
         self.abort(Failure::Fault(reason.clone()));
         self.find_directory_on_disk();

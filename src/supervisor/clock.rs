@@ -1,4 +1,4 @@
-//! A job's clock, which stands still before its launch and while it is suspended.
+//! A job's elapsed-time clock, which does not run before the launch or while the job is suspended.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ impl Clock {
         self.began.get_or_insert(now);
     }
 
-    /// For a job whose earlier clock is lost.
+    /// A stopped clock with the given readings, for a job whose supervisor was lost.
     pub fn stopped_at(now: Instant, elapsed: Duration, paused: Duration) -> Self {
         Self {
             began: now.checked_sub(elapsed + paused),
@@ -25,7 +25,7 @@ impl Clock {
         }
     }
 
-    /// For good: what comes after the job is not its time.
+    /// Stops the clock permanently, so that cleanup does not count as the job's time.
     pub fn stop(&mut self, now: Instant) {
         self.resume(now);
         self.stopped.get_or_insert(now);

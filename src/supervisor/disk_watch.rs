@@ -1,8 +1,8 @@
 //! Keeping a job's directory from filling the node's disk.
 //!
-//! While the disk has room, this only reads its free space. Once it is nearly full, the job's files
-//! are measured. A job over its part is frozen until it is known to be the furthest over, and so
-//! ended, or until there is room again.
+//! While the disk has room, only its free space is polled. Once it is nearly full, the job's files
+//! are measured. A job over its fair share is frozen until there is room again, or until it is known
+//! to be the job furthest over, in which case it is killed.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -22,21 +22,21 @@ use crate::job::{Bytes, Cause, CpuShare, Report, Usage};
 use crate::launch::HelperProcess;
 use crate::sys::Exit;
 
-/// How fast a job is assumed to write: the fuller the disk, the sooner the next look.
+/// Assumed write rate of a job. It sets the poll interval: the fuller the disk, the sooner the next check.
 const FILL_BYTES_PER_SECOND: f64 = 4e9;
 const MIN_INTERVAL: Duration = Duration::from_millis(20);
-/// For a job that uses no CPU, on a disk with little room.
+/// Poll interval for a job that uses no CPU, on a disk with little room.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
-/// Other jobs may have freed what this one wrote, so the disk's own figure cannot vouch for it longer.
+/// When a measurement goes stale. Free space can hide this job's growth, since other jobs may free as much.
 const MEASUREMENT_LIFETIME: Duration = Duration::from_secs(10);
-/// How long a frozen job waits for another's files to be measured and removed.
+/// How long a frozen job waits for another job's files to be measured and removed.
 const RANKING_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long the last measurement of a job may take.
 const LAST_MEASUREMENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Measurement {
     held: Amount,
-    /// The disk's, when it began.
+    /// The disk's free space when the measurement began.
     free: Amount,
     taken_at: Instant,
     took: Duration,
@@ -50,7 +50,7 @@ pub struct DiskWatch {
     disk: File,
     part: Amount,
     quota: Option<ProjectQuota>,
-    /// From the job's launch on, since it cannot answer while its Prolog runs.
+    /// Joined only after the launch, since the job cannot update its entry while its Prolog runs.
     ranking: Option<Ranking>,
     measurement: Option<Measurement>,
     frozen_at: Option<Instant>,
@@ -120,11 +120,11 @@ impl DiskWatch {
         let growth = last.free.get(unit).saturating_sub(space.free.get(unit));
         let may_be_over = growth > 0 && last.held.get(unit) + growth > self.part.get(unit);
         let is_old = age >= MEASUREMENT_LIFETIME && self.activity.1 >= last.taken_at;
-        // Measuring takes at most a tenth of a CPU.
+        // Wait ten times as long as the last measurement took, so that measuring uses at most a tenth of a CPU.
         (may_be_over || is_old) && age >= last.took * 10
     }
 
-    /// By how much the job was over its part, in files or in KiB.
+    /// How far the job was over its fair share, in files or in KiB.
     fn excess(&self, unit: Unit) -> Option<u64> {
         let excess = self.measurement.as_ref()?.held.get(unit).saturating_sub(self.part.get(unit));
         Some(if unit == Unit::Bytes { excess.div_ceil(1024) } else { excess })
@@ -161,7 +161,7 @@ impl DiskWatch {
 }
 
 impl Job {
-    /// Returns why the job must be killed. It looks at every wake-up of a job's repairs too.
+    /// Returns a failure if the job must be killed. Also checks the disk on each wake-up for limit repair.
     pub fn watch_disk(
         &mut self,
         now: Instant,
@@ -199,7 +199,7 @@ impl Job {
         }
         if let Some(quota) = &mut watch.quota {
             quota.follow(space, watch.part)?;
-            // No verdict rests on this figure, since users can move their own files between projects.
+            // Used only for reporting, never for a verdict, since users can move their files between quota projects.
             watch.peak = watch.peak.max(Bytes(quota.held()?.bytes));
         }
         let mut verdict = None;
@@ -232,7 +232,7 @@ impl Job {
         Ok(verdict)
     }
 
-    /// Once the job's processes are gone. One that failed may have filled the disk between two looks.
+    /// Final check, after the job's processes are gone: a failed job may have filled the disk between two polls.
     pub fn finish_disk_watch(&mut self) -> anyhow::Result<()> {
         let Some((watch, directory)) = self.disk_watch.as_mut().zip(self.directory.clone()) else {
             return Ok(());
@@ -254,7 +254,7 @@ impl Job {
         let Some(watch) = &mut self.disk_watch else { return Ok(()) };
         watch.record(held, (began, space.free));
         let Some(excess @ 1..) = watch.excess(unit) else { return Ok(()) };
-        // Jobs that are less far over wait until these files have gone.
+        // Publish the excess, so that jobs with a smaller one wait until these files are removed.
         ranking.is_furthest(excess)?;
         watch.ranking = Some(ranking);
         if self.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !self.main.has_failure() {

@@ -1,4 +1,4 @@
-//! From the moment that nothing of a job may go on, to its last report.
+//! Job teardown: kills what is left, decides the verdict, runs the Epilog, and sends the final report.
 
 use std::time::{Duration, Instant};
 
@@ -28,7 +28,7 @@ impl Job {
         let told = self.tell_ending(&verdict);
         self.note_failure(told);
         self.take_down();
-        // The Epilog may copy from `$TMPDIR`, unless that has filled the disk.
+        // Keep `$TMPDIR` for the Epilog to copy from, unless it is private or has filled the disk.
         let is_private = !self.fence.plan.isolation.private_directories.is_empty();
         if is_private || verdict.cause == Some(Cause::ScratchLimit) {
             self.remove_directory_on_disk(true);
@@ -43,7 +43,7 @@ impl Job {
         }
     }
 
-    /// Kills until nothing is left. An error cannot end this, as the job would still be there.
+    /// Kills until no process is left. Errors are only noted, since returning early would leave the job running.
     fn sweep(&mut self) {
         let began = Instant::now();
         self.clock.stop(began);
@@ -91,7 +91,7 @@ impl Job {
         }
     }
 
-    /// Lets each relay pass on how its step ended.
+    /// Waits until each step's relay has reported how the step ended.
     fn finish_all_sets(&mut self) -> anyhow::Result<()> {
         let deadline = Instant::now() + 2 * KILL_TIMEOUT;
         while !self.sets.is_empty() {
@@ -156,7 +156,7 @@ impl Job {
         if self.gpus.as_ref().is_some_and(|gpus| !gpus.xids.is_empty()) {
             self.send_reading(Instant::now());
         }
-        // The counters go with the cgroup, so they are read first.
+        // Read the counters now, since they are lost when the cgroup is removed.
         let read = self.reap().and_then(|()| self.check_oom()).and_then(|()| self.update_usage());
         if self.main.launched.pid.is_some() {
             self.note_failure(read);

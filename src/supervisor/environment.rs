@@ -1,4 +1,4 @@
-//! The variables that tell a step about its job.
+//! Sets the environment variables that describe the job to a step.
 
 use super::gpu_variables::describe_gpu_memory;
 use crate::fence::{FencePlan, MARKER_VARIABLE};
@@ -9,7 +9,7 @@ pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step:
     let listed = |items: Vec<String>| Some(items.join(",")).filter(|list| !list.is_empty());
     let slices = listed(plan.slices.iter().map(|slice| slice.uuid.clone()).collect());
     let uuids = slices.clone().or(listed(plan.gpus.iter().map(|gpu| gpu.uuid.clone()).collect()));
-    // Behind the filter CUDA numbers the job's own GPUs from 0, and many programs expect numbers.
+    // Behind the device filter, CUDA numbers the job's GPUs from 0. Many programs expect numbers, not UUIDs.
     let visible = if plan.filters_devices {
         slices.or(listed((0..plan.gpus.len()).map(|ordinal| ordinal.to_string()).collect()))
     } else {
@@ -24,7 +24,7 @@ pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step:
         ("JOBFENCE_CPUS", plan.request.cpu.share().map(|share| share.to_string())),
         (MARKER_VARIABLE, plan.marker().map(str::to_owned)),
     ];
-    // Slurm counts the steps beside a script from 0.
+    // Slurm numbers the steps other than the batch script from 0.
     if let Some(number) = step.0.checked_sub(1).filter(|_| step < StepId::FIRST_UNASSIGNED) {
         env.extend(
             ["SLURM_STEP_ID", "SLURM_STEPID"]

@@ -1,7 +1,7 @@
 //! The process from which a daemon's supervisors are forked.
 //!
-//! Each is spared an `exec`, and shares with the others the pages that loading the program writes.
-//! Nobody waits for an answer: a supervisor that never comes shows as its socket's closing, as a dead one does.
+//! Forking saves each supervisor an `exec`, and lets them share the pages that loading the program dirties.
+//! The daemon waits for no reply: if a supervisor never starts, its socket closes, just as when one dies.
 
 use std::ffi::CStr;
 use std::io::{self, ErrorKind};
@@ -20,24 +20,24 @@ use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
 pub const ROLE: &CStr = c"supervise-jobs";
-/// For all the orders that its socket can hold.
+/// How long the fork server may take to handle all the requests that its socket can hold.
 const TIMEOUT: Span = Span::seconds(30);
-/// How long a trouble is taken as the reason why a supervisor did not come.
+/// How long a fork server failure is reported as the reason why a supervisor did not start.
 const RECENT: Span = Span::seconds(10);
 
 #[derive(Serialize, Deserialize)]
 enum Word {
-    /// The answer to an order without descriptors: all before it is done.
+    /// Reply to a request without descriptors (a ping): all earlier requests have been handled.
     CaughtUp,
     Failure(String),
 }
 
-/// The daemon's side. The process starts with the first job, and ends when this is dropped.
+/// The daemon's handle to the fork server, which starts with the first job and exits when this is dropped.
 #[derive(Default)]
 pub struct ForkServer {
     process: Option<Process>,
     failure: Option<(String, Instant)>,
-    /// Our other children: former such processes, and the supervisors that were started without one.
+    /// Our other children: earlier fork servers, and supervisors that were spawned directly.
     unreaped: Vec<Pid>,
 }
 
@@ -45,7 +45,7 @@ struct Process {
     pid: Pid,
     orders: Channel,
     has_new_orders: bool,
-    /// When it was first asked whether it has caught up, until it answers.
+    /// When the oldest unanswered ping was sent.
     asked_at: Option<Instant>,
 }
 
@@ -57,7 +57,7 @@ impl Process {
         Ok(Self { pid, orders, has_new_orders: false, asked_at: None })
     }
 
-    /// False if it is too busy to take the order, or stopped.
+    /// Returns false if the socket is full, because the fork server is busy or stopped.
     fn send(&self, descriptors: &[BorrowedFd]) -> io::Result<bool> {
         match sys::send_with_descriptors(self.orders.as_fd(), descriptors) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
@@ -67,7 +67,7 @@ impl Process {
 }
 
 impl ForkServer {
-    /// As `Plan::spawn`.
+    /// Like `Plan::spawn`, but uses the fork server if it can take the request.
     pub fn spawn(
         &mut self,
         plan: &Plan,
@@ -85,7 +85,7 @@ impl ForkServer {
         plan.spawn(cgroup, descriptors).map(|supervisor| self.unreaped.push(supervisor))
     }
 
-    /// Reaps what has ended, and kills the process if it is stuck. That fails the jobs which it holds.
+    /// Reaps exited children, and kills the fork server if it is stuck. That fails the jobs still queued for it.
     pub fn poll(&mut self) {
         self.listen();
         if let Some(process) = &mut self.process {
@@ -132,14 +132,14 @@ impl ForkServer {
     }
 }
 
-/// The entry point of the role.
+/// Entry point of the fork server process.
 pub fn main(relay: Relay) -> anyhow::Result<()> {
-    // systemd sends it to the daemon's whole unit, and the orders that wait here must still be carried out.
+    // systemd sends SIGTERM to the daemon's whole unit, but queued requests must still be handled.
     SigSet::from(SIGTERM).thread_block()?;
     let orders = Inherited::claim().next().context("this command is for jobfence's own use")?;
     let orders = Channel::new(orders.into());
     super::settle()?;
-    // So the kernel reaps them.
+    // With SIGCHLD ignored, the kernel reaps the supervisors.
     sys::ignore_signal(Signal(libc::SIGCHLD))?;
     if let Err(error) = sys::shed_memory() {
         orders.offer(&Word::Failure(format!("cannot give back memory: {error}")));
@@ -149,7 +149,7 @@ pub fn main(relay: Relay) -> anyhow::Result<()> {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             received => received?,
         };
-        // The descriptors outlast the word, so that the daemon has it when it sees them close.
+        // Reply before closing the descriptors, so that the daemon reads the error before EOF.
         if descriptors.is_empty() {
             orders.offer(&Word::CaughtUp);
         } else if let Err(error) = fork(&mut descriptors, relay) {

@@ -1,4 +1,4 @@
-//! Messages of the released protocols, as that release wrote them.
+//! Compatibility tests against sample messages that released versions wrote.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,7 +19,7 @@ fn has_all_of(new: &Value, old: &Value) -> bool {
     }
 }
 
-/// Each line must be read, and be written again with all that the other side expects.
+/// Each line must parse, and serialize again with every field and value that it had.
 fn assert_kept<T: Serialize + DeserializeOwned>(lines: &str) {
     for line in lines.lines() {
         let again = serde_json::to_value(serde_json::from_str::<T>(line).unwrap()).unwrap();

@@ -1,4 +1,4 @@
-//! Finding out whether a job ended with one of its file systems full. Its own error message may be
+//! Checks whether a job ended with one of its file systems full. The job's own error message may be
 //! lost, since its log is often on that file system.
 
 use std::collections::BTreeSet;
@@ -16,16 +16,16 @@ use crate::job::{FullFileSystem, Lack, OsText, State};
 use crate::launch::{Command, Environment, HelperProcess, Launch, LaunchError, Next, Redirects};
 use crate::sys::Exit;
 
-/// A file system's server may be down.
+/// Timeout for the check, since a network file system's server may be down.
 const TIMEOUT: Duration = Duration::from_secs(3);
-/// A job that succeeds sooner is spared the helper's cost.
+/// The check is skipped for a job that succeeds faster than this, to save the cost of the helper.
 const WORTH_A_LOOK_AFTER_SECONDS: f64 = 1.0;
 const MAX_ARGUMENTS: usize = 16;
-/// File systems refuse writes with a little space left, and free some when their reservations settle.
+/// Less free space counts as full: file systems refuse writes early, and release reserved space afterwards.
 const NEARLY_NOTHING: u64 = 16 << 20;
 
 impl Job {
-    /// Comes after the last sample, and before the verdict, which quotes what is found.
+    /// Call after the last sample and before the verdict, which quotes the findings.
     pub fn note_hindrances(&mut self) {
         let looked = self.look_for_full_disks();
         self.note_failure(looked);
@@ -55,9 +55,9 @@ impl Job {
         };
         let redirects = Redirects::default();
         let command = Command { chdir: "/".into(), redirects, ..self.run.command.clone() };
-        // No process can be started in a PID namespace whose init has gone.
+        // Stay out of a job's PID namespace: no process can be started there once its init has exited.
         let namespaces = self.namespaces.as_ref().filter(|_| !self.report.requested.isolate_pids);
-        // As the user, whose paths these are, but outside the job's limits.
+        // Run as the user, since these are the user's paths, but outside the job's limits.
         let launch = Launch::inside(&command, &self.fence.plan, None, namespaces);
         let helper = HelperProcess::launch(Launch { prepare: Some(&look), ..launch }, "")?;
         let helper = self.wait_for_helper(helper, Instant::now() + TIMEOUT)?;
@@ -88,11 +88,11 @@ impl Job {
     }
 }
 
-/// Prints each as soon as it is known, since a later path may hang.
+/// Prints each full file system as soon as it is found, since a later path may hang.
 fn report_full(paths: &[PathBuf], tries_writing: bool) -> io::Result<()> {
     let (mut seen, mut named) = (BTreeSet::new(), BTreeSet::new());
     for path in paths {
-        // A path that the user cannot reach is not one that the job wrote to.
+        // Skip paths that the user cannot reach, since the job cannot have written there.
         let mut existing = path.ancestors().filter_map(|path| path.canonicalize().ok());
         let Some(directory) = existing.find(|path| path.is_dir()) else { continue };
         if !seen.insert(directory.clone()) {
@@ -115,7 +115,7 @@ fn lack_in(directory: &Path) -> Option<Lack> {
     let free = if is_root { found.blocks_free() } else { found.blocks_available() };
     let [free, size] =
         [free, found.blocks()].map(|count| count.saturating_mul(found.fragment_size()));
-    // A file system that has no fixed size, or no fixed number of inodes, gives 0 for it.
+    // A file system with no fixed size, or no fixed number of inodes, reports a total of 0.
     if free < NEARLY_NOTHING.min(size / 50) {
         Some(Lack::Space)
     } else {
@@ -123,11 +123,11 @@ fn lack_in(directory: &Path) -> Option<Lack> {
     }
 }
 
-/// A user's quota does not show in `statvfs`. The trial file has no name, so nothing is left behind.
+/// Tests with a write, since `statvfs` does not show user quotas. `O_TMPFILE` leaves no file behind.
 fn is_over_quota(directory: &Path) -> bool {
     let file =
         File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(directory);
-    // Large, since a quota refuses a write that would pass it, and so is seldom used up exactly.
+    // Write 1 MiB: a quota is seldom used up exactly, since a write that would exceed it is refused.
     let written = file.and_then(|mut file| file.write_all(&vec![0; 1 << 20]));
     written.is_err_and(|error| error.kind() == io::ErrorKind::QuotaExceeded)
 }

@@ -1,4 +1,4 @@
-//! The variables that keep programs within a GPU share, in a container too.
+//! Sets the environment variables that keep programs within a GPU share, including inside a container.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -11,18 +11,18 @@ use crate::launch::{Environment, set_variables, text};
 
 const MEMORY: &str = "JOBFENCE_GPU_MEMORY_BYTES";
 const FRACTION: &str = "JOBFENCE_GPU_MEMORY_FRACTION";
-/// `NAME=VALUE` for each that we set where the user had not, so that a job that this one submits
-/// can tell ours from the user's.
+/// Lists, as `NAME=VALUE`, the defaults that we set where the user had no value, so that a job
+/// submitted from this one can tell our values from the user's.
 const DEFAULTS: &str = "JOBFENCE_GPU_DEFAULTS";
 const JAX_FRACTION: &str = "XLA_PYTHON_CLIENT_MEM_FRACTION";
 /// JAX refuses to start if this is set beside `JAX_FRACTION`.
 const JAX_OTHER_FRACTION: &str = "XLA_CLIENT_MEM_FRACTION";
 const TENSORFLOW_GROWTH: &str = "TF_FORCE_GPU_ALLOW_GROWTH";
-/// Sites and scripts commonly set `APPTAINER_BINDPATH`, which would replace ours.
+/// Used instead of `APPTAINER_BINDPATH`, which sites and scripts commonly overwrite.
 const APPTAINER_MOUNTS: &str = "APPTAINER_MOUNT";
 /// Apptainer reads this only while `APPTAINER_MOUNTS` is unset.
 const SINGULARITY_MOUNTS: &str = "SINGULARITY_MOUNT";
-/// For a CUDA context, and the libraries' kernels.
+/// GPU memory to leave free for a CUDA context and the libraries' kernels.
 const MIN_LEFT: Bytes = Bytes::mib(512);
 
 pub fn describe_gpu_memory(env: &mut Environment, plan: &FencePlan) {
@@ -63,13 +63,13 @@ pub fn describe_gpu_memory(env: &mut Environment, plan: &FencePlan) {
     }
 }
 
-/// Of the card's total, which is what CUDA reports inside a share. Rounded down.
+/// `percent` of `limit`, as a fraction of the whole GPU, whose size CUDA reports inside a share. Rounded down.
 fn fraction_of_card(limit: Bytes, percent: u64, card: Bytes) -> String {
     let part = (limit.0 * percent / 100).min(limit.0.saturating_sub(MIN_LEFT.0)).max(limit.0 / 4);
     format!("0.{:04}", (part * 10_000 / card.0.max(1)).clamp(1, 9999))
 }
 
-/// Apptainer does not bring `/run` into a container.
+/// A bind mount for the MPS pipe directory, since Apptainer does not mount `/run` in a container.
 fn mps_mount(env: &Environment) -> Option<String> {
     let directory = env.get(mps::PIPE_VARIABLE)?;
     Some(format!("type=bind,source={directory},destination={directory}"))

@@ -1,4 +1,4 @@
-//! Waiting for a process of our own, while the job's clients and the daemon are still heard.
+//! Waits for a helper process, while still serving the job's clients and the daemon.
 
 use std::time::Instant;
 
@@ -7,7 +7,7 @@ use super::step::TaskEpilog;
 use crate::launch::HelperProcess;
 
 impl Job {
-    /// Returns it when it has ended or, at the deadline, killed and without an exit status.
+    /// Returns the helper once it has exited. At the deadline it is killed, and returned without an exit status.
     pub fn wait_for_helper(
         &mut self,
         helper: HelperProcess,

@@ -13,12 +13,12 @@ use crate::job::{Report, State, Verdict};
 use crate::launch::{Command, Environment, HelperProcess, Launch, Redirects, ToClient};
 use crate::sys::Exit;
 
-/// A TaskEpilog that outlives its kill by this much is left to the job's sweep.
+/// How long past its deadline a TaskEpilog may take to die. After that it is left to the job's final kill.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Job {
     /// A TaskProlog that is missing or unsafe would fail every job, so it counts as a failed Prolog.
-    /// Root checks that, since no user may be able to drain the node.
+    /// Root makes that check, since a user must not be able to drain the node.
     pub fn run_prolog(&mut self) -> anyhow::Result<()> {
         let chains = self.prolog_chains();
         if chains.iter().all(Option::is_none) {
@@ -45,7 +45,7 @@ impl Job {
 
     pub fn run_epilog(&mut self, verdict: &Verdict) {
         let Some(chain) = Chain::of(Kind::Epilog, &self.run.rules.hooks) else { return };
-        // Saved first, so that the verdict outlives us if the Epilog does.
+        // Save the verdict first, so that it survives if the supervisor dies during the Epilog.
         let mut judged = Report { verdict: verdict.clone(), ..self.report.clone() };
         self.link.save(&mut judged, true);
         self.enter(
@@ -69,7 +69,7 @@ impl Job {
             .inspect_err(|reason| self.report.hook_failures.push(reason.clone()))
     }
 
-    /// Starts those of steps that have run, and sees off those that are done.
+    /// Starts the TaskEpilogs of steps that have ended, and cleans up those that have exited or timed out.
     pub fn advance_task_epilogs(&mut self, now: Instant, may_start: bool) -> anyhow::Result<()> {
         for index in 0..=self.others.len() {
             let step = self.step_at(index);
@@ -92,7 +92,7 @@ impl Job {
         Ok(())
     }
 
-    /// A TaskEpilog may want to stop what the command has left, but buys it no more than a grace.
+    /// Lets the command's leftover processes live while the TaskEpilog may stop them, for one grace period at most.
     pub fn bound_leftovers(&mut self, now: Instant) -> anyhow::Result<()> {
         if !(self.main.has_run() && self.main.awaits_epilog() && self.main.kill_at.is_none()) {
             return Ok(());
@@ -105,7 +105,7 @@ impl Job {
         Ok(())
     }
 
-    /// For the steps that were killed.
+    /// Runs the remaining TaskEpilogs, those of the steps that were killed, and waits for them.
     pub fn finish_task_epilogs(&mut self) -> anyhow::Result<()> {
         if self.fence.stands() {
             self.fence.set_frozen(false)?;

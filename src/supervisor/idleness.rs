@@ -1,4 +1,4 @@
-//! Ending a job that holds its resources and does nothing with them.
+//! Detects an idle job, warns it, and then ends it.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,7 @@ use super::life::Job;
 use super::verdict::Failure;
 use crate::job::{Cause, Span, State};
 
-/// Work is averaged over one look, so this is also how short a burst can go unseen.
+/// Usage is averaged over one poll interval, so a burst shorter than this can be missed.
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(30);
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -16,7 +16,7 @@ pub struct Idleness {
     since: Duration,
     warned_at: Option<Duration>,
     looked_at: Duration,
-    /// When to try for the next look.
+    /// When the next poll is due.
     due: Duration,
     cpu_seconds: f64,
     /// The sum of the GPUs' utilisation readings, and their count.
@@ -78,7 +78,7 @@ impl Job {
         }
     }
 
-    /// Since the last look. `None` while the GPUs' use is not known, which for a MIG slice it never is.
+    /// Whether the job was active since the last poll. `None` while GPU use is unknown, as always for a MIG slice.
     fn has_worked(&mut self, clock: Duration) -> anyhow::Result<Option<bool>> {
         self.update_usage()?;
         let (last, rules) = (&mut self.idleness, &self.run.rules.idle);
@@ -92,7 +92,7 @@ impl Job {
                     >= f64::from(rules.gpu_percent.max(1))
             }
         };
-        // A job with a small quota is at work if it uses half of that.
+        // A job with a small CPU quota counts as active if it uses half of the quota.
         let half = self.report.requested.cpu.share().map_or(f64::MAX, |share| share.as_f64() / 2.0);
         let least =
             rules.cpus.as_f64().min(half) * clock.saturating_sub(last.looked_at).as_secs_f64();

@@ -1,4 +1,4 @@
-//! The job's namespaces and scratch space, from their making to their end.
+//! Sets up and tears down the job's namespaces and scratch space.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -16,14 +16,14 @@ use crate::sys::{self, SignalScope};
 const SHARE_SIGNALS: &str = "JOBFENCE_SHARE_SIGNALS";
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Those that a command's streams are opened on.
+/// The files that a command's standard streams are redirected to.
 pub struct Files<'a> {
     pub outputs: &'a [OsText],
     pub inputs: &'a [OsText],
 }
 
 impl Job {
-    /// Unless it has been started already.
+    /// Does nothing if the helper has already been started.
     pub fn start_namespace_helper(
         &mut self,
         command: &Command,
@@ -43,7 +43,7 @@ impl Job {
         Ok(())
     }
 
-    /// Returns why the command that it is for cannot run.
+    /// Waits for the job's namespaces to be set up. Returns the error if `command` cannot run.
     pub fn isolate(
         &mut self,
         command: &Command,
@@ -53,7 +53,7 @@ impl Job {
             return Ok(None);
         }
         self.start_namespace_helper(command, files)?;
-        // In an assigned job, the step that it is for may be ended alone.
+        // In an assigned job, the step that waits for the namespaces may be ended while the job goes on.
         let first_waiting =
             |job: &Self| job.sets.iter().find_map(|set| set.waiting.as_ref()).map(|order| order.id);
         let wanted_by = first_waiting(self);
@@ -78,7 +78,7 @@ impl Job {
         })
     }
 
-    /// Keeps the job's signals inside it. `command` is its first.
+    /// Stops the job from signalling processes outside it. `command` is the job's first command.
     pub fn scope_signals(&mut self, command: &Command) -> anyhow::Result<()> {
         if !self.fence.plan.isolation.signals || self.signal_scope.is_some() {
             return Ok(());
@@ -114,7 +114,7 @@ impl Job {
             others: (inputs.iter().chain(program).chain(of_ranks).map(from_chdir))
                 .chain(search_path.filter(|directory| directory.is_absolute()))
                 .chain(task_hooks)
-                // A batch script calls `srun` and `scancel`.
+                // A batch script needs the daemon's socket for `srun` and `scancel`.
                 .chain(self.report.requested.slurm_style.then(|| self.run.rules.socket.clone()))
                 .chain(self.fence.plan.mps.iter().map(|mps| mps.control.clone()))
                 .collect(),
@@ -154,7 +154,7 @@ impl Job {
         Ok(())
     }
 
-    /// Ours are the last references, so the kernel frees the files and the IPC objects.
+    /// Drops the last references to the namespaces, so that the kernel frees the files and the IPC objects.
     pub fn discard_namespaces(&mut self) -> anyhow::Result<()> {
         let _namespaces = self.namespaces.take();
         let Some(scratch) = self.fence.scratch.take() else { return Ok(()) };

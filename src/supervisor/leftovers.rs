@@ -1,4 +1,4 @@
-//! The processes that outlive a step's command: a short grace, and then a word to the user.
+//! Kills the processes that outlive a step's command after a short grace period, and notifies the user.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -11,23 +11,23 @@ use crate::job::{Signal, State};
 use crate::launch::ToClient;
 use crate::sys::Exit;
 
-/// For every process.
+/// Grace period for every leftover process.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
-/// For one whose stdin is a pipe, such as the `tee` or `gzip` that writes a log.
+/// Grace period for a process whose stdin is a pipe, such as the `tee` or `gzip` that writes a log.
 const PIPE_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Leftovers {
     since: Option<Instant>,
     killed: Vec<Process>,
-    /// Whether the user will not wait any longer.
+    /// Whether a cancel or an interrupt has ended the grace period early.
     pub is_cut_short: bool,
-    /// For each signal that we sent to all of the step's processes, those that had a handler for it.
+    /// For each signal that we sent to all of the step's processes, the pids that had a handler for it.
     pub handlers: BTreeMap<i32, BTreeSet<Pid>>,
 }
 
 impl Job {
-    /// True once the step at this index may be killed. Its command has ended by itself.
+    /// For a step whose command exited by itself. Returns true once the step's remaining processes may be killed.
     pub fn drain_leftovers(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
         let step = self.step_at(index);
         let (id, is_cut_short) = (step.id, step.leftovers.is_cut_short);
@@ -39,18 +39,18 @@ impl Job {
                 return Ok(false);
             }
             let members = Member::read_all(self.fence.members(scope)?);
-            // A shell dies of an interrupt at once, while the program below it saves its work.
+            // An interrupt kills a shell at once, while the program that it started may still be saving its work.
             let is_saving = self.was_passed_term(id) || self.is_handling_fatal(index, &members);
             let (staying, doomed): (Vec<_>, Vec<_>) = members.iter().partition(|member| {
                 !is_time_up && (is_saving || member.stdin.is_some() && age < PIPE_GRACE)
             });
-            // An MPS client must be ended through its daemon, which the step's own kill does.
+            // With MPS, kill nothing here: clients must be ended through the MPS daemon, as the step's kill does.
             if staying.is_empty() || self.fence.plan.mps.is_none() {
                 self.record_killed(index, &doomed);
             }
             if !staying.is_empty() {
                 if self.fence.plan.mps.is_none() {
-                    // They may hold open the pipes that the others read.
+                    // Kill these now, since they may hold open the pipes that the remaining processes read.
                     doomed.iter().try_for_each(|member| member.signal(Signal::KILL))?;
                 }
                 if index == 0 {
@@ -67,15 +67,15 @@ impl Job {
         let has_cgroup = self.fence.plan.cgroup_path().is_some();
         let step = self.step_at(index);
         match step.own_scope() {
-            // What a task has left goes with its step.
+            // A task's leftover processes are killed with its step.
             Scope::Task { id, .. } => Scope::Step { id, session: None },
-            // Without a cgroup, a step's own scope misses what has left its session.
+            // Without a cgroup, a step's own scope misses processes that have left its session.
             _ if step.is_main() && !has_cgroup => Scope::Job,
             own => own,
         }
     }
 
-    /// Whether one of these is handling the signal of which the command died.
+    /// Whether any of `members` is handling the signal that killed the command.
     fn is_handling_fatal(&mut self, index: usize, members: &[Member]) -> bool {
         let step = self.step_at(index);
         let fatal = match step.exit {
@@ -85,9 +85,9 @@ impl Job {
         };
         let handlers = step.leftovers.handlers.get(&fatal.0);
         members.iter().any(|member| match handlers {
-            // What outlives SIGTERM is at work, also if it took the signal with `sigwait`.
+            // A process that survives SIGTERM counts even without a handler, since it may use `sigwait`.
             Some(handlers) => fatal == Signal::TERM || handlers.contains(&member.pid),
-            // A terminal sends its signals by itself.
+            // No handlers were recorded if the terminal sent the signal directly.
             None => step.interrupt == Some(fatal) && member.handles(fatal),
         })
     }
@@ -101,7 +101,7 @@ impl Job {
         }
     }
 
-    /// Kills what the main step has left, though its TaskEpilog still runs.
+    /// Kills the main step's leftover processes while its TaskEpilog is still running.
     pub fn kill_main_leftovers(&mut self) -> anyhow::Result<()> {
         let members = Member::read_all(self.fence.members(self.main.own_scope())?);
         self.record_killed(0, &Vec::from_iter(&members));

@@ -1,4 +1,4 @@
-//! A job from its fence to its verdict.
+//! The supervisor's state for one job, and its main loop.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -27,7 +27,7 @@ use crate::launch::{
 };
 use crate::sys::{self, SignalScope};
 
-/// How soon to look again at processes that are expected to go. SIGCHLD usually comes first.
+/// Poll interval for processes that are expected to exit. SIGCHLD usually arrives first.
 pub(super) const RECHECK: Duration = Duration::from_millis(100);
 const REPAIR_EVERY: Duration = Duration::from_secs(5);
 /// Ended steps beyond this many drop out of the report.
@@ -41,19 +41,19 @@ pub(super) struct Job {
     pub clock: Clock,
     pub main: Step,
     pub others: Vec<Step>,
-    /// Further steps that wait for their part of the job.
+    /// Additional steps that are waiting for free CPUs or GPUs of the job.
     pub pending_steps: Vec<PendingStep>,
     pub sets: Vec<Set>,
     pub relay: Relay,
-    /// The steps that stay in the report once they have ended, since the controller has yet to see that.
+    /// Steps to keep in the report after they end, since the controller has not yet seen their result.
     pub awaited: Vec<StepId>,
-    /// Whether its controller ended it with no cause.
+    /// Whether the controller ended the job normally, with no failure cause.
     pub is_released: bool,
-    /// Whether its controller ended it with no grace.
+    /// Whether the controller ended the job with no grace period.
     pub is_killed_at_once: bool,
-    /// Those killed for memory since the job was last within its limit.
+    /// Processes killed for memory since the job was last within its limit.
     pub memory_victims: Vec<Pid>,
-    /// Whether its namespaces and its GPU share stand.
+    /// Whether the job's namespaces and GPU share have been set up.
     pub is_set_up: bool,
     pub next_step: StepId,
     pub warned: bool,
@@ -64,32 +64,32 @@ pub(super) struct Job {
     pub signals: SignalFd,
     pub meter: Meter,
     pub gpus: Option<Monitor>,
-    /// While the namespaces are being made, and then its answer until that is taken.
+    /// Set while the namespaces are being created. `namespace_setup` then holds the reply until it is taken.
     pub namespace_helper: Option<NamespaceHelper>,
     pub namespace_setup: Option<Result<NamespaceSetup, LaunchError>>,
-    /// The builder's process, until it is reaped. In a PID namespace it lasts as long as the job.
+    /// The namespace helper's pid, until it is reaped. In a PID namespace it lives as long as the job.
     pub init: Option<Pid>,
     pub namespaces: Option<Namespaces>,
     pub signal_scope: Option<SignalScope>,
     pub deliveries: Vec<Delivery>,
-    /// The user's groups as the builder found them, which spares the main step a second lookup.
+    /// The user's groups as the namespace helper found them, which saves the main step a second lookup.
     pub fresh_groups: Vec<u32>,
-    /// For a step that has not chosen a `TMPDIR`.
+    /// Default `TMPDIR`, for a step that has not chosen one.
     pub tmpdir: PathBuf,
     pub directory: Option<JobDirectory>,
     pub disk_watch: Option<DiskWatch>,
-    /// What is going on before the launch.
+    /// The current startup phase, for the report's reason.
     pub preparing: &'static str,
-    /// Once the job is judged. The report has it only when all is done.
+    /// Set once the verdict is decided. It is copied to the report only when teardown is complete.
     pub verdict: Option<Verdict>,
-    /// When what the command has left is killed, though its TaskEpilog still runs.
+    /// When to kill the command's leftover processes, even if its TaskEpilog is still running.
     pub leftovers_due: Option<Instant>,
     repair_due: Instant,
     /// The share's MPS daemon.
     pub mps: Option<HelperProcess>,
     pub relies_on_mps: bool,
     pub mps_is_deaf: bool,
-    /// The one that is being waited for.
+    /// The helper process that is currently being waited for.
     pub helper: Option<HelperProcess>,
     pub oom: Option<OomWatch>,
     pub throttle: Option<Throttle>,
@@ -127,7 +127,7 @@ impl Job {
         let wanted: SigSet = [signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP]
             .into_iter()
             .collect();
-        // All of them, since a program may signal its parent to say that it is ready.
+        // Block all signals, since a program may signal its parent to say that it is ready.
         SigSet::all().thread_block()?;
         nix::sys::prctl::set_child_subreaper(true)?;
         let now = Instant::now();
@@ -181,7 +181,7 @@ impl Job {
         })
     }
 
-    /// Returns when nothing of the job has a right to go on.
+    /// The main loop. Returns when all of the job's remaining processes must be killed.
     fn supervise(&mut self) -> anyhow::Result<()> {
         let mut is_launched = false;
         loop {
@@ -211,14 +211,14 @@ impl Job {
             if self.main.is_over() && self.main.kill_at.is_none() {
                 self.clock.stop(now);
             }
-            // In a grace they wait for the kill, which would cut them short.
+            // During a grace period, TaskEpilogs start only after the SIGKILL, which would otherwise hit them too.
             self.advance_task_epilogs(now, self.main.kill_at.is_none())?;
             self.bound_leftovers(now)?;
             self.finish_other_steps(now)?;
             self.start_pending_steps();
             self.finish_sets(now)?;
             match self.main.kill_at {
-                // The grace is every process's: a shell dies at once, while its child saves its work.
+                // The grace period covers all processes: a shell dies at once, while its child saves its work.
                 Some(_) if self.main.is_over() && self.fence.is_empty(Scope::Job)? => return Ok(()),
                 Some(kill_at) if now >= kill_at => {
                     let had_grace = !self.main.launched.is_under_way();
@@ -264,7 +264,7 @@ impl Job {
         self.main.kill_at.is_some() || self.main.has_run()
     }
 
-    /// Sends SIGTERM, and starts the grace.
+    /// Sends SIGTERM, and starts the grace period.
     pub fn terminate(&mut self, failure: &Failure, why: &str) -> anyhow::Result<()> {
         let now = Instant::now();
         if self.is_ending() {
@@ -274,12 +274,12 @@ impl Job {
         }
         self.clock.resume(now);
         self.throttled_until = None;
-        // A kill that came before must be on record before this is.
+        // Record any earlier OOM kill first, since the first failure decides the verdict.
         self.check_oom()?;
         self.advance_launches();
         self.record_failure(failure);
         if self.main.is_starting() {
-            // Nothing has run that could use a grace, and a leader may fork after the signal.
+            // No grace period: nothing has run yet, and a session leader might fork after the SIGTERM.
             self.main.begin_grace(now, Duration::ZERO);
             if self.report.verdict.state == State::Pending {
                 self.enter(State::Completing, format!("{why}; its Prolog is left to finish"));
@@ -307,7 +307,7 @@ impl Job {
         if self.throttled_until.take_if(|until| now >= *until).is_some() {
             self.settle_freezer()?;
         }
-        // With each repair too, so that a sleeping job wakes us once for both.
+        // Also sample at each limit repair, so that an idle job wakes us once for both.
         if now < self.meter.due.min(self.repair_due) || self.main.has_nothing_to_measure() {
             return Ok(None);
         }
@@ -374,7 +374,7 @@ impl Job {
                 continue;
             }
             if !step.is_doomed {
-                // That takes time, in which no limit is watched.
+                // Ending MPS clients is slow and no limit is checked meanwhile, so defer it if this pass is late.
                 if now.elapsed() > RECHECK {
                     continue;
                 }
@@ -403,7 +403,7 @@ impl Job {
         Ok(())
     }
 
-    /// Whether a further step's command has ended, and what it left still has time.
+    /// Whether an additional step's command has ended, but its leftover processes are still in their grace period.
     fn lingers(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
         let step = &self.others[index];
         if !step.is_over() || step.is_doomed {
@@ -412,7 +412,7 @@ impl Job {
         let is_task = step.role.is_some();
         let is_last = self.others.iter().filter(|other| other.id == step.id).count() == 1;
         Ok(match step.kill_at.or(self.main.kill_at) {
-            // The grace of a task's processes is kept by its step.
+            // For a task, the step as a whole tracks the grace period.
             Some(kill_at) => !is_task && now < kill_at && !self.fence.is_empty(step.scope())?,
             None => is_last && !self.drain_leftovers(index + 1, now)?,
         })
@@ -454,7 +454,7 @@ impl Job {
                 step.kill_at.filter(|at| *at > now),
             ]
         });
-        // Never far off, which is as well: the kernel lets a poll run late by a thousandth of its length.
+        // `repair_due` keeps the timeout short, which matters: the kernel lets a poll overrun by 0.1 % of it.
         let deliveries = self.deliveries.iter().map(|delivery| delivery.due(now));
         own.into_iter().chain(steps).chain(deliveries).flatten().fold(self.repair_due, Instant::min)
     }

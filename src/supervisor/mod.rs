@@ -1,5 +1,5 @@
-//! One job's life. The supervisor is a process of its own, with one thread and no runtime, so
-//! that the job needs no daemon.
+//! The supervisor, which runs one job from start to end. It is a separate process, with one thread and
+//! no async runtime, so that the job does not depend on the daemon.
 
 mod assigned;
 mod beginning;
@@ -56,7 +56,7 @@ use crate::job::Report;
 use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
-/// How long the daemon may take to journal an ending, before it is synced here too.
+/// How long to wait for the daemon to journal the job's end, before syncing the outcome file ourselves.
 const RECEIPT_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// The entry point of `jobfence supervise`, which `Plan::spawn` starts.
@@ -84,7 +84,7 @@ fn supervise(mut given: impl Iterator<Item = OwnedFd>, relay: Relay) -> anyhow::
     life::live(plan, client, link, relay)
 }
 
-/// The supervisor's ties to a daemon. A job that runs without one has none.
+/// The supervisor's connections to the daemon, and its outcome file. All `None` for a job without a daemon.
 #[derive(Default)]
 struct Link {
     listener: Option<UnixListener>,
@@ -93,12 +93,12 @@ struct Link {
 }
 
 impl Link {
-    /// A daemon that is not keeping up is cut off; it connects again and gets the latest.
+    /// Sends to the daemon. One that is not keeping up is disconnected; it reconnects and gets the latest report.
     fn publish(&mut self, news: &impl serde::Serialize) {
         self.watcher.take_if(|watcher| !watcher.offer(news));
     }
 
-    /// Durably.
+    /// Writes the report to the outcome file, and syncs it.
     fn save(&self, report: &mut Report, awaits_epilog: bool) {
         self.store(report, |file, report| file.record(report, awaits_epilog).and(file.sync()));
     }
@@ -109,8 +109,8 @@ impl Link {
         }
     }
 
-    /// Makes the ending durable, and gives the daemon a moment to journal it, so that a client
-    /// that hears of it from us finds it there too.
+    /// Makes the final report durable, and waits briefly for the daemon to journal it, so that a client
+    /// that learns of the job's end from us gets the same answer from the daemon.
     fn conclude(&mut self, report: &mut Report) {
         self.store(report, |file, report| file.record(report, false));
         self.publish(report);
@@ -120,7 +120,7 @@ impl Link {
         }
     }
 
-    /// A daemon that dies only hangs up.
+    /// Whether the daemon acknowledges in time. EOF does not count, since a daemon that dies also closes the socket.
     fn gets_receipt(&mut self, timeout: Duration) -> bool {
         self.watcher.as_mut().is_some_and(|watcher| {
             sys::wait_for(&[(&*watcher, PollFlags::POLLIN)], timeout) == Ok(vec![true])

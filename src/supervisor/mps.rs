@@ -1,4 +1,4 @@
-//! A share's private MPS daemon. It runs as the job's user, in a cgroup beside the job's work.
+//! Runs a GPU share's private MPS daemon, as the job's user, in a cgroup beside the job's `work` cgroup.
 
 use std::collections::BTreeMap;
 use std::fs::DirBuilder;
@@ -15,7 +15,7 @@ use crate::job::{OsText, Rlimit, Umask};
 use crate::launch::{Command, HelperProcess, Launch, Redirects};
 use crate::sys::Exit;
 
-/// For ending clients, and again for ending the daemon. SIGKILL follows either way.
+/// Timeout for ending the clients, and again for ending the daemon. SIGKILL follows either way.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -27,7 +27,7 @@ fn settings(plan: &FencePlan) -> Option<Settings> {
     Some(Settings::for_share(plan.gpu_memory()?, plan.mps.as_ref()?.thread_percent))
 }
 
-/// What makes a job's programs the daemon's clients.
+/// The variables that make a job's programs connect to its MPS daemon.
 pub fn client_variables(plan: &FencePlan) -> Vec<(&'static str, String)> {
     let pipes =
         plan.mps.iter().map(|mps| (mps::PIPE_VARIABLE, directory(mps).display().to_string()));
@@ -48,12 +48,12 @@ impl Job {
         self.fence.mps_daemon = Some(daemon.pid);
         self.mps = Some(daemon);
 
-        // Defaults reach only the servers that start later.
+        // Set the defaults first, since they apply only to servers that start later.
         let mut first_error = None;
         let replies = loop {
             match self.tell_mps(&settings.commands(), deadline) {
                 Ok(replies) => break replies,
-                // The last try was most likely cut short.
+                // Prefer the first error, since the last attempt was probably cut short by the deadline.
                 Err(error) if Instant::now() >= deadline => {
                     return Err(first_error.unwrap_or(error));
                 }
@@ -70,7 +70,7 @@ impl Job {
         self.start_server(deadline).map(|()| self.relies_on_mps = true)
     }
 
-    /// Left to the first client, a server's failure would look like the job's own.
+    /// Starts the MPS server now. If the first client started it, a failure would look like the job's own.
     fn start_server(&mut self, deadline: Instant) -> anyhow::Result<()> {
         self.tell_mps(&format!("start_server -uid {}\n", self.run.command.account.uid), deadline)?;
         loop {
@@ -96,12 +96,12 @@ impl Job {
 
     fn make_directory(&self, plan: &MpsPlan) -> std::io::Result<()> {
         let Some(directory) = &plan.temporary_directory else { return Ok(()) };
-        // Left to itself, the daemon would make a directory that is open to all.
+        // Create it ourselves, since the MPS daemon would make it accessible to all users.
         DirBuilder::new().mode(0o700).create(directory)?;
         lchown(directory, Some(self.run.command.account.uid.0), None)
     }
 
-    /// False if the job has been ended meanwhile.
+    /// Waits one poll interval. Returns false if the job has been ended meanwhile.
     fn pause_for_mps(&mut self) -> anyhow::Result<bool> {
         self.wait(POLL_INTERVAL)?;
         if let Some(daemon) = self.mps.as_ref().filter(|daemon| daemon.exit.is_some()) {
@@ -110,7 +110,7 @@ impl Job {
         Ok(!self.is_ending())
     }
 
-    /// None of the submitter's environment reaches it.
+    /// Starts the MPS control program, with none of the submitter's environment.
     fn launch_control(&self, arguments: &[&str], input: &str) -> anyhow::Result<HelperProcess> {
         let fence = &self.fence.plan;
         let (plan, gpu) =
@@ -179,7 +179,7 @@ impl Job {
         mps::server_failure(&self.mps.as_ref()?.output()).map(str::to_owned)
     }
 
-    /// A job may well tell its daemon to quit, so this is no failure of the job's.
+    /// Notes an MPS daemon exit or server failure. The job does not fail, since it may tell its daemon to quit.
     pub fn notice_mps(&mut self) {
         if !self.relies_on_mps {
             return;
@@ -192,10 +192,10 @@ impl Job {
         }
     }
 
-    /// Comes before SIGKILL, which can hang or corrupt the server if it hits a busy client.
+    /// Call before SIGKILL, which can hang or corrupt the MPS server if it hits a busy client.
     pub fn end_mps_clients(&mut self, scope: Scope) {
         if let Err(error) = self.try_to_end_clients(scope) {
-            // The job can stop its daemon, and must not stall us with it again.
+            // Do not try again: the job can stop its MPS daemon, and could stall us each time.
             self.mps_is_deaf = true;
             self.report
                 .note(format!("the job's MPS clients were killed without warning: {error:#}"));
@@ -210,13 +210,13 @@ impl Job {
         for server in mps::pids(&self.tell_mps("get_server_list\n", deadline)?) {
             let clients =
                 mps::pids(&self.tell_mps(&format!("get_client_list {server}\n"), deadline)?);
-            // The daemon is in the job's PID namespace.
+            // The MPS daemon reports pids in the job's PID namespace.
             let doomed: Vec<_> =
                 self.fence.members(scope)?.into_iter().filter_map(innermost_pid).collect();
             let doomed = clients.iter().filter(|client| doomed.contains(client));
             let commands: String =
                 doomed.map(|client| format!("terminate_client {server} {client}\n")).collect();
-            // Any reply but 0 is about a client that has left by itself.
+            // The replies are ignored: any but 0 means that the client has already exited.
             if !commands.is_empty() {
                 self.tell_mps(&commands, deadline)?;
             }
@@ -224,12 +224,12 @@ impl Job {
         Ok(())
     }
 
-    /// Gently, so that the server removes its shared memory.
+    /// Asks the MPS daemon to quit, so that the server removes its shared memory.
     pub fn stop_mps(&mut self) -> anyhow::Result<()> {
         self.notice_mps();
         self.relies_on_mps = false;
         let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
-        // One that does not listen is killed with its cgroup.
+        // A daemon that does not respond is killed with its cgroup.
         if self.has_mps() && self.tell_mps("quit\n", deadline).is_ok() {
             self.wait_until(deadline, |job| !job.has_mps())?;
         }

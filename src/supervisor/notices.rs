@@ -1,4 +1,4 @@
-//! Lines for the job's own stderr, where its user looks first.
+//! Writes notices to the job's stderr, where its user looks first.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use crate::launch::{
 };
 use crate::sys::Exit;
 
-/// The file may be a FIFO, or on a server that is down.
+/// Timeout for the write, since the file may be a FIFO, or on a server that is down.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Job {
@@ -30,7 +30,7 @@ impl Job {
                 .map(|()| Next::Exit)
                 .map_err(LaunchError::of_user("write"))
         };
-        // As the user, but outside the job's limits, which may be used up.
+        // Write as the user, but outside the job's limits, which may be used up.
         let launch = Launch::inside(&command, &self.fence.plan, None, self.namespaces.as_ref());
         let helper = HelperProcess::launch(Launch { prepare: Some(&write), ..launch }, "")?;
         let helper = self.wait_for_helper(helper, Instant::now() + TIMEOUT)?;
@@ -42,7 +42,7 @@ impl Job {
         Ok(())
     }
 
-    /// Tools search a batch job's stderr for Slurm's words.
+    /// Writes why a batch job ended, in Slurm's wording, since tools search stderr for those messages.
     pub fn tell_ending(&mut self, verdict: &Verdict) -> anyhow::Result<()> {
         if !self.report.requested.slurm_style
             || self.run.attached

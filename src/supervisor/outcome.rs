@@ -1,4 +1,4 @@
-//! The file in which a supervisor leaves its job's ending: one JSON line, then padding.
+//! The outcome file, in which a supervisor stores its job's final report: one JSON line, then padding.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -12,7 +12,7 @@ use crate::job::Report;
 use crate::launch::Channel;
 
 const VERSION: u32 = 1;
-/// Written before the launch, so that a full disk cannot take the ending with it.
+/// Allocated before the launch, so that the final report can be written even if the disk is full.
 const RESERVED_BYTES: usize = 32 * 1024;
 
 #[derive(Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub enum Outcome {
     /// No supervisor has marked the file. Within one boot, that proves that the job never ran.
     Untouched,
     Begun,
-    /// It has its verdict, but its Epilog may not have run.
+    /// The job has its verdict, but its Epilog may not have run.
     Judged(Box<Report>),
     Ended(Box<Report>),
 }
@@ -78,7 +78,7 @@ fn parse(bytes: &[u8]) -> Outcome {
             (if awaits_epilog { Outcome::Judged } else { Outcome::Ended })(Box::new(report))
         }
         _ if bytes.iter().all(|byte| *byte == 0) => Outcome::Untouched,
-        // A write that a power cut tore is no ending.
+        // A write torn by a power failure does not count as a final report.
         _ => Outcome::Begun,
     }
 }

@@ -1,4 +1,4 @@
-//! Further steps that clients ask for, and the job's CPUs and GPUs that they take for themselves.
+//! Queues the additional steps that clients request, and allocates the job's CPUs and GPUs to them.
 
 use anyhow::ensure;
 
@@ -11,7 +11,7 @@ const MAX_CONCURRENT_STEPS: usize = 64;
 /// A script may start an `srun` for each of many inputs at once, and let them wait.
 const MAX_CONCURRENT_SRUNS: usize = 512;
 const MAX_WAITING: usize = 4096;
-/// We keep them outside the job's limit.
+/// Limit on the total size of the waiting steps' specs, which we hold outside the job's memory limit.
 const MAX_WEIGHT: Bytes = Bytes::mib(128);
 
 pub struct PendingStep {
@@ -29,7 +29,7 @@ impl Job {
         Ok(())
     }
 
-    /// The client is told of any refusal.
+    /// Queues a step, or sends the client the reason for refusing it.
     pub fn queue_step(&mut self, spec: StepSpec, terminal: Option<Terminal>, client: Channel) {
         let weight = serde_json::to_vec(&spec).map_or(0, |text| text.len());
         let pending = PendingStep { spec, terminal, client, weight };
@@ -72,7 +72,7 @@ impl Job {
         Ok(())
     }
 
-    /// `None` for a job with a quota, whose CPUs change.
+    /// The job's exclusive CPUs. `None` for a job with a CPU quota, whose CPUs change.
     fn own_cpus(&self) -> Option<&CpuSet> {
         self.report.allocation.as_ref().filter(|got| got.exclusive).map(|got| &got.cpus)
     }
@@ -83,7 +83,7 @@ impl Job {
         plan.slices.iter().map(|slice| &slice.uuid).chain(cards).collect()
     }
 
-    /// `None` while other steps have what it needs.
+    /// Picks CPUs and GPUs for a step. `None` while other steps are using what it needs.
     fn find_part(&self, ranks: &Ranks) -> Option<Part> {
         let rivals = || {
             self.others.iter().map(|step| &step.part).filter(|it| !it.overlaps && !ranks.overlap)
@@ -106,7 +106,7 @@ impl Job {
         Some(part).filter(|_| self.further_steps() < MAX_CONCURRENT_SRUNS)
     }
 
-    /// Starts those that have room, in the order in which they came.
+    /// Starts the pending steps whose resources are free, in order of arrival.
     pub fn start_pending_steps(&mut self) {
         if self.check_is_open().is_err() {
             return;

@@ -1,4 +1,4 @@
-//! All that a supervisor is told at its start. It comes from the same binary, so has no version.
+//! The plan: all the input that a supervisor gets at startup. The same binary writes it, so it has no version.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -28,7 +28,7 @@ pub struct Plan {
     pub report: Report,
     pub fence: FencePlan,
     pub(super) run: Run,
-    /// With this, the job is not run: it is cleaned up after a supervisor that is gone, for this reason.
+    /// If set, the job is not run but cleaned up after a lost supervisor. The string is the reason to report.
     pub(super) cleanup: Option<String>,
     pub(super) has_daemon: bool,
 }
@@ -42,7 +42,7 @@ pub struct Rules {
     pub unkillable_after: Span,
     pub idle: config::Idle,
     pub signals_children: bool,
-    /// Unset if jobs may have all of the host's.
+    /// The node's CPU count. Unset if jobs may use all of the host's CPUs.
     pub node_cpus: Option<u32>,
     pub makes_disk_directory: bool,
 }
@@ -75,16 +75,16 @@ pub(super) struct Run {
     pub(super) terminal: Option<Terminal>,
 }
 
-/// A spec that a node has accepted, and whose job it is.
+/// A spec that the node has accepted, with the account that the job runs as.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Admitted {
     pub spec: Spec,
     pub account: Account,
     pub kill_wait: Span,
-    /// What its controller tells the Prolog and the Epilog.
+    /// Variables that the controller adds for the Prolog and the Epilog.
     #[serde(default)]
     pub hook_variables: Environment,
-    /// Whether its controller gives out the IMEX channels.
+    /// Whether the controller assigns the job's IMEX channel.
     #[serde(default)]
     pub has_own_imex_channel: bool,
 }
@@ -141,7 +141,7 @@ impl Admitted {
         let default = (!spec.attach).then(|| OsText::from(format!("{prefix}-{number}.out")));
         let output = spec.output.as_ref().or(default.as_ref()).map(resolve);
         let error = spec.error.as_ref().map(resolve).or(output.clone());
-        // Patterns can make a short name long.
+        // Check the paths after expansion, which can make a short pattern too long.
         for (field, path) in [("output", &output), ("error", &error)] {
             path.iter().try_for_each(|path| check_path(field, path))?;
         }
@@ -227,22 +227,22 @@ impl Admitted {
         }
         env.extend(self.spec.env.clone());
         let facts = JobFacts { report, spec: &self.spec, gid: self.account.gid, chdir: &chdir };
-        // A fence of one's own inside a real Slurm job is still part of that job.
+        // A job without a daemon that runs inside a real Slurm job keeps that job's variables.
         if has_daemon || !env.contains_key("SLURM_JOB_ID") {
             facts.describe_to_tasks(&mut env);
         }
-        // By this the job's commands know to wait for a daemon that is away.
+        // This tells commands inside the job to wait for the daemon if it is down.
         if has_daemon {
             env.insert("JOBFENCE_SOCKET".to_owned(), (&rules.socket).into());
         }
         let mut prolog_env = facts.for_prolog(&rules.socket);
         let Self { spec, account, kill_wait, hook_variables, .. } = self;
-        // What `exec` adds to an assigned job is told the same of it.
+        // Use the controller's values here too, so that steps which `exec` adds to an assigned job see them.
         env.iter_mut().for_each(|(name, value)| {
             hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))
         });
         prolog_env.extend(hook_variables);
-        // Under Slurm, its own settings decide.
+        // For an assigned job, Slurm's own settings decide whether to append.
         let append =
             if report.requested.assigned { spec.append } else { spec.appends(report.attempt) };
         let resident =
@@ -280,7 +280,7 @@ impl Admitted {
 }
 
 impl Plan {
-    /// For a job without a daemon, whose client is to hear the ending.
+    /// A cleanup plan for a job without a daemon. The client stays attached, to receive the final report.
     pub fn into_cleanup(self, reason: &str) -> Self {
         Self { cleanup: Some(reason.to_owned()), ..self }
     }

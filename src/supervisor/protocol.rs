@@ -1,6 +1,6 @@
-//! What a daemon may ask of a supervisor, which may be from an earlier release.
+//! The daemon's requests to a supervisor, which may be from an earlier release, and the replies.
 //!
-//! Each connection carries one order: a marker byte with any descriptor, then an `Envelope`.
+//! Each connection carries one request: a marker byte with any descriptor, then an `Envelope`.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,10 +17,10 @@ pub(super) const VERSION: u32 = 1;
 pub enum SupervisorRequest {
     /// Answered by a `Report` now and at each change, in place of a `Reply`.
     Watch {
-        /// Whether `UsageSample`s may come between them.
+        /// Whether `UsageSample`s may be sent between the reports.
         #[serde(default)]
         readings: bool,
-        /// Whether the daemon has the report from which the supervisor starts.
+        /// Whether the daemon already has the supervisor's initial report.
         #[serde(default)]
         is_current: bool,
     },
@@ -29,19 +29,19 @@ pub enum SupervisorRequest {
         reason: String,
         by: Option<Uid>,
     },
-    /// Ends it like a cancel, to run again.
+    /// Ends the job like `Cancel`, so that it can run again.
     Requeue {
         #[serde(rename = "comeback")]
         requeue_mode: RequeueMode,
         reason: String,
         key: Option<RequestKey>,
     },
-    /// An empty comment removes it.
+    /// An empty `comment` removes the job's comment.
     Relabel {
         name: Option<String>,
         comment: Option<String>,
     },
-    /// Ends it like a cancel, but as the node's failure.
+    /// Ends the job like `Cancel`, but as a node failure.
     Fail {
         reason: String,
     },
@@ -74,15 +74,15 @@ pub enum SupervisorRequest {
     SetCpus {
         cpus: CpuSet,
     },
-    /// Comes with the client's connection.
+    /// The client's connection is passed with the request, as a descriptor.
     StartStep {
         spec: StepSpec,
         terminal: Option<Terminal>,
     },
-    /// This and the following are for an assigned job. A step that it already has is not started again.
+    /// This and the following requests are for an assigned job. A step that it already has is not started again.
     StartTasks {
         set: Box<TaskSet>,
-        /// The steps whose endings the controller may still need.
+        /// The steps whose results the controller may still need.
         keep: Vec<StepId>,
     },
     SignalTasks {
@@ -90,12 +90,12 @@ pub enum SupervisorRequest {
         signal: Signal,
         reach: Reach,
     },
-    /// Without grace, they get SIGKILL at once.
+    /// Ends a step. If `with_grace` is false, its tasks get SIGKILL at once.
     EndTasks {
         step: StepId,
         cause: Cause,
         reason: String,
-        /// For its stderr, unless it is already being ended.
+        /// Written to the step's stderr, unless the step is already being ended.
         notice: Option<String>,
         with_grace: bool,
     },
@@ -108,7 +108,7 @@ pub enum SupervisorRequest {
     Measure {
         step: StepId,
     },
-    /// Without a cause, the job has done its work.
+    /// Ends the job. With no `cause`, it has finished normally.
     End {
         cause: Option<Cause>,
         reason: String,
@@ -119,7 +119,7 @@ pub enum SupervisorRequest {
 }
 
 impl SupervisorRequest {
-    /// An order whose key the job's report already has is not obeyed again.
+    /// The idempotency key. A request whose key is already in the job's report is not applied again.
     pub(super) fn key(&self) -> Option<&RequestKey> {
         match self {
             Self::Requeue { key, .. }

@@ -1,4 +1,4 @@
-//! Telling the daemon what the job uses, so that a scrape need ask nobody.
+//! Pushes the job's usage samples to the daemon, so that a metrics scrape need not query supervisors.
 
 use std::time::{Duration, Instant};
 
@@ -6,19 +6,19 @@ use super::life::Job;
 use super::protocol::UsageSample;
 use crate::job::Reading;
 
-/// Just under the meter's longest pause for a job that works, so that each of its looks gives one.
+/// Just under the meter's longest interval for a busy job, so that each of those samples is sent.
 const WHILE_BUSY: Duration = Duration::from_millis(900);
-/// A job that does not run can still be stalled, or swapped out.
+/// An idle job is sampled too, since it can still be stalled or swapped out.
 const WHILE_ASLEEP: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Readings {
-    /// Whether the daemon that watches us has asked for them.
+    /// Whether the connected daemon has asked for usage samples.
     pub are_wanted: bool,
     last: Reading,
-    /// `None` if the daemon lacks the last.
+    /// `None` if the connected daemon has not been sent `last`.
     sent_at: Option<Instant>,
-    /// The job's clock, its CPU time by the meter, and the sum and count of its GPUs' utilisation readings.
+    /// At the last sample: elapsed time, CPU time, and the sum and count of the GPU utilisation readings.
     base: (Duration, Duration, (f64, f64)),
 }
 
@@ -29,12 +29,12 @@ impl Readings {
 }
 
 impl Job {
-    /// Needs no wake-up of its own: the meter has one whenever a reading may have changed.
+    /// Needs no timer of its own: the meter wakes the supervisor whenever a reading may have changed.
     pub fn send_due_reading(&mut self, now: Instant) {
         let Readings { last, sent_at, base: (_, cpu, _), .. } = &self.readings;
         let is_busy = self.meter.cpu > *cpu || last.cpus_busy > 0.0 || self.gpus.is_some();
         let pause = if is_busy { WHILE_BUSY } else { WHILE_ASLEEP };
-        // A short job is spared the cost.
+        // Delay the first sample, so that a short job avoids the cost.
         if sent_at.map_or(self.clock.elapsed(now) >= WHILE_BUSY, |then| now >= then + pause) {
             self.send_reading(now);
         }
@@ -46,7 +46,7 @@ impl Job {
         }
         let is_first = self.readings.sent_at.replace(now).is_none();
         if is_first {
-            // For the timings of its launch.
+            // Send the report too, so that the daemon gets the launch timings.
             self.publish();
         }
         match self.take_reading(now) {
@@ -68,7 +68,7 @@ impl Job {
             ((reading.cpu_seconds - last.cpu_seconds) / seconds * 1e3).round() / 1e3;
         reading.throttled_seconds += self.throttle.as_ref().map_or(0.0, |it| it.held.as_secs_f64());
         reading.oom_kills = self.oom.as_ref().map_or(0, |oom| oom.kills);
-        // A process's figures are in no sum between its exit and its reaping.
+        // Keep the counters monotonic: a process's I/O is in no total between its exit and its reaping.
         reading.io_read_bytes = reading.io_read_bytes.max(last.io_read_bytes);
         reading.io_write_bytes = reading.io_write_bytes.max(last.io_write_bytes);
         if let Some(gpus) = &self.gpus {

@@ -64,7 +64,7 @@ impl Job {
         self.report.steps = steps;
     }
 
-    /// Tells the daemon of a new state.
+    /// Sets the job's state and reason, and notifies the daemon if they changed.
     pub fn enter(&mut self, state: State, reason: impl Into<String>) {
         let verdict = Verdict::ongoing(state, reason);
         if verdict != self.report.verdict {
@@ -88,7 +88,7 @@ impl Job {
         }
     }
 
-    /// Sampling can miss a short spike, which the kernel's record of each process gives away.
+    /// Notes a memory spike over the limit that sampling missed, but that the kernel's per-process peak shows.
     pub fn note_unseen_excess(&mut self) {
         let (peak, limit) =
             (self.report.usage.memory_peak_bytes, self.report.requested.memory_bytes);

@@ -1,4 +1,4 @@
-//! Carrying out the daemon's orders. The daemon has checked who is asking.
+//! Handles the daemon's requests. The daemon has already authorized the caller.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -20,13 +20,13 @@ use crate::job::{Report, Signal, State, Steps};
 use crate::launch::Channel;
 use crate::sys;
 
-/// A daemon that stalls in the middle of an order may hold up the job's clock this long.
+/// A daemon that stalls in the middle of a request can block the supervisor's timers for this long.
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(1);
 const ON_REQUEST: &str = "sent on request";
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Job {
-    /// Fails only if the fence does. A bad or refused order harms no job.
+    /// Handles one request. Only a fence failure is an error: a bad or refused request does not affect the job.
     pub(super) fn take_request(&mut self) -> anyhow::Result<()> {
         let Some(Ok((stream, _))) = self.link.listener.as_ref().map(|listener| listener.accept())
         else {
@@ -42,7 +42,7 @@ impl Job {
                 self.readings.begin(readings);
                 stream.set_nonblocking(true)?;
                 if self.report.requested.assigned {
-                    // Room for a report of many steps. Without it the daemon only connects more often.
+                    // Make room for a report with many steps. If this fails, the daemon only reconnects more often.
                     setsockopt(&stream, SndBufForce, &(4 << 20)).unwrap_or_default();
                 }
                 self.link.watcher = Some(daemon);

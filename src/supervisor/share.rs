@@ -1,4 +1,4 @@
-//! What holds a GPU share to its limit: the watchdog, the driver and MPS.
+//! Enforces a GPU share's memory limit, through the watchdog, the driver and MPS.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -17,7 +17,7 @@ impl Job {
     /// Gives up early, without an error, if the job is ended meanwhile.
     pub fn hold_share(&mut self) -> anyhow::Result<()> {
         let Some(limit) = self.fence.plan.gpu_memory() else { return Ok(()) };
-        // First, since the driver forgets the limits of a card that nobody has open.
+        // Start the watcher first, since the driver drops the limits of a GPU that no process has open.
         self.watch_gpus(Instant::now())?;
         self.await_watchdog()?;
         if self.is_ending() {
@@ -72,7 +72,7 @@ impl Job {
 
 /// Undoes what the share needed outside the cgroup, once the job's processes are gone.
 pub fn clear_up(fence: &Fence, config: &config::Gpu) -> anyhow::Result<()> {
-    // The cgroups above would keep a stale reservation.
+    // Clear the driver's limit, or the parent cgroups would keep a stale reservation.
     let cleared =
         driver_limit(&fence.plan, None).filter(|_| fence.stands()).map_or(Ok(()), |operation| {
             let helper = Helper::new(config.clone(), None);

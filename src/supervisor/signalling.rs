@@ -1,4 +1,4 @@
-//! Which of a job's processes hear a signal, and when. Each hears it once.
+//! Decides which of a job's processes get a signal, and when, so that each gets it only once.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use crate::fence::{FirstToHear, Member, Scope, Termination};
 use crate::job::{Signal, StepId};
 
 /// slurmd leaves about this long between SIGCONT and SIGTERM. A shell that gets both at once can
-/// lose the second one's trap.
+/// miss its SIGTERM trap.
 const AFTER_CONT: Duration = Duration::from_millis(40);
 /// How long a shell's trap has to pass SIGTERM on, while the programs below it are stopped.
 const TRAP_TIME: Duration = Duration::from_millis(500);
@@ -19,23 +19,23 @@ const TRAP_TIME: Duration = Duration::from_millis(500);
 /// Why processes get SIGTERM.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Occasion {
-    /// SIGKILL follows after the grace.
+    /// The job or step is being ended. SIGKILL follows after the grace period.
     Ending,
-    /// A client passed it on, and the step may live on.
+    /// A client forwarded the signal, and the step may keep running.
     PassedOn,
 }
 
-/// SIGTERM on its way to the processes of a job or a step.
+/// A SIGTERM delivery in progress, to the processes of a job or a step.
 pub struct Delivery {
     scope: Scope,
     occasion: Occasion,
     starts_at: Instant,
-    /// When all that still wait get it.
+    /// When every process that has not yet had SIGTERM gets it.
     overdue_at: Option<Instant>,
     expires_at: Instant,
-    /// From `starts_at` on.
+    /// Set once `starts_at` has passed.
     termination: Option<Termination>,
-    /// A stopped process has one SIGTERM pending, though both we and a trap have sent it one.
+    /// Processes that we stopped, so that our SIGTERM and one from a shell's trap merge into one pending signal.
     stopped: Vec<Member>,
     continues_at: Instant,
 }
@@ -96,7 +96,7 @@ impl Job {
             stopped: Vec::new(),
             continues_at: now + AFTER_CONT + TRAP_TIME.min(grace / 10),
         };
-        // The new one takes over the workers that an earlier client's signal had yet to reach.
+        // The new delivery takes over the workers that an earlier forwarded SIGTERM had not yet reached.
         let taken_over = self.deliveries.extract_if(.., |earlier| {
             earlier.occasion == Occasion::PassedOn
                 && matches!(earlier.scope, Scope::Step { id, .. } if delivery.reaches(id))
@@ -141,7 +141,7 @@ impl Job {
     fn begin_termination(&self, scope: Scope) -> anyhow::Result<Termination> {
         let mut termination = self.plan_termination(scope)?;
         termination.advance(false)?;
-        // A stopped process would hear nothing.
+        // Continue stopped processes so that they can handle SIGTERM, except those that we stopped ourselves.
         let is_ours = |member: &Member| {
             self.deliveries.iter().flat_map(|it| &it.stopped).any(|one| one.pid == member.pid)
         };
@@ -151,18 +151,18 @@ impl Job {
         Ok(termination)
     }
 
-    /// Whether a client has passed SIGTERM on to this step, less than a grace ago.
+    /// Whether a client has forwarded SIGTERM to this step within the last grace period.
     pub fn was_passed_term(&self, step: StepId) -> bool {
         self.deliveries.iter().any(|it| it.occasion == Occasion::PassedOn && it.reaches(step))
     }
 
-    /// An `srun` in the job would pass a signal on to a step that has heard it already.
+    /// Clients to skip: an `srun` in the job would forward the signal to a step that already got it.
     fn clients_within(&self, scope: Scope) -> BTreeSet<Pid> {
         let steps = self.others.iter().filter(|_| matches!(scope, Scope::Job));
         steps.filter_map(Step::client_pid).collect()
     }
 
-    /// Every process.
+    /// Sends the signal to every process in `scope`.
     pub fn signal_all(&mut self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
         let is_passed_on = ![Signal::KILL, Signal::STOP, Signal::CONT].contains(&signal);
         if is_passed_on {
@@ -172,7 +172,7 @@ impl Job {
         self.while_frozen(|job| Ok(job.fence.signal(scope, signal, |pid| !spared.contains(pid))?))
     }
 
-    /// Before the signal is sent, since a handler often begins by ignoring it.
+    /// Records which processes handle `signal`. Call before sending it: a handler often starts by ignoring it.
     fn note_handlers(&mut self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
         let mut handlers = Member::read_all(self.fence.members(scope)?);
         handlers.retain(|member| member.handles(signal));
@@ -183,7 +183,7 @@ impl Job {
         Ok(())
     }
 
-    /// The first process of each task of these steps. `origin` follows "which was" in a reason.
+    /// Signals the first process of each task of the matching steps. `origin` follows "which was" in a reason.
     pub fn signal_tasks(
         &mut self,
         is_meant: impl Fn(&Step) -> bool,
@@ -209,14 +209,14 @@ impl Job {
         Ok(())
     }
 
-    /// A signal that a step's client got, as the bare command would have.
+    /// Forwards a signal that a step's client got, to the processes that would get it if the command ran directly.
     pub fn pass_on(&mut self, id: StepId, task: Option<u32>, signal: Signal) -> anyhow::Result<()> {
         let is_meant = |step: &Step| (step.id, step.task()) == (id, task);
         let Some(step) = self.steps().find(|step| is_meant(step)) else { return Ok(()) };
         let scope = step.own_scope();
         match signal.0 {
             libc::SIGTERM => {
-                // A script's trap may pass on to `srun` what its step has heard from us.
+                // A script's trap may send `srun` a SIGTERM that its step has already had from us.
                 let has_heard = !step.is_main()
                     && (self.deliveries.iter())
                         .any(|it| it.occasion == Occasion::Ending && it.reaches(id));
@@ -225,7 +225,7 @@ impl Job {
             libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM => {
                 self.signal_tasks(is_meant, signal, "passed on by its client")
             }
-            // A terminal sends the others, to a whole process group.
+            // The other signals normally come from a terminal, which sends them to a whole process group.
             _ => {
                 if signal.is_interrupt() {
                     self.note_handlers(scope, signal)?;
@@ -236,7 +236,7 @@ impl Job {
         }
     }
 
-    /// No fork slips past the list of processes, and what a handler starts is not on it.
+    /// Runs `work` with the job frozen, so that its process list misses no fork and has no child of a signal handler.
     fn while_frozen<T>(&self, work: impl FnOnce(&Self) -> anyhow::Result<T>) -> anyhow::Result<T> {
         if self.fence.stands() {
             self.fence.set_frozen(true)?;
@@ -246,7 +246,7 @@ impl Job {
         done
     }
 
-    /// Unless it is held for another reason. Without a cgroup, that would send SIGCONT.
+    /// Thaws the job, unless it is frozen for another reason. Skipped without a cgroup, where it would send SIGCONT.
     fn thaw(&self) -> anyhow::Result<()> {
         if self.fence.stands() { self.settle_freezer() } else { Ok(()) }
     }

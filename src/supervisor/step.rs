@@ -39,14 +39,14 @@ pub struct Setting<'a> {
 }
 
 pub enum TaskEpilog {
-    /// With the step's own command, whose environment and files it gets. A step's tasks share one.
+    /// Not started yet. Holds the step's command, whose environment and files it gets. A step's tasks share one.
     Due(Rc<Command>),
-    /// Until this deadline.
+    /// The process and its deadline.
     Running(HelperProcess, Instant),
     Done,
 }
 
-/// What sets a task apart from a step of one command.
+/// The extra fields of a `Step` that is one task of a task set.
 pub struct Role {
     pub index: u32,
     pub task: Task,
@@ -55,7 +55,7 @@ pub struct Role {
     pub needs_client: bool,
 }
 
-/// What a step has of its job's CPUs and GPUs. `None` is all of them.
+/// The job's CPUs and GPUs that a step may use. `None` means all of them.
 #[derive(Default)]
 pub struct Part {
     pub cpus: Option<CpuSet>,
@@ -68,7 +68,7 @@ pub struct Step {
     pub id: StepId,
     pub role: Option<Box<Role>>,
     pub part: Part,
-    /// Whether its main process only leads the tasks, which are in its process group.
+    /// Whether the main process is a task leader, with the tasks in its process group.
     is_led: bool,
     /// The main step of an assigned job has no process, and lasts until it is ended.
     pub is_held_open: bool,
@@ -76,33 +76,33 @@ pub struct Step {
     /// `false` while the job is being prepared.
     pub is_launched: bool,
     pub launched: Launched,
-    /// When it was asked for.
+    /// When the step was requested.
     started_at: Timestamp,
     task_count: Option<u32>,
     launch_deadline: Instant,
     session: Option<Pid>,
-    /// The main process as it last called itself.
+    /// The main process's pid and name when last seen.
     last_seen: Option<Process>,
     pub exit: Option<Exit>,
     pub client: Option<Channel>,
-    /// The last one that its client passed on.
+    /// The last interrupt signal that the step's client reported.
     pub interrupt: Option<Signal>,
     /// The last signal that we sent its tasks, and where that came from.
     pub last_signal: Option<(Signal, String)>,
     pub leftovers: Leftovers,
-    /// In order; the first decides the verdict.
+    /// In order of occurrence. The first decides the verdict.
     failures: Vec<Failure>,
-    /// When the grace after SIGTERM ends.
+    /// When the grace period after SIGTERM ends.
     pub kill_at: Option<Instant>,
     pub spent_grace: Option<Span>,
-    /// Whether SIGKILL has begun.
+    /// Whether we have started to kill the step with SIGKILL.
     pub is_doomed: bool,
     has_prolog: bool,
     pub epilog: TaskEpilog,
 }
 
 impl Step {
-    /// A step that cannot start is still a step: its failure is its trouble.
+    /// Launches the step. A launch error is not returned, but recorded as the step's failure.
     pub fn start(
         &mut self,
         shared: Rc<Command>,
@@ -125,7 +125,7 @@ impl Step {
             }
             hooks::prepare_task(prolog.as_ref(), env, setting.tmpdir)
         };
-        // A client that has left shows as a hang-up in the next poll.
+        // If the client has disconnected, the next poll shows a hang-up.
         self.client
             .as_ref()
             .map(|client| client.offer(&ToClient::SendDescriptors { takes_further: true }));
@@ -173,12 +173,12 @@ impl Step {
         command
     }
 
-    /// A launch does not hang for being suspended.
+    /// Extends the launch deadline, so that time spent suspended does not count as a hang.
     pub fn defer_launch(&mut self, by: Duration) {
         self.launch_deadline += by;
     }
 
-    /// The fence as far as it is this step's.
+    /// The fence plan, restricted to this step's GPUs.
     pub fn part_of(&self, plan: &FencePlan) -> FencePlan {
         self.part.gpus.as_ref().map_or_else(|| plan.clone(), |gpus| plan.with_gpus(gpus))
     }
@@ -247,7 +247,7 @@ impl Step {
             .filter(|_| self.kill_at.is_none())
     }
 
-    /// Without `now`, no deadline passes.
+    /// Reads the launch's progress. If `now` is `None`, the launch deadline is not checked.
     pub fn advance_launch(&mut self, now: Option<Instant>) {
         if !self.launched.is_under_way() {
             return;
@@ -266,7 +266,7 @@ impl Step {
         }
     }
 
-    /// The main process, while its number is still ours to use.
+    /// The main process's pid, until it is reaped and the pid can be reused.
     fn unreaped(&self) -> Option<Pid> {
         self.launched.pid.filter(|_| self.exit.is_none())
     }
@@ -280,7 +280,7 @@ impl Step {
         !self.is_launched || self.launched.is_under_way()
     }
 
-    /// Until the launch is over the child is a copy of us, but a TaskProlog is the job's.
+    /// During the launch the child is a copy of the supervisor and is not measured, unless it runs a TaskProlog.
     pub fn has_nothing_to_measure(&self) -> bool {
         self.launched.is_under_way() && !(self.has_prolog && self.launched.task_pid.is_some())
     }
@@ -301,7 +301,7 @@ impl Step {
         self.last_seen = self.unreaped().map(Process::of).or(self.last_seen.take());
     }
 
-    /// Takes note of a reaped process, if it is this step's. True for its main process.
+    /// Records a reaped process, if it belongs to this step. Returns true for the main process.
     pub fn claim(&mut self, child: &Reaped) -> bool {
         self.launched.leader.take_if(|leader| *leader == child.pid);
         let is_own = self.unreaped() == Some(child.pid);
@@ -311,7 +311,7 @@ impl Step {
         is_own
     }
 
-    /// Its main process, if that only leads the tasks.
+    /// The main process, if it is a task leader.
     pub fn task_leader(&self) -> Option<Pid> {
         self.unreaped().filter(|_| self.is_led)
     }
@@ -326,7 +326,7 @@ impl Step {
             .map_or(Ok(()), |pid| sys::signal_child(pid, whole_group || self.is_led, signal))
     }
 
-    /// Kills what `Fence::kill` cannot reach: the leader, and a main process that has left the cgroup.
+    /// Kills what `Fence::kill` cannot reach: the session leader, and a main process that has left the cgroup.
     pub fn kill_strays(&self) -> io::Result<()> {
         self.signal_main(false, Signal::KILL)?;
         self.launched.leader.map_or(Ok(()), |leader| sys::signal_child(leader, false, Signal::KILL))
@@ -340,10 +340,10 @@ impl Step {
         self.failures.first()
     }
 
-    /// Records trouble, once for each kind.
+    /// Records a failure, unless one of the same kind is already recorded.
     pub fn record_failure(&mut self, failure: Failure) {
         let kind = std::mem::discriminant(&failure);
-        // Word of a TaskProlog's death can come before word of its cause.
+        // A TaskProlog's death can be reported before the OOM kill that caused it.
         let explains_launch = matches!(
             (&failure, &self.failures[..]),
             (Failure::Oom(_) | Failure::StepMemory(..), [Failure::Launch(_)])
@@ -353,7 +353,7 @@ impl Step {
         }
     }
 
-    /// Adds the signals that the client wants passed on. False if the client is lost.
+    /// Appends the signals that the client wants forwarded. Returns false if the client has disconnected.
     pub fn hear_client(&mut self, signals: &mut Vec<Signal>) -> bool {
         // During the launch the child reads this socket, and only a hang-up wakes us.
         let heard = !self.launched.is_under_way() && self.read_client(signals).is_ok();
@@ -404,7 +404,7 @@ impl Step {
         }
     }
 
-    /// The step's ending. Later troubles become notes in the job's report.
+    /// Builds the step's final report. Failures after the first become notes in the job's report.
     pub fn judge(&mut self, job: &mut Report) -> StepReport {
         if let Some(Failure::Oom(OomKill { victim: victim @ None, .. })) = self.failures.first_mut()
             && self.exit == Some(Exit::Signal(Signal::KILL))
@@ -424,7 +424,7 @@ impl Step {
             gpu_limit: job.allocation.as_ref().and_then(Allocation::gpu_memory_limit),
         };
         let mut verdict = verdict::judge(&facts);
-        // A task's troubles are its step's too.
+        // Skip a task's failures, which are also recorded for its step.
         let is_news =
             |failure: &&Failure| !matches!(failure, Failure::Launch(_)) && self.role.is_none();
         let later: Vec<String> = self
@@ -454,7 +454,7 @@ impl Step {
         let (signal, origin) = self.last_signal.as_ref()?;
         match (verdict.cause?, self.exit?) {
             (Cause::Signal, Exit::Signal(fatal)) if fatal == *signal => Some(origin.clone()),
-            // That is how a task leader, or an `srun` that is the command, tells of a task's death.
+            // A task leader, or an `srun` that is the command, exits with 128 + N when signal N kills a task.
             (Cause::Exit, Exit::Code(code)) if i32::from(code) == 128 + signal.0 => {
                 Some(format!("for {signal}, {origin}"))
             }

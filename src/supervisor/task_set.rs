@@ -1,4 +1,4 @@
-//! A step of several tasks, from its order to its ending. Each task is a `Step` among the job's others.
+//! Runs a step of several tasks, from the controller's request to its end. Each task is a `Step` in `Job::others`.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -28,21 +28,21 @@ pub type Relay = fn(&serde_json::Value, Vec<UnixStream>) -> anyhow::Result<()>;
 
 /// How long the relay of a step that was killed may take to pass on the last output.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(5);
-/// For the GPU watcher, after a step has failed.
+/// How long to wait for new readings from the GPU watcher after a step has failed.
 const READING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Set {
-    /// Has no process: it gathers the troubles and the worst exit of the tasks.
+    /// The step as a whole. It has no process, and collects the tasks' failures and their worst exit status.
     pub whole: Step,
-    /// Until the job is ready for it.
+    /// The request, until the job is ready to start it.
     pub waiting: Option<Box<TaskSet>>,
     pub memory: Option<Bytes>,
     pub oom_kills_all: bool,
     pub meter: StepMeter,
     pub relay: Option<HelperProcess>,
-    /// Once its processes are gone, while its relay finishes.
+    /// The final report, held from when the step's processes are gone until its relay finishes.
     pub ending: Option<StepReport>,
-    /// When its last task was gone, and how many readings of the GPUs there had been by then.
+    /// When the last task ended, and the number of GPU readings at that time.
     pub emptied_at: Option<(Instant, u64)>,
     pub weight: usize,
     pub relay_due: Option<Instant>,
@@ -92,7 +92,7 @@ impl Job {
         self.others.iter_mut().filter(move |step| step.id == id)
     }
 
-    /// The first of them decides which of the host's temporary directories the job keeps.
+    /// Starts the waiting steps. The job's first step decides which temporary directories stay shared with the host.
     pub fn start_sets(&mut self) -> anyhow::Result<()> {
         while let Some(task_set) = self.sets.iter().find_map(|set| set.waiting.clone()) {
             let files = Files { outputs: &task_set.outputs, inputs: &task_set.inputs };
@@ -109,10 +109,10 @@ impl Job {
             if self.is_ending() || self.clock.is_paused() {
                 return Ok(());
             }
-            // It may have been ended meanwhile.
+            // The step may have been ended meanwhile.
             if self.set(task_set.id).and_then(|set| set.waiting.take()).is_some() {
                 let started = self.start_set(&task_set);
-                // The process of a task with a terminal is not known yet, but its leader is.
+                // For a task with a terminal, only the session leader's pid is known so far.
                 let pid = self
                     .tasks_of(task_set.id)
                     .next()
@@ -183,7 +183,7 @@ impl Job {
         let cgroup = self.fence.build_step(task_set.id, task_set.memory)?;
         let serve = || {
             nix::sys::prctl::set_dumpable(false)?;
-            // A `pkill -u` must not cut off the output of tasks that survive it.
+            // Block all signals, so that a `pkill -u` does not cut off the output of tasks that survive it.
             nix::sys::signal::SigSet::all().thread_block()?;
             (self.relay)(
                 &task_set.relay,
@@ -205,7 +205,7 @@ impl Job {
         Ok(())
     }
 
-    /// Tells the relay of a task that has run. What the task has left goes with its step.
+    /// Reports a task's end to the relay. The task's leftover processes are killed with its step.
     pub fn finish_task(&mut self, mut task: Step) {
         let verdict = task.judge(&mut self.report).verdict;
         task.client.as_ref().map(|relay| relay.offer(&ToClient::TaskEnded { verdict }));
@@ -222,7 +222,7 @@ impl Job {
     }
 
     pub fn finish_sets(&mut self, now: Instant) -> anyhow::Result<()> {
-        // Steps that are ordered while we wait for MPS are added at the end, so the indices hold.
+        // Steps that are requested while we wait for MPS are appended, so the indices stay valid.
         for index in (0..self.sets.len()).rev() {
             let id = self.sets[index].whole.id;
             if self.sets[index].waiting.is_some() || self.tasks_of(id).next().is_some() {
@@ -241,8 +241,8 @@ impl Job {
         Ok(())
     }
 
-    /// Kills what the tasks have left, unless it is within a grace. True once nothing is left, or what is
-    /// left does not die: the step's end must be told, and the job's own end deals with that.
+    /// Kills the tasks' leftover processes, once any grace period is over. Returns true when none is left, or when
+    /// they survive SIGKILL: the step's end must still be reported, and the job's teardown deals with them.
     fn clear_set(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
         let set = &mut self.sets[index];
         let (emptied_at, _) = *set.emptied_at.get_or_insert_with(|| {
@@ -258,7 +258,7 @@ impl Job {
             return Ok(true);
         }
         if now >= kill_at + KILL_TIMEOUT {
-            // It holds the relay's pipes open.
+            // The unkillable process holds the relay's pipes open, so make the relay's timeout apply.
             set.whole.kill_at = Some(kill_at);
             return Ok(true);
         }
@@ -271,7 +271,8 @@ impl Job {
         Ok(false)
     }
 
-    /// A card's fault may be why the step has just failed. The second reading is the first that began after that.
+    /// Whether the GPU readings are recent enough to show if a GPU fault made the step fail.
+    /// That takes two more readings, since the first may have begun before the failure.
     fn knows_gpus_since(&self, index: usize, now: Instant) -> bool {
         let Set { whole, emptied_at, .. } = &self.sets[index];
         let Some((gpus, (since, readings))) = self.gpus.as_ref().zip(*emptied_at) else {
@@ -300,7 +301,7 @@ impl Job {
         Ok(())
     }
 
-    /// True once it is gone. Only a step that nobody is ending may wait for a slow reader.
+    /// Returns true once the relay has exited. It may wait for a slow reader only if the step is not being ended.
     fn see_relay_off(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
         let set = &mut self.sets[index];
         let Some(relay) = set.relay.as_ref().filter(|relay| relay.exit.is_none()) else {
@@ -325,7 +326,7 @@ impl Job {
         if let Some(relay) = relay.filter(|_| !was_relayed) {
             let output = relay.output();
             match (output.trim_end().strip_prefix("jobfence: "), whole.first_failure()) {
-                // The tasks know only that their descriptors never came.
+                // Use the relay's error, since the tasks know only that their descriptors never arrived.
                 (Some(cause), Some(Failure::Launch(LaunchError { user_code: Some(_), .. }))) => {
                     ended.verdict.reason = shorten(printable(cause))
                 }
@@ -342,7 +343,8 @@ impl Job {
     }
 }
 
-/// Else a task whose output is `/dev/stdout` would get the pipe on which we hear the relay.
+/// Runs `work` with stdout and stderr on `/dev/null`. Otherwise a task whose output file is `/dev/stdout`
+/// would get the pipe from which we read the relay's errors.
 fn with_null_stdio(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
     let (null, ours) =
         (std::fs::File::create("/dev/null")?, io::stderr().as_fd().try_clone_to_owned()?);

@@ -27,7 +27,7 @@ impl Job {
             self.run.warning.filter(|_| self.warning_due().is_some_and(|due| now >= due))
         {
             self.warned = true;
-            // As in Slurm, a script's shell is warned only on request, since it would die of it.
+            // As in Slurm, a batch script's shell gets the warning only on request, since the signal would kill it.
             let warns_main = warning.batch_only || self.run.command.script.is_none();
             let is_meant =
                 |step: &Step| if step.is_main() { warns_main } else { !warning.batch_only };

@@ -1,4 +1,4 @@
-//! The job's directory on disk, from its making to its removal.
+//! Creates, measures and removes the job's temporary directory on disk.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -13,9 +13,9 @@ use crate::fence::{Amount, JobDirectory, ProjectQuota};
 use crate::job::{Bytes, Level, Report};
 use crate::launch::HelperProcess;
 
-/// For the root hooks.
+/// Gives the root hooks the directory's path.
 const VARIABLE: &str = "JOBFENCE_TMPDIR";
-/// What is left after this, a daemon removes later.
+/// The daemon later removes whatever is left after this timeout.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Job {
@@ -61,7 +61,7 @@ impl Job {
         Ok(())
     }
 
-    /// For a job whose supervisor is gone.
+    /// Finds the existing directory of a job whose supervisor is gone.
     pub fn find_directory_on_disk(&mut self) {
         let (plan, job) = (&self.fence.plan, &self.report);
         let started_at = job.started_at.and_then(|at| at.try_into().ok());
@@ -82,7 +82,7 @@ impl Job {
         self.directory = Some(directory);
     }
 
-    /// What the directory holds, as a helper process finds it, which then does `more`.
+    /// Starts a helper process that measures the directory's contents and then runs `more`.
     pub fn start_measuring(
         &self,
         directory: &JobDirectory,
@@ -105,14 +105,14 @@ impl Job {
     }
 
     fn remove(&mut self, directory: &JobDirectory, awaits_epilog: bool) -> anyhow::Result<()> {
-        // Other jobs wait for this room for as long as the watch lasts.
+        // Keep the watch until the files are removed: while it exists, other jobs wait for this space.
         let mut watch = self.disk_watch.take();
         let quota = match &mut watch {
             Some(watch) => watch.take_quota(),
             None => abandoned_quota(&directory.path),
         };
         if !directory.remove_if_empty() {
-            // This can take minutes, and the verdict must outlive a crash meanwhile.
+            // Save the verdict first, since removal can take minutes and we may crash meanwhile.
             if let Some(verdict) = self.verdict.clone() {
                 let ended_at = (!awaits_epilog).then(jiff::Timestamp::now);
                 self.link
@@ -143,7 +143,7 @@ impl Job {
     }
 }
 
-/// The answer of `start_measuring`'s helper, with the failure of what it did afterwards.
+/// Parses the output of `start_measuring`'s helper: the amount measured, and any error from `more`.
 pub fn measurement(helper: &HelperProcess) -> anyhow::Result<(Amount, Option<String>)> {
     serde_json::from_str(&helper.output())
         .ok()

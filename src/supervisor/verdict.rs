@@ -1,11 +1,11 @@
-//! From what happened to a step, to its state and reason.
+//! Derives a step's final state and reason from its failures and exit status.
 
 use crate::fence::{Breach, OomKill, Process};
 use crate::job::{Bytes, Cause, Request, Signal, Span, State, Usage, Verdict};
 use crate::launch::LaunchError;
 use crate::sys::Exit;
 
-/// Something that decides a step's ending, whatever its exit status. The first one stands:
+/// An event that decides a step's verdict, whatever its exit status. The first failure wins:
 /// a job that loses a worker to its memory limit and then hangs did not die of its time limit.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Failure {
@@ -17,9 +17,9 @@ pub enum Failure {
     Fault(String),
     Gpu(String),
     Prolog(String),
-    /// The step's own limit, below the job's.
+    /// The step hit its own memory limit, which is below the job's.
     StepMemory(Option<Process>, Bytes),
-    /// A controller ended it.
+    /// Ended on purpose, by a controller or by the supervisor's idle or disk check.
     Ordered(Cause, String),
 }
 
@@ -27,9 +27,9 @@ pub struct Facts<'a> {
     pub name: &'a str,
     pub failure: Option<&'a Failure>,
     pub exit: Option<Exit>,
-    /// The last interrupt that its client passed on.
+    /// The last interrupt signal that the step's client reported.
     pub interrupt: Option<Signal>,
-    /// The grace that ran out, if it came to SIGKILL.
+    /// The grace period, if it expired and SIGKILL was sent.
     pub spent_grace: Option<Span>,
     pub request: &'a Request,
     pub usage: &'a Usage,
@@ -66,7 +66,7 @@ fn own_ending(facts: &Facts) -> (Cause, String) {
         Some(exit @ Exit::Code(_)) => (Cause::Exit, exit),
         None => return (Cause::NodeFault, format!("the launch of {name} was cut short")),
     };
-    // An allocation that MPS, the driver or a slice refuses leaves no trace but the program's failure.
+    // Mention the GPU peak: an allocation refused by MPS, the driver or a slice shows only as the program's failure.
     let on_gpu = facts
         .gpu_limit
         .zip(facts.usage.gpu.as_ref())
@@ -97,7 +97,7 @@ fn own_ending(facts: &Facts) -> (Cause, String) {
     }
 }
 
-/// What the memory was, where no process's own size would tell.
+/// Describes any large part of the peak that no process's own size would show, such as tmpfs files.
 fn makeup(usage: &Usage, peak: Bytes) -> String {
     let (scratch, shared) = (usage.scratch_memory_peak_bytes, usage.shared_peak_bytes);
     if scratch.0 > peak.0 / 4 {
@@ -191,7 +191,7 @@ fn named(victim: &Option<Process>) -> String {
     victim.as_ref().map_or("a process".to_owned(), ToString::to_string)
 }
 
-/// A path can be long, and the cause comes after it, so the middle goes.
+/// Cuts the middle out of a long reason: a path in it can be long, and the cause comes after the path.
 pub fn shorten(reason: String) -> String {
     const KEPT_AT_EACH_END: usize = 200;
     let characters: Vec<char> = reason.chars().collect();

@@ -1,4 +1,4 @@
-//! Sleeping until something happens to the job, and taking it in.
+//! Polls the job's event sources, and dispatches their events.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -31,7 +31,7 @@ enum Source {
 impl Job {
     pub fn wait(&mut self, timeout: Duration) -> anyhow::Result<()> {
         let mut sources: Vec<(Source, (BorrowedFd, PollFlags))> = Vec::new();
-        // Clients come first: word of a Ctrl-C must be in before the death that it causes.
+        // Clients come first, so that a Ctrl-C is recorded before the exit that it causes.
         for step in self.steps() {
             let wanted =
                 if step.launched.is_under_way() { PollFlags::empty() } else { PollFlags::POLLIN };
@@ -103,7 +103,7 @@ impl Job {
         else {
             return Ok(());
         };
-        // A task that is starting finds out by itself, and then has a better reason.
+        // A task that is still starting notices the lost client itself, and reports a better reason.
         if step
             .role
             .as_ref()
@@ -136,10 +136,10 @@ impl Job {
         if self.oom.is_some() {
             self.steps_mut().for_each(Step::remember_name);
         }
-        // Bounded, so that a job that sheds orphans without end cannot stop the clock.
+        // Bounded, so that a job that creates orphans endlessly cannot starve the timers.
         for _ in 0..256 {
             let Some(child) = sys::reap(None)? else { return Ok(()) };
-            // A leader's word of the command's pid comes before either of them can be reaped.
+            // Read launch progress first: a session leader sends the command's pid before either can be reaped.
             self.advance_launches();
             let task = self
                 .steps_mut()
@@ -153,7 +153,7 @@ impl Job {
             if let Some(gpus) = &mut self.gpus {
                 gpus.watcher.take_if(|watcher| *watcher == child.pid);
             }
-            // An init's figures are those of the orphans that it reaped.
+            // Count an init's usage, since it is that of the orphans that it reaped.
             let was_init = self.init.take_if(|init| *init == child.pid).is_some()
                 && self.report.requested.isolate_pids;
             if !self.fence.helpers.remove(&child.pid) || was_init {
@@ -171,7 +171,7 @@ impl Job {
             }
             return Ok(());
         }
-        // Memory is still as it was at the kill, or nearly.
+        // Sample now, while memory use is still close to what it was at the OOM kill.
         self.meter.sample(&self.fence)?;
         for step in [&mut self.main].into_iter().chain(&mut self.others) {
             if step.role.is_none()
