@@ -19,33 +19,33 @@ use crate::config::{self, Config, ControllerName};
 use crate::job::{JobChange, Report, Spec};
 use crate::node::{self, Accepted, Caller, Node};
 
-/// What the daemon needs of a controller. A controller needs only the [`Node`].
+/// The interface that the daemon requires of a controller. A controller depends only on the [`Node`].
 #[async_trait]
 pub trait Controller: Send + Sync {
-    /// Drives the node, until it cannot go on or is told to stop the daemon.
+    /// Drives the node. Returns on a fatal error, or when the daemon is to stop.
     async fn run(&self) -> anyhow::Result<()>;
 
-    /// Asks `run` to finish what is under way. The daemon stops when either of the two returns.
+    /// Asks `run` to finish the work in progress. The daemon stops when either `run` or `stop` returns.
     async fn stop(&self) {}
 
-    /// Takes a job from the API. A trial is only checked.
+    /// Handles a submission from the API. With `is_trial`, the job is validated but not stored.
     async fn submit(&self, caller: Caller, spec: Spec, is_trial: bool) -> node::Result<Accepted>;
 
-    /// The API has checked that the job is the caller's.
+    /// Changes a job. The API has already checked that the job is the caller's.
     async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report>;
 
-    /// Takes a reloaded configuration, or fails and keeps the old one. Returns it with what the
-    /// controller's own files add, for the node.
+    /// Applies a reloaded configuration, or fails and keeps the old one. Returns the configuration for the
+    /// node, including the settings from the controller's own files.
     async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {
         Ok(config)
     }
 
-    /// Says where each job stands, and why it waits.
+    /// Fills in each job's priority and pending reason.
     async fn explain(&self, _jobs: &mut [Report]) -> node::Result<()> {
         Ok(())
     }
 
-    /// `None` if the queue is elsewhere.
+    /// `None` if the queue is external, as under Slurm.
     fn queue_status(&self) -> Option<QueueStatus> {
         None
     }
@@ -66,7 +66,7 @@ pub struct LicenceStatus {
     pub used: u64,
 }
 
-/// A setting in a controller's own files that is not obeyed.
+/// An unsupported setting in a controller's own configuration files.
 #[derive(Clone, PartialEq)]
 pub struct Gap {
     pub setting: String,
@@ -82,22 +82,22 @@ impl std::fmt::Display for Gap {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Severity {
-    /// Jobs give the right results without it.
+    /// Jobs give correct results without the setting.
     Warning,
-    /// Jobs would run wrongly without it, so the node takes none.
+    /// Jobs would run incorrectly without the setting, so the node is drained.
     Drain,
     /// The daemon does not start.
     Fatal,
 }
 
-/// The configured controller, with its own files read.
+/// The configured controller, with its configuration files read but not yet started.
 pub enum Choice {
     Local(Box<Config>),
     Slurm(Box<slurm::Setup>),
 }
 
 impl Choice {
-    /// Adds to the configuration what those files say, such as hooks.
+    /// Reads the controller's own files, and adds their settings, such as hooks, to `config`.
     pub fn read(config: &mut Config) -> anyhow::Result<Self> {
         Ok(match config.controller {
             ControllerName::Local => Self::Local(Box::new(config.clone())),
@@ -112,7 +112,7 @@ impl Choice {
         }
     }
 
-    /// Tries what the controller depends on, and says what it found.
+    /// Checks the services that the controller depends on, and describes the result.
     pub fn probe(&self) -> Option<anyhow::Result<String>> {
         match self {
             Self::Local(_) => None,

@@ -1,4 +1,4 @@
-//! Taking a job in, and changing it.
+//! Handles job submissions and changes for the local queue.
 
 use super::{Local, rules};
 use crate::controller::policy::blame;
@@ -8,7 +8,7 @@ use crate::job::{
 };
 use crate::node::{Accepted, Caller, Error, Result, Submission};
 
-/// A dependency may have thousands of terms.
+/// Limits the notes about missing dependency targets, since a dependency may have thousands of terms.
 const MAX_NOTES: usize = 8;
 
 fn blame_if(is_rewritten: bool) -> fn(Error) -> Error {
@@ -73,7 +73,7 @@ impl Local {
         Ok(rules::check(&self.config(), spec, &request, &user, self.queue().supply())?)
     }
 
-    /// Names each target in one way, and deals with those that the journal does not have.
+    /// Normalises each dependency target's id. A target that is not in the journal counts as met, or is an error.
     async fn settle_dependency(&self, spec: &mut Spec, notes: &mut Vec<String>) -> Result<()> {
         let Some(Dependency { terms: asked, needs_one }) = spec.dependency.take() else {
             return Ok(());
@@ -104,7 +104,7 @@ impl Local {
         Ok(())
     }
 
-    /// The queue leaves such a job waiting only while its GPUs are made ready, which has a deadline.
+    /// Waits for a `--now` job to start. It stays queued only while its GPUs are prepared, which has a timeout.
     async fn await_start(&self, mut job: Report) -> Result<Report> {
         let mut changes = self.node.changes();
         loop {
@@ -129,7 +129,7 @@ impl Local {
         change: JobChange,
     ) -> Result<Report> {
         let turn = self.policy_turn(caller).await?;
-        // It may have changed during the wait.
+        // The job may have changed while this request waited for the lock.
         let job = if turn.is_some() { self.node.recorded(job.id).await? } else { job };
         let by_admin = caller.is_admin();
         rules::check_nice(change.nice, job.queue.nice, by_admin)?;
@@ -147,7 +147,7 @@ impl Local {
             None => self.alter_waiting(job, granted, caller).await,
         };
         let mut job = altered.map_err(blame_if(is_rewritten))?;
-        // For this answer only: they are about the change, not the job.
+        // The messages go in this reply only, and are not stored: they concern the change, not the job.
         job.notes.extend(messages);
         Ok(job)
     }
@@ -160,7 +160,7 @@ impl Local {
     ) -> Result<Report> {
         let mut submission = self.node.reopen(job.id).await?;
         let (array_limit, has_new_dependency) = (change.array_limit, change.dependency.is_some());
-        // What root has granted stays while the job keeps its place.
+        // A longer time limit that root granted is kept unless the time, partition or QoS changes.
         let keeps_time =
             change.time.is_none() && change.partition.is_none() && change.qos.is_none();
         submission.spec = change.apply_to(submission.spec);
@@ -181,7 +181,7 @@ impl Local {
         change: JobChange,
         by_admin: bool,
     ) -> Result<Report> {
-        // An array's limit is for the tasks that have yet to start.
+        // `array_limit` is allowed here, since it applies to the array's tasks that have not started.
         let rest = JobChange {
             time: None,
             name: None,

@@ -1,4 +1,4 @@
-//! Keeping the queue's picture of the node up to date.
+//! Keeps the queue's copy of the node's state up to date.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -11,7 +11,7 @@ use crate::node::{Error, Node, Result};
 pub struct Mirror {
     node: Node,
     queue: Mutex<Queue>,
-    /// Updates must reach the queue in the order in which they were taken.
+    /// Ensures that updates reach the queue in the order in which they were fetched.
     updating: tokio::sync::Mutex<()>,
 }
 
@@ -28,16 +28,16 @@ impl Mirror {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// In a task of its own: the node tells each change once, and a client may hang up on its request.
+    /// Applies pending changes. Spawned, since the node reports each change once and a disconnect cancels the caller.
     pub async fn catch_up(self: &Arc<Self>) -> Result<()> {
         tokio::spawn(self.clone().update()).await.map_err(Error::unavailable("update the queue"))?
     }
 
-    /// Builds the picture anew under these rules, as after a restart.
+    /// Rebuilds the queue with a new configuration, as after a restart.
     pub async fn start_over(&self, config: config::Queue) -> Result<()> {
         let _turn = self.updating.lock().await;
         let mut queue = Queue::new(config);
-        // The next `catch_up` learns the past of what these jobs depend on.
+        // The next update loads the history of these jobs' dependency targets.
         queue.update(self.node.first_update().await?, Timestamp::now());
         *self.queue() = queue;
         Ok(())

@@ -1,4 +1,4 @@
-//! The built-in queue, for one machine. `queue` decides, and this carries its moves out on the node.
+//! The built-in single-machine controller. `queue` makes the decisions, and this module executes them on the node.
 
 mod intake;
 mod mirror;
@@ -24,9 +24,9 @@ use crate::node::{self, Accepted, Caller, Node, Wait};
 use mirror::Mirror;
 use queue::{Move, Pool, Queue, Refusal, StartBlocker};
 
-/// A full disk, say, clears without any event.
+/// Some failures, such as a full disk, clear without any event.
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(2);
-/// Begin times are on the wall clock, which can be set.
+/// Begin times are wall-clock times, and the clock may be changed during a sleep.
 const MAX_SLEEP: Duration = Duration::from_secs(10);
 
 pub struct Local {
@@ -36,10 +36,10 @@ pub struct Local {
     mirror: Arc<Mirror>,
 }
 
-/// What a pass has left to do.
+/// Work left over from a scheduling pass.
 #[derive(Default)]
 struct Remains {
-    /// Each with the job that it makes way for.
+    /// Jobs to preempt, each with the job that preempts it.
     victims: Vec<(JobId, JobId)>,
     had_failure: bool,
 }
@@ -121,7 +121,7 @@ impl From<Wait> for Refusal {
 impl Controller for Local {
     async fn run(&self) -> anyhow::Result<()> {
         let mut changes = self.node.changes();
-        // A supervisor that is slow to answer must not hold up the queue.
+        // Preemptions run concurrently, so that a slow supervisor does not block the queue.
         let mut preemptions = FuturesUnordered::new();
         loop {
             changes.mark_unchanged();

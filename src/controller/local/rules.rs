@@ -43,7 +43,7 @@ pub fn complete(
         .partitions
         .get(name)
         .ok_or_else(|| unknown("partition", name, &config.partitions))?;
-    // Or leaving the account out would be a way round its limits.
+    // Default to the user's own account. Otherwise omitting the account would bypass its limits.
     let own = config.accounts.iter().find(|(_, account)| lists(&account.users) == Some(true));
     spec.account = spec.account.take().or(own.map(|(name, _)| name.clone()));
     spec.qos = spec.qos.take().or(config.default_qos.clone());
@@ -85,15 +85,15 @@ pub fn check_nice(nice: Option<i32>, present: i32, by_admin: bool) -> Result<(),
     Ok(())
 }
 
-/// The memory to give in place of the node's default or of all there is, where the job may not have that much.
+/// Lowers a default or whole-node memory request to the job's limit. `None` if no change is needed.
 pub fn lesser_memory(config: &Queue, spec: &Spec, request: &Request, user: &str) -> Option<Bytes> {
     let is_open = spec.mem_per_cpu.is_none() && spec.mem.is_none_or(|mem| mem.0 == 0);
     let most = tightest_limits(config, spec, user).mem.map(|most| Bytes::mib(1.max(most.0 >> 20)));
     most.filter(|most| is_open && request.memory_bytes > *most)
 }
 
-/// The CPUs to give in place of its GPUs' part, `default`, where a limit or the partition's memory
-/// for each CPU would not allow that many.
+/// Lowers the CPU count that a job gets by default with its GPUs (in `default`), if a CPU limit or
+/// the memory per CPU does not allow that many.
 pub fn cpus_within_limits(
     config: &Queue,
     spec: &Spec,
@@ -125,7 +125,7 @@ fn tightest_limits(config: &Queue, spec: &Spec, user: &str) -> Limits {
     }
 }
 
-/// Refuses what could never run within the limits.
+/// Rejects a job that could never run within the limits.
 pub fn check(
     config: &Queue,
     spec: &Spec,

@@ -1,4 +1,4 @@
-//! Putting a submission or a change before the site's policy, if it has one.
+//! Runs the site's policy script, if there is one, on a submission or a change.
 
 use super::Local;
 use crate::config;
@@ -8,8 +8,8 @@ use crate::job::{JobChange, Report, Summary};
 use crate::node::{Caller, Error, Filter, Result, Submission};
 
 impl Local {
-    /// To be held until the job is stored. The script then sees all that its caller did before, and
-    /// requests that are sent together cannot get round it.
+    /// Takes the caller's policy lock, which must be held until the job is stored. The script then sees all of the
+    /// caller's earlier jobs, so concurrent requests cannot bypass its limits.
     pub(super) async fn policy_turn(&self, caller: Caller) -> Result<Option<UserTurn>> {
         let Some(policy) = self.policy() else { return Ok(None) };
         policy.turn_of(caller.uid).await.map(Some)

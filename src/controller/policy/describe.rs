@@ -1,4 +1,4 @@
-//! From specs and reports to the records that a script reads.
+//! Converts job specs and reports to the records that a policy script reads.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -62,7 +62,7 @@ pub fn job_desc(spec: &Spec, owner: &Account, node: &Capacity) -> JobDesc {
     }
 }
 
-/// Every way to ask for a resource shows here, so that none gets round a script's limit.
+/// The job's total resources. Every way to request a resource is counted, so that none bypasses a script's limit.
 fn whole_job(spec: &Spec, node: &Capacity) -> View {
     let cpu_count = match (&spec.cpu_list, spec.cpus, spec.cpus_per_task, spec.ntasks) {
         _ if spec.exclusive => node.total.cpu_count,

@@ -1,4 +1,4 @@
-//! The daemon's side of one run: starting the helper, answering it, and killing it.
+//! The daemon's side of one policy run: starts the helper process, serves its requests, and kills it.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -13,11 +13,11 @@ use super::records::Job;
 use super::transcript::{Transcript, one_line};
 use crate::job::{Bytes, Span};
 
-/// The helper keeps the script's time itself. This is for starting it, and for reading the file.
+/// Added to the script's timeout, which the helper enforces itself, to allow for start-up and reading the file.
 const GRACE: Duration = Duration::from_secs(10);
 const MAX_ANSWER: Bytes = Bytes::mib(32);
 
-/// `jobs` is awaited only if the script reads them. An error is the node's trouble, not the script's.
+/// Runs the helper. `jobs` is awaited only if the script reads them. `Err` is a node failure, not a script failure.
 pub async fn run(
     task: &Task,
     jobs: impl Future<Output = anyhow::Result<Vec<Job>>>,
@@ -70,7 +70,7 @@ async fn send(input: &mut ChildStdin, message: &impl Serialize) -> anyhow::Resul
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     match input.write_all(&line).await {
-        // It has ended, and its output says why.
+        // The helper has exited, and its output says why.
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         result => Ok(result?),
     }

@@ -1,5 +1,5 @@
-//! The site's policy: a Lua script, written to CraneSched's interface, that sees each submission
-//! and each change. It runs in a helper process, which is started anew each time.
+//! Runs the site's policy, a Lua script with CraneSched's interface, on each submission and each change.
+//! Every call gets a new helper process.
 
 mod describe;
 mod helper;
@@ -36,12 +36,12 @@ pub struct Policy {
     turns: Arc<Turns>,
 }
 
-/// Who asks about whose job, and where.
+/// The context of one policy call: the job's owner, the caller, and the node's state.
 pub struct Occasion<'a, Jobs> {
     pub owner: &'a Account,
     pub caller: Uid,
     pub surroundings: &'a Surroundings<'a>,
-    /// Those that wait or run. Awaited only if the script reads them.
+    /// The pending and running jobs. Awaited only if the script reads them.
     pub jobs: Jobs,
 }
 
@@ -66,13 +66,13 @@ pub struct Ruling<T> {
 }
 
 impl Policy {
-    /// `None` if the site has none.
+    /// `None` if the site has no policy script.
     pub fn configured(config: &config::Policy) -> Option<Self> {
         let admin = Uid(nix::unistd::geteuid().as_raw());
         config.script.as_deref().map(|path| Self::new(path, Some(admin), config))
     }
 
-    /// A script that anyone may have written, under the site's limits. Its debug lines are kept.
+    /// For testing a script that anyone may own. The site's limits apply, and debug lines are kept.
     pub fn on_trial(path: &Path, config: &config::Policy) -> std::io::Result<Self> {
         Ok(Self::new(&std::path::absolute(path)?, None, config))
     }
@@ -88,13 +88,13 @@ impl Policy {
         Self { script, turns: Arc::new(Turns::new()) }
     }
 
-    /// Requests that are under way still count after a reload.
+    /// Takes over the old policy's locks, so that requests in progress still count after a reload.
     pub fn in_place_of(self, old: Option<&Self>) -> Self {
         Self { turns: old.map_or(self.turns, |old| old.turns.clone()), ..self }
     }
 
-    /// Fails unless the script can be trusted, loads, and has both entry points. For a caller that
-    /// has no runtime.
+    /// Fails unless the script's file is trusted, loads, and has both entry points. Starts its own tokio
+    /// runtime, so the caller must not be in one.
     pub fn check(&self) -> anyhow::Result<()> {
         let task = Task { script: self.script.clone(), call: None };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -110,11 +110,11 @@ impl Policy {
         turn.map_err(node::Error::unavailable("consult the site's policy"))
     }
 
-    /// The spec must be valid, and so is the result, as far as that is known without the node.
+    /// Runs the submit hook. `spec` must be valid; the result is validated too, except against the node.
     pub async fn submit(&self, spec: Spec, occasion: Occasion<'_, impl LiveJobs>) -> Ruling<Spec> {
         let Surroundings { queue, node } = occasion.surroundings;
         let mut before = describe::job_desc(&spec, occasion.owner, node);
-        // As in CraneSched. Otherwise a rule for that partition would miss the jobs that name none.
+        // As in CraneSched. Otherwise a rule for the default partition would miss jobs that name no partition.
         if spec.partition.is_none() {
             before.partition_id = queue.default_partition().to_owned();
         }
@@ -187,7 +187,7 @@ impl<T> Ruling<T> {
         Ruling { verdict, transcript: self.transcript }
     }
 
-    /// Writes the script's lines to the daemon's log. Its messages come with the value, or in the error.
+    /// Logs the script's output. Its messages for the user are returned with the value, or in the error.
     pub fn deliver(self, caller: Uid) -> node::Result<(T, Vec<String>)> {
         let Transcript { log, messages } = self.transcript;
         for line in log {
@@ -219,7 +219,7 @@ impl<T> Ruling<T> {
     }
 }
 
-/// For a fault in a field that the user may never have given.
+/// Notes in a validation error that the policy changed the job, since the user may not have set the field.
 pub fn blame(error: node::Error) -> node::Error {
     let node::Error::Invalid(invalid) = error else { return error };
     let problem = format!("{} (after the site's policy changed the job)", invalid.problem);

@@ -1,4 +1,4 @@
-//! What the daemon and the helper say to each other, as one line of JSON each.
+//! Messages between the daemon and the policy helper, each one line of JSON.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ pub const ROLE: &str = "run-policy";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Script {
     pub path: PathBuf,
-    /// Who beside root may own the file. A script that is only tried may be anyone's.
+    /// The user other than root who may own the file. `None` skips the check, when a script is only tested.
     pub admin: Option<Uid>,
     pub timeout: Span,
     pub memory: Bytes,
@@ -24,7 +24,7 @@ pub struct Script {
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     pub script: Script,
-    /// Without one, the script is only loaded.
+    /// If `None`, the script is only loaded.
     pub call: Option<Call>,
 }
 

@@ -1,6 +1,6 @@
-//! What a script sees, under CraneSched's names. Where its releases differ, each name is there.
+//! The records that a script sees, with CraneSched's field names. A field that CraneSched renamed has every name.
 //!
-//! As in CraneSched, what is unset is 0, false or empty, and never nil. Times are in seconds.
+//! As in CraneSched, an unset field is 0, false or empty, and never nil. Times are in seconds.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::values::record;
 use crate::job::{OsText, State};
 
-/// The `time_limit` of a job that asks for no limit. As 0 it would pass every test for "too long".
+/// The `time_limit` of a job that asks for no limit. A value of 0 would pass a script's check for a maximum.
 pub const UNLIMITED_SECONDS: u64 = 315_576_000_000;
 pub const GPU: &str = "gpu";
 pub const INTERACTIVE: u32 = 0;
@@ -83,7 +83,7 @@ record! {
 }
 
 impl JobDesc {
-    /// The first field that differs, of those that no script may change.
+    /// The name of the first read-only field that differs in `other`.
     pub fn forbidden_change(&self, other: &Self) -> Option<&'static str> {
         let differences = [
             ("uid", self.uid != other.uid),

@@ -1,4 +1,4 @@
-//! From what a script did to `job_desc`, to a spec. A field that it left alone stays exactly as given.
+//! Applies a script's changes to `job_desc` to the job's spec. Fields that it did not change stay exactly as given.
 
 use std::collections::BTreeMap;
 
@@ -57,7 +57,7 @@ pub fn spec(
     })
 }
 
-/// A change as a spec that holds nothing else, but for the CPUs that its figures are multiplied by.
+/// Expresses a change as a spec with only the changed fields, plus the CPU and task counts that they multiply.
 pub fn spec_of_change(change: &JobChange, job: &QueueAttributes) -> Spec {
     let mut base = Spec::default();
     if change.cpus_per_task.or(change.ntasks).is_some() || change.mem_per_cpu.is_some() {
@@ -66,7 +66,7 @@ pub fn spec_of_change(change: &JobChange, job: &QueueAttributes) -> Spec {
     change.clone().apply_to(base)
 }
 
-/// Carries the difference between two results of `spec_of_change` over to the change.
+/// Copies the script's edits into `change`. `before` and `after` are its `spec_of_change` without and with them.
 pub fn change(change: JobChange, before: &Spec, after: &Spec) -> Result<JobChange, Invalid> {
     let fixed = [
         ("env", before.env != after.env),
@@ -180,7 +180,7 @@ fn gpus(before: Devices, mut map: BTreeMap<String, Devices>) -> Result<Option<Gp
         return Err("a job's GPUs must be of one type".to_owned());
     }
     let sum = after.untyped_count.saturating_add(of_model.as_ref().map_or(0, |(_, count)| *count));
-    // A new entry that leaves the total out does not mean none.
+    // A total of 0 may only mean that the script built a new entry without `total_count`.
     let count = match changed!(before, after.total_count) {
         Some(0) if after.untyped_count != before.untyped_count => sum,
         Some(0) if of_model.as_ref().is_some_and(|(kind, n)| before.typed.get(kind) != Some(n)) => {
@@ -207,7 +207,7 @@ fn begin_time(seconds: u64) -> Result<Option<Timestamp>, Invalid> {
 fn licences(mut counts: BTreeMap<String, u32>) -> Result<Licences, Invalid> {
     counts.retain(|_, count| *count > 0);
     let licences = Licences(counts);
-    // They are stored as text.
+    // Licences are stored as text, so they must survive formatting and parsing.
     if licences.to_string().parse().as_ref() == Ok(&licences) {
         Ok(licences)
     } else {
@@ -215,7 +215,7 @@ fn licences(mut counts: BTreeMap<String, u32>) -> Result<Licences, Invalid> {
     }
 }
 
-/// Whatever else a script keeps in `extra_attr` becomes the comment as it is.
+/// Extracts the comment from `extra_attr`. Text in any other format becomes the comment unchanged.
 fn comment(extra_attr: String) -> String {
     serde_json::from_str::<Attributes>(&extra_attr).map_or(extra_attr, |found| found.comment)
 }

@@ -1,4 +1,4 @@
-//! The node and its queue, as a script sees them.
+//! Describes the node and its partitions to a policy script.
 
 use std::collections::BTreeMap;
 

@@ -1,11 +1,11 @@
-//! What one run of a script has said, within bounds.
+//! Collects one script run's log lines and user messages, with size limits.
 
 use serde::{Deserialize, Serialize};
 
 use crate::job::printable;
 
 const MAX_LOG_LINES: usize = 500;
-/// Half of the notes that a report holds.
+/// Half of the maximum number of notes in a job's report.
 const MAX_MESSAGES: usize = 8;
 const MAX_LINE: usize = 500;
 
@@ -26,7 +26,7 @@ pub struct LogLine {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Transcript {
     pub log: Vec<LogLine>,
-    /// For the user.
+    /// Messages for the user.
     pub messages: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! How many scripts run at once.
+//! Limits concurrent policy runs, both per user and in total.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, SemaphorePermit};
 use crate::job::{Span, Uid};
 
 const MAX_CONCURRENT: usize = 4;
-/// Both waits and the longest run must fit in the minute that a client waits.
+/// Two such waits (per user, then global) plus the longest run must fit in a client's 1-minute timeout.
 const TIMEOUT: Span = Span::seconds(15);
 
 pub struct Turns {
@@ -24,7 +24,7 @@ impl Turns {
         Self { places: Semaphore::new(MAX_CONCURRENT), users: Mutex::default() }
     }
 
-    /// One at a time, so that jobs that make the script hang delay only their own user.
+    /// Takes the user's lock. With one run per user, jobs that make the script hang delay only that user.
     pub async fn of_user(&self, user: Uid) -> anyhow::Result<UserTurn> {
         let mut users = self.users.lock().await;
         users.retain(|_, line| line.strong_count() > 0);

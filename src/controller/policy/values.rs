@@ -1,4 +1,4 @@
-//! Rust values as Lua values, and back.
+//! Converts between Rust values and Lua values.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -13,7 +13,7 @@ pub trait LuaValue: Default {
 
     fn from_given(value: Value, lua: &Lua) -> Result<Self>;
 
-    /// Nil unsets. An error starts with `name`.
+    /// Converts a field's value. Nil gives the default, and an error message starts with `name`.
     fn from_field(name: &str, value: Value, lua: &Lua) -> Result<Self> {
         if value.is_nil() {
             return Ok(Self::default());
@@ -35,7 +35,7 @@ pub trait Record: LuaValue {
     fn set_field(&mut self, name: &str, value: Value, lua: &Lua) -> Option<Result<()>>;
 }
 
-/// Declares a struct that is a table in Lua, and JSON on its way there.
+/// Declares a struct that is sent to the helper as JSON, and appears in Lua as a table.
 macro_rules! record {
     ($record:ident { $($field:ident: $type:ty,)* }) => {
         #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -83,12 +83,12 @@ macro_rules! record {
 }
 pub(super) use record;
 
-/// `type` is a keyword in Rust.
+/// A field's Lua key. `type` is a keyword in Rust, so that field is spelt `r#type`.
 pub fn key(field: &'static str) -> &'static str {
     if field == "r#type" { "type" } else { field }
 }
 
-/// The leading space tells `from_field` that the path to the value ends here.
+/// A type error. Its leading space signals to `from_field` that the field path ends here.
 fn mismatch(wanted: &str, given: &Value) -> Error {
     let given = match given {
         Value::Integer(number) => number.to_string(),
@@ -123,7 +123,7 @@ macro_rules! whole_numbers {
             }
 
             fn from_given(value: Value, lua: &Lua) -> Result<Self> {
-                // In Lua, `/` always gives a float.
+                // Floats are accepted and rounded up, since `/` in Lua always gives a float.
                 let whole = value.as_number().map_or(value.clone(), |n| Value::Number(n.ceil()));
                 let number = lua.coerce_integer(whole)?.and_then(|n| i128::from(n).try_into().ok());
                 let wanted = || format!("a number from {} to {}", Self::MIN, Self::MAX);
@@ -150,7 +150,7 @@ impl LuaValue for String {
         lua.create_string(self).map(Value::String)
     }
 
-    /// `string.sub` may have cut a character in two.
+    /// Decodes lossily, since `string.sub` may have split a UTF-8 character.
     fn from_given(value: Value, lua: &Lua) -> Result<Self> {
         Ok(OsText::from_given(value, lua)?.0.to_string_lossy().into_owned())
     }

@@ -1,4 +1,4 @@
-//! A step's ending and usage, in the forms that `sacct` and `sstat` show.
+//! Converts a step's exit status and usage to the forms that `sacct` and `sstat` show.
 
 use super::records::Step;
 use super::wire::numbers::code;
@@ -13,7 +13,7 @@ pub fn wait_status(verdict: &Verdict) -> u32 {
         (_, Some(signal), _) => signal.0.cast_unsigned(),
         (_, _, Some(exit_code)) => u32::from(exit_code) << 8,
         (State::Completed, ..) => 0,
-        // Nothing of it ran.
+        // The launch failed, so no task ran. Report exit code 1.
         _ if verdict.cause == Some(Cause::Launch) => 1 << 8,
         _ => libc::SIGKILL.cast_unsigned(),
     }

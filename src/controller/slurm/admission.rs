@@ -1,4 +1,4 @@
-//! Taking a launch: its credential is checked, and its job and step are in the journal before the reply.
+//! Handles launch requests: verifies the credential, and journals the job and step before replying.
 
 use jiff::Timestamp;
 use tokio::sync::{MutexGuard, oneshot};
@@ -17,19 +17,19 @@ use crate::job::{Cause, StepId, TaskSet, Uid, printable};
 use crate::launch::Account;
 use crate::node::{self, Assignment};
 
-/// Slurm's own mark for "nobody", and what the kernel takes for "unchanged".
+/// Slurm's uid for "nobody", and the -1 that the kernel treats as "leave unchanged".
 const NO_USER: [u32; 2] = [99, u32::MAX];
 
-/// Of a job's steps that its supervisor has yet to get. It takes no order above 32 MiB.
+/// Limits the total size of a job's steps not yet sent to its supervisor, which rejects requests above 32 MiB.
 const MAX_TASK_SET_BYTES: usize = 24 << 20;
 
-/// A change to a job's record. Nothing of it takes effect unless all of it is journalled.
+/// An atomic change to a job's record. It takes effect only once all of it is journalled.
 struct Change<'a> {
     slot: &'a Slot,
     entry: MutexGuard<'a, Entry>,
     record: Record,
     run: Run,
-    /// For the job's first launch here.
+    /// Set only for the job's first launch on this node.
     assignment: Option<Assignment>,
 }
 
@@ -83,7 +83,7 @@ impl Agent {
             .await?;
         let slot = self.jobs.find_or_add(launch.job_credential.step.job);
         let change = self.begin_change(&slot, &launch).await?;
-        // The controller has missed our answer.
+        // A retry: slurmctld did not receive the earlier reply.
         if change.run.has_main_step {
             return Ok(());
         }
@@ -91,7 +91,7 @@ impl Agent {
         change.commit(self, Some((Step { number: step::BATCH, srun: None }, task_set))).await
     }
 
-    /// Returns once the tasks have started, or failed to, or srun must not be kept waiting any longer.
+    /// Returns once the tasks have started or failed to start, or after half of srun's message timeout.
     pub async fn launch_step(&self, request: &Request) -> Result<(), Refusal> {
         let message: StepLaunch = request.read()?;
         if let Some(why) = lacking::for_step(&message) {
@@ -100,7 +100,7 @@ impl Agent {
         let job_credential = &message.credential.job_credential;
         self.check_signature(&message.credential).await?;
         request.ensure_from(Uid(job_credential.uid))?;
-        // A job that is already running keeps the node, but its new steps would skip the plugin too.
+        // A running job may continue, but its new steps are refused: they would also skip the required plugin.
         if let Some(why) = self.required_plugin().await {
             return Err(Refusal::unsupported(why));
         }
@@ -144,17 +144,17 @@ impl Agent {
         let (asker, answer) = oneshot::channel();
         change.entry.askers.insert(id, asker);
         change.commit(self, Some((step, task_set))).await?;
-        // After that, a failure reaches srun as a message of its own.
+        // After the timeout, a launch failure is sent to srun as a separate message.
         match tokio::time::timeout(site.message_timeout / 2, answer).await {
             Ok(Ok(answer)) => answer,
             _ => Ok(()),
         }
     }
 
-    /// It travels through the user, so only the controller's signature over these very bytes counts.
+    /// The credential passes through the user, so it is trusted only if slurmctld signed exactly these bytes.
     async fn check_signature(&self, credential: &Credential) -> Result<(), Refusal> {
         let site = self.site();
-        // munged may have decoded it for another node on this host; replay is the record's to catch.
+        // Ignore munged's replay flag: another node on this host may have decoded it. `Record::spend` detects replays.
         match munge::decode_token(&site.munge.socket, &credential.signature).await {
             Ok(token)
                 if site.is_privileged(token.uid)
@@ -235,7 +235,7 @@ impl Agent {
         Ok(Change { slot, entry, record, run, assignment: Some(assignment) })
     }
 
-    /// A controller that had lost touch with us may requeue a job, and send it back while it still runs.
+    /// Ends any earlier attempt first. After losing contact, slurmctld may requeue a job that still runs here.
     async fn see_off_earlier_run<'a>(
         &self,
         slot: &'a Slot,
@@ -255,7 +255,7 @@ impl Agent {
             let Some(run) = entry.record.run.as_ref().filter(|run| !is_same(run)) else {
                 return Ok(entry);
             };
-            // A credential from before that run is no reason to end it.
+            // A credential that is not newer than the running attempt must not end that attempt.
             if job_credential.start <= run.start || tokio::time::Instant::now() >= deadline {
                 return Err(Refusal::new(
                     code::REVOKED,

@@ -1,4 +1,4 @@
-//! What all parts of the controller share.
+//! State shared by all parts of the Slurm controller.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -21,10 +21,10 @@ use crate::config::Config;
 use crate::job::{JobId, StepId, Uid};
 use crate::node::{self, Node};
 
-/// For a request that waits for its job's task.
+/// How often a request handler polls while it waits for the job's reconcile task.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The node as Slurm knows it. A request sees one view throughout.
+/// A snapshot of the node's Slurm configuration, topology and GRES. Each request uses a single snapshot.
 pub struct View {
     pub site: Arc<Site>,
     pub topology: Topology,
@@ -39,12 +39,12 @@ pub struct Agent {
     pub jobs: JobTable,
     pub controllers: Controllers,
     pub tokens: Mutex<SeenTokens>,
-    /// As the last registration's reply listed them.
+    /// The cluster's TRES, from the reply to the last registration.
     pub resources: Mutex<Vec<Resource>>,
     pub told_drain: tokio::sync::Mutex<Option<ToldDrain>>,
     pub gres_order: GresOrder,
     pub unsupported: Unsupported,
-    /// When the last registration that was answered began.
+    /// The start time of the last registration that slurmctld answered.
     pub registered_at: Mutex<Option<Instant>>,
     pub registration_wanted: Notify,
     pub shutdown: Notify,
@@ -61,7 +61,7 @@ impl Agent {
         let stored = Stored::read(node.controller_state().await?)?;
         let gres_order = match stored.gres_order {
             Some(order) => order,
-            // Earlier releases went by minor, and the controller holds a job's GPUs by their places.
+            // Earlier releases ordered GPUs by minor number, and slurmctld tracks running jobs' GPUs by index.
             None if stored.jobs.values().any(|job| job.record.run.is_some()) => GresOrder::Minor,
             None => {
                 node.set_controller_state(vec![gres_order_entry(GresOrder::PciAddress)?]).await?;
@@ -100,8 +100,8 @@ impl Agent {
         self.view().site.clone()
     }
 
-    /// The change stands even if the journal fails, since a job must be ended on a full disk too.
-    /// A restart then only repeats a duty, or waits for the controller to repeat an order.
+    /// Changes a job's record, even if the journal write fails: a job must be able to end on a full disk.
+    /// A restart then only repeats an action, or waits for slurmctld to repeat its request.
     pub async fn change_record<T>(&self, slot: &Slot, change: impl FnOnce(&mut Record) -> T) -> T {
         let mut entry = slot.entry.lock().await;
         let Entry { record, task_sets, askers, told } = &mut *entry;
@@ -128,12 +128,12 @@ impl Agent {
     }
 
     pub async fn log_request(&self, by: Uid, job: u32, what: &str) {
-        // An order can come before its job, or long after it.
+        // The job may be unknown: a request can arrive before its launch, or long after its end.
         let user = self.node.recorded(JobId(job.into())).await.ok().map(|job| job.user);
         tracing::info!(job, user, %by, "asked through Slurm to {what}");
     }
 
-    /// Returns the controller's code.
+    /// Sends a message to slurmctld, and returns its return code.
     pub async fn tell(&self, kind: u16, body: &(impl Wire + Sync)) -> anyhow::Result<u32> {
         self.controllers.ask(&self.site(), kind, body).await?.read(kind::CODE)
     }

@@ -1,4 +1,4 @@
-//! This node's part of a credential. Identity and limits come from nowhere else.
+//! Extracts this node's allocation from a job credential, the only source of a job's identity and limits.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -15,22 +15,22 @@ pub fn os_text(text: &Text) -> OsText {
     std::ffi::OsStr::from_bytes(text.bytes()).into()
 }
 
-/// `None` if it is absent or empty.
+/// `None` if the string is absent or empty.
 pub fn given(text: &Text) -> Option<OsText> {
     (!text.is_empty()).then(|| os_text(text))
 }
 
-/// What the job, or one step, holds here.
+/// The resources of a job, or of one step, on this node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Holding {
     pub cpus: CpuSet,
-    /// As Slurm counts them.
+    /// The number of CPUs by Slurm's count.
     pub cpu_count: u32,
-    /// 0 is no limit.
+    /// 0 means no limit.
     pub memory_mib: u64,
-    /// Places in the registered list.
+    /// Indices into the GPU list that the node registered.
     pub gpus: Vec<usize>,
-    /// Which of `SHARED`, and how many units.
+    /// A GPU share: its kind as an index into `SHARED`, and its number of units.
     pub share: Option<(usize, u64)>,
 }
 
@@ -89,7 +89,7 @@ impl Allocation {
 
 impl Holding {
     fn take_gres<'a>(&mut self, position: usize, grants: impl Fn(u32) -> Vec<&'a Grant>) {
-        // There is a grant for each model.
+        // The credential has a separate grant for each GPU model.
         let devices = |name| {
             grants(GresRecord::id_of(name))
                 .into_iter()
@@ -118,7 +118,7 @@ impl Holding {
 }
 
 impl View {
-    /// One that the node has lost keeps its number, so that the job waits for it and then fails.
+    /// Maps GPU indices to UUIDs. A missing GPU gets a placeholder, so that the job waits for it and then fails.
     pub fn uuids(&self, gpus: &[usize]) -> Vec<String> {
         let uuid = |index: &usize| {
             self.gres

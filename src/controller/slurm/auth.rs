@@ -1,4 +1,4 @@
-//! Tokens: each binds a sender to one message's type and body, and is good once.
+//! MUNGE tokens for messages. Each binds a sender to one message's type and body, and is valid only once.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -34,7 +34,7 @@ impl Hash {
         [&[self as u8][..], &digest].concat()
     }
 
-    /// Slurm also has payloads that bind no body, and those name none.
+    /// The hash that a token's payload uses. `None` for Slurm's other payloads, which cover no message body.
     pub fn named_in(payload: &[u8]) -> Option<Self> {
         let [first, digest @ ..] = payload else { return None };
         [Self::K12, Self::Sha3].into_iter().find(|hash| *first == *hash as u8 && digest.len() == 32)
@@ -45,7 +45,7 @@ impl Hash {
     }
 }
 
-/// How this site's tokens are made.
+/// The site's settings for creating tokens.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MungeConfig {
     pub socket: PathBuf,
@@ -67,11 +67,11 @@ impl MungeConfig {
     }
 }
 
-/// munged calls a token replayed if any daemon on the host has decoded it, as happens to a forwarded
-/// one. This record tells those from the tokens that we have taken ourselves.
+/// The tokens that this daemon has accepted. munged reports a replay if any daemon on the host has decoded a
+/// token, as happens to forwarded messages. This set distinguishes those from real replays.
 pub struct SeenTokens {
     digests: HashSet<[u8; 16]>,
-    /// Of tokens made up to this second, only munged knows.
+    /// The set is incomplete for tokens created up to this Unix time, so munged's replay flag decides for them.
     since: i64,
 }
 
@@ -85,7 +85,7 @@ impl SeenTokens {
         if self.digests.len() >= MAX_ENTRIES {
             *self = Self::new();
         }
-        // Of what it says, since its text can be spelt in more than one way.
+        // Hash the decoded contents, since one token has several valid text encodings.
         let mut digest = [0; 16];
         k12::Kt128::default()
             .chain(&token.payload)

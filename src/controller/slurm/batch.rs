@@ -1,4 +1,4 @@
-//! From a batch launch to a step of one task.
+//! Converts a batch launch request to a step with one task.
 
 use super::allocation::{given, os_text};
 use super::lacking;
@@ -11,7 +11,7 @@ use super::wire::numbers::NONE;
 use crate::job::{OsText, OutputNames, StepId, Task, TaskSet};
 use crate::launch::{set_variables, text};
 
-/// Runs in place of a script that cannot, so that the user finds the reason where they look first.
+/// Replaces a batch script that is refused, so that the user finds the reason in the job's output.
 const REFUSAL_SCRIPT: &str = "#!/bin/sh\nprintf 'jobfence: %s\\n' \"$1\" >&2\nexit 1\n";
 const PER_CPU: u64 = 1 << 63;
 
@@ -21,7 +21,7 @@ pub fn job_name(message: &BatchLaunch) -> String {
     String::from_utf8_lossy(value.unwrap_or(b"batch")).into_owned()
 }
 
-/// The script's stdout and stderr.
+/// The paths of the script's stdout and stderr.
 fn outputs(message: &BatchLaunch, launch: &Launch) -> [OsText; 2] {
     let default = if message.array_task == NONE { "slurm-%j.out" } else { "slurm-%A_%a.out" };
     let output = path_of(&given(&message.stdout).unwrap_or(default.into()), message, launch);
@@ -116,7 +116,7 @@ pub fn step(
     })
 }
 
-/// How srun would lay the job's tasks out: one on each node, then as many as fit, then the rest by turns.
+/// Tasks per node as srun would place them: one on each node, then as many as fit, then the rest round-robin.
 fn tasks_per_node(message: &BatchLaunch, most: Option<u16>) -> Vec<u32> {
     let fit =
         |cpus: u32| most.map_or((cpus / u32::from(message.cpus_per_task.max(1))).max(1), u32::from);

@@ -1,4 +1,4 @@
-//! Dividing a step's CPUs and GPUs among its tasks on this node.
+//! Divides a step's CPUs and GPUs among its tasks on this node.
 
 use anyhow::{Context, bail, ensure};
 
@@ -8,14 +8,14 @@ use crate::job::CpuSet;
 
 pub struct CpuBinding<'a> {
     pub flags: u16,
-    /// A map, or masks.
+    /// The list of a `map_*` or `mask_*` binding.
     pub list: &'a str,
     pub cpus_per_task: usize,
     pub distribution: u32,
 }
 
 impl CpuBinding<'_> {
-    /// The flag that decides. Without one, tasks are bound only if they fill the step's CPUs exactly.
+    /// The binding type to use. If none is requested, tasks are bound only if they fill the step's CPUs exactly.
     pub fn kind(&self, topology: &Topology, step: &CpuSet, tasks: usize) -> u16 {
         let asked = [
             bind::NOTHING,
@@ -75,7 +75,7 @@ impl CpuBinding<'_> {
         choices.iter().cycle().take(tasks).map(within).collect()
     }
 
-    /// Each task takes the next CPUs, widened to the whole units that they lie in.
+    /// Gives each task the next CPUs in order, widened to whole cores, sockets or NUMA nodes according to `kind`.
     fn in_blocks(
         &self,
         kind: u16,
@@ -132,7 +132,7 @@ impl CpuBinding<'_> {
         };
         let mut turns: Vec<_> =
             units.iter().flat_map(|unit| unit.chunks(per_turn).enumerate()).collect();
-        // What is too little for one task goes last, so that no other task straddles two units.
+        // Chunks too small for a task go last, so that no other task straddles two sockets or cores.
         turns.sort_by_key(|(turn, cpus)| (cpus.len() < per_turn, *turn));
         turns.into_iter().flat_map(|(_, cpus)| cpus).copied().collect()
     }
@@ -176,7 +176,7 @@ pub fn to_mask(cpus: &CpuSet) -> String {
     digits.iter().rev().fold("0x".to_owned(), |mask, digit| format!("{mask}{digit:X}"))
 }
 
-/// Each task's GPUs, as places among the step's. `near` has each GPU's near CPUs, and `cpus` each task's.
+/// Each task's GPUs, as indices into the step's. `near` is each GPU's CPU affinity, and `cpus` each task's CPUs.
 pub fn divide_gpus(
     binding: &str,
     near: &[CpuSet],

@@ -1,4 +1,4 @@
-//! The wire format against messages captured from Slurm, and against damaged copies of them.
+//! Tests the wire format against messages captured from Slurm, and against corrupted copies of them.
 
 use std::sync::LazyLock;
 

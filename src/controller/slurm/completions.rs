@@ -1,4 +1,4 @@
-//! Telling srun and the controller how each step has ended.
+//! Reports the end of each step to srun and slurmctld.
 
 use super::accounting::{self, wait_status};
 use super::agent::Agent;
@@ -9,7 +9,7 @@ use super::wire::numbers::{code, kind};
 use super::wire::{BatchComplete, Launched, StepComplete, TasksExited};
 use crate::job::{Cause, Report, State, StepId, StepReport, TasksReport, Uid, Verdict};
 
-/// A step's ending, from its own report or else from its job's.
+/// How a step ended, from the step's report or, failing that, from the job's.
 struct Outcome<'a> {
     id: StepId,
     verdict: Verdict,
@@ -29,7 +29,7 @@ impl Outcome<'_> {
         self.verdict.cause == Some(Cause::Launch) && !self.was_relayed()
     }
 
-    /// Why none of its tasks ran, if srun has not heard that from the relay.
+    /// The error code if no task ran, unless the relay has already reported to srun.
     fn launch_failure(&self) -> Option<u32> {
         match self.verdict.cause {
             _ if self.was_relayed() => None,
@@ -49,7 +49,7 @@ impl Agent {
                 Some(step) if step.pid.is_some() && !step.verdict.state.has_ended() => {
                     self.answer(slot, id, Ok(())).await;
                 }
-                // The node is ending the job by itself. The controller must first hear why, and of any drain.
+                // The node itself is ending the job. Wait, since slurmctld must first receive the reason and any drain.
                 _ if job.verdict.state == State::Completing && run.ending.is_none() => {}
                 Some(step) if step.verdict.state.has_ended() => {
                     outcomes.push(Outcome { id, verdict: step.verdict.clone(), report: Some(step) })
@@ -82,7 +82,7 @@ impl Agent {
         .await
     }
 
-    /// Every srun first, since the controller may be down.
+    /// Reports finished steps: to every srun first, since slurmctld may be down.
     async fn settle(&self, slot: &Slot, run: &Run, outcomes: &[Outcome<'_>]) -> anyhow::Result<()> {
         for outcome in outcomes {
             if let Some(srun) = run.steps.get(&outcome.id).and_then(|step| step.srun.as_ref()) {
@@ -100,13 +100,13 @@ impl Agent {
         Ok(())
     }
 
-    /// False if srun no longer waits for it.
+    /// Replies to srun's pending launch request. Returns false if no request is waiting.
     async fn answer(&self, slot: &Slot, id: StepId, answer: Result<(), Refusal>) -> bool {
         let asker = slot.entry.lock().await.askers.remove(&id);
         asker.is_some_and(|asker| asker.send(answer).is_ok())
     }
 
-    /// What the relay has left unsaid, or srun would wait for ever. It may have gone, so this is tried once.
+    /// Sends the messages that the relay did not, or srun would wait for ever. Not retried, since srun may be gone.
     async fn tell_srun(&self, slot: &Slot, srun: &Srun, uid: Uid, outcome: &Outcome<'_>) {
         let failure = outcome.launch_failure();
         let answer =
@@ -134,7 +134,7 @@ impl Agent {
         });
     }
 
-    /// True for a batch script that the node has failed, for which no message will do.
+    /// Reports a step's end. Returns true if a node failure ended the batch script, which no message can express.
     async fn tell_controller(
         &self,
         job: u32,

@@ -1,4 +1,4 @@
-//! Keeping the node's drains and Slurm's view of them alike. An admin's own drain in Slurm is never touched.
+//! Synchronises the node's drain state with slurmctld. A drain that an admin set in Slurm is never changed.
 
 use std::time::Duration;
 
@@ -13,9 +13,9 @@ use crate::job::{Cause, Report, State, Uid};
 use crate::node::{Device, DrainCause};
 use crate::supervisor::UNBUILT_FENCE;
 
-/// Slurm does not tell a node that it has been resumed.
+/// The polling interval while drained, since slurmctld does not notify a node that it has been resumed.
 const ASK_EVERY: Duration = Duration::from_secs(5);
-/// How our reasons start.
+/// The prefix that marks a drain reason in Slurm as set by jobfence.
 const SIGNATURE: &str = "jobfence: ";
 const MAX_REASON: usize = 400;
 
@@ -46,12 +46,12 @@ impl Agent {
                     }
                 }
             }
-            // Changes come in bursts, and each look may cost the controller a request.
+            // Rate limit: changes come in bursts, and each iteration may send slurmctld a request.
             tokio::time::sleep(ASK_EVERY / 25).await;
         }
     }
 
-    /// A job that arrives may be the first sign that an admin has resumed the node.
+    /// Synchronises before a launch, which may be the first sign that an admin has resumed the node.
     pub async fn catch_up_on_drains(&self) {
         let is_drained = self.told_drain.try_lock().map_or(true, |told| told.is_some());
         if is_drained
@@ -64,7 +64,7 @@ impl Agent {
         }
     }
 
-    /// The controller must know of a drain before it hears that the job's resources are free.
+    /// Reports any drain that a job's end causes. slurmctld must have it before the job's resources are freed.
     pub async fn drain_for(&self, report: &Report) -> anyhow::Result<()> {
         let is_unbuilt = report.verdict.cause == Some(Cause::NodeFault)
             && report.verdict.reason.starts_with(UNBUILT_FENCE);
@@ -76,13 +76,13 @@ impl Agent {
             || report.verdict.state == State::NodeFail
             || may_lack_memory
         {
-            // If that fails alone, the job must still end. The drains' own task tries again, and logs it.
+            // The job must end even if this fails. `keep_drains_mirrored` retries, and logs the error.
             drop(self.mirror_drains().await);
         }
         Ok(())
     }
 
-    /// Unless the node is drained already.
+    /// Drains the node, unless it is already drained.
     pub async fn drain_once(&self, reason: String) -> anyhow::Result<()> {
         if self.node.status().await?.drains.is_empty() {
             self.node.drain(Uid::ROOT, reason, false).await?;
@@ -90,7 +90,7 @@ impl Agent {
         Ok(())
     }
 
-    /// Why the node should take no job, and whether it is down. Slurm cannot do without a single GPU.
+    /// The node's drain reason, and whether it is DOWN. A failed GPU drains it, since Slurm cannot exclude one GPU.
     async fn own_drain(&self) -> anyhow::Result<Option<(String, bool)>> {
         let drain = self
             .node
@@ -123,14 +123,14 @@ impl Agent {
         Ok(devices)
     }
 
-    /// Jobs wait for the fabric in Slurm's queue, where their time limits do not run.
+    /// Why a GPU's fabric is not ready. The node drains, so that jobs wait in Slurm's queue and lose no run time.
     pub async fn fabric_obstacle(&self) -> anyhow::Result<Option<String>> {
         Ok(self.offered_devices().await?.into_iter().find_map(|device| {
             Some(format!("GPU {} is withheld: {}", device.gpu.minor, device.fabric_obstacle?))
         }))
     }
 
-    /// Returns whether the node has a drain of its own.
+    /// Synchronises the drain state once. Returns whether the node has a drain of its own.
     pub async fn mirror_drains(&self) -> anyhow::Result<bool> {
         let mut told = self.told_drain.lock().await;
         let (mut wanted, now) = (self.own_drain().await?, Timestamp::now());
@@ -146,7 +146,7 @@ impl Agent {
         let is_ours = is_out && known.mentions(SIGNATURE);
         if let Some(known_at) = told.as_ref().and_then(|told| told.known_at).filter(|_| !is_out) {
             tracing::info!("the node has been resumed in Slurm");
-            // The admin cannot have meant one that came later.
+            // Lift only the drains that slurmctld knew of: the admin cannot have meant a later one.
             self.node.lift_lasting_drains(known_at).await?;
             wanted = self.own_drain().await?;
         }
@@ -177,7 +177,7 @@ impl Agent {
                 self.registration_wanted.notify_one();
                 self.remember_drain(&mut told, None).await?;
             }
-            // Someone else's drain stands, and ours is told once that ends.
+            // Any drain that someone else set is left alone. Ours is sent once that drain ends.
             (_, Some(_)) => self.remember_drain(&mut told, None).await?,
             (_, None) => {}
         }
@@ -191,7 +191,7 @@ impl Agent {
     ) -> anyhow::Result<()> {
         let state_entry = drain_entry(new.as_ref())?;
         *told = new;
-        // A full disk is itself a reason to drain, and must not keep that from Slurm.
+        // Only warn: a full disk is itself a reason to drain, and must not stop the drain from reaching Slurm.
         if let Err(error) = self.node.set_controller_state(vec![state_entry]).await {
             tracing::warn!("a restart would forget what Slurm has been told of the drain: {error}");
         }

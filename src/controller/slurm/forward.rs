@@ -1,4 +1,4 @@
-//! Passing a request on to the further nodes that its header lists.
+//! Forwards a request to the other nodes that its header lists.
 
 use std::time::Duration;
 
@@ -12,18 +12,18 @@ use super::requests::Request;
 use super::wire::numbers::{code, kind};
 use super::wire::{Address, Header, LaunchAnswer, Relayed};
 
-/// A user's share of the node's descriptors is smaller.
+/// Concurrent connections for an unprivileged and a privileged sender. Users get fewer of the node's descriptors.
 const AT_ONCE: [usize; 2] = [32, 512];
 const MAX_WAIT: Duration = Duration::from_secs(120);
 
 impl Agent {
-    /// Reaches each node directly, and only nodes of `slurm.conf`.
+    /// Contacts each node directly, without a tree, and only nodes that `slurm.conf` lists.
     pub async fn forward(&self, request: &Request) -> Vec<Relayed> {
         let Some(forwarding) = &request.header.forwarding else { return Vec::new() };
         let site = self.site();
         let names = hostlist::expand_at_most(&forwarding.nodes.lossy(), site.nodes.len())
             .unwrap_or_default();
-        // Our own answer must be in before the sender gives up.
+        // Finish early enough for this node's reply to arrive before the sender's timeout.
         let allowed = Duration::from_millis(forwarding.timeout_ms.into())
             .min(MAX_WAIT)
             .max(site.message_timeout);
@@ -38,7 +38,7 @@ impl Agent {
                 }
                 None => None,
             };
-            // A slurmd's answer to a launch has a text, which srun takes only at first hand.
+            // Strip the text from a slurmd's launch reply: srun accepts it only in a direct reply.
             let bare = |reply: Reply| {
                 reply
                     .read(kind::LAUNCH_ANSWER)

@@ -1,4 +1,4 @@
-//! The node's generic resources as it registers them. A GPU's place in that list is its number in every credential.
+//! Builds the GRES list that the node registers. Credentials identify a GPU by its index in that list.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,13 +8,13 @@ use super::wire::numbers::gres_flag;
 use super::wire::{GresList, GresRecord, Short, Text, VERSION};
 use crate::node::Device;
 
-/// The resources that are parts of one GPU.
+/// The GRES types that are shares of one GPU.
 pub const SHARED: [&str; 2] = ["mps", "shard"];
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum GresOrder {
-    /// That of NVML, and so of `nvidia-smi -i`.
+    /// The order of NVML, and so of `nvidia-smi -i`.
     PciAddress,
     Minor,
 }
@@ -23,14 +23,14 @@ pub struct Offered {
     pub device: Device,
     model: Option<String>,
     cores: Option<String>,
-    /// Of each of `SHARED`.
+    /// The GPU's number of units of each `SHARED` type.
     pub units: [u64; 2],
 }
 
 #[derive(Default)]
 pub struct Inventory {
     pub gpus: Vec<Offered>,
-    /// All that the node had then, offered or not.
+    /// The UUIDs of all devices in the last scan, whether offered to Slurm or not.
     pub scanned: Vec<String>,
 }
 
@@ -41,7 +41,7 @@ fn named<'a>(
     resources.iter().filter(move |resource| resource.name.eq_ignore_ascii_case(name))
 }
 
-/// As in `nvidia_h100_80gb_hbm3_1g.10gb`. Slurm takes any part of that as a type.
+/// The full type name, such as `nvidia_h100_80gb_hbm3_1g.10gb`. Slurm accepts any substring of it as a type.
 fn full_model(device: &Device) -> String {
     let profile =
         device.slice.as_ref().map(|slice| format!("_{}", slice.profile)).unwrap_or_default();
@@ -53,7 +53,7 @@ fn is_file_of(file: &str, device: &Device) -> bool {
 }
 
 impl Inventory {
-    /// `devices` are in the order of their minors.
+    /// `devices` must be sorted by minor number.
     pub fn new(site: &Site, topology: &Topology, devices: Vec<Device>, order: GresOrder) -> Self {
         let scanned = devices.iter().map(|device| device.uuid().to_owned()).collect();
         let lines = named(&site.placed, "gpu").filter(|line| !line.files.is_empty());
@@ -77,7 +77,7 @@ impl Inventory {
                         (Some(kind), None) => model.contains(&kind.to_lowercase()),
                     }
             };
-            // The longest, so that `a10` does not take an A100, nor `h100` a slice.
+            // Prefer the longest type, so that `a10` does not match an A100, nor `h100` a MIG slice.
             let Some(entry) = wanted
                 .iter_mut()
                 .filter(fits)
@@ -97,8 +97,8 @@ impl Inventory {
                 device,
             });
         }
-        // slurmctld keeps each place's type and cores until it is reconfigured, so where those differ
-        // the order must be slurmd's. Without `AutoDetect`, that is the order of the files.
+        // slurmctld keeps each index's type and cores until it is reconfigured, so if GPUs differ in those,
+        // the order must match slurmd's. Without `AutoDetect`, that is the order of the device files.
         let are_alike = gpus.is_sorted_by(|a, b| (&a.model, &a.cores) == (&b.model, &b.cores));
         if order == GresOrder::PciAddress && (site.detects_gpus || are_alike) {
             gpus.sort_by_key(|offered| offered.device.gpu.pci_address.clone());
@@ -109,7 +109,7 @@ impl Inventory {
         Self { gpus, scanned }
     }
 
-    /// The number of NVLinks to each GPU of the list, with -1 for itself. `None` where no cards are joined.
+    /// The number of NVLinks from `own` to each listed GPU, with -1 for itself. `None` if no GPU has NVLinks.
     fn links_of(&self, own: &Device) -> Option<String> {
         let devices = || self.gpus.iter().map(|offered| &offered.device);
         let count = |other: &Device| match (&own.slice, &other.slice) {
@@ -171,7 +171,7 @@ impl Inventory {
     }
 }
 
-/// A count is divided evenly among the cards that its line names or, if it names none, among all of its type.
+/// Divides each `mps` or `shard` count evenly among the cards that its line names, or else all cards of its type.
 fn share_out(site: &Site, name: &str, gpus: &mut [Offered], kind: usize) {
     let placed = named(&site.placed, name).filter(|line| line.count.is_some());
     let has_lines = placed.clone().next().is_some();

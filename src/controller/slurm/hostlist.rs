@@ -1,13 +1,13 @@
-//! Lists of names such as `n[1-2,5],gpu[08-10]`.
+//! Expands Slurm hostlists such as `n[1-2,5],gpu[08-10]`.
 
 use anyhow::{Context, ensure};
 
 const MAX_NAMES: usize = 1 << 16;
-/// In one name. Each is a pass over all names so far.
+/// Limits the bracketed ranges in one name, since each costs a pass over all names expanded so far.
 const MAX_RANGES: usize = 4;
 const MAX_NAME: usize = 255;
 
-/// In written order, with zero padding kept.
+/// Returns the names in the order written, and keeps zero padding.
 pub fn expand(list: &str) -> anyhow::Result<Vec<String>> {
     expand_at_most(list, MAX_NAMES)
 }

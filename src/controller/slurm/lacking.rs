@@ -1,4 +1,4 @@
-//! What a launch may ask for and this node does not have, in words for the user.
+//! Detects launch options that this node does not support, and words the messages for the user.
 //!
 //! No message suggests dropping an option that the results depend on: without `--mpi` each rank
 //! runs as rank 0 of its own world, and without a container the command runs on the host's software.
@@ -25,7 +25,7 @@ fn for_any(credential: &Credential, container: &Text, plugin_env: &[Text]) -> Op
 }
 
 pub fn for_batch(message: &BatchLaunch) -> Option<&'static str> {
-    // The script would run, but each `srun` in it would fail.
+    // With a step manager the script would run, but each `srun` in it would fail.
     let has_step_manager =
         message.env.iter().any(|entry| entry.bytes().starts_with(b"SLURM_STEPMGR="));
     for_any(&message.credential, &message.container, &message.plugin_env)
@@ -47,13 +47,13 @@ pub fn for_step(message: &StepLaunch) -> Option<&'static str> {
     ]))
 }
 
-/// Options that change a job's speed or what is measured, and not its results. Each gets a line on stderr.
+/// A stderr line for each ignored option. These options affect a job's speed or measurement, not its results.
 fn ignored(options: &[(bool, &str)], node: &str) -> Vec<String> {
     let asked = options.iter().filter(|(is_asked, _)| *is_asked);
     asked.map(|(_, option)| format!("jobfence: {option} has no effect on {node}")).collect()
 }
 
-/// `--mem-bind`, `--cpu-freq` and `--gpu-freq` are for the script's steps, which inherit them.
+/// Omits `--mem-bind`, `--cpu-freq` and `--gpu-freq`, which apply to the script's steps.
 pub fn ignored_in_batch(message: &BatchLaunch, node: &str) -> Vec<String> {
     ignored(&[(message.profile > NO_PROFILE, "--profile")], node)
 }

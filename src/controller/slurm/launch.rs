@@ -1,4 +1,4 @@
-//! What the three kinds of launch have in common.
+//! Data and helpers shared by Prolog, batch and step launches.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Connections that we open: one request, and at most one reply.
+//! Outgoing connections, each with one request and at most one reply.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -38,7 +38,7 @@ impl Reply {
     }
 }
 
-/// `None` if the peer hangs up without a word, as it does for some requests.
+/// Sends a frame and reads the reply. `None` if the peer closes without replying, as it does for some requests.
 pub async fn exchange(
     address: impl ToSocketAddrs,
     frame: &[u8],
@@ -67,21 +67,21 @@ pub async fn exchange(
     tokio::time::timeout(timeout, talk).await?
 }
 
-/// The site's controllers, of which one is in charge.
+/// The client of the site's slurmctld hosts, of which one is active.
 #[derive(Default)]
 pub struct Controllers {
     last_in_charge: AtomicUsize,
 }
 
 impl Controllers {
-    /// An error means that it is worth asking again.
+    /// Tries each slurmctld, starting with the last active one. The caller may retry after any error.
     pub async fn ask(&self, site: &Site, kind: u16, body: &impl Wire) -> anyhow::Result<Reply> {
         let (first, body) = (self.last_in_charge.load(Ordering::Relaxed), encode(body));
         let mut failures = Vec::new();
         for (index, controller) in
             site.controllers.iter().enumerate().cycle().skip(first).take(site.controllers.len())
         {
-            // A token is good once.
+            // Each attempt needs a new token, since a token is valid only once.
             let frame = site.munge.frame(kind, &body, site.slurm_user).await?;
             let reply =
                 exchange((&*controller.host, controller.port), &frame, site.message_timeout).await;

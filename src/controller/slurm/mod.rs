@@ -1,7 +1,7 @@
-//! Stands in for slurmd, under an unmodified slurmctld. No Slurm type leaves this module.
+//! Replaces slurmd, under an unmodified slurmctld. No Slurm type leaves this module.
 //!
-//! `server` authenticates each request and `requests` acts on it, which for a job means changing its
-//! `records`. From there `duties` makes the node, and then the controller, agree with the record.
+//! `server` authenticates each request and `requests` handles it, which for a job means changing its entry in
+//! `records`. `reconcile` then brings the node, and then slurmctld, into line with that record.
 
 mod accounting;
 mod admission;
@@ -58,7 +58,7 @@ use unsupported::Unsupported;
 pub struct Setup {
     site: Site,
     plugins: Vec<Gap>,
-    /// Without what Slurm's files add, so that they can be read again.
+    /// The configuration without Slurm's settings, so that Slurm's files can be read and applied again.
     own_config: Config,
 }
 
@@ -110,7 +110,7 @@ impl Setup {
 
 pub struct Slurm {
     agent: Arc<Agent>,
-    /// Until `run` takes it.
+    /// `None` once `run` has taken the listener.
     listener: std::sync::Mutex<Option<TcpListener>>,
 }
 
@@ -119,7 +119,7 @@ impl Controller for Slurm {
     async fn run(&self) -> anyhow::Result<()> {
         let agent = &self.agent;
         let listener = records::lock(&self.listener).take().context("it is running already")?;
-        // Requests wait in the backlog until a GPU's index means something.
+        // Requests stay in the listen backlog until the GPU scan has defined the GPU indices.
         agent.scan().await?;
         tokio::select! {
             result = agent.reconcile_jobs() => result,
@@ -131,7 +131,7 @@ impl Controller for Slurm {
 
     async fn stop(&self) {
         self.agent.shutdown.notify_one();
-        // The other half of srun's timeout is for the next daemon's start.
+        // Wait for only half of srun's timeout, which leaves the other half for the next daemon to start.
         tokio::time::sleep(self.agent.site().message_timeout / 2).await;
     }
 

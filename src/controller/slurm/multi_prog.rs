@@ -1,10 +1,10 @@
-//! `srun --multi-prog`: each line of its file gives some ranks their program.
+//! Parses the file of `srun --multi-prog`, in which each line assigns a program to some ranks.
 
 use anyhow::Context;
 
 use crate::job::OsText;
 
-/// The first line that lists the rank decides. `%t` is the rank, and `%o` its place in that list.
+/// The command of the first line that lists the rank. `%t` is the rank, and `%o` its offset in that list.
 pub fn command_of(rank: u32, file: &str) -> anyhow::Result<Vec<OsText>> {
     for line in file
         .replace("\r\n", "\n")
@@ -44,7 +44,7 @@ fn offset_in(ranks: &str, rank: u32) -> Option<u32> {
     None
 }
 
-/// Single quotes group and a backslash escapes. Each word comes with whether it had quotes.
+/// Splits a line into words, each with whether it was quoted. Single quotes group, and a backslash escapes.
 fn words(line: &str) -> Vec<(String, bool)> {
     let (mut words, mut word, mut is_inside) = (Vec::new(), None::<(String, bool)>, false);
     let mut characters = line.chars();

@@ -1,4 +1,4 @@
-//! A client of `munged`. It speaks to the socket itself, since libmunge's calls block and cannot be given up.
+//! A client of `munged`. It uses the socket directly, since libmunge's calls block and cannot be cancelled.
 
 use std::io;
 use std::path::Path;
@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::wire::{Blob, Malformed, Text, Wire, encode};
 use crate::job::Uid;
 
-/// The magic number and version 4, which every release since 0.5 speaks.
+/// The magic number and protocol version 4, which every MUNGE release since 0.5 uses.
 const PREAMBLE: [u8; 5] = [0x00, 0x60, 0x6d, 0x4b, 4];
 const ENCODE: u8 = 2;
 const DECODE: u8 = 4;
@@ -23,7 +23,7 @@ const REPLAYED: u8 = 17;
 const MAX_MESSAGE: u32 = 1 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
-/// munged refuses a higher count.
+/// munged rejects a request with a higher retry count.
 const MAX_RETRIES: u8 = 5;
 
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +41,7 @@ pub struct Opened {
     /// In Unix seconds.
     pub made_at: i64,
     pub payload: Vec<u8>,
-    /// Whether this munged has decoded it before, for us or for another daemon on the host.
+    /// Whether munged has decoded the token before, for this daemon or another on the host.
     pub was_decoded: bool,
 }
 
@@ -82,7 +82,7 @@ fn take_short(input: &mut &[u8]) -> Result<Vec<u8>, Malformed> {
     (0..u8::pull(input)?).map(|_| u8::pull(input)).collect()
 }
 
-/// True if it is the error that the caller tolerates.
+/// Reads munged's result code. Returns true if it is the `tolerated` error.
 fn take_result(input: &mut &[u8], tolerated: Option<u8>) -> Result<bool, Error> {
     match (u8::pull(input)?, take_short(input)?) {
         (0, _) => Ok(false),
@@ -93,14 +93,14 @@ fn take_result(input: &mut &[u8], tolerated: Option<u8>) -> Result<bool, Error> 
     }
 }
 
-/// Rides out a restart of munged, as slurmd does.
+/// Sends a request, and retries it to survive a restart of munged, as slurmd does.
 async fn call(socket: &Path, kind: u8, body: Vec<u8>) -> Result<Vec<u8>, Error> {
     let (deadline, body) = (Instant::now() + TIMEOUT, encode(&Blob(body)));
     let mut times_sent = 0;
     let cause = loop {
         let attempt = async {
             let mut stream = UnixStream::connect(socket).await?;
-            // munged may have decoded an earlier try. With this count, it takes that for no replay.
+            // munged may have decoded an earlier attempt. The retry count stops it from reporting a replay.
             let request = [&PREAMBLE[..], &[kind, times_sent], &body].concat();
             times_sent = (times_sent + 1).min(MAX_RETRIES);
             stream.write_all(&request).await?;

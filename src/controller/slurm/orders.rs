@@ -1,4 +1,4 @@
-//! Having the node do what a job's record says that the controller has ordered.
+//! Executes on the node the requests from slurmctld that a job's record holds: start, suspend, resume and end.
 
 use std::time::{Duration, Instant};
 
@@ -9,9 +9,9 @@ use super::signals::cancel_notice;
 use crate::job::{Cause, JobId, Reach, Report, Signal, State};
 use crate::node::{self, Wait};
 
-/// Between SIGTSTP and the freeze, as under slurmd. A program may use it to give back a licence.
+/// The delay between SIGTSTP and the freeze, as under slurmd. A program may use it to release a licence.
 const SUSPEND_GRACE: Duration = Duration::from_secs(2);
-/// For a job that came before the controller heard of the drain. The fabric takes about a minute.
+/// How long a job that arrived before slurmctld knew of the drain waits for the fabric, which takes about a minute.
 const FABRIC_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Agent {
@@ -56,7 +56,7 @@ impl Agent {
                         .await?;
                     entry.task_sets.remove(&step);
                 }
-                // The job's own ending will be the step's.
+                // The job is not running. When it ends, the step is reported with the job's verdict.
                 Err(node::Error::Conflict(_))
                     if self.node.report(id).await?.verdict.state != State::Running =>
                 {
@@ -95,7 +95,7 @@ impl Agent {
     async fn signal_each_step(&self, id: JobId, run: &Run, signal: Signal) -> node::Result<()> {
         for &step in run.steps.keys() {
             match self.node.signal_tasks(id, step, signal, Reach::Step).await {
-                // A step that is still starting has no program to tell.
+                // A step that is still starting has no process to signal.
                 Ok(_) | Err(node::Error::Conflict(_)) => {}
                 Err(error) => return Err(error),
             }
@@ -103,7 +103,7 @@ impl Agent {
         Ok(())
     }
 
-    /// What Slurm has promised should be free. If it stays taken, the node is not what Slurm believes.
+    /// Starts the job. The resources that Slurm allocated should be free; if they stay busy, the node is drained.
     async fn start(&self, id: JobId, run: &Run, progress: &mut Progress) -> anyhow::Result<Next> {
         let drains = self.node.status().await?.drains;
         let drain = drains

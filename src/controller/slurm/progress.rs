@@ -1,26 +1,26 @@
-//! What a job's task remembers between two looks, and when it looks next.
+//! The in-memory state of a job's reconcile task, and when that task runs next.
 
 use std::time::{Duration, Instant};
 
 pub const MAX_RETRY: Duration = Duration::from_secs(5);
 
-/// When to look again, if nothing happens before.
+/// When the reconcile task runs again, unless it is woken earlier.
 pub enum Next {
     After(Duration),
     OnNews,
-    /// The job waits for resources.
+    /// The job waits for resources, so run on any change to the node.
     OnChange,
 }
 
 #[derive(Default)]
 pub struct Progress {
     pub waiting_since: Option<Instant>,
-    /// Whether the node has had the order to end the job, and if so whether as an abort.
+    /// `Some` once the node has been asked to end the job. The value is whether that was an abort.
     pub ended: Option<bool>,
-    /// When its tasks got SIGTSTP, for a suspension that has yet to freeze them.
+    /// When the job's tasks got SIGTSTP, during a suspension that has not frozen them yet.
     pub suspend_warned_at: Option<Instant>,
-    /// When we saw it ended while the controller had not ended it.
+    /// When the job was first seen to have ended here without slurmctld having ended it.
     pub orphaned_at: Option<Instant>,
-    /// The first registration after that.
+    /// The start of the first registration after `orphaned_at`.
     pub registered_at: Option<Instant>,
 }

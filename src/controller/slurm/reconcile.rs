@@ -1,5 +1,5 @@
-//! One task for each job, which does whatever its record and its report say is left to do.
-//! Every duty may be done twice, so a restart needs no recovery of its own.
+//! Runs one task for each job, which compares the job's record with the node's report and does what is left.
+//! Every action is safe to repeat, so a restart needs no separate recovery.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,9 +16,9 @@ use crate::job::{Cause, JobId, Report, State, Verdict};
 use crate::node;
 
 const MIN_RETRY: Duration = Duration::from_millis(250);
-/// By now the controller would have ended a job that it knows to be over.
+/// The time within which slurmctld ends a job that it knows has finished.
 const OVERDUE: Duration = Duration::from_secs(9);
-/// The same, for one that registrations leave out, which takes it 20 s or more to notice.
+/// Like `OVERDUE`, for a job that registrations omit. slurmctld takes 20 s or more to notice that.
 const LOSS_OVERDUE: Duration = Duration::from_secs(120);
 
 impl Agent {
@@ -77,7 +77,7 @@ impl Agent {
         }
     }
 
-    /// `None` once the slot is gone.
+    /// Removes a finished job's record once its credentials have expired. Returns `None` once it is removed.
     async fn expire(&self, slot: &Arc<Slot>, record: &Record) -> anyhow::Result<Option<Next>> {
         let lifetime = self.site().credential_lifetime;
         let left = |record: &Record| {
@@ -119,7 +119,7 @@ impl Agent {
             found => found?,
         };
         let has_ended = report.verdict.state.has_ended();
-        // The node's duties come first, and the controller's whatever becomes of those.
+        // Act on the node first, then report to slurmctld even if that failed.
         let driven = if has_ended {
             Ok(Next::OnNews)
         } else {
@@ -154,8 +154,8 @@ impl Agent {
         driven
     }
 
-    /// For a job that has ended here, and that the controller does not end. It may have done so while we were
-    /// away, and even started it anew elsewhere; a registration makes it say so, and so comes first.
+    /// Handles a job that has ended here, but that slurmctld has not ended. slurmctld may have ended it while this
+    /// node was unreachable, and even restarted it elsewhere. A registration reveals that, so it is tried first.
     async fn press_for_end(
         &self,
         slot: &Slot,
@@ -178,7 +178,7 @@ impl Agent {
         Ok(Next::After(MAX_RETRY))
     }
 
-    /// For a job that ended so long ago that the journal has dropped it. The next registration tells the controller.
+    /// Drops the run of a job that the journal has already pruned. The next registration informs slurmctld.
     async fn forget(&self, slot: &Slot) -> anyhow::Result<Next> {
         self.change_record(slot, |record| record.run = None).await;
         self.registration_wanted.notify_one();
@@ -200,13 +200,13 @@ impl Agent {
         Ok(())
     }
 
-    /// For a job that was ended here, and that the controller still believes in.
+    /// Asks slurmctld to requeue or cancel a job that has ended here, but that it still considers running.
     async fn give_up(&self, slot: &Slot, run: &Run, report: &Report) -> anyhow::Result<()> {
         let failed_prolog = report.verdict.cause == Some(Cause::Prolog);
         if run.is_given_up || run.ending.is_some() {
             return Ok(());
         }
-        // An srun that hears of the failure ends its job by itself.
+        // An srun that receives the Prolog failure ends its job by itself.
         let has_srun = run.steps.values().any(|step| step.srun.is_some());
         let is_requeued = failed_prolog
             && !code::NOT_REQUEUED.contains(
@@ -230,7 +230,7 @@ impl Agent {
             .await?;
         }
         if !ending.is_abort {
-            // A failed Epilog has drained the node, with a better reason than a code here would give.
+            // Always OK: a failed Epilog has already drained the node, with a better reason than a code would give.
             self.tell(
                 kind::EPILOG_COMPLETE,
                 &EpilogComplete { job: slot.job, code: code::OK, node: (&self.site().name).into() },

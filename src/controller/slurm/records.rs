@@ -1,4 +1,4 @@
-//! What we owe the controller for each job, and which credentials are spent. The journal keeps it as memos.
+//! Journalled state for each Slurm job: what is still to be reported to slurmctld, and which credentials are used.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -21,48 +21,48 @@ const VERSION: u32 = 1;
 const DRAIN_KEY: &str = "slurm/drain";
 const GRES_ORDER_KEY: &str = "slurm/gres-order";
 
-/// No lock here guards an invariant that a panic could leave broken.
+/// Ignores poisoning: no lock here guards an invariant that a panic could leave broken.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// It outlasts the job for as long as one of its credentials could be good.
+/// A job's stored state. It is kept after the job ends, for as long as one of its credentials could be valid.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Record {
-    /// Credentials made up to this second are void.
+    /// Credentials created up to this Unix time are revoked.
     pub revoked_at: Option<i64>,
-    /// Each one's step, and when it was made.
+    /// The step number and creation time of each used credential.
     spent: BTreeSet<(u32, i64)>,
     pub run: Option<Run>,
 }
 
-/// One attempt, from its first launch here until the controller has heard that it is gone.
+/// One attempt of a job, from its first launch here until its end has been reported to slurmctld.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Run {
     pub uid: Uid,
     pub restarts: u16,
-    /// When the controller allocated it, in Unix seconds.
+    /// When slurmctld allocated this attempt, in Unix seconds.
     pub start: i64,
-    /// The node's place among the job's.
+    /// This node's index among the job's nodes.
     pub position: u32,
-    /// Why nothing of it can run here.
+    /// Why no step of the job can run here.
     pub refusal: Option<String>,
     pub has_main_step: bool,
     pub steps: BTreeMap<StepId, Step>,
     pub owes_prolog: bool,
     pub owes_extern_step: bool,
-    /// The controller's order, until it is carried out.
+    /// A pending request from slurmctld: true to suspend, false to resume.
     pub to_suspend: Option<bool>,
-    /// Whether we have asked the controller to requeue or cancel it.
+    /// Whether slurmctld has been asked to requeue or cancel the job.
     pub is_given_up: bool,
-    /// The node has failed its batch script. Only a registration without it makes that NODE_FAIL.
+    /// A node failure ended the batch script. Only omitting the job from a registration makes it NODE_FAIL.
     pub is_lost: bool,
     pub ending: Option<Ending>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Step {
-    /// Slurm's.
+    /// Slurm's step number.
     pub number: u32,
     /// `None` for the batch script.
     pub srun: Option<Srun>,
@@ -72,22 +72,22 @@ pub struct Step {
 pub struct Ending {
     pub cause: Option<Cause>,
     pub reason: String,
-    /// What follows the step's name in the line for its stderr.
+    /// The text that follows the step's name in the cancellation line on its stderr.
     pub notice: Option<String>,
-    /// The controller has forgotten the job, and wants to hear nothing of it.
+    /// slurmctld no longer has the job, so nothing about it is reported.
     pub is_abort: bool,
 }
 
-/// A drain that the controller has from us, or may have.
+/// A drain that has been, or may have been, sent to slurmctld.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ToldDrain {
     pub reason: String,
     pub sets_down: bool,
-    /// When the controller was last known to have it.
+    /// When slurmctld was last known to have the drain.
     pub known_at: Option<Timestamp>,
 }
 
-/// The node counts the steps beside a script from 1.
+/// Maps Slurm's step number to the node's id. The node numbers steps other than the main step from 1.
 pub fn step_id(number: u32) -> Option<StepId> {
     match number {
         step::BATCH | step::INTERACTIVE => Some(StepId::MAIN),
@@ -120,7 +120,7 @@ impl Run {
         }
     }
 
-    /// The node's id for a step that the controller has yet to hear the end of.
+    /// The node's id for a step whose end has not been reported to slurmctld yet.
     pub fn find(&self, number: u32) -> Option<StepId> {
         step_id(number).filter(|id| self.steps.get(id).is_some_and(|step| step.number == number))
     }
@@ -160,7 +160,7 @@ impl Record {
         }
     }
 
-    /// The second after which no credential that it guards against is good any more.
+    /// The Unix time after which every used or revoked credential has expired.
     pub fn needed_until(&self, lifetime: Span) -> i64 {
         let latest = self.spent.iter().map(|(_, created)| *created).chain(self.revoked_at).max();
         latest.map_or(0, |latest| latest.saturating_add_unsigned(lifetime.0.as_secs()))
@@ -176,7 +176,7 @@ impl Record {
     }
 }
 
-/// Apart from the record, since it is large and never changes.
+/// The journal entry for a step's tasks. It is separate from the record, since it is large and never changes.
 pub fn task_set_entry(
     job: u32,
     step: StepId,
@@ -218,11 +218,11 @@ fn parse<T: DeserializeOwned>(key: &str, text: &str) -> anyhow::Result<T> {
 #[derive(Default)]
 pub struct Entry {
     pub record: Record,
-    /// The steps that the supervisor may not have yet.
+    /// The steps that may not have been sent to the supervisor yet.
     pub task_sets: BTreeMap<StepId, TaskSet>,
-    /// Each srun that still waits for the answer to its launch.
+    /// Reply channels for the sruns whose launch requests are still unanswered.
     pub askers: BTreeMap<StepId, oneshot::Sender<Result<(), Refusal>>>,
-    /// The steps whose srun has been told of their end.
+    /// The steps whose end has been reported to srun.
     pub told: BTreeSet<StepId>,
 }
 
@@ -273,7 +273,7 @@ impl Slot {
 
 pub struct JobTable {
     slots: Mutex<BTreeMap<u32, Arc<Slot>>>,
-    /// Slots that no task tends yet.
+    /// Slots that have no reconcile task yet.
     unwatched: Mutex<Vec<Arc<Slot>>>,
     pub grew: Notify,
 }
@@ -311,13 +311,13 @@ impl JobTable {
         std::mem::take(&mut lock(&self.unwatched))
     }
 
-    /// False if anyone but the caller still holds it.
+    /// Returns false, and keeps the slot, if anyone but the caller still holds a reference to it.
     pub fn remove(&self, slot: &Arc<Slot>) -> bool {
         let mut slots = lock(&self.slots);
         Arc::strong_count(slot) == 2 && slots.remove(&slot.job).is_some()
     }
 
-    /// For a registration. A step that has ended stays in it until the controller has heard of that.
+    /// The steps to list in a registration. An ended step is listed until its end has been reported to slurmctld.
     pub async fn live_steps(&self) -> Vec<StepName> {
         let mut live = Vec::new();
         for slot in self.all() {

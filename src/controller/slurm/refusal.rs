@@ -1,4 +1,4 @@
-//! Why a request is not carried out, as Slurm's code and in our words.
+//! The error for a refused request: Slurm's error code and a readable reason.
 
 use std::fmt::Display;
 
@@ -11,7 +11,7 @@ use crate::node;
 pub struct Refusal {
     pub code: u32,
     pub reason: String,
-    /// Whether the reply is to hold the reason. srun prints that, but crashes on it in a forwarded reply.
+    /// Whether the reply includes the reason. srun prints the reason, but crashes on it in a forwarded reply.
     pub is_for_srun: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Telling the controller what the node has and what runs on it.
+//! Registers the node's resources and running steps with slurmctld, and reloads Slurm's configuration.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +16,7 @@ use super::wire::{Pong, RELEASE, Registered, Registration};
 use crate::config::Config;
 
 const MAX_PAUSE: Duration = Duration::from_secs(15);
-/// For the files and the name service.
+/// Timeout for reading Slurm's files, including NSS lookups.
 const READING_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
@@ -29,7 +29,7 @@ pub fn load() -> Pong {
 }
 
 impl View {
-    /// A node that has at least what is configured takes that shape, since core numbers follow it.
+    /// The topology to register: the configured one if the node has enough CPUs, since core numbers follow it.
     fn shape(&self) -> Shape {
         let (real, site) = (self.topology.shape(), &self.site);
         if site.overrides_hardware || real.cpus >= site.shape.cpus { site.shape } else { real }
@@ -55,7 +55,7 @@ impl Agent {
         Ok(())
     }
 
-    /// Reads Slurm's files again, and adds them to our own configuration or to its successor.
+    /// Reads Slurm's files again, and applies them to `successor`, or else to jobfence's current configuration.
     /// On an error the old settings stay.
     pub async fn reconfigure(&self, successor: Option<Config>) -> anyhow::Result<Config> {
         let mut own_config = self.own_config.lock().await;
@@ -111,9 +111,9 @@ impl Agent {
         }
     }
 
-    /// Returns a line for the log.
+    /// Registers once, and returns a line for the log.
     async fn register(&self) -> anyhow::Result<String> {
-        // Registering makes the node available, so the controller must hear of this drain first.
+        // Registering makes the node available, so send the drain to slurmctld first.
         if (self.unsupported_setting().is_some() || self.fabric_obstacle().await?.is_some())
             && let Err(error) = self.mirror_drains().await
         {

@@ -1,4 +1,4 @@
-//! Who may ask what, and who handles it.
+//! Authorises each request, and dispatches it to its handler.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,14 +11,14 @@ use super::wire::numbers::{code, kind};
 use super::wire::{EnergyReply, Header, StepComplete, VERSION, Wire, decode};
 use crate::job::Uid;
 
-/// One whose token is good.
+/// A request whose token has been verified.
 pub struct Request {
     pub header: Header,
     pub body: Vec<u8>,
     pub sender: Uid,
-    /// Root, or Slurm's own user.
+    /// Whether the sender is root or SlurmUser.
     pub is_privileged: bool,
-    /// The first sender, which a forwarding node names.
+    /// The original sender's address. For a forwarded request it comes from the header.
     pub origin: SocketAddr,
 }
 
@@ -45,7 +45,7 @@ impl Request {
 }
 
 impl Agent {
-    /// Some requests get no reply.
+    /// Returns `None` for requests that get no reply.
     pub async fn handle(self: &Arc<Self>, request: &Request) -> Result<Option<Reply>, Refusal> {
         let done = |()| Reply::code(code::OK);
         let reply = match request.header.kind {
@@ -91,7 +91,7 @@ impl Agent {
             kind::PROLOG_LAUNCH => self.launch_prolog(request.read()?).await.map(done)?,
             kind::BATCH_LAUNCH => self.launch_batch(request.read()?).await.map(done)?,
             kind::SUSPEND => self.suspend(request.read()?, request.sender).await.map(done)?,
-            // From a slurmd that takes us for its parent in a wide step.
+            // Sent by a slurmd that treats this node as its parent in a wide step's tree. Pass it on to slurmctld.
             kind::STEP_COMPLETE => {
                 let told = self.tell(kind::STEP_COMPLETE, &request.read::<StepComplete>()?).await;
                 Reply::code(told.map_err(|error| Refusal::new(code::CANNOT_CONNECT, error))?)

@@ -1,4 +1,4 @@
-//! The node's port. Until munged has named the sender, a connection gets little memory and little time.
+//! Serves the slurmd port. Until munged has authenticated the sender, a connection has tight memory and time limits.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -23,17 +23,17 @@ use crate::job::Uid;
 
 /// Enough for a header with a long list of nodes.
 const MAX_HEAD: u32 = 64 << 10;
-/// The controller's batch scripts are the longest.
+/// The longest messages are slurmctld's batch launches, which contain the script.
 const MAX_BODY: u32 = 16 << 20;
-/// What one user's requests may take at once. Each counts as at least a head.
+/// Limits the total size of one user's concurrent requests. Each counts as at least `MAX_HEAD`.
 const BYTES_PER_USER: u32 = 16 << 20;
-/// A further one takes the place of the oldest, so a flood cannot lock the controller out.
+/// Beyond this, a new connection evicts the oldest unauthenticated one, so a flood cannot lock slurmctld out.
 const MAX_UNAUTHENTICATED: usize = 256;
 
 #[derive(Default)]
 struct Limits {
     users: Mutex<BTreeMap<Uid, Arc<Semaphore>>>,
-    /// When refusals were last counted, and how many have been logged since.
+    /// The start of the current rate-limit window, and the number of refusals in it.
     complaints: Mutex<Option<(Instant, u32)>>,
 }
 
@@ -49,7 +49,7 @@ impl Limits {
         })
     }
 
-    /// Anyone who reaches the port can cause these.
+    /// Logs a refusal. Rate-limited, since anyone who can reach the port can cause one.
     fn complain(&self, peer: SocketAddr, reason: &str) {
         const MAX_PER_MINUTE: u32 = 100;
         let mut complaints = lock(&self.complaints);
@@ -65,8 +65,8 @@ impl Limits {
 }
 
 impl Agent {
-    /// Returns after a shutdown, once the requests that had arrived are answered. `srun` tries a
-    /// closed port again, but gives its step up if a connection breaks.
+    /// Returns after a shutdown, once the requests already received are answered. `srun` retries a
+    /// refused connection, but abandons its step if a connection breaks.
     pub async fn serve(self: &Arc<Self>, listener: TcpListener) -> anyhow::Result<()> {
         let (limits, mut strangers) =
             (Arc::new(Limits::default()), VecDeque::<oneshot::Sender<()>>::new());
@@ -93,7 +93,7 @@ impl Agent {
                 }
             }
         }
-        // Closing the port would reset the connections in its backlog.
+        // Accept the backlog first, since closing the port would reset those connections.
         let listener = listener.into_std()?;
         let backlog = std::iter::from_fn(|| listener.accept().ok()).take(MAX_UNAUTHENTICATED);
         let backlog = Vec::from_iter(backlog);
@@ -127,7 +127,7 @@ impl Agent {
             Some(refusal.into_reply())
         });
         if let Some(reply) = reply {
-            // The peer may have left, and asks again if it still cares.
+            // Ignore errors: the peer may have disconnected, and retries if it still needs the reply.
             drop(tokio::time::timeout(timeout, stream.write_all(&frame(reply, relayed))).await);
         }
     }
@@ -143,7 +143,7 @@ impl Agent {
             head = self.receive_head(stream) => head?,
             _ = unseated => return Err(Refusal::new(code::TRY_AGAIN, "too many connections are unauthenticated")),
         };
-        // Before it earns any memory: each srun user holds a token of the controller's, as a signature.
+        // Check before reading the body: every srun user holds a slurmctld token, the credential's signature.
         if Hash::named_in(&token.payload).is_none() {
             return Err(Refusal::new(code::BAD_TOKEN, "its token is not for a message"));
         }
@@ -161,7 +161,7 @@ impl Agent {
         Ok((Request { header, body, sender: token.uid, is_privileged, origin }, permit))
     }
 
-    /// Also returns the start of the body.
+    /// Reads the header and decodes its token. Also returns the start of the body.
     async fn receive_head(
         &self,
         stream: &mut TcpStream,

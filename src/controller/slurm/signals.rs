@@ -1,4 +1,4 @@
-//! Requests about a job that is already here: signals, messages, suspension, statistics and its end.
+//! Handles requests about an existing job: signals, messages, suspension, statistics and termination.
 
 use std::time::Instant;
 
@@ -15,7 +15,7 @@ use super::wire::{EndJob, Notify, Pids, SignalStep, Statistics, StepName, Suspen
 use crate::job::{Cause, JobId, Reach, Signal, StepId, Uid, printable};
 use crate::node;
 
-/// The line that tools look for in a job's stderr, in Slurm's words.
+/// The cancellation line for a job's stderr. It uses Slurm's wording, since tools search for it.
 pub fn cancel_notice(node: &str, job: u32, number: u32, rest: &str) -> String {
     let what =
         if number == step::BATCH { format!("JOB {job}") } else { format!("STEP {job}.{number}") };
@@ -61,7 +61,7 @@ impl Agent {
         self.jobs.find(job)?.entry.lock().await.record.run.clone()
     }
 
-    /// Even a job that we have never seen is revoked, since its end can overtake its launch.
+    /// Ends a job or step. Even an unknown job's credentials are revoked, since its end can arrive before its launch.
     pub async fn end_job(
         &self,
         message_kind: u16,
@@ -86,7 +86,7 @@ impl Agent {
             record.revoked_at =
                 record.revoked_at.max(Some(message.sent.min(Timestamp::now().as_second() + 300)));
             let Some(run) = &mut record.run else { return code::NOTHING_TO_END };
-            // The first word gives the reason; the last says whether the controller wants to hear of the end.
+            // The first request sets the reason. The last decides whether the end is reported to slurmctld.
             let is_abort = ending.is_abort;
             run.ending.get_or_insert(ending).is_abort = is_abort;
             code::OK
@@ -111,7 +111,7 @@ impl Agent {
             .await
     }
 
-    /// Carries out an order for a step, unless the supervisor has yet to get that step.
+    /// Runs a request on a step once the supervisor has that step, and converts the result to Slurm's code.
     async fn as_code<T>(
         &self,
         job: u32,
@@ -119,7 +119,7 @@ impl Agent {
         task_set: impl Future<Output = node::Result<T>>,
     ) -> Result<u32, Refusal> {
         let Some(slot) = self.jobs.find(job) else { return Ok(code::UNKNOWN_JOB) };
-        // The supervisor may be launching it already, with its answer to us on the way.
+        // Wait briefly: the supervisor may already be launching the step, with its reply still in flight.
         let deadline = Instant::now() + self.site().message_timeout / 5;
         while slot.entry.lock().await.task_sets.contains_key(&id) {
             if Instant::now() >= deadline {

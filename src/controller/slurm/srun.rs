@@ -1,4 +1,4 @@
-//! From srun's launch to this node's tasks of the step.
+//! Converts srun's launch request to the step's tasks on this node.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -16,12 +16,12 @@ use crate::job::{CpuSet, OsText, OutputNames, StepId, Task, TaskSet, program_nam
 use crate::launch::{Variable, set_variables, text};
 use crate::node::Device;
 
-/// Slurm's own default is 512.
+/// Tasks per node. Slurm's own default limit is 512.
 const MAX_TASKS: usize = 4096;
-/// Commands are stored for each task, and so must not multiply without bound.
+/// Limits the `--multi-prog` file's size times the task count, since a command is stored for each task.
 const MAX_MULTI_PROG_BYTES: usize = 4 << 20;
 const MAX_PATH: usize = 4095;
-/// For the names of all tasks' files, which patterns can make long.
+/// Limits the total length of all tasks' file names, which patterns can make long.
 const MAX_PATH_BYTES: usize = 1 << 20;
 
 pub struct Translation<'a> {
@@ -29,7 +29,7 @@ pub struct Translation<'a> {
     launch: &'a Launch<'a>,
     holding: &'a Holding,
     host: IpAddr,
-    /// The node's place among the step's.
+    /// This node's index among the step's nodes.
     index: u32,
     ranks: &'a [u32],
 }
@@ -56,7 +56,7 @@ impl<'a> Translation<'a> {
             paths.iter().all(|path| path.bytes().len() <= MAX_PATH),
             "a file's name is too long"
         );
-        // mpirun divides the job's resources by itself.
+        // An external launcher such as mpirun gets the whole job's resources, and divides them itself.
         let holding = if message.flags & flag::EXTERNAL_LAUNCHER == 0 {
             &launch.allocation.step
         } else {
@@ -147,7 +147,7 @@ impl<'a> Translation<'a> {
         })
     }
 
-    /// Each task's CPUs, and the flag that decided.
+    /// Each task's CPUs, and the binding type that was used.
     fn cpus(&self) -> anyhow::Result<(Vec<CpuSet>, u16)> {
         let (message, topology) = (self.message, &self.launch.view.topology);
         let by_node = Runs::of(message.cpus_per_task_by_node.clone(), message.repeats.clone());
@@ -169,7 +169,7 @@ impl<'a> Translation<'a> {
     fn describe_binding(&self, cpus: &[CpuSet], kind: u16) -> [Variable; 4] {
         let verbosity =
             if self.message.cpu_bind_flags & bind::VERBOSE == 0 { "quiet" } else { "verbose" };
-        // A nested srun obeys these, even in another job, so a binding that nobody asked for is left out.
+        // A nested srun obeys these variables, even in another job, so set them only for an explicit binding.
         let masks = cpus.iter().map(binding::to_mask).collect::<Vec<_>>().join(",");
         let is_bound = kind != bind::NOTHING
             && self.message.cpu_bind_flags & kind != 0
@@ -236,7 +236,8 @@ impl<'a> Translation<'a> {
         Ok(tasks)
     }
 
-    /// Many programs expect numbers. CUDA counts cards of one model by their PCI address, and others unpredictably.
+    /// A task's `CUDA_VISIBLE_DEVICES`. Many programs expect numbers, but CUDA's order is predictable (by PCI
+    /// address) only among whole cards of one model, so other cases use UUIDs.
     fn visible(&self, own: &[usize]) -> Option<OsText> {
         let view = &self.launch.view;
         let device = |index: &usize| view.gres.gpus.get(*index).map(|gpu| &gpu.device);
@@ -297,7 +298,7 @@ impl<'a> Translation<'a> {
         })
     }
 
-    /// A number means that only that rank uses the connection.
+    /// Where one of a rank's streams goes. A numeric name means that only that rank is connected to srun.
     fn place(&self, name: &Text, rank: u32) -> Place {
         let Some(pattern) = given(name) else { return Place::Srun };
         match name.lossy().parse::<u32>() {

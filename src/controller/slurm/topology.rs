@@ -1,4 +1,4 @@
-//! From Slurm's core numbers to the kernel's CPUs.
+//! Maps Slurm's core numbers to the kernel's CPU numbers.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use crate::node::Status;
 
 #[derive(Clone)]
 pub struct Topology {
-    /// Socket by socket, which is the order in which Slurm counts them.
+    /// Ordered by socket, which is how Slurm numbers cores.
     pub cores: Vec<CpuSet>,
     pub sockets: Vec<CpuSet>,
     pub numa_nodes: Vec<CpuSet>,
@@ -20,7 +20,7 @@ pub fn union<'a>(sets: impl IntoIterator<Item = &'a CpuSet>) -> CpuSet {
 
 impl Topology {
     pub fn of(node: &Status) -> Self {
-        // A sandbox may hide it, and then has one socket.
+        // A sandbox may hide the package id. All cores then count as one socket.
         let package = |core: &CpuSet| {
             let path = format!(
                 "/sys/devices/system/cpu/cpu{}/topology/physical_package_id",
@@ -44,7 +44,7 @@ impl Topology {
         Self { sockets: sockets.iter().map(union).collect(), cores: sockets.concat(), numa_nodes }
     }
 
-    /// Core by core.
+    /// All CPU numbers, ordered by core.
     pub fn threads(&self) -> impl Iterator<Item = u16> + Clone + '_ {
         self.cores.iter().flat_map(|core| core.iter().collect::<Vec<_>>())
     }
@@ -62,7 +62,7 @@ impl Topology {
         }
     }
 
-    /// If Slurm believes in more cores than there are, each of its cores is a thread; beyond that, they share.
+    /// The CPUs of Slurm's cores. If Slurm counts more cores than exist, each maps to one thread, wrapping around.
     pub fn cpus_of(&self, slurms_cores: usize, chosen: &[usize]) -> CpuSet {
         if slurms_cores <= self.cores.len() {
             return union(chosen.iter().filter_map(|core| self.cores.get(*core)));
@@ -75,7 +75,7 @@ impl Topology {
             .collect()
     }
 
-    /// The cores of each configured socket that has one of these CPUs. Slurm takes only whole sockets.
+    /// The cores of each configured socket that has one of these CPUs. Slurm accepts only whole sockets.
     pub fn cores_near(&self, cpus: &CpuSet, shape: Shape) -> Option<String> {
         let width = usize::from(shape.cores_per_socket);
         let near = (0..usize::from(shape.sockets))
@@ -91,7 +91,7 @@ impl Topology {
 
 #[cfg(test)]
 impl Topology {
-    /// Two sockets of two cores of two threads, numbered as some servers do: by turns, and siblings last.
+    /// 2 sockets of 2 cores of 2 threads, numbered as on some servers: sockets alternate, and siblings come last.
     pub fn sample() -> Self {
         let cores = |lists: [&str; 2]| lists.map(|list| list.parse().unwrap()).to_vec();
         Self::new(vec![cores(["3,7", "1,5"]), cores(["0,4", "2,6"])], cores(["0,2,4,6", "1,3,5,7"]))

@@ -1,6 +1,6 @@
-//! Keeping jobs off the node while they would run without a setting that the site relies on.
+//! Keeps jobs off the node while the site relies on a setting that jobfence does not support.
 //!
-//! The node is drained in Slurm for as long as the cause stands. The daemon keeps running, so that
+//! The node is drained in Slurm until the cause is removed. The daemon keeps running, so that
 //! jobs that have already started can finish.
 
 use std::sync::{Arc, Mutex};
@@ -13,13 +13,13 @@ use super::records::lock;
 use crate::controller::{Gap, Severity};
 
 pub struct Unsupported {
-    /// As `plugstack.conf` was when it was last read.
+    /// The required SPANK plugin that the last read of `plugstack.conf` found, if any.
     required_plugin: Mutex<Option<String>>,
     /// Held during a read, so that a file system that hangs blocks only one thread.
     plugstack_reader: Arc<Semaphore>,
-    /// The same for `slurm.conf`, which is read again and again after an error.
+    /// Like `plugstack_reader`, for `slurm.conf`, which is reread repeatedly after an error.
     pub conf_reader: Arc<Semaphore>,
-    /// Why the configuration that Slurm last told us to read is not in use.
+    /// Why the last reconfiguration that slurmctld requested failed.
     reconfigure_error: Mutex<Option<String>>,
     pub changed: Notify,
 }
@@ -47,7 +47,7 @@ impl Unsupported {
 }
 
 impl Agent {
-    /// Why no job may start here, as far as is known without reading a file.
+    /// Why no job may start here. Uses cached results, and reads no file.
     pub fn unsupported_setting(&self) -> Option<String> {
         let known = &self.unsupported;
         let reconfigure_error = lock(&known.reconfigure_error).clone();
@@ -57,7 +57,7 @@ impl Agent {
     }
 
     /// Reads `plugstack.conf` again, as slurmd does for each step, and returns why no step may start.
-    /// If the read hangs, the last result stands.
+    /// If the read hangs, the previous result is returned.
     pub async fn required_plugin(&self) -> Option<String> {
         let (site, known) = (self.site(), &self.unsupported);
         let (path, timeout) = (site.plugstack.clone(), site.message_timeout / 5);
@@ -74,7 +74,7 @@ impl Agent {
         lock(&known.required_plugin).clone()
     }
 
-    /// Finds out whether an admin has removed the cause, since that need not come with a message.
+    /// Checks whether an admin has removed the cause, since no message may announce that.
     pub async fn recheck_unsupported(&self) {
         if lock(&self.unsupported.reconfigure_error).is_some() {
             match self.reconfigure(None).await {

@@ -1,4 +1,4 @@
-//! The variables that slurmd gives to tasks and hooks, and those that it takes as orders.
+//! The environment variables that slurmd sets for tasks and hooks, and those from which it reads settings.
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +11,7 @@ use super::wire::{JobCredential, Runs, Text};
 use crate::job::{OsText, Rlimit, Umask};
 use crate::launch::{Account, Environment, Variable, set_variables, split_variable, text};
 
-/// A user must not be able to make a root hook fail for the size of its environment.
+/// Values are truncated, so that a user cannot make a root hook fail with an oversized environment.
 const MAX_HOOK_VALUE: usize = 8192;
 
 pub fn listed(items: &[impl ToString]) -> Option<OsText> {
@@ -19,7 +19,7 @@ pub fn listed(items: &[impl ToString]) -> Option<OsText> {
         .filter(|_| !items.is_empty())
 }
 
-/// As in `4(x2),2`.
+/// Run-length encodes counts in Slurm's format, such as `4(x2),2`.
 pub fn folded(counts: impl Iterator<Item = u32>) -> Option<OsText> {
     let fold = |run: &[u32]| {
         if run.len() > 1 { format!("{}(x{})", run[0], run.len()) } else { run[0].to_string() }
@@ -31,7 +31,7 @@ pub fn per_node(cpus: &Runs<u16>) -> impl Iterator<Item = u32> {
     cpus.each().take(1 << 16).map(u32::from)
 }
 
-/// What the submitter passed on, with the orders for the node taken out of it.
+/// The submitter's environment, with the umask and resource limits parsed from it.
 pub struct Inherited {
     pub env: Environment,
     pub umask: Umask,
@@ -50,7 +50,7 @@ impl Inherited {
         for (name, value) in env.extract_if(.., |name, _| name.starts_with("SLURM_RLIMIT_")) {
             let limit =
                 serde_json::from_value(name["SLURM_RLIMIT_".len()..].to_lowercase().into()).ok();
-            // A leading U marks one that the user asked for by name.
+            // A leading `U` marks a limit that the user asked for by name.
             let soft = value.to_string().trim_start_matches('U').parse::<u64>().ok();
             rlimits.extend(limit.zip(soft.map(|soft| Some(soft).filter(|soft| *soft != u64::MAX))));
         }
@@ -84,7 +84,7 @@ fn of_job(
     .into_iter()
 }
 
-/// Those that srun sets for a step, and nobody for a script or a hook.
+/// The variables that srun sets for a step, and that the node must set for a batch script or a hook.
 pub fn of_allocation(
     job_credential: &JobCredential,
     view: &View,
@@ -102,7 +102,7 @@ pub fn of_allocation(
     .into_iter()
 }
 
-/// For every task, over what its submitter passed on.
+/// Sets the variables that every task gets, overriding the submitter's values.
 pub fn describe_step(
     env: &mut Environment,
     job_credential: &JobCredential,

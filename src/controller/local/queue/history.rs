@@ -1,4 +1,4 @@
-//! What has become of the jobs that others depend on.
+//! Tracks the state of the jobs that other jobs depend on.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::job::{Condition, JobId, JobRef, JobResult};
 
-/// Ordered so that all of several terms is the greatest, and any of them the least.
+/// Whether a dependency term is met. Ordered so that AND of several terms is their maximum, and OR their minimum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Prospect {
     Met,
@@ -15,13 +15,13 @@ pub enum Prospect {
     Never,
 }
 
-/// Counts, for one job or a whole array.
+/// Numbers of jobs by state, for one job or a whole array.
 #[derive(Clone, Copy, Debug, Default)]
 struct Counters {
     unstarted: i64,
     unfinished: i64,
     failed: i64,
-    /// A job that ends without having started counts from its end.
+    /// The latest start time. For a job that ended without starting, its end time is used.
     last_start: Option<Timestamp>,
 }
 
@@ -52,7 +52,7 @@ impl Counters {
     }
 }
 
-/// A job, or the tasks of an array.
+/// A dependency target: one job, or all tasks of an array.
 #[derive(Debug, Default)]
 struct Family {
     members: BTreeMap<Option<u32>, Counters>,
@@ -63,7 +63,7 @@ struct Family {
 #[derive(Debug, Default)]
 pub struct History {
     families: BTreeMap<JobId, Family>,
-    /// Those that are watched, and whose past has yet to be looked up.
+    /// Watched targets that have not been loaded from the journal yet.
     pub unknown: BTreeSet<JobId>,
 }
 
@@ -85,7 +85,7 @@ impl History {
             .for_each(drop);
     }
 
-    /// Takes all that the journal has of a watched job or array.
+    /// Loads the journal's records of a watched job or array.
     pub fn learn(&mut self, target: JobId, members: &[JobResult]) {
         members.iter().for_each(|job| self.note(job));
         self.unknown.remove(&target);

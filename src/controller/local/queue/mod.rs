@@ -1,8 +1,8 @@
-//! The queue's decisions, as pure functions: no I/O and no clock.
+//! The queue's scheduling decisions, as pure functions: no I/O and no clock.
 //!
-//! A `Queue` mirrors the node's unfinished jobs. A pass walks the waiting ones in order, and proposes
-//! one move at a time. A job that joins the end of the line lets the last pass go on, so a submission
-//! costs the same however many wait. Any other change begins a new pass.
+//! A `Queue` mirrors the node's unfinished jobs. A pass visits the waiting jobs in priority order, and proposes
+//! one action at a time. When a job joins the end of the queue, the last pass resumes, so a submission costs
+//! the same however many jobs wait. Any other change starts a new pass.
 
 mod history;
 mod need;
@@ -28,7 +28,7 @@ use history::History;
 use need::Load;
 use pass::Pass;
 
-/// Less goes first.
+/// A job's sort key in the queue. The lowest is scheduled first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     tier: Reverse<usize>,
@@ -55,7 +55,7 @@ struct Job {
 struct Run {
     allocation: crate::job::Allocation,
     started_at: Option<Timestamp>,
-    /// `None` without a time limit, and while it is suspended.
+    /// When the time limit expires. `None` if there is no limit, or while the job is suspended.
     ends_by: Option<Timestamp>,
     is_leaving: bool,
 }
@@ -78,7 +78,7 @@ impl Job {
         };
     }
 
-    /// Among a user's jobs of one name, the least is the one that `singleton` lets run.
+    /// Sort key for `singleton`: of a user's jobs with the same name, only the one with the lowest key may run.
     fn namesake(&self) -> (Uid, String, bool, JobRef) {
         (self.uid, self.name.clone(), self.run.is_none(), self.rank.arrival)
     }
@@ -92,14 +92,14 @@ pub struct Queue {
     config: config::Queue,
     supply: Supply,
     jobs: BTreeMap<JobId, Job>,
-    /// Those that wait for nothing but the queue's word.
+    /// The jobs in `Stage::Waiting`, which only the scheduler holds back, in priority order.
     line: BTreeSet<Rank>,
     running: BTreeSet<JobId>,
     namesakes: BTreeSet<(Uid, String, bool, JobRef)>,
     load: Load,
     history: History,
     pass: Pass,
-    /// Explains the jobs that the present pass has not reached.
+    /// The last complete pass. It supplies pending reasons for jobs that the current pass has not reached.
     last_pass: Pass,
 }
 
@@ -127,7 +127,7 @@ impl Queue {
         self.load.used(pool)
     }
 
-    /// Returns the jobs and arrays whose past it now needs, for `learn`.
+    /// Applies the node's changes. Returns the dependency targets whose history the caller must now load.
     pub fn update(
         &mut self,
         Update { jobs, supply, has_changed }: Update,
@@ -147,7 +147,7 @@ impl Queue {
         for (report, stage) in jobs {
             self.history.note(&report.result());
             let new = (stage != Stage::Ended).then(|| self.describe(&report, stage, now));
-            // Before the old one goes, so that what both depend on is not forgotten.
+            // Watch the new targets before removing the old entry, so that targets common to both keep their history.
             new.iter().flat_map(Job::targets).for_each(|target| self.history.watch(target));
             let old = self.remove(report.id);
             let frees_another =
@@ -163,7 +163,7 @@ impl Queue {
 
     pub fn learn(&mut self, target: JobId, members: &[JobResult]) {
         self.history.learn(target, members);
-        // A pass may have come by meanwhile, and taken the dependency for open.
+        // A pass may have run during the lookup, and treated the dependency as unmet.
         if self.pass.has_guessed {
             self.begin_again();
         }
@@ -246,7 +246,7 @@ impl Queue {
         Some(job)
     }
 
-    /// The user's jobs of this one's name that go before it, the nearest last.
+    /// The same user's jobs of the same name that precede this job, in order.
     fn elder_namesakes(&self, job: &Job) -> impl DoubleEndedIterator<Item = JobRef> {
         let least = (job.uid, job.name.clone(), false, JobRef::from(JobId(0)));
         self.namesakes.range(least..job.namesake()).map(|(.., name)| *name)
@@ -255,7 +255,7 @@ impl Queue {
     fn awaited(&self, job: &Job, dependency: &Dependency) -> impl Iterator<Item = JobRef> {
         let is_singleton = |all: &Dependency| all.terms.contains(&Term::Singleton);
         let mut is_covered = !is_singleton(dependency);
-        // An elder that is a singleton itself stands for those before it.
+        // Stop at an earlier job that is itself a singleton: it already waits for the jobs before it.
         let elders = self.elder_namesakes(job).rev().take_while(move |elder| {
             let own = self.jobs.get(&elder.job).and_then(|it| it.attributes.dependency.as_ref());
             !std::mem::replace(&mut is_covered, own.is_some_and(is_singleton))
@@ -263,7 +263,7 @@ impl Queue {
         dependency.targets().chain(elders)
     }
 
-    /// Whether this job could come to wait for itself, if it depended on these.
+    /// Whether giving the job this dependency could create a cycle.
     pub fn would_circle(&self, id: JobId, dependency: &Dependency) -> bool {
         let Some(job) = self.jobs.get(&id) else { return false };
         let own = job.rank.arrival;
@@ -275,7 +275,7 @@ impl Queue {
             if overlap(target, own) {
                 return true;
             }
-            // The tasks of an array have the ids from the array's on.
+            // An array's tasks have consecutive ids, starting at the array's id.
             let family = self.jobs.range(target.job..).map(|(_, job)| job);
             let family = family.take_while(|job| job.rank.arrival.job == target.job);
             let waiting =

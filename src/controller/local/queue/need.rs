@@ -1,7 +1,7 @@
-//! What a job takes, and what the running jobs take together.
+//! Models the resources that one job needs, and that all running jobs use together.
 //!
-//! This is the queue's own picture of the node, for looking ahead. It knows amounts and not places,
-//! so it may find room where the node finds none. The node's allocator has the last word.
+//! The queue uses this model to plan ahead. It tracks amounts but not placement, so it may find room
+//! where the node's allocator finds none. The allocator makes the final decision.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -30,7 +30,7 @@ pub enum Resource {
     Gpus,
 }
 
-/// Something limited that is not the node itself.
+/// A limit other than the node's hardware: an array's task limit, a licence, or a user, account or QoS limit.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pool {
     Array(JobId),
@@ -49,20 +49,20 @@ pub struct Claim {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Need {
     own_cpus: u32,
-    /// CPUs that must stay shared.
+    /// The number of CPUs that must remain in the shared pool.
     shared_cpus: u32,
     names_cpus: bool,
     memory: u64,
     scratch: u64,
     gpu_count: u64,
-    /// By its place in the supply, each card that would do and the part that one GPU of the request takes.
-    /// For a running job, what it has.
+    /// Each suitable card's index in the supply, and the thousandths of it that one requested GPU takes.
+    /// For a running job, the cards that it holds.
     cards: Vec<(usize, u64)>,
     pub claims: Vec<Claim>,
 }
 
 impl Pool {
-    /// An amount of it, in words.
+    /// Formats an amount with this pool's unit.
     pub fn amount(&self, amount: u64) -> String {
         let thousandths = amount as f64 / 1e3;
         match self {
@@ -75,7 +75,7 @@ impl Pool {
     }
 }
 
-/// Whose it is.
+/// Names the pool's owner, for messages.
 impl fmt::Display for Pool {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -92,7 +92,7 @@ fn part_of(whole: Bytes, part: Bytes) -> u64 {
     (part.0.saturating_mul(WHOLE_CARD) / whole.0.max(1)).clamp(1, WHOLE_CARD)
 }
 
-/// `None` if the card would not do.
+/// The thousandths of this card that one requested GPU takes. `None` if the card is unsuitable.
 fn part_wanted(request: &Request, CardOffer { gpu, slices }: &CardOffer) -> Option<u64> {
     if let Some(slices) = slices {
         let fitting = slices.iter().filter(|it| request.fits_slice(gpu, &it.profile, it.memory));
@@ -110,7 +110,7 @@ fn part_wanted(request: &Request, CardOffer { gpu, slices }: &CardOffer) -> Opti
 }
 
 impl Supply {
-    /// The CPUs of a core, and how far a request may be rounded up beyond that where cores differ.
+    /// The CPUs per core and 0. If cores differ in size: 1, and the most CPUs that rounding to cores can add.
     fn grain(&self) -> (u32, u32) {
         match (self.cores.iter().min(), self.cores.iter().max()) {
             (Some(least), Some(most)) if least < most => (1, most - 1),
@@ -135,7 +135,7 @@ impl Need {
             parts.enumerate().filter_map(|(place, part)| Some((place, part?))).collect();
         let gpu_count = request.gpus.as_ref().map_or(0, |gpus| gpus.count.into());
         let least_part = cards.iter().map(|(_, part)| *part).min().unwrap_or(WHOLE_CARD);
-        // A limit counts what is asked for, so that it does not depend on where a job is put.
+        // Limits count the requested amounts, so that they do not depend on where the job is placed.
         let amounts = [share.thousandths(), request.memory_bytes.0, gpu_count * least_part];
         Self {
             own_cpus: if is_shared { 0 } else { cpus },
@@ -149,7 +149,7 @@ impl Need {
         }
     }
 
-    /// The same for a job that has started, and has this.
+    /// Adjusts the need of a started job to its actual allocation.
     pub fn placed(self, request: &Request, got: &Allocation, supply: &Supply) -> Self {
         let part_held = |card: &CardOffer| {
             let slices = got.slices.iter().filter(|slice| slice.spot.gpu == card.gpu.uuid);
@@ -167,7 +167,7 @@ impl Need {
         }
     }
 
-    /// With whole cards in place of parts, whose room this picture can misjudge.
+    /// Rounds GPU shares up to whole cards, since this model can misjudge whether a share fits.
     pub fn with_whole_cards(&self) -> Self {
         let cards = self.cards.iter().map(|(place, _)| (*place, WHOLE_CARD)).collect();
         Self { cards, ..self.clone() }
@@ -179,7 +179,7 @@ impl Need {
     }
 }
 
-/// `amounts` are of CPUs, memory and GPUs.
+/// The pools that a job draws on. `amounts` are its CPUs, memory and GPUs.
 fn claims(
     amounts: [u64; 3],
     user: &str,
@@ -215,7 +215,7 @@ fn claims(
     claims
 }
 
-/// Sums that forget a key once it is back at 0.
+/// A map of totals, which removes a key when its total returns to 0.
 #[derive(Clone, Debug)]
 struct Sums<K>(BTreeMap<K, u64>);
 
@@ -276,7 +276,7 @@ impl Load {
         self.own_cpus + own + u64::from(shared.max().unwrap_or_default())
     }
 
-    /// How many of its GPUs the cards in service have room for.
+    /// How many of the requested GPUs fit on the cards that are in service.
     fn gpu_room(&self, need: &Need, supply: &Supply) -> u64 {
         let usable = need
             .cards
@@ -285,7 +285,7 @@ impl Load {
         usable.map(|(place, part)| WHOLE_CARD.saturating_sub(self.cards.get(place)) / part).sum()
     }
 
-    /// Whether the node itself has room.
+    /// Whether the node has enough free resources. Pools are not checked.
     pub fn fits(&self, need: &Need, supply: &Supply) -> bool {
         self.cpus_with(&[need]) <= supply.cores.iter().sum::<u32>().into()
             && self.memory + need.memory <= supply.memory.0
@@ -293,7 +293,7 @@ impl Load {
             && self.gpu_room(need, supply) >= need.gpu_count
     }
 
-    /// Whether `other` surely takes nothing that `head` lacks, or then would.
+    /// Whether `other` certainly takes no resource that `head` is short of, or would be short of afterwards.
     pub fn spares(&self, head: &Need, other: &Need, supply: &Supply) -> bool {
         let cpus = self.cpus_with(&[head, other]) + u64::from(supply.grain().1);
         let share_cards =

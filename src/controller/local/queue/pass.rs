@@ -1,4 +1,4 @@
-//! One walk along the line: what starts, what backfills, and what makes way.
+//! One scheduling pass over the queue: decides which jobs start, backfill or are preempted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -11,12 +11,12 @@ use super::{Job, Queue, Rank, Run};
 use crate::job::{Cause, Condition, JobId, Request, Term};
 use crate::node::Stage;
 
-/// Jobs with the same request as one of the last few refused are not put to the node.
+/// A job is not tried on the node if its request equals that of one of this many most recently refused jobs.
 const REFUSALS_COMPARED: usize = 16;
 
 #[derive(Debug, PartialEq)]
 pub enum Move {
-    /// The answer is an update that shows it started, or `refused`.
+    /// The caller responds with an update that shows the job started, or by calling `refused`.
     Start(JobId),
     Preempt {
         victim: JobId,
@@ -31,13 +31,13 @@ pub enum Move {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StartBlocker {
-    /// Other jobs have what it needs.
+    /// Other jobs hold the resources that the job needs.
     Taken,
-    /// It starts in a moment.
+    /// The job's GPUs are being prepared, and it will start shortly.
     Preparing,
-    /// No job's end need bring it nearer, so others do not wait behind it.
+    /// Resources are unavailable, and a job's end may not free them, so later jobs do not wait behind this job.
     Withheld,
-    /// The node starts no job.
+    /// The node is not starting any jobs.
     Closed,
 }
 
@@ -48,23 +48,23 @@ pub struct Refusal {
     pub reason: String,
 }
 
-/// What keeps a job waiting, however much room the node has.
+/// A reason to wait that does not depend on the node's free resources.
 pub(super) enum Gate<'a> {
     Begin(Timestamp),
     Dependency(Prospect),
     Limit(&'a Claim),
-    /// That job is before it, and waits for this pool.
+    /// The given job is ahead in the queue, and waits for the same pool.
     Behind(&'a Claim, JobId),
 }
 
-/// The first job that lacks only room. No later job may delay it.
+/// The first job that waits only for node resources. Backfill must not delay it.
 #[derive(Debug)]
 pub(super) struct Head {
     pub id: JobId,
     need: Need,
-    /// It cannot start sooner, unless a job ends before its limit. `None` if that is not known.
+    /// The earliest start, assuming that running jobs use their whole time limits. `None` if unknown.
     pub starts_at: Option<Timestamp>,
-    /// What will still be running then.
+    /// The resources that will still be in use at `starts_at`.
     load: Load,
 }
 
@@ -73,14 +73,14 @@ pub(super) struct Pass {
     reached: Option<Rank>,
     proposed: Option<JobId>,
     pub head: Option<Head>,
-    /// The pools for which a job waits. Smaller jobs behind it would starve it.
+    /// Pools for which a job waits, with that job's rank. Later jobs may not use them, or they could starve it.
     closed: BTreeMap<Pool, Rank>,
     refusals: Vec<(JobId, Request, Refusal)>,
-    /// Whether it came to a job whose dependency was still being looked up.
+    /// Whether the pass reached a job whose dependency was still being looked up.
     pub has_guessed: bool,
-    /// Whether it has passed over a job that waits for another's start.
+    /// Whether the pass skipped a job that waits for another job to start.
     pub awaits_a_start: bool,
-    /// When a job may become free to start with nothing else having changed.
+    /// The earliest time at which a skipped job's begin time or dependency delay expires.
     due: Option<Timestamp>,
 }
 
@@ -89,7 +89,7 @@ impl Pass {
         self.reached.as_ref() >= rank
     }
 
-    /// Whether what it has decided so far still holds after this change to a job.
+    /// Whether the pass's decisions so far are still valid after this change to a job.
     pub fn outlasts(&mut self, old: Option<&Job>, new: Option<&Job>) -> bool {
         let Some(new) = new else { return false };
         match (old.map(|old| old.stage), &new.run) {
@@ -105,7 +105,7 @@ impl Pass {
         }
     }
 
-    /// What the node has said of this job, or would.
+    /// A recent refusal that also applies to this job: the request is the same, or the node starts no jobs.
     pub fn refusal(&self, job: &Job) -> Option<&(JobId, Request, Refusal)> {
         let mut latest = self.refusals.iter().rev().take(REFUSALS_COMPARED);
         latest.find(|(_, request, refusal)| {
@@ -125,7 +125,7 @@ impl Head {
 }
 
 impl Queue {
-    /// `None` at the end of the line.
+    /// The pass's next action, or `None` at the end of the queue.
     pub fn next(&mut self, now: Timestamp) -> Option<Move> {
         if self.pass.due.is_some_and(|due| due <= now) {
             self.begin_again();
@@ -142,7 +142,7 @@ impl Queue {
         self.pass.due
     }
 
-    /// The jobs that this pass has put to the node in vain.
+    /// The jobs that the node refused to start during this pass.
     pub fn refused_jobs(&self) -> BTreeSet<JobId> {
         self.pass.refusals.iter().map(|(id, ..)| *id).collect()
     }
@@ -179,7 +179,7 @@ impl Queue {
             }
             None => {}
         }
-        // A head that is about to start may be all that is in the way.
+        // A `--now` job is not refused yet if the head is about to start, since that may be its only obstacle.
         let head = pass
             .head
             .as_ref()
@@ -233,9 +233,9 @@ impl Queue {
                 || head.load.spares(&head.need, &job.need, &self.supply))
     }
 
-    /// Takes the node's answer to `Move::Start`, and says what follows from it.
+    /// Records that the node refused a `Move::Start`, and returns the resulting actions.
     pub fn refused(&mut self, id: JobId, refusal: Refusal, now: Timestamp) -> Vec<Move> {
-        // A pass that has begun anew meanwhile will come to the job again.
+        // If the pass has restarted since the proposal, it will reach the job again.
         let is_awaited = self.pass.proposed.take() == Some(id);
         let Some(job) = self.jobs.get(&id).filter(|_| is_awaited) else { return Vec::new() };
         let snag = refusal.snag;
@@ -262,7 +262,7 @@ impl Queue {
         victims.into_iter().map(|victim| Move::Preempt { victim, by: id }).collect()
     }
 
-    /// For a victim that could not be told.
+    /// Marks a job as running normally again, after the request to preempt it failed.
     pub fn stays(&mut self, id: JobId) {
         let run = self.jobs.get_mut(&id).and_then(|job| job.run.as_mut());
         run.into_iter().for_each(|run| run.is_leaving = false);
@@ -274,13 +274,13 @@ impl Queue {
         jobs.filter_map(|job| Some((job, job.run.as_deref()?)))
     }
 
-    /// When time limits will have made room, and what will be left running.
+    /// When expiring time limits will have freed enough resources, and the load that remains then.
     fn look_ahead(&self, need: &Need) -> (Option<Timestamp>, Load) {
         let mut ends: Vec<_> =
             self.runs().filter_map(|(job, run)| Some((run.ends_by?, &job.need))).collect();
         ends.sort_by_key(|(at, _)| *at);
         if self.load.fits(need, &self.supply) {
-            // The node sees an obstacle that we do not, and any job's end may remove it.
+            // The model has room but the allocator refused, so the end of any job may remove the obstacle.
             return (ends.first().map(|(at, _)| *at), self.load.clone());
         }
         let mut load = self.load.clone();
@@ -293,7 +293,7 @@ impl Queue {
         (None, self.load.clone())
     }
 
-    /// As few as will do, of the lowest rank and with the least work to lose. None if all would not do.
+    /// A minimal set of jobs to preempt, preferring low priority and recent starts. Empty if no set frees enough.
     fn victims_for(&self, head: &Job) -> Vec<JobId> {
         let Some(partition) = self.config.partitions.get(&head.attributes.partition) else {
             return Vec::new();

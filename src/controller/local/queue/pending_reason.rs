@@ -1,4 +1,4 @@
-//! Why a job waits, in Slurm's word and in a sentence.
+//! Explains why a job is pending, as Slurm's reason code and as a sentence.
 
 use jiff::Timestamp;
 
@@ -24,7 +24,7 @@ impl Claim {
         }
     }
 
-    /// The spec's field that it comes from.
+    /// The field of the job spec that causes this claim.
     pub fn field(&self) -> &'static str {
         match &self.pool {
             Pool::Array(_) => "array",
@@ -35,7 +35,7 @@ impl Claim {
         }
     }
 
-    /// For a claim that is larger than its pool.
+    /// The message for a claim that is larger than its whole pool.
     pub fn hopelessness(&self) -> String {
         let Self { pool, amount, most } = self;
         format!(
@@ -143,7 +143,7 @@ impl Queue {
     }
 }
 
-/// A dependency may have thousands of terms.
+/// Formats a dependency with only its first few terms, since it may have thousands.
 fn brief(dependency: Option<Dependency>) -> String {
     const SHOWN: usize = 8;
     let mut dependency = dependency.unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The queue against a small machine that knows nothing of limits, order or time.
+//! Tests the queue against a small simulated machine that enforces only its capacity.
 
 use proptest::prelude::*;
 
@@ -64,7 +64,7 @@ struct Machine {
     queue: Queue,
     clock: i64,
     jobs: BTreeMap<JobId, (Wish, Report)>,
-    /// Each start, with the job that had been refused before it in its pass and what ran then.
+    /// Each backfill: the job, the head that it overtook, the jobs running then, and the time.
     overtakings: Vec<(JobId, JobId, Vec<JobId>, i64)>,
     preempted: Vec<JobId>,
 }
@@ -180,7 +180,7 @@ impl Machine {
         self.tell(id);
     }
 
-    /// Returns how many jobs it started.
+    /// Runs a scheduling pass, and returns how many jobs it started.
     fn walk(&mut self) -> usize {
         let (mut moves, mut starts) = (Vec::new(), 0);
         while let Some(next) = moves.pop().or_else(|| self.queue.next(at(self.clock))) {
@@ -250,7 +250,7 @@ impl Machine {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 64, ..crate::seeded() })]
 
-    /// `walk` holds each move against the machine's size and the site's limits.
+    /// `walk` checks each action against the machine's size and the site's limits.
     #[test]
     fn nothing_is_oversubscribed_and_every_job_runs(wishes in wishes(true)) {
         let mut machine = Machine::new();
@@ -276,7 +276,7 @@ proptest! {
                 prop_assert!(fits_at(&with_it, promised));
                 continue;
             }
-            // No limit says when there will be room, so it must hold whichever jobs end first.
+            // No time limit bounds the head's start, so check every combination of jobs that could end first.
             for ended in 0..1u32 << running.len() {
                 let left = running.iter().zip(0..).filter(|(_, bit)| ended >> bit & 1 == 0).map(|(id, _)| *id);
                 let left: Vec<_> = left.chain([*head]).collect();

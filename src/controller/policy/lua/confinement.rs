@@ -1,4 +1,4 @@
-//! What holds the helper even if a script gets out of Lua.
+//! Confines the helper process, in case a script escapes from Lua.
 
 use caps::CapSet;
 use nix::sys::prctl;
@@ -10,12 +10,12 @@ use crate::job::{Bytes, Uid};
 use crate::launch::{Account, reset_oom_score};
 use crate::sys;
 
-/// By number, since the name service can hang.
+/// A numeric id, since an NSS lookup can hang.
 const NOBODY: u32 = 65534;
-/// For what is not Lua's: the program, and the list of jobs.
+/// Allowance for memory outside Lua's heap: the program itself, and the list of jobs.
 const OWN_MEMORY: Bytes = Bytes::mib(512);
 
-/// Must come before any further thread, since some of this holds for one thread only.
+/// Must be called before any thread is spawned, since some of these settings are per thread.
 pub fn drop_privileges() -> anyhow::Result<()> {
     sys::Inherited::close_all()?;
     reset_oom_score()?;
@@ -30,14 +30,14 @@ pub fn drop_privileges() -> anyhow::Result<()> {
     Ok(prctl::set_dumpable(false)?)
 }
 
-/// From here on it can open no file or socket, and start no process or thread.
+/// After this call the helper can open no file or socket, and start no process or thread.
 pub fn limit_resources(script: &Script) -> nix::Result<()> {
     let limits = [
         (Resource::RLIMIT_NOFILE, 0),
         (Resource::RLIMIT_NPROC, 0),
         (Resource::RLIMIT_FSIZE, 0),
         (Resource::RLIMIT_CORE, 0),
-        // Twice, since the allocator wastes some. Lua's own limit, which names the line, comes first.
+        // Doubled for allocator overhead, so that Lua's own limit, whose error names the line, is hit first.
         (Resource::RLIMIT_DATA, script.memory.0.saturating_mul(2).saturating_add(OWN_MEMORY.0)),
         (Resource::RLIMIT_CPU, script.timeout.0.as_secs() + 30),
     ];

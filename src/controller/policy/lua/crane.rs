@@ -1,4 +1,4 @@
-//! The global `crane`: CraneSched's constants and functions.
+//! Defines the Lua global `crane`, with CraneSched's constants and functions.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -21,8 +21,8 @@ pub const SUCCESS: i64 = 0;
 const ERROR: i64 = 93;
 const FIRST_NAMED_CODE: i64 = 1000;
 
-/// The `ERR_` names that the script has used. They all reject, and CraneSched adds some with each
-/// release, so any such name gets a number.
+/// The `ERR_` names that the script has used. Each of them rejects the job, and every CraneSched release
+/// adds more, so any name with that prefix is given a number.
 #[derive(Clone, Default)]
 pub struct Codes(Rc<RefCell<Vec<String>>>);
 
@@ -90,7 +90,7 @@ fn add_logging(lua: &Lua, crane: &Table, progress: &Arc<Progress>) -> Result<()>
         let log = lua.create_function(move |_, arguments: MultiValue| {
             let text = match format.call::<mlua::LuaString>(&arguments) {
                 Ok(text) => text.to_string_lossy(),
-                // Scripts join a job's name to the format, and a `%` in it must not cost the job.
+                // Scripts concatenate job names into the format string. A `%` in a name must not fail the job.
                 Err(Error::RuntimeError(_)) => joined(&arguments)?,
                 Err(error) => return Err(error),
             };
@@ -102,7 +102,7 @@ fn add_logging(lua: &Lua, crane: &Table, progress: &Arc<Progress>) -> Result<()>
         })?;
         crane.set(name, log)?;
     }
-    // Standard output leads to the daemon.
+    // `print` is redirected to the log, since stdout carries the protocol to the daemon.
     let progress = progress.clone();
     let print = lua.create_function(move |_, arguments: MultiValue| {
         joined(&arguments).map(|text| progress.log(Severity::Info, &text))
@@ -118,7 +118,7 @@ fn joined(values: &MultiValue) -> Result<String> {
     Ok(values.iter().map(text).collect::<Result<Vec<_>>>()?.join(" "))
 }
 
-/// `crane.jobs` and the `ERR_` names, each made when it is first read.
+/// Adds `crane.jobs` and the `ERR_` names, each of which is created when it is first read.
 fn add_late_fields(lua: &Lua, crane: &Table) -> Result<Codes> {
     let codes = Codes::default();
     let (used, jobs) = (codes.clone(), RefCell::new(None));
@@ -134,7 +134,7 @@ fn add_late_fields(lua: &Lua, crane: &Table) -> Result<Codes> {
     Ok(codes)
 }
 
-/// The daemon answers once, and a script that has caught an error may come again.
+/// Caches the job list: the daemon sends it only once, and a script that caught an error may read it again.
 fn jobs_table(lua: &Lua, fetched: &RefCell<Option<Vec<ListedJob>>>) -> Result<Table> {
     if fetched.borrow().is_none() {
         progress::send(&FromHelper::WantJobs)?;
@@ -145,7 +145,7 @@ fn jobs_table(lua: &Lua, fetched: &RefCell<Option<Vec<ListedJob>>>) -> Result<Ta
     lua.create_table_from(jobs.into_iter().map(|job| (job.0.job_id, job)))
 }
 
-/// Its fields are made as they are read: as tables, a long queue would fill the script's memory.
+/// An entry of `crane.jobs`. Fields are converted on access: as tables, a long queue would exhaust Lua's memory.
 #[derive(Clone)]
 struct ListedJob(Rc<Job>);
 
@@ -170,7 +170,7 @@ fn get_variable(lua: &Lua, (job, name): (Value, Value)) -> Result<Value> {
     OsText::from_field("the variable", environment(&job)?.get(name)?, lua)?.to_lua(lua)
 }
 
-/// CraneSched has documented both orders.
+/// Accepts the job as the first or the last argument, since CraneSched has documented both.
 fn set_variable(lua: &Lua, (first, second, third): (Value, Value, Value)) -> Result<()> {
     let (job, name, value) =
         if first.is_string() { (third, first, second) } else { (first, second, third) };
@@ -182,8 +182,8 @@ fn set_variable(lua: &Lua, (first, second, third): (Value, Value, Value)) -> Res
     environment(&job)?.set(name, value)
 }
 
-/// -1 for no limit or no time. Unlike in Slurm, two fields are hours and minutes, and the one
-/// after a day is minutes.
+/// Parses a duration as minutes; -1 if it is unlimited or invalid. Unlike in Slurm, `A:B` is hours and
+/// minutes, and `D-N` is days and minutes.
 fn minutes(text: &str) -> i64 {
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
     let fields: Option<Vec<u32>> =

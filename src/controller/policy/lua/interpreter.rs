@@ -1,4 +1,4 @@
-//! A Lua that can only compute, and one run of a script in it.
+//! Creates a sandboxed Lua interpreter without I/O, and runs a script in it.
 
 use std::sync::Arc;
 
@@ -43,12 +43,12 @@ pub fn new(progress: &Arc<Progress>) -> anyhow::Result<Lua> {
     build().map_err(|error| anyhow::anyhow!("cannot set up Lua: {error}"))
 }
 
-/// Lua names no line for a hang, for a lack of memory, or for an error that is not a string.
+/// Tracks the current line, since Lua reports none for a hang, an allocation failure or a non-string error.
 fn follow_lines(lua: &Lua, progress: Arc<Progress>) -> Result<()> {
     let own_line = |frame: &Debug| {
         frame.current_line().filter(|_| frame.source().source.as_deref() == Some(CHUNK))
     };
-    // Calls too: a line is not announced again after it has called another of the script's functions.
+    // Also hook calls: Lua does not repeat a line's event after that line has called another script function.
     lua.set_global_hook(HookTriggers::EVERY_LINE | HookTriggers::ON_CALLS, move |lua, frame| {
         if let Some(line) = own_line(frame).or_else(|| lua.inspect_stack(1, own_line)?) {
             progress.reach(line);

@@ -1,4 +1,4 @@
-//! `job_desc` in Lua. Each assignment is checked as it is made, so that an error names its line.
+//! Exposes `job_desc` to Lua. Each assignment is validated immediately, so that an error names its line.
 
 use mlua::{Error, Lua, MetaMethod, Result, Table, UserData, UserDataMethods, Value};
 
@@ -7,7 +7,7 @@ use super::super::values::{LuaValue, Record, table};
 
 #[derive(Clone)]
 pub struct Editable {
-    /// Without the environment: only for telling what an assignment would change.
+    /// The original values, without the environment. Used only to detect what an assignment would change.
     given: JobDesc,
     fields: Table,
 }
@@ -30,7 +30,7 @@ impl Editable {
         if let Some(field) = self.given.forbidden_change(&trial) {
             return Err(Error::runtime(format!("job_desc.{field} cannot be changed")));
         }
-        // A table stays the script's own, to fill later. The rest reads back as the job will have it.
+        // A table is kept by reference, so the script can fill it later. Other values are stored as converted.
         let kept =
             if value.is_table() { value } else { trial.field(name, lua).ok_or_else(unknown)?? };
         self.fields.raw_set(name, kept)

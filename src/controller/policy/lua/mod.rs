@@ -25,6 +25,6 @@ pub fn main() -> anyhow::Result<()> {
     confinement::drop_privileges().context("cannot give up its privileges")?;
     progress.clone().finish_after(script.timeout).context("cannot start its timer")?;
     confinement::limit_resources(&script).context("cannot limit its resources")?;
-    // `lua` is never closed: that would run the script's finalisers, after its verdict.
+    // `lua` is never dropped, since that would run the script's finalisers after its verdict.
     progress.finish(interpreter::run(&lua, &text, call, script.memory, &progress))
 }

@@ -1,4 +1,4 @@
-//! How far the script has come, and telling the daemon.
+//! Tracks the script's current line and output, and sends the result to the daemon.
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,7 +11,7 @@ use super::super::transcript::{Severity, Transcript, one_line};
 use crate::job::Span;
 
 pub struct Progress {
-    /// 0 before the first.
+    /// The line that ran last, or 0 if none has run.
     line: AtomicUsize,
     transcript: Mutex<Transcript>,
     keeps_debug_lines: bool,
@@ -46,15 +46,15 @@ impl Progress {
         self.transcript.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Of two threads that get here, only the first is heard.
+    /// Sends the result and exits. If the script and the timer thread race, only the first result is sent.
     pub fn finish(&self, ending: Ending) -> ! {
         let mut transcript = self.transcript();
         let sent = send(&FromHelper::Done(ending, std::mem::take(&mut transcript)));
         std::process::exit(sent.is_err().into())
     }
 
-    /// A thread keeps the time. An error raised in Lua could be caught by `pcall`, and would never
-    /// reach a script that is inside `string.find`.
+    /// Enforces the timeout from a thread. An error raised in Lua could be caught by `pcall`, and would not
+    /// interrupt a script that is inside `string.find`.
     pub fn finish_after(self: Arc<Self>, timeout: Span) -> io::Result<()> {
         let keep_time = move || {
             std::thread::sleep(timeout.0);

@@ -1,4 +1,4 @@
-//! Reading the script, as people save it.
+//! Reads the policy script, and handles its encoding and shebang line.
 
 use anyhow::Context;
 
@@ -11,9 +11,9 @@ pub fn read(script: &Script) -> anyhow::Result<Vec<u8>> {
     if let Some(admin) = script.admin {
         ensure_was_trusted(&script.path, &file.context("it is not a file")?, admin)?;
     }
-    // To Lua a script is bytes, so one in Latin-1 or GBK needs no decoding, and any line ending will do.
+    // Lua treats a script as bytes, so Latin-1 or GBK needs no decoding, and any line ending works.
     let mut text = document::transcode(&bytes)?;
-    // As Lua does for files. A comment keeps the lines' numbers.
+    // Skip a shebang line, as Lua does for files. Commenting it out keeps the line numbers.
     if text.starts_with(b"#") {
         text.splice(..0, *b"--");
     }

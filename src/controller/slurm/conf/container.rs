@@ -1,4 +1,4 @@
-//! The private directories that `JobContainerType` or `NamespaceType` asks for.
+//! Reads the settings for per-job private directories, which `JobContainerType` or `NamespaceType` enables.
 
 use std::path::{Path, PathBuf};
 
@@ -19,14 +19,14 @@ const SCRIPTS: [&str; 3] = ["InitScript", "CloneNSScript", "CloneNSEpilog"];
 pub struct Container {
     pub base_path: PathBuf,
     pub makes_base_path: bool,
-    /// Those on disk. `/dev/shm` is always the job's own.
+    /// The private directories that are on disk. `/dev/shm` is omitted, since it is always private.
     pub directories: Vec<PathBuf>,
     pub isolates_pids: bool,
-    /// The settings that are not obeyed, by their names.
+    /// The names of the unsupported settings.
     pub unsupported: Vec<String>,
 }
 
-/// What either file says of a node, or of all nodes.
+/// Options from `job_container.conf` or `namespace.yaml`, for one node or for all.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 struct Options {
@@ -77,7 +77,7 @@ impl Options {
 }
 
 impl Container {
-    /// `None` if this node has none. `conf` is the path of `slurm.conf`.
+    /// `None` if this node uses no job container. `conf` is the path of `slurm.conf`.
     pub fn read(
         conf: &Path,
         settings: &Line,
@@ -112,7 +112,7 @@ impl Container {
         }
         let flags = options.clone_ns_flags.unwrap_or_default();
         let has_flag = |name: &str| flags.iter().any(|flag| flag.eq_ignore_ascii_case(name));
-        // Mounts that the host makes always reach a job, and timeouts go with their scripts.
+        // These keys can be ignored: host mounts always propagate to a job, and timeouts matter only with scripts.
         let is_moot =
             |key: &str| key.ends_with("_wait") || ["shared", "disable_bpf_token"].contains(&key);
         let others = options.others.into_iter().map(|(key, _)| key).filter(|key| !is_moot(key));
@@ -135,7 +135,7 @@ impl Container {
         })
     }
 
-    /// A site's own `isolation.scratch = false` stands.
+    /// Adds these settings to `isolation`. An explicit `isolation.scratch = false` takes precedence.
     pub fn apply_to(&self, isolation: &mut config::Isolation) {
         isolation.pids |= self.isolates_pids;
         if isolation.has_scratch() && !self.directories.is_empty() {

@@ -1,9 +1,9 @@
-//! What `cgroup.conf` says of memory.
+//! Reads the memory settings of `cgroup.conf`.
 
 use super::syntax::Line;
 use crate::job::Bytes;
 
-/// From an allocation's memory to its limits.
+/// Converts an allocation's memory to its RAM and swap limits.
 #[derive(Debug, PartialEq)]
 pub struct MemoryRules {
     ram_percent: f64,
@@ -20,7 +20,7 @@ impl MemoryRules {
         })
     }
 
-    /// `None` is no limit.
+    /// `None` means no limit.
     pub fn ram(&self, mib: u64) -> Option<Bytes> {
         (mib > 0).then(|| percent_of(mib, self.ram_percent).max(self.least))
     }

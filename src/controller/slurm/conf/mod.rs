@@ -1,4 +1,4 @@
-//! The site's own `slurm.conf`, `gres.conf` and `cgroup.conf`.
+//! Reads the site's `slurm.conf`, `gres.conf` and `cgroup.conf`.
 
 mod container;
 mod memory;
@@ -31,14 +31,14 @@ use nodes::Nodes;
 use syntax::{Document, Line};
 
 const DEFAULT_FILE: &str = "/etc/slurm/slurm.conf";
-/// slurmd has no limit, and a site's Prolog may stage data for hours.
+/// Long, since slurmd has no limit by default, and a site's Prolog may stage data for hours.
 const DEFAULT_HOOK_TIMEOUT: Span = Span::seconds(24 * 3600);
 
 pub struct Site {
     pub path: PathBuf,
     pub cluster: String,
     pub name: String,
-    /// The primary first.
+    /// The slurmctld addresses, the primary first.
     pub controllers: Vec<Endpoint>,
     pub nodes: BTreeMap<String, Endpoint>,
     pub listen: Endpoint,
@@ -53,17 +53,17 @@ pub struct Site {
     pub memory: Bytes,
     pub disk_mib: u32,
     pub real_disk_mib: u32,
-    /// Whether the node registers as it is configured, whatever it has.
+    /// Whether the node registers its configured resources instead of its real hardware (`config_overrides`).
     pub overrides_hardware: bool,
-    /// Whether GPUs that `gres.conf` does not list count too.
+    /// Whether `AutoDetect` is on, so that GPUs that `gres.conf` does not list are offered too.
     pub detects_gpus: bool,
-    /// Whether the controller gives each job an IMEX channel.
+    /// Whether slurmctld gives each job an IMEX channel.
     pub assigns_imex_channels: bool,
     pub counted: Vec<Resource>,
     pub placed: Vec<Resource>,
     pub memory_rules: MemoryRules,
     pub plugstack: PathBuf,
-    /// Without those of `plugstack.conf`, which may change between two reconfigurations.
+    /// Unsupported settings, except those of `plugstack.conf`, which may change without a reconfiguration.
     pub gaps: Vec<Gap>,
     settings: Line,
     signals_children: bool,
@@ -73,7 +73,7 @@ pub struct Site {
 }
 
 impl Site {
-    /// Blocks on the files and on the name service.
+    /// May block on file reads and NSS lookups.
     pub fn load(config: &Config) -> anyhow::Result<Self> {
         let named =
             config.slurm.conf.clone().or_else(|| std::env::var_os("SLURM_CONF").map(PathBuf::from));
@@ -168,14 +168,14 @@ impl Site {
         }
     }
 
-    /// The node's configuration, with what Slurm's adds. Slurm's hooks run before our own.
+    /// Returns `config` with Slurm's settings added. Slurm's hooks run before jobfence's own.
     pub fn apply_to(&self, config: &Config) -> Config {
         let unless_set = (!config.sets_hook_timeout()).then_some(DEFAULT_HOOK_TIMEOUT);
         let (mut config, directory) =
             (config.clone(), self.path.parent().unwrap_or(Path::new("/")));
         let hooks = &mut config.hooks;
         if hooks.health_check.is_empty() {
-            // Slurm has its own timetable for this program, and ignores its status.
+            // slurmctld schedules HealthCheckProgram itself, and Slurm ignores its exit status.
             (hooks.health_check_on_request, hooks.health_check_drains) = (true, false);
         }
         let checks_health =
@@ -210,7 +210,7 @@ impl Site {
     }
 }
 
-/// 0 for a directory that is missing.
+/// The size of the directory's file system, or 0 if the directory is missing.
 fn size_in_mib(directory: &str) -> u32 {
     let size = nix::sys::statvfs::statvfs(directory)
         .map_or(0, |disk| disk.blocks() * disk.fragment_size());

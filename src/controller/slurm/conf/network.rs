@@ -1,4 +1,4 @@
-//! What `slurm.conf` says of reaching slurmctld, and of being reached.
+//! Reads the network settings of `slurm.conf`: slurmctld's addresses, the listen address and `AuthInfo`.
 
 use anyhow::{Context, ensure};
 

@@ -1,4 +1,4 @@
-//! The `NodeName` lines: where each node listens, and what this one is said to have.
+//! Reads the `NodeName` lines: each node's address, and this node's configured hardware.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -24,7 +24,7 @@ impl fmt::Display for Endpoint {
 pub struct Shape {
     pub cpus: u16,
     pub boards: u16,
-    /// On all boards together.
+    /// The total over all boards.
     pub sockets: u16,
     pub cores_per_socket: u16,
     pub threads_per_core: u16,
@@ -54,12 +54,12 @@ impl Shape {
 pub struct Nodes {
     pub endpoints: BTreeMap<String, Endpoint>,
     pub own_name: String,
-    /// With the defaults that precede it.
+    /// This node's line, merged with the `NodeName=DEFAULT` lines before it.
     pub own: Line,
 }
 
 impl Nodes {
-    /// Without a name, this node is the one with the host's name.
+    /// If `name` is `None`, this node is found by its host name.
     pub fn read(
         lines: &[Line],
         default_port: u16,

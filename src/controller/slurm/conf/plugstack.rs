@@ -1,4 +1,4 @@
-//! The SPANK plugins that `plugstack.conf` lists. None of them is loaded.
+//! Lists the SPANK plugins in `plugstack.conf` as unsupported settings. No plugin is loaded.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use crate::controller::{Gap, Severity};
 
 const MAX_INCLUDE_DEPTH: u32 = 16;
 
-/// One for each plugin. A file that cannot be read may list a required one, and so counts as that.
+/// Returns an entry for each plugin. An unreadable file counts as a required plugin, since it may list one.
 pub fn plugin_gaps(plugstack: &Path) -> Vec<Gap> {
     read(plugstack, MAX_INCLUDE_DEPTH).unwrap_or_else(|error| {
         vec![Gap {

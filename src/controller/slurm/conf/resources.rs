@@ -1,4 +1,4 @@
-//! Generic resources as `slurm.conf` counts them, and as `gres.conf` places them.
+//! Reads generic resources (GRES): their counts from `slurm.conf`, and their devices from `gres.conf`.
 
 use anyhow::Context;
 
@@ -54,7 +54,7 @@ impl Resource {
                 .map(|text| amount(text).with_context(|| format!("Count={text} is not a number")));
             let mut files =
                 hostlist::expand(line.get("File").or(line.get("Files")).unwrap_or_default())?;
-            // They are one device, which the first names.
+            // `MultipleFiles` describes a single device, which its first file identifies.
             files.extend(
                 hostlist::expand(line.get("MultipleFiles").unwrap_or_default())?
                     .into_iter()

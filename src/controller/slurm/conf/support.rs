@@ -1,4 +1,4 @@
-//! The settings that slurmd would obey and we do not. Those that only slurmctld reads are not our concern.
+//! Finds settings that slurmd supports and jobfence does not. Settings that only slurmctld reads are ignored.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use super::Resource;
 use super::syntax::{Line, logical_lines};
 use crate::controller::{Gap, Severity};
 
-/// A key, the values that need no word, and what follows from any other.
+/// A key, its supported values, and the consequence of any other value.
 type Rule = (&'static str, &'static [&'static str], &'static str);
 
 const OFF: &[&str] = &["no", "0", "none", "false"];
@@ -19,7 +19,7 @@ const FATAL: [Rule; 5] = [
     ("SlurmdUser", &["root", "0"], "the daemon must be root"),
 ];
 
-/// Jobs would fail, give wrong results, or escape a check of the site's.
+/// With these settings ignored, jobs would fail, give wrong results, or bypass one of the site's checks.
 const DRAINING: [Rule; 4] = [
     ("MpiDefault", OFF, "there is neither PMI2 nor PMIx, so every srun would fail"),
     (
@@ -35,7 +35,7 @@ const SLURM_CONF: &[Rule] = &[
     ("SelectType", &["cons_tres"], "only select/cons_tres has been tested"),
     (
         "PrologFlags",
-        // `draining` judges the last two.
+        // `Serial` and `RunInJob` are checked in `draining`.
         &["Alloc", "Contain", "NoHold", "DeferBatch", "ForceRequeueOnFail", "Serial", "RunInJob"],
         "jobs that ask for it are refused",
     ),
@@ -99,7 +99,7 @@ const GRES_CONF: [Rule; 3] = [
 
 fn breaches(line: &Line, rules: &[Rule], severity: Severity) -> Vec<Gap> {
     let breach = |(key, allowed, consequence): &Rule| {
-        // A plugin may be written with its kind or without.
+        // A plugin's name may have a type prefix: `auth/munge` or `munge`.
         let is_allowed = |word: &&str| {
             allowed.iter().any(|known| {
                 [word, word.rsplit('/').next().unwrap_or(word)]
@@ -166,14 +166,14 @@ fn draining(settings: &Line, node: &Line) -> Vec<Gap> {
     gaps
 }
 
-/// Without this file, glibc uses no such module.
+/// Whether `nsswitch.conf` lists the `slurm` module. If the file is missing, glibc does not use that module.
 fn uses_nss_slurm() -> bool {
     let bytes = std::fs::read("/etc/nsswitch.conf").unwrap_or_default();
     let lines = logical_lines(&String::from_utf8_lossy(&bytes));
     lines.iter().any(|(_, line)| line.split([':', ' ', '\t']).any(|word| word == "slurm"))
 }
 
-/// Under `ConstrainDevices`, being able to open a device is how a job knows that it is its own.
+/// Reports a non-GPU GRES device. Under `ConstrainDevices`, a job assumes that any device it can open is its own.
 fn unfenced_device(resource: &Resource, cgroup: &Line) -> Option<Gap> {
     let is_fenced = ["gpu", "mps", "shard"].contains(&&*resource.name);
     (!is_fenced && !resource.files.is_empty()).then(|| Gap {
@@ -227,7 +227,7 @@ mod tests {
     use super::*;
     use crate::controller::slurm::conf::tests::site;
 
-    /// Of a site with these lines in `slurm.conf`, `cgroup.conf` and `gres.conf`.
+    /// The settings that drain a node with these lines in `slurm.conf`, `cgroup.conf` and `gres.conf`.
     fn drains_for([main, cgroup, gres]: [&str; 3]) -> String {
         let main = format!("SlurmctldHost=a\n{main}\nNodeName=n1");
         let files = [("slurm.conf", &*main), ("cgroup.conf", cgroup), ("gres.conf", gres)];

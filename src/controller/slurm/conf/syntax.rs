@@ -1,4 +1,4 @@
-//! The syntax that Slurm's files share: `Key=value` pairs in any letter case, comments, continued lines and includes.
+//! Parses Slurm's configuration syntax: case-insensitive `Key=value` pairs, comments, continued lines and includes.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -12,7 +12,7 @@ const DEEPEST_INCLUDE: u32 = 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct Line {
-    /// Its file and number, for messages.
+    /// The file name and line number, for messages.
     pub place: String,
     pub pairs: Vec<(String, String)>,
 }
@@ -25,7 +25,7 @@ impl Line {
             .map(|(_, value)| &**value)
     }
 
-    /// The last value, unless that is empty.
+    /// The key's last value, or `None` if that is empty.
     pub fn get(&self, key: &str) -> Option<&str> {
         self.all(key).last().filter(|value| !value.is_empty())
     }
@@ -80,7 +80,7 @@ impl Document {
         if path.try_exists().unwrap_or(true) { Self::read(path) } else { Ok(Self::default()) }
     }
 
-    /// They say what root runs, so only root and Slurm's own user may be able to change them.
+    /// The files name programs that root runs, so only root and SlurmUser may be able to change them.
     pub fn ensure_trusted(&self, slurm_user: Uid) -> anyhow::Result<()> {
         self.sources.iter().try_for_each(|(path, source)| {
             config::ensure_was_trusted(path, source, slurm_user)
@@ -88,7 +88,7 @@ impl Document {
         })
     }
 
-    /// As one line: all pairs but those that describe a node, a partition or the like.
+    /// Merges the global settings into one line, omitting lines that describe a node, a partition or the like.
     pub fn settings(&self, path: &Path) -> Line {
         const RECORDS: [&str; 5] =
             ["NodeName", "PartitionName", "DownNodes", "NodeSet", "FrontendName"];
@@ -134,12 +134,12 @@ pub enum Statement {
     Pairs(Line),
 }
 
-/// Slurm reads bytes, so an accent in a comment may be in any encoding.
+/// Decodes lossily: Slurm reads bytes, so a comment may be in any encoding.
 pub fn text_of(bytes: &[u8]) -> std::io::Result<String> {
     Ok(document::with_lf(&String::from_utf8_lossy(&document::transcode(bytes)?)))
 }
 
-/// Of one file. Its path serves only to name places.
+/// Parses one file. `path` is used only in messages.
 pub fn statements(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<Statement>> {
     let text = text_of(bytes)?;
     let read = |(number, line): (usize, String)| {
@@ -154,7 +154,7 @@ pub fn statements(path: &Path, bytes: &[u8]) -> anyhow::Result<Vec<Statement>> {
     logical_lines(&text).into_iter().map(read).collect()
 }
 
-/// Without comments and blanks, each with the number of its first line.
+/// Joins continued lines, and drops comments and blank lines. Each result has the number of its first line.
 pub fn logical_lines(text: &str) -> Vec<(usize, String)> {
     let (mut lines, mut unfinished) = (Vec::new(), None::<(usize, String)>);
     for (number, physical) in (1..).zip(text.lines()) {

@@ -18,7 +18,7 @@ use crate::sys;
 
 pub type Outbox = mpsc::Sender<Vec<u8>>;
 
-/// A task's stdin, until srun or the task closes it.
+/// The queue to a task's stdin. It exists until srun or the task closes that stream.
 pub struct Inbox {
     pub rank: u32,
     pub sender: mpsc::Sender<Arc<[u8]>>,
@@ -39,19 +39,19 @@ pub async fn open(address: SocketAddr, greeting: &Greeting) -> io::Result<TcpStr
     stream.write_all(&encode(&Blob(encode(greeting)))).await.map(|()| stream)
 }
 
-/// Returns once every sender is gone, and srun has had all of it or has left.
+/// Exchanges packets with srun. Returns once all senders are dropped and all output is sent, or srun has gone.
 pub async fn carry(
     stream: TcpStream,
     outbox: Outbox,
     packets: mpsc::Receiver<Vec<u8>>,
     inboxes: Vec<Inbox>,
 ) {
-    /// To close with input unread would reset the connection, and lose the last output.
+    /// How long to wait for srun's EOF. Closing with unread input would reset the connection and lose output.
     const LINGER: Duration = Duration::from_secs(60);
     let (incoming, outgoing) = stream.into_split();
     let receiving = tokio::spawn(receive(incoming, outbox.downgrade(), inboxes));
     drop(outbox);
-    // Once srun is gone, output goes nowhere, and the tasks run on until their step is ended.
+    // If srun has gone, output is discarded, and the tasks keep running until their step is ended.
     if send(outgoing, packets).await.is_ok() {
         drop(tokio::time::timeout(LINGER, receiving).await);
     }

@@ -1,4 +1,4 @@
-//! What a step's relay is told. It may run in a supervisor of an earlier release, and the journal keeps it.
+//! A relay's I/O configuration. It is journalled, and may be read by a supervisor from an earlier release.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -19,19 +19,19 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 pub struct IoConfig {
     pub version: u32,
     pub node: String,
-    /// As in `12.batch`.
+    /// The step's name, such as `12.batch`.
     pub step: String,
     pub uid: Uid,
     #[serde(rename = "seal")]
     pub munge: MungeConfig,
-    /// With the key that opens its I/O connection. A batch script has none.
+    /// srun's addresses, and the key that authenticates the I/O connection. `None` for a batch script.
     pub srun: Option<(Srun, OsText)>,
-    /// For the node that has the terminal.
+    /// Set only on the node that has the step's terminal.
     pub window: Option<Window>,
     pub appends: bool,
-    /// Whether srun gets whole lines. If not, stdout is a terminal, so that programs flush.
+    /// Whether output goes to srun in whole lines. If not, stdout is a pty, so that programs flush.
     pub is_buffered: bool,
-    /// Of the rank before each line of a file. srun labels what it gets by itself.
+    /// The width of the rank label on each line written to a file. srun labels the output that it receives itself.
     pub label_width: Option<usize>,
     /// Lines for the first task's stderr.
     pub remarks: Vec<String>,
@@ -43,7 +43,7 @@ pub struct Srun {
     pub job: u32,
     pub step: u32,
     pub component: u32,
-    /// The node's place among the step's.
+    /// This node's index among the step's nodes.
     pub node_index: u32,
     pub ranks: Vec<u32>,
     pub replies: SocketAddr,
@@ -97,7 +97,7 @@ impl IoConfig {
         }
     }
 
-    /// Those that it writes, and those that it reads.
+    /// The tasks' output files and input files.
     pub fn files(&self) -> (Vec<OsText>, Vec<OsText>) {
         let outputs =
             self.tasks.iter().flat_map(|task| [&task.output, &task.error]).filter_map(Place::path);
@@ -119,7 +119,7 @@ impl Srun {
         StepName { component: self.component, ..StepName::new(self.job, self.step) }
     }
 
-    /// The wait status as srun has asked to hear it.
+    /// The wait status to report: 0 for a signal other than an OOM kill, if srun asked for that.
     pub fn reported(&self, status: u32) -> u32 {
         if self.signals_are_success && status & 0x7f != 0 && status != code::OUT_OF_MEMORY {
             0
@@ -128,7 +128,7 @@ impl Srun {
         }
     }
 
-    /// Only the job's user can decode the token.
+    /// Sends srun a message, with a token that only the job's user can decode.
     pub async fn tell(
         &self,
         munge: &MungeConfig,

@@ -1,5 +1,5 @@
-//! A step's relay. It runs as the user and needs no daemon: it opens the tasks' files, carries their
-//! streams to and from srun, and tells srun of each exit.
+//! A step's I/O relay. It runs as the user and needs no daemon: it opens the tasks' files, copies their
+//! streams to and from srun, and reports each exit to srun.
 
 mod connection;
 mod io_config;
@@ -34,7 +34,7 @@ type Exit = (u32, u32);
 
 struct Shared {
     io_config: IoConfig,
-    /// So that many tasks with one fate say it once.
+    /// The failure reasons already printed, so that tasks that fail in the same way print only one message.
     reasons_given: Mutex<BTreeSet<String>>,
 }
 
@@ -56,7 +56,7 @@ pub fn relay(io_config: &serde_json::Value, tasks: Vec<UnixStream>) -> anyhow::R
 async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
     let io_config = &shared.io_config;
     let (outbox, packets) = mpsc::channel(64);
-    // All files first, since opening one empties it.
+    // Open all files before any task starts, since opening an output file truncates it.
     let opened = io_config
         .tasks
         .iter()
@@ -95,7 +95,7 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()
     running.join_all().await.into_iter().chain([reported]).collect()
 }
 
-/// `None` for a batch script.
+/// Opens the I/O connection to srun. `None` for a batch script.
 async fn connect(
     io_config: &IoConfig,
     stdout_streams: u32,
@@ -113,7 +113,7 @@ async fn connect(
     stream.map(Some).with_context(|| format!("cannot reach srun at {}", srun.streams))
 }
 
-/// For a step that cannot start: srun would otherwise print only a code's meaning.
+/// Sends srun the reason why a step cannot start. srun would otherwise print only an error code's generic text.
 async fn complain(io_config: &IoConfig, text: &str) -> anyhow::Result<()> {
     let Some((stream, first)) = connect(io_config, 0, 1).await?.zip(io_config.tasks.first()) else {
         return Ok(());
@@ -128,7 +128,7 @@ async fn complain(io_config: &IoConfig, text: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Serves one task, from its descriptors to the end of its output.
+/// Serves one task: sends it its descriptors, waits for its exit, and drains its output.
 async fn wait_for_helper(
     shared: Arc<Shared>,
     rank: u32,
@@ -137,7 +137,7 @@ async fn wait_for_helper(
     exits: mpsc::UnboundedSender<Exit>,
 ) -> anyhow::Result<()> {
     let descriptors = std::mem::take(&mut stdio.descriptors);
-    // A task that has failed already cannot take them, and its verdict says why.
+    // Sending fails if the task has already failed, and then its verdict says why.
     drop(sys::send_with_descriptors(
         task.as_fd(),
         &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
@@ -151,7 +151,7 @@ async fn wait_for_helper(
         match line.map(|line| serde_json::from_str(&line)).transpose()? {
             Some(ToClient::TaskEnded { verdict }) => break verdict,
             Some(ToClient::Stderr { text }) => stdio.say(&text).await,
-            // No shell is there to continue a task after Ctrl-Z.
+            // Continue the task, since there is no shell to do so after Ctrl-Z.
             Some(ToClient::Stopped) => {
                 orders
                     .write_all(&Channel::encode(&FromClient::Signal { signal: Signal::CONT })?)
@@ -174,10 +174,10 @@ async fn wait_for_helper(
 }
 
 impl Shared {
-    /// `None` for an ending that speaks for itself, or of which Slurm has told.
+    /// The error line for a task's end. `None` if it needs no explanation, or Slurm has already reported it.
     fn explain(&self, verdict: &Verdict) -> Option<String> {
         let IoConfig { step, node, .. } = &self.io_config;
-        // Tools search for Slurm's words.
+        // Use Slurm's wording, since tools search for it.
         let start = match verdict.cause? {
             Cause::Exit
             | Cause::Signal
@@ -195,7 +195,7 @@ impl Shared {
     }
 }
 
-/// Tells srun of the launch and of each exit. If it cannot, the daemon tries once the step has ended.
+/// Reports the launch and each exit to srun. If that fails, the daemon tries again when the step has ended.
 async fn report(
     io_config: &IoConfig,
     mut exited: mpsc::UnboundedReceiver<Exit>,

@@ -1,4 +1,4 @@
-//! One task's three descriptors, and what is at their other ends.
+//! Opens one task's stdin, stdout and stderr, and connects them to srun, files or a terminal.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -26,18 +26,18 @@ use crate::sys;
 #[derive(Clone)]
 pub enum Sink {
     Srun(PacketHead, Outbox),
-    /// With what goes before each line.
+    /// A file, and the label that precedes each line.
     File(Arc<File>, String),
 }
 
 impl Sink {
     pub fn to_srun(kind: u16, rank: u32, local: u16, outbox: &Outbox) -> Self {
-        // srun numbers streams in 16 bits.
+        // The I/O protocol has only 16 bits for the rank.
         let rank = u16::try_from(rank % (1 << 16)).unwrap_or_default();
         Self::Srun(PacketHead { kind, rank, local, length: 0 }, outbox.clone())
     }
 
-    /// A reader that has left, or a full disk, loses output and stops nothing. No data ends the stream.
+    /// Errors (srun gone, disk full) lose the output but stop nothing. Empty `data` sends srun EOF.
     pub async fn write(&self, data: &[u8]) {
         match self {
             Self::Srun(head, outbox) => {
@@ -59,12 +59,12 @@ pub struct Stdio {
     /// For the task: stdin, stdout, stderr and, if it has one, its terminal.
     pub descriptors: Vec<OwnedFd>,
     pub inbox: Option<Inbox>,
-    /// Stdout's and stderr's. What we have to say goes to the last.
+    /// The sinks of stdout and stderr. The relay's own messages go to the last.
     pub sinks: Vec<Sink>,
-    /// They end when the task and all that it started have closed their output.
+    /// The output copiers. They end when the task and all its descendants have closed their output.
     pub pumps: JoinSet<()>,
     pub has_terminal: bool,
-    /// In packets. A task that leaves more than this unread holds up the others' stdin.
+    /// The stdin queue's capacity in packets. A task that leaves more unread blocks the other tasks' stdin.
     input_room: usize,
 }
 
@@ -82,7 +82,7 @@ impl Stdio {
             sinks: Vec::new(),
             pumps: JoinSet::new(),
             has_terminal: window.is_some(),
-            // The bytes are shared, but the places are not.
+            // Tasks share the packet data, but each has its own queue slots, so limit the total of slots.
             input_room: ((1 << 20) / io_config.tasks.len().max(1)).clamp(1, 4096),
         };
         let to_srun = |kind| Sink::to_srun(kind, streams.rank, local, outbox);
@@ -155,7 +155,7 @@ impl Stdio {
         let OpenptyResult { master, slave } = openpty(None, None)?;
         sys::set_window_size(master.as_fd(), window.columns, window.rows)?;
         if let Some(address) = window.resizes {
-            // Without it the terminal keeps its first size.
+            // If this connection fails, the terminal keeps its initial size.
             tokio::spawn(connection::follow_resizes(address, master.try_clone()?));
         }
         self.descriptors = vec![slave.try_clone()?, slave.try_clone()?, slave.try_clone()?, slave];
@@ -181,7 +181,7 @@ impl Stdio {
         self.sinks.push(sink.clone());
         self.pumps.spawn(async move {
             let (mut buffer, mut filled) = ([0; packet::MAX_LENGTH], 0);
-            // A terminal gives an error where a pipe gives its end.
+            // An error counts as EOF: a pty master returns an error where a pipe returns EOF.
             while let Ok(length @ 1..) = output.read(&mut buffer[filled..]).await {
                 filled += length;
                 let ready = match buffer[..filled].iter().rposition(|byte| *byte == b'\n') {

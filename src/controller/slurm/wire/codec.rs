@@ -1,10 +1,10 @@
-//! The primitives. Nothing is allocated on a count's word: each item must first be there.
+//! Encodes and decodes the protocol's primitive types. Memory is allocated for items received, never for a count.
 
 use std::fmt;
 
 #[derive(Debug, PartialEq)]
 pub struct Malformed {
-    /// The innermost field, if there is one.
+    /// The innermost field that failed to decode, or empty.
     pub field: &'static str,
     pub problem: &'static str,
 }
@@ -30,7 +30,7 @@ impl std::error::Error for Malformed {}
 
 pub(super) type Result<T> = std::result::Result<T, Malformed>;
 
-/// More than any cluster has nodes, or any command arguments.
+/// More than the number of nodes in any cluster, or of arguments in any command.
 const MAX_ITEMS: usize = 1 << 18;
 
 pub trait Wire: Sized {
@@ -49,7 +49,7 @@ pub fn decode<T: Wire>(mut input: &[u8]) -> Result<T> {
     if input.is_empty() { Ok(value) } else { Err(Malformed::new("has bytes left over")) }
 }
 
-/// A struct whose fields follow each other. `[count]` marks one whose length an earlier field gives.
+/// Declares structs whose fields are encoded in order. `[count]` marks a field whose length an earlier field gives.
 macro_rules! record {
     ($($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty $([$count:expr])?),* $(,)? })*) => {$(
         $(#[$doc])*
@@ -111,12 +111,12 @@ impl Wire for Blob {
     }
 }
 
-/// A C string with its NUL, or nothing. It need not be UTF-8.
+/// A NUL-terminated C string, or a null string. It need not be UTF-8.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Text(Blob);
 
 impl Text {
-    /// Empty if it is absent.
+    /// The bytes before the NUL. Empty for a null string.
     pub fn bytes(&self) -> &[u8] {
         self.0.0.split(|byte| *byte == 0).next().unwrap_or_default()
     }
@@ -150,7 +150,7 @@ impl Wire for Text {
     }
 }
 
-/// Whatever is left.
+/// The remaining bytes of a message, unparsed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rest(pub Vec<u8>);
 
@@ -164,7 +164,7 @@ impl Wire for Rest {
     }
 }
 
-/// Items whose count is elsewhere. A count of NONE is none.
+/// A list whose count is encoded elsewhere. A count of `NONE` means an empty list.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bare<T>(pub Vec<T>);
 
@@ -202,7 +202,7 @@ impl<T: Wire> Wire for Vec<T> {
     }
 }
 
-/// With a 16-bit count.
+/// A list with a 16-bit count.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Short<T>(pub Vec<T>);
 
@@ -233,7 +233,7 @@ impl<T: Wire> Wire for Option<T> {
     }
 }
 
-/// It stays in its hexadecimal form, so that its size costs nothing.
+/// A bitmap, kept in its hexadecimal wire form, so that a large declared size allocates nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Bitmap(Option<(u32, Text)>);
 
@@ -266,7 +266,7 @@ impl Wire for Bitmap {
     }
 }
 
-/// A value for each node, with equal neighbours folded.
+/// A value for each node, run-length encoded.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Runs<T> {
     count: u32,

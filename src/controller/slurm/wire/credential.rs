@@ -1,4 +1,4 @@
-//! The controller's word on whose job it is, and what it holds on each node.
+//! The job credential, in which slurmctld states the job's user and its resources on each node.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ record! {
 
     Credential { job_credential: JobCredential, signature: Text }
 
-    /// What a signature covers.
+    /// The part of the credential that the signature covers.
     JobCredential {
         step: StepName, uid: u32, gid: u32,
         user: Text, full_name: Text, home: Text, shell: Text,
@@ -25,9 +25,9 @@ record! {
         core_total: u32, job_cores: Bitmap, step_cores: Bitmap,
         shape_count: u16, shapes: Bare<Shapes> [u32::from(shape_count > 0)],
         cpus: Runs<u16>, node_count: u32, task_count: u32, job_nodes: Text, licences: Text,
-        /// In MiB. A batch launch has the batch host's alone.
+        /// In MiB. In a batch launch it holds only the batch host's value.
         job_memory: Runs<u64>,
-        /// By place among the step's nodes.
+        /// Indexed by position among the step's nodes.
         step_memory: Runs<u64>,
         selinux: Text, switch: Blob,
     }
@@ -47,21 +47,21 @@ record! {
         node_count: u32, nodes_used: Bitmap, grant: Grant [node_count],
     }
 
-    /// The short form, for hooks. The credential says more.
+    /// A short form of a job's GRES, meant for hooks. The credential has the full form.
     GresSummary {
         marker: u32, id: u32, node_count: u32, amounts: Option<Vec<u64>>,
         has_devices: u8, devices: Bare<Bitmap> [if has_devices == 0 { 0 } else { node_count }],
     }
 }
 
-/// Each field is by the node's position in the job.
+/// One GRES's allocation. Each field is indexed by the node's position in the job.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Grant {
     amounts: Option<Vec<u64>>,
     has_devices: u8,
     devices: Bare<Bitmap>,
     nodes: u32,
-    /// Sparse, since an absent one takes a single byte to send.
+    /// Sparse, since an absent entry takes only one byte on the wire.
     device_amounts: BTreeMap<u32, Vec<u64>>,
 }
 
@@ -82,7 +82,7 @@ impl Grant {
         Ok(Self { amounts, has_devices, devices, nodes, device_amounts })
     }
 
-    /// Each device's index, and for a shared one the units on it.
+    /// The index of each device on the node at `position`, with the number of units if the device is shared.
     pub fn on(&self, position: usize) -> impl Iterator<Item = (usize, u64)> {
         let of_device =
             move |index: usize| self.device_amounts.get(&position.try_into().ok()?)?.get(index);
@@ -114,7 +114,7 @@ impl JobCredential {
         Some((width, own.collect()))
     }
 
-    /// What `switch/nvidia_imex` adds after its plugin's id. A batch script's credential has none.
+    /// The channel that `switch/nvidia_imex` encodes after its plugin id. A batch script's credential has none.
     pub fn imex_channel(&self) -> Option<u32> {
         let input = &mut &self.switch.0[..];
         let (_plugin, channel) = (u32::pull(input).ok()?, u32::pull(input).ok()?);

@@ -1,4 +1,4 @@
-//! What precedes each body.
+//! Encodes and decodes the header that precedes each message body.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -42,11 +42,11 @@ impl Wire for Address {
 }
 
 record! {
-    /// The further nodes that are to get a request.
+    /// The other nodes to which a request must be forwarded.
     Forwarding { nodes: Text, timeout_ms: u32, tree_width: u16 }
 }
 
-/// Another node's reply.
+/// Another node's reply to a forwarded request.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Relayed {
     pub error: u32,
@@ -60,9 +60,9 @@ pub struct Header {
     pub version: u16,
     pub kind: u16,
     pub body_length: u32,
-    /// Only ever read: we reach each node directly, and so ask none to forward.
+    /// Decoded but never encoded: jobfence contacts each node directly, and asks no node to forward.
     pub forwarding: Option<Forwarding>,
-    /// Only ever written, for the same reason.
+    /// Encoded but never decoded, since no node is asked to forward.
     pub relayed: Vec<Relayed>,
     pub origin: Address,
     pub token: Option<Text>,
@@ -73,12 +73,12 @@ impl Header {
         Self { version: VERSION, kind, token, ..Self::default() }
     }
 
-    /// The version of a frame that is not one of ours.
+    /// The frame's protocol version, if that version is unsupported.
     pub fn foreign_version(start: &[u8]) -> Option<u16> {
         u16::pull(&mut &*start).ok().filter(|version| !(OLDEST_VERSION..=VERSION).contains(version))
     }
 
-    /// The whole frame, with its length.
+    /// Encodes the whole frame: length prefix, header and body.
     pub fn frame(&self, body: &[u8]) -> Vec<u8> {
         let mut out = Vec::new();
         self.version.put(&mut out);
@@ -102,7 +102,7 @@ impl Header {
         super::encode(&Blob(out))
     }
 
-    /// Reads from just after the frame's length, and leaves the body.
+    /// Decodes a header. `input` starts just after the length prefix, and is left at the body.
     pub fn pull(input: &mut &[u8]) -> Result<Self, Malformed> {
         let (version, flags, kind) = (u16::pull(input)?, u16::pull(input)?, u16::pull(input)?);
         let body_length = u32::pull(input)?;
@@ -113,7 +113,7 @@ impl Header {
                 Text::pull(input)?;
             }
             if version >= 42 << 8 {
-                // The tree's depth.
+                // Skip the forwarding tree's depth.
                 u16::pull(input)?;
             }
         }

@@ -1,4 +1,4 @@
-//! Messages between the controller and the node about a job.
+//! Messages between slurmctld and the node about a job.
 
 use super::codec::{Bare, Malformed, Rest, Runs, Short, Text, Wire, record};
 use super::credential::{Credential, GresSummary, StepName};
@@ -18,7 +18,7 @@ record! {
 
     BatchLaunch {
         job: u32, leader: u32, groups: Vec<u32>, partition: Text, task_count: u32,
-        /// In MiB for each node, or with the top bit for each CPU. It is not the limit.
+        /// MiB per node, or per CPU if the top bit is set. This is the request, not the enforced limit.
         requested_memory: u64,
         open_mode: u8, overcommit: u8, array_job: u32, array_task: u32, sampling: Text, container: Text,
         cpu_bind_flags: u16, cpus_per_task: u16, restarts: u16, reserved_cores: u16,
@@ -39,13 +39,13 @@ record! {
         inward: Figures, outward: Figures,
     }
 
-    /// An item for each resource id. All ones is "not measured".
+    /// Each list has an item for each TRES id. `u64::MAX` means "not measured".
     Figures {
         most: Vec<u64>, most_node: Vec<u64>, most_task: Vec<u64>,
         least: Vec<u64>, least_node: Vec<u64>, least_task: Vec<u64>, total: Vec<u64>,
     }
 
-    /// Terminate, time limit, preempt and abort.
+    /// The body of the terminate, time limit, preempt and abort requests.
     EndJob {
         credential: Option<Credential>, reason: Text, highest_status: u32, status: u32,
         gres: Short<GresSummary>, step: StepName, leader: u32, state: u32, uid: u32, gid: u32,
@@ -66,7 +66,7 @@ record! {
 }
 
 impl Accounting {
-    /// `sstat` has no other way to learn what the ids mean.
+    /// Includes the TRES list, since `sstat` has no other way to learn what the ids mean.
     pub fn for_resources(resources: Vec<Resource>) -> Self {
         let (ids, resource_count) = (
             resources.iter().map(|resource| resource.id).collect(),
@@ -77,14 +77,14 @@ impl Accounting {
 }
 
 impl Requeue {
-    /// Also holds it.
+    /// A request that requeues the job and also holds it.
     pub fn after_failed_launch(job: u32) -> Self {
         Self { job, name: Text::default(), flags: 0x100 }
     }
 }
 
 impl Cancel {
-    /// Of an array, only this job.
+    /// A request that cancels this job only, and not the rest of its array.
     pub fn of(job: u32) -> Self {
         Self {
             step: StepName::new(job, NONE),

@@ -1,4 +1,4 @@
-//! Slurm's messages, byte for byte. Everything that depends on the protocol's version is in this module.
+//! The wire format of Slurm's messages. Everything that depends on the protocol's version is in this module.
 //!
 //! It imports nothing from the crate, so that the fuzz targets can build it alone.
 
@@ -28,8 +28,8 @@ pub use step::{
     TasksExited,
 };
 
-/// Protocol 42, of Slurm 24.11: the one whose job messages are laid out here.
+/// Protocol 42, of Slurm 24.11. The job messages in this module have this version's layout.
 pub const VERSION: u16 = 42 << 8;
-/// A controller assumes this of a node that has never registered. Its housekeeping messages are the same.
+/// The version that slurmctld assumes for a node that never registered. Its housekeeping messages are the same.
 pub const OLDEST_VERSION: u16 = 39 << 8;
 pub const RELEASE: &str = "24.11";

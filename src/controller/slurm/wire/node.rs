@@ -45,7 +45,7 @@ record! {
 
     NodeQuery { node: Text, flags: u16 }
 
-    /// Only its start is laid out. The reason is one of the strings in the rest.
+    /// Only the first fields are decoded. The drain reason is one of the strings in `rest`.
     NodeState {
         count: u32, updated: i64, hidden: Bitmap,
         node: Text, host: Text, address: Text, broadcast_address: Text, port: u16,
@@ -54,7 +54,7 @@ record! {
 }
 
 impl Registration {
-    /// Asks for `Registered`, the only sign that the controller has accepted it.
+    /// Sets the flag that requests a `Registered` reply, the only sign that slurmctld accepted the registration.
     pub fn with_gres(gres: &GresList) -> Self {
         let blob = super::encode(gres);
         let gres_length = u32::try_from(blob.len()).unwrap_or(u32::MAX);
@@ -85,7 +85,7 @@ impl Resource {
     pub const MEMORY: u32 = 2;
     pub const DISK: u32 = 6;
 
-    /// Every cluster's list starts with these.
+    /// The TRES with which every cluster's list starts.
     pub fn standard() -> Vec<Self> {
         let kinds = ["cpu", "mem", "energy", "node", "billing", "fs", "vmem", "pages"];
         let name = |id| if id == Self::DISK { "disk".into() } else { Text::default() };
@@ -117,7 +117,7 @@ impl NodeUpdate {
 }
 
 impl NodeQuery {
-    /// Even if its partition is hidden.
+    /// A query that finds the node even if its partition is hidden.
     pub fn of(node: &str) -> Self {
         Self { node: node.into(), flags: 0x1 }
     }

@@ -1,4 +1,4 @@
-//! The protocol's named numbers.
+//! The protocol's constants: message types, return codes and flags.
 
 pub const NONE: u32 = 0xffff_fffe;
 pub const NONE_16: u16 = 0xfffe;
@@ -48,7 +48,7 @@ pub mod kind {
     pub const UNREACHABLE: u16 = 9001;
 }
 
-/// Results. The small ones are errno values.
+/// Return codes. The small ones are errno values.
 pub mod code {
     pub const OK: u32 = 0;
     pub const TRY_AGAIN: u32 = 11;
@@ -62,7 +62,7 @@ pub mod code {
     pub const STILL_STARTING: u32 = 2020;
     pub const ON_STANDBY: [u32; 2] = [2027, 2131];
     pub const NOT_SUPPORTED: u32 = 2036;
-    /// Requeueing is turned off; it is not a batch job.
+    /// Requeueing is disabled, or the job is not a batch job.
     pub const NOT_REQUEUED: [u32; 2] = [2037, 2039];
     pub const NOTHING_TO_END: u32 = 4002;
     pub const BAD_CREDENTIAL: u32 = 4004;
@@ -73,7 +73,7 @@ pub mod code {
     pub const CANNOT_EXECUTE: u32 = 4020;
     pub const NO_STDIO: u32 = 4021;
     pub const PROLOG_FAILED: u32 = 4022;
-    /// In place of a wait status.
+    /// Sent in place of a wait status after an OOM kill.
     pub const OUT_OF_MEMORY: u32 = 253;
 }
 
@@ -107,7 +107,7 @@ pub mod bind {
     pub const NUMA_MAP: u16 = 0x400;
     pub const NUMA_MASKS: u16 = 0x800;
     pub const ONE_THREAD_PER_CORE: u16 = 0x2000;
-    /// Of the memory flags, those that ask for a policy.
+    /// The `--mem-bind` flags that request a memory policy.
     pub const MEMORY_POLICY: u16 = !0x3;
 }
 
@@ -119,7 +119,7 @@ pub mod distribution {
     pub const FULLY_CYCLIC: u32 = 3;
 }
 
-/// Of `--profile`, the value for `none`. 0 is unset.
+/// The value of `--profile=none`. 0 means unset.
 pub const NO_PROFILE: u32 = 1;
 
 pub mod signal {
@@ -128,7 +128,7 @@ pub mod signal {
     pub const TO_SHELLS_GROUP: u16 = 0x8;
     pub const TERM_THEN_KILL: u16 = 991;
     pub const KILL_AFTER_FAILURE: u16 = 997;
-    /// The others of these are never delivered.
+    /// Pseudo-signals. Those in this range other than `KILL_AFTER_FAILURE` are ignored.
     pub const NOTICES: std::ops::RangeInclusive<u16> = 992..=999;
 }
 

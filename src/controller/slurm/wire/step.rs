@@ -6,10 +6,10 @@ use super::frame::Address;
 use super::job::{Accounting, X11};
 
 record! {
-    /// The user chooses all of it but the credential.
+    /// Untrusted: the user controls every field but the credential.
     StepLaunch {
         step: StepName, groups: Vec<u32>,
-        /// The "combined" fields are for a step of several components.
+        /// The `combined_` fields are for a heterogeneous step, which has several components.
         combined_node_offset: u32, combined_leader: u32,
         combined_node_count: u32, combined_ranks: Bare<Vec<u32>> [combined_node_count],
         combined_task_count: u32, combined_components: Bare<u32> [combined_task_count],
@@ -39,21 +39,21 @@ record! {
 
     TasksExited { status: u32, count: u32, ranks: Vec<u32>, step: StepName }
 
-    /// `first` and `last` are places among the step's nodes.
+    /// `first` and `last` are indices among the step's nodes.
     StepComplete { step: StepName, first: u32, last: u32, status: u32, accounting: Option<Accounting>, for_step_manager: u8 }
 
     Statistics { code: u32, task_count: u32, accounting: Option<Accounting>, pids: Pids }
 
     Pids { node: Text, pids: Vec<u32> }
 
-    /// Opens the I/O connection, after its length.
+    /// The first message on the I/O connection, after a length prefix.
     Greeting { version: u16, node_index: u32, stdout_streams: u32, stderr_streams: u32, key: Text }
 
     PacketHead { kind: u16, rank: u16, local: u16, length: u32 }
 }
 
 impl Launched {
-    /// The pids would serve only a debugger.
+    /// Sends 0 for each pid, since only a debugger would use them.
     pub fn new(step: StepName, code: u32, node: &str, ranks: Vec<u32>) -> Self {
         let count = u32::try_from(ranks.len()).unwrap_or(u32::MAX);
         Self { step, code, node: node.into(), count, pids: vec![0; ranks.len()], ranks }

@@ -1,4 +1,4 @@
-//! What must hold for any bytes at all. The property tests and the fuzz targets share it.
+//! Invariants that must hold for arbitrary input, shared by the property tests and the fuzz targets.
 
 use super::numbers::kind;
 use super::*;
@@ -21,7 +21,7 @@ fn read_shares(job_credential: &JobCredential) {
     }
 }
 
-/// Whether it is a message of that type. If so, it is written back to the same bytes.
+/// Whether `body` decodes as that message type. If so, asserts that it encodes back to the same bytes.
 pub fn body(kind: u16, body: &[u8]) -> bool {
     let with_credential = |credential: Credential| read_shares(&credential.job_credential);
     match kind {
@@ -54,7 +54,7 @@ pub fn body(kind: u16, body: &[u8]) -> bool {
     .is_some()
 }
 
-/// Whether it starts with a header. If so, the frame that we would pass on has the same one.
+/// Whether `bytes` starts with a header. If so, asserts that the forwarded frame has the same header.
 pub fn frame(mut bytes: &[u8]) -> bool {
     let Ok(header) = Header::pull(&mut bytes) else { return false };
     let passed_on = header.frame(bytes);
