@@ -1,4 +1,4 @@
-//! The users that a remote client acts for, as the name service knows them.
+//! Resolves the users that a TLS client may act for through the name service (NSS).
 
 use super::error::{ApiError, ErrorCode};
 use crate::config::TlsClient;
@@ -8,7 +8,7 @@ use crate::node::{self, Caller};
 
 const ROOT_GROUP: u32 = 0;
 
-/// Never holds root, or whoever else runs the daemon.
+/// The users that one TLS client may act for. Never includes root or the daemon's own user.
 pub struct AllowedUsers {
     pub client: String,
     users: Vec<User>,
@@ -21,7 +21,7 @@ struct User {
 }
 
 impl AllowedUsers {
-    /// All or nothing: with a user left out, the client would miss events and never know.
+    /// Fails if any user's lookup fails: with a user left out, the client would silently miss that user's events.
     pub async fn look_up(client: &TlsClient) -> Result<Self, ApiError> {
         let mut allowed_users = Self { client: client.name.clone(), users: Vec::new() };
         for user in &client.users {
@@ -54,7 +54,7 @@ impl AllowedUsers {
         self.users.iter().map(|user| user.caller).find(|caller| caller.uid == uid)
     }
 
-    /// Asks the name service nothing, so that a client cannot learn who else has an account.
+    /// Picks the named user without an NSS lookup, so that a client cannot probe for other accounts.
     pub fn caller_for(&self, named: Option<&str>) -> Result<Caller, ApiError> {
         let choice = || {
             let names: Vec<_> = self.users.iter().map(|user| user.as_configured.as_str()).collect();

@@ -1,5 +1,5 @@
-//! Turning an HTTP connection into a step's client. The supervisor then takes the connection
-//! over, so the daemon never holds a user's descriptors, and its restart cuts nothing.
+//! Upgrades an HTTP connection to the attach protocol. The supervisor then takes the connection over,
+//! so the daemon never holds a user's descriptors, and a daemon restart does not disconnect the client.
 
 use axum::extract::{FromRequestParts, State};
 use axum::http::request::Parts;
@@ -25,7 +25,7 @@ pub const UPGRADE_PROTOCOL: &str = "jobfence-attach/1";
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct AttachParams {
-    /// Say this if a pty will be sent.
+    /// Set if the client will send a pty.
     terminal: Option<Terminal>,
 }
 
@@ -59,7 +59,7 @@ impl Upgrade {
             {
                 tracing::warn!(job = %id, "lost a client: {error:#}");
             }
-            // Until here the connection counts against its user.
+            // The connection counts against its user's connection limit until `peer` is dropped.
             drop(peer);
         });
         (

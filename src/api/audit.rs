@@ -1,4 +1,4 @@
-//! Logging who asks for each change.
+//! Audit log: records who requested each change.
 
 use axum::extract::Request;
 use axum::middleware::Next;
@@ -6,8 +6,8 @@ use axum::response::Response;
 
 use super::peer::Peer;
 
-/// `asked!(peer, on report, fields…, "message")`, or without `on` for the node itself. It comes
-/// before the deed, which stands even if the asker hangs up and the handler is dropped.
+/// `asked!(peer, on report, fields…, "message")`, or without `on` for a change to the node. Call it before
+/// making the change, which still takes effect if the client disconnects and the handler is dropped.
 macro_rules! asked {
     ($peer:expr, on $job:expr, $($rest:tt)+) => {
         tracing::info!(job = %$job.id, user = $job.user, by = $peer.uid(), client = $peer.client(), $($rest)+)
@@ -18,7 +18,7 @@ macro_rules! asked {
 }
 pub(super) use asked;
 
-/// The answer's text stays out of the log, since it can quote a job's environment.
+/// Logs refused requests for changes. The response body is not logged, since it can quote a job's environment.
 pub async fn log_refusal(request: Request, next: Next) -> Response {
     let peer = request.extensions().get::<Peer>().filter(|_| !request.method().is_safe()).cloned();
     let (method, uri) = (request.method().clone(), request.uri().clone());

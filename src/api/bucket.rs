@@ -1,4 +1,4 @@
-//! A rate that allows bursts.
+//! Token bucket rate limiter.
 
 use std::time::Instant;
 

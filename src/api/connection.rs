@@ -1,4 +1,4 @@
-//! HTTP on one connection, of either listener.
+//! Serves HTTP on one connection, from either the Unix socket or the TLS listener.
 
 use std::time::Duration;
 
@@ -14,13 +14,13 @@ use super::error::{ApiError, ErrorBody};
 use super::limits::Seat;
 use super::peer::{Identity, Peer};
 
-/// Also how long an idle connection is kept.
+/// Timeout for reading a request's headers, and so also the idle timeout of a connection.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
-/// Or a client that ignores refusals could keep the daemon busy with making them.
+/// Delay before each refusal, so that a client that retries in a tight loop cannot keep the daemon busy.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(20);
 const LARGEST_HEADERS: usize = 32 * 1024;
 
-/// Calls `identify` for each request that is within the rate.
+/// Serves the connection's requests, and calls `identify` for each one that passes the rate limit.
 pub async fn converse<F: Future<Output = Result<Identity, ApiError>>>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     seat: Seat,
@@ -52,14 +52,14 @@ pub async fn converse<F: Future<Output = Result<Identity, ApiError>>>(
     }
 }
 
-/// The whole answer to a connection that gets no seat.
+/// The raw HTTP 429 response for a connection that exceeds the connection limit.
 pub fn too_many_connections(error: ApiError) -> serde_json::Result<String> {
     let body = serde_json::to_string(&ErrorBody { error })?;
     let head = "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\nretry-after: 1\r\ncontent-type: application/json";
     Ok(format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()))
 }
 
-/// Descriptors or memory may be short, and trying again at once would spin.
+/// Backs off after `accept` fails. Descriptors or memory may be exhausted, and an immediate retry would spin.
 pub async fn pause_after(error: std::io::Error) {
     tracing::warn!("cannot accept a connection: {error}");
     tokio::time::sleep(Duration::from_millis(100)).await;

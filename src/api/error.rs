@@ -1,4 +1,4 @@
-//! The one shape in which every error is answered.
+//! The API's error codes, error body and HTTP statuses.
 
 use axum::Json;
 use axum::http::{StatusCode, header};
@@ -39,7 +39,7 @@ pub struct ErrorBody {
 #[error("{message}")]
 pub struct ApiError {
     pub code: ErrorCode,
-    /// Names the cause and the mend.
+    /// Says what is wrong and how to fix it.
     pub message: String,
     /// The field at fault, if there is one.
     pub field: Option<String>,

@@ -1,4 +1,4 @@
-//! Reading the parts of a request, with our own errors and limits.
+//! Axum extractors that return our own errors and enforce our size and time limits.
 
 use axum::body::HttpBody;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
@@ -14,7 +14,7 @@ use crate::job::{Bytes, Invalid, JobId, Report, RequestKey, Span, document, prin
 use crate::node::{Caller, TimeShare};
 
 const LARGEST_BODY: Bytes = Bytes::mib(4);
-/// A larger one takes too long to parse on the thread that serves everyone.
+/// A larger body is parsed on another thread, since it would block the runtime's only thread for too long.
 const SMALL_BODY: usize = 64 * 1024;
 const BODY_TIMEOUT: Span = Span::seconds(10);
 
@@ -53,7 +53,7 @@ impl FromRequestParts<Api> for Peer {
 pub struct OwnJob {
     pub job: Report,
     pub caller: Caller,
-    /// What a reason calls the peer.
+    /// The peer's name as it appears in a job's reason, as in "cancelled by root".
     pub sender: String,
     pub peer: Peer,
 }
@@ -121,7 +121,7 @@ impl<T: DeserializeOwned> FromRequestParts<Api> for Params<T> {
     }
 }
 
-/// A JSON body. It takes one of its user's few turns, until it is dropped.
+/// A parsed JSON body. Until it is dropped, it holds one of its user's `BODIES_AT_ONCE` permits.
 pub struct Body<T> {
     pub value: T,
     _turn: Option<OwnedSemaphorePermit>,

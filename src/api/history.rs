@@ -1,4 +1,4 @@
-//! How jobs ended, also after their reports are pruned, and their earlier attempts.
+//! Routes for job results, which outlive pruned reports, and for earlier attempts of requeued jobs.
 
 use axum::Json;
 use axum::extract::State;
@@ -54,10 +54,10 @@ pub async fn results(
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct AttemptQuery {
-    /// Only those that have ended since then.
+    /// Only attempts that have ended since this time.
     #[param(value_type = Option<String>, format = DateTime)]
     pub since: Option<Timestamp>,
-    /// Only this user's.
+    /// Only this user's attempts.
     pub uid: Option<Uid>,
     /// The `next` of the previous page.
     pub after: Option<u64>,

@@ -1,4 +1,4 @@
-//! Submitting, reading and steering jobs.
+//! Routes that submit, read and control jobs.
 
 use std::collections::BTreeMap;
 
@@ -96,7 +96,7 @@ fn given_fields(change: &JobChange) -> Result<String, ApiError> {
 }
 
 impl OwnJob {
-    /// What an admin does to a job of their own, they do as its user.
+    /// Whether an admin is acting on another user's job. On their own job, an admin counts as an ordinary user.
     fn is_overruled(&self) -> bool {
         self.caller.is_admin() && self.caller.uid != self.job.uid
     }
@@ -128,7 +128,7 @@ pub async fn cancel_all(
     peer: Peer,
     request: Body<CancelRequest>,
 ) -> Result<StatusCode, ApiError> {
-    // A remote client cancels each job as its owner. Anyone else has one batch.
+    // A remote client cancels each job as its owner, so it needs a batch per owner. A local caller has one batch.
     let mut batches = BTreeMap::<_, Vec<JobId>>::new();
     for id in &request.value.ids {
         let own = OwnJob::find(&api, &peer, *id).await?;
@@ -184,7 +184,7 @@ job_route! {
 }
 
 job_route! {
-    /// Keep a job from starting. What root holds of another user's, only root releases.
+    /// Keep a job from starting. If root holds another user's job, only root can release it.
     post "/v1/jobs/{id}/hold";
     pub async fn hold(State(api): State<Api>, own: OwnJob) -> Answer {
         asked!(own.peer, on own.job, "asked to hold");

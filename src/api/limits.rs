@@ -1,4 +1,4 @@
-//! What one user or remote client may take of the daemon. Root is not limited.
+//! Limits on connections, request rate and daemon time, per user or TLS client. Root is exempt.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,10 +11,10 @@ use crate::config;
 use crate::job::Uid;
 use crate::node::TimeShare;
 
-/// Bounds the memory that one user's request bodies take, and their name lookups.
+/// Request bodies in flight per user. Bounds the memory that they take, and the user's concurrent name lookups.
 const BODIES_AT_ONCE: usize = 4;
 
-/// What all the connections of one user or client share.
+/// The limits that all connections of one user or client share.
 pub struct Allowance {
     is_unlimited: bool,
     most_connections: u32,
@@ -24,14 +24,14 @@ pub struct Allowance {
     time: Arc<TimeShare>,
 }
 
-/// One connection. It counts against its allowance for as long as any clone lives.
+/// Permit for one connection. It counts against the connection limit until its last clone is dropped.
 #[derive(Clone)]
 pub struct Seat {
     allowance: Arc<Allowance>,
     _connection: Option<Arc<OwnedSemaphorePermit>>,
 }
 
-/// The allowances of the node's own users.
+/// The limits of each local user, by uid.
 pub struct Users {
     limits: config::Api,
     users: HashMap<Uid, Arc<Allowance>>,
@@ -82,7 +82,7 @@ impl Users {
     }
 
     pub fn connect(&mut self, uid: Uid) -> Result<Seat, ApiError> {
-        // A user with no connection and nothing used up is the same as one never seen.
+        // Forget users with no connection and no used quota: their state equals a fresh entry.
         self.users.retain(|_, user| {
             Arc::strong_count(user) > 1 || !user.requests().is_full() || !user.time.is_unused()
         });
@@ -95,7 +95,7 @@ impl Users {
 }
 
 impl Seat {
-    /// Runs all that is done for this connection.
+    /// Runs `task`, and charges its time to this user's share of the daemon's time.
     pub async fn pay_for<T>(&self, task: impl Future<Output = T>) -> T {
         if self.allowance.is_unlimited {
             return task.await;
@@ -121,7 +121,7 @@ impl Seat {
 
     pub async fn turn_to_send_body(&self) -> Option<OwnedSemaphorePermit> {
         let turn = self.allowance.bodies.clone().acquire_owned().await.ok();
-        // Many may have been let in before the first was charged.
+        // Many requests may have passed `count_request` before the first of them was charged.
         self.allowance.time.wait_out_debt().await;
         turn
     }

@@ -1,4 +1,4 @@
-//! Listing jobs, and the queue's layout.
+//! Routes that list jobs, reports, and the queue's partitions and licences.
 
 use axum::Json;
 use axum::extract::State;
@@ -22,14 +22,14 @@ const JOBS_PER_PAGE: usize = 200;
 pub struct ListQuery {
     /// Include jobs that have ended.
     pub all: Option<bool>,
-    /// Of those, only the ones that have ended since then.
+    /// Of the ended jobs, only those that have ended since this time.
     #[param(value_type = Option<String>, format = DateTime)]
     pub since: Option<Timestamp>,
     /// Only this user's jobs.
     pub uid: Option<Uid>,
-    /// Only these, as in `12,13_4`. An array's id gives all of its tasks.
+    /// Only these jobs, as in `12,13_4`. An array's id gives all of its tasks.
     pub ids: Option<String>,
-    /// Only those with this name.
+    /// Only jobs with this name.
     pub name: Option<String>,
     /// The `next` of the previous page.
     pub after: Option<JobId>,

@@ -1,4 +1,4 @@
-//! The node itself, and its event stream.
+//! Routes for the node's status, GPUs, drains, reload and event stream.
 
 use axum::Json;
 use axum::extract::State;
@@ -201,9 +201,9 @@ pub async fn events(
         }
         None => params.job.is_none(),
     };
-    // Gives a cursor to resume from, even to a client that loses us before the first event.
+    // Sent first, so that a client that disconnects before the first event has a cursor to resume from.
     let opening = sse::Event::default().id(events.cursor.to_string());
-    // A reader that has lost its place sees the stream end, and is told why when it resumes.
+    // If the cursor is no longer in the journal the stream just ends; the client gets the error when it resumes.
     let rest = stream::unfold((events, wanted), async move |(mut events, wanted)| {
         loop {
             let event = events.next().await.ok()?;

@@ -1,4 +1,4 @@
-//! Who sent a request, and whom it may act for.
+//! Authorization: who sent a request, and which users that peer may act for.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// For the log, which names a peer by this or by `client`.
+    /// A local peer's uid, for the log. A remote peer is logged by `client` instead.
     pub fn uid(&self) -> Option<u32> {
         match &self.identity {
             Identity::Local(caller) => Some(caller.uid.0),
@@ -38,12 +38,12 @@ impl Peer {
         }
     }
 
-    /// Whether it may read and steer this user's jobs.
+    /// Whether the peer may read and control the jobs of `owner`.
     pub fn acts_for(&self, owner: Uid) -> bool {
         self.acting_for(owner).is_some()
     }
 
-    /// As whom it does so. A remote client has the owner's rights, and no more.
+    /// The caller as whom the peer acts on the jobs of `owner`. A remote client has only the owner's rights.
     pub fn acting_for(&self, owner: Uid) -> Option<Caller> {
         match &self.identity {
             Identity::Local(caller) => (caller.uid == owner || caller.is_root()).then_some(*caller),
@@ -51,7 +51,7 @@ impl Peer {
         }
     }
 
-    /// Whether it may see this user's jobs in a list. The node's own users see everyone's.
+    /// Whether the peer may see the jobs of `owner` in a list. Local users see everyone's.
     pub fn may_list(&self, owner: Uid) -> bool {
         matches!(self.identity, Identity::Local(_)) || self.acts_for(owner)
     }
@@ -63,7 +63,7 @@ impl Peer {
         }
     }
 
-    /// Who submits this spec. A remote client does so as the user that the spec is for.
+    /// The caller as whom `spec` is submitted. A remote client submits as the user that the spec names.
     pub fn caller_for(&self, spec: &Spec) -> Result<Caller, ApiError> {
         if spec.attach {
             self.ensure_can_attach()?;
@@ -85,7 +85,7 @@ impl Peer {
         }
     }
 
-    /// What to call it, where it has acted on this job.
+    /// The peer's name for the reason of a job that it has acted on.
     pub fn name_in(&self, job: &Report) -> String {
         match &self.identity {
             Identity::Local(caller) if caller.is_root() => "root".to_owned(),

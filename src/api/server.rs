@@ -1,4 +1,4 @@
-//! The socket, and the connections on it.
+//! Binds the API's Unix socket and accepts connections on it.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, Write};
@@ -27,7 +27,7 @@ use crate::job::Uid;
 use crate::node::{Caller, Node};
 use crate::service::Reloader;
 
-/// A flood keeps the backlog full, and everyone else's connection waits behind all of it.
+/// Kept short, since during a connection flood every other client waits behind a full backlog.
 const BACKLOG: i32 = 512;
 
 pub struct Socket {
@@ -36,7 +36,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Replaces the socket of a daemon that has died, and nothing else.
+    /// Replaces a stale socket left by a dead daemon, but no other kind of file and no live socket.
     pub fn bind(path: &Path) -> anyhow::Result<Self> {
         let bind = || {
             path.parent()
@@ -54,15 +54,15 @@ impl Socket {
                     Err(error) => return Err(error.into()),
                 }
             }
-            // Anyone may connect, and waiting clients do so at once. Peer credentials decide what they
-            // may do. The umask is the whole process's, which has started no other work yet.
+            // Set mode 0666 at bind time, since waiting clients connect at once. Peer credentials decide
+            // what they may do. Changing the process-wide umask is safe here, as no other work has started.
             let usual = umask(Mode::S_IXUSR | Mode::S_IXGRP | Mode::S_IXOTH);
             let bound = std::os::unix::net::UnixListener::bind(path);
             umask(usual);
             let listener = bound?;
             listen(&listener, Backlog::new(BACKLOG)?)?;
             listener.set_nonblocking(true)?;
-            // Its directory's default ACL may have given it less.
+            // A default ACL on the directory may have narrowed the mode.
             fs::set_permissions(path, Permissions::from_mode(0o666))?;
             Ok(Self { listener, path: path.to_owned() })
         };
@@ -74,7 +74,7 @@ impl Socket {
     }
 }
 
-/// Returns only if it cannot begin.
+/// Serves the API forever. Returns only if a listener cannot be set up.
 pub async fn serve(
     socket: &Socket,
     tls: Option<TlsListener>,
@@ -115,7 +115,7 @@ async fn serve_users(socket: &Socket, router: Router, mut users: Users) -> io::E
                     Ok(seat) => {
                         drop(tokio::spawn(converse(stream, seat, router.clone(), identify)))
                     }
-                    // If the refusal cannot be written at once, the hang-up says it.
+                    // If the refusal cannot be written without blocking, the client just sees EOF.
                     Err(error) => drop(refuse(stream, error)),
                 }
             }
@@ -124,7 +124,7 @@ async fn serve_users(socket: &Socket, router: Router, mut users: Users) -> io::E
     }
 }
 
-/// Answers without reading, so that a flood of connections costs no task.
+/// Writes the 429 response without reading the request, so that a connection flood spawns no tasks.
 fn refuse(stream: UnixStream, error: ApiError) -> io::Result<()> {
     stream.into_std()?.write_all(too_many_connections(error)?.as_bytes())
 }

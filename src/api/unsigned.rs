@@ -1,8 +1,8 @@
-//! The true range of unsigned numbers in the OpenAPI document.
+//! Corrects the formats of unsigned integers in the OpenAPI document.
 
 use serde_json::Value;
 
-/// utoipa gives `u32` and `u64` the signed formats. A client made from those would overflow on a uid from 2³¹.
+/// utoipa gives `u32` and `u64` signed formats, so a generated client would overflow on a uid of 2³¹ or more.
 pub fn widen(part: &mut Value) {
     match part {
         Value::Array(items) => items.iter_mut().for_each(widen),

@@ -1,4 +1,4 @@
-//! `adopt`, which `pam_exec` runs for each login. Any failure keeps the user out.
+//! `jobfence adopt`, which `pam_exec` runs to move each login into its user's job. Any failure denies the login.
 
 use anyhow::Context;
 use nix::unistd::getppid;
@@ -15,14 +15,14 @@ pub fn adopt(
     locate: impl FnOnce() -> anyhow::Result<Client>,
     out: Output,
 ) -> anyhow::Result<()> {
-    // By then the job may have ended, and there is nothing left to deny.
+    // At logout the job may have ended, and there is no login left to deny.
     if std::env::var_os("PAM_TYPE").is_some_and(|stage| stage == "close_session") {
         return Ok(());
     }
     let admit = || {
         let account =
             Account::look_up(&Who::Name(args.user.clone()))?.context("there is no such user")?;
-        // Root must get in to mend a node, whatever the daemon's state.
+        // Root must be able to log in to repair a node, whatever the daemon's state.
         if account.uid == Uid::ROOT && args.job.is_none() {
             return Ok(());
         }

@@ -1,13 +1,13 @@
-//! What to ask for next time, from what a job asked for and used.
+//! Suggests resource options for the next run, from what a job requested and used.
 
 use crate::job::{Bytes, Cause, CpuRequest, Report, Span, State};
 
-/// Below this, start-up is most of a run, and its averages say little.
+/// In a shorter run, start-up dominates and the averages mean little.
 const TELLING_SECONDS: f64 = 30.0;
-/// Less is not worth anyone's edit.
+/// The smallest memory saving that is worth suggesting.
 const WORTH_SAVING: Bytes = Bytes::mib(256);
 
-/// Rounded up to a size that people write.
+/// Formats a size for `--mem` and similar options, rounded up to 64 MiB, or above 2 GiB to whole GiB.
 fn size(bytes: u64) -> String {
     let mib = bytes.div_ceil(1 << 20).max(1);
     if mib > 2048 {
@@ -21,14 +21,14 @@ fn with_margin(peak: Bytes) -> u64 {
     peak.0.saturating_add(peak.0 / 4)
 }
 
-/// In minutes, which `jobfence` and `sbatch` read alike.
+/// Formats a time limit in whole minutes, as `H:MM:00`, which `jobfence` and `sbatch` parse alike.
 fn time(seconds: f64) -> String {
     let minutes = Span::coarse(seconds.ceil()).0.as_secs().div_ceil(60).max(1);
     let rounded = minutes.next_multiple_of(if minutes > 60 { 30 } else { 1 });
     format!("{}:{:02}:00", rounded / 60, rounded % 60)
 }
 
-/// A job that was cut short gets advice on that alone, since its figures are not those of a whole run.
+/// A job that hit a limit gets advice on that limit only, since its usage is not that of a whole run.
 pub fn advice(job: &Report) -> Vec<String> {
     let (asked, usage) = (&job.requested, &job.usage);
     let twice = |bytes: Bytes| size(bytes.0.saturating_mul(2));
@@ -40,7 +40,7 @@ pub fn advice(job: &Report) -> Vec<String> {
         cause if is_stalled && (is_completed || cause == Some(Cause::TimeLimit)) => {
             more_memory("it was stalled on memory")
         }
-        // It may have been waiting for room.
+        // The job may have been waiting for disk space, so more time would not help.
         Some(Cause::TimeLimit) if !usage.full_file_systems.is_empty() => return Vec::new(),
         _ if is_completed => return savings(job),
         Some(Cause::MemoryLimit) if in_files.0 > asked.memory_bytes.0 / 4 => more_memory(
@@ -77,7 +77,7 @@ pub fn advice(job: &Report) -> Vec<String> {
     vec![more]
 }
 
-/// Following all of it at once must still let the same run complete.
+/// Suggests smaller requests. The same run must still complete if all suggestions are applied together.
 fn savings(job: &Report) -> Vec<String> {
     let (asked, usage) = (&job.requested, &job.usage);
     if !job.is_whole_run() {
@@ -100,7 +100,7 @@ fn savings(job: &Report) -> Vec<String> {
     let is_generous = asked
         .time_limit_seconds
         .is_none_or(|limit| limit > (usage.elapsed_seconds * 4.0).max(600.0));
-    // With fewer CPUs or part of a card, nobody knows how long it takes.
+    // With fewer CPUs or only part of a GPU, the run time cannot be predicted.
     let shorter =
         (is_telling && is_generous && fewer_cpus.is_none() && less_gpu.is_none()).then(|| {
             format!(
@@ -111,7 +111,7 @@ fn savings(job: &Report) -> Vec<String> {
     [memory, fewer_cpus, less_gpu, shorter].into_iter().flatten().collect()
 }
 
-/// By its busiest stretch, since an average would starve a job that is parallel only in part.
+/// Uses the peak CPU use, since the average would starve a job that is parallel only part of the time.
 fn fewer_cpus(job: &Report) -> Option<String> {
     let CpuRequest::Cores { count } = job.requested.cpu else { return None };
     let busy = job.usage.busy_cpus_peak?.max(job.usage.busy_cpus()?);
@@ -200,7 +200,7 @@ mod tests {
         assert_eq!(options(&job), ["--mem 4G"]);
         (job.usage.cache_peak_bytes, job.usage.memory_peak_bytes) = (Bytes(0), Bytes::mib(6000));
         assert_eq!(options(&job), ["--mem 8G"]);
-        // Cache that came later hides the spike in the total.
+        // Page cache that filled later hides the spike in the total peak.
         job.usage.cache_peak_bytes = job.usage.memory_peak_bytes;
         job.usage.working_cache_peak_bytes = Some(0);
         job.usage.process_peak_bytes = Some(Bytes::mib(3000).0);

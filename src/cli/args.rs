@@ -1,4 +1,4 @@
-//! The command line's grammar and help.
+//! The clap definitions of the commands and their help.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -46,9 +46,9 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// `args` lacks the program's name.
+    /// `args` excludes the program name.
     pub fn read(args: &[OsString]) -> Self {
-        /// Building every command's grammar would be much of a short job's cost.
+        /// Fast path: building the clap parser for every subcommand would be much of a short job's overhead.
         #[derive(Parser)]
         struct OnlyRun {
             #[command(flatten)]
@@ -62,7 +62,7 @@ impl Cli {
             .then(|| OnlyRun::try_parse_from(args))
         {
             Some(Ok(OnlyRun { general, run })) => Self { general, command: Command::Run(run) },
-            // Help and complaints come from the whole grammar.
+            // Help and error messages come from the full parser.
             _ => Self::parse(),
         }
     }
@@ -153,7 +153,7 @@ pub enum Command {
     /// End a running job, and queue it again under the same id
     Requeue {
         id: Target,
-        /// Hold it once it is back
+        /// Hold the job once it is back in the queue
         #[arg(long)]
         hold: bool,
     },
@@ -200,7 +200,7 @@ pub enum Command {
     /// Names the keys that have changed, and those of them that need a restart. Exits 1 if the file
     /// is refused; the old settings then stay in force.
     Reload,
-    /// Provoke accidents beside a well-behaved job, and print a scoreboard
+    /// Run misbehaving jobs beside a well-behaved one, and print which checks pass
     ///
     /// The checks are ordinary jobs, so they wait for room, and disturb no other job. They change no
     /// GPU setting. Exits 1 if a check fails, or if none could be tried.
@@ -209,7 +209,7 @@ pub enum Command {
         #[arg(long)]
         gpu: bool,
     },
-    /// Say what this host can enforce, and how to mend each gap
+    /// Say what this host can enforce, and how to fix each problem
     ///
     /// Exits 1 if the daemon would refuse to start.
     Doctor(NodeArgs),
@@ -274,7 +274,7 @@ pub struct GpusArgs {
     /// Turn on a GPU's MIG mode, so that it serves slices and nothing else (root only)
     #[arg(long, value_name = "GPU")]
     pub mig_on: Option<String>,
-    /// Turn it off (root only)
+    /// Turn off a GPU's MIG mode (root only)
     #[arg(long, value_name = "GPU")]
     pub mig_off: Option<String>,
 }
@@ -297,7 +297,7 @@ pub struct RunArgs {
     /// Write the job's report to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
-    /// Print nothing of our own but errors
+    /// Print no messages from jobfence except errors
     #[arg(short, long)]
     pub quiet: bool,
     /// Build the fence without a daemon, even if the node has one

@@ -1,4 +1,4 @@
-//! The CLI's side of the API.
+//! The CLI's API client, with retries across daemon restarts and rate limits.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -28,17 +28,17 @@ use crate::node::{GpuList, Status};
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 const RATE_LIMIT_TIMEOUT: Duration = Duration::from_secs(10);
 const NO_BODY: Option<&()> = None;
-/// They travel in the request's line, which has a limit.
+/// The ids go in the URL, whose length is limited.
 const IDS_PER_REQUEST: usize = 500;
 
 #[derive(Clone, Default)]
 pub struct ListParams {
     /// Include jobs that have ended.
     pub all: bool,
-    /// Of those, only the ones that have ended since.
+    /// Of the ended jobs, only those that have ended since this time.
     pub since: Option<jiff::Timestamp>,
     pub uid: Option<Uid>,
-    /// If there are any, only these. An array's id gives all of its tasks.
+    /// If not empty, only these jobs. An array's id gives all of its tasks.
     pub ids: Vec<JobRef>,
     pub name: Option<String>,
 }
@@ -61,15 +61,15 @@ impl Client {
     pub fn locate(named: Option<PathBuf>) -> anyhow::Result<Self> {
         let has_file = Path::new(DEFAULT_FILE).exists();
         let is_named = named.is_some();
-        // Hooks lack a step's id. They have deadlines of their own, and must not outwait them.
+        // Hooks have no JOBFENCE_STEP_ID. They have their own deadlines, so must not wait for the daemon as jobs do.
         let is_in_job = std::env::var_os("JOBFENCE_STEP_ID").is_some()
             && is_named
             && named == std::env::var_os("JOBFENCE_SOCKET").map(PathBuf::from);
         let socket = match named {
             Some(socket) => socket,
-            // An admin may keep the file to root.
+            // The configuration file may be readable only by root.
             None if std::fs::File::open(DEFAULT_FILE).is_ok() => match Config::load(None) {
-                // A daemon outlives a slip in its file, and so must its clients.
+                // A running daemon survives an error in its configuration file, so clients must still reach it.
                 Err(_) if Config::default().socket.exists() => Config::default().socket,
                 config => config?.socket,
             },
@@ -87,8 +87,8 @@ impl Client {
         Ok(Self { is_configured, socket, waiting: WaitPolicy::new(expectation)? })
     }
 
-    /// Repeats the request through a restart of the daemon, and through its limit on the rate of
-    /// requests. That is safe, since each change has a key or can be made twice.
+    /// Retries the request while the daemon restarts or rate-limits us. That is safe, since each
+    /// change has an idempotency key or is idempotent.
     fn send<T>(
         &self,
         method: &str,
@@ -98,7 +98,7 @@ impl Client {
         take: impl Fn(Response) -> io::Result<T>,
     ) -> anyhow::Result<T> {
         let body = &body.map(serde_json::to_vec).transpose()?.unwrap_or_default();
-        // The daemon would hang up on the rest of a large body, and we would miss its answer.
+        // Check the size here: the daemon would close the connection mid-body, and we would miss its error.
         crate::api::check_size(body.len() as u64)?;
         let key = (method != "GET").then(random_key).transpose()?;
         let request = Request { method, path, body, upgrade, key: key.as_deref() };
@@ -167,12 +167,12 @@ impl Client {
         self.post_job(spec)
     }
 
-    /// For a caller that needs no more of the report, and is spared reading it.
+    /// Like `submit`, but deserializes only the few fields of the report that are in `Receipt`.
     pub fn hand_in(&self, spec: &Spec) -> anyhow::Result<Receipt> {
         self.post_job(spec)
     }
 
-    /// Always with a key, so that a repeat finds the job that the first request made.
+    /// Always sends a key, so that a retry returns the job that the first request created.
     fn post_job<T: DeserializeOwned>(&self, spec: &Spec) -> anyhow::Result<T> {
         let key = spec.key.clone().map_or_else(random_key, Ok)?;
         self.call(
@@ -182,12 +182,12 @@ impl Client {
         )
     }
 
-    /// Only checks it.
+    /// Dry run: the daemon checks the spec, but does not queue it.
     pub fn try_out(&self, spec: &Spec) -> anyhow::Result<Report> {
         self.call("POST", "/v1/jobs?dry_run=true", Some(&given_fields(spec)?))
     }
 
-    /// The jobs that a name stands for, in the order of their indices.
+    /// The jobs that `name` refers to, ordered by array index.
     pub fn find(&self, name: JobRef) -> anyhow::Result<Vec<Summary>> {
         let mut jobs =
             self.jobs(&ListParams { all: true, ids: vec![name], ..ListParams::default() })?;
@@ -195,7 +195,7 @@ impl Client {
         Ok(jobs)
     }
 
-    /// Like `find` for the caller's own jobs, with those whose reports are pruned.
+    /// Like `find`, but only the caller's own jobs, and including those whose reports are pruned.
     pub fn results(&self, job: JobRef) -> anyhow::Result<Vec<JobResult>> {
         let (mut all, mut after) = (Vec::new(), Some(JobId(0)));
         while after.is_some() {
@@ -225,7 +225,7 @@ impl Client {
         Ok(all)
     }
 
-    /// `None` in the middle of an upgrade: the earlier daemon has neither the route nor its records.
+    /// `None` if the daemon is from an earlier release, as during an upgrade, and lacks the route and its records.
     fn history<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -237,7 +237,7 @@ impl Client {
         }
     }
 
-    /// For an array's id, the job that has that id.
+    /// Resolves `12_3` to that task's own job id. A plain id, even an array's, is returned unchanged.
     pub fn id_of(&self, name: JobRef) -> anyhow::Result<JobId> {
         if name.index.is_none() {
             return Ok(name.job);
@@ -270,12 +270,12 @@ impl Client {
         self.send("POST", "/v1/cancel", Some(&request), None, |_| Ok(()))
     }
 
-    /// Everyone's.
+    /// Summaries of all users' jobs.
     pub fn jobs(&self, wanted: &ListParams) -> anyhow::Result<Vec<Summary>> {
         self.pages("/v1/jobs", wanted, |JobList { jobs, next }| (jobs, next), |job| job.id)
     }
 
-    /// The caller's own.
+    /// Reports of the caller's own jobs.
     pub fn reports(&self, wanted: &ListParams) -> anyhow::Result<Vec<Report>> {
         self.pages("/v1/reports", wanted, |ReportList { jobs, next }| (jobs, next), |job| job.id)
     }
@@ -341,7 +341,7 @@ impl Client {
         self.call("POST", "/v1/node/reload", NO_BODY)
     }
 
-    /// Posts to a route that makes the connection a step's.
+    /// Posts to a route that upgrades the connection to the attach protocol.
     pub fn attach(
         &self,
         path: &str,
@@ -377,7 +377,7 @@ impl Client {
         pace: Duration,
         mut meanwhile: impl FnMut() -> anyhow::Result<()>,
     ) -> anyhow::Result<Report> {
-        // The stream is open before the job is read, so its ending cannot fall between them.
+        // Open the event stream before reading the report, so that the job's end cannot be missed in between.
         let mut events = self.events(None, Some(id))?;
         loop {
             let report = self.report(id)?;
@@ -403,8 +403,8 @@ impl Client {
     }
 }
 
-/// Without those at their defaults. In an upgrade the earlier daemon may still run, and it refuses
-/// any field that it does not know.
+/// Serializes the spec without the fields that have their default values. During an upgrade the old
+/// daemon may still be running, and it rejects unknown fields.
 fn given_fields(spec: &Spec) -> serde_json::Result<serde_json::Value> {
     let (mut fields, defaults) =
         (serde_json::to_value(spec)?, serde_json::to_value(Spec::default())?);
@@ -427,7 +427,7 @@ fn random_key() -> anyhow::Result<String> {
     Ok(format!("cli-{number:016x}"))
 }
 
-/// Whether this is how a daemon fails that is stopped, has crashed, or is stopping.
+/// Whether the error means that the daemon is stopped, has crashed, or is stopping.
 fn is_absence(error: &io::Error) -> bool {
     is_hang_up(error)
         || matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
@@ -467,7 +467,7 @@ impl EventStream<'_> {
         }
     }
 
-    /// Goes on after the last event heard.
+    /// Reconnects, and continues after the last event received.
     pub fn resume(&mut self) -> anyhow::Result<()> {
         *self = self.client.events(self.cursor, self.job)?;
         Ok(())

@@ -1,4 +1,4 @@
-//! `jobfence daemon`: puts the node, its controller and the API together.
+//! `jobfence daemon`: starts the node, its controller and the API.
 
 use std::sync::Arc;
 
@@ -18,14 +18,14 @@ use crate::node::{Node, StateDir};
 use crate::service::{self, Reloader};
 use crate::{check, sys};
 
-/// Not -1000: if the node has nothing else left to kill, it should not hang instead.
+/// The daemon's `oom_score_adj`. Not -1000, so that a node with nothing else to OOM-kill does not hang.
 const OOM_SHELTER: &str = "-999";
 
 /// What the daemon is started with.
 struct Setup {
-    /// As the file has it.
+    /// The configuration as read from our own file.
     own_config: Config,
-    /// With what the controller's files add.
+    /// `own_config` plus the settings from the controller's files.
     config: Config,
     choice: Choice,
     log: Log,
@@ -34,7 +34,7 @@ struct Setup {
 pub fn run(config: Config) -> anyhow::Result<u8> {
     let (format, log) = (config.log.format, Log::start(Sink::open(config.log)?)?);
     match start(config, log) {
-        // Whatever reads the log would choke on a line of plain text.
+        // Log the error as JSON, since a plain text line would break the log's parser.
         Err(error) if format == LogFormat::Json => {
             tracing::error!("{error:#}");
             Ok(1)
@@ -48,7 +48,7 @@ fn start(own_config: Config, log: Log) -> anyhow::Result<()> {
     let choice = Choice::read(&mut config)?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     std::env::set_current_dir("/")?;
-    // Supervisors are ours to reap, whatever our parent did with SIGCHLD.
+    // Reset SIGCHLD, which our parent may have ignored: we must reap the supervisors.
     sys::reset_signal(Signal(libc::SIGCHLD))?;
     // Each running job takes a few descriptors.
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;

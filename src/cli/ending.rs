@@ -1,4 +1,4 @@
-//! Passing a job's ending on: as an exit status, and as a report file.
+//! Turns a job's outcome into our exit status and the `--report` file.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -26,18 +26,18 @@ pub fn exit_status(verdict: &Verdict) -> u8 {
     }
 }
 
-/// Whether the bare command would have ended in just this way, and so nothing need be said.
+/// Whether the command would have ended the same way without jobfence, so that no message is needed.
 pub fn is_commands_own(verdict: &Verdict) -> bool {
     matches!(verdict.cause, Some(Cause::Exit | Cause::Signal | Cause::Interrupt))
 }
 
-/// Whether the reason names something that the command's own messages may not.
+/// Whether the job failed with a memory stall or a full file system, which its own output may not mention.
 pub fn was_hindered(job: &Report) -> bool {
     job.verdict.state != State::Completed && !job.usage.hindrances(&job.requested).is_empty()
 }
 
-/// Dies of the signal that killed the command, if one did. A shell leaves a loop on Ctrl-C only
-/// if its child died of it, and a script only if it got the `typed` signal too.
+/// Kills this process with the signal that killed the command, if any. On Ctrl-C a shell leaves a loop
+/// only if its child died of the signal, and a script only if the shell got the `typed` signal too.
 pub fn die_like(verdict: &Verdict, typed: Option<Signal>) -> anyhow::Result<()> {
     let Some(signal) = verdict.signal.filter(|_| is_commands_own(verdict)) else { return Ok(()) };
     let Ok(known) = signal::Signal::try_from(signal.0) else { return Ok(()) };
@@ -50,8 +50,8 @@ pub fn die_like(verdict: &Verdict, typed: Option<Signal>) -> anyhow::Result<()> 
     Ok(signal::kill(if typed == Some(signal) { Pid::from_raw(0) } else { Pid::this() }, known)?)
 }
 
-/// Tried before the job starts, so that a bad path costs no run, and changed only when there is
-/// a report to put in it.
+/// The `--report` file. Checked before the job starts, so that a bad path does not waste a run, but
+/// modified only once there is a report to write.
 pub struct ReportFile {
     path: PathBuf,
     /// Kept open, since a path such as `/dev/stdout` changes its meaning once the job has started.
@@ -78,7 +78,7 @@ impl ReportFile {
             .any(|start| path.to_string_lossy().starts_with(start));
         let write = || {
             let mut file = match existing {
-                // Emptying it would lose the job's output, or hang up on a FIFO's reader.
+                // Reopening with truncation would erase the job's output, or give a FIFO's reader EOF.
                 Some(file) if names_a_stream || !file.metadata()?.is_file() => file,
                 _ => File::create(&path)?,
             };

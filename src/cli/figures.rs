@@ -1,10 +1,10 @@
-//! What a job used, in words. A figure that was never measured is not given.
+//! Formats a job's resource usage as text, leaving out figures that were never measured.
 
 use crate::job::{Bytes, GpuUsage, Usage};
 
 pub const NOT_MEASURED: &str = "not measured";
 
-/// For a peak that is 0 only if no sample was taken.
+/// Returns `text`, or "not measured". For peaks that are 0 only if no sample was taken.
 pub fn if_measured(is_measured: bool, text: String) -> String {
     if is_measured { text } else { NOT_MEASURED.to_owned() }
 }
@@ -24,7 +24,7 @@ pub fn memory(usage: &Usage) -> String {
     ];
     let seen: u64 = kinds.iter().filter_map(|(_, bytes)| *bytes).sum();
     let missed = usage.memory_peak_bytes.0.saturating_sub(seen);
-    // The kernel charges in batches, so a small rest is no spike.
+    // The kernel charges memory in batches, so a small difference is not a missed spike.
     let is_spike = missed > (usage.memory_peak_bytes.0 / 10).max(Bytes::mib(4).0);
     let kinds = kinds.into_iter().chain([("between samples", is_spike.then_some(missed))]);
     let parts = kinds.filter_map(|(kind, bytes)| Some(format!("{} {kind}", Bytes(bytes?))));

@@ -1,4 +1,4 @@
-//! Being a step's client: handing over stdio, and passing on keys, signals and stops.
+//! The client side of an attached step: passes our stdio to it, and forwards keys, signals and job control.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -29,7 +29,7 @@ const PASSED_ON: [signal::Signal; 9] = [
     signal::SIGWINCH,
     signal::SIGTSTP,
 ];
-/// A launch that takes longer than this can be ended by a signal, like any waiting command.
+/// Signals stay blocked for this long during a launch. After that they kill us, like any waiting command.
 const LAUNCH_HOLDS_SIGNALS: Duration = Duration::from_secs(5);
 /// A wait shorter than this is not worth a message.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
@@ -42,9 +42,9 @@ pub enum Parting {
 
 pub struct Foreground {
     relay: Option<Relay>,
-    /// Those beside stdio, such as the pipe of a `<(…)`, until the step has them.
+    /// Inherited descriptors other than stdio, such as the pipe of a `<(…)`. Held until they are sent to the step.
     inherited: Vec<OwnedFd>,
-    /// The last signal that a key made the pty send, and that our own group therefore missed.
+    /// The last signal that a key raised on the job's pty, and that our own process group therefore did not get.
     pub typed: Option<Signal>,
 }
 
@@ -79,7 +79,7 @@ impl Foreground {
             on_delay();
         }
         match step.receive() {
-            // Like sudo, root keeps its further descriptors from another user.
+            // As with sudo, descriptors other than stdio are not passed to another user's job.
             Ok(ToClient::SendDescriptors { takes_further }) => {
                 self.inherited.retain(|_| takes_further && owner.0 == geteuid().as_raw())
             }
@@ -130,7 +130,7 @@ impl Foreground {
                 ) => {}
             result => result?,
         }
-        // Our copies would keep the pipeline's other ends from seeing the job close them.
+        // Close our stdin and stdout, or the rest of a pipeline would not see EOF when the job closes its copies.
         let null = File::options().read(true).write(true).open("/dev/null")?;
         Ok(dup2_stdin(&null).and_then(|()| dup2_stdout(&null))?)
     }
@@ -156,7 +156,7 @@ impl Foreground {
                     (ToClient::WantsKeyboard, Some(relay)) => relay.take_keyboard()?,
                     (ToClient::Stderr { text }, relay) => {
                         relay.as_mut().map(Relay::pause).transpose()?;
-                        // If that is closed there is nobody left to tell.
+                        // If stderr is closed, there is nowhere to report the error.
                         drop(io::stderr().write_all(text.as_bytes()));
                     }
                     (ToClient::Stopped, _) => self.stop_with(step)?,
@@ -166,15 +166,15 @@ impl Foreground {
             if !started && began.elapsed() > LAUNCH_HOLDS_SIGNALS {
                 wanted.thread_unblock()?;
             }
-            // Nothing tells a running process that `fg` has given it the terminal.
+            // Poll, since a running process gets no signal when `fg` gives it the terminal.
             let lacks_keyboard =
                 self.relay.as_mut().map(Relay::retake_keyboard).transpose()? == Some(false);
             let must_look_again = !started || lacks_keyboard;
-            // The launch reads the connection until then, so we must not write to it.
+            // Until the step starts, the launch child reads the connection, so we must not send signals on it.
             let signal_interest = if started { PollFlags::POLLIN } else { PollFlags::empty() };
             let mut sources =
                 vec![(step.as_fd(), PollFlags::POLLIN), (signals.as_fd(), signal_interest)];
-            // Output waits too: shown before the terminal is raw, it would get its CRs twice.
+            // Output also waits for the start: written before the terminal is raw, it would get each CR twice.
             sources.extend(self.relay.iter().filter(|_| started).flat_map(Relay::interests));
             let ready = wait_for(
                 &sources,
@@ -214,7 +214,7 @@ impl Foreground {
         Ok(())
     }
 
-    /// Stops until the shell continues us, and then continues the step. Its clock runs on.
+    /// Suspends this process until the shell continues it, then continues the step. The job's clock keeps running.
     fn stop_with(&mut self, step: &Channel) -> anyhow::Result<()> {
         // In raw mode Ctrl-Z reached the job alone, and not the rest of our pipeline.
         let whole_group = self.relay.as_ref().is_some_and(Relay::has_keyboard);

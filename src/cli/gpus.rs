@@ -1,4 +1,4 @@
-//! `jobfence gpus`.
+//! `jobfence gpus`: lists GPUs and MIG slices, restores a GPU, or sets its MIG mode.
 
 use super::args::GpusArgs;
 use super::client::Client;
@@ -51,7 +51,7 @@ fn card_row(card: &GpuStatus) -> [String; 6] {
         let share = holder.memory_bytes.map(|bytes| format!(" ({})", Bytes(bytes)));
         format!("{}{}", owner(&holder.job), share.unwrap_or_default())
     });
-    // The slices' own rows name their jobs.
+    // In MIG mode, the jobs are listed in the rows of the slices.
     let holders =
         if card.mig_profiles.is_some() { vec!["MIG mode".to_owned()] } else { holders.collect() };
     [

@@ -1,4 +1,4 @@
-//! One HTTP exchange on the daemon's socket. It blocks, since a runtime would double a command's start-up.
+//! A blocking HTTP client for the daemon's socket. An async runtime would double a command's start-up time.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
@@ -17,7 +17,7 @@ pub struct Request<'a> {
     pub path: &'a str,
     pub body: &'a [u8],
     pub upgrade: Option<&'a str>,
-    /// For `Idempotency-Key`. A daemon of an earlier release would refuse it in the body.
+    /// Sent as the `Idempotency-Key` header, since a daemon of an earlier release would reject it in the body.
     pub key: Option<&'a str>,
 }
 
@@ -25,12 +25,12 @@ pub struct Response {
     pub status: u16,
     length: Option<usize>,
     stream: UnixStream,
-    /// Of the body.
+    /// Body bytes that have been received but not yet consumed.
     pub unread: Vec<u8>,
 }
 
 impl Request<'_> {
-    /// `timeout` is for each wait.
+    /// `timeout` applies to each socket operation, not to the whole request.
     pub fn send(&self, to: &Path, timeout: Option<Duration>) -> io::Result<Response> {
         let flags = SockFlag::SOCK_CLOEXEC;
         let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
@@ -38,7 +38,7 @@ impl Request<'_> {
         stream.set_read_timeout(timeout)?;
         connect(stream.as_raw_fd(), &UnixAddr::new(to)?)
             .map_err(|errno| explained(errno.into()))?;
-        // Version 1.0 has no chunks, and no upgrades either.
+        // HTTP/1.0 avoids chunked responses, but an upgrade needs 1.1.
         let version = self.upgrade.map_or("1.0".to_owned(), |protocol| {
             format!("1.1\r\nconnection: upgrade\r\nupgrade: {protocol}")
         });
@@ -49,7 +49,7 @@ impl Request<'_> {
             body.len()
         );
         match (&stream).write_all(&[head.as_bytes(), body].concat()) {
-            // A refusal may have come before it hung up.
+            // After EPIPE or a reset, still read: the daemon may have sent an error before it closed.
             Err(error) if !is_hang_up(&error) => Err(explained(error)),
             _ => Response::receive(stream).map_err(explained),
         }
@@ -82,7 +82,7 @@ impl Response {
         match self.stream.read(&mut buffer) {
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
             Ok(length) => self.unread.extend(&buffer[..length]),
-            // A read with a timeout is cut short by Ctrl-Z.
+            // A read with a timeout fails with EINTR after Ctrl-Z.
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }

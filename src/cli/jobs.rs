@@ -1,4 +1,4 @@
-//! The commands for queued jobs that take more than one call.
+//! `submit`, `cancel`, `update`, `list`, `events`, and applying an action to a job or an array's tasks.
 
 use std::fs::File;
 use std::io::Read;
@@ -51,7 +51,7 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
     Ok(status)
 }
 
-/// For `submit ./job.sh`, which runs the script as a shell would, and is easily taken for `sbatch`.
+/// Warns that `submit ./job.sh` ignores `#SBATCH` lines. It runs the script as a shell would, unlike `sbatch`.
 fn warn_of_directives(spec: &Spec) {
     const HEADER_BYTES: u64 = 64 * 1024;
     let Some(program) = spec.command.first().filter(|_| spec.script.is_none()) else { return };
@@ -69,7 +69,7 @@ fn warn_of_directives(spec: &Spec) {
     }
 }
 
-/// One job's refusal does not spare the others.
+/// Applies `act` to every item, even after an error, and returns the highest exit status.
 fn for_each<T>(items: impl IntoIterator<Item = T>, act: impl Fn(T) -> anyhow::Result<u8>) -> u8 {
     let status = |item| {
         act(item).unwrap_or_else(|error| {
@@ -81,7 +81,7 @@ fn for_each<T>(items: impl IntoIterator<Item = T>, act: impl Fn(T) -> anyhow::Re
 }
 
 pub fn cancel(names: &[Target], client: &Client, out: Output) -> u8 {
-    // The job that we run in comes last, since its end is ours too.
+    // Cancel the job that we run in last, since that kills this process too.
     let mut names = names.to_vec();
     names.sort_by_key(|target| Some(target.name.job) == own_job());
     for_each(names, |target| {
@@ -99,7 +99,7 @@ pub fn cancel(names: &[Target], client: &Client, out: Output) -> u8 {
     })
 }
 
-/// Acts on a job, or on those tasks of an array that are fit for it.
+/// Acts on a job, or on those tasks of an array that satisfy `is_fit`.
 pub fn steer(
     target: Target,
     is_fit: fn(&Summary) -> bool,
@@ -111,15 +111,15 @@ pub fn steer(
     if jobs.iter().any(is_fit) {
         jobs.retain(is_fit);
     } else {
-        // The daemon says why not.
+        // Try one anyway, to get the daemon's error message.
         jobs.truncate(1);
     }
-    // The job that we run in comes last, since the order may end or freeze this process too.
+    // The job that we run in comes last, since the request may kill or freeze this process too.
     jobs.sort_by_key(|job| Some(job.id) == own_job());
     Ok(for_each(jobs, |job| out.confirm(&act(client, job.id)?).map(|()| 0)))
 }
 
-/// Passes on the notes that the change has brought.
+/// Changes the job, and prints any new notes that the change caused.
 pub fn update(id: JobId, change: &JobChange, client: &Client) -> anyhow::Result<Report> {
     let known = client.report(id)?.notes;
     let job = client.change(id, change)?;

@@ -17,7 +17,7 @@ use super::target::Target;
 use crate::job::{JobId, Report, State, Uid, printable};
 use crate::launch::{Account, Who};
 
-/// File systems such as NFS send no word of growth.
+/// Poll interval for new output. File systems such as NFS send no inotify events.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// For an array, prints each task's file under its name, as `tail` does for several.
@@ -43,7 +43,7 @@ pub fn logs(target: Target, follow: bool, stderr: bool, client: &Client) -> anyh
             }
         };
         match print_log(*id, tail, follow, client) {
-            // Our own output has failed, which ends it for all tasks.
+            // Writing to our own stdout failed, so stop for all tasks.
             Err(error) if error.chain().count() == 1 && error.is::<io::Error>() => {
                 return Err(error);
             }
@@ -65,7 +65,7 @@ pub fn logs(target: Target, follow: bool, stderr: bool, client: &Client) -> anyh
 
 fn print_log(id: JobId, tail: &mut Tail, follow: bool, client: &Client) -> anyhow::Result<()> {
     let mut job = if follow { await_start(id, client)? } else { client.report(id)? };
-    // Until the job has emptied it, a file of that name holds an earlier job's output.
+    // Until the job has started and truncated it, the file may hold an earlier job's output.
     ensure!(
         job.started_at.is_some() || job.attempt > 1,
         "job {} has not started, and has no output: {}",
@@ -73,7 +73,7 @@ fn print_log(id: JobId, tail: &mut Tail, follow: bool, client: &Client) -> anyho
         job.verdict.reason
     );
     if geteuid().is_root() && job.uid != Uid::ROOT {
-        // The path is the user's, and may be a link to anything. The owner may ask all that is left to ask.
+        // Drop root: the user chose the path, which may be a link to anything. The later API calls work as the owner.
         let entry = Account::look_up(&Who::Id(job.uid))?;
         entry
             .unwrap_or(Account::of_process(None, job.uid, job.uid.0))

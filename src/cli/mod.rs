@@ -1,4 +1,4 @@
-//! The commands.
+//! Entry point: dispatches to the internal helper roles and to the CLI's commands.
 
 mod adopt;
 mod advice;
@@ -39,10 +39,10 @@ use crate::{check, controller, gpu, hooks, launch, node, supervisor};
 use args::{Cli, Command, PolicyCommand};
 use client::Client;
 
-/// As for `env` and `timeout`: the failure is ours, not the command's.
+/// Exit status when jobfence itself fails, and not the command, as for `env` and `timeout`.
 const OWN_FAILURE: u8 = 125;
 
-/// The command that our messages are signed with, if it is one of Slurm's.
+/// The name that prefixes our messages, if we run as one of Slurm's commands.
 static SPEAKER: OnceLock<&str> = OnceLock::new();
 
 pub fn main() -> ExitCode {
@@ -89,7 +89,7 @@ pub fn main() -> ExitCode {
 
 fn conclude(result: anyhow::Result<u8>, failure_code: u8) -> u8 {
     result.unwrap_or_else(|error| {
-        // The reader of our output has had enough, as `head` does.
+        // The reader of our stdout, such as `head`, closed the pipe. Exit silently, with the status for SIGPIPE.
         if error
             .downcast_ref::<io::Error>()
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
@@ -170,7 +170,7 @@ fn dispatch(Cli { general, command }: Cli) -> anyhow::Result<u8> {
     }
 }
 
-/// Our own words go to stderr. If that is closed there is nobody left to tell.
+/// Prints a message to stderr after the program's name. A write error is ignored: there is nowhere to report it.
 fn say(message: impl AsRef<str>) {
     let lines: Vec<String> = message.as_ref().lines().map(printable).collect();
     drop(io::stderr().write_all(

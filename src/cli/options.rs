@@ -1,4 +1,4 @@
-//! From options, a spec file and the submitter's shell, to a spec.
+//! Builds a job's spec from the command-line options, a spec file and the submitter's environment.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -71,7 +71,7 @@ pub struct JobOptions {
     /// This much GPU memory and no more: a MIG slice if the node has room for one, else a share
     #[arg(long, value_name = "SIZE", help_heading = "Limits")]
     gpu_mem: Option<Bytes>,
-    /// The least level that will do for a share: watched, kernel or hardware
+    /// The weakest acceptable enforcement level for a share: watched, kernel or hardware
     #[arg(long, value_name = "LEVEL", value_parser = parse_level, help_heading = "Limits")]
     gpu_isolation: Option<Level>,
     /// Run a share without MPS, under which dynamic parallelism does not work
@@ -150,13 +150,13 @@ pub struct JobOptions {
     /// Queue a submitted job again if the node fails under it, as in a reboot
     #[arg(long, overrides_with = "no_requeue", help_heading = "Job")]
     requeue: bool,
-    /// Do not even keep it, held, after a failed Prolog
+    /// Never queue the job again, not even held after a failed Prolog
     #[arg(long, help_heading = "Job")]
     no_requeue: bool,
-    /// Which endings the site's notify hook is to tell of: END, FAIL, TIME_LIMIT or ALL
+    /// Which endings the site's notify hook should report: END, FAIL, TIME_LIMIT or ALL
     #[arg(long, value_name = "LIST", help_heading = "Job")]
     mail_type: Option<MailType>,
-    /// Whom it is to tell [default: the job's user]
+    /// Whom to notify [default: the job's user]
     #[arg(long, value_name = "ADDRESS", help_heading = "Job")]
     mail_user: Option<String>,
 
@@ -216,11 +216,11 @@ impl JobOptions {
         )?;
 
         let mut env = exported(&self.export, spec.user.is_some())?;
-        // `PWD` may name the present directory through a link, which a program may rely on.
+        // Replace `PWD` only on a chdir: it may name the current directory by a symlink, which a program may rely on.
         if self.chdir.is_some() || spec.chdir.is_some() {
             env.entry("PWD".to_owned()).and_modify(|pwd| *pwd = chdir.clone());
         }
-        // It may have been removed, and the job have another.
+        // Skipped if the current directory has been removed, which is fine if the job runs in another.
         env.extend(
             std::env::current_dir().ok().map(|here| ("SLURM_SUBMIT_DIR".to_owned(), here.into())),
         );
@@ -320,7 +320,7 @@ pub fn own_variables() -> launch::Environment {
 }
 
 pub fn own_umask() -> Umask {
-    // The only way to read it is to set it.
+    // The only way to read the umask is to set it.
     let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
     umask(mask);
     Umask(mask.bits())

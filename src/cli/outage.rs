@@ -1,4 +1,4 @@
-//! How long a command waits for a daemon that is restarting, and what it says meanwhile.
+//! How long a command waits for a restarting daemon, and the notice that it prints meanwhile.
 
 use std::cell::Cell;
 use std::io::{self, IsTerminal};
@@ -12,26 +12,26 @@ use crate::job::Span;
 
 const TIMEOUT_VARIABLE: &str = "JOBFENCE_DAEMON_TIMEOUT";
 const RESTART_TIMEOUT: Span = Span::seconds(300);
-/// Covers systemd's restart of a crashed daemon, and soon tells of one that is not running.
+/// Long enough for systemd to restart a crashed daemon, and short enough to soon report a stopped one.
 const FIRST_CONTACT_TIMEOUT: Span = Span::seconds(10);
 const NOTICE_AT_TERMINAL: Duration = Duration::from_secs(1);
-/// An ordinary restart leaves no line in a job's log.
+/// Long enough that an ordinary restart adds no line to a job's log.
 const NOTICE_IN_LOG: Duration = Duration::from_secs(60);
 
 /// What is known of the daemon before the first request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Expectation {
-    /// Nothing suggests that this node has one.
+    /// Nothing suggests that this node has a daemon.
     None,
     Configured,
-    /// It started the job that this command runs in.
+    /// The daemon started the job that this command runs in.
     RunsOurJob,
 }
 
 pub struct WaitPolicy {
     expectation: Expectation,
     at_terminal: bool,
-    /// The user's own limit.
+    /// The timeout that the user set in `JOBFENCE_DAEMON_TIMEOUT`.
     chosen: Option<Span>,
     has_connected: Cell<bool>,
 }
@@ -52,8 +52,8 @@ impl WaitPolicy {
         self.has_connected.set(true);
     }
 
-    /// `None` in a batch job, where only the job's own end stops the wait: a script would go on
-    /// after a command that gave up, and complete without that part of its work.
+    /// `None` (no timeout) inside a batch job: its script would continue after a command that gave
+    /// up, and complete without that part of its work.
     pub fn timeout(&self) -> Option<Span> {
         match self.expectation {
             _ if self.chosen.is_some() => self.chosen,
@@ -65,7 +65,7 @@ impl WaitPolicy {
     }
 }
 
-/// The failed tries of one request.
+/// Retry state of one request while the daemon is unreachable.
 pub struct Outage<'a> {
     policy: &'a WaitPolicy,
     socket: &'a Path,
@@ -96,7 +96,7 @@ impl<'a> Outage<'a> {
     }
 }
 
-/// Grows, since a job may have thousands of commands waiting.
+/// The delay before the next retry. It grows, since a job may have thousands of commands waiting.
 pub fn backoff(waited: Duration) -> Duration {
     (waited / 4).clamp(Duration::from_millis(50), Duration::from_secs(1))
 }

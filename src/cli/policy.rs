@@ -23,7 +23,7 @@ use crate::sys;
 #[derive(Serialize)]
 struct Trial {
     accepted: bool,
-    /// Why not.
+    /// Why the job was not accepted.
     reason: Option<String>,
     /// By field of the spec; a variable is `env.NAME`.
     changes: BTreeMap<String, Change>,

@@ -1,4 +1,4 @@
-//! The options that give a job its place in the queue, when it is submitted or changed.
+//! The queue options (partition, QoS, dependency and so on), and the options of `jobfence update`.
 
 use clap::Args;
 

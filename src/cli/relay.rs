@@ -20,16 +20,16 @@ pub struct Relay {
     pub mode: Terminal,
     real: File,
     master: PtyMaster,
-    /// Held open, so that the master never hangs up.
+    /// Held open, so that the master never reports POLLHUP.
     pub slave: File,
     pub wants_keyboard: bool,
-    /// While we have the terminal in raw mode: the settings that we found, and those that we made.
+    /// While the terminal is in raw mode: its original settings, and the raw ones that we set.
     saved: Option<(Termios, Termios)>,
     typed: Vec<u8>,
     hung_up: bool,
 }
 
-/// Whether this is the terminal that controls our session.
+/// Whether `fd` is our session's controlling terminal.
 pub fn is_our_terminal(fd: BorrowedFd) -> bool {
     termios::tcgetsid(fd).is_ok_and(|session| Ok(session) == getsid(None))
 }
@@ -57,9 +57,9 @@ impl Relay {
         };
         let mut settings = termios::tcgetattr(&real)?;
         if mode == Terminal::OnDemand {
-            // A pager or the shell's line editor may have the terminal in its own mode just now.
+            // Use the pty's defaults: a pager or the shell's line editor may have changed the real terminal's modes.
             settings = termios::tcgetattr(&slave)?;
-            // Others write to the real terminal too, so that one goes on adding the CRs.
+            // The real terminal keeps OPOST, since others write to it too, so the pty must not add CRs as well.
             settings.output_flags.remove(OutputFlags::OPOST);
         }
         termios::tcsetattr(&slave, SetArg::TCSANOW, &settings)?;
@@ -90,7 +90,7 @@ impl Relay {
         self.saved.is_some()
     }
 
-    /// Takes the keyboard if it is wanted and ours to take. False while it is wanted but not.
+    /// Enters raw mode if the job wants input. Returns false if it does, but we are in the background.
     pub fn retake_keyboard(&mut self) -> io::Result<bool> {
         if !self.wants_keyboard || self.has_keyboard() || self.hung_up {
             return Ok(true);
@@ -101,7 +101,7 @@ impl Relay {
         self.take_keyboard().map(|()| true)
     }
 
-    /// In the background this stops us with SIGTTOU, as it would the bare command.
+    /// Puts the terminal in raw mode. In the background this stops us with SIGTTOU, as it would the bare command.
     pub fn take_keyboard(&mut self) -> io::Result<()> {
         self.wants_keyboard = true;
         if self.has_keyboard() || self.hung_up {
@@ -121,7 +121,7 @@ impl Relay {
 
     pub fn release_keyboard(&mut self) -> io::Result<()> {
         match self.saved.take() {
-            // Another `run` on this terminal may have put the true settings back already.
+            // Restore only if unchanged: another `run` on this terminal may have restored the original settings.
             Some((saved, raw)) if !self.hung_up && termios::tcgetattr(&self.real)? == raw => {
                 Ok(termios::tcsetattr(&self.real, SetArg::TCSADRAIN, &saved)?)
             }
@@ -129,7 +129,7 @@ impl Relay {
         }
     }
 
-    /// The pty, and then the keyboard if we should read it.
+    /// The descriptors to poll: the pty master, then the real terminal if we should read from it.
     pub fn interests(&self) -> Vec<(BorrowedFd<'_>, PollFlags)> {
         let room = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
         let keyboard = (self.has_keyboard() && self.typed.is_empty())
@@ -142,7 +142,7 @@ impl Relay {
         let mut buffer = [0; 4096];
         match self.real.read(&mut buffer) {
             Ok(length @ 1..) => self.typed.extend(&buffer[..length]),
-            // SIGHUP tells the job.
+            // The terminal hung up. The job learns of that through SIGHUP.
             _ => (self.hung_up, self.saved) = (true, None),
         }
         let settings = termios::tcgetattr(&self.slave)?;
@@ -158,7 +158,7 @@ impl Relay {
             .map(|(_, signal)| Signal(signal)))
     }
 
-    /// Moves what can be moved now. True if the job had written anything.
+    /// Copies pending input to the pty and output to the terminal. Returns whether there was any output.
     pub fn pump(&mut self) -> io::Result<bool> {
         let unless_busy = |result: io::Result<usize>| match result {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
@@ -175,9 +175,9 @@ impl Relay {
         Ok(length > 0)
     }
 
-    /// Shows what the job has written so far, and gives the terminal back.
+    /// Flushes the job's pending output, and restores the terminal's settings.
     pub fn pause(&mut self) -> io::Result<()> {
-        // A pty holds far less than this; the bound is for a writer that is still running.
+        // A pty buffers far less than 64 reads; the bound is for a job that is still writing.
         for _ in 0..64 {
             if !self.pump()? {
                 break;

@@ -1,4 +1,4 @@
-//! Answers as people read them. Every line is escaped, since users choose much of the text.
+//! Formats API responses as text. Every line is escaped, since users choose much of the text.
 
 use std::io::{self, Write};
 
@@ -32,7 +32,7 @@ impl Output {
         })?)
     }
 
-    /// An action that worked says nothing, unless JSON was asked for.
+    /// Prints the result of a successful action, but only with `--json`.
     pub fn confirm(self, value: &impl Serialize) -> anyhow::Result<()> {
         if self.json { self.show(value, |_| String::new()) } else { Ok(()) }
     }
@@ -349,7 +349,7 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
             Grade::Fail => "FAIL",
         };
         rows.push([grade.to_owned(), finding.check.to_owned(), finding.detail.clone()]);
-        // One mend often serves several findings in a row.
+        // Consecutive findings often share a fix, so print it only after the last of them.
         let next = diagnosis.findings.get(index + 1).and_then(|next| next.fix.as_ref());
         let fix = finding.fix.as_ref().filter(|fix| Some(*fix) != next);
         rows.extend(fix.map(|fix| [String::new(), String::new(), format!("fix: {fix}")]));

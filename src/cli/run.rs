@@ -65,13 +65,13 @@ pub fn through_daemon(
     tell: impl Fn(String),
 ) -> anyhow::Result<Report> {
     let Receipt { id, uid, notes } = client.hand_in(spec)?;
-    // Limits are cut for nearly every job, which is not worth a line each time.
+    // Nearly every job has an rlimit clamped to the hard limit, so those notes are not printed.
     notes.into_iter().filter(|note| !note.ends_with("hard limit")).for_each(&tell);
     let explain_delay = || match client.report(id) {
         Ok(job) if job.verdict.state == State::Pending => {
             tell(format!("job {id} PENDING: {}", job.verdict.reason))
         }
-        // It has started after all, or the connection is about to tell what is wrong.
+        // The job has started after all, or the attached connection is about to report the error.
         _ => {}
     };
     loop {
@@ -86,8 +86,8 @@ pub fn through_daemon(
     }
 }
 
-/// False if it ends instead. The last daemon may have journalled a start that it did not live to
-/// make, and the job seems to run until the next one has undone that.
+/// Waits until the job is pending again (true) or has ended (false). The previous daemon may have journalled
+/// a start and died before the launch; the job then looks running until the new daemon undoes that.
 fn is_queued_again(id: JobId, client: &Client) -> anyhow::Result<bool> {
     loop {
         let job = client.report(id)?;
@@ -98,7 +98,7 @@ fn is_queued_again(id: JobId, client: &Client) -> anyhow::Result<bool> {
     }
 }
 
-/// Runs it, and returns its ending.
+/// Runs another step in the job, in the foreground, and returns the step's report.
 pub fn further_step(
     job: &Report,
     spec: &StepSpec,

@@ -1,4 +1,4 @@
-//! `show`: a job's report, and for an array first how its tasks stand.
+//! `jobfence show`: prints a job's report, and for an array first a summary of its tasks' states.
 
 use std::collections::BTreeMap;
 
@@ -10,10 +10,10 @@ use super::render::{self, Output};
 use super::target::{Target, no_such_job};
 use crate::job::{JobId, JobResult, Report, State};
 
-/// In the text. JSON has all of them.
+/// Applies to text output only. JSON lists all failures.
 const MAX_FAILURES_SHOWN: usize = 10;
 
-/// As JSON it is still a report, for programs that expect one.
+/// In JSON, one task's report plus an `array` field, so that programs that expect a report can read it.
 #[derive(Serialize)]
 struct ArrayReport {
     #[serde(flatten)]
@@ -25,7 +25,7 @@ struct ArrayReport {
 struct ArraySummary {
     id: JobId,
     state: State,
-    /// How many are in each state.
+    /// The number of tasks in each state.
     tasks: BTreeMap<String, usize>,
     failures: Vec<JobResult>,
 }
@@ -33,7 +33,7 @@ struct ArraySummary {
 pub fn show(target: Target, client: &Client, out: Output) -> anyhow::Result<()> {
     let jobs = target.jobs(client)?;
     let first = jobs.first().ok_or_else(|| no_such_job(target.name))?;
-    // Also for another user's array, whose refusal then names its owner.
+    // Fetched for an array too, so that for another user's array the error names its owner.
     let report = client.report(first.id)?;
     if jobs.len() == 1 {
         return out.show(&report, render::report);

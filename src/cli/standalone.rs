@@ -39,7 +39,7 @@ pub fn run(
         Account::look_up(&caller.who(user)).context("cannot look up the user")?,
     )?;
 
-    // From here until the supervisor has the cgroup, a signal would leave it behind.
+    // Block signals until the supervisor owns the cgroup: dying before then would leak the cgroup.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let site = Site::find_private();
     let started = start(spec, account, &site, foreground.terminal());
@@ -68,7 +68,7 @@ pub fn run(
     }
 }
 
-/// It is exiting, and a container's init might never reap it.
+/// Waits for the exiting supervisor, since a container's init might never reap it.
 fn reap(supervisor: Pid) -> anyhow::Result<()> {
     match waitpid(supervisor, None) {
         Ok(_) | Err(nix::Error::ECHILD) => Ok(()),
@@ -110,7 +110,7 @@ fn start(
     )?;
     let cpus = match &request.cpu {
         CpuRequest::Cores { count } => {
-            // Nobody keeps an allocator, so runs side by side should at least not all pick one core.
+            // With no allocator, rotate by pid, so that concurrent runs at least do not all pick the same core.
             let mut cores: Vec<_> = host.cores.iter().collect();
             cores.rotate_left(std::process::id() as usize % host.cores.len().max(1));
             Some(place_near(&cores, *count, &pick.gpus).context("the cores changed under us")?)

@@ -1,4 +1,4 @@
-//! The jobs that an id on our own command line stands for.
+//! Resolves an id on jobfence's own command line to a job or an array's tasks.
 
 use std::str::FromStr;
 
@@ -30,13 +30,13 @@ pub fn own_job() -> Option<JobId> {
 }
 
 impl Target {
-    /// For an order that cannot be meant for the job that gives it, such as `release`.
+    /// Makes an array's id always mean all tasks. For requests such as `release`, which no job sends to itself.
     pub fn whole(self) -> Self {
         Self { is_whole_array: true, ..self }
     }
 
-    /// In the order of their indices, and never empty. An array's id is also its last task's, and
-    /// in that task it means the task alone, as `$SLURM_JOB_ID` does in each of the others.
+    /// The jobs, ordered by array index; never empty. An array's id is also its last task's id. Inside
+    /// that task the id means the task alone, as `$SLURM_JOB_ID` does in each of the other tasks.
     pub fn jobs(self, client: &Client) -> anyhow::Result<Vec<Summary>> {
         let (name, mut jobs) = (self.name, client.find(self.name)?);
         if jobs.is_empty() {

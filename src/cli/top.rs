@@ -41,7 +41,7 @@ pub fn top(args: TopArgs, client: &Client, out: Output) -> anyhow::Result<()> {
     if args.once || out.json || !io::stdout().is_terminal() {
         return out.show(&first, render);
     }
-    // Taken as input, so that the terminal is always put back.
+    // Read signals from a signalfd, so that the terminal is always restored before we exit.
     let wanted = SigSet::from_iter([
         Signal::SIGINT,
         Signal::SIGTERM,
@@ -72,7 +72,7 @@ pub fn top(args: TopArgs, client: &Client, out: Output) -> anyhow::Result<()> {
     }
 }
 
-/// The terminal's other screen, with keys that need no Enter.
+/// The terminal's alternate screen, with canonical mode and echo off. Restored on drop.
 struct Screen {
     saved: Option<Termios>,
 }
@@ -84,7 +84,7 @@ impl Screen {
             modes.local_flags.remove(LocalFlags::ICANON | LocalFlags::ECHO);
             tcsetattr(io::stdin(), SetArg::TCSANOW, &modes)?;
         }
-        // No cursor, and long lines are cut.
+        // Switch to the alternate screen, hide the cursor, and turn off line wrapping.
         write!(io::stdout(), "\x1b[?1049h\x1b[?25l\x1b[?7l").map(|()| screen)
     }
 
@@ -203,7 +203,7 @@ fn card_rows(card: &GpuStatus, jobs: &[RunningJob]) -> Vec<[String; 5]> {
     let rest = rest
         .chain([gpu.name.clone()])
         .chain(card.reason.as_ref().map(|why| format!("withheld: {why}")));
-    // An idle card shows a few MiB, which are no cell's worth.
+    // An idle card reports a few MiB in use, which should not fill a cell of the bar.
     let used =
         if card.used_memory_bytes < gpu.memory_bytes.0 / 200 { 0 } else { card.used_memory_bytes };
     let mut rows = vec![[

@@ -29,7 +29,7 @@ pub struct UsageArgs {
 }
 
 fn when(text: &str) -> anyhow::Result<Timestamp> {
-    // With a colon or a dash it is a time of day or a date.
+    // Only text that ends in a unit is a duration. `18:00` or `1-2` would parse as one too.
     match text.parse::<Span>().ok().filter(|_| text.ends_with(char::is_alphabetic)) {
         Some(ago) => Ok(Timestamp::now().checked_sub(ago.0)?),
         None => Moment::read(text, Lean::Back).map(|moment| moment.0),
@@ -44,7 +44,7 @@ struct Hours {
 }
 
 impl Hours {
-    /// `part` is what was used of it. What is not known is not counted as waste.
+    /// `part` is the fraction of `held` that was used. If it is unknown, nothing counts as wasted.
     fn add(&mut self, held: f64, part: Option<f64>) {
         let used = held * part.unwrap_or(1.0).clamp(0.0, 1.0);
         *self = Self {
@@ -59,9 +59,9 @@ impl Hours {
 struct Sums {
     #[serde(skip)]
     counted: BTreeSet<JobId>,
-    /// One that ran several times counts once.
+    /// A job with several attempts counts once.
     jobs: u32,
-    /// Those that ended in the period, other than as COMPLETED or CANCELLED.
+    /// Jobs that ended in the period, other than as COMPLETED or CANCELLED.
     failed_jobs: u32,
     cpu_hours: Hours,
     /// Each job is taken to have used its peak throughout.
@@ -98,18 +98,18 @@ impl Sums {
     }
 }
 
-/// Its start by the clock that dated its end, which may have been set in between.
+/// The job's start time, recomputed from its end and run time if the system clock was changed in between.
 fn start_of(job: &Report) -> Option<Timestamp> {
     let (dated, usage) = (job.started_at?, &job.usage);
     let seen_at = job.ended_at.or((job.verdict.state == State::Running).then(Timestamp::now));
     let ran = Duration::try_from_secs_f64(usage.elapsed_seconds + usage.suspended_seconds).ok();
     let reckoned = seen_at.zip(ran).and_then(|(at, ran)| at.checked_sub(ran).ok());
-    // Its hooks and its clean-up are not on the job's clock, and make a smaller difference.
+    // Differences under an hour are ignored: hooks and clean-up are not in the run time, and cause small ones.
     Some(reckoned.filter(|at| at.duration_since(dated).as_secs_f64().abs() > HOUR).unwrap_or(dated))
 }
 
 impl Statement {
-    /// A job that reaches beyond the period counts for the part inside it, at its own average.
+    /// A job that extends beyond the period counts only for the overlap, at its average usage.
     fn add(&mut self, job: &Report, is_last_attempt: bool) {
         let Some(started_at) = start_of(job).filter(|at| *at <= self.until) else { return };
         let end = job.ended_at.map_or(self.until, |at| at.min(self.until));
@@ -172,14 +172,14 @@ pub fn usage(
     let mut statement = Statement { since, until, users: BTreeMap::new(), total: Sums::default() };
     let mut latest = BTreeMap::new();
     for job in client.reports(&wanted)? {
-        // The list has a running job's usage as it last was.
+        // The list has stale usage for a running job, so fetch its current report.
         let is_running = job.started_at.is_some() && job.ended_at.is_none();
         let job = if is_running { client.report(job.id)? } else { job };
         latest.insert(job.id, job.attempt);
         statement.add(&job, true);
     }
     for earlier in client.attempts(since, wanted.uid)? {
-        // One that has ended since the first list is counted already.
+        // Skip an attempt that ended after the first list was fetched, since it is already counted.
         if latest.get(&earlier.id) != Some(&earlier.attempt) {
             statement.add(&earlier, false);
         }

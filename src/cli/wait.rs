@@ -33,7 +33,7 @@ impl Ending {
         render::result(&self.result())
     }
 
-    /// The first that did not complete, or else the last.
+    /// The first job that did not end as COMPLETED, or else the last job.
     pub fn worst(all: &[Self]) -> anyhow::Result<&Self> {
         all.iter().find(|job| job.result().has_failed()).or(all.last()).context("no job was named")
     }
@@ -48,7 +48,7 @@ pub fn wait_for_all(
     let known = client.results(name)?;
     let mut jobs = Vec::from_iter(known.into_iter().map(|job| (job.id, job.pruned.then_some(job))));
     if jobs.is_empty() {
-        // It is another user's, as the daemon will say, or the daemon is of an earlier release.
+        // Either the job is another user's, which the wait will report, or the daemon is from an earlier release.
         jobs.extend(client.find(name)?.iter().map(|job| (job.id, None)));
     }
     ensure!(!jobs.is_empty(), no_such_job(name));

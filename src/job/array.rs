@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::JobId;
 use super::value::{BadValue, text_value};
 
-/// Bounds the work of reading one, before any node's own limit is known.
+/// Bounds the cost of parsing an array, which happens before the node's own limit is known.
 const MAX_TASKS: usize = 100_001;
 
 /// Slurm's `--array`: `0-15`, `1,3,7`, `0-15:4`, each perhaps with `%N`.
@@ -19,14 +19,14 @@ const MAX_TASKS: usize = 100_001;
 pub struct Array {
     /// Ascending, and never empty.
     indices: Vec<u32>,
-    /// As written after a colon, if it is the distance between all neighbours; else 1.
+    /// The step written after a colon, if all indices are that far apart; else 1.
     step: u32,
     /// How many may run at once.
     pub limit: Option<NonZeroU32>,
 }
 
 impl Array {
-    /// `None` without an index.
+    /// `None` if `indices` is empty.
     pub fn new(indices: impl IntoIterator<Item = u32>, limit: Option<NonZeroU32>) -> Option<Self> {
         let indices = Vec::from_iter(BTreeSet::from_iter(indices));
         // A short list reads better than a range with a step.

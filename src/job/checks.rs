@@ -1,4 +1,4 @@
-//! What a name, path or command must be like.
+//! Validates the names, paths, commands and scripts in a spec.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ const MAX_PATH: usize = 4095;
 const MAX_LABEL: usize = 256;
 const MAX_COMMENT: usize = 1024;
 
-/// A field that cannot be accepted, and how to mend it.
+/// A field that cannot be accepted, and how to fix it.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{field}: {problem}")]
 pub struct Invalid {
@@ -46,7 +46,7 @@ pub(super) fn check_script(script: &OsText) -> Result<(), Invalid> {
     Err(Invalid::new("script", problem))
 }
 
-/// Only `sbatch` turns a script's directives into options. Anyone else would run it without them.
+/// Rejects a script with directives unless it comes from `sbatch`, since they would be silently ignored.
 pub fn check_no_directives(spec: &Spec) -> Result<(), Invalid> {
     let script = spec.script.as_ref().filter(|_| !spec.slurm_style);
     let Some((number, prefix)) = script.and_then(|script| first_directive(script.as_bytes()))
@@ -60,7 +60,7 @@ pub fn check_no_directives(spec: &Spec) -> Result<(), Invalid> {
     Err(Invalid::new("script", problem))
 }
 
-/// Its line's number and its first word, if it comes before the first command.
+/// The line number and prefix of the first `#SBATCH`-style directive before the script's first command.
 pub fn first_directive(script: &[u8]) -> Option<(usize, &'static str)> {
     let lines = (1..).zip(script.split(|byte| *byte == b'\n'));
     let mut header =

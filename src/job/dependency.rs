@@ -10,14 +10,14 @@ const MAX_TERMS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
-    /// It has started, or was cancelled, this many minutes ago.
+    /// The other job started, or was cancelled, at least this many minutes ago.
     Started {
         minutes: u32,
     },
     Ended,
     Completed,
     Failed,
-    /// The task with this job's own index has completed.
+    /// The other array's task with the same index as this job has completed (`aftercorr`).
     TwinCompleted,
 }
 
@@ -54,7 +54,7 @@ impl Dependency {
 
     fn parse(text: &str) -> Option<Self> {
         let (text, mut terms) = (text.trim().to_ascii_lowercase(), Vec::new());
-        // A term has at most two of these, and takes far more room than its text.
+        // Check the length before parsing, which takes far more memory. A term has at most two separators.
         let separators = text.matches([':', ',', '?']).count();
         if separators > 2 * MAX_TERMS {
             return None;

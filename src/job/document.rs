@@ -1,4 +1,4 @@
-//! Reading JSON and TOML as people save them, with errors that name the field and the mend.
+//! Parses JSON and TOML despite BOMs, UTF-16 and CRLF, with errors that name the field and the fix.
 
 use std::fmt;
 use std::io::{self, Read};
@@ -41,7 +41,7 @@ impl DocumentError {
     }
 }
 
-/// Makes UTF-8 of a file that starts with a byte order mark. Any other passes unchanged, as a script must.
+/// Converts a file with a byte order mark to UTF-8. Any other file is unchanged, since a script need not be UTF-8.
 pub fn transcode(bytes: &[u8]) -> io::Result<Vec<u8>> {
     let mut reader =
         DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
@@ -49,7 +49,7 @@ pub fn transcode(bytes: &[u8]) -> io::Result<Vec<u8>> {
     reader.read_to_end(&mut text).map(|_| text)
 }
 
-/// For a file that must be text. Every line then ends in LF.
+/// Decodes a file that must be text, and converts its line endings to LF.
 pub fn decode(bytes: &[u8]) -> Result<String, DocumentError> {
     let bytes =
         transcode(bytes).map_err(|error| DocumentError::new(None, &error.to_string(), None))?;
@@ -98,7 +98,7 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, DocumentError> {
         |error: &toml::de::Error| error.span().map(|span| line_at(text.as_bytes(), span.start));
     let input = toml::Deserializer::parse(text).map_err(|error| {
         let culprit = line(&error).and_then(|line| text.lines().nth(line - 1)).unwrap_or_default();
-        // Pasted text often has these, and they look like spaces.
+        // Pasted text often has no-break spaces, which look like ordinary ones.
         let culprit = culprit.replace('\u{a0}', "<no-break space>");
         let message = format!("`{}` is not valid TOML: {}", culprit.trim(), error.message());
         DocumentError::new(None, &message, line(&error))
@@ -108,13 +108,13 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T, DocumentError> {
     })
 }
 
-/// Tells the two apart by content, since a spec may come from a pipe.
+/// Detects the format from the content, since a spec may come from a pipe.
 pub fn from_json_or_toml<T: DeserializeOwned>(text: &str) -> Result<T, DocumentError> {
     let has_json_keys = text.contains("\":") && !text.lines().any(looks_like_toml);
     from_either(text, has_json_keys)
 }
 
-/// The same, where the file's name may say what a broken one was meant to be.
+/// Like `from_json_or_toml`, but a malformed file named `*.json` gets the JSON parser's error.
 pub fn from_file<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T, DocumentError> {
     if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
         from_either(text, true)

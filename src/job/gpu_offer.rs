@@ -1,4 +1,4 @@
-//! What GPUs a node can grant, and what a spec's GPU fields come to there.
+//! Resolves a spec's GPU fields against the GPUs that a node can grant.
 
 use std::collections::BTreeMap;
 
@@ -8,20 +8,20 @@ use super::{Bytes, Gpu, GpuRequest, GpuShare, Invalid, Level, SHARE_OVERHEAD, Sh
 #[derive(Clone, Debug, Default)]
 pub struct GpuOffer {
     pub cards: Vec<CardOffer>,
-    /// Of the node, even where `cards` has only some.
+    /// The number of cards in the node, even if `cards` lists only some.
     pub card_count: u32,
-    /// Why there are not more.
+    /// Why `cards` has no more entries, for error messages.
     pub limited_by: Option<String>,
     pub shards_per_gpu: u32,
     pub minimum_level: Level,
-    /// 0 where the node has no MPS.
+    /// RAM for each share's MPS daemon; 0 if the node has no MPS.
     pub mps_memory: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CardOffer {
     pub gpu: Gpu,
-    /// For a card in MIG mode: all that it could hold, though not all at once.
+    /// For a card in MIG mode: every kind of slice that it could hold, though not all at once.
     pub slices: Option<Vec<SliceOffer>>,
 }
 
@@ -116,8 +116,8 @@ impl GpuOffer {
         }
     }
 
-    /// The part of `whole` that goes with these GPUs, if each card of the node has an equal part, and
-    /// a share or a slice has its part of a card's. Where several fit, the smallest counts.
+    /// The proportion of `whole` that goes with the requested GPUs: each card of the node gets an equal part, and
+    /// a share or slice gets its fraction of that. If several cards or slices match, the smallest result counts.
     pub(super) fn part_of(&self, whole: u32, wanted: &GpuRequest, share: Option<GpuShare>) -> u32 {
         let of_a_card = |CardOffer { gpu, slices }: &CardOffer| match (slices, share) {
             (Some(slices), _) => slices
@@ -187,7 +187,7 @@ impl GpuOffer {
 mod tests {
     use super::*;
 
-    /// On two whole cards, and one with two slices.
+    /// Resolves against a node with two whole cards, and one card with two slices.
     fn resolve(json: &str) -> Result<(u32, Option<Bytes>), String> {
         let gpu = Gpu::sample(0, "A30", "");
         let slice = SliceOffer { profile: "1g.6gb".to_owned(), memory: Bytes::mib(900), count: 2 };

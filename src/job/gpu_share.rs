@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use super::size::count;
 use super::{Bytes, Gpu, Level};
 
-/// Kept on the card beside each share, for its MPS server.
+/// GPU memory that is reserved in addition to each share, for its MPS server.
 pub const SHARE_OVERHEAD: Bytes = Bytes::mib(128);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -19,14 +19,14 @@ pub enum ShareSize {
         #[schema(value_type = u64)]
         bytes: Bytes,
     },
-    /// Of whichever card the job gets.
+    /// A fraction of whichever card the job gets.
     Fraction { parts: u32, of: u32 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct GpuShare {
     pub size: ShareSize,
-    /// On a card whose shares are held more weakly, the job gets a slice or the whole card.
+    /// On a card that enforces shares at a weaker level, the job gets a slice or the whole card.
     pub least_level: Level,
     /// The part of the card's threads that MPS lets each process use.
     pub thread_percent: u32,
@@ -37,12 +37,12 @@ pub struct GpuShare {
 }
 
 impl GpuShare {
-    /// Its memory on this card, if the card is large enough.
+    /// The share's memory limit on this card, if the card is large enough.
     pub fn on(self, gpu: &Gpu) -> Option<Bytes> {
         let usable = gpu.usable_memory_bytes.0;
         let with_overhead = match self.size {
             ShareSize::Memory { bytes } => bytes.0.checked_add(SHARE_OVERHEAD.0)?,
-            // The overhead comes out of the part, so that two halves fit.
+            // The overhead is taken out of the fraction, so that two halves fit on one card.
             ShareSize::Fraction { parts, of } => {
                 usable.checked_mul(parts.into())?.checked_div(of.into())?
             }
@@ -52,10 +52,10 @@ impl GpuShare {
         (with_overhead <= usable && bytes >= Self::MIN).then_some(bytes)
     }
 
-    /// Less would not hold a CUDA context.
+    /// The smallest share. Less would not hold a CUDA context.
     pub(super) const MIN: Bytes = Bytes::mib(64);
 
-    /// A fraction is of a whole card, so only a size can be met by a slice.
+    /// Only a share given as a size can be met by a slice, since a fraction refers to a whole card.
     pub fn fits_in_slice(self, memory: Bytes) -> bool {
         matches!(self.size, ShareSize::Memory { bytes } if bytes <= memory)
     }

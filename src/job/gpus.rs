@@ -1,4 +1,4 @@
-//! GPUs as a job asks for them, and as a node has them.
+//! Types for GPU requests (`--gpus`, `--gres`), a node's cards, and GPU usage.
 
 use std::fmt;
 use std::str::FromStr;
@@ -111,7 +111,7 @@ impl Gres {
         Self { kind: GresKind::Gpu, request }
     }
 
-    /// For a share, its count is of parts of one GPU.
+    /// For a share, the count is in parts of one GPU.
     pub fn request(&self) -> &GpuRequest {
         &self.request
     }
@@ -185,17 +185,17 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Its name as a request may give it.
+    /// The model name in the form that a request uses.
     pub fn model(&self) -> String {
         words(&self.name)
     }
 
-    /// Its number for hooks and in Slurm's variables. An earlier release gave its jobs the minor.
+    /// The card's number for hooks and Slurm's variables: the NVML index, or the minor in an earlier release's job.
     pub fn host_number(&self) -> u32 {
         self.index.unwrap_or(self.minor)
     }
 
-    /// Whether the kernel manages its memory, so that only processes' figures tell what jobs use.
+    /// Whether the kernel manages the card's memory, so that only per-process figures show what jobs use.
     pub fn has_system_memory(&self) -> bool {
         self.numa_node.is_some() || self.memory_bytes.0 == 0
     }

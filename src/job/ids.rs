@@ -1,4 +1,4 @@
-//! Numbers that name things, kept apart by type.
+//! Newtypes for job, step and user ids.
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident($number:ty)) => {
@@ -42,7 +42,7 @@ id! {
 
 impl StepId {
     pub const MAIN: Self = Self(0);
-    /// In an assigned job, the numbers below this are its controller's.
+    /// In a job that a controller assigned, step ids below this are reserved for the controller.
     pub const FIRST_UNASSIGNED: Self = Self(1 << 31);
 }
 

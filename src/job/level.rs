@@ -1,4 +1,4 @@
-//! How strong a fence is.
+//! Enforcement levels: how strongly each of a job's limits is enforced.
 
 use std::fmt;
 
@@ -36,7 +36,7 @@ pub struct Enforcement {
     /// Whether others are kept from the job's GPUs.
     #[serde(default)]
     pub gpu: Level,
-    /// How its scratch on disk is held, where that and `/dev/shm` are the job's own.
+    /// How the limit on disk scratch is enforced, where that scratch and `/dev/shm` are private to the job.
     #[serde(default)]
     pub scratch: Level,
     /// Whether the job's signals reach only its own processes.

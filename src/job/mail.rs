@@ -1,4 +1,4 @@
-//! What a job's user wants to be told. The site's notify hook does the telling.
+//! Parses `--mail-type` and checks `--mail-user`. The site's notify hook sends the mail.
 
 use std::fmt;
 use std::str::FromStr;
@@ -54,7 +54,7 @@ impl fmt::Display for MailType {
 
 text_value!(MailType, "END,FAIL", "Slurm's mail types, with commas between.", ToString::to_string);
 
-/// A root hook hands it to a mail program, which would take `-x`, `|x` or `/x` for an order.
+/// A root hook passes the address to a mail program, which takes `-x`, `|x` or `/x` as an option, pipe or file.
 pub fn check_address(list: &str) -> Result<(), Invalid> {
     let is_plain = |address: &str| {
         address.starts_with(char::is_alphanumeric)

@@ -1,4 +1,4 @@
-//! Plain data that every other module speaks in. No I/O.
+//! Plain data types that all other modules share. No I/O.
 
 mod array;
 mod checks;

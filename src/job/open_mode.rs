@@ -20,7 +20,7 @@ impl OpenMode {
 }
 
 impl Spec {
-    /// The one that its submitter chose.
+    /// The open mode that the submitter chose, if any.
     pub fn open_mode(&self) -> Option<OpenMode> {
         self.append.then_some(OpenMode::Append).or(self.truncate.then_some(OpenMode::Truncate))
     }
@@ -48,7 +48,7 @@ impl Spec {
     /// The pattern of an output file that several tasks of its array would write.
     fn file_shared_by_tasks(&self) -> Option<&OsText> {
         let indices = self.array.as_ref()?.indices();
-        // `%b` is only an index's last digit, so two tasks with the same one are the hardest to tell apart.
+        // Compare two tasks with the same last digit, if there are any, since `%b` expands to only that digit.
         let with_digit = |digit| indices.iter().filter(move |index| *index % 10 == digit);
         let alike =
             (0..10).find_map(|digit| with_digit(digit).next().zip(with_digit(digit).nth(1)));

@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStringExt;
 
 use super::{OsText, Report};
 
-/// What Slurm prints outside an array.
+/// What Slurm expands `%a` to for a job that is not in an array.
 const NO_ARRAY_INDEX: u32 = u32::MAX - 1;
 
-/// What the codes stand for.
+/// The values that the `%` codes expand to.
 pub struct OutputNames<'a> {
     pub job: u64,
     pub name: &'a str,
@@ -74,7 +74,7 @@ impl<'a> OutputNames<'a> {
             (b's', Some(step)) => format!("{step:0width$}"),
             (b's', None) => "batch".to_owned(),
             (b'u', _) => self.user.to_owned(),
-            // A name is not a path: it must not lead out of the directory.
+            // A job's name must not be able to put the file in another directory.
             (b'x', _) => self.name.replace('/', "_"),
             (b'N', _) => self.node.to_owned(),
             (b'%', _) => "%".to_owned(),

@@ -1,4 +1,4 @@
-//! What the queue knows of a job beside its resources, and what may be changed after its submission.
+//! A job's queue attributes, its pending reason, and the changes that are allowed after submission.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -66,7 +66,7 @@ pub struct QueueAttributes {
     pub licenses: Option<Licences>,
     #[schema(value_type = Option<String>, format = DateTime)]
     pub begin: Option<Timestamp>,
-    /// Whether it is refused, and not left waiting.
+    /// Whether the job is refused if it cannot start at once.
     pub now: bool,
     /// Whether only root may release it.
     pub held_by_admin: bool,
@@ -74,13 +74,13 @@ pub struct QueueAttributes {
     pub requeued: Option<Requeued>,
     pub ntasks: Option<u32>,
     pub cpus_per_task: Option<u32>,
-    /// If its submitter chose one. Its steps inherit it.
+    /// The mode that the submitter chose, if any. The job's steps inherit it.
     pub open_mode: Option<OpenMode>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Requeued {
-    /// The latest job that had been submitted then.
+    /// The most recently submitted job at the time of the requeue.
     pub behind: JobId,
     #[schema(value_type = String, format = DateTime)]
     pub at: Timestamp,
@@ -122,11 +122,11 @@ impl QueueAttributes {
 pub struct PendingReason {
     /// Higher goes first.
     pub priority: i64,
-    /// Why it waits, in Slurm's word: `Resources`, `Priority`, `Dependency`, … `None` once it has started.
+    /// Slurm's reason code: `Resources`, `Priority`, `Dependency`, … `None` once the job has started.
     pub code: String,
     /// The same in a sentence; empty once it has started.
     pub reason: String,
-    /// What it still waits for of its dependency.
+    /// The terms of the job's dependency that are not yet met.
     pub unmet: Option<Dependency>,
     /// For the job that is first in line: when those in its way will have reached their time limits.
     #[schema(value_type = Option<String>, format = DateTime)]
@@ -158,7 +158,7 @@ pub struct JobChange {
     #[schema(value_type = Option<Count>)]
     pub ntasks: Option<u32>,
     pub gres: Option<Gres>,
-    /// How many tasks of its array may run as it starts; 0 is no limit.
+    /// The job starts only if at most this many tasks of its array then run; 0 is no limit.
     #[serde(deserialize_with = "optional_count")]
     #[schema(value_type = Option<Count>)]
     pub array_limit: Option<u32>,

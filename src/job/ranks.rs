@@ -11,9 +11,9 @@ const MAX_RANKS: u32 = 4096;
 #[serde(default, deny_unknown_fields)]
 pub struct Ranks {
     pub count: u32,
-    /// Of the job's CPUs. The step then waits until no other such step has them.
+    /// How many of the job's CPUs each task takes. The step waits until no other such step has them.
     pub cpus_each: Option<u32>,
-    /// Of the job's GPUs, for the whole step, which waits for them likewise.
+    /// How many of the job's GPUs the whole step takes. It waits for them likewise.
     pub gpus: Option<u32>,
     /// Whether the step takes its CPUs and GPUs without waiting.
     pub overlap: bool,
@@ -35,7 +35,7 @@ impl Ranks {
         self.cpus_each.map(|each| each.saturating_mul(self.count))
     }
 
-    /// Whether the step's main process is one of ours, with the tasks in its process group.
+    /// Whether the step's main process is our task leader, with the tasks in its process group.
     pub fn keeps_a_leader(&self) -> bool {
         self.count > 1 || self.label
     }

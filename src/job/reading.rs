@@ -1,11 +1,11 @@
-//! What a running job uses at one moment, and how long the node took over it.
+//! Usage samples of a running job, and the durations of its launch and hooks.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// Its supervisor sends one about every second while the job works, and seldom while it sleeps.
+/// A usage sample. The supervisor sends one about every second while the job is busy, and seldom while it is idle.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Reading {
@@ -40,7 +40,7 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// Without file cache, which would fill any limit.
+    /// Memory in use, without the page cache, which would grow to fill any limit.
     pub fn held_bytes(&self) -> u64 {
         let others = [self.kernel_bytes, self.socket_bytes, self.huge_pages_bytes];
         let all = others.into_iter().flatten().chain([self.shared_bytes]);

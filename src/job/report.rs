@@ -1,4 +1,4 @@
-//! What is said about a job: its state, why, what it had and what it used.
+//! A job's report and summary: its state, reason, allocation and usage.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -28,7 +28,7 @@ pub struct Allocation {
     pub exclusive: bool,
     #[serde(default)]
     pub gpus: Vec<Gpu>,
-    /// With these, the job has only these parts of its `gpus`.
+    /// If not empty, the job has only these MIG slices of its `gpus`.
     #[serde(default)]
     pub slices: Vec<Slice>,
     /// The limit of a share.
@@ -41,7 +41,7 @@ pub struct Allocation {
 }
 
 impl Allocation {
-    /// Its own CPUs, or its quota.
+    /// The job's CPU count: its exclusive CPUs, or its quota.
     pub fn cpus_of(&self, request: &Request) -> CpuShare {
         request
             .cpu
@@ -50,13 +50,13 @@ impl Allocation {
             .unwrap_or(CpuShare::whole(self.cpus.count()))
     }
 
-    /// Of its share, its slices or its whole cards.
+    /// The GPU memory of the job's share, slices or whole cards.
     pub fn gpu_memory(&self) -> Option<Bytes> {
         let whole = self.gpus.iter().map(|gpu| gpu.memory_bytes.0).reduce(u64::saturating_add);
         self.gpu_memory_limit().or(whole.map(Bytes))
     }
 
-    /// For a job that has only part of a card.
+    /// `None` unless the job has a share or slices.
     pub fn gpu_memory_limit(&self) -> Option<Bytes> {
         self.gpu_memory_bytes.map(Bytes).or(Slice::memory_of(&self.slices))
     }
@@ -192,7 +192,7 @@ impl Report {
         JobRef::of(self.id, self.queue.array)
     }
 
-    /// For other users.
+    /// The summary as other users may see it.
     pub fn public_summary(&self) -> Summary {
         let mut summary = self.summary();
         summary.queue.key = None;
@@ -272,7 +272,7 @@ impl Report {
         }
     }
 
-    /// The same job, back in the queue with nothing of its run but its notes.
+    /// Resets the report to pending, dropping everything from the run except the notes.
     pub fn unstarted(self) -> Self {
         Self {
             attempt: self.attempt,

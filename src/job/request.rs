@@ -61,7 +61,7 @@ pub struct Request {
     pub swap_bytes: Bytes,
     pub cpu: CpuRequest,
     pub gpus: Option<GpuRequest>,
-    /// With this, `gpus` is one card.
+    /// If set, `gpus` is one card.
     pub gpu_share: Option<GpuShare>,
     pub pids: u32,
     pub io: IoLimits,
@@ -106,7 +106,7 @@ impl Request {
         self.assigned_gpus.is_empty() || self.assigned_gpus.contains(&gpu.uuid)
     }
 
-    /// Whether `assigned_gpus` are just what it gets, and not cards on which slices may be made for it.
+    /// Whether `assigned_gpus` lists exactly the job's devices, rather than cards on which slices may be made.
     pub fn names_devices(&self) -> bool {
         self.assigned || self.assigned_gpus.iter().any(|uuid| uuid.starts_with("MIG-"))
     }
@@ -132,7 +132,7 @@ pub struct Offer {
     pub default_pids_per_cpu: u32,
     pub default_kill_wait: Span,
     pub max_kill_wait: Span,
-    /// For all jobs together, or why there is none.
+    /// The disk scratch space for all jobs together, or why there is none.
     pub disk_scratch: Result<Bytes, String>,
     pub has_namespaces: bool,
     pub isolates_all_pids: bool,
@@ -226,7 +226,7 @@ impl Offer {
         }
     }
 
-    /// Their part of the node's CPUs. It is rounded down to whole cores, so that all parts fit at once.
+    /// The default CPU count for these GPUs: their proportion of the node, rounded down to cores so that all fit.
     fn cpus_of_gpus(&self, gpus: &GpuRequest, share: Option<GpuShare>) -> u32 {
         let cores = self.cpus.count() / self.threads_per_core.max(1);
         self.gpus.part_of(cores, gpus, share) * self.threads_per_core
@@ -234,7 +234,7 @@ impl Offer {
 
     fn memory(&self, spec: &Spec, cpus: CpuShare, for_mps: Bytes) -> Result<Bytes, Invalid> {
         let for_cpus = |each: Bytes| Bytes(each.0.saturating_mul(cpus.thousandths()) / 1000);
-        // MPS's memory comes out of a default, but leaves the job at least half.
+        // The MPS daemon's memory is taken out of the default, but leaves the job at least half.
         let whole_steps =
             |bytes: u64| bytes.saturating_sub(for_mps.0).max(bytes / 2) / MEMORY_STEP * MEMORY_STEP;
         let most = self.most_memory(for_mps);
@@ -298,7 +298,7 @@ impl Offer {
             }
             _ => Ok(limit),
         };
-        // To the kernel, the largest count of operations means no limit.
+        // The kernel treats `u32::MAX` IOPS as no limit.
         let operations = |limit: Option<u32>| limit.map(|limit| limit.min(u32::MAX - 1).into());
         Ok(IoLimits {
             read_bps: check("io_read_bps", spec.io_read_bps.map(|bytes| bytes.0))?,

@@ -1,4 +1,4 @@
-//! Keys that make it safe to repeat a request whose answer was lost.
+//! Idempotency keys, which make it safe to retry a request whose response was lost.
 
 use std::str::FromStr;
 
@@ -9,7 +9,7 @@ use super::Report;
 use super::value::BadValue;
 
 const MAX_LENGTH: usize = 64;
-/// A repeat comes within a second of the daemon's return, so few other changes come before it.
+/// Keys kept per job. A client retries within a second of the daemon's restart, so few other changes intervene.
 const MAX_KEPT: usize = 32;
 
 /// The value of an `Idempotency-Key` header.
@@ -34,7 +34,7 @@ impl Report {
         self.applied_requests.contains(key)
     }
 
-    /// The key is kept in the report, so that it is stored in one step with the change itself.
+    /// The key is kept in the report, so that it is stored atomically with the change itself.
     pub fn mark_applied(&mut self, key: Option<RequestKey>) {
         self.applied_requests.extend(key);
         let surplus = self.applied_requests.len().saturating_sub(MAX_KEPT);

@@ -1,4 +1,4 @@
-//! How a job ended, in brief: what dependencies and `wait` need, and what outlasts its report.
+//! A job's result: the short record that dependencies and `wait` need, which is kept after the report is pruned.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ impl JobResult {
         self.verdict.state.has_ended() && self.verdict.state != State::Completed
     }
 
-    /// The one that stands for all: the last that has yet to end, else the first that did not
+    /// The task that represents an array: the last that has not ended, else the first that did not
     /// complete, else the last. So it is COMPLETED only if all are.
     pub fn decisive(all: &[Self]) -> Option<&Self> {
         let unfinished = all.iter().rfind(|job| !job.verdict.state.has_ended());

@@ -20,7 +20,7 @@ impl Bytes {
         Self(count << 20)
     }
 
-    /// In whole MiB, rounded up. It stops at the largest size that can be read back.
+    /// Rounds up to whole MiB and multiplies by `count`, saturating at the largest size that can be parsed back.
     pub fn whole_mib_times(self, count: u32) -> Self {
         let mib = self.0.div_ceil(1 << 20).saturating_mul(count.into());
         Self::mib(mib.min((TOO_LARGE >> 20) - 1))
@@ -73,7 +73,7 @@ text_value!(
     Bytes::exact
 );
 
-/// For fields that are named `*_bytes` and hold a plain count.
+/// Serializes `Bytes` as a plain integer, for fields that are named `*_bytes`.
 pub(super) mod count {
     use serde::{Deserialize, Deserializer, Serializer};
 

@@ -29,7 +29,7 @@ impl Slice {
     }
 }
 
-/// What tells one GPU instance from all others, and is known before it is made.
+/// The placement of a GPU instance, which identifies it and is known before it is created.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct Spot {
     /// The card's UUID.

@@ -10,7 +10,7 @@ const SECOND: u64 = 1000;
 const MINUTE: u64 = 60 * SECOND;
 const HOUR: u64 = 60 * MINUTE;
 const DAY: u64 = 24 * HOUR;
-/// Far enough for any job, and near enough that adding it to a clock cannot overflow.
+/// Long enough for any job, and short enough that adding it to a timestamp cannot overflow.
 const MAX_LENGTH: u64 = 36_500 * DAY;
 
 /// A length of time, to the millisecond. A bare number means seconds.

@@ -85,7 +85,7 @@ pub struct Spec {
     pub gpu_list: Vec<String>,
     /// A share or a slice of one GPU, with this much memory.
     pub gpu_mem: Option<Bytes>,
-    /// The least level that will do for a share.
+    /// The weakest acceptable enforcement level for a share.
     pub gpu_isolation: Option<Level>,
     /// Run a share without MPS, under which dynamic parallelism does not work.
     pub no_mps: bool,
@@ -137,8 +137,8 @@ pub struct Spec {
     /// Start it now, or refuse it.
     pub now: bool,
 
-    /// Run it as `sbatch` and `srun` do: `env` is the whole environment, a missing directory gives
-    /// way to `/tmp`, and the job's stderr is told why it was ended.
+    /// Run it as `sbatch` and `srun` do: `env` is the whole environment, a missing directory falls
+    /// back to `/tmp`, and the reason for ending the job is written to its stderr.
     pub slurm_style: bool,
     /// Put `env` on top of what the user's login shell sets.
     pub login: bool,
@@ -251,7 +251,7 @@ impl Spec {
         at_most_one(&[("exclusive", self.exclusive), ("cpu_list", self.cpu_list.is_some())])
     }
 
-    /// Whether it has GPUs, and nothing in it counts CPUs or depends on their number.
+    /// Whether the job wants GPUs, and no field sets or depends on its CPU count.
     pub fn takes_cpus_from_gpus(&self) -> bool {
         let counts_cpus = self.cpus_per_task.or(self.ntasks).is_some()
             || self.cpu_list.is_some()
@@ -276,11 +276,11 @@ impl Spec {
         }
     }
 
-    /// What a retry under the same key must match: all but what a shell passes on by itself.
+    /// The hash that a retry under the same key must match. It omits what is inherited from the submitter's shell.
     pub fn digest(&self) -> serde_json::Result<Vec<u8>> {
         let mut fields: BTreeMap<String, Value> =
             serde_json::from_value(serde_json::to_value(self)?)?;
-        // Unset fields are left out, so that a release that adds one keeps the digests.
+        // Unset fields are left out, so that adding a field in a later release does not change existing digests.
         fields.retain(|name, value| {
             !["env", "umask", "rlimits"].contains(&name.as_str())
                 && !matches!(value, Value::Null | Value::Bool(false))

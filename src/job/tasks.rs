@@ -7,45 +7,45 @@ use utoipa::ToSchema;
 
 use super::{Bytes, CpuSet, OsText, Rlimit, StepId, Umask};
 
-/// Supervisors of earlier releases read this, and the journal keeps it.
+/// A step's tasks. The format must stay compatible: older supervisors read it, and the journal stores it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TaskSet {
     /// The job's verdict is that of `StepId::MAIN`, if it has such a step.
     pub id: StepId,
     pub name: String,
     pub command: Vec<OsText>,
-    /// With this, `command` holds its arguments.
+    /// If set, `command` holds the script's arguments.
     pub script: Option<OsText>,
-    /// All of it: nothing is added for the user.
+    /// The complete environment: no default variables are added.
     pub env: BTreeMap<String, OsText>,
     /// Whether `env` goes on top of what the user's login shell sets.
     pub logs_in: bool,
     pub chdir: OsText,
     pub umask: Umask,
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
-    /// Below the job's own limit.
+    /// The step's memory limit, within the job's own.
     pub memory: Option<Bytes>,
     pub oom_kills_all: bool,
-    /// The UUIDs of those of the job's cards or slices that it may open. Its tasks are not kept from
-    /// each other's, since that would break peer traffic over NVLink.
+    /// The UUIDs of the job's cards or slices that the step may open. Its tasks are not isolated
+    /// from each other's GPUs, since that would break peer traffic over NVLink.
     pub gpus: Vec<String>,
     /// The job's own IMEX channel, where its controller gives them out.
     pub imex_channel: Option<u32>,
     /// The user's own hooks, which run inside the site's.
     pub prolog: Option<OsText>,
     pub epilog: Option<OsText>,
-    /// The files that the relay opens, which private scratch must not hide. A script's are its stdout and stderr.
+    /// Files that the relay opens, which private scratch must not hide. For a script, its stdout and stderr.
     pub outputs: Vec<OsText>,
     pub inputs: Vec<OsText>,
-    /// For the controller's relay, which gives each task its stdio and hears of its ending.
+    /// I/O config for the controller's relay, which gives each task its stdio and is notified of its exit.
     pub relay: serde_json::Value,
-    /// Whether the tasks are cancelled if the relay goes.
+    /// Whether the tasks are cancelled if the relay exits.
     pub needs_relay: bool,
     pub tasks: Vec<Task>,
 }
 
 impl TaskSet {
-    /// Roughly the bytes that it takes to keep.
+    /// The approximate size of this step's description, in bytes.
     pub fn weight(&self) -> usize {
         const OVERHEAD: usize = 64;
         let own = self
@@ -69,11 +69,11 @@ impl TaskSet {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Task {
-    /// In place of the step's.
+    /// Overrides the step's command.
     pub command: Option<Vec<OsText>>,
-    /// Set last.
+    /// Applied on top of the step's environment.
     pub env: BTreeMap<String, OsText>,
-    /// Its affinity. The fence is the job's CPUs.
+    /// The task's CPU affinity. The enforced limit is still the job's CPUs.
     pub cpus: CpuSet,
     pub has_terminal: bool,
 }

@@ -1,4 +1,4 @@
-//! Text that users control.
+//! User-controlled text: strings that need not be UTF-8, and escaping them for display.
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;

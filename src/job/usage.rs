@@ -125,19 +125,19 @@ impl Usage {
         }
         let (total, cache) = (self.memory_peak_bytes.0, self.cache_peak_bytes.0);
         let working = self.working_cache_peak_bytes.unwrap_or(cache).min(cache);
-        // A spike between two samples shows in the total alone.
+        // A spike between two samples shows only in the kernel's total peak.
         let held = self.held_peak()?.0.max(total.saturating_sub(cache));
-        // Unless cache has filled more since. A process's own record still shows it then.
+        // Page cache that grew later can hide that spike, but a process's own peak RSS still shows it.
         let needed = (held + working).max(self.process_peak_bytes.unwrap_or_default());
         Some(Bytes(needed.min(total) + self.swap_peak_bytes.0))
     }
 
-    /// Whether it spent much of its time getting back what its memory limit had evicted.
+    /// Whether the job spent much of its time rereading pages that its memory limit had evicted.
     pub fn is_stalled_on_memory(&self, request: &Request) -> bool {
         let Some(refaulted) = self.memory_refault_bytes else { return false };
         match self.memory_stall_seconds {
-            // The kernel counts only part of the time that rereading takes, so a tenth is much. Making
-            // room for data that is read once counts too, but more memory would not save that.
+            // The kernel counts only part of the rereading time, so a tenth is significant. It also counts
+            // reclaim for data that is read once, which more memory would not avoid, so require refaults too.
             Some(stalled) => {
                 stalled >= (self.elapsed_seconds / 10.0).max(0.5)
                     && refaulted >= request.memory_bytes.0 / 4
@@ -166,7 +166,7 @@ impl Usage {
         stall.into_iter().chain(full).collect()
     }
 
-    /// False for a job that never ran, or whose supervisor was lost before it had told of any.
+    /// False for a job that never ran, or whose supervisor was lost before it reported any CPU time.
     pub fn has_cpu_time(&self) -> bool {
         self.cpu_seconds > 0.0
     }
@@ -184,9 +184,8 @@ impl Usage {
 }
 
 impl Report {
-    /// Whether its figures tell what to ask for next time. A later attempt may have resumed from a
-    /// checkpoint, an array's other tasks or a controller's other nodes may need more, and a hindered
-    /// run may have skipped work.
+    /// Whether the usage is a sound basis for advice. A later attempt may have resumed from a checkpoint, an array's
+    /// other tasks or a controller's other nodes may need more, and a run with `hindrances` may have skipped work.
     pub fn is_whole_run(&self) -> bool {
         self.verdict.state == State::Completed
             && self.attempt == 1

@@ -1,4 +1,4 @@
-//! What the types that are written as text (`1.5G`, `2h30m`) have in common.
+//! Parsing and serde helpers for the types that are written as text, such as `1.5G` and `2h30m`.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -1,4 +1,4 @@
-//! The configured clients, and knowing one by its certificate.
+//! The configured TLS clients, and authenticating them by their pinned certificates.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,7 +27,7 @@ pub struct Client {
     pub config: TlsClient,
     pub certificate: Certificate,
     pub allowance: Arc<Allowance>,
-    /// The last lookup, and when it goes stale.
+    /// The cached user lookup, and when it expires.
     known: Mutex<Option<(Lookup, Instant)>>,
 }
 
@@ -38,7 +38,7 @@ impl Client {
     }
 
     pub async fn allowed_users(&self) -> Lookup {
-        // Held throughout, so that a client has one helper process at a time.
+        // The lock is held across the lookup, so that each client has at most one helper process at a time.
         let mut known = self.known.lock().await;
         if let Some((lookup, stale_at)) = &*known
             && Instant::now() < *stale_at
@@ -63,14 +63,14 @@ impl Clients {
     }
 }
 
-/// rustls asks for this.
+/// rustls requires `Debug` of a `ClientCertVerifier`.
 impl std::fmt::Debug for Clients {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_list().entries(self.all.iter().map(|client| &client.config.name)).finish()
     }
 }
 
-/// A certificate is public. The signature is what proves that the peer has its key.
+/// Certificates are public, so only the handshake signature proves that the peer holds the private key.
 impl ClientCertVerifier for Clients {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]

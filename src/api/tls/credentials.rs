@@ -1,4 +1,4 @@
-//! All that `[api.tls]` names, read and checked.
+//! Loads and checks the certificates and the key that `[api.tls]` names.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// A certificate's dates are no error here: they must not keep the node's own users from their jobs.
+    /// An expired or not yet valid certificate is no error here, since it must not lock local users out too.
     pub fn read(tls: &config::Tls, limits: &config::Api) -> anyhow::Result<Self> {
         let place = |key: &str, path: &Path| format!("api.tls.{key}: {}", path.display());
         let own = read_certificate(&tls.certificate)
@@ -55,7 +55,7 @@ impl Credentials {
         Ok(Self { own, clients, server: Arc::new(server) })
     }
 
-    /// A sentence for each certificate that is not valid now, or soon will not be.
+    /// A warning for each certificate that is not valid now, or expires soon.
     pub fn untimely(&self) -> Vec<String> {
         let of_clients = (self.clients.all.iter())
             .map(|client| (format!("client {}", client.config.name), &client.certificate));
@@ -73,7 +73,7 @@ impl Credentials {
         of_clients.chain([("this node".to_owned(), &self.own)]).filter_map(complain).collect()
     }
 
-    /// A sentence for each client whose users would get its requests refused.
+    /// An error message for each client whose configured users cannot be resolved or are not allowed.
     pub async fn unfit_users(&self) -> Vec<String> {
         let mut complaints = Vec::new();
         for client in &self.clients.all {

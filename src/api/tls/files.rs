@@ -1,4 +1,4 @@
-//! Reading certificates and keys that only root could have chosen.
+//! Reads certificate and key files, after checking that only root or the daemon's user could have written them.
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
@@ -18,7 +18,7 @@ pub struct Certificate {
     pub der: CertificateDer<'static>,
     pub valid_from: Timestamp,
     pub valid_until: Timestamp,
-    /// The further certificates in its file.
+    /// The rest of the chain in the same file.
     pub issuers: Vec<CertificateDer<'static>>,
 }
 
@@ -50,7 +50,7 @@ pub fn read_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
 }
 
 fn read_trusted(path: &Path) -> anyhow::Result<(Vec<u8>, Metadata)> {
-    // Opening a pipe would wait for ever.
+    // Opening a FIFO would block forever.
     ensure!(fs::metadata(path)?.is_file(), "it is not a regular file; name one");
     let (text, found) = config::read_bytes(path)?;
     let found = found.context("it is not a regular file; name one")?;

@@ -1,4 +1,4 @@
-//! What peers who have proved nothing may cost: descriptors, time, and lines in the log.
+//! Limits the descriptors, time and log lines that unauthenticated TLS peers can use.
 
 use std::cmp::Reverse;
 use std::net::SocketAddr;
@@ -35,8 +35,8 @@ impl Handshakes {
         self.unfinished.push((from, task.abort_handle()));
     }
 
-    /// Turning newcomers away would let a few silent connections lock out every client.
-    /// So the host with the most loses its oldest.
+    /// At the limit, aborts the oldest handshake of the host that has the most. Refusing new
+    /// connections instead would let a few idle ones lock out every client.
     fn make_room(&mut self) {
         self.unfinished.retain(|(_, task)| !task.is_finished());
         if self.unfinished.len() < MAX_CONCURRENT {

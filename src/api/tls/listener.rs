@@ -1,4 +1,4 @@
-//! The TCP port, and a connection's way from there to its first request.
+//! Accepts TCP connections, does the TLS handshake, and hands each connection to the HTTP server.
 
 use std::io;
 use std::net::SocketAddr;
@@ -43,7 +43,7 @@ struct Door {
 }
 
 impl TlsListener {
-    /// `None` unless the configuration asks for one.
+    /// `None` unless `[api.tls]` is configured.
     pub fn bind(api: &config::Api) -> anyhow::Result<Option<Self>> {
         let Some(tls) = &api.tls else { return Ok(None) };
         let credentials = Credentials::read(tls, api)?;
@@ -58,7 +58,7 @@ impl TlsListener {
         Ok(Some(Self { listener, credentials }))
     }
 
-    /// Returns only if it cannot begin.
+    /// Serves forever. Returns only if the listener cannot be set up.
     pub(in crate::api) async fn serve(self, router: Router) -> io::Error {
         let listener = match TcpListener::from_std(self.listener) {
             Ok(listener) => listener,
@@ -72,7 +72,7 @@ impl TlsListener {
                 Ok((stream, from)) => handshakes.begin(from, door.clone().admit(stream, from)),
                 Err(error) => pause_after(error).await,
             }
-            // All else on this thread gets a turn for each connection of a flood.
+            // Yield after each connection, so that a flood cannot starve the other tasks on this thread.
             tokio::task::yield_now().await;
         }
     }
@@ -80,7 +80,7 @@ impl TlsListener {
 
 impl Door {
     async fn admit(self, stream: TcpStream, from: SocketAddr) {
-        // An event should not wait for the one before it to be acknowledged.
+        // Disable Nagle's algorithm, so that an event does not wait for the ACK of the previous one.
         if let Err(error) = stream.set_nodelay(true) {
             return self.log.note(from, &error.to_string());
         }
@@ -105,7 +105,7 @@ impl Door {
     }
 }
 
-/// No connection outlasts its certificate, though an event stream has no end of its own.
+/// Serves the connection until the client's certificate expires. An event stream would otherwise outlive it.
 async fn wait_for_helper(
     stream: TlsStream<TcpStream>,
     client: Arc<Client>,
@@ -120,7 +120,7 @@ async fn wait_for_helper(
     }
 }
 
-/// Closing on unread data would reset the connection, and the peer might never read why.
+/// Writes the text, then reads to EOF: closing with unread data sends an RST, and the peer could lose the error.
 async fn part_with(mut stream: impl AsyncRead + AsyncWrite + Unpin, last_words: &str) {
     let farewell = async {
         stream.write_all(last_words.as_bytes()).await?;

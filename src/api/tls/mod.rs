@@ -1,5 +1,5 @@
-//! The listener for schedulers on other hosts. Each is known by its very certificate, so there is
-//! no authority to run or to trust.
+//! The TLS listener, for schedulers on other hosts. Each client's certificate is pinned, so there
+//! is no certificate authority to run or to trust.
 
 mod clients;
 mod credentials;

@@ -1,4 +1,4 @@
-//! What a job or step inherits from whoever starts it: variables and limits.
+//! The environment variables and rlimits that a job or step inherits: `--export` and `--propagate`.
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +12,7 @@ use crate::config::read_bytes;
 use crate::job::{OsText, Rlimit};
 use crate::launch::{self, Environment, split_variable};
 
-/// These describe the job or step that the caller is in, and would mislead another job.
+/// Prefixes of the variables that describe the caller's own job or step, and would mislead another job.
 const OF_A_JOB: [&str; 14] = [
     "SLURM_JOB",
     "SLURM_ARRAY_",
@@ -33,14 +33,14 @@ const OF_A_JOB: [&str; 14] = [
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Taker {
     Script,
-    /// Those of a new job, or of a step in another job than the caller's.
+    /// The tasks of a new job, or of a step in a job other than the caller's.
     Tasks,
     StepOfOwnJob,
 }
 
 pub struct Exports {
     pub env: Environment,
-    /// Whether `env` belongs on top of a login's.
+    /// Whether `env` is to be applied on top of the user's login environment.
     pub needs_login: bool,
 }
 
@@ -90,7 +90,7 @@ impl Exports {
     }
 }
 
-/// At commas outside quotes, which Slurm keeps.
+/// Splits at commas outside quotes. The quotes stay in the value, as in Slurm.
 fn split(list: &[u8]) -> Vec<Vec<u8>> {
     let (mut items, mut item, mut quote) = (Vec::new(), Vec::new(), None);
     for (place, &byte) in list.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! `#PBS` and `#BSUB` lines, which Slurm reads too.
+//! Translates a script's `#PBS` and `#BSUB` lines into `sbatch` options, as Slurm does.
 
 use std::ffi::OsString;
 
@@ -29,7 +29,7 @@ const BSUB: [(&str, &str); 7] = [
     ("-cwd", "chdir"),
 ];
 
-/// As options of `sbatch`. What has no such form gets a warning.
+/// Returns the directives as `sbatch` options, and warns of each that has no equivalent.
 pub fn translated(script: &[u8]) -> anyhow::Result<Vec<OsString>> {
     let mut options = Vec::new();
     for (prefix, names) in [("#PBS", &PBS[..]), ("#BSUB", &BSUB)] {
@@ -62,7 +62,7 @@ fn special(prefix: &str, option: &str, value: &str) -> Option<Vec<String>> {
                 .collect::<Option<Vec<_>>>()
                 .map(|all| all.concat());
         }
-        // That is what happens anyway.
+        // These ask for the default behaviour.
         ("#PBS", "-V", _) | ("#PBS", "-j", "oe") => return Some(Vec::new()),
         ("#PBS", "-v", _) => format!("--export=ALL,{value}"),
         ("#PBS", "-h", _) => "--hold".to_owned(),
@@ -78,7 +78,7 @@ fn special(prefix: &str, option: &str, value: &str) -> Option<Vec<String>> {
             format!("--mail-type={}", wanted.collect::<Vec<_>>().join(","))
         }
         ("#BSUB", "-x", _) => "--exclusive".to_owned(),
-        // Hours and minutes.
+        // LSF's `-W` is hours and minutes.
         ("#BSUB", "-W", _) => format!("--time={value}:00"),
         _ => return None,
     }])

@@ -1,5 +1,5 @@
-//! Command lines as `getopt_long` reads them, which is what scripts written for Slurm rely on:
-//! a long name may be cut short, a value may start with a dash, and the last of a repeated option wins.
+//! Parses command lines as `getopt_long` does, which scripts written for Slurm rely on: a long name
+//! may be abbreviated, a value may start with a dash, and the last of a repeated option wins.
 
 use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
@@ -14,7 +14,7 @@ use crate::cli::render::table;
 #[derive(Clone, Copy)]
 pub struct Opt {
     pub form: &'static str,
-    /// Empty for one that `--help` leaves out.
+    /// Empty for an option that `--help` leaves out.
     pub help: &'static str,
 }
 
@@ -44,7 +44,7 @@ impl Opt {
     }
 }
 
-/// Whether options may follow the first word that is none.
+/// Whether options may follow the first positional argument.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Order {
     Mixed,
@@ -53,7 +53,7 @@ pub enum Order {
 
 #[derive(Default)]
 pub struct Given {
-    /// By long name, in order. One without a value has an empty one.
+    /// Long names and values, in command-line order. The value is empty if none was given.
     pub options: Vec<(&'static str, OsString)>,
     pub words: Vec<OsString>,
 }
@@ -145,7 +145,7 @@ impl Given {
         self.last_of(&[long]).map(|(_, value)| value)
     }
 
-    /// For options that undo each other.
+    /// The last given of `longs`, for options that override each other.
     pub fn last_of(&self, longs: &[&str]) -> Option<(&'static str, &OsStr)> {
         let last = self.options.iter().rfind(|(name, _)| longs.contains(name));
         last.map(|(name, value)| (*name, &**value))
@@ -155,7 +155,7 @@ impl Given {
         self.raw(long).map(|value| read(long, value)).transpose()
     }
 
-    /// The items of every use of an option that takes a list with commas.
+    /// The comma-separated items of every occurrence of the option.
     pub fn list<T: FromStr<Err: Display>>(&self, long: &str) -> anyhow::Result<Vec<T>> {
         let values = self.options.iter().filter(|(name, _)| *name == long);
         let items = values.flat_map(|(_, value)| value.as_bytes().split(|byte| *byte == b','));

@@ -1,4 +1,4 @@
-//! A batch script's text, and the options in its first lines.
+//! Normalizes a batch script, and parses the directives in its header.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use super::getopt::{Given, Opt, Order, parse};
 use crate::job::document;
 
-/// Undoes what an editor on Windows does. Other bytes stay, since a script need not be UTF-8.
+/// Undoes a Windows editor's BOM, UTF-16 and CRLF. Other bytes stay, since a script need not be UTF-8.
 pub fn clean(bytes: Vec<u8>) -> anyhow::Result<Vec<u8>> {
     let bytes = document::transcode(&bytes)?;
     ensure!(!bytes.trim_ascii().is_empty(), "the batch script is empty");
@@ -26,7 +26,7 @@ pub fn clean(bytes: Vec<u8>) -> anyhow::Result<Vec<u8>> {
     Ok(lines.collect::<Vec<_>>().join(&b'\n'))
 }
 
-/// The words of each line that starts with `prefix`, with its number, up to the first command.
+/// The line number and words of each line that starts with `prefix`, up to the script's first command.
 pub fn directives(script: &[u8], prefix: &str) -> anyhow::Result<Vec<(usize, Vec<OsString>)>> {
     let is_command = |line: &[u8]| line.trim_ascii().first().is_some_and(|first| *first != b'#');
     let header =
@@ -37,7 +37,7 @@ pub fn directives(script: &[u8], prefix: &str) -> anyhow::Result<Vec<(usize, Vec
         .collect()
 }
 
-/// Those of its `#SBATCH` lines.
+/// Parses the options in the script's `#SBATCH` lines.
 pub fn options(known: &[Opt], script: &[u8]) -> anyhow::Result<Given> {
     let read = |words| {
         let given = parse(known, Order::Mixed, words)?;
@@ -49,11 +49,11 @@ pub fn options(known: &[Opt], script: &[u8]) -> anyhow::Result<Given> {
         };
         bail!("{word:?} is no option; {hint}")
     };
-    // The second is the old spelling, which Slurm still reads.
+    // `#SLURM` is the old spelling, which Slurm still reads.
     let mut lines = [directives(script, "#SBATCH")?, directives(script, "#SLURM ")?].concat();
     lines.sort_by_key(|(number, _)| *number);
     read(lines.iter().flat_map(|(_, words)| words.clone()).collect()).or_else(|whole| {
-        // A value may be on the line after its option, so single lines serve only to say where.
+        // A value may be on the line after its option, so lines are parsed singly only to locate an error.
         for (number, words) in lines {
             read(words).with_context(|| format!("line {number}"))?;
         }
@@ -66,7 +66,7 @@ pub fn late_directive(script: &[u8]) -> Option<usize> {
     let lines = (1..).zip(script.split(|byte| *byte == b'\n'));
     let body =
         lines.skip_while(|(_, line)| line.trim_ascii().first().is_none_or(|first| *first == b'#'));
-    // In a here-document they are another script's.
+    // Stop at a here-document, whose directives belong to another script.
     let mut own = body.take_while(|(_, line)| !line.windows(2).any(|pair| pair == b"<<"));
     own.find(|(_, line)| {
         ["#SBATCH", "#PBS ", "#BSUB "].iter().any(|it| line.starts_with(it.as_bytes()))

@@ -1,4 +1,4 @@
-//! The options that `sbatch` and `srun` share, and the spec that they come to.
+//! The options that `sbatch` and `srun` share, and building a spec from them.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -17,7 +17,7 @@ use crate::hooks::node_name;
 use crate::job::{Bytes, MailType, OpenMode, Span, Spec, TimeLimit, check_address};
 use crate::launch::{set_variables, text};
 
-/// For a step too.
+/// Options that apply to both a new job and a step.
 pub const OF_TASKS: [Opt; 22] = [
     opt("J|job-name=NAME", "the name"),
     opt("D|chdir=DIR", "the working directory"),
@@ -43,7 +43,7 @@ pub const OF_TASKS: [Opt; 22] = [
     opt("tres-per-task=cpu=N,gres/gpu=N", "the same as --cpus-per-task and --gpus-per-task"),
 ];
 
-/// For a new job only.
+/// Options that apply to a new job only.
 pub const OF_JOBS: [Opt; 24] = [
     opt("t|time=TIME", "minutes, M:S, H:M:S, D-H[:M[:S]] or UNLIMITED; rounded up to minutes"),
     opt("mem=SIZE", "memory, in MiB or with K, M, G or T; 0 is all"),
@@ -87,14 +87,14 @@ pub const WITHOUT_EFFECT: &str = "acctg-freq=X B|extra-node-info=X bb=X bbf=X C|
     s|oversubscribe segment=X sockets-per-node=X spread-job switches=X thread-spec=X threads-per-core=X \
     time-min=X tres-bind=X use-min-nodes v|verbose wait-all-nodes=X wckey=X";
 
-/// Refused, since without them something else would run.
+/// Refused rather than ignored, since the job would then run outside its container.
 const IMPOSSIBLE: &str = "container=X container-id=X";
 
 pub fn listed(forms: &'static str) -> impl Iterator<Item = Opt> {
     forms.split_whitespace().map(|form| opt(form, ""))
 }
 
-/// Those of both commands, and these.
+/// The options that `sbatch` and `srun` share, plus `own`.
 pub fn all_options(own: impl IntoIterator<Item = Opt>) -> Vec<Opt> {
     let shared = OF_TASKS.into_iter().chain(OF_JOBS).chain(own).chain(GENERAL);
     shared.chain(listed(WITHOUT_EFFECT)).chain(listed(IMPOSSIBLE)).collect()
@@ -106,7 +106,7 @@ pub fn warn_of(given: &Given, options: impl IntoIterator<Item = Opt>, why: &str)
     }
 }
 
-/// Each of these variables that is set, as its option.
+/// Turns each environment variable in `pairs` that is set into its option.
 pub fn from_variables(
     known: &[Opt],
     pairs: impl IntoIterator<Item = (String, &'static str)>,
@@ -122,7 +122,7 @@ pub fn from_variables(
 
 const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
-/// Later layers override earlier ones. The words are those of the last.
+/// Later layers override earlier ones. The positional arguments are those of the last layer.
 pub fn merged(layers: Vec<Given>) -> anyhow::Result<Given> {
     let mut all = Given::default();
     for layer in layers {
@@ -161,7 +161,7 @@ fn per_task(list: &str) -> anyhow::Result<Vec<(&'static str, OsString)>> {
     list.split(',').map(read).collect()
 }
 
-/// These have little or no effect here, but a slip in one would fail on a cluster.
+/// Validates options that have little or no effect here, since a typo in one would fail on a Slurm cluster.
 fn check_choice(long: &str, value: &OsStr) -> anyhow::Result<()> {
     let words: &[&str] = match long {
         "hint" => &["compute_bound", "memory_bound", "multithread", "nomultithread"],
@@ -222,7 +222,7 @@ fn check_node(given: &Given, client: &Client) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// All of a new job but its command and its files.
+/// Builds a new job's spec, except for its command and its stdio files.
 pub fn job_spec(
     given: &Given,
     shape: &Shape,
@@ -275,7 +275,7 @@ pub fn job_spec(
     let repeated = repeated.map(|(name, long)| (name, given.raw(long).map(Into::into)));
     set_variables(&mut env, described.into_iter().chain(repeated));
     let label = |long| anyhow::Ok(given.value::<String>(long)?.filter(|text| !text.is_empty()));
-    // `R:` concerns reservations.
+    // Drop the `R:` prefix, which concerns reservations.
     let signal = label("signal")?
         .map(|text| text.replace("RB:", "B:").replace("BR:", "B:").replace("R:", ""));
     let nice = if given.raw("nice").is_some_and(|nice| nice.is_empty()) {
@@ -327,14 +327,14 @@ pub fn job_spec(
     })
 }
 
-/// Scripts are copied with their template's placeholder, and run on a cluster all the same.
+/// A bad address is only a warning: scripts often keep a template's placeholder, and still run under Slurm.
 fn plain_address(text: String) -> Option<String> {
     let address = text.trim_start_matches('<').trim_end_matches('>');
     let checked = check_address(address).map(|()| address.to_owned());
     checked.inspect_err(|error| say(format!("warning: {error}, so it is left out"))).ok()
 }
 
-/// Of several, the first that the node has.
+/// The requested partition. Of a comma-separated list, the first that the node has.
 fn partition(given: &Given, client: &Client) -> anyhow::Result<Option<String>> {
     let asked = given.value::<String>("partition")?.filter(|name| !name.is_empty());
     let Some(list) = asked.as_ref().filter(|name| name.contains(',')) else { return Ok(asked) };

@@ -1,4 +1,4 @@
-//! Links under Slurm's names. Nothing makes them unasked, so that they never shadow a real Slurm.
+//! `jobfence slurm-links`: symlinks named after Slurm's commands. Only made on request, lest they shadow a real Slurm.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -13,15 +13,15 @@ use crate::cli::say;
 pub struct LinksArgs {
     /// Such as /usr/local/bin or ~/.local/bin
     directory: PathBuf,
-    /// Make them although another sbatch is on the PATH
+    /// Make the links even if another sbatch is on the PATH
     #[arg(long)]
     force: bool,
-    /// Remove them instead
+    /// Remove the links instead
     #[arg(long, conflicts_with = "force")]
     remove: bool,
 }
 
-/// Also if the program that it led to has moved since.
+/// Compares only the file name, so that a link still counts as ours after the program has moved.
 fn is_ours(path: &Path, program: &Path) -> bool {
     fs::read_link(path).is_ok_and(|target| target.file_name() == program.file_name())
 }

@@ -39,7 +39,7 @@ const COMMANDS: [(&str, Run); 7] = [
     ("srun", srun::run),
 ];
 
-/// `None` if the command line names none of them.
+/// Runs the Slurm command that the command line names, and returns its exit status. `None` if it names none.
 pub fn run_if_named(args: &[OsString]) -> Option<u8> {
     let find = |name: &std::ffi::OsStr| COMMANDS.into_iter().find(|(known, _)| name == *known);
     let (program, rest) = args.split_first()?;
@@ -53,7 +53,7 @@ pub fn run_if_named(args: &[OsString]) -> Option<u8> {
     };
     SPEAKER.get_or_init(|| name);
     let locate = || Client::locate(socket.clone().map(Into::into));
-    // Tools look for this word. A closed pipe must stay bare, to be known as one.
+    // Tools look for the "error:" prefix. A bare I/O error gets none, so that `conclude` can recognize EPIPE.
     let marked = |error: anyhow::Error| {
         if error.chain().count() == 1 && error.is::<std::io::Error>() {
             error

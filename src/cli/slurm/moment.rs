@@ -1,4 +1,4 @@
-//! Points in time, as Slurm's commands read and write them: in local time, without a zone.
+//! Parses and formats timestamps as Slurm's commands do: in local time, without a zone.
 
 use std::fmt;
 use std::str::FromStr;
@@ -18,7 +18,7 @@ const UNITS: [(&str, i64); 5] =
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(pub Timestamp);
 
-/// Which day a clock time without a date is on, and which year a date without one is in.
+/// How to complete a time that has no date, or a date that has no year.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lean {
     /// The next such time, as for `sbatch --begin`.

@@ -40,7 +40,7 @@ const OWN: [Opt; 12] = [
     opt("test-only", "check the job, and do not queue it"),
 ];
 
-/// Each is `SBATCH_` and the option's name in capitals, unless another name is given.
+/// Options that have an environment variable: `SBATCH_` and the name in capitals, or the name after `=`.
 const VARIABLES: &str = "account array=ARRAY_INX clusters constraint cpus-per-gpu error exclusive export \
     get-user-env gpus gpus-per-node gpus-per-task gres ignore-pbs input job-name mem=MEM_PER_NODE mem-per-cpu \
     mem-per-gpu no-requeue open-mode output overcommit partition qos requeue reservation signal \
@@ -118,11 +118,11 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         .unwrap_or_default())
 }
 
-/// Also the job's default name.
+/// Returns the job's default name and the script.
 fn read_script(line: &Given) -> anyhow::Result<(String, Vec<u8>)> {
     if let Some(command) = line.raw("wrap") {
         ensure!(line.words.is_empty(), "--wrap takes no script; put the whole command in quotes");
-        // The empty command ends the header, so that no line of this one is taken for an option.
+        // The `:` ends the header, so that no line of the wrapped command is parsed as a directive.
         return Ok(("wrap".to_owned(), [b"#!/bin/sh\n:\n", command.as_bytes(), b"\n"].concat()));
     }
     let (name, path) = match line.words.first() {

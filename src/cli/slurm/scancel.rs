@@ -16,7 +16,7 @@ use crate::api::SignalRequest;
 use crate::cli::client::{Client, ListParams};
 use crate::job::{JobId, Signal, State, Steps, Uid, printable};
 
-/// Slurm's exit status for a job of someone else.
+/// Slurm's exit status when the job belongs to another user.
 const DENIED: u8 = 210;
 
 const SCANCEL: Tool = Tool {
@@ -39,7 +39,7 @@ const SCANCEL: Tool = Tool {
         opt("v|verbose", "Say what is done, and which jobs have already ended"),
         opt("Q|quiet", "Do not complain of jobs that have already ended"),
         opt("help", "Print this"),
-        // Everything goes through the daemon, and there are no burst buffers to wait for.
+        // No-ops: everything goes through the daemon, and there are no burst buffers to wait for.
         opt("ctld", ""),
         opt("H|hurry", ""),
         // Refused below, since to ignore a filter would cancel more than was meant.
@@ -64,7 +64,7 @@ type Target<'a> = (&'a Entry, Option<StepName>);
 struct Run<'a> {
     given: &'a Given,
     client: Client,
-    /// `None` cancels.
+    /// `None` means cancel rather than signal.
     signal: Option<Signal>,
     status: u8,
 }
@@ -76,7 +76,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     }
     let picks = Pick::list(&tool::words(&given).join(" "))?;
     let selection = Selection { picks, ..Selection::of(&given)? };
-    // An unset variable, as in `-u $ME -n "$NAME"`, must not widen the choice.
+    // An unset variable, as in `-u $ME -n "$NAME"`, must not select more jobs.
     let mut filters = given.options.iter().filter(|(long, _)| SCANCEL.takes_value(long));
     if let Some((long, _)) =
         filters.find(|(_, value)| value.as_encoded_bytes().iter().all(|byte| *byte == b','))
@@ -120,7 +120,7 @@ impl Run<'_> {
         }
     }
 
-    /// To cancel what is gone is no failure, but to signal it is.
+    /// Reports an unknown or ended job. That is an error when signalling, but not when cancelling.
     fn miss(&mut self, id: impl std::fmt::Display) {
         let is_failure = self.signal.is_some() && !self.given.has("quiet");
         if is_failure || self.given.has("verbose") {
@@ -179,7 +179,7 @@ impl Run<'_> {
         Ok(answer.trim_start().starts_with(['y', 'Y']))
     }
 
-    /// All at once, so that no waiting job starts in the room that another leaves.
+    /// Cancels in one request, so that no pending target starts on the resources that another one frees.
     fn cancel(&mut self, targets: &[Target]) -> anyhow::Result<()> {
         targets.iter().for_each(|target| self.tell(format!("Terminating job {}", label(*target))));
         let ids: Vec<JobId> = targets.iter().map(|(entry, _)| entry.job.id).collect();
@@ -187,7 +187,7 @@ impl Run<'_> {
             return Ok(());
         }
         let Err(error) = self.client.cancel_all(&ids) else { return Ok(()) };
-        // One may have ended by itself meanwhile, which is as good.
+        // Report only the jobs that are still active: one that ended by itself meanwhile is no failure.
         let ids = ids.into_iter().map(Into::into).collect();
         for job in self.client.jobs(&ListParams { ids, ..ListParams::default() })? {
             if job.state != State::Completing {
@@ -199,7 +199,7 @@ impl Run<'_> {
 
     fn send(&mut self, target @ (entry, _): Target) {
         let signal = self.signal.unwrap_or(Signal::KILL);
-        // The tasks of an array that still wait have nobody to signal.
+        // A pending task of an array has no process to signal.
         if entry.job.queue.array.is_some() && !entry.has_started() {
             return self.tell(format!("Job {} has not started", label(target)));
         }

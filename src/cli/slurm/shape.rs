@@ -70,7 +70,7 @@ impl Shape {
             .transpose()?
             .max(count("mincpus")?)
             .map(|all| all.div_ceil(tasks.unwrap_or(1).max(1)));
-        // One CPU is the default, except for a job with GPUs.
+        // A derived count of 1 is left unset, as the default. Not with --cpus-per-gpu: a GPU job's default is higher.
         let is_named = |each: &u32| *each > 1 || given.has("cpus-per-gpu");
         let cpus_each = count("cpus-per-task")?.max(least.filter(is_named));
         Ok(Self {

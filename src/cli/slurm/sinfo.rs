@@ -36,7 +36,7 @@ const SINFO: Tool = Tool {
         opt("helpformat", "List the letters for --format"),
         opt("helpFormat", "List the names for --Format"),
         opt("help", "Print this"),
-        // Nothing is hidden, grouped or converted, and the one node has answered.
+        // No-ops: nothing is hidden, grouped or converted, and the only node is responding.
         opt("a|all", ""),
         opt("hide", ""),
         opt("e|exact", ""),
@@ -51,7 +51,7 @@ const SINFO: Tool = Tool {
 const NODE_STATES: &str = "all alloc allocated blocked cloud comp completing down drain drained \
     draining drng fail future idle maint mix mixed no_respond planned power_down powered_down \
     powering_down powering_up reboot reserved resv unk unknown";
-/// A partition keeps its line without a node only if the format has one of these.
+/// If the node is filtered out, a partition still gets a line only if the format has one of these letters.
 const PARTITION_LETTERS: &str = "PR";
 
 struct Row {
@@ -112,7 +112,7 @@ const FIELDS: &[Field<Row>] = &[
     field("GresUsed", "GRES_USED", |row| row.text(NULL, Machine::gres_used)),
     field("v Version", "VERSION", |_| SLURM_VERSION.into()),
     field("V Cluster", "CLUSTER", |_| CLUSTER_NAME.into()),
-    // We have no such settings, so each reads as it does where Slurm's is left alone.
+    // We have no such settings, so these show Slurm's defaults.
     field("a Available", "AVAIL", |_| "up".into()),
     field("f Features", "AVAIL_FEATURES", |_| NULL.into()),
     field("b features_act", "ACTIVE_FEATURES", |_| NULL.into()),
@@ -153,7 +153,7 @@ fn slashed(counts: &[u32]) -> String {
     counts.iter().map(u32::to_string).collect::<Vec<_>>().join("/")
 }
 
-/// Allocated, idle, other and total.
+/// Node counts: allocated, idle, other and total.
 fn nodes(node: &Machine) -> [u32; 4] {
     match node.status.state {
         NodeState::Mixed | NodeState::Draining => [1, 0, 0, 1],
@@ -233,7 +233,7 @@ fn admits(given: &Given, node: &Machine) -> anyhow::Result<bool> {
         && !given.has("dead"))
 }
 
-/// The one that the options choose, if any, and the usual one. Names are never cut.
+/// The format that the options select, if any, and the default format. Both are wide enough for the names.
 fn layouts(given: &Given, rows: &[Row], node: &Machine) -> (Option<String>, String) {
     let widths = rows.iter().map(|row| row.name.chars().count() + usize::from(row.is_default));
     let partition = widths.fold("PARTITION".len(), usize::max);

@@ -29,7 +29,7 @@ const USAGE: &str = "Usage: srun [OPTIONS] PROGRAM [ARGUMENTS]
 Runs tasks in the foreground: inside a job as one of its steps, and elsewhere as a new job.
 Options that mean nothing on one machine give a warning.";
 
-/// Slurm's exit status, which a task seldom has.
+/// Slurm's exit status for a bad option. Tasks seldom exit with it.
 const BAD_OPTION: u8 = 255;
 
 const OWN: [Opt; 14] = [
@@ -44,7 +44,7 @@ const OWN: [Opt; 14] = [
     opt("mpi=none", "there is no PMI; use mpirun"),
     opt("test-only", "check the job, and do not run it"),
     opt("multi-prog", ""),
-    // These three describe what happens anyway.
+    // These three ask for the default behaviour.
     opt("u|unbuffered", ""),
     opt("quit-on-interrupt", ""),
     opt("X|disable-status", ""),
@@ -74,7 +74,7 @@ const VARIABLES_OF_NEW_JOBS: [(&str, &str); 5] = [
     ("SLURM_QOS", "qos"),
     ("SLURM_TIMELIMIT", "time"),
 ];
-/// What the job that we are in was submitted with.
+/// Variables that hold the options with which the enclosing job was submitted.
 const VARIABLES_OF_OWN_JOB: [(&str, &str); 4] = [
     ("SLURM_NTASKS", "ntasks"),
     ("SLURM_CPUS_PER_TASK", "cpus-per-task"),
@@ -111,7 +111,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let variables =
         inherited.iter().chain(&VARIABLES).map(|(name, long)| ((*name).to_owned(), *long));
     let mut variables = from_variables(&known, variables);
-    // A count of tasks for each node or GPU takes the place of the job's.
+    // A per-node or per-GPU task count on the command line overrides the job's SLURM_NTASKS.
     let counts_anew =
         ["ntasks-per-node", "tasks-per-node", "ntasks-per-gpu"].iter().any(|long| line.has(long));
     variables.options.retain(|(long, _)| !(counts_anew && *long == "ntasks"));
@@ -141,7 +141,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             }
             refuse_mpi(&given, &ranks)?;
             let by_variable = from_variables(&known, [("SLURM_OPEN_MODE".to_owned(), "open-mode")]);
-            // A job that `jobfence submit` made may have that variable from another job.
+            // The job's own mode wins, since a `jobfence submit` job may have inherited the variable from another job.
             let chosen = open_mode(&given)?.or(job.queue.open_mode).or(open_mode(&by_variable)?);
             ranks.append = OpenMode::appends(chosen, job.attempt);
             let spec = step_spec(&given, &job, ranks.clone(), own_job == Some(id))
@@ -159,7 +159,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     Ok(conclude(&verdict, ranks.count))
 }
 
-/// Without PMI each task would take itself for rank 0 of 1, and exit 0.
+/// Refuses `--mpi` for several tasks: without PMI each would run as rank 0 of 1, and exit 0.
 fn refuse_mpi(given: &Given, ranks: &Ranks) -> anyhow::Result<()> {
     let mpi = given.raw("mpi").filter(|mpi| !mpi.eq_ignore_ascii_case("none"));
     ensure!(
@@ -191,7 +191,7 @@ fn ranks(given: &Given, shape: &Shape) -> anyhow::Result<Ranks> {
         count,
         cpus_each: shape.cpus_each.or(is_exact.then_some(1)).filter(|_| !given.has("overcommit")),
         gpus: shape.gpu_count,
-        // A step that waited for the one that it runs in would wait for ever.
+        // A nested step must overlap: waiting for the enclosing step's resources would deadlock.
         overlap: given.has("overlap") || std::env::var_os("SLURM_STEP_ID").is_some(),
         gpus_each: shape.gpus_each,
         label: given.has("label") && !given.has("pty"),
@@ -238,7 +238,7 @@ fn step_spec(
     })
 }
 
-/// `None` if it was only to be checked.
+/// Runs the tasks as a new job, and returns its report. `None` with `--test-only`.
 fn new_job(
     given: &Given,
     shape: &Shape,
@@ -246,7 +246,7 @@ fn new_job(
     client: &Client,
     foreground: &mut Foreground,
 ) -> anyhow::Result<Option<Report>> {
-    // Files that all tasks share are the job's own, which the node keeps visible even under /tmp.
+    // Files that all tasks share become the job's output files, which stay visible even under a private /tmp.
     let is_shared = |pattern: &OsText| {
         let text = pattern.to_string().to_lowercase();
         !(["none", "all"].contains(&&*text) || text.parse::<u32>().is_ok() || text.contains('%'))
@@ -277,7 +277,7 @@ fn new_job(
         .map(Some)
 }
 
-/// Says how it ended, and returns Slurm's exit status for that.
+/// Prints how the tasks ended, and returns the exit status that Slurm's `srun` would have.
 fn conclude(verdict: &Verdict, tasks: u32) -> u8 {
     let who = if tasks > 1 { format!("tasks 0-{}", tasks - 1) } else { "task 0".to_owned() };
     let complain = |what: String| say(format!("error: {}: {who}: {what}", node_name()));
@@ -287,7 +287,7 @@ fn conclude(verdict: &Verdict, tasks: u32) -> u8 {
             complain(format!("Out Of Memory: {}", verdict.reason));
             return 1;
         }
-        // Their leader has spoken of each.
+        // The task leader has already reported each task's exit.
         (_, Some(Cause::Exit), _) if tasks > 1 => {}
         (_, Some(Cause::Exit), Some(code)) => complain(format!("Exited with exit code {code}")),
         (_, Some(Cause::Signal | Cause::Interrupt), _) => complain(verdict.reason.clone()),

@@ -24,7 +24,7 @@ pub struct Field {
     pub name: &'static str,
     /// Negative for a column that is aligned to the left.
     pub width: i16,
-    /// `None` for what Slurm records and we do not.
+    /// `None` for a field that Slurm records and we do not.
     pub value: Option<Value>,
 }
 
@@ -36,7 +36,7 @@ const fn unmeasured(name: &'static str, width: i16) -> Field {
     Field { name, width, value: None }
 }
 
-/// A name that is cut short means the first that starts so.
+/// The order matters: an abbreviated name means the first field that starts with it.
 pub const FIELDS: &[Field] = &[
     field("JobID", -12, |row| text(row.with_step(row.entry.label()))),
     field("JobIDRaw", -12, |row| text(row.with_step(row.entry.raw_id()))),
@@ -127,7 +127,7 @@ pub const FIELDS: &[Field] = &[
     field("WorkDir", 20, |row| free(row.job()?.path(|job| &job.chdir)?)),
     field("StdOut", 20, |row| free(row.job()?.path(|job| &job.output)?)),
     field("StdErr", 20, |row| free(row.job()?.path(|job| &job.error)?)),
-    // No job of ours has these.
+    // Always empty, since our jobs have no such attributes.
     field("AdminComment", 15, |_| None),
     field("Constraints", 19, |_| None),
     field("Reservation", 20, |_| None),
@@ -169,7 +169,7 @@ fn moment(at: Option<Timestamp>, otherwise: &str) -> Option<Cell> {
 }
 
 impl Row<'_> {
-    /// For the fields that a step's row leaves empty.
+    /// The job, but only in its own row. For the fields that a step's row leaves empty.
     fn job(&self) -> Option<&Entry> {
         self.step.is_none().then_some(self.entry)
     }
@@ -217,7 +217,7 @@ impl Row<'_> {
         self.report().filter(|_| is_whole).map(|job| &job.usage)
     }
 
-    /// For a step that was measured by itself, which it is as it ends.
+    /// The step's own usage, if it was measured separately. Available only once the step has ended.
     fn tasks(&self) -> Option<&TasksReport> {
         let step = &self.step?.report;
         step.tasks.as_ref().filter(|_| step.verdict.state.has_ended())

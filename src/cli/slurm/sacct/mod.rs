@@ -56,7 +56,7 @@ const SACCT: Tool = Tool {
         opt("e|helpformat", "List the fields"),
         opt("helpstate", "List the states"),
         opt("h|help", "Print this"),
-        // There is one cluster, and no path has a pattern left.
+        // No-ops: there is one cluster, and paths are already expanded.
         opt("L|allclusters", ""),
         opt("expand-patterns", ""),
     ],
@@ -122,7 +122,7 @@ fn list(given: &Given, locate: Locate) -> anyhow::Result<Vec<String>> {
     Ok(lines)
 }
 
-/// The options add up, in their order.
+/// The field list. `--format`, `--brief` and `--long` accumulate, in command-line order.
 fn format(given: &Given) -> String {
     let parts = given.options.iter().filter_map(|(long, value)| match *long {
         "format" | "fields" => Some(value.to_string_lossy().into_owned()),

@@ -56,7 +56,7 @@ impl Table {
     }
 }
 
-/// A `+` marks what was cut.
+/// Pads or truncates a cell to its width. A trailing `+` marks truncation.
 fn fit(cell: Cell, width: Width) -> String {
     let (is_whole, text) = (cell.is_whole, cell.into_text(None));
     let mut kept = width.cut(&text);
@@ -67,7 +67,7 @@ fn fit(cell: Cell, width: Width) -> String {
     kept + "+"
 }
 
-/// `NAME[%[-]WIDTH]`, where the name may be cut short, or be `ALL`.
+/// Parses `NAME[%[-]WIDTH]`, where the name may be abbreviated, or be `ALL`.
 fn columns_of(item: &str) -> anyhow::Result<Vec<(&'static Field, Width)>> {
     let (name, width) =
         item.split_once('%').map_or((item, None), |(name, width)| (name, Some(width)));

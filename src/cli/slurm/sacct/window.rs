@@ -1,4 +1,4 @@
-//! The period that `sacct` looks at.
+//! The time window of `sacct`, and which jobs fall in it.
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
@@ -12,7 +12,7 @@ use crate::job::{State, Summary};
 pub struct Window {
     start: Option<Timestamp>,
     end: Option<Timestamp>,
-    /// Without one, `--state=RUNNING` means now.
+    /// Whether `--starttime` or `--endtime` was given. If not, `--state=RUNNING` means running now.
     is_given: bool,
 }
 
@@ -39,7 +39,7 @@ impl Window {
         self.start.map_or(Reach::Ever, Reach::Since)
     }
 
-    /// `until` is `None` for what still lasts. Times are shown in whole seconds, and so compared.
+    /// Whether the interval overlaps the window, in whole seconds as displayed. `until` is `None` if still open.
     fn meets(&self, from: Option<Timestamp>, until: Option<Timestamp>) -> bool {
         let is_ordered = |(a, b): (Timestamp, Timestamp)| a.as_second() <= b.as_second();
         from.is_some()

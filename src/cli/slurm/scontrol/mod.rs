@@ -1,4 +1,4 @@
-//! `scontrol`: one job, the node or the settings in full, and changes to them.
+//! `scontrol`: shows and changes jobs and the node, and shows the settings.
 
 mod orders;
 mod record;
@@ -31,7 +31,7 @@ const SCONTROL: Tool = Tool {
         opt("o|oneliner", "Print each record on one line"),
         opt("d|details", "Add a job's CPUs and GPUs"),
         opt("h|help", "Print this"),
-        // Nothing is hidden, and nothing but errors is said.
+        // No-ops: nothing is hidden, and only errors are printed anyway.
         opt("a|all", ""),
         opt("hide", ""),
         opt("F|future", ""),
@@ -42,7 +42,7 @@ const SCONTROL: Tool = Tool {
     variables: &[],
 };
 
-/// As in Slurm, a keyword may be in any case and cut short. The first that fits is meant.
+/// As in Slurm, keywords ignore case and may be abbreviated. Without an exact match, the first prefix match wins.
 fn find<T: Copy>(known: &[(&str, T)], word: &str) -> Option<T> {
     let starts =
         |name: &str| name.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));

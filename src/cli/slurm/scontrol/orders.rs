@@ -1,4 +1,4 @@
-//! `scontrol hold`, `release`, `requeue` and their kin, and how an order reaches each job of a list.
+//! `scontrol hold`, `release`, `requeue`, `suspend` and `resume`, and applying an action to each job of a list.
 
 use anyhow::ensure;
 
@@ -22,7 +22,7 @@ pub enum Order {
 }
 
 impl Order {
-    /// Of an array, only the tasks in these states are meant.
+    /// Whether the action applies in the job's state. Other tasks of an array are skipped.
     fn suits(self, job: &Summary) -> bool {
         match self {
             Self::Hold | Self::UserHold | Self::Release => job.state == State::Pending,
@@ -35,7 +35,7 @@ impl Order {
     }
 }
 
-/// What an array's id means in its last task, which has the same id.
+/// What an array's id means when the command runs inside the array's last task, which has the same id.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OwnId {
     MeansTask,
@@ -57,7 +57,7 @@ pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8
     }
     tool::outlast(None)?;
     let own_id = match order {
-        // Slurm would restart the siblings too, which no task that saves its work and requeues itself wants.
+        // Slurm would requeue the whole array, which a task that checkpoints and requeues itself never wants.
         Order::Requeue | Order::RequeueHeld => OwnId::MeansTask,
         _ => OwnId::MeansArray,
     };
@@ -91,8 +91,8 @@ fn named(name: &str, client: &Client) -> anyhow::Result<Vec<Pick>> {
     entries.iter().map(|entry| entry.label().parse()).collect()
 }
 
-/// Goes on after a failure, and returns the exit status. If `suits` none of an array's tasks, the first
-/// is tried, so that the daemon says why.
+/// Continues after a failure, and returns the exit status. If `suits` rejects all tasks of an
+/// array, the first is tried anyway, to get the daemon's error message.
 pub fn for_each_job(
     picks: Vec<Pick>,
     own_id: OwnId,
@@ -129,12 +129,12 @@ pub fn for_each_job(
             (_, suited) => jobs.extend(suited),
         }
     }
-    // The job that we run in comes last, since the order may end or freeze this process too.
+    // The job that we run in comes last, since the request may kill or freeze this process too.
     jobs.sort_by_key(|job| (Some(job.id) == own_job(), job.reference()));
     jobs.dedup_by_key(|job| job.id);
     for job in jobs {
         if let Err(error) = act(job) {
-            // The daemon knows a task by its own id, which the user may never have seen.
+            // The daemon's error names a task by its raw job id, which the user may not know. Show ID_INDEX.
             let why = format!("{error:#}");
             let rest = why.strip_prefix(&format!("job {}", job.id));
             let rest = rest.map_or(format!(": {why}"), str::to_owned);

@@ -5,9 +5,9 @@ use crate::job::printable;
 pub enum Record {
     /// Lines of `Key=Value`, with an empty one after them.
     Block(Vec<String>),
-    /// The same, as licences have it: indented further, and with no empty line.
+    /// Like `Block`, but indented further and with no empty line. Used for licences.
     Compact(Vec<String>),
-    /// That there is nothing to show.
+    /// A message that there is nothing to show.
     Remark(&'static str),
 }
 

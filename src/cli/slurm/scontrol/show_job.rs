@@ -115,7 +115,7 @@ fn details(entry: &Entry, job: &Report) -> Vec<String> {
     [derived].into_iter().chain(placed).collect()
 }
 
-/// Each has a line of its own, since it may hold spaces.
+/// Free-text fields. Each has its own line, since its value may contain spaces.
 fn texts(entry: &Entry) -> Vec<String> {
     let (attributes, report) = (&entry.job.queue, entry.report.as_deref());
     let ending = report.map(|job| &job.verdict).filter(|verdict| verdict.state.has_ended());

@@ -13,7 +13,7 @@ use crate::controller::{QueueStatus, hostlist};
 use crate::job::{Bytes, printable};
 use crate::node::Status;
 
-/// Scripts look for these words.
+/// Scripts match this exact text.
 pub fn ping(status: &Status) -> String {
     format!("Slurmctld(primary) at {} is UP", printable(&status.name))
 }

@@ -86,7 +86,7 @@ impl JobUpdate {
         Ok(JobChange { time: Some(new), ..self.change.clone() })
     }
 
-    /// Of an array, the tasks that have started are meant only by what can still change for them.
+    /// Whether to update this task of an array. A started task can change only its time limit, name and comment.
     fn suits(&self, job: &Summary) -> bool {
         let lasting = JobChange { time: None, name: None, comment: None, ..self.change.clone() };
         job.state == State::Pending || (!job.state.has_ended() && lasting == JobChange::default())
@@ -103,7 +103,7 @@ pub fn run(words: &[String], client: &Client) -> anyhow::Result<u8> {
     }
 }
 
-/// The first may be two words, as in `update job 12`.
+/// Parses `KEY=VALUE` words. The first pair may be two words, as in `update job 12`.
 fn pairs(words: &[String]) -> anyhow::Result<Vec<Pair<'_>>> {
     let (first, rest) = match words {
         [key, value, rest @ ..] if !key.contains('=') => (Some((&**key, &**value)), rest),

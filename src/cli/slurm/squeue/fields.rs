@@ -96,7 +96,7 @@ pub const JOB_FIELDS: &[Field<JobRow>] = &[
     private("BatchFlag", "BATCH_FLAG", |row| or_null(row.is_batch().map(u8::from)).into()),
     private("Requeue", "REQUEUE", |row| or_null(row.may_requeue().map(u8::from)).into()),
     private("DerivedEC", "DERIVED_EC", |row| or_null(row.derived_exit_code()).into()),
-    // No job of ours has these, so each reads as it does for a job that did not ask.
+    // Our jobs lack the attributes after Command, so those show what Slurm does for a job that did not set them.
     private("o Command", "COMMAND", |row| Cell::free(or_null(row.path(|job| &job.script_path)))),
     field("f Feature", "FEATURES", |_| NULL.into()),
     field("v Reservation", "RESERVATION", |_| NULL.into()),
@@ -131,7 +131,7 @@ pub const STEP_FIELDS: &[Field<(Entry, Step)>] = &[
     field("U UserId", "UID", |(entry, _)| Cell::count(entry.job.uid.0)),
 ];
 
-/// By id, and within an array by index.
+/// Sort key: by id, and within an array by index.
 fn place(entry: &Entry) -> i128 {
     let reference = entry.job.reference();
     (i128::from(reference.job.0) << 32) + i128::from(reference.index.unwrap_or(0))

@@ -61,7 +61,7 @@ const SQUEUE: Tool = Tool {
         opt("helpFormat", "List the names for --Format"),
         opt("helpstate", "List the states"),
         opt("help", "Print this"),
-        // No partition is hidden, no job has a sibling, and no path has a pattern left.
+        // No-ops: no partition is hidden, no job has a sibling, and paths are already expanded.
         opt("a|all", ""),
         opt("hide", ""),
         opt("sibling", ""),
@@ -96,7 +96,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         return Ok(0);
     }
     let mut selection = Selection::of(&given)?;
-    // The value of these two is optional, so getopt leaves one that stands apart among the words.
+    // These two take an optional value, so getopt leaves a space-separated one among the positional arguments.
     if given.has("jobs") || given.has("steps") {
         let ids = tool::words(&given).into_iter().chain(given.value("steps")?);
         selection.picks.extend(Pick::list(&ids.collect::<Vec<_>>().join(","))?);
@@ -135,7 +135,7 @@ fn fetch(selection: &Selection, client: &Client, detail: Detail) -> anyhow::Resu
     let reach = if wants_ended || is_one_job { Reach::recent()? } else { Reach::Unfinished };
     let entries = selection.fetch(client, reach, detail)?;
     if is_one_job && entries.is_empty() {
-        // Scripts wait for these words, which must not come of a filter.
+        // Scripts take this error to mean that the job is gone, so a filter must not cause it.
         let unfiltered = Selection::of_picks(selection.picks.clone());
         let is_known = !unfiltered.fetch(client, reach, Detail::Summaries)?.is_empty();
         ensure!(is_known, "Invalid job id specified");

@@ -8,15 +8,15 @@ use super::tool::variable_value;
 use crate::cli::slurm::getopt::Given;
 use crate::job::printable;
 
-/// For a field of `--Format` that gives none.
+/// The width of a `--Format` field that specifies none.
 const NAMED_WIDTH: u16 = 20;
 
 #[derive(Default)]
 pub struct Cell {
     text: String,
-    /// What it sorts by, before its text.
+    /// The primary sort key. Ties are sorted by `text`.
     rank: i128,
-    /// Whether it overflows a narrow column, and is not cut.
+    /// Whether the text overflows a narrow column instead of being truncated.
     pub is_whole: bool,
     /// Whether a user chose the text.
     is_free: bool,
@@ -40,7 +40,7 @@ impl Cell {
         Self { is_whole: true, ..self }
     }
 
-    /// A user's text cannot add a column to a line whose columns are parted by `delimiter`.
+    /// Escapes `delimiter` in text that a user chose, so that it cannot add a column to the line.
     pub fn into_text(self, delimiter: Option<&str>) -> String {
         match delimiter.filter(|delimiter| self.is_free && !delimiter.is_empty()) {
             Some(delimiter) => {
@@ -95,7 +95,7 @@ pub struct Field<Row> {
     keys: &'static str,
     header: &'static str,
     value: fn(&Row) -> Cell,
-    /// Whether only the job's owner and root are told.
+    /// Whether only the job's owner and root may see the field.
     is_private: bool,
 }
 
@@ -154,7 +154,7 @@ enum Piece<Row: 'static> {
 pub struct Format<Row: 'static>(Vec<Piece<Row>>);
 
 impl<Row> Format<Row> {
-    /// The options come first, then a layout that another option chose, then `VARIABLE` and `VARIABLE2`.
+    /// Precedence: `--format` or `--Format`, then `chosen`, then `$VARIABLE`, `$VARIABLE2`, and last `usual`.
     pub fn choose(
         given: &Given,
         fields: &'static [Field<Row>],
@@ -265,7 +265,7 @@ impl<Row> Sorting<Row> {
                 keys.push((named, item.starts_with('-')));
                 continue;
             }
-            // Letters need no commas between them. `#` is the order of the configuration, which ours lacks.
+            // Letters need no commas between them. `#` (configuration order) is ignored, as we keep no such order.
             for key in item.split_inclusive(char::is_alphabetic) {
                 if let Some(letter) = key.chars().last().filter(|last| !"+-#".contains(*last)) {
                     keys.push((by_letter(fields, letter).context("--sort")?, key.contains('-')));

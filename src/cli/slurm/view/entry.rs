@@ -14,14 +14,14 @@ use crate::job::{Array, Bytes, CpuShare, JobId, OsText, Report, ShareSize, State
 #[derive(Clone)]
 pub struct Entry {
     pub job: Summary,
-    /// If it was asked for, and the job is the caller's or the caller is root.
+    /// Present if reports were requested, and the caller is the job's owner or root.
     pub report: Option<Box<Report>>,
-    /// The tasks that it stands for, if they are several. `job` is the first.
+    /// The array indices, if this entry stands for several tasks. `job` is then the first of them.
     pub folded: Option<Array>,
     pub node: Rc<str>,
 }
 
-/// Makes one entry of those tasks of an array that wait alike.
+/// Merges the pending tasks of an array that have the same reason and attributes into one entry.
 pub fn fold(entries: Vec<Entry>) -> Vec<Entry> {
     let mut groups: Vec<(Entry, Vec<u32>)> = Vec::new();
     let mut places: HashMap<_, usize> = HashMap::new();
@@ -33,7 +33,7 @@ pub fn fold(entries: Vec<Entry>) -> Vec<Entry> {
             groups.push((entry, Vec::new()));
             continue;
         };
-        // Only the first in line waits for resources.
+        // These two reasons count as the same, since only the first task in line has "Resources".
         let reason =
             Some(states::reason(job)).filter(|it| !["Resources", "Priority"].contains(&&**it));
         let shown = (job.name.clone(), job.queue.partition.clone(), entry.limit_seconds());
@@ -74,7 +74,7 @@ impl Entry {
         self.job.started_at.is_some()
     }
 
-    /// Empty until it has started.
+    /// Empty until the job has started.
     pub fn node_list(&self) -> &str {
         if self.has_started() { &self.node } else { "" }
     }
@@ -93,7 +93,7 @@ impl Entry {
         self.job.queue.cpus_per_task.unwrap_or(1)
     }
 
-    /// It has none while it is held, or once it has ended.
+    /// 0 while the job is held, and once it has ended.
     pub fn priority(&self) -> i64 {
         self.job.pending_reason.as_ref().filter(|_| !self.job.held).map_or(0, |at| at.priority)
     }
@@ -138,7 +138,7 @@ impl Entry {
             let (start, limit) = (self.start()?, self.job.requested.time_limit_seconds?);
             let by_start =
                 start.checked_add(SignedDuration::try_from_secs_f64(limit).ok()?).ok()?;
-            // Its clock stood still while it was suspended.
+            // The job's clock stops while it is suspended, which delays its end.
             let lost =
                 Timestamp::now().duration_since(start).as_secs_f64() - self.job.elapsed_seconds;
             by_start
@@ -169,7 +169,7 @@ impl Entry {
         })
     }
 
-    /// `gres/gpu:a100:2`.
+    /// The GPU request as a GRES, such as `gres/gpu:a100:2`.
     pub fn gres(&self) -> Option<String> {
         let (asked, (name, count)) = (&self.job.requested, self.gpu_resource(Units::Fitting)?);
         let typed = asked.gpus.as_ref().filter(|_| asked.gpu_share.is_none());
@@ -210,7 +210,7 @@ impl Entry {
         self.report.as_deref().map(|job| job.requeue.unwrap_or(has_script(job)))
     }
 
-    /// The worst of its numbered steps.
+    /// The highest exit code of the job's steps, other than the batch step.
     pub fn derived_exit_code(&self) -> Option<ExitCode> {
         let job = self.report.as_deref()?;
         let steps = job.steps.iter().filter(|step| StepName::of(job, step.id) != StepName::Batch);

@@ -53,7 +53,7 @@ impl Machine {
         self.status.cpus.count()
     }
 
-    /// Those that jobs hold for themselves. A share of a CPU holds none.
+    /// The CPUs that jobs hold exclusively. Jobs with only a CPU quota do not count.
     pub fn allocated_cpus(&self) -> u32 {
         self.status.cpus.without(&self.status.free_cpus).count()
     }
@@ -103,14 +103,14 @@ impl Machine {
         tres(self.allocated_cpus(), self.allocated_mib(), self.gpus.values().map(|it| it.1).sum())
     }
 
-    /// The name of whoever drained it.
+    /// The name of the user who drained the node.
     pub fn drained_by(&self) -> Option<String> {
         let uid = self.status.drain.as_ref()?.by;
         Some(User::from_uid(uid.0.into()).ok().flatten().map_or(uid.to_string(), |user| user.name))
     }
 }
 
-/// The type of each GPU that a job can get of this card, in words that `--gres` takes, and whether one holds it.
+/// The card, or its permanent MIG slices: each one's `--gres` type, and whether a job holds it.
 fn offered(card: &GpuStatus) -> Vec<(String, bool)> {
     let lasting = card.slices.iter().filter(|slice| !matches!(slice.origin, SliceOrigin::OnDemand));
     let slices: Vec<_> =

@@ -1,4 +1,4 @@
-//! What the commands that show and steer jobs share: Slurm's words for our jobs and our node.
+//! Shared code of the Slurm commands that show and control jobs: presents our jobs and node in Slurm's terms.
 
 pub mod columns;
 pub mod entry;

@@ -56,7 +56,7 @@ pub enum Units {
     Fitting,
     /// `--noconvert`: MiB for what was asked for, and KiB for what was measured.
     Unconverted,
-    /// A place in `UNITS`.
+    /// An index into `UNITS`.
     Fixed(usize),
 }
 
@@ -103,7 +103,7 @@ impl Units {
 pub struct Tres(pub Vec<(&'static str, String)>);
 
 impl Tres {
-    /// As `sacct` has them.
+    /// Sorts by name, as `sacct` does.
     pub fn sorted(mut self) -> Self {
         self.0.sort();
         self

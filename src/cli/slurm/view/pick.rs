@@ -1,4 +1,4 @@
-//! Jobs, tasks and steps as a command line names them.
+//! Parses the job, array task and step ids on a Slurm command line.
 
 use std::fmt;
 use std::str::FromStr;
@@ -19,7 +19,7 @@ pub struct Pick {
 }
 
 impl Pick {
-    /// Commas and spaces part them, except between brackets.
+    /// Parses a list of ids, separated by commas or spaces outside brackets.
     pub fn list(text: &str) -> anyhow::Result<Vec<Self>> {
         let mut is_inside = false;
         let is_between = |c: char| {
@@ -46,7 +46,7 @@ impl Pick {
         if let [index] = self.tasks.as_ref()?.indices() { Some(*index) } else { None }
     }
 
-    /// What to ask the daemon for, which knows single tasks and whole arrays.
+    /// The reference to send to the daemon, which accepts only a single task or a whole array.
     pub fn reference(&self) -> JobRef {
         JobRef { job: self.job, index: self.only_index() }
     }

@@ -1,4 +1,4 @@
-//! Which jobs a command line means, and asking the daemon for no more than those.
+//! The job filters of a Slurm command line, and fetching only the matching jobs from the daemon.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -56,13 +56,13 @@ impl Reach {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {
     Summaries,
-    /// Where the caller may see them.
+    /// Also the full reports that the caller may see.
     Reports,
     /// Also the steps and usage of running jobs as they are now, which costs a request for each.
     Steps,
 }
 
-/// An empty list lets every job pass.
+/// Job filters. An empty list matches every job.
 #[derive(Default)]
 pub struct Selection {
     pub picks: Vec<Pick>,
@@ -110,13 +110,13 @@ impl Selection {
         Self { picks, ..Self::default() }
     }
 
-    /// Whether anything but ids narrows it.
+    /// Whether there is any filter other than job ids.
     pub fn has_filters(&self) -> bool {
         let lists = [&self.names, &self.partitions, &self.accounts, &self.qos, &self.nodes];
         lists.iter().any(|list| !list.is_empty()) || !self.users.is_empty() || self.states.is_some()
     }
 
-    /// By all but its state, which each command judges in its own way.
+    /// Applies every filter except the states, which each command treats in its own way.
     fn admits(&self, entry: &Entry) -> bool {
         let (job, attributes) = (&entry.job, &entry.job.queue);
         let allows = |list: &[String], value: Option<&String>| {
@@ -157,7 +157,7 @@ impl Selection {
         }
     }
 
-    /// In any state; by id, and within an array by index.
+    /// Fetches the matching jobs, without the state filter. Sorted by id, and within an array by index.
     pub fn fetch(
         &self,
         client: &Client,

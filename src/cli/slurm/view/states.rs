@@ -1,4 +1,4 @@
-//! Slurm's words for a job's state and its ending.
+//! Slurm's state codes, reasons and exit codes for our jobs.
 
 use std::fmt;
 use std::str::FromStr;
@@ -20,7 +20,7 @@ const CODES: [(State, &str); 11] = [
     (State::NodeFail, "NF"),
     (State::Preempted, "PR"),
 ];
-/// Scripts list these among others, and no job of ours is ever in one.
+/// Slurm states that our jobs are never in. Accepted in `--states`, since scripts list them among others.
 const UNUSED: &str = "BF BOOT_FAIL CF CONFIGURING DL DEADLINE RD RESV_DEL_HOLD RF REQUEUE_FED \
     RH REQUEUE_HOLD RQ REQUEUED RS RESIZING RV REVOKED SE SPECIAL_EXIT SI SIGNALING SO STAGE_OUT \
     ST STOPPED";
@@ -49,7 +49,7 @@ impl FromStr for Named {
     }
 }
 
-/// Why it waits, or why it ended.
+/// Slurm's reason code for why the job is pending, or why it ended.
 pub fn reason(job: &Summary) -> String {
     if let Some(pending_reason) = &job.pending_reason {
         return pending_reason.code.clone();
@@ -78,7 +78,7 @@ impl ExitCode {
     fn new(state: State, code: Option<u8>, signal: Option<Signal>) -> Self {
         let (code, signal) = match (state, code, signal) {
             (State::OutOfMemory, ..) => (0, 125),
-            // Scripts take 0:0 for success.
+            // A failure must not show 0:0, which scripts take for success.
             (State::Failed | State::NodeFail, None | Some(0), None) => (1, 0),
             _ => (code.unwrap_or(0), signal.map_or(0, |signal| signal.0)),
         };
@@ -108,7 +108,7 @@ impl fmt::Display for ExitCode {
     }
 }
 
-/// Accounting knows no COMPLETING, and its readers take a word that they do not know for an ending.
+/// Shows COMPLETING as RUNNING: Slurm's accounting lacks it, and tools take an unknown state as final.
 pub fn accounted(state: State) -> State {
     if state == State::Completing { State::Running } else { state }
 }

@@ -1,4 +1,4 @@
-//! Slurm's names for a job's steps. Our step 0 is its `batch`, and its numbers start after that.
+//! Slurm's names for a job's steps. In a batch job our step 0 is Slurm's `batch`, and our step 1 is Slurm's 0.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,12 +11,12 @@ use crate::job::{Report, StepId, StepReport};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum StepName {
     Batch,
-    /// Scripts ask for it, and no job of ours has one.
+    /// Accepted because scripts ask for it. Our jobs have no such step.
     Extern,
     Number(u32),
 }
 
-/// A job that `srun` or `jobfence run` made has none: its output goes to its client.
+/// False for a job from `srun` or `jobfence run`, whose output goes to its client.
 pub fn has_script(job: &Report) -> bool {
     job.output.is_some()
 }
@@ -56,7 +56,7 @@ impl fmt::Display for StepName {
 #[derive(Clone)]
 pub struct Step {
     pub name: StepName,
-    /// `batch`, or its program.
+    /// `batch`, or the step's name, which defaults to its program.
     pub title: String,
     pub report: StepReport,
     pub started_at: Option<Timestamp>,

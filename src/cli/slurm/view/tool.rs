@@ -1,4 +1,4 @@
-//! What each of these commands does with its command line, and how it speaks.
+//! Option parsing and messages that `squeue`, `sacct`, `sinfo`, `scancel` and `scontrol` share.
 
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
@@ -23,24 +23,24 @@ const COMMON: [Opt; 7] = [
     opt("usage", ""),
     opt("json[=PARSER]", ""),
     opt("yaml[=PARSER]", ""),
-    // Either way it is this one cluster.
+    // No-ops: there is only one cluster.
     opt("local", ""),
     opt("federation", ""),
 ];
 
 pub struct Tool {
     pub name: &'static str,
-    /// What follows the name.
+    /// The usage line, after the command's name.
     pub usage: &'static str,
     pub options: &'static [Opt],
-    /// Accepted with a warning, which is the option's help.
+    /// Options that are ignored with a warning. Each one's `help` is the warning's text.
     pub unheeded: &'static [Opt],
-    /// Variables, each with the option that it is the default of.
+    /// Environment variables, each with the option whose default it sets.
     pub variables: &'static [(&'static str, &'static str)],
 }
 
 impl Tool {
-    /// `None` if it asked for help or the version, which has been given.
+    /// Parses the arguments. `None` if they asked for help or the version, which has then been printed.
     pub fn read(&self, args: Vec<OsString>) -> anyhow::Result<Option<Given>> {
         let handled = [self.options, &COMMON].concat();
         let mut given = getopt::parse(&[&handled, self.unheeded].concat(), Order::Mixed, args)?;
@@ -49,7 +49,7 @@ impl Tool {
         if answers_by_itself(&given, &format!("Usage: {name} {usage}\n\n{about}"), &handled)? {
             return Ok(None);
         }
-        // Going on would give a program text that it cannot read.
+        // Refuse these options: ignoring them would give the calling program text that it cannot parse.
         if let Some((option, _)) = given.last_of(&["json", "yaml"]) {
             bail!("--{option} is not supported; use `jobfence list --json` or the API");
         }
@@ -76,12 +76,12 @@ impl Tool {
         self.say(format!("warning: {}", message.as_ref()));
     }
 
-    /// For a failure that the command goes on after.
+    /// Prints an error after which the command continues.
     pub fn complain(&self, message: impl AsRef<str>) {
         self.say(format!("error: {}", message.as_ref()));
     }
 
-    /// If stderr is closed there is nobody left to tell.
+    /// Prints to stderr. A write error is ignored: there is nowhere to report it.
     pub fn say(&self, message: impl AsRef<str>) {
         let line = format!("{}: {}\n", self.name, printable(message.as_ref()));
         drop(io::stderr().write_all(line.as_bytes()));
@@ -129,7 +129,7 @@ pub fn print_rounds(
     }
 }
 
-/// The task that runs this command, if `pick` may mean either that or all of these jobs.
+/// The task that this command runs in, if `pick` could mean either that task or its whole array, `jobs`.
 pub fn ambiguous_task<'a>(pick: &Pick, jobs: &[&'a Summary]) -> Option<&'a Summary> {
     let own = jobs.iter().find(|job| Some(job.id) == own_job());
     own.filter(|own| jobs.len() > 1 && pick.is_ambiguous_in(own)).copied()
@@ -143,7 +143,7 @@ pub fn whole_array_warning(own: &Summary) -> String {
     )
 }
 
-/// A job that cancels, requeues or signals itself hits this process too, which must still finish.
+/// Blocks SIGTERM and `sent`, so that this process finishes when it cancels, requeues or signals its own job.
 pub fn outlast(sent: Option<Signal>) -> anyhow::Result<()> {
     let sent = sent.and_then(|sent| signal::Signal::try_from(sent.0).ok());
     Ok(SigSet::from_iter(sent.into_iter().chain([signal::Signal::SIGTERM])).thread_block()?)
