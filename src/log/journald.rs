@@ -1,5 +1,5 @@
-//! journald's native protocol. `tracing-journald` would leave the fields out of `MESSAGE`, so that
-//! plain `journalctl` showed "ended" with no job and no reason.
+//! Sends log entries over journald's native protocol. `tracing-journald` is not used because it leaves the fields
+//! out of `MESSAGE`: plain `journalctl` would show "ended" with no job and no reason.
 
 use std::io;
 use std::os::unix::net::UnixDatagram;
@@ -10,7 +10,7 @@ use tracing::Level;
 use super::line::Line;
 
 const SOCKET: &str = "/run/systemd/journal/socket";
-/// After this a line goes to stderr, which has a buffer.
+/// Write timeout on journald's socket. When it expires, the line goes to stderr, which has a buffer.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Journald(UnixDatagram);
@@ -19,12 +19,12 @@ impl Journald {
     pub fn connect() -> io::Result<Self> {
         let socket = UnixDatagram::unbound()?;
         socket.set_write_timeout(Some(TIMEOUT))?;
-        // journald drops an empty entry. Each is sent by path, since the socket may be made anew.
+        // Probe with an empty entry, which journald drops. Entries are sent by path, since the socket may be recreated.
         socket.send_to(&[], SOCKET)?;
         Ok(Self(socket))
     }
 
-    /// No value of a `Line` holds a newline, so none can start a field.
+    /// Values in a `Line` contain no newline, so they cannot inject a field.
     pub fn send(&self, line: &Line) -> io::Result<()> {
         let priority = match line.level {
             Level::ERROR => libc::LOG_ERR,
@@ -44,7 +44,7 @@ impl Journald {
     }
 }
 
-/// The variable alone may have been inherited by a process whose stderr is elsewhere.
+/// Whether stderr is connected to journald. `JOURNAL_STREAM` may be inherited, so it is compared with stderr's inode.
 pub fn reads_stderr() -> bool {
     let stream =
         nix::sys::stat::fstat(io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));

@@ -1,4 +1,4 @@
-//! One event, with all its text made harmless: users choose much of it.
+//! Formats one log event. All text is escaped and truncated, since users control much of it.
 
 use std::fmt::Debug;
 
@@ -9,13 +9,13 @@ use tracing::{Event, Level};
 
 use crate::job::printable;
 
-/// In characters. An entry for journald should fit in one datagram.
+/// Maximum length of a value, in characters, so that a journald entry fits in one datagram.
 const MAX_VALUE: usize = 4000;
 
 pub struct Line {
     pub level: Level,
     message: String,
-    /// The fields, as people read them.
+    /// The fields, formatted as ` name=value` text.
     details: String,
     pub fields: Vec<(&'static str, Value)>,
 }
@@ -63,7 +63,7 @@ fn clip(text: &str) -> String {
 }
 
 impl Visit for Line {
-    /// In quotes, so that it cannot pass for a further field.
+    /// Quotes the string, so that it cannot be mistaken for another field.
     fn record_str(&mut self, field: &Field, value: &str) {
         let value = clip(value);
         self.add(field, &printable(&format!("{value:?}")), printable(&value).into());
@@ -78,7 +78,7 @@ impl Visit for Line {
         if field.name() == "message" {
             self.message = text;
         } else {
-            // Ids come through `Display`, and are numbers in the API too.
+            // Ids arrive formatted by `Display`. Store them as numbers, as the API does.
             let value = text.parse::<u64>().map_or_else(|_| text.as_str().into(), Value::from);
             self.add(field, &text, value);
         }

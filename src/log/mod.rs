@@ -1,6 +1,6 @@
-//! Where the daemon's `tracing` events go: to journald, or as text or JSON to stderr.
+//! Writes the daemon's `tracing` events to journald, or to stderr as text or JSON.
 //!
-//! An event names its job as `job`, the job's owner as `user`, and the uid that asked as `by`.
+//! Field names: `job` is the job id, `user` the job's owner, and `by` the uid that made the request.
 
 mod journald;
 mod line;
@@ -17,7 +17,7 @@ use crate::config::{self, LogFormat, LogLevel};
 use journald::Journald;
 use line::Line;
 
-/// Lets the daemon change its log while it runs.
+/// Handle for changing the log level and format at run time.
 pub struct Log(reload::Handle<Sink, Registry>);
 
 impl Log {
@@ -50,7 +50,7 @@ impl Sink {
                 Journald::connect()
                     .context("log.format: journald does not listen; use \"text\"")?,
             ),
-            // Without its socket, the same journal is still reached through stderr.
+            // If journald's socket is unreachable, text on stderr still ends up in the journal.
             LogFormat::Auto if journald::reads_stderr() => {
                 Journald::connect().map_or(Output::Text, Output::Journald)
             }
@@ -83,7 +83,7 @@ impl<S: Subscriber> Layer<S> for Sink {
             Output::Journald(_) | Output::Text => line.as_text(),
             Output::Json => line.as_json(),
         };
-        // If stderr is closed there is nobody left to tell.
+        // A failed write to stderr cannot be reported anywhere.
         drop(io::stderr().write_all((text + "\n").as_bytes()));
     }
 }

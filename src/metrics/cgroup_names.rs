@@ -1,4 +1,4 @@
-//! The same figures under cgroup_exporter's names, for the dashboards that were made for it.
+//! Exports the job metrics under cgroup_exporter's names too, so that existing dashboards work.
 
 use super::metric_set::{Labels, MetricSet};
 use crate::fence::hierarchy_root;

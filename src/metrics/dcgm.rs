@@ -1,4 +1,4 @@
-//! The files from which dcgm-exporter learns which jobs are on each GPU.
+//! Writes dcgm-exporter's job mapping files, which list the jobs on each GPU.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use crate::node::{self, Node, Tenants};
 
-/// A burst of jobs is written once.
+/// Delay after a change, so that a burst of job changes causes only one write.
 const PAUSE: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_secs(10);
 
-/// Returns when the node stops.
+/// Keeps the mapping files up to date until the node stops.
 pub async fn keep_mapping(node: Node, directory: PathBuf) -> node::Result<()> {
     let (mut changes, mut written) = (node.changes(), None);
     loop {
@@ -40,7 +40,7 @@ fn name_of((index, instance): &(u32, Option<u32>)) -> String {
     instance.map_or_else(|| index.to_string(), |instance| format!("{index}.{instance}"))
 }
 
-/// Files with other names than a GPU's are left alone.
+/// Writes one file for each GPU or slice in use, and removes stale ones. Files not named like a GPU are left alone.
 fn write(directory: &Path, tenants: &Tenants) -> io::Result<()> {
     fs::create_dir_all(directory)?;
     for (place, jobs) in tenants {

@@ -1,4 +1,4 @@
-//! Each card and slice, as last scanned.
+//! Metrics for each GPU and MIG slice, from the last GPU scan.
 
 use super::metric_set::{Labels, MetricSet};
 use crate::node::{GpuStatus, Snapshot};

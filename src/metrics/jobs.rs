@@ -1,4 +1,4 @@
-//! Each running job against its limits.
+//! Metrics for each running job: its usage and its limits.
 
 use super::metric_set::{Labels, MetricSet, levels};
 use crate::job::Reading;
@@ -48,7 +48,7 @@ impl RunningJob {
 }
 
 pub fn add(metrics: &mut MetricSet, jobs: &[RunningJob]) {
-    // Prometheus has a label `job` of its own.
+    // The label is `jobid` because Prometheus sets `job` itself.
     let labels =
         |it: &RunningJob| Labels::default().with("jobid", it.job.id).with("user", &it.job.user);
     let jobs: Vec<_> = jobs.iter().map(|job| (labels(job), job)).collect();

@@ -1,11 +1,11 @@
-//! The series of one scrape. Nothing is kept between scrapes, so a job's series end with it.
+//! Collects the series of one scrape. Nothing is kept between scrapes, so a job's series vanish when the job ends.
 
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{Encoder, TextEncoder};
 
 use crate::job::{Enforcement, Level, printable};
 
-/// Users choose some of the text.
+/// Maximum length of a label value, in characters. Users control some values.
 const MAX_VALUE: usize = 200;
 
 #[derive(Clone, Default)]
@@ -16,7 +16,7 @@ impl Labels {
         self.with_whole(name, printable(&value.to_string()).chars().take(MAX_VALUE).collect())
     }
 
-    /// For text of our own.
+    /// Adds a label without escaping or truncating it. Only for values that the daemon generates.
     pub fn with_whole(&self, name: &str, value: String) -> Self {
         let mut pair = LabelPair::default();
         pair.set_name(name.to_owned());
@@ -28,7 +28,7 @@ impl Labels {
 pub struct MetricSet(pub Vec<MetricFamily>);
 
 impl MetricSet {
-    /// It is a counter if its name ends in `_total`.
+    /// Adds a metric family: a counter if `name` ends in `_total`, otherwise a gauge.
     pub fn add(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
         let is_counter = name.ends_with("_total");
         let metric = |(labels, value): (Labels, f64)| {
@@ -77,7 +77,7 @@ impl MetricSet {
     }
 }
 
-/// As numbers, so that an alert can compare them. `gpu` is left out where there is none.
+/// One series per resource, with the level as a number so that alerts can compare it. `gpu` is omitted at level none.
 pub fn levels(labels: &Labels, levels: Enforcement) -> impl Iterator<Item = (Labels, f64)> {
     let Enforcement { memory, cpu, pids, io, devices, gpu, scratch, signals } = levels;
     let always = [

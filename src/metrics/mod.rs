@@ -1,4 +1,4 @@
-//! Prometheus metrics, with health and readiness routes, and what other exporters expect.
+//! Prometheus metrics, health and readiness routes, and compatibility with cgroup_exporter and dcgm-exporter.
 
 mod cgroup_names;
 mod dcgm;

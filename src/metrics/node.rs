@@ -1,4 +1,4 @@
-//! The node: its state, its queue, and what is allocated against what is used.
+//! Node metrics: state, queue lengths, and allocated and used resources.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use crate::node::{NodeState, RunningJob, Snapshot};
 
 const STATES: [NodeState; 5] =
     [NodeState::Idle, NodeState::Mixed, NodeState::Draining, NodeState::Drained, NodeState::Down];
-/// A Prolog that fails for every job gives a drain for each.
+/// Caps the number of drain series: a Prolog that always fails adds one drain per job.
 const MAX_DRAINS: usize = 8;
 
 pub fn add(
@@ -39,7 +39,7 @@ pub fn add(
         levels(&none, *minimum),
     );
 
-    // From 0 and not by `sum`, which gives -0 for nothing.
+    // Uses `fold` because `sum` of an empty iterator is -0.0.
     let used = |figure: fn(&Reading) -> f64| {
         jobs.iter().flat_map(|job| &job.reading).map(figure).fold(0.0, |a, b| a + b)
     };

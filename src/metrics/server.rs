@@ -1,4 +1,4 @@
-//! The listener that Prometheus scrapes. It only reads, and knows nobody.
+//! The HTTP listener that Prometheus scrapes. It is read-only and unauthenticated.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,11 +23,11 @@ use super::{cgroup_names, dcgm, gpus, jobs, node};
 use crate::config;
 use crate::node::Node;
 
-/// For a further one the oldest is closed, so that idle connections cannot lock a scraper out.
+/// At this limit a new connection closes the oldest, so that idle connections cannot lock a scraper out.
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const NODE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A page is served again for this many times as long as it took, so that no flood can busy the daemon.
+/// A page is cached for this multiple of its rendering time, so that a flood of scrapes cannot overload the daemon.
 const REUSE_FACTOR: u32 = 10;
 
 pub struct Exporter {
@@ -38,14 +38,14 @@ pub struct Exporter {
 struct Shared {
     node: Node,
     has_cgroup_names: bool,
-    /// The last page, and until when it will do.
+    /// The cached page and its expiry time.
     page: Mutex<Option<(Bytes, Instant)>>,
 }
 
 type Failure = (StatusCode, String);
 
 impl Exporter {
-    /// Only an address that the admin chose is worth stopping the daemon for.
+    /// Failure to bind a configured address is fatal. Failure to bind the default address is only a warning.
     pub fn bind(config: &config::Metrics) -> anyhow::Result<Self> {
         let bind = |address| {
             let listener = std::net::TcpListener::bind(address)

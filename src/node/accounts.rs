@@ -1,4 +1,4 @@
-//! Whose job it is. The name service can hang, so a helper process asks it.
+//! Finds the account that a job runs as. NSS lookups can hang, so they run in a helper process.
 
 use std::collections::HashMap;
 use std::process::Stdio;
@@ -14,10 +14,10 @@ use crate::launch::{Account, Who};
 
 pub const LOOKUP_ROLE: &str = "look-up-user";
 const TIMEOUT: Span = Span::seconds(10);
-/// Groups are not cached: each launch asks for them anew.
+/// How long an account is cached. Supplementary groups are not cached: each launch looks them up again.
 const FRESH_FOR: Duration = Duration::from_secs(30);
 
-/// Who is asking, as the kernel or a client's certificate vouches for it.
+/// The identity of an API client, from the socket's peer credentials or from its TLS certificate.
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
     pub uid: Uid,
@@ -29,12 +29,12 @@ impl Caller {
         self.uid == Uid::ROOT
     }
 
-    /// Root, or the user who runs a daemon of their own.
+    /// Whether the caller is root, or the user that the daemon runs as.
     pub fn is_admin(self) -> bool {
         self.is_root() || self.uid.0 == geteuid().as_raw()
     }
 
-    /// The account for a job that names `user`, given what the name service says of it.
+    /// Checks that the caller may run a job as `user`, and returns the account. `entry` is the NSS lookup's result.
     pub fn account_for(self, user: Option<&str>, entry: Option<Account>) -> Result<Account> {
         let account = match (user, entry) {
             (None, entry) => Account::of_process(entry, self.uid, self.gid),
@@ -73,7 +73,7 @@ impl Accounts {
         let mut known = self.0.lock().await;
         known.retain(|_, (since, _)| since.elapsed() < FRESH_FOR);
         let mut entry = known.get(&who).map(|(_, account)| account.clone());
-        // One user's slow lookup must not hold up another's.
+        // Unlock first, so that one user's slow lookup does not block another's.
         drop(known);
         if entry.is_none() {
             entry = find_account(&who).await?;
@@ -86,7 +86,7 @@ impl Accounts {
     }
 }
 
-/// Asks the name service anew.
+/// Looks the user up in NSS, bypassing the cache.
 pub async fn find_account(who: &Who) -> Result<Option<Account>> {
     ask_helper(who).await.map_err(Error::unavailable("look up the user"))
 }
@@ -102,7 +102,7 @@ async fn ask_helper(who: &Who) -> anyhow::Result<Option<Account>> {
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
-/// The helper's side.
+/// Entry point of the helper process: prints the account as JSON.
 pub fn look_up_user(who: &str) -> anyhow::Result<()> {
     Ok(serde_json::to_writer(std::io::stdout(), &Account::look_up(&serde_json::from_str(who)?)?)?)
 }

@@ -1,4 +1,4 @@
-//! Who holds which cores and how much memory. Nothing here is handed out twice.
+//! Tracks the cores, memory, scratch space and GPUs that each job holds, and finds free ones for a request.
 
 use std::collections::BTreeMap;
 
@@ -19,25 +19,25 @@ pub struct Grant {
     memory: Bytes,
     #[serde(default)]
     scratch: Bytes,
-    /// Empty for a job with a share.
+    /// The job's exclusive CPUs. Empty for a job with a CPU share.
     pub own_cpus: CpuSet,
-    /// A share is a ceiling and not a reservation, so shares are not added up. But this many
-    /// CPUs stay shared while the job runs.
+    /// How many CPUs must stay in the shared pool while the job runs. A CPU share is a ceiling and not a
+    /// reservation, so these counts are not summed over jobs.
     shared_cpus_needed: u32,
     #[serde(default)]
     pub gpus: Vec<Gpu>,
-    /// With this, the job has only a share of its one GPU.
+    /// The memory limit, if the job has a share of one GPU.
     gpu_memory: Option<Bytes>,
-    /// With these, the job has only these parts of its GPUs.
+    /// The job's MIG slices. If there are any, the job has only these parts of `gpus`.
     #[serde(default)]
     pub slices: Vec<Slice>,
-    /// Slices that must be made first. A grant that has any is never held.
+    /// MIG slices that must be created first. A grant is passed to `hold` only if this is empty.
     #[serde(skip)]
     pub to_create: Vec<Spot>,
 }
 
 impl Grant {
-    /// What `offer` gave a job that has this allocation.
+    /// Reconstructs the grant that `offer` returned, from a job's request and allocation.
     pub fn behind(request: &Request, got: &Allocation) -> Self {
         let gpu_memory = got.gpus.first().and_then(|gpu| request.gpu_memory_on(gpu));
         let for_mps = gpu_memory.and(request.gpu_share).map_or(0, |share| share.mps_memory_bytes.0);
@@ -84,7 +84,7 @@ pub struct Allocator {
     pub memory: Bytes,
     /// The part of `memory` that is in use, but by no running job.
     pub withheld_memory: Bytes,
-    /// On disk.
+    /// Total scratch space on disk.
     pub scratch: Bytes,
     grants: BTreeMap<JobId, Grant>,
 }
@@ -104,7 +104,7 @@ impl Allocator {
         Bytes(self.usable_memory().0.saturating_sub(self.held_memory().0))
     }
 
-    /// What an idle node could give now.
+    /// The memory available to jobs if none were running.
     pub fn usable_memory(&self) -> Bytes {
         Bytes(self.memory.0.saturating_sub(self.withheld_memory.0))
     }
@@ -122,12 +122,12 @@ impl Allocator {
         self.cores.iter().filter(|core| !core.cpus.overlaps(&taken)).collect()
     }
 
-    /// The CPUs that no job holds for itself, on which shares run.
+    /// The shared pool: CPUs that no job holds exclusively. Jobs with a CPU share run on them.
     pub fn shared_cpus(&self) -> CpuSet {
         self.free_cores().iter().flat_map(|core| core.cpus.iter()).collect()
     }
 
-    /// The jobs on a GPU, each with its memory if it has only a share.
+    /// The jobs on a GPU, each with its memory limit if it has a GPU share.
     pub fn holders<'a>(
         &'a self,
         gpu: &'a Gpu,
@@ -144,8 +144,8 @@ impl Allocator {
         self.grants.iter().find(|(_, grant)| holds(grant)).map(|(id, _)| *id)
     }
 
-    /// Whether a fraction of a card fits beside its holders' parts, each of the card as it was then.
-    /// A display's memory comes and goes, and two halves must still fit together.
+    /// Whether the requested fraction fits, counting each held share as a fraction of the card's usable memory when
+    /// it was granted. A display's memory use varies, and two halves must still fit together.
     fn fits_by_fractions(&self, request: &Request, gpu: &Gpu) -> bool {
         let Some(GpuShare { size: ShareSize::Fraction { parts, of }, .. }) = request.gpu_share
         else {
@@ -168,8 +168,8 @@ impl Allocator {
                 .is_some_and(|sum| sum <= 1_000_000)
     }
 
-    /// A slice is the strongest fence, and a card in MIG mode serves nothing else. So a size is
-    /// met by a slice, else by a share, and else by a whole card whose shares are too weak.
+    /// Picks GPUs. A request by size gets a MIG slice if possible (the strongest isolation, and a card in MIG mode
+    /// offers nothing else), else a share, else a whole card on which shares would be enforced too weakly.
     fn offer_gpus(
         &self,
         request: &Request,
@@ -194,7 +194,7 @@ impl Allocator {
             room.or_else(|| self.fits_by_fractions(request, gpu).then_some(0))
         };
         let is_free = |gpu: &&Gpu| self.holders(gpu).next().is_none();
-        // Cards that are shared already come first, the fullest of them, so that others stay whole.
+        // Prefer the fullest card that is already shared, so that other cards stay free for whole-GPU jobs.
         let shared = fitting().filter_map(|gpu| Some(((is_free(&gpu), room_after(gpu)?), gpu)));
         let shared = shared.min_by_key(|(rank, _)| *rank).map(|(_, gpu)| vec![gpu.clone()]);
         let free: Vec<&Gpu> = fitting().filter(is_free).collect();
@@ -210,7 +210,7 @@ impl Allocator {
         }
     }
 
-    /// What the request would get now, given the GPUs in service. Nothing is held until `hold`.
+    /// What the request would get now, given the GPUs in service. Nothing is allocated until `hold` is called.
     pub fn offer(
         &self,
         request: &Request,
@@ -222,7 +222,7 @@ impl Allocator {
         let gpu_memory = gpus.first().and_then(|gpu| request.gpu_memory_on(gpu));
         let for_mps = gpu_memory.and(request.gpu_share).map_or(0, |share| share.mps_memory_bytes.0);
         let (asked, free) = (Bytes(request.memory_bytes.0 + for_mps), self.free_memory());
-        // A controller may overbook, and lends a suspended job's cores to another.
+        // A controller that assigns resources may overcommit memory, and give a suspended job's cores to another job.
         if asked > free && !request.assigned {
             return Err(Shortage::Memory { asked, free });
         }
@@ -269,7 +269,7 @@ impl Allocator {
         })
     }
 
-    /// What the request would lack even on an idle node. GPUs may come back, so they are left out.
+    /// What the request would lack even on an idle node. Ignores GPUs, since a missing one may return to service.
     pub fn lasting_shortage(&self, request: &Request) -> Option<Shortage> {
         let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
         let memory_bytes = Bytes(request.memory_bytes.0 + for_mps);

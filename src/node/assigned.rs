@@ -14,26 +14,26 @@ use crate::job::{
 use crate::launch::{Account, Environment};
 use crate::supervisor::SupervisorRequest;
 
-/// A job with no command of its own. Its controller answers for sharing out cores and memory.
+/// A job with no command of its own. The controller, not the node, decides how cores and memory are divided.
 pub struct Assignment {
     pub id: JobId,
     pub name: String,
     pub account: Account,
     pub chdir: OsText,
     pub cpus: CpuSet,
-    /// `None` is all that the node gives to jobs.
+    /// `None` means all the memory available to jobs.
     pub memory: Option<Bytes>,
     pub swap: Bytes,
     /// UUIDs of cards or slices.
     pub gpus: Vec<String>,
     pub share: Option<Fraction>,
-    /// Whether it may open only the IMEX channel that its steps name.
+    /// Whether the job may open only the IMEX channel that its steps name.
     pub has_own_imex_channel: bool,
     pub kill_wait: Span,
     pub hook_variables: Environment,
 }
 
-/// Of the job's one card.
+/// A share of the job's single GPU.
 #[derive(Clone, Copy)]
 pub struct Fraction {
     pub parts: u32,
@@ -41,14 +41,14 @@ pub struct Fraction {
     pub thread_percent: u32,
 }
 
-/// A whole card, or a lasting slice of one.
+/// A whole GPU, or a persistent MIG slice of one.
 #[derive(Clone, PartialEq)]
 pub struct Device {
     pub gpu: Gpu,
     pub slice: Option<Slice>,
-    /// How it failed under a job.
+    /// The fault for which the GPU was taken out of service, if any.
     pub withdrawn: Option<String>,
-    /// Why it is not in its NVLink fabric.
+    /// Why the GPU has not joined its NVLink fabric, if it has not.
     pub fabric_obstacle: Option<String>,
 }
 
@@ -59,12 +59,12 @@ impl Device {
 }
 
 impl Node {
-    /// Journals it as a waiting job, in one transaction with the memos. An ended job of that id makes way.
+    /// Journals a waiting job and the controller state in one transaction. Replaces an ended job with the same id.
     pub async fn assign(&self, job: Assignment, controller_state: Vec<StateEntry>) -> Result<()> {
         self.with(move |registry| registry.assign(job, &controller_state)).await
     }
 
-    /// Fails if no node could give a job these GPUs in this way.
+    /// Fails if the job's combination of GPUs, slices and share is invalid.
     pub async fn check_gpus(&self, job: &Assignment) -> Result<()> {
         let (gpus, share) = (job.gpus.clone(), job.share);
         self.with(move |registry| registry.assigned_share(&gpus, share).map(drop)).await
@@ -79,7 +79,7 @@ impl Node {
         self.with(|registry| registry.controller_state()).await
     }
 
-    /// An unfinished job that another kind of controller left.
+    /// Finds an unfinished job that was submitted through another kind of controller.
     pub async fn unassigned_job(&self) -> Result<Option<JobId>> {
         self.with(|registry| Ok(registry.unassigned_job())).await
     }
@@ -88,12 +88,12 @@ impl Node {
         self.with(|registry| Ok(registry.has_cgroups())).await
     }
 
-    /// Names each job of which `recorded` has something new, its steps included.
+    /// Receives a job's id whenever its report from `recorded` changes, including changes to its steps.
     pub fn news(&self) -> broadcast::Receiver<JobId> {
         self.news.subscribe()
     }
 
-    /// Waits for the first scan, and for the slices of the configured layout.
+    /// Lists the devices, after waiting (with a timeout) for the first GPU scan and the configured MIG layout.
     pub async fn devices(&self) -> Result<Vec<Device>> {
         let mut changes = self.changes();
         let settled = async {
@@ -115,12 +115,12 @@ impl Node {
         self.accounts.for_job(Caller { uid, gid }, None).await
     }
 
-    /// For jobs that start from now on.
+    /// Sets the hooks for jobs that start from now on.
     pub async fn set_hooks(&self, hooks: config::Hooks) -> Result<()> {
         self.change(|registry| registry.set_hooks(hooks)).await
     }
 
-    /// How much memory the controller hands out on this node.
+    /// Sets how much memory the controller allocates to jobs on this node (Slurm's `RealMemory`).
     pub async fn set_promised_memory(&self, promised: Bytes) -> Result<()> {
         self.with(move |registry| registry.set_promised_memory(promised)).await
     }
@@ -129,12 +129,12 @@ impl Node {
         self.health_wanted.notify_one();
     }
 
-    /// Ends the drains that only an admin ends, if they began by then.
+    /// Clears the drains that do not clear themselves, if they began at or before `by`.
     pub async fn lift_lasting_drains(&self, by: jiff::Timestamp) -> Result<()> {
         self.with(move |registry| registry.lift_lasting_drains(by)).await
     }
 
-    /// May be repeated. The endings of the steps in `keep` stay in the report.
+    /// Starts a step's tasks. Idempotent. The results of the ended steps in `keep` stay in the report.
     pub async fn start_tasks(&self, id: JobId, set: TaskSet, keep: Vec<StepId>) -> Result<Report> {
         self.request(id, SupervisorRequest::StartTasks { set: Box::new(set), keep }).await
     }
@@ -172,7 +172,7 @@ impl Node {
         self.request(id, SupervisorRequest::Measure { step }).await
     }
 
-    /// Without a cause, the job has done its work. Each notice goes to the stderr of its step.
+    /// Ends the job; no `cause` means normal completion. Each notice is written to the stderr of its step.
     pub async fn end(
         &self,
         id: JobId,

@@ -1,11 +1,11 @@
-//! The GPUs and slices that a job could have, and which slices it gets.
+//! The GPUs and MIG slices available to a job, and the choice among slices.
 
 use crate::gpu::mig::{Profile, Room};
 use crate::job::{Gpu, Request, Slice, Spot};
 
 #[derive(Default)]
 pub struct AvailableGpus<'a> {
-    /// Cards out of MIG mode. The allocator knows who holds them.
+    /// Cards that are not in MIG mode, including allocated ones. The allocator tracks who holds them.
     pub whole: Vec<&'a Gpu>,
     pub sliced: Vec<Sliced<'a>>,
 }
@@ -14,16 +14,16 @@ pub struct AvailableGpus<'a> {
 pub struct Sliced<'a> {
     pub gpu: &'a Gpu,
     pub idle: Vec<&'a Slice>,
-    /// `None` if nothing may be created.
+    /// Space for new slices. `None` if no slice may be created on this card.
     pub room: Option<Room<'a>>,
 }
 
-/// A job's part of the node's GPUs.
+/// The GPUs and slices chosen for a job.
 #[derive(Default)]
 pub struct Pick {
     pub gpus: Vec<Gpu>,
     pub slices: Vec<Slice>,
-    /// The job cannot start until these are made.
+    /// Slices that must be created before the job can start.
     pub to_create: Vec<Spot>,
 }
 
@@ -49,8 +49,8 @@ impl AvailableGpus<'_> {
         (pick.slices.len() == uuids.len()).then_some(pick)
     }
 
-    /// The least memory that will do. Among equals: one that exists, and then the one that costs
-    /// its card the fewest large slices.
+    /// Picks the slices with the least memory that fit. Ties go to an existing slice, and then to the new slice
+    /// that blocks the fewest large slices on its card.
     pub fn pick_slices(&self, request: &Request) -> Option<Pick> {
         let wanted = request.gpus.as_ref()?;
         let (mut cards, mut pick) = (self.sliced.clone(), Pick::default());
@@ -107,7 +107,7 @@ mod tests {
     use crate::gpu::mig::Mig;
     use crate::job::{Bytes, GpuShare, Level, Report, ShareSize};
 
-    /// On an empty card, and one that has a `1g.10gb`.
+    /// The slices that a request would create, given one empty card and one that has a `1g.10gb`.
     fn created(gpus: &str, mib: Option<u64>) -> Option<Vec<(String, String)>> {
         let (mig, cards) = (Mig::h100(), [0, 1].map(|minor| Gpu::sample(minor, "H100", "")));
         let there = [vec![], vec![Spot { gpu: cards[1].uuid.clone(), profile_id: 19, start: 6 }]];

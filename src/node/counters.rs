@@ -1,4 +1,4 @@
-//! What the node has counted since the daemon started.
+//! Prometheus counters and histograms, accumulated since the daemon started.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -32,7 +32,7 @@ pub struct Counters {
     wait: Histogram,
     launch: Histogram,
     hooks: HistogramVec,
-    /// By the card's UUID.
+    /// XID error counts by GPU UUID.
     pub xids: BTreeMap<String, Xids>,
 }
 
@@ -79,7 +79,7 @@ impl Counters {
         counters.registry.register(Box::new(counters.wait.clone()))?;
         counters.registry.register(Box::new(counters.launch.clone()))?;
         counters.registry.register(Box::new(counters.hooks.clone()))?;
-        // A counter that first appears at 1 shows no increase.
+        // Create every series at 0: Prometheus sees no increase in a counter that first appears at 1.
         for state in ENDINGS {
             counters.endings.with_label_values(&[state.to_string()]);
         }
@@ -104,7 +104,7 @@ impl Counters {
         self.repairs.inc_by(count as u64);
     }
 
-    /// Counts what is new in a job's report.
+    /// Updates the counters from the difference between two reports of a job.
     pub fn count(&self, old: &Report, new: &Report) {
         if let Some(at) = new.started_at.filter(|_| old.started_at.is_none() && new.attempt == 1) {
             self.wait.observe(at.duration_since(new.submitted_at).as_secs_f64().max(0.0));
@@ -131,7 +131,8 @@ impl Counters {
         self.watchdog_kills.with_label_values(&[resource]).inc();
     }
 
-    /// Each job on a card sees the same errors, so a job's count is added to the card's `before` it began.
+    /// Merges a job's XID counts into the GPU's, which were `before` at the job's first reading. All jobs on a GPU
+    /// see the same errors, so this takes the maximum and not the sum.
     pub fn count_xids(&mut self, uuid: &str, before: Xids, seen: Xids) {
         let all = self.xids.entry(uuid.to_owned()).or_default();
         let counts = (

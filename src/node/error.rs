@@ -1,4 +1,4 @@
-//! Why the node turned a request down.
+//! The errors with which the node rejects a request.
 
 use std::fmt::Display;
 
@@ -13,14 +13,14 @@ pub enum Error {
     Forbidden(String),
     #[error("there is no job {0}; it never existed, or is older than the journal keeps")]
     NoSuchJob(JobId),
-    /// The request does not fit the job's state.
+    /// The request is not valid in the job's current state.
     #[error("{0}")]
     Conflict(String),
     #[error("{0}")]
     CursorGone(String),
     #[error("{0}")]
     OverQuota(String),
-    /// The node's own trouble. The same request may work later.
+    /// A failure of the node, not of the request. A retry may succeed.
     #[error("{0}")]
     Unavailable(String),
 }

@@ -1,4 +1,4 @@
-//! Following the event stream: from the journal while behind, and live once caught up.
+//! Reads the event stream: from the journal until the reader has caught up, and then from the live channel.
 
 use std::collections::VecDeque;
 
@@ -9,7 +9,7 @@ use crate::job::{Cursor, Event};
 
 pub struct Events {
     node: Node,
-    /// The last event handed out.
+    /// The cursor of the last event returned.
     pub cursor: Cursor,
     backlog: VecDeque<Event>,
     live: Option<broadcast::Receiver<Event>>,
@@ -22,7 +22,7 @@ impl Events {
         Ok(Self { node, cursor, backlog: backlog.into(), live })
     }
 
-    /// Fails if the reader fell so far behind that the journal has dropped its place.
+    /// Fails if the reader fell so far behind that its next event was pruned from the journal.
     pub async fn next(&mut self) -> Result<Event> {
         loop {
             let event = match (self.backlog.pop_front(), &mut self.live) {

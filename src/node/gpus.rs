@@ -1,4 +1,4 @@
-//! Keeping the node's knowledge of its GPUs up to date.
+//! The background task that runs GPU scans and NVML operations, and the `Node` methods for GPUs.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -9,12 +9,12 @@ use super::{Error, GpuList, Node, Registry, Result};
 use crate::gpu::Helper;
 use crate::job::Spec;
 
-/// How long the queue stands still for NVML.
+/// How long NVML may block the queue before it is flagged as slow.
 const SLOW: Duration = Duration::from_secs(2);
 
 impl Node {
-    /// Does the operations and scans the GPUs, now and whenever that is due, until the node stops.
-    /// These are the node's only NVML calls, so no two of them race.
+    /// Runs pending NVML operations and then a scan, at startup and whenever a scan is due, until the node stops.
+    /// The node makes no other NVML calls, so they cannot race.
     pub(super) async fn manage_gpus(
         self,
         helper: Helper,
@@ -59,7 +59,7 @@ impl Node {
         Ok(())
     }
 
-    /// The GPUs as they are now, or if NVML is slow, as they last were.
+    /// Lists the GPUs from a fresh scan, or from the previous scan if NVML is slow.
     pub async fn gpus(&self) -> Result<GpuList> {
         tokio::time::timeout(Duration::from_secs(5), self.await_scan(true))
             .await
@@ -67,7 +67,7 @@ impl Node {
         self.known_gpus().await
     }
 
-    /// As of the last scan.
+    /// Lists the GPUs from the last scan.
     pub async fn known_gpus(&self) -> Result<GpuList> {
         self.with(|registry| Ok(registry.gpus())).await
     }
@@ -77,15 +77,15 @@ impl Node {
         self.with(move |registry| registry.restore_gpu(&name)).await
     }
 
-    /// Nothing else ever changes a card's MIG mode: on some cards, that takes a reset.
+    /// The only way that a card's MIG mode changes. It is never automatic, since some cards need a reset for it.
     pub async fn set_mig_mode(&self, name: String, enabled: bool) -> Result<()> {
         self.gpus().await?;
         let answer = self.with(move |registry| registry.request_mig_mode(&name, enabled)).await?;
         answer.await.map_err(Error::unavailable("change the MIG mode"))?
     }
 
-    /// Returns once a request for GPUs can be judged. None is refused on an old scan, since the
-    /// driver may have been loaded, or MIG mode turned off.
+    /// Waits until a GPU request can be validated. Rescans if the last scan would reject it, since the driver may
+    /// have been loaded, or MIG mode turned off, in the meantime.
     pub(super) async fn learn_gpus(&self, spec: Spec) -> Result<()> {
         self.await_scan(false).await?;
         if self.with(move |registry| Ok(registry.resolve(&spec).is_err())).await? {

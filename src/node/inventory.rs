@@ -1,4 +1,4 @@
-//! What the node believes about its GPUs, from the scans so far.
+//! The node's GPU inventory, built from the GPU scans so far.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,19 +10,19 @@ use crate::gpu::mig::{Instance, Mig, Room};
 use crate::gpu::{Card, GpuScan, Sensors};
 use crate::job::{Bytes, CardOffer, Gpu, GpuOffer, SliceOffer};
 
-/// A GPU is handed out only on a scan this recent.
+/// A GPU is allocated only if the last scan is at most this old.
 const FRESH_FOR: Duration = Duration::from_secs(3);
 
 pub struct Known {
     pub card: Card,
-    /// Why the last scan did not show it.
+    /// Why the card was absent from the last scan, if it was.
     missing: Option<String>,
     released_at: Option<Instant>,
 }
 
 #[derive(Default)]
 pub struct Inventory {
-    /// By UUID. A card that goes missing stays, withheld.
+    /// Cards by UUID. A card that goes missing stays listed, but is not allocated.
     known: BTreeMap<String, Known>,
     /// Reasons by UUID, for the cards that have failed under a job.
     pub withdrawn: BTreeMap<String, String>,
@@ -32,7 +32,7 @@ pub struct Inventory {
     pub mps_control: Option<PathBuf>,
     pub driver_version: Option<String>,
     pub problem: Option<String>,
-    /// Whether a scan is under way, and is taking long.
+    /// Whether a scan is in progress and has been flagged as slow.
     pub is_slow: bool,
     /// When the last scan began and ended.
     scanned: Option<(Instant, Instant)>,
@@ -74,7 +74,7 @@ impl Inventory {
         self.scanned.map(|(began, _)| began.elapsed())
     }
 
-    /// Of a card that the last scan did not show, only that it is not healthy.
+    /// The card's sensor values. A card absent from the last scan has none, and counts as unhealthy.
     pub fn sensors(&self, known: &Known) -> Sensors {
         let sensors = known
             .missing
@@ -90,7 +90,7 @@ impl Inventory {
         self.scanned.is_some()
     }
 
-    /// Whether the last scan is recent, and began after every GPU was given back.
+    /// Whether the last scan is recent, and began after the latest release of any GPU.
     pub fn is_fresh(&self) -> bool {
         self.scanned.is_some_and(|(began, ended)| {
             ended.elapsed() < FRESH_FOR
@@ -98,7 +98,7 @@ impl Inventory {
         })
     }
 
-    /// In the order of their device nodes.
+    /// All cards, sorted by device minor number.
     pub fn all(&self) -> Vec<&Known> {
         let mut all: Vec<&Known> = self.known.values().collect();
         all.sort_by_key(|known| known.card.gpu.minor);
@@ -116,12 +116,12 @@ impl Inventory {
             .or_else(|| self.known.values().find(|known| name.parse() == Ok(known.card.gpu.minor)))
     }
 
-    /// What the last scan saw in use may have been a job that has ended since.
+    /// Whether the card was released after the last scan began, so that the usage seen may be an ended job's.
     fn is_outdated(&self, known: &Known) -> bool {
         known.released_at > self.scanned.map(|(began, _)| began)
     }
 
-    /// Why a GPU cannot be handed to a further job.
+    /// Why a GPU cannot be allocated to a new job, if it cannot.
     pub fn obstacle(&self, known: &Known) -> Option<String> {
         let uuid = &known.card.gpu.uuid;
         let withdrawn = self
@@ -139,7 +139,7 @@ impl Inventory {
             .or_else(|| known.card.obstacle().filter(|_| !self.is_outdated(known)))
     }
 
-    /// Why a slice that no job holds cannot be handed to one.
+    /// Why a slice that no job holds cannot be allocated, if it cannot.
     pub fn slice_obstacle(&self, known: &Known, instance: &Instance) -> Option<String> {
         match instance.slice {
             None => Some("it has no compute instance, or several".to_owned()),
@@ -147,13 +147,13 @@ impl Inventory {
         }
     }
 
-    /// How a supervisor is to reach NVML.
+    /// The GPU configuration for a supervisor, with the NVML library path that the scan found.
     pub fn located(&self, config: &config::Gpu) -> config::Gpu {
         let nvml_library = self.library.as_ref().unwrap_or(&config.nvml_library).clone();
         config::Gpu { nvml_library, ..config.clone() }
     }
 
-    /// Without `carves`, only the slices that exist count.
+    /// What jobs can request of the GPUs. Unless `creates_slices` is set, only existing slices count.
     pub fn offer(&self, config: &config::Gpu, creates_slices: bool) -> GpuOffer {
         let card = |known: &Known| {
             let Card { gpu, mig, .. } = &known.card;

@@ -1,4 +1,4 @@
-//! The MIG slices that this node has made, or means to make. Only these does it ever destroy.
+//! Tracks the MIG slices that jobfence has created or plans to create. It never destroys any other slice.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -12,13 +12,13 @@ const MAX_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct MigManager {
-    /// Journalled before it is made, and until it is known to be gone.
+    /// Our slices. Each is journalled before it is created, and stays here until it is known to be gone.
     pub own: BTreeSet<Spot>,
-    /// For jobs that have not started. One that is not in `own` has yet to be made.
+    /// Slices reserved for jobs that have not started. A slice that is not in `own` has yet to be created.
     pub reserved: BTreeMap<Spot, JobId>,
     /// Slices that could not be destroyed.
     pub stuck: BTreeMap<Spot, Failure>,
-    /// By UUID, cards on which a slice could not be made.
+    /// Cards on which creating a slice failed, by UUID.
     pub refusing: BTreeMap<String, Failure>,
 }
 
@@ -36,7 +36,7 @@ impl Failure {
 }
 
 impl MigManager {
-    /// Takes an operation's result, and returns the spot if it is now known not to be ours.
+    /// Records an operation's result. Returns the spot if it should now be removed from `own`.
     pub fn learn<'a>(&mut self, operation: &'a NvmlOperation, done: &Done) -> Option<&'a Spot> {
         match (operation, done) {
             (NvmlOperation::CreateSlice(spot), Ok(())) => self.refusing.remove(&spot.gpu).and(None),
@@ -45,7 +45,7 @@ impl MigManager {
                 let reason = format!("a slice could not be made: {}", error.reason);
                 let failure = Failure::after(self.refusing.remove(&spot.gpu), reason);
                 self.refusing.insert(spot.gpu.clone(), failure);
-                // What stands there now, if anything, is someone else's.
+                // If the failed call left nothing behind, any slice at that spot is someone else's.
                 error.left_nothing.then_some(spot)
             }
             (NvmlOperation::Destroy(spot), Ok(())) => {
@@ -62,16 +62,16 @@ impl MigManager {
         }
     }
 
-    /// Why nothing is created on this card for the moment.
+    /// The last failure to create a slice on this card, while its retry delay lasts.
     pub fn refusal(&self, gpu: &str) -> Option<&str> {
         let failure = self.refusing.get(gpu).filter(|failure| Instant::now() < failure.retry_at);
         failure.map(|failure| &*failure.reason)
     }
 }
 
-/// A card against its configured layout.
+/// The comparison of a card's slices with its configured `gpu.mig_layout`.
 pub struct Fit {
-    /// The instances that are part of it, whoever made them.
+    /// The existing instances that match the layout, whoever created them.
     pub kept: Vec<Spot>,
     pub missing: Result<Vec<Spot>, String>,
 }
@@ -92,7 +92,7 @@ impl Fit {
             }
         }
         let missing = wanted.into_iter().collect::<Result<Vec<_>, _>>().and_then(|mut wanted| {
-            // The large ones have few places, so the search ends soonest with them first.
+            // Large profiles have few valid placements, so placing them first shortens the search.
             wanted.sort_by_key(|profile| std::cmp::Reverse(profile.size));
             let room = Room::new(mig, mig.instances.iter().map(|instance| &instance.spot));
             let starts = room.arrange(&wanted).ok_or(

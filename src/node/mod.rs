@@ -95,7 +95,7 @@ impl Node {
             Registry::open(config, tree, host, state_dir.clone(), changed)?;
         let (scan_due, news) = (registry.scan_due.subscribe(), registry.news.clone());
         let (work, queue) = mpsc::channel::<Work>();
-        // One thread owns all state, so each decision sees the last, and no fsync stalls a socket.
+        // One thread owns all state, so changes are serialized and an fsync never blocks socket I/O.
         std::thread::Builder::new().name("registry".to_owned()).spawn(move || {
             for work in queue {
                 work(&mut registry);
@@ -126,7 +126,7 @@ impl Node {
         let (answer, answered) = oneshot::channel();
         let turn = Turn::take().await;
         let work = move |registry: &mut Registry| Turn::spend(turn, || work(registry));
-        // The asker may have hung up; the work stands all the same.
+        // The change takes effect even if the caller has stopped waiting for the result.
         self.work
             .send(Box::new(move |registry| drop(answer.send(work(registry)))))
             .map_err(|_| stopped())?;
@@ -142,7 +142,7 @@ impl Node {
         .await
     }
 
-    /// Expires what is overdue and mends what was changed, for as long as the node works.
+    /// Runs periodic maintenance (expiry, pruning, repair of limits) until the registry thread stops.
     pub async fn run_maintenance(&self) -> Error {
         loop {
             tokio::time::sleep(Duration::from_secs(5)).await;
@@ -152,24 +152,24 @@ impl Node {
         }
     }
 
-    /// Returns once the registry's thread has done all that was asked of it before.
+    /// Returns once the registry thread has handled all earlier requests.
     pub async fn ping(&self) -> Result<()> {
         self.change(|_| ()).await
     }
 
-    /// Takes over the tables that can change. A job that has started keeps its hooks and rules.
+    /// Applies the reloadable configuration tables. A job that has started keeps its hooks and rules.
     pub async fn reconfigure(&self, config: Config) -> Result<()> {
         self.change(move |registry| registry.reconfigure(&config)).await?;
         self.check_health_now();
         Ok(())
     }
 
-    /// Stops no job. Removes the cgroup tree if no job is left in it.
+    /// Stops starting jobs, and leaves running jobs alone. Removes the cgroup tree if no job is left in it.
     pub async fn close(&self) -> Result<()> {
         self.change(Registry::close).await
     }
 
-    /// Marked whenever a waiting job may have become able to start.
+    /// A channel that is notified whenever a waiting job may have become able to start.
     pub fn changes(&self) -> signal::Receiver<()> {
         self.changes.clone()
     }
@@ -183,7 +183,7 @@ impl Node {
         self.with(|registry| registry.status()).await
     }
 
-    /// Stops starting jobs. With `is_down`, also ends those that run, as NODE_FAIL.
+    /// Stops starting jobs. With `is_down`, also ends the running jobs as NODE_FAIL.
     pub async fn drain(&self, by: Uid, reason: String, is_down: bool) -> Result<Status> {
         self.with(move |registry| {
             registry.drain(by, reason, is_down).and_then(|()| registry.status())
@@ -191,12 +191,12 @@ impl Node {
         .await
     }
 
-    /// Ends every drain.
+    /// Clears every drain.
     pub async fn undrain(&self, by: Uid) -> Result<Status> {
         self.with(move |registry| registry.resume(by).and_then(|()| registry.status())).await
     }
 
-    /// Moves a process into the user's job, or into the newest that takes it if none is named.
+    /// Moves a process into the user's job. If no job is named, uses the newest running job that accepts it.
     pub async fn adopt(&self, uid: Uid, job: Option<JobId>, pid: i32) -> Result<Report> {
         if pid == nix::unistd::getpid().as_raw() {
             return Err(Error::Forbidden(format!("pid {pid} is the daemon")));
@@ -223,7 +223,7 @@ impl Node {
         self.with(move |registry| registry.list(&filter)).await
     }
 
-    /// Of the jobs that a name stands for, by id. Unlike `list`, this has those that are pruned.
+    /// The results of the jobs that match a job or array reference, by id. Unlike `list`, includes pruned jobs.
     pub async fn results(
         &self,
         name: JobRef,
@@ -251,7 +251,7 @@ impl Node {
         }
     }
 
-    /// Succeeds too if the job has already ended.
+    /// Cancels a job. Also succeeds if the job has already ended.
     pub async fn cancel(&self, id: JobId, reason: String, by: Uid) -> Result<Report> {
         self.request(id, SupervisorRequest::Cancel { reason, by: Some(by) }).await
     }
@@ -291,7 +291,7 @@ impl Node {
         self.request(id, SupervisorRequest::SetTimeLimit { limit, may_raise }).await
     }
 
-    /// Runs a further step on the client's descriptors. The client is told of any refusal.
+    /// Starts another step, on the client's descriptors. Any error is sent to the client.
     pub async fn start_step(
         &self,
         id: JobId,
@@ -306,7 +306,7 @@ impl Node {
         }
     }
 
-    /// Gives a job the client that it waits for, and returns once the job no longer waits.
+    /// Attaches a client to a job that waits for one, and returns once the job has started or ended.
     /// If the client hangs up first, the job is cancelled.
     pub async fn attach(
         &self,
@@ -320,7 +320,7 @@ impl Node {
             .map_err(Error::unavailable("keep the connection"))?;
         let client = Client { channel: Channel::new(copy.into()), terminal, _waiting: waiting };
         self.change(move |registry| registry.attach(id, client)).await?;
-        // A waiting client sends nothing, so whatever there is to read is its hang-up.
+        // A waiting client sends nothing, so a readable socket means that it has disconnected.
         let hang_up = async {
             loop {
                 stream.readable().await?;
@@ -364,7 +364,7 @@ impl Node {
             Ok(answer) => return answer,
             Err(failure) => failure,
         };
-        // A supervisor that hangs up has most likely just ended, and the journal is about to say so.
+        // The supervisor has most likely just exited. Wait briefly for the job's end to be journalled, and route again.
         let mut changes = self.changes();
         let ended = async {
             let goes_on = |job: Report| {

@@ -1,15 +1,15 @@
-//! Making a change to a job once, however often its request is repeated.
+//! Idempotency keys: a change to a job is applied once, however often its request is retried.
 
 use super::{Node, Result};
 use crate::job::{Report, RequestKey};
 
 tokio::task_local! {
-    // A task-local, so that controllers need not pass it on.
+    // A task-local, so that controllers need not pass the key as an argument.
     static KEY: RequestKey;
 }
 
-/// The key of the request that is being served. A change that would do harm or fail if it were
-/// repeated stores this in the job's report.
+/// The idempotency key of the current request. A change that is not safe to repeat stores the key in the
+/// job's report.
 pub(super) fn current_key() -> Option<RequestKey> {
     KEY.try_with(RequestKey::clone).ok()
 }

@@ -1,4 +1,4 @@
-//! Which free cores and GPUs a job gets.
+//! Chooses free cores and GPUs for a job, by NUMA and NVLink topology.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use crate::fence::Core;
 use crate::job::{CpuSet, Gpu};
 
-/// GPUs that NVLink joins or, failing that, that are near the same CPUs. Those with `cpus` free CPUs
-/// near them come first, and then the smallest group that will do. They are in PCI order, as CUDA
+/// Chooses GPUs that are joined by NVLink or, failing that, are local to the same CPUs. Prefers groups with `cpus`
+/// free local CPUs, and then the smallest group that is large enough. The result is in PCI order, as CUDA
 /// numbers them.
 pub fn choose_gpus(free: &[&Gpu], count: u32, free_cpus: &CpuSet, cpus: u32) -> Option<Vec<Gpu>> {
     let count = count as usize;
@@ -23,7 +23,7 @@ pub fn choose_gpus(free: &[&Gpu], count: u32, free_cpus: &CpuSet, cpus: u32) -> 
     let links = |some: &[&Gpu], others: &[&Gpu]| -> usize {
         some.iter().flat_map(|gpu| others.iter().map(|other| gpu.links_to(other))).sum()
     };
-    // Most links within the choice, and then fewest cut, which keeps pairs for jobs that want them.
+    // Maximize links within the set, then minimize links to other free GPUs, which keeps linked pairs for other jobs.
     let choices = ranked.iter().map(|first| best_linked(first, &ranked, count));
     let mut chosen = choices
         .min_by_key(|choice| (Reverse(links(choice, choice)), links(choice, &ranked)))
@@ -32,7 +32,7 @@ pub fn choose_gpus(free: &[&Gpu], count: u32, free_cpus: &CpuSet, cpus: u32) -> 
     Some(chosen.into_iter().cloned().collect())
 }
 
-/// Adds to `first`, each time, the card with most links to those chosen; of equals, the first.
+/// Greedy search from `first`: keeps adding the card with most links to those chosen. Ties go by `ranked` order.
 fn best_linked<'a>(first: &'a Gpu, ranked: &[&'a Gpu], count: usize) -> Vec<&'a Gpu> {
     let mut chosen = vec![first];
     while chosen.len() < count {

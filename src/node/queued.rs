@@ -10,13 +10,13 @@ use crate::job::{
 use crate::launch::Account;
 use crate::supervisor::SupervisorRequest;
 
-/// A spec on its way in. Its controller may change it, but not whose it is.
+/// A job spec that has not been accepted yet. The controller may change the spec, but not the account.
 pub struct Submission {
     pub spec: Spec,
-    /// For the job's report.
+    /// Notes to add to the job's report.
     pub notes: Vec<String>,
     pub(super) account: Account,
-    /// Of the spec as it came, if it has a key.
+    /// The digest of the spec as submitted, if it has an idempotency key.
     pub(super) digest: Option<Vec<u8>>,
 }
 
@@ -30,24 +30,24 @@ impl Submission {
 pub enum Stage {
     AwaitingClient,
     Held,
-    /// It needs only `start`.
+    /// Ready for `start`.
     Waiting,
     Started,
     Ended,
 }
 
-/// All that jobs can have together.
+/// The total resources available to jobs.
 #[derive(Clone, Debug, Default)]
 pub struct Supply {
-    /// The CPUs of each core.
+    /// The number of CPUs in each core.
     pub cores: Vec<u32>,
     pub memory: Bytes,
     pub scratch: Bytes,
-    /// Each with whether it is in service.
+    /// Each card, and whether it is in service.
     pub cards: Vec<(CardOffer, bool)>,
 }
 
-/// What has changed since the last call. The first has every job that has not ended.
+/// The changes since the last call of `update`. The first update lists every unfinished job.
 pub struct Update {
     pub jobs: Vec<(Report, Stage)>,
     pub supply: Supply,
@@ -56,7 +56,7 @@ pub struct Update {
 }
 
 impl Node {
-    /// Checks what needs no knowledge of the node, and finds out whose job it is.
+    /// Validates the spec without regard to the node's resources, and looks up the job's account.
     pub async fn receive(&self, caller: Caller, spec: Spec) -> Result<Submission> {
         spec.validate()?;
         let account = self.accounts.for_job(caller, spec.user.as_deref()).await?;
@@ -65,14 +65,14 @@ impl Node {
         Ok(Submission { spec, notes: Vec::new(), account, digest })
     }
 
-    /// The job that this submission's key has already made.
+    /// The job already submitted with this submission's idempotency key, if any.
     pub async fn earlier(&self, submission: &Submission) -> Result<Option<Report>> {
         let Some(key) = submission.spec.key.clone() else { return Ok(None) };
         let (uid, digest) = (submission.account.uid, submission.digest.clone());
         self.with(move |registry| registry.keyed(uid, &key, digest.as_deref())).await
     }
 
-    /// What a spec comes to on this node. Fails if it could never be granted.
+    /// Resolves a spec into a resource request for this node. Fails if it could never be granted.
     pub async fn resolve(&self, spec: &Spec) -> Result<Request> {
         spec.validate()?;
         if spec.wants_gpus() {
@@ -85,23 +85,23 @@ impl Node {
         .await
     }
 
-    /// Journals it as a waiting job, or as one for each task of its array.
+    /// Journals the submission as a waiting job, or as one job per array task.
     pub async fn accept(&self, submission: Submission) -> Result<Accepted> {
         submission.spec.validate()?;
         self.with(move |registry| registry.accept(submission)).await
     }
 
-    /// The report that `accept` would give.
+    /// Dry run: returns the report that `accept` would.
     pub async fn preview(&self, submission: Submission) -> Result<Report> {
         self.with(move |registry| Ok(registry.draft(submission)?.main())).await
     }
 
-    /// For a job that has not ended.
+    /// The account of an unfinished job.
     pub async fn owner_of(&self, id: JobId) -> Result<Account> {
         self.with(move |registry| registry.owner_of(id)).await
     }
 
-    /// For a job that has not started: its spec as it is now, to be changed and given to `amend`.
+    /// Returns the current spec of a job that has not started, for the caller to edit and pass to `amend`.
     pub async fn reopen(&self, id: JobId) -> Result<Submission> {
         self.with(move |registry| registry.reopen(id)).await
     }
@@ -117,18 +117,18 @@ impl Node {
         self.with(move |registry| registry.amend(id, new, array_limit, key)).await
     }
 
-    /// For a job that has started. Takes only the name and the comment.
+    /// Changes the name and the comment of a started job. Ignores the other fields of `change`.
     pub async fn relabel(&self, id: JobId, change: &JobChange) -> Result<Report> {
         let (name, comment) = (change.name.clone(), change.comment.clone());
         self.request(id, SupervisorRequest::Relabel { name, comment }).await
     }
 
-    /// Only one caller may use this, since it forgets what it has told.
+    /// Returns and clears the pending changes, so there must be only one caller.
     pub async fn update(&self) -> Result<Update> {
         self.with(|registry| registry.take_update()).await
     }
 
-    /// Like `update`, for a caller that has forgotten all that it was told.
+    /// Like `update`, but lists every unfinished job, for a caller that has discarded its state.
     pub async fn first_update(&self) -> Result<Update> {
         self.with(|registry| registry.take_first_update()).await
     }
@@ -146,7 +146,7 @@ impl Node {
         .await
     }
 
-    /// A job that `start` left waiting may have MIG slices set aside. All others lose theirs.
+    /// Cancels the MIG slice reservations that `start` made for waiting jobs, except those of `jobs`.
     pub async fn keep_slices_for(&self, jobs: BTreeSet<JobId>) -> Result<()> {
         self.change(move |registry| registry.keep_reservations(&jobs)).await
     }
@@ -157,7 +157,7 @@ impl Node {
             .await
     }
 
-    /// Those that have not started end in one commit. All are tried, and the first failure is returned.
+    /// Cancels the jobs, the unstarted ones in one transaction. Tries all of them, and returns the first error.
     pub async fn cancel_all(&self, ids: Vec<JobId>, reason: String, by: Uid) -> Result<()> {
         let why = reason.clone();
         let started =
@@ -173,13 +173,13 @@ impl Node {
         self.with(move |registry| registry.hold(id, by_admin)).await
     }
 
-    /// Lets a held job wait its turn.
+    /// Releases a held job into the queue.
     pub async fn release(&self, id: JobId, by_admin: bool) -> Result<Report> {
         let key = current_key();
         self.with(move |registry| registry.release(id, by_admin, key)).await
     }
 
-    /// Ends a running job's attempt, and queues its next.
+    /// Ends a running job's current attempt, and queues the job again.
     pub async fn requeue(
         &self,
         id: JobId,

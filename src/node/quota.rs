@@ -1,4 +1,4 @@
-//! What each user's unfinished jobs take of the journal.
+//! Per-user limits on unfinished jobs: their number, their size in the journal, and their dependencies.
 
 use std::collections::BTreeMap;
 
@@ -6,13 +6,13 @@ use super::{Error, Result};
 use crate::job::{Bytes, Dependency, JobId, Report, Uid};
 use crate::launch::Account;
 
-/// Environments and scripts, which the state disk must hold.
+/// Limits the environments and scripts stored on the state disk.
 const MAX_BYTES_PER_USER: Bytes = Bytes::mib(256);
 
-/// Each task of an array has its own copy, which every pass of the queue reads.
+/// Limits dependency terms. Each array task has its own copy, and every scheduling pass reads them all.
 const MAX_TERMS_PER_USER: usize = 100_000;
 
-/// The bytes of a job's own submission, and of the one that it shares with its array.
+/// The size in bytes of a job's own submission, and of the submission that it shares with its array.
 #[derive(Clone, Copy, Default)]
 pub struct Weight {
     pub own: u64,
@@ -23,7 +23,7 @@ pub struct Weight {
 pub struct Burden {
     pub jobs: usize,
     pub bytes: u64,
-    /// Of dependencies.
+    /// The number of dependency terms.
     pub terms: usize,
 }
 

@@ -1,4 +1,4 @@
-//! The hooks that belong to no one job: the health check, and the notify hook.
+//! Runs the node-level hooks: the health check and the notify hook.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ impl Node {
                     self.timed("health_check", run(check, cgroups.clone(), HookOwner::HealthCheck))
                         .await?
                 }
-                // A reload may have removed the check that drains the node.
+                // Report success, since a reload may have removed the check that drained the node.
                 None => Ok(()),
             };
             if let Err(error) = self.with(|registry| registry.take_health(result)).await {
@@ -48,7 +48,7 @@ impl Node {
         self.change(move |registry| registry.counters.count_hook(hook, took)).await.map(|()| done)
     }
 
-    /// One at a time. A notice is forgotten only after its hook, so a crash may repeat one.
+    /// Runs the notify hook for one ended job at a time. A notice is deleted after the hook, so a crash may repeat it.
     async fn notify(self, cgroups: HookCgroups) -> Result<()> {
         let mut changes = self.changes();
         loop {
@@ -81,7 +81,7 @@ async fn pause_after(error: super::Error) {
     tokio::time::sleep(RETRY).await;
 }
 
-/// On a thread of its own: tokio's would make a daemon that stops wait for the hook.
+/// Runs the hook on a plain thread: with `spawn_blocking`, daemon shutdown would wait for the hook.
 async fn run(
     hook: RootRun,
     cgroups: HookCgroups,
@@ -89,7 +89,7 @@ async fn run(
 ) -> std::result::Result<(), String> {
     let (answer, answered) = oneshot::channel();
     let work = move || {
-        // An earlier daemon's may still be running.
+        // A hook started by an earlier daemon may still be running.
         let cleared = RootRun::clear(&cgroups, owner).map_err(|error| format!("{error:#}"));
         answer.send(cleared.and_then(|()| hook.block_on(&cgroups, owner)))
     };

@@ -1,4 +1,4 @@
-//! The node at one moment, for those who watch it. Taking it asks no supervisor, and never NVML.
+//! A snapshot of the node for monitoring. It is built from cached data, without querying supervisors or NVML.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -23,39 +23,39 @@ pub struct RunningJob {
 pub struct Backlog {
     pub waiting: u32,
     pub held: u32,
-    /// Of those that are not held.
+    /// The longest wait among the jobs that are not held.
     pub longest_wait: Duration,
 }
 
 pub struct Snapshot {
     pub status: Status,
-    /// The least that the configuration asks for.
+    /// The minimum enforcement levels in the configuration.
     pub minimum: Enforcement,
     pub jobs: Vec<RunningJob>,
     /// By partition.
     pub backlogs: BTreeMap<String, Backlog>,
     pub gpus: GpuList,
     pub scan_age: Option<Duration>,
-    /// By the card's UUID.
+    /// XID error counts by GPU UUID.
     pub xids: BTreeMap<String, Xids>,
     pub counters: Vec<MetricFamily>,
 }
 
-/// The jobs on a card, or with an instance's number on one of its slices.
+/// The jobs on each GPU or MIG slice, keyed by GPU index and, for a slice, GPU instance id.
 pub type Tenants = BTreeMap<(u32, Option<u32>), Vec<crate::job::JobId>>;
 
 impl Node {
-    /// The GPUs are as last scanned. They are scanned again in time for a further call at the same pace.
+    /// Uses the last GPU scan, and schedules another in time for the next call, assuming a steady call interval.
     pub async fn snapshot(&self) -> Result<Snapshot> {
         self.with(|registry| registry.snapshot()).await
     }
 
-    /// By NVML's index.
+    /// The jobs on each GPU or slice. GPUs are numbered by NVML index.
     pub async fn tenants(&self) -> Result<Tenants> {
         self.with(|registry| Ok(registry.tenants())).await
     }
 
-    /// Why the node starts no job, if that is so.
+    /// Why the node starts no jobs, or `None` if it does start them.
     pub async fn obstacle(&self) -> Result<Option<String>> {
         self.with(|registry| Ok(registry.closure().map(|wait| wait.to_string()))).await
     }

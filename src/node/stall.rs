@@ -1,13 +1,13 @@
-//! Noticing that the registry's thread is stuck, as it is when the state disk hangs.
+//! Detects that the registry thread is stuck, for example because the state disk hangs.
 
 use super::{Error, Node};
 use crate::job::Span;
 
-/// Half of what the CLI gives the daemon to answer.
+/// Half of the CLI's request timeout.
 const TIMEOUT: Span = Span::seconds(30);
 const FIRST_LOOK: Span = Span::seconds(5);
 
-/// `None` if `/proc` does not tell.
+/// The registry thread's CPU time in clock ticks. `None` if it cannot be read from `/proc`.
 fn registry_ticks() -> Option<u64> {
     let threads = procfs::process::Process::myself().ok()?.tasks().ok()?;
     let mut all = threads.filter_map(|thread| thread.ok()?.stat().ok());
@@ -15,7 +15,7 @@ fn registry_ticks() -> Option<u64> {
 }
 
 impl Node {
-    /// Returns when the node is stalled, with what to tell whoever waits for it.
+    /// Waits until the node is stalled, and returns the error to send to waiting clients.
     pub async fn stall(&self) -> Error {
         // This node holds the sender, so the wait cannot fail.
         drop(self.is_stalled.subscribe().wait_for(|is_stalled| *is_stalled).await);
@@ -32,7 +32,7 @@ impl Node {
             if let Ok(done) = tokio::time::timeout(timeout, &mut work).await {
                 return done;
             }
-            // A thread that is only busy uses the processor.
+            // If its CPU time has advanced, the thread is busy and not stuck.
             let now = Some(registry_ticks());
             if std::mem::replace(&mut ticks, now) == now {
                 break;

@@ -37,7 +37,7 @@ impl Attempt {
 pub struct StateDir {
     pub journal: PathBuf,
     pub gpu_lock: PathBuf,
-    /// Also holds the lock against a second daemon.
+    /// The `running` directory. Its file lock keeps out a second daemon.
     running: File,
 }
 
@@ -46,7 +46,7 @@ impl StateDir {
         let claim = || {
             let running = path.join("running");
             DirBuilder::new().recursive(true).mode(0o755).create(path)?;
-            // Whoever can write here can forge a job, and so run anything as anyone.
+            // Anyone who can write here can forge a job, and so run any command as any user.
             ensure_private(path, 0o022)?;
             DirBuilder::new().recursive(true).mode(0o700).create(&running)?;
             ensure_private(&running, 0o077)?;
@@ -61,7 +61,7 @@ impl StateDir {
         claim().with_context(|| format!("state_dir {}", path.display()))
     }
 
-    /// Through the open directory, since a socket's path may have only 107 bytes.
+    /// The path goes through `/proc/self/fd`, since a Unix socket's path is limited to 107 bytes.
     fn file(&self, attempt: Attempt, kind: &str) -> PathBuf {
         self.directory().join(format!("{}.{kind}", attempt.stem()))
     }
@@ -70,14 +70,14 @@ impl StateDir {
         format!("/proc/self/fd/{}", self.running.as_raw_fd()).into()
     }
 
-    /// The bytes that we may still write, which without a free inode are none, and the disk's size.
+    /// The bytes that the daemon can still write (0 if no inode is free), and the file system's size.
     pub fn room(&self) -> io::Result<(Bytes, Bytes)> {
         let disk = fstatvfs(&self.running)?;
-        // ext4 counts this many as free, and keeps them even from root.
+        // ext4 reports this many blocks as free, but does not let even root use them.
         const NOBODYS_BLOCKS: u64 = 4096;
         let roots = disk.blocks_free().saturating_sub(disk.blocks_available() + NOBODYS_BLOCKS);
         let blocks = disk.blocks_available() + if geteuid().is_root() { roots } else { 0 };
-        // Some file systems count no inodes.
+        // Some file systems report no inode counts.
         let has_inodes = disk.files() == 0 || disk.files_free() > 0;
         Ok((
             Bytes(blocks * disk.fragment_size() * u64::from(has_inodes)),
@@ -85,7 +85,7 @@ impl StateDir {
         ))
     }
 
-    /// What a new supervisor inherits.
+    /// Creates the listening socket and the outcome file that a new supervisor inherits.
     pub fn prepare(&self, attempt: Attempt) -> io::Result<(UnixListener, OutcomeFile)> {
         let outcome = OutcomeFile::reserve(&self.file(attempt, "outcome"))?;
         let socket = self.file(attempt, "socket");
@@ -95,7 +95,7 @@ impl StateDir {
         Ok((listener, outcome))
     }
 
-    /// Connects to a supervisor, without blocking, and sends the marker that opens an order.
+    /// Connects to a supervisor without blocking, and sends the marker that starts a request, with the client's fd.
     pub fn call(&self, attempt: Attempt, client: Option<&Channel>) -> io::Result<UnixStream> {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let stream = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
@@ -104,7 +104,7 @@ impl StateDir {
         Ok(stream.into())
     }
 
-    /// Sends an order that is short enough never to block.
+    /// Sends a request, which must be short enough that the write cannot block.
     pub fn tell(&self, attempt: Attempt, request: &SupervisorRequest) -> io::Result<UnixStream> {
         let stream = self.call(attempt, None)?;
         io::Write::write_all(&mut &stream, &Envelope::encode(request)?)?;
@@ -121,7 +121,7 @@ impl StateDir {
             .try_for_each(|kind| remove_if_present(&self.file(attempt, kind)))
     }
 
-    /// Those that have a socket or an outcome file.
+    /// The attempts that have a socket or an outcome file.
     pub fn attempts(&self) -> io::Result<std::collections::BTreeSet<Attempt>> {
         let parse = |entry: fs::DirEntry| {
             let path = entry.path();
@@ -131,7 +131,7 @@ impl StateDir {
         fs::read_dir(self.directory())?.filter_map(|entry| entry.map(parse).transpose()).collect()
     }
 
-    /// Removes the files that a crash left between journalling an ending and `forget`.
+    /// Removes the files of all other attempts. A crash between journalling a job's end and `forget` leaves such files.
     pub fn forget_all_but(&self, kept: impl Iterator<Item = Attempt>) -> io::Result<()> {
         let kept: std::collections::BTreeSet<String> = kept.map(Attempt::stem).collect();
         for entry in fs::read_dir(self.directory())? {

@@ -1,4 +1,4 @@
-//! The node's inventory and state, as callers see it.
+//! The API types for the node's status, drains and GPUs.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ impl std::fmt::Display for NodeState {
     }
 }
 
-/// Gravest first.
+/// Why the node is drained. Listed with the most severe cause first.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
 )]
@@ -36,13 +36,13 @@ pub enum DrainCause {
     Admin,
     /// A Prolog or Epilog failed.
     Hook,
-    /// The journal was replaced, and nobody can tell what was lost.
+    /// The journal was damaged and replaced, and the extent of the loss is unknown.
     DamagedJournal,
-    /// This and the following clear when their cause does.
+    /// The health check failed. This drain and those listed after it clear automatically when their cause does.
     HealthCheck,
     Unkillable,
     FullDisk,
-    /// Jobs cannot have the memory that their controller hands out.
+    /// The controller allocates more memory than jobs can have.
     Memory,
 }
 
@@ -63,9 +63,9 @@ pub struct Drain {
     pub reason: String,
     #[serde(default)]
     pub cause: DrainCause,
-    /// The job that it came from.
+    /// The job that caused the drain.
     pub job: Option<JobId>,
-    /// The daemon's own uid, where the node drained itself.
+    /// Who set the drain. The daemon's own uid if the node drained itself.
     pub by: Uid,
     #[schema(value_type = String, format = DateTime)]
     pub since: Timestamp,
@@ -93,24 +93,24 @@ pub struct Status {
     pub enforcement: Enforcement,
     #[schema(value_type = String)]
     pub cpus: CpuSet,
-    /// Those that no job holds for itself.
+    /// The CPUs that no job holds exclusively.
     #[schema(value_type = String)]
     pub free_cpus: CpuSet,
     pub numa_nodes: Vec<NumaNode>,
-    /// What jobs may have, together.
+    /// The total memory available to jobs.
     pub memory_bytes: u64,
     pub free_memory_bytes: u64,
     /// The part of `memory_bytes` that is neither free nor a running job's, such as files left in a tmpfs.
     #[serde(default)]
     pub withheld_memory_bytes: u64,
-    /// What holds that.
+    /// What is using the withheld memory.
     pub withheld_memory_reason: Option<String>,
     /// Reserved as huge pages, and no part of `memory_bytes`.
     #[serde(default)]
     pub huge_pages_bytes: u64,
-    /// What the node keeps for itself.
+    /// The memory reserved for the node itself.
     pub reserved_memory_bytes: u64,
-    /// What jobs may have of `tmp`, together.
+    /// The total disk space available to jobs for `tmp`.
     pub disk_scratch_bytes: u64,
     pub running_jobs: usize,
     pub pending_jobs: usize,
@@ -119,7 +119,7 @@ pub struct Status {
 }
 
 impl Status {
-    /// The running jobs' limits together.
+    /// The sum of the running jobs' memory limits.
     pub fn allocated_memory_bytes(&self) -> u64 {
         self.memory_bytes.saturating_sub(self.free_memory_bytes + self.withheld_memory_bytes)
     }
@@ -142,7 +142,7 @@ pub struct GpuStatus {
     #[serde(default)]
     pub sensors: Sensors,
     pub state: GpuState,
-    /// Why it would not be given to a further job.
+    /// Why the GPU would not be given to a new job.
     pub reason: Option<String>,
     pub holders: Vec<GpuHolder>,
     /// Null unless it is in MIG mode.
@@ -151,7 +151,7 @@ pub struct GpuStatus {
 }
 
 impl GpuStatus {
-    /// What its jobs may use together.
+    /// The total GPU memory that this card's jobs may use.
     pub fn allocated_memory(&self) -> Bytes {
         let whole = self.gpu.memory_bytes.0;
         Bytes(match self.mig_profiles {

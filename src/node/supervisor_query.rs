@@ -1,4 +1,4 @@
-//! What a job's own supervisor and files say of it, where the journal says nothing.
+//! Recovers a job that the journal has lost, by querying its supervisor or reading its outcome file.
 
 use std::io::{self, BufRead, BufReader};
 use std::time::{Duration, Instant};
@@ -13,13 +13,13 @@ const TIMEOUT: Span = Span::seconds(10);
 
 pub enum SupervisorAnswer {
     NeverBegan,
-    /// As of a job that has yet to be followed to its end.
+    /// The job's report, in an unfinished state even if the job has ended, so that `follow` records the end.
     Began(Box<Report>),
     /// Its supervisor died, and left no report.
     Lost,
 }
 
-/// Blocks, so is for the daemon's start only. Asks nothing that an earlier release would not know.
+/// Blocks, so call it only at daemon startup. Uses only requests that supervisors of earlier releases understand.
 pub fn hear(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<SupervisorAnswer> {
     let give_up = Instant::now() + TIMEOUT.0;
     let report = loop {
@@ -35,17 +35,17 @@ pub fn hear(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<Supervisor
             }
         }
         if Instant::now() >= give_up {
-            // Going on would hand its resources to another job.
+            // Continuing would allocate this job's resources to another job.
             bail!(
                 "it lacks job {}, whose supervisor lives but gave no report in {TIMEOUT} ({error}); \
                  start the daemon again when that process runs, or kill it",
                 attempt.id
             );
         }
-        // One that hangs up is about to end.
+        // A supervisor that closes the connection is about to exit, so retry.
         std::thread::sleep(Duration::from_millis(50));
     };
-    // Following it journals the ending, and drains the node for the failures, as for any job.
+    // Clear the end and the failures, so that `follow` sees them as new, journals them and drains the node as usual.
     let verdict = match report.verdict.state.has_ended() {
         true => Verdict::ongoing(State::Completing, "the job is ending"),
         false => report.verdict.clone(),

@@ -1,5 +1,5 @@
-//! One user's share of the daemon's two threads. Requests differ in cost a thousandfold, so a
-//! count of them bounds nothing.
+//! Limits each user's CPU time on the daemon's two threads. Requests differ in cost a thousandfold, so a limit
+//! on their number would not be enough.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -11,14 +11,14 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::{Error, Result};
 
-/// A user gets one part in so many of the time.
+/// A user gets 1/`PARTS` of the time.
 const PARTS: u32 = 4;
-/// The share of this long may be used at once.
+/// Burst allowance: a user may spend their share of this period at once.
 const CREDIT: Duration = Duration::from_secs(10);
-/// Less than the CLI's timeout, so that one costly request does not fail the next.
+/// Less than the CLI's timeout, so that one costly request does not make the next time out.
 const MAX_DEBT: Duration = Duration::from_secs(5);
 
-/// Requests that are under way go on up to this debt, so that they come before new ones.
+/// Requests in progress continue until the debt exceeds this, which gives them priority over new ones.
 const OVERDRAFT: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
@@ -30,14 +30,14 @@ pub struct TimeShare {
     turn: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// Leave to have one piece of work in the registry's queue. So however many requests a user has
-/// under way, another's waits for one at most.
+/// Permit that limits each user to one request in the registry's queue. However many requests a user has in
+/// progress, another user's request waits behind at most one of them.
 pub(super) struct Turn {
     share: Arc<TimeShare>,
     _held: OwnedMutexGuard<()>,
 }
 
-/// Processor time, so that a slow disk or a busy node is nobody's fault.
+/// The thread's CPU time. Wall time would charge users for a slow disk or a busy node.
 fn thread_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
@@ -49,21 +49,21 @@ impl Default for TimeShare {
 }
 
 impl TimeShare {
-    /// Charges all that `task` does, and all that it has the registry do.
+    /// Runs `task`, and charges this user for its CPU time, including its work on the registry thread.
     pub async fn pay_for<T>(self: Arc<Self>, task: impl Future<Output = T>) -> T {
         let mut task = pin!(task);
         let metered = poll_fn(|context| self.meter(|| task.as_mut().poll(context)));
         PAYER.scope(self.clone(), metered).await
     }
 
-    /// Does long work on a further thread, where it holds up nobody, and charges it likewise.
+    /// Runs long work on a blocking thread, so that it delays no other request, and charges the current user for it.
     pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
         let turn = Turn::take().await;
         let done = tokio::task::spawn_blocking(|| Turn::spend(turn, work)).await;
         done.map_err(Error::unavailable("read the request"))
     }
 
-    /// How long until the user is within the share again.
+    /// How long until the user is back within the limit.
     pub fn debt(&self) -> Duration {
         self.paid_off_at().saturating_duration_since(Instant::now() + CREDIT)
     }
@@ -97,7 +97,7 @@ impl TimeShare {
 }
 
 impl Turn {
-    /// `None` for the work of root, and of the daemon itself.
+    /// Waits for the current user's permit. `None` for root and the daemon itself, which are not limited.
     pub async fn take() -> Option<Self> {
         let share = PAYER.try_with(Arc::clone).ok()?;
         let held = share.turn.clone().lock_owned().await;

@@ -1,4 +1,4 @@
-//! GPUs as a command sees them that has no daemon, and so no allocator and no queue.
+//! Scans and picks GPUs for a command that runs without a daemon, and so without the allocator or a queue.
 
 use std::time::Instant;
 
@@ -20,7 +20,7 @@ impl Inventory {
         Ok(inventory)
     }
 
-    /// A share goes to the first card that has the memory free, and all else to what is idle.
+    /// A share gets the first card with enough free memory. Other requests get idle slices or idle cards.
     pub fn pick_unqueued(&self, request: &Request, cpus: &CpuSet) -> Option<Pick> {
         let Some(wanted) = &request.gpus else { return Some(Pick::default()) };
         let cards: Vec<&Card> = self

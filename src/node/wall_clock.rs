@@ -1,15 +1,15 @@
-//! Noticing that the wall clock was set, and keeping that from ageing the journal's history.
+//! Detects jumps of the wall clock, so that a jump forward does not cause the journal to be pruned early.
 
 use std::time::{Duration, Instant};
 
 use jiff::{SignedDuration, Timestamp};
 
-/// Less than this harms nothing.
+/// Smaller jumps are harmless, and are ignored.
 pub const MIN_JUMP: Duration = Duration::from_secs(60);
 
 pub struct WallClock {
     last_look: (Instant, Timestamp),
-    /// How far it has been set forward, and when it last was.
+    /// The sum of the forward jumps, and the time of the latest.
     gained: Option<(Duration, Instant)>,
 }
 
@@ -18,7 +18,7 @@ impl WallClock {
         Self { last_look: (at, shows), gained: None }
     }
 
-    /// Returns the jump since the last look, if there was one.
+    /// Returns the jump since the previous call, if there was one.
     pub fn look(&mut self, at: Instant, shows: Timestamp) -> Option<SignedDuration> {
         let (then, showed) = std::mem::replace(&mut self.last_look, (at, shows));
         let passed = SignedDuration::try_from(at - then).ok()?;
@@ -26,22 +26,22 @@ impl WallClock {
         if jump.unsigned_abs() < MIN_JUMP {
             return None;
         }
-        // A jump back is not set against it: what was dated in between would seem old.
+        // Backward jumps are not subtracted: records written while the clock was behind would look too old.
         if jump.is_positive() {
             self.discount(jump.unsigned_abs(), at);
         }
         Some(jump)
     }
 
-    /// Takes this much as time that may not have passed.
+    /// Records `time` as a forward jump: wall-clock time that may not really have passed.
     pub fn discount(&mut self, time: Duration, at: Instant) {
         let earlier = self.gained.map_or(Duration::ZERO, |(earlier, _)| earlier);
         self.gained = Some((earlier.saturating_add(time), at));
     }
 
-    /// How old a record must seem, to be sure that it is `age` old.
+    /// How old a record must be by the wall clock to be certainly `age` old.
     pub fn seeming(&mut self, age: Duration, at: Instant) -> Duration {
-        // By then all from before the jump truly is.
+        // Once `age` has passed since the last jump, all earlier records really are that old, so forget the jumps.
         self.gained.take_if(|(_, when)| at - *when > age);
         age.saturating_add(self.gained.map_or(Duration::ZERO, |(gained, _)| gained))
     }

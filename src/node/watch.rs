@@ -1,4 +1,4 @@
-//! Talking to supervisors, and dealing with the loss of one.
+//! Sends requests to supervisors, follows their reports, and recovers when one dies.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -21,7 +21,7 @@ pub struct Started {
 }
 
 pub enum Origin {
-    /// We started its supervisor, and are already connected until `follow` takes that.
+    /// This daemon started the supervisor. Holds the open connection until `follow` takes it.
     Spawned(Option<UnixStream>),
     Adopted,
     AdoptedAfterReboot,
@@ -41,7 +41,7 @@ fn recovery(outcome: Outcome, origin: &Origin) -> Recovery {
     match (outcome, origin) {
         (Outcome::Ended(report), _) => Recovery::Finish(report),
         (Outcome::Judged(report), _) => Recovery::RunEpilog(report),
-        // The mark is not synced, so after a power cut its absence proves nothing.
+        // The `Begun` mark is not synced to disk, so after a power cut its absence proves nothing.
         (_, Origin::AdoptedAfterReboot) => {
             Recovery::Cleanup("the node went down while the job was running")
         }
@@ -88,7 +88,7 @@ async fn follow_once(
         Ok,
     ) {
         Ok(stream) => return listen(node, attempt.id, stream).await,
-        // Only a live supervisor holds the listener, so this needs no pid.
+        // Only a live supervisor holds the listener, so these errors prove that it is dead, without a pid check.
         Err(error)
             if matches!(
                 error.kind(),
@@ -140,10 +140,10 @@ async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
             node.change(move |registry| registry.take_reading(id, reading)).await?;
             continue;
         }
-        // A line is cut short when the supervisor dies, or gives up on us.
+        // A line is truncated if the supervisor dies, or drops the connection in the middle of a write.
         let Ok(report) = serde_json::from_str::<Report>(&line) else { break };
         if report.verdict.state.has_ended() {
-            // The supervisor may have failed to save this, so it is not let go of.
+            // Retry until the report is journalled, since the supervisor may have failed to save it.
             while let Err(error) = node
                 .with({
                     let report = report.clone();
@@ -154,7 +154,7 @@ async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
                 tracing::error!(job = %report.id, "{error}; trying again");
                 tokio::time::sleep(RETRY).await;
             }
-            // This receipt spares the supervisor a sync of its own, which it does without one.
+            // Acknowledge the report, so that the supervisor can skip syncing its outcome file.
             drop(lines.into_inner().into_inner().write_all(b"\n").await);
             return Ok(true);
         }
@@ -163,7 +163,7 @@ async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
     Ok(false)
 }
 
-/// The outer error means that no answer came.
+/// Sends a request to a supervisor. The outer error means no reply, and the inner error a refusal.
 pub async fn ask(
     state_dir: &StateDir,
     attempt: Attempt,

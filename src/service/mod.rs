@@ -1,4 +1,4 @@
-//! The daemon as a service: reloading its configuration, and answering to systemd.
+//! Service management: configuration reload, and systemd's notifications and watchdog.
 
 mod reload;
 mod systemd;

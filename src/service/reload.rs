@@ -1,4 +1,4 @@
-//! Putting a changed configuration file in force: all that can change, or on an error nothing.
+//! Reloads the configuration file: applies every reloadable setting or, on an error, none.
 
 use std::sync::Arc;
 
@@ -12,17 +12,17 @@ use crate::job::Span;
 use crate::log::{Log, Sink};
 use crate::node::Node;
 
-/// More than a policy script may take to load, and less than a client waits.
+/// Longer than a policy script may take to load, and shorter than a client's timeout.
 const READING_TIMEOUT: Span = Span::seconds(25);
 
-/// The checks of a file that reach beyond its text, at start and at each reload.
+/// Checks that go beyond parsing: trusted files and a loadable policy script. Run at startup and on each reload.
 pub fn vet(config: &Config) -> anyhow::Result<()> {
     config.ensure_trusted()?;
     Policy::configured(&config.policy).iter().try_for_each(Policy::check)
 }
 
 pub struct Reloader {
-    /// Without what the controller's own files add.
+    /// The active configuration, without the settings that the controller adds from its own files.
     in_force: Mutex<Config>,
     node: Node,
     controller: Arc<dyn Controller>,
@@ -34,7 +34,7 @@ impl Reloader {
         Arc::new(Self { in_force: Mutex::new(config), node, controller, log })
     }
 
-    /// Logs its result. It goes on in a task of its own, since a client may hang up halfway.
+    /// Reloads and logs the result. Runs as a separate task, so that a client's disconnect cannot cancel it halfway.
     pub fn reload(self: &Arc<Self>) -> tokio::task::JoinHandle<anyhow::Result<Changes>> {
         let reloader = self.clone();
         tokio::spawn(async move {
@@ -58,7 +58,7 @@ impl Reloader {
         let (changes, sink) = (in_force.changes_in(&new)?, Sink::open(new.log)?);
         let mut next = in_force.clone();
         next.take_live_tables(&new);
-        // The controller is the last that can refuse.
+        // The controller is the last step that can reject the configuration, so nothing is applied before it.
         let completed = self.controller.reconfigure(next.clone()).await?;
         self.node.reconfigure(completed).await?;
         self.log.switch_to(sink)?;
@@ -67,7 +67,7 @@ impl Reloader {
     }
 }
 
-/// On a thread of its own: tokio's would make a daemon that stops wait for a hung file system.
+/// Reads on a plain thread: with `spawn_blocking`, daemon shutdown would wait for a hung file system.
 async fn read_and_vet(old: Config) -> anyhow::Result<Config> {
     let (answer, answered) = oneshot::channel();
     let read = move || old.read_again().and_then(|new| vet(&new).map(|()| new));

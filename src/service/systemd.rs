@@ -1,4 +1,4 @@
-//! What the daemon tells systemd. Without `NOTIFY_SOCKET` all of it does nothing.
+//! Sends `sd_notify` messages to systemd. Does nothing if `NOTIFY_SOCKET` is not set.
 
 use sd_notify::NotifyState;
 
@@ -18,7 +18,7 @@ pub fn announce_stopping() {
     notify(&[NotifyState::Stopping]);
 }
 
-/// Each ping follows an answer from the registry's thread, so it vouches for both threads.
+/// Pings systemd's watchdog only after a reply from the registry thread, so each ping shows that both threads run.
 pub async fn feed_watchdog(node: &Node) -> node::Error {
     let Some(deadline) = sd_notify::watchdog_enabled() else {
         return std::future::pending().await;

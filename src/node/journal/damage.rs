@@ -1,13 +1,13 @@
-//! Telling a damaged journal from one that only cannot be used just now.
+//! Distinguishes journal corruption from other SQLite errors, and flags it for recovery.
 
 use std::sync::{Mutex, PoisonError};
 
 use rusqlite::{Error, ErrorCode};
 
-/// A static, since any query may be the one that finds out, and a daemon has one journal.
+/// The suspected corruption. A static, since any query may detect it and a daemon has only one journal.
 static SUSPICION: Mutex<Option<String>> = Mutex::new(None);
 
-/// A full disk, a lock or a lacking permission is none: a new journal would mend nothing.
+/// Whether the error means corruption, as opposed to a full disk, a lock or a permission error.
 pub fn is_damage(error: &Error) -> bool {
     match error {
         Error::SqliteFailure(failure, message) => {
@@ -22,7 +22,7 @@ pub fn is_damage(error: &Error) -> bool {
     }
 }
 
-/// Without the decoder's own words, which may quote a job's environment.
+/// Describes the error without the decoder's message, which may quote a job's environment.
 pub fn describe(error: &Error) -> String {
     match error {
         Error::SqliteFailure(..) => error.to_string(),

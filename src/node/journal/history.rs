@@ -1,4 +1,4 @@
-//! The past in the journal: earlier attempts, pruning, and the results that outlast it.
+//! Job history in the journal: earlier attempts, pruning, and the short results kept for pruned jobs.
 
 use std::collections::BTreeSet;
 
@@ -10,25 +10,25 @@ use super::{Journal, Json, clamp, last_serial, run};
 use crate::config;
 use crate::job::{JobId, JobRef, JobResult, Report, Uid};
 
-/// A job usually has three events, but can be suspended and resumed without end.
+/// A job usually has three events, but can be suspended and resumed any number of times.
 const EVENTS_KEPT_PER_JOB: u64 = 5;
 /// About 30 MB.
 const RESULTS_KEPT_PER_USER: u32 = 100_000;
-/// A job can queue itself again without end.
+/// A job can requeue itself any number of times.
 const ATTEMPTS_KEPT_PER_JOB: u32 = 10_000;
 
 #[derive(Clone, Copy)]
 pub struct AttemptFilter {
-    /// Only those that have ended since.
+    /// Only attempts that ended at or after this time.
     pub since: Option<Timestamp>,
     pub uid: Option<Uid>,
-    /// The serial number of the last one on the previous page.
+    /// The serial number of the last attempt on the previous page.
     pub after: u64,
     pub limit: usize,
 }
 
 impl Journal {
-    /// Takes the endings of attempts that another will follow. Repeating it changes nothing.
+    /// Stores the final reports of attempts whose jobs are being requeued. Idempotent.
     pub fn keep_attempts(&mut self, endings: &[&Report]) -> Result<()> {
         let change = self.0.transaction()?;
         for ending in endings {
@@ -42,7 +42,7 @@ impl Journal {
         change.commit()
     }
 
-    /// Each with its serial number.
+    /// The matching attempts, each with its serial number.
     pub fn attempts(&self, filter: &AttemptFilter) -> Result<Vec<(u64, Report)>> {
         let mut query = self.0.prepare_cached(
             "SELECT serial, report FROM attempts WHERE serial > ?1 AND (?2 IS NULL OR uid = ?2)
@@ -53,7 +53,7 @@ impl Journal {
         query.query_map(values, |row| Ok((row.get(0)?, row.get::<_, Json<_>>(1)?.0)))?.collect()
     }
 
-    /// Of the pruned jobs that a name stands for, by id.
+    /// The results of the pruned jobs that match a job or array reference, sorted by id.
     pub fn pruned_results(
         &self,
         JobRef { job, index }: JobRef,
@@ -70,7 +70,7 @@ impl Journal {
         query.query_map(values, |row| Ok(row.get::<_, Json<_>>(1)?.0))?.collect()
     }
 
-    /// Drops the reports and events that are past the retention limits, but for these jobs and arrays.
+    /// Deletes the reports and events that are past the retention limits, except the jobs and arrays in `spared`.
     pub fn prune(
         &mut self,
         keep: &config::Journal,
@@ -82,7 +82,7 @@ impl Journal {
         let change = self.0.transaction()?;
         let mut families = ended_families(&change)?;
         let unannounced = awaiting_notice(&change)?;
-        // A notify hook that has been removed must not keep its jobs for ever.
+        // A pending notification keeps a job only until `keep_for`, since the notify hook may have been removed.
         families.retain(|family| {
             !spared.contains(&family.id)
                 && (family.ended_at < oldest || !unannounced.contains(&family.id))
@@ -97,7 +97,7 @@ impl Journal {
             run(&change, statement, [uid.0, RESULTS_KEPT_PER_USER - 1])?;
         }
         change.execute("DELETE FROM notices WHERE job NOT IN (SELECT id FROM jobs)", [])?;
-        // Always from the front, even if the clock has jumped, so that what is kept has no gap.
+        // Always delete a prefix, even if the clock has jumped, so that the remaining cursors are contiguous.
         let surplus =
             last_serial(&change, "events")?.saturating_sub(max_jobs * EVENTS_KEPT_PER_JOB);
         change.execute(
@@ -106,12 +106,12 @@ impl Journal {
             params![surplus, oldest],
         )?;
         change.commit()?;
-        // The log still holds the environments of ended jobs. A reader may put this off.
+        // Truncate the WAL, which still holds the environments of ended jobs. An open reader can delay this.
         self.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")
     }
 }
 
-/// A controller that chooses ids uses one again for a job's next attempt.
+/// Moves an ended job to `attempts` to free its id: a controller that chooses ids reuses one for the next attempt.
 pub(super) fn retire_id(change: &Transaction, id: JobId) -> Result<()> {
     let statement =
         "REPLACE INTO attempts SELECT NULL, id, report ->> '$.attempt', uid, ended_at, report
@@ -136,13 +136,13 @@ fn ended_families(change: &Transaction) -> Result<Vec<Family>> {
     query.query_map([], read)?.collect()
 }
 
-/// The jobs and arrays that the notify hook has yet to hear of.
+/// The jobs and arrays for which the notify hook has not run yet.
 fn awaiting_notice(change: &Transaction) -> Result<BTreeSet<JobId>> {
     let query = "SELECT coalesce(array_job, id) FROM notices JOIN jobs ON job = id";
     change.prepare_cached(query)?.query_map([], |row| row.get(0).map(JobId))?.collect()
 }
 
-/// Returns the family's user.
+/// Replaces the reports of a job or array with short results, and returns its owner.
 fn reduce_to_results(change: &Transaction, family: JobId) -> Result<Option<Uid>> {
     let mut removal = change
         .prepare_cached("DELETE FROM jobs WHERE id = ?1 OR array_job = ?1 RETURNING report")?;

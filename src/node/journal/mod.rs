@@ -1,5 +1,5 @@
-//! The durable record, in SQLite. Each change and its event are one transaction, on disk
-//! before the call returns.
+//! The journal: the node's persistent state, in SQLite. Each change and its event are one transaction, synced
+//! to disk before the call returns.
 
 pub mod damage;
 mod history;
@@ -32,7 +32,7 @@ use crate::supervisor::Admitted;
 
 /// "jfnc"
 const APPLICATION_ID: u32 = 0x6a66_6e63;
-/// Entry `n` takes a journal from version `n` to `n + 1`.
+/// Entry `n` migrates a journal from version `n` to `n + 1`.
 const MIGRATIONS: [&str; 7] = [
     include_str!("version-1.sql"),
     include_str!("version-2.sql"),
@@ -61,9 +61,9 @@ pub struct Unfinished {
 #[derive(Default)]
 pub struct Filter {
     pub ended_too: bool,
-    /// Of those that have ended, only those that did so since.
+    /// Leaves out jobs that ended before this time.
     pub since: Option<Timestamp>,
-    /// If there are any, only these.
+    /// If not empty, only these jobs match.
     pub jobs: Vec<JobRef>,
     pub name: Option<String>,
     pub uid: Option<Uid>,
@@ -79,7 +79,7 @@ impl Filter {
     }
 }
 
-/// A controller's key, and its new text or none.
+/// A key of the controller state and its new value. `None` deletes the key.
 pub type StateEntry = (String, Option<String>);
 
 struct Json<T>(T);
@@ -101,7 +101,7 @@ pub struct Journal(Connection);
 
 impl Journal {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        // SQLite would make the file readable by all, and gives its side files the same mode.
+        // Create the file first: SQLite would make it world-readable, and gives its WAL and shm files the same mode.
         File::options().append(true).create(true).mode(0o600).open(path)?;
         let mut db = Connection::open(path)?;
         let pragma = |name| db.pragma_query_value(None, name, |row| row.get::<_, u32>(0));
@@ -137,7 +137,7 @@ impl Journal {
         Ok(JobId(last_serial(&self.0, "jobs")? + 1))
     }
 
-    /// One job, or the tasks of one array. The first has the key.
+    /// Inserts one job, or all tasks of one array. The idempotency key is stored with the first.
     pub fn insert(
         &mut self,
         reports: &[Report],
@@ -167,7 +167,7 @@ impl Journal {
         commit_with_events(change, reports)
     }
 
-    /// With `notifies`, an ending is kept for the notify hook.
+    /// Stores new reports. If `notifies` is set, ended jobs are queued for the notify hook.
     pub fn update(
         &mut self,
         reports: &[Report],
@@ -189,7 +189,7 @@ impl Journal {
         commit_with_events(change, reports)
     }
 
-    /// For a job that has not started.
+    /// Replaces the report and the submission of a job that has not started.
     pub fn amend(&mut self, report: &Report, admitted: &Admitted) -> Result<Event> {
         let (change, id) = (self.0.transaction()?, report.id.0);
         run(&change, "UPDATE jobs SET report = ? WHERE id = ?", params![Json(report), id])?;
@@ -294,7 +294,7 @@ impl Journal {
             .collect()
     }
 
-    /// In Unix seconds.
+    /// The time of the oldest event, in Unix seconds.
     pub fn oldest_event(&self) -> Result<Option<i64>> {
         self.0.query_row("SELECT min(time) FROM events", [], |row| row.get(0))
     }
@@ -344,7 +344,7 @@ fn write_ending(change: &Transaction, report: &Report, notifies: bool) -> Result
                          AND NOT EXISTS (SELECT 1 FROM jobs WHERE array_job = ?1 AND ended_at IS NULL)";
         run(change, statement, [task.job.0])?;
     }
-    // Its scheduler will try again under the same key.
+    // Free the idempotency key, since the scheduler will resubmit a refused job under the same key.
     if report.verdict.cause == Some(Cause::Refused) {
         return run(change, "UPDATE jobs SET key = NULL WHERE id = ?", [id]);
     }

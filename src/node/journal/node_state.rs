@@ -1,4 +1,4 @@
-//! What the journal keeps of the node itself: drains, withdrawn GPUs, and the slices that we made.
+//! Node state in the journal: drains, withdrawn GPUs, and the MIG slices that jobfence created.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +18,7 @@ impl Journal {
         commit_with_event(change, what)
     }
 
-    /// Without a reason, puts the GPU back in service.
+    /// Withdraws a GPU from service, or restores it if `reason` is `None`.
     pub fn set_withdrawn(
         &mut self,
         uuid: &str,
@@ -40,7 +40,7 @@ impl Journal {
         )
     }
 
-    /// Reasons by UUID.
+    /// The GPUs withdrawn during this boot: the reason for each, by UUID.
     pub fn withdrawn(&self, boot_id: &str) -> Result<BTreeMap<String, String>> {
         let mut query =
             self.0.prepare("SELECT uuid, reason FROM withdrawn_gpus WHERE boot_id = ?")?;

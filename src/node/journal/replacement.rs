@@ -1,5 +1,5 @@
-//! A new journal, made from what can be read of a damaged one. The old one is touched only once
-//! the new one is complete, so a crash on the way loses nothing more.
+//! Builds a new journal from the readable rows of a damaged one. The old file is not modified until the new one
+//! is complete, so a crash during recovery loses no more data.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -40,19 +40,19 @@ const TABLES: [(&str, Check); 11] = [
 const SIDE_FILES: [&str; 2] = ["-wal", "-shm"];
 /// The suffix of a new journal that is complete.
 const READY: &str = ".ready";
-/// A report does not name its user's group.
+/// The gid for a placeholder submission, since a report does not record the user's group.
 const NO_GROUP: u32 = 65_534;
 
 fn holds<T: DeserializeOwned>(row: &Row, column: &str) -> bool {
     row.get::<_, Option<Json<T>>>(column).is_ok()
 }
 
-/// Whether this is what stands in for a job's lost submission. It serves to clean up, not to run.
+/// Whether `admitted` is the placeholder for a lost submission. It is enough to clean up a job, but not to run it.
 pub fn is_stand_in(admitted: &Admitted, job: &Report) -> bool {
     admitted.spec.command.is_empty() && admitted.spec.script.is_none() && !job.requested.assigned
 }
 
-/// Removes an unfinished replacement, which may be large.
+/// The path of an unfinished replacement. Dropping this deletes the files, which may be large.
 struct Draft(PathBuf);
 
 impl Draft {
@@ -72,23 +72,23 @@ impl Drop for Draft {
 
 pub struct Replacement {
     pub journal: Journal,
-    /// False if nobody can tell what is missing.
+    /// Whether the extent of the loss is known: nothing is missing except the rows in `unreadable`.
     pub is_accounted_for: bool,
-    /// Each as its table and its number, which for a job is its id.
+    /// The table and rowid of each unreadable row. A job's rowid is its id.
     pub unreadable: Vec<(&'static str, i64)>,
-    /// The highest that the old journal is known to have given out.
+    /// The highest job id and cursor that the old journal is known to have issued.
     serials: Serials,
     path: PathBuf,
     draft: Draft,
 }
 
 impl Journal {
-    /// For `Replacement` only. `None` if there is nothing to read.
+    /// Opens a damaged journal read-only, for `Replacement`. `None` if there is nothing to read.
     pub fn open_damaged(path: &Path) -> Option<Self> {
-        // SQLite would delete the log of an empty file.
+        // Do not open an empty file: SQLite would delete its WAL.
         fs::metadata(path).ok().filter(|file| file.len() > 0)?;
         let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY).ok()?;
-        // With this, SQLite reads a file that is shorter than its header says.
+        // This pragma lets SQLite read a file that is shorter than its header says.
         db.execute_batch("PRAGMA writable_schema = ON").ok()?;
         Some(Self(db))
     }
@@ -112,13 +112,13 @@ impl Replacement {
             path: path.to_owned(),
             draft,
         };
-        // `seal` commits.
+        // `seal` commits this transaction.
         new.journal.0.execute_batch("BEGIN")?;
         if let Some(old) = old {
             TABLES.into_iter().try_for_each(|(table, check)| new.copy(&old.0, table, check))?;
         }
         let lacks = |wanted| new.unreadable.iter().any(|(table, _)| *table == wanted);
-        // What is kept of the events must have no gap.
+        // The stored events must be contiguous, so delete all of them if any may be missing.
         if !new.is_accounted_for || lacks("events") {
             new.journal.0.execute("DELETE FROM events", [])?;
         }
@@ -127,7 +127,7 @@ impl Replacement {
     }
 
     fn copy(&mut self, old: &Connection, table: &'static str, check: Check) -> Result<()> {
-        // A journal of an earlier version lacks the later tables, and has lost nothing by that.
+        // These tables do not exist before version 7, so their absence is not data loss.
         let version = old.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
         if ["results", "attempts"].contains(&table) && version.is_ok_and(|version| version < 7) {
             return Ok(());
@@ -146,7 +146,7 @@ impl Replacement {
         Ok(())
     }
 
-    /// Returns whether it reached the table's end. Only the new journal's failure is an error.
+    /// Copies rows past `after`, and returns whether it reached the end. Only the new journal's errors are `Err`.
     fn copy_from(
         &mut self,
         old: &Connection,
@@ -182,11 +182,11 @@ impl Replacement {
         }
     }
 
-    /// Puts in an unfinished job as it truly is, whatever the old journal said of it.
+    /// Writes the current state of an unfinished job, overwriting any row copied from the old journal.
     pub fn restore(&mut self, job: &Report, placement: Option<&Placement>) -> Result<()> {
         let (array, index) = job.queue.array.map(|task| (task.job.0, task.index)).unzip();
         let key = job.queue.key.as_ref().filter(|_| array.is_none_or(|first| first == job.id.0));
-        // The digest of its spec is lost with its row, and an empty one matches any.
+        // If the job's row was lost, so is its spec digest. Store an empty digest, which matches any spec.
         let statement = "INSERT OR REPLACE INTO jobs
                          (id, uid, key, spec_digest, report, placement, array_job, array_index)
                          VALUES (?1, ?2, ?3, coalesce((SELECT spec_digest FROM jobs WHERE id = ?1), x''),
@@ -196,21 +196,21 @@ impl Replacement {
         self.journal.0.prepare_cached(statement)?.execute(values).map(drop)
     }
 
-    /// For a job that must not start again.
+    /// Deletes the submission of a job that must not start again.
     pub fn forget_submission(&mut self, id: JobId) -> Result<()> {
         self.serials.job = self.serials.job.max(id.0);
         self.journal.0.execute("DELETE FROM submissions WHERE job = ?", [id.0]).map(drop)
     }
 
-    /// Drops the jobs that have ended, though the old journal does not say so.
+    /// Deletes the jobs that the old journal lists as unfinished but that are not in `ids`: they have ended.
     pub fn keep_unfinished_only(&mut self, ids: &BTreeSet<JobId>) -> Result<()> {
         let statement = "DELETE FROM jobs WHERE ended_at IS NULL
                          AND id NOT IN (SELECT value FROM json_each(?))";
         self.journal.0.execute(statement, [Json(ids)]).map(drop)
     }
 
-    /// Makes the tables agree, and returns the unfinished jobs whose submissions are lost.
-    /// From here on, `journal` can be written as any other.
+    /// Makes the tables consistent, commits, and returns the unfinished jobs whose submissions are lost.
+    /// After this call, `journal` can be written normally.
     pub fn seal(&mut self) -> Result<Vec<JobId>> {
         self.journal.0.execute_batch(
             "DELETE FROM submissions WHERE job NOT IN (SELECT id FROM jobs WHERE ended_at IS NULL);
@@ -239,13 +239,13 @@ impl Replacement {
         Ok(bereft.iter().map(|job| job.id).collect())
     }
 
-    /// Takes the old journal's place. Also returns where that is kept, if any of it was there.
+    /// Replaces the old journal. Returns the new one, and the backup path of the old files if there were any.
     pub fn install(self) -> anyhow::Result<(Journal, Option<PathBuf>)> {
         let Self { journal, path, draft, .. } = self;
-        // Closing would do the same, but keep quiet about a failure.
+        // Closing would also checkpoint, but would not report a failure.
         journal.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
         journal.0.close().map_err(|(_, error)| error)?;
-        // After an error the daemon goes on with the old one, so only a crash may leave this.
+        // Delete the `.ready` file on an error, since the daemon then keeps the old journal. Only a crash may leave it.
         let ready = Draft(beside(&path, READY));
         fs::rename(&draft.0, &ready.0)?;
         sync_directory_of(&path)?;
@@ -253,7 +253,7 @@ impl Replacement {
         Ok((Journal::open(&path)?, kept))
     }
 
-    /// Completes an `install` that a crash cut short.
+    /// Completes an `install` that was interrupted by a crash.
     pub fn resume(path: &Path) -> io::Result<()> {
         if beside(path, READY).try_exists()? {
             let kept = swap(path)?;
@@ -264,10 +264,10 @@ impl Replacement {
     }
 }
 
-/// Sets the journal aside with its log, and puts the ready one in its place.
+/// Backs up the journal with its WAL and shm files, and renames the `.ready` file over it.
 fn swap(path: &Path) -> io::Result<Option<PathBuf>> {
     let kept = beside(path, &Timestamp::now().strftime(".damaged-%Y%m%dT%H%M%S%.3f").to_string());
-    // A link, so that there is never no journal.
+    // Hard link and not rename, so that the journal's path always exists.
     let mut is_kept = was_there(fs::hard_link(path, &kept))?;
     for side in SIDE_FILES {
         is_kept |= was_there(fs::rename(beside(path, side), beside(&kept, side)))?;
@@ -281,7 +281,7 @@ fn sync_directory_of(path: &Path) -> io::Result<()> {
     path.parent().into_iter().try_for_each(|directory| File::open(directory)?.sync_all())
 }
 
-/// With `>`, SQLite would first look at the given row, whose page may be the bad one.
+/// Avoids `rowid > ?`, for which SQLite would first read the given row, whose page may be the corrupt one.
 fn rows_after(table: &str) -> String {
     format!("SELECT rowid, * FROM {table} WHERE rowid >= ? + 1 ORDER BY rowid")
 }
@@ -292,7 +292,7 @@ fn end_of_damage(mut bad: i64, reads_on: impl Fn(i64) -> bool) -> Option<i64> {
     while !reads_on(bad.checked_add(stride)?) {
         (bad, stride) = (bad + stride, stride.saturating_mul(2));
     }
-    // The last stride may have passed many sound rows, or all of them.
+    // The last stride may have skipped many readable rows, or all of them, so bisect it.
     let mut good = bad + stride;
     while good - bad > 1 {
         let middle = bad.midpoint(good);

@@ -1,27 +1,27 @@
-//! Choosing the ended jobs whose reports the journal drops.
+//! Chooses which ended jobs to prune from the journal.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::job::{JobId, Uid};
 
-/// A job, or all tasks of an array, once it has ended. It is kept or dropped whole, since a part of
-/// an array would be taken for all of it.
+/// An ended job, or all tasks of an ended array. It is kept or pruned as a unit, since a partial array would
+/// look like a complete one.
 #[derive(Clone, Copy, Debug)]
 pub struct Family {
     pub id: JobId,
     pub uid: Uid,
     pub jobs: u64,
-    /// Of its last job, in Unix seconds.
+    /// When its last job ended, in Unix seconds.
     pub ended_at: i64,
 }
 
-/// Those that ended before `oldest`, and those beyond their user's share of `max_jobs`.
+/// The families to prune: those that ended before `oldest`, and those beyond their user's share of `max_jobs`.
 /// Times are in Unix seconds.
 pub fn expired(families: Vec<Family>, max_jobs: u64, oldest: i64, now: i64) -> Vec<JobId> {
     let (mut expired, mut recent): (Vec<_>, Vec<_>) =
         families.into_iter().partition(|family| family.ended_at < oldest);
-    // Once the clock has been set back, the latest endings seem the oldest.
+    // After the clock is set back, the newest jobs have the oldest end times. In that case, sort by id alone.
     let is_set_back = recent.iter().any(|family| family.ended_at > now);
     recent.sort_by_key(|family| Reverse(((!is_set_back).then_some(family.ended_at), family.id)));
     let mut totals = BTreeMap::<Uid, u64>::new();
@@ -36,7 +36,7 @@ pub fn expired(families: Vec<Family>, max_jobs: u64, oldest: i64, now: i64) -> V
     expired.into_iter().map(|family| family.id).collect()
 }
 
-/// Max-min fairness: the most that one user may keep, where those who have less keep all of theirs.
+/// Max-min fairness: how many jobs one user may keep, given that users with fewer keep all of theirs.
 fn fair_share(mut totals: Vec<u64>, mut room: u64) -> u64 {
     totals.sort_unstable();
     for (users_left, total) in (1..=totals.len() as u64).rev().zip(totals) {
@@ -54,7 +54,7 @@ mod tests {
 
     use super::*;
 
-    /// Each is a user and a number of jobs, in the order of their endings.
+    /// Builds families from (uid, job count) pairs, listed in order of end time.
     fn families(all: &[(u32, u64)]) -> Vec<Family> {
         let family = |(id, &(uid, jobs)): (u32, _)| Family {
             id: JobId(id.into()),

@@ -1,5 +1,5 @@
-//! A note beside the journal of how far its job ids and cursors have come, so that none is given
-//! out twice if the journal is lost or goes back. It lags by a round of housekeeping.
+//! Saves the latest job id and event cursor in `serials.json`, so that neither is reused if the journal is lost
+//! or rolled back. The file lags the journal by up to one maintenance interval.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Journal, last_serial};
 
-/// Far more than can be given out between two rounds.
+/// Far more ids or cursors than can be issued in one maintenance interval.
 const LEAP: u64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ impl Serials {
         Ok(Self { job, cursor })
     }
 
-    /// A note that cannot be read is as good as none, and is written anew.
+    /// Reads `serials.json`. An unreadable file is treated as missing, and is rewritten later.
     pub fn noted(journal: &Path) -> Option<Self> {
         serde_json::from_slice(&fs::read(note_of(journal)).ok()?).ok()
     }
@@ -51,7 +51,7 @@ impl Serials {
         Self { job: self.job.max(other.job), cursor: self.cursor.max(other.cursor) }
     }
 
-    /// Past all that a journal can have given out, of which this much is known.
+    /// Advances these last known values past any that the lost journal can have issued.
     pub fn leap(self) -> Self {
         Self { job: self.job.saturating_add(LEAP), cursor: self.cursor.saturating_add(LEAP) }
     }

@@ -1,4 +1,4 @@
--- Version 1 of the journal. Columns of type TEXT hold JSON, but for `key`.
+-- Version 1 of the journal. Columns of type TEXT hold JSON, except `key`.
 CREATE TABLE jobs (
     id          INTEGER PRIMARY KEY AUTOINCREMENT,
     uid         INTEGER NOT NULL,

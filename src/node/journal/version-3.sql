@@ -1,4 +1,4 @@
--- MIG instances that this node has made, or may have. None outlives a boot.
+-- MIG instances that jobfence has created, or may have created. They do not survive a reboot.
 CREATE TABLE own_slices (
     gpu         TEXT NOT NULL,
     profile_id  INTEGER NOT NULL,

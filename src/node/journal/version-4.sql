@@ -1,4 +1,4 @@
--- Ended jobs that the notify hook has yet to hear of. From here on, `drain` may have several rows.
+-- Ended jobs for which the notify hook has not run yet. From this version on, `drain` may have several rows.
 CREATE TABLE notices (
     job         INTEGER PRIMARY KEY
 ) STRICT;

@@ -1,4 +1,4 @@
--- What a controller must not forget. Both columns are its own.
+-- Persistent controller state. The controller defines both the keys and the values.
 CREATE TABLE memos (
     key         TEXT PRIMARY KEY,
     body        TEXT NOT NULL

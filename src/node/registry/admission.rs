@@ -1,4 +1,4 @@
-//! A job that has not started: its client, its orders and its ending.
+//! Jobs that have not started: attaching their clients, handling requests for them, and ending them.
 
 use std::collections::BTreeSet;
 
@@ -36,7 +36,7 @@ impl Registry {
         if !self.waiting.contains(&id) {
             return Ok(());
         }
-        // If the ending cannot be journalled now, the job expires later.
+        // Set the phase first: if journalling the cancellation fails, `expire_unattached` ends the job later.
         self.set_phase(id, Phase::AwaitingClient);
         self.end_unstarted(
             id,
@@ -61,7 +61,7 @@ impl Registry {
         self.end_all_unstarted(&[id], cause, reason, None).map(drop)
     }
 
-    /// Returns those that have started, and so go on.
+    /// Ends those of `ids` that have not started. Returns the ids of the started jobs, which keep running.
     pub fn end_all_unstarted(
         &mut self,
         ids: &[JobId],
@@ -72,7 +72,7 @@ impl Registry {
         self.end_unstarted_with(ids, cancelled_by, |_| Verdict::ended(cause, reason))
     }
 
-    /// The same, with a reason that says when it happened.
+    /// Like `end_all_unstarted`, but adds to the reason whether the job had run before.
     pub fn cancel_all_unstarted(
         &mut self,
         ids: &[JobId],
@@ -105,7 +105,7 @@ impl Registry {
         self.finish_all(unstarted.into_iter().map(ending).collect()).map(|()| started)
     }
 
-    /// Carries out an order for a job that has no supervisor, or says where to send it.
+    /// Handles a request for a job that has no supervisor, or returns the attempt whose supervisor must handle it.
     pub fn route(&mut self, id: JobId, request: SupervisorRequest) -> Result<Routed> {
         let mut report = self.report(id)?;
         let state = report.verdict.state;

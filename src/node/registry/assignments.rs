@@ -105,7 +105,7 @@ impl Registry {
         }
     }
 
-    /// Whole cards, and the slices that last, in an order that a restart keeps.
+    /// Whole GPUs and persistent MIG slices, in an order that is stable across restarts.
     pub fn devices(&self) -> Vec<Device> {
         let mut devices = Vec::new();
         for known in self.inventory.all() {
@@ -130,7 +130,7 @@ impl Registry {
         devices
     }
 
-    /// Whether a scan has shown the devices as they are to stay.
+    /// Whether the device list is stable: a scan has completed, and no other is due.
     pub fn has_settled_devices(&self) -> bool {
         self.inventory.has_been_scanned() && self.scan_due.borrow().is_none()
     }

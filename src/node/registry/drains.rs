@@ -1,4 +1,4 @@
-//! Why the node starts no jobs. Each cause stands by itself, so one that passes lifts no other.
+//! Sets and clears the node's drains. Each cause has its own entry, so clearing one leaves the others.
 
 use jiff::Timestamp;
 
@@ -9,14 +9,14 @@ use crate::node::status::{Drain, DrainCause};
 use crate::node::{Error, Result};
 use crate::supervisor::SupervisorRequest;
 
-/// Room for the journal's log, and for the endings of the jobs that run.
+/// Free space needed on the state disk, for the journal's WAL and the final reports of running jobs.
 const MIN_ROOM: Bytes = Bytes::mib(16);
 
 pub(super) fn own_uid() -> Uid {
     Uid(nix::unistd::geteuid().as_raw())
 }
 
-/// The main step's end is the job's, and is logged as that.
+/// Logs steps newly ended by a cause other than their own exit. The main step's end is logged as the job's.
 fn log_killed_steps(known: &Report, report: &Report) {
     let is_new = |id| known.step(id).is_none_or(|old| old.verdict.cause.is_none());
     for step in report.steps.iter().filter(|step| step.id != StepId::MAIN) {
@@ -33,7 +33,7 @@ impl Registry {
         self.drains.iter().any(|drain| drain.cause == cause)
     }
 
-    /// An admin's word takes the place of the last one.
+    /// Sets an admin's drain or down state, replacing the previous one.
     pub fn drain(&mut self, by: Uid, reason: String, is_down: bool) -> Result<()> {
         let cause = if is_down { DrainCause::Down } else { DrainCause::Admin };
         let drain = Drain { reason, cause, job: None, by, since: Timestamp::now() };
@@ -42,7 +42,7 @@ impl Registry {
         Ok(())
     }
 
-    /// A full disk, or a health check that still fails, drains the node again.
+    /// Clears all drains. A full disk, or a health check that still fails, drains the node again.
     pub fn resume(&mut self, by: Uid) -> Result<()> {
         self.change_drains(by, None, |_| true)
     }
@@ -53,7 +53,7 @@ impl Registry {
         })
     }
 
-    /// Without a reason, ends that drain.
+    /// Sets the automatic drain for this cause and job, or clears it if `reason` is `None`.
     pub fn set_own_drain(
         &mut self,
         cause: DrainCause,
@@ -92,7 +92,7 @@ impl Registry {
         };
         match self.journal.set_drains(&drains, what) {
             Ok(event) => self.announce(event),
-            // That one cannot wait for room, and the next daemon would find it again.
+            // A full-disk drain must apply even if it cannot be journalled. A restarted daemon detects it again.
             Err(_) if new.as_ref().is_some_and(|drain| drain.cause == DrainCause::FullDisk) => {}
             Err(error) => return Err(error.into()),
         }
@@ -108,7 +108,7 @@ impl Registry {
         Ok(())
     }
 
-    /// Repeated, since a supervisor may have missed it.
+    /// Also called periodically, since a supervisor may have missed the request.
     pub(super) fn end_jobs_if_down(&self) {
         let Some(down) = self.drains.iter().find(|drain| drain.cause == DrainCause::Down) else {
             return;
@@ -122,7 +122,7 @@ impl Registry {
         }
     }
 
-    /// Acts on what is new in a supervisor's report, so that an admin's `resume` stands.
+    /// Drains the node or withdraws GPUs for failures in a report. Only new ones count, so a `resume` is not undone.
     pub(super) fn handle_report(&mut self, report: &Report) -> Result<()> {
         self.withdraw_faulty(report)?;
         let (id, known) = (report.id, &self.live(report.id)?.report);
@@ -146,11 +146,11 @@ impl Registry {
         }
     }
 
-    /// Drains the node while the state disk is full, and then fails.
+    /// If the state disk is full, drains the node and returns an error. Otherwise clears that drain.
     pub(super) fn check_disk(&mut self) -> Result<()> {
         let (room, size) =
             self.state_dir.room().map_err(Error::unavailable("measure the state disk"))?;
-        // Twice as much ends the drain, so that it does not flap.
+        // Hysteresis: clearing the drain takes twice as much free space, so that it does not flap.
         let least = MIN_ROOM.0.min(size.0 / 16) << u8::from(self.has_drain(DrainCause::FullDisk));
         let reason = (room.0 < least)
             .then(|| format!("the state disk is full ({})", self.config.state_dir.display()));
@@ -160,7 +160,7 @@ impl Registry {
         })
     }
 
-    /// Takes a health check's result.
+    /// Records a health check's result, and sets or clears its drain.
     pub fn take_health(&mut self, result: std::result::Result<(), String>) -> Result<()> {
         if let Err(reason) = &result {
             tracing::warn!(reason, "unhealthy");

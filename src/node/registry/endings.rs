@@ -1,4 +1,4 @@
-//! A job's ending, or its return to the queue.
+//! Records the end of a job's attempt, and requeues the job if it should run again.
 
 use jiff::Timestamp;
 
@@ -9,13 +9,13 @@ use crate::launch::{Environment, ToClient};
 use crate::node::Result;
 use crate::node::state_dir::Attempt;
 
-/// A job that itself makes the node fail must not come back for ever.
+/// Limits requeues after NODE_FAIL, since the job itself may be causing the failure.
 const MAX_ATTEMPTS: u32 = 6;
 
 /// The next attempt of a job, if it is to have one.
 fn next_attempt(ended: &Report, latest: JobId) -> Option<Report> {
     let Verdict { state, cause, reason, .. } = &ended.verdict;
-    // After a failed Prolog nothing of the job has run, so it is kept unless it says otherwise.
+    // After a failed Prolog the job has not run at all, so it is requeued unless it opted out.
     let lost_its_prolog = *cause == Some(Cause::Prolog);
     let returns = match state {
         _ if ended.requeue_mode.is_some() => true,
@@ -29,7 +29,7 @@ fn next_attempt(ended: &Report, latest: JobId) -> Option<Report> {
     let mut next = Report { attempt: ended.attempt.saturating_add(1), ..ended.clone().unstarted() };
     next.queue.now = false;
     if ended.requeue_mode.is_some() {
-        // Or a job that requeues itself would keep its resources for ever.
+        // Go to the back of the queue, or a job that requeues itself would keep its resources for ever.
         next.queue.requeued = Some(Requeued { behind: latest, at: Timestamp::now() });
     }
     next.note(format!("attempt {} ended as {state}: {reason}", ended.attempt));
@@ -60,7 +60,7 @@ impl Registry {
         let before: Vec<Report> = before.collect::<Result<_>>()?;
         let after: Vec<Report> = endings.iter().map(next).collect();
         let requeued = endings.iter().zip(&after).filter(|(_, next)| next.ended_at.is_none());
-        // First, so that no crash can lose what an attempt has used.
+        // Store the attempts before the new reports, so that a crash cannot lose an attempt's usage.
         self.journal.keep_attempts(&Vec::from_iter(requeued.map(|(ending, _)| ending)))?;
         self.record_all(after, None)?;
         before.iter().zip(&endings).for_each(|(old, ending)| self.counters.count(old, ending));
@@ -83,7 +83,7 @@ impl Registry {
         let (id, verdict) = (report.id, &report.verdict);
         let returns = self.jobs.get(&id).is_some_and(|job| job.report.ended_at.is_none());
         let outcome = if returns { "queued again" } else { "ended" };
-        // These tell of processes that outlived the command, and were killed.
+        // The notes include any processes that outlived the command and were killed.
         let notes = (!report.notes.is_empty()).then(|| report.notes.join("; "));
         tracing::info!(job = %id, user = report.user, state = %verdict.state, cause = verdict.cause.map(tracing::field::display), reason = verdict.reason, notes, "{outcome}");
         if let Err(error) = self.state_dir.forget(Attempt::of(&report)) {
@@ -105,7 +105,7 @@ impl Registry {
         }
     }
 
-    /// For a start that the last daemon journalled, but did not live to make.
+    /// Requeues a job whose start the previous daemon journalled, but died before carrying out.
     pub fn undo_start(&mut self, id: JobId) -> Result<()> {
         self.record(self.live(id)?.report.clone().unstarted(), None)?;
         self.enqueue(id);

@@ -1,4 +1,4 @@
-//! Each card, its slices and shares, and who holds them.
+//! Builds the GPU status list: each card, its slices and shares, and the jobs that hold them.
 
 use super::Registry;
 use crate::gpu::mig::Instance;

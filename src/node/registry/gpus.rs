@@ -1,4 +1,4 @@
-//! The node's GPUs: which a job may have now.
+//! Applies GPU scans, decides which GPUs a job can get now, and withdraws faulty GPUs.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use crate::node::available_gpus::AvailableGpus;
 const SCAN_PAUSE: Duration = Duration::from_millis(500);
 
 impl Registry {
-    /// With the cards to leave out. Only the first scan tries withdrawn ones, to list them.
+    /// Returns the start time and the withdrawn cards to skip. The first scan skips none, so that all are listed.
     pub fn begin_scan(&self) -> (Instant, Vec<String>) {
         let withdrawn =
             self.inventory.withdrawn.keys().filter(|_| self.inventory.has_been_scanned());
@@ -25,7 +25,7 @@ impl Registry {
     }
 
     pub fn take_scan(&mut self, scan: Result<GpuScan, String>, began: Instant) {
-        // Without the filter a GPU would be every job's, so none is offered.
+        // Without the device filter every job could open every GPU, so no GPU is offered.
         let mut scan = scan.and_then(|scan| match self.tree.site.device_gap() {
             Some(gap) if !scan.cards.is_empty() => Err(format!("its GPUs cannot be fenced: {gap}")),
             _ => Ok(scan),
@@ -54,7 +54,7 @@ impl Registry {
         {
             tracing::warn!("{error}");
         }
-        // Whoever still needs one says so again, on hearing of the change.
+        // Clear the scan request. Callers that still need a scan ask again after the change notification.
         self.scan_due.send_replace(None);
         self.settle_slices();
         self.notify_change();
@@ -81,7 +81,7 @@ impl Registry {
         }
     }
 
-    /// Whether the GPUs are known well enough; if not, asks for a scan.
+    /// Whether there has been a scan or, with `freshly`, a fresh scan. Requests a scan if a fresh one is missing.
     pub fn knows_gpus(&self, freshly: bool) -> bool {
         let knows =
             if freshly { self.inventory.is_fresh() } else { self.inventory.has_been_scanned() };
@@ -93,7 +93,7 @@ impl Registry {
 
     /// What the job gets if it starts now.
     pub(super) fn grant(&mut self, id: JobId, request: &Request) -> Result<Grant, Wait> {
-        // Only NVML tells whether memory without CPUs is a GPU's.
+        // Only NVML can tell whether a NUMA node without CPUs is GPU memory.
         let needs_scan = request.gpus.is_some() || self.host.memory_without_cpus.0 > 0;
         if needs_scan && !self.inventory.has_been_scanned() {
             return Err(self.await_nvml(Wait::GpuScan));
@@ -123,7 +123,7 @@ impl Registry {
         Err(Wait::SliceCreation)
     }
 
-    /// Why the job could not start even if all others ended. Has the cards looked at again.
+    /// Why the job could not get its GPUs even if all other jobs ended. Schedules a rescan if that may help.
     fn withheld_from(&self, request: &Request) -> Option<String> {
         let wanted = request.gpus.as_ref().filter(|_| !request.names_devices())?;
         let (mut whole, mut reasons, mut may_change) = (0, Vec::new(), false);
@@ -141,9 +141,9 @@ impl Registry {
                 }
                 _ => continue,
             };
-            // No scan ends a withdrawal, and it could get in the way of the card's reset.
+            // Do not rescan for a withdrawn card: a scan cannot restore it, and could interfere with its reset.
             may_change |= obstacle.is_some() && !self.inventory.withdrawn.contains_key(&gpu.uuid);
-            // On a card that the job could not join anyway, it waits for the holders' ending.
+            // If the job could not share this card anyway, it is waiting for the holders to end, so give no reason.
             let is_share = request.gpu_memory_on(gpu).is_some();
             let could_join =
                 self.allocator.holders(gpu).all(|(_, memory)| is_share && memory.is_some());
@@ -161,13 +161,13 @@ impl Registry {
             .then(|| reasons.into_iter().next().unwrap_or_else(|| self.host.offer.gpus.describe()))
     }
 
-    /// Takes out the GPUs that have failed under a job, before any other can be put on them.
+    /// Withdraws the GPUs that failed under this job, before another job can be placed on them.
     pub(super) fn withdraw_faulty(&mut self, job: &Report) -> crate::node::Result<()> {
-        // A reboot has reset them since.
+        // Ignore faults from an earlier boot, since the reboot has reset the cards.
         if job.gpu_faults.is_empty() || self.placement(job.id)?.boot_id != self.boot_id {
             return Ok(());
         }
-        // An admin may have restored a card since its fault, under a job that runs on.
+        // Skip faults already handled: an admin may have restored the card while the job kept running.
         let handled = self.live(job.id)?.report.gpu_faults.clone();
         for fault in job.gpu_faults.iter().filter(|fault| !handled.contains(fault)) {
             if !self.inventory.withdrawn.contains_key(&fault.uuid) {

@@ -1,5 +1,5 @@
-//! Going on after damage to the journal. What it has lost of the unfinished jobs is taken from
-//! their supervisors at a start, and from memory later.
+//! Recovers from a damaged journal. Lost records of unfinished jobs are rebuilt from their supervisors at
+//! daemon startup, and from the daemon's memory at run time.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -25,17 +25,17 @@ use crate::node::{Error, Result};
 pub const SPEC_IS_LOST: &str = "the job's spec was lost with a damaged journal; submit it again";
 const RUN_IS_LOST: &str =
     "the job had started, but its supervisor died and its record was lost with a damaged journal";
-/// Doubled by each try, since each takes time and keeps a file.
+/// The delay between recovery attempts. It doubles each time, since each attempt is slow and leaves a backup file.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const MAX_NAMED: usize = 20;
 
-/// What is known of the journal's file.
+/// State for monitoring the journal file and recovering it.
 pub struct Custody {
     inode: u64,
     noted: Option<Serials>,
-    /// Jobs whose submissions are lost, and that have yet to be told.
+    /// Jobs whose submissions are lost. `guard_journal` ends those that have not started.
     bereft: Vec<JobId>,
-    /// Those of them that had started, unknown to the journal.
+    /// The subset of those jobs that had started, although the journal has no record of the start.
     lost_runs: Vec<JobId>,
     next_try: Instant,
     pause: Duration,
@@ -48,7 +48,7 @@ pub struct Opened {
     pub custody: Custody,
 }
 
-/// Replaces the journal if it is damaged, gone, or behind the jobs that have run.
+/// Opens the journal. Replaces it if it is damaged, missing, or lacks jobs that have run.
 pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Result<Opened> {
     let path = &state_dir.journal;
     Replacement::resume(path)?;
@@ -99,7 +99,7 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
 }
 
 fn read(path: &Path, journal: Journal) -> anyhow::Result<Opened> {
-    // The daemon reads these later, and would stop if it could not.
+    // Detect damage in these tables now: the daemon reads them later, and would exit on an error.
     journal.withdrawn("")?;
     journal.own_slices("")?;
     journal.controller_state()?;
@@ -115,7 +115,7 @@ fn read(path: &Path, journal: Journal) -> anyhow::Result<Opened> {
     Ok(Opened { unfinished: journal.unfinished()?, drains: journal.drains()?, journal, custody })
 }
 
-/// What shows that a sound journal is not the latest.
+/// Describes the evidence, if any, that an undamaged journal is out of date.
 fn gap_in(opened: &Opened, state_dir: &StateDir) -> anyhow::Result<Option<String>> {
     if let Some((attempt, _)) = unknown_runs(state_dir, &opened.journal)?.first() {
         return Ok(Some(format!("it lacks the start of job {}", attempt.id)));
@@ -164,7 +164,7 @@ fn placement_of(job: &Report, config: &Config, tree: &Tree, boot_id: &str) -> Op
     Some(Placement { boot_id: boot_id.to_owned(), grant, fence })
 }
 
-/// Where nobody can tell what is lost, that may be a drain or a failed GPU, so the node is drained.
+/// Installs the new journal. If the loss is unknown it may include a drain or a failed GPU, so the node is drained.
 fn install(
     mut new: Replacement,
     path: &Path,

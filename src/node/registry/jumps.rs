@@ -1,4 +1,4 @@
-//! What is done about a wall clock that was set. Limits and timeout are on the monotonic clock.
+//! Handles jumps of the wall clock. Time limits and timeouts use the monotonic clock, and are not affected.
 
 use std::time::{Duration, Instant};
 
@@ -9,11 +9,11 @@ use crate::job::{JobId, Report, Span, State};
 use crate::node::Result;
 use crate::node::wall_clock::MIN_JUMP;
 
-/// An ordinary stop of the daemon is shorter.
+/// Longer than any ordinary downtime of the daemon.
 const LONG_ABSENCE: Duration = Duration::from_secs(86_400);
 
 impl Registry {
-    /// Nobody can tell a long stop from a clock that was set meanwhile, or is wrong after a boot.
+    /// Delays pruning after a long downtime, which looks the same as a clock that was set or is wrong after a boot.
     pub(super) fn discount_absence(&mut self) -> Result<()> {
         let Some(oldest) = self.journal.oldest_event()? else { return Ok(()) };
         let age = u64::try_from(Timestamp::now().as_second().saturating_sub(oldest));
@@ -36,7 +36,7 @@ impl Registry {
             if jump.is_positive() { "forward" } else { "back" },
             Span::seconds((jump.unsigned_abs() + Duration::from_millis(500)).as_secs())
         );
-        // The queue has reckoned their ends by the old clock.
+        // Mark the running jobs as changed, since the queue computed their end times by the old clock.
         let running: Vec<JobId> = self.allocator.holder_ids().collect();
         for id in running {
             self.jobs.entry(id).and_modify(|job| job.has_seen_jump = true);
@@ -45,8 +45,8 @@ impl Registry {
         self.notify_change();
     }
 
-    /// Whoever cleans up after a lost supervisor reckons the job's time from `started_at`.
-    /// So after a jump that is given by the present clock.
+    /// The job's report, with `started_at` corrected for a clock jump. The cleanup after a lost supervisor computes
+    /// the job's elapsed time from that field.
     pub(super) fn redated(&mut self, id: JobId) -> Result<Report> {
         self.watch_clock();
         let job = self.live(id)?;

@@ -1,4 +1,4 @@
-//! Keeping memory that no running job owns from being promised to one.
+//! Measures memory that no running job owns, such as leftover tmpfs files, and withholds it from allocation.
 
 use super::{Phase, Registry, Wait};
 use crate::fence::{Controller, Lasting, is_overpromised, tmpfs_usage};
@@ -6,7 +6,7 @@ use crate::job::{Bytes, JobId, Request};
 use crate::node::status::DrainCause;
 use crate::node::{Error, Result};
 
-/// Smaller amounts are not named as holders.
+/// A tmpfs that holds less than this is not named in messages.
 const WORTH_NAMING: Bytes = Bytes::mib(16);
 
 impl Registry {
@@ -27,7 +27,7 @@ impl Registry {
         Ok(())
     }
 
-    /// After each job's end, and now and then, since files are deleted without any event.
+    /// Updates the withheld memory. Runs after each job ends and periodically, since deleting a file raises no event.
     pub(super) fn review_memory(&mut self) -> Result<()> {
         self.measure_host_memory()?;
         let unowned = self.unowned_memory().map_err(Error::unavailable("measure shared memory"))?;
@@ -41,7 +41,7 @@ impl Registry {
         self.drain_if_overpromised()
     }
 
-    /// An upper bound, where that is within what the node keeps for itself anyway.
+    /// Memory that no running job owns. Returns just an upper bound if that fits in the node's own reserve anyway.
     fn unowned_memory(&self) -> std::result::Result<Bytes, crate::fence::Error> {
         let before = self.host.lasting_memory(&self.tree)?;
         if before.total() <= self.host.own_shared_memory() {
@@ -55,7 +55,7 @@ impl Registry {
             let fence = &placement.fence;
             owned.push(match fence.cgroup_path().filter(|_| fence.has(Controller::Memory)) {
                 Some(cgroup) => Lasting::of_cgroup(cgroup)?.unwrap_or_default(),
-                // Until its first reading, any of it may be the job's.
+                // Without a reading yet, assume that the job's whole memory limit is shared memory.
                 None => Lasting {
                     shared: self
                         .reading_of(id)
@@ -64,7 +64,7 @@ impl Registry {
                 },
             });
         }
-        // What a job took or gave back between the readings must not seem to be nobody's.
+        // Use the lower of two readings, so that what a job allocated or freed in between is not counted as unowned.
         let all = before.least(self.host.lasting_memory(&self.tree)?);
         Ok(owned.into_iter().fold(all, Lasting::without).total())
     }
@@ -76,7 +76,7 @@ impl Registry {
         Vec::from_iter(self.memory_holders.clone().into_iter().chain(huge)).join(", and ")
     }
 
-    /// A controller that assigns memory cannot be made to wait for it, so it must stop sending jobs.
+    /// Drains the node if the controller allocates more memory than is usable, since assigned jobs cannot wait for it.
     fn drain_if_overpromised(&mut self) -> Result<()> {
         let promised = self.host.promisable(self.config.node.promised_memory);
         let usable = self.allocator.usable_memory();
@@ -99,8 +99,8 @@ impl Registry {
         self.review_memory()
     }
 
-    /// The request as it can start on this node. A job that would not fit even if all others ended
-    /// waits, unless it named no amount: then it takes what there is.
+    /// Fits the job's request to the usable memory. A job that would not fit even on an idle node waits, unless it
+    /// named no amount and at least half of its default is usable: then it gets what is usable.
     pub(super) fn fit_to_memory(&self, id: JobId) -> std::result::Result<Request, Wait> {
         let request = self.live(id)?.report.requested.clone();
         let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
@@ -121,7 +121,7 @@ impl Registry {
         Err(Wait::Memory { asked, usable, obstacles: self.memory_obstacles() })
     }
 
-    /// For a job that is about to start with what `fit_to_memory` gave it.
+    /// Records in the job's report the reduced memory limit that `fit_to_memory` chose, just before the start.
     pub(super) fn settle_memory(&mut self, id: JobId, memory: Bytes) {
         if self.jobs.get(&id).is_none_or(|job| job.report.requested.memory_bytes == memory) {
             return;

@@ -50,7 +50,7 @@ use crate::supervisor::fork_server::ForkServer;
 pub struct Client {
     pub channel: Channel,
     pub terminal: Option<Terminal>,
-    /// Dropped with the rest, which tells the connection's task that its watch is over.
+    /// Dropped with the `Client`, which tells the connection's task to stop watching for a disconnect.
     pub _waiting: oneshot::Sender<()>,
 }
 
@@ -69,7 +69,7 @@ struct Live {
     phase: Phase,
     needs_client: bool,
     weight: Weight,
-    /// Whether the wall clock was set while it was in phase `Started`.
+    /// Whether the wall clock jumped while the job was in phase `Started`.
     has_seen_jump: bool,
 }
 
@@ -84,12 +84,12 @@ pub struct Registry {
     custody: journal_recovery::Custody,
     wall_clock: WallClock,
     allocator: Allocator,
-    /// What holds the memory that the allocator withholds, in words.
+    /// A description of what is using the withheld memory.
     memory_holders: Option<String>,
     inventory: Inventory,
     mig_manager: MigManager,
     mode_change: Option<slices::ModeChange>,
-    /// When someone needs the next scan.
+    /// When the next GPU scan is due, if one has been requested.
     pub scan_due: watch::Sender<Option<Instant>>,
     /// The CPUs to which jobs with a share were last moved.
     shared_cpus: CpuSet,
@@ -98,29 +98,29 @@ pub struct Registry {
     waiting: BTreeSet<JobId>,
     quotas: Quotas,
     pub counters: Counters,
-    /// Of the jobs in phase `Started`.
+    /// The latest usage sample of each job in phase `Started`.
     readings: BTreeMap<JobId, snapshot::Observed>,
     snapshot_at: Option<Instant>,
-    /// The jobs that have changed since a controller last asked; `None` if none ever has.
+    /// The jobs that have changed since the controller's last `update`. `None` before its first.
     touched: Option<BTreeSet<JobId>>,
-    /// The endings among those, which the journal may prune or lose before it asks again.
+    /// Final reports of the ended jobs in `touched`, which the journal may prune or lose before the next `update`.
     untold: BTreeMap<JobId, Report>,
     has_changed: bool,
-    /// Gravest first.
+    /// Sorted with the most severe cause first.
     drains: Vec<Drain>,
-    /// Until the first health check has ended.
+    /// True until the first health check has finished.
     awaits_health: bool,
     events: broadcast::Sender<Event>,
     pub news: broadcast::Sender<JobId>,
     changed: watch::Sender<()>,
-    /// `None` when something has been added since.
+    /// When the journal was last pruned. `None` if an event or a reload has happened since.
     pruned_at: Option<Instant>,
     directories_collected_at: Option<Instant>,
     closed: bool,
 }
 
 impl Registry {
-    /// Also returns the jobs that were running when the last daemon stopped.
+    /// Opens the journal and loads the state. Also returns the jobs that were running when the previous daemon stopped.
     pub fn open(
         config: Config,
         tree: Tree,
@@ -219,7 +219,7 @@ impl Registry {
         self.enqueue(id);
     }
 
-    /// Puts a job where one belongs that has not started.
+    /// Sets the phase of a job that has not started: awaiting its client, held, or waiting.
     fn enqueue(&mut self, id: JobId) {
         let phase = match self.jobs.get(&id) {
             Some(job) if job.needs_client => Phase::AwaitingClient,
@@ -229,7 +229,7 @@ impl Registry {
         self.set_phase(id, phase);
     }
 
-    /// Keeps the allocator and the waiting set in step with the phase, and returns the old one.
+    /// Sets a job's phase, updates the allocator and the waiting set to match, and returns the old phase.
     fn set_phase(&mut self, id: JobId, phase: Phase) -> Option<Phase> {
         let job = self.jobs.get_mut(&id)?;
         self.waiting.remove(&id);
@@ -251,7 +251,7 @@ impl Registry {
         self.changed.send_replace(());
     }
 
-    /// Says that something other than a job has changed.
+    /// Notifies watchers that something other than a job has changed.
     fn notify_change(&mut self) {
         self.has_changed = true;
         self.changed.send_replace(());
@@ -265,7 +265,7 @@ impl Registry {
         self.jobs.get(&id).map(|job| job.report.user.as_str())
     }
 
-    /// Journals a job's new report, and announces it.
+    /// Journals a job's new report, and broadcasts its event.
     fn record(&mut self, report: Report, placement: Option<&Placement>) -> Result<()> {
         self.record_all(vec![report], placement)
     }
@@ -285,7 +285,7 @@ impl Registry {
         // An error means only that nobody is listening.
         drop(self.news.send(report.id));
         if let Some(job) = self.jobs.get_mut(&report.id) {
-            // An ending is counted by itself, since a next attempt may take its place here.
+            // `finish_all` counts ended attempts, since the report here may already be the next attempt's.
             if report.ended_at.is_none() && report.attempt == job.report.attempt {
                 self.counters.count(&job.report, &report);
             }

@@ -1,4 +1,4 @@
-//! A job from its start until its supervisor is done.
+//! Starts a job's supervisor, records its reports, and starts a cleanup if it dies.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
@@ -40,7 +40,7 @@ pub enum Wait {
 }
 
 impl Registry {
-    /// `None` if the job no longer waits, or ended without a supervisor.
+    /// Starts a waiting job. Returns `None` if the job is no longer waiting, or ended without a supervisor.
     pub fn start(&mut self, id: JobId) -> std::result::Result<Option<Started>, Wait> {
         if !self.waiting.contains(&id) {
             return Ok(None);
@@ -48,14 +48,14 @@ impl Registry {
         if self.closed {
             return Err(Error::Unavailable("the daemon is stopping".to_owned()).into());
         }
-        // The controller that assigned a job knows of the drains.
+        // Drains do not block an assigned job: its controller has already taken them into account.
         let is_assigned = self.live(id)?.report.requested.assigned;
         self.closure().filter(|_| !is_assigned).map_or(Ok(()), Err)?;
         self.check_disk()?;
         let request = &self.fit_to_memory(id)?;
         self.check_scratch(request.tmp_bytes)?;
         if let Some(shortage) = self.allocator.lasting_shortage(request) {
-            // It fitted when it was submitted. Left waiting, it would hold up the queue for ever.
+            // The node has shrunk since the submission. Left waiting, the job would block the queue for ever.
             self.end_unstarted(
                 id,
                 Cause::NodeFault,
@@ -72,14 +72,14 @@ impl Registry {
         Ok(started?)
     }
 
-    /// Why no job starts.
+    /// Why the node starts no jobs: a drain, or a pending first health check.
     pub fn closure(&self) -> Option<Wait> {
         let drained = self.drains.first().map(|drain| Wait::Drained(drain.reason.clone()));
         drained.or(self.awaits_health.then_some(Wait::Health))
     }
 
     fn launch(&mut self, id: JobId, grant: Grant) -> Result<Option<Started>> {
-        // Whatever can fail for a passing reason comes first, and leaves the job waiting.
+        // Calls that can fail transiently come before the journal write, so that a failure leaves the job waiting.
         self.restore_tree()?;
         let shared = self.allocator.shared_cpus().without(&grant.own_cpus);
         let job = self.live(id)?;
@@ -130,7 +130,7 @@ impl Registry {
             self.set_shared_cpus(shared)?
         }
 
-        // The intent is durable before anything runs, so no attempt starts twice.
+        // Journal the start before anything runs, so that no attempt starts twice.
         let placement =
             Placement { boot_id: self.boot_id.clone(), grant, fence: plan.fence.clone() };
         self.record(plan.report.clone(), Some(&placement))?;
@@ -152,7 +152,7 @@ impl Registry {
         }
     }
 
-    /// For a job whose supervisor never came. Nothing of it was made, so it needs no other.
+    /// Fails a job whose supervisor never started. Nothing was set up for the job, so no cleanup is needed.
     pub fn give_up_start(&mut self, id: JobId) -> Result<()> {
         let cause = self.fork_server.recent_failure().map(|failure| format!(": {failure}"));
         let reason = format!("the job's supervisor could not start{}", cause.unwrap_or_default());
@@ -205,11 +205,11 @@ impl Registry {
         }
     }
 
-    /// Takes a supervisor's news. Only a change of state or limit is worth a write.
+    /// Handles a report from a supervisor. Journals it only if a significant field, such as state or limits, changed.
     pub fn observe(&mut self, report: Report) -> Result<()> {
         self.handle_report(&report)?;
         let gist = |job: &Report| {
-            // An assigned job outlasts its main step.
+            // An assigned job continues after its main step, so the end of that step is journalled too.
             let main = job
                 .step(StepId::MAIN)
                 .map(|step| step.tasks.is_some() && step.verdict.state.has_ended());
@@ -230,7 +230,7 @@ impl Registry {
         self.record(report, Some(&placement))
     }
 
-    /// Starts a supervisor that kills and removes what a lost one left, and runs the Epilog.
+    /// Starts a supervisor that kills and removes what a dead supervisor left behind, and runs the Epilog.
     pub fn cleanup(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<()> {
         tracing::warn!(job = %id, user = self.owner_name(id), reason, "cleaning up");
         self.restore_tree()?;

@@ -1,4 +1,4 @@
-//! The disk behind `--tmp`, which others than jobs can fill too, and the directories that crashes left on it.
+//! Tracks free space on the disk for `--tmp`, which other programs can fill too, and removes abandoned directories.
 
 use std::time::{Duration, Instant};
 
@@ -10,11 +10,11 @@ use crate::node::{Error, Result};
 const COLLECT_EVERY: Duration = Duration::from_secs(600);
 
 impl Registry {
-    /// Exact only while no job holds any, since a job's file comes after its start and goes before its end.
+    /// Exact only if no job holds scratch: a job's file is created after its start, and removed before its end.
     pub(super) fn measure_scratch(&mut self, held: Bytes) {
         let offer = disk_scratch_offer(&self.config.isolation, held);
         self.allocator.scratch = offer.clone().unwrap_or_default();
-        // A disk that is full for a while makes a job wait. It is no reason to refuse one.
+        // Check submissions against the largest size seen, so that a briefly full disk delays jobs but rejects none.
         let most_so_far = self.host.offer.disk_scratch.clone().unwrap_or_default();
         self.host.offer.disk_scratch = offer.map(|now| now.max(most_so_far));
     }
@@ -25,7 +25,7 @@ impl Registry {
         }
     }
 
-    /// Room comes back without any event.
+    /// Runs periodically, since freeing disk space raises no event.
     pub(super) fn review_scratch(&mut self) -> Result<()> {
         self.measure_idle_scratch();
         if self
@@ -39,7 +39,7 @@ impl Registry {
         self.collect_job_directories()
     }
 
-    /// Those of jobs that the journal lost, or that ran without a daemon, when their supervisors died.
+    /// Removes the directories that dead supervisors left, for jobs that the journal lost or that ran without a daemon.
     fn collect_job_directories(&mut self) -> Result<()> {
         if self.directories_collected_at.is_some_and(|then| then.elapsed() < COLLECT_EVERY) {
             return Ok(());
@@ -64,7 +64,7 @@ impl Registry {
         thread.map(drop).map_err(Error::unavailable("remove abandoned directories"))
     }
 
-    /// What other jobs hold, and a setting that has shrunk, are left to the allocator.
+    /// Checks the disk's free space. The allocator checks what other jobs hold, and a reduced `disk_total`.
     pub(super) fn check_scratch(&mut self, asked: Bytes) -> std::result::Result<(), Wait> {
         if asked.0 == 0 {
             return Ok(());

@@ -1,5 +1,5 @@
-//! Making and destroying MIG slices. What is wanted is compared with the last scan, and the
-//! difference becomes the helper's operations, so a crash at any point is fixed like any other gap.
+//! Creates and destroys MIG slices. The wanted slices are compared with the last scan, and the difference becomes
+//! operations for the GPU helper, so a crash at any point needs no special recovery.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::node::inventory::Known;
 use crate::node::mig_manager::Fit;
 use crate::node::{Error, Result};
 
-/// After a journal that cannot be written, or for slices on a card that no scan has shown.
+/// The delay before another scan, while one of our slices is on a card that no scan has listed.
 const RETRY: Duration = Duration::from_secs(5);
 
 pub(super) struct ModeChange {
@@ -25,7 +25,7 @@ pub(super) struct ModeChange {
 }
 
 impl Registry {
-    /// `None` for a card that is created on demand.
+    /// Compares the card with its configured layout. `None` if it has none, so that its slices are created on demand.
     pub(super) fn fit(&self, known: &Known) -> Option<Fit> {
         let gpu = &known.card.gpu;
         let is_changing = self.inventory.changing.as_ref() == Some(&gpu.uuid);
@@ -33,12 +33,12 @@ impl Registry {
         Some(Fit::of(&gpu.uuid, known.card.mig.as_ref()?, layout))
     }
 
-    /// Whether a slice stays when no job wants it.
+    /// Whether a slice persists when no job uses it: it is someone else's, or part of the configured layout.
     pub(super) fn is_lasting(&self, fit: Option<&Fit>, spot: &Spot) -> bool {
         !self.mig_manager.own.contains(spot) || fit.is_some_and(|fit| fit.kept.contains(spot))
     }
 
-    /// What this job could have now or, without one, what any could once all others had ended.
+    /// The GPUs available to `job` now or, if `job` is `None`, to any job on an idle node.
     pub(super) fn available_gpus(&self, job: Option<JobId>) -> AvailableGpus<'_> {
         let mut available_gpus = AvailableGpus::default();
         for known in self
@@ -94,7 +94,7 @@ impl Registry {
         }
     }
 
-    /// Why this slice is given to no job, where its card is in service.
+    /// Why this slice cannot be allocated even though its card is in service.
     pub(super) fn slice_reason(&self, known: &Known, instance: &Instance) -> Option<String> {
         let stuck =
             self.mig_manager.stuck.get(&instance.spot).map(|failure| failure.reason.clone());
@@ -102,13 +102,13 @@ impl Registry {
         stuck.or_else(|| self.inventory.slice_obstacle(known, instance).filter(|_| !is_held))
     }
 
-    /// Why slices that should be made on this card are not.
+    /// Why the wanted slices cannot be created on this card.
     pub(super) fn slice_creation_failure(&self, known: &Known) -> Option<String> {
         let refusal = self.mig_manager.refusal(&known.card.gpu.uuid).map(str::to_owned);
         refusal.or_else(|| self.fit(known)?.missing.err())
     }
 
-    /// What may be keeping a job from a slice of this card, other than jobs.
+    /// A possible reason, other than running jobs, why a job cannot get a slice of this card.
     pub(super) fn slice_failure(&self, known: &Known, mig: &Mig) -> Option<String> {
         let of_a_slice = mig.instances.iter().find_map(|instance| {
             Some(format!(
@@ -133,7 +133,7 @@ impl Registry {
         self.mig_manager.reserved.iter().any(|(spot, job)| *job == id && !self.is_made(spot))
     }
 
-    /// Takes the place of whatever the job had reserved.
+    /// Reserves slices for the job, replacing its earlier reservations.
     pub(super) fn reserve(&mut self, id: JobId, spots: impl IntoIterator<Item = Spot>) {
         self.mig_manager.reserved.retain(|_, job| *job != id);
         self.mig_manager.reserved.extend(spots.into_iter().map(|spot| (spot, id)));
@@ -143,12 +143,12 @@ impl Registry {
     pub fn keep_reservations(&mut self, jobs: &BTreeSet<JobId>) {
         if self.mig_manager.reserved.extract_if(.., |_, job| !jobs.contains(job)).count() > 0 {
             self.reconcile_slices();
-            // A slice that lasts is free at once, with no scan to say so.
+            // A persistent slice becomes free immediately, and no scan will follow to send the notification.
             self.notify_change();
         }
     }
 
-    /// Each operation, with the time from which it may be tried. Destroying makes room, so comes first.
+    /// The pending operations, each with its earliest time. On each card, destroying comes first, to make room.
     fn plan_operations(&self) -> Vec<(Instant, NvmlOperation)> {
         let (now, mig_manager, mut operations) = (Instant::now(), &self.mig_manager, Vec::new());
         for known in self.inventory.all() {
@@ -175,7 +175,7 @@ impl Registry {
         operations
     }
 
-    /// Called after anything that may have changed which slices are wanted.
+    /// Drops stale reservations and schedules pending operations. Call whenever the wanted slices may have changed.
     pub(super) fn reconcile_slices(&mut self) {
         self.mig_manager
             .reserved
@@ -190,7 +190,7 @@ impl Registry {
         due.min().into_iter().for_each(|at| self.want_scan(at));
     }
 
-    /// A slice is journalled as ours before it is made.
+    /// Returns the operations that are due. New slices are journalled as ours before they are created.
     pub fn begin_operations(&mut self) -> Vec<NvmlOperation> {
         let (planned, now) = (self.plan_operations(), Instant::now());
         let mut operations: Vec<NvmlOperation> = planned
@@ -223,7 +223,7 @@ impl Registry {
                 Err(failure) => tracing::warn!(?operation, reason = ?failure.reason, "failed"),
             }
             if let NvmlOperation::Destroy(spot) = operation {
-                // Until the next scan it would pass for a foreign slice that is idle.
+                // Mark the last scan as outdated, or the destroyed slice would look like an idle foreign one.
                 self.inventory.release(&spot.gpu);
             }
             self.mig_manager.learn(operation, done).map(|gone| own.remove(gone));
@@ -233,7 +233,7 @@ impl Registry {
                 change.result = Some(done.clone());
             }
         }
-        // A stale row costs a later daemon one needless operation.
+        // Not fatal: a stale row only costs a later daemon one needless operation.
         if let Err(error) = self.journal_own(&own) {
             tracing::warn!("{error}");
         }
@@ -247,7 +247,7 @@ impl Registry {
         Ok(())
     }
 
-    /// Called after each scan, which shows what the operations before it have come to.
+    /// Called after each scan: drops reservations of slices that vanished, and replies to a finished MIG mode change.
     pub(super) fn settle_slices(&mut self) {
         let reserved = self.mig_manager.reserved.keys();
         let vanished: Vec<Spot> = reserved

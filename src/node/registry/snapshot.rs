@@ -1,4 +1,4 @@
-//! Keeping the supervisors' readings, and summing the node up.
+//! Stores the supervisors' usage samples, and builds the node's snapshot.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,13 +10,13 @@ use crate::job::{Enforcement, JobId, Level, Reading, Xids};
 use crate::node::Result;
 use crate::node::snapshot::{Backlog, RunningJob, Snapshot, Tenants};
 
-/// However often the node is looked at, NVML is asked no more often than this.
+/// Snapshots trigger a GPU scan at most this often.
 const MIN_SCAN_PAUSE: Duration = Duration::from_secs(1);
 const MAX_SCAN_PAUSE: Duration = Duration::from_secs(45);
 
 pub struct Observed {
     reading: Reading,
-    /// The cards' counts at the job's first reading.
+    /// The GPUs' XID counts at the job's first reading.
     xids_before: BTreeMap<String, Xids>,
 }
 

@@ -1,4 +1,4 @@
-//! From a spec to a job in the journal, and changing it while it waits.
+//! Turns a submitted spec into journalled jobs, and amends, holds or releases jobs that have not started.
 
 use std::num::NonZeroU32;
 
@@ -14,13 +14,13 @@ use crate::node::{Error, Result};
 use crate::supervisor::Admitted;
 
 pub struct Accepted {
-    /// For an array, that of the job which has the array's id.
+    /// For an array, the report of the task whose id is the array's id.
     pub report: Report,
-    /// False if its key had been used, and this is the earlier job.
+    /// False if the idempotency key was already used, and `report` is the earlier job's.
     pub is_new: bool,
 }
 
-/// The jobs that a submission would make.
+/// The jobs that a submission would create, not yet journalled.
 pub struct Draft {
     admitted: Admitted,
     digest: Option<Vec<u8>>,
@@ -34,7 +34,7 @@ impl Draft {
         self.main
     }
 
-    /// The other tasks of an array. They are many, and a dry run needs none.
+    /// Builds the reports of an array's other tasks. Done separately, since there can be many and a dry run needs none.
     fn others(&self) -> Result<Vec<Report>> {
         let (Some(all), Some(last)) = (&self.admitted.spec.array, self.main.queue.array) else {
             return Ok(Vec::new());
@@ -58,7 +58,7 @@ fn size_of(admitted: &Admitted) -> Result<u64> {
 impl Registry {
     pub fn keyed(&self, uid: Uid, key: &str, digest: Option<&[u8]>) -> Result<Option<Report>> {
         match self.journal.find_key(uid, key)? {
-            // An empty one was lost with a damaged journal.
+            // An empty digest was lost with a damaged journal, and matches any spec.
             Some((id, earlier)) if !earlier.is_empty() && Some(&*earlier) != digest => {
                 Err(Error::Conflict(format!(
                     "key: {key:?} belongs to job {id}, which has another spec; use a new key"
@@ -162,7 +162,7 @@ impl Registry {
     pub fn reopen(&self, id: JobId) -> Result<Submission> {
         let report = self.unstarted_report(id)?;
         let Admitted { spec, account, .. } = self.journal.submission(id)?;
-        // These can have changed while it ran, and the report alone has that.
+        // These fields may have been changed during an earlier attempt, which updates only the report.
         let spec = Spec {
             time: Some(TimeLimit::from_seconds(report.requested.time_limit_seconds)),
             name: Some(report.name.clone()),
@@ -224,7 +224,7 @@ impl Registry {
         self.report(id)
     }
 
-    /// A suspended job keeps its resources with its clock stopped.
+    /// Only root may suspend a job that has a maximum time: it would keep its resources with its clock stopped.
     pub fn check_owner_may_suspend(&self, id: JobId) -> Result<()> {
         let attributes = self.report(id)?.queue;
         let most = self.config.queue.max_time(&attributes.partition, attributes.qos.as_deref());

@@ -1,4 +1,4 @@
-//! What is looked after now and then, whether or not anything has happened.
+//! Periodic maintenance (pruning, repair of the cgroup tree, orphan removal), reconfiguration and shutdown.
 
 use std::time::Instant;
 
@@ -41,7 +41,7 @@ impl Registry {
     fn prune(&mut self) -> Result<()> {
         self.watch_clock();
         if self.pruned_at.is_none_or(|then| then.elapsed().as_secs() > 60) {
-            // What became of these is yet to decide over a waiting job.
+            // Do not prune jobs that an unfinished job depends on.
             let dependencies =
                 self.jobs.values().filter_map(|job| job.report.queue.dependency.as_ref());
             let spared = dependencies.flat_map(Dependency::targets).map(|target| target.job);

@@ -1,4 +1,4 @@
-//! Reading the node's state.
+//! Queries of the node's state: job reports, results, events, status, and updates for the controller.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -59,7 +59,7 @@ impl Registry {
         Ok(wanted.take(filter.limit).map(Live::report_now).collect())
     }
 
-    /// Of the jobs that a name stands for, by id, whether or not they have been pruned.
+    /// The results of the jobs that match a job or array reference, including pruned jobs, sorted by id.
     pub fn results(
         &self,
         name: JobRef,
@@ -114,7 +114,7 @@ impl Registry {
         Ok(Update { jobs, supply, has_changed: std::mem::take(&mut self.has_changed) })
     }
 
-    /// The one that started last comes first.
+    /// The user's running jobs, most recently started first.
     pub fn running_jobs_of(&self, uid: Uid) -> Vec<JobId> {
         let reports = self.jobs.values().map(|job| &job.report);
         let mut own: Vec<_> =
@@ -123,7 +123,7 @@ impl Registry {
         own.into_iter().map(|job| job.id).collect()
     }
 
-    /// The cursor that was meant, the next events, and the live feed if these reach the present.
+    /// Returns the starting cursor, the next events, and a live receiver if they include the latest event.
     pub fn events_after(
         &self,
         cursor: Option<Cursor>,
