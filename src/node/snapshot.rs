@@ -41,7 +41,7 @@ pub struct Snapshot {
     pub counters: Vec<MetricFamily>,
 }
 
-/// The jobs on each GPU or MIG slice, keyed by GPU index and, for a slice, GPU instance id.
+/// The jobs on each GPU or MIG slice, by GPU index and, for a slice, GPU instance id.
 pub type Tenants = BTreeMap<(u32, Option<u32>), Vec<crate::job::JobId>>;
 
 impl Node {

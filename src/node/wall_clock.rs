@@ -26,7 +26,7 @@ impl WallClock {
         if jump.unsigned_abs() < MIN_JUMP {
             return None;
         }
-        // Backward jumps are not subtracted: records written while the clock was behind would look too old.
+        // Backward jumps are not subtracted: records written while the clock was behind would seem too old.
         if jump.is_positive() {
             self.discount(jump.unsigned_abs(), at);
         }
