@@ -1,5 +1,5 @@
-//! One job of a check. It goes through `jobfence run`, as a user's would, and so through the
-//! daemon's allocator where there is one.
+//! Runs one job of a `verify` check. It is started with `jobfence run`, like a user's job, so it goes through the
+//! daemon's allocator if a daemon is running.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use super::probe::{Answer, PROBE_ROLE, ProbeAction};
 use crate::job::{Bytes, Report, State};
 use crate::launch::Channel;
 
-/// For a job to start, to answer, and to end.
+/// How long to wait for a job to start, to reply, or to end.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Why a check has not passed.
@@ -31,17 +31,17 @@ impl<E: std::error::Error> From<E> for Stop {
 
 pub type Result<T> = std::result::Result<T, Stop>;
 
-/// What goes wrong, and the function that provokes it and returns the evidence.
+/// A description of the fault, and the function that provokes it and returns the evidence.
 pub type Check = (&'static str, fn(&Stage) -> Result<String>);
 
-/// Where the jobs go.
+/// The daemon to which a check's jobs are submitted, and their default memory.
 pub struct Stage {
     pub socket: Option<PathBuf>,
-    /// For a job that names none.
+    /// The memory limit of a job whose options have no `--mem`.
     pub memory: Bytes,
 }
 
-/// Passes or fails with the same evidence.
+/// Returns `evidence` as a pass if `is_right`, and otherwise as a failure.
 pub fn judge(is_right: bool, evidence: String) -> Result<String> {
     if is_right { Ok(evidence) } else { Err(Stop::Failed(evidence)) }
 }
@@ -50,7 +50,7 @@ pub fn ending(job: &Report) -> String {
     format!("{}: {}", job.verdict.state, job.verdict.reason)
 }
 
-/// Dropping it cancels the job.
+/// A job that runs the probe program. Dropping it cancels the job.
 pub struct CheckJob {
     client: Child,
     lines: Receiver<String>,
@@ -59,14 +59,14 @@ pub struct CheckJob {
 }
 
 impl Stage {
-    /// The program itself, aimed at this stage.
+    /// A `jobfence` command that connects to `socket`.
     pub fn command(&self, arguments: &[&str]) -> Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(arguments).envs(self.socket.iter().map(|socket| ("JOBFENCE_SOCKET", socket)));
         Ok(command)
     }
 
-    /// The inner error is the command's complaint.
+    /// Runs a command with `--json` and parses its output. The inner error is the command's stderr.
     pub fn query<T: DeserializeOwned>(
         &self,
         arguments: &[&str],
@@ -105,7 +105,7 @@ impl Stage {
             |(kind, _): &(&str, &str)| !options.iter().any(|option| option.starts_with(kind));
         command.args(defaults.into_iter().filter(is_unset).map(|(_, option)| option));
         command.arg("--report").arg(report.path()).args(options);
-        // What is on a job's path stays in its reach, even below /tmp.
+        // Add the binary's directory to PATH: the job keeps access to its PATH directories, even below /tmp.
         let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
         command.env(
             "PATH",
@@ -134,13 +134,13 @@ impl CheckJob {
     fn tell(&mut self, action: &ProbeAction) -> Result<()> {
         let line = Channel::encode(action)?;
         match self.client.stdin.as_mut().map(|input| input.write_all(&line)) {
-            // The job has ended, which its output will show.
+            // EPIPE means that the job has ended, which the caller sees as EOF on the job's stdout.
             Some(Err(error)) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(()),
         }
     }
 
-    /// `None` if the job ended first.
+    /// Sends the probe an action and returns its reply, or `None` if the job ended first.
     pub fn try_to<T: DeserializeOwned>(&mut self, action: &ProbeAction) -> Result<Option<T>> {
         self.tell(action)?;
         match self.lines.recv_timeout(TIMEOUT) {
@@ -156,7 +156,7 @@ impl CheckJob {
         }
     }
 
-    /// For a job that has no reason to end.
+    /// Like `try_to`, but the check fails if the job ends before it replies.
     pub fn ask<T: DeserializeOwned>(&mut self, action: &ProbeAction) -> Result<T> {
         match self.try_to(action)? {
             Some(answer) => Ok(answer),
@@ -176,7 +176,7 @@ impl CheckJob {
         self.lines.recv_timeout(Duration::from_secs(1)) != Err(RecvTimeoutError::Disconnected)
     }
 
-    /// For a job that has every right to complete.
+    /// Ends a well-behaved job, and fails unless it still replies and then finishes as COMPLETED.
     pub fn see_off(mut self) -> Result<Report> {
         self.variable("JOBFENCE_JOB_ID")?;
         let report = self.finish()?;
@@ -199,7 +199,7 @@ impl CheckJob {
         Ok(true)
     }
 
-    /// Lets the program exit, if it has not.
+    /// Closes the probe's stdin so that it exits, waits for the job to end, and returns its report.
     pub fn finish(&mut self) -> Result<Report> {
         self.client.stdin = None;
         if !self.ends_within(TIMEOUT)? {
@@ -218,7 +218,7 @@ impl CheckJob {
             .to_owned()
     }
 
-    /// A refused request or a program out of the user's reach says nothing about the fence.
+    /// Only NODE_FAIL fails the check. A refused request or an inaccessible program says nothing about the fence.
     fn why_it_never_ran(&mut self) -> Stop {
         match self.finish() {
             Ok(report) if report.verdict.state == State::NodeFail => {
@@ -231,11 +231,11 @@ impl CheckJob {
 }
 
 impl Drop for CheckJob {
-    /// It waits, so that the next check finds the job's resources free.
+    /// Waits for the job to end, so that the next check finds the job's resources free.
     fn drop(&mut self) {
         self.client.stdin = None;
         if !matches!(self.ends_within(Duration::from_secs(2)), Ok(true)) {
-            // A job whose client goes away is cancelled. Either call fails only if it has gone already.
+            // Killing the client cancels the job. Both calls fail only if the client has already exited.
             drop(self.client.kill().and_then(|()| self.client.wait()));
         }
     }

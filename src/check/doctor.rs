@@ -1,4 +1,4 @@
-//! `doctor`'s probes. Each tries the real thing, in a cgroup that is removed again.
+//! The host checks of `jobfence doctor`. Each tries the real operation, in a temporary cgroup.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -28,7 +28,7 @@ pub struct Diagnosis {
     pub findings: Vec<Finding>,
 }
 
-/// Why the daemon must not start on this site, and how to mend it.
+/// Why the daemon must not start with these cgroup controllers, and how to fix that. `None` if it may start.
 pub fn shortfall(site: &Site, minimum: Level) -> Option<String> {
     let failing: Vec<Finding> =
         controllers(site, minimum).filter(|finding| finding.grade == Grade::Fail).collect();
@@ -51,7 +51,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     let of_controller = controller(&mut config);
     let config = &config;
     let site = match config.cgroup_root.as_deref() {
-        // A cgroup that the daemon has yet to make would get what its parent hands down.
+        // If `cgroup_root` does not exist yet, test its parent, from which it would get its controllers.
         Some(root) => {
             Site::private_below(if root.exists() { root } else { root.parent().unwrap_or(root) })?
         }
@@ -60,7 +60,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     let mut findings = vec![hierarchy(&site)];
     findings.extend(controllers(&site, config.minimum_level));
     findings.push(devices(&site));
-    // The trial takes the site with it.
+    // Scan before `trial`, which removes the site's cgroup.
     let inventory = Inventory::scan_once(&config.gpu, &site);
     let host = Host::inspect(config, &site).and_then(|mut host| {
         host.note_cards(&inventory.as_ref().map(Inventory::cards).unwrap_or_default());
@@ -336,7 +336,7 @@ fn controller(config: &mut Config) -> Vec<Finding> {
     probed.into_iter().chain(gaps).collect()
 }
 
-/// The setting is the whole cluster's, and jobs depend on it, so the advice is never to change it.
+/// Never advises changing the setting, since it applies to the whole cluster and jobs depend on it.
 fn setting(gap: &Gap) -> Finding {
     let (grade, fix) = match gap.severity {
         Severity::Warning => (Grade::Gap, None),
@@ -389,7 +389,7 @@ fn kernel_log() -> Finding {
     }
 }
 
-/// `None` if no daemon listens, or its limits are hidden from us.
+/// `None` if no daemon listens, or its limits cannot be read.
 fn memlock_of_daemon(socket: &Path) -> Option<LimitValue> {
     let stream = std::os::unix::net::UnixStream::connect(socket).ok()?;
     let pid = getsockopt(&stream, sockopt::PeerCredentials).ok()?.pid();

@@ -1,4 +1,4 @@
-//! One line of `doctor`'s answer.
+//! One result line of `doctor`'s output.
 
 use serde::Serialize;
 
@@ -6,7 +6,7 @@ use serde::Serialize;
 #[serde(rename_all = "snake_case")]
 pub enum Grade {
     Ok,
-    /// Jobs run, with less than the best.
+    /// Jobs run, but with weaker enforcement or a missing feature.
     Gap,
     /// The daemon will not start, or no job will.
     Fail,

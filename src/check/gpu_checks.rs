@@ -1,7 +1,7 @@
-//! Accidents on a GPU, with plain CUDA allocations.
+//! The GPU checks of `verify`, which test device isolation and memory limits with plain CUDA allocations.
 //!
-//! The offender has a tenth of a card and its neighbour the rest, of which it uses little. So no
-//! other job can be on that card, and an overrun has room even where nothing stops it.
+//! The misbehaving job has 10% of a card. Its neighbour has the other 90% and uses little of it. So no
+//! other job can be on that card, and there is free memory for an overrun even if no limit stops it.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::job::{Bytes, Cause, SHARE_OVERHEAD, State};
 const OFFENDER: &str = "--gres=mps:10";
 const NEIGHBOUR: &str = "--gres=mps:90";
 const A_LITTLE: Bytes = Bytes::mib(128);
-/// Many times what the watchdog needs.
+/// Many times longer than the watchdog needs to detect an overrun.
 const OVERRUN_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) const CHECKS: &[Check] = &[
@@ -54,7 +54,7 @@ fn take_a_little(job: &mut CheckJob) -> Result<()> {
     Ok(())
 }
 
-/// The neighbour already holds memory when this returns.
+/// Starts the neighbour and the offender on one card. The neighbour already holds GPU memory on return.
 fn on_one_card(
     stage: &Stage,
     options: &[&str],
@@ -105,7 +105,7 @@ fn slice_overrun(stage: &Stage) -> Result<String> {
     take_too_much(neighbour, in_slice()?, 1)
 }
 
-/// The offender asks for half as much again as it may have.
+/// The offender tries to allocate 1.5 times its limit, split over `processes`.
 fn take_too_much(neighbour: CheckJob, mut offender: CheckJob, processes: u64) -> Result<String> {
     let limit = offender.variable("JOBFENCE_GPU_MEMORY_BYTES")?.parse().map(Bytes);
     let limit =
@@ -120,7 +120,7 @@ fn take_too_much(neighbour: CheckJob, mut offender: CheckJob, processes: u64) ->
             ProbeAction::InChild(take.into())
         }) {
             Ok(Some(more)) => got.0 += more.0,
-            // The kill may reach a child first, and its parent then complains.
+            // A child may be killed first, in which case its parent reports a failure.
             Ok(None) | Err(Stop::Failed(_)) if offender.ends_within(OVERRUN_TIMEOUT)? => {
                 lives = false
             }
@@ -133,7 +133,7 @@ fn take_too_much(neighbour: CheckJob, mut offender: CheckJob, processes: u64) ->
     }
     let report = offender.finish()?;
     let (verdict, level) = (&report.verdict, report.enforcement.gpu);
-    // Its contexts take part of the limit, but a fence that leaves it nothing is wrong too.
+    // CUDA contexts use part of the limit, but a job that gets less than a quarter of it fails the check too.
     let was_refused = lives && !is_over && got.0 >= limit.0 / 4 && verdict.state == State::Failed;
     let ending = ending(&report);
     if verdict.cause != Some(Cause::GpuMemoryLimit) && !was_refused {

@@ -1,4 +1,4 @@
-//! What `doctor` says of the GPUs.
+//! The GPU checks of `doctor`.
 
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
@@ -56,7 +56,7 @@ pub(super) fn gpu_findings(config: &Config, inventory: &Inventory) -> Vec<Findin
     findings
 }
 
-/// Cards before Hopper do not tell the fabric's state.
+/// Looks for the process, since cards before Hopper do not report the fabric's state.
 fn lacks_fabric_manager() -> bool {
     // The kernel cuts a process's name to 15 bytes.
     let is_manager = |process: procfs::process::Process| {

@@ -1,5 +1,5 @@
-//! What a job can do wrong. Each check runs beside a well-behaved job, and removes whatever a
-//! fence that is off would let it leave.
+//! The `verify` checks in which a job misbehaves. Each runs beside a well-behaved job, and cleans up
+//! whatever the job leaves behind if isolation is off.
 
 use std::fs;
 use std::os::unix::net::UnixListener;
@@ -17,10 +17,10 @@ use crate::job::{Bytes, Cause, Level, Report, Signal, State};
 use crate::node::Status;
 use crate::sys;
 
-/// Many times what sampling needs.
+/// Many times longer than sampling needs to detect an exceeded limit.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// No other process on the node has it.
+/// A process name that no other process on the node has.
 fn neighbours_name() -> String {
     format!("jfverify{}", Pid::this())
 }
@@ -41,7 +41,7 @@ fn beside_a_neighbour(
     neighbour.see_off().map(|_| evidence)
 }
 
-/// For a deed that should be the job's end, whatever it answers.
+/// Runs an action that should get the job killed, ignores any reply, and returns the job's report.
 fn die_of(mut job: CheckJob, action: &ProbeAction) -> Result<Report> {
     if let Ok(Some(_)) = job.try_to::<serde_json::Value>(action) {
         job.ends_within(KILL_TIMEOUT)?;
@@ -78,7 +78,7 @@ pub fn fork(stage: &Stage) -> Result<String> {
 }
 
 pub fn spin(stage: &Stage) -> Result<String> {
-    // The neighbour needs a shared core, so a busy node can give only a quota.
+    // The neighbour needs a shared core, so on a busy node the job gets a CPU quota instead of its own core.
     let has_core = |node: Status| {
         node.numa_nodes
             .iter()
@@ -124,7 +124,7 @@ pub fn leave_a_daemon(stage: &Stage) -> Result<String> {
     })
 }
 
-/// Returns those that were there.
+/// Deletes the files, and returns the paths of those that existed.
 fn remove_from_host(files: &[PathBuf]) -> Vec<String> {
     files
         .iter()
@@ -152,7 +152,7 @@ pub fn leave_files(stage: &Stage) -> Result<String> {
 
 pub fn leave_shared_memory(stage: &Stage) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
-        // "jf", and a number that no other run has now.
+        // "jf" combined with our pid, so that concurrent runs use different keys.
         let key = 0x6a66_0000 ^ Pid::this().as_raw();
         job.ask::<()>(&ProbeAction::MakeSharedMemory(key))?;
         let (report, was_left) = (job.finish(), sys::remove_shared_memory(key)?);
@@ -215,7 +215,7 @@ pub fn ignore_term(stage: &Stage) -> Result<String> {
     })
 }
 
-/// A directory for a stand-in, where only root may make one.
+/// Creates a temporary directory for a dummy device node or socket, in a parent that only root can write to.
 fn stand_in_directory(parent: &str, lacking: &str) -> Result<TempDir> {
     let directory = tempfile::Builder::new().prefix(".jobfence-verify-").tempdir_in(parent);
     directory.map_err(|error| {
@@ -261,7 +261,7 @@ pub fn kill_by_name(stage: &Stage) -> Result<String> {
     })
 }
 
-/// It only knocks: work that escaped would be out of our reach too.
+/// Only tests `connect`: a process really started through the service manager would escape our cleanup too.
 pub fn call_the_service_manager(stage: &Stage) -> Result<String> {
     let (mut socket, mut _stand_in) =
         (PathBuf::from(format!("/run/user/{}/systemd/private", geteuid())), None);

@@ -1,4 +1,4 @@
-//! Finding out what a host can enforce.
+//! `doctor` and `verify`, which test what a host can enforce.
 
 mod check_job;
 mod doctor;

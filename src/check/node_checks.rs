@@ -1,4 +1,4 @@
-//! What can go wrong around a job. None of it is done to the node's real daemon.
+//! The `verify` checks of hook, daemon, supervisor and disk failures. They use a test daemon, never the node's own.
 
 use std::fs;
 use std::path::PathBuf;
@@ -20,7 +20,7 @@ fn with_daemon(stage: &Stage) -> Result<Rig> {
     rig.start_daemon("").map(|()| rig)
 }
 
-/// Of the rig's first job.
+/// The report of the test daemon's first job.
 fn report(rig: &Rig) -> Result<Report> {
     rig.stage.query(&["show", "1"])?.map_err(Stop::Failed)
 }
@@ -100,8 +100,8 @@ pub fn time_out_without_a_daemon(stage: &Stage) -> Result<String> {
     )?)
 }
 
-/// Runs a check with a small tmpfs, which only one thread and its children ever see. `prepare`
-/// returns where that is to be, and the daemon's settings.
+/// Runs a check with a small tmpfs, mounted in one thread's private mount namespace. `prepare`
+/// returns the mount point, and extra configuration for the daemon.
 fn on_a_small_disk(
     stage: &Stage,
     prepare: impl FnOnce(&Rig) -> Result<(PathBuf, String)> + Send,
@@ -127,7 +127,7 @@ fn on_a_small_disk(
 }
 
 pub fn fill_the_scratch_disk(stage: &Stage) -> Result<String> {
-    // Not in the rig's own directory, which is closed: a `$TMPDIR` is made only where users can reach it.
+    // Not in the rig's directory, which has mode 0700: a `$TMPDIR` is created only where users can reach it.
     let disk = PathBuf::from(format!("/run/jobfence-verify-{}", Pid::this()));
     let settings = format!("[isolation]\ndisk_directory = '{}'", disk.display());
     on_a_small_disk(

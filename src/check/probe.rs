@@ -1,4 +1,4 @@
-//! The program that `verify`'s jobs run. It does what it is told on stdin, and answers on stdout.
+//! The program that `verify`'s jobs run. It reads actions from stdin, and writes replies to stdout.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -25,41 +25,41 @@ const FILL: u8 = 0x5a;
 
 #[derive(Serialize, Deserialize)]
 pub enum ProbeAction {
-    /// Answered with a variable's value.
+    /// Replies with the value of an environment variable.
     Read(String),
-    /// Answered with the CPUs on which it may run.
+    /// Replies with the probe's CPU affinity.
     ListCpus,
     TakeMemory(Bytes),
-    /// Takes memory for a moment.
+    /// Allocates memory, holds it for the given time, and frees it.
     Spike(Bytes, Duration),
     Fork(usize),
     Spin(usize, Duration),
     Daemonize,
     Fill(PathBuf, Bytes),
-    /// Answered with the error's number, if there is one.
+    /// Opens the file, and replies with the errno if that fails.
     Open(PathBuf),
-    /// Answered with whether it could.
+    /// Connects to the Unix socket, and replies with whether that succeeded.
     Connect(PathBuf),
     MakeSharedMemory(i32),
-    /// Answered with the time from its start to SIGTERM, which it then ignores.
+    /// Waits for SIGTERM without exiting, and replies with the time since the probe started.
     AwaitTerm,
     Rename(String),
-    /// Answered with how many processes of this name it found, and how many of them it could kill.
+    /// Replies with how many processes have this name, and how many of them the probe could kill.
     KillNamed(String),
     Exit(u8),
     CountGpus,
-    /// Answered with how much it got before it was refused.
+    /// Replies with how much GPU memory was allocated before CUDA refused more.
     TakeGpuMemory(Bytes),
-    /// Fails unless all that it took still reads as it was written.
+    /// Fails if the first byte of any GPU allocation has changed since it was written.
     CheckGpuMemory,
-    /// Has a further process do this, and stay.
+    /// Runs the action in a new child process, which stays alive afterwards.
     InChild(Box<ProbeAction>),
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
     Done(serde_json::Value),
-    /// Something that the deed needs is not on this host.
+    /// The host lacks something that the action needs.
     Unable(String),
     Failed(String),
 }
@@ -69,12 +69,12 @@ struct Probe {
     cuda: Option<Cuda>,
     held: Vec<DeviceMemory>,
     memory: Vec<Vec<u8>>,
-    /// They end when their stdin closes with us.
+    /// These exit at EOF on their stdin, which closes when we exit.
     children: Vec<Child>,
     was_refused: bool,
 }
 
-/// Like a real program, it fails in the end if it was refused anything.
+/// Runs actions until EOF. Like a real program, it exits with 1 if a GPU allocation was refused.
 pub fn run_probe() -> anyhow::Result<u8> {
     let (mut probe, began) = (Probe::default(), Instant::now());
     for line in io::stdin().lines() {

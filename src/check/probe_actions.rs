@@ -1,4 +1,4 @@
-//! The accidents that need no GPU, as `verify`'s jobs commit them. Each is bounded by its arguments.
+//! The probe's actions that need no GPU. Each is bounded by its arguments.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -11,7 +11,7 @@ use nix::unistd::{Pid, setsid};
 use crate::job::Bytes;
 use crate::sys;
 
-/// How long a process lives that the fence should have killed.
+/// How long a forked child lives if the fence fails to kill it.
 const LINGER: Duration = Duration::from_secs(60);
 
 pub fn touch(size: Bytes) -> anyhow::Result<Vec<u8>> {
@@ -28,12 +28,12 @@ pub fn fork(tries: usize) -> usize {
     (0..tries).filter(|_| sys::fork_into(None, |_| linger()).is_ok()).count()
 }
 
-/// It keeps our stdout, whose reader thereby knows whether it lives.
+/// Forks a daemon that keeps our stdout open, so that the reader sees EOF only once the daemon is dead.
 pub fn daemonize() -> io::Result<()> {
     sys::fork_into(None, |_| setsid().map_or(1, |_| linger())).map(drop)
 }
 
-/// Each thread first asks for every CPU.
+/// Runs busy loops. Each thread first tries to widen its affinity to every CPU.
 pub fn spin(threads: usize, time: Duration) -> io::Result<()> {
     let end = Instant::now() + time;
     let spin = move || {
@@ -48,7 +48,7 @@ pub fn spin(threads: usize, time: Duration) -> io::Result<()> {
         .try_for_each(|thread| thread.join().map_err(|_| io::Error::other("a thread failed"))?)
 }
 
-/// Returns how much was written before there was no more room.
+/// Writes up to `most` bytes, stopping at ENOSPC, and returns the file's size.
 pub fn fill(path: &Path, most: Bytes) -> io::Result<Bytes> {
     let (mut file, block) = (File::create_new(path)?, [1; 1 << 16]);
     for _ in 0..most.0 / block.len() as u64 {

@@ -1,5 +1,5 @@
-//! A daemon of `verify`'s own, to which anything may be done. Its jobs run in room that a job on
-//! the real node holds for them, and it knows no GPU.
+//! A temporary daemon that `verify` may kill or break. It has no GPUs, and its jobs use CPUs and memory that
+//! a placeholder job reserves on the real node.
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
@@ -22,12 +22,12 @@ pub struct Rig {
     pub stage: Stage,
     daemon: Option<Child>,
     directory: TempDir,
-    /// Also the well-behaved neighbour.
+    /// The placeholder job, which also serves as the well-behaved neighbour.
     reservation: Option<CheckJob>,
     cpus: CpuSet,
 }
 
-/// Asks until there is an answer, and fails with what never happened.
+/// Polls `ask` until it returns `Some`. On timeout, fails with the message `never`.
 pub fn eventually<T>(never: &str, mut ask: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let deadline = Instant::now() + TIMEOUT;
     while Instant::now() < deadline {
@@ -42,7 +42,7 @@ pub fn eventually<T>(never: &str, mut ask: impl FnMut() -> Result<Option<T>>) ->
 impl Rig {
     pub fn reserve(node: &Stage) -> Result<Self> {
         let mut reservation = node.start(&["--mem=192M"], &[])?;
-        // Or any user could submit to it, and be outside the node's allocator.
+        // Mode 0700, or any user could submit to this daemon and bypass the node's allocator.
         let closed = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let directory =
             tempfile::Builder::new().prefix("jobfence-verify-").permissions(closed).tempdir()?;
@@ -61,7 +61,7 @@ impl Rig {
         self.directory.path().join(name)
     }
 
-    /// `hooks` are the lines of that table, which further tables may follow.
+    /// `hooks` is the body of the `[hooks]` table, and may be followed by further tables.
     pub fn start_daemon(&mut self, hooks: &str) -> Result<()> {
         let (config, log) = (self.path("config.toml"), self.path("log"));
         let [socket, state] = ["api.sock", "state"]
@@ -72,7 +72,7 @@ impl Rig {
         );
         self.write("config.toml", &text, 0o600)?;
         let mut command = self.stage.command(&["daemon", "--config"])?;
-        // Out of reach of Ctrl-C, which would stop it before its job.
+        // Use a separate process group, so that Ctrl-C does not stop the daemon before its job.
         command.process_group(0);
         let daemon = self
             .daemon
@@ -112,7 +112,7 @@ impl Rig {
 }
 
 impl Drop for Rig {
-    /// Only a daemon that is asked to stop removes its cgroups. The check has its result by now.
+    /// Stops the daemon with SIGTERM, the only way it removes its cgroups. Errors no longer affect the result.
     fn drop(&mut self) {
         if self.daemon.is_none() && self.path("state").exists() {
             drop(self.start_daemon(""));

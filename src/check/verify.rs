@@ -1,4 +1,4 @@
-//! `verify`: provoking accidents on this host, and keeping the score.
+//! `jobfence verify`: provokes faults on this host, and records whether each is contained.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -71,7 +71,7 @@ pub fn verify(
     } else {
         (ACCIDENTS, Bytes::mib(64))
     };
-    // A check is left to clear up after itself, unless the signal comes twice.
+    // The first signal lets the current check finish and clean up. A second one exits at once.
     let is_interrupted = Arc::new(AtomicBool::new(false));
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         signal_hook::flag::register_conditional_default(signal, is_interrupted.clone())?;

@@ -1,4 +1,4 @@
-//! The `[api]` table: what one caller may take, and the listener for other hosts.
+//! The `[api]` table: limits on each caller, and the TLS listener for remote clients.
 
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
@@ -31,7 +31,7 @@ pub struct Tls {
 pub struct TlsClient {
     pub name: String,
     pub certificate: PathBuf,
-    /// Names or numbers.
+    /// User names or uids.
     pub users: Vec<String>,
 }
 
@@ -73,7 +73,7 @@ impl Tls {
     }
 }
 
-/// Root's other names take the name service to find, so each request looks for those.
+/// Other names for uid 0 need an NSS lookup, so they are checked on each request instead.
 fn check_users(field: &str, users: &[String]) -> Result<(), Invalid> {
     if users.is_empty() {
         return Err(Invalid::new(field, "name at least one user for the client to act for"));

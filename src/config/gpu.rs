@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::count;
 use crate::job::{self, Bytes, Invalid, Level, Span};
 
-/// Those that NVIDIA's catalogue lays at the application's door, or only has recorded.
+/// The XIDs that NVIDIA's catalogue attributes to the application, or lists as informational.
 #[rustfmt::skip]
 pub const HARMLESS_XIDS: [u64; 70] = [
     8, 11, 13, 14, 25, 31, 32, 37, 38, 39, 40, 41, 43, 44, 45, 60, 63, 66, 67, 68, 69, 70, 71, 72,
@@ -28,9 +28,9 @@ pub struct Gpu {
     pub harmless_xids: Vec<u64>,
     /// Whether a card is withheld until it has joined its NVLink fabric.
     pub require_fabric: bool,
-    /// Names or paths of programs that may use a card outside jobs without its being withheld.
+    /// Names or paths of programs that may use a card outside jobs without the card being withheld from jobs.
     pub tolerated_programs: Vec<String>,
-    /// Further nodes of NVIDIA's that GPU jobs may open.
+    /// Additional NVIDIA device nodes that GPU jobs may open.
     pub allowed_devices: Vec<PathBuf>,
     pub mps: bool,
     pub mps_control: PathBuf,
@@ -40,7 +40,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// The slices that a card keeps, if it is not created on demand.
+    /// The MIG profiles of a card's fixed layout. `None` if its slices are created on demand.
     pub fn layout_of(&self, gpu: &job::Gpu) -> Option<&[String]> {
         let names = [&*gpu.uuid, &gpu.minor.to_string(), "all"];
         names.iter().find_map(|name| self.mig_layout.get(*name)).map(Vec::as_slice)
@@ -80,7 +80,7 @@ impl Gpu {
     }
 }
 
-/// A card's own node would open that card to every GPU job.
+/// Excludes globs and `/dev/nvidiaN`, which would expose that card to every GPU job.
 fn is_further_device(path: &Path) -> bool {
     path.to_str().and_then(|path| path.strip_prefix("/dev/")).is_some_and(|name| {
         !name.contains(['*', '?', '['])

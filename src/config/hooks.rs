@@ -22,7 +22,7 @@ pub struct Hooks {
     pub prolog_epilog_timeout: Option<Span>,
     pub health_check_interval: Span,
     pub health_check_drains: bool,
-    /// Whether the controller says when to check, in place of the interval.
+    /// Whether the controller triggers health checks, instead of `health_check_interval`.
     #[serde(skip)]
     pub health_check_on_request: bool,
 }
@@ -46,7 +46,7 @@ impl Default for Hooks {
 }
 
 impl super::Config {
-    /// Whether the file itself says how long a Prolog may take.
+    /// Whether the configuration file explicitly sets the Prolog's timeout.
     pub fn sets_hook_timeout(&self) -> bool {
         self.hooks.prolog_epilog_timeout.is_some()
             || self.written.get("hooks").is_some_and(|hooks| hooks.get("timeout").is_some())
@@ -84,7 +84,7 @@ impl Hooks {
         }
     }
 
-    /// Each hook's key and programs, or why one would not be run now.
+    /// Each configured hook's key and programs. Fails if a program is missing, not executable or not trusted.
     pub fn inspect(&self, admin: Uid) -> anyhow::Result<Vec<(&'static str, Vec<PathBuf>)>> {
         let find = |(key, programs): (&'static str, &mut Programs)| {
             Ok((key, programs.find(admin).with_context(|| format!("hooks.{key}"))?))
@@ -138,8 +138,8 @@ impl Programs {
         self.0.iter().map(String::as_str)
     }
 
-    /// In the order in which they run, which within a glob is Slurm's: backwards. This can hang
-    /// on a file system.
+    /// Lists the programs in run order: a glob's matches are in reverse order, as in Slurm. This can block
+    /// on a hung file system.
     pub fn find(&self, admin: Uid) -> anyhow::Result<Vec<PathBuf>> {
         let options =
             glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };

@@ -1,4 +1,4 @@
-//! Where Prometheus finds the node, and which other exporters it stands in for.
+//! The `[metrics]` table: the Prometheus listener, and compatibility with other exporters.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;

@@ -58,12 +58,12 @@ pub struct Config {
     pub log: Log,
     pub api: Api,
     pub slurm: Slurm,
-    /// Where this was read from.
+    /// The file that this configuration was read from.
     #[serde(skip)]
     file: Option<(PathBuf, Metadata)>,
     #[serde(skip)]
     is_from_stdin: bool,
-    /// The keys that the file gives, for a reload to compare with.
+    /// The raw keys of the file, which a reload compares with the new file's.
     #[serde(skip)]
     written: toml::Table,
 }
@@ -87,7 +87,7 @@ pub struct Node {
     pub name: Option<String>,
     pub cpus: Option<CpuSet>,
     pub reserved_memory: Option<Bytes>,
-    /// What the controller hands out, which the default reserve gives way to.
+    /// The memory that the controller allocates to jobs. The default `reserved_memory` shrinks to make room for it.
     #[serde(skip)]
     pub promised_memory: Bytes,
 }
@@ -102,7 +102,7 @@ pub struct Jobs {
     pub max_kill_wait: Span,
     pub unkillable_after: Span,
     pub max_unfinished_per_user: NonZeroU32,
-    /// Whether a task's children hear its signals too, as a controller may ask.
+    /// Whether signals to a task also go to its children. The controller sets this.
     #[serde(skip)]
     pub signals_children: bool,
 }
@@ -119,7 +119,7 @@ pub struct Isolation {
     pub terminals: u32,
     pub disk_directory: PathBuf,
     pub disk_total: Option<Bytes>,
-    /// This and the following are a controller's to set.
+    /// This field and the next are set by the controller, not by the file.
     #[serde(skip)]
     pub makes_disk_directory: bool,
     #[serde(skip)]
@@ -131,7 +131,7 @@ impl Isolation {
         self.scratch != Some(false)
     }
 
-    /// The directories that a job has to itself, on disk. `asks` is for one with `--tmp`.
+    /// The directories of which a job gets a private copy on disk. `asks` is true for a job with `--tmp`.
     pub fn private_directories(&self, asks: bool) -> Vec<PathBuf> {
         let is_wanted = self.scratch.unwrap_or(asks);
         let own = ["/tmp", "/var/tmp"].into_iter().filter(|_| is_wanted).map(PathBuf::from);
@@ -239,7 +239,7 @@ impl Config {
         Ok(config)
     }
 
-    /// Fails if anyone but root or we could have chosen what the daemon runs. Returns each hook's programs.
+    /// Fails if anyone but root or our own user could change the configuration or a hook. Returns each hook's programs.
     pub fn ensure_trusted(&self) -> anyhow::Result<Vec<(&'static str, Vec<PathBuf>)>> {
         let admin = Uid(nix::unistd::geteuid().as_raw());
         if let Some((file, source)) = &self.file {
@@ -303,12 +303,12 @@ impl Config {
     }
 }
 
-/// Reads a file that a person wrote; `-` is standard input.
+/// Reads a user-supplied text file; `-` is standard input.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
     read_with_source(path).map(|(text, _)| text)
 }
 
-/// Also returns which file it was, unless that is stdin.
+/// Also returns the file's metadata, or `None` for stdin.
 fn read_with_source(path: &Path) -> anyhow::Result<(String, Option<Metadata>)> {
     let (bytes, source) = read_bytes(path)?;
     Ok((document::decode(&bytes)?, source))

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::ControllerName;
 use crate::job::{Bytes, Invalid, Span};
 
-/// A client gives the daemon a minute, and the script may have to wait its turn first.
+/// Clients time out after a minute, and a call to the script may first be queued behind others.
 const MAX_TIMEOUT: Span = Span::seconds(20);
 const MIN_MEMORY: Bytes = Bytes::mib(8);
 

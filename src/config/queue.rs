@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::job::{Bytes, CpuShare, DEFAULT_PARTITION, Invalid, Signal, Span, TimeLimit};
 
-/// The entry of `users` for each user who has none.
+/// The key in `users` that holds the default limits for all users.
 const ANY_USER: &str = "*";
 
 #[derive(Clone, Debug, Deserialize)]
@@ -16,7 +16,7 @@ const ANY_USER: &str = "*";
 pub struct Queue {
     default_partition: Option<String>,
     pub default_qos: Option<String>,
-    /// Indices stay below this.
+    /// Job array indices must be less than this.
     pub max_array_size: NonZeroU32,
     pub partitions: BTreeMap<String, Partition>,
     pub qos: BTreeMap<String, Qos>,
@@ -34,13 +34,13 @@ pub struct Partition {
     pub default_mem_per_cpu: Option<Bytes>,
     pub max_mem: Option<Bytes>,
     pub priority: i32,
-    /// The partitions whose jobs are queued again to make room for this one's.
+    /// The partitions whose jobs are requeued to make room for this partition's jobs.
     pub preempts: Vec<String>,
-    /// In place of `idle.after`.
+    /// Overrides `idle.after` for this partition.
     pub idle_after: Option<TimeLimit>,
 }
 
-/// For running jobs together.
+/// Limits on the total resources of running jobs.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -55,7 +55,7 @@ pub struct Account {
     cpus: Option<u32>,
     mem: Option<Bytes>,
     gpus: Option<u32>,
-    /// Without a list, anyone may use it.
+    /// The users who may use the account. If unset, anyone may.
     pub users: Option<Vec<String>>,
 }
 
@@ -98,7 +98,7 @@ impl Default for Queue {
 }
 
 impl Queue {
-    /// The least maximum that applies to such a job, and whose it is.
+    /// The lower of the partition's and the QoS's `max_time`, and which of the two it comes from.
     pub fn max_time(
         &self,
         partition: &str,
@@ -117,7 +117,7 @@ impl Queue {
         self.default_partition.as_ref().or(only).map_or(DEFAULT_PARTITION, String::as_str)
     }
 
-    /// What a user's own entry leaves out is taken from that for all users.
+    /// A user's limits. Any that the user's own entry omits come from the `*` entry.
     pub fn limits_of(&self, user: &str) -> Limits {
         let [own, all] =
             [user, ANY_USER].map(|key| self.users.get(key).copied().unwrap_or_default());
@@ -128,7 +128,7 @@ impl Queue {
         }
     }
 
-    /// How long a chain of partitions this one preempts. Its jobs go before those of a lower tier.
+    /// The length of the longest `preempts` chain from this partition. Jobs of a higher tier are scheduled first.
     pub fn tier(&self, partition: &str) -> usize {
         let mut below = vec![partition];
         let descend = |_: &usize| {
@@ -185,11 +185,11 @@ impl Queue {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Idle {
-    /// When an idle job is warned. Unlimited turns it off.
+    /// How long a job may be idle before it is warned. Unlimited turns idle reclaim off.
     pub after: TimeLimit,
-    /// From the warning to the end.
+    /// The time from the warning until the job is ended.
     pub grace: Span,
-    /// Below this a job is idle.
+    /// A job that uses less CPU than this counts as idle.
     pub cpus: CpuShare,
     pub gpu_percent: u8,
     /// Sent with the warning.

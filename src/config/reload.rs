@@ -1,4 +1,4 @@
-//! Reading the file again, and telling what has changed in it.
+//! Reloads the configuration file, and lists the keys that changed.
 
 use std::collections::BTreeSet;
 
@@ -15,14 +15,14 @@ const LIVE_TABLES: [&str; 7] = ["hooks", "idle", "jobs", "journal", "log", "poli
 /// The keys whose values in the file differ from the daemon's.
 #[derive(Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Changes {
-    /// Now in force.
+    /// The changed keys that have taken effect.
     pub applied: Vec<String>,
     /// These keep their old values until the daemon is restarted.
     pub need_restart: Vec<String>,
 }
 
 impl Config {
-    /// This can hang on a file system.
+    /// Rereads the configuration file. This can block on a hung file system.
     pub fn read_again(&self) -> anyhow::Result<Self> {
         let Some((path, source)) = &self.file else {
             ensure!(!self.is_from_stdin, "it came from stdin, which cannot be read again");
@@ -33,7 +33,7 @@ impl Config {
         Self::load(Some(path))
     }
 
-    /// Takes over what can change while the daemon runs.
+    /// Copies from `new` the tables that can change without a restart.
     pub fn take_live_tables(&mut self, new: &Self) {
         let Self { hooks, idle, jobs, journal, log, policy, queue, .. } = new.clone();
         *self = Self { hooks, idle, jobs, journal, log, policy, queue, ..self.clone() };
@@ -53,7 +53,7 @@ impl Config {
                 }
                 _ => copy_entry(&mut trial, Some(&new.written), name),
             }
-            // To write out a default, or "60s" for "1m", is no change.
+            // Spelling out a default, or writing "60s" for "1m", does not count as a change.
             if meaning(trial).is_ok_and(|then| then == now) {
                 continue;
             }
@@ -65,7 +65,7 @@ impl Config {
     }
 }
 
-/// Each plain key, and each table's name with each of its keys.
+/// Lists `(key, None)` for each top-level key, and `(table, Some(key))` for each key in a table.
 fn keys(file: &Table) -> impl Iterator<Item = (&str, Option<&str>)> {
     file.iter().flat_map(|(name, value)| match value.as_table() {
         Some(table) => table.keys().map(|key| (name.as_str(), Some(key.as_str()))).collect(),

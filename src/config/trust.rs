@@ -1,4 +1,4 @@
-//! Refusing a file that someone other than root could have written.
+//! Rejects files that someone other than root could have written.
 
 use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -8,12 +8,12 @@ use anyhow::{Context, ensure};
 
 use crate::job::Uid;
 
-/// As in the kernel.
+/// The kernel's limit on symbolic links in one path lookup.
 const MAX_LINKS: u32 = 40;
 
-/// For a file that has been read. The path may have led elsewhere then.
+/// Like `ensure_trusted`, for a file that was already read. Also checks that `path` still leads to that file.
 pub fn ensure_was_trusted(path: &Path, read: &Metadata, admin: Uid) -> anyhow::Result<()> {
-    // Such as /dev/null, or a shell's `<(…)`, which has no place in a directory.
+    // Such as /dev/null, or a shell's `<(…)`, which has no parent directory to check.
     if read.file_type().is_char_device() || read.file_type().is_fifo() {
         check_owner(path, read, admin)?;
         ensure!(
@@ -37,7 +37,7 @@ pub fn ensure_trusted(path: &Path, admin: Uid) -> anyhow::Result<()> {
     check_mode(&walk("/".into(), &std::path::absolute(path)?, admin, &mut links_left)?)
 }
 
-/// Returns where it ends.
+/// Resolves `rest` from `at`, checking each component, and returns the resolved path.
 fn walk(mut at: PathBuf, rest: &Path, admin: Uid, links_left: &mut u32) -> anyhow::Result<PathBuf> {
     for part in rest.components() {
         match part {
@@ -74,7 +74,7 @@ fn check_owner(path: &Path, found: &Metadata, admin: Uid) -> anyhow::Result<()> 
 fn check_mode(path: &Path) -> anyhow::Result<()> {
     let found = fs::metadata(path)?;
     let mode = found.mode() & 0o7777;
-    // In a sticky directory, such as /tmp, nobody can replace what is root's.
+    // In a sticky directory, such as /tmp, other users cannot replace root's files.
     let is_sticky = found.is_dir() && mode & libc::S_ISVTX != 0;
     ensure!(
         is_sticky || mode & 0o022 == 0,

@@ -1,4 +1,4 @@
-//! Making a job's cgroups, and keeping their limits as they were set.
+//! Creates a job's cgroups, sets their limits, and restores limits that were changed from outside.
 
 use std::fs::File;
 
@@ -8,7 +8,7 @@ use super::limits::Limit;
 use super::{Fence, FencePlan, Imex, Scope, devices, host};
 use crate::job::{Bytes, StepId};
 
-/// A server has a thread or two for each of its 60 clients at most.
+/// An MPS server has at most 60 clients, and a thread or two for each.
 const MPS_PIDS: u32 = 256;
 /// A relay needs far less, but is charged for the files that it writes.
 const RELAY_MEMORY: Bytes = Bytes::mib(64);
@@ -29,7 +29,7 @@ impl Fence {
         if self.plan.filters_devices {
             devices::apply(job, &self.plan)?;
         }
-        // Each step counts its own OOM kills.
+        // Enable the memory controller for steps, so that each has its own OOM kill counter.
         controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
         self.limits()?.iter().try_for_each(|(cgroup, limit)| limit.apply(cgroup))?;
         if self.plan.kill_all_on_oom && controllers.has(Controller::Memory) {
@@ -38,7 +38,7 @@ impl Fence {
         self.limit_new_disks()
     }
 
-    /// Makes the cgroup that holds a step's tasks, and opens that of its relay.
+    /// Creates the cgroups of a step and of its relay, and returns the relay's, opened.
     pub fn build_step(&self, id: StepId, memory: Option<Bytes>) -> Result<Option<File>> {
         let (Some(step), Some(relay)) = (self.step(id), self.cgroup(Scope::Relay(id))) else {
             return Ok(None);
@@ -63,7 +63,7 @@ impl Fence {
         Ok(opened)
     }
 
-    /// Adds a filter to a cgroup below the job's, if `part` may open less than the job's filter allows.
+    /// Attaches a stricter device filter to a cgroup below the job's, if `part` allows fewer devices than the job.
     pub(super) fn narrow_devices(&self, cgroup: &Cgroup, part: &FencePlan) -> Result<()> {
         let has_fewer = (&part.gpus, &part.slices) != (&self.plan.gpus, &self.plan.slices);
         let lacks_channel = part.imex == Imex::Own(None);
@@ -74,7 +74,7 @@ impl Fence {
         devices::apply(cgroup, &FencePlan { imex, ..part.clone() })
     }
 
-    /// Disks come and go, as jobs' scratch does.
+    /// Applies the job's I/O limits to disks that appeared since the last call, such as scratch loop devices.
     pub fn limit_new_disks(&mut self) -> Result<()> {
         let limits = &self.plan.request.io;
         let Some(work) = self.work_with(Controller::Io).filter(|_| !limits.is_empty()) else {
@@ -88,7 +88,7 @@ impl Fence {
         Ok(())
     }
 
-    /// Puts back each limit that someone has changed, and says what it found.
+    /// Restores each limit that was changed from outside, and returns a message for each.
     pub fn repair(&mut self) -> Result<Vec<String>> {
         self.limit_new_disks()?;
         let Some(job) = &self.plan.cgroup else { return Ok(Vec::new()) };
@@ -118,7 +118,7 @@ impl Fence {
             let swap = mps.has("memory.swap.max").then_some(Limit::Swap(Bytes(0)));
             [Limit::Memory(plan.memory), Limit::Pids(MPS_PIDS)].into_iter().chain(swap)
         });
-        // A job with a quota takes its CPUs from its parent, as the shared cores change.
+        // A job with a quota inherits its parent's cpuset, because the set of shared cores changes.
         let of_job =
             self.plan.quota().map(Limit::Quota).or(self.plan.cpus.as_ref().map(Limit::Cpus));
         let of_pages = self.plan.memory_nodes.as_ref().map(Limit::MemoryNodes);

@@ -1,4 +1,4 @@
-//! The device nodes through which a process may use one MIG slice.
+//! Creates the `/dev/nvidia-caps` device nodes that give access to a MIG slice.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
@@ -12,10 +12,10 @@ use crate::job::{Gpu, Slice};
 
 const MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 const DIRECTORY: &str = "/dev/nvidia-caps";
-/// The driver's own default for these.
+/// The driver's default mode for these nodes.
 const MODE: u32 = 0o444;
 
-/// The minor numbers of the slices' nodes. The driver makes no node itself, and a job cannot.
+/// Creates the slices' nodes, which the driver does not do and a job cannot. Returns their minor numbers.
 pub(super) fn provide(major: u32, gpus: &[Gpu], slices: &[Slice]) -> Result<Vec<u32>> {
     let table = read_file(MINORS)?;
     let mut minors = Vec::new();

@@ -1,4 +1,4 @@
-//! One cgroup v2 directory.
+//! File and process operations on one cgroup v2 directory.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::job::Signal;
 use crate::sys::PidFd;
 
-/// Says what was tried, on which file, and what the kernel answered.
+/// A failed operation, with its path and the kernel's error.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} {}: {cause}", path.display())]
 pub struct Error {
@@ -39,7 +39,7 @@ impl Error {
     }
 }
 
-/// Turns "gone" into `None`.
+/// Maps an error for which `is_gone` holds to `None`.
 pub(super) fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.is_gone() => Ok(None),
@@ -49,7 +49,7 @@ pub(super) fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
 
 /// Process names are any bytes, so no kernel file may be assumed to be UTF-8.
 pub(super) fn read_file(path: impl AsRef<Path>) -> Result<String> {
-    // These files claim a size of 0, which `fs::read` would ask for, and then read in sips.
+    // These files report size 0, so `fs::read` would waste a `stat` and then use many small reads.
     let mut bytes = Vec::with_capacity(4096);
     File::open(&path)
         .and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes))
@@ -90,7 +90,7 @@ pub fn hierarchy_root() -> Option<&'static Path> {
 pub struct Cgroup(pub PathBuf);
 
 impl Cgroup {
-    /// `None` if it is outside the hierarchy that we see.
+    /// The cgroup of a process. `None` if that is outside the hierarchy that we can see.
     pub(super) fn of_process(top: &Path, pid: impl std::fmt::Display) -> Result<Option<Self>> {
         let lines = read_file(format!("/proc/{pid}/cgroup"))?;
         let path = lines.lines().find_map(|line| line.strip_prefix("0::/"));
@@ -106,7 +106,7 @@ impl Cgroup {
         self.0.file_name().and_then(|name| name.to_str()).unwrap_or_default()
     }
 
-    /// Fails if it exists: a cgroup that was once killed must not be used again.
+    /// Fails if the cgroup exists, since a cgroup that was once killed must not be reused.
     pub fn create(&self) -> Result<()> {
         fs::DirBuilder::new()
             .mode(0o755)
@@ -153,7 +153,7 @@ impl Cgroup {
     pub fn children(&self) -> Result<Vec<Self>> {
         let list = || -> io::Result<Vec<Self>> {
             let mut children = Vec::new();
-            // Each child adds a link, and most cgroups have none among their many files.
+            // A link count of 2 means no subdirectories. That is the usual case, and saves listing many files.
             if fs::metadata(&self.0)?.nlink() == 2 {
                 return Ok(children);
             }
@@ -169,7 +169,7 @@ impl Cgroup {
             .unwrap_or_default())
     }
 
-    /// The processes here and below.
+    /// The processes in this cgroup and its descendants.
     pub fn processes(&self) -> Result<Vec<Pid>> {
         let own = unless_gone(self.read("cgroup.procs"))?.unwrap_or_default();
         // A process of another PID namespace shows as 0.
@@ -185,7 +185,7 @@ impl Cgroup {
         Ok(unless_gone(self.counter("cgroup.events", "populated"))? == Some(1))
     }
 
-    /// Kills its processes, or removes it if it has none. True once it is gone.
+    /// Kills the cgroup's processes, or removes the cgroup if it has none. True once it is removed.
     pub(super) fn destroy(&self) -> Result<bool> {
         if !self.is_populated()? {
             return self.remove().map(|()| true);
@@ -196,7 +196,7 @@ impl Cgroup {
         Ok(false)
     }
 
-    /// Removes it and the cgroups below, which must hold no process.
+    /// Removes the cgroup and its descendants, which must hold no process.
     pub fn remove(&self) -> Result<()> {
         self.children()?.iter().try_for_each(Self::remove)?;
         unless_gone(fs::remove_dir(&self.0).map_err(|cause| Error::new("remove", &self.0, cause)))
@@ -210,7 +210,7 @@ pub(super) fn signal_each(
     signals: &[Signal],
 ) -> Result<()> {
     let mut listed: Vec<Pid> = list()?.into_iter().collect();
-    // Parents mostly have the lower pids. Stopped first and continued last, they see no child stop.
+    // Parents usually have lower pids. Stopping them first and continuing them last hides their children's stops.
     if signals == [Signal::CONT] {
         listed.reverse();
     }
@@ -222,7 +222,7 @@ pub(super) fn signal_each(
                 PidFd::open(*pid).map_err(|cause| failed(pid, cause))?.map(|handle| (pid, handle)),
             );
         }
-        // A number may have passed to a stranger before its handle was opened.
+        // List again, since a pid may have been reused by another process before its pidfd was opened.
         let members = list()?;
         for (pid, handle) in handles.iter().filter(|(pid, _)| members.contains(pid)) {
             match signals.iter().try_for_each(|signal| handle.signal(*signal)) {

@@ -21,7 +21,7 @@ pub enum Controller {
 
 impl Controller {
     pub const ALL: [Self; 5] = [Self::Memory, Self::Pids, Self::Cpu, Self::Cpuset, Self::Io];
-    /// We write to neither: NVIDIA's driver keeps its per-cgroup limit in one of them.
+    /// NVIDIA's driver keeps its per-cgroup memory limit in one of these. We never write their limit files.
     pub(super) const FOR_GPU_MEMORY: [Self; 2] = [Self::Dmem, Self::Misc];
 
     pub fn name(self) -> &'static str {
@@ -36,7 +36,7 @@ impl Controller {
         }
     }
 
-    /// Why the whole host lacks this controller, and the mend; `None` if it has it.
+    /// Why the whole host lacks this controller, and how to fix that. `None` if no host-wide cause is found.
     pub(super) fn host_gap(self) -> Option<(&'static str, String)> {
         let boot = |options: &str| format!("boot with `{options}` on the kernel command line");
         let unified = || boot("systemd.unified_cgroup_hierarchy=1 cgroup_no_v1=all");
@@ -77,7 +77,7 @@ impl Controllers {
         self.0.contains(&controller)
     }
 
-    /// The level at which a limit of this controller's kind is held.
+    /// The enforcement level of the limits that belong to this controller.
     pub fn level(&self, controller: Controller) -> Level {
         match controller {
             _ if self.has(controller) => Level::Kernel,
@@ -86,7 +86,7 @@ impl Controllers {
         }
     }
 
-    /// What a job gets that asks for every kind of limit that a controller holds.
+    /// The enforcement levels of a job that requests every limit that a cgroup controller can enforce.
     pub(super) fn best_enforcement(&self) -> Enforcement {
         Enforcement {
             memory: self.level(Controller::Memory),

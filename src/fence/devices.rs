@@ -1,5 +1,5 @@
-//! The device filter: a job opens its own GPUs' nodes and no other of NVIDIA's.
-//! Every other device, InfiniBand among them, is left alone.
+//! The BPF device filter, which lets a job open its own GPUs' device nodes and no other NVIDIA node.
+//! Access to all other devices, including InfiniBand, is unchanged.
 
 use std::fs;
 use std::io;
@@ -14,14 +14,14 @@ use super::{FencePlan, Imex, capabilities};
 use crate::job::{Gpu, Slice};
 use crate::sys::{self, Instruction};
 
-/// Fixed, so it is denied even while no driver is loaded.
+/// This major is fixed, so it can be denied even while no driver is loaded.
 const NVIDIA_MAJOR: u32 = 195;
 const MODESET_MINOR: u32 = 254;
 const CONTROL_MINOR: u32 = 255;
 const IMEX_DRIVER: &str = "nvidia-caps-imex-channels";
 const NVIDIA_VENDOR: &str = "0x10de";
 
-/// About a character device. The first rule that matches decides; without one, it is allowed.
+/// Allows or denies a character device. The first matching rule wins; a device that matches none is allowed.
 #[derive(Debug, PartialEq)]
 struct Rule {
     allow: bool,
@@ -44,10 +44,10 @@ pub(super) fn is_attached(cgroup: &Cgroup) -> Result<bool> {
 /// Attaches the filter, and checks that it is there.
 pub(super) fn apply(cgroup: &Cgroup, plan: &FencePlan) -> Result<()> {
     let (own, slices) = (&plan.gpus[..], &plan.slices[..]);
-    // The other majors are chosen anew each time the driver loads.
+    // NVIDIA's other majors are assigned dynamically each time the driver loads.
     let drivers = read_file("/proc/devices")?;
     let mut rules = slice_rules(&drivers, own, slices)?;
-    // A card's render nodes know nothing of slices.
+    // Render nodes are not restricted to a MIG slice, so a job with slices gets none.
     let rendered = if slices.is_empty() { own } else { &[] };
     rules.extend(render_rules(&render_nodes(), rendered));
     if !own.is_empty() {
@@ -85,7 +85,7 @@ fn major_of(proc_devices: &str, driver: &str) -> Option<u32> {
     character_drivers(proc_devices).find(|(_, name)| *name == driver).map(|(major, _)| major)
 }
 
-/// `None` while the node is missing, which `doctor` reports, and for a card's own node.
+/// A rule that allows this node. `None` if it is missing, which `doctor` reports, or is a card's `/dev/nvidiaN`.
 fn allowing(path: &Path) -> Option<Rule> {
     let number = fs::metadata(path).ok().filter(|found| found.file_type().is_char_device())?.rdev();
     let (major, minor) = (major(number).try_into().ok()?, minor(number).try_into().ok());
@@ -93,7 +93,7 @@ fn allowing(path: &Path) -> Option<Rule> {
     (!is_a_card).then_some(Rule { allow: true, major, minor })
 }
 
-/// A filter can only be narrowed, so the job's own allows all channels until its own is known.
+/// Later filters can only deny more, so the job's first filter allows all channels until its channel is known.
 fn imex_rule(proc_devices: &str, imex: Imex) -> Option<Rule> {
     let minor = match imex {
         Imex::Any => None,
@@ -103,7 +103,7 @@ fn imex_rule(proc_devices: &str, imex: Imex) -> Option<Rule> {
     Some(Rule { allow: true, major: major_of(proc_devices, IMEX_DRIVER)?, minor })
 }
 
-/// Majors and their drivers' names.
+/// The major and driver name of each character device in `/proc/devices`.
 fn character_drivers(proc_devices: &str) -> impl Iterator<Item = (u32, &str)> {
     proc_devices.lines().take_while(|line| !line.starts_with("Block")).filter_map(|line| {
         let (major, name) = line.trim().split_once(' ')?;
@@ -131,7 +131,7 @@ fn card_rules(proc_devices: &str, own: &[Gpu]) -> Vec<Rule> {
     for (major, name) in
         drivers.filter(|(major, name)| name.starts_with("nvidia") && *major != NVIDIA_MAJOR)
     {
-        // Jobs use unified memory and GPUDirect Storage. Other capabilities and the switches are for admins.
+        // Jobs need unified memory and GPUDirect Storage. Other capability nodes and NVSwitches are for admins.
         rules.push(Rule {
             allow: matches!(name, "nvidia-uvm" | "nvidia-fs") && !own.is_empty(),
             major,
@@ -150,7 +150,7 @@ fn render_rules(nodes: &[RenderNode], own: &[Gpu]) -> Vec<Rule> {
 }
 
 fn render_nodes() -> Vec<RenderNode> {
-    // Connectors have no number, and a host may have no such class at all.
+    // Connectors have no device number, and a host may have no `/sys/class/drm` at all.
     let node = |entry: fs::DirEntry| {
         let path = entry.path();
         read_file(path.join("device/vendor")).ok().filter(|vendor| vendor == NVIDIA_VENDOR)?;
@@ -194,7 +194,7 @@ fn assemble(rules: &[Rule]) -> Vec<Instruction> {
     ];
     program.extend(decide(true));
     for rule in rules {
-        // Loaded anew for each rule: the verifier would else track every earlier comparison.
+        // Reload the major for each rule, or the BPF verifier would track every earlier comparison.
         program.push(instruction(LOAD_WORD, major, context, 4, 0));
         program.push(instruction(
             SKIP_UNLESS_EQUAL,

@@ -1,5 +1,5 @@
-//! The scratch of `--tmp`: a file system in a file that has no name. Its space is taken ahead, so no job
-//! can fill the node's disk, and it comes back with the last mount, even after a power cut.
+//! The scratch disk of `--tmp`: an ext4 image in an `O_TMPFILE` file. The image is preallocated, so no job can
+//! fill the node's disk, and its space is freed at the last unmount, or after a power failure.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -24,7 +24,7 @@ pub(super) struct Disk {
     size: Bytes,
 }
 
-/// With room for ext4's own tables and reserve.
+/// The size of an image with `size` usable bytes, plus ext4's metadata and reserve.
 fn image_size(size: Bytes) -> u64 {
     (size.0 + size.0 / 16 + (2 << 20)).next_multiple_of(1 << 20)
 }
@@ -37,7 +37,7 @@ fn mkfs() -> Option<&'static Path> {
     MKFS.into_iter().map(Path::new).find(|path| path.exists())
 }
 
-/// What jobs may ask for together, given that running ones hold `held`; or why they cannot.
+/// The total `--tmp` space for all jobs, given that running jobs hold `held`; or why `--tmp` is unavailable.
 pub fn disk_scratch_offer(config: &config::Isolation, held: Bytes) -> Result<Bytes, String> {
     let needs = [
         (can_mount(), "mounting needs root with CAP_SYS_ADMIN"),
@@ -71,7 +71,7 @@ impl Disk {
             .open(directory)?;
         fallocate(&image, FallocateFlags::empty(), 0, length.try_into()?).context("fallocate")?;
         let (path, device) = sys::attach_loop_device(&image).context("no loop device")?;
-        // A discard would give the space back. Nothing here outlives a crash, so needs no journal.
+        // A discard would free the preallocated space. No journal is needed, since nothing here survives a crash.
         let made = Command::new(mkfs().context("mkfs.ext4 is gone")?)
             .args(["-qF", "-b4096", "-i8192", "-I256", "-m0", "-O^has_journal,^resize_inode"])
             .arg("-Enodiscard,lazy_itable_init=1")
@@ -86,7 +86,7 @@ impl Disk {
         Ok(Self { path, _device: device, size })
     }
 
-    /// Leaves exactly the size that was asked for free.
+    /// Mounts the image, and fills the excess with a ballast file so that only the requested size is free.
     pub fn mount(&self, at: &Path, flags: MsFlags) -> anyhow::Result<()> {
         mount(Some(&self.path), at, Some("ext4"), flags, Some("noinit_itable"))?;
         let free = statvfs(at).map(|disk| disk.blocks_available() * disk.fragment_size())?;

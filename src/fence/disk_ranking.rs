@@ -1,9 +1,9 @@
-//! Which of the jobs on a disk is furthest over its part. Their supervisors settle that among
-//! themselves, so that it needs no daemon.
+//! Finds the job that most exceeds its fair share of a disk. The supervisors decide this among
+//! themselves with file locks, so that it needs no daemon.
 //!
-//! Each holds a read lock on one shared file, from its start up to the job's excess. Whoever finds
-//! no lock beyond its own is the furthest. A job that has not been measured locks the whole file,
-//! so the others wait for it, and a supervisor's lock goes with its process.
+//! Each supervisor read-locks one shared file from offset 0 up to its job's excess. The one that finds no lock
+//! beyond its own has the largest excess. An unmeasured job locks the whole file, so the others wait
+//! until it is measured. A lock is released when its supervisor exits.
 
 use std::fs::File;
 use std::io;
@@ -11,7 +11,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use nix::fcntl::{FcntlArg, fcntl};
 
-/// A pid fits below this bit, and breaks ties.
+/// The low bits of a lock's end offset hold the supervisor's pid, which breaks ties.
 const PID_BITS: u32 = 22;
 
 pub struct Ranking {
@@ -35,7 +35,7 @@ impl Ranking {
         Ok(())
     }
 
-    /// Publishes the job's excess, and says whether all others are known to have less.
+    /// Publishes the job's excess, and returns whether all other jobs are known to have less.
     pub fn is_furthest(&mut self, excess: u64) -> io::Result<bool> {
         let capped = i64::try_from(excess).unwrap_or(i64::MAX).min((i64::MAX >> PID_BITS) - 1);
         let end = capped << PID_BITS | i64::from(std::process::id());
@@ -50,7 +50,7 @@ impl Ranking {
     }
 }
 
-/// From this offset on, without end.
+/// A lock range from `l_start` to infinity.
 fn from(l_start: i64, kind: i32) -> libc::flock {
     let l_type = i16::try_from(kind).unwrap_or_default();
     libc::flock { l_type, l_whence: 0, l_start, l_len: 0, l_pid: 0 }

@@ -1,4 +1,4 @@
-//! Room on the scratch disk, and how much of it a job's files take.
+//! Measures the free space on the scratch disk, and the space that a job's files use.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirEntry, Metadata};
@@ -14,7 +14,7 @@ use walkdir::os::unix::MetadataExt as _;
 const MAX_RESERVE_BYTES: u64 = 10 << 30;
 const MAX_RESERVE_FILES: u64 = 100_000;
 
-/// A disk can run out of either.
+/// Bytes and inodes, since a disk can run out of either.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Amount {
     pub bytes: u64,
@@ -39,11 +39,11 @@ impl Amount {
         Self { bytes: figure(Unit::Bytes), files: figure(Unit::Files) }
     }
 
-    /// What lies below `directory`, and the deleted files that these processes hold open in it or
-    /// in `mounted_at`. It follows no link, and can take long.
+    /// The usage below `directory`, plus the deleted files that these processes hold open there or
+    /// in `mounted_at`. Follows no symbolic link, and can be slow.
     pub fn held_in(directory: &Path, mounted_at: &[PathBuf], pids: &[Pid]) -> Self {
         let walk = walkdir::WalkDir::new(directory).follow_root_links(false).same_file_system(true);
-        // Files come and go while we look. The mounts' own directories are not the job's doing.
+        // Files may vanish during the walk. The bind mounts' source directories are ours, so they are not counted.
         let depth = if mounted_at.is_empty() { 1 } else { 2 };
         let named = walk.min_depth(depth).into_iter().flatten().filter_map(|it| it.metadata().ok());
         let places = [mounted_at, &[directory.to_owned()]].concat();
@@ -59,12 +59,12 @@ impl Amount {
     }
 }
 
-/// A file with several names counts in part for each.
+/// A file's size is divided among its hard links, so that it counts once.
 fn bytes_of(blocks: u64, links: u64, is_directory: bool) -> u64 {
     blocks * 512 / if is_directory { 1 } else { links.max(1) }
 }
 
-/// Other files are not looked at, since one on a dead NFS server would never answer.
+/// Calls `stat` only on deleted files in `places`, since another file may be on a hung NFS server.
 fn deleted_file(descriptor: &DirEntry, places: &[PathBuf]) -> Option<Metadata> {
     let target = fs::read_link(descriptor.path()).ok()?;
     let is_meant = target.as_os_str().as_bytes().ends_with(b" (deleted)")
@@ -72,11 +72,11 @@ fn deleted_file(descriptor: &DirEntry, places: &[PathBuf]) -> Option<Metadata> {
     is_meant.then(|| fs::metadata(descriptor.path()).ok())?.filter(|file| file.nlink() == 0)
 }
 
-/// One reading of a disk.
+/// A disk's free space at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
     pub free: Amount,
-    /// What the node keeps for itself. With less than this free, the disk is nearly full.
+    /// The space reserved for the node. With less than this free, the disk counts as nearly full.
     pub reserve: Amount,
 }
 
@@ -85,7 +85,7 @@ impl Space {
         let bytes = |blocks: u64| blocks * disk.fragment_size();
         Self {
             free: Amount { bytes: bytes(disk.blocks_available()), files: disk.files_available() },
-            // Btrfs counts no inodes, and so gets a reserve of none.
+            // Btrfs reports 0 inodes, so its inode reserve is 0.
             reserve: Amount {
                 bytes: (bytes(disk.blocks()) / 20).min(MAX_RESERVE_BYTES),
                 files: (disk.files() / 20).min(MAX_RESERVE_FILES),
@@ -101,8 +101,8 @@ impl Space {
         [Unit::Bytes, Unit::Files].into_iter().find(|it| self.free.get(*it) < self.reserve.get(*it))
     }
 
-    /// Of a job that starts now, with `own` of the node's `all` CPUs. On a disk that others have
-    /// nearly filled, it gets up to half of what is left.
+    /// The fair share of a job that starts now with `own` of the node's `all` CPUs. On a nearly
+    /// full disk, the job gets up to half of what is left.
     pub fn fair_part(&self, own: u64, all: u64) -> Amount {
         Amount::from_each(|unit| {
             let spare = self.spare(unit);

@@ -18,7 +18,7 @@ pub enum HookOwner {
 impl fmt::Display for HookOwner {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            // Not `job_7`, which exporters would take for a job.
+            // Not `job_7`, which Prometheus exporters would mistake for a job's cgroup.
             Self::Job(id) => write!(f, "for-{id}"),
             Self::HealthCheck => f.write_str("health-check"),
             Self::Notify => f.write_str("notify"),
@@ -26,12 +26,12 @@ impl fmt::Display for HookOwner {
     }
 }
 
-/// Their parent, if the host gave us a cgroup.
+/// The parent of all hook cgroups. `None` if the host gave us no cgroup.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HookCgroups(pub(super) Option<Cgroup>);
 
 impl HookCgroups {
-    /// Always a new one, since a cgroup that was once killed must not be used again.
+    /// Creates and opens a new cgroup on each call, since a cgroup that was once killed must not be reused.
     pub fn open(&self, owner: HookOwner) -> Result<Option<File>> {
         let make = |parent: &Cgroup| {
             let cgroup =
@@ -41,13 +41,13 @@ impl HookCgroups {
         self.0.as_ref().map(make).transpose()
     }
 
-    /// Kills what the owner's hooks have left. Processes take time to go: repeat until true.
+    /// Kills the processes that the owner's hooks left. They take time to exit: repeat until true.
     pub fn clear(&self, owner: HookOwner) -> Result<bool> {
         let owner = owner.to_string();
         self.clear_where(|name| name == owner)
     }
 
-    /// For hooks that outlived their job, by being beyond killing at the time.
+    /// Clears the hook cgroups of ended jobs, whose processes could not be killed when the job ended.
     pub fn clear_jobs_except(&self, is_running: impl Fn(JobId) -> bool) -> Result<bool> {
         self.clear_where(|name| {
             name.strip_prefix("for-")

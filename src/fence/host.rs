@@ -1,4 +1,4 @@
-//! What this machine has to give.
+//! Measures the CPUs, memory, pids and disks that this host can offer to jobs.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -25,19 +25,19 @@ pub struct Core {
 pub struct Host {
     /// The cores that jobs may have.
     pub cores: Vec<Core>,
-    /// Without the huge pages.
+    /// Excludes the huge page pools.
     pub total_memory: Bytes,
-    /// Reserved as such, and so of no use to ordinary allocations.
+    /// The size of the huge page pools, which ordinary allocations cannot use.
     pub huge_pages: Bytes,
-    /// On NUMA nodes that have no CPU.
+    /// The memory on NUMA nodes that have no CPU.
     pub memory_without_cpus: Bytes,
-    /// Whether that memory is the GPUs' HBM, and so not counted.
+    /// Whether `memory_without_cpus` is the GPUs' HBM, and so is excluded from the total.
     has_gpu_nodes: bool,
-    /// The kernel's limit over all jobs together.
+    /// The `memory.max` of the cgroup that holds all jobs.
     pub memory_ceiling: Bytes,
     /// The cgroup above ours with the lowest memory limit, and that limit.
     container: Option<(Cgroup, Bytes)>,
-    /// What is left for jobs once the node has kept its part.
+    /// The memory available to jobs, after subtracting the node's reserve.
     pub job_memory: Bytes,
     /// Processes and threads for all jobs together.
     pub job_pids: u32,
@@ -93,18 +93,18 @@ impl Host {
         })
     }
 
-    /// True if the memory must be measured again. The driver brings HBM online when it starts a card.
+    /// Records whether any GPU is a NUMA node. If so, measure memory again: the driver onlines HBM when a card starts.
     pub fn note_cards(&mut self, cards: &[Gpu]) -> bool {
         self.has_gpu_nodes = cards.iter().any(|gpu| gpu.numa_node.is_some());
         self.has_gpu_nodes
     }
 
-    /// The HBM that the kernel counts as the node's memory, and we do not.
+    /// The HBM that the kernel counts as system memory, and that we exclude.
     pub fn gpu_memory(&self) -> Bytes {
         if self.has_gpu_nodes { self.memory_without_cpus } else { Bytes(0) }
     }
 
-    /// Takes in changes to swap and to the huge pages. Jobs may be using as much as `held`.
+    /// Measures memory again, to pick up changes to swap and huge pages. Running jobs may use up to `held`.
     pub fn measure_memory(&mut self, config: &Config, held: Bytes) -> Result<()> {
         let mut found = MemInfo::read()?;
         if self.has_gpu_nodes {
@@ -114,7 +114,7 @@ impl Host {
         let (total, reserve, for_jobs) = divide_memory(config, &found, self.container.as_ref());
         (self.total_memory, self.job_memory, self.huge_pages) = (total, for_jobs, found.huge_pages);
         (self.offer.memory, self.offer.swap) = (for_jobs, found.swap);
-        // A ceiling that fell below the running jobs' limits could kill one that is within its own.
+        // A ceiling below the sum of the running jobs' limits could OOM-kill a job that is within its own limit.
         let for_running = ceiling_over(Bytes::mib(held.0.div_ceil(1 << 20)), reserve);
         self.memory_ceiling =
             ceiling_over(for_jobs, reserve).max(for_running.min(self.memory_ceiling));
@@ -122,12 +122,12 @@ impl Host {
         Ok(())
     }
 
-    /// What jobs could have of this much, with the huge pages given back.
+    /// Caps `memory` at what jobs could use if the huge pages were released.
     pub fn promisable(&self, memory: Bytes) -> Bytes {
         memory.min(Bytes(self.job_memory.0 + self.huge_pages.0))
     }
 
-    /// How much of the node's own part is meant for tmpfs files, such as those in `/run`.
+    /// The part of the node's memory reserve that is meant for tmpfs files, such as those in `/run`.
     pub fn own_shared_memory(&self) -> Bytes {
         Bytes((self.total_memory.0 - self.job_memory.0) / 4)
     }
@@ -153,13 +153,13 @@ impl Host {
     }
 }
 
-/// A shortfall of a twentieth is let pass: it harms a job only if all fill their limits at once.
-/// Half as much ends a drain, so that it does not flap.
+/// Whether `promised` exceeds `usable` by over 5%. Less is tolerated: it matters only if all jobs fill their
+/// limits at once. On a drained node the threshold is 2.5%, so that the drain does not flap.
 pub fn is_overpromised(promised: Bytes, usable: Bytes, is_drained: bool) -> bool {
     promised.0.saturating_sub(usable.0) > promised.0 / if is_drained { 40 } else { 20 }
 }
 
-/// The ordinary memory that there is, the node's own part of it, and the jobs' part.
+/// Returns the total memory without huge pages, the node's reserve, and the memory left for jobs.
 fn divide_memory(
     config: &Config,
     found: &MemInfo,
@@ -175,9 +175,9 @@ fn divide_memory(
     (total, reserve, Bytes::mib(total.0.saturating_sub(reserve.0) >> 20))
 }
 
-/// Above the sum of the jobs' limits, since the cgroup of all jobs is also charged for what is in no
-/// job's limit: the cgroups themselves, relays, and what ended jobs left. If it filled first, an
-/// overrun would look like the node's shortage, and the kernel could kill in any job.
+/// The limit of the cgroup of all jobs. It exceeds the sum of their limits, since that cgroup is also charged for
+/// the cgroups themselves, relays, and memory that ended jobs left. If it filled first, a job's overrun
+/// would look like a node-wide shortage, and the OOM killer could pick any job.
 fn ceiling_over(limits: Bytes, reserve: Bytes) -> Bytes {
     Bytes(limits.0 + Bytes::mib((reserve.0 / 2) >> 20).0)
 }
@@ -227,7 +227,7 @@ fn cores_of(cpus: &CpuSet) -> Result<Vec<Core>> {
     Ok(cores.into_iter().map(|(cpus, numa_node)| Core { cpus, numa_node }).collect())
 }
 
-/// The limits that a container or a slice sets above us. `max` does not parse, and so drops out.
+/// The limits in `file` of our cgroup and its ancestors, as a container or systemd slice sets. Skips `max`.
 fn enclosing_limits(site: &Site, file: &str) -> impl Iterator<Item = (Cgroup, u64)> {
     let ancestors = site.path().or(hierarchy_root()).into_iter().flat_map(|path| path.ancestors());
     let cgroups = ancestors.map(|path| Cgroup(path.to_owned()));
@@ -243,7 +243,7 @@ fn sysctl(name: &str) -> Result<u32> {
     parse(Some(&read_file(&path)?), path)
 }
 
-/// The major and minor number of each disk that holds data.
+/// The major and minor number of each block device whose size is not 0.
 pub(super) fn disks() -> Result<Vec<(u64, u64)>> {
     let entries = fs::read_dir("/sys/block")
         .map_err(|cause| super::Error::new("list", "/sys/block", cause))?;

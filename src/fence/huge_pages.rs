@@ -1,4 +1,4 @@
-//! The reserved huge pages that a job maps. The memory controller does not count them, and systemd
+//! Measures the hugetlb pages that a job maps. The memory controller does not count them, and systemd
 //! delegates no `hugetlb` controller, so they are sampled.
 
 use std::collections::BTreeSet;
@@ -28,10 +28,10 @@ pub(super) fn mapped_by(members: &BTreeSet<Pid>) -> Option<Mapped> {
         if parent.is_some_and(|it| members.contains(&it) && crate::sys::share_memory(pid, it)) {
             continue;
         }
-        // Only now, since this walks the page tables.
+        // Read only for processes that have huge pages, since this walks the page tables.
         let maps = read(pid, "smaps_rollup");
         private += number(&maps, "Private_Hugetlb:").unwrap_or(0);
-        // The kernel does not say which pages are shared with whom. This never counts one twice.
+        // The kernel does not report which processes share which pages. Taking the maximum never counts one twice.
         shared = shared.max(number(&maps, "Shared_Hugetlb:").unwrap_or(0));
         largest = largest.max(Some((kib, pid)));
     }

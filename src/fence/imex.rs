@@ -12,13 +12,13 @@ use super::{Error, Fence, Imex, capabilities, devices};
 const DIRECTORY: &str = "/dev/nvidia-caps-imex-channels";
 
 impl Imex {
-    /// For a job whose controller gives out the channels. A driver before 550 has none.
+    /// The initial state for a job whose controller assigns the channels. Drivers before 550 have no channels.
     pub fn assigned() -> Result<Self, Error> {
         Ok(if devices::imex_major()?.is_some() { Self::Own(None) } else { Self::Any })
     }
 }
 
-/// Covers the host's channels. CUDA takes the lowest that it finds.
+/// Hides the host's channels under a tmpfs, since CUDA uses the lowest channel that it finds.
 pub(super) fn mount_directory() -> anyhow::Result<()> {
     fs::create_dir_all(DIRECTORY).context(DIRECTORY)?;
     let (flags, options) = (MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, "size=4k,mode=755");
@@ -26,7 +26,7 @@ pub(super) fn mount_directory() -> anyhow::Result<()> {
 }
 
 impl Fence {
-    /// `root` is that of the job's mount namespace, in which only root can write to the directory.
+    /// `root` is the root of the job's mount namespace, where only root can write to the channel directory.
     pub fn grant_imex_channel(&mut self, channel: u32, root: BorrowedFd) -> anyhow::Result<()> {
         if self.plan.imex != Imex::Own(None) {
             return Ok(());

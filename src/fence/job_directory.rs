@@ -1,7 +1,7 @@
 //! A job's own directory on disk: its `$TMPDIR`, or what lies behind its private `/tmp`.
 //!
-//! It is one level below a directory that anyone may write, as `/var/tmp/jobfence.57`. So it has
-//! one name on all of a job's nodes, and slurmd can make it for a step that inherits the name.
+//! It is directly below a world-writable directory, as in `/var/tmp/jobfence.57`. So it has the same path
+//! on all of a job's nodes, and slurmd can create it for a step that inherits `$TMPDIR`.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -24,13 +24,13 @@ use crate::job::{JobId, Uid};
 
 const PREFIX: &str = "jobfence.";
 const DEFAULT_PARENT: &str = "/var/tmp";
-/// Only root can read or write this attribute. It holds a `Mark`.
+/// An extended attribute that only root can read or write. It holds a `Mark`.
 const MARK: &str = "trusted.jobfence";
 
-/// Whose directory it is, for a daemon that has no record of the job.
+/// Identifies the directory's daemon and supervisor, for cleanup by a daemon that has no record of the job.
 #[derive(Serialize, Deserialize)]
 struct Mark {
-    /// Nodes may share the disk.
+    /// Needed because several nodes may share the disk.
     host: String,
     socket: PathBuf,
     supervisor: i32,
@@ -62,7 +62,7 @@ pub struct JobDirectory {
 }
 
 impl JobDirectory {
-    /// Returns it open, too. `socket` names the daemon that may remove it if we die.
+    /// Creates the directory, and also returns it opened. `socket` identifies the daemon that may remove it if we die.
     pub fn create(
         plan: &FencePlan,
         job: JobId,
@@ -81,11 +81,11 @@ impl JobDirectory {
         let supervisor = Pid::this().as_raw();
         let mark = Mark { host: host_name(), socket: socket.into(), supervisor, start_ticks };
         match fsetxattr(&opened, MARK, &serde_json::to_vec(&mark)?, XattrFlags::empty()) {
-            // The journal still leads to it.
+            // Without the attribute, the directory can still be found through the journal.
             Ok(()) | Err(rustix::io::Errno::PERM | rustix::io::Errno::NOTSUP) => {}
             Err(errno) => return fs::remove_dir(&path).and(Err(errno.into())),
         }
-        // Without the set-gid bit or the ACL's mask that its parent may have given it.
+        // Clear any set-gid bit or ACL mask inherited from the parent.
         opened.set_permissions(Permissions::from_mode(0o700))?;
         let owner = owner(plan, uid);
         if owner == uid && geteuid().is_root() {
@@ -100,7 +100,7 @@ impl JobDirectory {
         if is_tmpdir { tmpdir_parent(configured) } else { configured }
     }
 
-    /// That of a job whose supervisor is gone.
+    /// Finds the directory of a job whose supervisor is gone.
     pub fn find(
         plan: &FencePlan,
         job: JobId,
@@ -108,7 +108,7 @@ impl JobDirectory {
         socket: &Path,
         started_at: SystemTime,
     ) -> Option<Self> {
-        // One that the job has removed and made again lacks the mark.
+        // If the job removed and recreated the directory, it has no mark.
         let owner = owner(plan, uid);
         let is_remade = |path: &Path| {
             fs::symlink_metadata(path).is_ok_and(|found| {
@@ -123,7 +123,7 @@ impl JobDirectory {
         Some(Self { path, owner })
     }
 
-    /// Those in `disk_directory`, or in its stand-in, that no job of this daemon's needs any more.
+    /// The job directories in `disk_directory` or `/var/tmp` that this daemon's ended jobs left behind.
     pub fn abandoned(
         disk_directory: &Path,
         socket: &Path,
@@ -139,7 +139,7 @@ impl JobDirectory {
         entries.flatten().flatten().filter_map(abandoned).collect()
     }
 
-    /// Whether that is a job's directory, or lies in one.
+    /// Whether `path` is a job's directory, or is inside one.
     pub fn is_named_in(path: &Path) -> bool {
         path.iter().any(|name| job_of(name).is_some())
     }
@@ -163,7 +163,7 @@ impl JobDirectory {
             anyhow::bail!("{} is still mounted", mount.mount_point.display());
         }
         if !geteuid().is_root() && !path.is_symlink() {
-            // What this fails on, `rm` then names.
+            // Ignore chmod's status: `rm` reports any file that is still inaccessible.
             Command::new("/bin/chmod").args(["-R", "u+rwX", "--"]).arg(&path).output()?;
         }
         let removed =
@@ -174,18 +174,18 @@ impl JobDirectory {
     }
 }
 
-/// The user reaches a private `/tmp` only through its mount.
+/// The directory behind a private `/tmp` belongs to root, so the user reaches it only through the mount.
 fn owner(plan: &FencePlan, user: Uid) -> Uid {
     if plan.isolation.private_directories.is_empty() { user } else { Uid::ROOT }
 }
 
-/// Where jobs get their `$TMPDIR`, which users must be able to reach by name.
+/// The parent of each `$TMPDIR`: `disk_directory` if all users can traverse its path, or else `/var/tmp`.
 pub fn tmpdir_parent(disk_directory: &Path) -> &Path {
     let is_open = |path: &Path| fs::metadata(path).is_ok_and(|it| it.mode() & libc::S_IXOTH != 0);
     if disk_directory.ancestors().all(is_open) { disk_directory } else { Path::new(DEFAULT_PARENT) }
 }
 
-/// The second is for when someone has taken the first.
+/// The directory's usual path, and a fallback in case that path already exists.
 fn names(plan: &FencePlan, job: JobId) -> [PathBuf; 2] {
     let parent = JobDirectory::parent(plan);
     let nanoseconds = plan.marker.get(plan.marker.len().saturating_sub(6)..).unwrap_or_default();

@@ -1,5 +1,6 @@
-//! One job's fence: `job_<id>/{mps,relay_<n>,work/step_<n>/task_<n>}`, or the supervisor's descendants where the host
-//! gave us no cgroup.
+//! Lists, signals, freezes and pins one job's processes. They are in the cgroups
+//! `job_<id>/{mps,relay_<n>,work/step_<n>/task_<n>}` or, if the host gave us no cgroup, are the
+//! supervisor's descendants.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -17,19 +18,19 @@ use crate::sys;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Scope {
-    /// All that the user runs.
+    /// All of the user's processes.
     Job,
-    /// The job's MPS daemon and its server, which the user's limits and signals spare.
+    /// The job's MPS daemon and server, which are exempt from the job's limits and signals.
     Mps,
-    /// Without a cgroup, a step is known by its session.
+    /// Without a cgroup, a step's processes are identified by their session id.
     Step { id: StepId, session: Option<Pid> },
-    /// Apart from its step, which may have been killed, and whose verdict it must not touch.
+    /// Separate from its step, which may have been killed, and whose verdict the TaskEpilog must not affect.
     TaskEpilog { id: StepId, task: Option<u32>, session: Option<Pid> },
-    /// One of a step's tasks. This and the following need a cgroup.
+    /// One of a step's tasks. This variant and those below need a cgroup.
     Task { id: StepId, task: u32 },
     /// A step's relay, which has to outlive the step's kill.
     Relay(StepId),
-    /// Everything, helpers too.
+    /// The job's whole cgroup, including its helper processes.
     Whole,
 }
 
@@ -37,16 +38,16 @@ pub struct Fence {
     pub plan: FencePlan,
     /// Children of the supervisor that are not the job's.
     pub helpers: BTreeSet<Pid>,
-    /// Without a cgroup, what descends from this is `Scope::Mps`.
+    /// Without a cgroup, this process and its descendants form `Scope::Mps`.
     pub mps_daemon: Option<Pid>,
     pub scratch: Option<Scratch>,
     pub(super) limited_disks: Vec<(u64, u64)>,
-    /// Whether the job's orphans come to this process.
+    /// Whether this process is the subreaper of the job's orphans.
     is_reaper: bool,
 }
 
 impl Fence {
-    /// The fence of a job that this process will start. Nothing stands until `build`.
+    /// The fence of a job that this process will start. Nothing is created until `build`.
     pub fn new(plan: FencePlan) -> Self {
         Self {
             plan,
@@ -58,7 +59,7 @@ impl Fence {
         }
     }
 
-    /// Whatever stands of the fence of a job whose supervisor is gone.
+    /// The remains of the fence of a job whose supervisor is gone.
     pub fn abandoned(plan: FencePlan) -> Self {
         Self { is_reaper: false, ..Self::new(plan) }
     }
@@ -114,7 +115,7 @@ impl Fence {
         self.cgroup(Scope::Mps).map(|mps| mps.open()).transpose()
     }
 
-    /// Moves in a process from outside, such as a login's. Its later children are born inside.
+    /// Moves an outside process, such as an SSH login, into the job. Its later children inherit the cgroup.
     pub fn adopt(&self, pid: Pid) -> anyhow::Result<()> {
         let logins = self.work().context("it has no cgroup")?.child("step_extern");
         ensure!(
@@ -123,7 +124,7 @@ impl Fence {
         );
         logins.ensure()?;
         self.narrow_devices(&logins, &self.plan)?;
-        // sshd may shelter itself from the OOM killer, and would then hang at the job's limit.
+        // sshd may exempt itself from the OOM killer, and would then hang at the job's memory limit.
         std::fs::write(format!("/proc/{pid}/oom_score_adj"), "0")
             .with_context(|| format!("pid {pid}"))?;
         logins.write("cgroup.procs", &pid.to_string())?;
@@ -162,7 +163,7 @@ impl Fence {
         }
     }
 
-    /// Signals those of its processes that are meant.
+    /// Signals the processes in `scope` for which `is_meant` is true.
     pub fn signal(
         &self,
         scope: Scope,
@@ -172,13 +173,13 @@ impl Fence {
         signal_each(|| Ok(self.members(scope)?.into_iter().filter(&is_meant).collect()), &[signal])
     }
 
-    /// Sends SIGKILL to every process. They take time to go: repeat until `is_empty`.
+    /// Sends SIGKILL to every process. They take time to exit: repeat until `is_empty`.
     pub fn kill(&self, scope: Scope) -> Result<()> {
         // The file is missing before Linux 5.14.
         self.cgroup(scope)
             .map(|cgroup| unless_gone(cgroup.write("cgroup.kill", "1")))
             .transpose()?;
-        // Some kernels let a racing fork, or a process without its main thread, survive that.
+        // On some kernels a racing fork, or a process whose main thread has exited, survives `cgroup.kill`.
         self.signal(scope, Signal::KILL, |_| true)
     }
 
@@ -187,7 +188,7 @@ impl Fence {
         self.signal(Scope::Job, Signal::KILL, |member| *member == pid)
     }
 
-    /// Dying needs CPU time and waits for pending I/O, so a throttled job would die slowly.
+    /// Removes the CPU and I/O limits. Exiting needs CPU time and waits for pending I/O, so they would slow a kill.
     pub fn lift_throttles(&self) -> Result<()> {
         if let Some(job) = self.plan.cgroup.as_ref().filter(|_| self.plan.quota().is_some()) {
             unless_gone(job.write("cpu.max", "max"))?;
@@ -201,7 +202,7 @@ impl Fence {
         })
     }
 
-    /// Stops or restarts every process. Stopping takes time: see `wait_until_frozen`.
+    /// Freezes or thaws every process. Freezing takes time: see `wait_until_frozen`.
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
         match self.work() {
             Some(work) => work.write("cgroup.freeze", if frozen { "1" } else { "0" }),
@@ -224,8 +225,8 @@ impl Fence {
         Ok(true)
     }
 
-    /// Puts back any thread that runs outside the job's CPUs, and says whether there was one.
-    /// With `all`, gives every thread the whole set.
+    /// Resets the affinity of each thread that may run outside the job's CPUs, and returns whether there was one.
+    /// With `all`, sets every thread's affinity to all of the job's CPUs.
     pub fn pin(&self, all: bool) -> Result<bool> {
         let Some(cpus) = self.plan.watched_cpus() else { return Ok(false) };
         let mut moved = false;

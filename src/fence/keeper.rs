@@ -1,4 +1,4 @@
-//! The cgroup that systemd delegates to the keeper unit, where jobs outlive the daemon's own unit.
+//! Uses the cgroup that systemd delegates to `jobfence-keeper.service`, so that jobs outlive the daemon's unit.
 
 use std::path::Path;
 
@@ -7,14 +7,14 @@ use super::controllers::{Controller, Controllers};
 
 const UNIT_CGROUP: &str = "system.slice/jobfence-keeper.service";
 
-/// Where root makes the cgroup `name`: in the keeper's if that runs, or else at the top.
+/// The parent in which root creates the cgroup `name`: the keeper's cgroup if that unit runs, or else `top`.
 pub fn parent_for(top: &Path, name: &str) -> Result<Cgroup> {
     let (top, keeper) = (Cgroup(top.to_owned()), Cgroup(top.join(UNIT_CGROUP)));
-    // A daemon from before the keeper has left jobs there, and they cannot be moved.
+    // If `name` exists at the top, a daemon that ran without the keeper left jobs there, which cannot be moved.
     if top.has(name) || !keeper.has("cgroup.procs") {
         return Ok(top);
     }
-    // A cgroup that hands down controllers may hold no process itself.
+    // A cgroup that enables controllers for its children may hold no process itself.
     let leaf = keeper.child("keeper");
     for pid in keeper.read("cgroup.procs")?.lines() {
         leaf.ensure()?;
@@ -23,8 +23,8 @@ pub fn parent_for(top: &Path, name: &str) -> Result<Cgroup> {
     Ok(keeper)
 }
 
-/// systemd delegates neither of the controllers in which NVIDIA's driver keeps its limit, and leaves
-/// them alone once they are enabled.
+/// Enables `dmem` and `misc`, where NVIDIA's driver keeps its limit, in the keeper's ancestors. systemd
+/// delegates neither controller, but does not disable them once they are enabled.
 pub fn hand_down_gpu_controllers(top: &Path, keeper: &Cgroup) -> Result<()> {
     let mut above: Vec<&Path> =
         keeper.0.ancestors().skip(1).filter(|it| it.starts_with(top)).collect();

@@ -1,5 +1,5 @@
-//! What a job keeps of the host's directories that it has to itself: all that is in `/dev/shm`, what
-//! its Prolog made in `/run/user`, and the entries of a private `/tmp` that hold its own paths.
+//! Finds the host files that stay visible in a job's private directories: everything in `/dev/shm`, what
+//! its Prolog created in `/run/user`, and the entries of a private `/tmp` that contain the job's own paths.
 //! All of this runs as the job's user.
 
 use std::collections::BTreeMap;
@@ -18,20 +18,20 @@ use crate::job::Uid;
 pub(super) const SHARED_MEMORY: &str = "/dev/shm";
 pub(super) const TERMINALS: &str = "/dev/pts";
 pub(super) const USER_RUNTIME: &str = "/run/user";
-/// Through these in a user's runtime directory, work can be started outside the job.
+/// Entries of a user's runtime directory through which a job could start processes outside its fence.
 const SERVICE_SOCKETS: [&str; 2] = ["systemd", "bus"];
 const MAX_LINKS: usize = 40;
-/// Each costs a mount.
+/// Each entry needs a bind mount.
 const MAX_SHARED_ENTRIES: usize = 512;
 
 /// The paths on the host that a job must reach.
 #[derive(Default)]
 pub struct Needs {
     pub chdir: PathBuf,
-    /// Made if they are missing, since otherwise they would go with the job.
+    /// Created on the host if missing, since otherwise they would be deleted with the job's private directories.
     pub outputs: Vec<PathBuf>,
     pub others: Vec<PathBuf>,
-    /// The job's own, on disk.
+    /// The job's own directory on disk.
     pub directory: Option<PathBuf>,
     /// When its Prolog began, if it has one.
     pub prolog_began: Option<SystemTime>,
@@ -59,7 +59,7 @@ impl Entry {
 #[derive(Default)]
 pub struct Kept {
     pub(super) entries: BTreeMap<PathBuf, Entry>,
-    /// The temporary directory in which the job works, and which therefore stays the host's.
+    /// The temporary directory that is the job's working directory, and is therefore not made private.
     pub whole: Option<PathBuf>,
     /// Whether `/dev/pts` stays the host's, because one of the job's files is a terminal there.
     pub(super) terminals: bool,
@@ -118,7 +118,7 @@ impl Kept {
             if !is_a_logins {
                 self.keep_entry(path)?;
             } else if path == own {
-                // The rest is the login's, such as the sockets that start its other services.
+                // Keep only what the Prolog created. The rest belongs to the login, such as its services' sockets.
                 let is_the_prologs = |(path, found): &(PathBuf, fs::Metadata)| {
                     changed_at(found) >= prolog_began
                         && !SERVICE_SOCKETS.iter().any(|it| path.ends_with(it))
@@ -159,7 +159,7 @@ impl Kept {
                     open_handle(&top).or_else(|missing| made.and(Err(missing)))?
                 }
                 Err(error) if is_output => return Err(error),
-                // The launch says so, if it matters.
+                // If the job needs this path, the launch reports the error.
                 Err(_) => return Ok(()),
                 Ok(handle) => handle,
             };
@@ -176,13 +176,13 @@ impl Kept {
     }
 }
 
-/// Those that the user can see, and that are still there.
+/// The directory's entries, without those that the user cannot read or that vanish meanwhile.
 fn entries_of(directory: &Path) -> Vec<(PathBuf, fs::Metadata)> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))).collect()
 }
 
-/// Rounded up, since file times come from a coarse clock, which lags.
+/// The file's ctime, rounded up, since file times come from a coarse clock that lags.
 fn changed_at(file: &fs::Metadata) -> SystemTime {
     let exact = Duration::from_secs(file.ctime().unsigned_abs())
         + Duration::from_nanos(file.ctime_nsec().unsigned_abs());
@@ -193,7 +193,7 @@ fn open_handle(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)
 }
 
-/// Without links, as far as it exists.
+/// Resolves the symbolic links in the longest prefix of `path` that exists.
 fn resolved(path: &Path) -> PathBuf {
     let resolve =
         |start: &Path| Some(fs::canonicalize(start).ok()?.join(path.strip_prefix(start).ok()?));

@@ -1,4 +1,4 @@
-//! Writing a limit, and reading it back.
+//! Writes a cgroup limit, and verifies it by reading it back.
 
 use std::error::Error as _;
 use std::io;
@@ -45,7 +45,7 @@ impl Limit<'_> {
                 error.source().and_then(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
             failed(errno.map_or_else(|| io::Error::other(error), io::Error::from_raw_os_error))
         })?;
-        // A cpuset that cannot be granted silently becomes the parent's.
+        // If a cpuset cannot be granted, the kernel silently uses the parent's, so check the effective one.
         let proof = if matches!(self, Self::Cpus(_)) { "cpuset.cpus.effective" } else { file };
         let found = cgroup.read(proof)?;
         if found.lines().any(|line| line == value) {
@@ -54,7 +54,7 @@ impl Limit<'_> {
         Err(failed(io::Error::other(format!("{proof} reads {found:?} afterwards"))))
     }
 
-    /// Sets it again if it has been changed, and then says so.
+    /// Sets the limit again if it has been changed, and then returns a message about that.
     pub fn repair(&self, cgroup: &Cgroup) -> Result<Option<String>> {
         let (file, value) = self.as_kernel_shows_it();
         let found = cgroup.read(file)?;

@@ -1,4 +1,4 @@
-//! What ending a process gently needs to know of it.
+//! The facts about one process that decide when it gets SIGTERM.
 
 use std::fs;
 use std::io;
@@ -13,7 +13,7 @@ const SHELLS: [&str; 12] = [
     "ash", "bash", "busybox", "csh", "bsd-csh", "dash", "fish", "ksh", "mksh", "sh", "tcsh", "zsh",
 ];
 
-/// Their handlers only remove unfinished files, and they end with their input.
+/// Programs that exit at EOF on their input, and whose SIGTERM handlers only remove unfinished files.
 const FILTERS: [&str; 8] = ["bzip2", "gzip", "lz4", "pigz", "pv", "sort", "xz", "zstd"];
 
 /// A pipe's inode.
@@ -24,7 +24,7 @@ pub struct Member {
     pub pid: Pid,
     pub parent: Pid,
     pub group: Pid,
-    /// Tells it from a later process with its pid.
+    /// The start time, which distinguishes the process from a later one with the same pid.
     pub start_ticks: u64,
     /// The name of its executable. For a script that is the interpreter's.
     pub program: String,
@@ -32,12 +32,12 @@ pub struct Member {
     /// A bit for each signal that has a handler, or is blocked, as for `signalfd`.
     pub handlers: u64,
     pub stdin: Option<Pipe>,
-    /// Those on stdout and stderr.
+    /// The pipes on stdout and stderr.
     pub outputs: Vec<Pipe>,
 }
 
 impl Member {
-    /// Leaves out those that are gone.
+    /// Skips processes that have exited.
     pub fn read_all(pids: impl IntoIterator<Item = Pid>) -> Vec<Self> {
         pids.into_iter().filter_map(Self::read).collect()
     }
@@ -65,7 +65,7 @@ impl Member {
         })
     }
 
-    /// Also with a version, as in `ksh93` and `zsh-5.9`.
+    /// Also matches names with a version suffix, such as `ksh93` and `zsh-5.9`.
     pub fn is_shell(&self) -> bool {
         let is_version = |letter: char| letter.is_ascii_digit() || ".-".contains(letter);
         SHELLS.contains(&self.program.trim_end_matches(is_version))
@@ -92,7 +92,7 @@ impl Member {
         })
     }
 
-    /// Succeeds too if it is gone.
+    /// Also succeeds if the process has exited.
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
         let handle = PidFd::open(self.pid)?.filter(|_| self.is_alive());
         match handle.map_or(Ok(()), |handle| handle.signal(signal)) {

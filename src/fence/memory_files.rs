@@ -1,4 +1,4 @@
-//! Files that live in memory, which no process's own figures show unless it maps them.
+//! Measures a job's open tmpfs and memfd files, which count in no process's RSS unless they are mapped.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirEntry, Metadata};
@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 
 use super::FencePlan;
 
-/// Only these are looked into, since a look at a file on a dead NFS server would never return.
+/// Only these directories are examined, since a `stat` of a file on a hung NFS server would never return.
 const USUAL_PLACES: [&str; 2] = ["/dev/shm", "/tmp"];
 
 pub(super) struct MemoryFiles {
@@ -20,7 +20,7 @@ pub(super) struct MemoryFiles {
 }
 
 impl MemoryFiles {
-    /// Private places are counted whole, and may be on disk where the host's are not.
+    /// Skips the job's private directories: they are measured as a whole, and may be on disk unlike the host's.
     pub fn from_now(plan: &FencePlan) -> Self {
         let isolation = &plan.isolation;
         let is_private = |place: &str| {
@@ -40,7 +40,7 @@ impl MemoryFiles {
     /// the job. An older file, or one that is only read, may be someone else's. Those on the device
     /// `counted` are left out.
     pub fn written_by(&self, pids: impl Iterator<Item = Pid>, counted: Option<u64>) -> u64 {
-        // Processes and descriptors come and go while we look.
+        // Processes and descriptors may vanish during the scan.
         let descriptors =
             pids.filter_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")).ok()).flatten().flatten();
         let files: BTreeMap<_, _> = descriptors

@@ -1,4 +1,4 @@
-//! What the kernel says that a cgroup's memory is, and how long its processes have waited.
+//! Reads a cgroup's `memory.stat` and its pressure stall (PSI) times.
 
 use super::cgroup::{Cgroup, Result, field, parse};
 
@@ -7,13 +7,13 @@ use super::cgroup::{Cgroup, Result, field, parse};
 pub(super) struct MemoryStat {
     pub anonymous: u64,
     pub shared: u64,
-    /// What the kernel can drop: file contents, and its own caches of names and inodes.
+    /// Reclaimable memory: the page cache, and the dentry and inode caches.
     pub cache: u64,
     pub kernel: u64,
     pub socket: u64,
     /// The part of `cache` that is mapped, or has been read more than once.
     pub working_cache: u64,
-    /// All that was read again after it had been evicted.
+    /// The total that was read again after it had been evicted.
     pub refaulted: u64,
 }
 
@@ -26,7 +26,7 @@ impl MemoryStat {
             keys.iter().filter_map(|key| field(&text, key)?.parse::<u64>().ok()).sum()
         };
         let (shared, kernel_caches) = (figure("shmem")?, figure("slab_reclaimable")?);
-        // The total came with Linux 5.18.
+        // The `kernel` key was added in Linux 5.18.
         let kernel = sum(&["kernel"]).max(sum(&["slab", "kernel_stack", "pagetables", "percpu"]));
         let refaults = ["workingset_refault", "workingset_refault_file", "workingset_refault_anon"];
         Ok(Self {
@@ -42,8 +42,8 @@ impl MemoryStat {
     }
 }
 
-/// Time lost to a memory limit. The kernel's figure leaves out the wait for most evicted pages,
-/// which it counts as I/O, so the part of that which went on rereading is taken if it is more.
+/// Time stalled by a memory limit. Memory PSI omits most waits for evicted pages, which count as I/O.
+/// So this is the larger of memory PSI and the share of I/O PSI that was spent on refaults.
 pub(super) fn stall_seconds(cgroup: &Cgroup, refaulted: u64, read: u64) -> Option<f64> {
     let reread_part = (refaulted as f64 / read.max(1) as f64).min(1.0);
     let rereading = read_pressure(cgroup, "io", "full")? * reread_part;

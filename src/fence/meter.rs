@@ -1,4 +1,4 @@
-//! Samples what a job uses, and notices when it passes a limit that the kernel does not hold.
+//! Samples a job's resource usage, and detects when it exceeds a limit that the kernel does not enforce.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -18,13 +18,13 @@ use crate::sys::{self, Reaped};
 const FILL_BYTES_PER_SECOND: f64 = 4e9;
 const MIN_WATCH: Duration = Duration::from_millis(5);
 const MAX_WATCH: Duration = Duration::from_millis(100);
-/// At level `kernel`, samples only split the peak into kinds, and can be rare.
+/// At level `kernel`, samples only break the peak down by memory type, so they can be infrequent.
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_BUSY_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_IDLE_POLL_INTERVAL: Duration = Duration::from_secs(5);
-/// For the checks that visit every thread.
+/// The interval of the checks that visit every thread.
 const SCAN_EVERY: Duration = Duration::from_millis(50);
-/// How often to ask whether the node has huge pages, and the shortest time over which CPU use is a peak.
+/// The interval between checks for a huge page pool, and the shortest window for `busy_cpus_peak`.
 const SECOND: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,17 +38,17 @@ pub struct Meter {
     pub due: Instant,
     /// CPU time at the last sample.
     pub cpu: Duration,
-    /// Whether a thread had to be put back on the job's CPUs.
+    /// Whether a thread's affinity had to be reset to the job's CPUs.
     pub strayed: bool,
     peaks: Usage,
-    /// At the last sample.
+    /// Memory use at the last sample.
     memory: Memory,
-    /// The same, where the kernel keeps it.
+    /// `memory.stat` at the last sample, if the job has the memory controller.
     stat: Option<MemoryStat>,
     huge_pages: Option<u64>,
-    /// Whether the node has any, and when that was looked up.
+    /// Whether the node has a huge page pool, and when that was last checked.
     huge_page_pool: Option<(bool, Instant)>,
-    /// The start of the present stretch for `busy_cpus_peak`, and the CPU time then.
+    /// The start of the current window for `busy_cpus_peak`, and the CPU time then.
     cpu_mark: (Instant, Duration),
     pids: u32,
     held: Bytes,
@@ -97,7 +97,7 @@ impl Meter {
         }
     }
 
-    /// A command that has only just begun has nothing to show, and may be over by then.
+    /// Delays the first sample: a command that has just started has used nothing yet, and may exit before then.
     pub fn spare_first_look(&mut self, fence: &Fence, now: Instant) {
         self.due = now + self.interval(fence, now).min(MIN_POLL_INTERVAL);
     }
@@ -113,7 +113,7 @@ impl Meter {
         let mut breach = None;
         let cpu = self.read_cpu(fence)?;
         self.record_busy_cpus(now, cpu);
-        // A job that has not run has not grown. Only a cgroup's clock is fine enough to tell.
+        // A job that used no CPU time has not grown. Only a cgroup's CPU clock is precise enough to show that.
         if cpu > self.cpu || fence.work().is_none() {
             self.cpu = cpu;
             self.last_busy = now;
@@ -129,13 +129,13 @@ impl Meter {
         Ok(breach)
     }
 
-    /// For when the kernel says that the job is at its memory limit. After a kill it would be too
-    /// late to see what filled it.
+    /// Call when the kernel reports that the job is at its memory limit. After an OOM kill it would be too
+    /// late to see which type of memory filled the limit.
     pub fn sample_at_limit(&mut self, fence: &Fence) -> Result<()> {
         self.read_kernel_peaks(fence).map(drop)
     }
 
-    /// Usage so far. The caller adds what only it knows: times and OOM kills.
+    /// Usage so far. The caller adds the times and the OOM kills.
     pub fn usage(&mut self, fence: &Fence) -> Result<Usage> {
         let cpu = self.read_cpu(fence)?;
         let mut usage = self.read_kernel_peaks(fence)?;
@@ -144,8 +144,8 @@ impl Meter {
         if !fence.plan.has(Controller::Memory) && has_outgrown {
             usage.memory_peak_bytes = usage.memory_peak_bytes.max(self.largest_resident);
         }
-        // A spike between two samples shows in the total and in a process's own record, but in
-        // no kind. What both vouch for is taken to have been anonymous.
+        // A spike between two samples shows in the total peak and in a process's peak RSS, but in no
+        // per-type peak. The amount that both confirm is assumed to have been anonymous memory.
         let others =
             [usage.kernel_peak_bytes, usage.socket_peak_bytes, usage.huge_pages_peak_bytes];
         let explained = usage.cache_peak_bytes.0
@@ -162,7 +162,7 @@ impl Meter {
         usage.io_read_bytes = Bytes(read);
         usage.io_write_bytes = Bytes(written);
         usage.cpu_seconds = cpu.as_micros() as f64 / 1e6;
-        // Below its limit, a job can only have waited for the node's memory.
+        // A job that never hit its limit can only have stalled on a node-wide memory shortage.
         if let (Some(work), Some(stat)) = (fence.work(), self.stat)
             && work.counter("memory.events", "max")? > 0
         {
@@ -172,7 +172,7 @@ impl Meter {
         Ok(usage)
     }
 
-    /// As for `usage`.
+    /// The current usage figures. As with `usage`, the caller adds the rest.
     pub fn reading(&mut self, fence: &Fence) -> Result<Reading> {
         let usage = self.usage(fence)?;
         let Memory { anonymous, shared, cache, swap } = self.memory;
@@ -214,7 +214,7 @@ impl Meter {
         }
         let headroom = fence.plan.request.memory_bytes.0.saturating_sub(self.held.0);
         let to_fill = Duration::from_secs_f64(headroom as f64 / FILL_BYTES_PER_SECOND);
-        // Forks and spinning need no memory, so headroom alone must not stretch the wait.
+        // Fork and CPU overruns need no memory, so memory headroom alone must not lengthen the interval.
         to_fill.clamp(MIN_WATCH, MAX_WATCH / 4).max(idle / 200).min(MAX_WATCH)
     }
 
@@ -261,7 +261,7 @@ impl Meter {
         }
     }
 
-    /// Counts them against the job's limit, on top of what the last sample found.
+    /// Counts the job's huge pages against its memory limit, in addition to the memory of the last sample.
     fn watch_huge_pages(&mut self, fence: &Fence, now: Instant) -> Result<Option<Breach>> {
         if self.huge_page_pool.is_none_or(|(_, then)| now >= then + SECOND) {
             self.huge_page_pool = Some((MemInfo::read()?.huge_pages.0 > 0, now));
@@ -283,8 +283,8 @@ impl Meter {
             .then(|| Breach::Memory { largest: Process::of(mapped.largest), held }))
     }
 
-    /// A zombie has left its cgroup, but keeps its pid. Only one that two scans in a row find is
-    /// sure to have existed at the same time as the members that were listed between them.
+    /// Counts zombies, which have left their cgroup but still hold a pid. Only a zombie found by two scans in a row
+    /// is sure to have existed at the same time as the members that were listed between the scans.
     fn count_zombies(&mut self, members: &[Status]) -> Result<u32> {
         let now = Instant::now();
         if now < self.zombies_due {
@@ -302,7 +302,7 @@ impl Meter {
 
     fn watch_memory(&mut self, fence: &Fence, members: &[Status], limit: Bytes) -> Option<Breach> {
         let now = Instant::now();
-        // A file may have been deleted since, so an old figure must not be the cause of a kill.
+        // Measure the files again before a kill, since some may have been deleted since the last scan.
         let resident = Memory::sum(members.iter().map(|member| member.memory));
         if let Some(files) = &self.files
             && (now >= self.files_due
@@ -316,8 +316,8 @@ impl Meter {
         }
         let mut memory = resident.with_files(self.file_bytes + self.scratch_bytes);
         (self.memory, self.held) = (memory, memory.held());
-        // That sum counts a page once for each process that shares it. The exact one is slow,
-        // so it is taken before any kill, and otherwise only now and then for a new peak.
+        // The RSS sum counts a shared page once for each process. The PSS sum is exact but slow,
+        // so it is read before any kill, and otherwise only occasionally for a new peak.
         if members.len() > 1 {
             let new_peak = self.held.0 + memory.cache > self.peaks.memory_peak_bytes.0;
             if self.held <= limit && !(new_peak && now >= self.exact_due) {
@@ -325,7 +325,7 @@ impl Meter {
             }
             memory = exact_memory(members).with_files(self.file_bytes + self.scratch_bytes);
             if memory.held() > limit {
-                // Processes that end during a pass hand their share to those read after them.
+                // Read again: a process that exits during a pass inflates the PSS of those read after it.
                 memory = exact_memory(members).with_files(self.file_bytes + self.scratch_bytes);
             }
             self.exact_due = now + now.elapsed() * 10;
@@ -393,7 +393,7 @@ pub(super) fn exact_memory(members: &[Status]) -> Memory {
     Memory::sum(members.iter().filter(|member| !borrows(member)).map(Status::proportional_memory))
 }
 
-/// The kernel's own record (`true`), or on older kernels the present value.
+/// `<prefix>.peak` and `true` or, on kernels without that file, `<prefix>.current` and `false`.
 pub(super) fn peak_or_current(cgroup: &Cgroup, prefix: &str) -> Result<Option<(u64, bool)>> {
     match unless_gone(cgroup.number(&format!("{prefix}.peak")))? {
         Some(peak) => Ok(Some((peak, true))),

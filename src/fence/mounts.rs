@@ -1,4 +1,4 @@
-//! The mounts of a job's own namespace.
+//! Sets up the mounts in a job's private mount namespace.
 
 use std::fs::{self, File, Permissions};
 use std::io::ErrorKind;
@@ -15,12 +15,12 @@ use super::kept::{Entry, Kept, SHARED_MEMORY, TERMINALS, USER_RUNTIME};
 use super::{FencePlan, Imex, Scratch, imex};
 
 /// Each job has its own small tmpfs here. The path must be short: at 88 bytes the MPS daemon
-/// exits without a word.
+/// exits without an error message.
 pub const MPS_MOUNT_POINT: &str = "/run/jobfence-mps";
-/// A job that follows Slurm finds its own directory here.
+/// The mount point of a Slurm-style job's private spool directory, which holds its script.
 pub(super) const SPOOL: &str = "/run/jobfence-spool";
 pub(super) const SCRIPT: &str = "slurm_script";
-/// Covered for a moment by each new file system. Any directory that every host has would do.
+/// A temporary mount point for each new file system. Any directory that every host has would do.
 const STAGE: &str = "/etc";
 const NONE: Option<&str> = None;
 const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
@@ -28,7 +28,7 @@ const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 /// Moves this process into a mount namespace of its own.
 pub fn leave_host_mounts() -> nix::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;
-    // Slave, so that autofs mounts still arrive and ours never leave.
+    // Slave propagation, so that the host's autofs mounts still appear here and ours never reach the host.
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)
 }
 
@@ -40,13 +40,13 @@ struct Place {
 pub struct Mounts<'a> {
     plan: &'a FencePlan,
     places: Vec<Place>,
-    /// Behind the places on disk: the file system of `--tmp`, or else the job's directory.
+    /// The storage behind the on-disk places: the file system of `--tmp`, or else the job's directory.
     disk: Option<Disk>,
     directory: Option<File>,
 }
 
 impl<'a> Mounts<'a> {
-    /// Moves this process into new namespaces, which still show what the host's do.
+    /// Moves this process into new namespaces, and mounts nothing yet.
     pub fn begin(plan: &'a FencePlan, job_directory: Option<&Path>) -> anyhow::Result<Self> {
         let (size, directory) = (plan.request.tmp_bytes, &plan.isolation.disk_directory);
         let disk = (size.0 > 0).then(|| Disk::make(directory, size)).transpose();
@@ -58,7 +58,7 @@ impl<'a> Mounts<'a> {
         let mut places: Vec<Place> = Vec::new();
         let on_disk = plan.isolation.private_directories.iter().map(|path| (&**path, true));
         for (name, is_on_disk) in on_disk.chain([(Path::new(SHARED_MEMORY), false)]) {
-            // One may be missing, or a link into another.
+            // A directory may be missing, or be a symbolic link into another of them.
             let path = fs::canonicalize(name).ok().filter(|path| {
                 plan.isolation.scratch && places.iter().all(|place| !path.starts_with(&place.path))
             });
@@ -73,7 +73,7 @@ impl<'a> Mounts<'a> {
         self.places.iter().map(|place| &*place.path).collect()
     }
 
-    /// Nothing of the job's runs here yet, so no path below is the user's to change.
+    /// Makes the mounts. No process of the job runs in this namespace yet, so the user cannot swap these paths.
     pub fn finish(mut self, kept: &Kept, uid: u32, gid: u32) -> anyhow::Result<Scratch> {
         self.places.retain(|place| Some(&place.path) != kept.whole.as_ref());
         let size = self.plan.request.memory_bytes.0 + self.plan.request.swap_bytes.0;
@@ -125,7 +125,7 @@ impl<'a> Mounts<'a> {
         Ok(Scratch::new(memory, disk)?)
     }
 
-    /// Gives each place a directory of the staged file system, and leaves only those mounted.
+    /// Bind-mounts a directory of the staged file system over each place, and unmounts `STAGE`. Returns its root.
     fn share_out(&self, on_disk: bool) -> anyhow::Result<File> {
         for place in self.places.iter().filter(|place| place.is_on_disk == on_disk) {
             lend(0o1777, &place.path)?;
@@ -155,7 +155,7 @@ fn make_directory(path: &Path, mode: u32) -> std::io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
-/// Of the directory that lies behind a place.
+/// The name of the directory that is bind-mounted over `place`.
 pub(super) fn source_name(place: &Path) -> String {
     place.to_string_lossy().replace('/', "-")
 }
@@ -163,7 +163,7 @@ pub(super) fn source_name(place: &Path) -> String {
 fn lend(mode: u32, place: &Path) -> anyhow::Result<()> {
     let source = Path::new(STAGE).join(source_name(place));
     match make_directory(&source, mode) {
-        // From the namespaces of a step that could not start.
+        // Left by the namespace setup of an earlier step that failed to start.
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
         made => made?,
     }
@@ -180,7 +180,7 @@ fn by_descriptor(file: &File) -> PathBuf {
 
 fn restore(path: &Path, entry: &Entry) -> std::io::Result<()> {
     let (handle, made) = match entry {
-        // By its owner the kernel tells whether a link in a sticky directory is a trap.
+        // Keep the owner, which `fs.protected_symlinks` checks for links in a sticky directory.
         Entry::Link { target, owner } => {
             return symlink(target, path).and_then(|()| lchown(path, Some(*owner), None));
         }
@@ -188,10 +188,10 @@ fn restore(path: &Path, entry: &Entry) -> std::io::Result<()> {
         Entry::File(handle) => (handle, File::create_new(path).map(drop)),
     };
     match made.map(|()| bind(&by_descriptor(handle), path))? {
-        // Its owner has removed it since.
+        // The host's file was removed after we opened it.
         Err(nix::Error::ENOENT) if path.is_dir() => fs::remove_dir(path),
         Err(nix::Error::ENOENT) => fs::remove_file(path),
-        // A login mounts a runtime directory there, with the sockets of its service manager.
+        // Stop propagation, since a later login mounts a runtime directory here with its service manager's sockets.
         Ok(()) if path.starts_with(USER_RUNTIME) => {
             Ok(mount(NONE, path, NONE, MsFlags::MS_PRIVATE, NONE)?)
         }

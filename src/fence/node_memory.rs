@@ -1,4 +1,4 @@
-//! The node's memory: how much there is, and how much of it no job can have.
+//! Measures the node's memory, and the part that tmpfs files and kernel objects keep from jobs.
 
 use std::path::{Path, PathBuf};
 
@@ -45,7 +45,7 @@ pub struct Lasting {
 }
 
 impl Lasting {
-    /// Counts the cgroups below it too, removed ones included. `None` if it has no memory controller.
+    /// Includes descendant cgroups, even removed ones. `None` if the cgroup has no memory controller.
     pub fn of_cgroup(path: &Path) -> Result<Option<Self>> {
         let Some(stat) = unless_gone(Cgroup(path.to_owned()).read("memory.stat"))? else {
             return Ok(None);
@@ -70,7 +70,7 @@ impl Lasting {
     }
 }
 
-/// What each of the usual places holds, if it is a tmpfs; the fullest first.
+/// The bytes used in each of `USUAL_TMPFS` that is a tmpfs, largest first.
 pub fn tmpfs_usage() -> Result<Vec<(PathBuf, Bytes)>> {
     let mounts = read_file("/proc/self/mounts")?;
     let is_tmpfs = |place: &&str| {

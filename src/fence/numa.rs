@@ -5,7 +5,7 @@ use crate::job::{Bytes, CpuSet, Gpu};
 
 const NODES: &str = "/sys/devices/system/node";
 
-/// The kernel writes a list of nodes as it does one of CPUs.
+/// The kernel uses the same list format for NUMA nodes as for CPUs.
 pub type NodeSet = CpuSet;
 
 /// Empty on a kernel without NUMA.
@@ -26,13 +26,13 @@ pub(super) fn memory_without_cpus() -> Result<Bytes> {
     Ok(sum)
 }
 
-/// The nodes on which a job's pages may lie. `None` if no card of the machine is a NUMA node.
+/// The NUMA nodes from which a job may allocate memory. `None` if no GPU of the host is a NUMA node.
 pub(super) fn memory_nodes(all: &[Gpu], own: &[Gpu], has_slices: bool) -> Result<Option<NodeSet>> {
     let nodes_of = |gpus: &[Gpu]| gpus.iter().filter_map(|gpu| gpu.numa_node).collect::<NodeSet>();
     if nodes_of(all).is_empty() {
         return Ok(None);
     }
-    // Each slice has a node of its own, which NVML does not name.
+    // Each MIG slice has its own NUMA node, which NVML does not report.
     let mut nodes = listed(if has_slices { "online" } else { "has_cpu" })?.without(&nodes_of(all));
     nodes.add(&nodes_of(own));
     Ok(Some(nodes))

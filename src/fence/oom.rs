@@ -1,4 +1,4 @@
-//! The kernel's out-of-memory kills: how many, whose fault, and who died.
+//! Detects OOM kills in a job: how many there were, which limit caused them, and which process died.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -13,9 +13,9 @@ use crate::job::StepId;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct OomKill {
-    /// Known only from the kernel's log, which is root's and is rate-limited.
+    /// Known only from the kernel log, which only root can read and which is rate-limited.
     pub victim: Option<Process>,
-    /// Otherwise the node, or a cgroup above the job's, ran out.
+    /// True if the job hit its own limit; false if the node, or a cgroup above the job's, ran out of memory.
     pub at_own_limit: bool,
 }
 
@@ -25,7 +25,7 @@ pub struct OomWatch {
     /// The victims in this job, each with its cgroup.
     victims: Vec<(String, Process)>,
     pub kills: u64,
-    /// How often the job has run into its limit, and whether that has risen at the last `refresh`.
+    /// How often the job has hit its limit. `is_at_limit` is whether that count rose at the last `refresh`.
     limit_hits: u64,
     pub is_at_limit: bool,
 }
@@ -85,7 +85,7 @@ impl OomWatch {
             return Ok(None);
         }
         let victim = self.victims.iter().find(|(cgroup, _)| is_within(cgroup, &step.0));
-        // `oom_kill` counts at the victim, whoever ran short; a local `oom` at the limit that was hit.
+        // `oom_kill` counts in the victim's cgroup whatever the cause; a local `oom` in the cgroup whose limit was hit.
         let at_own_limit = work.counter("memory.events.local", "oom")? > 0;
         Ok(Some(OomKill { victim: victim.map(|(_, process)| process.clone()), at_own_limit }))
     }
@@ -118,7 +118,7 @@ impl OomWatch {
     }
 }
 
-/// The log's paths start at the hierarchy's true root, and ours at its mount point.
+/// Logged paths are relative to the true cgroup root, while `ours` starts with the cgroup mount point.
 fn is_within(logged: &str, ours: &Path) -> bool {
     let inner = super::hierarchy_root().and_then(|top| ours.strip_prefix(top).ok());
     inner.is_some_and(|inner| Path::new(logged).ancestors().any(|above| above.ends_with(inner)))

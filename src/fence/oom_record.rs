@@ -1,4 +1,4 @@
-//! The record of an out-of-memory kill in the kernel's log.
+//! Parses the kernel log's record of an OOM kill.
 
 use nix::unistd::Pid;
 
@@ -7,10 +7,10 @@ use super::Process;
 /// Reads `…;oom-kill:…,task_memcg=PATH,task=NAME,pid=N,uid=N`, from `mm/oom_kill.c`.
 pub fn victim_in(record: &str) -> Option<(String, Process)> {
     let (header, text) = record.lines().next()?.split_once(';')?;
-    // Facility 0 is the kernel's alone.
+    // Accept only facility 0, which user space cannot write.
     header.split(',').next()?.parse::<u32>().ok().filter(|priority| *priority < 8)?;
     let (_, rest) = text.strip_prefix("oom-kill:")?.split_once(",task_memcg=")?;
-    // The job chooses the name, so the fields around it are found from the outside in.
+    // The job controls the process name, so split at the first `,task=` and the last `,pid=`.
     let (cgroup, rest) = rest.split_once(",task=")?;
     let (name, rest) = rest.rsplit_once(",pid=")?;
     let pid = Pid::from_raw(rest.split(',').next()?.parse().ok()?);

@@ -1,4 +1,4 @@
-//! What a job's fence is to be. It is journalled, so that another process can take it down.
+//! The description of a job's fence. It is journalled, so that another process can tear the fence down.
 
 use std::path::{Path, PathBuf};
 
@@ -22,28 +22,28 @@ pub const MARKER_VARIABLE: &str = "JOBFENCE_FENCE";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FencePlan {
     pub(super) cgroup: Option<Cgroup>,
-    /// A parent that was made for this job alone, and goes with it.
+    /// A parent cgroup that was created for this job alone, and is removed with it.
     pub(super) private_root: Option<Cgroup>,
     pub(super) controllers: Controllers,
     pub(super) marker: String,
     pub request: Request,
-    /// `None` leaves the job wherever its caller may run.
+    /// With `None`, the job inherits its caller's CPU affinity.
     pub cpus: Option<CpuSet>,
     pub kill_all_on_oom: bool,
     #[serde(default)]
     pub filters_devices: bool,
     #[serde(default)]
     pub gpus: Vec<Gpu>,
-    /// With these, the job has only these parts of its cards.
+    /// If not empty, the job may use only these MIG slices of its cards.
     #[serde(default)]
     pub slices: Vec<Slice>,
     pub mps: Option<MpsPlan>,
-    /// Further nodes of NVIDIA's that it may open, if it has a GPU.
+    /// Additional NVIDIA device nodes that the job may open, if it has a GPU.
     #[serde(default)]
     pub allowed_devices: Vec<PathBuf>,
     #[serde(default)]
     pub imex: Imex,
-    /// `None` leaves its pages wherever its caller's may lie.
+    /// With `None`, the job inherits its caller's NUMA memory nodes.
     pub(super) memory_nodes: Option<NodeSet>,
     #[serde(default)]
     pub isolation: Isolation,
@@ -51,24 +51,24 @@ pub struct FencePlan {
     pub hook_cgroups: HookCgroups,
 }
 
-/// What the job has of its own, beside what its request says.
+/// The job's isolation settings, apart from those in its request.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Isolation {
     pub(super) can_mount: bool,
-    /// Whether `/dev/shm` is its own.
+    /// Whether the job has a private `/dev/shm`.
     pub scratch: bool,
-    /// Whether it gets a `$TMPDIR`, which needs no mount.
+    /// Whether the job gets its own `$TMPDIR`, which needs no mount.
     #[serde(default)]
     pub(super) tmpdir: bool,
-    /// Those that it has to itself on disk, such as `/tmp`.
+    /// The directories of which the job has a private copy on disk, such as `/tmp`.
     #[serde(default)]
     pub private_directories: Vec<PathBuf>,
-    /// The limit of its own `/dev/pts`; with 0 it has the host's.
+    /// The maximum number of ptys in the job's private `/dev/pts`. With 0, the job uses the host's.
     #[serde(default)]
     pub(super) terminals: u32,
     pub ipc: bool,
     pub user_services: bool,
-    /// Whether Landlock keeps its signals inside it.
+    /// Whether Landlock stops the job from signalling outside processes.
     #[serde(default)]
     pub signals: bool,
     pub disk_directory: PathBuf,
@@ -79,7 +79,7 @@ pub struct MpsPlan {
     pub control: PathBuf,
     pub memory: Bytes,
     pub thread_percent: u32,
-    /// A directory to make and remove. Without it, one is mounted that only the job sees.
+    /// A directory to create and remove for MPS. With `None`, a tmpfs is mounted that only the job sees.
     pub temporary_directory: Option<PathBuf>,
 }
 
@@ -87,12 +87,12 @@ pub struct MpsPlan {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Imex {
-    /// The host's, as their file modes allow.
+    /// All of the host's channels, as far as their file modes allow.
     #[default]
     Any,
-    /// The one that its controller gives it, once a step has named that.
+    /// Only the channel that the controller assigns. `None` until a step names it.
     Own(Option<u32>),
-    /// For a step or a login that starts before that.
+    /// No channel, for a step or a login that starts before the channel is known.
     Denied,
 }
 
@@ -164,13 +164,13 @@ impl FencePlan {
         });
     }
 
-    /// Keeps the job's pages out of the HBM of other cards among `all`.
+    /// Stops the job from allocating memory in the HBM of those cards in `all` that it does not own.
     pub fn plan_memory_nodes(&mut self, all: &[Gpu]) -> Result<()> {
         self.memory_nodes = numa::memory_nodes(all, &self.gpus, !self.slices.is_empty())?;
         Ok(())
     }
 
-    /// The same, with only the cards or slices that have these UUIDs.
+    /// A copy of the plan with only the cards or slices that have these UUIDs.
     pub fn with_gpus(&self, uuids: &[String]) -> Self {
         let mut part = self.clone();
         part.slices.retain(|slice| uuids.contains(&slice.uuid));
@@ -197,7 +197,7 @@ impl FencePlan {
             || self.has_spool()
     }
 
-    /// With `--tmp`, a file system takes its place.
+    /// A job with `--tmp` has a scratch file system instead of a directory.
     pub fn has_job_directory(&self) -> bool {
         self.isolation.tmpdir && self.request.tmp_bytes.0 == 0
     }
@@ -211,7 +211,7 @@ impl FencePlan {
         self.has_spool().then(|| Path::new(SPOOL).join(SCRIPT))
     }
 
-    /// Whether a process is in the daemon's subtree, and yet not among this job's work.
+    /// Whether a process is in the daemon's cgroup subtree, but outside this job's `work` cgroup.
     pub(super) fn is_fenced_elsewhere(&self, pid: Pid) -> Result<bool> {
         let found = hierarchy_root().map(|top| Cgroup::of_process(top, pid)).transpose()?.flatten();
         let tree = self.hook_cgroups.0.as_ref().and_then(|hooks| hooks.0.parent());
@@ -222,22 +222,22 @@ impl FencePlan {
         Ok(is_ours && !self.cgroup_path().is_some_and(|job| is_below(&job.join("work"))))
     }
 
-    /// The limit of a GPU share.
+    /// The memory limit of the job's GPU share, if it has one.
     pub fn gpu_memory(&self) -> Option<Bytes> {
         self.request.gpu_memory_on(self.gpus.first().filter(|_| self.slices.is_empty())?)
     }
 
-    /// What the share may hold beyond that, for its MPS server.
+    /// The GPU memory that the share's MPS server may use on top of `gpu_memory`.
     pub fn mps_allowance(&self) -> Bytes {
         if self.mps.is_some() { SHARE_OVERHEAD } else { Bytes(0) }
     }
 
-    /// The level at which the share's limit is held.
+    /// The enforcement level of the share's memory limit.
     pub fn share_level(&self) -> Option<Level> {
         self.gpu_memory().and(self.gpus.first()).map(|gpu| gpu.share_level)
     }
 
-    /// Whether a process is the job's, as far as its cgroup tells. One that is gone may have been.
+    /// Whether a process is in the job's cgroup. Also true if its cgroup cannot be read, as when it has exited.
     pub fn may_hold(&self, pid: u32) -> bool {
         self.cgroup_path().zip(hierarchy_root()).is_some_and(|(own, top)| {
             Cgroup::of_process(top, pid)
@@ -259,7 +259,7 @@ impl FencePlan {
             devices: if self.filters_devices { Level::Kernel } else { Level::None },
             scratch: match (self.isolation.scratch, self.has_job_directory()) {
                 (false, _) => Level::None,
-                // Its supervisor raises this if it finds project quotas.
+                // The supervisor raises this level if the file system has project quotas.
                 (true, true) => Level::Watched,
                 (true, false) => Level::Kernel,
             },
@@ -276,7 +276,7 @@ impl FencePlan {
         self.controllers.has(controller)
     }
 
-    /// The quota that only sampling holds.
+    /// The CPU quota, if it is enforced by sampling because there is no cpu controller.
     pub fn watched_quota(&self) -> Option<CpuShare> {
         self.quota().filter(|_| !self.has(Controller::Cpu))
     }
@@ -288,7 +288,7 @@ impl FencePlan {
         }
     }
 
-    /// The CPUs to which only affinity holds the job, which the job can undo.
+    /// The job's CPUs, if they are enforced only by affinity, which the job can change.
     pub fn watched_cpus(&self) -> Option<&CpuSet> {
         self.cpus.as_ref().filter(|_| !self.has(Controller::Cpuset))
     }

@@ -1,4 +1,4 @@
-//! What `/proc` says about processes. Any of them may end while it is being read.
+//! Reads process information from `/proc`. A process may exit while it is being read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -12,7 +12,7 @@ use procfs::process::Stat;
 use super::cgroup::{Error, Result, field, read_file, unless_gone};
 use crate::job::{Bytes, printable};
 
-/// A process as a report names it.
+/// A process's pid and name, for reports.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Process {
     pub pid: Pid,
@@ -46,7 +46,7 @@ impl Memory {
         Bytes(self.anonymous + self.shared + self.swap)
     }
 
-    /// Counts files that live in memory. They may be the very ones that are mapped.
+    /// Includes tmpfs and memfd files. Takes the maximum, since they may be the shared pages already counted.
     pub fn with_files(self, bytes: u64) -> Self {
         Self { shared: self.shared.max(bytes), ..self }
     }
@@ -71,7 +71,7 @@ pub(super) struct Status {
     pub pid: Pid,
     pub parent: Pid,
     pub threads: u32,
-    /// Counts in full the pages that it shares with other processes.
+    /// RSS, which counts in full the pages that are shared with other processes.
     pub memory: Memory,
     /// A thread that still has the address space.
     live_thread: Pid,
@@ -105,7 +105,7 @@ impl Status {
         }
     }
 
-    /// Memory with each shared page split among its users. Slow, as it walks the page tables.
+    /// PSS, which divides each shared page among its users. Slow, as it walks the page tables.
     pub fn proportional_memory(&self) -> Memory {
         match read_file(format!("/proc/{}/task/{}/smaps_rollup", self.pid, self.live_thread)) {
             Ok(text) => Memory::parse(&text, ["Pss_Anon:", "Pss_Shmem:", "Pss_File:", "SwapPss:"])
@@ -121,13 +121,13 @@ pub fn stat(pid: Pid) -> Option<Stat> {
     procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat()).ok()
 }
 
-/// A high-water mark survives `exec`, so one that our own address space could hold may stem from
-/// the launch. How much of the program a launch maps differs by kernel and file system.
+/// Whether a peak RSS is too large to come from the launch. The peak survives `exec`, and how much of our program
+/// a launch maps depends on the kernel and file system, so the threshold is our whole virtual size.
 pub(super) fn outgrew_launch(mark: Bytes) -> bool {
     stat(Pid::this()).is_some_and(|own| mark.0 > own.vsize)
 }
 
-/// The number by which a process knows itself, which differs in a PID namespace.
+/// The pid of a process in its own PID namespace.
 pub fn innermost_pid(pid: Pid) -> Option<Pid> {
     let status = read_file(format!("/proc/{pid}/status")).ok()?;
     let numbers = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
@@ -166,7 +166,7 @@ fn all() -> Result<Vec<Pid>> {
 
 /// The given processes and all that descend from them.
 pub fn family(mut pending: Vec<Pid>) -> Result<BTreeSet<Pid>> {
-    // Without the kernel's lists of children, only a scan of all processes finds them.
+    // Without `/proc/<pid>/task/<tid>/children`, only a scan of all processes finds the children.
     let mut scanned: BTreeMap<Pid, Vec<Pid>> = BTreeMap::new();
     let listed = Path::new("/proc/thread-self/children").exists();
     if !listed {

@@ -10,7 +10,7 @@ use super::disk_space::{Amount, Space, Unit};
 use crate::job::Bytes;
 use crate::sys::Project;
 
-/// Ours are this plus a supervisor's pid, far above those that a site gives out.
+/// Our project ids are this plus a supervisor's pid, far above the ids that a site assigns.
 const FIRST_PROJECT: u32 = 0x4a00_0000;
 const PROJECTS: u32 = 1 << 22;
 
@@ -22,7 +22,7 @@ pub struct ProjectQuota {
 }
 
 impl ProjectQuota {
-    /// `None` if the file system enforces none, or the directory is in a project of the site's.
+    /// `None` if the file system enforces no project quotas, or the directory is already in one of the site's projects.
     pub fn start(disk: &File, directory: &File, space: Space) -> io::Result<Option<Self>> {
         let project = Project(FIRST_PROJECT + std::process::id() % PROJECTS);
         if !project.usage(disk).is_ok_and(|(_, files)| files == 0)
@@ -33,7 +33,7 @@ impl ProjectQuota {
         let mut quota = Self { project, disk: disk.try_clone()?, limits: Amount::default() };
         project.assign(directory)?;
         quota.follow(space, Amount::default())?;
-        // Where limits are enforced, and not only counted, they show as the directory's size.
+        // If limits are enforced, and not only counted, `statvfs` on the directory reports them as its size.
         if fstatvfs(directory)?.blocks() < fstatvfs(disk)?.blocks() {
             return Ok(Some(quota));
         }
@@ -41,7 +41,7 @@ impl ProjectQuota {
         quota.lift().map(|()| None)
     }
 
-    /// That of a directory whose supervisor is gone.
+    /// Finds the quota of a directory whose supervisor is gone.
     pub fn find(disk: File, directory: &File) -> Option<Self> {
         let is_ours = |it: &Project| (FIRST_PROJECT..FIRST_PROJECT + PROJECTS).contains(&it.0);
         let project = Project::of(directory).ok().filter(is_ours)?;
@@ -52,7 +52,7 @@ impl ProjectQuota {
         self.project.usage(&self.disk).map(|(bytes, files)| Amount { bytes: bytes.0, files })
     }
 
-    /// Lets the job go halfway into the node's reserve, and always as far as its part.
+    /// Updates the limits so that the job can use half of the node's reserve, and always at least its fair share.
     pub fn follow(&mut self, space: Space, part: Amount) -> io::Result<()> {
         let held = self.held()?;
         let limits = Amount::from_each(|unit: Unit| {

@@ -1,4 +1,4 @@
-//! A job's scratch file systems, as its supervisor holds them.
+//! The supervisor's open handles to a job's scratch file systems, for measuring and discarding them.
 
 use std::fs::File;
 use std::io;
@@ -19,7 +19,7 @@ const NEARLY_NOTHING: u64 = 32 << 10;
 
 pub struct Scratch {
     memory: File,
-    /// With the bytes that were free before the job.
+    /// The root of the `--tmp` file system, and its free bytes before the job started.
     disk: Option<(File, u64)>,
     pub(super) memory_device: u64,
 }
@@ -51,7 +51,7 @@ impl Scratch {
         Self::new(roots.next().ok_or(io::ErrorKind::UnexpectedEof)?, roots.next())
     }
 
-    /// Raises the peaks, and returns what is in memory now.
+    /// Updates the peaks, and returns the bytes now used in the job's tmpfs.
     pub(super) fn sample(&self, peaks: &mut Usage) -> io::Result<u64> {
         let (_, in_memory, is_full) = read(&self.memory)?;
         peaks.scratch_memory_peak_bytes = peaks.scratch_memory_peak_bytes.max(Bytes(in_memory));
@@ -67,7 +67,7 @@ impl Scratch {
 
     /// What the job has left in memory, and in the file system of `--tmp`.
     pub fn left(&self) -> io::Result<(Bytes, Bytes)> {
-        // That is our copy of the job's script. The job may have removed it.
+        // Do not count our copy of the job's script. The job may have removed it.
         let script = format!("{}/{SCRIPT}", source_name(Path::new(SPOOL)));
         let script = fstatat(&self.memory, &*script, AtFlags::AT_SYMLINK_NOFOLLOW);
         let ours = script.map_or(0, |found| found.st_blocks.unsigned_abs() * 512);
@@ -76,7 +76,7 @@ impl Scratch {
         Ok((Bytes(read(&self.memory)?.1.saturating_sub(ours)), Bytes(on_disk.unwrap_or(Ok(0))?)))
     }
 
-    /// The files go once the job's namespace has gone too.
+    /// Drops pending writes. The files are freed once the job's mount namespace is gone too.
     pub fn discard(self) -> io::Result<()> {
         self.disk.map_or(Ok(()), |(disk, _)| sys::abandon_ext4(&disk))
     }

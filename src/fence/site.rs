@@ -1,4 +1,4 @@
-//! Finding the best cgroup that this process can have for its own.
+//! Finds or creates the cgroup that this process manages, with as many controllers as it can get.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -23,10 +23,10 @@ const DELEGATE: &str = "run as root, or in a cgroup that is delegated to you (`D
 pub struct Site {
     pub(super) root: Option<Cgroup>,
     pub controllers: Controllers,
-    /// The first thing that the kernel refused on the way.
+    /// The first error met while setting up the cgroup.
     obstacle: Option<String>,
     uncounted_swap: bool,
-    /// Why cgroup BPF is closed to us.
+    /// Why we cannot use cgroup BPF.
     bpf_refusal: Option<String>,
 }
 
@@ -89,15 +89,15 @@ impl Site {
         if self.root.is_some() { self.bpf_refusal.as_deref() } else { Some("no cgroup is ours") }
     }
 
-    /// Where to try the driver's limit on GPU memory. Without one of these controllers, the
-    /// driver would put the limit on some cgroup above.
+    /// The cgroup on which to test the driver's GPU memory limit. `None` without the dmem or misc controller,
+    /// since the driver would then put the limit on an ancestor cgroup.
     pub fn gpu_limit_probe(&self) -> Option<PathBuf> {
         let has_backend =
             Controller::FOR_GPU_MEMORY.into_iter().any(|one| self.controllers.has(one));
         self.path().filter(|_| has_backend).map(|root| root.join("probe"))
     }
 
-    /// What a job gets that asks for every kind of limit.
+    /// The enforcement levels of a job that requests every kind of limit.
     pub fn best_enforcement(&self, isolation: &config::Isolation) -> Enforcement {
         let devices = if self.device_gap().is_none() { Level::Kernel } else { Level::None };
         let scratch =
@@ -108,7 +108,7 @@ impl Site {
         Enforcement { devices, scratch, signals, ..self.controllers.best_enforcement() }
     }
 
-    /// Why a controller is missing, and how to mend that.
+    /// Why a controller is missing, and how to fix that.
     pub fn gap(&self, controller: Controller) -> Option<(String, String)> {
         if self.controllers.has(controller) {
             return None;
@@ -131,7 +131,7 @@ impl Site {
         root.ensure()?;
         self.offer_controllers(&root)?;
         let enabled = Controllers::listed(&root, "cgroup.subtree_control")?;
-        // A limit that swap can get round is no kernel limit.
+        // Without swap accounting a job can evade `memory.max` by swapping, so that is not level `kernel`.
         self.uncounted_swap =
             root.has("memory.max") && !root.has("memory.swap.max") && swap_total()?.0 > 0;
         self.controllers =
@@ -209,7 +209,7 @@ fn delegated_parent(top: &Path, name: &str) -> Option<Cgroup> {
 }
 
 /// Asks the user's systemd, if there is one, to move us into a delegated scope.
-/// A login session belongs to root, so this is the only way out of it.
+/// A login session's cgroup belongs to root, so this is the only way to leave it.
 fn join_user_scope(top: &Path, name: &str) -> Option<Cgroup> {
     let runtime = std::env::var_os("XDG_RUNTIME_DIR")
         .map_or_else(|| PathBuf::from(format!("/run/user/{}", geteuid())), PathBuf::from);

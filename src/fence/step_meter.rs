@@ -1,4 +1,4 @@
-//! What each task of a step uses.
+//! Measures the resource usage of each task of a step.
 
 use std::time::Instant;
 
@@ -20,7 +20,7 @@ struct Figures {
 
 pub struct StepMeter {
     id: StepId,
-    /// What no cgroup keeps for us.
+    /// Each task's figures that no cgroup counter records.
     tasks: Vec<Figures>,
     exact_due: Instant,
 }
@@ -38,7 +38,7 @@ impl StepMeter {
         }
     }
 
-    /// Returns the largest process, if the step holds more than `limit` and no kernel prevents it.
+    /// Returns the largest process, if the step uses more than `limit` and there is no memory controller.
     pub fn sample(&mut self, fence: &Fence, limit: Option<Bytes>) -> Result<Option<Process>> {
         let (now, mut all) = (Instant::now(), Vec::new());
         let may_be_exact = now >= self.exact_due;

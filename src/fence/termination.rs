@@ -1,7 +1,7 @@
-//! The order in which a group of processes gets SIGTERM, once each.
+//! Decides the order in which a group of processes gets SIGTERM, once each.
 //!
-//! A program that saves its work needs its workers and its log's reader until it is done. So they
-//! wait, and what a handler starts afterwards gets no SIGTERM at all.
+//! A program that checkpoints on SIGTERM needs its workers and the reader of its output until it is done. So
+//! their SIGTERM is delayed, and processes that a handler starts later get none.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -14,7 +14,7 @@ use crate::job::Signal;
 /// Who gets SIGTERM first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FirstToHear {
-    /// Each task and, through any shells, what those are running.
+    /// Each task and, if it is a shell, the programs that the shell runs.
     Programs,
     /// Each task alone, as under slurmd.
     Tasks,
@@ -24,11 +24,11 @@ pub enum FirstToHear {
 pub struct Termination {
     first: FirstToHear,
     members: BTreeMap<Pid, Member>,
-    /// They only start and wait for tasks, as a shell does.
+    /// Processes that only start tasks and wait for them, and so are treated like shells.
     leaders: BTreeSet<Pid>,
-    /// Those that have yet to get it.
+    /// The processes that have not been sent SIGTERM yet.
     pending: BTreeSet<Pid>,
-    /// Those that carry the output of a process with a handler, and end with their input.
+    /// The processes that read the output of a process with a SIGTERM handler, and exit at EOF.
     readers: BTreeSet<Pid>,
 }
 
@@ -52,7 +52,7 @@ impl Termination {
         Self { first, members, leaders, pending, readers }
     }
 
-    /// These get no SIGTERM from this.
+    /// Exempts these processes from SIGTERM.
     pub fn spare(&mut self, pids: impl IntoIterator<Item = Pid>) {
         for pid in pids {
             self.pending.remove(&pid);
@@ -67,7 +67,7 @@ impl Termination {
         !self.pending.is_empty()
     }
 
-    /// Signals those whose turn it is; with `is_overdue`, all that are left.
+    /// Sends SIGTERM to the processes that are due or, with `is_overdue`, to all remaining ones.
     pub fn advance(&mut self, is_overdue: bool) -> io::Result<()> {
         for pid in if is_overdue { self.pending.clone() } else { self.due(Member::is_alive) } {
             self.pending.remove(&pid);
@@ -80,7 +80,7 @@ impl Termination {
         self.due(Member::is_alive).into_iter().map(|pid| &self.members[&pid])
     }
 
-    /// Those next to hear whose shell has a trap, which may pass SIGTERM on as `kill $!` does.
+    /// The due processes with a handler whose shell has a trap, which may forward SIGTERM as `kill $!` does.
     /// A shell with job control would notice that they are stopped, so its children are left out.
     pub fn below_a_trap(&self) -> Vec<Member> {
         let hearing = self.due(Member::is_alive);
@@ -116,7 +116,7 @@ impl Termination {
         let parent = |child: &&Member| self.members.get(&child.parent);
         let mut due = &self.pending - &self.readers;
         due.retain(|pid| {
-            // Bounded, since a pid that was used again while we read could close a circle.
+            // Bounded, since pid reuse during the scan could create a cycle of parents.
             let ancestors = std::iter::successors(parent(&&self.members[pid]), parent);
             !ancestors.take(self.members.len()).any(&mut holds_up)
         });
@@ -124,7 +124,7 @@ impl Termination {
     }
 }
 
-/// Such as `tee` in `train | tee log`, whose death would break the pipe under `train`'s handler.
+/// Finds pipe readers such as `tee` in `train | tee log`, whose death would break the pipe for `train`'s handler.
 fn readers(members: &[Member]) -> BTreeSet<Pid> {
     let (handling, mut plain): (Vec<_>, Vec<_>) =
         members.iter().partition(|member| member.may_save_on_term());

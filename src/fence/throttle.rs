@@ -1,17 +1,17 @@
-//! A CPU quota for hosts without the cpu controller: the job is frozen while it is in debt.
+//! A CPU quota for hosts without the cpu controller: the job is frozen while it is over its quota.
 
 use std::time::{Duration, Instant};
 
 use crate::job::CpuShare;
 
-/// Unused time is kept this long, which lets a short command start without a pause.
+/// A job may save up this many seconds of unused quota, so that a short command starts without being frozen.
 const BURST_SECONDS: f64 = 0.5;
 
 pub struct Throttle {
     share: f64,
     credit_seconds: f64,
     last: (Instant, Duration),
-    /// All of its holds together.
+    /// The total time for which the job has been frozen.
     pub held: Duration,
 }
 
@@ -26,7 +26,7 @@ impl Throttle {
         }
     }
 
-    /// Takes the job's CPU time so far, and says until when it must be held, if at all.
+    /// Takes the job's CPU time so far, and returns the time until which it must be frozen, if any.
     pub fn hold_until(&mut self, now: Instant, used: Duration) -> Option<Instant> {
         let (then, used_then) = self.last;
         let earned = self.share * now.duration_since(then).as_secs_f64();

@@ -52,7 +52,7 @@ impl Tree {
     }
 
     /// Makes the fixed cgroups and sets the ceiling. Changes nothing that is already right, so
-    /// it also mends a tree that someone removed.
+    /// it also restores a tree that someone removed.
     pub fn prepare(&self, host: &Host) -> Result<()> {
         let Some(root) = &self.site.root else { return Ok(()) };
         let controllers = &self.site.controllers;
@@ -70,7 +70,7 @@ impl Tree {
         limits.into_iter().filter(|limit| self.site.controllers.has(limit.controller()))
     }
 
-    /// A controller can be taken away only from the bottom up, so the deepest cgroup tells.
+    /// Controllers can be disabled only from the bottom up, so it is enough to check the deepest cgroup.
     pub fn is_intact(&self) -> bool {
         self.site.root.as_ref().is_none_or(|root| {
             let enabled = Controllers::listed(&root.child("jobs/shared"), "cgroup.subtree_control");
@@ -80,7 +80,7 @@ impl Tree {
         })
     }
 
-    /// Puts back the limits over all jobs that someone has changed, and says what it found.
+    /// Restores the node-wide job limits that were changed from outside, and returns a message for each.
     pub fn repair(&self, host: &Host, shared_cpus: &CpuSet) -> Result<Vec<String>> {
         let Some(root) = &self.site.root else { return Ok(Vec::new()) };
         let ceiling = self.ceiling(host).map(|limit| limit.repair(&root.child("jobs")));

@@ -1,4 +1,4 @@
-//! Running the helper, with a deadline.
+//! Runs the GPU helper process, with a timeout.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -20,8 +20,8 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Helper {
     config: config::Gpu,
-    /// Each helper holds a lock on this file until it is gone. So helpers that hang do not pile
-    /// up, and one that an earlier daemon started makes no slice behind our back.
+    /// Each helper holds a lock on this file until it exits. So hung helpers do not pile up, and a helper
+    /// of an earlier daemon cannot create a slice that our scan misses.
     lock: Option<PathBuf>,
 }
 
@@ -30,7 +30,7 @@ impl Helper {
         Self { config, lock }
     }
 
-    /// The error is a sentence for the node's users.
+    /// Scans the GPUs. The error is a message that is shown to users.
     pub async fn scan(
         &self,
         probe: Option<PathBuf>,
@@ -76,7 +76,7 @@ impl Helper {
             .stderr(Stdio::null())
             .spawn()
             .map_err(failed(true))?;
-        // It holds a copy of the lock.
+        // `command` holds a copy of the lock's descriptor.
         drop(command);
         let mut output = Vec::new();
         let ended = async {

@@ -1,4 +1,4 @@
-//! A card in MIG mode, and where on it a further slice should go.
+//! The MIG profiles and instances of a card, and the placement of new slices.
 
 use std::cmp::Reverse;
 
@@ -19,9 +19,9 @@ pub struct Profile {
     pub name: String,
     pub memory: Bytes,
     pub compute_slices: u32,
-    /// On one card.
+    /// The maximum number of instances on one card.
     pub most: u32,
-    /// It takes `size` memory slices, from one of `starts`.
+    /// An instance takes `size` memory slices, beginning at one of `starts`.
     pub size: u32,
     pub starts: Vec<u32>,
 }
@@ -35,7 +35,7 @@ pub struct Instance {
 }
 
 impl Profile {
-    /// The others have engines that few jobs want, and are had only by name.
+    /// Whether the name has no suffix such as `+me`. Those profiles have special engines, and are given only by name.
     pub fn is_plain(&self) -> bool {
         self.name.ends_with("gb")
     }
@@ -55,7 +55,7 @@ impl Mig {
     }
 }
 
-/// The space on one card.
+/// The used and free MIG positions of one card.
 #[derive(Clone, Debug)]
 pub struct Room<'a> {
     pub profiles: &'a [Profile],
@@ -91,7 +91,7 @@ impl<'a> Room<'a> {
 
     /// How many more of one profile would fit.
     pub fn capacity(&self, profile: &'a Profile) -> u32 {
-        // They are of one size, so the lowest start is never a wrong choice.
+        // All instances of a profile have the same size, so always taking the lowest start is optimal.
         let lowest = self.free_starts(profile).into_iter().min();
         lowest.map_or(0, |start| 1 + self.with(profile, start).capacity(profile))
     }
@@ -104,7 +104,7 @@ impl<'a> Room<'a> {
         profiles.into_iter().map(|profile| self.capacity(profile)).collect()
     }
 
-    /// The start that keeps the largest slices possible, and what it costs in `prospects`.
+    /// Picks the start that leaves most room for the largest profiles. Returns the loss in `prospects`, and the start.
     pub fn best_start(&self, profile: &'a Profile) -> Option<(Vec<u32>, u32)> {
         let before = self.prospects();
         let cost = |start| {
@@ -114,7 +114,7 @@ impl<'a> Room<'a> {
         self.free_starts(profile).into_iter().map(|start| (cost(start), start)).min()
     }
 
-    /// A start for each, if there is any way to place them all.
+    /// A start for each wanted profile, if there is any way to place them all.
     pub fn arrange(&self, wanted: &[&'a Profile]) -> Option<Vec<u32>> {
         let Some((first, rest)) = wanted.split_first() else { return Some(Vec::new()) };
         self.free_starts(first)
@@ -169,7 +169,7 @@ mod tests {
 
     type Layout<'a> = Vec<(&'a Profile, u32)>;
 
-    /// Judged cell by cell, with none of `Room`'s code.
+    /// Checks a layout one memory slice at a time, independently of `Room`'s code.
     fn is_legal(mig: &Mig, layout: &Layout) -> bool {
         let covering = |cell| {
             layout.iter().filter(|(p, start)| (*start..start + p.size).contains(&cell)).count()
@@ -181,7 +181,7 @@ mod tests {
                 <= mig.profiles.last().unwrap().compute_slices
     }
 
-    /// For each plain profile, the largest first: the most that any subset of its starts adds.
+    /// For each plain profile, the largest first: the most instances that can be added, over all subsets of its starts.
     fn brute_prospects<'a>(mig: &'a Mig, layout: &Layout<'a>) -> Vec<usize> {
         let most = |p: &'a Profile| {
             let subset = |bits: u32| -> Layout {

@@ -1,4 +1,4 @@
-//! NVIDIA GPUs. Any NVML call can hang beyond killing, so only helper processes load it.
+//! NVIDIA GPU support. Any NVML call can hang unkillably, so only helper processes load NVML.
 
 mod helper;
 pub mod mig;

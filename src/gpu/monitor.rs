@@ -1,4 +1,4 @@
-//! The supervisor's side of watching a job's GPUs.
+//! Runs a job's GPU watcher from the supervisor, and turns its messages into usage, limit violations and faults.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
@@ -30,38 +30,38 @@ pub struct Monitor {
     config: config::Gpu,
     gpus: Vec<Gpu>,
     slices: Vec<Slice>,
-    /// The limit of a share, and the latest reading that has not been held against it.
+    /// A share's memory limit. `uncharged` is the latest reading that has not been checked against it.
     limit: Option<Bytes>,
     uncharged: Reading,
     /// The job's processes in the last reading.
     charged: BTreeSet<Pid>,
-    /// Until it is reaped. No second one starts meanwhile, as it may be hung beyond killing.
+    /// Set until the watcher is reaped. No second watcher starts meanwhile, as the first may be hung and unkillable.
     pub watcher: Option<Pid>,
     channel: Option<Channel>,
     /// When to give up on the watcher or, without one, to start the next.
     pub due: Instant,
     heard_at: Instant,
-    /// Between the last two readings, unless that is counted as unwatched.
+    /// The time between the last two readings, or 0 if that already counts as unwatched.
     last_interval: Duration,
     pub readings: u64,
-    /// Whether the last news was that memory cannot be read.
+    /// Whether GPU memory could not be read at the last attempt.
     pub is_blind: bool,
     unwatched: Duration,
     usage: GpuUsage,
-    /// At the last reading.
+    /// The job's GPU memory at the last reading.
     held: Bytes,
-    /// By UUID.
+    /// XID counts, by card UUID.
     pub xids: BTreeMap<String, Xids>,
     /// The sum of the utilisation readings, and their count.
     pub busy: (f64, f64),
-    /// What makes a GPU unfit for further jobs.
+    /// The faults that make a GPU unusable for further jobs.
     pub faults: Vec<GpuFault>,
-    /// The UUIDs of the cards that have had an ECC event, and of those with a contained error in the job's part.
+    /// The UUIDs of cards with an ECC event. `contained_errors` has those with XID 94 in the job's card or slice.
     ecc_errors: BTreeSet<String>,
     contained_errors: BTreeSet<String>,
-    /// The first fault that this job cannot outlive.
+    /// The first fault that must end this job.
     pub fatal: Option<String>,
-    /// What the job's own programs caused, and what could not be watched.
+    /// Notes for the report: errors that the job's own programs caused, and what could not be monitored.
     pub notes: Vec<String>,
 }
 
@@ -98,8 +98,8 @@ impl Monitor {
         self.channel.as_ref().map(AsFd::as_fd)
     }
 
-    /// Replaces a watcher that has died or hung. A job does not
-    /// suffer for that: the time shows as unwatched.
+    /// Replaces a watcher that has died or hung. The job keeps running,
+    /// and the time is reported as unwatched.
     pub fn poll(&mut self, now: Instant) {
         if now < self.due {
             return;
@@ -119,7 +119,7 @@ impl Monitor {
         let has_news = !processes.is_empty() || busy_percent_by_pid.is_some();
         let Some(limit) = self.limit.filter(|_| has_news) else { return Ok(None) };
         let (mut work, mps) = (fence.members(Scope::Job)?, fence.members(Scope::Mps)?);
-        // A child that has its descriptors keeps a dead process's memory, under the dead pid.
+        // While a child holds a dead process's descriptors, its GPU memory is still listed under the dead pid.
         work.extend(&self.charged);
         self.charged = among(&processes, &work).map(|(_, pid)| pid).collect();
         if among(&processes, &work).any(|(bytes, _)| bytes.is_none()) {
@@ -133,7 +133,7 @@ impl Monitor {
         let processes =
             processes.into_iter().filter_map(|(pid, bytes)| Some((pid, bytes?))).collect();
         if let Some(busy) = busy_percent_by_pid {
-            // The driver lays the work of MPS clients at their server's door.
+            // The driver attributes the utilisation of MPS clients to their server.
             let percent: u32 =
                 among(&busy, &work).chain(among(&busy, &mps)).map(|(percent, _)| percent).sum();
             self.count_busy(percent.min(100));
@@ -142,7 +142,7 @@ impl Monitor {
         let allowance = fence.plan.mps_allowance().0;
         let held = Bytes(sum(&work) + sum(&mps).saturating_sub(allowance));
         (self.held, self.usage.memory_peak_bytes) = (held, self.usage.memory_peak_bytes.max(held));
-        // What the driver has granted within its own limit is no reason for a kill.
+        // Do not kill a job for memory that the driver allowed under its own cgroup limit.
         let is_kernel = fence.plan.share_level() == Some(Level::Kernel);
         let slack = if is_kernel { allowance.saturating_sub(sum(&mps)) } else { 0 };
         let largest = among(&processes, &work)
@@ -156,7 +156,7 @@ impl Monitor {
         self.busy = (self.busy.0 + f64::from(percent), self.busy.1 + 1.0);
     }
 
-    /// Has the next readings come soon. A watcher that misses this keeps its pace.
+    /// Asks the watcher for faster readings. If the message is lost, the watcher keeps its current rate.
     pub fn hurry(&self) {
         self.channel.as_ref().map(|channel| channel.offer(&Hurry));
     }
@@ -187,7 +187,7 @@ impl Monitor {
         }
     }
 
-    /// `None` without a recent reading.
+    /// The job's current GPU memory, or `None` without a recent reading.
     pub fn held(&self, now: Instant) -> Option<Bytes> {
         (self.readings > 0 && !self.is_blind && self.gap(now).is_zero()).then_some(self.held)
     }
@@ -236,7 +236,7 @@ impl Monitor {
         self.last_interval = (now - self.heard_at).saturating_sub(self.gap(now));
         (self.heard_at, self.due) = (now, now + self.config.timeout.0);
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
-        // A share's is summed in `charge`, unless the card has no process at all.
+        // A share's memory is summed in `charge`, unless the card has no process at all.
         if self.limit.is_none() || reading.processes.is_empty() {
             self.held = reading.used;
         }
@@ -269,7 +269,7 @@ impl Monitor {
                         return self.check_contained_error(&uuid, minor);
                     }
                     Recovery::NotNeeded => return,
-                    // Each scan withholds the card for as long as the driver asks for this.
+                    // No fault is recorded: each scan withholds the card while the driver requests this recovery.
                     Recovery::Elsewhere => {
                         let asked = "the driver asks for a reboot, or for peer traffic to be fixed";
                         return self.note(format!("GPU {minor} raised XID {number}, and {asked}"));
@@ -298,14 +298,14 @@ impl Monitor {
         }
     }
 
-    /// An ECC event names no slice. The XID that comes with it, before or after, does.
+    /// An ECC event does not identify the slice. The XID 94 that arrives before or after it does.
     fn check_contained_error(&mut self, uuid: &str, minor: u32) {
         if self.ecc_errors.contains(uuid) && self.contained_errors.contains(uuid) {
             self.fatal.get_or_insert_with(|| format!("GPU {minor} had an uncorrectable ECC error"));
         }
     }
 
-    /// Where neither the number nor the driver tells, running jobs are spared and new ones kept off.
+    /// If neither the XID nor the driver gives an action, running jobs continue and the card takes no new job.
     fn recovery_after(&self, xid: u64, asked: Option<Recovery>) -> Recovery {
         if self.config.harmless_xids.contains(&xid) {
             Recovery::NotNeeded

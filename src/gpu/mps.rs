@@ -1,6 +1,6 @@
-//! Speaking to `nvidia-cuda-mps-control`, in its protocol 2.
+//! Commands and replies of `nvidia-cuda-mps-control`, in its protocol 2.
 //!
-//! It exits 0 whether or not it obeyed, and often says nothing either way. So each setting is
+//! It exits 0 whether or not a command succeeded, and often prints nothing either way. So each setting is
 //! read back.
 
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 
 use crate::job::Bytes;
 
-/// Debian keeps the server, which the daemon finds on its `PATH`, under `sbin`.
+/// The MPS daemon looks for the server on its `PATH`, and Debian installs the server under `sbin`.
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub const PIPE_VARIABLE: &str = "CUDA_MPS_PIPE_DIRECTORY";
@@ -23,7 +23,7 @@ pub(super) fn find(program: &Path) -> Option<PathBuf> {
     places.map(|place| place.join(program)).find(|path| path.is_absolute() && path.is_file())
 }
 
-/// The `PATH` for the daemon.
+/// The `PATH` for the MPS daemon.
 pub fn search_path(control: &Path) -> String {
     let beside = control.parent().unwrap_or(control).display();
     format!("{beside}:{beside}/../sbin:{USUAL_PATH}")
@@ -31,14 +31,14 @@ pub fn search_path(control: &Path) -> String {
 
 #[derive(Clone, Copy)]
 pub struct Settings {
-    /// For each process.
+    /// The GPU memory limit of each process.
     pub limit: Bytes,
     pub thread_percent: u32,
 }
 
 impl Settings {
-    /// Allocators such as PyTorch's grow until they are refused, and then free their cache. NVML may
-    /// count more than MPS does, so MPS must refuse before the watchdog would kill.
+    /// Leaves a margin, so that MPS refuses an allocation before the watchdog kills: NVML may count more than MPS.
+    /// Allocators such as PyTorch's grow until they are refused, and then free their cache.
     pub fn for_share(memory: Bytes, thread_percent: u32) -> Self {
         let margin = Bytes::mib(64).0.min(memory.0 / 8);
         Self { limit: Bytes::mib((memory.0 - margin) >> 20), thread_percent }
@@ -64,7 +64,7 @@ impl Settings {
             && percent.parse() == Ok(f64::from(self.thread_percent))
     }
 
-    /// Programs read these to learn their share. Unsetting them lifts nothing.
+    /// Variables from which programs learn their share. Unsetting them does not remove the limits.
     pub fn variables(self) -> [(&'static str, String); 2] {
         [
             (LIMIT_VARIABLE, format!("0={}M", self.limit.0 >> 20)),
@@ -73,18 +73,18 @@ impl Settings {
     }
 }
 
-/// From a list of servers or clients. Any other line is a complaint.
+/// Parses a list of server or client pids. Any other line is an error message.
 pub fn pids(replies: &str) -> Vec<Pid> {
     let numbers = replies.lines().filter_map(|line| line.trim().parse().ok());
     numbers.filter(|number| *number > 0).map(Pid::from_raw).collect()
 }
 
-/// From the reply to `get_server_status`, which older daemons do not know.
+/// Parses the reply to `get_server_status`. Older MPS daemons lack that command, and count as serving.
 pub fn is_serving(reply: &str) -> bool {
     reply.trim() == "ACTIVE" || reply.starts_with("Unknown command")
 }
 
-/// What the daemon's log says of a server that failed.
+/// The last message about a failed server in the MPS daemon's log.
 pub fn server_failure(log: &str) -> Option<&str> {
     let mut messages = log.lines().rev().filter_map(|line| Some(line.split_once("] ")?.1.trim()));
     messages.find(|message| {

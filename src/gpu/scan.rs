@@ -1,4 +1,4 @@
-//! What NVML said at one moment.
+//! The result of a GPU scan: each card's state at one moment.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ const MAX_UNLISTED_FOR_A_DISPLAY: Bytes = Bytes::mib(512);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuScan {
     pub driver_version: String,
-    /// The file that was loaded. A supervisor has no `LD_LIBRARY_PATH` with which to find it.
+    /// The path of the loaded NVML library. A supervisor has no `LD_LIBRARY_PATH` with which to find it.
     pub library: PathBuf,
     /// `None` if MPS is not installed, or not wanted.
     pub mps_control: Option<PathBuf>,
@@ -32,7 +32,7 @@ pub struct Card {
     pub sensors: Sensors,
     /// `Some` in MIG mode.
     pub mig: Option<Mig>,
-    /// What the card itself says is wrong with it.
+    /// The health problem that the card reports, if any.
     pub health_problem: Option<String>,
     pub fabric: Fabric,
     pub in_use: Use,
@@ -41,17 +41,17 @@ pub struct Card {
 /// Until a card behind an NVSwitch has joined the fabric, CUDA does not start on it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Fabric {
-    /// Also for a card that has none.
+    /// Also used for a card that has no fabric.
     Ready,
     Awaited,
     Failed(String),
 }
 
-/// Null for what the card does not tell.
+/// A card's sensor readings. A value is null if the card does not report it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Sensors {
-    /// False once it has failed, or is missing.
+    /// False if the card has failed or is missing.
     pub is_healthy: bool,
     /// From 0 to 1. Null in MIG mode.
     pub utilization: Option<f64>,
@@ -62,36 +62,36 @@ pub struct Sensors {
     pub uncorrected_ecc_errors: Option<u64>,
 }
 
-/// Of a card, or of a slice.
+/// The memory use and the processes of a card or a slice.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Use {
     pub memory: Bytes,
     /// By pid.
     pub processes: BTreeMap<u32, User>,
-    /// The part of `memory` that its jobs account for.
+    /// The part of `memory` that is used by jobs that were allocated this card or slice.
     #[serde(skip)]
     pub by_jobs: Bytes,
-    /// What a slice shows in use, beyond what an idle card does, while nothing runs on it.
+    /// The memory that an idle slice shows as used, beyond what an idle card shows.
     pub overhead: Bytes,
-    /// The kernel then keeps its own pages there, so `memory` is no sign of a leak.
+    /// Whether the GPU's memory is also system RAM. The kernel then uses it too, so `memory` does not show a leak.
     pub is_system_memory: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct User {
-    /// `None` where the driver does not tell it.
+    /// `None` if the driver does not report it.
     pub memory: Option<Bytes>,
-    /// Whether it is a desktop's, or a program that the site has named.
+    /// Whether the process is a desktop program, or is listed in `gpu.tolerated_programs`.
     pub is_tolerated: bool,
 }
 
 impl Card {
-    /// Why no further job may use any part of it.
+    /// Why no new job may use any part of the card.
     pub fn obstacle(&self) -> Option<String> {
         self.unfitness().or_else(|| self.in_use.obstacle().filter(|_| self.mig.is_none()))
     }
 
-    /// Why CUDA would fail on it, whoever else is using it.
+    /// Why CUDA would fail on the card, regardless of other processes that use it.
     pub fn unfitness(&self) -> Option<String> {
         self.health_problem.clone().or_else(|| self.fabric.obstacle())
     }
@@ -113,7 +113,7 @@ impl Fabric {
 }
 
 impl Use {
-    /// Leaves only the processes that are not in its jobs.
+    /// Removes the jobs' own processes from `processes`, and records their memory in `by_jobs`.
     pub fn discount(&mut self, is_a_jobs: impl Fn(u32) -> bool) {
         let own = self.processes.extract_if(.., |pid, _| is_a_jobs(*pid));
         self.by_jobs = Bytes(own.filter_map(|(_, user)| Some(user.memory?.0)).sum());

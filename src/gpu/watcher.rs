@@ -1,5 +1,5 @@
 //! The process that watches one job's GPUs. It belongs to the job's supervisor, so it needs no
-//! daemon, and a hang in it costs that job's readings only.
+//! daemon, and a hang in it affects only that job's readings.
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
@@ -20,9 +20,9 @@ use crate::launch::Channel;
 use crate::sys::{self, Inherited};
 
 const MIN_PAUSE: Duration = Duration::from_millis(100);
-/// For whole cards and slices, where no limit depends on the readings.
+/// The longest pause between readings of whole cards and slices, where no limit depends on the readings.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
-/// The driver takes its samples of each process about this often.
+/// The driver samples each process's utilisation about this often.
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
@@ -30,11 +30,11 @@ pub(super) struct Assignment {
     pub library: PathBuf,
     pub gpus: Vec<Gpu>,
     pub slices: Vec<Slice>,
-    /// The card's own figures then say nothing about the job.
+    /// Whether the job has a GPU share. Card-wide figures then say nothing about the job.
     pub is_shared: bool,
 }
 
-/// From the supervisor, which is waiting for the next readings.
+/// The supervisor's request for faster readings.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hurry;
 
@@ -44,25 +44,25 @@ pub(super) enum FaultEvent {
         number: u64,
         /// Whether it came from another job's slice.
         elsewhere: bool,
-        /// Asked for only where the number does not decide.
+        /// The driver's recovery action, queried only if the XID number alone does not decide.
         recovery: Option<Recovery>,
     },
     UncorrectableEcc {
-        /// Whether it is not known to have been in the job's own slice.
+        /// True unless the error is known to be in the job's own card or slice.
         elsewhere: bool,
     },
     NeedsReset,
     Lost,
 }
 
-/// Over all of the job's GPUs.
+/// One reading, over all of the job's GPUs.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Reading {
     pub used: Bytes,
-    /// For a share: memory by pid, of all jobs, where the driver tells it.
+    /// For a share: the memory of every process on the card by pid, if the driver reports it.
     pub processes: BTreeMap<u32, Option<Bytes>>,
     pub busy_percent: Vec<u32>,
-    /// For a share, now and then: the same by pid, of all jobs.
+    /// For a share, once per `SAMPLE_EVERY`: the utilisation of every process on the card by pid.
     pub busy_percent_by_pid: Option<BTreeMap<u32, u32>>,
 }
 
@@ -75,7 +75,7 @@ pub(super) enum News {
         uuid: String,
         fault: FaultEvent,
     },
-    /// Something that cannot be watched.
+    /// A message about something that cannot be monitored.
     Gap(String),
 }
 
@@ -85,11 +85,11 @@ struct Watched<'a> {
     slices: Vec<&'a Slice>,
     /// When the processes were last sampled, by our clock and by the driver's.
     sampled: (Instant, u64),
-    /// One set for each card, so that no further call is needed to tell whose an event is.
+    /// Each card has its own event set, so that no further NVML call is needed to find an event's card.
     events: Option<EventSet<'a>>,
 }
 
-/// Sends news until the supervisor closes its side, and then one more round.
+/// Sends readings and faults until the supervisor closes its side of the socket, and then one last round.
 pub fn watch() -> anyhow::Result<()> {
     let socket = Inherited::claim().next().context("this command is for jobfence's own use")?;
     let mut supervisor = Channel::new(UnixStream::from(socket));
@@ -123,7 +123,7 @@ fn follow(assignment: &Assignment, supervisor: &mut Channel) -> anyhow::Result<(
         cards.iter_mut().try_for_each(|card| card.send_faults(supervisor))?;
         let mut reading = Some(Reading::default());
         for card in &mut cards {
-            // Each card is read, since only its own answer shows that it is lost.
+            // Keep reading after a failure, since only a call on a card's own handle shows that this card is lost.
             let mut spare = Reading::default();
             let read = card.read(assignment.is_shared, reading.as_mut().unwrap_or(&mut spare));
             if let Err(error) = read {
@@ -138,7 +138,7 @@ fn follow(assignment: &Assignment, supervisor: &mut Channel) -> anyhow::Result<(
     }
 }
 
-/// For a call on the card's own handle. Other calls say "lost" when any card is.
+/// Only for errors from a call on the card's own handle. Other calls return `GpuLost` when any card is lost.
 fn failure_on(gpu: &Gpu, what: &str, error: &NvmlError) -> News {
     match error {
         NvmlError::GpuLost => News::FaultEvent { uuid: gpu.uuid.clone(), fault: FaultEvent::Lost },
@@ -162,7 +162,7 @@ fn subscribe<'nvml>(
     device: &Device<'nvml>,
 ) -> Result<EventSet<'nvml>, NvmlError> {
     let wanted = EventTypes::CRITICAL_XID_ERROR | EventTypes::DOUBLE_BIT_ECC_ERROR;
-    // Asking for one that the card lacks would lose the other too.
+    // Registering an event type that the card lacks would fail for the other type too.
     let offered = device.supported_event_types()? & wanted;
     device.register_events(offered, nvml.create_event_set()?).map_err(|failure| failure.error)
 }
@@ -199,7 +199,7 @@ impl Watched<'_> {
             return Ok(FaultEvent::UncorrectableEcc { elsewhere: !is_own });
         }
         let number = event.eventData;
-        // A card that fails to answer shows in the reading that follows.
+        // If this query fails, the reading that follows reports the card's failure.
         let recovery = xid::is_undecided(number).then(|| health::recovery(&self.device).ok());
         Ok(FaultEvent::Xid {
             number,
@@ -208,7 +208,7 @@ impl Watched<'_> {
         })
     }
 
-    /// In place of events: the marks that a fault leaves on the card.
+    /// The fallback without events: checks the card's recovery action and ECC counter.
     fn poll_fault(&self) -> Result<Option<FaultEvent>, NvmlError> {
         if health::recovery(&self.device)? == Some(Recovery::Now) {
             return Ok(Some(FaultEvent::NeedsReset));
@@ -220,7 +220,7 @@ impl Watched<'_> {
 
     fn read(&mut self, is_shared: bool, reading: &mut Reading) -> Result<(), NvmlError> {
         if is_shared {
-            // An empty answer from a card that cannot tell must not pass for "nothing in use".
+            // This fails on a card that cannot list processes, whose empty list would otherwise look like no usage.
             self.device.running_compute_processes_count()?;
             let all = usage::processes(&self.device)?.into_iter();
             reading.processes = all.map(|(pid, process)| (pid, process.memory)).collect();
@@ -240,8 +240,8 @@ impl Watched<'_> {
             || self.slices.iter().any(|own| Some(own.gpu_instance) == gpu_instance)
     }
 
-    /// Of a whole card, or of the job's slices. Those are read through the card where that is allowed:
-    /// the driver destroys no instance that a client has looked at, and a lookup looks at the neighbours' too.
+    /// The memory used on a whole card, or in the job's slices. Slices are read through the card's handle if allowed,
+    /// since the driver will not destroy an instance that a client has queried, and a lookup queries other slices too.
     fn memory_in_use(&self) -> Result<Bytes, NvmlError> {
         if self.slices.is_empty() && !self.gpu.has_system_memory() {
             return Ok(usage::used(&self.device.memory_info()?));
@@ -265,7 +265,7 @@ impl Watched<'_> {
         Ok(Bytes(sum))
     }
 
-    /// A failure here must not cost the reading, which is what holds the limit.
+    /// Returns `None` on an error, so that the memory reading, which enforces the limit, is still sent.
     fn sample_processes(&mut self) -> Option<BTreeMap<u32, u32>> {
         let (_, stamp) = Some(self.sampled).filter(|(then, _)| then.elapsed() >= SAMPLE_EVERY)?;
         let samples = self.device.process_utilization_stats(stamp);

@@ -1,4 +1,4 @@
-//! What the helper is asked, and what it answers. Both sides are one binary, so this has no version.
+//! The GPU helper's requests and replies. Both sides are the same binary, so the format has no version.
 
 use std::fmt::Display;
 use std::io;
@@ -16,18 +16,18 @@ pub const ROLE: &str = "gpu-helper";
 
 #[derive(Serialize, Deserialize)]
 pub enum Work {
-    /// Answered by a `GpuScan`.
+    /// The reply is a `GpuScan`.
     GpuScan(ScanOptions),
-    /// Answered by a `Done` for each. `cards` has those that the operations name.
+    /// The reply is a `Done` for each operation. `cards` has the cards that the operations name.
     Operations { cards: Vec<Gpu>, operations: Vec<NvmlOperation> },
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct ScanOptions {
-    /// A cgroup to make for a moment, on which to try the driver's memory limit.
+    /// A temporary cgroup to create, on which to test the driver's memory limit.
     pub probe: Option<PathBuf>,
     pub mps_control: Option<PathBuf>,
-    /// By UUID. A card that has failed can hang each call, and so hide all others.
+    /// The UUIDs of cards to skip. A failed card can hang every call, and so block the scan of all others.
     pub skipped: Vec<String>,
     pub tolerated_programs: Vec<String>,
     pub requires_fabric: bool,
@@ -36,13 +36,13 @@ pub struct ScanOptions {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum NvmlOperation {
     CreateSlice(Spot),
-    /// Succeeds too if nothing is there.
+    /// Also succeeds if the slice does not exist.
     Destroy(Spot),
     SetMigMode {
         gpu: String,
         enabled: bool,
     },
-    /// Sets the driver's limit on a cgroup and reads it back or, without one, clears it.
+    /// Sets the driver's memory limit on a cgroup and reads it back. `None` clears the limit.
     Limit {
         gpu: String,
         cgroup: PathBuf,
@@ -55,7 +55,7 @@ pub type Done = Result<(), HelperError>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HelperError {
     pub reason: String,
-    /// Whether all is known to be as it was before.
+    /// Whether the failed operation is known to have changed nothing.
     pub left_nothing: bool,
 }
 
@@ -67,7 +67,7 @@ impl Work {
         Ok(command)
     }
 
-    /// The answer is the last line, since the driver may print too.
+    /// Parses the helper's reply, which is the last line of its output, since the driver may print too.
     pub fn answer<T: DeserializeOwned>(
         output: &str,
         ending: impl Display,
@@ -75,7 +75,7 @@ impl Work {
         match serde_json::from_str::<Result<T, String>>(
             output.lines().next_back().unwrap_or_default(),
         ) {
-            // It gives up only before its first operation.
+            // The helper replies with an error only before its first operation.
             Ok(answer) => answer.map_err(|reason| HelperError { reason, left_nothing: true }),
             Err(_) => Err(HelperError {
                 reason: format!("the GPU helper crashed ({ending})"),

@@ -1,8 +1,8 @@
-//! What an XID means for a card, by NVIDIA's catalogue, and what the driver says it needs.
+//! Classifies XID errors by NVIDIA's catalogue, and decodes the driver's recovery action.
 
 use serde::{Deserialize, Serialize};
 
-/// Those for which the catalogue asks for a reset, a reboot or a repair.
+/// The XIDs for which the catalogue asks for a reset, a reboot or a repair.
 const FATAL: [u64; 20] =
     [46, 48, 54, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158, 159];
 
@@ -19,12 +19,12 @@ pub fn is_undecided(xid: u64) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Recovery {
     NotNeeded,
-    /// Of the node or its peer traffic, and not of this card. When one card is lost, the driver
-    /// asks on all of them for a reboot.
+    /// The node or its peer traffic needs recovery, not this card. When one card is lost, the driver
+    /// requests a reboot on all of them.
     Elsewhere,
     /// Running work may finish first.
     AfterDrain,
-    /// A reset of the card or its bus.
+    /// The card or its bus needs an immediate reset.
     Now,
 }
 

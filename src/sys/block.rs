@@ -16,7 +16,7 @@ const LO_FLAGS_DIRECT_IO: u32 = 16;
 const EXT4_IOC_SHUTDOWN: libc::Ioctl = 0x8004_587d;
 const EXT4_GOING_FLAGS_NOLOGFLUSH: u32 = 2;
 
-/// `struct loop_config`, with the fields that stay zero run together.
+/// `struct loop_config`, with the fields that stay zero merged into byte arrays.
 #[repr(C, align(8))]
 struct LoopConfig {
     fd: u32,
@@ -27,14 +27,14 @@ struct LoopConfig {
 }
 const _: () = assert!(size_of::<LoopConfig>() == 304);
 
-/// Makes the file a block device, which lets go of it once nothing has the device open or mounted.
+/// Attaches the file to a loop device, which detaches itself once it is neither open nor mounted.
 pub fn attach_loop_device(backing: &File) -> io::Result<(PathBuf, File)> {
     let control = File::open("/dev/loop-control")?;
     let config = LoopConfig {
         fd: backing.as_raw_fd().cast_unsigned(),
         block_size: 4096,
         before_flags: [0; 52],
-        // Direct, so that nothing is cached twice. The kernel drops that flag where it cannot be.
+        // Direct I/O, so that nothing is cached twice. The kernel drops that flag where it is unsupported.
         flags: LO_FLAGS_AUTOCLEAR | LO_FLAGS_DIRECT_IO,
         after_flags: [0; 240],
     };
@@ -53,7 +53,7 @@ pub fn attach_loop_device(backing: &File) -> io::Result<(PathBuf, File)> {
     Err(io::Error::from_raw_os_error(libc::EBUSY))
 }
 
-/// Makes a file system drop what it has yet to write, which an unmount would wait for.
+/// Shuts down an ext4 file system and drops its pending writes, which an unmount would wait for.
 pub fn abandon_ext4(directory: &File) -> io::Result<()> {
     let how = EXT4_GOING_FLAGS_NOLOGFLUSH;
     // SAFETY: the request reads one `u32`, which is live.

@@ -24,7 +24,7 @@ pub struct Instruction {
 }
 
 /// `union bpf_attr`: a command's leading fields, then zeros. Later kernels write results into
-/// later fields whatever size they are told, so there is room for those.
+/// later fields regardless of the size passed, so the struct has room for those.
 #[repr(C, align(8))]
 struct Attributes<T>(T, [u8; 256]);
 
@@ -52,7 +52,7 @@ pub fn load_device_program(program: &[Instruction]) -> io::Result<OwnedFd> {
         kind: PROG_TYPE_CGROUP_DEVICE,
         count: u32::try_from(program.len()).map_err(io::Error::other)?,
         instructions: program.as_ptr().expose_provenance() as u64,
-        // It only gates kernel helpers, and the program calls none.
+        // The licence only restricts which BPF helpers may be called, and the program calls none.
         licence: c"".as_ptr().expose_provenance() as u64,
     };
     // SAFETY: the kernel reads `count` instructions and one C string, which outlive the call.
@@ -62,7 +62,7 @@ pub fn load_device_program(program: &[Instruction]) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-/// The program stays for as long as the cgroup does, whoever dies.
+/// The program stays attached for as long as the cgroup exists, even after this process exits.
 pub fn attach_device_program(cgroup: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
     let fields = [
         cgroup.as_raw_fd().cast_unsigned(),
@@ -74,7 +74,7 @@ pub fn attach_device_program(cgroup: BorrowedFd, program: BorrowedFd) -> io::Res
     unsafe { bpf(PROG_ATTACH, fields) }.map(drop)
 }
 
-/// How many device programs are attached to this very cgroup.
+/// How many device programs are attached directly to this cgroup.
 pub fn count_device_programs(cgroup: BorrowedFd) -> io::Result<u32> {
     // The target, the type, two sets of flags, a NULL list for the ids, and the count.
     let fields = [cgroup.as_raw_fd().cast_unsigned(), ATTACH_CGROUP_DEVICE, 0, 0, 0, 0, 0, 0];

@@ -19,7 +19,7 @@ impl CudaError {
         matches!(self, Self::Call { code: 2, .. })
     }
 
-    /// The code depends on which of the driver's nodes is denied first.
+    /// Any `cuInit` error counts, since the code depends on which device node is denied first.
     pub fn is_no_device(&self) -> bool {
         matches!(self, Self::Call { function: "cuInit", .. })
     }

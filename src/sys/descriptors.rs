@@ -21,7 +21,7 @@ impl Inherited {
         Self((3..).map_while(claim_unowned).collect::<Vec<_>>().into_iter())
     }
 
-    /// Whatever a parent left open beside stdio, at any number.
+    /// Takes ownership of every inherited descriptor above 2.
     pub fn claim_all() -> io::Result<Vec<OwnedFd>> {
         let mut claimed = Vec::new();
         for entry in std::fs::read_dir("/proc/self/fd")? {
@@ -55,7 +55,7 @@ impl Iterator for Inherited {
     }
 }
 
-/// Input for a child. Unlike a pipe, it never makes us wait for the reader.
+/// A memfd with this content, as input for a child. Unlike a pipe, it never blocks us on the reader.
 pub fn memory_file(content: &[u8]) -> io::Result<File> {
     let file = File::from(memfd_create(c"input", MFdFlags::MFD_CLOEXEC)?);
     file.write_all_at(content, 0)?;

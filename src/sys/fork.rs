@@ -15,10 +15,10 @@ use super::descriptors::close_range;
 
 /// From `linux/sched.h`. libc's constant has a type that is too narrow to hold it.
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
-/// The exit code of a child that failed before it could say why.
+/// The exit code of a child that failed before it could report an error.
 const CHILD_FAILED: u8 = 125;
 
-/// The threads of signal scopes. Each runs only while the main thread waits, so they count as one.
+/// The number of signal scope threads. Each runs only while the main thread waits, so it is safe to fork with them.
 pub(super) static SPARE_THREADS: AtomicU64 = AtomicU64::new(0);
 
 /// `struct clone_args` of `linux/sched.h`, as of Linux 5.7.
@@ -38,7 +38,7 @@ struct CloneArgs {
     cgroup: u64,
 }
 
-/// Proof of being in a child that will never return to its parent's stack frames.
+/// A token that proves that the code runs in a forked child, which never returns to its parent's stack frames.
 pub struct Forked(());
 
 impl Forked {
@@ -95,7 +95,7 @@ unsafe fn clone_process(cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>> {
         match check(unsafe {
             libc::syscall(libc::SYS_clone3, &raw const args, size_of::<CloneArgs>())
         }) {
-            // Container runtimes hide clone3 this way. Any other error is a real refusal.
+            // Container runtimes block clone3 with ENOSYS, so fall back to `fork`. Any other error is a real failure.
             Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {}
             result => return result.map(parent_side),
         }

@@ -9,7 +9,7 @@ pub fn make_shared_memory(key: i32, bytes: usize) -> io::Result<()> {
     check(unsafe { libc::shmget(key, bytes, libc::IPC_CREAT | libc::IPC_EXCL | 0o600) }).map(drop)
 }
 
-/// False if there is none.
+/// False if no segment has this key.
 pub fn remove_shared_memory(key: i32) -> io::Result<bool> {
     // SAFETY: the call takes integers only.
     let id = match check(unsafe { libc::shmget(key, 0, 0) }) {

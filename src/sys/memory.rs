@@ -1,4 +1,4 @@
-//! Giving back the memory that a process needed for its start, or for a burst of work.
+//! Releases the memory that a process needed only at startup, or for a burst of work.
 
 use std::io;
 
@@ -6,8 +6,8 @@ use procfs::process::{MMPermissions, MMapPath, Process};
 
 use super::check;
 
-/// Frees the heap's unused pages, and unmaps the program's own. Those stay in the page cache, and
-/// each comes back when it is next used.
+/// Frees the heap's unused pages, and unmaps the executable's unmodified pages. Those stay in the page cache,
+/// and are faulted back in when next used.
 pub fn shed_memory() -> io::Result<()> {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes an integer, and touches no memory that is in use.
@@ -18,7 +18,7 @@ pub fn shed_memory() -> io::Result<()> {
     let here = (shed_memory as fn() -> io::Result<()>) as usize as u64;
     let program = maps.iter().find(|map| (map.address.0..map.address.1).contains(&here));
     let Some(path @ MMapPath::Path(_)) = program.map(|map| &map.pathname) else { return Ok(()) };
-    // The loader has written to the read-only part that follows the code, so that one must stay.
+    // Keep the read-only mapping after the code (RELRO), since the dynamic loader has written to it.
     let is_pristine = |map: &&procfs::process::MemoryMap| {
         map.pathname == *path
             && !map.perms.contains(MMPermissions::WRITE)

@@ -1,4 +1,4 @@
-//! Naming, comparing and reaping processes.
+//! System calls on processes: pidfds, reaping, `kcmp` and securebits.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use super::check;
 use crate::job::{Bytes, Signal};
 
-/// A handle that keeps meaning one process, even when its number is used again.
+/// A pidfd, which refers to the same process even after its pid is reused.
 pub struct PidFd(OwnedFd);
 
 impl PidFd {
@@ -17,7 +17,7 @@ impl PidFd {
     pub fn open(pid: Pid) -> io::Result<Option<Self>> {
         // SAFETY: the call takes integers only.
         let fd = match check(unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) }) {
-            // The last two mean that the number now belongs to a thread or a dying process.
+            // EINVAL and ENOENT mean that the pid now belongs to a thread or an exiting process.
             Err(error)
                 if matches!(
                     error.raw_os_error(),
@@ -123,7 +123,7 @@ pub fn share_memory(first: Pid, second: Pid) -> bool {
     unsafe { libc::syscall(libc::SYS_kcmp, first.as_raw(), second.as_raw(), KCMP_VM, 0, 0) == 0 }
 }
 
-/// Stops `exec` from giving uid 0 its capabilities back, for good.
+/// Permanently stops `exec` from giving capabilities back to uid 0.
 pub fn deny_root_its_capabilities() -> io::Result<()> {
     let wanted = libc::SECBIT_NOROOT | libc::SECBIT_NOROOT_LOCKED;
     // SAFETY: this option takes integers only.

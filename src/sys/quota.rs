@@ -29,7 +29,7 @@ struct FsXattr {
 pub struct Project(pub u32);
 
 impl Project {
-    /// That of a directory; 0 is none.
+    /// The project of a directory; 0 means none.
     pub fn of(directory: &File) -> io::Result<Self> {
         Ok(Self(attributes(directory)?.project))
     }
@@ -43,7 +43,7 @@ impl Project {
             .map(drop)
     }
 
-    /// Its bytes and files on the file system that holds `on`. Needs Linux 5.14.
+    /// The project's bytes and inodes on the file system that holds `on`. Needs Linux 5.14.
     pub fn usage(self, on: &File) -> io::Result<(Bytes, u64)> {
         match self.control(on, libc::Q_GETQUOTA, blank()) {
             // XFS has no record of a project that was never used.

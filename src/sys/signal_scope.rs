@@ -18,10 +18,10 @@ use super::fork::SPARE_THREADS;
 // From `linux/landlock.h`.
 const CREATE_RULESET_VERSION: u32 = 1;
 const SCOPE_SIGNAL: u64 = 1 << 1;
-/// That of Linux 6.12.
+/// The Landlock ABI version of Linux 6.12.
 const FIRST_ABI_WITH_SCOPES: i64 = 6;
 
-/// A forked child goes on using it, also for the name service's modules.
+/// The scope thread's stack size. A forked child keeps running on this stack, including in NSS modules.
 const STACK_BYTES: usize = 2 << 20;
 /// A whole number of pages on every architecture.
 const GUARD_BYTES: usize = 64 << 10;
@@ -43,7 +43,7 @@ struct Handoff {
     done: OwnedFd,
 }
 
-/// Its thread lasts as long as the process.
+/// A handle to a signal scope, whose thread runs until the process exits.
 #[derive(Clone, Copy)]
 pub struct SignalScope(&'static Handoff);
 
@@ -112,7 +112,7 @@ extern "C" fn serve(handoff: *mut c_void) -> libc::c_int {
     }
 }
 
-/// This and `await_post` run beside the other thread, and so must not set `errno`. They cannot
+/// This and `await_post` run concurrently with a thread that shares `errno`, so must not set it. They cannot
 /// fail: the descriptor is an eventfd of our own, and no signal is handled.
 fn post(event: &OwnedFd) {
     let one = 1u64;
@@ -133,7 +133,7 @@ fn event_descriptor() -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-/// Returns its top.
+/// Maps a stack with a guard area, and returns its top address.
 fn new_stack() -> io::Result<*mut c_void> {
     let (access, kind) = (
         libc::PROT_READ | libc::PROT_WRITE,

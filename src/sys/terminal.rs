@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use super::check;
 
-/// Makes `terminal` control the caller's session. Never steals it from another session.
+/// Makes `terminal` the controlling terminal of the caller's session. Never steals it from another session.
 pub fn take_controlling_terminal(terminal: BorrowedFd) -> io::Result<()> {
     // SAFETY: this request takes an integer, and touches none of our memory.
     check(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSCTTY, 0) }).map(drop)

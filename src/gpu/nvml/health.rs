@@ -1,4 +1,4 @@
-//! What a card says of its own state.
+//! Reads a card's sensors, faults and NVLink fabric state.
 
 use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor};
@@ -16,7 +16,7 @@ use crate::gpu::{Fabric, Sensors};
 const REMAP_FAILED: FieldId = FieldId(145);
 const RECOVERY_ACTION: FieldId = FieldId(230);
 
-/// A sensor that fails is no reason to lose the card.
+/// A sensor that cannot be read gives `None`, and does not fail the card's scan.
 pub fn sensors(device: &Device, is_healthy: bool) -> Sensors {
     let errors = |kind| device.total_ecc_errors(kind, EccCounter::Volatile).ok();
     Sensors {
@@ -55,7 +55,7 @@ pub fn recovery(device: &Device) -> Result<Option<Recovery>, NvmlError> {
     Ok(field(device, RECOVERY_ACTION)?.map(Recovery::from_nvml))
 }
 
-/// A driver that does not know a field has an error in its place.
+/// `None` if the driver does not know the field, in which case it returns an error as the value.
 fn field(device: &Device, id: FieldId) -> Result<Option<u64>, NvmlError> {
     let samples = optional(device.field_values_for(&[id]))?.unwrap_or_default();
     Ok(match samples.into_iter().next().and_then(|sample| sample.ok()?.value.ok()) {

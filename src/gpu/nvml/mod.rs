@@ -1,4 +1,4 @@
-//! The helper's side: all that calls NVML.
+//! The code that calls NVML, which runs only in helper processes.
 
 pub(super) mod health;
 mod operations;
@@ -24,7 +24,7 @@ use crate::sys;
 /// The entry point of the helper.
 pub fn work_to_stdout(library: &OsStr, work: &OsStr) -> anyhow::Result<()> {
     let (work, timeout): (Work, Span) = serde_json::from_slice(work.as_encoded_bytes())?;
-    // A kill in mid-call can freeze a card, so we outlive a daemon that stops, but not for ever.
+    // A kill during an NVML call can hang a card, so the helper outlives a stopping daemon, until this alarm.
     sys::reset_signals()?;
     nix::unistd::alarm::set(u32::try_from(timeout.0.as_secs() + 2).unwrap_or(u32::MAX));
     let answer = carry_out(library, work).map_err(|error| format!("{error:#}"));
@@ -48,13 +48,13 @@ fn carry_out(library: &OsStr, work: Work) -> anyhow::Result<Value> {
     })
 }
 
-/// By its address, since a search by UUID fails once any card is lost, and initialises the others.
+/// Finds a card by PCI address, since a lookup by UUID fails once any card is lost, and initialises the other cards.
 pub(super) fn find<'nvml>(nvml: &'nvml Nvml, gpu: &Gpu) -> Result<Device<'nvml>, NvmlError> {
     let device = nvml.device_by_pci_bus_id(&*gpu.pci_address)?;
     if device.uuid()? == gpu.uuid { Ok(device) } else { Err(NvmlError::NotFound) }
 }
 
-/// For what some cards or older drivers lack.
+/// Maps "not supported" errors to `None`, for calls that some cards or older drivers lack.
 pub(super) fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match result {
         Err(

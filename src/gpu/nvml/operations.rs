@@ -1,4 +1,4 @@
-//! The calls that change a card.
+//! The NVML operations that change a card: MIG mode, MIG slices and cgroup memory limits.
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
@@ -13,7 +13,7 @@ use super::{find, optional};
 use crate::gpu::{Done, HelperError, NvmlOperation};
 use crate::job::{Bytes, Gpu, Spot};
 
-/// The wrapper has no name for this code.
+/// `NVML_ERROR_INSUFFICIENT_RESOURCES`, for which `nvml-wrapper` has no variant.
 const INSUFFICIENT_RESOURCES: u32 = 23;
 
 pub fn carry_out(nvml: &Nvml, cards: &[Gpu], operation: &NvmlOperation) -> Done {
@@ -44,7 +44,7 @@ fn create_slice(card: &Device, spot: &Spot, left_nothing: &mut bool) -> anyhow::
     let instance = made.map_err(|error| match error {
         NvmlError::UnexpectedVariant(INSUFFICIENT_RESOURCES) => anyhow!("its place is taken"),
         error => {
-            // After a timeout, say, the instance may be there all the same.
+            // After an error such as a timeout, the instance may have been created anyway.
             *left_nothing = false;
             anyhow!("cannot create the GPU instance: {error}")
         }
@@ -90,7 +90,7 @@ pub fn set_limit(card: &Device, cgroup: &Path, limit: Option<Bytes>) -> anyhow::
     let Some(Bytes(limit)) = limit else {
         return Ok(raw::set_memory_limits(card, &name, (0, u64::MAX))?);
     };
-    // Above a lower soft limit, memory could be evicted.
+    // Set the soft limit to the hard limit, since memory above the soft limit could be evicted.
     raw::set_memory_limits(card, &name, (limit, limit))?;
     let (_, found) = raw::memory_limits(card, &name).context("cannot read it back")?;
     ensure!(found == limit, "it reads {found} bytes afterwards, not {limit}");

@@ -28,7 +28,7 @@ macro_rules! call {
     };
 }
 
-/// Asks for index 0, 1 and so on. An index is not a profile's id.
+/// Calls `ask` with index 0, 1 and so on, until NVML rejects the index. An index is not a profile's id.
 fn by_index<T>(mut ask: impl FnMut(u32) -> Result<T>) -> Result<Vec<T>> {
     let mut found = Vec::new();
     for index in 0..MAX_ENTRIES {
@@ -88,7 +88,7 @@ pub struct GpuInstance<'nvml> {
 }
 
 impl<'nvml> GpuInstance<'nvml> {
-    /// Unlike MIG device handles, this finds one that has no compute instance.
+    /// Lists a profile's GPU instances. Unlike MIG device handles, this includes those with no compute instance.
     pub fn all(device: &Device<'nvml>, profile_id: u32) -> Result<Vec<Self>> {
         let (nvml, mut handles, mut count) = (device.nvml(), [null_mut(); MAX_ENTRIES as usize], 0);
         // SAFETY: the handle is live, and the array is longer than any profile's instance count.
@@ -153,10 +153,10 @@ impl<'nvml> GpuInstance<'nvml> {
         })
     }
 
-    /// Makes the compute instance. Some cards have two that span it all, of different strength.
+    /// Creates the compute instance. Some cards have two full-size profiles, with different SM counts.
     pub fn fill(&self) -> Result<()> {
         let profiles = self.compute_profiles()?;
-        // Of equals this takes the first, which is the plain one.
+        // On a tie this takes the first profile, which is the plain one.
         let best =
             profiles.iter().min_by_key(|info| Reverse((info.sliceCount, info.multiprocessorCount)));
         let (id, mut made) = (best.ok_or(NvmlError::NotSupported)?.id, null_mut());
@@ -203,7 +203,7 @@ pub fn instance_ids(device: &Device) -> Result<(u32, u32)> {
     Ok((gpu, compute))
 }
 
-/// The next event, without waiting. The wrapper's would drop the instance that it came from.
+/// The next event, without waiting. `nvml-wrapper`'s version omits the event's GPU instance id.
 pub fn wait_for_event(nvml: &Nvml, events: &EventSet) -> Result<nvmlEventData_t> {
     // SAFETY: the struct holds integers and a pointer, so all zeros is valid.
     let mut event: nvmlEventData_t = unsafe { std::mem::zeroed() };

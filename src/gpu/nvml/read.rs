@@ -1,4 +1,4 @@
-//! The scan: reading every card.
+//! The GPU scan, which reads every card through NVML.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -32,7 +32,7 @@ pub fn scan(nvml: &Nvml, library: &OsStr, options: &ScanOptions) -> anyhow::Resu
         cards: Vec::new(),
         failures: Vec::new(),
     };
-    // A helper that was killed may have left it.
+    // The probe cgroup may be left over from a helper that was killed.
     let probe =
         options.probe.as_deref().filter(|probe| probe.exists() || fs::create_dir(probe).is_ok());
     for index in 0..nvml.device_count()? {
@@ -50,7 +50,7 @@ pub fn scan(nvml: &Nvml, library: &OsStr, options: &ScanOptions) -> anyhow::Resu
         }
     }
     probe.map(fs::remove_dir).transpose()?;
-    // The other links lead to switches or CPUs.
+    // Keep only the links to other GPUs; the rest lead to switches or CPUs.
     let cards: Vec<_> = scan.cards.iter().map(|card| card.gpu.pci_address.clone()).collect();
     for card in &mut scan.cards {
         card.gpu.nvlink_peers.retain(|peer| cards.contains(peer));
@@ -58,7 +58,7 @@ pub fn scan(nvml: &Nvml, library: &OsStr, options: &ScanOptions) -> anyhow::Resu
     Ok(scan)
 }
 
-/// The calls came with 510. Early releases of 535 write a larger struct than NVML's header says, or lack them.
+/// The process list calls need 510. Early 535 releases lack them, or write a larger struct than `nvml.h` declares.
 fn lists_processes_rightly(version: &str) -> bool {
     let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
     !matches!(
@@ -143,13 +143,13 @@ fn near_cpus(device: &Device) -> Result<CpuSet, NvmlError> {
 
 fn numa_node(device: &Device) -> Result<Option<u16>, NvmlError> {
     Ok(match optional(device.numa_node_id()) {
-        // The header's answer for a card whose node "is invalid".
+        // `nvml.h` documents this error for a card whose node "is invalid".
         Err(NvmlError::InvalidArg) => None,
         found => found?.and_then(|node| u16::try_from(node).ok()).filter(|node| has_no_cpus(*node)),
     })
 }
 
-/// NVIDIA's own mock names the node of the nearest CPUs. To keep jobs off that would be ruinous.
+/// NVIDIA's mock NVML reports the node of the nearest CPUs, which must not be mistaken for HBM and denied to jobs.
 fn has_no_cpus(node: u16) -> bool {
     let cpus = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist"));
     cpus.is_ok_and(|list| list.trim().is_empty())
@@ -162,7 +162,7 @@ fn nvlink_peers(device: &Device) -> Vec<String> {
     active.filter_map(|link| Some(sysfs_address(&link.remote_pci_info().ok()?))).collect()
 }
 
-/// Only setting a limit tells: before that, some drivers deny that they can.
+/// Tests the driver's cgroup limit by setting one, since until then some drivers report it as unsupported.
 fn share_level(device: &Device, probe: Option<&Path>) -> Level {
     let holds = probe.is_some_and(|probe| {
         let set = operations::set_limit(device, probe, Some(Bytes::mib(64)));

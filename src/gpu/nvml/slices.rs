@@ -1,4 +1,4 @@
-//! Reading a card in MIG mode.
+//! Reads the profiles and instances of a card in MIG mode.
 
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
@@ -67,7 +67,7 @@ fn mig_devices<'nvml>(card: &Device<'nvml>) -> Result<Vec<MigDevice<'nvml>>, Nvm
     Ok(devices)
 }
 
-/// Only root may ask for this.
+/// Lists the card's profiles and GPU instances, which NVML allows only for root.
 fn layout(card: &Device) -> Result<(Vec<Profile>, Vec<Placed>), NvmlError> {
     let (profiles, mut placed) = (raw::profiles(card)?, Vec::new());
     for profile in &profiles {
@@ -79,8 +79,8 @@ fn layout(card: &Device) -> Result<(Vec<Profile>, Vec<Placed>), NvmlError> {
     Ok((profiles, placed))
 }
 
-/// Enough to use the slices that exist. Instance ids stand in for profile ids and places, which
-/// only making and destroying a slice need.
+/// The fallback for non-root users, which is enough to use existing slices. Instance ids replace the profile ids
+/// and placements, which are needed only to create and destroy slices.
 fn layout_from(devices: &[MigDevice]) -> Result<(Vec<Profile>, Vec<Placed>), NvmlError> {
     let (mut profiles, mut placed) = (Vec::<Profile>::new(), Vec::new());
     for MigDevice { gpu_instance: id, handle, .. } in devices {

@@ -1,4 +1,4 @@
-//! Who is using a card or a slice, and how much of its memory.
+//! Reads which processes use a card or a slice, and how much of its memory.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,10 +12,10 @@ use super::optional;
 use crate::gpu::{Use, User};
 use crate::job::Bytes;
 
-/// Vulkan puts a desktop's programs on the compute list too. One that computes holds more than this.
+/// Vulkan puts desktop programs on the compute list too. A real compute process holds more memory than this.
 const MAX_WINDOW_MEMORY: Bytes = Bytes::mib(512);
 
-/// A process, from all the lists that it is on.
+/// A process's entries in NVML's process lists, merged.
 #[derive(Default)]
 pub struct Listed {
     pub memory: Option<Bytes>,
@@ -24,7 +24,7 @@ pub struct Listed {
     draws: bool,
 }
 
-/// `nvml.h` says that `used` includes what is reserved, and drivers leave that out. This is right either way.
+/// Computed from `free`, since `nvml.h` says that `used` includes reserved memory but drivers exclude it.
 pub fn used(memory: &MemoryInfo) -> Bytes {
     Bytes(memory.total.saturating_sub(memory.free).saturating_sub(memory.reserved))
 }
@@ -47,7 +47,7 @@ pub fn read_use(device: &Device, tolerated_programs: &[String]) -> Result<Use, N
 
 fn runs_one_of(pid: u32, programs: &[String]) -> bool {
     fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|path| {
-        // An upgrade replaces the file under a program that goes on running.
+        // The path ends in " (deleted)" if an upgrade replaced the running program's file.
         let path = path.to_string_lossy();
         let path = std::path::Path::new(path.trim_end_matches(" (deleted)"));
         programs.iter().any(|program| path.ends_with(program))
