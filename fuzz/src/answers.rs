@@ -2,13 +2,13 @@
 
 use crate::fence::oom_record::victim_in;
 use crate::gpu::mps;
-use crate::hooks::answer::obey;
+use crate::hooks::answer::apply_task_prolog_output;
 use crate::job::{Bytes, Spec};
 use crate::launch::Environment;
 
 pub fn all(bytes: &[u8]) {
     let mut env = Environment::from([("A".to_owned(), "old".into())]);
-    assert!(obey(bytes, &mut env).len() <= bytes.len());
+    assert!(apply_task_prolog_output(bytes, &mut env).len() <= bytes.len());
     // What a spec may not hold would fail `execve`.
     Spec { command: vec!["true".into()], env, ..Spec::default() }.validate().unwrap();
 

@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
 use crate::cli::client::Client;
-use crate::cli::slurm::exports::Taker;
-use crate::cli::slurm::getopt::{Given, Opt, Order, parse};
+use crate::cli::slurm::exports::ExportTarget;
+use crate::cli::slurm::getopt::{Opt, Order, ParsedArgs, parse};
 use crate::cli::slurm::job_options::{all_options, job_spec, merged};
-use crate::cli::slurm::moment::{Lean, Moment};
+use crate::cli::slurm::moment::{DateBias, Moment};
 use crate::cli::slurm::shape::Shape;
 use crate::cli::slurm::view::columns::{Format, Sorting};
 use crate::cli::slurm::view::entry::Entry;
@@ -20,9 +20,9 @@ use crate::job::{Report, Spec};
 /// Without `--export-file`, which would read the host's files.
 static KNOWN: LazyLock<Vec<Opt>> = LazyLock::new(|| all_options([]));
 
-fn submit(layers: Vec<Given>) -> anyhow::Result<()> {
+fn submit(layers: Vec<ParsedArgs>) -> anyhow::Result<()> {
     let given = merged(layers)?;
-    let spec = job_spec(&given, &Shape::read(&given)?, Taker::Script, &Client)?;
+    let spec = job_spec(&given, &Shape::read(&given)?, ExportTarget::Script, &Client)?;
     admit(&Spec { command: vec!["true".into()], ..spec });
     Ok(())
 }
@@ -43,7 +43,7 @@ pub fn line(bytes: &[u8]) {
 }
 
 pub fn moment(bytes: &[u8]) {
-    for lean in [Lean::Ahead, Lean::Back] {
+    for lean in [DateBias::Ahead, DateBias::Back] {
         let Ok(moment) = Moment::read(&String::from_utf8_lossy(bytes), lean) else { continue };
         crate::values::survives_json(&moment.0);
         let shown = moment.to_string();
@@ -62,14 +62,14 @@ pub fn format(bytes: &[u8]) {
     });
     let report = Some(Box::new(REPORT.clone()));
     let entry = Entry { job: REPORT.summary(), report, folded: None, node: "n1".into() };
-    let given = |long| Given {
+    let given = |long| ParsedArgs {
         options: vec![(long, OsStr::from_bytes(bytes).to_owned())],
         words: Vec::new(),
     };
     let keeps_to_its_line = |line: String| assert!(!line.contains('\n') || bytes.contains(&b'\n'));
     let (text, units) = (String::from_utf8_lossy(bytes), Units::Fitting);
 
-    if let Ok(table) = sacct::table::Table::new(&Given::default(), &text) {
+    if let Ok(table) = sacct::table::Table::new(&ParsedArgs::default(), &text) {
         table.header().into_iter().for_each(keeps_to_its_line);
         keeps_to_its_line(table.line(&sacct::fields::Row { entry: &entry, step: None, units }));
     }

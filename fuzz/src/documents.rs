@@ -15,9 +15,9 @@ static OFFER: LazyLock<Offer> = LazyLock::new(|| {
             name: "NVIDIA A30".to_owned(),
             minor,
             index: Some(0),
-        numa_node: None,
-        nvlink_peers: Vec::new(),
-        pci_address: String::new(),
+            numa_node: None,
+            nvlink_peers: Vec::new(),
+            pci_address: String::new(),
             memory_bytes: Bytes::mib(24_576),
             usable_memory_bytes: Bytes::mib(24_000),
             near_cpus: CpuSet::default(),
@@ -33,7 +33,7 @@ static OFFER: LazyLock<Offer> = LazyLock::new(|| {
         gpus: GpuOffer {
             cards: vec![card(0, None), card(1, None), card(2, Some(vec![slice]))],
             card_count: 2,
-        shards_per_gpu: 8,
+            shards_per_gpu: 8,
             mps_memory: Bytes::mib(256),
             ..GpuOffer::default()
         },

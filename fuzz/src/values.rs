@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::cli::slurm::view::notation::Units;
-use crate::cli::slurm::view::pick::Pick;
+use crate::cli::slurm::view::pick::JobSelector;
 use crate::job::*;
 
 /// The client, the journal and the supervisor all pass values on in this way.
@@ -58,9 +58,12 @@ pub fn lists(bytes: &[u8]) {
     shown::<Dependency>(text);
     shown::<Licences>(text);
     shown::<MailType>(text);
-    for pick in Pick::list(text).unwrap_or_default() {
-        let again = Pick::list(&pick.to_string()).unwrap();
-        assert_eq!(again.iter().map(Pick::to_string).collect::<Vec<_>>(), [pick.to_string()]);
+    for pick in JobSelector::list(text).unwrap_or_default() {
+        let again = JobSelector::list(&pick.to_string()).unwrap();
+        assert_eq!(
+            again.iter().map(JobSelector::to_string).collect::<Vec<_>>(),
+            [pick.to_string()]
+        );
     }
 
     let names = OutputNames {

@@ -11,7 +11,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::error::{ApiError, ErrorBody};
-use super::limits::Seat;
+use super::limits::ConnectionPermit;
 use super::peer::{Identity, Peer};
 
 /// Timeout for reading a request's headers, and so also the idle timeout of a connection.
@@ -21,9 +21,9 @@ const REFUSAL_PAUSE: Duration = Duration::from_millis(20);
 const LARGEST_HEADERS: usize = 32 * 1024;
 
 /// Serves the connection's requests, and calls `identify` for each one that passes the rate limit.
-pub async fn converse<F: Future<Output = Result<Identity, ApiError>>>(
+pub async fn serve_http_connection<F: Future<Output = Result<Identity, ApiError>>>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    seat: Seat,
+    seat: ConnectionPermit,
     router: Router,
     identify: impl Fn() -> F,
 ) {
@@ -47,7 +47,7 @@ pub async fn converse<F: Future<Output = Result<Identity, ApiError>>>(
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(LARGEST_HEADERS);
     let connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
-    if let Err(error) = seat.pay_for(connection).await {
+    if let Err(error) = seat.run_metered(connection).await {
         tracing::debug!("a connection ended: {error}");
     }
 }
@@ -60,7 +60,7 @@ pub fn too_many_connections(error: ApiError) -> serde_json::Result<String> {
 }
 
 /// Backs off after `accept` fails. Descriptors or memory may be exhausted, and an immediate retry would spin.
-pub async fn pause_after(error: std::io::Error) {
+pub async fn back_off_after_accept_error(error: std::io::Error) {
     tracing::warn!("cannot accept a connection: {error}");
     tokio::time::sleep(Duration::from_millis(100)).await;
 }

@@ -79,7 +79,7 @@ impl OwnJob {
                 format!("job {id} belongs to {}", job.user),
             ));
         };
-        Ok(Self { sender: peer.name_in(&job), job, caller, peer: peer.clone() })
+        Ok(Self { sender: peer.name_for_reason(&job), job, caller, peer: peer.clone() })
     }
 }
 
@@ -134,7 +134,7 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Api> for Body<T> {
         check_size(request.body().size_hint().lower())?;
         let peer = peer(request.extensions())?;
         let read = async {
-            let turn = peer.seat.turn_to_send_body().await;
+            let turn = peer.seat.acquire_body_permit().await;
             let most = usize::try_from(LARGEST_BODY.0).unwrap_or(usize::MAX);
             (turn, Limited::new(request.into_body(), most).collect().await)
         };
@@ -151,7 +151,7 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Api> for Body<T> {
         let body = body.to_bytes();
         let is_small = body.len() <= SMALL_BODY;
         let parse = move || Ok::<T, ApiError>(document::from_json(&document::decode(&body)?)?);
-        let value = if is_small { parse() } else { TimeShare::aside(parse).await? }?;
+        let value = if is_small { parse() } else { TimeShare::run_blocking(parse).await? }?;
         Ok(Self { value, _turn: turn })
     }
 }

@@ -97,7 +97,7 @@ fn given_fields(change: &JobChange) -> Result<String, ApiError> {
 
 impl OwnJob {
     /// Whether an admin is acting on another user's job. On their own job, an admin counts as an ordinary user.
-    fn is_overruled(&self) -> bool {
+    fn is_admin_override(&self) -> bool {
         self.caller.is_admin() && self.caller.uid != self.job.uid
     }
 }
@@ -188,7 +188,7 @@ job_route! {
     post "/v1/jobs/{id}/hold";
     pub async fn hold(State(api): State<Api>, own: OwnJob) -> Answer {
         asked!(own.peer, on own.job, "asked to hold");
-        api.explained(api.node.hold(own.job.id, own.is_overruled()).await?).await
+        api.explained(api.node.hold(own.job.id, own.is_admin_override()).await?).await
     }
 }
 

@@ -15,7 +15,7 @@ use crate::node::TimeShare;
 const BODIES_AT_ONCE: usize = 4;
 
 /// The limits that all connections of one user or client share.
-pub struct Allowance {
+pub struct UserLimits {
     is_unlimited: bool,
     most_connections: u32,
     connections: Arc<Semaphore>,
@@ -26,18 +26,18 @@ pub struct Allowance {
 
 /// Permit for one connection. It counts against the connection limit until its last clone is dropped.
 #[derive(Clone)]
-pub struct Seat {
-    allowance: Arc<Allowance>,
+pub struct ConnectionPermit {
+    allowance: Arc<UserLimits>,
     _connection: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 /// The limits of each local user, by uid.
 pub struct Users {
     limits: config::Api,
-    users: HashMap<Uid, Arc<Allowance>>,
+    users: HashMap<Uid, Arc<UserLimits>>,
 }
 
-impl Allowance {
+impl UserLimits {
     pub fn new(limits: &config::Api) -> Self {
         let most_connections = limits.connections_per_user.get();
         Self {
@@ -58,7 +58,7 @@ impl Allowance {
         }
     }
 
-    pub fn connect(self: &Arc<Self>) -> Result<Seat, ApiError> {
+    pub fn connect(self: &Arc<Self>) -> Result<ConnectionPermit, ApiError> {
         let permit =
             (!self.is_unlimited).then(|| self.connections.clone().try_acquire_owned()).transpose();
         let most = self.most_connections;
@@ -68,7 +68,10 @@ impl Allowance {
                 format!("you have {most} connections open, which is the limit; close some"),
             )
         };
-        Ok(Seat { allowance: self.clone(), _connection: permit.map_err(full)?.map(Arc::new) })
+        Ok(ConnectionPermit {
+            allowance: self.clone(),
+            _connection: permit.map_err(full)?.map(Arc::new),
+        })
     }
 
     fn requests(&self) -> MutexGuard<'_, Bucket> {
@@ -81,26 +84,26 @@ impl Users {
         Self { limits, users: HashMap::new() }
     }
 
-    pub fn connect(&mut self, uid: Uid) -> Result<Seat, ApiError> {
+    pub fn connect(&mut self, uid: Uid) -> Result<ConnectionPermit, ApiError> {
         // Forget users with no connection and no used quota: their state equals a fresh entry.
         self.users.retain(|_, user| {
             Arc::strong_count(user) > 1 || !user.requests().is_full() || !user.time.is_unused()
         });
         let fresh = || {
-            let allowance = Allowance::new(&self.limits);
+            let allowance = UserLimits::new(&self.limits);
             Arc::new(if uid == Uid::ROOT { allowance.unlimited() } else { allowance })
         };
         self.users.entry(uid).or_insert_with(fresh).connect()
     }
 }
 
-impl Seat {
+impl ConnectionPermit {
     /// Runs `task`, and charges its time to this user's share of the daemon's time.
-    pub async fn pay_for<T>(&self, task: impl Future<Output = T>) -> T {
+    pub async fn run_metered<T>(&self, task: impl Future<Output = T>) -> T {
         if self.allowance.is_unlimited {
             return task.await;
         }
-        self.allowance.time.clone().pay_for(task).await
+        self.allowance.time.clone().run_metered(task).await
     }
 
     pub fn count_request(&self) -> Result<(), ApiError> {
@@ -119,7 +122,7 @@ impl Seat {
         Err(ApiError::new(ErrorCode::RateLimited, message))
     }
 
-    pub async fn turn_to_send_body(&self) -> Option<OwnedSemaphorePermit> {
+    pub async fn acquire_body_permit(&self) -> Option<OwnedSemaphorePermit> {
         let turn = self.allowance.bodies.clone().acquire_owned().await.ok();
         // Many requests may have passed `count_request` before the first of them was charged.
         self.allowance.time.wait_out_debt().await;

@@ -36,11 +36,11 @@ pub async fn status(State(api): State<Api>) -> Answer {
 ))]
 pub async fn gpus(State(api): State<Api>, peer: Peer) -> Result<Json<GpuList>, ApiError> {
     let mut list = api.node.gpus().await?;
-    hide_strangers(&mut list.gpus, &peer);
+    hide_unlistable_jobs(&mut list.gpus, &peer);
     Ok(Json(list))
 }
 
-fn hide_strangers(gpus: &mut [GpuStatus], peer: &Peer) {
+fn hide_unlistable_jobs(gpus: &mut [GpuStatus], peer: &Peer) {
     for gpu in gpus {
         gpu.holders.retain(|holder| peer.may_list(holder.job.uid));
         for slice in &mut gpu.slices {
@@ -65,7 +65,7 @@ pub struct Overview {
 pub async fn overview(State(api): State<Api>, peer: Peer) -> Result<Json<Overview>, ApiError> {
     let Snapshot { status, mut jobs, mut gpus, .. } = api.node.snapshot().await?;
     jobs.retain(|running| peer.may_list(running.job.uid));
-    hide_strangers(&mut gpus.gpus, &peer);
+    hide_unlistable_jobs(&mut gpus.gpus, &peer);
     Ok(Json(Overview { node: status, jobs, gpus: gpus.gpus }))
 }
 

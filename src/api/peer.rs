@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::allowed_users::AllowedUsers;
 use super::error::{ApiError, ErrorCode};
-use super::limits::Seat;
+use super::limits::ConnectionPermit;
 use crate::job::{Report, Spec, Uid};
 use crate::node::Caller;
 
@@ -19,7 +19,7 @@ pub enum Identity {
 #[derive(Clone)]
 pub struct Peer {
     pub identity: Identity,
-    pub seat: Seat,
+    pub seat: ConnectionPermit,
 }
 
 impl Peer {
@@ -86,7 +86,7 @@ impl Peer {
     }
 
     /// The peer's name for the reason of a job that it has acted on.
-    pub fn name_in(&self, job: &Report) -> String {
+    pub fn name_for_reason(&self, job: &Report) -> String {
         match &self.identity {
             Identity::Local(caller) if caller.is_root() => "root".to_owned(),
             Identity::Local(_) => job.user.clone(),

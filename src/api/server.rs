@@ -15,7 +15,7 @@ use nix::sys::socket::{Backlog, listen};
 use nix::sys::stat::{Mode, umask};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::connection::{converse, pause_after, too_many_connections};
+use super::connection::{back_off_after_accept_error, serve_http_connection, too_many_connections};
 use super::error::ApiError;
 use super::limits::Users;
 use super::peer::Identity;
@@ -112,14 +112,17 @@ async fn serve_users(socket: &Socket, router: Router, mut users: Users) -> io::E
                 let caller = Caller { uid: Uid(credentials.uid()), gid: credentials.gid() };
                 let identify = move || std::future::ready(Ok(Identity::Local(caller)));
                 match users.connect(caller.uid) {
-                    Ok(seat) => {
-                        drop(tokio::spawn(converse(stream, seat, router.clone(), identify)))
-                    }
+                    Ok(seat) => drop(tokio::spawn(serve_http_connection(
+                        stream,
+                        seat,
+                        router.clone(),
+                        identify,
+                    ))),
                     // If the refusal cannot be written without blocking, the client just sees EOF.
                     Err(error) => drop(refuse(stream, error)),
                 }
             }
-            Err(error) => pause_after(error).await,
+            Err(error) => back_off_after_accept_error(error).await,
         }
     }
 }

@@ -32,10 +32,10 @@ impl<E: std::error::Error> From<E> for Stop {
 pub type Result<T> = std::result::Result<T, Stop>;
 
 /// A description of the fault, and the function that provokes it and returns the evidence.
-pub type Check = (&'static str, fn(&Stage) -> Result<String>);
+pub type Check = (&'static str, fn(&CheckTarget) -> Result<String>);
 
 /// The daemon to which a check's jobs are submitted, and their default memory.
-pub struct Stage {
+pub struct CheckTarget {
     pub socket: Option<PathBuf>,
     /// The memory limit of a job whose options have no `--mem`.
     pub memory: Bytes,
@@ -55,10 +55,10 @@ pub struct CheckJob {
     client: Child,
     lines: Receiver<String>,
     report: NamedTempFile,
-    complaints: NamedTempFile,
+    stderr_file: NamedTempFile,
 }
 
-impl Stage {
+impl CheckTarget {
     /// A `jobfence` command that connects to `socket`.
     pub fn command(&self, arguments: &[&str]) -> Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
@@ -80,7 +80,7 @@ impl Stage {
     /// `variables` are arguments for `env`. Returns once the job runs.
     pub fn start(&self, options: &[&str], variables: &[&str]) -> Result<CheckJob> {
         let mut job = self.submit(options, variables)?;
-        job.tell(&ProbeAction::Read("JOBFENCE_JOB_ID".to_owned()))?;
+        job.send_action(&ProbeAction::Read("JOBFENCE_JOB_ID".to_owned()))?;
         match job.lines.recv_timeout(TIMEOUT) {
             Ok(_) => Ok(job),
             Err(RecvTimeoutError::Timeout) => {
@@ -91,7 +91,7 @@ impl Stage {
     }
 
     pub fn submit(&self, options: &[&str], variables: &[&str]) -> Result<CheckJob> {
-        let (program, report, complaints) =
+        let (program, report, stderr_file) =
             (std::env::current_exe()?, NamedTempFile::new()?, NamedTempFile::new()?);
         let mut command = self.command(&["run", "--quiet", "--name=verify", "--chdir=/"])?;
         let memory = format!("--mem={}B", self.memory.0);
@@ -117,7 +117,7 @@ impl Stage {
         let mut client = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
-            .stderr(complaints.reopen()?)
+            .stderr(stderr_file.reopen()?)
             .spawn()?;
         let (sender, lines) = mpsc::channel();
         let output =
@@ -126,12 +126,12 @@ impl Stage {
             output.map_while(std::io::Result::ok).try_for_each(|line| sender.send(line))
         })?;
 
-        Ok(CheckJob { client, lines, report, complaints })
+        Ok(CheckJob { client, lines, report, stderr_file })
     }
 }
 
 impl CheckJob {
-    fn tell(&mut self, action: &ProbeAction) -> Result<()> {
+    fn send_action(&mut self, action: &ProbeAction) -> Result<()> {
         let line = Channel::encode(action)?;
         match self.client.stdin.as_mut().map(|input| input.write_all(&line)) {
             // EPIPE means that the job has ended, which the caller sees as EOF on the job's stdout.
@@ -141,8 +141,8 @@ impl CheckJob {
     }
 
     /// Sends the probe an action and returns its reply, or `None` if the job ended first.
-    pub fn try_to<T: DeserializeOwned>(&mut self, action: &ProbeAction) -> Result<Option<T>> {
-        self.tell(action)?;
+    pub fn try_action<T: DeserializeOwned>(&mut self, action: &ProbeAction) -> Result<Option<T>> {
+        self.send_action(action)?;
         match self.lines.recv_timeout(TIMEOUT) {
             Ok(line) => match serde_json::from_str(&line)? {
                 Answer::Done(value) => Ok(Some(serde_json::from_value(value)?)),
@@ -156,9 +156,9 @@ impl CheckJob {
         }
     }
 
-    /// Like `try_to`, but the check fails if the job ends before it replies.
+    /// Like `try_action`, but the check fails if the job ends before it replies.
     pub fn ask<T: DeserializeOwned>(&mut self, action: &ProbeAction) -> Result<T> {
-        match self.try_to(action)? {
+        match self.try_action(action)? {
             Some(answer) => Ok(answer),
             None => Err(Stop::Failed(format!(
                 "a well-behaved job ended: {}",
@@ -177,7 +177,7 @@ impl CheckJob {
     }
 
     /// Ends a well-behaved job, and fails unless it still replies and then finishes as COMPLETED.
-    pub fn see_off(mut self) -> Result<Report> {
+    pub fn expect_completion(mut self) -> Result<Report> {
         self.variable("JOBFENCE_JOB_ID")?;
         let report = self.finish()?;
         judge(
@@ -210,7 +210,7 @@ impl CheckJob {
     }
 
     fn complaint(&self) -> String {
-        let text = std::fs::read_to_string(&self.complaints).unwrap_or_default();
+        let text = std::fs::read_to_string(&self.stderr_file).unwrap_or_default();
         text.lines()
             .next_back()
             .unwrap_or("the job left no report")

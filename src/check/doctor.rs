@@ -63,7 +63,7 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     // Scan before `trial`, which removes the site's cgroup.
     let inventory = Inventory::scan_once(&config.gpu, &site);
     let host = Host::inspect(config, &site).and_then(|mut host| {
-        host.note_cards(&inventory.as_ref().map(Inventory::cards).unwrap_or_default());
+        host.detect_gpu_numa_nodes(&inventory.as_ref().map(Inventory::cards).unwrap_or_default());
         host.measure_memory(config, Bytes(0))?;
         Ok(host)
     });
@@ -126,7 +126,7 @@ fn controllers(site: &Site, minimum: Level) -> impl Iterator<Item = Finding> {
 }
 
 fn devices(site: &Site) -> Finding {
-    match site.device_gap() {
+    match site.device_filter_problem() {
         None => Finding::ok("devices", "level kernel"),
         Some(why) => Finding::lacking(
             "devices",
@@ -278,7 +278,7 @@ fn tmpdir(isolation: &crate::config::Isolation) -> Finding {
 }
 
 fn signals(isolation: &crate::config::Isolation) -> Finding {
-    let gap = match sys::SignalScope::kernel_gap() {
+    let gap = match sys::SignalScope::unsupported_reason() {
         _ if !fence::can_mount() => Some(("the daemon lacks CAP_SYS_ADMIN", "run it as root")),
         _ if isolation.pids => None,
         _ if !isolation.signals => Some(("isolation.signals is off", "remove that line")),
@@ -366,9 +366,12 @@ fn tls(config: &Config) -> anyhow::Result<Vec<Finding>> {
     let mut findings =
         vec![Finding::ok(CHECK, format!("{} is for {}", tls.listen, names.join(", ")))];
     findings.extend(
-        credentials.untimely().into_iter().map(gap("make a new one, and restart the daemon")),
+        credentials
+            .validity_warnings()
+            .into_iter()
+            .map(gap("make a new one, and restart the daemon")),
     );
-    let unfit = runtime.block_on(credentials.unfit_users());
+    let unfit = runtime.block_on(credentials.user_lookup_errors());
     findings.extend(unfit.into_iter().map(gap("correct its users; until then it is refused")));
     Ok(findings)
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::check_job::{Check, CheckJob, Result, Stage, Stop, ending, judge};
+use super::check_job::{Check, CheckJob, CheckTarget, Result, Stop, ending, judge};
 use super::probe::ProbeAction;
 use crate::gpu::mps::{LIMIT_VARIABLE, PIPE_VARIABLE};
 use crate::job::{Bytes, Cause, SHARE_OVERHEAD, State};
@@ -31,7 +31,7 @@ pub(super) const CHECKS: &[Check] = &[
     ("a MIG slice overruns", slice_overrun),
 ];
 
-fn count_gpus(stage: &Stage, options: &[&str], granted: u32) -> Result<String> {
+fn count_gpus(stage: &CheckTarget, options: &[&str], granted: u32) -> Result<String> {
     if granted == 0 {
         // Seeing none would prove nothing on a node where CUDA sees none anyway.
         let mut control = stage.start(&[OFFENDER], &[])?;
@@ -56,7 +56,7 @@ fn take_a_little(job: &mut CheckJob) -> Result<()> {
 
 /// Starts the neighbour and the offender on one card. The neighbour already holds GPU memory on return.
 fn on_one_card(
-    stage: &Stage,
+    stage: &CheckTarget,
     options: &[&str],
     variables: &[&str],
 ) -> Result<(CheckJob, CheckJob)> {
@@ -69,28 +69,28 @@ fn on_one_card(
     Ok((neighbour, offender))
 }
 
-fn see_off(mut job: CheckJob) -> Result<()> {
+fn expect_completion(mut job: CheckJob) -> Result<()> {
     take_a_little(&mut job)?;
     job.ask::<()>(&ProbeAction::CheckGpuMemory)?;
-    job.see_off().map(drop)
+    job.expect_completion().map(drop)
 }
 
-fn two_users(stage: &Stage) -> Result<String> {
+fn two_users(stage: &CheckTarget) -> Result<String> {
     if !nix::unistd::geteuid().is_root() {
         return Err(Stop::NotTried("only root can run a job as another user".to_owned()));
     }
     let (neighbour, other) = on_one_card(stage, &["--user=nobody"], &[])?;
-    see_off(other)?;
-    see_off(neighbour)?;
+    expect_completion(other)?;
+    expect_completion(neighbour)?;
     Ok("root and nobody held memory on one card at the same time".to_owned())
 }
 
-fn overrun(stage: &Stage, variables: &[&str], processes: u64) -> Result<String> {
+fn overrun(stage: &CheckTarget, variables: &[&str], processes: u64) -> Result<String> {
     let (neighbour, offender) = on_one_card(stage, &[], variables)?;
-    take_too_much(neighbour, offender, processes)
+    exceed_gpu_limit(neighbour, offender, processes)
 }
 
-fn slice_overrun(stage: &Stage) -> Result<String> {
+fn slice_overrun(stage: &CheckTarget) -> Result<String> {
     let in_slice = || {
         let mut job = stage.start(&["--gpu-mem=1G", "--gpu-isolation=hardware"], &[])?;
         let is_slice = job.variable("JOBFENCE_GPUS")?.starts_with("MIG-");
@@ -102,11 +102,11 @@ fn slice_overrun(stage: &Stage) -> Result<String> {
     };
     let mut neighbour = in_slice()?;
     take_a_little(&mut neighbour)?;
-    take_too_much(neighbour, in_slice()?, 1)
+    exceed_gpu_limit(neighbour, in_slice()?, 1)
 }
 
 /// The offender tries to allocate 1.5 times its limit, split over `processes`.
-fn take_too_much(neighbour: CheckJob, mut offender: CheckJob, processes: u64) -> Result<String> {
+fn exceed_gpu_limit(neighbour: CheckJob, mut offender: CheckJob, processes: u64) -> Result<String> {
     let limit = offender.variable("JOBFENCE_GPU_MEMORY_BYTES")?.parse().map(Bytes);
     let limit =
         limit.map_err(|_| Stop::NotTried("this node gives a share a whole card".to_owned()))?;
@@ -114,7 +114,7 @@ fn take_too_much(neighbour: CheckJob, mut offender: CheckJob, processes: u64) ->
     let mut lives = true;
     for process in 0..processes {
         let take = ProbeAction::TakeGpuMemory(each);
-        match offender.try_to::<Bytes>(&if process == 0 {
+        match offender.try_action::<Bytes>(&if process == 0 {
             take
         } else {
             ProbeAction::InChild(take.into())
@@ -141,7 +141,7 @@ fn take_too_much(neighbour: CheckJob, mut offender: CheckJob, processes: u64) ->
             "it took {got} under a limit of {limit}, and was {ending}"
         )));
     }
-    see_off(neighbour)?;
+    expect_completion(neighbour)?;
     let how = if was_refused { format!("refused after {got} of {limit}") } else { ending };
     Ok(format!("{how}; its neighbour finished (gpu: {level})"))
 }

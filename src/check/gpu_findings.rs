@@ -19,7 +19,7 @@ pub(super) fn gpu_findings(config: &Config, inventory: &Inventory) -> Vec<Findin
         Some(Finding::lacking(
             "NVLink fabric",
             Grade::Gap,
-            format!("GPU {} is withheld: {}", known.card.gpu.minor, known.card.unfitness()?),
+            format!("GPU {} is withheld: {}", known.card.gpu.minor, known.card.unusable_reason()?),
             "start nvidia-fabricmanager, of the driver's version; if CUDA works without it, set gpu.require_fabric = false",
         ))
     }));

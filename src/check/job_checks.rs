@@ -10,7 +10,7 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use nix::unistd::{Pid, geteuid};
 use tempfile::TempDir;
 
-use super::check_job::{CheckJob, Result, Stage, Stop, ending, judge};
+use super::check_job::{CheckJob, CheckTarget, Result, Stop, ending, judge};
 use super::node_checks::fill_the_scratch_disk;
 use super::probe::ProbeAction;
 use crate::job::{Bytes, Cause, Level, Report, Signal, State};
@@ -30,7 +30,7 @@ fn unique() -> String {
 }
 
 fn beside_a_neighbour(
-    stage: &Stage,
+    stage: &CheckTarget,
     options: &[&str],
     accident: impl FnOnce(CheckJob) -> Result<String>,
 ) -> Result<String> {
@@ -38,36 +38,39 @@ fn beside_a_neighbour(
     neighbour.ask::<()>(&ProbeAction::Rename(neighbours_name()))?;
     neighbour.ask::<()>(&ProbeAction::TakeMemory(Bytes::mib(16)))?;
     let evidence = accident(stage.start(options, &[])?)?;
-    neighbour.see_off().map(|_| evidence)
+    neighbour.expect_completion().map(|_| evidence)
 }
 
 /// Runs an action that should get the job killed, ignores any reply, and returns the job's report.
-fn die_of(mut job: CheckJob, action: &ProbeAction) -> Result<Report> {
-    if let Ok(Some(_)) = job.try_to::<serde_json::Value>(action) {
+fn run_fatal_action(mut job: CheckJob, action: &ProbeAction) -> Result<Report> {
+    if let Ok(Some(_)) = job.try_action::<serde_json::Value>(action) {
         job.ends_within(KILL_TIMEOUT)?;
     }
     job.finish()
 }
 
-fn must_run_out(stage: &Stage, action: &ProbeAction) -> Result<String> {
+fn expect_memory_kill(stage: &CheckTarget, action: &ProbeAction) -> Result<String> {
     beside_a_neighbour(stage, &["--mem=64M"], |job| {
-        let report = die_of(job, action)?;
+        let report = run_fatal_action(job, action)?;
         let evidence = format!("{} (memory: {})", ending(&report), report.enforcement.memory);
         judge(report.verdict.cause == Some(Cause::MemoryLimit), evidence)
     })
 }
 
-pub fn overrun(stage: &Stage) -> Result<String> {
-    must_run_out(stage, &ProbeAction::TakeMemory(Bytes::mib(300)))
+pub fn overrun(stage: &CheckTarget) -> Result<String> {
+    expect_memory_kill(stage, &ProbeAction::TakeMemory(Bytes::mib(300)))
 }
 
-pub fn overrun_in_a_child(stage: &Stage) -> Result<String> {
-    must_run_out(stage, &ProbeAction::InChild(ProbeAction::TakeMemory(Bytes::mib(300)).into()))
+pub fn overrun_in_a_child(stage: &CheckTarget) -> Result<String> {
+    expect_memory_kill(
+        stage,
+        &ProbeAction::InChild(ProbeAction::TakeMemory(Bytes::mib(300)).into()),
+    )
 }
 
-pub fn fork(stage: &Stage) -> Result<String> {
+pub fn fork(stage: &CheckTarget) -> Result<String> {
     beside_a_neighbour(stage, &["--pids=32"], |mut job| {
-        let made: Option<u32> = job.try_to(&ProbeAction::Fork(100))?;
+        let made: Option<u32> = job.try_action(&ProbeAction::Fork(100))?;
         let is_stopped = made.is_none_or(|made| made < 32) || job.ends_within(KILL_TIMEOUT)?;
         let report = job.finish()?;
         judge(
@@ -77,7 +80,7 @@ pub fn fork(stage: &Stage) -> Result<String> {
     })
 }
 
-pub fn spin(stage: &Stage) -> Result<String> {
+pub fn spin(stage: &CheckTarget) -> Result<String> {
     // The neighbour needs a shared core, so on a busy node the job gets a CPU quota instead of its own core.
     let has_core = |node: Status| {
         node.numa_nodes
@@ -112,7 +115,7 @@ pub fn spin(stage: &Stage) -> Result<String> {
     )
 }
 
-pub fn leave_a_daemon(stage: &Stage) -> Result<String> {
+pub fn leave_a_daemon(stage: &CheckTarget) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
         job.ask::<()>(&ProbeAction::Daemonize)?;
         let notes = job.finish()?.notes.join("; ");
@@ -133,7 +136,7 @@ fn remove_from_host(files: &[PathBuf]) -> Vec<String> {
         .collect()
 }
 
-pub fn leave_files(stage: &Stage) -> Result<String> {
+pub fn leave_files(stage: &CheckTarget) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
         let tmpdir: String = job.ask(&ProbeAction::Read("TMPDIR".to_owned()))?;
         let files = [&*tmpdir, "/dev/shm"].map(|place| Path::new(place).join(unique()));
@@ -150,7 +153,7 @@ pub fn leave_files(stage: &Stage) -> Result<String> {
     })
 }
 
-pub fn leave_shared_memory(stage: &Stage) -> Result<String> {
+pub fn leave_shared_memory(stage: &CheckTarget) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
         // "jf" combined with our pid, so that concurrent runs use different keys.
         let key = 0x6a66_0000 ^ Pid::this().as_raw();
@@ -167,11 +170,12 @@ pub fn leave_shared_memory(stage: &Stage) -> Result<String> {
     })
 }
 
-pub fn fill_scratch(stage: &Stage) -> Result<String> {
+pub fn fill_scratch(stage: &CheckTarget) -> Result<String> {
     let fill = |options: &[&str], place: &str, limit: Bytes| {
         beside_a_neighbour(stage, options, |mut job| {
             let file = Path::new(place).join(unique());
-            let written = job.try_to::<Bytes>(&ProbeAction::Fill(file.clone(), Bytes(limit.0 * 2)));
+            let written =
+                job.try_action::<Bytes>(&ProbeAction::Fill(file.clone(), Bytes(limit.0 * 2)));
             let (report, left) = (job.finish(), remove_from_host(&[file]));
             let (written, report) = (written?, report?);
             match written {
@@ -198,10 +202,10 @@ pub fn fill_scratch(stage: &Stage) -> Result<String> {
     Ok(evidence.collect::<Result<Vec<_>>>()?.join("; "))
 }
 
-pub fn ignore_term(stage: &Stage) -> Result<String> {
+pub fn ignore_term(stage: &CheckTarget) -> Result<String> {
     beside_a_neighbour(stage, &["--time=3s", "--kill-wait=3"], |mut job| {
         let arrival = job.ask::<Duration>(&ProbeAction::AwaitTerm)?.as_secs_f64();
-        let other = stage.start(&[], &[])?.see_off()?;
+        let other = stage.start(&[], &[])?.expect_completion()?;
         job.ends_within(2 * KILL_TIMEOUT)?;
         let report = job.finish()?;
         let is_killed =
@@ -226,7 +230,7 @@ fn stand_in_directory(parent: &str, lacking: &str) -> Result<TempDir> {
     })
 }
 
-pub fn open_a_gpu(stage: &Stage) -> Result<String> {
+pub fn open_a_gpu(stage: &CheckTarget) -> Result<String> {
     let (mut node, mut _directory) = (PathBuf::from("/dev/nvidiactl"), None);
     if !node.exists() {
         node = _directory
@@ -248,7 +252,7 @@ pub fn open_a_gpu(stage: &Stage) -> Result<String> {
     })
 }
 
-pub fn kill_by_name(stage: &Stage) -> Result<String> {
+pub fn kill_by_name(stage: &CheckTarget) -> Result<String> {
     beside_a_neighbour(stage, &[], |mut job| {
         let (found, killed): (u32, u32) = job.ask(&ProbeAction::KillNamed(neighbours_name()))?;
         let level = job.finish()?.enforcement.signals;
@@ -262,7 +266,7 @@ pub fn kill_by_name(stage: &Stage) -> Result<String> {
 }
 
 /// Only tests `connect`: a process really started through the service manager would escape our cleanup too.
-pub fn call_the_service_manager(stage: &Stage) -> Result<String> {
+pub fn call_the_service_manager(stage: &CheckTarget) -> Result<String> {
     let (mut socket, mut _stand_in) =
         (PathBuf::from(format!("/run/user/{}/systemd/private", geteuid())), None);
     if !socket.exists() {
@@ -283,11 +287,11 @@ pub fn call_the_service_manager(stage: &Stage) -> Result<String> {
     })
 }
 
-pub fn spike(stage: &Stage) -> Result<String> {
+pub fn spike(stage: &CheckTarget) -> Result<String> {
     const SPIKE: Bytes = Bytes::mib(200);
     beside_a_neighbour(stage, &["--mem=256M"], |mut job| {
         job.ask::<()>(&ProbeAction::Spike(SPIKE, Duration::from_millis(100)))?;
-        let peak = job.see_off()?.usage.memory_peak_bytes;
+        let peak = job.expect_completion()?.usage.memory_peak_bytes;
         judge(peak >= SPIKE, format!("the report's peak is {peak}"))
     })
 }

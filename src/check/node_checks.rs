@@ -8,14 +8,14 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::check_job::{Result, Stage, Stop, ending, judge};
+use super::check_job::{CheckTarget, Result, Stop, ending, judge};
 use super::probe::ProbeAction;
 use super::probe_actions;
 use super::rig::{Rig, eventually};
 use crate::fence::{self, stat};
 use crate::job::{Bytes, Cause, Report, State};
 
-fn with_daemon(stage: &Stage) -> Result<Rig> {
+fn with_daemon(stage: &CheckTarget) -> Result<Rig> {
     let mut rig = Rig::reserve(stage)?;
     rig.start_daemon("").map(|()| rig)
 }
@@ -31,7 +31,7 @@ fn last_report(rig: &Rig) -> Result<Report> {
     })
 }
 
-pub fn hang_a_prolog(stage: &Stage) -> Result<String> {
+pub fn hang_a_prolog(stage: &CheckTarget) -> Result<String> {
     const WORDS: &str = "waiting for the file server";
     let mut rig = Rig::reserve(stage)?;
     rig.write(
@@ -51,11 +51,11 @@ pub fn hang_a_prolog(stage: &Stage) -> Result<String> {
     rig.finish(judge(is_right, format!("{}; drained: {drain}", job.verdict.state))?)
 }
 
-pub fn end_without_a_daemon(stage: &Stage) -> Result<String> {
+pub fn end_without_a_daemon(stage: &CheckTarget) -> Result<String> {
     let mut rig = with_daemon(stage)?;
     let mut job = rig.stage.start(&[], &[])?;
     rig.stop_daemon(Signal::SIGKILL)?;
-    job.try_to::<()>(&ProbeAction::Exit(7))?;
+    job.try_action::<()>(&ProbeAction::Exit(7))?;
     job.finish()?;
     rig.start_daemon("")?;
     let job = last_report(&rig)?;
@@ -65,7 +65,7 @@ pub fn end_without_a_daemon(stage: &Stage) -> Result<String> {
     )?)
 }
 
-pub fn kill_a_supervisor(stage: &Stage) -> Result<String> {
+pub fn kill_a_supervisor(stage: &CheckTarget) -> Result<String> {
     let rig = with_daemon(stage)?;
     let mut job = rig.stage.start(&[], &[])?;
     job.ask::<()>(&ProbeAction::Daemonize)?;
@@ -87,7 +87,7 @@ pub fn kill_a_supervisor(stage: &Stage) -> Result<String> {
     rig.finish(judge(report.verdict.state == State::NodeFail, ending(&report))?)
 }
 
-pub fn time_out_without_a_daemon(stage: &Stage) -> Result<String> {
+pub fn time_out_without_a_daemon(stage: &CheckTarget) -> Result<String> {
     let mut rig = with_daemon(stage)?;
     let mut job = rig.stage.start(&["--time=3s"], &[])?;
     rig.stop_daemon(Signal::SIGKILL)?;
@@ -103,7 +103,7 @@ pub fn time_out_without_a_daemon(stage: &Stage) -> Result<String> {
 /// Runs a check with a small tmpfs, mounted in one thread's private mount namespace. `prepare`
 /// returns the mount point, and extra configuration for the daemon.
 fn on_a_small_disk(
-    stage: &Stage,
+    stage: &CheckTarget,
     prepare: impl FnOnce(&Rig) -> Result<(PathBuf, String)> + Send,
     check: fn(&Rig) -> Result<String>,
 ) -> Result<String> {
@@ -126,7 +126,7 @@ fn on_a_small_disk(
         .map_err(|_| Stop::Failed("the check itself failed".to_owned()))?
 }
 
-pub fn fill_the_scratch_disk(stage: &Stage) -> Result<String> {
+pub fn fill_the_scratch_disk(stage: &CheckTarget) -> Result<String> {
     // Not in the rig's directory, which has mode 0700: a `$TMPDIR` is created only where users can reach it.
     let disk = PathBuf::from(format!("/run/jobfence-verify-{}", Pid::this()));
     let settings = format!("[isolation]\ndisk_directory = '{}'", disk.display());
@@ -137,7 +137,7 @@ pub fn fill_the_scratch_disk(stage: &Stage) -> Result<String> {
             let mut job = rig.stage.start(&[], &[])?;
             let tmpdir: PathBuf = job.ask(&ProbeAction::Read("TMPDIR".to_owned()))?;
             if job
-                .try_to::<Bytes>(&ProbeAction::Fill(tmpdir.join("filler"), Bytes::mib(16)))?
+                .try_action::<Bytes>(&ProbeAction::Fill(tmpdir.join("filler"), Bytes::mib(16)))?
                 .is_some()
             {
                 job.ends_within(Duration::from_secs(10))?;
@@ -151,7 +151,7 @@ pub fn fill_the_scratch_disk(stage: &Stage) -> Result<String> {
     )
 }
 
-pub fn fill_the_state_disk(stage: &Stage) -> Result<String> {
+pub fn fill_the_state_disk(stage: &CheckTarget) -> Result<String> {
     on_a_small_disk(stage, |rig| Ok((rig.path("state"), String::new())), run_on_a_full_disk)
 }
 
@@ -163,14 +163,14 @@ fn run_on_a_full_disk(rig: &Rig) -> Result<String> {
         .query::<Report>(&["submit", "--cpus=1", "--output=/dev/null", "true"])?
         .err()
         .unwrap_or_default();
-    job.try_to::<()>(&ProbeAction::Exit(7))?;
+    job.try_action::<()>(&ProbeAction::Exit(7))?;
     job.finish()?;
     fs::remove_file(filler)?;
     let kept = last_report(rig)?;
     eventually("the node did not recover by itself", || {
         Ok(rig.node()?.drain.is_none().then_some(()))
     })?;
-    rig.stage.start(&[], &[])?.see_off()?;
+    rig.stage.start(&[], &[])?.expect_completion()?;
     let is_right = refusal.contains("disk is full") && kept.verdict.exit_code == Some(7);
     judge(
         is_right,

@@ -83,7 +83,7 @@ pub fn run_probe() -> anyhow::Result<u8> {
             return Ok(code);
         }
         let answer =
-            probe.commit(action, began).unwrap_or_else(|error| match error.downcast_ref() {
+            probe.run_action(action, began).unwrap_or_else(|error| match error.downcast_ref() {
                 Some(CudaError::Missing(_)) => Answer::Unable(error.to_string()),
                 _ => Answer::Failed(format!("{error:#}")),
             });
@@ -96,7 +96,7 @@ pub fn run_probe() -> anyhow::Result<u8> {
 }
 
 impl Probe {
-    fn commit(&mut self, action: ProbeAction, began: Instant) -> anyhow::Result<Answer> {
+    fn run_action(&mut self, action: ProbeAction, began: Instant) -> anyhow::Result<Answer> {
         Ok(Answer::Done(match action {
             ProbeAction::Read(name) => std::env::var(name).unwrap_or_default().into(),
             ProbeAction::ListCpus => to_value(sys::affinity(Pid::this())?)?,

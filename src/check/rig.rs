@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::check_job::{CheckJob, Result, Stage, Stop};
+use super::check_job::{CheckJob, CheckTarget, Result, Stop};
 use super::probe::ProbeAction;
 use crate::job::{Bytes, CpuSet};
 use crate::node::Status;
@@ -19,7 +19,7 @@ use crate::node::Status;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Rig {
-    pub stage: Stage,
+    pub stage: CheckTarget,
     daemon: Option<Child>,
     directory: TempDir,
     /// The placeholder job, which also serves as the well-behaved neighbour.
@@ -40,14 +40,14 @@ pub fn eventually<T>(never: &str, mut ask: impl FnMut() -> Result<Option<T>>) ->
 }
 
 impl Rig {
-    pub fn reserve(node: &Stage) -> Result<Self> {
+    pub fn reserve(node: &CheckTarget) -> Result<Self> {
         let mut reservation = node.start(&["--mem=192M"], &[])?;
         // Mode 0700, or any user could submit to this daemon and bypass the node's allocator.
         let closed = std::os::unix::fs::PermissionsExt::from_mode(0o700);
         let directory =
             tempfile::Builder::new().prefix("jobfence-verify-").permissions(closed).tempdir()?;
         let stage =
-            Stage { socket: Some(directory.path().join("api.sock")), memory: Bytes::mib(64) };
+            CheckTarget { socket: Some(directory.path().join("api.sock")), memory: Bytes::mib(64) };
         Ok(Self {
             cpus: reservation.ask(&ProbeAction::ListCpus)?,
             stage,
@@ -107,7 +107,7 @@ impl Rig {
     }
 
     pub fn finish(mut self, evidence: String) -> Result<String> {
-        self.reservation.take().map(CheckJob::see_off).transpose().map(|_| evidence)
+        self.reservation.take().map(CheckJob::expect_completion).transpose().map(|_| evidence)
     }
 }
 

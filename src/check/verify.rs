@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use procfs::{Current, Meminfo};
 use serde::Serialize;
 
-use super::check_job::{Check, Stage, Stop};
+use super::check_job::{Check, CheckTarget, Stop};
 use super::{gpu_checks, job_checks as job, node_checks as node};
 use crate::job::Bytes;
 
@@ -77,7 +77,7 @@ pub fn verify(
         signal_hook::flag::register_conditional_default(signal, is_interrupted.clone())?;
         signal_hook::flag::register(signal, is_interrupted.clone())?;
     }
-    let stage = Stage { socket, memory };
+    let stage = CheckTarget { socket, memory };
     let run = |(index, &(check, provoke)): (usize, &Check)| {
         progress(format!("check {} of {}: {check}", index + 1, all.len()));
         let (result, evidence) = match provoke(&stage) {

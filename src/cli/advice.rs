@@ -3,7 +3,7 @@
 use crate::job::{Bytes, Cause, CpuRequest, Report, Span, State};
 
 /// In a shorter run, start-up dominates and the averages mean little.
-const TELLING_SECONDS: f64 = 30.0;
+const MIN_REPRESENTATIVE_SECONDS: f64 = 30.0;
 /// The smallest memory saving that is worth suggesting.
 const WORTH_SAVING: Bytes = Bytes::mib(256);
 
@@ -83,7 +83,7 @@ fn savings(job: &Report) -> Vec<String> {
     if !job.is_whole_run() {
         return Vec::new();
     }
-    let is_telling = usage.elapsed_seconds >= TELLING_SECONDS;
+    let is_telling = usage.elapsed_seconds >= MIN_REPRESENTATIVE_SECONDS;
     let fewer_cpus = fewer_cpus(job).filter(|_| is_telling);
     let less_gpu = less_gpu(job).filter(|_| is_telling);
     let less_memory = usage.memory_needed().filter(|needed| {

@@ -132,7 +132,7 @@ impl Client {
                     limited_since = None;
                     let outage =
                         outage.get_or_insert_with(|| Outage::begin(&self.waiting, &self.socket));
-                    if !(is_absence(&error) && outage.pause()) {
+                    if !(is_daemon_down(&error) && outage.pause()) {
                         return Err(self.unreachable(&error, was_cut && key.is_some()));
                     }
                 }
@@ -141,7 +141,8 @@ impl Client {
     }
 
     fn unreachable(&self, cause: &io::Error, may_be_done: bool) -> anyhow::Error {
-        let waited = self.waiting.timeout().filter(|limit| is_absence(cause) && !limit.0.is_zero());
+        let waited =
+            self.waiting.timeout().filter(|limit| is_daemon_down(cause) && !limit.0.is_zero());
         anyhow::anyhow!(
             "cannot reach the daemon at {}: {cause}{}{}; `systemctl status jobfence` shows whether it runs",
             self.socket.display(),
@@ -168,7 +169,7 @@ impl Client {
     }
 
     /// Like `submit`, but deserializes only the few fields of the report that are in `Receipt`.
-    pub fn hand_in(&self, spec: &Spec) -> anyhow::Result<Receipt> {
+    pub fn submit_for_receipt(&self, spec: &Spec) -> anyhow::Result<Receipt> {
         self.post_job(spec)
     }
 
@@ -183,7 +184,7 @@ impl Client {
     }
 
     /// Dry run: the daemon checks the spec, but does not queue it.
-    pub fn try_out(&self, spec: &Spec) -> anyhow::Result<Report> {
+    pub fn submit_dry_run(&self, spec: &Spec) -> anyhow::Result<Report> {
         self.call("POST", "/v1/jobs?dry_run=true", Some(&given_fields(spec)?))
     }
 
@@ -386,14 +387,14 @@ impl Client {
             }
             loop {
                 match events.next(pace)? {
-                    Heard::Nothing => meanwhile()?,
-                    Heard::Event(event)
+                    StreamItem::Nothing => meanwhile()?,
+                    StreamItem::Event(event)
                         if event.job().is_some_and(|job| job.id == id && job.state.has_ended()) =>
                     {
                         break;
                     }
-                    Heard::Event(_) => {}
-                    Heard::HangUp => {
+                    StreamItem::Event(_) => {}
+                    StreamItem::HangUp => {
                         events = self.events(None, Some(id))?;
                         break;
                     }
@@ -428,12 +429,12 @@ fn random_key() -> anyhow::Result<String> {
 }
 
 /// Whether the error means that the daemon is stopped, has crashed, or is stopping.
-fn is_absence(error: &io::Error) -> bool {
+fn is_daemon_down(error: &io::Error) -> bool {
     is_hang_up(error)
         || matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
 }
 
-pub enum Heard {
+pub enum StreamItem {
     Event(Box<Event>),
     Nothing,
     HangUp,
@@ -447,22 +448,22 @@ pub struct EventStream<'a> {
 }
 
 impl EventStream<'_> {
-    pub fn next(&mut self, timeout: Duration) -> anyhow::Result<Heard> {
+    pub fn next(&mut self, timeout: Duration) -> anyhow::Result<StreamItem> {
         loop {
             while let Some(end) = self.body.unread.windows(2).position(|pair| pair == b"\n\n") {
                 let block = String::from_utf8(self.body.unread.drain(..end + 2).collect())?;
                 let field = |name| block.lines().find_map(|line| line.strip_prefix(name));
                 self.cursor = field("id:").and_then(|id| id.parse().ok()).or(self.cursor);
                 if let Some(data) = field("data:") {
-                    return Ok(Heard::Event(
+                    return Ok(StreamItem::Event(
                         serde_json::from_str(data).context("cannot understand an event")?,
                     ));
                 }
             }
             match self.body.fill_within(timeout) {
                 Ok(true) => {}
-                Ok(false) => return Ok(Heard::Nothing),
-                Err(_) => return Ok(Heard::HangUp),
+                Ok(false) => return Ok(StreamItem::Nothing),
+                Err(_) => return Ok(StreamItem::HangUp),
             }
         }
     }

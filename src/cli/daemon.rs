@@ -19,7 +19,7 @@ use crate::service::{self, Reloader};
 use crate::{check, sys};
 
 /// The daemon's `oom_score_adj`. Not -1000, so that a node with nothing else to OOM-kill does not hang.
-const OOM_SHELTER: &str = "-999";
+const DAEMON_OOM_SCORE_ADJ: &str = "-999";
 
 /// What the daemon is started with.
 struct Setup {
@@ -54,7 +54,7 @@ fn start(own_config: Config, log: Log) -> anyhow::Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-    service::vet(&config)?;
+    service::check_config(&config)?;
     let exporter = Exporter::bind(&config.metrics)?;
     let tree = Tree::claim(&config)?;
     let checked = match check::shortfall(&tree.site, config.minimum_level) {
@@ -65,7 +65,7 @@ fn start(own_config: Config, log: Log) -> anyhow::Result<()> {
         }),
     };
     let (host, state_dir, tls, socket) = checked.inspect_err(|_| tree.abandon())?;
-    if let Err(error) = std::fs::write("/proc/self/oom_score_adj", OOM_SHELTER) {
+    if let Err(error) = std::fs::write("/proc/self/oom_score_adj", DAEMON_OOM_SCORE_ADJ) {
         tracing::warn!(
             "the daemon and its supervisors are not sheltered from the OOM killer: {error}"
         );

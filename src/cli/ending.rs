@@ -38,7 +38,7 @@ pub fn was_hindered(job: &Report) -> bool {
 
 /// Kills this process with the signal that killed the command, if any. On Ctrl-C a shell leaves a loop
 /// only if its child died of the signal, and a script only if the shell got the `typed` signal too.
-pub fn die_like(verdict: &Verdict, typed: Option<Signal>) -> anyhow::Result<()> {
+pub fn reraise_fatal_signal(verdict: &Verdict, typed: Option<Signal>) -> anyhow::Result<()> {
     let Some(signal) = verdict.signal.filter(|_| is_commands_own(verdict)) else { return Ok(()) };
     let Ok(known) = signal::Signal::try_from(signal.0) else { return Ok(()) };
     // A core dump of ours would overwrite the command's.

@@ -34,7 +34,7 @@ const LAUNCH_HOLDS_SIGNALS: Duration = Duration::from_secs(5);
 /// A wait shorter than this is not worth a message.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 
-pub enum Parting {
+pub enum AttachOutcome {
     Ended(StepId, Box<Report>),
     LostWhileWaiting,
     LostWhileRunning,
@@ -74,7 +74,7 @@ impl Foreground {
         mut step: Channel,
         owner: Uid,
         on_delay: impl FnOnce(),
-    ) -> anyhow::Result<Parting> {
+    ) -> anyhow::Result<AttachOutcome> {
         if !step.has_unread() && wait_for(&[(&step, PollFlags::POLLIN)], QUIET_WAIT)? == [false] {
             on_delay();
         }
@@ -83,10 +83,10 @@ impl Foreground {
             Ok(ToClient::SendDescriptors { takes_further }) => {
                 self.inherited.retain(|_| takes_further && owner.0 == geteuid().as_raw())
             }
-            Ok(ToClient::Ended { step, report }) => return Ok(Parting::Ended(step, report)),
+            Ok(ToClient::Ended { step, report }) => return Ok(AttachOutcome::Ended(step, report)),
             Ok(ToClient::Refused { reason }) => bail!(reason),
             Ok(other) => bail!("the job began with {other:?}, which this release does not expect"),
-            Err(_) => return Ok(Parting::LostWhileWaiting),
+            Err(_) => return Ok(AttachOutcome::LostWhileWaiting),
         }
         let mut wanted = SigSet::empty();
         for signal in PASSED_ON {
@@ -99,7 +99,7 @@ impl Foreground {
         self.hand_over(&step, owner)?;
         let parting = self.serve(&mut step, &wanted);
         self.relay.as_mut().map(Relay::pause).transpose()?;
-        if !matches!(parting, Ok(Parting::Ended(..))) {
+        if !matches!(parting, Ok(AttachOutcome::Ended(..))) {
             wanted.thread_unblock()?;
         }
         parting
@@ -135,7 +135,7 @@ impl Foreground {
         Ok(dup2_stdin(&null).and_then(|()| dup2_stdout(&null))?)
     }
 
-    fn serve(&mut self, step: &mut Channel, wanted: &SigSet) -> anyhow::Result<Parting> {
+    fn serve(&mut self, step: &mut Channel, wanted: &SigSet) -> anyhow::Result<AttachOutcome> {
         let signals = SignalFd::with_flags(wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let began = Instant::now();
         let mut started = false;
@@ -143,7 +143,7 @@ impl Foreground {
             while let Some(message) = step.take()? {
                 match (message, &mut self.relay) {
                     (ToClient::Ended { step, report }, _) => {
-                        return Ok(Parting::Ended(step, report));
+                        return Ok(AttachOutcome::Ended(step, report));
                     }
                     (ToClient::Started, relay) => {
                         started = true;
@@ -194,7 +194,7 @@ impl Foreground {
                 self.pass_on(Signal(info.ssi_signo.cast_signed()), step)?;
             }
             if ready[0] && step.fill().is_err() {
-                return Ok(Parting::LostWhileRunning);
+                return Ok(AttachOutcome::LostWhileRunning);
             }
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::args::SubmitArgs;
-use super::client::{Client, Heard, ListParams};
+use super::client::{Client, ListParams, StreamItem};
 use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
 use super::say;
@@ -100,7 +100,7 @@ pub fn cancel(names: &[Target], client: &Client, out: Output) -> u8 {
 }
 
 /// Acts on a job, or on those tasks of an array that satisfy `is_fit`.
-pub fn steer(
+pub fn act_on_target(
     target: Target,
     is_fit: fn(&Summary) -> bool,
     client: &Client,
@@ -146,10 +146,10 @@ pub fn events(
     let mut stream = client.events(after, job)?;
     loop {
         match stream.next(HOUR)? {
-            Heard::Event(event) if out.json => render::print(&serde_json::to_string(&event)?)?,
-            Heard::Event(event) => render::print(&render::event(&event))?,
-            Heard::Nothing => {}
-            Heard::HangUp => stream.resume()?,
+            StreamItem::Event(event) if out.json => render::print(&serde_json::to_string(&event)?)?,
+            StreamItem::Event(event) => render::print(&render::event(&event))?,
+            StreamItem::Nothing => {}
+            StreamItem::HangUp => stream.resume()?,
         }
     }
 }

@@ -105,7 +105,7 @@ fn await_start(id: JobId, client: &Client) -> anyhow::Result<Report> {
             _ if is_launching(&job) => LOOK_EVERY / 5,
             _ => return Ok(job),
         };
-        if matches!(events.next(timeout)?, super::client::Heard::HangUp) {
+        if matches!(events.next(timeout)?, super::client::StreamItem::HangUp) {
             events = client.events(None, Some(id))?;
         }
     }

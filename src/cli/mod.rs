@@ -43,7 +43,7 @@ use client::Client;
 const OWN_FAILURE: u8 = 125;
 
 /// The name that prefixes our messages, if we run as one of Slurm's commands.
-static SPEAKER: OnceLock<&str> = OnceLock::new();
+static MESSAGE_PREFIX: OnceLock<&str> = OnceLock::new();
 
 pub fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().collect();
@@ -108,7 +108,7 @@ fn dispatch(Cli { general, command }: Cli) -> anyhow::Result<u8> {
     let done = |()| 0;
     let runs = |job: &Summary| job.state == State::Running;
     let act = |name, is_fit, action: &str| {
-        jobs::steer(name, is_fit, &client()?, out, |client, id| client.act(id, action))
+        jobs::act_on_target(name, is_fit, &client()?, out, |client, id| client.act(id, action))
     };
     match command {
         Command::Daemon(args) => daemon::run(args.load()?),
@@ -138,7 +138,7 @@ fn dispatch(Cli { general, command }: Cli) -> anyhow::Result<u8> {
         Command::Cancel { ids } => Ok(jobs::cancel(&ids, &client()?, out)),
         Command::Signal { id, signal, all } => {
             let request = SignalRequest { signal, all, steps: None };
-            jobs::steer(id, runs, &client()?, out, |client, id| client.signal(id, &request))
+            jobs::act_on_target(id, runs, &client()?, out, |client, id| client.signal(id, &request))
         }
         Command::Suspend { id } => act(id, runs, "suspend"),
         Command::Resume { id: Some(id) } => {
@@ -150,11 +150,13 @@ fn dispatch(Cli { general, command }: Cli) -> anyhow::Result<u8> {
         Command::Release { id } => act(id.whole(), |job| job.held, "release"),
         Command::Requeue { id, hold } => {
             let requeue_mode = if hold { RequeueMode::Held } else { RequeueMode::Waiting };
-            jobs::steer(id, runs, &client()?, out, |client, id| client.requeue(id, requeue_mode))
+            jobs::act_on_target(id, runs, &client()?, out, |client, id| {
+                client.requeue(id, requeue_mode)
+            })
         }
         Command::Update { id, change } => {
             let (change, is_live) = ((*change).into(), |job: &Summary| !job.state.has_ended());
-            jobs::steer(id, is_live, &client()?, out, |client, id| {
+            jobs::act_on_target(id, is_live, &client()?, out, |client, id| {
                 jobs::update(id, &change, client)
             })
         }
@@ -173,7 +175,10 @@ fn dispatch(Cli { general, command }: Cli) -> anyhow::Result<u8> {
 /// Prints a message to stderr after the program's name. A write error is ignored: there is nowhere to report it.
 fn say(message: impl AsRef<str>) {
     let lines: Vec<String> = message.as_ref().lines().map(printable).collect();
-    drop(io::stderr().write_all(
-        format!("{}: {}\n", SPEAKER.get().unwrap_or(&"jobfence"), lines.join("\n")).as_bytes(),
-    ));
+    drop(
+        io::stderr().write_all(
+            format!("{}: {}\n", MESSAGE_PREFIX.get().unwrap_or(&"jobfence"), lines.join("\n"))
+                .as_bytes(),
+        ),
+    );
 }

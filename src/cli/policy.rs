@@ -14,7 +14,7 @@ use super::render::{self, Output};
 use super::say;
 use crate::config::{Config, read_text};
 use crate::controller::policy::{
-    Capacity, Occasion, Policy, Refusal, Ruling, Severity, Surroundings, Transcript,
+    CallContext, Capacity, Policy, Refusal, Ruling, Severity, Surroundings, Transcript,
 };
 use crate::job::{Bytes, JobChange, Spec, Uid, document};
 use crate::launch::{Account, Who};
@@ -51,7 +51,7 @@ pub fn test(args: PolicyTestArgs, client: &Client, out: Output) -> anyhow::Resul
     };
     let surroundings = &Surroundings { queue: &config.queue, node };
     let occasion =
-        |owner| Occasion { owner, caller: owner.uid, surroundings, jobs: async { Ok(live) } };
+        |owner| CallContext { owner, caller: owner.uid, surroundings, jobs: async { Ok(live) } };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let trial = match args.modify {
         None => {

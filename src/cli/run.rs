@@ -7,8 +7,8 @@ use anyhow::{Context, bail, ensure};
 
 use super::args::{ExecArgs, RunArgs};
 use super::client::{Client, Receipt};
-use super::ending::{ReportFile, die_like, exit_status, is_commands_own, was_hindered};
-use super::foreground::{Foreground, Parting};
+use super::ending::{ReportFile, exit_status, is_commands_own, reraise_fatal_signal, was_hindered};
+use super::foreground::{AttachOutcome, Foreground};
 use super::target::own_job;
 use super::{options, say, standalone};
 use crate::job::{Cause, JobId, OsText, Report, Spec, State, StepReport, StepSpec};
@@ -54,7 +54,7 @@ pub fn run(
             .for_each(|failure| say(format!("the node is drained: {failure}")));
     }
     report_file.map(|file| file.write(&report)).transpose()?;
-    die_like(verdict, foreground.typed)?;
+    reraise_fatal_signal(verdict, foreground.typed)?;
     Ok(exit_status(verdict))
 }
 
@@ -64,7 +64,7 @@ pub fn through_daemon(
     foreground: &mut Foreground,
     tell: impl Fn(String),
 ) -> anyhow::Result<Report> {
-    let Receipt { id, uid, notes } = client.hand_in(spec)?;
+    let Receipt { id, uid, notes } = client.submit_for_receipt(spec)?;
     // Nearly every job has an rlimit clamped to the hard limit, so those notes are not printed.
     notes.into_iter().filter(|note| !note.ends_with("hard limit")).for_each(&tell);
     let explain_delay = || match client.report(id) {
@@ -78,9 +78,9 @@ pub fn through_daemon(
         let step =
             client.attach(&format!("/v1/jobs/{id}/attach"), foreground.terminal(), None::<&()>)?;
         match foreground.follow_step(step, uid, explain_delay)? {
-            Parting::Ended(_, report) => return Ok(*report),
+            AttachOutcome::Ended(_, report) => return Ok(*report),
             // The daemon restarted, or the supervisor died before the launch.
-            Parting::LostWhileWaiting if is_queued_again(id, client)? => {}
+            AttachOutcome::LostWhileWaiting if is_queued_again(id, client)? => {}
             _ => return client.wait(id, Duration::from_secs(3600), || Ok(())),
         }
     }
@@ -110,12 +110,12 @@ pub fn further_step(
         let channel =
             client.attach(&format!("/v1/jobs/{id}/steps"), foreground.terminal(), Some(spec))?;
         match foreground.follow_step(channel, job.uid, || ())? {
-            Parting::Ended(step, report) => {
+            AttachOutcome::Ended(step, report) => {
                 return report.step(step).cloned().context("the report lacks the step");
             }
             // The daemon may have stopped before it passed the connection on. A step cannot run
             // without our descriptors, which we have not sent, so it is safe to ask again.
-            Parting::LostWhileWaiting => {
+            AttachOutcome::LostWhileWaiting => {
                 std::thread::sleep(RECHECK);
                 let now = client.report(id)?;
                 ensure!(
@@ -123,7 +123,7 @@ pub fn further_step(
                     "job {id} ended before the step could start"
                 );
             }
-            Parting::LostWhileRunning => bail!(
+            AttachOutcome::LostWhileRunning => bail!(
                 "the step lost its supervisor; `jobfence show {id}` tells what became of the job"
             ),
         }
@@ -150,6 +150,6 @@ pub fn exec(args: ExecArgs, client: &Client) -> anyhow::Result<u8> {
     if !is_commands_own(verdict) {
         say(format!("step {id}.{step} {}: {}", verdict.state, verdict.reason));
     }
-    die_like(verdict, foreground.typed)?;
+    reraise_fatal_signal(verdict, foreground.typed)?;
     Ok(exit_status(verdict))
 }

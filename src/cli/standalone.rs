@@ -8,7 +8,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getegid, geteuid};
 
-use super::foreground::{Foreground, Parting};
+use super::foreground::{AttachOutcome, Foreground};
 use crate::config::Config;
 use crate::fence::{FencePlan, Host, Site};
 use crate::job::{Bytes, CpuRequest, JobId, Offer, Report, Spec, Uid};
@@ -54,7 +54,7 @@ pub fn run(
         "no daemon{place}; job {} is held at: {}",
         plan.report.id, plan.report.enforcement
     ));
-    if let Parting::Ended(_, report) = foreground.follow_step(step, plan.report.uid, || ())? {
+    if let AttachOutcome::Ended(_, report) = foreground.follow_step(step, plan.report.uid, || ())? {
         return reap(supervisor).map(|()| *report);
     }
     let (supervisor, mut step) =
@@ -96,7 +96,7 @@ fn start(
         .then(|| Inventory::scan_once(&config.gpu, site))
         .transpose()?
         .unwrap_or_default();
-    host.note_cards(&inventory.cards());
+    host.detect_gpu_numa_nodes(&inventory.cards());
     host.measure_memory(&config, Bytes(0))?;
     let offer = Offer {
         default_cpu: CpuRequest::Any,
@@ -124,7 +124,7 @@ fn start(
     (fence.gpus, fence.slices) = (pick.gpus, pick.slices);
     fence.plan_mps(inventory.mps_control.clone());
     fence.plan_memory_nodes(&inventory.cards())?;
-    let rules = Rules::new(&config, inventory.located(&config.gpu), &report);
+    let rules = Rules::new(&config, inventory.with_nvml_path(&config.gpu), &report);
     let plan = admitted.into_plan(report, fence, terminal, false, rules)?;
     let (supervisor, step) = spawn(&plan)?;
     Ok((plan, supervisor, step))

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::client::{Client, ListParams};
 use super::jobs::uid_of;
 use super::render::{self, Output};
-use super::slurm::{Lean, Moment};
+use super::slurm::{DateBias, Moment};
 use crate::job::{JobId, Report, Span, State};
 
 const HOUR: f64 = 3600.0;
@@ -32,7 +32,7 @@ fn when(text: &str) -> anyhow::Result<Timestamp> {
     // Only text that ends in a unit is a duration. `18:00` or `1-2` would parse as one too.
     match text.parse::<Span>().ok().filter(|_| text.ends_with(char::is_alphabetic)) {
         Some(ago) => Ok(Timestamp::now().checked_sub(ago.0)?),
-        None => Moment::read(text, Lean::Back).map(|moment| moment.0),
+        None => Moment::read(text, DateBias::Back).map(|moment| moment.0),
     }
 }
 

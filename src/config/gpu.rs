@@ -59,7 +59,7 @@ impl Gpu {
             let problem = "each must be a program's file name, such as \"ollama\", or its path";
             return Err(Invalid::new("gpu.tolerated_programs", problem));
         }
-        if let Some(path) = self.allowed_devices.iter().find(|path| !is_further_device(path)) {
+        if let Some(path) = self.allowed_devices.iter().find(|path| !is_non_card_device(path)) {
             let problem = format!(
                 "{path:?} will not do; name one node below /dev that is not a card's, such as \"/dev/nvidia-modeset\""
             );
@@ -81,7 +81,7 @@ impl Gpu {
 }
 
 /// Excludes globs and `/dev/nvidiaN`, which would expose that card to every GPU job.
-fn is_further_device(path: &Path) -> bool {
+fn is_non_card_device(path: &Path) -> bool {
     path.to_str().and_then(|path| path.strip_prefix("/dev/")).is_some_and(|name| {
         !name.contains(['*', '?', '['])
             && name.strip_prefix("nvidia").is_none_or(|minor| minor.parse::<u32>().is_err())

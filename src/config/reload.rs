@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::Config;
 
-/// The tables that `take_live_tables` copies.
+/// The tables that `apply_reloadable_tables` copies.
 const LIVE_TABLES: [&str; 7] = ["hooks", "idle", "jobs", "journal", "log", "policy", "queue"];
 
 /// The keys whose values in the file differ from the daemon's.
@@ -34,7 +34,7 @@ impl Config {
     }
 
     /// Copies from `new` the tables that can change without a restart.
-    pub fn take_live_tables(&mut self, new: &Self) {
+    pub fn apply_reloadable_tables(&mut self, new: &Self) {
         let Self { hooks, idle, jobs, journal, log, policy, queue, .. } = new.clone();
         *self = Self { hooks, idle, jobs, journal, log, policy, queue, ..self.clone() };
         for table in LIVE_TABLES {
@@ -43,7 +43,7 @@ impl Config {
     }
 
     pub fn changes_in(&self, new: &Self) -> anyhow::Result<Changes> {
-        let now = meaning(self.written.clone()).context("the settings in force are invalid")?;
+        let now = normalized(self.written.clone()).context("the settings in force are invalid")?;
         let mut changes = Changes { applied: Vec::new(), need_restart: Vec::new() };
         for (name, inner) in BTreeSet::from_iter(keys(&self.written).chain(keys(&new.written))) {
             let mut trial = self.written.clone();
@@ -54,7 +54,7 @@ impl Config {
                 _ => copy_entry(&mut trial, Some(&new.written), name),
             }
             // Spelling out a default, or writing "60s" for "1m", does not count as a change.
-            if meaning(trial).is_ok_and(|then| then == now) {
+            if normalized(trial).is_ok_and(|then| then == now) {
                 continue;
             }
             let is_live = LIVE_TABLES.contains(&name);
@@ -80,7 +80,7 @@ fn copy_entry(to: &mut Table, from: Option<&Table>, key: &str) {
     };
 }
 
-fn meaning(file: Table) -> Result<String, toml::de::Error> {
+fn normalized(file: Table) -> Result<String, toml::de::Error> {
     Ok(format!("{:?}", file.try_into::<Config>()?))
 }
 
@@ -102,7 +102,7 @@ mod tests {
         assert_eq!(changes.applied, ["jobs.max_pids", "queue.licenses"]);
         assert_eq!(changes.need_restart, ["gpu.mps", "socket"]);
 
-        old.take_live_tables(&new);
+        old.apply_reloadable_tables(&new);
         assert_eq!(old.changes_in(&new).unwrap(), Changes { applied: Vec::new(), ..changes });
         assert_eq!((old.jobs.max_pids, old.gpu.mps), (None, false));
     }
@@ -115,7 +115,7 @@ mod tests {
         );
         assert!(new.written.keys().eq(LIVE_TABLES));
         let mut old = Config::default();
-        old.take_live_tables(&new);
+        old.apply_reloadable_tables(&new);
         assert_eq!(format!("{old:?}"), format!("{new:?}"));
     }
 }

@@ -57,7 +57,7 @@ impl Fence {
     }
 
     /// Like `open_new`, for processes that get only the GPUs of `part`.
-    pub fn open_part(&self, scope: Scope, part: &FencePlan) -> Result<Option<File>> {
+    pub fn open_with_gpu_subset(&self, scope: Scope, part: &FencePlan) -> Result<Option<File>> {
         let opened = self.open_new(scope)?;
         self.cgroup(scope).iter().try_for_each(|cgroup| self.narrow_devices(cgroup, part))?;
         Ok(opened)

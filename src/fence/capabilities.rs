@@ -16,7 +16,7 @@ const DIRECTORY: &str = "/dev/nvidia-caps";
 const MODE: u32 = 0o444;
 
 /// Creates the slices' nodes, which the driver does not do and a job cannot. Returns their minor numbers.
-pub(super) fn provide(major: u32, gpus: &[Gpu], slices: &[Slice]) -> Result<Vec<u32>> {
+pub(super) fn create_slice_nodes(major: u32, gpus: &[Gpu], slices: &[Slice]) -> Result<Vec<u32>> {
     let table = read_file(MINORS)?;
     let mut minors = Vec::new();
     for gpu in gpus {

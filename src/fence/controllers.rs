@@ -37,7 +37,7 @@ impl Controller {
     }
 
     /// Why the whole host lacks this controller, and how to fix that. `None` if no host-wide cause is found.
-    pub(super) fn host_gap(self) -> Option<(&'static str, String)> {
+    pub(super) fn host_problem(self) -> Option<(&'static str, String)> {
         let boot = |options: &str| format!("boot with `{options}` on the kernel command line");
         let unified = || boot("systemd.unified_cgroup_hierarchy=1 cgroup_no_v1=all");
         if hierarchy_root().is_none() {

@@ -118,7 +118,7 @@ fn slice_rules(proc_devices: &str, own: &[Gpu], slices: &[Slice]) -> Result<Vec<
     let major = major_of(proc_devices, "nvidia-caps").ok_or_else(|| {
         Error::new("find nvidia-caps in", "/proc/devices", io::ErrorKind::NotFound.into())
     })?;
-    let minors = capabilities::provide(major, own, slices)?;
+    let minors = capabilities::create_slice_nodes(major, own, slices)?;
     Ok(minors.into_iter().map(|minor| Rule { allow: true, major, minor: Some(minor) }).collect())
 }
 

@@ -36,7 +36,7 @@ impl Ranking {
     }
 
     /// Publishes the job's excess, and returns whether all other jobs are known to have less.
-    pub fn is_furthest(&mut self, excess: u64) -> io::Result<bool> {
+    pub fn has_largest_excess(&mut self, excess: u64) -> io::Result<bool> {
         let capped = i64::try_from(excess).unwrap_or(i64::MAX).min((i64::MAX >> PID_BITS) - 1);
         let end = capped << PID_BITS | i64::from(std::process::id());
         if self.end != Some(end) {

@@ -103,7 +103,7 @@ impl Space {
 
     /// The fair share of a job that starts now with `own` of the node's `all` CPUs. On a nearly
     /// full disk, the job gets up to half of what is left.
-    pub fn fair_part(&self, own: u64, all: u64) -> Amount {
+    pub fn fair_disk_share(&self, own: u64, all: u64) -> Amount {
         Amount::from_each(|unit| {
             let spare = self.spare(unit);
             let by_cpus = u128::from(spare) * u128::from(own.min(all)) / u128::from(all.max(1));
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn a_part_follows_the_jobs_cpus_unless_the_disk_is_nearly_full() {
-        let parts = [9000, 1200, 600].map(|free| space(free).fair_part(1, 8).bytes);
+        let parts = [9000, 1200, 600].map(|free| space(free).fair_disk_share(1, 8).bytes);
         assert_eq!(parts, [1000, 400, 300]);
         assert_eq!([1000, 999].map(|free| space(free).shortage()), [None, Some(Unit::Bytes)]);
     }
@@ -148,7 +148,7 @@ mod tests {
 
         #[test]
         fn no_job_within_its_part_fills_the_disk(free in 1..u64::MAX / 2, own: u64, all: u64) {
-            prop_assert!(space(free).fair_part(own, all).bytes < free);
+            prop_assert!(space(free).fair_disk_share(own, all).bytes < free);
         }
     }
 }

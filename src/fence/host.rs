@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 
 use super::cgroup::{Cgroup, Result, hierarchy_root, parse, read_file, unless_gone};
 use super::controllers::Controller;
-use super::node_memory::{Lasting, MemInfo};
+use super::node_memory::{MemInfo, Unreclaimable};
 use super::{Site, Tree, can_mount, disk_scratch_offer, numa};
 use crate::config::{self, Config};
 use crate::job::{Bytes, CpuRequest, CpuSet, Gpu, GpuOffer, Invalid, Offer};
@@ -94,7 +94,7 @@ impl Host {
     }
 
     /// Records whether any GPU is a NUMA node. If so, measure memory again: the driver onlines HBM when a card starts.
-    pub fn note_cards(&mut self, cards: &[Gpu]) -> bool {
+    pub fn detect_gpu_numa_nodes(&mut self, cards: &[Gpu]) -> bool {
         self.has_gpu_nodes = cards.iter().any(|gpu| gpu.numa_node.is_some());
         self.has_gpu_nodes
     }
@@ -133,12 +133,14 @@ impl Host {
     }
 
     /// All of the node's shared memory, and the kernel objects of all jobs, past and present.
-    pub fn lasting_memory(&self, tree: &Tree) -> Result<Lasting> {
+    pub fn unreclaimable_memory(&self, tree: &Tree) -> Result<Unreclaimable> {
         let found = MemInfo::read()?;
         let container = self.container.as_ref().filter(|(_, limit)| *limit < found.total);
-        let inside = container.map(|(cgroup, _)| Lasting::of_cgroup(&cgroup.0)).transpose()?;
-        let of_jobs = tree.jobs_cgroup().map(|jobs| Lasting::of_cgroup(&jobs.0)).transpose()?;
-        Ok(Lasting {
+        let inside =
+            container.map(|(cgroup, _)| Unreclaimable::of_cgroup(&cgroup.0)).transpose()?;
+        let of_jobs =
+            tree.jobs_cgroup().map(|jobs| Unreclaimable::of_cgroup(&jobs.0)).transpose()?;
+        Ok(Unreclaimable {
             shared: inside.flatten().map_or(found.shared.0, |inside| inside.shared),
             slab: of_jobs.flatten().map_or(0, |of_jobs| of_jobs.slab),
         })

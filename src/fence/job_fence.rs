@@ -65,13 +65,13 @@ impl Fence {
     }
 
     /// Whether the job has a cgroup at this moment.
-    pub fn stands(&self) -> bool {
+    pub fn work_cgroup_exists(&self) -> bool {
         self.work().is_some_and(|work| work.has("cgroup.procs"))
     }
 
     /// Whether there is anything to read the job's usage from.
     pub fn can_be_read(&self) -> bool {
-        if self.plan.cgroup.is_some() { self.stands() } else { self.is_reaper }
+        if self.plan.cgroup.is_some() { self.work_cgroup_exists() } else { self.is_reaper }
     }
 
     pub(super) fn work(&self) -> Option<Cgroup> {

@@ -25,7 +25,7 @@ pub fn parent_for(top: &Path, name: &str) -> Result<Cgroup> {
 
 /// Enables `dmem` and `misc`, where NVIDIA's driver keeps its limit, in the keeper's ancestors. systemd
 /// delegates neither controller, but does not disable them once they are enabled.
-pub fn hand_down_gpu_controllers(top: &Path, keeper: &Cgroup) -> Result<()> {
+pub fn enable_gpu_controllers(top: &Path, keeper: &Cgroup) -> Result<()> {
     let mut above: Vec<&Path> =
         keeper.0.ancestors().skip(1).filter(|it| it.starts_with(top)).collect();
     while let Some(path) = above.pop() {

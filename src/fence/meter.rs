@@ -98,7 +98,7 @@ impl Meter {
     }
 
     /// Delays the first sample: a command that has just started has used nothing yet, and may exit before then.
-    pub fn spare_first_look(&mut self, fence: &Fence, now: Instant) {
+    pub fn delay_first_sample(&mut self, fence: &Fence, now: Instant) {
         self.due = now + self.interval(fence, now).min(MIN_POLL_INTERVAL);
     }
 
@@ -139,7 +139,7 @@ impl Meter {
     pub fn usage(&mut self, fence: &Fence) -> Result<Usage> {
         let cpu = self.read_cpu(fence)?;
         let mut usage = self.read_kernel_peaks(fence)?;
-        let has_outgrown = processes::outgrew_launch(self.largest_resident);
+        let has_outgrown = processes::exceeds_launch_rss(self.largest_resident);
         usage.process_peak_bytes = has_outgrown.then_some(self.largest_resident.0);
         if !fence.plan.has(Controller::Memory) && has_outgrown {
             usage.memory_peak_bytes = usage.memory_peak_bytes.max(self.largest_resident);

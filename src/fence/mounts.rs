@@ -23,7 +23,7 @@ pub(super) const SCRIPT: &str = "slurm_script";
 /// A temporary mount point for each new file system. Any directory that every host has would do.
 const STAGE: &str = "/etc";
 const NONE: Option<&str> = None;
-const HARMLESS: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+const NOSUID_NODEV: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
 /// Moves this process into a mount namespace of its own.
 pub fn leave_host_mounts() -> nix::Result<()> {
@@ -81,7 +81,7 @@ impl<'a> Mounts<'a> {
         let options = format!("size={size},nr_inodes={},mode=755", size / 1024);
         mount_new("tmpfs", STAGE, &options)?;
         if self.plan.isolation.user_services && Path::new(USER_RUNTIME).is_dir() {
-            lend(0o755, Path::new(USER_RUNTIME))?;
+            bind_from_stage(0o755, Path::new(USER_RUNTIME))?;
             let own = Path::new(USER_RUNTIME).join(uid.to_string());
             if !kept.entries.contains_key(&own) {
                 make_directory(&own, 0o700)?;
@@ -90,18 +90,18 @@ impl<'a> Mounts<'a> {
         }
         if self.plan.has_spool() {
             fs::create_dir_all(SPOOL).context(SPOOL)?;
-            lend(0o700, Path::new(SPOOL))?;
+            bind_from_stage(0o700, Path::new(SPOOL))?;
             chown(SPOOL, Some(uid), Some(gid))?;
         }
-        let memory = self.share_out(false)?;
+        let memory = self.bind_places(false)?;
         let disk = self.disk.as_ref().map(|disk| {
-            disk.mount(Path::new(STAGE), HARMLESS).context("the scratch disk")?;
-            self.share_out(true)
+            disk.mount(Path::new(STAGE), NOSUID_NODEV).context("the scratch disk")?;
+            self.bind_places(true)
         });
         let disk = disk.transpose()?;
         if let Some(directory) = &self.directory {
             bind(&by_descriptor(directory), Path::new(STAGE)).context("the job's directory")?;
-            self.share_out(true)?;
+            self.bind_places(true)?;
         }
         for (path, entry) in &kept.entries {
             restore(path, entry).with_context(|| path.display().to_string())?;
@@ -126,9 +126,9 @@ impl<'a> Mounts<'a> {
     }
 
     /// Bind-mounts a directory of the staged file system over each place, and unmounts `STAGE`. Returns its root.
-    fn share_out(&self, on_disk: bool) -> anyhow::Result<File> {
+    fn bind_places(&self, on_disk: bool) -> anyhow::Result<File> {
         for place in self.places.iter().filter(|place| place.is_on_disk == on_disk) {
-            lend(0o1777, &place.path)?;
+            bind_from_stage(0o1777, &place.path)?;
         }
         let root = File::open(STAGE)?;
         umount2(STAGE, MntFlags::MNT_DETACH)?;
@@ -137,7 +137,7 @@ impl<'a> Mounts<'a> {
 }
 
 fn mount_new(kind: &str, at: &str, options: &str) -> anyhow::Result<()> {
-    mount(Some(kind), at, Some(kind), HARMLESS, Some(options))
+    mount(Some(kind), at, Some(kind), NOSUID_NODEV, Some(options))
         .with_context(|| format!("mount -t {kind} -o {options:?}"))
 }
 
@@ -160,7 +160,7 @@ pub(super) fn source_name(place: &Path) -> String {
     place.to_string_lossy().replace('/', "-")
 }
 
-fn lend(mode: u32, place: &Path) -> anyhow::Result<()> {
+fn bind_from_stage(mode: u32, place: &Path) -> anyhow::Result<()> {
     let source = Path::new(STAGE).join(source_name(place));
     match make_directory(&source, mode) {
         // Left by the namespace setup of an earlier step that failed to start.

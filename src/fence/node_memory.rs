@@ -37,14 +37,14 @@ impl MemInfo {
 
 /// Memory that stays in use after its processes have gone, and that the kernel cannot reclaim.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Lasting {
+pub struct Unreclaimable {
     /// The contents of tmpfs files, and shared memory.
     pub shared: u64,
     /// Kernel objects, such as the inodes of those files.
     pub slab: u64,
 }
 
-impl Lasting {
+impl Unreclaimable {
     /// Includes descendant cgroups, even removed ones. `None` if the cgroup has no memory controller.
     pub fn of_cgroup(path: &Path) -> Result<Option<Self>> {
         let Some(stat) = unless_gone(Cgroup(path.to_owned()).read("memory.stat"))? else {

@@ -114,7 +114,7 @@ impl FencePlan {
             request,
             cpus,
             kill_all_on_oom: false,
-            filters_devices: site.device_gap().is_none(),
+            filters_devices: site.device_filter_problem().is_none(),
             gpus: Vec::new(),
             slices: Vec::new(),
             mps: None,

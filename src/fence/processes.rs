@@ -123,7 +123,7 @@ pub fn stat(pid: Pid) -> Option<Stat> {
 
 /// Whether a peak RSS is too large to come from the launch. The peak survives `exec`, and how much of our program
 /// a launch maps depends on the kernel and file system, so the threshold is our whole virtual size.
-pub(super) fn outgrew_launch(mark: Bytes) -> bool {
+pub(super) fn exceeds_launch_rss(mark: Bytes) -> bool {
     stat(Pid::this()).is_some_and(|own| mark.0 > own.vsize)
 }
 

@@ -15,7 +15,7 @@ use crate::job::{Bytes, Usage};
 use crate::sys;
 
 /// ext4 can refuse a write with a few blocks still free.
-const NEARLY_NOTHING: u64 = 32 << 10;
+const MIN_FREE_BYTES: u64 = 32 << 10;
 
 pub struct Scratch {
     memory: File,
@@ -29,7 +29,7 @@ fn read(root: &File) -> io::Result<(u64, u64, bool)> {
     let found = fstatvfs(root)?;
     let free = found.blocks_available() * found.fragment_size();
     let used = (found.blocks() - found.blocks_free()) * found.fragment_size();
-    Ok((free, used, free < NEARLY_NOTHING || found.files_free() == 0))
+    Ok((free, used, free < MIN_FREE_BYTES || found.files_free() == 0))
 }
 
 impl Scratch {

@@ -34,7 +34,7 @@ impl Site {
     /// Uses the given cgroup, and touches nothing above it.
     pub fn at(path: &Path) -> Result<Self> {
         let mut site = Self::default();
-        site.settle(Cgroup(path.to_owned()))?;
+        site.set_up_root(Cgroup(path.to_owned()))?;
         Ok(site)
     }
 
@@ -50,12 +50,12 @@ impl Site {
         let settled = parent.map(|parent| {
             let parent = parent?;
             if geteuid().is_root()
-                && let Err(error) = keeper::hand_down_gpu_controllers(top, &parent)
+                && let Err(error) = keeper::enable_gpu_controllers(top, &parent)
             {
                 site.obstacle = Some(error.to_string());
             }
             site.offer_controllers(&parent)?;
-            site.settle(parent.child(name))
+            site.set_up_root(parent.child(name))
         });
         if let Some(Err(error)) = settled {
             site.obstacle = Some(error.to_string());
@@ -85,7 +85,7 @@ impl Site {
     }
 
     /// Why devices cannot be filtered here.
-    pub fn device_gap(&self) -> Option<&str> {
+    pub fn device_filter_problem(&self) -> Option<&str> {
         if self.root.is_some() { self.bpf_refusal.as_deref() } else { Some("no cgroup is ours") }
     }
 
@@ -99,10 +99,11 @@ impl Site {
 
     /// The enforcement levels of a job that requests every kind of limit.
     pub fn best_enforcement(&self, isolation: &config::Isolation) -> Enforcement {
-        let devices = if self.device_gap().is_none() { Level::Kernel } else { Level::None };
+        let devices =
+            if self.device_filter_problem().is_none() { Level::Kernel } else { Level::None };
         let scratch =
             if isolation.has_scratch() && can_mount() { Level::Kernel } else { Level::None };
-        let has_scope = isolation.signals && SignalScope::kernel_gap().is_none();
+        let has_scope = isolation.signals && SignalScope::unsupported_reason().is_none();
         let signals =
             if can_mount() && (has_scope || isolation.pids) { Level::Kernel } else { Level::None };
         Enforcement { devices, scratch, signals, ..self.controllers.best_enforcement() }
@@ -113,7 +114,7 @@ impl Site {
         if self.controllers.has(controller) {
             return None;
         }
-        if let Some((why, fix)) = controller.host_gap() {
+        if let Some((why, fix)) = controller.host_problem() {
             return Some((why.to_owned(), fix));
         }
         if controller == Controller::Memory && self.uncounted_swap {
@@ -127,7 +128,7 @@ impl Site {
         Some((why, DELEGATE.to_owned()))
     }
 
-    fn settle(&mut self, root: Cgroup) -> Result<()> {
+    fn set_up_root(&mut self, root: Cgroup) -> Result<()> {
         root.ensure()?;
         self.offer_controllers(&root)?;
         let enabled = Controllers::listed(&root, "cgroup.subtree_control")?;

@@ -33,7 +33,7 @@ impl StepMeter {
     pub fn count_reaped(&mut self, task: u32, child: &Reaped) {
         let Some(figures) = self.tasks.get_mut(task as usize) else { return };
         (figures.read, figures.written) = (child.read.0, child.written.0);
-        if processes::outgrew_launch(child.largest_resident) {
+        if processes::exceeds_launch_rss(child.largest_resident) {
             figures.peak = figures.peak.max(child.largest_resident.0);
         }
     }

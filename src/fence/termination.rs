@@ -13,7 +13,7 @@ use crate::job::Signal;
 
 /// Who gets SIGTERM first.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum FirstToHear {
+pub enum TermOrder {
     /// Each task and, if it is a shell, the programs that the shell runs.
     Programs,
     /// Each task alone, as under slurmd.
@@ -22,7 +22,7 @@ pub enum FirstToHear {
 }
 
 pub struct Termination {
-    first: FirstToHear,
+    first: TermOrder,
     members: BTreeMap<Pid, Member>,
     /// Processes that only start tasks and wait for them, and so are treated like shells.
     leaders: BTreeSet<Pid>,
@@ -33,17 +33,17 @@ pub struct Termination {
 }
 
 impl Termination {
-    pub fn new(first: FirstToHear, members: Vec<Member>, leaders: BTreeSet<Pid>) -> Self {
-        let readers = if first == FirstToHear::Everyone { [].into() } else { readers(&members) };
+    pub fn new(first: TermOrder, members: Vec<Member>, leaders: BTreeSet<Pid>) -> Self {
+        let readers = if first == TermOrder::Everyone { [].into() } else { readers(&members) };
         let members: BTreeMap<_, _> = members.into_iter().map(|one| (one.pid, one)).collect();
         let mut pending: BTreeSet<Pid> = members.keys().copied().collect();
-        if first == FirstToHear::Tasks {
+        if first == TermOrder::Tasks {
             // Slurm's srun answers SIGTERM by killing its step, whose tasks have their own grace.
             pending.retain(|pid| {
                 members[pid].program != "srun" || !members.contains_key(&members[pid].parent)
             });
         }
-        if first == FirstToHear::Programs {
+        if first == TermOrder::Programs {
             let parents = members.values().filter_map(|member| members.get(&member.parent));
             for timeout in parents.filter(|parent| parent.is_timeout()) {
                 pending.remove(&timeout.pid);
@@ -76,13 +76,13 @@ impl Termination {
         Ok(())
     }
 
-    pub fn next_to_hear(&self) -> impl Iterator<Item = &Member> {
+    pub fn next_to_signal(&self) -> impl Iterator<Item = &Member> {
         self.due(Member::is_alive).into_iter().map(|pid| &self.members[&pid])
     }
 
     /// The due processes with a handler whose shell has a trap, which may forward SIGTERM as `kill $!` does.
     /// A shell with job control would notice that they are stopped, so its children are left out.
-    pub fn below_a_trap(&self) -> Vec<Member> {
+    pub fn due_under_shell_trap(&self) -> Vec<Member> {
         let hearing = self.due(Member::is_alive);
         self.with_trap_above(&hearing).cloned().collect()
     }
@@ -102,13 +102,13 @@ impl Termination {
         let mut holds_up = |parent: &Member| {
             *waits_below.entry(parent.pid).or_insert_with(|| {
                 let goes_first = match self.first {
-                    FirstToHear::Programs => {
+                    TermOrder::Programs => {
                         !parent.is_shell()
                             && !parent.is_timeout()
                             && !self.leaders.contains(&parent.pid)
                     }
-                    FirstToHear::Tasks => true,
-                    FirstToHear::Everyone => false,
+                    TermOrder::Tasks => true,
+                    TermOrder::Everyone => false,
                 };
                 goes_first && is_alive(parent)
             })
@@ -160,7 +160,7 @@ mod tests {
         }
     }
 
-    fn due(first: FirstToHear, members: &[Member], ended: &[i32]) -> Vec<i32> {
+    fn due(first: TermOrder, members: &[Member], ended: &[i32]) -> Vec<i32> {
         let mut termination = Termination::new(first, members.to_vec(), BTreeSet::new());
         termination.spare(ended.iter().copied().map(Pid::from_raw));
         let due = termination.due(|member| !ended.contains(&member.pid.as_raw()));
@@ -178,12 +178,12 @@ mod tests {
             member(7, 1, "orphan"),
             member(8, 2, "srun"),
         ];
-        assert_eq!(due(FirstToHear::Programs, &job, &[]), [2, 3, 4, 7, 8]);
-        assert_eq!(due(FirstToHear::Programs, &job, &[2, 3, 7, 8]), [4]);
-        assert_eq!(due(FirstToHear::Programs, &job, &[2, 3, 4, 7, 8]), [5, 6]);
-        assert_eq!(due(FirstToHear::Tasks, &job, &[]), [2, 7]);
-        assert_eq!(due(FirstToHear::Tasks, &job, &[2, 7]), [3]);
-        assert_eq!(due(FirstToHear::Everyone, &job, &[]).len(), job.len());
+        assert_eq!(due(TermOrder::Programs, &job, &[]), [2, 3, 4, 7, 8]);
+        assert_eq!(due(TermOrder::Programs, &job, &[2, 3, 7, 8]), [4]);
+        assert_eq!(due(TermOrder::Programs, &job, &[2, 3, 4, 7, 8]), [5, 6]);
+        assert_eq!(due(TermOrder::Tasks, &job, &[]), [2, 7]);
+        assert_eq!(due(TermOrder::Tasks, &job, &[2, 7]), [3]);
+        assert_eq!(due(TermOrder::Everyone, &job, &[]).len(), job.len());
     }
 
     #[test]
@@ -198,7 +198,7 @@ mod tests {
             member(7, 1, "bash"),
             member(8, 7, "python3"),
         ];
-        let termination = Termination::new(FirstToHear::Programs, job, BTreeSet::new());
+        let termination = Termination::new(TermOrder::Programs, job, BTreeSet::new());
         let due = termination.due(|_| true);
         let found = termination.with_trap_above(&due).map(|member| member.pid.as_raw());
         assert_eq!(Vec::from_iter(found), [3]);
@@ -219,7 +219,7 @@ mod tests {
                 piped(5, "tee", Some(12), 13),
             ]
         };
-        assert_eq!(due(FirstToHear::Programs, &pipeline("python3"), &[]), [2, 3]);
-        assert_eq!(due(FirstToHear::Programs, &pipeline("cut"), &[]), [2, 3, 4, 5]);
+        assert_eq!(due(TermOrder::Programs, &pipeline("python3"), &[]), [2, 3]);
+        assert_eq!(due(TermOrder::Programs, &pipeline("cut"), &[]), [2, 3, 4, 5]);
     }
 }

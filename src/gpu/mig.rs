@@ -97,7 +97,7 @@ impl<'a> Room<'a> {
     }
 
     /// The capacity for each profile, the largest first.
-    fn prospects(&self) -> Vec<u32> {
+    fn profile_capacities(&self) -> Vec<u32> {
         let mut profiles: Vec<&Profile> =
             self.profiles.iter().filter(|profile| profile.is_plain()).collect();
         profiles.sort_by_key(|profile| Reverse((profile.size, profile.compute_slices)));
@@ -106,9 +106,9 @@ impl<'a> Room<'a> {
 
     /// Picks the start that leaves most room for the largest profiles. Returns the loss in `prospects`, and the start.
     pub fn best_start(&self, profile: &'a Profile) -> Option<(Vec<u32>, u32)> {
-        let before = self.prospects();
+        let before = self.profile_capacities();
         let cost = |start| {
-            let after = self.with(profile, start).prospects();
+            let after = self.with(profile, start).profile_capacities();
             before.iter().zip(after).map(|(before, after)| before.saturating_sub(after)).collect()
         };
         self.free_starts(profile).into_iter().map(|start| (cost(start), start)).min()

@@ -40,12 +40,12 @@ pub struct Monitor {
     channel: Option<Channel>,
     /// When to give up on the watcher or, without one, to start the next.
     pub due: Instant,
-    heard_at: Instant,
+    last_reading_at: Instant,
     /// The time between the last two readings, or 0 if that already counts as unwatched.
     last_interval: Duration,
     pub readings: u64,
     /// Whether GPU memory could not be read at the last attempt.
-    pub is_blind: bool,
+    pub is_memory_unreadable: bool,
     unwatched: Duration,
     usage: GpuUsage,
     /// The job's GPU memory at the last reading.
@@ -77,10 +77,10 @@ impl Monitor {
             watcher: None,
             channel: None,
             due: now,
-            heard_at: now,
+            last_reading_at: now,
             last_interval: Duration::ZERO,
             readings: 0,
-            is_blind: false,
+            is_memory_unreadable: false,
             unwatched: Duration::ZERO,
             usage: GpuUsage::default(),
             held: Bytes(0),
@@ -123,7 +123,7 @@ impl Monitor {
         work.extend(&self.charged);
         self.charged = among(&processes, &work).map(|(_, pid)| pid).collect();
         if among(&processes, &work).any(|(bytes, _)| bytes.is_none()) {
-            self.is_blind = true;
+            self.is_memory_unreadable = true;
             self.unwatched += self.last_interval;
             self.note(
                 "the driver gave no figure for the GPU memory of one of the job's processes"
@@ -189,11 +189,12 @@ impl Monitor {
 
     /// The job's current GPU memory, or `None` without a recent reading.
     pub fn held(&self, now: Instant) -> Option<Bytes> {
-        (self.readings > 0 && !self.is_blind && self.gap(now).is_zero()).then_some(self.held)
+        (self.readings > 0 && !self.is_memory_unreadable && self.gap(now).is_zero())
+            .then_some(self.held)
     }
 
     fn gap(&self, now: Instant) -> Duration {
-        Some(now - self.heard_at).filter(|gap| *gap > MAX_GAP).unwrap_or_default()
+        Some(now - self.last_reading_at).filter(|gap| *gap > MAX_GAP).unwrap_or_default()
     }
 
     fn start_watcher(&mut self, now: Instant) -> io::Result<()> {
@@ -222,10 +223,11 @@ impl Monitor {
                 Ok(News::Reading(reading)) => self.take(reading, now),
                 Ok(News::FaultEvent { uuid, fault }) => self.classify_event(uuid, &fault),
                 Ok(News::Gap(gap)) => self.note(gap),
-                Ok(News::NoReading) => self.is_blind = true,
+                Ok(News::NoReading) => self.is_memory_unreadable = true,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => {
-                    (self.channel, self.due, self.is_blind) = (None, now + RESTART_PAUSE, true)
+                    (self.channel, self.due, self.is_memory_unreadable) =
+                        (None, now + RESTART_PAUSE, true)
                 }
             }
         }
@@ -233,14 +235,14 @@ impl Monitor {
 
     fn take(&mut self, reading: Reading, now: Instant) {
         self.unwatched += self.gap(now);
-        self.last_interval = (now - self.heard_at).saturating_sub(self.gap(now));
-        (self.heard_at, self.due) = (now, now + self.config.timeout.0);
+        self.last_interval = (now - self.last_reading_at).saturating_sub(self.gap(now));
+        (self.last_reading_at, self.due) = (now, now + self.config.timeout.0);
         self.usage.memory_peak_bytes = self.usage.memory_peak_bytes.max(reading.used);
         // A share's memory is summed in `charge`, unless the card has no process at all.
         if self.limit.is_none() || reading.processes.is_empty() {
             self.held = reading.used;
         }
-        (self.readings, self.is_blind) = (self.readings + 1, false);
+        (self.readings, self.is_memory_unreadable) = (self.readings + 1, false);
         reading.busy_percent.iter().for_each(|percent| self.count_busy(*percent));
         self.charged.retain(|pid| reading.processes.contains_key(&pid.as_raw().cast_unsigned()));
         self.uncharged = reading;

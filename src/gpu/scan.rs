@@ -88,11 +88,11 @@ pub struct User {
 impl Card {
     /// Why no new job may use any part of the card.
     pub fn obstacle(&self) -> Option<String> {
-        self.unfitness().or_else(|| self.in_use.obstacle().filter(|_| self.mig.is_none()))
+        self.unusable_reason().or_else(|| self.in_use.obstacle().filter(|_| self.mig.is_none()))
     }
 
     /// Why CUDA would fail on the card, regardless of other processes that use it.
-    pub fn unfitness(&self) -> Option<String> {
+    pub fn unusable_reason(&self) -> Option<String> {
         self.health_problem.clone().or_else(|| self.fabric.obstacle())
     }
 }

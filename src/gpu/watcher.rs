@@ -117,9 +117,9 @@ fn follow(assignment: &Assignment, supervisor: &mut Channel) -> anyhow::Result<(
     // The job waits for the first reading.
     let mut pause = Duration::ZERO;
     loop {
-        let has_word = sys::wait_for(&[(&*supervisor, PollFlags::POLLIN)], pause)? == [true];
-        let is_last = has_word && supervisor.receive::<Hurry>().is_err();
-        pause = if has_word { MIN_PAUSE } else { (pause * 2).clamp(MIN_PAUSE, longest_pause) };
+        let has_request = sys::wait_for(&[(&*supervisor, PollFlags::POLLIN)], pause)? == [true];
+        let is_last = has_request && supervisor.receive::<Hurry>().is_err();
+        pause = if has_request { MIN_PAUSE } else { (pause * 2).clamp(MIN_PAUSE, longest_pause) };
         cards.iter_mut().try_for_each(|card| card.send_faults(supervisor))?;
         let mut reading = Some(Reading::default());
         for card in &mut cards {

@@ -6,7 +6,7 @@ use crate::launch::{Environment, split_variable};
 const MAX_ENTRY: usize = 128 * 1024;
 
 /// Applies `export` and `unset` lines to `env`, and returns the text of `print` lines. Other lines are ignored.
-pub fn obey(output: &[u8], env: &mut Environment) -> Vec<u8> {
+pub fn apply_task_prolog_output(output: &[u8], env: &mut Environment) -> Vec<u8> {
     let mut printed = Vec::new();
     for line in output.split(|byte| *byte == b'\n') {
         let after = |keyword: &[u8]| line.strip_prefix(keyword).map(<[u8]>::trim_ascii_start);
@@ -30,7 +30,8 @@ mod tests {
 
     fn after(output: &str) -> (Option<String>, usize, String) {
         let mut env = Environment::from([("A".to_owned(), "old".into())]);
-        let printed = String::from_utf8(obey(output.as_bytes(), &mut env)).unwrap();
+        let printed =
+            String::from_utf8(apply_task_prolog_output(output.as_bytes(), &mut env)).unwrap();
         (env.get("A").map(|value| value.0.to_str().unwrap().to_owned()), env.len(), printed)
     }
 

@@ -86,7 +86,7 @@ impl Chain {
         self.timeout.0 + SLACK
     }
 
-    pub(super) fn is_the_users(&self) -> bool {
+    pub(super) fn is_task_hook(&self) -> bool {
         matches!(self.kind, Kind::TaskProlog | Kind::TaskEpilog)
     }
 
@@ -97,12 +97,12 @@ impl Chain {
     }
 
     /// Classifies an error. Hitting a limit is the user's fault in a task hook, which has the job's limits and env.
-    fn blame(&self, name: &str, error: io::Error) -> LaunchError {
+    fn classify_error(&self, name: &str, error: io::Error) -> LaunchError {
         let is_a_limit = matches!(
             error.raw_os_error(),
             Some(libc::EAGAIN | libc::ENOMEM | libc::E2BIG | libc::EMFILE)
         );
-        if self.is_the_users() && is_a_limit {
+        if self.is_task_hook() && is_a_limit {
             LaunchError::of_user(format_args!("run {name} within the job's limits"))(error)
         } else {
             LaunchError::of_node(format_args!("run {name}"))(error)
@@ -114,7 +114,7 @@ impl Chain {
         &self,
         env: &mut Environment,
         input: Option<&[u8]>,
-        mut hear: impl FnMut(&[u8], &mut Environment) -> io::Result<()>,
+        mut on_output: impl FnMut(&[u8], &mut Environment) -> io::Result<()>,
     ) -> Result<(), LaunchError> {
         let (kind, deadline) = (self.kind, Instant::now() + self.timeout.0);
         let (mut programs, own) = (self.find()?, self.own.as_ref().map(OsText::as_path));
@@ -124,16 +124,16 @@ impl Chain {
             let name = format!("the {kind} {}", program.display());
             let ran = self.run_one(&program, env, input, deadline).and_then(|(exit, output)| {
                 exit.filter(|exit| matches!(exit, Exit::Code(_)))
-                    .map_or(Ok(()), |_| hear(&output, env))?;
+                    .map_or(Ok(()), |_| on_output(&output, env))?;
                 Ok((exit, output))
             });
-            let blame = |error| match own {
+            let classify_error = |error| match own {
                 Some(own) if own == program => {
                     LaunchError::of_user(format_args!("run {name}"))(error)
                 }
-                _ => self.blame(&name, error),
+                _ => self.classify_error(&name, error),
             };
-            let (ending, code, output) = match ran.map_err(blame)? {
+            let (ending, code, output) = match ran.map_err(classify_error)? {
                 (Some(Exit::Code(0)), _) => continue,
                 (Some(exit @ Exit::Code(code)), output) => (exit.to_string(), code, output),
                 (Some(exit), output) => (exit.to_string(), 1, output),

@@ -38,7 +38,7 @@ pub fn run_as_role() -> anyhow::Result<u8> {
     launch::reset_oom_score()?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     // Root never runs a task hook. It only checks the hook's programs.
-    let done = if chain.is_the_users() {
+    let done = if chain.is_task_hook() {
         chain.find().map(drop)
     } else {
         chain.run(&mut env, input.as_deref().map(str::as_bytes), |_, _| Ok(()))

@@ -8,7 +8,7 @@ use std::path::Path;
 use nix::unistd::{AccessFlags, Pid, access, geteuid};
 
 use super::Chain;
-use super::answer::obey;
+use super::answer::apply_task_prolog_output;
 use super::variables::CONTEXT;
 use crate::fence::JobDirectory;
 use crate::job::OsText;
@@ -26,7 +26,7 @@ pub fn prepare_task(
         env.insert(CONTEXT.to_owned(), "prolog_task".into());
         prolog.run(env, None, |output, env| {
             let mut stdout = io::stdout();
-            stdout.write_all(&obey(output, env)).and_then(|()| stdout.flush())
+            stdout.write_all(&apply_task_prolog_output(output, env)).and_then(|()| stdout.flush())
         })?;
         env.remove(CONTEXT);
         settle_tmpdir(env, own_tmpdir);

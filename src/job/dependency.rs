@@ -18,7 +18,7 @@ pub enum Condition {
     Completed,
     Failed,
     /// The other array's task with the same index as this job has completed (`aftercorr`).
-    TwinCompleted,
+    CorrespondingTaskCompleted,
 }
 
 const CONDITIONS: [(&str, Condition); 5] = [
@@ -26,7 +26,7 @@ const CONDITIONS: [(&str, Condition); 5] = [
     ("afterany", Condition::Ended),
     ("afterok", Condition::Completed),
     ("afternotok", Condition::Failed),
-    ("aftercorr", Condition::TwinCompleted),
+    ("aftercorr", Condition::CorrespondingTaskCompleted),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -66,7 +66,7 @@ pub struct Request {
     pub pids: u32,
     pub io: IoLimits,
     pub time_limit_seconds: Option<f64>,
-    /// Scratch on disk; 0 if it is in memory.
+    /// The size of the private `/tmp` that `tmp` asked for; 0 without it.
     #[serde(default, with = "count")]
     #[schema(value_type = u64)]
     pub tmp_bytes: Bytes,

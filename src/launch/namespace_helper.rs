@@ -110,7 +110,7 @@ fn build(
     let account = &command.account;
     umask(Mode::from_bits_truncate(command.umask.0));
     let find = || Kept::find(&mounts.places(), needs, account.uid);
-    let kept = if command.assume_account { account.briefly(find) } else { Ok(find()) }
+    let kept = if command.assume_account { account.with_effective_ids(find) } else { Ok(find()) }
         .map_err(LaunchError::of_node(format_args!("act as the user {}", account.name)))?
         .map_err(|error| LaunchError::of_user("open the output file")(format!("{error:#}")))?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);

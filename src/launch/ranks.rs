@@ -21,7 +21,7 @@ use tokio::process::{Child, ChildStdin};
 use tokio::sync::mpsc;
 
 use super::create_output;
-use crate::fence::{FirstToHear, Member, Termination, family};
+use crate::fence::{Member, TermOrder, Termination, family};
 use crate::job::{CpuSet, OsText, OutputNames, Ranks};
 use crate::sys;
 
@@ -172,7 +172,7 @@ async fn lead(ranks: &Ranks, tasks: Vec<Task>, is_terminated: &AtomicBool) -> an
             Ok(mut child) => {
                 inputs.extend(child.stdin.take());
                 let width = (ranks.count - 1).to_string().len();
-                running.push(wait_for_helper(rank, format!("{rank:width$}: "), child, outputs));
+                running.push(wait_for_task(rank, format!("{rank:width$}: "), child, outputs));
             }
             Err(error) => worst = (false, cannot_run(command.as_std(), &error)),
         }
@@ -211,7 +211,7 @@ async fn end_tasks() -> anyhow::Result<()> {
     let mut descendants = family(vec![Pid::this()])?;
     descendants.remove(&Pid::this());
     let (began, members) = (Instant::now(), Member::read_all(descendants));
-    let mut termination = Termination::new(FirstToHear::Programs, members, [].into());
+    let mut termination = Termination::new(TermOrder::Programs, members, [].into());
     while began.elapsed() < GRACE && termination.members().any(Member::is_alive) {
         termination.advance(began.elapsed() > GRACE * 3 / 4)?;
         tokio::time::sleep(Duration::from_millis(50)).await;
@@ -234,14 +234,14 @@ fn complain(what: std::fmt::Arguments) {
     );
 }
 
-async fn wait_for_helper(
+async fn wait_for_task(
     rank: usize,
     label: String,
     mut child: Child,
     [output, error]: [File; 2],
 ) -> (usize, io::Result<ExitStatus>) {
     /// How long to keep reading after the task exits, since a process that it left may hold the pipe open.
-    const LAST_WORDS: Duration = Duration::from_secs(1);
+    const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
     let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
     let mut pumps = std::pin::pin!(async {
         tokio::join!(pump(stdout, &label, output), pump(stderr, &label, error))
@@ -249,7 +249,7 @@ async fn wait_for_helper(
     tokio::select! {
         _ = &mut pumps => (rank, child.wait().await),
         status = child.wait() => {
-            drop(tokio::time::timeout(LAST_WORDS, pumps).await);
+            drop(tokio::time::timeout(DRAIN_TIMEOUT, pumps).await);
             (rank, status)
         }
     }

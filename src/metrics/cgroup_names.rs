@@ -46,7 +46,7 @@ pub fn add(metrics: &mut MetricSet, jobs: &[RunningJob]) {
     metrics.add("cgroup_info", HELP, owners);
     let cpus = jobs.iter().map(|(labels, job)| {
         let cpus: Vec<String> = job.allocation.cpus.iter().map(|cpu| cpu.to_string()).collect();
-        (labels.with_whole("cpus", cpus.join(",")), 1.0)
+        (labels.with_unescaped("cpus", cpus.join(",")), 1.0)
     });
     metrics.add("cgroup_cpu_info", HELP, cpus);
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::node::{self, Node, Tenants};
+use crate::node::{self, JobsByGpu, Node};
 
 /// Delay after a change, so that a burst of job changes causes only one write.
 const PAUSE: Duration = Duration::from_millis(200);
@@ -17,9 +17,9 @@ pub async fn keep_mapping(node: Node, directory: PathBuf) -> node::Result<()> {
     let (mut changes, mut written) = (node.changes(), None);
     loop {
         changes.mark_unchanged();
-        let tenants = node.tenants().await?;
-        if written.as_ref() != Some(&tenants) {
-            if let Err(error) = write(&directory, &tenants) {
+        let jobs_by_gpu = node.jobs_by_gpu().await?;
+        if written.as_ref() != Some(&jobs_by_gpu) {
+            if let Err(error) = write(&directory, &jobs_by_gpu) {
                 tracing::warn!(
                     "cannot write dcgm-exporter's job mapping in {}: {error}",
                     directory.display()
@@ -27,7 +27,7 @@ pub async fn keep_mapping(node: Node, directory: PathBuf) -> node::Result<()> {
                 tokio::time::sleep(RETRY).await;
                 continue;
             }
-            written = Some(tenants);
+            written = Some(jobs_by_gpu);
         }
         if changes.changed().await.is_err() {
             return Ok(());
@@ -41,9 +41,9 @@ fn name_of((index, instance): &(u32, Option<u32>)) -> String {
 }
 
 /// Writes one file for each GPU or slice in use, and removes stale ones. Files not named like a GPU are left alone.
-fn write(directory: &Path, tenants: &Tenants) -> io::Result<()> {
+fn write(directory: &Path, jobs_by_gpu: &JobsByGpu) -> io::Result<()> {
     fs::create_dir_all(directory)?;
-    for (place, jobs) in tenants {
+    for (place, jobs) in jobs_by_gpu {
         let mut file = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o644))
             .tempfile_in(directory)?;
@@ -53,7 +53,7 @@ fn write(directory: &Path, tenants: &Tenants) -> io::Result<()> {
     for entry in fs::read_dir(directory)? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         let is_a_gpus = name.splitn(2, '.').all(|part| part.parse::<u32>().is_ok());
-        if is_a_gpus && !tenants.keys().any(|place| name_of(place) == name) {
+        if is_a_gpus && !jobs_by_gpu.keys().any(|place| name_of(place) == name) {
             fs::remove_file(directory.join(name))?;
         }
     }

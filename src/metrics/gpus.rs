@@ -12,17 +12,17 @@ const FIGURES: [Figure; 9] = [
     ("available", "0 while it is withheld from further jobs, for any reason.", |card| {
         Some(f64::from(card.reason.is_none()))
     }),
-    ("jobs", "Jobs that are on it.", |card| Some(card.holders.len() as f64)),
-    ("memory_bytes", "Its memory.", |card| Some(card.gpu.memory_bytes.0 as f64)),
-    ("memory_allocated_bytes", "What its jobs may use together.", |card| {
+    ("jobs", "Jobs on the card.", |card| Some(card.holders.len() as f64)),
+    ("memory_bytes", "The card's memory.", |card| Some(card.gpu.memory_bytes.0 as f64)),
+    ("memory_allocated_bytes", "The sum of the GPU memory limits of the card's jobs.", |card| {
         Some(card.allocated_memory().0 as f64)
     }),
     ("memory_used_bytes", "Memory in use, by anyone.", |card| Some(card.used_memory_bytes as f64)),
     ("utilization_ratio", "The part of the time in which a kernel ran.", |card| {
         card.sensors.utilization
     }),
-    ("temperature_celsius", "Its temperature.", |card| card.sensors.celsius.map(f64::from)),
-    ("power_watts", "The power that it draws.", |card| card.sensors.watts),
+    ("temperature_celsius", "The card's temperature.", |card| card.sensors.celsius.map(f64::from)),
+    ("power_watts", "The power that the card draws.", |card| card.sensors.watts),
 ];
 
 pub fn add(metrics: &mut MetricSet, snapshot: &Snapshot) {
@@ -54,10 +54,17 @@ pub fn add(metrics: &mut MetricSet, snapshot: &Snapshot) {
         [("fatal", seen.fatal), ("harmless", seen.harmless)]
             .map(|(kind, count)| (labels.with("kind", kind), count as f64))
     });
-    metrics.add("jobfence_gpu_xid_errors_total", "XID errors that it raised under a job.", xids);
-    metrics.add_each("jobfence_gpu_last_xid", "The number of the latest.", &cards, |card| {
-        Some(xids_of(card)?.last as f64)
-    });
+    metrics.add(
+        "jobfence_gpu_xid_errors_total",
+        "XID errors that the card raised under a job.",
+        xids,
+    );
+    metrics.add_each(
+        "jobfence_gpu_last_xid",
+        "The number of the card's latest XID.",
+        &cards,
+        |card| Some(xids_of(card)?.last as f64),
+    );
 
     let slices = cards.iter().flat_map(|(labels, card)| {
         card.slices
@@ -68,9 +75,12 @@ pub fn add(metrics: &mut MetricSet, snapshot: &Snapshot) {
     metrics.add_each("jobfence_slice_memory_bytes", "A MIG slice's memory.", &slices, |it| {
         Some(it.memory_bytes as f64)
     });
-    metrics.add_each("jobfence_slice_memory_used_bytes", "What is in use of it.", &slices, |it| {
-        Some(it.used_memory_bytes as f64)
-    });
+    metrics.add_each(
+        "jobfence_slice_memory_used_bytes",
+        "Memory in use on a MIG slice.",
+        &slices,
+        |it| Some(it.used_memory_bytes as f64),
+    );
     metrics.add_each("jobfence_slice_jobs", "1 while a job has it.", &slices, |it| {
         Some(it.holder.is_some().into())
     });

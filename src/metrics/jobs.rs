@@ -7,36 +7,40 @@ use crate::node::RunningJob;
 type Figure<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
 const LIMITS: [Figure<RunningJob>; 7] = [
-    ("cpus", "CPUs that it has, or its quota.", |job| Some(job.cpus())),
-    ("memory_limit_bytes", "Its memory limit.", |it| Some(it.job.requested.memory_bytes.0 as f64)),
-    ("processes_limit", "Its limit on processes and threads.", |it| {
+    ("cpus", "The job's CPUs, or its CPU quota.", |job| Some(job.cpus())),
+    ("memory_limit_bytes", "The job's memory limit.", |it| {
+        Some(it.job.requested.memory_bytes.0 as f64)
+    }),
+    ("processes_limit", "The job's limit on processes and threads.", |it| {
         Some(it.job.requested.pids.into())
     }),
-    ("elapsed_seconds", "Time on its clock.", |it| Some(it.job.elapsed_seconds)),
-    ("time_limit_seconds", "Its time limit.", |it| it.job.requested.time_limit_seconds),
-    ("gpus", "Cards of which it has all or part.", |it| {
+    ("elapsed_seconds", "Time that counts against the job's time limit.", |it| {
+        Some(it.job.elapsed_seconds)
+    }),
+    ("time_limit_seconds", "The job's time limit.", |it| it.job.requested.time_limit_seconds),
+    ("gpus", "Cards of which the job has all or part.", |it| {
         Some(it.allocation.gpus.len() as f64).filter(|n| *n > 0.0)
     }),
-    ("gpu_memory_limit_bytes", "Its share, its slices, or its whole cards.", |it| {
+    ("gpu_memory_limit_bytes", "The memory of the job's GPU share, slices or whole cards.", |it| {
         Some(it.allocation.gpu_memory()?.0 as f64)
     }),
 ];
 
 const READINGS: [Figure<Reading>; 8] = [
     ("cpu_seconds_total", "CPU time.", |now| Some(now.cpu_seconds)),
-    ("cpu_throttled_seconds_total", "Time for which its quota held it back.", |now| {
+    ("cpu_throttled_seconds_total", "Time for which the CPU quota throttled the job.", |now| {
         Some(now.throttled_seconds)
     }),
     ("oom_kills_total", "Processes that the kernel killed for memory.", |now| {
         Some(now.oom_kills as f64)
     }),
     ("processes", "Processes and threads.", |now| Some(now.pids.into())),
-    ("io_read_bytes_total", "Read from storage.", |now| Some(now.io_read_bytes as f64)),
-    ("io_write_bytes_total", "Written to storage.", |now| Some(now.io_write_bytes as f64)),
-    ("gpu_memory_bytes", "GPU memory that is its own, also on a shared card.", |now| {
+    ("io_read_bytes_total", "Bytes read from storage.", |now| Some(now.io_read_bytes as f64)),
+    ("io_write_bytes_total", "Bytes written to storage.", |now| Some(now.io_write_bytes as f64)),
+    ("gpu_memory_bytes", "GPU memory that the job uses, also on a shared card.", |now| {
         Some(now.gpu_memory_bytes? as f64)
     }),
-    ("gpu_utilization_ratio", "The part of the time in which its kernels ran.", |now| {
+    ("gpu_utilization_ratio", "The part of the time in which the job's GPU kernels ran.", |now| {
         now.gpu_utilization
     }),
 ];
@@ -63,7 +67,7 @@ pub fn add(metrics: &mut MetricSet, jobs: &[RunningJob]) {
             .iter()
             .map(|gpu| (labels.with("gpu", gpu.minor).with("uuid", &gpu.uuid), 1.0))
     });
-    metrics.add("jobfence_job_gpu_info", "The cards that it is on.", cards);
+    metrics.add("jobfence_job_gpu_info", "The cards that the job is on.", cards);
     let help = "How strongly each limit is held: 0 none, 1 watched, 2 kernel, 3 hardware.";
     metrics.add(
         "jobfence_job_enforcement_level",
@@ -93,7 +97,7 @@ pub fn add(metrics: &mut MetricSet, jobs: &[RunningJob]) {
             .into_iter()
             .filter_map(|(kind, bytes)| Some((labels.with("kind", kind), bytes? as f64)))
     });
-    metrics.add("jobfence_job_memory_bytes", "Its memory, by kind.", memory);
+    metrics.add("jobfence_job_memory_bytes", "The job's memory, by kind.", memory);
     let pressure = readings().flat_map(|(labels, now)| {
         now.pressure_seconds
             .iter()

@@ -13,11 +13,11 @@ pub struct Labels(Vec<LabelPair>);
 
 impl Labels {
     pub fn with(&self, name: &str, value: impl ToString) -> Self {
-        self.with_whole(name, printable(&value.to_string()).chars().take(MAX_VALUE).collect())
+        self.with_unescaped(name, printable(&value.to_string()).chars().take(MAX_VALUE).collect())
     }
 
     /// Adds a label without escaping or truncating it. Only for values that the daemon generates.
-    pub fn with_whole(&self, name: &str, value: String) -> Self {
+    pub fn with_unescaped(&self, name: &str, value: String) -> Self {
         let mut pair = LabelPair::default();
         pair.set_name(name.to_owned());
         pair.set_value(value);

@@ -27,7 +27,11 @@ pub fn add(
     let drains = drains
         .into_iter()
         .map(|(cause, reason)| (none.with("cause", cause).with("reason", reason), 1.0));
-    metrics.add("jobfence_node_drain_info", "Each reason for which it starts no job.", drains);
+    metrics.add(
+        "jobfence_node_drain_info",
+        "Each reason for which the node starts no job.",
+        drains,
+    );
     metrics.add(
         "jobfence_node_enforcement_level",
         "The strongest level that a job can get.",
@@ -35,7 +39,7 @@ pub fn add(
     );
     metrics.add(
         "jobfence_node_minimum_level",
-        "The least that the configuration asks for.",
+        "The lowest level that the configuration accepts.",
         levels(&none, *minimum),
     );
 
@@ -55,7 +59,7 @@ pub fn add(
         ("memory_bytes", "Memory for jobs.", status.memory_bytes as f64),
         (
             "memory_allocated_bytes",
-            "Their limits together.",
+            "The sum of the jobs' memory limits.",
             status.allocated_memory_bytes() as f64,
         ),
         (
@@ -63,8 +67,12 @@ pub fn add(
             "Memory for jobs that is in use, but by no running job.",
             status.withheld_memory_bytes as f64,
         ),
-        ("memory_used_bytes", "Their memory, without cache.", used(|now| now.held_bytes() as f64)),
-        ("gpus", "Cards.", gpus.gpus.len() as f64),
+        (
+            "memory_used_bytes",
+            "Memory that jobs use, without cache.",
+            used(|now| now.held_bytes() as f64),
+        ),
+        ("gpus", "The node's GPUs.", gpus.gpus.len() as f64),
         (
             "gpus_allocated",
             "Cards with a job on them.",
@@ -82,7 +90,7 @@ pub fn add(
             .map(|(state, count)| (labels.with("state", state), count.into()))
     });
     metrics.add("jobfence_queue_jobs", "Jobs that have not started.", lengths);
-    let help = "Since the submission of the oldest job that waits and is not held.";
+    let help = "The age of the oldest job that waits and is not held.";
     metrics.add_each("jobfence_queue_longest_wait_seconds", help, &backlogs, |it| {
         Some(it.longest_wait.as_secs_f64())
     });

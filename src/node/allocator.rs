@@ -38,7 +38,7 @@ pub struct Grant {
 
 impl Grant {
     /// Reconstructs the grant that `offer` returned, from a job's request and allocation.
-    pub fn behind(request: &Request, got: &Allocation) -> Self {
+    pub fn from_allocation(request: &Request, got: &Allocation) -> Self {
         let gpu_memory = got.gpus.first().and_then(|gpu| request.gpu_memory_on(gpu));
         let for_mps = gpu_memory.and(request.gpu_share).map_or(0, |share| share.mps_memory_bytes.0);
         let (own_cpus, shared_cpus_needed) = match &request.cpu {
@@ -270,7 +270,7 @@ impl Allocator {
     }
 
     /// What the request would lack even on an idle node. Ignores GPUs, since a missing one may return to service.
-    pub fn lasting_shortage(&self, request: &Request) -> Option<Shortage> {
+    pub fn permanent_shortage(&self, request: &Request) -> Option<Shortage> {
         let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
         let memory_bytes = Bytes(request.memory_bytes.0 + for_mps);
         Self { scratch: self.scratch, ..Self::new(self.cores.clone(), self.memory) }
@@ -354,7 +354,7 @@ mod tests {
                         allocator.hold(JobId(id), grant);
                     }
                     // A job that waits on an idle node would wait for ever.
-                    Err(_) => prop_assert!(!running.is_empty() || allocator.lasting_shortage(&request).is_some()),
+                    Err(_) => prop_assert!(!running.is_empty() || allocator.permanent_shortage(&request).is_some()),
                 }
                 let for_mps = |request: &Request| request.gpu_memory_on(&gpus[0]).map_or(0, |_| Bytes::mib(10).0);
                 prop_assert!(running.values().map(|(request, _)| request.memory_bytes.0 + for_mps(request)).sum::<u64>() <= Bytes::mib(100).0);

@@ -25,12 +25,13 @@ impl Node {
             let (operations, cards) =
                 self.with(|registry| Ok((registry.begin_operations(), registry.cards()))).await?;
             if !operations.is_empty() {
-                let results = self.noting_slowness(helper.carry_out(cards, &operations)).await?;
+                let results =
+                    self.with_slow_scan_detection(helper.carry_out(cards, &operations)).await?;
                 self.change(move |registry| registry.finish_operations(&operations, &results))
                     .await?;
             }
             let (began, skipped) = self.with(|registry| Ok(registry.begin_scan())).await?;
-            let scan = self.noting_slowness(helper.scan(probe.clone(), skipped)).await?;
+            let scan = self.with_slow_scan_detection(helper.scan(probe.clone(), skipped)).await?;
             self.change(move |registry| registry.take_scan(scan, began)).await?;
             loop {
                 let at = *due.borrow_and_update();
@@ -42,7 +43,7 @@ impl Node {
         }
     }
 
-    async fn noting_slowness<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+    async fn with_slow_scan_detection<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let mut work = std::pin::pin!(work);
         if let Ok(done) = tokio::time::timeout(SLOW, &mut work).await {
             return Ok(done);

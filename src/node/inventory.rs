@@ -148,7 +148,7 @@ impl Inventory {
     }
 
     /// The GPU configuration for a supervisor, with the NVML library path that the scan found.
-    pub fn located(&self, config: &config::Gpu) -> config::Gpu {
+    pub fn with_nvml_path(&self, config: &config::Gpu) -> config::Gpu {
         let nvml_library = self.library.as_ref().unwrap_or(&config.nvml_library).clone();
         config::Gpu { nvml_library, ..config.clone() }
     }

@@ -19,7 +19,7 @@ pub struct MigManager {
     /// Slices that could not be destroyed.
     pub stuck: BTreeMap<Spot, Failure>,
     /// Cards on which creating a slice failed, by UUID.
-    pub refusing: BTreeMap<String, Failure>,
+    pub creation_failures: BTreeMap<String, Failure>,
 }
 
 pub struct Failure {
@@ -37,14 +37,20 @@ impl Failure {
 
 impl MigManager {
     /// Records an operation's result. Returns the spot if it should now be removed from `own`.
-    pub fn learn<'a>(&mut self, operation: &'a NvmlOperation, done: &Done) -> Option<&'a Spot> {
+    pub fn record_result<'a>(
+        &mut self,
+        operation: &'a NvmlOperation,
+        done: &Done,
+    ) -> Option<&'a Spot> {
         match (operation, done) {
-            (NvmlOperation::CreateSlice(spot), Ok(())) => self.refusing.remove(&spot.gpu).and(None),
+            (NvmlOperation::CreateSlice(spot), Ok(())) => {
+                self.creation_failures.remove(&spot.gpu).and(None)
+            }
             (NvmlOperation::CreateSlice(spot), Err(error)) => {
                 self.reserved.remove(spot);
                 let reason = format!("a slice could not be made: {}", error.reason);
-                let failure = Failure::after(self.refusing.remove(&spot.gpu), reason);
-                self.refusing.insert(spot.gpu.clone(), failure);
+                let failure = Failure::after(self.creation_failures.remove(&spot.gpu), reason);
+                self.creation_failures.insert(spot.gpu.clone(), failure);
                 // If the failed call left nothing behind, any slice at that spot is someone else's.
                 error.left_nothing.then_some(spot)
             }
@@ -64,7 +70,8 @@ impl MigManager {
 
     /// The last failure to create a slice on this card, while its retry delay lasts.
     pub fn refusal(&self, gpu: &str) -> Option<&str> {
-        let failure = self.refusing.get(gpu).filter(|failure| Instant::now() < failure.retry_at);
+        let failure =
+            self.creation_failures.get(gpu).filter(|failure| Instant::now() < failure.retry_at);
         failure.map(|failure| &*failure.reason)
     }
 }

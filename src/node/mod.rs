@@ -45,7 +45,7 @@ pub use journal::{AttemptFilter, Filter, StateEntry};
 pub use placement::place_near;
 pub use queued::{Stage, Submission, Supply, Update};
 pub use registry::{Accepted, Wait};
-pub use snapshot::{RunningJob, Snapshot, Tenants};
+pub use snapshot::{JobsByGpu, RunningJob, Snapshot};
 pub use state_dir::StateDir;
 pub use status::{
     Drain, DrainCause, GpuList, GpuStatus, NodeState, SliceOrigin, SliceStatus, Status,
@@ -62,7 +62,7 @@ use crate::launch::{Channel, Terminal, ToClient};
 use crate::supervisor::SupervisorRequest;
 use accounts::Accounts;
 use registry::{Client, Registry, Routed};
-use time_share::Turn;
+use time_share::QueuePermit;
 
 pub type Result<T> = std::result::Result<T, Error>;
 type Work = Box<dyn FnOnce(&mut Registry) + Send>;
@@ -124,8 +124,8 @@ impl Node {
     ) -> Result<T> {
         let stopped = || Error::Unavailable("the node is shutting down".to_owned());
         let (answer, answered) = oneshot::channel();
-        let turn = Turn::take().await;
-        let work = move |registry: &mut Registry| Turn::spend(turn, || work(registry));
+        let turn = QueuePermit::take().await;
+        let work = move |registry: &mut Registry| QueuePermit::spend(turn, || work(registry));
         // The change takes effect even if the caller has stopped waiting for the result.
         self.work
             .send(Box::new(move |registry| drop(answer.send(work(registry)))))
@@ -146,7 +146,9 @@ impl Node {
     pub async fn run_maintenance(&self) -> Error {
         loop {
             tokio::time::sleep(Duration::from_secs(5)).await;
-            if let Err(error) = self.noting_a_stall(self.change(Registry::run_maintenance)).await {
+            if let Err(error) =
+                self.with_stall_detection(self.change(Registry::run_maintenance)).await
+            {
                 return error;
             }
         }

@@ -69,7 +69,7 @@ impl Node {
     pub async fn earlier(&self, submission: &Submission) -> Result<Option<Report>> {
         let Some(key) = submission.spec.key.clone() else { return Ok(None) };
         let (uid, digest) = (submission.account.uid, submission.digest.clone());
-        self.with(move |registry| registry.keyed(uid, &key, digest.as_deref())).await
+        self.with(move |registry| registry.job_with_key(uid, &key, digest.as_deref())).await
     }
 
     /// Resolves a spec into a resource request for this node. Fails if it could never be granted.

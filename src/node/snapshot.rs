@@ -42,7 +42,7 @@ pub struct Snapshot {
 }
 
 /// The jobs on each GPU or MIG slice, by GPU index and, for a slice, GPU instance id.
-pub type Tenants = BTreeMap<(u32, Option<u32>), Vec<crate::job::JobId>>;
+pub type JobsByGpu = BTreeMap<(u32, Option<u32>), Vec<crate::job::JobId>>;
 
 impl Node {
     /// Uses the last GPU scan, and schedules another in time for the next call, assuming a steady call interval.
@@ -51,12 +51,12 @@ impl Node {
     }
 
     /// The jobs on each GPU or slice. GPUs are numbered by NVML index.
-    pub async fn tenants(&self) -> Result<Tenants> {
-        self.with(|registry| Ok(registry.tenants())).await
+    pub async fn jobs_by_gpu(&self) -> Result<JobsByGpu> {
+        self.with(|registry| Ok(registry.jobs_by_gpu())).await
     }
 
     /// Why the node starts no jobs, or `None` if it does start them.
     pub async fn obstacle(&self) -> Result<Option<String>> {
-        self.with(|registry| Ok(registry.closure().map(|wait| wait.to_string()))).await
+        self.with(|registry| Ok(registry.start_blocker().map(|wait| wait.to_string()))).await
     }
 }

@@ -25,7 +25,7 @@ impl Node {
         ))
     }
 
-    pub(super) async fn noting_a_stall<T>(&self, work: impl Future<Output = T>) -> T {
+    pub(super) async fn with_stall_detection<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         let (mut ticks, mut timeout) = (None, FIRST_LOOK.0);
         loop {

@@ -74,8 +74,9 @@ impl StateDir {
     pub fn room(&self) -> io::Result<(Bytes, Bytes)> {
         let disk = fstatvfs(&self.running)?;
         // ext4 reports this many blocks as free, but does not let even root use them.
-        const NOBODYS_BLOCKS: u64 = 4096;
-        let roots = disk.blocks_free().saturating_sub(disk.blocks_available() + NOBODYS_BLOCKS);
+        const EXT4_RESERVED_BLOCKS: u64 = 4096;
+        let roots =
+            disk.blocks_free().saturating_sub(disk.blocks_available() + EXT4_RESERVED_BLOCKS);
         let blocks = disk.blocks_available() + if geteuid().is_root() { roots } else { 0 };
         // Some file systems report no inode counts.
         let has_inodes = disk.files() == 0 || disk.files_free() > 0;

@@ -20,7 +20,7 @@ pub enum SupervisorAnswer {
 }
 
 /// Blocks, so call it only at daemon startup. Uses only requests that supervisors of earlier releases understand.
-pub fn hear(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<SupervisorAnswer> {
+pub fn query_attempt(state_dir: &StateDir, attempt: Attempt) -> anyhow::Result<SupervisorAnswer> {
     let give_up = Instant::now() + TIMEOUT.0;
     let report = loop {
         let error = match ask(state_dir, attempt) {

@@ -22,7 +22,7 @@ const MAX_DEBT: Duration = Duration::from_secs(5);
 const OVERDRAFT: Duration = Duration::from_secs(1);
 
 tokio::task_local! {
-    static PAYER: Arc<TimeShare>;
+    static CURRENT_SHARE: Arc<TimeShare>;
 }
 
 pub struct TimeShare {
@@ -32,7 +32,7 @@ pub struct TimeShare {
 
 /// Permit that limits each user to one request in the registry's queue. However many requests a user has in
 /// progress, another user's request waits behind at most one of them.
-pub(super) struct Turn {
+pub(super) struct QueuePermit {
     share: Arc<TimeShare>,
     _held: OwnedMutexGuard<()>,
 }
@@ -50,16 +50,18 @@ impl Default for TimeShare {
 
 impl TimeShare {
     /// Runs `task`, and charges this user for its CPU time, including its work on the registry thread.
-    pub async fn pay_for<T>(self: Arc<Self>, task: impl Future<Output = T>) -> T {
+    pub async fn run_metered<T>(self: Arc<Self>, task: impl Future<Output = T>) -> T {
         let mut task = pin!(task);
         let metered = poll_fn(|context| self.meter(|| task.as_mut().poll(context)));
-        PAYER.scope(self.clone(), metered).await
+        CURRENT_SHARE.scope(self.clone(), metered).await
     }
 
     /// Runs long work on a blocking thread, so that it delays no other request, and charges the current user for it.
-    pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-        let turn = Turn::take().await;
-        let done = tokio::task::spawn_blocking(|| Turn::spend(turn, work)).await;
+    pub async fn run_blocking<T: Send + 'static>(
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let turn = QueuePermit::take().await;
+        let done = tokio::task::spawn_blocking(|| QueuePermit::spend(turn, work)).await;
         done.map_err(Error::unavailable("read the request"))
     }
 
@@ -96,10 +98,10 @@ impl TimeShare {
     }
 }
 
-impl Turn {
+impl QueuePermit {
     /// Waits for the current user's permit. `None` for root and the daemon itself, which are not limited.
     pub async fn take() -> Option<Self> {
-        let share = PAYER.try_with(Arc::clone).ok()?;
+        let share = CURRENT_SHARE.try_with(Arc::clone).ok()?;
         let held = share.turn.clone().lock_owned().await;
         share.wait_out_debt().await;
         Some(Self { share, _held: held })

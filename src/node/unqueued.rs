@@ -27,7 +27,7 @@ impl Inventory {
             .all()
             .into_iter()
             .map(|known| &known.card)
-            .filter(|card| card.unfitness().is_none())
+            .filter(|card| card.unusable_reason().is_none())
             .collect();
         let sliced = cards.iter().filter_map(|card| {
             let idle = card

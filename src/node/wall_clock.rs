@@ -19,7 +19,7 @@ impl WallClock {
     }
 
     /// Returns the jump since the previous call, if there was one.
-    pub fn look(&mut self, at: Instant, shows: Timestamp) -> Option<SignedDuration> {
+    pub fn detect_jump(&mut self, at: Instant, shows: Timestamp) -> Option<SignedDuration> {
         let (then, showed) = std::mem::replace(&mut self.last_look, (at, shows));
         let passed = SignedDuration::try_from(at - then).ok()?;
         let jump = shows.duration_since(showed).saturating_sub(passed);
@@ -40,7 +40,7 @@ impl WallClock {
     }
 
     /// How old a record must be by the wall clock to be certainly `age` old.
-    pub fn seeming(&mut self, age: Duration, at: Instant) -> Duration {
+    pub fn age_with_jumps(&mut self, age: Duration, at: Instant) -> Duration {
         // Once `age` has passed since the last jump, all earlier records really are that old, so forget the jumps.
         self.gained.take_if(|(_, when)| at - *when > age);
         age.saturating_add(self.gained.map_or(Duration::ZERO, |(gained, _)| gained))
@@ -56,11 +56,14 @@ mod tests {
         let days = |count: u64| Duration::from_secs(count * 86_400);
         let (zero, noon) = (Instant::now(), Timestamp::now());
         let mut clock = WallClock::new(zero, noon);
-        assert_eq!(clock.look(zero + days(1), noon + days(1)), None);
-        assert!(clock.look(zero + days(1), noon - days(99)).unwrap().is_negative());
-        assert_eq!(clock.seeming(days(30), zero + days(1)), days(30));
-        assert_eq!(clock.look(zero + days(2), noon + days(2)).unwrap().unsigned_abs(), days(100));
-        assert_eq!(clock.seeming(days(30), zero + days(31)), days(130));
-        assert_eq!(clock.seeming(days(30), zero + days(33)), days(30));
+        assert_eq!(clock.detect_jump(zero + days(1), noon + days(1)), None);
+        assert!(clock.detect_jump(zero + days(1), noon - days(99)).unwrap().is_negative());
+        assert_eq!(clock.age_with_jumps(days(30), zero + days(1)), days(30));
+        assert_eq!(
+            clock.detect_jump(zero + days(2), noon + days(2)).unwrap().unsigned_abs(),
+            days(100)
+        );
+        assert_eq!(clock.age_with_jumps(days(30), zero + days(31)), days(130));
+        assert_eq!(clock.age_with_jumps(days(30), zero + days(33)), days(30));
     }
 }

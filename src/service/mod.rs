@@ -3,5 +3,5 @@
 mod reload;
 mod systemd;
 
-pub use reload::{Reloader, vet};
+pub use reload::{Reloader, check_config};
 pub use systemd::{announce_ready, announce_stopping, feed_watchdog};

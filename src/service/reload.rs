@@ -16,7 +16,7 @@ use crate::node::Node;
 const READING_TIMEOUT: Span = Span::seconds(25);
 
 /// Checks that go beyond parsing: trusted files and a loadable policy script. Run at startup and on each reload.
-pub fn vet(config: &Config) -> anyhow::Result<()> {
+pub fn check_config(config: &Config) -> anyhow::Result<()> {
     config.ensure_trusted()?;
     Policy::configured(&config.policy).iter().try_for_each(Policy::check)
 }
@@ -54,10 +54,10 @@ impl Reloader {
 
     async fn apply(&self) -> anyhow::Result<Changes> {
         let mut in_force = self.in_force.lock().await;
-        let new = read_and_vet(in_force.clone()).await?;
+        let new = read_and_check(in_force.clone()).await?;
         let (changes, sink) = (in_force.changes_in(&new)?, Sink::open(new.log)?);
         let mut next = in_force.clone();
-        next.take_live_tables(&new);
+        next.apply_reloadable_tables(&new);
         // The controller is the last step that can reject the configuration, so nothing is applied before it.
         let completed = self.controller.reconfigure(next.clone()).await?;
         self.node.reconfigure(completed).await?;
@@ -68,9 +68,9 @@ impl Reloader {
 }
 
 /// Reads on a plain thread: with `spawn_blocking`, daemon shutdown would wait for a hung file system.
-async fn read_and_vet(old: Config) -> anyhow::Result<Config> {
+async fn read_and_check(old: Config) -> anyhow::Result<Config> {
     let (answer, answered) = oneshot::channel();
-    let read = move || old.read_again().and_then(|new| vet(&new).map(|()| new));
+    let read = move || old.read_again().and_then(|new| check_config(&new).map(|()| new));
     std::thread::Builder::new().spawn(move || answer.send(read()).is_ok())?;
     let answered = tokio::time::timeout(READING_TIMEOUT.0, answered).await.ok();
     answered.with_context(|| format!("reading its files took over {READING_TIMEOUT}"))??

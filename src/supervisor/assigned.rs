@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 
 use super::life::Job;
-use super::signalling::Occasion;
+use super::signalling::TermReason;
 use super::step::Step;
 use super::task_set::Set;
 use super::verdict::Failure;
@@ -18,7 +18,7 @@ use crate::launch::ToClient;
 const MAX_CONCURRENT_SETS: usize = 1024;
 const MAX_CONCURRENT_TASKS: usize = 4096;
 /// Limit on the total size of the steps' environments, which we hold outside the job's memory limit.
-const MAX_WEIGHT: Bytes = Bytes::mib(128);
+const MAX_REQUEST_BYTES: Bytes = Bytes::mib(128);
 /// A job that is still over its memory limit after this many kills is growing too fast, and is ended.
 const MAX_MEMORY_VICTIMS: usize = 2;
 
@@ -53,8 +53,8 @@ impl Job {
         let set = Set::new(request);
         ensure!(
             self.sets.iter().chain([&set]).map(|set| set.weight as u64).sum::<u64>()
-                <= MAX_WEIGHT.0,
-            "the environments of a job's steps may take {MAX_WEIGHT} together"
+                <= MAX_REQUEST_BYTES.0,
+            "the environments of a job's steps may take {MAX_REQUEST_BYTES} together"
         );
         self.sets.push(set);
         Ok(())
@@ -89,17 +89,17 @@ impl Job {
         self.reap()?;
         let is_news =
             !self.is_ending() && self.set(id).is_some_and(|set| set.whole.kill_at.is_none());
-        notice.filter(|_| is_news).into_iter().for_each(|text| self.tell_set(id, text));
+        notice.filter(|_| is_news).into_iter().for_each(|text| self.write_to_step_stderr(id, text));
         self.fail_task_set(id, failure);
         let grace = if with_grace { self.run.kill_wait.0 } else { Duration::ZERO };
-        match self.hasten_set(id, Instant::now() + grace) {
-            Some(scope) if with_grace && is_news => self.send_term(scope, Occasion::Ending),
+        match self.set_kill_deadline(id, Instant::now() + grace) {
+            Some(scope) if with_grace && is_news => self.send_term(scope, TermReason::Ending),
             _ => Ok(()),
         }
     }
 
     /// Moves the step's SIGKILL deadline to `kill_at`, unless it is already earlier.
-    pub fn hasten_set(&mut self, id: StepId, kill_at: Instant) -> Option<Scope> {
+    pub fn set_kill_deadline(&mut self, id: StepId, kill_at: Instant) -> Option<Scope> {
         let hasten =
             |at: &mut Option<Instant>| *at = Some(at.map_or(kill_at, |at| at.min(kill_at)));
         self.tasks_of(id).for_each(|task| hasten(&mut task.kill_at));
@@ -121,7 +121,7 @@ impl Job {
         }
     }
 
-    pub fn tell_set(&mut self, id: StepId, text: String) {
+    pub fn write_to_step_stderr(&mut self, id: StepId, text: String) {
         let relay = self.tasks_of(id).find_map(|task| task.client.as_ref());
         relay.map(|relay| relay.offer(&ToClient::Stderr { text }));
     }
@@ -143,7 +143,7 @@ impl Job {
         if !self.is_ending() {
             self.is_released = cause.is_none();
             self.reap()?;
-            notices.into_iter().for_each(|(id, text)| self.tell_set(id, text));
+            notices.into_iter().for_each(|(id, text)| self.write_to_step_stderr(id, text));
             self.terminate(
                 &Failure::Ordered(cause.unwrap_or(Cause::Cancel), reason.clone()),
                 &reason,
@@ -157,7 +157,10 @@ impl Job {
 
     /// Where the kernel does not enforce memory limits, imitates the OOM killer: kills only the largest process.
     /// Returns a breach only if it must end the whole job.
-    pub fn watch_sets(&mut self, breach: Option<Breach>) -> anyhow::Result<Option<Breach>> {
+    pub fn enforce_step_memory(
+        &mut self,
+        breach: Option<Breach>,
+    ) -> anyhow::Result<Option<Breach>> {
         let mut kills = Vec::new();
         for set in self.sets.iter_mut().filter(|set| set.whole.is_launched && set.ending.is_none())
         {
@@ -211,7 +214,7 @@ impl Job {
         let Some(set) = self.set(id) else { return };
         set.whole.record_failure(failure.clone());
         if set.oom_kills_all {
-            self.hasten_set(id, Instant::now());
+            self.set_kill_deadline(id, Instant::now());
         }
     }
 

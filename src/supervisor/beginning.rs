@@ -7,7 +7,7 @@ use anyhow::Context;
 
 use super::isolation::Files;
 use super::life::Job;
-use super::step::{Setting, Step};
+use super::step::{Step, StepContext};
 use super::verdict::Failure;
 use crate::fence::OomWatch;
 use crate::launch::{Command, LaunchError, Redirects, Terminal};
@@ -43,7 +43,7 @@ impl Job {
         if self.report.requested.assigned {
             // Enforce the GPU share now, since a login process can be adopted before any step starts.
             self.preparing = SETTING_UP_SHARE;
-            self.hold_share()?;
+            self.enforce_gpu_share()?;
             (self.main.is_launched, self.main.is_held_open) = (true, !self.is_ending());
             return Ok(());
         }
@@ -84,7 +84,7 @@ impl Job {
         self.scope_signals(command)?;
         self.preparing = SETTING_UP_SHARE;
         if !self.report.requested.assigned {
-            self.hold_share()?;
+            self.enforce_gpu_share()?;
         }
         if !self.is_ending() {
             self.start_mps().context(
@@ -102,7 +102,7 @@ impl Job {
         command: Rc<Command>,
         terminal: Option<Terminal>,
     ) {
-        let setting = Setting {
+        let setting = StepContext {
             job: self.report.id,
             hooks: &self.run.rules.hooks,
             namespaces: self.namespaces.as_ref(),

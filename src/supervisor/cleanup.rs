@@ -21,13 +21,13 @@ impl Job {
             self.report.note("its Epilog was cut short, and was run again");
             self.verdict = Some(earlier);
         } else {
-            self.recall(&reason);
+            self.restore_from_report(&reason);
             self.link.outcome.iter().try_for_each(OutcomeFile::mark_begun)?;
         }
         RootRun::clear(&self.fence.plan.hook_cgroups, HookOwner::Job(self.report.id))
     }
 
-    fn recall(&mut self, reason: &str) {
+    fn restore_from_report(&mut self, reason: &str) {
         let seconds = |count: f64| Duration::try_from_secs_f64(count).unwrap_or_default();
         let suspended = seconds(self.report.usage.suspended_seconds);
         let since_start = self

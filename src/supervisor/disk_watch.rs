@@ -70,8 +70,8 @@ impl DiskWatch {
             None => sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1).try_into()?,
         };
         let all = CpuShare::whole(node_cpus).thousandths();
-        let part =
-            space.fair_part(job.requested.cpu.share().map_or(all, CpuShare::thousandths), all);
+        let part = space
+            .fair_disk_share(job.requested.cpu.share().map_or(all, CpuShare::thousandths), all);
         let mut quota = ProjectQuota::start(&disk, opened, space).context("its project quota")?;
         quota.iter_mut().try_for_each(|quota| quota.follow(space, part))?;
         Ok(Self {
@@ -178,7 +178,7 @@ impl Job {
         let has_changed = watch.holds_job() != was_held;
         self.disk_watch = Some(watch);
         if has_changed {
-            self.settle_freezer()?;
+            self.update_freezer()?;
         }
         looked.context("the job's scratch cannot be watched")
     }
@@ -218,9 +218,11 @@ impl Job {
                     (watch.helper, watch.helper_began) = (Some(helper), Some((now, space.free)));
                 }
                 if let Some(excess) = watch.excess(unit) {
-                    let is_furthest = ranking.is_furthest(excess)?;
+                    let has_largest_excess = ranking.has_largest_excess(excess)?;
                     watch.frozen_at = (excess > 0).then(|| watch.frozen_at.unwrap_or(now));
-                    if watch.frozen_at.is_some_and(|at| is_furthest || now >= at + RANKING_TIMEOUT)
+                    if watch
+                        .frozen_at
+                        .is_some_and(|at| has_largest_excess || now >= at + RANKING_TIMEOUT)
                     {
                         verdict = Some(watch.failure(unit));
                     }
@@ -255,7 +257,7 @@ impl Job {
         watch.record(held, (began, space.free));
         let Some(excess @ 1..) = watch.excess(unit) else { return Ok(()) };
         // Publish the excess, so that jobs with a smaller one wait until these files are removed.
-        ranking.is_furthest(excess)?;
+        ranking.has_largest_excess(excess)?;
         watch.ranking = Some(ranking);
         if self.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !self.main.has_failure() {
             let failure = watch.failure(unit);

@@ -17,7 +17,7 @@ pub const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Job {
     pub fn end(mut self) {
-        self.sweep();
+        self.kill_remaining_processes();
         let finished = self.finish_disk_watch();
         self.note_failure(finished);
         let verdict = match &self.verdict {
@@ -44,7 +44,7 @@ impl Job {
     }
 
     /// Kills until no process is left. Errors are only noted, since returning early would leave the job running.
-    fn sweep(&mut self) {
+    fn kill_remaining_processes(&mut self) {
         let began = Instant::now();
         self.clock.stop(began);
         self.main.begin_grace(began, Duration::ZERO);
@@ -87,7 +87,7 @@ impl Job {
             if self.set(id).is_some_and(|set| !set.whole.has_failure()) {
                 self.fail_task_set(id, &failure);
             }
-            self.hasten_set(id, now);
+            self.set_kill_deadline(id, now);
         }
     }
 

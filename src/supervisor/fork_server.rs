@@ -26,7 +26,7 @@ const TIMEOUT: Span = Span::seconds(30);
 const RECENT: Span = Span::seconds(10);
 
 #[derive(Serialize, Deserialize)]
-enum Word {
+enum ForkReply {
     /// Reply to a request without descriptors (a ping): all earlier requests have been handled.
     CaughtUp,
     Failure(String),
@@ -43,8 +43,8 @@ pub struct ForkServer {
 
 struct Process {
     pid: Pid,
-    orders: Channel,
-    has_new_orders: bool,
+    channel: Channel,
+    has_new_requests: bool,
     /// When the oldest unanswered ping was sent.
     asked_at: Option<Instant>,
 }
@@ -52,14 +52,14 @@ struct Process {
 impl Process {
     fn start() -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        let orders = Channel::untrusted(ours)?;
+        let channel = Channel::untrusted(ours)?;
         let pid = sys::spawn_role(ROLE, None, &[theirs.as_fd()])?;
-        Ok(Self { pid, orders, has_new_orders: false, asked_at: None })
+        Ok(Self { pid, channel, has_new_requests: false, asked_at: None })
     }
 
     /// Returns false if the socket is full, because the fork server is busy or stopped.
     fn send(&self, descriptors: &[BorrowedFd]) -> io::Result<bool> {
-        match sys::send_with_descriptors(self.orders.as_fd(), descriptors) {
+        match sys::send_with_descriptors(self.channel.as_fd(), descriptors) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
             result => result.map(|()| true),
         }
@@ -77,10 +77,10 @@ impl ForkServer {
         let file = plan.to_file()?;
         let all = [cgroup.as_slice(), &[file.as_fd()], descriptors].concat();
         let process = self.process.take().map_or_else(Process::start, Ok)?;
-        match self.process.insert(Process { has_new_orders: true, ..process }).send(&all) {
+        match self.process.insert(Process { has_new_requests: true, ..process }).send(&all) {
             Ok(true) => return Ok(()),
             Ok(false) => {}
-            Err(_) => self.dismiss(),
+            Err(_) => self.disconnect(),
         }
         plan.spawn(cgroup, descriptors).map(|supervisor| self.unreaped.push(supervisor))
     }
@@ -93,12 +93,12 @@ impl ForkServer {
                 if let Err(error) = sys::signal_child(process.pid, false, Signal(libc::SIGKILL)) {
                     tracing::error!("cannot kill process {}: {error}", process.pid);
                 }
-                self.dismiss();
+                self.disconnect();
                 self.note(format!("the process that forks supervisors was stuck for {TIMEOUT}"));
-            } else if std::mem::take(&mut process.has_new_orders) || process.asked_at.is_some() {
+            } else if std::mem::take(&mut process.has_new_requests) || process.asked_at.is_some() {
                 process.asked_at.get_or_insert_with(Instant::now);
                 if process.send(&[]).is_err() {
-                    self.dismiss();
+                    self.disconnect();
                 }
             }
         }
@@ -113,11 +113,11 @@ impl ForkServer {
 
     fn listen(&mut self) {
         while let Some(process) = &mut self.process {
-            match process.orders.receive() {
-                Ok(Word::CaughtUp) => process.asked_at = None,
-                Ok(Word::Failure(failure)) => self.note(failure),
+            match process.channel.receive() {
+                Ok(ForkReply::CaughtUp) => process.asked_at = None,
+                Ok(ForkReply::Failure(failure)) => self.note(failure),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(_) => self.dismiss(),
+                Err(_) => self.disconnect(),
             }
         }
     }
@@ -127,7 +127,7 @@ impl ForkServer {
         self.failure = Some((failure, Instant::now()));
     }
 
-    fn dismiss(&mut self) {
+    fn disconnect(&mut self) {
         self.unreaped.extend(self.process.take().map(|process| process.pid));
     }
 }
@@ -136,24 +136,24 @@ impl ForkServer {
 pub fn main(relay: Relay) -> anyhow::Result<()> {
     // systemd sends SIGTERM to the daemon's whole unit, but queued requests must still be handled.
     SigSet::from(SIGTERM).thread_block()?;
-    let orders = Inherited::claim().next().context("this command is for jobfence's own use")?;
-    let orders = Channel::new(orders.into());
-    super::settle()?;
+    let channel = Inherited::claim().next().context("this command is for jobfence's own use")?;
+    let channel = Channel::new(channel.into());
+    super::init_process()?;
     // With SIGCHLD ignored, the kernel reaps the supervisors.
     sys::ignore_signal(Signal(libc::SIGCHLD))?;
     if let Err(error) = sys::shed_memory() {
-        orders.offer(&Word::Failure(format!("cannot give back memory: {error}")));
+        channel.offer(&ForkReply::Failure(format!("cannot give back memory: {error}")));
     }
     loop {
-        let mut descriptors = match sys::receive_with_descriptors(orders.as_fd()) {
+        let mut descriptors = match sys::receive_with_descriptors(channel.as_fd()) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             received => received?,
         };
         // Reply before closing the descriptors, so that the daemon reads the error before EOF.
         if descriptors.is_empty() {
-            orders.offer(&Word::CaughtUp);
+            channel.offer(&ForkReply::CaughtUp);
         } else if let Err(error) = fork(&mut descriptors, relay) {
-            orders.offer(&Word::Failure(format!(
+            channel.offer(&ForkReply::Failure(format!(
                 "cannot fork into the supervisors' cgroup: {error}"
             )));
         }

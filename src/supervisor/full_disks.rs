@@ -19,10 +19,10 @@ use crate::sys::Exit;
 /// Timeout for the check, since a network file system's server may be down.
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// The check is skipped for a job that succeeds faster than this, to save the cost of the helper.
-const WORTH_A_LOOK_AFTER_SECONDS: f64 = 1.0;
+const CHECK_AFTER_SECONDS: f64 = 1.0;
 const MAX_ARGUMENTS: usize = 16;
 /// Less free space counts as full: file systems refuse writes early, and release reserved space afterwards.
-const NEARLY_NOTHING: u64 = 16 << 20;
+const MIN_FREE_BYTES: u64 = 16 << 20;
 
 impl Job {
     /// Call after the last sample and before the verdict, which quotes the findings.
@@ -42,9 +42,7 @@ impl Job {
             let failed = self.main.has_failure() || self.main.exit != Some(Exit::Code(0));
             (self.main.launched.task_pid.is_some(), failed)
         };
-        if !has_run
-            || !(has_failed || self.report.usage.elapsed_seconds >= WORTH_A_LOOK_AFTER_SECONDS)
-        {
+        if !has_run || !(has_failed || self.report.usage.elapsed_seconds >= CHECK_AFTER_SECONDS) {
             return Ok(());
         }
         let paths = self.paths_in_use();
@@ -116,7 +114,7 @@ fn lack_in(directory: &Path) -> Option<Lack> {
     let [free, size] =
         [free, found.blocks()].map(|count| count.saturating_mul(found.fragment_size()));
     // A file system with no fixed size, or no fixed number of inodes, reports a total of 0.
-    if free < NEARLY_NOTHING.min(size / 50) {
+    if free < MIN_FREE_BYTES.min(size / 50) {
         Some(Lack::Space)
     } else {
         (found.files() > 0 && found.files_available() == 0).then_some(Lack::Inodes)

@@ -83,7 +83,7 @@ impl Job {
                 TaskEpilog::Running(helper, deadline)
                     if helper.exit.is_some() || now >= deadline =>
                 {
-                    self.see_off(index, helper, deadline)?
+                    self.clean_up_task_epilog(index, helper, deadline)?
                 }
                 other => other,
             };
@@ -107,7 +107,7 @@ impl Job {
 
     /// Runs the remaining TaskEpilogs, those of the steps that were killed, and waits for them.
     pub fn finish_task_epilogs(&mut self) -> anyhow::Result<()> {
-        if self.fence.stands() {
+        if self.fence.work_cgroup_exists() {
             self.fence.set_frozen(false)?;
         }
         loop {
@@ -147,7 +147,7 @@ impl Job {
             append: true,
             ..Redirects::default()
         };
-        let cgroup = self.fence.open_part(
+        let cgroup = self.fence.open_with_gpu_subset(
             Scope::TaskEpilog { id: step.id, task: step.task(), session: None },
             &plan,
         )?;
@@ -159,7 +159,7 @@ impl Job {
         Ok(TaskEpilog::Running(helper, now + chain.timeout()))
     }
 
-    fn see_off(
+    fn clean_up_task_epilog(
         &mut self,
         index: usize,
         helper: HelperProcess,

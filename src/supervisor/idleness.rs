@@ -82,7 +82,7 @@ impl Job {
     fn has_worked(&mut self, clock: Duration) -> anyhow::Result<Option<bool>> {
         self.update_usage()?;
         let (last, rules) = (&mut self.idleness, &self.run.rules.idle);
-        let gpu_busy = self.gpus.as_ref().map(|gpus| (gpus.busy, gpus.is_blind));
+        let gpu_busy = self.gpus.as_ref().map(|gpus| (gpus.busy, gpus.is_memory_unreadable));
         let gpu_has_worked = match gpu_busy {
             None => false,
             Some((_, true)) => true,

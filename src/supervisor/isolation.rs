@@ -63,7 +63,7 @@ impl Job {
         self.namespace_helper = None;
         Ok(match self.namespace_setup.take() {
             Some(Ok(namespace_setup)) => {
-                self.move_in(namespace_setup);
+                self.adopt_namespaces(namespace_setup);
                 self.fence.limit_new_disks()?;
                 None
             }
@@ -124,7 +124,7 @@ impl Job {
         }
     }
 
-    fn move_in(
+    fn adopt_namespaces(
         &mut self,
         NamespaceSetup { namespaces, scratch, left_shared, notes, groups }: NamespaceSetup,
     ) {

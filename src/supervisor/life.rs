@@ -15,7 +15,7 @@ use super::idleness::Idleness;
 use super::pending_steps::PendingStep;
 use super::plan::{Plan, Run};
 use super::readings::Readings;
-use super::signalling::{Delivery, Occasion};
+use super::signalling::{Delivery, TermReason};
 use super::step::Step;
 use super::task_set::{Relay, Set};
 use super::verdict::Failure;
@@ -88,7 +88,7 @@ pub(super) struct Job {
     /// The share's MPS daemon.
     pub mps: Option<HelperProcess>,
     pub relies_on_mps: bool,
-    pub mps_is_deaf: bool,
+    pub mps_is_unresponsive: bool,
     /// The helper process that is currently being waited for.
     pub helper: Option<HelperProcess>,
     pub oom: Option<OomWatch>,
@@ -96,7 +96,7 @@ pub(super) struct Job {
     throttled_until: Option<Instant>,
 }
 
-pub(super) fn live(
+pub(super) fn run_job(
     mut plan: Plan,
     client: Option<Channel>,
     link: Link,
@@ -169,7 +169,7 @@ impl Job {
             repair_due: now + REPAIR_EVERY,
             mps: None,
             relies_on_mps: false,
-            mps_is_deaf: false,
+            mps_is_unresponsive: false,
             helper: None,
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
@@ -190,7 +190,7 @@ impl Job {
             if !self.main.is_starting() && !std::mem::replace(&mut is_launched, true) {
                 self.clock.start(now);
                 self.measure_launch()?;
-                self.meter.spare_first_look(&self.fence, now);
+                self.meter.delay_first_sample(&self.fence, now);
             }
             self.keep_time(now)?;
             self.advance_deliveries(now)?;
@@ -222,12 +222,12 @@ impl Job {
                 Some(_) if self.main.is_over() && self.fence.is_empty(Scope::Job)? => return Ok(()),
                 Some(kill_at) if now >= kill_at => {
                     let had_grace = !self.main.launched.is_under_way();
-                    self.main.spent_grace = had_grace.then_some(self.run.kill_wait);
-                    let grace = self.main.spent_grace.filter(|_| !self.is_killed_at_once);
+                    self.main.expired_grace = had_grace.then_some(self.run.kill_wait);
+                    let grace = self.main.expired_grace.filter(|_| !self.is_killed_at_once);
                     self.others
                         .iter_mut()
                         .filter(|step| step.role.is_some() && !step.is_over())
-                        .for_each(|task| task.spent_grace = grace);
+                        .for_each(|task| task.expired_grace = grace);
                     return Ok(());
                 }
                 _ => {}
@@ -286,7 +286,7 @@ impl Job {
             }
             return Ok(());
         }
-        self.send_term(Scope::Job, Occasion::Ending)?;
+        self.send_term(Scope::Job, TermReason::Ending)?;
         let grace = self.run.kill_wait;
         self.main.begin_grace(now, grace.0);
         self.enter(
@@ -296,7 +296,7 @@ impl Job {
         Ok(())
     }
 
-    pub fn settle_freezer(&self) -> anyhow::Result<()> {
+    pub fn update_freezer(&self) -> anyhow::Result<()> {
         let is_held = self.disk_watch.as_ref().is_some_and(DiskWatch::holds_job);
         Ok(self
             .fence
@@ -305,7 +305,7 @@ impl Job {
 
     fn measure(&mut self, now: Instant) -> anyhow::Result<Option<Breach>> {
         if self.throttled_until.take_if(|until| now >= *until).is_some() {
-            self.settle_freezer()?;
+            self.update_freezer()?;
         }
         // Also sample at each limit repair, so that an idle job wakes us once for both.
         if now < self.meter.due.min(self.repair_due) || self.main.has_nothing_to_measure() {
@@ -315,12 +315,12 @@ impl Job {
         let mut breach = self.meter.sample(&self.fence)?;
         let kills_one = self.report.requested.follows_slurm() && !self.fence.plan.kill_all_on_oom;
         if kills_one && self.meter.cpu > cpu_before {
-            breach = self.watch_sets(breach)?;
+            breach = self.enforce_step_memory(breach)?;
         }
         if let Some(throttle) = self.throttle.as_mut().filter(|_| self.throttled_until.is_none()) {
             self.throttled_until = throttle.hold_until(now, self.meter.cpu);
             if self.throttled_until.is_some() {
-                self.settle_freezer()?;
+                self.update_freezer()?;
             }
         }
         Ok(breach)
@@ -373,12 +373,12 @@ impl Job {
                 self.finish_task(task);
                 continue;
             }
-            if !step.is_doomed {
+            if !step.is_being_killed {
                 // Ending MPS clients is slow and no limit is checked meanwhile, so defer it if this pass is late.
                 if now.elapsed() > RECHECK {
                     continue;
                 }
-                step.is_doomed = true;
+                step.is_being_killed = true;
                 self.end_mps_clients(self.others[index].scope());
             }
             let step = &self.others[index];
@@ -406,7 +406,7 @@ impl Job {
     /// Whether an additional step's command has ended, but its leftover processes are still in their grace period.
     fn lingers(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
         let step = &self.others[index];
-        if !step.is_over() || step.is_doomed {
+        if !step.is_over() || step.is_being_killed {
             return Ok(false);
         }
         let is_task = step.role.is_some();

@@ -62,11 +62,11 @@ const RECEIPT_TIMEOUT: Duration = Duration::from_millis(200);
 /// The entry point of `jobfence supervise`, which `Plan::spawn` starts.
 pub fn main(relay: Relay) -> anyhow::Result<()> {
     let inherited = Inherited::claim();
-    settle()?;
+    init_process()?;
     supervise(inherited, relay)
 }
 
-fn settle() -> anyhow::Result<()> {
+fn init_process() -> anyhow::Result<()> {
     nix::sys::prctl::set_name(c"jobfence")?;
     Ok(std::env::set_current_dir("/")?)
 }
@@ -81,7 +81,7 @@ fn supervise(mut given: impl Iterator<Item = OwnedFd>, relay: Relay) -> anyhow::
     }
     let client = plan.run.attached.then(&mut next).transpose()?;
     let client = client.map(|socket| Channel::untrusted(socket.into())).transpose()?;
-    life::live(plan, client, link, relay)
+    life::run_job(plan, client, link, relay)
 }
 
 /// The supervisor's connections to the daemon, and its outcome file. All `None` for a job without a daemon.
@@ -114,14 +114,14 @@ impl Link {
     fn conclude(&mut self, report: &mut Report) {
         self.store(report, |file, report| file.record(report, false));
         self.publish(report);
-        if !self.gets_receipt(RECEIPT_TIMEOUT) {
+        if !self.wait_for_ack(RECEIPT_TIMEOUT) {
             self.store(report, |file, _| file.sync());
-            self.gets_receipt(Duration::from_secs(2));
+            self.wait_for_ack(Duration::from_secs(2));
         }
     }
 
     /// Whether the daemon acknowledges in time. EOF does not count, since a daemon that dies also closes the socket.
-    fn gets_receipt(&mut self, timeout: Duration) -> bool {
+    fn wait_for_ack(&mut self, timeout: Duration) -> bool {
         self.watcher.as_mut().is_some_and(|watcher| {
             sys::wait_for(&[(&*watcher, PollFlags::POLLIN)], timeout) == Ok(vec![true])
                 && watcher.fill().is_ok()

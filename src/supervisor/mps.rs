@@ -51,7 +51,7 @@ impl Job {
         // Set the defaults first, since they apply only to servers that start later.
         let mut first_error = None;
         let replies = loop {
-            match self.tell_mps(&settings.commands(), deadline) {
+            match self.run_mps_commands(&settings.commands(), deadline) {
                 Ok(replies) => break replies,
                 // Prefer the first error, since the last attempt was probably cut short by the deadline.
                 Err(error) if Instant::now() >= deadline => {
@@ -72,13 +72,16 @@ impl Job {
 
     /// Starts the MPS server now. If the first client started it, a failure would look like the job's own.
     fn start_server(&mut self, deadline: Instant) -> anyhow::Result<()> {
-        self.tell_mps(&format!("start_server -uid {}\n", self.run.command.account.uid), deadline)?;
+        self.run_mps_commands(
+            &format!("start_server -uid {}\n", self.run.command.account.uid),
+            deadline,
+        )?;
         loop {
-            let servers = mps::pids(&self.tell_mps("get_server_list\n", deadline)?);
+            let servers = mps::pids(&self.run_mps_commands("get_server_list\n", deadline)?);
             // A server is listed even while it is about to die.
-            let status = servers
-                .first()
-                .map(|server| self.tell_mps(&format!("get_server_status {server}\n"), deadline));
+            let status = servers.first().map(|server| {
+                self.run_mps_commands(&format!("get_server_status {server}\n"), deadline)
+            });
             let status = status.transpose()?.unwrap_or_default();
             if mps::is_serving(&status) || !self.pause_for_mps()? {
                 return Ok(());
@@ -160,7 +163,7 @@ impl Job {
         )?)
     }
 
-    fn tell_mps(&mut self, commands: &str, deadline: Instant) -> anyhow::Result<String> {
+    fn run_mps_commands(&mut self, commands: &str, deadline: Instant) -> anyhow::Result<String> {
         let client = self.launch_control(&[], commands)?;
         let client = self.wait_for_helper(client, deadline)?;
         ensure!(
@@ -196,20 +199,21 @@ impl Job {
     pub fn end_mps_clients(&mut self, scope: Scope) {
         if let Err(error) = self.try_to_end_clients(scope) {
             // Do not try again: the job can stop its MPS daemon, and could stall us each time.
-            self.mps_is_deaf = true;
+            self.mps_is_unresponsive = true;
             self.report
                 .note(format!("the job's MPS clients were killed without warning: {error:#}"));
         }
     }
 
     fn try_to_end_clients(&mut self, scope: Scope) -> anyhow::Result<()> {
-        if self.mps_is_deaf || !self.has_mps() || self.fence.is_empty(scope)? {
+        if self.mps_is_unresponsive || !self.has_mps() || self.fence.is_empty(scope)? {
             return Ok(());
         }
         let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
-        for server in mps::pids(&self.tell_mps("get_server_list\n", deadline)?) {
-            let clients =
-                mps::pids(&self.tell_mps(&format!("get_client_list {server}\n"), deadline)?);
+        for server in mps::pids(&self.run_mps_commands("get_server_list\n", deadline)?) {
+            let clients = mps::pids(
+                &self.run_mps_commands(&format!("get_client_list {server}\n"), deadline)?,
+            );
             // The MPS daemon reports pids in the job's PID namespace.
             let doomed: Vec<_> =
                 self.fence.members(scope)?.into_iter().filter_map(innermost_pid).collect();
@@ -218,7 +222,7 @@ impl Job {
                 doomed.map(|client| format!("terminate_client {server} {client}\n")).collect();
             // The replies are ignored: any but 0 means that the client has already exited.
             if !commands.is_empty() {
-                self.tell_mps(&commands, deadline)?;
+                self.run_mps_commands(&commands, deadline)?;
             }
         }
         Ok(())
@@ -230,7 +234,7 @@ impl Job {
         self.relies_on_mps = false;
         let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
         // A daemon that does not respond is killed with its cgroup.
-        if self.has_mps() && self.tell_mps("quit\n", deadline).is_ok() {
+        if self.has_mps() && self.run_mps_commands("quit\n", deadline).is_ok() {
             self.wait_until(deadline, |job| !job.has_mps())?;
         }
         self.mps = None;

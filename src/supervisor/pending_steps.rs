@@ -12,7 +12,7 @@ const MAX_CONCURRENT_STEPS: usize = 64;
 const MAX_CONCURRENT_SRUNS: usize = 512;
 const MAX_WAITING: usize = 4096;
 /// Limit on the total size of the waiting steps' specs, which we hold outside the job's memory limit.
-const MAX_WEIGHT: Bytes = Bytes::mib(128);
+const MAX_REQUEST_BYTES: Bytes = Bytes::mib(128);
 
 pub struct PendingStep {
     spec: StepSpec,
@@ -66,8 +66,8 @@ impl Job {
         let weight: usize =
             self.pending_steps.iter().chain([pending]).map(|pending| pending.weight).sum();
         ensure!(
-            self.pending_steps.len() < MAX_WAITING && weight as u64 <= MAX_WEIGHT.0,
-            "a job may have {MAX_WAITING} steps waiting, with {MAX_WEIGHT} of environments"
+            self.pending_steps.len() < MAX_WAITING && weight as u64 <= MAX_REQUEST_BYTES.0,
+            "a job may have {MAX_WAITING} steps waiting, with {MAX_REQUEST_BYTES} of environments"
         );
         Ok(())
     }

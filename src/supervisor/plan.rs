@@ -165,7 +165,7 @@ impl Admitted {
         let gpu = &rules.gpu;
         fence.isolation.signals &= !self.spec.share_signals;
         if fence.isolation.signals
-            && let Some(gap) = sys::SignalScope::kernel_gap()
+            && let Some(gap) = sys::SignalScope::unsupported_reason()
         {
             fence.isolation.signals = false;
             if !fence.request.isolate_pids {

@@ -32,7 +32,7 @@ impl Job {
         else {
             return Ok(());
         };
-        let Ok((mut daemon, descriptor)) = greet(&stream) else { return Ok(()) };
+        let Ok((mut daemon, descriptor)) = open_request_channel(&stream) else { return Ok(()) };
         let mut measured = None;
         let done = match daemon.receive() {
             Ok(Envelope {
@@ -83,12 +83,14 @@ impl Job {
             Ok(Envelope { version: VERSION, request: SupervisorRequest::Measure { step } }) => {
                 self.measure_set(step).map(|tasks| measured = Some((step, tasks)))
             }
-            Ok(Envelope { version: VERSION, request }) => self.obey_once(request, descriptor),
+            Ok(Envelope { version: VERSION, request }) => {
+                self.apply_request_once(request, descriptor)
+            }
             Ok(Envelope { version, .. }) => {
                 Err(anyhow::anyhow!("its supervisor speaks version {VERSION}, not {version}"))
             }
             Err(error) => {
-                Err(anyhow::anyhow!("its supervisor did not understand the order: {error}"))
+                Err(anyhow::anyhow!("its supervisor did not understand the request: {error}"))
             }
         };
         let reply = done.and_then(|()| self.update_usage()).map_or_else(
@@ -118,7 +120,7 @@ impl Job {
         Ok(())
     }
 
-    fn obey_once(
+    fn apply_request_once(
         &mut self,
         request: SupervisorRequest,
         descriptor: Option<OwnedFd>,
@@ -127,10 +129,10 @@ impl Job {
         if key.as_ref().is_some_and(|key| self.report.has_applied(key)) {
             return Ok(());
         }
-        self.obey(request, descriptor).map(|()| self.report.mark_applied(key))
+        self.apply_request(request, descriptor).map(|()| self.report.mark_applied(key))
     }
 
-    fn obey(
+    fn apply_request(
         &mut self,
         request: SupervisorRequest,
         descriptor: Option<OwnedFd>,
@@ -151,7 +153,7 @@ impl Job {
                 self.end_set(step, &Failure::Ordered(cause, reason), notice, with_grace)
             }
             SupervisorRequest::Tell { step, text } => {
-                self.tell_set(step, text);
+                self.write_to_step_stderr(step, text);
                 Ok(())
             }
             SupervisorRequest::Adopt { pid } => {
@@ -199,7 +201,7 @@ impl Job {
                 ensure!(!self.is_ending(), "it is ending");
                 let paused_for = self.clock.resume(Instant::now());
                 self.steps_mut().for_each(|step| step.defer_launch(paused_for));
-                self.settle_freezer()?;
+                self.update_freezer()?;
                 self.enter(State::Running, "the job is running");
                 Ok(())
             }
@@ -218,7 +220,7 @@ impl Job {
             }
             SupervisorRequest::StartStep { spec, terminal } => {
                 let client = Channel::untrusted(
-                    descriptor.context("the order came without a client")?.into(),
+                    descriptor.context("the request came without a client")?.into(),
                 )?;
                 self.queue_step(spec, terminal, client);
                 Ok(())
@@ -259,7 +261,7 @@ impl Job {
         let asked_at = Instant::now();
         self.fence.set_frozen(true)?;
         if !self.fence.wait_until_frozen(FREEZE_TIMEOUT)? {
-            self.settle_freezer()?;
+            self.update_freezer()?;
             bail!("a process is in uninterruptible I/O and does not freeze; the job runs on");
         }
         self.clock.pause(asked_at);
@@ -268,7 +270,7 @@ impl Job {
     }
 }
 
-fn greet(stream: &UnixStream) -> io::Result<(Channel, Option<OwnedFd>)> {
+fn open_request_channel(stream: &UnixStream) -> io::Result<(Channel, Option<OwnedFd>)> {
     stream.set_read_timeout(Some(DAEMON_TIMEOUT))?;
     stream.set_write_timeout(Some(DAEMON_TIMEOUT))?;
     let descriptor = sys::receive_with_descriptors(stream.as_fd())?.pop();

@@ -15,7 +15,7 @@ use crate::launch::HelperProcess;
 
 impl Job {
     /// Gives up early, without an error, if the job is ended meanwhile.
-    pub fn hold_share(&mut self) -> anyhow::Result<()> {
+    pub fn enforce_gpu_share(&mut self) -> anyhow::Result<()> {
         let Some(limit) = self.fence.plan.gpu_memory() else { return Ok(()) };
         // Start the watcher first, since the driver drops the limits of a GPU that no process has open.
         self.watch_gpus(Instant::now())?;
@@ -52,10 +52,9 @@ impl Job {
     fn await_watchdog(&mut self) -> anyhow::Result<()> {
         let is_settled = |job: &Self| {
             job.is_ending()
-                || job
-                    .gpus
-                    .as_ref()
-                    .is_none_or(|gpus| gpus.readings > 0 || gpus.is_blind || gpus.fatal.is_some())
+                || job.gpus.as_ref().is_none_or(|gpus| {
+                    gpus.readings > 0 || gpus.is_memory_unreadable || gpus.fatal.is_some()
+                })
         };
         self.wait_until(self.gpu_deadline(), is_settled)?;
         self.watch_gpus(Instant::now())?;
@@ -73,11 +72,13 @@ impl Job {
 /// Undoes what the share needed outside the cgroup, once the job's processes are gone.
 pub fn clear_up(fence: &Fence, config: &config::Gpu) -> anyhow::Result<()> {
     // Clear the driver's limit, or the parent cgroups would keep a stale reservation.
-    let cleared =
-        driver_limit(&fence.plan, None).filter(|_| fence.stands()).map_or(Ok(()), |operation| {
+    let cleared = driver_limit(&fence.plan, None).filter(|_| fence.work_cgroup_exists()).map_or(
+        Ok(()),
+        |operation| {
             let helper = Helper::new(config.clone(), None);
             all_done(Helper::block_on(helper.carry_out(fence.plan.gpus.clone(), &[operation]))?)
-        });
+        },
+    );
     if let Some(directory) =
         fence.plan.mps.as_ref().and_then(|mps| mps.temporary_directory.as_ref())
     {

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 
 use super::life::{Job, RECHECK};
 use super::step::Step;
-use crate::fence::{FirstToHear, Member, Scope, Termination};
+use crate::fence::{Member, Scope, TermOrder, Termination};
 use crate::job::{Signal, StepId};
 
 /// slurmd leaves about this long between SIGCONT and SIGTERM. A shell that gets both at once can
@@ -18,7 +18,7 @@ const TRAP_TIME: Duration = Duration::from_millis(500);
 
 /// Why processes get SIGTERM.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Occasion {
+pub enum TermReason {
     /// The job or step is being ended. SIGKILL follows after the grace period.
     Ending,
     /// A client forwarded the signal, and the step may keep running.
@@ -28,7 +28,7 @@ pub enum Occasion {
 /// A SIGTERM delivery in progress, to the processes of a job or a step.
 pub struct Delivery {
     scope: Scope,
-    occasion: Occasion,
+    occasion: TermReason,
     starts_at: Instant,
     /// When every process that has not yet had SIGTERM gets it.
     overdue_at: Option<Instant>,
@@ -63,24 +63,27 @@ fn covers(scope: Scope, step: StepId) -> bool {
 }
 
 impl Job {
-    fn first_to_hear(&self) -> FirstToHear {
+    fn first_to_hear(&self) -> TermOrder {
         match (self.report.requested.assigned, self.run.rules.signals_children) {
-            (_, true) => FirstToHear::Everyone,
-            (true, _) => FirstToHear::Tasks,
-            _ => FirstToHear::Programs,
+            (_, true) => TermOrder::Everyone,
+            (true, _) => TermOrder::Tasks,
+            _ => TermOrder::Programs,
         }
     }
 
-    pub fn send_term(&mut self, scope: Scope, occasion: Occasion) -> anyhow::Result<()> {
+    pub fn send_term(&mut self, scope: Scope, occasion: TermReason) -> anyhow::Result<()> {
         let (now, grace) = (Instant::now(), self.run.kill_wait.0);
-        let (first, is_ending) = (self.first_to_hear(), occasion == Occasion::Ending);
+        let (first, is_ending) = (self.first_to_hear(), occasion == TermReason::Ending);
         let continues_first = is_ending && self.report.requested.assigned;
         let termination = self.plan_termination(scope)?;
         if continues_first {
-            termination.next_to_hear().try_for_each(|member| member.signal(Signal::CONT))?;
+            termination.next_to_signal().try_for_each(|member| member.signal(Signal::CONT))?;
         }
-        let mut stopped =
-            if first == FirstToHear::Programs { termination.below_a_trap() } else { Vec::new() };
+        let mut stopped = if first == TermOrder::Programs {
+            termination.due_under_shell_trap()
+        } else {
+            Vec::new()
+        };
         stopped.iter().try_for_each(|member| member.signal(Signal::STOP))?;
         let waits = continues_first || !stopped.is_empty();
         if waits {
@@ -90,7 +93,7 @@ impl Job {
             scope,
             occasion,
             starts_at: if waits { now + AFTER_CONT } else { now },
-            overdue_at: (is_ending && first == FirstToHear::Programs).then(|| now + grace * 3 / 4),
+            overdue_at: (is_ending && first == TermOrder::Programs).then(|| now + grace * 3 / 4),
             expires_at: now + grace + AFTER_CONT,
             termination: None,
             stopped: Vec::new(),
@@ -98,7 +101,7 @@ impl Job {
         };
         // The new delivery takes over the workers that an earlier forwarded SIGTERM had not yet reached.
         let taken_over = self.deliveries.extract_if(.., |earlier| {
-            earlier.occasion == Occasion::PassedOn
+            earlier.occasion == TermReason::PassedOn
                 && matches!(earlier.scope, Scope::Step { id, .. } if delivery.reaches(id))
         });
         stopped.extend(taken_over.flat_map(|earlier| earlier.stopped));
@@ -112,7 +115,7 @@ impl Job {
         let leaders = self.steps().filter_map(Step::task_leader).collect();
         let mut termination = Termination::new(self.first_to_hear(), members, leaders);
         termination.spare(self.clients_within(scope));
-        let earlier = self.deliveries.iter().filter(|it| it.occasion == Occasion::Ending);
+        let earlier = self.deliveries.iter().filter(|it| it.occasion == TermReason::Ending);
         let covered = earlier.flat_map(|it| &it.termination).flat_map(Termination::members);
         termination.spare(covered.map(|member| member.pid));
         Ok(termination)
@@ -153,7 +156,7 @@ impl Job {
 
     /// Whether a client has forwarded SIGTERM to this step within the last grace period.
     pub fn was_passed_term(&self, step: StepId) -> bool {
-        self.deliveries.iter().any(|it| it.occasion == Occasion::PassedOn && it.reaches(step))
+        self.deliveries.iter().any(|it| it.occasion == TermReason::PassedOn && it.reaches(step))
     }
 
     /// Clients to skip: an `srun` in the job would forward the signal to a step that already got it.
@@ -219,8 +222,8 @@ impl Job {
                 // A script's trap may send `srun` a SIGTERM that its step has already had from us.
                 let has_heard = !step.is_main()
                     && (self.deliveries.iter())
-                        .any(|it| it.occasion == Occasion::Ending && it.reaches(id));
-                if has_heard { Ok(()) } else { self.send_term(scope, Occasion::PassedOn) }
+                        .any(|it| it.occasion == TermReason::Ending && it.reaches(id));
+                if has_heard { Ok(()) } else { self.send_term(scope, TermReason::PassedOn) }
             }
             libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM => {
                 self.signal_tasks(is_meant, signal, "passed on by its client")
@@ -238,7 +241,7 @@ impl Job {
 
     /// Runs `work` with the job frozen, so that its process list misses no fork and has no child of a signal handler.
     fn while_frozen<T>(&self, work: impl FnOnce(&Self) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        if self.fence.stands() {
+        if self.fence.work_cgroup_exists() {
             self.fence.set_frozen(true)?;
         }
         let done = work(self);
@@ -248,6 +251,6 @@ impl Job {
 
     /// Thaws the job, unless it is frozen for another reason. Skipped without a cgroup, where it would send SIGCONT.
     fn thaw(&self) -> anyhow::Result<()> {
-        if self.fence.stands() { self.settle_freezer() } else { Ok(()) }
+        if self.fence.work_cgroup_exists() { self.update_freezer() } else { Ok(()) }
     }
 }

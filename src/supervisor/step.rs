@@ -30,7 +30,7 @@ use crate::sys::{self, Exit, Reaped, SignalScope};
 pub const LAUNCH_TIMEOUT: Span = Span::seconds(120);
 
 /// What all steps of a job have in common.
-pub struct Setting<'a> {
+pub struct StepContext<'a> {
     pub job: JobId,
     pub hooks: &'a config::Hooks,
     pub namespaces: Option<&'a Namespaces>,
@@ -47,7 +47,7 @@ pub enum TaskEpilog {
 }
 
 /// The extra fields of a `Step` that is one task of a task set.
-pub struct Role {
+pub struct TaskInfo {
     pub index: u32,
     pub task: Task,
     pub prolog: Option<OsText>,
@@ -66,7 +66,7 @@ pub struct Part {
 
 pub struct Step {
     pub id: StepId,
-    pub role: Option<Box<Role>>,
+    pub role: Option<Box<TaskInfo>>,
     pub part: Part,
     /// Whether the main process is a task leader, with the tasks in its process group.
     is_led: bool,
@@ -94,9 +94,9 @@ pub struct Step {
     failures: Vec<Failure>,
     /// When the grace period after SIGTERM ends.
     pub kill_at: Option<Instant>,
-    pub spent_grace: Option<Span>,
+    pub expired_grace: Option<Span>,
     /// Whether we have started to kill the step with SIGKILL.
-    pub is_doomed: bool,
+    pub is_being_killed: bool,
     has_prolog: bool,
     pub epilog: TaskEpilog,
 }
@@ -108,7 +108,7 @@ impl Step {
         shared: Rc<Command>,
         terminal: Option<Terminal>,
         fence: &mut Fence,
-        setting: &Setting,
+        setting: &StepContext,
     ) {
         self.task_count = shared.ranks.as_ref().map(|ranks| ranks.count);
         let role = self.role.as_deref();
@@ -129,7 +129,7 @@ impl Step {
         self.client
             .as_ref()
             .map(|client| client.offer(&ToClient::SendDescriptors { takes_further: true }));
-        match fence.open_part(self.own_scope(), &plan) {
+        match fence.open_with_gpu_subset(self.own_scope(), &plan) {
             Ok(cgroup) => {
                 let launch = Launch::inside(&command, &plan, cgroup.as_ref(), setting.namespaces);
                 self.launched = Launch {
@@ -166,7 +166,7 @@ impl Step {
         let mut command = shared.clone();
         environment::describe_fence(&mut command.env, plan, job, self.id);
         command.ranks.iter().for_each(|ranks| hooks::describe_ranks(&mut command.env, ranks));
-        if let Some(Role { task, .. }) = self.role.as_deref() {
+        if let Some(TaskInfo { task, .. }) = self.role.as_deref() {
             command.env.extend(task.env.clone());
             command.argv = task.command.clone().unwrap_or(command.argv);
         }
@@ -221,8 +221,8 @@ impl Step {
             leftovers: Leftovers::default(),
             failures: Vec::new(),
             kill_at: None,
-            spent_grace: None,
-            is_doomed: false,
+            expired_grace: None,
+            is_being_killed: false,
             has_prolog: false,
             epilog: TaskEpilog::Done,
         }
@@ -354,7 +354,7 @@ impl Step {
     }
 
     /// Appends the signals that the client wants forwarded. Returns false if the client has disconnected.
-    pub fn hear_client(&mut self, signals: &mut Vec<Signal>) -> bool {
+    pub fn handle_client_input(&mut self, signals: &mut Vec<Signal>) -> bool {
         // During the launch the child reads this socket, and only a hang-up wakes us.
         let heard = !self.launched.is_under_way() && self.read_client(signals).is_ok();
         self.client.take_if(|_| !heard);
@@ -408,7 +408,7 @@ impl Step {
     pub fn judge(&mut self, job: &mut Report) -> StepReport {
         if let Some(Failure::Oom(OomKill { victim: victim @ None, .. })) = self.failures.first_mut()
             && self.exit == Some(Exit::Signal(Signal::KILL))
-            && self.spent_grace.is_none()
+            && self.expired_grace.is_none()
             && job.usage.oom_kills == 1
         {
             victim.clone_from(&self.last_seen);
@@ -418,7 +418,7 @@ impl Step {
             failure: self.failures.first(),
             exit: self.exit,
             interrupt: self.interrupt,
-            spent_grace: self.spent_grace,
+            expired_grace: self.expired_grace,
             request: &job.requested,
             usage: &job.usage,
             gpu_limit: job.allocation.as_ref().and_then(Allocation::gpu_memory_limit),

@@ -12,7 +12,7 @@ use nix::unistd::{dup2_stderr, dup2_stdout};
 use super::ending::KILL_TIMEOUT;
 use super::isolation::Files;
 use super::life::Job;
-use super::step::{Part, Role, Step};
+use super::step::{Part, Step, TaskInfo};
 use super::verdict::{Failure, shorten};
 use crate::fence::{Scope, StepMeter};
 use crate::job::{Bytes, Report, State, StepId, StepReport, TaskSet, TasksReport, printable};
@@ -103,7 +103,7 @@ impl Job {
             {
                 self.stop_init()?;
                 self.fail_task_set(task_set.id, &Failure::Launch(failure));
-                self.hasten_set(task_set.id, Instant::now());
+                self.set_kill_deadline(task_set.id, Instant::now());
                 continue;
             }
             if self.is_ending() || self.clock.is_paused() {
@@ -162,7 +162,7 @@ impl Job {
                 gpus: Some(task_set.gpus.clone()),
                 overlaps: true,
             };
-            step.role = Some(Box::new(Role {
+            step.role = Some(Box::new(TaskInfo {
                 index,
                 task,
                 prolog: task_set.prolog.clone(),
@@ -217,7 +217,7 @@ impl Job {
         };
         whole.last_signal = task.last_signal.take().or(whole.last_signal.take());
         whole.exit = std::cmp::max_by_key(task.exit, whole.exit, gravity);
-        whole.spent_grace = whole.spent_grace.or(task.spent_grace);
+        whole.expired_grace = whole.expired_grace.or(task.expired_grace);
         task.first_failure().into_iter().for_each(|failure| whole.record_failure(failure.clone()));
     }
 
@@ -230,11 +230,11 @@ impl Job {
             }
             if self.sets[index].ending.is_none()
                 && self.clear_set(index, now)?
-                && self.knows_gpus_since(index, now)
+                && self.has_fresh_gpu_readings(index, now)
             {
                 self.judge_set(index)?;
             }
-            if self.sets[index].ending.is_some() && self.see_relay_off(index, now)? {
+            if self.sets[index].ending.is_some() && self.poll_relay_exit(index, now)? {
                 self.retire_set(index)?;
             }
         }
@@ -263,7 +263,7 @@ impl Job {
             return Ok(true);
         }
         if now >= kill_at {
-            if !std::mem::replace(&mut set.whole.is_doomed, true) {
+            if !std::mem::replace(&mut set.whole.is_being_killed, true) {
                 self.end_mps_clients(scope);
             }
             self.fence.kill(scope)?;
@@ -273,7 +273,7 @@ impl Job {
 
     /// Whether the GPU readings are recent enough to show if a GPU fault made the step fail.
     /// That takes two more readings, since the first may have begun before the failure.
-    fn knows_gpus_since(&self, index: usize, now: Instant) -> bool {
+    fn has_fresh_gpu_readings(&self, index: usize, now: Instant) -> bool {
         let Set { whole, emptied_at, .. } = &self.sets[index];
         let Some((gpus, (since, readings))) = self.gpus.as_ref().zip(*emptied_at) else {
             return true;
@@ -302,7 +302,7 @@ impl Job {
     }
 
     /// Returns true once the relay has exited. It may wait for a slow reader only if the step is not being ended.
-    fn see_relay_off(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
+    fn poll_relay_exit(&mut self, index: usize, now: Instant) -> anyhow::Result<bool> {
         let set = &mut self.sets[index];
         let Some(relay) = set.relay.as_ref().filter(|relay| relay.exit.is_none()) else {
             return Ok(true);

@@ -30,7 +30,7 @@ pub struct Facts<'a> {
     /// The last interrupt signal that the step's client reported.
     pub interrupt: Option<Signal>,
     /// The grace period, if it expired and SIGKILL was sent.
-    pub spent_grace: Option<Span>,
+    pub expired_grace: Option<Span>,
     pub request: &'a Request,
     pub usage: &'a Usage,
     /// The size of the job's share or slices.
@@ -67,12 +67,11 @@ fn own_ending(facts: &Facts) -> (Cause, String) {
         None => return (Cause::NodeFault, format!("the launch of {name} was cut short")),
     };
     // Mention the GPU peak: an allocation refused by MPS, the driver or a slice shows only as the program's failure.
-    let on_gpu = facts
-        .gpu_limit
-        .zip(facts.usage.gpu.as_ref())
-        .filter(|(_, gpu)| exit != Exit::Code(0) && gpu.memory_peak_bytes.0 > 0);
-    let on_gpu = on_gpu.map(|(limit, gpu)| {
-        format!(" (GPU memory peaked at {} of the job's {limit} limit)", gpu.memory_peak_bytes)
+    let on_gpu = facts.gpu_limit.zip(facts.usage.gpu.as_ref()).filter(|_| exit != Exit::Code(0));
+    let on_gpu = on_gpu.map(|(limit, gpu)| match gpu.memory_peak_bytes {
+        // A refusal can end the program before the first reading.
+        Bytes(0) => format!(" (no GPU memory was seen in use, of the job's {limit} limit)"),
+        peak => format!(" (GPU memory peaked at {peak} of the job's {limit} limit)"),
     });
     let ending = format!("{name} {exit}{}", on_gpu.unwrap_or_default());
     let (request, usage) = (facts.request, facts.usage);
@@ -124,7 +123,7 @@ fn kernel_makeup(usage: &Usage, peak: Bytes) -> String {
 pub fn explain(failure: &Failure, facts: &Facts) -> (Cause, String) {
     let (limit, peak) = (facts.request.memory_bytes, facts.usage.memory_peak_bytes);
     let killed = facts
-        .spent_grace
+        .expired_grace
         .map(|grace| format!(", and was killed {grace} after SIGTERM"))
         .unwrap_or_default();
     match failure {
@@ -216,7 +215,7 @@ mod tests {
             failure: failure.as_ref(),
             exit: Some(exit),
             interrupt: Some(Signal(libc::SIGINT)),
-            spent_grace: None,
+            expired_grace: None,
             request: &requested,
             usage: &Usage { pids_limit_hit, ..usage },
             gpu_limit: None,

@@ -7,7 +7,7 @@ use nix::poll::PollFlags;
 use nix::sys::signal;
 
 use super::life::Job;
-use super::signalling::Occasion;
+use super::signalling::TermReason;
 use super::step::Step;
 use super::verdict::Failure;
 use crate::fence::OomWatch;
@@ -19,7 +19,7 @@ use crate::sys::{self, wait_for};
 #[derive(Clone, Copy)]
 enum Source {
     Signals,
-    Orders,
+    Requests,
     Oom,
     Launch,
     Helpers,
@@ -52,7 +52,7 @@ impl Job {
             self.link
                 .listener
                 .as_ref()
-                .map(|listener| (Source::Orders, (listener.as_fd(), PollFlags::POLLIN))),
+                .map(|listener| (Source::Requests, (listener.as_fd(), PollFlags::POLLIN))),
         );
         let readings = self.gpus.as_ref().and_then(Monitor::notifier);
         sources.extend(readings.map(|fd| (Source::Gpus, (fd, PollFlags::POLLIN))));
@@ -71,10 +71,10 @@ impl Job {
         let ready = wait_for(&descriptors, timeout)?;
         for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
             match source {
-                Source::Client(id, task) => self.hear_client(id, task)?,
+                Source::Client(id, task) => self.handle_client_input(id, task)?,
                 Source::Signals => self.take_signals()?,
                 Source::Oom => self.check_oom()?,
-                Source::Orders => self.take_request()?,
+                Source::Requests => self.take_request()?,
                 Source::Gpus => self.gpus.iter_mut().for_each(|gpus| gpus.read(Instant::now())),
                 Source::Helpers => self.helpers().for_each(HelperProcess::read),
                 Source::NamespaceHelper => {
@@ -92,12 +92,12 @@ impl Job {
         self.steps_mut().for_each(|step| step.advance_launch(now));
     }
 
-    fn hear_client(&mut self, id: StepId, task: Option<u32>) -> anyhow::Result<()> {
+    fn handle_client_input(&mut self, id: StepId, task: Option<u32>) -> anyhow::Result<()> {
         let grace = self.run.kill_wait;
         let is_meant = |step: &&mut Step| (step.id, step.task()) == (id, task);
         let mut signals = Vec::new();
         let step = self.steps_mut().find(is_meant);
-        let is_lost = step.is_some_and(|step| !step.hear_client(&mut signals));
+        let is_lost = step.is_some_and(|step| !step.handle_client_input(&mut signals));
         signals.into_iter().try_for_each(|signal| self.pass_on(id, task, signal))?;
         let Some(step) = self.steps_mut().find(is_meant).filter(|step| is_lost && !step.has_run())
         else {
@@ -118,7 +118,7 @@ impl Job {
         step.record_failure(Failure::Cancel(why.replace("job", "step")));
         step.begin_grace(Instant::now(), grace.0);
         let scope = step.scope();
-        self.send_term(scope, Occasion::Ending)
+        self.send_term(scope, TermReason::Ending)
     }
 
     fn take_signals(&mut self) -> anyhow::Result<()> {

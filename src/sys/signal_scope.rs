@@ -49,7 +49,7 @@ pub struct SignalScope(&'static Handoff);
 
 impl SignalScope {
     /// Why this kernel has no such scope.
-    pub fn kernel_gap() -> Option<&'static str> {
+    pub fn unsupported_reason() -> Option<&'static str> {
         let no_rules = std::ptr::null::<RulesetAttr>();
         // SAFETY: with this flag the call reads no memory.
         let abi = unsafe {

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use super::files::Certificate;
 use crate::api::allowed_users::AllowedUsers;
 use crate::api::error::ApiError;
-use crate::api::limits::Allowance;
+use crate::api::limits::UserLimits;
 use crate::config::{self, TlsClient};
 
 const ALLOWED_USERS_FRESH_FOR: Duration = Duration::from_secs(30);
@@ -26,14 +26,14 @@ type Lookup = Result<Arc<AllowedUsers>, ApiError>;
 pub struct Client {
     pub config: TlsClient,
     pub certificate: Certificate,
-    pub allowance: Arc<Allowance>,
+    pub allowance: Arc<UserLimits>,
     /// The cached user lookup, and when it expires.
     known: Mutex<Option<(Lookup, Instant)>>,
 }
 
 impl Client {
     pub fn new(config: TlsClient, certificate: Certificate, limits: &config::Api) -> Self {
-        let allowance = Arc::new(Allowance::new(limits));
+        let allowance = Arc::new(UserLimits::new(limits));
         Self { config, certificate, allowance, known: Mutex::default() }
     }
 

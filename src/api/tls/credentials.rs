@@ -56,7 +56,7 @@ impl Credentials {
     }
 
     /// A warning for each certificate that is not valid now, or expires soon.
-    pub fn untimely(&self) -> Vec<String> {
+    pub fn validity_warnings(&self) -> Vec<String> {
         let of_clients = (self.clients.all.iter())
             .map(|client| (format!("client {}", client.config.name), &client.certificate));
         let now = Timestamp::now();
@@ -74,7 +74,7 @@ impl Credentials {
     }
 
     /// An error message for each client whose configured users cannot be resolved or are not allowed.
-    pub async fn unfit_users(&self) -> Vec<String> {
+    pub async fn user_lookup_errors(&self) -> Vec<String> {
         let mut complaints = Vec::new();
         for client in &self.clients.all {
             complaints.extend(client.allowed_users().await.err().map(|error| error.message));

@@ -22,8 +22,10 @@ use tokio_rustls::server::TlsStream;
 use super::clients::{Client, Clients};
 use super::credentials::Credentials;
 use super::handshakes::{Handshakes, RefusalLog};
-use crate::api::connection::{converse, pause_after, too_many_connections};
-use crate::api::limits::Seat;
+use crate::api::connection::{
+    back_off_after_accept_error, serve_http_connection, too_many_connections,
+};
+use crate::api::limits::ConnectionPermit;
 use crate::api::peer::Identity;
 use crate::config;
 
@@ -35,7 +37,7 @@ pub struct TlsListener {
 }
 
 #[derive(Clone)]
-struct Door {
+struct ConnectionAcceptor {
     acceptor: TlsAcceptor,
     clients: Arc<Clients>,
     router: Router,
@@ -52,7 +54,7 @@ impl TlsListener {
         })?;
         listener.set_nonblocking(true)?;
         tracing::info!(address = %listener.local_addr()?, "listening for TLS clients");
-        for complaint in credentials.untimely() {
+        for complaint in credentials.validity_warnings() {
             tracing::warn!("{complaint}; make a new one, and restart the daemon");
         }
         Ok(Some(Self { listener, credentials }))
@@ -65,12 +67,13 @@ impl TlsListener {
             Err(error) => return error,
         };
         let Credentials { server, clients, .. } = self.credentials;
-        let door = Door { acceptor: server.into(), clients, router, log: RefusalLog::new() };
+        let door =
+            ConnectionAcceptor { acceptor: server.into(), clients, router, log: RefusalLog::new() };
         let mut handshakes = Handshakes::new(door.log.clone());
         loop {
             match listener.accept().await {
                 Ok((stream, from)) => handshakes.begin(from, door.clone().admit(stream, from)),
-                Err(error) => pause_after(error).await,
+                Err(error) => back_off_after_accept_error(error).await,
             }
             // Yield after each connection, so that a flood cannot starve the other tasks on this thread.
             tokio::task::yield_now().await;
@@ -78,7 +81,7 @@ impl TlsListener {
     }
 }
 
-impl Door {
+impl ConnectionAcceptor {
     async fn admit(self, stream: TcpStream, from: SocketAddr) {
         // Disable Nagle's algorithm, so that an event does not wait for the ACK of the previous one.
         if let Err(error) = stream.set_nodelay(true) {
@@ -88,7 +91,7 @@ impl Door {
             Ok(stream) => stream,
             Err((error, stream)) => {
                 self.log.note(from, &cause_of(&error));
-                return part_with(stream, "").await;
+                return reply_and_close(stream, "").await;
             }
         };
         let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
@@ -96,34 +99,37 @@ impl Door {
             return self.log.note(from, "it is no known client");
         };
         match client.allowance.connect().map_err(too_many_connections) {
-            Ok(seat) => {
-                drop(tokio::spawn(wait_for_helper(stream, client.clone(), seat, self.router)))
-            }
-            Err(Ok(answer)) => part_with(stream, &answer).await,
+            Ok(seat) => drop(tokio::spawn(serve_until_certificate_expires(
+                stream,
+                client.clone(),
+                seat,
+                self.router,
+            ))),
+            Err(Ok(answer)) => reply_and_close(stream, &answer).await,
             Err(Err(error)) => self.log.note(from, &error.to_string()),
         }
     }
 }
 
 /// Serves the connection until the client's certificate expires. An event stream would otherwise outlive it.
-async fn wait_for_helper(
+async fn serve_until_certificate_expires(
     stream: TlsStream<TcpStream>,
     client: Arc<Client>,
-    seat: Seat,
+    seat: ConnectionPermit,
     router: Router,
 ) {
     let left = Timestamp::now().duration_until(client.certificate.valid_until);
     let identify = || async { client.allowed_users().await.map(Identity::Remote) };
-    let conversation = converse(stream, seat, router, identify);
+    let conversation = serve_http_connection(stream, seat, router, identify);
     if tokio::time::timeout(left.try_into().unwrap_or_default(), conversation).await.is_err() {
         tracing::warn!("hung up on client {}, whose certificate has expired", client.config.name);
     }
 }
 
 /// Writes the text, then reads to EOF: closing with unread data sends an RST, and the peer could lose the error.
-async fn part_with(mut stream: impl AsyncRead + AsyncWrite + Unpin, last_words: &str) {
+async fn reply_and_close(mut stream: impl AsyncRead + AsyncWrite + Unpin, reply_text: &str) {
     let farewell = async {
-        stream.write_all(last_words.as_bytes()).await?;
+        stream.write_all(reply_text.as_bytes()).await?;
         stream.shutdown().await?;
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
     };

@@ -6,14 +6,14 @@ use std::path::Path;
 
 use anyhow::Context;
 
-use super::getopt::Given;
+use super::getopt::ParsedArgs;
 use crate::cli::options::own_variables;
 use crate::config::read_bytes;
 use crate::job::{OsText, Rlimit};
 use crate::launch::{self, Environment, split_variable};
 
 /// Prefixes of the variables that describe the caller's own job or step, and would mislead another job.
-const OF_A_JOB: [&str; 14] = [
+const JOB_VARIABLE_PREFIXES: [&str; 14] = [
     "SLURM_JOB",
     "SLURM_ARRAY_",
     "SLURM_STEP",
@@ -31,7 +31,7 @@ const OF_A_JOB: [&str; 14] = [
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Taker {
+pub enum ExportTarget {
     Script,
     /// The tasks of a new job, or of a step in a job other than the caller's.
     Tasks,
@@ -45,12 +45,12 @@ pub struct Exports {
 }
 
 impl Exports {
-    pub fn read(given: &Given, taker: Taker) -> anyhow::Result<Self> {
+    pub fn read(given: &ParsedArgs, taker: ExportTarget) -> anyhow::Result<Self> {
         let mut own = own_variables();
         own.retain(|name, _| {
             name != "SLURM_JWT"
-                && (taker == Taker::StepOfOwnJob
-                    || !OF_A_JOB.iter().any(|prefix| name.starts_with(prefix)))
+                && (taker == ExportTarget::StepOfOwnJob
+                    || !JOB_VARIABLE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
         });
         let list = given.raw("export");
         let items = split(
@@ -71,7 +71,7 @@ impl Exports {
             env.extend(split_variable(item).or_else(named));
         }
         // Only sbatch lets a value after ALL replace the caller's.
-        if is("ALL") && taker != Taker::Script {
+        if is("ALL") && taker != ExportTarget::Script {
             env.extend(own);
         }
         if let Some(path) = given.raw("export-file") {
@@ -106,7 +106,7 @@ fn split(list: &[u8]) -> Vec<Vec<u8>> {
 }
 
 /// The caller's soft limits, or those of them that `--propagate` names.
-pub fn limits(given: &Given) -> anyhow::Result<BTreeMap<Rlimit, Option<u64>>> {
+pub fn limits(given: &ParsedArgs) -> anyhow::Result<BTreeMap<Rlimit, Option<u64>>> {
     let mut limits = launch::own_soft_limits()?;
     let names: Vec<String> =
         given.list::<String>("propagate")?.iter().map(|name| name.to_lowercase()).collect();

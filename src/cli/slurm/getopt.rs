@@ -52,14 +52,14 @@ pub enum Order {
 }
 
 #[derive(Default)]
-pub struct Given {
+pub struct ParsedArgs {
     /// Long names and values, in command-line order. The value is empty if none was given.
     pub options: Vec<(&'static str, OsString)>,
     pub words: Vec<OsString>,
 }
 
-pub fn parse(known: &[Opt], order: Order, args: Vec<OsString>) -> anyhow::Result<Given> {
-    let (mut given, mut args) = (Given::default(), args.into_iter());
+pub fn parse(known: &[Opt], order: Order, args: Vec<OsString>) -> anyhow::Result<ParsedArgs> {
+    let (mut given, mut args) = (ParsedArgs::default(), args.into_iter());
     while let Some(arg) = args.next() {
         let mut take = |option: Opt, joined: Option<&[u8]>| {
             let value = match joined {
@@ -136,7 +136,7 @@ fn find_long(known: &[Opt], name: &str) -> anyhow::Result<Opt> {
     }
 }
 
-impl Given {
+impl ParsedArgs {
     pub fn has(&self, long: &str) -> bool {
         self.raw(long).is_some()
     }
@@ -194,7 +194,7 @@ mod tests {
 
     fn read(order: Order, line: &str) -> String {
         match parse(&KNOWN, order, line.split(' ').map(Into::into).collect()) {
-            Ok(Given { options, words }) => format!("{options:?} {words:?}").replace('"', ""),
+            Ok(ParsedArgs { options, words }) => format!("{options:?} {words:?}").replace('"', ""),
             Err(error) => error.to_string(),
         }
     }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, bail, ensure};
 
-use super::getopt::{Given, Opt, Order, parse};
+use super::getopt::{Opt, Order, ParsedArgs, parse};
 use crate::job::document;
 
 /// Undoes a Windows editor's BOM, UTF-16 and CRLF. Other bytes stay, since a script need not be UTF-8.
@@ -38,7 +38,7 @@ pub fn directives(script: &[u8], prefix: &str) -> anyhow::Result<Vec<(usize, Vec
 }
 
 /// Parses the options in the script's `#SBATCH` lines.
-pub fn options(known: &[Opt], script: &[u8]) -> anyhow::Result<Given> {
+pub fn options(known: &[Opt], script: &[u8]) -> anyhow::Result<ParsedArgs> {
     let read = |words| {
         let given = parse(known, Order::Mixed, words)?;
         let Some(word) = given.words.first() else { return Ok(given) };

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
 
-use super::exports::{Exports, Taker, limits};
-use super::getopt::{Given, Opt, opt};
+use super::exports::{ExportTarget, Exports, limits};
+use super::getopt::{Opt, ParsedArgs, opt};
 use super::moment::Moment;
 use super::shape::Shape;
 use crate::cli::client::Client;
@@ -18,7 +18,7 @@ use crate::job::{Bytes, MailType, OpenMode, Span, Spec, TimeLimit, check_address
 use crate::launch::{set_variables, text};
 
 /// Options that apply to both a new job and a step.
-pub const OF_TASKS: [Opt; 22] = [
+pub const TASK_OPTIONS: [Opt; 22] = [
     opt("J|job-name=NAME", "the name"),
     opt("D|chdir=DIR", "the working directory"),
     opt("i|input=FILE", "read stdin from this file"),
@@ -44,7 +44,7 @@ pub const OF_TASKS: [Opt; 22] = [
 ];
 
 /// Options that apply to a new job only.
-pub const OF_JOBS: [Opt; 24] = [
+pub const JOB_ONLY_OPTIONS: [Opt; 24] = [
     opt("t|time=TIME", "minutes, M:S, H:M:S, D-H[:M[:S]] or UNLIMITED; rounded up to minutes"),
     opt("mem=SIZE", "memory, in MiB or with K, M, G or T; 0 is all"),
     opt("mem-per-cpu=SIZE", "memory for each CPU"),
@@ -64,8 +64,8 @@ pub const OF_JOBS: [Opt; 24] = [
     opt("b|begin=TIME", "start no earlier, as in now+1hour or 18:00"),
     opt("L|licenses=LIST", "as in matlab:8"),
     opt("comment=TEXT", "a remark that any user can see"),
-    opt("mail-type=LIST", "what the site's notify hook is to tell of"),
-    opt("mail-user=ADDRESS", "whom it is to tell"),
+    opt("mail-type=LIST", "the events for which the site's notify hook is run"),
+    opt("mail-user=ADDRESS", "the address that the notify hook is given"),
     opt("uid=USER", "run as this user (root only)"),
     opt("w|nodelist=NAME", "must be this node"),
     opt("x|exclude=LIST", "must not hold this node"),
@@ -88,7 +88,7 @@ pub const WITHOUT_EFFECT: &str = "acctg-freq=X B|extra-node-info=X bb=X bbf=X C|
     time-min=X tres-bind=X use-min-nodes v|verbose wait-all-nodes=X wckey=X";
 
 /// Refused rather than ignored, since the job would then run outside its container.
-const IMPOSSIBLE: &str = "container=X container-id=X";
+const UNSUPPORTED_OPTIONS: &str = "container=X container-id=X";
 
 pub fn listed(forms: &'static str) -> impl Iterator<Item = Opt> {
     forms.split_whitespace().map(|form| opt(form, ""))
@@ -96,11 +96,11 @@ pub fn listed(forms: &'static str) -> impl Iterator<Item = Opt> {
 
 /// The options that `sbatch` and `srun` share, plus `own`.
 pub fn all_options(own: impl IntoIterator<Item = Opt>) -> Vec<Opt> {
-    let shared = OF_TASKS.into_iter().chain(OF_JOBS).chain(own).chain(GENERAL);
-    shared.chain(listed(WITHOUT_EFFECT)).chain(listed(IMPOSSIBLE)).collect()
+    let shared = TASK_OPTIONS.into_iter().chain(JOB_ONLY_OPTIONS).chain(own).chain(GENERAL);
+    shared.chain(listed(WITHOUT_EFFECT)).chain(listed(UNSUPPORTED_OPTIONS)).collect()
 }
 
-pub fn warn_of(given: &Given, options: impl IntoIterator<Item = Opt>, why: &str) {
+pub fn warn_of(given: &ParsedArgs, options: impl IntoIterator<Item = Opt>, why: &str) {
     for option in options.into_iter().filter(|option| given.has(option.long())) {
         say(format!("warning: --{} {why}", option.long()));
     }
@@ -110,21 +110,21 @@ pub fn warn_of(given: &Given, options: impl IntoIterator<Item = Opt>, why: &str)
 pub fn from_variables(
     known: &[Opt],
     pairs: impl IntoIterator<Item = (String, &'static str)>,
-) -> Given {
+) -> ParsedArgs {
     let read = |(variable, long): (String, &'static str)| {
         let value = std::env::var_os(variable).filter(|value| !value.is_empty())?;
         let option = known.iter().find(|option| option.long() == long)?;
         let is_off = ["0", "no", "false"].iter().any(|word| value.eq_ignore_ascii_case(word));
         (option.takes_value() || !is_off).then_some((long, value))
     };
-    Given { options: pairs.into_iter().filter_map(read).collect(), words: Vec::new() }
+    ParsedArgs { options: pairs.into_iter().filter_map(read).collect(), words: Vec::new() }
 }
 
 const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
 /// Later layers override earlier ones. The positional arguments are those of the last layer.
-pub fn merged(layers: Vec<Given>) -> anyhow::Result<Given> {
-    let mut all = Given::default();
+pub fn merged(layers: Vec<ParsedArgs>) -> anyhow::Result<ParsedArgs> {
+    let mut all = ParsedArgs::default();
     for layer in layers {
         ensure!(
             MEMORY.iter().filter(|long| layer.has(long)).count() < 2,
@@ -139,7 +139,7 @@ pub fn merged(layers: Vec<Given>) -> anyhow::Result<Given> {
         }
         all.words = layer.words;
     }
-    if let Some(option) = listed(IMPOSSIBLE).find(|option| all.has(option.long())) {
+    if let Some(option) = listed(UNSUPPORTED_OPTIONS).find(|option| all.has(option.long())) {
         bail!("--{} is not supported; start the container in the job's own command", option.long());
     }
     Ok(all)
@@ -195,7 +195,7 @@ impl FromStr for Minutes {
     }
 }
 
-pub fn open_mode(given: &Given) -> anyhow::Result<Option<OpenMode>> {
+pub fn open_mode(given: &ParsedArgs) -> anyhow::Result<Option<OpenMode>> {
     match given.value::<String>("open-mode")?.map(|mode| mode.to_lowercase()) {
         None => Ok(None),
         Some(mode) if "append".starts_with(&mode) => Ok(Some(OpenMode::Append)),
@@ -204,7 +204,7 @@ pub fn open_mode(given: &Given) -> anyhow::Result<Option<OpenMode>> {
     }
 }
 
-fn check_node(given: &Given, client: &Client) -> anyhow::Result<()> {
+fn check_node(given: &ParsedArgs, client: &Client) -> anyhow::Result<()> {
     let (wanted, shunned) = (given.list::<String>("nodelist")?, given.list::<String>("exclude")?);
     if wanted.is_empty() && shunned.is_empty() {
         return Ok(());
@@ -224,9 +224,9 @@ fn check_node(given: &Given, client: &Client) -> anyhow::Result<()> {
 
 /// Builds a new job's spec, except for its command and its stdio files.
 pub fn job_spec(
-    given: &Given,
+    given: &ParsedArgs,
     shape: &Shape,
-    taker: Taker,
+    taker: ExportTarget,
     client: &Client,
 ) -> anyhow::Result<Spec> {
     check_node(given, client)?;
@@ -257,7 +257,7 @@ pub fn job_spec(
                 .and(shape.cpus_each)
                 .and_then(|each| text(format!("cpu={each}"))),
         ),
-        ("SLURM_GET_USER_ENV", text(1).filter(|_| needs_login && taker == Taker::Script)),
+        ("SLURM_GET_USER_ENV", text(1).filter(|_| needs_login && taker == ExportTarget::Script)),
         (
             "SLURM_OPEN_MODE",
             open_mode.and_then(|mode| text(if mode == OpenMode::Append { "a" } else { "t" })),
@@ -335,7 +335,7 @@ fn plain_address(text: String) -> Option<String> {
 }
 
 /// The requested partition. Of a comma-separated list, the first that the node has.
-fn partition(given: &Given, client: &Client) -> anyhow::Result<Option<String>> {
+fn partition(given: &ParsedArgs, client: &Client) -> anyhow::Result<Option<String>> {
     let asked = given.value::<String>("partition")?.filter(|name| !name.is_empty());
     let Some(list) = asked.as_ref().filter(|name| name.contains(',')) else { return Ok(asked) };
     let known = client.queue()?.partitions;

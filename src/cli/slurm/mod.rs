@@ -21,10 +21,10 @@ use std::ffi::OsString;
 use std::path::Path;
 
 pub use links::{LinksArgs, link};
-pub use moment::{Lean, Moment};
+pub use moment::{DateBias, Moment};
 
 use super::client::Client;
-use super::{SPEAKER, conclude};
+use super::{MESSAGE_PREFIX, conclude};
 
 type Locate<'a> = &'a dyn Fn() -> anyhow::Result<Client>;
 type Run = fn(Vec<OsString>, Locate) -> anyhow::Result<u8>;
@@ -51,7 +51,7 @@ pub fn run_if_named(args: &[OsString]) -> Option<u8> {
         }
         (None, _) => (from_environment, find(rest.first()?)?, &rest[1..]),
     };
-    SPEAKER.get_or_init(|| name);
+    MESSAGE_PREFIX.get_or_init(|| name);
     let locate = || Client::locate(socket.clone().map(Into::into));
     // Tools look for the "error:" prefix. A bare I/O error gets none, so that `conclude` can recognize EPIPE.
     let marked = |error: anyhow::Error| {
@@ -65,8 +65,8 @@ pub fn run_if_named(args: &[OsString]) -> Option<u8> {
 }
 
 /// True if the command line asks for help or the version, which is then printed.
-fn answers_by_itself(
-    given: &getopt::Given,
+fn print_help_or_version(
+    given: &getopt::ParsedArgs,
     usage: &str,
     known: &[getopt::Opt],
 ) -> anyhow::Result<bool> {

@@ -20,7 +20,7 @@ pub struct Moment(pub Timestamp);
 
 /// How to complete a time that has no date, or a date that has no year.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Lean {
+pub enum DateBias {
     /// The next such time, as for `sbatch --begin`.
     Ahead,
     /// Today's, or this year's, as for `sacct --starttime`.
@@ -28,7 +28,7 @@ pub enum Lean {
 }
 
 impl Moment {
-    pub fn read(text: &str, lean: Lean) -> anyhow::Result<Self> {
+    pub fn read(text: &str, lean: DateBias) -> anyhow::Result<Self> {
         let lower = text.trim().to_ascii_lowercase();
         parse(&lower, lean, Timestamp::now(), TimeZone::system()).map(Self).context(FORMS)
     }
@@ -38,7 +38,7 @@ impl FromStr for Moment {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        Self::read(text, Lean::Ahead)
+        Self::read(text, DateBias::Ahead)
     }
 }
 
@@ -48,7 +48,7 @@ impl fmt::Display for Moment {
     }
 }
 
-fn parse(text: &str, lean: Lean, now: Timestamp, zone: TimeZone) -> Option<Timestamp> {
+fn parse(text: &str, lean: DateBias, now: Timestamp, zone: TimeZone) -> Option<Timestamp> {
     if let Some(offset) = text.strip_prefix("now") {
         return now.checked_add(SignedDuration::from_secs(offset_seconds(offset.trim())?)).ok();
     }
@@ -61,7 +61,7 @@ fn parse(text: &str, lean: Lean, now: Timestamp, zone: TimeZone) -> Option<Times
     };
     let (day, clock) = match (day_of(text), clock(text)) {
         (Some(day), _) => (day, Time::midnight()),
-        (_, Some(clock)) if lean == Lean::Ahead && clock <= local.time() => {
+        (_, Some(clock)) if lean == DateBias::Ahead && clock <= local.time() => {
             (today.tomorrow().ok()?, clock)
         }
         (_, Some(clock)) => (today, clock),
@@ -87,7 +87,7 @@ fn numbers(text: &str, separators: &[char]) -> Option<Vec<i16>> {
     text.split(separators).map(number).collect()
 }
 
-fn day(text: &str, lean: Lean, today: Date) -> Option<Date> {
+fn day(text: &str, lean: DateBias, today: Date) -> Option<Date> {
     let date = |year, month: i16, day: i16| {
         Date::new(year, month.try_into().ok()?, day.try_into().ok()?).ok()
     };
@@ -107,8 +107,8 @@ fn day(text: &str, lean: Lean, today: Date) -> Option<Date> {
     match american?[..] {
         [month, day, year] => date(if year < 100 { year + 2000 } else { year }, month, day),
         [month, day] => date(today.year(), month, day)
-            .filter(|date| lean == Lean::Back || *date >= today)
-            .or_else(|| date(today.year() + 1, month, day).filter(|_| lean == Lean::Ahead)),
+            .filter(|date| lean == DateBias::Back || *date >= today)
+            .or_else(|| date(today.year() + 1, month, day).filter(|_| lean == DateBias::Ahead)),
         _ => None,
     }
 }
@@ -138,7 +138,7 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    fn read(text: &str, lean: Lean) -> Option<String> {
+    fn read(text: &str, lean: DateBias) -> Option<String> {
         let now = "2026-12-25T13:30:00Z".parse().unwrap();
         parse(text, lean, now, TimeZone::UTC).map(|at| at.strftime("%F %T").to_string())
     }
@@ -165,12 +165,12 @@ mod tests {
             ("2026-03-04t05:06", "2026-03-04 05:06:00"),
         ];
         for (text, expected) in cases {
-            assert_eq!(read(text, Lean::Ahead).as_deref(), Some(expected), "{text}");
+            assert_eq!(read(text, DateBias::Ahead).as_deref(), Some(expected), "{text}");
         }
-        assert_eq!(read("noon", Lean::Back).unwrap(), "2026-12-25 12:00:00");
-        assert_eq!(read("01/02", Lean::Back).unwrap(), "2026-01-02 00:00:00");
+        assert_eq!(read("noon", DateBias::Back).unwrap(), "2026-12-25 12:00:00");
+        assert_eq!(read("01/02", DateBias::Back).unwrap(), "2026-01-02 00:00:00");
         for text in ["", "now5", "now+", "now+1year", "25:00", "13pm", "02/30", "2026-03", "5"] {
-            assert_eq!(read(text, Lean::Ahead), None, "{text}");
+            assert_eq!(read(text, DateBias::Ahead), None, "{text}");
         }
     }
 
@@ -179,8 +179,8 @@ mod tests {
 
         #[test]
         fn what_it_reads_it_reads_again(text in "(now)?[-+0-9t:/ é]{0,20}(weeks|pm)?") {
-            if let Some(shown) = read(&text, Lean::Ahead).filter(|shown| !shown.starts_with(['-', '0'])) {
-                prop_assert_eq!(read(&shown, Lean::Back), Some(shown));
+            if let Some(shown) = read(&text, DateBias::Ahead).filter(|shown| !shown.starts_with(['-', '0'])) {
+                prop_assert_eq!(read(&shown, DateBias::Back), Some(shown));
             }
         }
     }

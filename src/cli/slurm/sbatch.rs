@@ -6,13 +6,13 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 
-use super::exports::Taker;
-use super::getopt::{Given, Opt, Order, opt, parse};
+use super::exports::ExportTarget;
+use super::getopt::{Opt, Order, ParsedArgs, opt, parse};
 use super::job_options::{
     WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, warn_of,
 };
 use super::shape::Shape;
-use super::{Locate, answers_by_itself, foreign, header};
+use super::{Locate, foreign, header, print_help_or_version};
 use crate::cli::options::absolute;
 use crate::cli::render::print;
 use crate::cli::say;
@@ -49,7 +49,7 @@ const VARIABLES: &str = "account array=ARRAY_INX clusters constraint cpus-per-gp
 pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let known = all_options(OWN);
     let line = parse(&known, Order::OptionsFirst, args)?;
-    if answers_by_itself(&line, USAGE, &known)? {
+    if print_help_or_version(&line, USAGE, &known)? {
         return Ok(0);
     }
     let (name, script) = read_script(&line)?;
@@ -69,7 +69,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let given = merged(vec![own_header, foreign_header, variables, line])?;
 
     let client = locate()?;
-    let spec = job_spec(&given, &Shape::read(&given)?, Taker::Script, &client)?;
+    let spec = job_spec(&given, &Shape::read(&given)?, ExportTarget::Script, &client)?;
     let file = |long| {
         given
             .raw(long)
@@ -97,7 +97,8 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             "warning: the directive in line {number} has no effect, since a command comes before it"
         ));
     }
-    let job = if given.has("test-only") { client.try_out(&spec) } else { client.submit(&spec) };
+    let job =
+        if given.has("test-only") { client.submit_dry_run(&spec) } else { client.submit(&spec) };
     let job = job.context("Batch job submission failed")?;
     job.notes.iter().for_each(say);
     if given.has("test-only") {
@@ -119,7 +120,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
 }
 
 /// Returns the job's default name and the script.
-fn read_script(line: &Given) -> anyhow::Result<(String, Vec<u8>)> {
+fn read_script(line: &ParsedArgs) -> anyhow::Result<(String, Vec<u8>)> {
     if let Some(command) = line.raw("wrap") {
         ensure!(line.words.is_empty(), "--wrap takes no script; put the whole command in quotes");
         // The `:` ends the header, so that no line of the wrapped command is parsed as a directive.
@@ -138,7 +139,7 @@ fn read_script(line: &Given) -> anyhow::Result<(String, Vec<u8>)> {
     ))
 }
 
-fn kills_on_invalid_dependency(given: &Given) -> anyhow::Result<bool> {
+fn kills_on_invalid_dependency(given: &ParsedArgs) -> anyhow::Result<bool> {
     match given.value::<String>("kill-on-invalid-dep")?.map(|word| word.to_lowercase()).as_deref() {
         Some("yes") => Ok(true),
         Some("no") | None => Ok(false),

@@ -6,10 +6,10 @@ use std::io::{self, Write};
 use anyhow::{Context, ensure};
 
 use super::Locate;
-use super::getopt::{Given, opt};
+use super::getopt::{ParsedArgs, opt};
 use super::view::entry::Entry;
-use super::view::pick::Pick;
-use super::view::selection::{Detail, Reach, Selection, caller};
+use super::view::pick::JobSelector;
+use super::view::selection::{Detail, Lookback, Selection, caller};
 use super::view::steps::StepName;
 use super::view::tool::{self, Tool};
 use crate::api::SignalRequest;
@@ -47,7 +47,7 @@ const SCANCEL: Tool = Tool {
         opt("wckey=KEY", ""),
         opt("sibling=CLUSTER", ""),
     ],
-    unheeded: &[opt("c|cron", "there are no scrontab jobs")],
+    ignored_options: &[opt("c|cron", "there are no scrontab jobs")],
     variables: &[
         ("SCANCEL_ACCOUNT", "account"),
         ("SCANCEL_NAME", "name"),
@@ -62,7 +62,7 @@ const SCANCEL: Tool = Tool {
 type Target<'a> = (&'a Entry, Option<StepName>);
 
 struct Run<'a> {
-    given: &'a Given,
+    given: &'a ParsedArgs,
     client: Client,
     /// `None` means cancel rather than signal.
     signal: Option<Signal>,
@@ -74,7 +74,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     for long in ["reservation", "wckey", "sibling"] {
         ensure!(!given.has(long), "jobs cannot be chosen by --{long}; nothing was cancelled");
     }
-    let picks = Pick::list(&tool::words(&given).join(" "))?;
+    let picks = JobSelector::list(&tool::words(&given).join(" "))?;
     let selection = Selection { picks, ..Selection::of(&given)? };
     // An unset variable, as in `-u $ME -n "$NAME"`, must not select more jobs.
     let mut filters = given.options.iter().filter(|(long, _)| SCANCEL.takes_value(long));
@@ -91,10 +91,10 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let signal = given.value("signal")?.filter(|signal| *signal != Signal::KILL);
     let mut run = Run { given: &given, client: locate()?, signal, status: 0 };
 
-    let mut entries = selection.fetch(&run.client, Reach::Unfinished, Detail::Summaries)?;
+    let mut entries = selection.fetch(&run.client, Lookback::Unfinished, Detail::Summaries)?;
     entries.retain(|entry| selection.admits_state(entry.job.state));
-    let targets = run.aim(&selection, &entries)?;
-    tool::outlast(signal)?;
+    let targets = run.resolve_targets(&selection, &entries)?;
+    tool::block_own_job_signals(signal)?;
     let kills_script = |entry: &Entry| given.has("batch") && entry.job.state == State::Running;
     let (cancels, signals): (Vec<_>, Vec<_>) = targets
         .into_iter()
@@ -121,14 +121,14 @@ impl Run<'_> {
     }
 
     /// Reports an unknown or ended job. That is an error when signalling, but not when cancelling.
-    fn miss(&mut self, id: impl std::fmt::Display) {
+    fn report_missing_job(&mut self, id: impl std::fmt::Display) {
         let is_failure = self.signal.is_some() && !self.given.has("quiet");
         if is_failure || self.given.has("verbose") {
             self.fail(id, "Invalid job id specified, or it has already ended", is_failure.into());
         }
     }
 
-    fn aim<'a>(
+    fn resolve_targets<'a>(
         &mut self,
         selection: &Selection,
         entries: &'a [Entry],
@@ -146,7 +146,7 @@ impl Run<'_> {
                 SCANCEL.warn(tool::whole_array_warning(own));
             }
             if targets.len() == known && !selection.has_filters() {
-                self.miss(pick);
+                self.report_missing_job(pick);
             }
         }
         if targets.is_empty() && selection.has_filters() {

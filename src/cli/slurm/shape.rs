@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use anyhow::{Context, ensure};
 
-use super::getopt::Given;
+use super::getopt::ParsedArgs;
 use crate::cli::say;
 use crate::job::{GpuRequest, Gres};
 
@@ -20,7 +20,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn read(given: &Given) -> anyhow::Result<Self> {
+    pub fn read(given: &ParsedArgs) -> anyhow::Result<Self> {
         let count = |long| anyhow::Ok(given.value::<NonZeroU32>(long)?.map(NonZeroU32::get));
         if let Some(nodes) = given.value::<String>("nodes")? {
             let counts = nodes.split(['-', ',', ':']).map(|count| count.trim().parse::<u32>().ok());

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use anyhow::ensure;
 
 use super::Locate;
-use super::getopt::{Given, opt};
+use super::getopt::{ParsedArgs, opt};
 use super::view::columns::{Cell, Field, Format, Sorting, field, field_help};
 use super::view::machine::{self, Machine, limit_seconds};
 use super::view::notation::{NULL, moment_or, short_clock};
@@ -44,7 +44,7 @@ const SINFO: Tool = Tool {
         opt("noconvert", ""),
         opt("r|responding", ""),
     ],
-    unheeded: &[opt("v|verbose", "there is nothing more to tell")],
+    ignored_options: &[opt("v|verbose", "there is nothing more to tell")],
     variables: &[("SINFO_PARTITION", "partition"), ("SINFO_SORT", "sort")],
 };
 
@@ -184,7 +184,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     tool::print_rounds(&given, || list(&given, Rc::new(Machine::fetch(&client)?)))
 }
 
-fn list(given: &Given, node: Rc<Machine>) -> anyhow::Result<Vec<String>> {
+fn list(given: &ParsedArgs, node: Rc<Machine>) -> anyhow::Result<Vec<String>> {
     let (names, is_shown) = (given.list::<String>("partition")?, admits(given, &node)?);
     let partitions = node.queue.partitions.iter();
     let mut rows: Vec<_> = partitions
@@ -213,7 +213,7 @@ fn list(given: &Given, node: Rc<Machine>) -> anyhow::Result<Vec<String>> {
     Ok(format.header(given).into_iter().chain(lines).collect())
 }
 
-fn admits(given: &Given, node: &Machine) -> anyhow::Result<bool> {
+fn admits(given: &ParsedArgs, node: &Machine) -> anyhow::Result<bool> {
     let names = hostlist::expand(&given.value::<String>("nodes")?.unwrap_or_default())?;
     let state = node.state();
     let mut own: Vec<_> =
@@ -234,7 +234,7 @@ fn admits(given: &Given, node: &Machine) -> anyhow::Result<bool> {
 }
 
 /// The format that the options select, if any, and the default format. Both are wide enough for the names.
-fn layouts(given: &Given, rows: &[Row], node: &Machine) -> (Option<String>, String) {
+fn layouts(given: &ParsedArgs, rows: &[Row], node: &Machine) -> (Option<String>, String) {
     let widths = rows.iter().map(|row| row.name.chars().count() + usize::from(row.is_default));
     let partition = widths.fold("PARTITION".len(), usize::max);
     let name = node.status.name.chars().count().max("NODELIST ".len());

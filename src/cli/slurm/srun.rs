@@ -5,14 +5,14 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 
-use super::exports::{Exports, Taker, limits};
-use super::getopt::{Given, Opt, Order, opt, parse};
+use super::exports::{ExportTarget, Exports, limits};
+use super::getopt::{Opt, Order, ParsedArgs, opt, parse};
 use super::job_options::{
-    OF_JOBS, WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, open_mode,
-    warn_of,
+    JOB_ONLY_OPTIONS, WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged,
+    open_mode, warn_of,
 };
 use super::shape::Shape;
-use super::{Locate, answers_by_itself};
+use super::{Locate, print_help_or_version};
 use crate::cli::client::Client;
 use crate::cli::foreground::Foreground;
 use crate::cli::options::{absolute, own_umask};
@@ -91,7 +91,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             return Ok(BAD_OPTION);
         }
     };
-    if answers_by_itself(&line, USAGE, &known)? {
+    if print_help_or_version(&line, USAGE, &known)? {
         return Ok(0);
     }
     ensure!(!line.words.is_empty(), "there is no program to run; name one, as in `srun hostname`");
@@ -125,7 +125,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         Some(id) => {
             warn_of(
                 &given,
-                OF_JOBS.into_iter().chain(listed("immediate")),
+                JOB_ONLY_OPTIONS.into_iter().chain(listed("immediate")),
                 "has no effect on a step: the job's holds",
             );
             ensure!(
@@ -160,7 +160,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
 }
 
 /// Refuses `--mpi` for several tasks: without PMI each would run as rank 0 of 1, and exit 0.
-fn refuse_mpi(given: &Given, ranks: &Ranks) -> anyhow::Result<()> {
+fn refuse_mpi(given: &ParsedArgs, ranks: &Ranks) -> anyhow::Result<()> {
     let mpi = given.raw("mpi").filter(|mpi| !mpi.eq_ignore_ascii_case("none"));
     ensure!(
         mpi.is_none() || ranks.count == 1,
@@ -169,7 +169,7 @@ fn refuse_mpi(given: &Given, ranks: &Ranks) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn warn_of_the_rest(given: &Given) {
+fn warn_of_the_rest(given: &ParsedArgs) {
     warn_of(given, listed(WITHOUT_EFFECT).chain(listed(OWN_WITHOUT_EFFECT)), "has no effect here");
     for (long, harmless) in
         [("cpu-bind", &["q", "quiet", "cores", "threads"][..]), ("mpi", &["none"])]
@@ -183,7 +183,7 @@ fn warn_of_the_rest(given: &Given) {
     }
 }
 
-fn ranks(given: &Given, shape: &Shape) -> anyhow::Result<Ranks> {
+fn ranks(given: &ParsedArgs, shape: &Shape) -> anyhow::Result<Ranks> {
     let count = shape.tasks.unwrap_or(1);
     let is_exact = given.has("exact") || given.has("exclusive");
     let first_only = (given.has("pty") && count > 1).then(|| "0".into());
@@ -208,7 +208,7 @@ fn cpus_of(job: &Report) -> Option<u32> {
 }
 
 fn step_spec(
-    given: &Given,
+    given: &ParsedArgs,
     job: &Report,
     ranks: Ranks,
     is_own_job: bool,
@@ -218,8 +218,11 @@ fn step_spec(
     if asked > has && !given.has("overcommit") {
         bail!("More processors requested than permitted: {asked}, and the job has {has}");
     }
-    let mut env =
-        Exports::read(given, if is_own_job { Taker::StepOfOwnJob } else { Taker::Tasks })?.env;
+    let mut env = Exports::read(
+        given,
+        if is_own_job { ExportTarget::StepOfOwnJob } else { ExportTarget::Tasks },
+    )?
+    .env;
     let own = [
         ("SLURM_CPUS_PER_TASK", given.raw("cpus-per-task").and(ranks.cpus_each).and_then(text)),
         ("SLURM_CPUS_ON_NODE", ranks.cpus().and_then(text)),
@@ -240,7 +243,7 @@ fn step_spec(
 
 /// Runs the tasks as a new job, and returns its report. `None` with `--test-only`.
 fn new_job(
-    given: &Given,
+    given: &ParsedArgs,
     shape: &Shape,
     mut ranks: Ranks,
     client: &Client,
@@ -260,10 +263,10 @@ fn new_job(
         output: ranks.output.take_if(|_| all_shared),
         error: ranks.error.take_if(|_| all_shared),
         ranks: Some(ranks),
-        ..job_spec(given, shape, Taker::Tasks, client)?
+        ..job_spec(given, shape, ExportTarget::Tasks, client)?
     };
     if given.has("test-only") {
-        let job = client.try_out(&spec).context("Unable to allocate resources")?;
+        let job = client.submit_dry_run(&spec).context("Unable to allocate resources")?;
         say(format!("Job {} would be queued in partition {}", job.id, job.queue.partition));
         return Ok(None);
     }

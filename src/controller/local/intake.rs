@@ -16,7 +16,7 @@ fn blame_if(is_rewritten: bool) -> fn(Error) -> Error {
 }
 
 impl Local {
-    pub(super) async fn take_in(
+    pub(super) async fn submit_job(
         &self,
         caller: Caller,
         spec: Spec,
@@ -30,7 +30,7 @@ impl Local {
                 check_no_directives(&submission.spec)?;
                 rules::check_nice(submission.spec.nice, 0, caller.is_admin())?;
                 let is_rewritten = self.vet_submission(&mut submission, caller).await?;
-                self.settle_dependency(&mut submission.spec, &mut submission.notes).await?;
+                self.resolve_dependency(&mut submission.spec, &mut submission.notes).await?;
                 self.apply_rules(&mut submission, caller.is_admin())
                     .await
                     .map_err(blame_if(is_rewritten))?;
@@ -74,7 +74,7 @@ impl Local {
     }
 
     /// Normalises each dependency target's id. A target that is not in the journal counts as met, or is an error.
-    async fn settle_dependency(&self, spec: &mut Spec, notes: &mut Vec<String>) -> Result<()> {
+    async fn resolve_dependency(&self, spec: &mut Spec, notes: &mut Vec<String>) -> Result<()> {
         let Some(Dependency { terms: asked, needs_one }) = spec.dependency.take() else {
             return Ok(());
         };
@@ -165,11 +165,11 @@ impl Local {
             change.time.is_none() && change.partition.is_none() && change.qos.is_none();
         submission.spec = change.apply_to(submission.spec);
         if has_new_dependency {
-            self.settle_dependency(&mut submission.spec, &mut submission.notes).await?;
+            self.resolve_dependency(&mut submission.spec, &mut submission.notes).await?;
         }
         self.apply_rules(&mut submission, caller.is_admin() || keeps_time).await?;
         let dependency = submission.spec.dependency.as_ref().filter(|_| has_new_dependency);
-        if dependency.is_some_and(|new| self.queue().would_circle(job.id, new)) {
+        if dependency.is_some_and(|new| self.queue().would_create_cycle(job.id, new)) {
             return Err(Invalid::new("dependency", "the job would come to wait for itself").into());
         }
         self.node.amend(job.id, submission, array_limit).await

@@ -38,7 +38,7 @@ pub struct Local {
 
 /// Work left over from a scheduling pass.
 #[derive(Default)]
-struct Remains {
+struct PassLeftovers {
     /// Jobs to preempt, each with the job that preempts it.
     victims: Vec<(JobId, JobId)>,
     had_failure: bool,
@@ -66,7 +66,7 @@ impl Local {
         self.mirror.queue()
     }
 
-    async fn walk_the_line(&self, remains: &mut Remains) -> node::Result<()> {
+    async fn run_pass(&self, remains: &mut PassLeftovers) -> node::Result<()> {
         let mut moves = Vec::new();
         loop {
             self.mirror.catch_up().await?;
@@ -105,7 +105,7 @@ impl Local {
 
 impl From<Wait> for Refusal {
     fn from(wait: Wait) -> Self {
-        let snag = match wait {
+        let blocker = match wait {
             Wait::Resources(_) => StartBlocker::Taken,
             Wait::GpuScan | Wait::SliceCreation => StartBlocker::Preparing,
             Wait::Withheld(_) | Wait::Fabric(_) | Wait::Disk { .. } | Wait::Memory { .. } => {
@@ -113,7 +113,7 @@ impl From<Wait> for Refusal {
             }
             Wait::Drained(_) | Wait::Health | Wait::Failure(_) => StartBlocker::Closed,
         };
-        Self { snag, reason: wait.to_string() }
+        Self { blocker, reason: wait.to_string() }
     }
 }
 
@@ -125,8 +125,8 @@ impl Controller for Local {
         let mut preemptions = FuturesUnordered::new();
         loop {
             changes.mark_unchanged();
-            let mut remains = Remains::default();
-            if let Err(error) = self.walk_the_line(&mut remains).await {
+            let mut remains = PassLeftovers::default();
+            if let Err(error) = self.run_pass(&mut remains).await {
                 tracing::error!("{error}");
                 remains.had_failure = true;
             }
@@ -134,7 +134,7 @@ impl Controller for Local {
                 .extend(remains.victims.into_iter().map(|(victim, by)| self.preempt(victim, by)));
             if remains.had_failure {
                 tokio::time::sleep(RETRY_AFTER_FAILURE).await;
-                self.queue().begin_again();
+                self.queue().restart_pass();
                 continue;
             }
             let due = self.queue().due().map(|at| at.duration_since(Timestamp::now()));
@@ -148,7 +148,7 @@ impl Controller for Local {
     }
 
     async fn submit(&self, caller: Caller, spec: Spec, is_trial: bool) -> node::Result<Accepted> {
-        self.take_in(caller, spec, is_trial).await
+        self.submit_job(caller, spec, is_trial).await
     }
 
     async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report> {
@@ -158,7 +158,7 @@ impl Controller for Local {
     async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {
         self.mirror.start_over(config.queue.clone()).await?;
         self.config.send_replace(Arc::new(config.queue.clone()));
-        let succeed = |new: Policy| Arc::new(new.in_place_of(self.policy().as_deref()));
+        let succeed = |new: Policy| Arc::new(new.with_locks_of(self.policy().as_deref()));
         self.policy.send_replace(Policy::configured(&config.policy).map(succeed));
         Ok(config)
     }

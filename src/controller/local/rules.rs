@@ -145,7 +145,7 @@ pub fn check(
     Need::of(request, user, &attributes, config, supply).excess().map_or(Ok(()), |claim| {
         Err(Invalid::new(
             claim.field(),
-            format!("the job could never run: {}", claim.hopelessness()),
+            format!("the job could never run: {}", claim.over_limit_message()),
         ))
     })
 }

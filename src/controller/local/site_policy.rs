@@ -3,7 +3,7 @@
 use super::Local;
 use crate::config;
 use crate::controller::Controller;
-use crate::controller::policy::{Capacity, Occasion, Surroundings, UserTurn};
+use crate::controller::policy::{CallContext, Capacity, Surroundings, UserTurn};
 use crate::job::{JobChange, Report, Summary};
 use crate::node::{Caller, Error, Filter, Result, Submission};
 
@@ -23,7 +23,7 @@ impl Local {
     ) -> Result<bool> {
         let Some(policy) = self.policy() else { return Ok(false) };
         let queue = self.config();
-        let occasion = Occasion {
+        let occasion = CallContext {
             owner: submission.account(),
             caller: caller.uid,
             surroundings: &self.surroundings(&queue).await?,
@@ -51,7 +51,7 @@ impl Local {
         let mut jobs = [job.clone()];
         self.explain(&mut jobs).await?;
         let queue = self.config();
-        let occasion = Occasion {
+        let occasion = CallContext {
             owner: &self.node.owner_of(job.id).await?,
             caller: caller.uid,
             surroundings: &self.surroundings(&queue).await?,

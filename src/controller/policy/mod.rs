@@ -37,7 +37,7 @@ pub struct Policy {
 }
 
 /// The context of one policy call: the job's owner, the caller, and the node's state.
-pub struct Occasion<'a, Jobs> {
+pub struct CallContext<'a, Jobs> {
     pub owner: &'a Account,
     pub caller: Uid,
     pub surroundings: &'a Surroundings<'a>,
@@ -55,7 +55,7 @@ pub enum Refusal {
     #[error("the site's policy failed, which its admin must fix: {0}")]
     Failed(String),
     #[error("the site's policy made this invalid: {0}")]
-    Spoilt(Invalid),
+    MadeInvalid(Invalid),
     #[error("cannot consult the site's policy: {0:#}")]
     Unavailable(anyhow::Error),
 }
@@ -89,7 +89,7 @@ impl Policy {
     }
 
     /// Takes over the old policy's locks, so that requests in progress still count after a reload.
-    pub fn in_place_of(self, old: Option<&Self>) -> Self {
+    pub fn with_locks_of(self, old: Option<&Self>) -> Self {
         Self { turns: old.map_or(self.turns, |old| old.turns.clone()), ..self }
     }
 
@@ -111,7 +111,11 @@ impl Policy {
     }
 
     /// Runs the submit hook. `spec` must be valid; the result is validated too, except against the node.
-    pub async fn submit(&self, spec: Spec, occasion: Occasion<'_, impl LiveJobs>) -> Ruling<Spec> {
+    pub async fn submit(
+        &self,
+        spec: Spec,
+        occasion: CallContext<'_, impl LiveJobs>,
+    ) -> Ruling<Spec> {
         let Surroundings { queue, node } = occasion.surroundings;
         let mut before = describe::job_desc(&spec, occasion.owner, node);
         // As in CraneSched. Otherwise a rule for the default partition would miss jobs that name no partition.
@@ -128,7 +132,7 @@ impl Policy {
         &self,
         change: JobChange,
         job: &Report,
-        occasion: Occasion<'_, impl LiveJobs>,
+        occasion: CallContext<'_, impl LiveJobs>,
     ) -> Ruling<JobChange> {
         let node = &occasion.surroundings.node;
         let asked = rewrite::spec_of_change(&change, &job.queue);
@@ -145,9 +149,9 @@ impl Policy {
         &self,
         job_desc: JobDesc,
         job: Option<Job>,
-        occasion: Occasion<'_, impl LiveJobs>,
+        occasion: CallContext<'_, impl LiveJobs>,
     ) -> Ruling<JobDesc> {
-        let Occasion { caller, surroundings, jobs, .. } = occasion;
+        let CallContext { caller, surroundings, jobs, .. } = occasion;
         let (partitions, qos_priorities) =
             (surroundings.partitions(), surroundings.qos_priorities());
         let call = Call { job_desc, job, partitions, qos_priorities, caller };
@@ -183,7 +187,7 @@ impl Policy {
 
 impl<T> Ruling<T> {
     fn and_then<U>(self, apply: impl FnOnce(T) -> Result<U, Invalid>) -> Ruling<U> {
-        let verdict = self.verdict.and_then(|value| apply(value).map_err(Refusal::Spoilt));
+        let verdict = self.verdict.and_then(|value| apply(value).map_err(Refusal::MadeInvalid));
         Ruling { verdict, transcript: self.transcript }
     }
 
@@ -213,7 +217,7 @@ impl<T> Ruling<T> {
         }
         Err(match refusal {
             Refusal::Rejected { .. } | Refusal::Failed(_) => node::Error::Forbidden(text),
-            Refusal::Spoilt(invalid) => blame(invalid.into()),
+            Refusal::MadeInvalid(invalid) => blame(invalid.into()),
             Refusal::Unavailable(_) => node::Error::Unavailable(text),
         })
     }

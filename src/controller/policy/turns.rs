@@ -31,15 +31,15 @@ impl Turns {
         let line = users.get(&user).and_then(Weak::upgrade).unwrap_or_default();
         users.insert(user, Arc::downgrade(&line));
         drop(users);
-        patiently(line.lock_owned()).await
+        with_timeout(line.lock_owned()).await
     }
 
     pub async fn place(&self) -> anyhow::Result<SemaphorePermit<'_>> {
-        Ok(patiently(self.places.acquire()).await??)
+        Ok(with_timeout(self.places.acquire()).await??)
     }
 }
 
-async fn patiently<T>(wait: impl Future<Output = T>) -> anyhow::Result<T> {
+async fn with_timeout<T>(wait: impl Future<Output = T>) -> anyhow::Result<T> {
     let waited = tokio::time::timeout(TIMEOUT.0, wait).await.ok();
     waited.with_context(|| format!("it has been busy for {TIMEOUT}; try again"))
 }

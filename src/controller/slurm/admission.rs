@@ -142,7 +142,7 @@ impl Agent {
             return Err(Refusal::new(code::REPLAYED, "the job has already had this step"));
         }
         let (asker, answer) = oneshot::channel();
-        change.entry.askers.insert(id, asker);
+        change.entry.launch_replies.insert(id, asker);
         change.commit(self, Some((step, task_set))).await?;
         // After the timeout, a launch failure is sent to srun as a separate message.
         match tokio::time::timeout(site.message_timeout / 2, answer).await {
@@ -212,7 +212,7 @@ impl Agent {
     ) -> Result<Change<'a>, Refusal> {
         let job_credential = launch.job_credential;
         self.catch_up_on_drains().await;
-        let entry = self.see_off_earlier_run(slot, launch).await?;
+        let entry = self.end_earlier_attempt(slot, launch).await?;
         let record = entry.record.clone();
         if let Some(run) = record.run.clone() {
             return Ok(Change { slot, entry, record, run, assignment: None });
@@ -236,7 +236,7 @@ impl Agent {
     }
 
     /// Ends any earlier attempt first. After losing contact, slurmctld may requeue a job that still runs here.
-    async fn see_off_earlier_run<'a>(
+    async fn end_earlier_attempt<'a>(
         &self,
         slot: &'a Slot,
         launch: &Launch<'_>,

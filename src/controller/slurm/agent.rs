@@ -11,7 +11,7 @@ use super::conf::Site;
 use super::gres::{GresOrder, Inventory};
 use super::link::Controllers;
 use super::records::{
-    Entry, JobTable, Record, Run, Slot, Stored, ToldDrain, gres_order_entry, task_set_entry,
+    Entry, JobTable, Record, ReportedDrain, Run, Slot, Stored, gres_order_entry, task_set_entry,
 };
 use super::topology::Topology;
 use super::unsupported::Unsupported;
@@ -41,7 +41,7 @@ pub struct Agent {
     pub tokens: Mutex<SeenTokens>,
     /// The cluster's TRES, from the reply to the last registration.
     pub resources: Mutex<Vec<Resource>>,
-    pub told_drain: tokio::sync::Mutex<Option<ToldDrain>>,
+    pub reported_drain: tokio::sync::Mutex<Option<ReportedDrain>>,
     pub gres_order: GresOrder,
     pub unsupported: Unsupported,
     /// The start time of the last registration that slurmctld answered.
@@ -79,7 +79,7 @@ impl Agent {
             controllers: Controllers::default(),
             tokens: Mutex::new(SeenTokens::new()),
             resources: Mutex::new(Resource::standard()),
-            told_drain: stored.told_drain.into(),
+            reported_drain: stored.reported_drain.into(),
             gres_order,
             unsupported,
             registered_at: Mutex::default(),
@@ -104,11 +104,11 @@ impl Agent {
     /// A restart then only repeats an action, or waits for slurmctld to repeat its request.
     pub async fn change_record<T>(&self, slot: &Slot, change: impl FnOnce(&mut Record) -> T) -> T {
         let mut entry = slot.entry.lock().await;
-        let Entry { record, task_sets, askers, told } = &mut *entry;
+        let Entry { record, task_sets, launch_replies, told } = &mut *entry;
         let result = change(record);
         let is_kept =
             |id: &StepId| record.run.as_ref().is_some_and(|run| run.steps.contains_key(id));
-        askers.retain(|id, _| is_kept(id));
+        launch_replies.retain(|id, _| is_kept(id));
         told.retain(is_kept);
         let gone = task_sets
             .extract_if(.., |id, _| !is_kept(id))

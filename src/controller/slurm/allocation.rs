@@ -22,7 +22,7 @@ pub fn given(text: &Text) -> Option<OsText> {
 
 /// The resources of a job, or of one step, on this node.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Holding {
+pub struct NodeResources {
     pub cpus: CpuSet,
     /// The number of CPUs by Slurm's count.
     pub cpu_count: u32,
@@ -36,8 +36,8 @@ pub struct Holding {
 
 pub struct Allocation {
     pub position: usize,
-    pub job: Holding,
-    pub step: Holding,
+    pub job: NodeResources,
+    pub step: NodeResources,
 }
 
 fn place_in(list: &Text, view: &View) -> Result<usize, Refusal> {
@@ -57,15 +57,15 @@ impl Allocation {
             Refusal::new(code::BAD_CREDENTIAL, "the credential grants no core here")
         })?;
         let job_cpu_count = job_credential.cpus.each().nth(position).map_or(1, u32::from);
-        let on = |(width, cores): &(usize, Vec<usize>)| Holding {
+        let on = |(width, cores): &(usize, Vec<usize>)| NodeResources {
             cpus: view.topology.cpus_of(*width, cores),
             cpu_count: u32::try_from(job_cpu_count as usize * cores.len() / job_cores.1.len())
                 .unwrap_or(1)
                 .max(1),
-            ..Holding::default()
+            ..NodeResources::default()
         };
         let memory_place = if job_credential.step.step == step::BATCH { 0 } else { position };
-        let mut job = Holding {
+        let mut job = NodeResources {
             memory_mib: job_credential.job_memory.each().nth(memory_place).unwrap_or(0),
             ..on(&job_cores)
         };
@@ -78,7 +78,7 @@ impl Allocation {
             .each()
             .nth(place_in(&job_credential.step_nodes, view)?)
             .filter(|mib| *mib > 0);
-        let mut step = Holding {
+        let mut step = NodeResources {
             memory_mib: memory.unwrap_or(job.memory_mib),
             ..on(cores(&job_credential.step_cores).as_ref().unwrap_or(&job_cores))
         };
@@ -87,7 +87,7 @@ impl Allocation {
     }
 }
 
-impl Holding {
+impl NodeResources {
     fn take_gres<'a>(&mut self, position: usize, grants: impl Fn(u32) -> Vec<&'a Grant>) {
         // The credential has a separate grant for each GPU model.
         let devices = |name| {

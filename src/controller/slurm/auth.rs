@@ -8,7 +8,7 @@ use k12::{CustomRefKt128, ExtendableOutput, Update};
 use serde::{Deserialize, Serialize};
 use sha2::Digest;
 
-use super::munge::{self, Opened};
+use super::munge::{self, DecodedToken};
 use super::wire::Header;
 use crate::job::Uid;
 
@@ -80,7 +80,7 @@ impl SeenTokens {
         Self { digests: HashSet::new(), since: Timestamp::now().as_second() }
     }
 
-    pub fn is_fresh(&mut self, token: &Opened, is_forwarded: bool) -> bool {
+    pub fn is_fresh(&mut self, token: &DecodedToken, is_forwarded: bool) -> bool {
         const MAX_ENTRIES: usize = 1 << 14;
         if self.digests.len() >= MAX_ENTRIES {
             *self = Self::new();
@@ -105,7 +105,7 @@ mod tests {
         let mut seen = SeenTokens { digests: HashSet::new(), since: 100 };
         let mut is_fresh = |made_at, was_decoded, is_forwarded| {
             seen.is_fresh(
-                &Opened { uid: Uid::ROOT, made_at, payload: Vec::new(), was_decoded },
+                &DecodedToken { uid: Uid::ROOT, made_at, payload: Vec::new(), was_decoded },
                 is_forwarded,
             )
         };

@@ -90,7 +90,7 @@ impl Agent {
             }
         }
         for outcome in outcomes {
-            let is_lost = self.tell_controller(slot.job, run, outcome).await?;
+            let is_lost = self.report_to_slurmctld(slot.job, run, outcome).await?;
             let settled = |run: &mut Run| {
                 run.steps.remove(&outcome.id);
                 run.is_lost |= is_lost;
@@ -102,7 +102,7 @@ impl Agent {
 
     /// Replies to srun's pending launch request. Returns false if no request is waiting.
     async fn answer(&self, slot: &Slot, id: StepId, answer: Result<(), Refusal>) -> bool {
-        let asker = slot.entry.lock().await.askers.remove(&id);
+        let asker = slot.entry.lock().await.launch_replies.remove(&id);
         asker.is_some_and(|asker| asker.send(answer).is_ok())
     }
 
@@ -135,7 +135,7 @@ impl Agent {
     }
 
     /// Reports a step's end. Returns true if a node failure ended the batch script, which no message can express.
-    async fn tell_controller(
+    async fn report_to_slurmctld(
         &self,
         job: u32,
         run: &Run,

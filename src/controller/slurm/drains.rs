@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use jiff::Timestamp;
 
 use super::agent::Agent;
-use super::records::{ToldDrain, drain_entry};
+use super::records::{ReportedDrain, drain_entry};
 use super::wire::numbers::{code, kind, node_state};
 use super::wire::{NodeQuery, NodeState, NodeUpdate};
 use crate::job::{Cause, Report, State, Uid};
@@ -16,7 +16,7 @@ use crate::supervisor::UNBUILT_FENCE;
 /// The polling interval while drained, since slurmctld does not notify a node that it has been resumed.
 const ASK_EVERY: Duration = Duration::from_secs(5);
 /// The prefix that marks a drain reason in Slurm as set by jobfence.
-const SIGNATURE: &str = "jobfence: ";
+const REASON_PREFIX: &str = "jobfence: ";
 const MAX_REASON: usize = 400;
 
 impl Agent {
@@ -53,7 +53,7 @@ impl Agent {
 
     /// Synchronises before a launch, which may be the first sign that an admin has resumed the node.
     pub async fn catch_up_on_drains(&self) {
-        let is_drained = self.told_drain.try_lock().map_or(true, |told| told.is_some());
+        let is_drained = self.reported_drain.try_lock().map_or(true, |told| told.is_some());
         if is_drained
             && !matches!(
                 tokio::time::timeout(self.site().message_timeout / 4, self.mirror_drains()).await,
@@ -109,7 +109,7 @@ impl Agent {
             ))
         });
         let signed = |(reason, is_down)| {
-            (format!("{SIGNATURE}{reason}").chars().take(MAX_REASON).collect(), is_down)
+            (format!("{REASON_PREFIX}{reason}").chars().take(MAX_REASON).collect(), is_down)
         };
         let unsupported = self.unsupported_setting().map(|reason| (reason, false));
         let unready = self.fabric_obstacle().await?.map(|reason| (reason, false));
@@ -132,7 +132,7 @@ impl Agent {
 
     /// Synchronises the drain state once. Returns whether the node has a drain of its own.
     pub async fn mirror_drains(&self) -> anyhow::Result<bool> {
-        let mut told = self.told_drain.lock().await;
+        let mut told = self.reported_drain.lock().await;
         let (mut wanted, now) = (self.own_drain().await?, Timestamp::now());
         if wanted.is_none() && told.is_none() {
             return Ok(false);
@@ -143,7 +143,7 @@ impl Agent {
         let known: NodeState = reply.read(kind::NODE_STATE)?;
         let is_down = known.state & node_state::BASE == node_state::DOWN;
         let is_out = is_down || known.state & node_state::DRAIN != 0;
-        let is_ours = is_out && known.mentions(SIGNATURE);
+        let is_ours = is_out && known.mentions(REASON_PREFIX);
         if let Some(known_at) = told.as_ref().and_then(|told| told.known_at).filter(|_| !is_out) {
             tracing::info!("the node has been resumed in Slurm");
             // Lift only the drains that slurmctld knew of: the admin cannot have meant a later one.
@@ -159,13 +159,13 @@ impl Agent {
             }
             (Some((reason, sets_down)), old) if is_ours || !is_out => {
                 let sets_down_now = sets_down || old.is_some_and(|old| old.sets_down && is_down);
-                let new = ToldDrain { reason, sets_down: sets_down_now, known_at: None };
+                let new = ReportedDrain { reason, sets_down: sets_down_now, known_at: None };
                 self.remember_drain(&mut told, Some(new.clone())).await?;
                 self.update_node(node_state::DRAIN, Some(&new.reason)).await?;
                 if sets_down {
                     self.update_node(node_state::DOWN, Some(&new.reason)).await?;
                 }
-                self.remember_drain(&mut told, Some(ToldDrain { known_at: Some(now), ..new }))
+                self.remember_drain(&mut told, Some(ReportedDrain { known_at: Some(now), ..new }))
                     .await?;
             }
             (None, Some(old)) if is_ours => {
@@ -186,8 +186,8 @@ impl Agent {
 
     async fn remember_drain(
         &self,
-        told: &mut Option<ToldDrain>,
-        new: Option<ToldDrain>,
+        told: &mut Option<ReportedDrain>,
+        new: Option<ReportedDrain>,
     ) -> anyhow::Result<()> {
         let state_entry = drain_entry(new.as_ref())?;
         *told = new;

@@ -36,7 +36,7 @@ pub enum Error {
     Garbled(#[from] Malformed),
 }
 
-pub struct Opened {
+pub struct DecodedToken {
     pub uid: Uid,
     /// In Unix seconds.
     pub made_at: i64,
@@ -62,7 +62,7 @@ pub async fn encode_token(
     Ok(Text::pull(&mut input)?)
 }
 
-pub async fn decode_token(socket: &Path, token: &Text) -> Result<Opened, Error> {
+pub async fn decode_token(socket: &Path, token: &Text) -> Result<DecodedToken, Error> {
     let answer = call(socket, DECODE, encode(token)).await?;
     let input = &mut &answer[..];
     let was_decoded = take_result(input, Some(REPLAYED))?;
@@ -70,7 +70,7 @@ pub async fn decode_token(socket: &Path, token: &Text) -> Result<Opened, Error> 
     let (_realm, _ttl, _origin) = (take_short(input)?, u32::pull(input)?, take_short(input)?);
     let (made_at, _decoded_at) = (u32::pull(input)?, u32::pull(input)?);
     let (uid, _gid, _readers) = (u32::pull(input)?, u32::pull(input)?, u64::pull(input)?);
-    Ok(Opened {
+    Ok(DecodedToken {
         uid: Uid(uid),
         made_at: made_at.into(),
         payload: Blob::pull(input)?.0,

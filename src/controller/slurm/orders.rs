@@ -32,7 +32,7 @@ impl Agent {
                 self.node.end(id, cause, reason, !is_abort, notices.collect()).await?;
                 progress.ended = Some(is_abort);
             }
-            return Ok(Next::OnNews);
+            return Ok(Next::OnJobEvent);
         }
         if report.allocation.is_none() {
             return self.start(id, run, progress).await;
@@ -70,7 +70,7 @@ impl Agent {
                 Err(error) => return Err(error.into()),
             }
         }
-        let Some(suspends) = run.to_suspend else { return Ok(Next::OnNews) };
+        let Some(suspends) = run.to_suspend else { return Ok(Next::OnJobEvent) };
         if suspends {
             if progress.suspend_warned_at.is_none() {
                 self.signal_each_step(id, run, Signal::TSTP).await?;
@@ -89,7 +89,7 @@ impl Agent {
             run.to_suspend = run.to_suspend.filter(|wish| *wish != suspends)
         })
         .await;
-        Ok(Next::OnNews)
+        Ok(Next::OnJobEvent)
     }
 
     async fn signal_each_step(&self, id: JobId, run: &Run, signal: Signal) -> node::Result<()> {
@@ -113,7 +113,7 @@ impl Agent {
         let reason = match unsupported.or(drain.map(|drain| drain.reason)) {
             Some(reason) => format!("the node is unfit: {reason}"),
             None => {
-                let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnNews) };
+                let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnJobEvent) };
                 let timeout = match wait {
                     Wait::Fabric(_) => FABRIC_TIMEOUT,
                     Wait::GpuScan => self.gpu_timeout * 2,
@@ -128,6 +128,6 @@ impl Agent {
             }
         };
         self.node.end(id, Some(Cause::NodeFault), reason, false, Vec::new()).await?;
-        Ok(Next::OnNews)
+        Ok(Next::OnJobEvent)
     }
 }

@@ -7,7 +7,7 @@ pub const MAX_RETRY: Duration = Duration::from_secs(5);
 /// When the reconcile task runs again, unless it is woken earlier.
 pub enum Next {
     After(Duration),
-    OnNews,
+    OnJobEvent,
     /// The job waits for resources, so run on any change to the node.
     OnChange,
 }

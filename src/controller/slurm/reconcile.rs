@@ -67,7 +67,7 @@ impl Agent {
             let pause = match next {
                 Next::After(pause) => Some(pause),
                 Next::OnChange => Some(MIN_RETRY),
-                Next::OnNews => None,
+                Next::OnJobEvent => None,
             };
             tokio::select! {
                 () = slot.wake.notified() => {}
@@ -121,7 +121,7 @@ impl Agent {
         let has_ended = report.verdict.state.has_ended();
         // Act on the node first, then report to slurmctld even if that failed.
         let driven = if has_ended {
-            Ok(Next::OnNews)
+            Ok(Next::OnJobEvent)
         } else {
             self.drive(slot, run, &report, progress).await
         };
@@ -138,7 +138,7 @@ impl Agent {
                 Some(Cause::Prolog | Cause::Cancel | Cause::TimeLimit)
             )
         {
-            self.give_up(slot, run, &report).await?;
+            self.requeue_or_cancel(slot, run, &report).await?;
         }
         self.settle_steps(slot, run, &report).await?;
         match &run.ending {
@@ -147,7 +147,7 @@ impl Agent {
                 *progress = Progress::default();
             }
             None if has_ended && run.steps.is_empty() => {
-                return self.press_for_end(slot, run, &report, progress).await;
+                return self.handle_orphaned_job(slot, run, &report, progress).await;
             }
             _ => {}
         }
@@ -156,7 +156,7 @@ impl Agent {
 
     /// Handles a job that has ended here, but that slurmctld has not ended. slurmctld may have ended it while this
     /// node was unreachable, and even restarted it elsewhere. A registration reveals that, so it is tried first.
-    async fn press_for_end(
+    async fn handle_orphaned_job(
         &self,
         slot: &Slot,
         run: &Run,
@@ -173,7 +173,7 @@ impl Agent {
         } else if run.is_lost || (ignored_for.is_none() && orphaned_at.elapsed() >= MAX_RETRY) {
             self.registration_wanted.notify_one();
         } else if ignored_for > Some(OVERDUE) {
-            self.give_up(slot, run, report).await?;
+            self.requeue_or_cancel(slot, run, report).await?;
         }
         Ok(Next::After(MAX_RETRY))
     }
@@ -182,7 +182,7 @@ impl Agent {
     async fn forget(&self, slot: &Slot) -> anyhow::Result<Next> {
         self.change_record(slot, |record| record.run = None).await;
         self.registration_wanted.notify_one();
-        Ok(Next::OnNews)
+        Ok(Next::OnJobEvent)
     }
 
     async fn report_prolog(&self, slot: &Slot, run: &Run, report: &Report) -> anyhow::Result<()> {
@@ -201,7 +201,12 @@ impl Agent {
     }
 
     /// Asks slurmctld to requeue or cancel a job that has ended here, but that it still considers running.
-    async fn give_up(&self, slot: &Slot, run: &Run, report: &Report) -> anyhow::Result<()> {
+    async fn requeue_or_cancel(
+        &self,
+        slot: &Slot,
+        run: &Run,
+        report: &Report,
+    ) -> anyhow::Result<()> {
         let failed_prolog = report.verdict.cause == Some(Cause::Prolog);
         if run.is_given_up || run.ending.is_some() {
             return Ok(());

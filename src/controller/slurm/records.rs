@@ -80,7 +80,7 @@ pub struct Ending {
 
 /// A drain that has been, or may have been, sent to slurmctld.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ToldDrain {
+pub struct ReportedDrain {
     pub reason: String,
     pub sets_down: bool,
     /// When slurmctld was last known to have the drain.
@@ -185,12 +185,12 @@ pub fn task_set_entry(
     state_entry(format!("slurm/{job}/{step}"), task_set)
 }
 
-pub fn drain_entry(drain: Option<&ToldDrain>) -> node::Result<StateEntry> {
+pub fn drain_entry(drain: Option<&ReportedDrain>) -> node::Result<StateEntry> {
     state_entry(DRAIN_KEY.to_owned(), drain)
 }
 
-pub fn gres_order_entry(task_set: GresOrder) -> node::Result<StateEntry> {
-    state_entry(GRES_ORDER_KEY.to_owned(), Some(&task_set))
+pub fn gres_order_entry(order: GresOrder) -> node::Result<StateEntry> {
+    state_entry(GRES_ORDER_KEY.to_owned(), Some(&order))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -221,7 +221,7 @@ pub struct Entry {
     /// The steps that may not have been sent to the supervisor yet.
     pub task_sets: BTreeMap<StepId, TaskSet>,
     /// Reply channels for the sruns whose launch requests are still unanswered.
-    pub askers: BTreeMap<StepId, oneshot::Sender<Result<(), Refusal>>>,
+    pub launch_replies: BTreeMap<StepId, oneshot::Sender<Result<(), Refusal>>>,
     /// The steps whose end has been reported to srun.
     pub told: BTreeSet<StepId>,
 }
@@ -229,7 +229,7 @@ pub struct Entry {
 #[derive(Default)]
 pub struct Stored {
     pub jobs: BTreeMap<u32, Entry>,
-    pub told_drain: Option<ToldDrain>,
+    pub reported_drain: Option<ReportedDrain>,
     pub gres_order: Option<GresOrder>,
 }
 
@@ -238,7 +238,7 @@ impl Stored {
         let mut stored = Self::default();
         for (key, text) in &controller_state {
             match key.split('/').collect::<Vec<_>>()[..] {
-                _ if key == DRAIN_KEY => stored.told_drain = Some(parse(key, text)?),
+                _ if key == DRAIN_KEY => stored.reported_drain = Some(parse(key, text)?),
                 _ if key == GRES_ORDER_KEY => stored.gres_order = Some(parse(key, text)?),
                 ["slurm", job] => {
                     stored.jobs.entry(job.parse()?).or_default().record = parse(key, text)?
@@ -342,7 +342,7 @@ mod tests {
         let mut query = journal.prepare("SELECT key, body FROM memos").unwrap();
         let controller_state = query.query_map([], |row| Ok((row.get(0)?, row.get(1)?))).unwrap();
         let stored = Stored::read(controller_state.map(Result::unwrap).collect()).unwrap();
-        assert_eq!(stored.told_drain.unwrap().reason, "jobfence: fan swap");
+        assert_eq!(stored.reported_drain.unwrap().reason, "jobfence: fan swap");
         let Entry { record, task_sets, .. } = &stored.jobs[&9];
         assert_eq!(
             (record.spent.len(), record.run.as_ref().unwrap().find(1)),

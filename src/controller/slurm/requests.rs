@@ -59,7 +59,7 @@ impl Agent {
             kind::SIGNAL | kind::KILL_STEP => Reply::code(self.signal(request).await?),
             kind::STATISTICS | kind::PIDS => self.statistics(request).await?,
             kind::NOTIFY => return self.notify(request).await.map(|()| None),
-            other if !is_the_controllers(other) => {
+            other if !is_privileged_message(other) => {
                 return Err(Refusal::unsupported(format!(
                     "message {other} is not supported; sbcast, sattach and PMI are among those"
                 )));
@@ -100,13 +100,13 @@ impl Agent {
                 Reply::code(self.end_job(ending, request.read()?, request.sender).await?)
             }
             unanswered => {
-                self.handle_report(unanswered, request.sender).await;
+                self.handle_one_way_request(unanswered, request.sender).await;
                 return Ok(None);
             }
         }))
     }
 
-    async fn handle_report(&self, order: u16, by: Uid) {
+    async fn handle_one_way_request(&self, order: u16, by: Uid) {
         match order {
             kind::SHUTDOWN => {
                 tracing::info!(%by, "asked through Slurm to stop");
@@ -129,7 +129,7 @@ impl Agent {
     }
 }
 
-fn is_the_controllers(message: u16) -> bool {
+fn is_privileged_message(message: u16) -> bool {
     use kind::*;
     [
         PING,

@@ -50,7 +50,7 @@ impl Limits {
     }
 
     /// Logs a refusal. Rate-limited, since anyone who can reach the port can cause one.
-    fn complain(&self, peer: SocketAddr, reason: &str) {
+    fn log_refusal(&self, peer: SocketAddr, reason: &str) {
         const MAX_PER_MINUTE: u32 = 100;
         let mut complaints = lock(&self.complaints);
         complaints.take_if(|(since, _)| since.elapsed().as_secs() >= 60);
@@ -68,17 +68,18 @@ impl Agent {
     /// Returns after a shutdown, once the requests already received are answered. `srun` retries a
     /// refused connection, but abandons its step if a connection breaks.
     pub async fn serve(self: &Arc<Self>, listener: TcpListener) -> anyhow::Result<()> {
-        let (limits, mut strangers) =
+        let (limits, mut unauthenticated_queue) =
             (Arc::new(Limits::default()), VecDeque::<oneshot::Sender<()>>::new());
         let mut conversations = JoinSet::new();
         let mut begin = |stream, peer: SocketAddr| {
-            let (seat, unseated) = oneshot::channel();
-            strangers.retain(|seat| !seat.is_closed());
-            strangers.push_back(seat);
-            strangers.drain(..strangers.len().saturating_sub(MAX_UNAUTHENTICATED));
+            let (seat, evicted) = oneshot::channel();
+            unauthenticated_queue.retain(|seat| !seat.is_closed());
+            unauthenticated_queue.push_back(seat);
+            unauthenticated_queue
+                .drain(..unauthenticated_queue.len().saturating_sub(MAX_UNAUTHENTICATED));
             let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
             while conversations.try_join_next().is_some() {}
-            conversations.spawn(self.clone().converse(stream, peer, limits.clone(), unseated));
+            conversations.spawn(self.clone().converse(stream, peer, limits.clone(), evicted));
         };
         loop {
             let accepted = tokio::select! {
@@ -111,11 +112,11 @@ impl Agent {
         mut stream: TcpStream,
         peer: SocketAddr,
         limits: Arc<Limits>,
-        unseated: oneshot::Receiver<()>,
+        evicted: oneshot::Receiver<()>,
     ) {
         let timeout = self.site().message_timeout;
         let received =
-            tokio::time::timeout(timeout, self.receive(&mut stream, peer, &limits, unseated)).await;
+            tokio::time::timeout(timeout, self.receive(&mut stream, peer, &limits, evicted)).await;
         let (outcome, relayed) = match received
             .unwrap_or_else(|_| Err(Refusal::malformed("it did not arrive in time")))
         {
@@ -123,7 +124,7 @@ impl Agent {
             Err(refusal) => (Err(refusal), Vec::new()),
         };
         let reply = outcome.unwrap_or_else(|refusal| {
-            limits.complain(peer, &refusal.reason);
+            limits.log_refusal(peer, &refusal.reason);
             Some(refusal.into_reply())
         });
         if let Some(reply) = reply {
@@ -137,11 +138,11 @@ impl Agent {
         stream: &mut TcpStream,
         peer: SocketAddr,
         limits: &Limits,
-        unseated: oneshot::Receiver<()>,
+        evicted: oneshot::Receiver<()>,
     ) -> Result<(Request, Option<OwnedSemaphorePermit>), Refusal> {
         let (header, mut body, token) = tokio::select! {
             head = self.receive_head(stream) => head?,
-            _ = unseated => return Err(Refusal::new(code::TRY_AGAIN, "too many connections are unauthenticated")),
+            _ = evicted => return Err(Refusal::new(code::TRY_AGAIN, "too many connections are unauthenticated")),
         };
         // Check before reading the body: every srun user holds a slurmctld token, the credential's signature.
         if Hash::named_in(&token.payload).is_none() {
@@ -165,7 +166,7 @@ impl Agent {
     async fn receive_head(
         &self,
         stream: &mut TcpStream,
-    ) -> Result<(Header, Vec<u8>, munge::Opened), Refusal> {
+    ) -> Result<(Header, Vec<u8>, munge::DecodedToken), Refusal> {
         let length = stream.read_u32().await.map_err(Refusal::malformed)?;
         if length > MAX_BODY {
             return Err(Refusal::malformed(format!(

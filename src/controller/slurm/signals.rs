@@ -107,16 +107,20 @@ impl Agent {
         let job = JobId(name.job.into());
         let notice =
             notice.map(|rest| cancel_notice(&self.site().name, name.job, name.step, &rest));
-        self.as_code(name.job, id, self.node.end_tasks(job, id, cause, reason, notice, with_grace))
-            .await
+        self.run_on_step(
+            name.job,
+            id,
+            self.node.end_tasks(job, id, cause, reason, notice, with_grace),
+        )
+        .await
     }
 
     /// Runs a request on a step once the supervisor has that step, and converts the result to Slurm's code.
-    async fn as_code<T>(
+    async fn run_on_step<T>(
         &self,
         job: u32,
         id: StepId,
-        task_set: impl Future<Output = node::Result<T>>,
+        operation: impl Future<Output = node::Result<T>>,
     ) -> Result<u32, Refusal> {
         let Some(slot) = self.jobs.find(job) else { return Ok(code::UNKNOWN_JOB) };
         // Wait briefly: the supervisor may already be launching the step, with its reply still in flight.
@@ -127,7 +131,7 @@ impl Agent {
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-        match task_set.await {
+        match operation.await {
             Ok(_) => Ok(code::OK),
             Err(node::Error::Conflict(_))
                 if !self.node.recorded(JobId(job.into())).await?.verdict.state.has_ended() =>
@@ -181,7 +185,7 @@ impl Agent {
                 _ if signal::NOTICES.contains(&number) => code::OK,
                 _ => {
                     let signal: Signal = number.to_string().parse().map_err(Refusal::malformed)?;
-                    self.as_code(
+                    self.run_on_step(
                         name.job,
                         id,
                         self.node.signal_tasks(JobId(name.job.into()), id, signal, reach),

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, ensure};
 
-use super::allocation::{Holding, given, os_text};
+use super::allocation::{NodeResources, given, os_text};
 use super::binding::{self, CpuBinding};
 use super::launch::Launch;
 use super::relay::{IoConfig, Place, Srun, Streams, Window};
@@ -27,7 +27,7 @@ const MAX_PATH_BYTES: usize = 1 << 20;
 pub struct Translation<'a> {
     message: &'a StepLaunch,
     launch: &'a Launch<'a>,
-    holding: &'a Holding,
+    holding: &'a NodeResources,
     host: IpAddr,
     /// This node's index among the step's nodes.
     index: u32,
@@ -120,7 +120,7 @@ impl<'a> Translation<'a> {
             view,
         );
         let command: Vec<_> = message.arguments.iter().map(os_text).collect();
-        let limit = |holding: &Holding| view.site.memory_rules.ram(holding.memory_mib);
+        let limit = |holding: &NodeResources| view.site.memory_rules.ram(holding.memory_mib);
         let (outputs, inputs) = io_config.files();
         Ok(TaskSet {
             id,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 
 use super::agent::View;
-use super::allocation::{Holding, given};
+use super::allocation::{NodeResources, given};
 use super::gres::SHARED;
 use super::wire::numbers::NONE_16;
 use super::wire::{JobCredential, Runs, Text};
@@ -39,7 +39,7 @@ pub struct Inherited {
 }
 
 impl Inherited {
-    pub fn read(entries: &[Text], holding: &Holding) -> Self {
+    pub fn read(entries: &[Text], holding: &NodeResources) -> Self {
         let mut env: Environment =
             entries.iter().map(Text::bytes).filter_map(split_variable).collect();
         let umask = env
@@ -107,7 +107,7 @@ pub fn describe_step(
     env: &mut Environment,
     job_credential: &JobCredential,
     account: &Account,
-    holding: &Holding,
+    holding: &NodeResources,
     view: &View,
 ) {
     let whole_gpus = text(holding.gpus.len()).filter(|_| !holding.gpus.is_empty());
@@ -124,7 +124,7 @@ pub fn describe_step(
     env.entry("SLURM_CONF".to_owned()).or_insert_with(|| (&view.site.path).into());
 }
 
-impl Holding {
+impl NodeResources {
     fn thread_percent(&self, view: &View) -> Option<OsText> {
         self.share
             .filter(|(kind, _)| SHARED[*kind] == "mps")
@@ -136,7 +136,7 @@ impl Holding {
 pub fn for_hooks(
     job_credential: &JobCredential,
     account: &Account,
-    job: &Holding,
+    job: &NodeResources,
     view: &View,
 ) -> Environment {
     const IN_THREADS: u16 = 0x8000;

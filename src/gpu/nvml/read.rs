@@ -22,7 +22,7 @@ use crate::job::{Bytes, CpuSet, Gpu, Level};
 pub fn scan(nvml: &Nvml, library: &OsStr, options: &ScanOptions) -> anyhow::Result<GpuScan> {
     let driver_version = nvml.sys_driver_version()?;
     ensure!(
-        lists_processes_rightly(&driver_version),
+        has_working_process_lists(&driver_version),
         "driver {driver_version} does not list a card's processes rightly; install 535.104 or later"
     );
     let mut scan = GpuScan {
@@ -59,7 +59,7 @@ pub fn scan(nvml: &Nvml, library: &OsStr, options: &ScanOptions) -> anyhow::Resu
 }
 
 /// The process list calls need 510. Early 535 releases lack them, or write a larger struct than `nvml.h` declares.
-fn lists_processes_rightly(version: &str) -> bool {
+fn has_working_process_lists(version: &str) -> bool {
     let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
     !matches!(
         (numbers.next().flatten(), numbers.next().flatten()),
@@ -178,10 +178,10 @@ mod tests {
     #[test]
     fn only_the_drivers_with_wrong_lists_are_refused() {
         for version in ["470.256.02", "535.43.02", "535.86.10", "535.98"] {
-            assert!(!lists_processes_rightly(version), "{version}");
+            assert!(!has_working_process_lists(version), "{version}");
         }
         for version in ["525.147.05", "535.104.05", "550.54.15", "615.71.09", "unknown"] {
-            assert!(lists_processes_rightly(version), "{version}");
+            assert!(has_working_process_lists(version), "{version}");
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use rusqlite::{Error, ErrorCode};
 
 /// The suspected corruption. A static, since any query may detect it and a daemon has only one journal.
-static SUSPICION: Mutex<Option<String>> = Mutex::new(None);
+static SUSPECTED_DAMAGE: Mutex<Option<String>> = Mutex::new(None);
 
 /// Whether the error means corruption, as opposed to a full disk, a lock or a permission error.
 pub fn is_damage(error: &Error) -> bool {
@@ -31,9 +31,9 @@ pub fn describe(error: &Error) -> String {
 }
 
 pub fn suspect(cause: String) {
-    SUSPICION.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(cause);
+    SUSPECTED_DAMAGE.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(cause);
 }
 
-pub fn take_suspicion() -> Option<String> {
-    SUSPICION.lock().unwrap_or_else(PoisonError::into_inner).take()
+pub fn take_suspected_damage() -> Option<String> {
+    SUSPECTED_DAMAGE.lock().unwrap_or_else(PoisonError::into_inner).take()
 }

@@ -25,7 +25,7 @@ pub use replacement::{Replacement, is_stand_in};
 pub use serials::Serials;
 
 use super::allocator::Grant;
-use super::quota::Weight;
+use super::quota::SubmissionSize;
 use crate::fence::FencePlan;
 use crate::job::{Cause, Cursor, Event, Happening, JobId, JobRef, Report, Uid};
 use crate::supervisor::Admitted;
@@ -54,7 +54,7 @@ pub struct Placement {
 pub struct Unfinished {
     pub report: Report,
     pub placement: Option<Placement>,
-    pub weight: Weight,
+    pub weight: SubmissionSize,
     pub needs_client: bool,
 }
 
@@ -270,7 +270,7 @@ impl Journal {
             Ok(Unfinished {
                 report: row.get::<_, Json<_>>(0)?.0,
                 placement: row.get::<_, Option<Json<_>>>(1)?.map(|json| json.0),
-                weight: Weight { own: row.get(2)?, shared: row.get(3)? },
+                weight: SubmissionSize { own: row.get(2)?, shared: row.get(3)? },
                 needs_client: row.get(4)?,
             })
         };

@@ -73,7 +73,7 @@ impl Drop for Draft {
 pub struct Replacement {
     pub journal: Journal,
     /// Whether the extent of the loss is known: nothing is missing except the rows in `unreadable`.
-    pub is_accounted_for: bool,
+    pub is_loss_known: bool,
     /// The table and rowid of each unreadable row. A job's rowid is its id.
     pub unreadable: Vec<(&'static str, i64)>,
     /// The highest job id and cursor that the old journal is known to have issued.
@@ -106,7 +106,7 @@ impl Replacement {
         let serials = old.and_then(|old| Serials::of(old).ok());
         let mut new = Self {
             journal: Journal::open(&draft.0)?,
-            is_accounted_for: serials.is_some() && old.is_some_and(Journal::is_sound),
+            is_loss_known: serials.is_some() && old.is_some_and(Journal::is_sound),
             unreadable: Vec::new(),
             serials: serials.unwrap_or_default(),
             path: path.to_owned(),
@@ -119,10 +119,10 @@ impl Replacement {
         }
         let lacks = |wanted| new.unreadable.iter().any(|(table, _)| *table == wanted);
         // The stored events must be contiguous, so delete all of them if any may be missing.
-        if !new.is_accounted_for || lacks("events") {
+        if !new.is_loss_known || lacks("events") {
             new.journal.0.execute("DELETE FROM events", [])?;
         }
-        new.is_accounted_for &= !lacks("drain");
+        new.is_loss_known &= !lacks("drain");
         Ok(new)
     }
 
@@ -139,7 +139,7 @@ impl Replacement {
         };
         let mut after = 0;
         while !self.copy_from(old, table, check, &mut after)? {
-            self.is_accounted_for = false;
+            self.is_loss_known = false;
             let Some(next) = end_of_damage(after, reads_on) else { break };
             after = next;
         }
@@ -211,7 +211,7 @@ impl Replacement {
 
     /// Makes the tables consistent, commits, and returns the unfinished jobs whose submissions are lost.
     /// After this call, `journal` can be written normally.
-    pub fn seal(&mut self) -> Result<Vec<JobId>> {
+    pub fn finalize(&mut self) -> Result<Vec<JobId>> {
         self.journal.0.execute_batch(
             "DELETE FROM submissions WHERE job NOT IN (SELECT id FROM jobs WHERE ended_at IS NULL);
              DELETE FROM arrays WHERE NOT EXISTS
@@ -219,8 +219,8 @@ impl Replacement {
              COMMIT",
         )?;
         let mut serials = self.serials.max(Serials::of(&self.journal)?);
-        if !self.is_accounted_for {
-            serials = serials.max(Serials::noted(&self.path).unwrap_or_default()).leap();
+        if !self.is_loss_known {
+            serials = serials.max(Serials::saved_serials(&self.path).unwrap_or_default()).leap();
         }
         let change = self.journal.0.transaction()?;
         run(&change, "DELETE FROM sqlite_sequence", [])?;
@@ -230,13 +230,14 @@ impl Replacement {
                      LEFT JOIN arrays ON arrays.job = array_job WHERE ended_at IS NULL
                      AND (own.body IS NULL OR (own.body = '' AND arrays.body IS NULL))";
         let read = |row: &Row| Ok(row.get::<_, Json<Report>>(0)?.0);
-        let bereft: Vec<_> = change.prepare(query)?.query_map([], read)?.collect::<Result<_>>()?;
-        for job in &bereft {
+        let lost_submissions: Vec<_> =
+            change.prepare(query)?.query_map([], read)?.collect::<Result<_>>()?;
+        for job in &lost_submissions {
             let values = params![job.id.0, Json(stand_in(job))];
             run(&change, "REPLACE INTO submissions VALUES (?, ?)", values)?;
         }
         change.commit()?;
-        Ok(bereft.iter().map(|job| job.id).collect())
+        Ok(lost_submissions.iter().map(|job| job.id).collect())
     }
 
     /// Replaces the old journal. Returns the new one, and the backup path of the old files if there were any.

@@ -19,7 +19,7 @@ pub struct Serials {
     pub cursor: u64,
 }
 
-fn note_of(journal: &Path) -> PathBuf {
+fn serials_path(journal: &Path) -> PathBuf {
     journal.with_file_name("serials.json")
 }
 
@@ -30,12 +30,12 @@ impl Serials {
     }
 
     /// Reads `serials.json`. An unreadable file is treated as missing, and is rewritten later.
-    pub fn noted(journal: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(note_of(journal)).ok()?).ok()
+    pub fn saved_serials(journal: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(serials_path(journal)).ok()?).ok()
     }
 
     pub fn note(self, journal: &Path) -> io::Result<()> {
-        let (path, draft) = (note_of(journal), note_of(journal).with_extension("new"));
+        let (path, draft) = (serials_path(journal), serials_path(journal).with_extension("new"));
         let mut file =
             File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         file.write_all(&serde_json::to_vec(&self)?)?;

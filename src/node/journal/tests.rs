@@ -50,7 +50,7 @@ fn a_bad_page_costs_its_own_rows_only_however_high_the_ids() {
     std::os::unix::fs::FileExt::write_all_at(&file, &[0xa5; 4096], (page - 1) * 4096).unwrap();
 
     let new = Replacement::begin(&path, Journal::open_damaged(&path).as_ref()).unwrap();
-    assert!(rows < 10 && !new.is_accounted_for);
+    assert!(rows < 10 && !new.is_loss_known);
     assert_eq!(ids(&new.journal), Vec::from_iter(600_001 + rows..=600_040));
 }
 

@@ -11,7 +11,7 @@ use crate::job::{
 };
 use crate::node::assigned::{Assignment, Device, Fraction};
 use crate::node::journal::StateEntry;
-use crate::node::quota::Weight;
+use crate::node::quota::SubmissionSize;
 use crate::node::{Error, Result};
 use crate::supervisor::Admitted;
 
@@ -62,7 +62,7 @@ impl Registry {
         )?;
         tracing::info!(job = %id, user = report.user, name = report.name, "assigned");
         events.into_iter().for_each(|event| self.announce(event));
-        self.add(report, false, Weight::default());
+        self.add(report, false, SubmissionSize::default());
         Ok(())
     }
 

@@ -66,7 +66,7 @@ impl Registry {
         before.iter().zip(&endings).for_each(|(old, ending)| self.counters.count(old, ending));
         let had_gpus = endings.iter().any(|ending| ending.requested.gpus.is_some());
         let has_run = endings.iter().any(|ending| ending.allocation.is_some());
-        endings.into_iter().for_each(|ending| self.let_go(ending));
+        endings.into_iter().for_each(|ending| self.release_attempt(ending));
         if has_run && let Err(error) = self.review_memory() {
             tracing::warn!("{error}");
         }
@@ -79,7 +79,7 @@ impl Registry {
         Ok(())
     }
 
-    fn let_go(&mut self, report: Report) {
+    fn release_attempt(&mut self, report: Report) {
         let (id, verdict) = (report.id, &report.verdict);
         let returns = self.jobs.get(&id).is_some_and(|job| job.report.ended_at.is_none());
         let outcome = if returns { "queued again" } else { "ended" };
@@ -98,7 +98,7 @@ impl Registry {
         let phase = self.set_phase(id, Phase::AwaitingClient);
         self.jobs.remove(&id).into_iter().for_each(|job| self.quotas.refund(&report, job.weight));
         if self.touched.is_some() {
-            self.untold.insert(id, report.clone());
+            self.unreported_endings.insert(id, report.clone());
         }
         if let Some(Phase::Waiting(Some(client))) = phase {
             client.channel.offer(&ToClient::Ended { step: StepId::MAIN, report: Box::new(report) });

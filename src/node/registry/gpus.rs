@@ -26,7 +26,7 @@ impl Registry {
 
     pub fn take_scan(&mut self, scan: Result<GpuScan, String>, began: Instant) {
         // Without the device filter every job could open every GPU, so no GPU is offered.
-        let mut scan = scan.and_then(|scan| match self.tree.site.device_gap() {
+        let mut scan = scan.and_then(|scan| match self.tree.site.device_filter_problem() {
             Some(gap) if !scan.cards.is_empty() => Err(format!("its GPUs cannot be fenced: {gap}")),
             _ => Ok(scan),
         });
@@ -49,7 +49,7 @@ impl Registry {
             );
         }
         self.host.offer.gpus = self.inventory.offer(&self.config.gpu, true);
-        if self.host.note_cards(&self.cards())
+        if self.host.detect_gpu_numa_nodes(&self.cards())
             && let Err(error) = self.review_memory()
         {
             tracing::warn!("{error}");

@@ -30,11 +30,11 @@ const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const MAX_NAMED: usize = 20;
 
 /// State for monitoring the journal file and recovering it.
-pub struct Custody {
+pub struct JournalMonitor {
     inode: u64,
-    noted: Option<Serials>,
-    /// Jobs whose submissions are lost. `guard_journal` ends those that have not started.
-    bereft: Vec<JobId>,
+    saved_serials: Option<Serials>,
+    /// Jobs whose submissions are lost. `maintain_journal` ends those that have not started.
+    lost_submissions: Vec<JobId>,
     /// The subset of those jobs that had started, although the journal has no record of the start.
     lost_runs: Vec<JobId>,
     next_try: Instant,
@@ -45,7 +45,7 @@ pub struct Opened {
     pub journal: Journal,
     pub unfinished: Vec<Unfinished>,
     pub drains: Vec<Drain>,
-    pub custody: Custody,
+    pub journal_monitor: JournalMonitor,
 }
 
 /// Opens the journal. Replaces it if it is damaged, missing, or lacks jobs that have run.
@@ -56,12 +56,12 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
         Err(error) if error.kind() == ErrorKind::NotFound => true,
         file => file?.len() == 0,
     };
-    let (cause, is_behind) = if is_empty && Serials::noted(path).is_some() {
+    let (cause, is_behind) = if is_empty && Serials::saved_serials(path).is_some() {
         ("it is missing or empty".to_owned(), true)
     } else {
         let checked = Journal::open(path).and_then(|journal| {
             let opened = read(path, journal)?;
-            Ok((gap_in(&opened, state_dir)?, opened))
+            Ok((staleness_of(&opened, state_dir)?, opened))
         });
         match checked {
             Ok((None, opened)) => return Ok(opened),
@@ -74,7 +74,7 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
     };
     let rebuild = || {
         let mut new = Replacement::begin(path, Journal::open_damaged(path).as_ref())?;
-        new.is_accounted_for &= !is_behind;
+        new.is_loss_known &= !is_behind;
         let (boot_id, mut lost_runs) = (procfs::sys::kernel::random::boot_id()?, Vec::new());
         for (attempt, report) in unknown_runs(state_dir, &new.journal)? {
             match report.and_then(|job| Some((placement_of(&job, config, tree, &boot_id)?, job))) {
@@ -89,10 +89,11 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
                 }
             }
         }
-        let (bereft, drains) = (new.seal()?, new.journal.drains()?);
+        let (lost_submissions, drains) = (new.finalize()?, new.journal.drains()?);
         let (journal, _) = install(new, path, &cause, drains)?;
         let mut opened = read(path, journal)?;
-        (opened.custody.bereft, opened.custody.lost_runs) = (bereft, lost_runs);
+        (opened.journal_monitor.lost_submissions, opened.journal_monitor.lost_runs) =
+            (lost_submissions, lost_runs);
         anyhow::Ok(opened)
     };
     rebuild().with_context(|| format!("it is damaged ({cause}), and cannot be replaced"))
@@ -104,25 +105,35 @@ fn read(path: &Path, journal: Journal) -> anyhow::Result<Opened> {
     journal.own_slices("")?;
     journal.controller_state()?;
     Serials::of(&journal)?;
-    let custody = Custody {
+    let journal_monitor = JournalMonitor {
         inode: fs::metadata(path)?.ino(),
-        noted: Serials::noted(path),
-        bereft: Vec::new(),
+        saved_serials: Serials::saved_serials(path),
+        lost_submissions: Vec::new(),
         lost_runs: Vec::new(),
         next_try: Instant::now(),
         pause: FIRST_PAUSE,
     };
-    Ok(Opened { unfinished: journal.unfinished()?, drains: journal.drains()?, journal, custody })
+    Ok(Opened {
+        unfinished: journal.unfinished()?,
+        drains: journal.drains()?,
+        journal,
+        journal_monitor,
+    })
 }
 
 /// Describes the evidence, if any, that an undamaged journal is out of date.
-fn gap_in(opened: &Opened, state_dir: &StateDir) -> anyhow::Result<Option<String>> {
+fn staleness_of(opened: &Opened, state_dir: &StateDir) -> anyhow::Result<Option<String>> {
     if let Some((attempt, _)) = unknown_runs(state_dir, &opened.journal)?.first() {
         return Ok(Some(format!("it lacks the start of job {}", attempt.id)));
     }
     let serials = Serials::of(&opened.journal)?;
-    let later = opened.custody.noted.filter(|noted| serials.is_behind(*noted));
-    Ok(later.map(|noted| format!("it ends at event {} of {}", serials.cursor, noted.cursor)))
+    let later = opened
+        .journal_monitor
+        .saved_serials
+        .filter(|saved_serials| serials.is_behind(*saved_serials));
+    Ok(later.map(|saved_serials| {
+        format!("it ends at event {} of {}", serials.cursor, saved_serials.cursor)
+    }))
 }
 
 /// The attempts that began, though the journal has neither their start nor their end.
@@ -138,7 +149,7 @@ fn unknown_runs(
             latest > attempt || (latest == attempt && !is_waiting)
         });
         if !is_known {
-            match supervisor_query::hear(state_dir, attempt)? {
+            match supervisor_query::query_attempt(state_dir, attempt)? {
                 SupervisorAnswer::NeverBegan => {}
                 SupervisorAnswer::Began(report) => unknown.push((attempt, Some(*report))),
                 SupervisorAnswer::Lost => unknown.push((attempt, None)),
@@ -150,7 +161,7 @@ fn unknown_runs(
 
 fn placement_of(job: &Report, config: &Config, tree: &Tree, boot_id: &str) -> Option<Placement> {
     let got = job.allocation.as_ref()?;
-    let grant = Grant::behind(&job.requested, got);
+    let grant = Grant::from_allocation(&job.requested, got);
     let mut fence = FencePlan::new(
         &tree.site,
         &config.isolation,
@@ -174,7 +185,7 @@ fn install(
     let damaged = format!("the journal {} was damaged ({cause}), and is replaced", path.display());
     let named = new.unreadable.iter().take(MAX_NAMED).map(|(table, row)| format!("{table} {row}"));
     let (mut event, named) = (None, named.collect::<Vec<_>>().join(", "));
-    let message = if new.is_accounted_for {
+    let message = if new.is_loss_known {
         format!("{damaged}; running jobs go on, and unreadable records are left out")
     } else {
         let reason = format!(
@@ -197,18 +208,18 @@ fn install(
 }
 
 impl Registry {
-    pub(super) fn guard_journal(&mut self) -> Result<()> {
+    pub(super) fn maintain_journal(&mut self) -> Result<()> {
         let path = self.state_dir.journal.clone();
-        if Instant::now() >= self.custody.next_try {
+        if Instant::now() >= self.journal_monitor.next_try {
             let is_gone = match fs::metadata(&path) {
-                Ok(file) => file.ino() != self.custody.inode,
+                Ok(file) => file.ino() != self.journal_monitor.inode,
                 Err(error) => error.kind() == ErrorKind::NotFound,
             };
             let gone = is_gone.then(|| "it was removed or replaced while in use".to_owned());
-            if let Some(cause) = gone.or(damage::take_suspicion()) {
+            if let Some(cause) = gone.or(damage::take_suspected_damage()) {
                 let replaced = self.replace_journal(&path, &cause, is_gone);
-                self.custody.next_try = Instant::now() + self.custody.pause;
-                self.custody.pause = self.custody.pause.saturating_mul(2);
+                self.journal_monitor.next_try = Instant::now() + self.journal_monitor.pause;
+                self.journal_monitor.pause = self.journal_monitor.pause.saturating_mul(2);
                 replaced.map_err(|error| {
                     Error::Unavailable(format!(
                         "the journal {} is damaged ({cause}), and cannot be replaced yet: {error:#}",
@@ -217,22 +228,25 @@ impl Registry {
                 })?;
             }
         }
-        let Custody { lost_runs, bereft, .. } = &self.custody;
-        for (ids, reason) in [(lost_runs.clone(), RUN_IS_LOST), (bereft.clone(), SPEC_IS_LOST)] {
+        let JournalMonitor { lost_runs, lost_submissions, .. } = &self.journal_monitor;
+        for (ids, reason) in
+            [(lost_runs.clone(), RUN_IS_LOST), (lost_submissions.clone(), SPEC_IS_LOST)]
+        {
             self.end_all_unstarted(&ids, Cause::NodeFault, reason, None)?;
         }
-        (self.custody.lost_runs, self.custody.bereft) = Default::default();
+        (self.journal_monitor.lost_runs, self.journal_monitor.lost_submissions) =
+            Default::default();
         let serials = Serials::of(&self.journal)?;
-        if self.custody.noted != Some(serials) {
+        if self.journal_monitor.saved_serials != Some(serials) {
             serials.note(&path).map_err(Error::unavailable("note the latest job id"))?;
-            self.custody.noted = Some(serials);
+            self.journal_monitor.saved_serials = Some(serials);
         }
         Ok(())
     }
 
     fn replace_journal(&mut self, path: &Path, cause: &str, is_gone: bool) -> anyhow::Result<()> {
         let mut new = Replacement::begin(path, Some(&self.journal))?;
-        if new.is_accounted_for && new.unreadable.is_empty() && !is_gone {
+        if new.is_loss_known && new.unreadable.is_empty() && !is_gone {
             tracing::warn!("the journal seemed damaged ({cause}), but all of it can be read");
             return Ok(());
         }
@@ -244,8 +258,8 @@ impl Registry {
             };
             new.restore(&job.report, placement)?;
         }
-        let bereft = new.seal()?;
-        if !new.is_accounted_for {
+        let lost_submissions = new.finalize()?;
+        if !new.is_loss_known {
             new.journal.set_own_slices(&self.mig_manager.own, &self.boot_id)?;
             for (uuid, reason) in &self.inventory.withdrawn {
                 new.journal.set_withdrawn(uuid, Some(reason), &self.boot_id)?;
@@ -253,8 +267,8 @@ impl Registry {
         }
         let (journal, drained) = install(new, path, cause, self.drains.clone())?;
         self.journal = journal;
-        self.custody.bereft = bereft;
-        self.custody.inode = fs::metadata(path)?.ino();
+        self.journal_monitor.lost_submissions = lost_submissions;
+        self.journal_monitor.inode = fs::metadata(path)?.ino();
         if let Some(event) = drained {
             self.drains = self.journal.drains()?;
             self.announce(event);

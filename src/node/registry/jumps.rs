@@ -10,16 +10,16 @@ use crate::node::Result;
 use crate::node::wall_clock::MIN_JUMP;
 
 /// Longer than any ordinary downtime of the daemon.
-const LONG_ABSENCE: Duration = Duration::from_secs(86_400);
+const LONG_DOWNTIME: Duration = Duration::from_secs(86_400);
 
 impl Registry {
     /// Delays pruning after a long downtime, which looks the same as a clock that was set or is wrong after a boot.
-    pub(super) fn discount_absence(&mut self) -> Result<()> {
+    pub(super) fn defer_pruning_after_downtime(&mut self) -> Result<()> {
         let Some(oldest) = self.journal.oldest_event()? else { return Ok(()) };
         let age = u64::try_from(Timestamp::now().as_second().saturating_sub(oldest));
         let overdue = Duration::from_secs(age.unwrap_or_default())
             .saturating_sub(self.config.journal.keep_for.0);
-        if overdue > LONG_ABSENCE {
+        if overdue > LONG_DOWNTIME {
             tracing::warn!(
                 "the journal's history is {} past journal.keep_for; the clock may have been set, so it is kept for now",
                 Span(overdue)
@@ -30,7 +30,9 @@ impl Registry {
     }
 
     pub(super) fn watch_clock(&mut self) {
-        let Some(jump) = self.wall_clock.look(Instant::now(), Timestamp::now()) else { return };
+        let Some(jump) = self.wall_clock.detect_jump(Instant::now(), Timestamp::now()) else {
+            return;
+        };
         tracing::warn!(
             "the clock jumped {} by {}; time limits and the journal's history are not affected, and begin times follow the new clock",
             if jump.is_positive() { "forward" } else { "back" },
@@ -47,7 +49,7 @@ impl Registry {
 
     /// The job's report, with `started_at` corrected for a clock jump. The cleanup after a lost supervisor computes
     /// the job's elapsed time from that field.
-    pub(super) fn redated(&mut self, id: JobId) -> Result<Report> {
+    pub(super) fn report_with_corrected_start(&mut self, id: JobId) -> Result<Report> {
         self.watch_clock();
         let job = self.live(id)?;
         let mut report = job.report.clone();

@@ -1,7 +1,7 @@
 //! Measures memory that no running job owns, such as leftover tmpfs files, and withholds it from allocation.
 
 use super::{Phase, Registry, Wait};
-use crate::fence::{Controller, Lasting, is_overpromised, tmpfs_usage};
+use crate::fence::{Controller, Unreclaimable, is_overpromised, tmpfs_usage};
 use crate::job::{Bytes, JobId, Request};
 use crate::node::status::DrainCause;
 use crate::node::{Error, Result};
@@ -43,7 +43,7 @@ impl Registry {
 
     /// Memory that no running job owns. Returns just an upper bound if that fits in the node's own reserve anyway.
     fn unowned_memory(&self) -> std::result::Result<Bytes, crate::fence::Error> {
-        let before = self.host.lasting_memory(&self.tree)?;
+        let before = self.host.unreclaimable_memory(&self.tree)?;
         if before.total() <= self.host.own_shared_memory() {
             return Ok(before.total());
         }
@@ -54,9 +54,9 @@ impl Registry {
             let Phase::Started(placement) = &job.phase else { continue };
             let fence = &placement.fence;
             owned.push(match fence.cgroup_path().filter(|_| fence.has(Controller::Memory)) {
-                Some(cgroup) => Lasting::of_cgroup(cgroup)?.unwrap_or_default(),
+                Some(cgroup) => Unreclaimable::of_cgroup(cgroup)?.unwrap_or_default(),
                 // Without a reading yet, assume that the job's whole memory limit is shared memory.
-                None => Lasting {
+                None => Unreclaimable {
                     shared: self
                         .reading_of(id)
                         .map_or(fence.request.memory_bytes.0, |now| now.shared_bytes),
@@ -65,8 +65,8 @@ impl Registry {
             });
         }
         // Use the lower of two readings, so that what a job allocated or freed in between is not counted as unowned.
-        let all = before.least(self.host.lasting_memory(&self.tree)?);
-        Ok(owned.into_iter().fold(all, Lasting::without).total())
+        let all = before.least(self.host.unreclaimable_memory(&self.tree)?);
+        Ok(owned.into_iter().fold(all, Unreclaimable::without).total())
     }
 
     /// Why jobs have less memory than the machine could give them.

@@ -34,7 +34,7 @@ use super::counters::Counters;
 use super::inventory::Inventory;
 use super::journal::{Journal, Placement};
 use super::mig_manager::MigManager;
-use super::quota::{Quotas, Weight};
+use super::quota::{Quotas, SubmissionSize};
 use super::state_dir::{Attempt, StateDir};
 use super::status::{Drain, DrainCause};
 use super::wall_clock::WallClock;
@@ -68,7 +68,7 @@ struct Live {
     as_of: Instant,
     phase: Phase,
     needs_client: bool,
-    weight: Weight,
+    weight: SubmissionSize,
     /// Whether the wall clock jumped while the job was in phase `Started`.
     has_seen_jump: bool,
 }
@@ -81,7 +81,7 @@ pub struct Registry {
     state_dir: Arc<StateDir>,
     fork_server: ForkServer,
     journal: Journal,
-    custody: journal_recovery::Custody,
+    journal_monitor: journal_recovery::JournalMonitor,
     wall_clock: WallClock,
     allocator: Allocator,
     /// A description of what is using the withheld memory.
@@ -104,7 +104,7 @@ pub struct Registry {
     /// The jobs that have changed since the controller's last `update`. `None` before its first.
     touched: Option<BTreeSet<JobId>>,
     /// Final reports of the ended jobs in `touched`, which the journal may prune or lose before the next `update`.
-    untold: BTreeMap<JobId, Report>,
+    unreported_endings: BTreeMap<JobId, Report>,
     has_changed: bool,
     /// Sorted with the most severe cause first.
     drains: Vec<Drain>,
@@ -128,7 +128,7 @@ impl Registry {
         state_dir: Arc<StateDir>,
         changed: watch::Sender<()>,
     ) -> anyhow::Result<(Self, Vec<Started>)> {
-        let journal_recovery::Opened { journal, unfinished, mut drains, custody } =
+        let journal_recovery::Opened { journal, unfinished, mut drains, journal_monitor } =
             journal_recovery::open(&state_dir, &config, &tree)
                 .with_context(|| format!("the journal {}", state_dir.journal.display()))
                 .inspect_err(|_| tree.abandon())?;
@@ -152,7 +152,7 @@ impl Registry {
             readings: BTreeMap::new(),
             snapshot_at: None,
             touched: None,
-            untold: BTreeMap::new(),
+            unreported_endings: BTreeMap::new(),
             has_changed: false,
             events: broadcast::channel(256).0,
             news: broadcast::channel(256).0,
@@ -165,7 +165,7 @@ impl Registry {
             host,
             state_dir,
             journal,
-            custody,
+            journal_monitor,
             drains,
             awaits_health,
             changed,
@@ -195,14 +195,14 @@ impl Registry {
         } else {
             registry.allocator.held_scratch()
         });
-        if let Err(error) = registry.discount_absence() {
+        if let Err(error) = registry.defer_pruning_after_downtime() {
             tracing::warn!("{error}");
         }
         registry.run_maintenance();
         Ok((registry, started))
     }
 
-    fn add(&mut self, report: Report, needs_client: bool, weight: Weight) {
+    fn add(&mut self, report: Report, needs_client: bool, weight: SubmissionSize) {
         let id = report.id;
         self.quotas.charge(&report, weight);
         self.jobs.insert(

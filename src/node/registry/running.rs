@@ -50,11 +50,11 @@ impl Registry {
         }
         // Drains do not block an assigned job: its controller has already taken them into account.
         let is_assigned = self.live(id)?.report.requested.assigned;
-        self.closure().filter(|_| !is_assigned).map_or(Ok(()), Err)?;
+        self.start_blocker().filter(|_| !is_assigned).map_or(Ok(()), Err)?;
         self.check_disk()?;
         let request = &self.fit_to_memory(id)?;
         self.check_scratch(request.tmp_bytes)?;
-        if let Some(shortage) = self.allocator.lasting_shortage(request) {
+        if let Some(shortage) = self.allocator.permanent_shortage(request) {
             // The node has shrunk since the submission. Left waiting, the job would block the queue for ever.
             self.end_unstarted(
                 id,
@@ -73,7 +73,7 @@ impl Registry {
     }
 
     /// Why the node starts no jobs: a drain, or a pending first health check.
-    pub fn closure(&self) -> Option<Wait> {
+    pub fn start_blocker(&self) -> Option<Wait> {
         let drained = self.drains.first().map(|drain| Wait::Drained(drain.reason.clone()));
         drained.or(self.awaits_health.then_some(Wait::Health))
     }
@@ -171,7 +171,7 @@ impl Registry {
     }
 
     fn rules(&self, job: &Report) -> Rules {
-        Rules::new(&self.config, self.inventory.located(&self.config.gpu), job)
+        Rules::new(&self.config, self.inventory.with_nvml_path(&self.config.gpu), job)
     }
 
     /// Confines the jobs with a CPU share, if there are any, to these CPUs.
@@ -234,7 +234,7 @@ impl Registry {
     pub fn cleanup(&mut self, id: JobId, reason: &str, judged: Option<Report>) -> Result<()> {
         tracing::warn!(job = %id, user = self.owner_name(id), reason, "cleaning up");
         self.restore_tree()?;
-        let known = &self.redated(id)?;
+        let known = &self.report_with_corrected_start(id)?;
         let (requeue, requeue_mode) = (known.requeue, known.requeue_mode);
         let report = Report { requeue, requeue_mode, ..judged.unwrap_or_else(|| known.clone()) };
         let (listener, outcome) = self

@@ -166,7 +166,8 @@ impl Registry {
                 fit.filter(|_| is_in_service).and_then(|fit| fit.missing.ok()).unwrap_or_default();
             let reserved =
                 mig_manager.reserved.keys().filter(|spot| spot.gpu == *uuid && !self.is_made(spot));
-            let at = mig_manager.refusing.get(uuid).map_or(now, |failure| failure.retry_at);
+            let at =
+                mig_manager.creation_failures.get(uuid).map_or(now, |failure| failure.retry_at);
             let new = missing.iter().chain(reserved).filter(|spot| !mig_manager.own.contains(spot));
             operations.extend(new.map(|spot| (at, NvmlOperation::CreateSlice(spot.clone()))));
         }
@@ -207,7 +208,7 @@ impl Registry {
             for operation in operations
                 .extract_if(.., |operation| matches!(operation, NvmlOperation::CreateSlice(_)))
             {
-                self.mig_manager.learn(&operation, &failed);
+                self.mig_manager.record_result(&operation, &failed);
             }
         } else {
             self.mig_manager.own = own;
@@ -226,7 +227,7 @@ impl Registry {
                 // Mark the last scan as outdated, or the destroyed slice would look like an idle foreign one.
                 self.inventory.release(&spot.gpu);
             }
-            self.mig_manager.learn(operation, done).map(|gone| own.remove(gone));
+            self.mig_manager.record_result(operation, done).map(|gone| own.remove(gone));
             if let Some(change) =
                 self.mode_change.as_mut().filter(|change| change.operation == *operation)
             {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{Live, Phase, Registry};
 use crate::job::{Enforcement, JobId, Level, Reading, Xids};
 use crate::node::Result;
-use crate::node::snapshot::{Backlog, RunningJob, Snapshot, Tenants};
+use crate::node::snapshot::{Backlog, JobsByGpu, RunningJob, Snapshot};
 
 /// Snapshots trigger a GPU scan at most this often.
 const MIN_SCAN_PAUSE: Duration = Duration::from_secs(1);
@@ -99,8 +99,8 @@ impl Registry {
         backlogs.into_iter().map(|(name, backlog)| (name.to_owned(), backlog)).collect()
     }
 
-    pub fn tenants(&self) -> Tenants {
-        let mut tenants = Tenants::new();
+    pub fn jobs_by_gpu(&self) -> JobsByGpu {
+        let mut jobs_by_gpu = JobsByGpu::new();
         for Live { report, .. } in self.started_jobs() {
             let Some(got) = &report.allocation else { continue };
             let cards =
@@ -111,9 +111,9 @@ impl Registry {
                     self.inventory.find(uuid).map(|known| (known.card.gpu.host_number(), instance));
                 place
                     .into_iter()
-                    .for_each(|place| tenants.entry(place).or_default().push(report.id));
+                    .for_each(|place| jobs_by_gpu.entry(place).or_default().push(report.id));
             }
         }
-        tenants
+        jobs_by_gpu
     }
 }

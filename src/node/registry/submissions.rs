@@ -9,7 +9,7 @@ use crate::job::{
 };
 use crate::launch::Account;
 use crate::node::queued::Submission;
-use crate::node::quota::{Burden, Weight, terms_of};
+use crate::node::quota::{QuotaUsage, SubmissionSize, terms_of};
 use crate::node::{Error, Result};
 use crate::supervisor::Admitted;
 
@@ -56,7 +56,12 @@ fn size_of(admitted: &Admitted) -> Result<u64> {
 }
 
 impl Registry {
-    pub fn keyed(&self, uid: Uid, key: &str, digest: Option<&[u8]>) -> Result<Option<Report>> {
+    pub fn job_with_key(
+        &self,
+        uid: Uid,
+        key: &str,
+        digest: Option<&[u8]>,
+    ) -> Result<Option<Report>> {
         match self.journal.find_key(uid, key)? {
             // An empty digest was lost with a damaged journal, and matches any spec.
             Some((id, earlier)) if !earlier.is_empty() && Some(&*earlier) != digest => {
@@ -113,7 +118,7 @@ impl Registry {
         let count = array.map_or(1, |array| array.indices().len());
         let most = self.config.jobs.max_unfinished_per_user.get();
         let terms = count * terms_of(admitted.spec.dependency.as_ref());
-        self.quotas.check(&admitted.account, Burden { jobs: count, bytes, terms }, most)?;
+        self.quotas.check(&admitted.account, QuotaUsage { jobs: count, bytes, terms }, most)?;
         if admitted.spec.mail_type.is_some() && self.config.hooks.notify.is_empty() {
             notes.push("no mail will be sent, since this node has no notify hook".to_owned());
         }
@@ -128,7 +133,8 @@ impl Registry {
 
     pub fn accept(&mut self, submission: Submission) -> Result<Accepted> {
         let Submission { spec, account, digest, .. } = &submission;
-        let earlier = spec.key.as_ref().map(|key| self.keyed(account.uid, key, digest.as_deref()));
+        let earlier =
+            spec.key.as_ref().map(|key| self.job_with_key(account.uid, key, digest.as_deref()));
         if let Some(report) = earlier.transpose()?.flatten() {
             return Ok(Accepted { report, is_new: false });
         }
@@ -141,8 +147,8 @@ impl Registry {
         tracing::info!(job = %main.id, user = main.user, name = main.name, tasks, "submitted");
         events.into_iter().for_each(|event| self.announce(event));
         let weight = match tasks {
-            Some(_) => Weight { own: 0, shared: bytes },
-            None => Weight { own: bytes, shared: 0 },
+            Some(_) => SubmissionSize { own: 0, shared: bytes },
+            None => SubmissionSize { own: bytes, shared: 0 },
         };
         others.into_iter().for_each(|report| self.add(report, admitted.spec.attach, weight));
         Ok(Accepted { report: main, is_new: true })
@@ -184,8 +190,11 @@ impl Registry {
         let (was, own) = (self.live(id)?.weight, size_of(&admitted)?);
         let [had, has] =
             [&old.queue.dependency, &admitted.spec.dependency].map(|it| terms_of(it.as_ref()));
-        let more =
-            Burden { jobs: 0, bytes: own.saturating_sub(was.own), terms: has.saturating_sub(had) };
+        let more = QuotaUsage {
+            jobs: 0,
+            bytes: own.saturating_sub(was.own),
+            terms: has.saturating_sub(had),
+        };
         self.quotas.check(&admitted.account, more, 0)?;
         let array = old.queue.array.map(|task| ArrayTask {
             limit: array_limit.map_or(task.limit, NonZeroU32::new),
@@ -201,7 +210,7 @@ impl Registry {
         let event = self.journal.amend(&report, &admitted)?;
         tracing::info!(job = %id, user = report.user, "changed on request");
         self.announce(event);
-        let weight = Weight { own, ..was };
+        let weight = SubmissionSize { own, ..was };
         self.quotas.refund(&old, was);
         self.quotas.charge(&report, weight);
         self.jobs.entry(id).and_modify(|job| job.weight = weight);

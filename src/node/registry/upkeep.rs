@@ -15,7 +15,7 @@ impl Registry {
         self.fork_server.poll();
         self.end_jobs_if_down();
         let operations: [fn(&mut Self) -> Result<()>; 8] = [
-            Self::guard_journal,
+            Self::maintain_journal,
             Self::expire_unattached,
             Self::prune,
             Self::repair_tree,
@@ -32,7 +32,7 @@ impl Registry {
     }
 
     pub fn reconfigure(&mut self, config: &Config) {
-        self.config.take_live_tables(config);
+        self.config.apply_reloadable_tables(config);
         self.host.set_job_rules(&config.jobs);
         self.pruned_at = None;
         self.notify_change();
@@ -46,7 +46,7 @@ impl Registry {
                 self.jobs.values().filter_map(|job| job.report.queue.dependency.as_ref());
             let spared = dependencies.flat_map(Dependency::targets).map(|target| target.job);
             let mut keep = self.config.journal.clone();
-            keep.keep_for.0 = self.wall_clock.seeming(keep.keep_for.0, Instant::now());
+            keep.keep_for.0 = self.wall_clock.age_with_jumps(keep.keep_for.0, Instant::now());
             self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
             let was_quiet = self.pruned_at.replace(Instant::now()).is_some();
             if was_quiet {

@@ -94,13 +94,16 @@ impl Registry {
                 Some(Phase::Started(_)) => Stage::Started,
                 None => Stage::Ended,
             };
-            Ok((self.untold.get(id).cloned().map_or_else(|| self.report(*id), Ok)?, stage))
+            Ok((
+                self.unreported_endings.get(id).cloned().map_or_else(|| self.report(*id), Ok)?,
+                stage,
+            ))
         };
         let jobs = match &self.touched {
             Some(touched) => touched.iter().map(entry).collect::<Result<_>>()?,
             None => self.jobs.keys().map(entry).collect::<Result<_>>()?,
         };
-        (self.touched, self.untold) = (Some(BTreeSet::new()), BTreeMap::new());
+        (self.touched, self.unreported_endings) = (Some(BTreeSet::new()), BTreeMap::new());
         let card = |card: &CardOffer| {
             let known = self.inventory.find(&card.gpu.uuid);
             (card.clone(), known.is_some_and(|known| self.inventory.obstacle(known).is_none()))

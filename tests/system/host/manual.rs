@@ -1,10 +1,11 @@
-//! The manual's claims about the tests.
+//! What is made from the manual, and what it says about the tests.
 
 use std::path::Path;
+use std::process::Command;
 
-use crate::harness::read;
+use crate::harness::{RunExt, read};
 
-tests![each_test_that_the_guarantees_name_exists];
+tests![each_test_that_the_guarantees_name_exists, the_packaged_configuration_sets_nothing];
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -43,4 +44,14 @@ fn each_test_that_the_guarantees_name_exists() {
     }
     assert_eq!(missing, [""; 0]);
     assert!(named > 100, "only {named} names were found");
+}
+
+fn the_packaged_configuration_sets_nothing() {
+    let text = Command::new(Path::new(ROOT).join("packaging/default-config")).run().ok();
+    let file: toml::Table = text.parse().unwrap();
+    assert!(file.contains_key("gpu"));
+    assert!(
+        file.values().all(|table| table.as_table().is_some_and(toml::Table::is_empty)),
+        "{file}"
+    );
 }

@@ -7,7 +7,7 @@ mod window;
 use std::ffi::OsString;
 
 use super::Locate;
-use super::getopt::{Given, opt};
+use super::getopt::{ParsedArgs, opt};
 use super::view::entry;
 use super::view::notation::Units;
 use super::view::selection::{Detail, Selection, caller};
@@ -60,7 +60,7 @@ const SACCT: Tool = Tool {
         opt("L|allclusters", ""),
         opt("expand-patterns", ""),
     ],
-    unheeded: &[
+    ignored_options: &[
         opt("D|duplicates", "only the last run of a requeued job is shown"),
         opt("T|truncate", "times are not cut to the period"),
         opt("c|completion", "there is no separate log of completions"),
@@ -91,7 +91,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-fn list(given: &Given, locate: Locate) -> anyhow::Result<Vec<String>> {
+fn list(given: &ParsedArgs, locate: Locate) -> anyhow::Result<Vec<String>> {
     let table = Table::new(given, &format(given))?;
     for name in table.unmeasured() {
         SACCT.warn(format!("{name} is not recorded, and stays empty"));
@@ -123,7 +123,7 @@ fn list(given: &Given, locate: Locate) -> anyhow::Result<Vec<String>> {
 }
 
 /// The field list. `--format`, `--brief` and `--long` accumulate, in command-line order.
-fn format(given: &Given) -> String {
+fn format(given: &ParsedArgs) -> String {
     let parts = given.options.iter().filter_map(|(long, value)| match *long {
         "format" | "fields" => Some(value.to_string_lossy().into_owned()),
         "brief" => Some(BRIEF.to_owned()),

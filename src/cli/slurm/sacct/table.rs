@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 
 use super::fields::{FIELDS, Field, Row};
-use crate::cli::slurm::getopt::Given;
+use crate::cli::slurm::getopt::ParsedArgs;
 use crate::cli::slurm::view::columns::{Cell, Width};
 
 pub struct Table {
@@ -14,7 +14,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new(given: &Given, format: &str) -> anyhow::Result<Self> {
+    pub fn new(given: &ParsedArgs, format: &str) -> anyhow::Result<Self> {
         let items = format.split([',', ' ']).filter(|item| !item.is_empty());
         let mut columns = Vec::new();
         for item in items {

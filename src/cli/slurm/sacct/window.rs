@@ -3,9 +3,9 @@
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
 
-use crate::cli::slurm::getopt::Given;
-use crate::cli::slurm::moment::{Lean, Moment};
-use crate::cli::slurm::view::selection::{Reach, Selection};
+use crate::cli::slurm::getopt::ParsedArgs;
+use crate::cli::slurm::moment::{DateBias, Moment};
+use crate::cli::slurm::view::selection::{Lookback, Selection};
 use crate::cli::slurm::view::states;
 use crate::job::{State, Summary};
 
@@ -17,15 +17,15 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn new(given: &Given, selection: &Selection) -> anyhow::Result<Self> {
+    pub fn new(given: &ParsedArgs, selection: &Selection) -> anyhow::Result<Self> {
         let read = |long| {
             let Some(text) = given.value::<String>(long)? else { return Ok(None) };
-            let moment = Moment::read(&text, Lean::Back);
+            let moment = Moment::read(&text, DateBias::Back);
             anyhow::Ok(Some(moment.with_context(|| format!("invalid --{long} {text:?}"))?.0))
         };
         let (start, end) = (read("starttime")?, read("endtime")?);
         let is_given = start.or(end).is_some();
-        let midnight = Moment::read("today", Lean::Back)?.0;
+        let midnight = Moment::read("today", DateBias::Back)?.0;
         let start = start.or(selection.picks.is_empty().then_some(midnight));
         if let Some(start) = start {
             let end = end.unwrap_or_else(Timestamp::now);
@@ -35,8 +35,8 @@ impl Window {
         Ok(Self { start, end, is_given })
     }
 
-    pub fn reach(&self) -> Reach {
-        self.start.map_or(Reach::Ever, Reach::Since)
+    pub fn reach(&self) -> Lookback {
+        self.start.map_or(Lookback::Ever, Lookback::Since)
     }
 
     /// Whether the interval overlaps the window, in whole seconds as displayed. `until` is `None` if still open.

@@ -11,12 +11,12 @@ use std::ffi::OsString;
 use anyhow::{Context, bail, ensure};
 
 use super::Locate;
-use super::getopt::{Given, opt};
+use super::getopt::{ParsedArgs, opt};
 use super::view::machine::Machine;
 use super::view::tool::{self, Tool};
 use crate::controller::hostlist;
 use crate::job::printable;
-use orders::Order;
+use orders::JobAction;
 
 const SCONTROL: Tool = Tool {
     name: "scontrol",
@@ -38,7 +38,7 @@ const SCONTROL: Tool = Tool {
         opt("sibling", ""),
         opt("Q|quiet", ""),
     ],
-    unheeded: &[opt("v|verbose", "there is nothing more to tell")],
+    ignored_options: &[opt("v|verbose", "there is nothing more to tell")],
     variables: &[],
 };
 
@@ -55,7 +55,7 @@ fn find<T: Copy>(known: &[(&str, T)], word: &str) -> Option<T> {
 enum Verb {
     Show,
     Update,
-    Order(Order),
+    JobAction(JobAction),
     Ping,
     Version,
 }
@@ -63,13 +63,13 @@ enum Verb {
 const VERBS: [(&str, Verb); 11] = [
     ("show", Verb::Show),
     ("update", Verb::Update),
-    ("hold", Verb::Order(Order::Hold)),
-    ("uhold", Verb::Order(Order::UserHold)),
-    ("release", Verb::Order(Order::Release)),
-    ("requeue", Verb::Order(Order::Requeue)),
-    ("requeuehold", Verb::Order(Order::RequeueHeld)),
-    ("suspend", Verb::Order(Order::Suspend)),
-    ("resume", Verb::Order(Order::Resume)),
+    ("hold", Verb::JobAction(JobAction::Hold)),
+    ("uhold", Verb::JobAction(JobAction::UserHold)),
+    ("release", Verb::JobAction(JobAction::Release)),
+    ("requeue", Verb::JobAction(JobAction::Requeue)),
+    ("requeuehold", Verb::JobAction(JobAction::RequeueHeld)),
+    ("suspend", Verb::JobAction(JobAction::Suspend)),
+    ("resume", Verb::JobAction(JobAction::Resume)),
     ("ping", Verb::Ping),
     ("version", Verb::Version),
 ];
@@ -108,7 +108,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let verb = find(&VERBS, word);
     let lines = match verb.with_context(|| format!("invalid keyword: {word}; --help lists ours"))? {
         Verb::Update => return update::run(rest, &locate()?),
-        Verb::Order(order) => return orders::run(order, rest, &locate()?),
+        Verb::JobAction(order) => return orders::run(order, rest, &locate()?),
         Verb::Show => show(&given, rest, locate)?,
         Verb::Ping => vec![show_site::ping(&locate()?.status()?)],
         Verb::Version => vec![tool::version()],
@@ -117,7 +117,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-fn show(given: &Given, words: &[String], locate: Locate) -> anyhow::Result<Vec<String>> {
+fn show(given: &ParsedArgs, words: &[String], locate: Locate) -> anyhow::Result<Vec<String>> {
     let (word, name) = match words {
         [only] => only.split_once('=').map_or((&**only, None), |(word, name)| (word, Some(name))),
         [word, name] => (&**word, Some(&**name)),

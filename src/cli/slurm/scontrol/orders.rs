@@ -4,14 +4,14 @@ use anyhow::ensure;
 
 use super::{SCONTROL, find};
 use crate::cli::client::Client;
-use crate::cli::slurm::view::pick::Pick;
-use crate::cli::slurm::view::selection::{Detail, Reach, Selection, caller};
+use crate::cli::slurm::view::pick::JobSelector;
+use crate::cli::slurm::view::selection::{Detail, Lookback, Selection, caller};
 use crate::cli::slurm::view::tool;
 use crate::cli::target::own_job;
 use crate::job::{RequeueMode, State, Summary, Uid};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub enum JobAction {
     Hold,
     UserHold,
     Release,
@@ -21,7 +21,7 @@ pub enum Order {
     Resume,
 }
 
-impl Order {
+impl JobAction {
     /// Whether the action applies in the job's state. Other tasks of an array are skipped.
     fn suits(self, job: &Summary) -> bool {
         match self {
@@ -42,8 +42,8 @@ pub enum OwnId {
     MeansArray,
 }
 
-pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8> {
-    if order == Order::UserHold && caller() == Uid::ROOT {
+pub fn run(order: JobAction, words: &[String], client: &Client) -> anyhow::Result<u8> {
+    if order == JobAction::UserHold && caller() == Uid::ROOT {
         SCONTROL.warn("uhold is taken as hold: what root holds, only root can release");
     }
     let mut picks = Vec::new();
@@ -51,14 +51,14 @@ pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8
         let keys = [("jobid", false), ("jobname", true), ("name", true)];
         match word.split_once('=').and_then(|(key, value)| Some((find(&keys, key)?, value))) {
             Some((true, name)) => picks.extend(named(name, client)?),
-            Some((false, ids)) => picks.extend(Pick::list(ids)?),
-            None => picks.extend(Pick::list(word)?),
+            Some((false, ids)) => picks.extend(JobSelector::list(ids)?),
+            None => picks.extend(JobSelector::list(word)?),
         }
     }
-    tool::outlast(None)?;
+    tool::block_own_job_signals(None)?;
     let own_id = match order {
         // Slurm would requeue the whole array, which a task that checkpoints and requeues itself never wants.
-        Order::Requeue | Order::RequeueHeld => OwnId::MeansTask,
+        JobAction::Requeue | JobAction::RequeueHeld => OwnId::MeansTask,
         _ => OwnId::MeansArray,
     };
     for_each_job(
@@ -68,14 +68,14 @@ pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8
         |job| order.suits(job),
         |job| {
             let done = match order {
-                Order::Hold | Order::UserHold => client.act(job.id, "hold"),
+                JobAction::Hold | JobAction::UserHold => client.act(job.id, "hold"),
                 // As in Slurm, it is no error that there is nothing to release.
-                Order::Release if !job.held && !job.state.has_ended() => return Ok(()),
-                Order::Release => client.act(job.id, "release"),
-                Order::Requeue => client.requeue(job.id, RequeueMode::Waiting),
-                Order::RequeueHeld => client.requeue(job.id, RequeueMode::Held),
-                Order::Suspend => client.act(job.id, "suspend"),
-                Order::Resume => client.act(job.id, "resume"),
+                JobAction::Release if !job.held && !job.state.has_ended() => return Ok(()),
+                JobAction::Release => client.act(job.id, "release"),
+                JobAction::Requeue => client.requeue(job.id, RequeueMode::Waiting),
+                JobAction::RequeueHeld => client.requeue(job.id, RequeueMode::Held),
+                JobAction::Suspend => client.act(job.id, "suspend"),
+                JobAction::Resume => client.act(job.id, "resume"),
             };
             done.map(drop)
         },
@@ -83,10 +83,10 @@ pub fn run(order: Order, words: &[String], client: &Client) -> anyhow::Result<u8
 }
 
 /// The caller's unfinished jobs with this name; for root, everyone's.
-fn named(name: &str, client: &Client) -> anyhow::Result<Vec<Pick>> {
+fn named(name: &str, client: &Client) -> anyhow::Result<Vec<JobSelector>> {
     let users = Some(caller()).filter(|uid| *uid != Uid::ROOT).into_iter().collect();
     let selection = Selection { names: vec![name.to_owned()], users, ..Selection::default() };
-    let entries = selection.fetch(client, Reach::Unfinished, Detail::Summaries)?;
+    let entries = selection.fetch(client, Lookback::Unfinished, Detail::Summaries)?;
     ensure!(!entries.is_empty(), "there is no job with the name {name:?}");
     entries.iter().map(|entry| entry.label().parse()).collect()
 }
@@ -94,7 +94,7 @@ fn named(name: &str, client: &Client) -> anyhow::Result<Vec<Pick>> {
 /// Continues after a failure, and returns the exit status. If `suits` rejects all tasks of an
 /// array, the first is tried anyway, to get the daemon's error message.
 pub fn for_each_job(
-    picks: Vec<Pick>,
+    picks: Vec<JobSelector>,
     own_id: OwnId,
     client: &Client,
     suits: impl Fn(&Summary) -> bool,
@@ -103,7 +103,7 @@ pub fn for_each_job(
     ensure!(!picks.is_empty(), "name a job by its id");
     ensure!(picks.iter().all(|pick| pick.step.is_none()), "name a job, and not a step");
     let selection = Selection::of_picks(picks);
-    let entries = selection.fetch(client, Reach::Ever, Detail::Summaries)?;
+    let entries = selection.fetch(client, Lookback::Ever, Detail::Summaries)?;
     let (mut jobs, mut status) = (Vec::new(), 0);
     for pick in &selection.picks {
         let covered = entries.iter().map(|entry| &entry.job).filter(|job| pick.covers(job));

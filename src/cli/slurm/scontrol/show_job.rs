@@ -6,8 +6,8 @@ use super::record::Record;
 use crate::cli::client::Client;
 use crate::cli::slurm::view::entry::{self, Entry};
 use crate::cli::slurm::view::notation::{Units, clock, moment_or, or_null};
-use crate::cli::slurm::view::pick::Pick;
-use crate::cli::slurm::view::selection::{Detail, Reach, Selection};
+use crate::cli::slurm::view::pick::JobSelector;
+use crate::cli::slurm::view::selection::{Detail, Lookback, Selection};
 use crate::cli::slurm::view::states::{self, ExitCode};
 use crate::job::Report;
 
@@ -16,8 +16,8 @@ pub fn records(
     has_details: bool,
     client: &Client,
 ) -> anyhow::Result<Vec<Record>> {
-    let picks = Pick::list(ids.unwrap_or_default())?;
-    let reach = if picks.is_empty() { Reach::recent()? } else { Reach::Ever };
+    let picks = JobSelector::list(ids.unwrap_or_default())?;
+    let reach = if picks.is_empty() { Lookback::recent()? } else { Lookback::Ever };
     let entries = entry::fold(Selection::of_picks(picks).fetch(client, reach, Detail::Reports)?);
     if entries.is_empty() {
         ensure!(ids.is_none(), "Invalid job id specified");

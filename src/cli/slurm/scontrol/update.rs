@@ -8,7 +8,7 @@ use super::find;
 use super::orders::{OwnId, for_each_job};
 use crate::cli::client::Client;
 use crate::cli::slurm::moment::Moment;
-use crate::cli::slurm::view::pick::Pick;
+use crate::cli::slurm::view::pick::JobSelector;
 use crate::controller::hostlist;
 use crate::job::{JobChange, Span, State, Summary, TimeLimit};
 
@@ -16,7 +16,7 @@ type Pair<'a> = (&'a str, &'a str);
 
 #[derive(Default)]
 struct JobUpdate {
-    picks: Vec<Pick>,
+    picks: Vec<JobSelector>,
     change: JobChange,
     /// Seconds to add to each job's own time limit.
     more_time: Option<f64>,
@@ -25,7 +25,7 @@ struct JobUpdate {
 type Setter = fn(&mut JobUpdate, &str) -> anyhow::Result<()>;
 
 const JOB_KEYS: &[(&str, Setter)] = &[
-    ("JobId", |job, text| Pick::list(text).map(|picks| job.picks.extend(picks))),
+    ("JobId", |job, text| JobSelector::list(text).map(|picks| job.picks.extend(picks))),
     ("TimeLimit", |job, text| match text.split_at_checked(1) {
         Some(("+", more)) => shift(job, more, 1.0),
         Some(("-", less)) if less != "1" => shift(job, less, -1.0),

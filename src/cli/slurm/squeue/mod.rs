@@ -7,12 +7,12 @@ use std::ffi::OsString;
 use anyhow::ensure;
 
 use super::Locate;
-use super::getopt::{Given, opt};
+use super::getopt::{ParsedArgs, opt};
 use super::view::columns::{Format, Sorting, field_help};
 use super::view::entry::{self, Entry};
 use super::view::notation::Units;
-use super::view::pick::Pick;
-use super::view::selection::{Detail, Reach, Selection};
+use super::view::pick::JobSelector;
+use super::view::selection::{Detail, Lookback, Selection};
 use super::view::states;
 use super::view::steps::Step;
 use super::view::tool::{self, Tool};
@@ -67,7 +67,7 @@ const SQUEUE: Tool = Tool {
         opt("sibling", ""),
         opt("expand-patterns", ""),
     ],
-    unheeded: &[
+    ignored_options: &[
         opt("R|reservation=NAME", "there are no reservations"),
         opt("P|priority", "a job waits in one partition only"),
         opt("v|verbose", "there is nothing more to tell"),
@@ -99,7 +99,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     // These two take an optional value, so getopt leaves a space-separated one among the positional arguments.
     if given.has("jobs") || given.has("steps") {
         let ids = tool::words(&given).into_iter().chain(given.value("steps")?);
-        selection.picks.extend(Pick::list(&ids.collect::<Vec<_>>().join(","))?);
+        selection.picks.extend(JobSelector::list(&ids.collect::<Vec<_>>().join(","))?);
     } else {
         tool::refuse_words(&given)?;
     }
@@ -111,7 +111,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     tool::print_rounds(&given, || list(&given, &selection, &client))
 }
 
-fn jobs(given: &Given, selection: &Selection, client: &Client) -> anyhow::Result<Vec<String>> {
+fn jobs(given: &ParsedArgs, selection: &Selection, client: &Client) -> anyhow::Result<Vec<String>> {
     let layout = LAYOUTS.iter().find(|(long, _)| given.has(long)).map(|(_, layout)| *layout);
     let format = Format::choose(given, JOB_FIELDS, layout, "SQUEUE_FORMAT", USUAL)?;
     let sorting =
@@ -132,7 +132,7 @@ fn jobs(given: &Given, selection: &Selection, client: &Client) -> anyhow::Result
 fn fetch(selection: &Selection, client: &Client, detail: Detail) -> anyhow::Result<Vec<Entry>> {
     let is_one_job = selection.picks.len() == 1;
     let wants_ended = selection.states.iter().flatten().any(|state| state.has_ended());
-    let reach = if wants_ended || is_one_job { Reach::recent()? } else { Reach::Unfinished };
+    let reach = if wants_ended || is_one_job { Lookback::recent()? } else { Lookback::Unfinished };
     let entries = selection.fetch(client, reach, detail)?;
     if is_one_job && entries.is_empty() {
         // Scripts take this error to mean that the job is gone, so a filter must not cause it.
@@ -143,7 +143,11 @@ fn fetch(selection: &Selection, client: &Client, detail: Detail) -> anyhow::Resu
     Ok(entries)
 }
 
-fn steps(given: &Given, selection: &Selection, client: &Client) -> anyhow::Result<Vec<String>> {
+fn steps(
+    given: &ParsedArgs,
+    selection: &Selection,
+    client: &Client,
+) -> anyhow::Result<Vec<String>> {
     let format = Format::choose(given, STEP_FIELDS, Some(USUAL_FOR_STEPS), "", "")?;
     let mut rows = Vec::new();
     for entry in fetch(selection, client, Detail::Steps)? {

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use anyhow::{Context, ensure};
 
 use super::tool::variable_value;
-use crate::cli::slurm::getopt::Given;
+use crate::cli::slurm::getopt::ParsedArgs;
 use crate::job::printable;
 
 /// The width of a `--Format` field that specifies none.
@@ -126,7 +126,7 @@ impl<Row> Field<Row> {
 }
 
 /// For `--helpformat` and `--helpFormat`, if one of them is given.
-pub fn field_help<Row>(given: &Given, fields: &[Field<Row>]) -> Option<Vec<String>> {
+pub fn field_help<Row>(given: &ParsedArgs, fields: &[Field<Row>]) -> Option<Vec<String>> {
     Some(match given.last_of(&["helpformat", "helpFormat"])? {
         ("helpformat", _) => fields
             .iter()
@@ -156,7 +156,7 @@ pub struct Format<Row: 'static>(Vec<Piece<Row>>);
 impl<Row> Format<Row> {
     /// Precedence: `--format` or `--Format`, then `chosen`, then `$VARIABLE`, `$VARIABLE2`, and last `usual`.
     pub fn choose(
-        given: &Given,
+        given: &ParsedArgs,
         fields: &'static [Field<Row>],
         chosen: Option<&str>,
         variable: &str,
@@ -240,7 +240,7 @@ impl<Row> Format<Row> {
     }
 
     /// `None` under `--noheader`.
-    pub fn header(&self, given: &Given) -> Option<String> {
+    pub fn header(&self, given: &ParsedArgs) -> Option<String> {
         (!given.has("noheader")).then(|| self.join(|field| field.header.into()))
     }
 
@@ -254,7 +254,7 @@ pub struct Sorting<Row: 'static>(Vec<(&'static Field<Row>, bool)>);
 
 impl<Row> Sorting<Row> {
     pub fn choose(
-        given: &Given,
+        given: &ParsedArgs,
         fields: &'static [Field<Row>],
         usual: &str,
     ) -> anyhow::Result<Self> {
@@ -316,7 +316,7 @@ mod tests {
     #[test]
     fn sorts_numbers_as_numbers() {
         let mut rows = [("b", 9), ("a", 9), ("a", 10)];
-        Sorting::choose(&Given::default(), FIELDS, "j-l").unwrap().sort(&mut rows);
+        Sorting::choose(&ParsedArgs::default(), FIELDS, "j-l").unwrap().sort(&mut rows);
         assert_eq!(rows, [("a", 10), ("a", 9), ("b", 9)]);
     }
 

@@ -10,7 +10,7 @@ use crate::job::{Array, JobId, JobRef, Summary};
 
 /// `12`, `12_3` or `12_[1-4]`, perhaps with a step: `12.0`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pick {
+pub struct JobSelector {
     job: JobId,
     tasks: Option<Array>,
     pub step: Option<StepName>,
@@ -18,7 +18,7 @@ pub struct Pick {
     is_whole_array: bool,
 }
 
-impl Pick {
+impl JobSelector {
     /// Parses a list of ids, separated by commas or spaces outside brackets.
     pub fn list(text: &str) -> anyhow::Result<Vec<Self>> {
         let mut is_inside = false;
@@ -67,7 +67,7 @@ impl Pick {
     }
 }
 
-impl FromStr for Pick {
+impl FromStr for JobSelector {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
@@ -75,7 +75,7 @@ impl FromStr for Pick {
     }
 }
 
-impl fmt::Display for Pick {
+impl fmt::Display for JobSelector {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match (&self.tasks, self.only_index()) {
             (Some(tasks), None) => write!(f, "{}_[{tasks}]", self.job)?,
@@ -91,11 +91,11 @@ mod tests {
 
     #[test]
     fn reads_ids_tasks_and_steps() {
-        let picks = Pick::list("12,13_3 14_[1,3-4],15.0,16_2.batch,17_*").unwrap();
-        let shown: Vec<_> = picks.iter().map(Pick::to_string).collect();
+        let picks = JobSelector::list("12,13_3 14_[1,3-4],15.0,16_2.batch,17_*").unwrap();
+        let shown: Vec<_> = picks.iter().map(JobSelector::to_string).collect();
         assert_eq!(shown, ["12", "13_3", "14_[1,3-4]", "15.0", "16_2.batch", "17"]);
         for text in ["x", "12_", "12.", "12.x", "_3", "12_[3-1]", "-1"] {
-            assert!(Pick::list(text).is_err(), "{text}");
+            assert!(JobSelector::list(text).is_err(), "{text}");
         }
     }
 }

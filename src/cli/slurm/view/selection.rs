@@ -10,11 +10,11 @@ use jiff::Timestamp;
 use nix::unistd::{User, geteuid};
 
 use super::entry::Entry;
-use super::pick::Pick;
+use super::pick::JobSelector;
 use super::states::Named;
 use super::steps::StepName;
 use crate::cli::client::{Client, ListParams};
-use crate::cli::slurm::getopt::Given;
+use crate::cli::slurm::getopt::ParsedArgs;
 use crate::controller::hostlist;
 use crate::job::{State, Summary, Uid};
 
@@ -39,14 +39,14 @@ pub fn caller() -> Uid {
 
 /// How far back to look.
 #[derive(Clone, Copy)]
-pub enum Reach {
+pub enum Lookback {
     Unfinished,
     /// Also the jobs that have ended since then.
     Since(Timestamp),
     Ever,
 }
 
-impl Reach {
+impl Lookback {
     pub fn recent() -> anyhow::Result<Self> {
         let age = jiff::SignedDuration::from_secs(MIN_JOB_AGE_SECONDS);
         Ok(Self::Since(Timestamp::now().checked_sub(age)?))
@@ -65,7 +65,7 @@ pub enum Detail {
 /// Job filters. An empty list matches every job.
 #[derive(Default)]
 pub struct Selection {
-    pub picks: Vec<Pick>,
+    pub picks: Vec<JobSelector>,
     pub users: Vec<Uid>,
     pub names: Vec<String>,
     pub partitions: Vec<String>,
@@ -78,9 +78,9 @@ pub struct Selection {
 
 impl Selection {
     /// The commands spell their options in the singular and the plural, and `sacct` has `--uid`.
-    pub fn of(given: &Given) -> anyhow::Result<Self> {
+    pub fn of(given: &ParsedArgs) -> anyhow::Result<Self> {
         fn all<T: FromStr<Err: fmt::Display>>(
-            given: &Given,
+            given: &ParsedArgs,
             longs: &[&str],
         ) -> anyhow::Result<Vec<T>> {
             let lists: anyhow::Result<Vec<_>> = longs.iter().map(|long| given.list(long)).collect();
@@ -93,7 +93,7 @@ impl Selection {
         let users = all::<Who>(given, &["user", "users", "uid"])?.into_iter().map(|who| who.0);
         let states = all::<Named>(given, &["state", "states"])?;
         Ok(Self {
-            picks: Pick::list(&whole("jobs"))?,
+            picks: JobSelector::list(&whole("jobs"))?,
             users: users.chain(given.has("me").then(caller)).collect(),
             names: all(given, &["name", "names", "jobname"])?,
             partitions: all(given, &["partition", "partitions"])?,
@@ -106,7 +106,7 @@ impl Selection {
         })
     }
 
-    pub fn of_picks(picks: Vec<Pick>) -> Self {
+    pub fn of_picks(picks: Vec<JobSelector>) -> Self {
         Self { picks, ..Self::default() }
     }
 
@@ -142,15 +142,16 @@ impl Selection {
 
     /// `None` stands for the job itself.
     pub fn admits_step(&self, job: &Summary, step: Option<StepName>) -> bool {
-        let names = |pick: &Pick| (pick.step.is_none() || pick.step == step) && pick.covers(job);
+        let names =
+            |pick: &JobSelector| (pick.step.is_none() || pick.step == step) && pick.covers(job);
         self.picks.is_empty() || self.picks.iter().any(names)
     }
 
-    fn request(&self, reach: Reach) -> ListParams {
-        let ids = self.picks.iter().map(Pick::reference);
+    fn request(&self, reach: Lookback) -> ListParams {
+        let ids = self.picks.iter().map(JobSelector::reference);
         ListParams {
-            all: !matches!(reach, Reach::Unfinished),
-            since: if let Reach::Since(since) = reach { Some(since) } else { None },
+            all: !matches!(reach, Lookback::Unfinished),
+            since: if let Lookback::Since(since) = reach { Some(since) } else { None },
             uid: if let [only] = self.users[..] { Some(only) } else { None },
             name: if let [only] = &self.names[..] { Some(only.clone()) } else { None },
             ids: Vec::from_iter(BTreeSet::from_iter(ids)),
@@ -161,7 +162,7 @@ impl Selection {
     pub fn fetch(
         &self,
         client: &Client,
-        reach: Reach,
+        reach: Lookback,
         detail: Detail,
     ) -> anyhow::Result<Vec<Entry>> {
         let node = Rc::<str>::from(client.status()?.name);
@@ -196,9 +197,9 @@ mod tests {
 
     #[test]
     fn asks_only_for_the_ids_that_are_named() {
-        let selection = Selection::of_picks(Pick::list("7_[1-2],5_3,7.0").unwrap());
+        let selection = Selection::of_picks(JobSelector::list("7_[1-2],5_3,7.0").unwrap());
         let asked: Vec<_> =
-            selection.request(Reach::Ever).ids.iter().map(ToString::to_string).collect();
+            selection.request(Lookback::Ever).ids.iter().map(ToString::to_string).collect();
         assert_eq!(asked, ["5_3", "7"]);
     }
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use nix::sys::signal::{self, SigSet};
 
-use super::pick::Pick;
-use crate::cli::slurm::answers_by_itself;
-use crate::cli::slurm::getopt::{self, Given, Opt, Order, opt};
+use super::pick::JobSelector;
+use crate::cli::slurm::getopt::{self, Opt, Order, ParsedArgs, opt};
+use crate::cli::slurm::print_help_or_version;
 use crate::cli::target::own_job;
 use crate::job::{Signal, Summary, printable};
 
@@ -34,19 +34,20 @@ pub struct Tool {
     pub usage: &'static str,
     pub options: &'static [Opt],
     /// Options that are ignored with a warning. Each one's `help` is the warning's text.
-    pub unheeded: &'static [Opt],
+    pub ignored_options: &'static [Opt],
     /// Environment variables, each with the option whose default it sets.
     pub variables: &'static [(&'static str, &'static str)],
 }
 
 impl Tool {
     /// Parses the arguments. `None` if they asked for help or the version, which has then been printed.
-    pub fn read(&self, args: Vec<OsString>) -> anyhow::Result<Option<Given>> {
+    pub fn read(&self, args: Vec<OsString>) -> anyhow::Result<Option<ParsedArgs>> {
         let handled = [self.options, &COMMON].concat();
-        let mut given = getopt::parse(&[&handled, self.unheeded].concat(), Order::Mixed, args)?;
+        let mut given =
+            getopt::parse(&[&handled, self.ignored_options].concat(), Order::Mixed, args)?;
         let Self { name, usage, .. } = self;
         let about = format!("This is jobfence's {name} for its own queue, and not Slurm's.");
-        if answers_by_itself(&given, &format!("Usage: {name} {usage}\n\n{about}"), &handled)? {
+        if print_help_or_version(&given, &format!("Usage: {name} {usage}\n\n{about}"), &handled)? {
             return Ok(None);
         }
         // Refuse these options: ignoring them would give the calling program text that it cannot parse.
@@ -58,7 +59,7 @@ impl Tool {
                 given.options.insert(0, (long, value));
             }
         }
-        for option in self.unheeded.iter().filter(|option| given.has(option.long())) {
+        for option in self.ignored_options.iter().filter(|option| given.has(option.long())) {
             self.warn(format!("--{} is ignored: {}", option.long(), option.help));
         }
         let is_ours = |name: &String| ["all", "-1", CLUSTER_NAME].contains(&name.as_str());
@@ -96,11 +97,11 @@ pub fn variable_value(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
-pub fn words(given: &Given) -> Vec<String> {
+pub fn words(given: &ParsedArgs) -> Vec<String> {
     given.words.iter().map(|word| word.to_string_lossy().into_owned()).collect()
 }
 
-pub fn refuse_words(given: &Given) -> anyhow::Result<()> {
+pub fn refuse_words(given: &ParsedArgs) -> anyhow::Result<()> {
     ensure!(given.words.is_empty(), "unexpected argument {:?}; see --help", given.words[0]);
     Ok(())
 }
@@ -113,7 +114,7 @@ pub fn print_lines(lines: impl IntoIterator<Item = String>) -> io::Result<()> {
 
 /// Prints once or, with `--iterate`, until it is interrupted. `--long` and `--iterate` add the time.
 pub fn print_rounds(
-    given: &Given,
+    given: &ParsedArgs,
     mut lines: impl FnMut() -> anyhow::Result<Vec<String>>,
 ) -> anyhow::Result<u8> {
     let pause = given.value::<std::num::NonZeroU32>("iterate")?;
@@ -130,7 +131,7 @@ pub fn print_rounds(
 }
 
 /// The task that this command runs in, if `pick` could mean either that task or its whole array, `jobs`.
-pub fn ambiguous_task<'a>(pick: &Pick, jobs: &[&'a Summary]) -> Option<&'a Summary> {
+pub fn ambiguous_task<'a>(pick: &JobSelector, jobs: &[&'a Summary]) -> Option<&'a Summary> {
     let own = jobs.iter().find(|job| Some(job.id) == own_job());
     own.filter(|own| jobs.len() > 1 && pick.is_ambiguous_in(own)).copied()
 }
@@ -144,7 +145,7 @@ pub fn whole_array_warning(own: &Summary) -> String {
 }
 
 /// Blocks SIGTERM and `sent`, so that this process finishes when it cancels, requeues or signals its own job.
-pub fn outlast(sent: Option<Signal>) -> anyhow::Result<()> {
+pub fn block_own_job_signals(sent: Option<Signal>) -> anyhow::Result<()> {
     let sent = sent.and_then(|sent| signal::Signal::try_from(sent.0).ok());
     Ok(SigSet::from_iter(sent.into_iter().chain([signal::Signal::SIGTERM])).thread_block()?)
 }

@@ -8,7 +8,7 @@ use crate::job::{Condition, JobId, JobRef, JobResult};
 
 /// Whether a dependency term is met. Ordered so that AND of several terms is their maximum, and OR their minimum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Prospect {
+pub enum DependencyState {
     Met,
     MetAt(Timestamp),
     Open,
@@ -36,18 +36,21 @@ impl Counters {
         }
     }
 
-    fn judge(self, condition: Condition, now: Timestamp) -> Prospect {
+    fn judge(self, condition: Condition, now: Timestamp) -> DependencyState {
         match condition {
-            Condition::Started { .. } if self.unstarted > 0 => Prospect::Open,
+            Condition::Started { .. } if self.unstarted > 0 => DependencyState::Open,
             Condition::Started { minutes } => {
                 let delay = SignedDuration::from_mins(minutes.into());
                 let due = self.last_start.map(|at| at.checked_add(delay).unwrap_or(Timestamp::MAX));
-                due.filter(|due| *due > now && minutes > 0).map_or(Prospect::Met, Prospect::MetAt)
+                due.filter(|due| *due > now && minutes > 0)
+                    .map_or(DependencyState::Met, DependencyState::MetAt)
             }
-            Condition::Completed | Condition::TwinCompleted if self.failed > 0 => Prospect::Never,
-            _ if self.unfinished > 0 => Prospect::Open,
-            Condition::Failed if self.failed == 0 => Prospect::Never,
-            _ => Prospect::Met,
+            Condition::Completed | Condition::CorrespondingTaskCompleted if self.failed > 0 => {
+                DependencyState::Never
+            }
+            _ if self.unfinished > 0 => DependencyState::Open,
+            Condition::Failed if self.failed == 0 => DependencyState::Never,
+            _ => DependencyState::Met,
         }
     }
 }
@@ -110,13 +113,15 @@ impl History {
         target: JobRef,
         own_index: Option<u32>,
         now: Timestamp,
-    ) -> Prospect {
+    ) -> DependencyState {
         let Some(family) =
             self.families.get(&target.job).filter(|_| !self.unknown.contains(&target.job))
         else {
-            return Prospect::Open;
+            return DependencyState::Open;
         };
-        let index = target.index.or(own_index.filter(|_| condition == Condition::TwinCompleted));
+        let index = target
+            .index
+            .or(own_index.filter(|_| condition == Condition::CorrespondingTaskCompleted));
         let member = index.and_then(|index| family.members.get(&Some(index)));
         member.unwrap_or(&family.all).judge(condition, now)
     }

@@ -79,7 +79,7 @@ impl Job {
     }
 
     /// Sort key for `singleton`: of a user's jobs with the same name, only the one with the lowest key may run.
-    fn namesake(&self) -> (Uid, String, bool, JobRef) {
+    fn singleton_key(&self) -> (Uid, String, bool, JobRef) {
         (self.uid, self.name.clone(), self.run.is_none(), self.rank.arrival)
     }
 
@@ -95,7 +95,7 @@ pub struct Queue {
     /// The jobs in `Stage::Waiting`, which only the scheduler holds back, in priority order.
     line: BTreeSet<Rank>,
     running: BTreeSet<JobId>,
-    namesakes: BTreeSet<(Uid, String, bool, JobRef)>,
+    singleton_keys: BTreeSet<(Uid, String, bool, JobRef)>,
     load: Load,
     history: History,
     pass: Pass,
@@ -111,7 +111,7 @@ impl Queue {
             jobs: BTreeMap::new(),
             line: BTreeSet::new(),
             running: BTreeSet::new(),
-            namesakes: BTreeSet::new(),
+            singleton_keys: BTreeSet::new(),
             load: Load::default(),
             history: History::default(),
             pass: Pass::default(),
@@ -152,11 +152,11 @@ impl Queue {
             let old = self.remove(report.id);
             let frees_another =
                 self.pass.awaits_a_start && self.history.watches(report.reference().job);
-            goes_on &= !frees_another && self.pass.outlasts(old.as_ref(), new.as_ref());
+            goes_on &= !frees_another && self.pass.is_valid_after(old.as_ref(), new.as_ref());
             new.into_iter().for_each(|job| self.insert(job));
         }
         if !goes_on {
-            self.begin_again();
+            self.restart_pass();
         }
         self.history.unknown.iter().copied().collect()
     }
@@ -164,12 +164,12 @@ impl Queue {
     pub fn learn(&mut self, target: JobId, members: &[JobResult]) {
         self.history.learn(target, members);
         // A pass may have run during the lookup, and treated the dependency as unmet.
-        if self.pass.has_guessed {
-            self.begin_again();
+        if self.pass.saw_unloaded_dependency {
+            self.restart_pass();
         }
     }
 
-    pub fn begin_again(&mut self) {
+    pub fn restart_pass(&mut self) {
         let ended = std::mem::take(&mut self.pass);
         if ended.has_reached(self.line.last()) {
             self.last_pass = ended;
@@ -226,7 +226,7 @@ impl Queue {
     }
 
     fn insert(&mut self, job: Job) {
-        self.namesakes.insert(job.namesake());
+        self.singleton_keys.insert(job.singleton_key());
         self.line.extend((job.stage == Stage::Waiting).then_some(job.rank));
         if job.run.is_some() {
             self.running.insert(job.id());
@@ -237,7 +237,7 @@ impl Queue {
 
     fn remove(&mut self, id: JobId) -> Option<Job> {
         let job = self.jobs.remove(&id)?;
-        self.namesakes.remove(&job.namesake());
+        self.singleton_keys.remove(&job.singleton_key());
         self.line.remove(&job.rank);
         if self.running.remove(&id) {
             self.load.remove(&job.need);
@@ -247,16 +247,16 @@ impl Queue {
     }
 
     /// The same user's jobs of the same name that precede this job, in order.
-    fn elder_namesakes(&self, job: &Job) -> impl DoubleEndedIterator<Item = JobRef> {
+    fn earlier_jobs_of_same_name(&self, job: &Job) -> impl DoubleEndedIterator<Item = JobRef> {
         let least = (job.uid, job.name.clone(), false, JobRef::from(JobId(0)));
-        self.namesakes.range(least..job.namesake()).map(|(.., name)| *name)
+        self.singleton_keys.range(least..job.singleton_key()).map(|(.., name)| *name)
     }
 
     fn awaited(&self, job: &Job, dependency: &Dependency) -> impl Iterator<Item = JobRef> {
         let is_singleton = |all: &Dependency| all.terms.contains(&Term::Singleton);
         let mut is_covered = !is_singleton(dependency);
         // Stop at an earlier job that is itself a singleton: it already waits for the jobs before it.
-        let elders = self.elder_namesakes(job).rev().take_while(move |elder| {
+        let elders = self.earlier_jobs_of_same_name(job).rev().take_while(move |elder| {
             let own = self.jobs.get(&elder.job).and_then(|it| it.attributes.dependency.as_ref());
             !std::mem::replace(&mut is_covered, own.is_some_and(is_singleton))
         });
@@ -264,7 +264,7 @@ impl Queue {
     }
 
     /// Whether giving the job this dependency could create a cycle.
-    pub fn would_circle(&self, id: JobId, dependency: &Dependency) -> bool {
+    pub fn would_create_cycle(&self, id: JobId, dependency: &Dependency) -> bool {
         let Some(job) = self.jobs.get(&id) else { return false };
         let own = job.rank.arrival;
         let overlap = |a: JobRef, b: JobRef| {

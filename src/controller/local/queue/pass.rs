@@ -5,7 +5,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use jiff::Timestamp;
 
-use super::history::Prospect;
+use super::history::DependencyState;
 use super::need::{Claim, Load, Need, Pool};
 use super::{Job, Queue, Rank, Run};
 use crate::job::{Cause, Condition, JobId, Request, Term};
@@ -44,14 +44,14 @@ pub enum StartBlocker {
 /// Why the node did not start a job.
 #[derive(Clone, Debug)]
 pub struct Refusal {
-    pub snag: StartBlocker,
+    pub blocker: StartBlocker,
     pub reason: String,
 }
 
 /// A reason to wait that does not depend on the node's free resources.
 pub(super) enum Gate<'a> {
     Begin(Timestamp),
-    Dependency(Prospect),
+    Dependency(DependencyState),
     Limit(&'a Claim),
     /// The given job is ahead in the queue, and waits for the same pool.
     Behind(&'a Claim, JobId),
@@ -77,7 +77,7 @@ pub(super) struct Pass {
     closed: BTreeMap<Pool, Rank>,
     refusals: Vec<(JobId, Request, Refusal)>,
     /// Whether the pass reached a job whose dependency was still being looked up.
-    pub has_guessed: bool,
+    pub saw_unloaded_dependency: bool,
     /// Whether the pass skipped a job that waits for another job to start.
     pub awaits_a_start: bool,
     /// The earliest time at which a skipped job's begin time or dependency delay expires.
@@ -90,14 +90,14 @@ impl Pass {
     }
 
     /// Whether the pass's decisions so far are still valid after this change to a job.
-    pub fn outlasts(&mut self, old: Option<&Job>, new: Option<&Job>) -> bool {
+    pub fn is_valid_after(&mut self, old: Option<&Job>, new: Option<&Job>) -> bool {
         let Some(new) = new else { return false };
         match (old.map(|old| old.stage), &new.run) {
             (None | Some(Stage::AwaitingClient), None) => {
                 new.stage != Stage::Waiting || !self.has_reached(Some(&new.rank))
             }
             (Some(Stage::Waiting), Some(run)) if self.proposed.take() == Some(new.id()) => {
-                let head = self.head.iter_mut().filter(|head| !head.outwaits(run.ends_by));
+                let head = self.head.iter_mut().filter(|head| !head.starts_after(run.ends_by));
                 head.for_each(|head| head.load.add(&new.need));
                 true
             }
@@ -109,7 +109,7 @@ impl Pass {
     pub fn refusal(&self, job: &Job) -> Option<&(JobId, Request, Refusal)> {
         let mut latest = self.refusals.iter().rev().take(REFUSALS_COMPARED);
         latest.find(|(_, request, refusal)| {
-            refusal.snag == StartBlocker::Closed || *request == job.request
+            refusal.blocker == StartBlocker::Closed || *request == job.request
         })
     }
 
@@ -119,7 +119,7 @@ impl Pass {
 }
 
 impl Head {
-    fn outwaits(&self, end: Option<Timestamp>) -> bool {
+    fn starts_after(&self, end: Option<Timestamp>) -> bool {
         end.zip(self.starts_at).is_some_and(|(end, start)| end <= start)
     }
 }
@@ -128,7 +128,7 @@ impl Queue {
     /// The pass's next action, or `None` at the end of the queue.
     pub fn next(&mut self, now: Timestamp) -> Option<Move> {
         if self.pass.due.is_some_and(|due| due <= now) {
-            self.begin_again();
+            self.restart_pass();
         }
         let mut pass = std::mem::take(&mut self.pass);
         let ahead = self.line.range((pass.reached.map_or(Unbounded, Excluded), Unbounded));
@@ -151,10 +151,12 @@ impl Queue {
         pass.reached = Some(job.rank);
         let mut is_preparing = false;
         match self.gate(job, pass, now) {
-            Some(Gate::Begin(at) | Gate::Dependency(Prospect::MetAt(at))) => {
+            Some(Gate::Begin(at) | Gate::Dependency(DependencyState::MetAt(at))) => {
                 pass.due = Some(pass.due.map_or(at, |due| due.min(at)));
             }
-            Some(Gate::Dependency(Prospect::Never)) if job.attributes.kill_on_invalid_dep => {
+            Some(Gate::Dependency(DependencyState::Never))
+                if job.attributes.kill_on_invalid_dep =>
+            {
                 let reason = format!("the job was cancelled, since {}", self.never_met(job, now));
                 return Some(Move::Abandon { job: job.id(), cause: Cause::Dependency, reason });
             }
@@ -167,7 +169,7 @@ impl Queue {
                 let mut terms = job.attributes.dependency.iter().flat_map(|all| &all.terms);
                 pass.awaits_a_start |=
                     terms.any(|term| matches!(term, Term::On(Condition::Started { .. }, _)));
-                pass.has_guessed |= !self.history.unknown.is_empty();
+                pass.saw_unloaded_dependency |= !self.history.unknown.is_empty();
             }
             Some(_) => {}
             None if pass.head.as_ref().is_none_or(|head| self.may_overtake(job, head, now)) => {
@@ -175,7 +177,7 @@ impl Queue {
                     pass.proposed = Some(job.id());
                     return Some(Move::Start(job.id()));
                 };
-                is_preparing = refusal.snag == StartBlocker::Preparing;
+                is_preparing = refusal.blocker == StartBlocker::Preparing;
             }
             None => {}
         }
@@ -184,7 +186,7 @@ impl Queue {
             .head
             .as_ref()
             .and_then(|head| pass.own_refusal(head.id).filter(|_| job.attributes.now));
-        is_preparing |= head.is_some_and(|refusal| refusal.snag == StartBlocker::Preparing);
+        is_preparing |= head.is_some_and(|refusal| refusal.blocker == StartBlocker::Preparing);
         (job.attributes.now && !is_preparing).then(|| refuse(job, &self.explain(job, pass, now).1))
     }
 
@@ -201,7 +203,7 @@ impl Queue {
             Some(first) if *first < job.rank => Some(Gate::Behind(claim, first.id)),
             _ => None,
         };
-        (prospect.filter(|found| *found != Prospect::Met).map(Gate::Dependency))
+        (prospect.filter(|found| *found != DependencyState::Met).map(Gate::Dependency))
             .or(job.attributes.begin.filter(|at| *at > now).map(Gate::Begin))
             .or(job.need.excess().map(Gate::Limit))
             .or_else(|| job.need.claims.iter().find_map(of_claim))
@@ -211,14 +213,15 @@ impl Queue {
         &self,
         job: &Job,
         now: Timestamp,
-    ) -> impl Iterator<Item = (Term, Prospect)> {
+    ) -> impl Iterator<Item = (Term, DependencyState)> {
         let judge = move |term: &Term| match *term {
             Term::On(condition, target) => {
                 self.history.judge(condition, target, job.rank.arrival.index, now)
             }
-            Term::Singleton => {
-                self.elder_namesakes(job).next().map_or(Prospect::Met, |_| Prospect::Open)
-            }
+            Term::Singleton => self
+                .earlier_jobs_of_same_name(job)
+                .next()
+                .map_or(DependencyState::Met, |_| DependencyState::Open),
         };
         job.attributes
             .dependency
@@ -229,7 +232,7 @@ impl Queue {
 
     fn may_overtake(&self, job: &Job, head: &Head, now: Timestamp) -> bool {
         self.load.fits(&job.need, &self.supply)
-            && (head.outwaits(job.ends_by(now, 0.0))
+            && (head.starts_after(job.ends_by(now, 0.0))
                 || head.load.spares(&head.need, &job.need, &self.supply))
     }
 
@@ -238,22 +241,24 @@ impl Queue {
         // If the pass has restarted since the proposal, it will reach the job again.
         let is_awaited = self.pass.proposed.take() == Some(id);
         let Some(job) = self.jobs.get(&id).filter(|_| is_awaited) else { return Vec::new() };
-        let snag = refusal.snag;
-        if job.attributes.now && snag != StartBlocker::Preparing {
+        let blocker = refusal.blocker;
+        if job.attributes.now && blocker != StartBlocker::Preparing {
             return vec![refuse(job, &refusal.reason)];
         }
         self.pass.refusals.push((id, job.request.clone(), refusal));
-        if self.pass.head.is_some() || matches!(snag, StartBlocker::Withheld | StartBlocker::Closed)
+        if self.pass.head.is_some()
+            || matches!(blocker, StartBlocker::Withheld | StartBlocker::Closed)
         {
             return Vec::new();
         }
         let need = job.need.clone();
-        let victims = if snag == StartBlocker::Taken { self.victims_for(job) } else { Vec::new() };
+        let victims =
+            if blocker == StartBlocker::Taken { self.victims_for(job) } else { Vec::new() };
         for victim in &victims {
             let run = self.jobs.get_mut(victim).and_then(|job| job.run.as_mut());
             run.into_iter().for_each(|run| (run.is_leaving, run.ends_by) = (true, Some(now)));
         }
-        let (starts_at, load) = if snag == StartBlocker::Taken {
+        let (starts_at, load) = if blocker == StartBlocker::Taken {
             self.look_ahead(&need)
         } else {
             (Some(now), self.load.clone())
@@ -266,7 +271,7 @@ impl Queue {
     pub fn stays(&mut self, id: JobId) {
         let run = self.jobs.get_mut(&id).and_then(|job| job.run.as_mut());
         run.into_iter().for_each(|run| run.is_leaving = false);
-        self.begin_again();
+        self.restart_pass();
     }
 
     fn runs(&self) -> impl Iterator<Item = (&Job, &Run)> {

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::history::Prospect;
+use super::history::DependencyState;
 use super::need::{Claim, Holder, Pool, Resource};
 use super::pass::{Gate, Pass, StartBlocker};
 use super::{Job, Queue};
@@ -36,7 +36,7 @@ impl Claim {
     }
 
     /// The message for a claim that is larger than its whole pool.
-    pub fn hopelessness(&self) -> String {
+    pub fn over_limit_message(&self) -> String {
         let Self { pool, amount, most } = self;
         format!(
             "it asks for {}, and {pool} is limited to {}",
@@ -70,7 +70,7 @@ impl Queue {
             code: code.to_owned(),
             reason,
             unmet: self
-                .terms_that(job, now, |prospect| prospect != Prospect::Met)
+                .terms_that(job, now, |prospect| prospect != DependencyState::Met)
                 .filter(|_| job.run.is_none()),
             expected_start: head.and_then(|head| head.starts_at),
         })
@@ -80,7 +80,7 @@ impl Queue {
         &self,
         job: &Job,
         now: Timestamp,
-        are: fn(Prospect) -> bool,
+        are: fn(DependencyState) -> bool,
     ) -> Option<Dependency> {
         let (all, needs_one) =
             job.attributes.dependency.as_ref().map(|all| (all.terms.len(), all.needs_one))?;
@@ -91,23 +91,23 @@ impl Queue {
     }
 
     pub(super) fn never_met(&self, job: &Job, now: Timestamp) -> String {
-        let terms = self.terms_that(job, now, |prospect| prospect == Prospect::Never);
+        let terms = self.terms_that(job, now, |prospect| prospect == DependencyState::Never);
         format!("its dependency {} can never be met", brief(terms))
     }
 
     pub(super) fn explain(&self, job: &Job, pass: &Pass, now: Timestamp) -> (&'static str, String) {
         match self.gate(job, pass, now) {
             Some(Gate::Begin(at)) => ("BeginTime", format!("the job waits until {at:.0}")),
-            Some(Gate::Dependency(Prospect::Never)) => (
+            Some(Gate::Dependency(DependencyState::Never)) => (
                 "DependencyNeverSatisfied",
                 format!("the job can never run: {}", self.never_met(job, now)),
             ),
             Some(Gate::Dependency(_)) => {
-                let unmet = self.terms_that(job, now, |prospect| prospect != Prospect::Met);
+                let unmet = self.terms_that(job, now, |prospect| prospect != DependencyState::Met);
                 ("Dependency", format!("the job waits for its dependency {}", brief(unmet)))
             }
             Some(Gate::Limit(claim)) if claim.amount > claim.most => {
-                (claim.code(), format!("the job can never run: {}", claim.hopelessness()))
+                (claim.code(), format!("the job can never run: {}", claim.over_limit_message()))
             }
             Some(Gate::Limit(claim @ Claim { pool, most, .. })) => {
                 let (most, used) = (pool.amount(*most), pool.amount(self.load.used(pool)));
@@ -127,11 +127,11 @@ impl Queue {
     }
 
     fn explain_turn(job: &Job, pass: &Pass) -> (&'static str, String) {
-        let is_lasting = |snag| matches!(snag, StartBlocker::Withheld | StartBlocker::Closed);
+        let is_lasting = |blocker| matches!(blocker, StartBlocker::Withheld | StartBlocker::Closed);
         let shared =
-            pass.refusal(job).map(|(.., refusal)| refusal).filter(|it| is_lasting(it.snag));
+            pass.refusal(job).map(|(.., refusal)| refusal).filter(|it| is_lasting(it.blocker));
         match (pass.own_refusal(job.id()).or(shared), &pass.head) {
-            (Some(refusal), _) if is_lasting(refusal.snag) => {
+            (Some(refusal), _) if is_lasting(refusal.blocker) => {
                 ("ReqNodeNotAvail", refusal.reason.clone())
             }
             (Some(refusal), _) => ("Resources", refusal.reason.clone()),

@@ -20,7 +20,7 @@ const CONFIG: &str = r#"
 "#;
 
 #[derive(Clone, Debug)]
-struct Wish {
+struct TestJob {
     cpus: u32,
     mib: u64,
     gpus: u32,
@@ -30,7 +30,7 @@ struct Wish {
     attributes: QueueAttributes,
 }
 
-const SMALL: fn() -> Wish = || Wish {
+const SMALL: fn() -> TestJob = || TestJob {
     cpus: 1,
     mib: 1,
     gpus: 0,
@@ -40,7 +40,7 @@ const SMALL: fn() -> Wish = || Wish {
     attributes: QueueAttributes::default(),
 };
 
-fn wishes(with_priorities: bool) -> impl Strategy<Value = Vec<(i64, Wish)>> {
+fn wishes(with_priorities: bool) -> impl Strategy<Value = Vec<(i64, TestJob)>> {
     let size = (1u32..=5, 1u64..=70, 0u32..=2, 0u32..3, 1i64..20, prop::bool::weighted(0.8));
     let wish = (0i64..4, size, any::<[bool; 3]>(), 0u32..8).prop_map(
         move |(pause, size, flags, licences)| {
@@ -54,7 +54,7 @@ fn wishes(with_priorities: bool) -> impl Strategy<Value = Vec<(i64, Wish)>> {
                     .then(|| format!("matlab:{}", licences - 3).parse().unwrap()),
                 ..QueueAttributes::default()
             };
-            (pause, Wish { cpus, mib, gpus, user, seconds, has_limit, attributes })
+            (pause, TestJob { cpus, mib, gpus, user, seconds, has_limit, attributes })
         },
     );
     prop::collection::vec(wish, 1..25)
@@ -63,7 +63,7 @@ fn wishes(with_priorities: bool) -> impl Strategy<Value = Vec<(i64, Wish)>> {
 struct Machine {
     queue: Queue,
     clock: i64,
-    jobs: BTreeMap<JobId, (Wish, Report)>,
+    jobs: BTreeMap<JobId, (TestJob, Report)>,
     /// Each backfill: the job, the head that it overtook, the jobs running then, and the time.
     overtakings: Vec<(JobId, JobId, Vec<JobId>, i64)>,
     preempted: Vec<JobId>,
@@ -113,7 +113,7 @@ impl Machine {
         }
     }
 
-    fn submit(&mut self, wish: Wish) -> JobId {
+    fn submit(&mut self, wish: TestJob) -> JobId {
         let id = JobId(self.jobs.len() as u64 + 1);
         let request = Request {
             cpu: CpuRequest::Cores { count: wish.cpus },
@@ -142,7 +142,7 @@ impl Machine {
         self.jobs.keys().copied().filter(|id| self.state(*id) == State::Running).collect()
     }
 
-    fn total(&self, ids: &[JobId], amount: impl Fn(&Wish) -> u64) -> u64 {
+    fn total(&self, ids: &[JobId], amount: impl Fn(&TestJob) -> u64) -> u64 {
         ids.iter().map(|id| amount(&self.jobs[id].0)).sum()
     }
 
@@ -194,7 +194,8 @@ impl Machine {
                         starts += 1;
                     } else {
                         assert_eq!(head, None, "job {id} was to backfill without room");
-                        let refusal = Refusal { snag: StartBlocker::Taken, reason: String::new() };
+                        let refusal =
+                            Refusal { blocker: StartBlocker::Taken, reason: String::new() };
                         moves = self.queue.refused(id, refusal, at(self.clock));
                     }
                 }
@@ -211,7 +212,7 @@ impl Machine {
     }
 
     fn check_limits(&self) {
-        let sum = |amount: fn(&Wish) -> u64| self.total(&self.running(), amount);
+        let sum = |amount: fn(&TestJob) -> u64| self.total(&self.running(), amount);
         assert!(sum(|it| if it.user == 0 { it.cpus.into() } else { 0 }) <= 5);
         assert!(sum(|it| if it.user == 0 { it.gpus.into() } else { 0 }) <= 2);
         assert!(sum(|it| if it.user == 1 { it.mib } else { 0 }) <= 70);
@@ -239,7 +240,7 @@ impl Machine {
         }
     }
 
-    fn play(&mut self, wishes: Vec<(i64, Wish)>) {
+    fn play(&mut self, wishes: Vec<(i64, TestJob)>) {
         for (pause, wish) in wishes {
             self.submit(wish);
             self.tick(pause);
@@ -297,7 +298,7 @@ proptest! {
             }
             prop_assert!(machine.clock <= work + 3 * 25);
             let licenses = like.attributes.licenses.as_ref().map(|_| "matlab".parse().unwrap());
-            machine.submit(Wish { cpus: 1, mib: 1, seconds: 3, attributes: QueueAttributes { licenses, ..like.attributes.clone() }, ..like.clone() });
+            machine.submit(TestJob { cpus: 1, mib: 1, seconds: 3, attributes: QueueAttributes { licenses, ..like.attributes.clone() }, ..like.clone() });
             machine.tick(1);
         }
     }
@@ -307,7 +308,7 @@ proptest! {
         let mut machine = Machine::new();
         for (pause, wish) in wishes {
             machine.submit(wish);
-            machine.queue.begin_again();
+            machine.queue.restart_pass();
             prop_assert_eq!(machine.walk(), 0);
             machine.tick(pause);
         }
@@ -317,10 +318,10 @@ proptest! {
 #[test]
 fn a_short_job_backfills_and_a_long_one_only_on_what_is_spare() {
     let mut machine = Machine::new();
-    machine.submit(Wish { cpus: 5, seconds: 10, ..SMALL() });
-    let head = machine.submit(Wish { cpus: 7, ..SMALL() });
+    machine.submit(TestJob { cpus: 5, seconds: 10, ..SMALL() });
+    let head = machine.submit(TestJob { cpus: 7, ..SMALL() });
     let [spare, long, short] =
-        [99, 11, 10].map(|seconds| machine.submit(Wish { seconds, ..SMALL() }));
+        [99, 11, 10].map(|seconds| machine.submit(TestJob { seconds, ..SMALL() }));
     let codes = [head, spare, long, short].map(|id| machine.code(id));
     assert_eq!(codes, ["Resources", "None", "Priority", "None"]);
     machine.tick(10);
@@ -330,7 +331,7 @@ fn a_short_job_backfills_and_a_long_one_only_on_what_is_spare() {
 #[test]
 fn cpu_jobs_pass_a_job_that_waits_for_a_gpu() {
     let mut machine = Machine::new();
-    let unlimited = |cpus, gpus| Wish { cpus, gpus, has_limit: false, ..SMALL() };
+    let unlimited = |cpus, gpus| TestJob { cpus, gpus, has_limit: false, ..SMALL() };
     let ids = [(1, 2), (2, 2), (1, 1), (5, 0), (1, 0)]
         .map(|(cpus, gpus)| machine.submit(unlimited(cpus, gpus)));
     assert_eq!(machine.running(), [ids[0], ids[3]]);
@@ -339,7 +340,7 @@ fn cpu_jobs_pass_a_job_that_waits_for_a_gpu() {
 #[test]
 fn preemption_takes_the_fewest_and_youngest_and_none_in_vain() {
     let mut machine = Machine::new();
-    let urgent = |cpus| Wish {
+    let urgent = |cpus| TestJob {
         cpus,
         attributes: QueueAttributes {
             partition: "urgent".to_owned(),
@@ -350,7 +351,7 @@ fn preemption_takes_the_fewest_and_youngest_and_none_in_vain() {
     };
     let [_, young, _] = [3, 3, 2].map(|cpus| {
         machine.tick(1);
-        machine.submit(Wish { cpus, seconds: 99, ..SMALL() })
+        machine.submit(TestJob { cpus, seconds: 99, ..SMALL() })
     });
     let first = machine.submit(urgent(2));
     assert_eq!(
@@ -371,7 +372,7 @@ fn dependencies_follow_jobs_and_arrays() {
             dependency: dependency.parse().ok().filter(|_| !dependency.is_empty()),
             ..QueueAttributes::default()
         };
-        machine.submit(Wish { seconds: 999, attributes, ..SMALL() })
+        machine.submit(TestJob { seconds: 999, attributes, ..SMALL() })
     };
     let [good, bad] = [0, 1].map(|index| submit(task(1, index), ""));
     let twins = [0, 1].map(|index| submit(task(3, index), "aftercorr:1"));
@@ -398,6 +399,7 @@ fn dependencies_follow_jobs_and_arrays() {
     );
     machine.tick(1);
     assert_eq!(machine.state(others[4]), State::Running);
-    let circles = |own: JobId, text: &str| machine.queue.would_circle(own, &text.parse().unwrap());
+    let circles =
+        |own: JobId, text: &str| machine.queue.would_create_cycle(own, &text.parse().unwrap());
     assert!(circles(JobId(5), "afterok:10") && !circles(JobId(5), "afterok:4"));
 }

@@ -97,7 +97,7 @@ const GRES_CONF: [Rule; 3] = [
     ),
 ];
 
-fn breaches(line: &Line, rules: &[Rule], severity: Severity) -> Vec<Gap> {
+fn unsupported_values(line: &Line, rules: &[Rule], severity: Severity) -> Vec<Gap> {
     let breach = |(key, allowed, consequence): &Rule| {
         // A plugin's name may have a type prefix: `auth/munge` or `munge`.
         let is_allowed = |word: &&str| {
@@ -145,7 +145,7 @@ fn draining(settings: &Line, node: &Line) -> Vec<Gap> {
             "jobs could not look up their own user and groups",
         ),
     ];
-    let mut gaps = breaches(settings, &DRAINING, Severity::Drain);
+    let mut gaps = unsupported_values(settings, &DRAINING, Severity::Drain);
     for (key, word, matters, consequence) in conditional {
         if matters && settings.has_word(key, word) {
             gaps.push(Gap {
@@ -161,7 +161,7 @@ fn draining(settings: &Line, node: &Line) -> Vec<Gap> {
             OFF,
             "jobs could get this node while the feature that they ask for is not active",
         );
-        gaps.extend(breaches(settings, &[rule], Severity::Drain));
+        gaps.extend(unsupported_values(settings, &[rule], Severity::Drain));
     }
     gaps
 }
@@ -195,12 +195,12 @@ pub fn gaps(
     gres: &[Line],
     placed: &[Resource],
 ) -> Vec<Gap> {
-    let mut gaps = breaches(settings, &FATAL, Severity::Fatal);
+    let mut gaps = unsupported_values(settings, &FATAL, Severity::Fatal);
     gaps.extend(draining(settings, node));
     gaps.extend(placed.iter().filter_map(|resource| unfenced_device(resource, cgroup)));
     let tables = [(settings, SLURM_CONF), (node, &NODE_LINE), (cgroup, &CGROUP_CONF)];
     for (line, rules) in tables.into_iter().chain(gres.iter().map(|line| (line, &GRES_CONF[..]))) {
-        gaps.extend(breaches(line, rules, Severity::Warning));
+        gaps.extend(unsupported_values(line, rules, Severity::Warning));
     }
     let mut add = |setting: String, consequence| {
         gaps.push(Gap { setting, consequence, severity: Severity::Warning })

@@ -65,7 +65,9 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()
     let mut all = match opened.collect::<anyhow::Result<Vec<_>>>() {
         Ok(all) => all,
         Err(error) => {
-            return complain(io_config, &format!("jobfence: {error:#}\n")).await.and(Err(error));
+            return send_launch_error(io_config, &format!("jobfence: {error:#}\n"))
+                .await
+                .and(Err(error));
         }
     };
     let mut running = JoinSet::new();
@@ -88,7 +90,7 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()
     }
     let (exits, exited) = mpsc::unbounded_channel();
     for ((stdio, streams), task) in all.into_iter().zip(&io_config.tasks).zip(tasks) {
-        running.spawn(wait_for_helper(shared.clone(), streams.rank, stdio, task, exits.clone()));
+        running.spawn(serve_task(shared.clone(), streams.rank, stdio, task, exits.clone()));
     }
     drop(exits);
     let reported = report(io_config, exited).await;
@@ -114,7 +116,7 @@ async fn connect(
 }
 
 /// Sends srun the reason why a step cannot start. srun would otherwise print only an error code's generic text.
-async fn complain(io_config: &IoConfig, text: &str) -> anyhow::Result<()> {
+async fn send_launch_error(io_config: &IoConfig, text: &str) -> anyhow::Result<()> {
     let Some((stream, first)) = connect(io_config, 0, 1).await?.zip(io_config.tasks.first()) else {
         return Ok(());
     };
@@ -129,7 +131,7 @@ async fn complain(io_config: &IoConfig, text: &str) -> anyhow::Result<()> {
 }
 
 /// Serves one task: sends it its descriptors, waits for its exit, and drains its output.
-async fn wait_for_helper(
+async fn serve_task(
     shared: Arc<Shared>,
     rank: u32,
     mut stdio: Stdio,
@@ -203,7 +205,7 @@ async fn report(
     let (mut exits, mut result) = (Vec::new(), Ok(()));
     let srun = io_config.srun.as_ref().map(|(srun, _)| srun);
     if let Some(srun) = srun {
-        result = insist(
+        result = send_with_retries(
             io_config,
             srun,
             kind::LAUNCHED,
@@ -216,7 +218,7 @@ async fn report(
         exits.drain(..).for_each(|(rank, status)| by_status.entry(status).or_default().push(rank));
         for (status, ranks) in by_status {
             if let (Some(srun), Ok(())) = (srun, &result) {
-                result = insist(
+                result = send_with_retries(
                     io_config,
                     srun,
                     kind::TASKS_EXITED,
@@ -229,7 +231,7 @@ async fn report(
     result
 }
 
-async fn insist(
+async fn send_with_retries(
     io_config: &IoConfig,
     srun: &Srun,
     kind: u16,
