@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 
 import processes
-from bench import Worker, last_words
 from findings import Lacked
+
+from bench import Worker, last_words
 
 SHARE_MIB = 4096
 

@@ -8,8 +8,9 @@ import subprocess
 import tempfile
 
 import processes
-from bench import as_user, last_words
 from findings import Lacked
+
+from bench import as_user, last_words
 
 
 class NoServer(Lacked):

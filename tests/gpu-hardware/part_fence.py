@@ -4,10 +4,11 @@ import json
 import os
 import subprocess
 
-import fence
 import processes
-from bench import last_words
 from findings import FAIL, LACKED, PASS, Lacked, Question, asking
+
+import fence
+from bench import last_words
 
 HOSTS_DAEMON = ("/etc/jobfence/config.toml", "/run/jobfence/api.sock")
 
