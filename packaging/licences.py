@@ -57,7 +57,7 @@ def dependencies() -> list[Crate]:
             if edge["pkg"] not in reached and any(use["kind"] != "dev" for use in edge["dep_kinds"]):
                 reached.add(edge["pkg"])
                 waiting.append(edge["pkg"])
-    return [crate for crate in graph["packages"] if crate["id"] in reached]
+    return [crate for crate in graph["packages"] if crate["id"] in reached - set(graph["workspace_members"])]
 
 
 def notices(crates: list[Crate]) -> Iterator[tuple[str, str]]:

@@ -1,35 +1,24 @@
 //! jobfence runs jobs inside a cgroup v2 fence, and reports how they truly ended.
 //!
-//! Each module may import only those listed before it in `docs/architecture.md`.
-#![cfg_attr(
-    not(test),
-    deny(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout, clippy::print_stderr)
-)]
+//! This crate wires the others together. `docs/architecture.md` is the map.
 
-mod api;
 mod check;
-mod cli;
-mod config;
 mod controller;
-mod fence;
-mod gpu;
-mod hooks;
-mod job;
-mod launch;
+mod daemon;
 mod log;
-mod metrics;
-mod node;
+mod roles;
 mod service;
-mod supervisor;
-mod sys;
 
-fn main() -> std::process::ExitCode {
-    cli::main()
-}
+use std::process::ExitCode;
 
-/// Property tests try the same cases on every run.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+use jobfence_cli::{HostCommands, run_slurm_command, run_subcommand};
+
+const HOST_COMMANDS: HostCommands =
+    HostCommands { daemon: daemon::run, doctor: check::doctor, verify: check::verify };
+
+fn main() -> ExitCode {
+    let argv: Vec<_> = std::env::args_os().collect();
+    let args = argv.get(1..).unwrap_or_default();
+    let status = run_slurm_command(&argv).or_else(|| roles::run_if_named(args));
+    ExitCode::from(status.unwrap_or_else(|| run_subcommand(args, &HOST_COMMANDS)))
 }

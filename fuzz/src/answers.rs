@@ -1,9 +1,9 @@
 //! What other programs tell us: a TaskProlog, the MPS daemon and the kernel's log.
 
 use crate::fence::oom_record::victim_in;
-use crate::gpu::mps;
+use crate::mps;
 use crate::hooks::answer::apply_task_prolog_output;
-use crate::job::{Bytes, Spec};
+use jobfence_types::{Bytes, Spec};
 use crate::launch::Environment;
 
 pub fn all(bytes: &[u8]) {

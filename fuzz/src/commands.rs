@@ -4,18 +4,18 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
-use crate::cli::client::Client;
-use crate::cli::slurm::exports::ExportTarget;
-use crate::cli::slurm::getopt::{Opt, Order, ParsedArgs, parse};
-use crate::cli::slurm::job_options::{all_options, job_spec, merged};
-use crate::cli::slurm::moment::{DateBias, Moment};
-use crate::cli::slurm::shape::Shape;
-use crate::cli::slurm::view::columns::{Format, Sorting};
-use crate::cli::slurm::view::entry::Entry;
-use crate::cli::slurm::view::notation::Units;
-use crate::cli::slurm::{foreign, header, sacct, squeue};
+use crate::client::Client;
+use crate::slurm::exports::ExportTarget;
+use crate::slurm::getopt::{Opt, Order, ParsedArgs, parse};
+use crate::slurm::job_options::{all_options, job_spec, merged};
+use crate::slurm::moment::{DateBias, Moment};
+use crate::slurm::shape::Shape;
+use crate::slurm::view::columns::{Format, Sorting};
+use crate::slurm::view::entry::Entry;
+use crate::slurm::view::notation::Units;
+use crate::slurm::{foreign, header, sacct, squeue};
 use crate::documents::admit;
-use crate::job::{Report, Spec};
+use jobfence_types::{Report, Spec};
 
 /// Without `--export-file`, which would read the host's files.
 static KNOWN: LazyLock<Vec<Opt>> = LazyLock::new(|| all_options([]));

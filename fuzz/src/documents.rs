@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use serde::de::DeserializeOwned;
 
-use crate::config::Config;
-use crate::job::*;
+use jobfence_types::config::Config;
+use jobfence_types::*;
 use crate::values::survives_json;
 
 static OFFER: LazyLock<Offer> = LazyLock::new(|| {

@@ -1,72 +1,61 @@
-//! Fuzzes the parser that `$PARSER` names. The product exports nothing, so its files are included
-//! here under their own module paths, with `stand_ins` for their neighbours that do I/O.
+//! Fuzzes the parser that `$PARSER` names.
+//!
+//! The larger crates would take minutes to build, so their parsers are included here as files, with
+//! `stand_ins` for their neighbours that do I/O.
 #![no_main]
 
+// The included files name these crates.
+extern crate self as jobfence_node;
+extern crate self as jobfence_runtime;
+
 mod answers;
+mod cluster;
 mod commands;
 mod documents;
-mod slurm;
 mod stand_ins;
 mod values;
 
-#[path = "../../src/config/mod.rs"]
-mod config;
-#[path = "../../src/job/mod.rs"]
-mod job;
+#[path = "../../crates/cli/src/slurm"]
+mod slurm {
+    pub mod exports;
+    pub mod foreign;
+    pub mod getopt;
+    pub mod header;
+    pub mod job_options;
+    pub mod moment;
+    pub mod shape;
+    pub mod sacct {
+        pub mod fields;
+        pub mod table;
+    }
+    pub mod squeue {
+        pub mod fields;
+    }
+    pub mod view {
+        pub use crate::stand_ins::tool;
+        pub mod columns;
+        pub mod entry;
+        pub mod notation;
+        pub mod pick;
+        pub mod states;
+        pub mod steps;
+    }
+}
 
-#[path = "../../src"]
-mod product {
-    pub mod cli {
-        pub use crate::stand_ins::cli::*;
-        pub mod slurm {
-            pub mod exports;
-            pub mod foreign;
-            pub mod getopt;
-            pub mod header;
-            pub mod job_options;
-            pub mod moment;
-            pub mod shape;
-            pub mod sacct {
-                pub mod fields;
-                pub mod table;
-            }
-            pub mod squeue {
-                pub mod fields;
-            }
-            pub mod view {
-                pub use crate::stand_ins::tool;
-                pub mod columns;
-                pub mod entry;
-                pub mod notation;
-                pub mod pick;
-                pub mod states;
-                pub mod steps;
-            }
-        }
-    }
-    pub mod controller {
-        pub mod slurm {
-            pub mod binding;
-            pub mod conf {
-                pub use nodes::Shape;
-                pub mod memory;
-                pub mod network;
-                pub mod nodes;
-                pub mod resources;
-                pub mod syntax;
-            }
-            pub mod hostlist;
-            pub mod multi_prog;
-            pub mod topology;
-            pub mod wire;
-        }
-    }
+#[path = "../../crates/slurmd/src"]
+mod slurmd {
+    pub mod binding;
+    pub mod topology;
+}
+
+#[path = "../../crates/gpu/src/mps.rs"]
+mod mps;
+
+#[path = "../../crates/runtime/src"]
+mod runtime {
     pub mod fence {
         pub use crate::stand_ins::Process;
         pub mod oom_record;
-    }
-    pub mod gpu {
-        pub mod mps;
     }
     pub mod hooks {
         pub use crate::stand_ins::node_name;
@@ -81,19 +70,20 @@ mod product {
 
 use std::sync::LazyLock;
 
-use product::{cli, controller, fence, gpu, hooks, launch};
-use stand_ins::node;
+use runtime::{fence, hooks, launch};
+use stand_ins::cli::{client, options, render, say};
+use stand_ins::node::Status;
 
 /// Panics if the input shows a fault.
 type Trial = fn(&[u8]);
 
 /// `fuzz/run` reads the names from here.
 const TRIALS: &[(&str, Trial)] = &[
-    ("wire_frame", slurm::frame),
-    ("wire_body", slurm::body),
-    ("slurm_conf", slurm::conf),
-    ("hostlist", slurm::hosts),
-    ("tasks", slurm::tasks),
+    ("wire_frame", cluster::frame),
+    ("wire_body", cluster::body),
+    ("slurm_conf", cluster::conf),
+    ("hostlist", cluster::hosts),
+    ("tasks", cluster::tasks),
     ("script", commands::script),
     ("command_line", commands::line),
     ("moment", commands::moment),

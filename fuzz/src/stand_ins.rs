@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::job::Rlimit;
+use jobfence_types::Rlimit;
 
 pub struct Process {
     pub pid: nix::unistd::Pid,
@@ -24,7 +24,7 @@ pub mod node {
     }
 
     pub struct NumaNode {
-        pub cores: Vec<crate::job::CpuSet>,
+        pub cores: Vec<jobfence_types::CpuSet>,
     }
 }
 
@@ -48,7 +48,7 @@ pub mod cli {
     pub mod options {
         use std::path::Path;
 
-        use crate::job::{OsText, Umask};
+        use jobfence_types::{OsText, Umask};
 
         pub fn absolute(path: &Path) -> anyhow::Result<OsText> {
             Ok(Path::new("/home").join(path).into())
@@ -66,7 +66,7 @@ pub mod cli {
     pub mod client {
         use std::collections::BTreeMap;
 
-        use crate::node::Status;
+        use crate::Status;
 
         pub struct Client;
 

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::cli::slurm::view::notation::Units;
-use crate::cli::slurm::view::pick::JobSelector;
-use crate::job::*;
+use crate::slurm::view::notation::Units;
+use crate::slurm::view::pick::JobSelector;
+use jobfence_types::*;
 
 /// The client, the journal and the supervisor all pass values on in this way.
 pub fn survives_json<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: &T) {

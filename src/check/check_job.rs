@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
 use super::probe::{Answer, PROBE_ROLE, ProbeAction};
-use crate::job::{Bytes, Report, State};
-use crate::launch::Channel;
+use jobfence_sys::Channel;
+use jobfence_types::{Bytes, Report, State};
 
 /// How long to wait for a job to start, to reply, or to end.
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -11,14 +11,17 @@ use serde::Serialize;
 
 use super::finding::{Finding, Grade};
 use super::gpu_findings::gpu_findings;
-use crate::api::Credentials;
-use crate::config::Config;
-use crate::controller::policy::Policy;
-use crate::controller::{Choice, Gap, Severity};
-use crate::fence::{self, Controller, Fence, FencePlan, Host, Scope, Site, is_overpromised};
-use crate::job::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
-use crate::node::Inventory;
-use crate::{launch, sys};
+use crate::controller::Choice;
+use jobfence_local::policy::Policy;
+use jobfence_node::{Gap, Inventory, Severity};
+use jobfence_runtime::fence::{
+    self, Controller, Fence, FencePlan, Host, Scope, Site, is_overpromised,
+};
+use jobfence_runtime::launch;
+use jobfence_server::api::Credentials;
+use jobfence_sys as sys;
+use jobfence_types::config::Config;
+use jobfence_types::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
 
 #[derive(Serialize)]
 pub struct Diagnosis {
@@ -176,7 +179,7 @@ fn resources(host: &Host, config: &Config) -> Finding {
 fn trial(site: &Site, host: &Host) -> Finding {
     let attempt = || -> anyhow::Result<()> {
         let request = host.offer.resolve(&Spec { mem: Some(Bytes::mib(16)), ..Spec::default() })?;
-        let request = crate::job::Request { cpu: CpuRequest::Any, ..request };
+        let request = jobfence_types::Request { cpu: CpuRequest::Any, ..request };
         let mut fence =
             Fence::new(FencePlan::private(site, JobId(0), request, Some(host.offer.cpus.clone())));
         fence.build()?;
@@ -254,7 +257,7 @@ fn isolation(config: &Config) -> [Finding; 4] {
     [scratch, tmpdir(&config.isolation), on_disk, signals(&config.isolation)]
 }
 
-fn tmpdir(isolation: &crate::config::Isolation) -> Finding {
+fn tmpdir(isolation: &jobfence_types::config::Isolation) -> Finding {
     let private = isolation.private_directories(false);
     let configured = &*isolation.disk_directory;
     let parent = if private.is_empty() { fence::tmpdir_parent(configured) } else { configured };
@@ -277,7 +280,7 @@ fn tmpdir(isolation: &crate::config::Isolation) -> Finding {
     }
 }
 
-fn signals(isolation: &crate::config::Isolation) -> Finding {
+fn signals(isolation: &jobfence_types::config::Isolation) -> Finding {
     let gap = match sys::SignalScope::unsupported_reason() {
         _ if !fence::can_mount() => Some(("the daemon lacks CAP_SYS_ADMIN", "run it as root")),
         _ if isolation.pids => None,

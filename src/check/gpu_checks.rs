@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::check_job::{Check, CheckJob, CheckTarget, Result, Stop, ending, judge};
 use super::probe::ProbeAction;
-use crate::gpu::mps::{LIMIT_VARIABLE, PIPE_VARIABLE};
-use crate::job::{Bytes, Cause, SHARE_OVERHEAD, State};
+use jobfence_gpu::mps::{LIMIT_VARIABLE, PIPE_VARIABLE};
+use jobfence_types::{Bytes, Cause, SHARE_OVERHEAD, State};
 
 const OFFENDER: &str = "--gres=mps:10";
 const NEIGHBOUR: &str = "--gres=mps:90";

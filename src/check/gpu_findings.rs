@@ -4,10 +4,10 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use super::finding::{Finding, Grade};
-use crate::config::Config;
-use crate::gpu::Fabric;
-use crate::job::Level;
-use crate::node::Inventory;
+use jobfence_gpu::Fabric;
+use jobfence_node::Inventory;
+use jobfence_types::Level;
+use jobfence_types::config::Config;
 
 const RESET_ADVICE: &str =
     "see `nvidia-smi -q` and the kernel's log; drain the node before you reset the card or reboot";

@@ -13,9 +13,9 @@ use tempfile::TempDir;
 use super::check_job::{CheckJob, CheckTarget, Result, Stop, ending, judge};
 use super::node_checks::fill_the_scratch_disk;
 use super::probe::ProbeAction;
-use crate::job::{Bytes, Cause, Level, Report, Signal, State};
-use crate::node::Status;
-use crate::sys;
+use jobfence_node::Status;
+use jobfence_sys as sys;
+use jobfence_types::{Bytes, Cause, Level, Report, Signal, State};
 
 /// Many times longer than sampling needs to detect an exceeded limit.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,6 +1,7 @@
 //! `doctor` and `verify`, which test what a host can enforce.
 
 mod check_job;
+mod commands;
 mod doctor;
 mod finding;
 mod gpu_checks;
@@ -12,7 +13,6 @@ mod probe_actions;
 mod rig;
 mod verify;
 
-pub use doctor::{Diagnosis, diagnose, shortfall};
-pub use finding::Grade;
+pub use commands::{doctor, verify};
+pub use doctor::shortfall;
 pub use probe::{PROBE_ROLE, run_probe};
-pub use verify::{Mark, Scoreboard, verify};

@@ -12,8 +12,8 @@ use super::check_job::{CheckTarget, Result, Stop, ending, judge};
 use super::probe::ProbeAction;
 use super::probe_actions;
 use super::rig::{Rig, eventually};
-use crate::fence::{self, stat};
-use crate::job::{Bytes, Cause, Report, State};
+use jobfence_runtime::fence::{self, stat};
+use jobfence_types::{Bytes, Cause, Report, State};
 
 fn with_daemon(stage: &CheckTarget) -> Result<Rig> {
     let mut rig = Rig::reserve(stage)?;

@@ -15,9 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::to_value;
 
 use super::probe_actions;
-use crate::job::Bytes;
-use crate::launch::Channel;
-use crate::sys::{self, Cuda, CudaError, DeviceMemory};
+use jobfence_sys::{self as sys, Channel, Cuda, CudaError, DeviceMemory};
+use jobfence_types::Bytes;
 
 pub const PROBE_ROLE: &str = "misbehave";
 const CHUNK: Bytes = Bytes::mib(64);

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, setsid};
 
-use crate::job::Bytes;
-use crate::sys;
+use jobfence_sys as sys;
+use jobfence_types::Bytes;
 
 /// How long a forked child lives if the fence fails to kill it.
 const LINGER: Duration = Duration::from_secs(60);

@@ -13,8 +13,8 @@ use tempfile::TempDir;
 
 use super::check_job::{CheckJob, CheckTarget, Result, Stop};
 use super::probe::ProbeAction;
-use crate::job::{Bytes, CpuSet};
-use crate::node::Status;
+use jobfence_node::Status;
+use jobfence_types::{Bytes, CpuSet};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::check_job::{Check, CheckTarget, Stop};
 use super::{gpu_checks, job_checks as job, node_checks as node};
-use crate::job::Bytes;
+use jobfence_types::Bytes;
 
 const ACCIDENTS: &[Check] = &[
     ("a job takes 300 MiB under a 64 MiB limit", job::overrun),

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level};
 
-use crate::job::printable;
+use jobfence_types::printable;
 
 /// Maximum length of a value, in characters, so that a journald entry fits in one datagram.
 const MAX_VALUE: usize = 4000;

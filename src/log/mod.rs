@@ -13,7 +13,7 @@ use tracing::{Event, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::{Layer, Registry, reload};
 
-use crate::config::{self, LogFormat, LogLevel};
+use jobfence_types::config::{self, LogFormat, LogLevel};
 use journald::Journald;
 use line::Line;
 

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use anyhow::Context;
 use tokio::sync::{Mutex, oneshot};
 
-use crate::config::{Changes, Config};
-use crate::controller::Controller;
-use crate::controller::policy::Policy;
-use crate::job::Span;
 use crate::log::{Log, Sink};
-use crate::node::Node;
+use jobfence_local::policy::Policy;
+use jobfence_node::{Controller, Node};
+use jobfence_types::Span;
+use jobfence_types::config::{Changes, Config};
 
 /// Longer than a policy script may take to load, and shorter than a client's timeout.
 const READING_TIMEOUT: Span = Span::seconds(25);
@@ -34,7 +33,7 @@ impl Reloader {
         Arc::new(Self { in_force: Mutex::new(config), node, controller, log })
     }
 
-    /// Reloads and logs the result. Runs as a separate task, so that a client's disconnect cannot cancel it halfway.
+    /// Reloads and logs the result.
     pub fn reload(self: &Arc<Self>) -> tokio::task::JoinHandle<anyhow::Result<Changes>> {
         let reloader = self.clone();
         tokio::spawn(async move {

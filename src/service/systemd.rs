@@ -2,7 +2,7 @@
 
 use sd_notify::NotifyState;
 
-use crate::node::{self, Node};
+use jobfence_node::{self as node, Node};
 
 fn notify(states: &[NotifyState]) {
     if let Err(error) = sd_notify::notify(states) {

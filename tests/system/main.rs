@@ -1,6 +1,7 @@
 //! Drives the real binary on a real kernel. The same tests run natively, at whatever level the
 //! host has, and in the guest at level `kernel`. Those under `guest::` run there only, and
 //! those under `host::` need tools that the guest lacks.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout, clippy::print_stderr)]
 
 /// Lists a module's tests. One that is left out is dead code, which fails the build in CI.
 macro_rules! tests {

@@ -1,0 +1,79 @@
+//! Slurm's commands, for the local queue: as `jobfence sbatch …`, or through a link of that name.
+
+mod exports;
+mod foreign;
+mod getopt;
+mod header;
+mod job_options;
+mod links;
+mod moment;
+mod sacct;
+mod sbatch;
+mod scancel;
+mod scontrol;
+mod shape;
+mod sinfo;
+mod squeue;
+mod srun;
+mod view;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+pub use links::{LinksArgs, link};
+pub use moment::{DateBias, Moment};
+
+use super::client::Client;
+use super::messages::{MESSAGE_PREFIX, conclude};
+
+type Locate<'a> = &'a dyn Fn() -> anyhow::Result<Client>;
+type Run = fn(Vec<OsString>, Locate) -> anyhow::Result<u8>;
+
+const COMMANDS: [(&str, Run); 7] = [
+    ("sacct", sacct::run),
+    ("sbatch", sbatch::run),
+    ("scancel", scancel::run),
+    ("scontrol", scontrol::run),
+    ("sinfo", sinfo::run),
+    ("squeue", squeue::run),
+    ("srun", srun::run),
+];
+
+/// Runs the Slurm command that the command line names, and returns its exit status. `None` if it names none.
+pub fn run_if_named(args: &[OsString]) -> Option<u8> {
+    let find = |name: &std::ffi::OsStr| COMMANDS.into_iter().find(|(known, _)| name == *known);
+    let (program, rest) = args.split_first()?;
+    let from_environment = std::env::var_os("JOBFENCE_SOCKET").filter(|path| !path.is_empty());
+    let (socket, (name, run), rest) = match (Path::new(program).file_name().and_then(find), rest) {
+        (Some(command), _) => (from_environment, command, rest),
+        (None, [option, path, name, rest @ ..]) if option == "--socket" => {
+            (Some(path.clone()), find(name)?, rest)
+        }
+        (None, _) => (from_environment, find(rest.first()?)?, &rest[1..]),
+    };
+    MESSAGE_PREFIX.get_or_init(|| name);
+    let locate = || Client::locate(socket.clone().map(Into::into));
+    // Tools look for the "error:" prefix. A bare I/O error gets none, so that `conclude` can recognize EPIPE.
+    let marked = |error: anyhow::Error| {
+        if error.chain().count() == 1 && error.is::<std::io::Error>() {
+            error
+        } else {
+            error.context("error")
+        }
+    };
+    Some(conclude(run(rest.to_vec(), &locate).map_err(marked), 1))
+}
+
+/// True if the command line asks for help or the version, which is then printed.
+fn print_help_or_version(
+    given: &getopt::ParsedArgs,
+    usage: &str,
+    known: &[getopt::Opt],
+) -> anyhow::Result<bool> {
+    let text = match given.last_of(&["help", "usage", "version"]) {
+        Some(("version", _)) => view::tool::version(),
+        Some(_) => getopt::help(usage, known),
+        None => return Ok(false),
+    };
+    super::render::print(&text).map(|()| true).map_err(Into::into)
+}

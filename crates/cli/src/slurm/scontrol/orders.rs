@@ -1,0 +1,146 @@
+//! `scontrol hold`, `release`, `requeue`, `suspend` and `resume`, and applying an action to each job of a list.
+
+use anyhow::ensure;
+
+use super::{SCONTROL, find};
+use crate::client::Client;
+use crate::slurm::view::pick::JobSelector;
+use crate::slurm::view::selection::{Detail, Lookback, Selection, caller};
+use crate::slurm::view::tool;
+use crate::target::own_job;
+use jobfence_types::{RequeueMode, State, Summary, Uid};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum JobAction {
+    Hold,
+    UserHold,
+    Release,
+    Requeue,
+    RequeueHeld,
+    Suspend,
+    Resume,
+}
+
+impl JobAction {
+    /// Whether the action applies in the job's state. Other tasks of an array are skipped.
+    fn suits(self, job: &Summary) -> bool {
+        match self {
+            Self::Hold | Self::UserHold | Self::Release => job.state == State::Pending,
+            Self::Requeue | Self::RequeueHeld => {
+                matches!(job.state, State::Running | State::Suspended)
+            }
+            Self::Suspend => job.state == State::Running,
+            Self::Resume => job.state == State::Suspended,
+        }
+    }
+}
+
+/// What an array's id means when the command runs inside the array's last task, which has the same id.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OwnId {
+    MeansTask,
+    MeansArray,
+}
+
+pub fn run(order: JobAction, words: &[String], client: &Client) -> anyhow::Result<u8> {
+    if order == JobAction::UserHold && caller() == Uid::ROOT {
+        SCONTROL.warn("uhold is taken as hold: what root holds, only root can release");
+    }
+    let mut picks = Vec::new();
+    for word in words {
+        let keys = [("jobid", false), ("jobname", true), ("name", true)];
+        match word.split_once('=').and_then(|(key, value)| Some((find(&keys, key)?, value))) {
+            Some((true, name)) => picks.extend(named(name, client)?),
+            Some((false, ids)) => picks.extend(JobSelector::list(ids)?),
+            None => picks.extend(JobSelector::list(word)?),
+        }
+    }
+    tool::block_own_job_signals(None)?;
+    let own_id = match order {
+        // Slurm would requeue the whole array, which a task that checkpoints and requeues itself never wants.
+        JobAction::Requeue | JobAction::RequeueHeld => OwnId::MeansTask,
+        _ => OwnId::MeansArray,
+    };
+    for_each_job(
+        picks,
+        own_id,
+        client,
+        |job| order.suits(job),
+        |job| {
+            let done = match order {
+                JobAction::Hold | JobAction::UserHold => client.act(job.id, "hold"),
+                // As in Slurm, it is no error that there is nothing to release.
+                JobAction::Release if !job.held && !job.state.has_ended() => return Ok(()),
+                JobAction::Release => client.act(job.id, "release"),
+                JobAction::Requeue => client.requeue(job.id, RequeueMode::Waiting),
+                JobAction::RequeueHeld => client.requeue(job.id, RequeueMode::Held),
+                JobAction::Suspend => client.act(job.id, "suspend"),
+                JobAction::Resume => client.act(job.id, "resume"),
+            };
+            done.map(drop)
+        },
+    )
+}
+
+/// The caller's unfinished jobs with this name; for root, everyone's.
+fn named(name: &str, client: &Client) -> anyhow::Result<Vec<JobSelector>> {
+    let users = Some(caller()).filter(|uid| *uid != Uid::ROOT).into_iter().collect();
+    let selection = Selection { names: vec![name.to_owned()], users, ..Selection::default() };
+    let entries = selection.fetch(client, Lookback::Unfinished, Detail::Summaries)?;
+    ensure!(!entries.is_empty(), "there is no job with the name {name:?}");
+    entries.iter().map(|entry| entry.label().parse()).collect()
+}
+
+/// Continues after a failure, and returns the exit status. If `suits` rejects all tasks of an
+/// array, the first is tried anyway, to get the daemon's error message.
+pub fn for_each_job(
+    picks: Vec<JobSelector>,
+    own_id: OwnId,
+    client: &Client,
+    suits: impl Fn(&Summary) -> bool,
+    act: impl Fn(&Summary) -> anyhow::Result<()>,
+) -> anyhow::Result<u8> {
+    ensure!(!picks.is_empty(), "name a job by its id");
+    ensure!(picks.iter().all(|pick| pick.step.is_none()), "name a job, and not a step");
+    let selection = Selection::of_picks(picks);
+    let entries = selection.fetch(client, Lookback::Ever, Detail::Summaries)?;
+    let (mut jobs, mut status) = (Vec::new(), 0);
+    for pick in &selection.picks {
+        let covered = entries.iter().map(|entry| &entry.job).filter(|job| pick.covers(job));
+        let mut covered = Vec::from_iter(covered);
+        match tool::ambiguous_task(pick, &covered) {
+            Some(own) if own_id == OwnId::MeansTask => {
+                SCONTROL.warn(format!(
+                    "{pick} is taken to mean this task, {}; for its whole array, write '{pick}_*'",
+                    own.reference()
+                ));
+                covered = vec![own];
+            }
+            Some(own) => SCONTROL.warn(tool::whole_array_warning(own)),
+            None => {}
+        }
+        let first = covered.first().copied();
+        match (first, covered.into_iter().filter(|job| suits(job)).collect::<Vec<_>>()) {
+            (None, _) => {
+                SCONTROL.complain(format!("Invalid job id specified for job {pick}"));
+                status = 1;
+            }
+            (Some(first), suited) if suited.is_empty() => jobs.push(first),
+            (_, suited) => jobs.extend(suited),
+        }
+    }
+    // The job that we run in comes last, since the request may kill or freeze this process too.
+    jobs.sort_by_key(|job| (Some(job.id) == own_job(), job.reference()));
+    jobs.dedup_by_key(|job| job.id);
+    for job in jobs {
+        if let Err(error) = act(job) {
+            // The daemon's error names a task by its raw job id, which the user may not know. Show ID_INDEX.
+            let why = format!("{error:#}");
+            let rest = why.strip_prefix(&format!("job {}", job.id));
+            let rest = rest.map_or(format!(": {why}"), str::to_owned);
+            SCONTROL.complain(format!("job {}{rest}", job.reference()));
+            status = 1;
+        }
+    }
+    Ok(status)
+}

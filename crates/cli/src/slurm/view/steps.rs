@@ -1,0 +1,91 @@
+//! Slurm's names for a job's steps. In a batch job our step 0 is Slurm's `batch`, and our step 1 is Slurm's 0.
+
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+
+use super::notation::whole_seconds;
+use jobfence_types::{Report, StepId, StepReport};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StepName {
+    Batch,
+    /// Accepted because scripts ask for it. Our jobs have no such step.
+    Extern,
+    Number(u32),
+}
+
+/// False for a job from `srun` or `jobfence run`, whose output goes to its client.
+pub fn has_script(job: &Report) -> bool {
+    job.output.is_some()
+}
+
+impl StepName {
+    pub fn of(job: &Report, step: StepId) -> Self {
+        step.0.checked_sub(has_script(job).into()).map_or(Self::Batch, Self::Number)
+    }
+
+    pub fn find(self, job: &Report) -> Option<&StepReport> {
+        job.steps.iter().find(|step| Self::of(job, step.id) == self)
+    }
+}
+
+impl FromStr for StepName {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "batch" => Ok(Self::Batch),
+            "extern" => Ok(Self::Extern),
+            _ => text.parse().map(Self::Number),
+        }
+    }
+}
+
+impl fmt::Display for StepName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Batch => f.write_str("batch"),
+            Self::Extern => f.write_str("extern"),
+            Self::Number(number) => number.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Step {
+    pub name: StepName,
+    /// `batch`, or the step's name, which defaults to its program.
+    pub title: String,
+    pub report: StepReport,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+    pub elapsed_seconds: Option<u64>,
+}
+
+impl Step {
+    pub fn all_of(job: &Report) -> Vec<Self> {
+        let mut steps: Vec<_> = job.steps.iter().map(|step| Self::new(job, step)).collect();
+        steps.sort_by_key(|step| step.report.id);
+        steps
+    }
+
+    fn new(job: &Report, step: &StepReport) -> Self {
+        let name = StepName::of(job, step.id);
+        let title = if name == StepName::Batch { name.to_string() } else { step.name.clone() };
+        let (started_at, ended_at, elapsed) = if step.id == StepId::MAIN {
+            (job.started_at, job.ended_at, Some(job.usage.elapsed_seconds))
+        } else {
+            let until = step.ended_at.or(job.ended_at).unwrap_or_else(Timestamp::now);
+            let elapsed = step.started_at.map(|start| until.duration_since(start).as_secs_f64());
+            (step.started_at, step.ended_at, elapsed)
+        };
+        let elapsed_seconds = elapsed.map(whole_seconds);
+        Self { name, title, report: step.clone(), started_at, ended_at, elapsed_seconds }
+    }
+
+    pub fn tasks(&self) -> u32 {
+        self.report.task_count.or(self.report.tasks.as_ref().map(|tasks| tasks.count)).unwrap_or(1)
+    }
+}

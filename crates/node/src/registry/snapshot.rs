@@ -1,0 +1,119 @@
+//! Stores the supervisors' usage samples, and builds the node's snapshot.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::{Live, Phase, Registry};
+use crate::Result;
+use crate::snapshot::{Backlog, JobsByGpu, RunningJob, Snapshot};
+use jobfence_types::{Enforcement, JobId, Level, Reading, Xids};
+
+/// Snapshots trigger a GPU scan at most this often.
+const MIN_SCAN_PAUSE: Duration = Duration::from_secs(1);
+const MAX_SCAN_PAUSE: Duration = Duration::from_secs(45);
+
+pub struct Observed {
+    reading: Reading,
+    /// The GPUs' XID counts at the job's first reading.
+    xids_before: BTreeMap<String, Xids>,
+}
+
+impl Registry {
+    pub fn take_reading(&mut self, id: JobId, reading: Reading) {
+        if !self.jobs.get(&id).is_some_and(|job| matches!(job.phase, Phase::Started(_))) {
+            return;
+        }
+        let earlier = self.readings.remove(&id).map(|earlier| earlier.xids_before);
+        let xids_before = earlier.unwrap_or_else(|| self.counters.xids.clone());
+        for (uuid, seen) in &reading.xids {
+            self.counters.count_xids(
+                uuid,
+                xids_before.get(uuid).copied().unwrap_or_default(),
+                *seen,
+            );
+        }
+        self.readings.insert(id, Observed { reading, xids_before });
+    }
+
+    pub(super) fn reading_of(&self, id: JobId) -> Option<&Reading> {
+        self.readings.get(&id).map(|observed| &observed.reading)
+    }
+
+    fn started_jobs(&self) -> impl Iterator<Item = &Live> {
+        self.allocator.holder_ids().filter_map(|id| self.jobs.get(&id))
+    }
+
+    pub fn snapshot(&mut self) -> Result<Snapshot> {
+        let (now, gpus) = (Instant::now(), self.gpus());
+        let pace = self.snapshot_at.replace(now).map(|then| now - then).unwrap_or_default();
+        if !gpus.gpus.is_empty() {
+            self.want_scan(now + (pace * 3 / 4).clamp(MIN_SCAN_PAUSE, MAX_SCAN_PAUSE));
+        }
+        let running = |job: &Live| {
+            let report = job.report_now();
+            Some(RunningJob {
+                job: report.public_summary(),
+                reading: self.reading_of(report.id).cloned(),
+                enforcement: report.enforcement,
+                allocation: report.allocation?,
+            })
+        };
+        let (least, isolation) = (self.config.minimum_level, &self.config.isolation);
+        Ok(Snapshot {
+            status: self.status()?,
+            minimum: Enforcement {
+                memory: least,
+                cpu: least,
+                pids: least,
+                gpu: self.config.gpu.minimum_level,
+                scratch: if isolation.has_scratch() { Level::Watched } else { Level::None },
+                ..Enforcement::default()
+            },
+            jobs: self.started_jobs().filter_map(running).collect(),
+            backlogs: self.backlogs(),
+            gpus,
+            scan_age: self.inventory.age(),
+            xids: self.counters.xids.clone(),
+            counters: self.counters.gather(),
+        })
+    }
+
+    fn backlogs(&self) -> BTreeMap<String, Backlog> {
+        let (now, partitions) = (Timestamp::now(), self.config.queue.partitions.keys());
+        let mut backlogs: BTreeMap<&str, _> =
+            partitions.map(|name| (&**name, Backlog::default())).collect();
+        for Live { report, .. } in
+            self.jobs.values().filter(|job| !matches!(job.phase, Phase::Started(_)))
+        {
+            let backlog = backlogs.entry(&report.queue.partition).or_default();
+            if report.held {
+                backlog.held += 1;
+            } else {
+                let waited = now.duration_since(report.submitted_at).try_into().unwrap_or_default();
+                (backlog.waiting, backlog.longest_wait) =
+                    (backlog.waiting + 1, backlog.longest_wait.max(waited));
+            }
+        }
+        backlogs.into_iter().map(|(name, backlog)| (name.to_owned(), backlog)).collect()
+    }
+
+    pub fn jobs_by_gpu(&self) -> JobsByGpu {
+        let mut jobs_by_gpu = JobsByGpu::new();
+        for Live { report, .. } in self.started_jobs() {
+            let Some(got) = &report.allocation else { continue };
+            let cards =
+                got.gpus.iter().filter(|_| got.slices.is_empty()).map(|gpu| (&gpu.uuid, None));
+            let slices = got.slices.iter().map(|slice| (&slice.spot.gpu, Some(slice.gpu_instance)));
+            for (uuid, instance) in cards.chain(slices) {
+                let place =
+                    self.inventory.find(uuid).map(|known| (known.card.gpu.host_number(), instance));
+                place
+                    .into_iter()
+                    .for_each(|place| jobs_by_gpu.entry(place).or_default().push(report.id));
+            }
+        }
+        jobs_by_gpu
+    }
+}

@@ -1,0 +1,269 @@
+//! Turns a submitted spec into journalled jobs, and amends, holds or releases jobs that have not started.
+
+use std::num::NonZeroU32;
+
+use super::{Phase, Registry};
+use crate::queued::Submission;
+use crate::quota::{QuotaUsage, SubmissionSize, terms_of};
+use crate::{Error, Result};
+use jobfence_runtime::launch::Account;
+use jobfence_runtime::supervisor::Admitted;
+use jobfence_types::{
+    ArrayTask, GpuRequest, Invalid, JobId, QueueAttributes, Report, Request, RequestKey, Spec,
+    TimeLimit, Uid,
+};
+
+pub struct Accepted {
+    /// For an array, the report of the task whose id is the array's id.
+    pub report: Report,
+    /// False if the idempotency key was already used, and `report` is the earlier job's.
+    pub is_new: bool,
+}
+
+/// The jobs that a submission would create, not yet journalled.
+pub struct Draft {
+    admitted: Admitted,
+    digest: Option<Vec<u8>>,
+    bytes: u64,
+    notes: Vec<String>,
+    main: Report,
+}
+
+impl Draft {
+    pub fn main(self) -> Report {
+        self.main
+    }
+
+    /// Builds the reports of an array's other tasks. Done separately, since there can be many and a dry run needs none.
+    fn others(&self) -> Result<Vec<Report>> {
+        let (Some(all), Some(last)) = (&self.admitted.spec.array, self.main.queue.array) else {
+            return Ok(Vec::new());
+        };
+        let report_of = |(id, index): (u64, &u32)| {
+            let (request, task) =
+                (self.main.requested.clone(), ArrayTask { index: *index, ..last });
+            let mut report = self.admitted.first_report(JobId(id), request, Some(task))?;
+            self.notes.iter().for_each(|note| report.note(note));
+            Ok(report)
+        };
+        let others = all.indices().split_last().map(|(_, others)| others).unwrap_or_default();
+        (self.main.id.0 + 1..).zip(others).map(report_of).collect()
+    }
+}
+
+fn size_of(admitted: &Admitted) -> Result<u64> {
+    Ok(serde_json::to_vec(admitted).map_err(Error::unavailable("encode the job"))?.len() as u64)
+}
+
+impl Registry {
+    pub fn job_with_key(
+        &self,
+        uid: Uid,
+        key: &str,
+        digest: Option<&[u8]>,
+    ) -> Result<Option<Report>> {
+        match self.journal.find_key(uid, key)? {
+            // An empty digest was lost with a damaged journal, and matches any spec.
+            Some((id, earlier)) if !earlier.is_empty() && Some(&*earlier) != digest => {
+                Err(Error::Conflict(format!(
+                    "key: {key:?} belongs to job {id}, which has another spec; use a new key"
+                )))
+            }
+            found => found.map(|(id, _)| self.report(id)).transpose(),
+        }
+    }
+
+    pub fn resolve(&self, spec: &Spec) -> Result<Request> {
+        if spec.gpu_list.is_empty() {
+            return Ok(self.host.offer.resolve(spec)?);
+        }
+        let refuse = |problem: String| Error::from(Invalid::new("gpu_list", problem));
+        let (devices, mut uuids, mut profile) = (self.devices(), Vec::new(), None);
+        for name in &spec.gpu_list {
+            let slice =
+                devices.iter().filter_map(|it| it.slice.as_ref()).find(|it| it.uuid == *name);
+            let card = self.inventory.find(name).map(|known| &known.card.gpu.uuid);
+            let uuid = slice.map(|slice| &slice.uuid).or(card).ok_or_else(|| {
+                refuse(format!(
+                    "there is no GPU or lasting slice {name:?}; `jobfence gpus` lists them"
+                ))
+            })?;
+            let own = slice.map(|slice| slice.profile.clone());
+            if uuids.contains(uuid)
+                || profile.replace(own.clone()).is_some_and(|other| other != own)
+            {
+                return Err(refuse(
+                    "name each once: whole cards, or slices of one profile".to_owned(),
+                ));
+            }
+            uuids.push(uuid.clone());
+        }
+        let count = u32::try_from(uuids.len()).unwrap_or(u32::MAX);
+        let named = GpuRequest { count, model: None, profile: profile.flatten() };
+        let gpus = spec.gres.is_none().then_some(named);
+        let mut offer = self.host.offer.clone();
+        if gpus.as_ref().is_none_or(|named| named.profile.is_none()) {
+            offer.gpus.cards.retain(|card| uuids.contains(&card.gpu.uuid));
+            offer.gpus.limited_by = Some("of those in gpu_list".to_owned());
+        }
+        Ok(Request { assigned_gpus: uuids, ..offer.resolve(&Spec { gpus, ..spec.clone() })? })
+    }
+
+    pub fn draft(&mut self, submission: Submission) -> Result<Draft> {
+        let Submission { spec, mut notes, account, digest } = submission;
+        let request = self.resolve(&spec)?;
+        self.check_disk()?;
+        let admitted = Admitted::new(spec, account, self.host.offer.default_kill_wait);
+        let (bytes, array) = (size_of(&admitted)?, admitted.spec.array.as_ref());
+        let count = array.map_or(1, |array| array.indices().len());
+        let most = self.config.jobs.max_unfinished_per_user.get();
+        let terms = count * terms_of(admitted.spec.dependency.as_ref());
+        self.quotas.check(&admitted.account, QuotaUsage { jobs: count, bytes, terms }, most)?;
+        if admitted.spec.mail_type.is_some() && self.config.hooks.notify.is_empty() {
+            notes.push("no mail will be sent, since this node has no notify hook".to_owned());
+        }
+        let first = self.journal.next_id()?;
+        let task = array.and_then(|all| {
+            Some(ArrayTask { job: first, index: *all.indices().last()?, limit: all.limit })
+        });
+        let mut main = admitted.first_report(first, request, task)?;
+        notes.iter().for_each(|note| main.note(note));
+        Ok(Draft { admitted, digest, bytes, notes, main })
+    }
+
+    pub fn accept(&mut self, submission: Submission) -> Result<Accepted> {
+        let Submission { spec, account, digest, .. } = &submission;
+        let earlier =
+            spec.key.as_ref().map(|key| self.job_with_key(account.uid, key, digest.as_deref()));
+        if let Some(report) = earlier.transpose()?.flatten() {
+            return Ok(Accepted { report, is_new: false });
+        }
+        let draft = self.draft(submission)?;
+        let mut others = draft.others()?;
+        let Draft { admitted, digest, bytes, main, .. } = draft;
+        let tasks = admitted.spec.array.as_ref().map(|_| others.len() + 1);
+        others.insert(0, main.clone());
+        let events = self.journal.insert(&others, &admitted, digest.as_deref(), &[])?;
+        tracing::info!(job = %main.id, user = main.user, name = main.name, tasks, "submitted");
+        events.into_iter().for_each(|event| self.announce(event));
+        let weight = match tasks {
+            Some(_) => SubmissionSize { own: 0, shared: bytes },
+            None => SubmissionSize { own: bytes, shared: 0 },
+        };
+        others.into_iter().for_each(|report| self.add(report, admitted.spec.attach, weight));
+        Ok(Accepted { report: main, is_new: true })
+    }
+
+    fn unstarted_report(&self, id: JobId) -> Result<&Report> {
+        match self.jobs.get(&id) {
+            Some(job) if !matches!(job.phase, Phase::Started(_)) => Ok(&job.report),
+            _ => Err(Error::Conflict(format!("job {id} is {}", self.report(id)?.verdict.state))),
+        }
+    }
+
+    pub fn owner_of(&self, id: JobId) -> Result<Account> {
+        Ok(self.journal.submission(id)?.account)
+    }
+
+    pub fn reopen(&self, id: JobId) -> Result<Submission> {
+        let report = self.unstarted_report(id)?;
+        let Admitted { spec, account, .. } = self.journal.submission(id)?;
+        // These fields may have been changed during an earlier attempt, which updates only the report.
+        let spec = Spec {
+            time: Some(TimeLimit::from_seconds(report.requested.time_limit_seconds)),
+            name: Some(report.name.clone()),
+            comment: report.queue.comment.clone(),
+            ..spec
+        };
+        Ok(Submission { spec, notes: Vec::new(), account, digest: None })
+    }
+
+    pub fn amend(
+        &mut self,
+        id: JobId,
+        new: Submission,
+        array_limit: Option<u32>,
+        key: Option<RequestKey>,
+    ) -> Result<Report> {
+        let (old, request) = (self.unstarted_report(id)?.clone(), self.resolve(&new.spec)?);
+        let admitted = Admitted::new(new.spec, new.account, self.host.offer.default_kill_wait);
+        let (was, own) = (self.live(id)?.weight, size_of(&admitted)?);
+        let [had, has] =
+            [&old.queue.dependency, &admitted.spec.dependency].map(|it| terms_of(it.as_ref()));
+        let more = QuotaUsage {
+            jobs: 0,
+            bytes: own.saturating_sub(was.own),
+            terms: has.saturating_sub(had),
+        };
+        self.quotas.check(&admitted.account, more, 0)?;
+        let array = old.queue.array.map(|task| ArrayTask {
+            limit: array_limit.map_or(task.limit, NonZeroU32::new),
+            ..task
+        });
+        let Report { name, requested, requeue, queue, output, error, .. } =
+            admitted.first_report(id, request, array)?;
+        let QueueAttributes { held_by_admin, now, requeued, .. } = old.queue;
+        let queue = QueueAttributes { held_by_admin, now, requeued, ..queue };
+        let mut report = Report { name, requested, requeue, queue, output, error, ..old.clone() };
+        new.notes.iter().for_each(|note| report.note(note));
+        report.mark_applied(key);
+        let event = self.journal.amend(&report, &admitted)?;
+        tracing::info!(job = %id, user = report.user, "changed on request");
+        self.announce(event);
+        let weight = SubmissionSize { own, ..was };
+        self.quotas.refund(&old, was);
+        self.quotas.charge(&report, weight);
+        self.jobs.entry(id).and_modify(|job| job.weight = weight);
+        self.touch(id);
+        self.remember(report);
+        self.report(id)
+    }
+
+    pub fn hold(&mut self, id: JobId, by_admin: bool) -> Result<Report> {
+        let mut report = self.unstarted_report(id)?.clone();
+        if self.live(id)?.needs_client {
+            return Err(Error::Conflict(format!(
+                "job {id} is in the foreground, and cannot be held"
+            )));
+        }
+        report.queue.held_by_admin |= by_admin;
+        self.record(report.into_held(), None)?;
+        self.enqueue(id);
+        tracing::info!(job = %id, user = self.owner_name(id), by_admin, "held");
+        self.report(id)
+    }
+
+    /// Only root may suspend a job that has a maximum time: it would keep its resources with its clock stopped.
+    pub fn check_owner_may_suspend(&self, id: JobId) -> Result<()> {
+        let attributes = self.report(id)?.queue;
+        let most = self.config.queue.max_time(&attributes.partition, attributes.qos.as_deref());
+        most.map_or(Ok(()), |(_, whose)| {
+            Err(Error::Forbidden(format!(
+                "only root may suspend job {id}, since {whose} has a maximum time"
+            )))
+        })
+    }
+
+    pub fn release(
+        &mut self,
+        id: JobId,
+        by_admin: bool,
+        key: Option<RequestKey>,
+    ) -> Result<Report> {
+        let mut report = self.report(id)?;
+        let state = report.verdict.state;
+        if !report.held {
+            return Err(Error::Conflict(format!("job {id} is {state}, and not held")));
+        }
+        if std::mem::take(&mut report.queue.held_by_admin) && !by_admin {
+            return Err(Error::Forbidden(format!(
+                "root holds job {id}, so only root may release it"
+            )));
+        }
+        report.mark_applied(key);
+        self.record(Report { held: false, ..report.unstarted() }, None)?;
+        self.enqueue(id);
+        tracing::info!(job = %id, user = self.owner_name(id), by_admin, "released");
+        self.report(id)
+    }
+}

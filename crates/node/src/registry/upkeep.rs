@@ -1,0 +1,100 @@
+//! Periodic maintenance (pruning, repair of the cgroup tree, orphan removal), reconfiguration and shutdown.
+
+use std::time::Instant;
+
+use jiff::Timestamp;
+
+use super::{Phase, Registry};
+use crate::{Error, Result};
+use jobfence_sys as sys;
+use jobfence_types::config::Config;
+use jobfence_types::{CpuSet, Dependency};
+
+impl Registry {
+    pub fn run_maintenance(&mut self) {
+        self.fork_server.poll();
+        self.end_jobs_if_down();
+        let operations: [fn(&mut Self) -> Result<()>; 8] = [
+            Self::maintain_journal,
+            Self::expire_unattached,
+            Self::prune,
+            Self::repair_tree,
+            Self::collect_orphans,
+            Self::check_disk,
+            Self::review_scratch,
+            Self::review_memory,
+        ];
+        for operation in operations {
+            if let Err(error) = operation(self) {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+
+    pub fn reconfigure(&mut self, config: &Config) {
+        self.config.apply_reloadable_tables(config);
+        self.host.set_job_rules(&config.jobs);
+        self.pruned_at = None;
+        self.notify_change();
+    }
+
+    fn prune(&mut self) -> Result<()> {
+        self.watch_clock();
+        if self.pruned_at.is_none_or(|then| then.elapsed().as_secs() > 60) {
+            // Do not prune jobs that an unfinished job depends on.
+            let dependencies =
+                self.jobs.values().filter_map(|job| job.report.queue.dependency.as_ref());
+            let spared = dependencies.flat_map(Dependency::targets).map(|target| target.job);
+            let mut keep = self.config.journal.clone();
+            keep.keep_for.0 = self.wall_clock.age_with_jumps(keep.keep_for.0, Instant::now());
+            self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
+            let was_quiet = self.pruned_at.replace(Instant::now()).is_some();
+            if was_quiet {
+                sys::shed_memory().map_err(Error::unavailable("give back memory"))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn restore_tree(&mut self) -> Result<()> {
+        if !self.tree.is_intact() {
+            tracing::warn!(
+                "part of the cgroup tree, or a controller, was removed; making it again"
+            );
+            self.tree.prepare(&self.host).map_err(Error::unavailable("rebuild the cgroup tree"))?;
+            self.shared_cpus = CpuSet::default();
+            self.move_sharers(self.allocator.shared_cpus())?;
+        }
+        Ok(())
+    }
+
+    fn repair_tree(&mut self) -> Result<()> {
+        self.restore_tree()?;
+        let repairs = self
+            .tree
+            .repair(&self.host, &self.shared_cpus)
+            .map_err(Error::unavailable("check the limits over all jobs"))?;
+        self.counters.count_repairs(repairs.len());
+        repairs.iter().for_each(|what| tracing::warn!(what, "repaired a limit"));
+        Ok(())
+    }
+
+    pub(super) fn collect_orphans(&mut self) -> Result<()> {
+        let is_running =
+            |id| self.jobs.get(&id).is_some_and(|job| matches!(job.phase, Phase::Started(_)));
+        let removed = self
+            .tree
+            .collect(self.journal.next_id()?, is_running)
+            .map_err(Error::unavailable("collect orphaned cgroups"))?;
+        removed.iter().for_each(|cgroup| tracing::warn!(cgroup, "removed an orphaned cgroup"));
+        Ok(())
+    }
+
+    pub fn close(&mut self) {
+        self.closed = true;
+        self.run_maintenance();
+        if self.jobs.len() == self.unstarted() {
+            self.tree.abandon();
+        }
+    }
+}

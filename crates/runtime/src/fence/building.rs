@@ -1,0 +1,131 @@
+//! Creates a job's cgroups, sets their limits, and restores limits that were changed from outside.
+
+use std::fs::File;
+
+use super::cgroup::{Cgroup, Result};
+use super::controllers::Controller;
+use super::limits::Limit;
+use super::{Fence, FencePlan, Imex, Scope, devices, host};
+use jobfence_types::{Bytes, StepId};
+
+/// An MPS server has at most 60 clients, and a thread or two for each.
+const MPS_PIDS: u32 = 256;
+/// A relay needs far less, but is charged for the files that it writes.
+const RELAY_MEMORY: Bytes = Bytes::mib(64);
+
+impl Fence {
+    pub fn build(&mut self) -> Result<()> {
+        let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else { return Ok(()) };
+        let (controllers, limits_io) = (&self.plan.controllers, !self.plan.request.io.is_empty());
+        job.create()?;
+        controllers
+            .only(|one| {
+                matches!(one, Controller::Memory | Controller::Pids)
+                    || (one == Controller::Io && limits_io)
+            })
+            .enable_below(job)?;
+        work.create()?;
+        self.plan.mps.iter().try_for_each(|_| job.child("mps").create())?;
+        if self.plan.filters_devices {
+            devices::apply(job, &self.plan)?;
+        }
+        // Enable the memory controller for steps, so that each has its own OOM kill counter.
+        controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
+        self.limits()?.iter().try_for_each(|(cgroup, limit)| limit.apply(cgroup))?;
+        if self.plan.kill_all_on_oom && controllers.has(Controller::Memory) {
+            work.write("memory.oom.group", "1")?;
+        }
+        self.limit_new_disks()
+    }
+
+    /// Creates the cgroups of a step and of its relay, and returns the relay's, opened.
+    pub fn build_step(&self, id: StepId, memory: Option<Bytes>) -> Result<Option<File>> {
+        let (Some(step), Some(relay)) = (self.step(id), self.cgroup(Scope::Relay(id))) else {
+            return Ok(None);
+        };
+        step.create()?;
+        relay.create()?;
+        if self.plan.has(Controller::Memory) {
+            self.plan.controllers.only(|one| one == Controller::Memory).enable_below(&step)?;
+            memory.map_or(Ok(()), |memory| Limit::Memory(memory).apply(&step))?;
+            Limit::Memory(RELAY_MEMORY).apply(&relay)?;
+            if relay.has("memory.swap.max") {
+                Limit::Swap(Bytes(0)).apply(&relay)?;
+            }
+        }
+        relay.open().map(Some)
+    }
+
+    /// Like `open_new`, for processes that get only the GPUs of `part`.
+    pub fn open_with_gpu_subset(&self, scope: Scope, part: &FencePlan) -> Result<Option<File>> {
+        let opened = self.open_new(scope)?;
+        self.cgroup(scope).iter().try_for_each(|cgroup| self.narrow_devices(cgroup, part))?;
+        Ok(opened)
+    }
+
+    /// Attaches a stricter device filter to a cgroup below the job's, if `part` allows fewer devices than the job.
+    pub(super) fn narrow_devices(&self, cgroup: &Cgroup, part: &FencePlan) -> Result<()> {
+        let has_fewer = (&part.gpus, &part.slices) != (&self.plan.gpus, &self.plan.slices);
+        let lacks_channel = part.imex == Imex::Own(None);
+        if !part.filters_devices || !(has_fewer || lacks_channel) || devices::is_attached(cgroup)? {
+            return Ok(());
+        }
+        let imex = if lacks_channel { Imex::Denied } else { part.imex };
+        devices::apply(cgroup, &FencePlan { imex, ..part.clone() })
+    }
+
+    /// Applies the job's I/O limits to disks that appeared since the last call, such as scratch loop devices.
+    pub fn limit_new_disks(&mut self) -> Result<()> {
+        let limits = &self.plan.request.io;
+        let Some(work) = self.work_with(Controller::Io).filter(|_| !limits.is_empty()) else {
+            return Ok(());
+        };
+        let disks = host::disks()?;
+        for &disk in disks.iter().filter(|disk| !self.limited_disks.contains(disk)) {
+            Limit::Io { disk, limits }.apply(&work)?;
+        }
+        self.limited_disks = disks;
+        Ok(())
+    }
+
+    /// Restores each limit that was changed from outside, and returns a message for each.
+    pub fn repair(&mut self) -> Result<Vec<String>> {
+        self.limit_new_disks()?;
+        let Some(job) = &self.plan.cgroup else { return Ok(Vec::new()) };
+        let limits = self.limits()?;
+        let repairs = limits.iter().filter_map(|(cgroup, limit)| limit.repair(cgroup).transpose());
+        let mut repairs: Vec<String> = repairs.collect::<Result<_>>()?;
+        if self.plan.filters_devices && !devices::is_attached(job)? {
+            devices::apply(job, &self.plan)?;
+            repairs.push("the device filter had been detached, and was put back".to_owned());
+        }
+        Ok(repairs)
+    }
+
+    fn limits(&self) -> Result<Vec<(Cgroup, Limit<'_>)>> {
+        let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else {
+            return Ok(Vec::new());
+        };
+        let request = &self.plan.request;
+        let mut of_work = vec![Limit::Memory(request.memory_bytes), Limit::Pids(request.pids)];
+        if work.has("memory.swap.max") || host::swap_total()?.0 > 0 {
+            of_work.push(Limit::Swap(request.swap_bytes));
+        }
+        of_work
+            .extend(self.limited_disks.iter().map(|&disk| Limit::Io { disk, limits: &request.io }));
+        let mps = job.child("mps");
+        let of_mps = self.plan.mps.iter().flat_map(|plan| {
+            let swap = mps.has("memory.swap.max").then_some(Limit::Swap(Bytes(0)));
+            [Limit::Memory(plan.memory), Limit::Pids(MPS_PIDS)].into_iter().chain(swap)
+        });
+        // A job with a quota inherits its parent's cpuset, because the set of shared cores changes.
+        let of_job =
+            self.plan.quota().map(Limit::Quota).or(self.plan.cpus.as_ref().map(Limit::Cpus));
+        let of_pages = self.plan.memory_nodes.as_ref().map(Limit::MemoryNodes);
+        Ok((of_work.into_iter().map(|limit| (work.clone(), limit)))
+            .chain(of_mps.map(|limit| (mps.clone(), limit)))
+            .chain(of_job.into_iter().chain(of_pages).map(|limit| (job.clone(), limit)))
+            .filter(|(_, limit)| self.plan.has(limit.controller()))
+            .collect())
+    }
+}

@@ -1,0 +1,271 @@
+//! Lists, signals, freezes and pins one job's processes. They are in the cgroups
+//! `job_<id>/{mps,relay_<n>,work/step_<n>/task_<n>}` or, if the host gave us no cgroup, are the
+//! supervisor's descendants.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use nix::unistd::Pid;
+
+use super::cgroup::{Cgroup, Error, Result, signal_each, unless_gone};
+use super::controllers::Controller;
+use super::{FencePlan, MARKER_VARIABLE, Scratch, processes};
+use jobfence_sys as sys;
+use jobfence_types::{Signal, StepId};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Scope {
+    /// All of the user's processes.
+    Job,
+    /// The job's MPS daemon and server, which are exempt from the job's limits and signals.
+    Mps,
+    /// Without a cgroup, a step's processes are identified by their session id.
+    Step { id: StepId, session: Option<Pid> },
+    /// Separate from its step, which may have been killed, and whose verdict the TaskEpilog must not affect.
+    TaskEpilog { id: StepId, task: Option<u32>, session: Option<Pid> },
+    /// One of a step's tasks. This variant and those below need a cgroup.
+    Task { id: StepId, task: u32 },
+    /// A step's relay, which has to outlive the step's kill.
+    Relay(StepId),
+    /// The job's whole cgroup, including its helper processes.
+    Whole,
+}
+
+pub struct Fence {
+    pub plan: FencePlan,
+    /// Children of the supervisor that are not the job's.
+    pub helpers: BTreeSet<Pid>,
+    /// Without a cgroup, this process and its descendants form `Scope::Mps`.
+    pub mps_daemon: Option<Pid>,
+    pub scratch: Option<Scratch>,
+    pub(super) limited_disks: Vec<(u64, u64)>,
+    /// Whether this process is the subreaper of the job's orphans.
+    is_reaper: bool,
+}
+
+impl Fence {
+    /// The fence of a job that this process will start. Nothing is created until `build`.
+    pub fn new(plan: FencePlan) -> Self {
+        Self {
+            plan,
+            helpers: BTreeSet::new(),
+            mps_daemon: None,
+            scratch: None,
+            limited_disks: Vec::new(),
+            is_reaper: true,
+        }
+    }
+
+    /// The remains of the fence of a job whose supervisor is gone.
+    pub fn abandoned(plan: FencePlan) -> Self {
+        Self { is_reaper: false, ..Self::new(plan) }
+    }
+
+    /// Whether the job has a cgroup at this moment.
+    pub fn work_cgroup_exists(&self) -> bool {
+        self.work().is_some_and(|work| work.has("cgroup.procs"))
+    }
+
+    /// Whether there is anything to read the job's usage from.
+    pub fn can_be_read(&self) -> bool {
+        if self.plan.cgroup.is_some() { self.work_cgroup_exists() } else { self.is_reaper }
+    }
+
+    pub(super) fn work(&self) -> Option<Cgroup> {
+        self.plan.cgroup.as_ref().map(|job| job.child("work"))
+    }
+
+    /// The `work` cgroup, if the kernel applies `controller` there.
+    pub(super) fn work_with(&self, controller: Controller) -> Option<Cgroup> {
+        self.work().filter(|_| self.plan.has(controller))
+    }
+
+    pub(super) fn step(&self, id: StepId) -> Option<Cgroup> {
+        self.work().map(|work| work.child(format!("step_{id}")))
+    }
+
+    pub(super) fn cgroup(&self, scope: Scope) -> Option<Cgroup> {
+        match scope {
+            Scope::Job => self.work(),
+            Scope::Mps => self.plan.cgroup.as_ref().map(|job| job.child("mps")),
+            Scope::Step { id, .. } => self.step(id),
+            Scope::TaskEpilog { id, task, .. } => {
+                let task = task.map(|task| format!("_{task}")).unwrap_or_default();
+                self.work().map(|work| work.child(format!("task_epilog_{id}{task}")))
+            }
+            Scope::Task { id, task } => {
+                self.step(id).map(|step| step.child(format!("task_{task}")))
+            }
+            Scope::Relay(id) => {
+                self.plan.cgroup.as_ref().map(|job| job.child(format!("relay_{id}")))
+            }
+            Scope::Whole => self.plan.cgroup.clone(),
+        }
+    }
+
+    /// Makes the cgroup of a step or a TaskEpilog, and opens it for `clone3`.
+    pub fn open_new(&self, scope: Scope) -> Result<Option<File>> {
+        self.cgroup(scope).map(|cgroup| cgroup.create().and_then(|()| cgroup.open())).transpose()
+    }
+
+    pub fn open_mps(&self) -> Result<Option<File>> {
+        self.cgroup(Scope::Mps).map(|mps| mps.open()).transpose()
+    }
+
+    /// Moves an outside process, such as an SSH login, into the job. Its later children inherit the cgroup.
+    pub fn adopt(&self, pid: Pid) -> anyhow::Result<()> {
+        let logins = self.work().context("it has no cgroup")?.child("step_extern");
+        ensure!(
+            pid.as_raw() > 1 && !self.plan.is_fenced_elsewhere(pid)?,
+            "pid {pid} belongs to the system or to another job"
+        );
+        logins.ensure()?;
+        self.narrow_devices(&logins, &self.plan)?;
+        // sshd may exempt itself from the OOM killer, and would then hang at the job's memory limit.
+        std::fs::write(format!("/proc/{pid}/oom_score_adj"), "0")
+            .with_context(|| format!("pid {pid}"))?;
+        logins.write("cgroup.procs", &pid.to_string())?;
+        Ok(self.pin(false).map(drop)?)
+    }
+
+    pub fn members(&self, scope: Scope) -> Result<BTreeSet<Pid>> {
+        if let Some(cgroup) = self.cgroup(scope) {
+            return Ok(cgroup.processes()?.into_iter().collect());
+        }
+        let mps = processes::family(self.mps_daemon.into_iter().collect())?;
+        if matches!(scope, Scope::Mps) {
+            return Ok(mps);
+        }
+        let roots = if self.is_reaper {
+            vec![Pid::this()]
+        } else {
+            processes::with_variable(&format!("{MARKER_VARIABLE}={}", self.plan.marker))?
+        };
+        let mut members = processes::family(roots)?;
+        members
+            .retain(|pid| *pid != Pid::this() && !self.helpers.contains(pid) && !mps.contains(pid));
+        if let Scope::Step { session, .. } | Scope::TaskEpilog { session, .. } = scope {
+            members.retain(|pid| {
+                processes::stat(*pid)
+                    .is_some_and(|stat| Some(Pid::from_raw(stat.session)) == session)
+            });
+        }
+        Ok(members)
+    }
+
+    pub fn is_empty(&self, scope: Scope) -> Result<bool> {
+        match self.cgroup(scope) {
+            Some(cgroup) => Ok(!cgroup.is_populated()?),
+            None => Ok(self.members(scope)?.is_empty()),
+        }
+    }
+
+    /// Signals the processes in `scope` for which `is_meant` is true.
+    pub fn signal(
+        &self,
+        scope: Scope,
+        signal: Signal,
+        is_meant: impl Fn(&Pid) -> bool,
+    ) -> Result<()> {
+        signal_each(|| Ok(self.members(scope)?.into_iter().filter(&is_meant).collect()), &[signal])
+    }
+
+    /// Sends SIGKILL to every process. They take time to exit: repeat until `is_empty`.
+    pub fn kill(&self, scope: Scope) -> Result<()> {
+        // The file is missing before Linux 5.14.
+        self.cgroup(scope)
+            .map(|cgroup| unless_gone(cgroup.write("cgroup.kill", "1")))
+            .transpose()?;
+        // On some kernels a racing fork, or a process whose main thread has exited, survives `cgroup.kill`.
+        self.signal(scope, Signal::KILL, |_| true)
+    }
+
+    /// Kills one process, if it is still the job's.
+    pub fn kill_one(&self, pid: Pid) -> Result<()> {
+        self.signal(Scope::Job, Signal::KILL, |member| *member == pid)
+    }
+
+    /// Removes the CPU and I/O limits. Exiting needs CPU time and waits for pending I/O, so they would slow a kill.
+    pub fn lift_throttles(&self) -> Result<()> {
+        if let Some(job) = self.plan.cgroup.as_ref().filter(|_| self.plan.quota().is_some()) {
+            unless_gone(job.write("cpu.max", "max"))?;
+        }
+        let Some(work) = self.work().filter(|_| !self.plan.request.io.is_empty()) else {
+            return Ok(());
+        };
+        let limits = unless_gone(work.read("io.max"))?.unwrap_or_default();
+        limits.lines().filter_map(|line| line.split(' ').next()).try_for_each(|disk| {
+            work.write("io.max", &format!("{disk} rbps=max wbps=max riops=max wiops=max"))
+        })
+    }
+
+    /// Freezes or thaws every process. Freezing takes time: see `wait_until_frozen`.
+    pub fn set_frozen(&self, frozen: bool) -> Result<()> {
+        match self.work() {
+            Some(work) => work.write("cgroup.freeze", if frozen { "1" } else { "0" }),
+            None => {
+                self.signal(Scope::Job, if frozen { Signal::STOP } else { Signal::CONT }, |_| true)
+            }
+        }
+    }
+
+    /// Whether the job froze in time. A process in uninterruptible I/O holds it up.
+    pub fn wait_until_frozen(&self, timeout: Duration) -> Result<bool> {
+        let Some(work) = self.work() else { return Ok(true) };
+        let deadline = Instant::now() + timeout;
+        while work.counter("cgroup.events", "frozen")? == 0 {
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(true)
+    }
+
+    /// Resets the affinity of each thread that may run outside the job's CPUs, and returns whether there was one.
+    /// With `all`, sets every thread's affinity to all of the job's CPUs.
+    pub fn pin(&self, all: bool) -> Result<bool> {
+        let Some(cpus) = self.plan.watched_cpus() else { return Ok(false) };
+        let mut moved = false;
+        for thread in self.members(Scope::Job)?.into_iter().flat_map(processes::threads) {
+            let pin_one = || -> io::Result<bool> {
+                let astray = all || !sys::affinity(thread)?.is_subset(cpus);
+                if astray {
+                    sys::set_affinity(thread, Some(cpus)).map(|()| true)
+                } else {
+                    Ok(false)
+                }
+            };
+            moved |= match pin_one() {
+                // Gone, or a setuid program, or a kernel worker that cannot be moved.
+                Err(cause)
+                    if matches!(
+                        cause.raw_os_error(),
+                        Some(libc::ESRCH | libc::EPERM | libc::EINVAL)
+                    ) =>
+                {
+                    false
+                }
+                result => result.map_err(|cause| {
+                    Error::new("set the affinity of", format!("/proc/{thread}"), cause)
+                })?,
+            };
+        }
+        Ok(moved)
+    }
+
+    pub fn remove(&self, scope: Scope) -> Result<()> {
+        match scope {
+            Scope::Job => self
+                .plan
+                .private_root
+                .as_ref()
+                .or(self.plan.cgroup.as_ref())
+                .map_or(Ok(()), Cgroup::remove),
+            _ => self.cgroup(scope).map_or(Ok(()), |cgroup| cgroup.remove()),
+        }
+    }
+}

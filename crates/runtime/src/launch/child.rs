@@ -1,0 +1,166 @@
+//! The child's side of a launch: the steps between `clone3` and `exec`, in order.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+
+use super::command::Progress;
+use super::program::Program;
+use super::terminal_name::TerminalName;
+use super::{Command, Descriptors, Launch, LaunchError, Namespaces, Next, Redirects, identity};
+use jobfence_sys::{self as sys, Channel, Forked};
+use jobfence_types::OsText;
+
+/// What the session leader has already received from the client, for a step with a terminal.
+#[derive(Clone, Copy)]
+pub(super) struct FromLeader<'a> {
+    pub descriptors: &'a Descriptors,
+    pub name: Option<&'a TerminalName>,
+}
+
+pub(super) fn run(
+    forked: &Forked,
+    launch: &Launch,
+    from_leader: Option<FromLeader>,
+    progress: &Channel,
+) -> u8 {
+    let mut moved = None;
+    let Err(failure) = become_command(forked, launch, from_leader, progress, &mut moved) else {
+        return 0;
+    };
+    let code = failure.user_code.unwrap_or(125);
+    if launch.client.is_none() {
+        // Users look in the output file first. The report has the reason even if this write fails.
+        drop(writeln!(io::stderr(), "jobfence: {}", failure.reason));
+    }
+    moved.as_ref().unwrap_or(progress).offer(&Progress::Failed(failure));
+    code
+}
+
+/// `moved` is set to replace `progress`, whose descriptor number the client's extra descriptors may take.
+fn become_command(
+    forked: &Forked,
+    launch: &Launch,
+    from_leader: Option<FromLeader>,
+    progress: &Channel,
+    moved: &mut Option<Channel>,
+) -> Result<(), LaunchError> {
+    let command = launch.command;
+    let client = launch.client.filter(|_| from_leader.is_none());
+    let (given, name) = (from_leader.map(|it| it.descriptors), from_leader.and_then(|it| it.name));
+    launch.stdio.map_or(Ok(()), |stdio| install(stdio))?;
+    launch
+        .namespaces
+        .map_or(Ok(()), Namespaces::enter)
+        .map_err(LaunchError::of_node("enter the job's namespaces"))?;
+    name.map_or(Ok(()), TerminalName::attach).map_err(LaunchError::of_node("name the terminal"))?;
+    let mut lasting = [launch.kept, &[progress.as_fd()]].concat();
+    let mut kept = lasting.clone();
+    kept.extend(client.map(AsFd::as_fd));
+    kept.extend(given.iter().flat_map(|it| it.stdio.iter().map(AsFd::as_fd).chain(it.further())));
+    forked.close_all_except(&kept).map_err(LaunchError::of_node("close descriptors"))?;
+    if from_leader.is_none() {
+        setsid().map_err(LaunchError::of_node("start a session"))?;
+    }
+    sys::reset_signals().map_err(LaunchError::of_node("reset signals"))?;
+    if let Some(cpus) = launch.affinity {
+        sys::set_affinity(Pid::this(), cpus)
+            .map_err(LaunchError::of_node("set the CPU affinity"))?;
+    }
+    identity::drop_privileges(command, launch.cgroup.is_some())?;
+
+    // From here on we run as the user, and may touch the user's paths and descriptors.
+    // The received descriptors are never dropped, since they are closed or replaced by number.
+    let received = ManuallyDrop::new(client.map(|it| Descriptors::receive(it, 3)).transpose()?);
+    let descriptors = given.or(received.as_ref());
+    descriptors.map_or(Ok(()), |descriptors| install(&descriptors.stdio))?;
+    name.map_or(Ok(()), TerminalName::reopen_stdio)
+        .map_err(LaunchError::of_user("open the terminal"))?;
+    lasting.extend(descriptors.into_iter().flat_map(Descriptors::further));
+    umask(Mode::from_bits_truncate(command.umask.0));
+    let lost_directory = enter_directory(command)?;
+    redirect(&command.redirects)?;
+    // Ignore the error if stderr is closed.
+    lost_directory.into_iter().for_each(|text| drop(writeln!(io::stderr(), "jobfence: {text}")));
+    // Close descriptors again, since an NSS module may have left some open.
+    forked.close_all_except(&lasting).map_err(LaunchError::of_node("close descriptors"))?;
+    let mut env = command.env.clone();
+    if let Some(prepare) = launch.prepare {
+        progress.offer(&Progress::Preparing(Pid::this().as_raw()));
+        if let Next::Exit = prepare(&mut env)? {
+            return Ok(());
+        }
+    }
+    if let Some(further) = descriptors.map(|it| &it.further).filter(|it| !it.is_empty()) {
+        let kept = forked.renumber(further, progress.as_fd());
+        let kept = kept.map_err(LaunchError::of_user("pass on the client's descriptors"))?;
+        *moved = Some(Channel::new(kept.into()));
+    }
+    let program = Program::prepare(command, &env)?;
+    identity::set_soft_limits(&command.rlimits)?;
+    Err(program.execute())
+}
+
+/// Changes to the working directory. Returns a warning if it fell back to `/tmp`.
+fn enter_directory(command: &Command) -> Result<Option<String>, LaunchError> {
+    let (chdir, user) = (&command.chdir, &command.account.name);
+    let entered = match std::env::set_current_dir(chdir.as_path()) {
+        Err(error) if command.follows_slurm => std::env::set_current_dir("/tmp")
+            .map(|()| Some(format!("cannot enter {chdir}: {error}; going to /tmp instead"))),
+        entered => entered.map(|()| None),
+    };
+    entered.map_err(LaunchError::of_user(format_args!(
+        "enter the working directory {chdir} as {user} (--chdir picks another)"
+    )))
+}
+
+fn install(stdio: &[OwnedFd]) -> Result<(), LaunchError> {
+    let [input, output, error, ..] = stdio else { return Ok(()) };
+    dup2_stdin(input)
+        .and_then(|()| dup2_stdout(output))
+        .and_then(|()| dup2_stderr(error))
+        .map_err(LaunchError::of_node("install stdin, stdout and stderr"))
+}
+
+fn redirect(files: &Redirects) -> Result<(), LaunchError> {
+    let failed = |what, path: &OsText| {
+        LaunchError::of_user::<io::Error>(format!("open the {what} file {path}"))
+    };
+    if let Some(path) = &files.output {
+        create_output(path, files.append)
+            .and_then(|file| Ok(dup2_stdout(file)?))
+            .map_err(failed("output", path))?;
+    }
+    if let Some(path) = &files.error {
+        let file = if files.error == files.output {
+            io::stdout().as_fd().try_clone_to_owned().map(File::from)
+        } else {
+            create_output(path, files.append)
+        };
+        file.and_then(|file| Ok(dup2_stderr(file)?)).map_err(failed("error", path))?;
+    }
+    if let Some(path) = &files.input {
+        let file = File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path());
+        file.and_then(|file| Ok(dup2_stdin(file)?)).map_err(failed("input", path))?;
+    }
+    Ok(())
+}
+
+/// Opens an output file, creating any missing parent directories.
+pub fn create_output(path: &OsText, append: bool) -> io::Result<File> {
+    // Always O_APPEND, so that two names for one file do not overwrite each other.
+    let flags = libc::O_NOCTTY | if append { 0 } else { libc::O_TRUNC };
+    let open =
+        || File::options().create(true).append(true).custom_flags(flags).open(path.as_path());
+    match (open(), path.as_path().parent()) {
+        (Err(error), Some(directory)) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(directory).and_then(|()| open())
+        }
+        (result, _) => result,
+    }
+}

@@ -1,0 +1,68 @@
+//! Sends and receives the file descriptors that a client passes to its step.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::LaunchError;
+use jobfence_sys as sys;
+use jobfence_sys::Channel;
+
+pub const MAX_FURTHER_DESCRIPTORS: usize = 256;
+/// First byte of a message with one extra descriptor. The target number follows, in four bytes, big-endian.
+const FURTHER: u8 = b'+';
+
+pub struct Descriptors {
+    /// Stdin, stdout and stderr, and then any pty.
+    pub stdio: Vec<OwnedFd>,
+    /// Extra descriptors, each with the number that it must have in the command.
+    pub further: Vec<(RawFd, OwnedFd)>,
+}
+
+impl Descriptors {
+    pub fn send(
+        step: &Channel,
+        stdio: &[BorrowedFd],
+        further: &[(RawFd, BorrowedFd)],
+    ) -> io::Result<()> {
+        for (number, descriptor) in further {
+            let message = [&[FURTHER][..], &number.to_be_bytes()].concat();
+            sys::send_bytes_with_descriptors(step.as_fd(), &message, &[*descriptor])?;
+        }
+        sys::send_with_descriptors(step.as_fd(), stdio)
+    }
+
+    pub(super) fn receive(client: &Channel, stdio_count: usize) -> Result<Self, LaunchError> {
+        Self::read(client, stdio_count)
+            .map_err(LaunchError::of_user("take the client's descriptors"))
+    }
+
+    fn read(client: &Channel, stdio_count: usize) -> io::Result<Self> {
+        let mut further = Vec::new();
+        loop {
+            poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+            let (marker, mut descriptors) = sys::receive_byte_with_descriptors(client.as_fd())?;
+            let (count, wanted) =
+                (descriptors.len(), if marker == FURTHER { 1 } else { stdio_count });
+            if count != wanted {
+                return Err(io::Error::other(format!("it sent {count}, not {wanted}")));
+            } else if marker != FURTHER {
+                return Ok(Self { stdio: descriptors, further });
+            }
+            let mut number = [0; 4];
+            UnixStream::from(client.as_fd().try_clone_to_owned()?).read_exact(&mut number)?;
+            let number = RawFd::from_be_bytes(number);
+            if number < 3 || further.len() == MAX_FURTHER_DESCRIPTORS {
+                let most = MAX_FURTHER_DESCRIPTORS;
+                return Err(io::Error::other(format!("it may send {most} more, numbered from 3")));
+            }
+            further.extend(descriptors.pop().map(|descriptor| (number, descriptor)));
+        }
+    }
+
+    pub(super) fn further(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.further.iter().map(|(_, descriptor)| descriptor.as_fd())
+    }
+}

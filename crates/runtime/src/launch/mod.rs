@@ -1,0 +1,30 @@
+//! Starts one process with its cgroup, identity, descriptors and program, and reports which part failed.
+
+mod account;
+mod attach;
+mod child;
+mod command;
+mod descriptors;
+mod environment;
+mod helper_process;
+mod identity;
+mod leader;
+mod namespace_helper;
+mod namespaces;
+mod program;
+mod ranks;
+mod start;
+mod terminal_name;
+
+pub use account::{Account, Who};
+pub use attach::{FromClient, Terminal, ToClient};
+pub use child::create_output;
+pub use command::{Command, Launch, LaunchError, Next, Redirects};
+pub use descriptors::{Descriptors, MAX_FURTHER_DESCRIPTORS};
+pub use environment::{Environment, Variable, set_variables, split_variable, text};
+pub use helper_process::HelperProcess;
+pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
+pub use namespace_helper::{NamespaceHelper, NamespaceSetup};
+pub use namespaces::Namespaces;
+pub use ranks::{RANKS_ROLE, TASK_ROLE, become_task, lead_tasks};
+pub use start::Launched;

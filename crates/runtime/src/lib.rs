@@ -1,0 +1,6 @@
+//! One job on this machine: its fence, its processes, the site's hooks, and the supervisor that runs it.
+
+pub mod fence;
+pub mod hooks;
+pub mod launch;
+pub mod supervisor;

@@ -1,0 +1,268 @@
+//! Keeping a job's directory from filling the node's disk.
+//!
+//! While the disk has room, only its free space is polled. Once it is nearly full, the job's files
+//! are measured. A job over its fair share is frozen until there is room again, or until it is known
+//! to be the job furthest over, in which case it is killed.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use nix::sys::statvfs::fstatvfs;
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::life::Job;
+use super::plan::Rules;
+use super::tmpdir::measurement;
+use super::verdict::Failure;
+use crate::fence::{Amount, ProjectQuota, Ranking, Space, Unit};
+use crate::launch::HelperProcess;
+use jobfence_sys::Exit;
+use jobfence_types::{Bytes, Cause, CpuShare, Report, Usage};
+
+/// Assumed write rate of a job. It sets the poll interval: the fuller the disk, the sooner the next check.
+const FILL_BYTES_PER_SECOND: f64 = 4e9;
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
+/// Poll interval for a job that uses no CPU, on a disk with little room.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// When a measurement goes stale. Free space can hide this job's growth, since other jobs may free as much.
+const MEASUREMENT_LIFETIME: Duration = Duration::from_secs(10);
+/// How long a frozen job waits for another job's files to be measured and removed.
+const RANKING_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long the last measurement of a job may take.
+const LAST_MEASUREMENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+struct Measurement {
+    held: Amount,
+    /// The disk's free space when the measurement began.
+    free: Amount,
+    taken_at: Instant,
+    took: Duration,
+}
+
+pub struct DiskWatch {
+    pub due: Instant,
+    pub helper: Option<HelperProcess>,
+    helper_began: Option<(Instant, Amount)>,
+    parent: PathBuf,
+    disk: File,
+    part: Amount,
+    quota: Option<ProjectQuota>,
+    /// Joined only after the launch, since the job cannot update its entry while its Prolog runs.
+    ranking: Option<Ranking>,
+    measurement: Option<Measurement>,
+    frozen_at: Option<Instant>,
+    /// The job's CPU time, and when it was last seen to rise.
+    activity: (Duration, Instant),
+    peak: Bytes,
+    has_hit_limit: bool,
+}
+
+impl DiskWatch {
+    pub fn start(path: &Path, opened: &File, job: &Report, rules: &Rules) -> anyhow::Result<Self> {
+        let parent = path.parent().context("it has no parent")?.to_owned();
+        let (disk, now) = (File::open(&parent)?, Instant::now());
+        let space = Space::of(&fstatvfs(&disk)?);
+        let node_cpus = match rules.node_cpus {
+            Some(count) => count,
+            None => sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1).try_into()?,
+        };
+        let all = CpuShare::whole(node_cpus).thousandths();
+        let part = space
+            .fair_disk_share(job.requested.cpu.share().map_or(all, CpuShare::thousandths), all);
+        let mut quota = ProjectQuota::start(&disk, opened, space).context("its project quota")?;
+        quota.iter_mut().try_for_each(|quota| quota.follow(space, part))?;
+        Ok(Self {
+            due: now,
+            helper: None,
+            helper_began: None,
+            parent,
+            disk,
+            part,
+            quota,
+            ranking: None,
+            measurement: None,
+            frozen_at: None,
+            activity: (Duration::ZERO, now),
+            peak: Bytes(0),
+            has_hit_limit: false,
+        })
+    }
+
+    pub fn has_quota(&self) -> bool {
+        self.quota.is_some()
+    }
+
+    pub fn take_quota(&mut self) -> Option<ProjectQuota> {
+        self.quota.take()
+    }
+
+    pub fn holds_job(&self) -> bool {
+        self.frozen_at.is_some()
+    }
+
+    pub fn describe(&self, usage: &mut Usage) {
+        usage.scratch_disk_peak_bytes = usage.scratch_disk_peak_bytes.max(self.peak);
+        usage.scratch_limit_hit |= self.has_hit_limit;
+    }
+
+    fn record(&mut self, held: Amount, (began, free): (Instant, Amount)) {
+        self.peak = self.peak.max(Bytes(held.bytes));
+        let (taken_at, took) = (Instant::now(), began.elapsed());
+        self.measurement = Some(Measurement { held, free, taken_at, took });
+    }
+
+    fn needs_measuring(&self, space: Space, unit: Unit, now: Instant) -> bool {
+        let Some(last) = &self.measurement else { return true };
+        let age = now.saturating_duration_since(last.taken_at);
+        let growth = last.free.get(unit).saturating_sub(space.free.get(unit));
+        let may_be_over = growth > 0 && last.held.get(unit) + growth > self.part.get(unit);
+        let is_old = age >= MEASUREMENT_LIFETIME && self.activity.1 >= last.taken_at;
+        // Wait ten times as long as the last measurement took, so that measuring uses at most a tenth of a CPU.
+        (may_be_over || is_old) && age >= last.took * 10
+    }
+
+    /// How far the job was over its fair share, in files or in KiB.
+    fn excess(&self, unit: Unit) -> Option<u64> {
+        let excess = self.measurement.as_ref()?.held.get(unit).saturating_sub(self.part.get(unit));
+        Some(if unit == Unit::Bytes { excess.div_ceil(1024) } else { excess })
+    }
+
+    fn failure(&mut self, unit: Unit) -> Failure {
+        self.has_hit_limit = true;
+        let held = self.measurement.as_ref().map(|it| it.held).unwrap_or_default();
+        let [held, part] = [held, self.part].map(|amount| match unit {
+            Unit::Bytes => Bytes(amount.bytes).to_string(),
+            Unit::Files => format!("{} files", amount.files),
+        });
+        let reason = format!(
+            "the disk of {} was nearly full, and the job had {held} of scratch there, \
+             over its fair part of {part}",
+            self.parent.display()
+        );
+        Failure::Ordered(Cause::ScratchLimit, reason)
+    }
+
+    fn schedule(&mut self, space: Space, cpu: Duration, now: Instant) {
+        if cpu > self.activity.0 {
+            self.activity = (cpu, now);
+        }
+        let room = match space.shortage() {
+            Some(_) if self.holds_job() || self.helper.is_some() => 0,
+            Some(_) => space.free.bytes / 2,
+            None => space.spare(Unit::Bytes),
+        };
+        let to_fill = Duration::from_secs_f64(room as f64 / FILL_BYTES_PER_SECOND);
+        let idle = (now.saturating_duration_since(self.activity.1) / 2).min(IDLE_INTERVAL);
+        self.due = now + to_fill.max(idle).max(MIN_INTERVAL);
+    }
+}
+
+impl Job {
+    /// Returns a failure if the job must be killed. Also checks the disk on each wake-up for limit repair.
+    pub fn watch_disk(
+        &mut self,
+        now: Instant,
+        is_repair_due: bool,
+    ) -> anyhow::Result<Option<Failure>> {
+        let is_due = |watch: &mut DiskWatch| {
+            is_repair_due
+                || now >= watch.due
+                || watch.helper.as_ref().is_some_and(|it| it.exit.is_some())
+        };
+        let Some(mut watch) = self.disk_watch.take_if(is_due) else { return Ok(None) };
+        let was_held = watch.holds_job();
+        let looked = self.look_at_disk(&mut watch, now);
+        let has_changed = watch.holds_job() != was_held;
+        self.disk_watch = Some(watch);
+        if has_changed {
+            self.update_freezer()?;
+        }
+        looked.context("the job's scratch cannot be watched")
+    }
+
+    fn look_at_disk(
+        &mut self,
+        watch: &mut DiskWatch,
+        now: Instant,
+    ) -> anyhow::Result<Option<Failure>> {
+        let space = Space::of(&fstatvfs(&watch.disk)?);
+        let mut ranking = match watch.ranking.take() {
+            Some(ranking) => ranking,
+            None => Ranking::join(watch.disk.metadata()?.dev())?,
+        };
+        if let Some(helper) = watch.helper.take_if(|helper| helper.exit.is_some()) {
+            let began = watch.helper_began.take().unwrap_or((now, space.free));
+            watch.record(measurement(&helper)?.0, began);
+        }
+        if let Some(quota) = &mut watch.quota {
+            quota.follow(space, watch.part)?;
+            // Used only for reporting, never for a verdict, since users can move their files between quota projects.
+            watch.peak = watch.peak.max(Bytes(quota.held()?.bytes));
+        }
+        let mut verdict = None;
+        match space.shortage() {
+            None => {
+                (watch.measurement, watch.frozen_at) = (None, None);
+                ranking.forget_excess()?;
+            }
+            Some(unit) => {
+                if let Some(directory) = &self.directory
+                    && watch.helper.is_none()
+                    && watch.needs_measuring(space, unit, now)
+                {
+                    let helper = self.start_measuring(directory, || Ok(()))?;
+                    self.fence.helpers.insert(helper.pid);
+                    (watch.helper, watch.helper_began) = (Some(helper), Some((now, space.free)));
+                }
+                if let Some(excess) = watch.excess(unit) {
+                    let has_largest_excess = ranking.has_largest_excess(excess)?;
+                    watch.frozen_at = (excess > 0).then(|| watch.frozen_at.unwrap_or(now));
+                    if watch
+                        .frozen_at
+                        .is_some_and(|at| has_largest_excess || now >= at + RANKING_TIMEOUT)
+                    {
+                        verdict = Some(watch.failure(unit));
+                    }
+                }
+            }
+        }
+        watch.ranking = Some(ranking);
+        watch.schedule(space, self.meter.cpu, now);
+        Ok(verdict)
+    }
+
+    /// Final check, after the job's processes are gone: a failed job may have filled the disk between two polls.
+    pub fn finish_disk_watch(&mut self) -> anyhow::Result<()> {
+        let Some((watch, directory)) = self.disk_watch.as_mut().zip(self.directory.clone()) else {
+            return Ok(());
+        };
+        watch.helper.take().map_or(Ok(()), |helper| helper.kill())?;
+        watch.frozen_at = None;
+        if watch.has_hit_limit {
+            return Ok(());
+        }
+        let ranking = watch.ranking.take();
+        let (space, began) = (Space::of(&fstatvfs(&watch.disk)?), Instant::now());
+        let Some(unit) = space.shortage() else { return Ok(()) };
+        let mut ranking =
+            ranking.map_or_else(|| Ranking::join(watch.disk.metadata()?.dev()), Ok)?;
+        ranking.forget_excess()?;
+        let helper = self.start_measuring(&directory, || Ok(()))?;
+        let (held, _) =
+            measurement(&self.wait_for_helper(helper, began + LAST_MEASUREMENT_TIMEOUT)?)?;
+        let Some(watch) = &mut self.disk_watch else { return Ok(()) };
+        watch.record(held, (began, space.free));
+        let Some(excess @ 1..) = watch.excess(unit) else { return Ok(()) };
+        // Publish the excess, so that jobs with a smaller one wait until these files are removed.
+        ranking.has_largest_excess(excess)?;
+        watch.ranking = Some(ranking);
+        if self.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !self.main.has_failure() {
+            let failure = watch.failure(unit);
+            self.record_failure(&failure);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,302 @@
+//! The plan: all the input that a supervisor gets at startup. The same binary writes it, so it has no version.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use crate::fence::FencePlan;
+use crate::hooks::{self, JobFacts};
+use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
+use jobfence_sys as sys;
+use jobfence_types::config::{self, Config};
+use jobfence_types::{
+    Allocation, ArrayTask, CpuRequest, CpuSet, Invalid, JobId, Level, OsText, OutputNames,
+    QueueAttributes, Report, Request, Rlimit, Span, Spec, State, Umask, Verdict, Warning,
+    check_path,
+};
+
+pub const ROLE: &CStr = c"supervise";
+
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub report: Report,
+    pub fence: FencePlan,
+    pub(super) run: Run,
+    /// If set, the job is not run but cleaned up after a lost supervisor. The string is the reason to report.
+    pub(super) cleanup: Option<String>,
+    pub(super) has_daemon: bool,
+}
+
+/// What the node's configuration says about every job.
+#[derive(Serialize, Deserialize)]
+pub struct Rules {
+    pub gpu: config::Gpu,
+    pub hooks: config::Hooks,
+    pub socket: PathBuf,
+    pub unkillable_after: Span,
+    pub idle: config::Idle,
+    pub signals_children: bool,
+    /// The node's CPU count. Unset if jobs may use all of the host's CPUs.
+    pub node_cpus: Option<u32>,
+    pub makes_disk_directory: bool,
+}
+
+impl Rules {
+    pub fn new(config: &Config, gpu: config::Gpu, job: &Report) -> Self {
+        let own =
+            config.queue.partitions.get(&job.queue.partition).and_then(|found| found.idle_after);
+        Self {
+            idle: config::Idle { after: own.unwrap_or(config.idle.after), ..config.idle.clone() },
+            gpu,
+            hooks: config.hooks.clone(),
+            socket: config.socket.clone(),
+            unkillable_after: config.jobs.unkillable_after,
+            signals_children: config.jobs.signals_children,
+            node_cpus: config.node.cpus.as_ref().map(CpuSet::count),
+            makes_disk_directory: config.isolation.makes_disk_directory,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Run {
+    pub(super) command: Command,
+    pub(super) warning: Option<Warning>,
+    pub(super) kill_wait: Span,
+    pub(super) rules: Rules,
+    pub(super) prolog_env: Environment,
+    pub(super) attached: bool,
+    pub(super) terminal: Option<Terminal>,
+}
+
+/// A spec that the node has accepted, with the account that the job runs as.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Admitted {
+    pub spec: Spec,
+    pub account: Account,
+    pub kill_wait: Span,
+    /// Variables that the controller adds for the Prolog and the Epilog.
+    #[serde(default)]
+    pub hook_variables: Environment,
+    /// Whether the controller assigns the job's IMEX channel.
+    #[serde(default)]
+    pub has_own_imex_channel: bool,
+}
+
+impl Admitted {
+    pub fn new(spec: Spec, account: Account, default_kill_wait: Span) -> Self {
+        let kill_wait = spec.kill_wait.unwrap_or(default_kill_wait);
+        Self {
+            spec,
+            account,
+            kill_wait,
+            hook_variables: Environment::new(),
+            has_own_imex_channel: false,
+        }
+    }
+
+    /// The job's report before it starts.
+    pub fn first_report(
+        &self,
+        id: JobId,
+        requested: Request,
+        array: Option<ArrayTask>,
+    ) -> Result<Report, Invalid> {
+        let (spec, account) = (&self.spec, &self.account);
+        let mut report = Report {
+            notes: spec.warnings(),
+            requeue: if spec.attach { Some(false) } else { spec.requeue },
+            queue: QueueAttributes { array, ..QueueAttributes::of(spec) },
+            chdir: Some(self.chdir().clone()),
+            script_path: spec.script_path.clone(),
+            mail_type: spec.mail_type.clone(),
+            mail_user: spec.mail_user.clone(),
+            ..Report::new(id, spec.display_name(), account.name.clone(), account.uid, requested)
+        };
+        for (limit, soft) in &spec.rlimits {
+            if let Some(hard) =
+                launch::hard_limit(*limit).filter(|hard| soft.is_none_or(|soft| soft > *hard))
+            {
+                let limit = format!("{limit:?}").to_lowercase();
+                report.note(format!(
+                    "the {limit} limit is cut to {hard}, which is the daemon's hard limit"
+                ));
+            }
+        }
+        let node = &hooks::node_name();
+        let resolve = |pattern: &OsText| -> OsText {
+            self.chdir()
+                .as_path()
+                .join(OutputNames::of(&report, node).expand(pattern).as_path())
+                .into()
+        };
+        let prefix = if spec.slurm_style { "slurm" } else { "jobfence" };
+        let number = if array.is_some() { "%A_%a" } else { "%j" };
+        let default = (!spec.attach).then(|| OsText::from(format!("{prefix}-{number}.out")));
+        let output = spec.output.as_ref().or(default.as_ref()).map(resolve);
+        let error = spec.error.as_ref().map(resolve).or(output.clone());
+        // Check the paths after expansion, which can make a short pattern too long.
+        for (field, path) in [("output", &output), ("error", &error)] {
+            path.iter().try_for_each(|path| check_path(field, path))?;
+        }
+        let report = Report { output, error, ..report };
+        Ok(if spec.hold { report.into_held() } else { report })
+    }
+
+    fn chdir(&self) -> &OsText {
+        self.spec.chdir.as_ref().unwrap_or(&self.account.home)
+    }
+
+    /// The plan that runs the job. Its report says RUNNING, unless a Prolog comes first.
+    pub fn into_plan(
+        self,
+        mut report: Report,
+        mut fence: FencePlan,
+        terminal: Option<Terminal>,
+        has_daemon: bool,
+        rules: Rules,
+    ) -> io::Result<Plan> {
+        let gpu = &rules.gpu;
+        fence.isolation.signals &= !self.spec.share_signals;
+        if fence.isolation.signals
+            && let Some(gap) = sys::SignalScope::unsupported_reason()
+        {
+            fence.isolation.signals = false;
+            if !fence.request.isolate_pids {
+                report.note(format!("the job can signal its user's other processes, since {gap}"));
+            }
+        }
+        fence.kill_all_on_oom = self.spec.oom_kill_job;
+        report.verdict = if rules.hooks.prolog.is_empty() {
+            Verdict::ongoing(State::Running, "the job is running")
+        } else {
+            Verdict::ongoing(State::Pending, "the job has its resources, and its Prolog is running")
+        };
+        report.started_at = Some(Timestamp::now());
+        report.enforcement = fence.enforcement();
+        if let Some(level) = fence.share_level() {
+            report.enforcement.gpu = level;
+            if gpu.mps && fence.mps.is_none() && !self.spec.no_mps {
+                report.note(format!(
+                    "the share has no MPS daemon, since the node lacks {}",
+                    gpu.mps_control.display()
+                ));
+            }
+        } else if has_daemon && !fence.gpus.is_empty() {
+            // Only a daemon's allocator keeps other jobs off the card.
+            report.enforcement.gpu = Level::Hardware;
+        }
+        report.allocation = Some(Allocation {
+            cpus: fence.cpus.clone().map_or_else(|| sys::affinity(Pid::this()), Ok)?,
+            exclusive: has_daemon
+                && !fence.request.assigned
+                && !matches!(fence.request.cpu, CpuRequest::Share { .. }),
+            gpus: fence.gpus.clone(),
+            slices: fence.slices.clone(),
+            mps: fence.mps.is_some(),
+            gpu_memory_bytes: fence.gpu_memory().map(|bytes| bytes.0),
+            cgroup: fence.cgroup_path().map(OsText::from),
+        });
+        let mut run = Run { terminal, ..self.into_run(&report, has_daemon, rules) };
+        run.command.script_path = fence.script_path();
+        Ok(Plan { report, fence, run, cleanup: None, has_daemon })
+    }
+
+    /// The plan that cleans up after a lost supervisor. A report that has ended keeps its verdict.
+    pub fn into_cleanup(
+        self,
+        report: Report,
+        fence: FencePlan,
+        rules: Rules,
+        reason: &str,
+    ) -> Plan {
+        let run = Run { attached: false, ..self.into_run(&report, true, rules) };
+        Plan { report, fence, run, cleanup: Some(reason.to_owned()), has_daemon: true }
+    }
+
+    fn into_run(self, report: &Report, has_daemon: bool, rules: Rules) -> Run {
+        let (mut env, chdir) = (self.account.environment(), self.chdir().clone());
+        if self.spec.slurm_style || self.spec.login {
+            env.clear();
+        }
+        env.extend(self.spec.env.clone());
+        let facts = JobFacts { report, spec: &self.spec, gid: self.account.gid, chdir: &chdir };
+        // A job without a daemon that runs inside a real Slurm job keeps that job's variables.
+        if has_daemon || !env.contains_key("SLURM_JOB_ID") {
+            facts.describe_to_tasks(&mut env);
+        }
+        // This tells commands inside the job to wait for the daemon if it is down.
+        if has_daemon {
+            env.insert("JOBFENCE_SOCKET".to_owned(), (&rules.socket).into());
+        }
+        let mut prolog_env = facts.for_prolog(&rules.socket);
+        let Self { spec, account, kill_wait, hook_variables, .. } = self;
+        // Use the controller's values here too, so that steps which `exec` adds to an assigned job see them.
+        env.iter_mut().for_each(|(name, value)| {
+            hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))
+        });
+        prolog_env.extend(hook_variables);
+        // For an assigned job, Slurm's own settings decide whether to append.
+        let append =
+            if report.requested.assigned { spec.append } else { spec.appends(report.attempt) };
+        let resident =
+            spec.slurm_style.then_some((Rlimit::Rss, Some(report.requested.memory_bytes.0)));
+        let command = Command {
+            logs_in: spec.login,
+            ranks: spec.ranks,
+            argv: spec.command,
+            script: spec.script,
+            script_path: None,
+            follows_slurm: report.requested.follows_slurm(),
+            env,
+            chdir,
+            assume_account: nix::unistd::geteuid().is_root() && (has_daemon || spec.user.is_some()),
+            account,
+            umask: spec.umask.unwrap_or(Umask(0o022)),
+            rlimits: spec.rlimits.into_iter().chain(resident).collect(),
+            redirects: Redirects {
+                input: spec.input,
+                output: report.output.clone(),
+                error: report.error.clone(),
+                append,
+            },
+        };
+        Run {
+            command,
+            warning: spec.signal,
+            kill_wait,
+            rules,
+            prolog_env,
+            attached: spec.attach,
+            terminal: None,
+        }
+    }
+}
+
+impl Plan {
+    /// A cleanup plan for a job without a daemon. The client stays attached, to receive the final report.
+    pub fn into_cleanup(self, reason: &str) -> Self {
+        Self { cleanup: Some(reason.to_owned()), ..self }
+    }
+
+    /// Starts a supervisor. `descriptors` are the listener and the outcome file, if there is a
+    /// daemon, and then the client's connection, if the job has one.
+    pub fn spawn(&self, cgroup: Option<BorrowedFd>, descriptors: &[BorrowedFd]) -> io::Result<Pid> {
+        let file = self.to_file()?;
+        sys::spawn_role(ROLE, cgroup, &[&[file.as_fd()], descriptors].concat())
+    }
+
+    pub(super) fn to_file(&self) -> io::Result<File> {
+        sys::memory_file(&serde_json::to_vec(self)?)
+    }
+
+    pub(super) fn read(file: File) -> io::Result<Self> {
+        Ok(serde_json::from_slice(io::read_to_string(file)?.as_bytes())?)
+    }
+}

@@ -1,0 +1,157 @@
+//! The daemon's requests to a supervisor, which may be from an earlier release, and the replies.
+//!
+//! Each connection carries one request: a marker byte with any descriptor, then an `Envelope`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::launch::Terminal;
+use jobfence_sys::Channel;
+use jobfence_types::{
+    Cause, CpuSet, Reach, Reading, Report, RequestKey, RequeueMode, Signal, StepId, StepSpec,
+    Steps, TaskSet, TimeLimit, Uid,
+};
+
+pub(super) const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum SupervisorRequest {
+    /// Answered by a `Report` now and at each change, in place of a `Reply`.
+    Watch {
+        /// Whether `UsageSample`s may be sent between the reports.
+        #[serde(default)]
+        readings: bool,
+        /// Whether the daemon already has the supervisor's initial report.
+        #[serde(default)]
+        is_current: bool,
+    },
+    Report,
+    Cancel {
+        reason: String,
+        by: Option<Uid>,
+    },
+    /// Ends the job like `Cancel`, so that it can run again.
+    Requeue {
+        #[serde(rename = "comeback")]
+        requeue_mode: RequeueMode,
+        reason: String,
+        key: Option<RequestKey>,
+    },
+    /// An empty `comment` removes the job's comment.
+    Relabel {
+        name: Option<String>,
+        comment: Option<String>,
+    },
+    /// Ends the job like `Cancel`, but as a node failure.
+    Fail {
+        reason: String,
+    },
+    /// Moves a process from outside into the job.
+    Adopt {
+        pid: i32,
+    },
+    Signal {
+        signal: Signal,
+        all: bool,
+        key: Option<RequestKey>,
+    },
+    SignalSteps {
+        steps: Steps,
+        signal: Signal,
+        all: bool,
+        key: Option<RequestKey>,
+    },
+    Suspend {
+        by_admin: bool,
+    },
+    Resume {
+        by_admin: bool,
+    },
+    SetTimeLimit {
+        limit: TimeLimit,
+        may_raise: bool,
+    },
+    /// The shared cores have changed.
+    SetCpus {
+        cpus: CpuSet,
+    },
+    /// The client's connection is passed with the request, as a descriptor.
+    StartStep {
+        spec: StepSpec,
+        terminal: Option<Terminal>,
+    },
+    /// This and the following requests are for an assigned job. A step that it already has is not started again.
+    StartTasks {
+        set: Box<TaskSet>,
+        /// The steps whose results the controller may still need.
+        keep: Vec<StepId>,
+    },
+    SignalTasks {
+        step: StepId,
+        signal: Signal,
+        reach: Reach,
+    },
+    /// Ends a step. If `with_grace` is false, its tasks get SIGKILL at once.
+    EndTasks {
+        step: StepId,
+        cause: Cause,
+        reason: String,
+        /// Written to the step's stderr, unless the step is already being ended.
+        notice: Option<String>,
+        with_grace: bool,
+    },
+    /// Writes to a step's stderr.
+    Tell {
+        step: StepId,
+        text: String,
+    },
+    /// Answered with the step's usage and pids.
+    Measure {
+        step: StepId,
+    },
+    /// Ends the job. With no `cause`, it has finished normally.
+    End {
+        cause: Option<Cause>,
+        reason: String,
+        with_grace: bool,
+        /// For the stderr of those steps that still run.
+        notices: Vec<(StepId, String)>,
+    },
+}
+
+impl SupervisorRequest {
+    /// The idempotency key. A request whose key is already in the job's report is not applied again.
+    pub(super) fn key(&self) -> Option<&RequestKey> {
+        match self {
+            Self::Requeue { key, .. }
+            | Self::Signal { key, .. }
+            | Self::SignalSteps { key, .. } => key.as_ref(),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct UsageSample<R = Reading> {
+    pub reading: R,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Envelope<O = SupervisorRequest> {
+    pub(super) version: u32,
+    #[serde(rename = "order")]
+    pub(super) request: O,
+}
+
+impl Envelope {
+    pub fn encode(request: &SupervisorRequest) -> std::io::Result<Vec<u8>> {
+        Channel::encode(&Envelope { version: VERSION, request })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done(Box<Report>),
+    Refused(String),
+}

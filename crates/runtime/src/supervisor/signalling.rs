@@ -1,0 +1,256 @@
+//! Decides which of a job's processes get a signal, and when, so that each gets it only once.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+
+use super::life::{Job, RECHECK};
+use super::step::Step;
+use crate::fence::{Member, Scope, TermOrder, Termination};
+use jobfence_types::{Signal, StepId};
+
+/// slurmd leaves about this long between SIGCONT and SIGTERM. A shell that gets both at once can
+/// miss its SIGTERM trap.
+const AFTER_CONT: Duration = Duration::from_millis(40);
+/// How long a shell's trap has to pass SIGTERM on, while the programs below it are stopped.
+const TRAP_TIME: Duration = Duration::from_millis(500);
+
+/// Why processes get SIGTERM.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TermReason {
+    /// The job or step is being ended. SIGKILL follows after the grace period.
+    Ending,
+    /// A client forwarded the signal, and the step may keep running.
+    PassedOn,
+}
+
+/// A SIGTERM delivery in progress, to the processes of a job or a step.
+pub struct Delivery {
+    scope: Scope,
+    occasion: TermReason,
+    starts_at: Instant,
+    /// When every process that has not yet had SIGTERM gets it.
+    overdue_at: Option<Instant>,
+    expires_at: Instant,
+    /// Set once `starts_at` has passed.
+    termination: Option<Termination>,
+    /// Processes that we stopped, so that our SIGTERM and one from a shell's trap merge into one pending signal.
+    stopped: Vec<Member>,
+    continues_at: Instant,
+}
+
+impl Delivery {
+    pub fn due(&self, now: Instant) -> Option<Instant> {
+        match &self.termination {
+            None => Some(self.starts_at),
+            Some(termination) => {
+                (termination.has_pending() || !self.stopped.is_empty()).then(|| now + RECHECK)
+            }
+        }
+    }
+
+    fn reaches(&self, step: StepId) -> bool {
+        covers(self.scope, step)
+    }
+}
+
+fn covers(scope: Scope, step: StepId) -> bool {
+    match scope {
+        Scope::Step { id, .. } | Scope::Task { id, .. } => id == step,
+        _ => true,
+    }
+}
+
+impl Job {
+    fn first_to_hear(&self) -> TermOrder {
+        match (self.report.requested.assigned, self.run.rules.signals_children) {
+            (_, true) => TermOrder::Everyone,
+            (true, _) => TermOrder::Tasks,
+            _ => TermOrder::Programs,
+        }
+    }
+
+    pub fn send_term(&mut self, scope: Scope, occasion: TermReason) -> anyhow::Result<()> {
+        let (now, grace) = (Instant::now(), self.run.kill_wait.0);
+        let (first, is_ending) = (self.first_to_hear(), occasion == TermReason::Ending);
+        let continues_first = is_ending && self.report.requested.assigned;
+        let termination = self.plan_termination(scope)?;
+        if continues_first {
+            termination.next_to_signal().try_for_each(|member| member.signal(Signal::CONT))?;
+        }
+        let mut stopped = if first == TermOrder::Programs {
+            termination.due_under_shell_trap()
+        } else {
+            Vec::new()
+        };
+        stopped.iter().try_for_each(|member| member.signal(Signal::STOP))?;
+        let waits = continues_first || !stopped.is_empty();
+        if waits {
+            self.thaw()?;
+        }
+        let mut delivery = Delivery {
+            scope,
+            occasion,
+            starts_at: if waits { now + AFTER_CONT } else { now },
+            overdue_at: (is_ending && first == TermOrder::Programs).then(|| now + grace * 3 / 4),
+            expires_at: now + grace + AFTER_CONT,
+            termination: None,
+            stopped: Vec::new(),
+            continues_at: now + AFTER_CONT + TRAP_TIME.min(grace / 10),
+        };
+        // The new delivery takes over the workers that an earlier forwarded SIGTERM had not yet reached.
+        let taken_over = self.deliveries.extract_if(.., |earlier| {
+            earlier.occasion == TermReason::PassedOn
+                && matches!(earlier.scope, Scope::Step { id, .. } if delivery.reaches(id))
+        });
+        stopped.extend(taken_over.flat_map(|earlier| earlier.stopped));
+        delivery.stopped = stopped;
+        self.deliveries.push(delivery);
+        self.advance_deliveries(now)
+    }
+
+    fn plan_termination(&self, scope: Scope) -> anyhow::Result<Termination> {
+        let members = Member::read_all(self.fence.members(scope)?);
+        let leaders = self.steps().filter_map(Step::task_leader).collect();
+        let mut termination = Termination::new(self.first_to_hear(), members, leaders);
+        termination.spare(self.clients_within(scope));
+        let earlier = self.deliveries.iter().filter(|it| it.occasion == TermReason::Ending);
+        let covered = earlier.flat_map(|it| &it.termination).flat_map(Termination::members);
+        termination.spare(covered.map(|member| member.pid));
+        Ok(termination)
+    }
+
+    pub fn advance_deliveries(&mut self, now: Instant) -> anyhow::Result<()> {
+        for index in 0..self.deliveries.len() {
+            let Delivery { scope, starts_at, overdue_at, .. } = self.deliveries[index];
+            match &mut self.deliveries[index].termination {
+                Some(termination) => termination.advance(overdue_at.is_some_and(|at| now >= at))?,
+                None if now >= starts_at => {
+                    let begun = self.while_frozen(|job| job.begin_termination(scope))?;
+                    self.deliveries[index].termination = Some(begun);
+                }
+                None => {}
+            }
+            let delivery = &mut self.deliveries[index];
+            if now >= delivery.continues_at {
+                delivery.stopped.drain(..).try_for_each(|member| member.signal(Signal::CONT))?;
+            }
+        }
+        self.deliveries.retain(|delivery| now < delivery.expires_at);
+        Ok(())
+    }
+
+    fn begin_termination(&self, scope: Scope) -> anyhow::Result<Termination> {
+        let mut termination = self.plan_termination(scope)?;
+        termination.advance(false)?;
+        // Continue stopped processes so that they can handle SIGTERM, except those that we stopped ourselves.
+        let is_ours = |member: &Member| {
+            self.deliveries.iter().flat_map(|it| &it.stopped).any(|one| one.pid == member.pid)
+        };
+        let mut stopped = termination.members().filter(|it| it.is_stopped && !is_ours(it));
+        stopped.try_for_each(|member| member.signal(Signal::CONT))?;
+        drop(stopped);
+        Ok(termination)
+    }
+
+    /// Whether a client has forwarded SIGTERM to this step within the last grace period.
+    pub fn was_passed_term(&self, step: StepId) -> bool {
+        self.deliveries.iter().any(|it| it.occasion == TermReason::PassedOn && it.reaches(step))
+    }
+
+    /// Clients to skip: an `srun` in the job would forward the signal to a step that already got it.
+    fn clients_within(&self, scope: Scope) -> BTreeSet<Pid> {
+        let steps = self.others.iter().filter(|_| matches!(scope, Scope::Job));
+        steps.filter_map(Step::client_pid).collect()
+    }
+
+    /// Sends the signal to every process in `scope`.
+    pub fn signal_all(&mut self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
+        let is_passed_on = ![Signal::KILL, Signal::STOP, Signal::CONT].contains(&signal);
+        if is_passed_on {
+            self.note_handlers(scope, signal)?;
+        }
+        let spared = if is_passed_on { self.clients_within(scope) } else { BTreeSet::new() };
+        self.while_frozen(|job| Ok(job.fence.signal(scope, signal, |pid| !spared.contains(pid))?))
+    }
+
+    /// Records which processes handle `signal`. Call before sending it: a handler often starts by ignoring it.
+    fn note_handlers(&mut self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
+        let mut handlers = Member::read_all(self.fence.members(scope)?);
+        handlers.retain(|member| member.handles(signal));
+        let handlers = BTreeSet::from_iter(handlers.iter().map(|member| member.pid));
+        for step in self.steps_mut().filter(|step| covers(scope, step.id)) {
+            step.leftovers.handlers.entry(signal.0).or_default().extend(&handlers);
+        }
+        Ok(())
+    }
+
+    /// Signals the first process of each task of the matching steps. `origin` follows "which was" in a reason.
+    pub fn signal_tasks(
+        &mut self,
+        is_meant: impl Fn(&Step) -> bool,
+        signal: Signal,
+        origin: &str,
+    ) -> anyhow::Result<()> {
+        let meant = || self.steps().filter(|step| is_meant(step));
+        let clients: BTreeSet<Pid> =
+            meant().filter(|_| signal != Signal::KILL).filter_map(Step::client_pid).collect();
+        for step in meant() {
+            match step.task_leader() {
+                Some(leader) => self.fence.signal(step.own_scope(), signal, |pid| {
+                    crate::fence::stat(*pid).is_some_and(|stat| stat.ppid == leader.as_raw())
+                        && !clients.contains(pid)
+                })?,
+                None if step.launched.pid.is_some_and(|pid| clients.contains(&pid)) => {}
+                None => step.signal_main(false, signal)?,
+            }
+        }
+        for step in self.steps_mut().filter(|step| is_meant(step)) {
+            step.last_signal = Some((signal, origin.to_owned()));
+        }
+        Ok(())
+    }
+
+    /// Forwards a signal that a step's client got, to the processes that would get it if the command ran directly.
+    pub fn pass_on(&mut self, id: StepId, task: Option<u32>, signal: Signal) -> anyhow::Result<()> {
+        let is_meant = |step: &Step| (step.id, step.task()) == (id, task);
+        let Some(step) = self.steps().find(|step| is_meant(step)) else { return Ok(()) };
+        let scope = step.own_scope();
+        match signal.0 {
+            libc::SIGTERM => {
+                // A script's trap may send `srun` a SIGTERM that its step has already had from us.
+                let has_heard = !step.is_main()
+                    && (self.deliveries.iter())
+                        .any(|it| it.occasion == TermReason::Ending && it.reaches(id));
+                if has_heard { Ok(()) } else { self.send_term(scope, TermReason::PassedOn) }
+            }
+            libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM => {
+                self.signal_tasks(is_meant, signal, "passed on by its client")
+            }
+            // The other signals normally come from a terminal, which sends them to a whole process group.
+            _ => {
+                if signal.is_interrupt() {
+                    self.note_handlers(scope, signal)?;
+                }
+                let step = self.steps().find(|step| is_meant(step));
+                Ok(step.map_or(Ok(()), |step| step.signal_main(true, signal))?)
+            }
+        }
+    }
+
+    /// Runs `work` with the job frozen, so that its process list misses no fork and has no child of a signal handler.
+    fn while_frozen<T>(&self, work: impl FnOnce(&Self) -> anyhow::Result<T>) -> anyhow::Result<T> {
+        if self.fence.work_cgroup_exists() {
+            self.fence.set_frozen(true)?;
+        }
+        let done = work(self);
+        self.thaw()?;
+        done
+    }
+
+    /// Thaws the job, unless it is frozen for another reason. Skipped without a cgroup, where it would send SIGCONT.
+    fn thaw(&self) -> anyhow::Result<()> {
+        if self.fence.work_cgroup_exists() { self.update_freezer() } else { Ok(()) }
+    }
+}

@@ -1,0 +1,246 @@
+//! Routes that submit, read and control jobs.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::Api;
+use super::audit::asked;
+use super::error::{ApiError, ErrorBody};
+use super::extract::{Admin, Body, Key, OwnJob, Params};
+use super::peer::Peer;
+use jobfence_node::Error;
+use jobfence_types::{JobChange, JobId, Report, RequeueMode, Signal, Spec, Steps, Uid};
+
+type Answer = Result<Json<Report>, ApiError>;
+
+/// Declares a route that acts on one job and answers with its report.
+macro_rules! job_route {
+    ($(#[$doc:meta])* $method:ident $path:literal $(, $body:ty)?; $($item:tt)*) => {
+        $(#[$doc])*
+        #[utoipa::path($method, path = $path, $(request_body = $body,)? params(("id" = JobId, Path)), responses(
+            (status = 200, description = "The job as it is now", body = Report),
+            (status = "default", description = "Refused", body = ErrorBody),
+        ))]
+        $($item)*
+    };
+}
+
+impl Api {
+    async fn explained(&self, mut report: Report) -> Answer {
+        self.controller.explain(std::slice::from_mut(&mut report)).await?;
+        Ok(Json(report))
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct SubmitParams {
+    /// Only check the job, and answer 200 with the report that it would get.
+    dry_run: Option<bool>,
+}
+
+/// Submit a job. It is on disk before the answer is sent.
+#[utoipa::path(post, path = "/v1/jobs", request_body = Spec, params(SubmitParams), responses(
+    (status = 201, description = "The new job", body = Report),
+    (status = 200, description = "The job that this key already made", body = Report),
+    (status = "default", description = "Refused; nothing was started", body = ErrorBody),
+))]
+pub async fn submit(
+    State(api): State<Api>,
+    peer: Peer,
+    Params(params): Params<SubmitParams>,
+    spec: Body<Spec>,
+) -> Result<(StatusCode, Json<Report>), ApiError> {
+    let is_trial = params.dry_run == Some(true);
+    let caller = peer.caller_for(&spec.value)?;
+    let accepted = api.controller.submit(caller, spec.value, is_trial).await?;
+    let job = &accepted.report;
+    if accepted.is_new && peer.uid() != Some(job.uid.0) {
+        asked!(peer, on job, "submitted for its user");
+    }
+    Ok((
+        if accepted.is_new { StatusCode::CREATED } else { StatusCode::OK },
+        api.explained(accepted.report).await?,
+    ))
+}
+
+job_route! {
+    /// Read a job's report.
+    get "/v1/jobs/{id}";
+    pub async fn show(State(api): State<Api>, own: OwnJob) -> Answer {
+        api.explained(api.node.report(own.job.id).await?).await
+    }
+}
+
+job_route! {
+    /// Change a job. Only root may raise its time limit or its priority. Takes `Idempotency-Key`.
+    patch "/v1/jobs/{id}", JobChange;
+    pub async fn change(State(api): State<Api>, own: OwnJob, Key(key): Key, change: Body<JobChange>) -> Answer {
+        asked!(own.peer, on own.job, change = given_fields(&change.value)?, "asked to change");
+        let changed = api.controller.change(own.caller, own.job.clone(), change.value);
+        api.explained(api.node.once(&own.job, key, changed).await?).await
+    }
+}
+
+fn given_fields(change: &JobChange) -> Result<String, ApiError> {
+    let mut fields = serde_json::to_value(change).map_err(Error::unavailable("log the change"))?;
+    fields.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
+    Ok(fields.to_string())
+}
+
+impl OwnJob {
+    /// Whether an admin is acting on another user's job. On their own job, an admin counts as an ordinary user.
+    fn is_admin_override(&self) -> bool {
+        self.caller.is_admin() && self.caller.uid != self.job.uid
+    }
+}
+
+job_route! {
+    /// Send SIGTERM to every process, and SIGKILL after the grace. A job that has ended stays as it is.
+    post "/v1/jobs/{id}/cancel";
+    pub async fn cancel(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to cancel");
+        let reason = format!("the job was cancelled by {}", own.sender);
+        Ok(Json(api.node.cancel(own.job.id, reason, own.caller.uid).await?))
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CancelRequest {
+    pub ids: Vec<JobId>,
+}
+
+/// Cancel many jobs at once, so that none starts in the place of another. If one is refused, none is cancelled.
+#[utoipa::path(post, path = "/v1/cancel", request_body = CancelRequest, responses(
+    (status = 204, description = "Each has ended, or is ending"),
+    (status = "default", description = "Refused", body = ErrorBody),
+))]
+pub async fn cancel_all(
+    State(api): State<Api>,
+    peer: Peer,
+    request: Body<CancelRequest>,
+) -> Result<StatusCode, ApiError> {
+    // A remote client cancels each job as its owner, so it needs a batch per owner. A local caller has one batch.
+    let mut batches = BTreeMap::<_, Vec<JobId>>::new();
+    for id in &request.value.ids {
+        let own = OwnJob::find(&api, &peer, *id).await?;
+        asked!(own.peer, on own.job, "asked to cancel");
+        batches.entry((own.caller.uid, own.sender)).or_default().push(*id);
+    }
+    let cancels = batches.into_iter().map(|((by, sender), ids)| {
+        api.node.cancel_all(ids, format!("the job was cancelled by {sender}"), by)
+    });
+    join_all(cancels).await.into_iter().collect::<Result<(), _>>()?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SignalRequest {
+    pub signal: Signal,
+    /// Every process, and not only each step's main one.
+    #[serde(default)]
+    pub all: bool,
+    /// Defaults to every step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steps: Option<Steps>,
+}
+
+job_route! {
+    /// Send a signal. A repeat with the same `Idempotency-Key` header sends none.
+    post "/v1/jobs/{id}/signal", SignalRequest;
+    pub async fn signal(State(api): State<Api>, own: OwnJob, Key(key): Key, request: Body<SignalRequest>) -> Answer {
+        let SignalRequest { signal, all, steps } = request.value;
+        asked!(own.peer, on own.job, %signal, all, "asked to signal");
+        let sent = api.node.signal(own.job.id, signal, all, steps);
+        Ok(Json(api.node.once(&own.job, key, sent).await?))
+    }
+}
+
+job_route! {
+    /// Freeze a job and stop its clock. It keeps its cores and memory.
+    post "/v1/jobs/{id}/suspend";
+    pub async fn suspend(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to suspend");
+        Ok(Json(api.node.suspend(own.job.id, own.caller.is_admin()).await?))
+    }
+}
+
+job_route! {
+    /// Let a suspended job run on.
+    post "/v1/jobs/{id}/resume";
+    pub async fn resume(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to resume");
+        Ok(Json(api.node.resume(own.job.id, own.caller.is_admin()).await?))
+    }
+}
+
+job_route! {
+    /// Keep a job from starting. If root holds another user's job, only root can release it.
+    post "/v1/jobs/{id}/hold";
+    pub async fn hold(State(api): State<Api>, own: OwnJob) -> Answer {
+        asked!(own.peer, on own.job, "asked to hold");
+        api.explained(api.node.hold(own.job.id, own.is_admin_override()).await?).await
+    }
+}
+
+job_route! {
+    /// Let a held job wait its turn. Takes `Idempotency-Key`.
+    post "/v1/jobs/{id}/release";
+    pub async fn release(State(api): State<Api>, own: OwnJob, Key(key): Key) -> Answer {
+        asked!(own.peer, on own.job, "asked to release");
+        let released = api.node.release(own.job.id, own.caller.is_admin());
+        api.explained(api.node.once(&own.job, key, released).await?).await
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RequeueRequest {
+    #[serde(rename = "comeback")]
+    pub requeue_mode: RequeueMode,
+}
+
+job_route! {
+    /// End a running job as a cancel does, and queue it again under the same id. Takes `Idempotency-Key`.
+    post "/v1/jobs/{id}/requeue", RequeueRequest;
+    pub async fn requeue(State(api): State<Api>, own: OwnJob, Key(key): Key, request: Body<RequeueRequest>) -> Answer {
+        asked!(own.peer, on own.job, "asked to requeue");
+        let reason = format!("the job was queued again by {}", own.sender);
+        let requeued = api.node.requeue(own.job.id, request.value.requeue_mode, reason);
+        Ok(Json(api.node.once(&own.job, key, requeued).await?))
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AdoptRequest {
+    pub uid: Uid,
+    pub pid: i32,
+    /// Defaults to the user's newest running job.
+    pub job: Option<JobId>,
+}
+
+/// Move a process, such as a login's, into a user's running job. Root only.
+#[utoipa::path(post, path = "/v1/adopt", request_body = AdoptRequest, responses(
+    (status = 200, description = "The job that it is now in", body = Report),
+    (status = "default", description = "Refused; 403 if the user has no job", body = ErrorBody),
+))]
+pub async fn adopt(
+    State(api): State<Api>,
+    peer: Peer,
+    _: Admin,
+    request: Body<AdoptRequest>,
+) -> Answer {
+    let AdoptRequest { uid, pid, job } = request.value;
+    asked!(peer, job = job.map(|id| id.0), %uid, pid, "asked to adopt a login");
+    Ok(Json(api.node.adopt(uid, job, pid).await?))
+}

@@ -1,0 +1,31 @@
+//! The HTTP/JSON API, on a Unix socket and, for other hosts, over TLS.
+
+mod allowed_users;
+mod attach;
+mod audit;
+mod bucket;
+mod connection;
+mod error;
+mod extract;
+mod history;
+mod jobs;
+mod limits;
+mod lists;
+mod node;
+mod peer;
+mod routes;
+mod server;
+mod state;
+mod tls;
+mod unsigned;
+
+pub use attach::UPGRADE_PROTOCOL;
+pub use error::{ApiError, ErrorBody, ErrorCode};
+pub use extract::check_size;
+pub use history::{AttemptList, AttemptQuery, ResultList, ResultQuery};
+pub use jobs::{AdoptRequest, CancelRequest, RequeueRequest, SignalRequest};
+pub use lists::{JobList, ListQuery, ReportList};
+pub use node::{DrainRequest, MigRequest, Overview, RestoreRequest};
+pub use server::{Socket, serve};
+pub use state::Api;
+pub use tls::{Credentials, TlsListener};

@@ -1,0 +1,10 @@
+//! Slurm's wire format, authentication and configuration files. No jobfence logic.
+
+pub mod auth;
+#[cfg(test)]
+mod captures;
+pub mod conf;
+pub mod hostlist;
+pub mod multi_prog;
+pub mod munge;
+pub mod wire;

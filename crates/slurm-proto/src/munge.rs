@@ -1,0 +1,132 @@
+//! A client of `munged`. It uses the socket directly, since libmunge's calls block and cannot be cancelled.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::wire::{Blob, Malformed, Text, Wire, encode};
+use jobfence_types::Uid;
+
+/// The magic number and protocol version 4, which every MUNGE release since 0.5 uses.
+const PREAMBLE: [u8; 5] = [0x00, 0x60, 0x6d, 0x4b, 4];
+const ENCODE: u8 = 2;
+const DECODE: u8 = 4;
+const SITE_DEFAULT: u8 = 1;
+const ANYONE: u32 = u32::MAX;
+const EXPIRED: u8 = 15;
+const REPLAYED: u8 = 17;
+/// munged's own limit.
+const MAX_MESSAGE: u32 = 1 << 20;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// munged rejects a request with a higher retry count.
+const MAX_RETRIES: u8 = 5;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("munged does not answer on {socket}: {cause}")]
+    Unreachable { socket: String, cause: io::Error },
+    #[error("munged says: {words}")]
+    Refused { words: String, has_expired: bool },
+    #[error("munged is not understood: {0}")]
+    Garbled(#[from] Malformed),
+}
+
+pub struct DecodedToken {
+    pub uid: Uid,
+    /// In Unix seconds.
+    pub made_at: i64,
+    pub payload: Vec<u8>,
+    /// Whether munged has decoded the token before, for this daemon or another on the host.
+    pub was_decoded: bool,
+}
+
+/// Only `reader` can decode the token. A `ttl` of 0 is munged's default.
+pub async fn encode_token(
+    socket: &Path,
+    payload: &[u8],
+    reader: Uid,
+    ttl: u32,
+) -> Result<Text, Error> {
+    // The cipher, the MAC, the compression, and the length of a realm.
+    let mut request = vec![SITE_DEFAULT, SITE_DEFAULT, SITE_DEFAULT, 0];
+    [ttl, reader.0, ANYONE].iter().for_each(|number| number.put(&mut request));
+    Blob(payload.to_vec()).put(&mut request);
+    let answer = call(socket, ENCODE, request).await?;
+    let mut input = &answer[..];
+    take_result(&mut input, None)?;
+    Ok(Text::pull(&mut input)?)
+}
+
+pub async fn decode_token(socket: &Path, token: &Text) -> Result<DecodedToken, Error> {
+    let answer = call(socket, DECODE, encode(token)).await?;
+    let input = &mut &answer[..];
+    let was_decoded = take_result(input, Some(REPLAYED))?;
+    let (_cipher, _mac, _compression) = (u8::pull(input)?, u8::pull(input)?, u8::pull(input)?);
+    let (_realm, _ttl, _origin) = (take_short(input)?, u32::pull(input)?, take_short(input)?);
+    let (made_at, _decoded_at) = (u32::pull(input)?, u32::pull(input)?);
+    let (uid, _gid, _readers) = (u32::pull(input)?, u32::pull(input)?, u64::pull(input)?);
+    Ok(DecodedToken {
+        uid: Uid(uid),
+        made_at: made_at.into(),
+        payload: Blob::pull(input)?.0,
+        was_decoded,
+    })
+}
+
+fn take_short(input: &mut &[u8]) -> Result<Vec<u8>, Malformed> {
+    (0..u8::pull(input)?).map(|_| u8::pull(input)).collect()
+}
+
+/// Reads munged's result code. Returns true if it is the `tolerated` error.
+fn take_result(input: &mut &[u8], tolerated: Option<u8>) -> Result<bool, Error> {
+    match (u8::pull(input)?, take_short(input)?) {
+        (0, _) => Ok(false),
+        (error, _) if Some(error) == tolerated => Ok(true),
+        (error, words) => {
+            Err(Error::Refused { words: Text::from(words).lossy(), has_expired: error == EXPIRED })
+        }
+    }
+}
+
+/// Sends a request, and retries it to survive a restart of munged, as slurmd does.
+async fn call(socket: &Path, kind: u8, body: Vec<u8>) -> Result<Vec<u8>, Error> {
+    let (deadline, body) = (Instant::now() + TIMEOUT, encode(&Blob(body)));
+    let mut times_sent = 0;
+    let cause = loop {
+        let attempt = async {
+            let mut stream = UnixStream::connect(socket).await?;
+            // munged may have decoded an earlier attempt. The retry count stops it from reporting a replay.
+            let request = [&PREAMBLE[..], &[kind, times_sent], &body].concat();
+            times_sent = (times_sent + 1).min(MAX_RETRIES);
+            stream.write_all(&request).await?;
+            read_answer(&mut stream, kind).await
+        };
+        match timeout_at(deadline, attempt).await.map_err(io::Error::from).flatten() {
+            Ok(answer) => return Ok(answer),
+            Err(cause)
+                if cause.kind() == io::ErrorKind::InvalidData
+                    || Instant::now() + RETRY_PAUSE >= deadline =>
+            {
+                break cause;
+            }
+            Err(_) => sleep(RETRY_PAUSE).await,
+        }
+    };
+    Err(Error::Unreachable { socket: socket.display().to_string(), cause })
+}
+
+async fn read_answer(stream: &mut UnixStream, kind: u8) -> io::Result<Vec<u8>> {
+    let mut head = [0; 7];
+    stream.read_exact(&mut head).await?;
+    let length = stream.read_u32().await?;
+    if !head.starts_with(&PREAMBLE) || head[5] != kind + 1 || length > MAX_MESSAGE {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it speaks another protocol"));
+    }
+    let mut answer = vec![0; length as usize];
+    stream.read_exact(&mut answer).await.map(|_| answer)
+}

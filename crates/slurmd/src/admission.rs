@@ -1,0 +1,283 @@
+//! Handles launch requests: verifies the credential, and journals the job and step before replying.
+
+use jiff::Timestamp;
+use tokio::sync::{MutexGuard, oneshot};
+
+use super::agent::{Agent, POLL_INTERVAL};
+use super::allocation::{Allocation, given};
+use super::launch::Launch;
+use super::records::{self, Ending, Entry, Record, Run, Slot, Step};
+use super::refusal::Refusal;
+use super::requests::Request;
+use super::srun::Translation;
+use super::{batch, lacking};
+use jobfence_node::{self as node, Assignment};
+use jobfence_runtime::launch::Account;
+use jobfence_slurm_proto::munge;
+use jobfence_slurm_proto::wire::numbers::{code, step};
+use jobfence_slurm_proto::wire::{
+    BatchLaunch, Credential, JobCredential, PrologLaunch, StepLaunch, Text, encode,
+};
+use jobfence_types::{Cause, StepId, TaskSet, Uid, printable};
+
+/// Slurm's uid for "nobody", and the -1 that the kernel treats as "leave unchanged".
+const NO_USER: [u32; 2] = [99, u32::MAX];
+
+/// Limits the total size of a job's steps not yet sent to its supervisor, which rejects requests above 32 MiB.
+const MAX_TASK_SET_BYTES: usize = 24 << 20;
+
+/// An atomic change to a job's record. It takes effect only once all of it is journalled.
+struct Change<'a> {
+    slot: &'a Slot,
+    entry: MutexGuard<'a, Entry>,
+    record: Record,
+    run: Run,
+    /// Set only for the job's first launch on this node.
+    assignment: Option<Assignment>,
+}
+
+impl Change<'_> {
+    async fn commit(mut self, agent: &Agent, step: Option<(Step, TaskSet)>) -> Result<(), Refusal> {
+        let (job, mut controller_state) = (self.slot.job, Vec::new());
+        if let Some((step, task_set)) = &step {
+            self.run.has_main_step |= task_set.id == StepId::MAIN;
+            self.run.steps.insert(task_set.id, step.clone());
+            let state_entry = records::task_set_entry(job, task_set.id, Some(task_set))?;
+            let waiting: usize = self.entry.task_sets.values().map(TaskSet::weight).sum();
+            if waiting + state_entry.1.as_ref().map_or(0, String::len) > MAX_TASK_SET_BYTES {
+                return Err(Refusal::malformed(
+                    "the script and environments of the job's starting steps are too large",
+                ));
+            }
+            controller_state.push(state_entry);
+        }
+        self.record.run = Some(self.run);
+        controller_state.push(self.record.state_entry(job)?);
+        match self.assignment {
+            Some(assignment) => agent.node.assign(assignment, controller_state).await?,
+            None => agent.node.set_controller_state(controller_state).await?,
+        }
+        self.entry.record = self.record;
+        self.entry.task_sets.extend(step.map(|(_, task_set)| (task_set.id, task_set)));
+        self.slot.wake.notify_one();
+        Ok(())
+    }
+}
+
+impl Agent {
+    pub async fn launch_prolog(&self, message: PrologLaunch) -> Result<(), Refusal> {
+        let launch = self
+            .read_launch(&message.credential.job_credential, "allocation", &message.directory)
+            .await?;
+        let slot = self.jobs.find_or_add(launch.job_credential.step.job);
+        let mut change = self.begin_change(&slot, &launch).await?;
+        (change.run.owes_prolog, change.run.owes_extern_step) =
+            (true, launch.view.site.has_extern_step);
+        change.commit(self, None).await
+    }
+
+    pub async fn launch_batch(&self, message: BatchLaunch) -> Result<(), Refusal> {
+        let launch = self
+            .read_launch(
+                &message.credential.job_credential,
+                &batch::job_name(&message),
+                &message.directory,
+            )
+            .await?;
+        let slot = self.jobs.find_or_add(launch.job_credential.step.job);
+        let change = self.begin_change(&slot, &launch).await?;
+        // A retry: slurmctld did not receive the earlier reply.
+        if change.run.has_main_step {
+            return Ok(());
+        }
+        let task_set = batch::step(&message, &launch, change.run.refusal.as_deref())?;
+        change.commit(self, Some((Step { number: step::BATCH, srun: None }, task_set))).await
+    }
+
+    /// Returns once the tasks have started or failed to start, or after half of srun's message timeout.
+    pub async fn launch_step(&self, request: &Request) -> Result<(), Refusal> {
+        let message: StepLaunch = request.read()?;
+        if let Some(why) = lacking::for_step(&message) {
+            return Err(Refusal::unsupported(why));
+        }
+        let job_credential = &message.credential.job_credential;
+        self.check_signature(&message.credential).await?;
+        request.ensure_from(Uid(job_credential.uid))?;
+        // A running job may continue, but its new steps are refused: they would also skip the required plugin.
+        if let Some(why) = self.required_plugin().await {
+            return Err(Refusal::unsupported(why));
+        }
+        let is_its_own = (job_credential.step.job, job_credential.step.step)
+            == (message.step.job, message.step.step)
+            && job_credential.step.step != step::BATCH;
+        let id = records::step_id(job_credential.step.step).filter(|_| is_its_own);
+        let id = id.ok_or_else(|| {
+            Refusal::new(code::BAD_CREDENTIAL, "the credential is for another step")
+        })?;
+        let name = message
+            .env
+            .iter()
+            .find_map(|entry| entry.bytes().strip_prefix(b"SLURM_JOB_NAME="))
+            .unwrap_or(b"srun");
+        let launch = self
+            .read_launch(job_credential, &String::from_utf8_lossy(name), &message.directory)
+            .await?;
+        let translation =
+            Translation::new(&message, &launch, request.origin.ip()).map_err(Refusal::malformed)?;
+        let step = Step {
+            number: job_credential.step.step,
+            srun: Some(translation.srun().map_err(Refusal::malformed)?),
+        };
+        let task_set = translation.step(id).map_err(Refusal::malformed)?;
+
+        let (slot, site) = (self.jobs.find_or_add(job_credential.step.job), &launch.view.site);
+        let mut change = self.begin_change(&slot, &launch).await?;
+        change.record.spend(
+            job_credential.step.step,
+            job_credential.created,
+            Timestamp::now().as_second(),
+            site.credential_lifetime,
+        )?;
+        if let Some(why) = &change.run.refusal {
+            return Err(Refusal::unsupported(why));
+        }
+        if change.run.steps.contains_key(&id) || (id == StepId::MAIN && change.run.has_main_step) {
+            return Err(Refusal::new(code::REPLAYED, "the job has already had this step"));
+        }
+        let (asker, answer) = oneshot::channel();
+        change.entry.launch_replies.insert(id, asker);
+        change.commit(self, Some((step, task_set))).await?;
+        // After the timeout, a launch failure is sent to srun as a separate message.
+        match tokio::time::timeout(site.message_timeout / 2, answer).await {
+            Ok(Ok(answer)) => answer,
+            _ => Ok(()),
+        }
+    }
+
+    /// The credential passes through the user, so it is trusted only if slurmctld signed exactly these bytes.
+    async fn check_signature(&self, credential: &Credential) -> Result<(), Refusal> {
+        let site = self.site();
+        // Ignore munged's replay flag: another node on this host may have decoded it. `Record::spend` detects replays.
+        match munge::decode_token(&site.munge.socket, &credential.signature).await {
+            Ok(token)
+                if site.is_privileged(token.uid)
+                    && token.payload == encode(&credential.job_credential) =>
+            {
+                Ok(())
+            }
+            Ok(_) => Err(Refusal::new(
+                code::BAD_CREDENTIAL,
+                "the controller has not signed this credential",
+            )),
+            Err(error @ munge::Error::Refused { has_expired: true, .. }) => {
+                Err(Refusal::new(code::EXPIRED, error))
+            }
+            Err(error) => Err(Refusal::new(
+                code::BAD_CREDENTIAL,
+                format!("the credential's signature: {error}"),
+            )),
+        }
+    }
+
+    async fn read_launch<'a>(
+        &self,
+        job_credential: &'a JobCredential,
+        name: &str,
+        directory: &Text,
+    ) -> Result<Launch<'a>, Refusal> {
+        let view = self.view();
+        if NO_USER.contains(&job_credential.uid) || job_credential.gid == u32::MAX {
+            return Err(Refusal::new(code::BAD_CREDENTIAL, "the credential names no user"));
+        }
+        let directory = given(directory)
+            .filter(|path| path.as_path().is_absolute() && path.as_bytes().len() < 4000);
+        let (uid, gid) = (Uid(job_credential.uid), job_credential.gid);
+        let account = match (given(&job_credential.home), given(&job_credential.shell)) {
+            (Some(home), Some(shell)) if !job_credential.user.is_empty() => {
+                Account::vouched(uid, gid, job_credential.user.lossy(), home, shell)
+            }
+            _ => self.node.account(uid, gid).await?,
+        };
+        Ok(Launch {
+            job_credential,
+            allocation: Allocation::of(job_credential, &view)?,
+            account: account.with_groups(job_credential.groups.clone()),
+            name: printable(if name.is_empty() { "job" } else { name }).chars().take(200).collect(),
+            directory: directory.unwrap_or_else(|| "/tmp".into()),
+            view,
+        })
+    }
+
+    async fn begin_change<'a>(
+        &self,
+        slot: &'a Slot,
+        launch: &Launch<'_>,
+    ) -> Result<Change<'a>, Refusal> {
+        let job_credential = launch.job_credential;
+        self.catch_up_on_drains().await;
+        let entry = self.end_earlier_attempt(slot, launch).await?;
+        let record = entry.record.clone();
+        if let Some(run) = record.run.clone() {
+            return Ok(Change { slot, entry, record, run, assignment: None });
+        }
+        let mut assignment = launch.assignment();
+        let refusal = match self.node.check_gpus(&assignment).await {
+            Err(node::Error::Invalid(invalid)) => Some(invalid.problem),
+            checked => checked.map(|()| None)?,
+        };
+        if refusal.is_some() {
+            (assignment.gpus, assignment.share) = (Vec::new(), None);
+        }
+        let run = Run::new(
+            Uid(job_credential.uid),
+            job_credential.restarts,
+            launch.allocation.position,
+            job_credential.start,
+            refusal,
+        );
+        Ok(Change { slot, entry, record, run, assignment: Some(assignment) })
+    }
+
+    /// Ends any earlier attempt first. After losing contact, slurmctld may requeue a job that still runs here.
+    async fn end_earlier_attempt<'a>(
+        &self,
+        slot: &'a Slot,
+        launch: &Launch<'_>,
+    ) -> Result<MutexGuard<'a, Entry>, Refusal> {
+        let (job_credential, deadline) = (
+            launch.job_credential,
+            tokio::time::Instant::now() + launch.view.site.message_timeout / 2,
+        );
+        loop {
+            let entry = slot.entry.lock().await;
+            entry.record.ensure_not_revoked(job_credential.created)?;
+            let is_same = |run: &Run| {
+                (run.uid, run.restarts) == (Uid(job_credential.uid), job_credential.restarts)
+                    && run.ending.is_none()
+            };
+            let Some(run) = entry.record.run.as_ref().filter(|run| !is_same(run)) else {
+                return Ok(entry);
+            };
+            // A credential that is not newer than the running attempt must not end that attempt.
+            if job_credential.start <= run.start || tokio::time::Instant::now() >= deadline {
+                return Err(Refusal::new(
+                    code::REVOKED,
+                    "another attempt of the job is still on this node",
+                ));
+            }
+            let (is_aborted, start) =
+                (run.ending.as_ref().is_some_and(|ending| ending.is_abort), run.start);
+            drop(entry);
+            if !is_aborted {
+                let reason = "Slurm has started the job anew".to_owned();
+                let ending =
+                    Ending { cause: Some(Cause::Cancel), reason, notice: None, is_abort: true };
+                let abort = |run: &mut Run| {
+                    run.ending = (run.start == start).then_some(ending).or(run.ending.take())
+                };
+                self.change_run(slot, abort).await;
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+}

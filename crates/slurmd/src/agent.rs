@@ -1,0 +1,140 @@
+//! State shared by all parts of the Slurm controller.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use tokio::sync::{Notify, watch};
+
+use super::gres::{GresOrder, Inventory};
+use super::link::Controllers;
+use super::records::{
+    Entry, JobTable, Record, ReportedDrain, Run, Slot, Stored, gres_order_entry, task_set_entry,
+};
+use super::site::Site;
+use super::topology::Topology;
+use super::unsupported::Unsupported;
+use jobfence_node::{self as node, Node};
+use jobfence_slurm_proto::auth::SeenTokens;
+use jobfence_slurm_proto::wire::numbers::kind;
+use jobfence_slurm_proto::wire::{Resource, Wire};
+use jobfence_types::config::Config;
+use jobfence_types::{JobId, StepId, Uid};
+
+/// How often a request handler polls while it waits for the job's reconcile task.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// A snapshot of the node's Slurm configuration, topology and GRES. Each request uses a single snapshot.
+pub struct View {
+    pub site: Arc<Site>,
+    pub topology: Topology,
+    pub gres: Inventory,
+}
+
+pub struct Agent {
+    pub node: Node,
+    pub own_config: tokio::sync::Mutex<Config>,
+    pub gpu_timeout: Duration,
+    pub view: watch::Sender<Arc<View>>,
+    pub jobs: JobTable,
+    pub controllers: Controllers,
+    pub tokens: Mutex<SeenTokens>,
+    /// The cluster's TRES, from the reply to the last registration.
+    pub resources: Mutex<Vec<Resource>>,
+    pub reported_drain: tokio::sync::Mutex<Option<ReportedDrain>>,
+    pub gres_order: GresOrder,
+    pub unsupported: Unsupported,
+    /// The start time of the last registration that slurmctld answered.
+    pub registered_at: Mutex<Option<Instant>>,
+    pub registration_wanted: Notify,
+    pub shutdown: Notify,
+    pub started: Timestamp,
+}
+
+impl Agent {
+    pub async fn new(
+        node: Node,
+        site: Site,
+        own_config: Config,
+        unsupported: Unsupported,
+    ) -> anyhow::Result<Self> {
+        let stored = Stored::read(node.controller_state().await?)?;
+        let gres_order = match stored.gres_order {
+            Some(order) => order,
+            // Earlier releases ordered GPUs by minor number, and slurmctld tracks running jobs' GPUs by index.
+            None if stored.jobs.values().any(|job| job.record.run.is_some()) => GresOrder::Minor,
+            None => {
+                node.set_controller_state(vec![gres_order_entry(GresOrder::PciAddress)?]).await?;
+                GresOrder::PciAddress
+            }
+        };
+        let topology = Topology::of(&node.status().await?);
+        Ok(Self {
+            view: watch::Sender::new(Arc::new(View {
+                site: Arc::new(site),
+                topology,
+                gres: Inventory::default(),
+            })),
+            jobs: JobTable::new(stored.jobs),
+            controllers: Controllers::default(),
+            tokens: Mutex::new(SeenTokens::starting_now()),
+            resources: Mutex::new(Resource::standard()),
+            reported_drain: stored.reported_drain.into(),
+            gres_order,
+            unsupported,
+            registered_at: Mutex::default(),
+            registration_wanted: Notify::new(),
+            shutdown: Notify::new(),
+            started: Timestamp::now(),
+            node,
+            gpu_timeout: own_config.gpu.timeout.0,
+            own_config: own_config.into(),
+        })
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    pub fn site(&self) -> Arc<Site> {
+        self.view().site.clone()
+    }
+
+    /// Changes a job's record, even if the journal write fails: a job must be able to end on a full disk.
+    /// A restart then only repeats an action, or waits for slurmctld to repeat its request.
+    pub async fn change_record<T>(&self, slot: &Slot, change: impl FnOnce(&mut Record) -> T) -> T {
+        let mut entry = slot.entry.lock().await;
+        let Entry { record, task_sets, launch_replies, told } = &mut *entry;
+        let result = change(record);
+        let is_kept =
+            |id: &StepId| record.run.as_ref().is_some_and(|run| run.steps.contains_key(id));
+        launch_replies.retain(|id, _| is_kept(id));
+        told.retain(is_kept);
+        let gone = task_sets
+            .extract_if(.., |id, _| !is_kept(id))
+            .map(|(id, _)| task_set_entry(slot.job, id, None));
+        let controller_state: node::Result<_> =
+            gone.chain([record.state_entry(slot.job)]).collect();
+        if let Err(error) = async { self.node.set_controller_state(controller_state?).await }.await
+        {
+            tracing::warn!(job = slot.job, "a restart would forget a change to the job: {error}");
+        }
+        slot.wake.notify_one();
+        result
+    }
+
+    pub async fn change_run(&self, slot: &Slot, change: impl FnOnce(&mut Run)) {
+        self.change_record(slot, |record| record.run.as_mut().map(change)).await;
+    }
+
+    pub async fn log_request(&self, by: Uid, job: u32, what: &str) {
+        // The job may be unknown: a request can arrive before its launch, or long after its end.
+        let user = self.node.recorded(JobId(job.into())).await.ok().map(|job| job.user);
+        tracing::info!(job, user, %by, "asked through Slurm to {what}");
+    }
+
+    /// Sends a message to slurmctld, and returns its return code.
+    pub async fn tell(&self, kind: u16, body: &(impl Wire + Sync)) -> anyhow::Result<u32> {
+        self.controllers.ask(&self.site(), kind, body).await?.read(kind::CODE)
+    }
+}

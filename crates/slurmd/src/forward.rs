@@ -1,0 +1,65 @@
+//! Forwards a request to the other nodes that its header lists.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::time::Instant;
+
+use super::agent::Agent;
+use super::link::{self, Reply};
+use super::requests::Request;
+use jobfence_slurm_proto::hostlist;
+use jobfence_slurm_proto::wire::numbers::{code, kind};
+use jobfence_slurm_proto::wire::{Address, Header, LaunchAnswer, Relayed};
+
+/// Concurrent connections for an unprivileged and a privileged sender. Users get fewer of the node's descriptors.
+const AT_ONCE: [usize; 2] = [32, 512];
+const MAX_WAIT: Duration = Duration::from_secs(120);
+
+impl Agent {
+    /// Contacts each node directly, without a tree, and only nodes that `slurm.conf` lists.
+    pub async fn forward(&self, request: &Request) -> Vec<Relayed> {
+        let Some(forwarding) = &request.header.forwarding else { return Vec::new() };
+        let site = self.site();
+        let names = hostlist::expand_at_most(&forwarding.nodes.lossy(), site.nodes.len())
+            .unwrap_or_default();
+        // Finish early enough for this node's reply to arrive before the sender's timeout.
+        let allowed = Duration::from_millis(forwarding.timeout_ms.into())
+            .min(MAX_WAIT)
+            .max(site.message_timeout);
+        let deadline = Instant::now() + allowed * 9 / 10;
+        let frame = Header { origin: Address(Some(request.origin)), ..request.header.clone() }
+            .frame(&request.body);
+        let ask = async |name: String| {
+            let timeout = deadline.saturating_duration_since(Instant::now());
+            let reply = match site.nodes.get(&name) {
+                Some(node) => {
+                    link::exchange((&*node.host, node.port), &frame, timeout).await.ok().flatten()
+                }
+                None => None,
+            };
+            // Strip the text from a slurmd's launch reply: srun accepts it only in a direct reply.
+            let bare = |reply: Reply| {
+                reply
+                    .read(kind::LAUNCH_ANSWER)
+                    .map_or(reply, |answer: LaunchAnswer| Reply::code(answer.code))
+            };
+            match reply.map(bare) {
+                Some(Reply { kind, body }) => {
+                    Relayed { error: code::OK, kind, node: name.into(), body }
+                }
+                None => Relayed {
+                    error: code::CANNOT_CONNECT,
+                    kind: kind::UNREACHABLE,
+                    node: name.into(),
+                    body: Vec::new(),
+                },
+            }
+        };
+        let asking: Vec<_> = names.into_iter().map(&ask).collect();
+        stream::iter(asking)
+            .buffer_unordered(AT_ONCE[usize::from(request.is_privileged)])
+            .collect()
+            .await
+    }
+}

@@ -1,0 +1,62 @@
+//! Data and helpers shared by Prolog, batch and step launches.
+
+use std::sync::Arc;
+
+use super::agent::View;
+use super::allocation::Allocation;
+use super::variables;
+use jobfence_node::Assignment;
+use jobfence_runtime::launch::Account;
+use jobfence_slurm_proto::wire::JobCredential;
+use jobfence_types::{JobId, OsText, OutputNames};
+
+pub struct Launch<'a> {
+    pub job_credential: &'a JobCredential,
+    pub view: Arc<View>,
+    pub allocation: Allocation,
+    pub account: Account,
+    pub name: String,
+    pub directory: OsText,
+}
+
+impl Launch<'_> {
+    pub fn output_names(&self) -> OutputNames<'_> {
+        let (job, node) = (self.job_credential.step.job.into(), &self.view.site.name);
+        OutputNames {
+            job,
+            name: &self.name,
+            user: &self.account.name,
+            node,
+            array: None,
+            step: None,
+            node_index: 0,
+            task: 0,
+        }
+    }
+
+    pub fn path_of(&self, pattern: &OsText, names: &OutputNames) -> OsText {
+        self.directory.as_path().join(names.expand(pattern).as_path()).into()
+    }
+
+    pub fn imex_channel(&self) -> Option<u32> {
+        self.job_credential.imex_channel().filter(|_| self.view.site.assigns_imex_channels)
+    }
+
+    pub fn assignment(&self) -> Assignment {
+        let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
+        Assignment {
+            id: JobId(self.job_credential.step.job.into()),
+            name: self.name.clone(),
+            account: self.account.clone(),
+            chdir: self.directory.clone(),
+            cpus: job.cpus.clone(),
+            memory: rules.ram(job.memory_mib),
+            swap: rules.swap(job.memory_mib),
+            gpus: view.uuids(&job.gpus),
+            share: job.fraction(view),
+            has_own_imex_channel: view.site.assigns_imex_channels,
+            kill_wait: view.site.kill_wait,
+            hook_variables: variables::for_hooks(self.job_credential, &self.account, job, view),
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Registers the node's resources and running steps with slurmctld, and reloads Slurm's configuration.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use jiff::Timestamp;
+use nix::sys::sysinfo::sysinfo;
+
+use super::agent::{Agent, View};
+use super::gres::Inventory;
+use super::records::lock;
+use super::site::Site;
+use jobfence_slurm_proto::conf::Shape;
+use jobfence_slurm_proto::wire::numbers::kind;
+use jobfence_slurm_proto::wire::{Pong, RELEASE, Registered, Registration};
+use jobfence_types::config::Config;
+
+const MAX_PAUSE: Duration = Duration::from_secs(15);
+/// Timeout for reading Slurm's files, including NSS lookups.
+const READING_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
+pub fn load() -> Pong {
+    let read = sysinfo().map(|system| Pong {
+        load: (system.load_average().0 * 100.0) as u32,
+        free_mib: system.ram_unused() >> 20,
+    });
+    read.unwrap_or_default()
+}
+
+impl View {
+    /// The topology to register: the configured one if the node has enough CPUs, since core numbers follow it.
+    fn shape(&self) -> Shape {
+        let (real, site) = (self.topology.shape(), &self.site);
+        if site.overrides_hardware || real.cpus >= site.shape.cpus { site.shape } else { real }
+    }
+}
+
+impl Agent {
+    pub async fn scan(&self) -> anyhow::Result<()> {
+        self.scan_for(None).await
+    }
+
+    async fn scan_for(&self, new_site: Option<Site>) -> anyhow::Result<()> {
+        let (devices, order) = (self.node.devices().await?, self.gres_order);
+        self.view.send_modify(|view| {
+            let (site, topology) =
+                (new_site.map_or_else(|| view.site.clone(), Arc::new), view.topology.clone());
+            *view = Arc::new(View {
+                gres: Inventory::new(&site, &topology, devices, order),
+                site,
+                topology,
+            });
+        });
+        Ok(())
+    }
+
+    /// Reads Slurm's files again, and applies them to `successor`, or else to jobfence's current configuration.
+    /// On an error the old settings stay.
+    pub async fn reconfigure(&self, successor: Option<Config>) -> anyhow::Result<Config> {
+        let mut own_config = self.own_config.lock().await;
+        let next = successor.unwrap_or_else(|| own_config.clone());
+        let (config, old) = (next.clone(), self.site());
+        let permit = self.unsupported.conf_reader.clone().try_acquire_owned();
+        let permit = permit.context("an earlier read of it still hangs")?;
+        let reading = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            let site = Site::load(&config)?;
+            let applied = site.apply_to(&config);
+            applied.hooks.inspect(jobfence_types::Uid::ROOT)?;
+            anyhow::Ok((site, applied))
+        });
+        let (site, applied) = tokio::time::timeout(READING_TIMEOUT, reading)
+            .await
+            .context("reading it hangs")???;
+        site.ensure_supported()?;
+        if (&site.name, &site.listen) != (&old.name, &old.listen) {
+            bail!("the node's name or address has changed, which takes a restart of the daemon");
+        }
+        self.node.set_hooks(applied.hooks.clone()).await?;
+        self.node.set_promised_memory(applied.node.promised_memory).await?;
+        *own_config = next;
+        self.scan_for(Some(site)).await?;
+        self.required_plugin().await;
+        self.unsupported.set_reconfigure_error(None);
+        Ok(applied)
+    }
+
+    pub async fn keep_registered(&self) -> anyhow::Result<()> {
+        let mut last_said = String::new();
+        loop {
+            let mut pause = MAX_PAUSE / 32;
+            loop {
+                let (said, is_answered) = match self.register().await {
+                    Ok(said) => (said, true),
+                    Err(error) => (format!("cannot register: {error:#}; trying again"), false),
+                };
+                if said != last_said {
+                    tracing::info!("{said}");
+                    last_said = said;
+                }
+                if is_answered {
+                    break;
+                }
+                tokio::select! {
+                    () = tokio::time::sleep(pause) => pause = (pause * 2).min(MAX_PAUSE),
+                    () = self.registration_wanted.notified() => {}
+                }
+            }
+            self.registration_wanted.notified().await;
+        }
+    }
+
+    /// Registers once, and returns a line for the log.
+    async fn register(&self) -> anyhow::Result<String> {
+        // Registering makes the node available, so send the drain to slurmctld first.
+        if (self.unsupported_setting().is_some() || self.fabric_obstacle().await?.is_some())
+            && let Err(error) = self.mirror_drains().await
+        {
+            tracing::debug!("cannot drain the node before it registers: {error:#}");
+        }
+        let (view, began) = (self.view(), Instant::now());
+        let message = self.registration(&view).await?;
+        let reply = self.controllers.ask(&view.site, kind::REGISTRATION, &message).await?;
+        *lock(&self.registered_at) = Some(began);
+        let name = &view.site.name;
+        let has = format!(
+            "{} CPUs, {} MiB and {} GPUs",
+            message.cpus,
+            message.memory_mib,
+            view.gres.gpus.len()
+        );
+        Ok(match reply.read::<Registered>(kind::REGISTERED) {
+            Ok(registered) => {
+                *lock(&self.resources) = registered.resources.0;
+                format!("registered as {name}, with {has}")
+            }
+            Err(_) => format!(
+                "slurmctld rejects {name}, which has {has}; `scontrol show node {name}` says why"
+            ),
+        })
+    }
+
+    async fn registration(&self, view: &View) -> anyhow::Result<Registration> {
+        let (site, shape, status) = (&view.site, view.shape(), self.node.status().await?);
+        let (system, Pong { load, free_mib }) = (nix::sys::utsname::uname()?, load());
+        let (memory, disk) = if site.overrides_hardware {
+            (site.memory.0, site.disk_mib)
+        } else {
+            (
+                status.memory_bytes + status.reserved_memory_bytes + status.huge_pages_bytes,
+                site.real_disk_mib,
+            )
+        };
+        let os = [system.sysname(), system.release(), system.version()]
+            .map(|part| part.to_string_lossy())
+            .join(" ");
+        Ok(Registration {
+            now: Timestamp::now().as_second(),
+            agent_started: self.started.as_second(),
+            host: jobfence_runtime::hooks::node_name().into(),
+            node: (&site.name).into(),
+            architecture: system.machine().as_encoded_bytes().into(),
+            os: os.into(),
+            cpus: shape.cpus,
+            boards: shape.boards,
+            sockets: shape.sockets,
+            cores_per_socket: shape.cores_per_socket,
+            threads_per_core: shape.threads_per_core,
+            memory_mib: memory >> 20,
+            disk_mib: disk,
+            uptime: u32::try_from(sysinfo()?.uptime().as_secs()).unwrap_or(u32::MAX),
+            load,
+            free_mib,
+            running: self.jobs.live_steps().await,
+            release: format!("{RELEASE} (jobfence {})", env!("CARGO_PKG_VERSION")).into(),
+            ..Registration::with_gres(&view.gres.registration(site, shape.cpus))
+        })
+    }
+}

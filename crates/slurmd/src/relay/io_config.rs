@@ -1,0 +1,142 @@
+//! A relay's I/O configuration. It is journalled, and may be read by a supervisor from an earlier release.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::launch::Launch;
+use crate::link;
+use jobfence_slurm_proto::auth::MungeConfig;
+use jobfence_slurm_proto::wire::numbers::{code, step};
+use jobfence_slurm_proto::wire::{StepName, Wire, encode};
+use jobfence_types::{OsText, Uid};
+
+pub(super) const VERSION: u32 = 1;
+pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Serialize, Deserialize)]
+pub struct IoConfig {
+    pub version: u32,
+    pub node: String,
+    /// The step's name, such as `12.batch`.
+    pub step: String,
+    pub uid: Uid,
+    #[serde(rename = "seal")]
+    pub munge: MungeConfig,
+    /// srun's addresses, and the key that authenticates the I/O connection. `None` for a batch script.
+    pub srun: Option<(Srun, OsText)>,
+    /// Set only on the node that has the step's terminal.
+    pub window: Option<Window>,
+    pub appends: bool,
+    /// Whether output goes to srun in whole lines. If not, stdout is a pty, so that programs flush.
+    pub is_buffered: bool,
+    /// The width of the rank label on each line written to a file. srun labels the output that it receives itself.
+    pub label_width: Option<usize>,
+    /// Lines for the first task's stderr.
+    pub remarks: Vec<String>,
+    pub tasks: Vec<Streams>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Srun {
+    pub job: u32,
+    pub step: u32,
+    pub component: u32,
+    /// This node's index among the step's nodes.
+    pub node_index: u32,
+    pub ranks: Vec<u32>,
+    pub replies: SocketAddr,
+    pub streams: SocketAddr,
+    pub signals_are_success: bool,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Window {
+    pub resizes: Option<SocketAddr>,
+    pub columns: u16,
+    pub rows: u16,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Streams {
+    pub rank: u32,
+    pub input: Place,
+    pub output: Place,
+    pub error: Place,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    Srun,
+    Nowhere,
+    File(OsText),
+}
+
+impl IoConfig {
+    pub fn new(launch: &Launch, open_mode: u8, tasks: Vec<Streams>) -> Self {
+        let (site, StepName { job, step, .. }) = (&launch.view.site, &launch.job_credential.step);
+        Self {
+            version: VERSION,
+            node: site.name.clone(),
+            step: match *step {
+                step::BATCH => format!("{job}.batch"),
+                step::INTERACTIVE => format!("{job}.interactive"),
+                number => format!("{job}.{number}"),
+            },
+            uid: launch.account.uid,
+            munge: site.munge.clone(),
+            srun: None,
+            window: None,
+            appends: open_mode == 1 || (open_mode == 0 && site.appends_output),
+            is_buffered: true,
+            label_width: None,
+            remarks: Vec::new(),
+            tasks,
+        }
+    }
+
+    /// The tasks' output files and input files.
+    pub fn files(&self) -> (Vec<OsText>, Vec<OsText>) {
+        let outputs =
+            self.tasks.iter().flat_map(|task| [&task.output, &task.error]).filter_map(Place::path);
+        (
+            outputs.cloned().collect(),
+            self.tasks.iter().filter_map(|task| task.input.path()).cloned().collect(),
+        )
+    }
+}
+
+impl Place {
+    pub fn path(&self) -> Option<&OsText> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
+}
+
+impl Srun {
+    pub fn name(&self) -> StepName {
+        StepName { component: self.component, ..StepName::new(self.job, self.step) }
+    }
+
+    /// The wait status to report: 0 for a signal other than an OOM kill, if srun asked for that.
+    pub fn reported(&self, status: u32) -> u32 {
+        if self.signals_are_success && status & 0x7f != 0 && status != code::OUT_OF_MEMORY {
+            0
+        } else {
+            status
+        }
+    }
+
+    /// Sends srun a message, with a token that only the job's user can decode.
+    pub async fn tell(
+        &self,
+        munge: &MungeConfig,
+        uid: Uid,
+        kind: u16,
+        body: &(impl Wire + Sync),
+    ) -> anyhow::Result<()> {
+        let frame = munge.frame(kind, &encode(body), uid).await?;
+        Ok(link::exchange(self.replies, &frame, TIMEOUT).await.map(drop)?)
+    }
+}

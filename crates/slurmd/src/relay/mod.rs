@@ -1,0 +1,250 @@
+//! A step's I/O relay. It runs as the user and needs no daemon: it opens the tasks' files, copies their
+//! streams to and from srun, and reports each exit to srun.
+
+mod connection;
+mod io_config;
+mod stdio;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+pub use io_config::{IoConfig, Place, Srun, Streams, Window};
+
+use super::accounting::wait_status;
+use super::records::lock;
+use jobfence_runtime::launch::{FromClient, ToClient};
+use jobfence_slurm_proto::wire::numbers::{code, kind, packet};
+use jobfence_slurm_proto::wire::{Greeting, Launched, TasksExited, VERSION, Wire};
+use jobfence_sys as sys;
+use jobfence_sys::Channel;
+use jobfence_types::{Cause, Signal, Verdict};
+use stdio::{Sink, Stdio};
+
+/// A task's rank and wait status.
+type Exit = (u32, u32);
+
+struct Shared {
+    io_config: IoConfig,
+    /// The failure reasons already printed, so that tasks that fail in the same way print only one message.
+    reasons_given: Mutex<BTreeSet<String>>,
+}
+
+pub fn relay(io_config: &serde_json::Value, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
+    ensure!(
+        io_config["version"] == io_config::VERSION,
+        "the job was started by an earlier release, which cannot run this step"
+    );
+    let shared = Arc::new(Shared {
+        io_config: IoConfig::deserialize(io_config)?,
+        reasons_given: Mutex::default(),
+    });
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(serve(shared, tasks))
+}
+
+async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
+    let io_config = &shared.io_config;
+    let (outbox, packets) = mpsc::channel(64);
+    // Open all files before any task starts, since opening an output file truncates it.
+    let opened = io_config
+        .tasks
+        .iter()
+        .zip(0..)
+        .map(|(streams, local)| Stdio::open(io_config, streams, local, &outbox));
+    let mut all = match opened.collect::<anyhow::Result<Vec<_>>>() {
+        Ok(all) => all,
+        Err(error) => {
+            return send_launch_error(io_config, &format!("jobfence: {error:#}\n"))
+                .await
+                .and(Err(error));
+        }
+    };
+    let mut running = JoinSet::new();
+    let count = |place: fn(&Streams) -> &Place| {
+        io_config.tasks.iter().map(|task| u32::from(*place(task) == Place::Srun)).sum()
+    };
+    if let Some(stream) =
+        connect(io_config, count(|task| &task.output), count(|task| &task.error)).await?
+    {
+        let inboxes = all.iter_mut().filter_map(|stdio| stdio.inbox.take()).collect();
+        running.spawn(async move {
+            connection::carry(stream, outbox, packets, inboxes).await;
+            Ok(())
+        });
+    }
+    if let Some(first) = all.first() {
+        first
+            .say(&io_config.remarks.iter().map(|line| format!("{line}\n")).collect::<String>())
+            .await;
+    }
+    let (exits, exited) = mpsc::unbounded_channel();
+    for ((stdio, streams), task) in all.into_iter().zip(&io_config.tasks).zip(tasks) {
+        running.spawn(serve_task(shared.clone(), streams.rank, stdio, task, exits.clone()));
+    }
+    drop(exits);
+    let reported = report(io_config, exited).await;
+    running.join_all().await.into_iter().chain([reported]).collect()
+}
+
+/// Opens the I/O connection to srun. `None` for a batch script.
+async fn connect(
+    io_config: &IoConfig,
+    stdout_streams: u32,
+    stderr_streams: u32,
+) -> anyhow::Result<Option<TcpStream>> {
+    let Some((srun, key)) = &io_config.srun else { return Ok(None) };
+    let greeting = Greeting {
+        version: VERSION,
+        node_index: srun.node_index,
+        stdout_streams,
+        stderr_streams,
+        key: key.as_bytes().into(),
+    };
+    let stream = connection::open(srun.streams, &greeting).await;
+    stream.map(Some).with_context(|| format!("cannot reach srun at {}", srun.streams))
+}
+
+/// Sends srun the reason why a step cannot start. srun would otherwise print only an error code's generic text.
+async fn send_launch_error(io_config: &IoConfig, text: &str) -> anyhow::Result<()> {
+    let Some((stream, first)) = connect(io_config, 0, 1).await?.zip(io_config.tasks.first()) else {
+        return Ok(());
+    };
+    let (outbox, packets) = mpsc::channel(64);
+    let sink = Sink::to_srun(packet::STDERR, first.rank, 0, &outbox);
+    let say = async move {
+        sink.write(text.as_bytes()).await;
+        sink.write(&[]).await;
+    };
+    tokio::join!(say, connection::carry(stream, outbox, packets, Vec::new()));
+    Ok(())
+}
+
+/// Serves one task: sends it its descriptors, waits for its exit, and drains its output.
+async fn serve_task(
+    shared: Arc<Shared>,
+    rank: u32,
+    mut stdio: Stdio,
+    task: UnixStream,
+    exits: mpsc::UnboundedSender<Exit>,
+) -> anyhow::Result<()> {
+    let descriptors = std::mem::take(&mut stdio.descriptors);
+    // Sending fails if the task has already failed, and then its verdict says why.
+    drop(sys::send_with_descriptors(
+        task.as_fd(),
+        &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+    ));
+    drop(descriptors);
+    task.set_nonblocking(true)?;
+    let (news, mut orders) = tokio::net::UnixStream::from_std(task)?.into_split();
+    let mut news = BufReader::with_capacity(512, news).lines();
+    let verdict = loop {
+        let line = news.next_line().await.ok().flatten();
+        match line.map(|line| serde_json::from_str(&line)).transpose()? {
+            Some(ToClient::TaskEnded { verdict }) => break verdict,
+            Some(ToClient::Stderr { text }) => stdio.say(&text).await,
+            // Continue the task, since there is no shell to do so after Ctrl-Z.
+            Some(ToClient::Stopped) => {
+                orders
+                    .write_all(&Channel::encode(&FromClient::Signal { signal: Signal::CONT })?)
+                    .await?
+            }
+            Some(_) => {}
+            None => break Verdict::ended(Cause::NodeFault, "the job's supervisor died"),
+        }
+    };
+    if let Some(text) = shared.explain(&verdict) {
+        stdio.say(&text).await;
+    }
+    exits.send((rank, wait_status(&verdict)))?;
+    drop(exits);
+    stdio.pumps.join_all().await;
+    for sink in stdio.sinks {
+        sink.write(&[]).await;
+    }
+    Ok(())
+}
+
+impl Shared {
+    /// The error line for a task's end. `None` if it needs no explanation, or Slurm has already reported it.
+    fn explain(&self, verdict: &Verdict) -> Option<String> {
+        let IoConfig { step, node, .. } = &self.io_config;
+        // Use Slurm's wording, since tools search for it.
+        let start = match verdict.cause? {
+            Cause::Exit
+            | Cause::Signal
+            | Cause::Interrupt
+            | Cause::Cancel
+            | Cause::TimeLimit
+            | Cause::Preemption => return None,
+            Cause::MemoryLimit | Cause::GpuMemoryLimit => {
+                format!("Detected an oom_kill event in StepId={step} on {node}")
+            }
+            _ => format!("StepId={step} on {node}"),
+        };
+        let is_new = lock(&self.reasons_given).insert(verdict.reason.clone());
+        is_new.then(|| format!("jobfence: error: {start}: {}\n", verdict.reason))
+    }
+}
+
+/// Reports the launch and each exit to srun. If that fails, the daemon tries again when the step has ended.
+async fn report(
+    io_config: &IoConfig,
+    mut exited: mpsc::UnboundedReceiver<Exit>,
+) -> anyhow::Result<()> {
+    let (mut exits, mut result) = (Vec::new(), Ok(()));
+    let srun = io_config.srun.as_ref().map(|(srun, _)| srun);
+    if let Some(srun) = srun {
+        result = send_with_retries(
+            io_config,
+            srun,
+            kind::LAUNCHED,
+            &Launched::new(srun.name(), code::OK, &io_config.node, srun.ranks.clone()),
+        )
+        .await;
+    }
+    while exited.recv_many(&mut exits, usize::from(u16::MAX)).await > 0 {
+        let mut by_status: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
+        exits.drain(..).for_each(|(rank, status)| by_status.entry(status).or_default().push(rank));
+        for (status, ranks) in by_status {
+            if let (Some(srun), Ok(())) = (srun, &result) {
+                result = send_with_retries(
+                    io_config,
+                    srun,
+                    kind::TASKS_EXITED,
+                    &TasksExited::new(srun.name(), srun.reported(status), ranks),
+                )
+                .await;
+            }
+        }
+    }
+    result
+}
+
+async fn send_with_retries(
+    io_config: &IoConfig,
+    srun: &Srun,
+    kind: u16,
+    body: &(impl Wire + Sync),
+) -> anyhow::Result<()> {
+    for pause in [100, 200, 400, 800].map(Duration::from_millis) {
+        if srun.tell(&io_config.munge, io_config.uid, kind, body).await.is_ok() {
+            return Ok(());
+        }
+        tokio::time::sleep(pause).await;
+    }
+    srun.tell(&io_config.munge, io_config.uid, kind, body)
+        .await
+        .with_context(|| format!("cannot reach srun at {}", srun.replies))
+}

@@ -1,0 +1,214 @@
+//! Opens one task's stdin, stdout and stderr, and connects them to srun, files or a terminal.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
+
+use anyhow::Context;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::pty::{OpenptyResult, openpty};
+use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::connection::{self, Inbox, Outbox};
+use super::io_config::{IoConfig, Place, Streams, Window};
+use jobfence_runtime::launch::create_output;
+use jobfence_slurm_proto::wire::PacketHead;
+use jobfence_slurm_proto::wire::numbers::packet;
+use jobfence_sys as sys;
+
+/// Where a stream's bytes go.
+#[derive(Clone)]
+pub enum Sink {
+    Srun(PacketHead, Outbox),
+    /// A file, and the label that precedes each line.
+    File(Arc<File>, String),
+}
+
+impl Sink {
+    pub fn to_srun(kind: u16, rank: u32, local: u16, outbox: &Outbox) -> Self {
+        // The I/O protocol has only 16 bits for the rank.
+        let rank = u16::try_from(rank % (1 << 16)).unwrap_or_default();
+        Self::Srun(PacketHead { kind, rank, local, length: 0 }, outbox.clone())
+    }
+
+    /// Errors (srun gone, disk full) lose the output but stop nothing. Empty `data` sends srun EOF.
+    pub async fn write(&self, data: &[u8]) {
+        match self {
+            Self::Srun(head, outbox) => {
+                for part in data.chunks(packet::MAX_LENGTH).chain(data.is_empty().then_some(data)) {
+                    drop(outbox.send(connection::packet(head, part)).await);
+                }
+            }
+            Self::File(file, label) => {
+                let lines = data
+                    .split_inclusive(|byte| *byte == b'\n')
+                    .flat_map(|line| [label.as_bytes(), line]);
+                drop((&**file).write_all(&lines.collect::<Vec<_>>().concat()));
+            }
+        }
+    }
+}
+
+pub struct Stdio {
+    /// For the task: stdin, stdout, stderr and, if it has one, its terminal.
+    pub descriptors: Vec<OwnedFd>,
+    pub inbox: Option<Inbox>,
+    /// The sinks of stdout and stderr. The relay's own messages go to the last.
+    pub sinks: Vec<Sink>,
+    /// The output copiers. They end when the task and all its descendants have closed their output.
+    pub pumps: JoinSet<()>,
+    pub has_terminal: bool,
+    /// The stdin queue's capacity in packets. A task that leaves more unread blocks the other tasks' stdin.
+    input_room: usize,
+}
+
+impl Stdio {
+    pub fn open(
+        io_config: &IoConfig,
+        streams: &Streams,
+        local: u16,
+        outbox: &Outbox,
+    ) -> anyhow::Result<Self> {
+        let window = io_config.window.filter(|_| streams.rank == 0);
+        let mut stdio = Self {
+            descriptors: Vec::new(),
+            inbox: None,
+            sinks: Vec::new(),
+            pumps: JoinSet::new(),
+            has_terminal: window.is_some(),
+            // Tasks share the packet data, but each has its own queue slots, so limit the total of slots.
+            input_room: ((1 << 20) / io_config.tasks.len().max(1)).clamp(1, 4096),
+        };
+        let to_srun = |kind| Sink::to_srun(kind, streams.rank, local, outbox);
+        if let Some(window) = window {
+            stdio
+                .open_terminal(window, to_srun(packet::STDOUT))
+                .context("cannot make a terminal")?;
+            return Ok(stdio);
+        }
+        stdio.open_input(streams)?;
+        for (kind, place, what) in
+            [(packet::STDOUT, &streams.output, "output"), (packet::STDERR, &streams.error, "error")]
+        {
+            let sink = match place {
+                Place::Srun => to_srun(kind),
+                Place::Nowhere => Sink::File(Arc::new(File::create("/dev/null")?), String::new()),
+                Place::File(path) => {
+                    let file = create_output(path, io_config.appends)
+                        .with_context(|| format!("cannot open the {what} file {path}"))?;
+                    let label =
+                        io_config.label_width.map(|width| format!("{:width$}: ", streams.rank));
+                    Sink::File(Arc::new(file), label.unwrap_or_default())
+                }
+            };
+            stdio.open_output(sink, io_config.is_buffered, kind == packet::STDOUT)?;
+        }
+        Ok(stdio)
+    }
+
+    fn open_input(&mut self, streams: &Streams) -> anyhow::Result<()> {
+        let input = match &streams.input {
+            Place::Nowhere => File::open("/dev/null")?.into(),
+            Place::File(path) => {
+                let file =
+                    File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path());
+                file.with_context(|| format!("cannot open the input file {path}"))?.into()
+            }
+            Place::Srun => {
+                let (theirs, ours) = io::pipe()?;
+                self.feed(streams.rank, ours.into())?;
+                theirs.into()
+            }
+        };
+        self.descriptors.push(input);
+        Ok(())
+    }
+
+    fn open_output(&mut self, sink: Sink, is_buffered: bool, is_stdout: bool) -> io::Result<()> {
+        let (ours, theirs): (OwnedFd, OwnedFd) = match &sink {
+            Sink::File(file, label) if label.is_empty() => {
+                self.descriptors.push(file.as_fd().try_clone_to_owned()?);
+                self.sinks.push(sink);
+                return Ok(());
+            }
+            Sink::Srun(..) if is_stdout && !is_buffered => {
+                let OpenptyResult { master, slave } = openpty(None, None)?;
+                let mut modes = tcgetattr(&slave)?;
+                modes.output_flags.remove(OutputFlags::OPOST);
+                tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
+                (master, slave)
+            }
+            _ => io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into()))?,
+        };
+        self.descriptors.push(theirs);
+        let by_lines = is_buffered || matches!(sink, Sink::File(..));
+        self.pump(ours, sink, by_lines)
+    }
+
+    fn open_terminal(&mut self, window: Window, sink: Sink) -> io::Result<()> {
+        let OpenptyResult { master, slave } = openpty(None, None)?;
+        sys::set_window_size(master.as_fd(), window.columns, window.rows)?;
+        if let Some(address) = window.resizes {
+            // If this connection fails, the terminal keeps its initial size.
+            tokio::spawn(connection::follow_resizes(address, master.try_clone()?));
+        }
+        self.descriptors = vec![slave.try_clone()?, slave.try_clone()?, slave.try_clone()?, slave];
+        self.feed(0, master.try_clone()?)?;
+        self.pump(master, sink, false)
+    }
+
+    fn feed(&mut self, rank: u32, ours: OwnedFd) -> io::Result<()> {
+        let mut input = pipe::Sender::from_owned_fd_unchecked(without_blocking(ours)?)?;
+        let (sender, mut received) = mpsc::channel::<Arc<[u8]>>(self.input_room);
+        self.inbox = Some(Inbox { rank, sender });
+        tokio::spawn(async move {
+            while let Some(data) = received.recv().await {
+                input.write_all(&data).await?;
+            }
+            io::Result::Ok(())
+        });
+        Ok(())
+    }
+
+    fn pump(&mut self, ours: OwnedFd, sink: Sink, by_lines: bool) -> io::Result<()> {
+        let mut output = pipe::Receiver::from_owned_fd_unchecked(without_blocking(ours)?)?;
+        self.sinks.push(sink.clone());
+        self.pumps.spawn(async move {
+            let (mut buffer, mut filled) = ([0; packet::MAX_LENGTH], 0);
+            // An error counts as EOF: a pty master returns an error where a pipe returns EOF.
+            while let Ok(length @ 1..) = output.read(&mut buffer[filled..]).await {
+                filled += length;
+                let ready = match buffer[..filled].iter().rposition(|byte| *byte == b'\n') {
+                    Some(last) if by_lines => last + 1,
+                    None if by_lines && filled < buffer.len() => continue,
+                    _ => filled,
+                };
+                sink.write(&buffer[..ready]).await;
+                buffer.copy_within(ready..filled, 0);
+                filled -= ready;
+            }
+            if filled > 0 {
+                sink.write(&buffer[..filled]).await;
+            }
+        });
+        Ok(())
+    }
+
+    pub async fn say(&self, text: &str) {
+        let text = if self.has_terminal { text.replace('\n', "\r\n") } else { text.to_owned() };
+        if let Some(sink) = self.sinks.last().filter(|_| !text.is_empty()) {
+            sink.write(text.as_bytes()).await;
+        }
+    }
+}
+
+fn without_blocking(descriptor: OwnedFd) -> io::Result<OwnedFd> {
+    fcntl(&descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(descriptor)
+}

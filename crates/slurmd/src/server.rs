@@ -1,0 +1,222 @@
+//! Serves the slurmd port. Until munged has authenticated the sender, a connection has tight memory and time limits.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::task::JoinSet;
+
+use super::agent::Agent;
+use super::link::Reply;
+use super::records::lock;
+use super::refusal::Refusal;
+use super::requests::Request;
+use jobfence_slurm_proto::auth::Hash;
+use jobfence_slurm_proto::munge;
+use jobfence_slurm_proto::wire::numbers::code;
+use jobfence_slurm_proto::wire::{Header, RELEASE, Relayed, VERSION};
+use jobfence_types::Uid;
+
+/// Enough for a header with a long list of nodes.
+const MAX_HEAD: u32 = 64 << 10;
+/// The longest messages are slurmctld's batch launches, which contain the script.
+const MAX_BODY: u32 = 16 << 20;
+/// Limits the total size of one user's concurrent requests. Each counts as at least `MAX_HEAD`.
+const BYTES_PER_USER: u32 = 16 << 20;
+/// Beyond this, a new connection evicts the oldest unauthenticated one, so a flood cannot lock slurmctld out.
+const MAX_UNAUTHENTICATED: usize = 256;
+
+#[derive(Default)]
+struct Limits {
+    users: Mutex<BTreeMap<Uid, Arc<Semaphore>>>,
+    /// The start of the current rate-limit window, and the number of refusals in it.
+    complaints: Mutex<Option<(Instant, u32)>>,
+}
+
+impl Limits {
+    fn charge(&self, uid: Uid, length: u32) -> Result<OwnedSemaphorePermit, Refusal> {
+        let mut users = lock(&self.users);
+        users.retain(|_, budget| Arc::strong_count(budget) > 1);
+        let budget =
+            users.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(BYTES_PER_USER as usize)));
+        let permit = budget.clone().try_acquire_many_owned(length.max(MAX_HEAD));
+        permit.map_err(|_| {
+            Refusal::new(code::TRY_AGAIN, format!("uid {uid} has too many requests under way"))
+        })
+    }
+
+    /// Logs a refusal. Rate-limited, since anyone who can reach the port can cause one.
+    fn log_refusal(&self, peer: SocketAddr, reason: &str) {
+        const MAX_PER_MINUTE: u32 = 100;
+        let mut complaints = lock(&self.complaints);
+        complaints.take_if(|(since, _)| since.elapsed().as_secs() >= 60);
+        let (_, count) = complaints.get_or_insert_with(|| (Instant::now(), 0));
+        *count = count.saturating_add(1);
+        if *count <= MAX_PER_MINUTE {
+            let more =
+                if *count == MAX_PER_MINUTE { "; no more are logged this minute" } else { "" };
+            tracing::warn!(%peer, ?reason, "refused a request{more}");
+        }
+    }
+}
+
+impl Agent {
+    /// Returns after a shutdown, once the requests already received are answered. `srun` retries a
+    /// refused connection, but abandons its step if a connection breaks.
+    pub async fn serve(self: &Arc<Self>, listener: TcpListener) -> anyhow::Result<()> {
+        let (limits, mut unauthenticated_queue) =
+            (Arc::new(Limits::default()), VecDeque::<oneshot::Sender<()>>::new());
+        let mut conversations = JoinSet::new();
+        let mut begin = |stream, peer: SocketAddr| {
+            let (seat, evicted) = oneshot::channel();
+            unauthenticated_queue.retain(|seat| !seat.is_closed());
+            unauthenticated_queue.push_back(seat);
+            unauthenticated_queue
+                .drain(..unauthenticated_queue.len().saturating_sub(MAX_UNAUTHENTICATED));
+            let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+            while conversations.try_join_next().is_some() {}
+            conversations.spawn(self.clone().converse(stream, peer, limits.clone(), evicted));
+        };
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                () = self.shutdown.notified() => break,
+            };
+            match accepted {
+                Ok((stream, peer)) => begin(stream, peer),
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+        // Accept the backlog first, since closing the port would reset those connections.
+        let listener = listener.into_std()?;
+        let backlog = std::iter::from_fn(|| listener.accept().ok()).take(MAX_UNAUTHENTICATED);
+        let backlog = Vec::from_iter(backlog);
+        drop(listener);
+        for (stream, peer) in backlog {
+            stream.set_nonblocking(true)?;
+            begin(TcpStream::from_std(stream)?, peer);
+        }
+        while conversations.join_next().await.is_some() {}
+        Ok(())
+    }
+
+    async fn converse(
+        self: Arc<Self>,
+        mut stream: TcpStream,
+        peer: SocketAddr,
+        limits: Arc<Limits>,
+        evicted: oneshot::Receiver<()>,
+    ) {
+        let timeout = self.site().message_timeout;
+        let received =
+            tokio::time::timeout(timeout, self.receive(&mut stream, peer, &limits, evicted)).await;
+        let (outcome, relayed) = match received
+            .unwrap_or_else(|_| Err(Refusal::malformed("it did not arrive in time")))
+        {
+            Ok((request, _permit)) => tokio::join!(self.handle(&request), self.forward(&request)),
+            Err(refusal) => (Err(refusal), Vec::new()),
+        };
+        let reply = outcome.unwrap_or_else(|refusal| {
+            limits.log_refusal(peer, &refusal.reason);
+            Some(refusal.into_reply())
+        });
+        if let Some(reply) = reply {
+            // Ignore errors: the peer may have disconnected, and retries if it still needs the reply.
+            drop(tokio::time::timeout(timeout, stream.write_all(&frame(reply, relayed))).await);
+        }
+    }
+
+    async fn receive(
+        &self,
+        stream: &mut TcpStream,
+        peer: SocketAddr,
+        limits: &Limits,
+        evicted: oneshot::Receiver<()>,
+    ) -> Result<(Request, Option<OwnedSemaphorePermit>), Refusal> {
+        let (header, mut body, token) = tokio::select! {
+            head = self.receive_head(stream) => head?,
+            _ = evicted => return Err(Refusal::new(code::TRY_AGAIN, "too many connections are unauthenticated")),
+        };
+        // Check before reading the body: every srun user holds a slurmctld token, the credential's signature.
+        if Hash::named_in(&token.payload).is_none() {
+            return Err(Refusal::new(code::BAD_TOKEN, "its token is not for a message"));
+        }
+        if !lock(&self.tokens).is_fresh(&token, header.origin.0.is_some()) {
+            return Err(Refusal::new(code::BAD_TOKEN, "its token has been used before"));
+        }
+        let is_privileged = self.site().is_privileged(token.uid);
+        let permit =
+            (!is_privileged).then(|| limits.charge(token.uid, header.body_length)).transpose()?;
+        read_up_to(stream, &mut body, header.body_length).await?;
+        if !Hash::binds(&token.payload, header.kind, &body) {
+            return Err(Refusal::new(code::BAD_TOKEN, "its token was made for another message"));
+        }
+        let origin = header.origin.0.unwrap_or(peer);
+        Ok((Request { header, body, sender: token.uid, is_privileged, origin }, permit))
+    }
+
+    /// Reads the header and decodes its token. Also returns the start of the body.
+    async fn receive_head(
+        &self,
+        stream: &mut TcpStream,
+    ) -> Result<(Header, Vec<u8>, munge::DecodedToken), Refusal> {
+        let length = stream.read_u32().await.map_err(Refusal::malformed)?;
+        if length > MAX_BODY {
+            return Err(Refusal::malformed(format!(
+                "it has {length} bytes, and the most is {MAX_BODY}"
+            )));
+        }
+        let mut head = Vec::new();
+        read_up_to(stream, &mut head, length.min(MAX_HEAD)).await?;
+        if let Some(version) = Header::foreign_version(&head) {
+            return Err(Refusal::bad_version(version));
+        }
+        let mut body = &head[..];
+        let header = Header::pull(&mut body).map_err(Refusal::malformed)?;
+        if head.len() - body.len() + header.body_length as usize != length as usize {
+            return Err(Refusal::malformed("its two lengths disagree"));
+        }
+        let token = header
+            .token
+            .as_ref()
+            .ok_or_else(|| Refusal::new(code::BAD_TOKEN, "it has no token"))?;
+        let token = munge::decode_token(&self.site().munge.socket, token)
+            .await
+            .map_err(|error| Refusal::new(code::BAD_TOKEN, error))?;
+        Ok((header, body.to_vec(), token))
+    }
+}
+
+impl Refusal {
+    pub fn bad_version(version: u16) -> Self {
+        let (theirs, ours) = (version >> 8, VERSION >> 8);
+        Self::new(
+            code::BAD_VERSION,
+            format!(
+                "it is in Slurm's protocol {theirs}, and this release speaks {ours} (Slurm {RELEASE})"
+            ),
+        )
+    }
+}
+
+/// The buffer grows only as bytes arrive.
+async fn read_up_to(
+    stream: &mut TcpStream,
+    bytes: &mut Vec<u8>,
+    length: u32,
+) -> Result<(), Refusal> {
+    let missing = u64::from(length).saturating_sub(bytes.len() as u64);
+    stream.take(missing).read_to_end(bytes).await.map_err(Refusal::malformed)?;
+    if bytes.len() == length as usize { Ok(()) } else { Err(Refusal::malformed("it is cut short")) }
+}
+
+fn frame(reply: Reply, relayed: Vec<Relayed>) -> Vec<u8> {
+    Header { relayed, ..Header::new(reply.kind, None) }.frame(&reply.body)
+}

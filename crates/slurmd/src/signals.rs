@@ -1,0 +1,247 @@
+//! Handles requests about an existing job: signals, messages, suspension, statistics and termination.
+
+use std::time::Instant;
+
+use jiff::Timestamp;
+
+use super::accounting;
+use super::agent::{Agent, POLL_INTERVAL};
+use super::link::Reply;
+use super::records::{Ending, Record, Run, lock};
+use super::refusal::Refusal;
+use super::requests::Request;
+use jobfence_node as node;
+use jobfence_slurm_proto::wire::numbers::{NONE, code, job_state, kind, signal, step};
+use jobfence_slurm_proto::wire::{EndJob, Notify, Pids, SignalStep, Statistics, StepName, Suspend};
+use jobfence_types::{Cause, JobId, Reach, Signal, StepId, Uid, printable};
+
+/// The cancellation line for a job's stderr. It uses Slurm's wording, since tools search for it.
+pub fn cancel_notice(node: &str, job: u32, number: u32, rest: &str) -> String {
+    let what =
+        if number == step::BATCH { format!("JOB {job}") } else { format!("STEP {job}.{number}") };
+    format!("jobfence: error: *** {what} ON {node} {rest} ***\n")
+}
+
+fn cancelled_now(due_to: &str) -> String {
+    format!("CANCELLED AT {}{due_to}", jiff::ZonedDateTime::now().strftime("%FT%T"))
+}
+
+fn ending_of(message_kind: u16, state: u32) -> Ending {
+    let (cause, reason, due_to) = match (message_kind, state & 0xff) {
+        (kind::ABORT, _) => (Some(Cause::Cancel), "Slurm no longer has the job on this node", ""),
+        (kind::TIME_LIMIT, _) | (_, job_state::TIMEOUT) => {
+            (Some(Cause::TimeLimit), "the job reached its time limit", " DUE TO TIME LIMIT")
+        }
+        (kind::PREEMPT, _) | (_, job_state::PREEMPTED) => {
+            (Some(Cause::Preemption), "Slurm preempted the job", " DUE TO PREEMPTION")
+        }
+        (_, job_state::REQUEUED) => {
+            (Some(Cause::Cancel), "Slurm requeued the job", " DUE TO JOB REQUEUE")
+        }
+        (_, job_state::NODE_FAIL) => (
+            Some(Cause::NodeFault),
+            "Slurm ended the job, since one of its nodes failed",
+            " DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS",
+        ),
+        (_, job_state::COMPLETED | job_state::FAILED | job_state::OUT_OF_MEMORY) => {
+            (None, "the step was ended with its job", "")
+        }
+        _ => (Some(Cause::Cancel), "the job was cancelled in Slurm", ""),
+    };
+    Ending {
+        cause,
+        reason: reason.to_owned(),
+        notice: Some(cancelled_now(due_to)),
+        is_abort: message_kind == kind::ABORT,
+    }
+}
+
+impl Agent {
+    async fn run_of(&self, job: u32) -> Option<Run> {
+        self.jobs.find(job)?.entry.lock().await.record.run.clone()
+    }
+
+    /// Ends a job or step. Even an unknown job's credentials are revoked, since its end can arrive before its launch.
+    pub async fn end_job(
+        &self,
+        message_kind: u16,
+        message: EndJob,
+        by: Uid,
+    ) -> Result<u32, Refusal> {
+        let (job, ending) = (message.step.job, ending_of(message_kind, message.state));
+        if ending.cause.is_some() {
+            self.log_request(by, job, &format!("end it: {}", ending.reason)).await;
+        }
+        if message.step.step != NONE {
+            let Some(id) = self.run_of(job).await.and_then(|run| run.find(message.step.step))
+            else {
+                return Ok(code::OK);
+            };
+            let (cause, reason) =
+                (ending.cause.unwrap_or(Cause::Cancel), ending.reason.replace("job", "step"));
+            return self.end_step(&message.step, id, cause, reason, ending.notice, true).await;
+        }
+        let slot = self.jobs.find_or_add(job);
+        let change = |record: &mut Record| {
+            record.revoked_at =
+                record.revoked_at.max(Some(message.sent.min(Timestamp::now().as_second() + 300)));
+            let Some(run) = &mut record.run else { return code::NOTHING_TO_END };
+            // The first request sets the reason. The last decides whether the end is reported to slurmctld.
+            let is_abort = ending.is_abort;
+            run.ending.get_or_insert(ending).is_abort = is_abort;
+            code::OK
+        };
+        let result = self.change_record(&slot, change).await;
+        Ok(if message_kind == kind::ABORT { code::OK } else { result })
+    }
+
+    async fn end_step(
+        &self,
+        name: &StepName,
+        id: StepId,
+        cause: Cause,
+        reason: String,
+        notice: Option<String>,
+        with_grace: bool,
+    ) -> Result<u32, Refusal> {
+        let job = JobId(name.job.into());
+        let notice =
+            notice.map(|rest| cancel_notice(&self.site().name, name.job, name.step, &rest));
+        self.run_on_step(
+            name.job,
+            id,
+            self.node.end_tasks(job, id, cause, reason, notice, with_grace),
+        )
+        .await
+    }
+
+    /// Runs a request on a step once the supervisor has that step, and converts the result to Slurm's code.
+    async fn run_on_step<T>(
+        &self,
+        job: u32,
+        id: StepId,
+        operation: impl Future<Output = node::Result<T>>,
+    ) -> Result<u32, Refusal> {
+        let Some(slot) = self.jobs.find(job) else { return Ok(code::UNKNOWN_JOB) };
+        // Wait briefly: the supervisor may already be launching the step, with its reply still in flight.
+        let deadline = Instant::now() + self.site().message_timeout / 5;
+        while slot.entry.lock().await.task_sets.contains_key(&id) {
+            if Instant::now() >= deadline {
+                return Ok(code::STILL_STARTING);
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        match operation.await {
+            Ok(_) => Ok(code::OK),
+            Err(node::Error::Conflict(_))
+                if !self.node.recorded(JobId(job.into())).await?.verdict.state.has_ended() =>
+            {
+                Ok(code::STILL_STARTING)
+            }
+            Err(node::Error::Conflict(_)) => Ok(code::UNKNOWN_JOB),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn signal(&self, request: &Request) -> Result<u32, Refusal> {
+        let SignalStep { step: name, flags, signal: number } = request.read()?;
+        let Some(run) = self.run_of(name.job).await else { return Ok(code::UNKNOWN_JOB) };
+        request.ensure_from(run.uid)?;
+        self.log_request(request.sender, name.job, &format!("send signal {number}")).await;
+        let has = |flag| flags & flag != 0;
+        let is_meant = |candidate: u32| match candidate {
+            _ if !has(signal::TO_SHELL | signal::TO_STEPS | signal::TO_SHELLS_GROUP) => {
+                candidate == name.step
+            }
+            step::BATCH => has(signal::TO_SHELL | signal::TO_SHELLS_GROUP),
+            _ => has(signal::TO_STEPS),
+        };
+        let number = if request.header.kind == kind::KILL_STEP {
+            signal::KILL_AFTER_FAILURE
+        } else {
+            number
+        };
+        let mut result = code::UNKNOWN_JOB;
+        for (&id, step) in run.steps.iter().filter(|(_, step)| is_meant(step.number)) {
+            let name = StepName::new(name.job, step.number);
+            let reach = match step.number {
+                step::BATCH if has(signal::TO_SHELLS_GROUP) => Reach::Group,
+                step::BATCH => Reach::Main,
+                _ => Reach::Step,
+            };
+            let kill = |with_grace| {
+                self.end_step(
+                    &name,
+                    id,
+                    Cause::Cancel,
+                    "the step was cancelled in Slurm".to_owned(),
+                    Some(cancelled_now("")),
+                    with_grace,
+                )
+            };
+            result = match number {
+                signal::TERM_THEN_KILL => kill(true).await?,
+                9 | signal::KILL_AFTER_FAILURE => kill(false).await?,
+                _ if signal::NOTICES.contains(&number) => code::OK,
+                _ => {
+                    let signal: Signal = number.to_string().parse().map_err(Refusal::malformed)?;
+                    self.run_on_step(
+                        name.job,
+                        id,
+                        self.node.signal_tasks(JobId(name.job.into()), id, signal, reach),
+                    )
+                    .await?
+                }
+            };
+        }
+        Ok(result)
+    }
+
+    pub async fn notify(&self, request: &Request) -> Result<(), Refusal> {
+        let Notify { step: name, text } = request.read()?;
+        let Some(run) = self.run_of(name.job).await else { return Ok(()) };
+        request.ensure_from(run.uid)?;
+        let text: String = printable(&text.lossy()).chars().take(4096).collect();
+        self.node.tell(JobId(name.job.into()), StepId::MAIN, format!("jobfence: {text}\n")).await?;
+        Ok(())
+    }
+
+    pub async fn suspend(&self, message: Suspend, by: Uid) -> Result<(), Refusal> {
+        self.log_request(by, message.job, if message.resumes == 0 { "suspend" } else { "resume" })
+            .await;
+        let Some(slot) = self.jobs.find(message.job) else { return Ok(()) };
+        let change = |record: &mut Record| {
+            record.run.iter_mut().for_each(|run| run.to_suspend = Some(message.resumes == 0))
+        };
+        self.change_record(&slot, change).await;
+        Ok(())
+    }
+
+    pub async fn statistics(&self, request: &Request) -> Result<Reply, Refusal> {
+        let name: StepName = request.read()?;
+        let unknown = Ok(Reply::code(code::UNKNOWN_JOB));
+        let Some(run) = self.run_of(name.job).await else { return unknown };
+        request.ensure_from(run.uid)?;
+        let Some((id, step)) = run.find(name.step).and_then(|id| run.steps.get_key_value(&id))
+        else {
+            return unknown;
+        };
+        let report = self.node.measure(JobId(name.job.into()), *id).await.ok();
+        let Some(tasks) = report.as_ref().and_then(|report| report.step(*id)?.tasks.as_ref())
+        else {
+            return unknown;
+        };
+        let pids = Pids {
+            node: (&self.site().name).into(),
+            pids: tasks.pids.iter().map(|pid| pid.cast_unsigned()).collect(),
+        };
+        if request.header.kind == kind::PIDS {
+            return Ok(Reply::of(kind::PIDS_REPLY, &pids));
+        }
+        let accounting = Some(accounting::record(tasks, step, &lock(&self.resources)));
+        Ok(Reply::of(
+            kind::STATISTICS_REPLY,
+            &Statistics { code: code::OK, task_count: tasks.count, accounting, pids },
+        ))
+    }
+}

@@ -1,0 +1,337 @@
+//! Reads the site's `slurm.conf`, `gres.conf` and `cgroup.conf`.
+
+mod container;
+mod plugstack;
+mod support;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+
+use jobfence_slurm_proto::conf::{
+    Document, Endpoint, Line, MemoryRules, Nodes, Resource, Shape, authentication, controllers,
+    listening,
+};
+pub use plugstack::plugin_gaps;
+
+use container::Container;
+use jobfence_node::{Gap, Severity};
+use jobfence_runtime::launch::{Account, Who};
+use jobfence_slurm_proto::auth::{Hash, MungeConfig};
+use jobfence_types::config::Config;
+use jobfence_types::{Bytes, Span, Uid};
+
+const DEFAULT_FILE: &str = "/etc/slurm/slurm.conf";
+/// Long, since slurmd has no limit by default, and a site's Prolog may stage data for hours.
+const DEFAULT_HOOK_TIMEOUT: Span = Span::seconds(24 * 3600);
+
+pub struct Site {
+    pub path: PathBuf,
+    pub cluster: String,
+    pub name: String,
+    /// The slurmctld addresses, the primary first.
+    pub controllers: Vec<Endpoint>,
+    pub nodes: BTreeMap<String, Endpoint>,
+    pub listen: Endpoint,
+    pub slurm_user: Uid,
+    pub munge: MungeConfig,
+    pub credential_lifetime: Span,
+    pub message_timeout: Duration,
+    pub kill_wait: Span,
+    pub appends_output: bool,
+    pub has_extern_step: bool,
+    pub shape: Shape,
+    pub memory: Bytes,
+    pub disk_mib: u32,
+    pub real_disk_mib: u32,
+    /// Whether the node registers its configured resources instead of its real hardware (`config_overrides`).
+    pub overrides_hardware: bool,
+    /// Whether `AutoDetect` is on, so that GPUs that `gres.conf` does not list are offered too.
+    pub detects_gpus: bool,
+    /// Whether slurmctld gives each job an IMEX channel.
+    pub assigns_imex_channels: bool,
+    pub counted: Vec<Resource>,
+    pub placed: Vec<Resource>,
+    pub memory_rules: MemoryRules,
+    pub plugstack: PathBuf,
+    /// Unsupported settings, except those of `plugstack.conf`, which may change without a reconfiguration.
+    pub gaps: Vec<Gap>,
+    settings: Line,
+    signals_children: bool,
+    container: Option<Container>,
+    promised_memory: Bytes,
+    hook_timeout: Option<Span>,
+}
+
+impl Site {
+    /// May block on file reads and NSS lookups.
+    pub fn load(config: &Config) -> anyhow::Result<Self> {
+        let named =
+            config.slurm.conf.clone().or_else(|| std::env::var_os("SLURM_CONF").map(PathBuf::from));
+        let path = std::path::absolute(named.unwrap_or_else(|| DEFAULT_FILE.into()))?;
+        let main = Document::read(&path).context(
+            "cannot read Slurm's configuration (slurm.conf in the [slurm] table names it)",
+        )?;
+        let settings = main.settings(&path);
+        let slurm_user = slurm_user(&settings)?;
+        let [gres, cgroup] = ["gres.conf", "cgroup.conf"]
+            .map(|name| Document::read_if_present(&path.with_file_name(name)));
+        let (gres, cgroup) = (gres?, cgroup?);
+        [&main, &gres, &cgroup]
+            .iter()
+            .try_for_each(|document| document.ensure_trusted(slurm_user))?;
+        let cgroup = cgroup.settings(&path.with_file_name("cgroup.conf"));
+
+        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let port = settings.number("SlurmdPort")?.unwrap_or(6818);
+        let Nodes { endpoints, own_name, own } =
+            Nodes::read(&main.lines, port, config.node.name.as_deref(), &host)
+                .with_context(|| path.display().to_string())?;
+        let placed = Resource::placed(&gres.lines, &own_name)?;
+        let memory = own.number::<u32>("RealMemory")?.unwrap_or(1);
+        let seconds =
+            |key| anyhow::Ok(settings.number::<u32>(key)?.map(|count| Span::seconds(count.into())));
+        let container = Container::read(&path, &settings, (&own_name, &host), slurm_user)?;
+        let mut gaps = support::gaps(&path, &settings, &own, &cgroup, &gres.lines, &placed);
+        gaps.extend(container.iter().flat_map(Container::gaps));
+        let authentication = authentication(&settings);
+        Ok(Self {
+            cluster: settings.get("ClusterName").unwrap_or_default().to_lowercase(),
+            controllers: controllers(&settings)?,
+            listen: listening(
+                &settings,
+                endpoints.get(&own_name).context("the node has no address")?,
+            ),
+            slurm_user,
+            munge: MungeConfig {
+                socket: authentication.get("socket").unwrap_or("/run/munge/munge.socket.2").into(),
+                ttl: authentication.number("ttl")?.unwrap_or(0),
+                hash: if settings.has_word("HashPlugin", "hash/sha3") {
+                    Hash::Sha3
+                } else {
+                    Hash::K12
+                },
+            },
+            credential_lifetime: Span::seconds(
+                authentication.number::<u32>("cred_expire")?.unwrap_or(120).into(),
+            ),
+            message_timeout: seconds("MessageTimeout")?
+                .map_or(Duration::from_secs(10), |span| span.0.max(Duration::from_secs(1))),
+            kill_wait: seconds("KillWait")?
+                .map_or(Span::seconds(30), |span| Span(span.0.max(Duration::from_secs(5)))),
+            hook_timeout: seconds("PrologEpilogTimeout")?.filter(|span| !span.0.is_zero()),
+            appends_output: settings.is_yes("JobFileAppend"),
+            has_extern_step: ["Contain", "X11", "RunInJob"]
+                .iter()
+                .any(|flag| settings.has_word("PrologFlags", flag)),
+            shape: Shape::of(&own)?,
+            memory: Bytes::mib(memory.into()),
+            promised_memory: Bytes::mib(
+                memory.saturating_sub(own.number("MemSpecLimit")?.unwrap_or(0)).into(),
+            ),
+            disk_mib: own.number("TmpDisk")?.unwrap_or(0),
+            real_disk_mib: size_in_mib(settings.get("TmpFS").unwrap_or("/tmp")),
+            overrides_hardware: settings.has_word("SlurmdParameters", "config_overrides"),
+            detects_gpus: Resource::are_detected(&gres.lines, &own_name),
+            assigns_imex_channels: ["switch/nvidia_imex", "nvidia_imex"]
+                .iter()
+                .any(|name| settings.has_word("SwitchType", name)),
+            counted: Resource::counted(&own),
+            signals_children: cgroup.is_yes("SignalChildrenProcesses"),
+            memory_rules: MemoryRules::read(&cgroup)?,
+            plugstack: path
+                .with_file_name("")
+                .join(settings.get("PlugStackConfig").unwrap_or("plugstack.conf")),
+            gaps,
+            placed,
+            container,
+            nodes: endpoints,
+            name: own_name,
+            settings,
+            path,
+        })
+    }
+
+    pub fn ensure_supported(&self) -> anyhow::Result<()> {
+        match self.gaps.iter().find(|gap| gap.severity == Severity::Fatal) {
+            Some(gap) => bail!("{}: {gap}", self.path.display()),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns `config` with Slurm's settings added. Slurm's hooks run before jobfence's own.
+    pub fn apply_to(&self, config: &Config) -> Config {
+        let unless_set = (!config.sets_hook_timeout()).then_some(DEFAULT_HOOK_TIMEOUT);
+        let (mut config, directory) =
+            (config.clone(), self.path.parent().unwrap_or(Path::new("/")));
+        let hooks = &mut config.hooks;
+        if hooks.health_check.is_empty() {
+            // slurmctld schedules HealthCheckProgram itself, and Slurm ignores its exit status.
+            (hooks.health_check_on_request, hooks.health_check_drains) = (true, false);
+        }
+        let checks_health =
+            self.settings.get("HealthCheckInterval").is_some_and(|interval| interval != "0");
+        let programs = [
+            ("Prolog", &mut hooks.prolog),
+            ("Epilog", &mut hooks.epilog),
+            ("TaskProlog", &mut hooks.task_prolog),
+            ("TaskEpilog", &mut hooks.task_epilog),
+            ("HealthCheckProgram", &mut hooks.health_check),
+        ];
+        for (key, programs) in
+            programs.into_iter().filter(|(key, _)| checks_health || *key != "HealthCheckProgram")
+        {
+            programs.prepend(
+                self.settings.all(key).filter(|path| !path.is_empty()).map(str::to_owned),
+                directory,
+            );
+        }
+        hooks.prolog_epilog_timeout =
+            self.hook_timeout.or(hooks.prolog_epilog_timeout).or(unless_set);
+        (config.node.name, config.node.promised_memory) =
+            (Some(self.name.clone()), self.promised_memory);
+        self.container.iter().for_each(|container| container.apply_to(&mut config.isolation));
+        config.jobs.signals_children = self.signals_children;
+        config.slurm.conf = Some(self.path.clone());
+        config
+    }
+
+    pub fn is_privileged(&self, uid: Uid) -> bool {
+        uid == Uid::ROOT || uid == self.slurm_user
+    }
+}
+
+/// The size of the directory's file system, or 0 if the directory is missing.
+fn size_in_mib(directory: &str) -> u32 {
+    let size = nix::sys::statvfs::statvfs(directory)
+        .map_or(0, |disk| disk.blocks() * disk.fragment_size());
+    u32::try_from(size >> 20).unwrap_or(u32::MAX)
+}
+
+fn slurm_user(settings: &Line) -> anyhow::Result<Uid> {
+    let Some(name) = settings.get("SlurmUser") else { return Ok(Uid::ROOT) };
+    let account = Account::look_up(&Who::Name(name.to_owned()))?;
+    let uid = account.map(|account| account.uid).or(name.parse().ok());
+    uid.with_context(|| {
+        format!("{}: SlurmUser={name}, but this node has no such user", settings.place)
+    })
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    pub fn site(node: &str, files: &[(&str, &[u8])]) -> anyhow::Result<Site> {
+        let directory = tempfile::tempdir()?;
+        files
+            .iter()
+            .try_for_each(|(name, text)| std::fs::write(directory.path().join(name), text))?;
+        let mut config = Config::default();
+        (config.node.name, config.slurm.conf) =
+            (Some(node.to_owned()), Some(directory.path().join("slurm.conf")));
+        Site::load(&config)
+    }
+
+    const MAIN: &str = "clustername=Lab\nSlurmctldHost=a(10.0.0.1)\nSLURMCTLDHOST=b\nSlurmctldPort=7000-7003\n\
+        Prolog=/one\nprolog=two.d/*\nKillWait=1\nAuthInfo=socket=/m,cred_expire=9\nInclude %c.conf\n";
+    const NODES: &str = "NodeName=DEFAULT ThreadsPerCore=2 RealMemory=900 Port=1\n\
+        NodeName=g[08-10] NodeAddr=10.1.0.[1-3] \\\n Port=7008-7010 CPUs=16 CoresPerSocket=4 Gres=gpu:a100:2,mps:1K,nic\n\
+        NodeName=c1 NodeHostname=other\nPartitionName=main Nodes=ALL KillWait=99\n";
+
+    #[test]
+    fn reads_a_site_however_it_was_saved() {
+        let with_crlf =
+            |text: &str| format!("\u{feff}{}", text.replace('\n', " \t\r\n")).into_bytes();
+        let with_latin_1 = |text: &str| [b"# caf\xe9\n", text.trim_end().as_bytes()].concat();
+        for save in [|text: &str| text.as_bytes().to_vec(), with_crlf, with_latin_1] {
+            let site =
+                site("g09", &[("slurm.conf", &save(MAIN)), ("lab.conf", &save(NODES))]).unwrap();
+            let all: Vec<String> = site
+                .controllers
+                .iter()
+                .chain(site.nodes.values())
+                .chain([&site.listen])
+                .map(Endpoint::to_string)
+                .collect();
+            assert_eq!(
+                all.join(" "),
+                "10.0.0.1:7000 b:7000 other:1 10.1.0.1:7008 10.1.0.2:7009 10.1.0.3:7010 0.0.0.0:7009"
+            );
+            assert_eq!(
+                site.shape,
+                Shape { cpus: 16, boards: 1, sockets: 2, cores_per_socket: 4, threads_per_core: 2 }
+            );
+            assert_eq!(
+                (site.kill_wait, site.credential_lifetime, site.memory),
+                (Span::seconds(5), Span::seconds(9), Bytes::mib(900))
+            );
+            let counted: Vec<_> = site
+                .counted
+                .iter()
+                .map(|gres| (&*gres.name, gres.model.as_deref(), gres.count))
+                .collect();
+            assert_eq!(
+                counted,
+                [("gpu", Some("a100"), Some(2)), ("mps", None, Some(1024)), ("nic", None, Some(1))]
+            );
+            let hooks = site.apply_to(&Config::default()).hooks;
+            assert_eq!(
+                hooks.prolog.patterns().collect::<Vec<_>>(),
+                ["/one", site.path.with_file_name("two.d/*").to_str().unwrap()]
+            );
+        }
+    }
+
+    #[test]
+    fn errors_name_the_place() {
+        let cases = [
+            ("NodeName=n1\nInclude slurm.conf", "include each other"),
+            ("SlurmctldHost=a\n\nNodeName=n1 CPUs=many", "slurm.conf, line 3: CPUs=many"),
+            (
+                "SlurmctldHost=a\nNodeName=n[1-3] NodeAddr=a,b",
+                "line 2: NodeAddr has 2 values for 3 nodes",
+            ),
+            ("SlurmctldHost=a\nNodeName=n2", "no NodeName line has \"n1\""),
+            ("NodeName=\"n1 CPUs=2\"", "line 1: the quotes of NodeName take in other keys"),
+            ("NodeName=n1", "it has no SlurmctldHost"),
+            ("NodeName n1", "line 1: \"NodeName n1\" is not of the form"),
+        ];
+        for (text, part) in cases {
+            let error =
+                format!("{:#}", site("n1", &[("slurm.conf", text.as_bytes())]).err().unwrap());
+            assert!(error.contains(part), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_prolog_has_a_day_unless_somebody_set_a_limit() {
+        let limit = |line: &str, own: &str| {
+            let text = format!("SlurmctldHost=a\nNodeName=n1\n{line}");
+            let site = site("n1", &[("slurm.conf", text.as_bytes())]).unwrap();
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, own).unwrap();
+            let hooks = site.apply_to(&Config::load(Some(file.path())).unwrap()).hooks;
+            hooks.prolog_epilog_timeout.unwrap_or(hooks.timeout).0.as_secs()
+        };
+        assert_eq!(limit("", ""), 86_400);
+        assert_eq!(limit("", "hooks.timeout = '5m'"), 300);
+        assert_eq!(limit("", "hooks.prolog_epilog_timeout = '1h'"), 3600);
+        assert_eq!(limit("PrologEpilogTimeout=9", "hooks.prolog_epilog_timeout = '1h'"), 9);
+    }
+
+    #[test]
+    fn cgroup_conf_scales_the_limit() {
+        let files = [
+            ("slurm.conf", &b"SlurmctldHost=a\nNodeName=n1"[..]),
+            ("cgroup.conf", b"allowedramspace=101.5\nAllowedSwapSpace=10"),
+        ];
+        let rules = site("n1", &files).unwrap().memory_rules;
+        assert_eq!(
+            [0, 1, 200].map(|mib| rules.ram(mib)),
+            [None, Some(Bytes::mib(30)), Some(Bytes::mib(203))]
+        );
+        assert_eq!(rules.swap(200), Bytes::mib(20));
+    }
+}

@@ -1,0 +1,89 @@
+//! Keeps jobs off the node while the site relies on a setting that jobfence does not support.
+//!
+//! The node is drained in Slurm until the cause is removed. The daemon keeps running, so that
+//! jobs that have already started can finish.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{Notify, Semaphore};
+
+use super::agent::Agent;
+use super::records::lock;
+use super::site::plugin_gaps;
+use jobfence_node::{Gap, Severity};
+
+pub struct Unsupported {
+    /// The required SPANK plugin that the last read of `plugstack.conf` found, if any.
+    required_plugin: Mutex<Option<String>>,
+    /// Held during a read, so that a file system that hangs blocks only one thread.
+    plugstack_reader: Arc<Semaphore>,
+    /// Like `plugstack_reader`, for `slurm.conf`, which is reread repeatedly after an error.
+    pub conf_reader: Arc<Semaphore>,
+    /// Why the last reconfiguration that slurmctld requested failed.
+    reconfigure_error: Mutex<Option<String>>,
+    pub changed: Notify,
+}
+
+fn first_draining(gaps: &[Gap]) -> Option<String> {
+    gaps.iter().find(|gap| gap.severity == Severity::Drain).map(Gap::to_string)
+}
+
+impl Unsupported {
+    pub fn new(plugins: &[Gap]) -> Self {
+        Self {
+            required_plugin: Mutex::new(first_draining(plugins)),
+            plugstack_reader: Arc::new(Semaphore::new(1)),
+            conf_reader: Arc::new(Semaphore::new(1)),
+            reconfigure_error: Mutex::default(),
+            changed: Notify::new(),
+        }
+    }
+
+    pub fn set_reconfigure_error(&self, error: Option<&anyhow::Error>) {
+        *lock(&self.reconfigure_error) =
+            error.map(|error| format!("Slurm's new configuration cannot be used: {error:#}"));
+        self.changed.notify_one();
+    }
+}
+
+impl Agent {
+    /// Why no job may start here. Uses cached results, and reads no file.
+    pub fn unsupported_setting(&self) -> Option<String> {
+        let known = &self.unsupported;
+        let reconfigure_error = lock(&known.reconfigure_error).clone();
+        reconfigure_error
+            .or_else(|| lock(&known.required_plugin).clone())
+            .or_else(|| first_draining(&self.site().gaps))
+    }
+
+    /// Reads `plugstack.conf` again, as slurmd does for each step, and returns why no step may start.
+    /// If the read hangs, the previous result is returned.
+    pub async fn required_plugin(&self) -> Option<String> {
+        let (site, known) = (self.site(), &self.unsupported);
+        let (path, timeout) = (site.plugstack.clone(), site.message_timeout / 5);
+        let reading = async {
+            let permit = known.plugstack_reader.clone().acquire_owned().await.ok()?;
+            tokio::task::spawn_blocking(move || (plugin_gaps(&path), permit)).await.ok()
+        };
+        if let Ok(Some((gaps, _permit))) = tokio::time::timeout(timeout, reading).await {
+            let found = first_draining(&gaps);
+            if std::mem::replace(&mut *lock(&known.required_plugin), found.clone()) != found {
+                known.changed.notify_one();
+            }
+        }
+        lock(&known.required_plugin).clone()
+    }
+
+    /// Checks whether an admin has removed the cause, since no message may announce that.
+    pub async fn recheck_unsupported(&self) {
+        if lock(&self.unsupported.reconfigure_error).is_some() {
+            match self.reconfigure(None).await {
+                Ok(_) => self.registration_wanted.notify_one(),
+                Err(error) => tracing::debug!("keeping Slurm's old configuration: {error:#}"),
+            }
+        }
+        if lock(&self.unsupported.required_plugin).is_some() {
+            self.required_plugin().await;
+        }
+    }
+}

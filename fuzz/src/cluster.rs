@@ -1,0 +1,77 @@
+//! What a Slurm cluster gives a node: messages, its configuration, and lists within both.
+
+use std::path::Path;
+
+use crate::slurmd::binding::{CpuBinding, divide_gpus};
+use jobfence_slurm_proto::conf::{MemoryRules, authentication, controllers, Nodes, Shape, Resource, Document, Statement, statements};
+use crate::slurmd::topology::Topology;
+use jobfence_slurm_proto::wire::numbers::bind;
+use jobfence_slurm_proto::wire::trial;
+use jobfence_slurm_proto::{hostlist, multi_prog};
+use jobfence_types::CpuSet;
+
+pub fn frame(bytes: &[u8]) {
+    trial::frame(bytes);
+}
+
+/// The input starts with the message's type.
+pub fn body(bytes: &[u8]) {
+    if let Some((kind, body)) = bytes.split_first_chunk() {
+        trial::body(u16::from_be_bytes(*kind), body);
+    }
+}
+
+/// As `slurm.conf`, `gres.conf` and `cgroup.conf` at once. No include is followed.
+pub fn conf(bytes: &[u8]) {
+    let (path, mut document) = (Path::new("slurm.conf"), Document::default());
+    for statement in statements(path, bytes).unwrap_or_default() {
+        if let Statement::Pairs(line) = statement {
+            document.lines.push(line);
+        }
+    }
+    let settings = document.settings(path);
+    assert!(controllers(&settings).ok().is_none_or(|hosts| !hosts.is_empty()));
+    assert!(authentication(&settings).pairs.len() <= bytes.len());
+    if let Ok(rules) = MemoryRules::read(&settings) {
+        assert!(rules.ram(1) <= rules.ram(u64::MAX) && rules.swap(0).0 == 0);
+    }
+    if let Ok(placed) = Resource::placed(&document.lines, "n1") {
+        assert!(placed.iter().all(|resource| !resource.name.is_empty()));
+    }
+    if let Ok(nodes) = Nodes::read(&document.lines, 6818, None, "n1.lab") {
+        assert!(nodes.endpoints.contains_key(&nodes.own_name));
+        assert!(Resource::counted(&nodes.own).iter().all(|resource| resource.count.is_some()));
+        assert!(Shape::of(&nodes.own).ok().is_none_or(|shape| shape.cpus > 0 && shape.sockets > 0));
+    }
+}
+
+pub fn hosts(bytes: &[u8]) {
+    // The real bound would make each run slow.
+    const MOST: usize = 256;
+    if let Ok(names) = hostlist::expand_at_most(&String::from_utf8_lossy(bytes), MOST) {
+        assert!(names.len() <= MOST && names.iter().all(|name| name.len() < 256));
+        assert_eq!(hostlist::expand(&names.join(",")).unwrap(), names);
+    }
+}
+
+/// `--multi-prog`, `--cpu-bind` and `--gpu-bind`, which slurmctld passes on unread.
+pub fn tasks(bytes: &[u8]) {
+    let list = &*String::from_utf8_lossy(bytes);
+    for rank in [0, 3, u32::MAX] {
+        assert!(multi_prog::command_of(rank, list).ok().is_none_or(|words| !words.is_empty()));
+    }
+    let halves: [CpuSet; 2] = [(0..4).collect(), (4..8).collect()];
+    let cores = |half: &CpuSet| half.iter().map(|cpu| [cpu].into_iter().collect()).collect();
+    let topology = Topology::new(halves.iter().map(cores).collect(), halves.to_vec());
+    let step: CpuSet = (1..7).collect();
+    for flags in [bind::MAP, bind::MASKS, bind::NUMA_MAP, bind::NUMA_MASKS] {
+        let binding = CpuBinding { flags, list, cpus_per_task: 1, distribution: 0 };
+        if let Ok(tasks) = binding.divide(&topology, &step, 3) {
+            assert_eq!(tasks.len(), 3);
+            assert!(tasks.iter().all(|cpus| !cpus.is_empty() && cpus.is_subset(&step)));
+        }
+    }
+    if let Ok(tasks) = divide_gpus(list, &halves, &halves) {
+        assert!(tasks.len() == 2 && tasks.concat().iter().all(|gpu| *gpu < 2));
+    }
+}
