@@ -321,12 +321,11 @@ static void count_signal(int signal) { signals_heard++, last_heard = signal; }
 
 /* train: has a worker, and on SIGTERM, SIGINT or SIGUSR1 takes half a second, or $SAVE_MS, to save its work. */
 static void train(void) {
+    /* Before the fork, since the worker may not run before the first signal. */
+    signal(SIGINT, SIG_IGN);
     pid_t worker = fork();
     require(worker >= 0, "fork");
-    if (worker == 0) {
-        signal(SIGINT, SIG_IGN);
-        pause();
-    }
+    if (worker == 0) pause();
     signal(SIGTERM, count_signal);
     signal(SIGINT, count_signal);
     signal(SIGUSR1, count_signal);
