@@ -4,15 +4,16 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+use jiff::Timestamp;
 
 use super::options::JobOptions;
 use super::queue_options::ChangeOptions;
-use super::slurm::LinksArgs;
+use super::slurm::{DateBias, Moment};
+use jobfence_types::{Array, Cursor, JobId, JobRef, Signal, Span};
+
 use super::target::Target;
-use super::top::TopArgs;
-use super::usage::UsageArgs;
+
 use jobfence_types::config::Config;
-use jobfence_types::{Array, Cursor, JobId, JobRef, Signal};
 
 const EXIT_STATUS: &str = "\
 Exit status: the command's own, or
@@ -348,5 +349,51 @@ impl Command {
                 | Self::Wait { .. }
                 | Self::Submit(SubmitArgs { wait: true, .. })
         )
+    }
+}
+
+#[derive(clap::Args)]
+pub struct LinksArgs {
+    /// Such as /usr/local/bin or ~/.local/bin
+    pub directory: PathBuf,
+    /// Make the links even if another sbatch is on the PATH
+    #[arg(long)]
+    pub force: bool,
+    /// Remove the links instead
+    #[arg(long, conflicts_with = "force")]
+    pub remove: bool,
+}
+
+#[derive(clap::Args)]
+pub struct TopArgs {
+    /// Print one view and exit, as it does when its output is no terminal
+    #[arg(long)]
+    pub once: bool,
+    /// The time between views
+    #[arg(short = 'd', long, value_name = "TIME", default_value = "2s")]
+    pub every: Span,
+    /// Only this user's jobs
+    #[arg(short, long)]
+    pub user: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct UsageArgs {
+    /// This long ago, as in 24h, or a time, as in today or 2027-01-31T08:00
+    #[arg(long, value_name = "WHEN", default_value = "7d", value_parser = when)]
+    pub since: Timestamp,
+    /// The same for the period's end [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = when)]
+    pub until: Option<Timestamp>,
+    /// Only this user's jobs. Only root sees those of others
+    #[arg(short, long)]
+    pub user: Option<String>,
+}
+
+fn when(text: &str) -> anyhow::Result<Timestamp> {
+    // Only text that ends in a unit is a duration. `18:00` or `1-2` would parse as one too.
+    match text.parse::<Span>().ok().filter(|_| text.ends_with(char::is_alphabetic)) {
+        Some(ago) => Ok(Timestamp::now().checked_sub(ago.0)?),
+        None => Moment::read(text, DateBias::Back).map(|moment| moment.0),
     }
 }

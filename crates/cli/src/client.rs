@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::http::{Request, Response, SWITCHING_PROTOCOLS, is_hang_up};
 use super::outage::{Expectation, Outage, WaitPolicy, backoff};
-use super::target::no_such_job;
+
 use jobfence_node::{GpuList, QueueStatus, Status};
 use jobfence_runtime::launch::Terminal;
 use jobfence_server::api::{
@@ -473,6 +473,12 @@ impl EventStream<'_> {
         *self = self.client.events(self.cursor, self.job)?;
         Ok(())
     }
+}
+
+pub type Locate<'a> = &'a dyn Fn() -> anyhow::Result<Client>;
+
+pub fn no_such_job(name: JobRef) -> anyhow::Error {
+    anyhow::anyhow!("there is no job {name}; it never existed, or is older than the journal keeps")
 }
 
 #[cfg(test)]

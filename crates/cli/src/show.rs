@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use serde::Serialize;
 
-use super::client::Client;
+use super::client::{Client, no_such_job};
 use super::render::{self, Output};
-use super::target::{Target, no_such_job};
+use super::target::Target;
 use jobfence_types::{JobId, JobResult, Report, State};
 
 /// Applies to text output only. JSON lists all failures.

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::bail;
 
-use super::client::Client;
+use super::client::{Client, no_such_job};
 use super::{render, say};
 use jobfence_types::{JobId, JobRef, JobResult, Summary};
 
@@ -58,8 +58,4 @@ impl Target {
         }
         Ok(jobs)
     }
-}
-
-pub fn no_such_job(name: JobRef) -> anyhow::Error {
-    anyhow::anyhow!("there is no job {name}; it never existed, or is older than the journal keeps")
 }

@@ -8,6 +8,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
 
+use super::args::TopArgs;
 use super::client::Client;
 use super::render::{Output, table};
 use jobfence_node::{GpuStatus, RunningJob};
@@ -16,19 +17,6 @@ use jobfence_sys as sys;
 use jobfence_types::{Bytes, Reading, Span, TimeLimit, printable};
 
 const BAR: usize = 20;
-
-#[derive(clap::Args)]
-pub struct TopArgs {
-    /// Print one view and exit, as it does when its output is no terminal
-    #[arg(long)]
-    once: bool,
-    /// The time between views
-    #[arg(short = 'd', long, value_name = "TIME", default_value = "2s")]
-    every: Span,
-    /// Only this user's jobs
-    #[arg(short, long)]
-    user: Option<String>,
-}
 
 pub fn top(args: TopArgs, client: &Client, out: Output) -> anyhow::Result<()> {
     let uid = args.user.map(super::jobs::uid_of).transpose()?;

@@ -6,35 +6,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::args::UsageArgs;
 use super::client::{Client, ListParams};
 use super::jobs::uid_of;
 use super::render::{self, Output};
-use super::slurm::{DateBias, Moment};
-use jobfence_types::{JobId, Report, Span, State};
+use jobfence_types::{JobId, Report, State};
 
 const HOUR: f64 = 3600.0;
 const GIB: f64 = (1u64 << 30) as f64;
-
-#[derive(clap::Args)]
-pub struct UsageArgs {
-    /// This long ago, as in 24h, or a time, as in today or 2027-01-31T08:00
-    #[arg(long, value_name = "WHEN", default_value = "7d", value_parser = when)]
-    since: Timestamp,
-    /// The same for the period's end [default: now]
-    #[arg(long, value_name = "WHEN", value_parser = when)]
-    until: Option<Timestamp>,
-    /// Only this user's jobs. Only root sees those of others
-    #[arg(short, long)]
-    user: Option<String>,
-}
-
-fn when(text: &str) -> anyhow::Result<Timestamp> {
-    // Only text that ends in a unit is a duration. `18:00` or `1-2` would parse as one too.
-    match text.parse::<Span>().ok().filter(|_| text.ends_with(char::is_alphabetic)) {
-        Some(ago) => Ok(Timestamp::now().checked_sub(ago.0)?),
-        None => Moment::read(text, DateBias::Back).map(|moment| moment.0),
-    }
-}
 
 #[derive(Clone, Copy, Default, Serialize)]
 struct Hours {

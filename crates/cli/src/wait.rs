@@ -6,10 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use serde::Serialize;
 
-use super::client::{Client, is_not_found};
+use super::client::{Client, is_not_found, no_such_job};
 use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
-use super::target::no_such_job;
 use jobfence_types::{JobId, JobRef, JobResult, Report};
 
 const HOUR: Duration = Duration::from_secs(3600);

@@ -14,7 +14,8 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 use serde::{Deserialize, Serialize};
 
-use super::nvml::{find, health, optional, usage, wait_for_event};
+use super::nvml::calls::{find, optional};
+use super::nvml::{health, usage, wait_for_event};
 use super::xid::{self, Recovery};
 use jobfence_sys::{self as sys, Channel, Inherited};
 use jobfence_types::{Bytes, Gpu, Slice};

@@ -25,6 +25,7 @@ mod snapshot;
 mod stall;
 mod state_dir;
 mod status;
+mod submission;
 mod supervisor_query;
 mod time_share;
 mod unqueued;
@@ -45,13 +46,14 @@ pub use events::Events;
 pub use inventory::Inventory;
 pub use journal::{AttemptFilter, Filter, StateEntry};
 pub use placement::place_near;
-pub use queued::{Stage, Submission, Supply, Update};
+pub use queued::{Stage, Supply, Update};
 pub use registry::{Accepted, Wait};
 pub use snapshot::{JobsByGpu, RunningJob, Snapshot};
 pub use state_dir::StateDir;
 pub use status::{
     Drain, DrainCause, GpuList, GpuStatus, NodeState, SliceOrigin, SliceStatus, Status,
 };
+pub use submission::Submission;
 pub use time_share::TimeShare;
 
 use accounts::Accounts;

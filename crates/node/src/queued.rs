@@ -3,28 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::once::current_key;
+use super::submission::Submission;
 use super::{Accepted, Caller, Error, Node, Result, Wait, watch};
 use jobfence_runtime::launch::Account;
 use jobfence_runtime::supervisor::SupervisorRequest;
 use jobfence_types::{
     Bytes, CardOffer, Cause, JobChange, JobId, Report, Request, RequeueMode, Spec, Uid,
 };
-
-/// A job spec that has not been accepted yet. The controller may change the spec, but not the account.
-pub struct Submission {
-    pub spec: Spec,
-    /// Notes to add to the job's report.
-    pub notes: Vec<String>,
-    pub(super) account: Account,
-    /// The digest of the spec as submitted, if it has an idempotency key.
-    pub(super) digest: Option<Vec<u8>>,
-}
-
-impl Submission {
-    pub fn account(&self) -> &Account {
-        &self.account
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {

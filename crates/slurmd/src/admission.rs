@@ -104,7 +104,7 @@ impl Agent {
         self.check_signature(&message.credential).await?;
         request.ensure_from(Uid(job_credential.uid))?;
         // A running job may continue, but its new steps are refused: they would also skip the required plugin.
-        if let Some(why) = self.required_plugin().await {
+        if let Some(why) = self.unsupported.required_plugin(&self.site()).await {
             return Err(Refusal::unsupported(why));
         }
         let is_its_own = (job_credential.step.job, job_credential.step.step)

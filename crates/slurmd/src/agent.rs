@@ -14,6 +14,7 @@ use super::records::{
 use super::site::Site;
 use super::topology::Topology;
 use super::unsupported::Unsupported;
+use super::view::View;
 use jobfence_node::{self as node, Node};
 use jobfence_slurm_proto::auth::SeenTokens;
 use jobfence_slurm_proto::wire::numbers::kind;
@@ -23,13 +24,6 @@ use jobfence_types::{JobId, StepId, Uid};
 
 /// How often a request handler polls while it waits for the job's reconcile task.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
-
-/// A snapshot of the node's Slurm configuration, topology and GRES. Each request uses a single snapshot.
-pub struct View {
-    pub site: Arc<Site>,
-    pub topology: Topology,
-    pub gres: Inventory,
-}
 
 pub struct Agent {
     pub node: Node,

@@ -2,9 +2,9 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use super::agent::View;
 use super::gres::SHARED;
 use super::refusal::Refusal;
+use super::view::View;
 use jobfence_node::Fraction;
 use jobfence_slurm_proto::hostlist;
 use jobfence_slurm_proto::wire::numbers::{code, step};

@@ -111,7 +111,7 @@ impl Agent {
         let signed = |(reason, is_down)| {
             (format!("{REASON_PREFIX}{reason}").chars().take(MAX_REASON).collect(), is_down)
         };
-        let unsupported = self.unsupported_setting().map(|reason| (reason, false));
+        let unsupported = self.unsupported.setting(&self.site()).map(|reason| (reason, false));
         let unready = self.fabric_obstacle().await?.map(|reason| (reason, false));
         Ok(drain.or(unsupported).or(failed_gpu).or(unready).map(signed))
     }
@@ -207,5 +207,18 @@ impl Agent {
             "slurmctld refuses to change the node's state, with code {result}"
         );
         Ok(())
+    }
+
+    /// Checks whether an admin has removed the cause, since no message may announce that.
+    async fn recheck_unsupported(&self) {
+        if self.unsupported.has_reconfigure_error() {
+            match self.reconfigure(None).await {
+                Ok(_) => self.registration_wanted.notify_one(),
+                Err(error) => tracing::debug!("keeping Slurm's old configuration: {error:#}"),
+            }
+        }
+        if self.unsupported.has_required_plugin() {
+            self.unsupported.required_plugin(&self.site()).await;
+        }
     }
 }

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use super::agent::View;
 use super::allocation::Allocation;
+use super::relay::{IO_CONFIG_VERSION, IoConfig, Streams};
 use super::variables;
+use super::view::View;
 use jobfence_node::Assignment;
 use jobfence_runtime::launch::Account;
-use jobfence_slurm_proto::wire::JobCredential;
+use jobfence_slurm_proto::wire::numbers::step;
+use jobfence_slurm_proto::wire::{JobCredential, StepName};
 use jobfence_types::{JobId, OsText, OutputNames};
 
 pub struct Launch<'a> {
@@ -57,6 +59,30 @@ impl Launch<'_> {
             has_own_imex_channel: view.site.assigns_imex_channels,
             kill_wait: view.site.kill_wait,
             hook_variables: variables::for_hooks(self.job_credential, &self.account, job, view),
+        }
+    }
+}
+
+impl IoConfig {
+    pub fn new(launch: &Launch, open_mode: u8, tasks: Vec<Streams>) -> Self {
+        let (site, StepName { job, step, .. }) = (&launch.view.site, &launch.job_credential.step);
+        Self {
+            version: IO_CONFIG_VERSION,
+            node: site.name.clone(),
+            step: match *step {
+                step::BATCH => format!("{job}.batch"),
+                step::INTERACTIVE => format!("{job}.interactive"),
+                number => format!("{job}.{number}"),
+            },
+            uid: launch.account.uid,
+            munge: site.munge.clone(),
+            srun: None,
+            window: None,
+            appends: open_mode == 1 || (open_mode == 0 && site.appends_output),
+            is_buffered: true,
+            label_width: None,
+            remarks: Vec::new(),
+            tasks,
         }
     }
 }

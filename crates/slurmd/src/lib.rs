@@ -31,6 +31,7 @@ mod srun;
 mod topology;
 mod unsupported;
 mod variables;
+mod view;
 
 use std::sync::Arc;
 
@@ -42,9 +43,9 @@ pub use relay::relay;
 
 use agent::Agent;
 use jobfence_node::{self as node, Accepted, Caller, Controller, Gap, Node};
+use jobfence_slurm_proto::{munge, wire};
 use jobfence_types::config::Config;
 use jobfence_types::{JobChange, Report, Spec, Uid};
-use jobfence_slurm_proto::{munge, wire};
 use site::{Site, plugin_gaps};
 use unsupported::Unsupported;
 

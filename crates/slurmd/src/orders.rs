@@ -109,7 +109,11 @@ impl Agent {
         let drain = drains
             .into_iter()
             .find(|drain| drain.cause.clears_itself() && drain.since.as_second() < run.start);
-        let unsupported = self.required_plugin().await.or_else(|| self.unsupported_setting());
+        let unsupported = self
+            .unsupported
+            .required_plugin(&self.site())
+            .await
+            .or_else(|| self.unsupported.setting(&self.site()));
         let reason = match unsupported.or(drain.map(|drain| drain.reason)) {
             Some(reason) => format!("the node is unfit: {reason}"),
             None => {

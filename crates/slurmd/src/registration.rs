@@ -7,10 +7,11 @@ use anyhow::{Context, bail};
 use jiff::Timestamp;
 use nix::sys::sysinfo::sysinfo;
 
-use super::agent::{Agent, View};
+use super::agent::Agent;
 use super::gres::Inventory;
 use super::records::lock;
 use super::site::Site;
+use super::view::View;
 use jobfence_slurm_proto::conf::Shape;
 use jobfence_slurm_proto::wire::numbers::kind;
 use jobfence_slurm_proto::wire::{Pong, RELEASE, Registered, Registration};
@@ -82,7 +83,7 @@ impl Agent {
         self.node.set_promised_memory(applied.node.promised_memory).await?;
         *own_config = next;
         self.scan_for(Some(site)).await?;
-        self.required_plugin().await;
+        self.unsupported.required_plugin(&self.site()).await;
         self.unsupported.set_reconfigure_error(None);
         Ok(applied)
     }
@@ -115,7 +116,8 @@ impl Agent {
     /// Registers once, and returns a line for the log.
     async fn register(&self) -> anyhow::Result<String> {
         // Registering makes the node available, so send the drain to slurmctld first.
-        if (self.unsupported_setting().is_some() || self.fabric_obstacle().await?.is_some())
+        if (self.unsupported.setting(&self.site()).is_some()
+            || self.fabric_obstacle().await?.is_some())
             && let Err(error) = self.mirror_drains().await
         {
             tracing::debug!("cannot drain the node before it registers: {error:#}");

@@ -7,9 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{Notify, Semaphore};
 
-use super::agent::Agent;
 use super::records::lock;
-use super::site::plugin_gaps;
+use super::site::{Site, plugin_gaps};
 use jobfence_node::{Gap, Severity};
 
 pub struct Unsupported {
@@ -44,46 +43,37 @@ impl Unsupported {
             error.map(|error| format!("Slurm's new configuration cannot be used: {error:#}"));
         self.changed.notify_one();
     }
-}
 
-impl Agent {
     /// Why no job may start here. Uses cached results, and reads no file.
-    pub fn unsupported_setting(&self) -> Option<String> {
-        let known = &self.unsupported;
-        let reconfigure_error = lock(&known.reconfigure_error).clone();
+    pub fn setting(&self, site: &Site) -> Option<String> {
+        let reconfigure_error = lock(&self.reconfigure_error).clone();
         reconfigure_error
-            .or_else(|| lock(&known.required_plugin).clone())
-            .or_else(|| first_draining(&self.site().gaps))
+            .or_else(|| lock(&self.required_plugin).clone())
+            .or_else(|| first_draining(&site.gaps))
     }
 
     /// Reads `plugstack.conf` again, as slurmd does for each step, and returns why no step may start.
     /// If the read hangs, the previous result is returned.
-    pub async fn required_plugin(&self) -> Option<String> {
-        let (site, known) = (self.site(), &self.unsupported);
+    pub async fn required_plugin(&self, site: &Site) -> Option<String> {
         let (path, timeout) = (site.plugstack.clone(), site.message_timeout / 5);
         let reading = async {
-            let permit = known.plugstack_reader.clone().acquire_owned().await.ok()?;
+            let permit = self.plugstack_reader.clone().acquire_owned().await.ok()?;
             tokio::task::spawn_blocking(move || (plugin_gaps(&path), permit)).await.ok()
         };
         if let Ok(Some((gaps, _permit))) = tokio::time::timeout(timeout, reading).await {
             let found = first_draining(&gaps);
-            if std::mem::replace(&mut *lock(&known.required_plugin), found.clone()) != found {
-                known.changed.notify_one();
+            if std::mem::replace(&mut *lock(&self.required_plugin), found.clone()) != found {
+                self.changed.notify_one();
             }
         }
-        lock(&known.required_plugin).clone()
+        lock(&self.required_plugin).clone()
     }
 
-    /// Checks whether an admin has removed the cause, since no message may announce that.
-    pub async fn recheck_unsupported(&self) {
-        if lock(&self.unsupported.reconfigure_error).is_some() {
-            match self.reconfigure(None).await {
-                Ok(_) => self.registration_wanted.notify_one(),
-                Err(error) => tracing::debug!("keeping Slurm's old configuration: {error:#}"),
-            }
-        }
-        if lock(&self.unsupported.required_plugin).is_some() {
-            self.required_plugin().await;
-        }
+    pub fn has_reconfigure_error(&self) -> bool {
+        lock(&self.reconfigure_error).is_some()
+    }
+
+    pub fn has_required_plugin(&self) -> bool {
+        lock(&self.required_plugin).is_some()
     }
 }

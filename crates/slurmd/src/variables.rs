@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 
-use super::agent::View;
 use super::allocation::{NodeResources, given};
 use super::gres::SHARED;
+use super::view::View;
 use jobfence_runtime::launch::{
     Account, Environment, Variable, set_variables, split_variable, text,
 };

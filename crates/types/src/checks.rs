@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{OsText, Spec, printable};
+use super::{OsText, printable};
 
 /// The kernel's `MAX_ARG_STRLEN`, less the final NUL.
 const MAX_ARGUMENT: usize = 128 * 1024 - 1;
@@ -43,20 +43,6 @@ pub(super) fn check_script(script: &OsText) -> Result<(), Invalid> {
     } else {
         return Ok(());
     };
-    Err(Invalid::new("script", problem))
-}
-
-/// Rejects a script with directives unless it comes from `sbatch`, since they would be silently ignored.
-pub fn check_no_directives(spec: &Spec) -> Result<(), Invalid> {
-    let script = spec.script.as_ref().filter(|_| !spec.slurm_style);
-    let Some((number, prefix)) = script.and_then(|script| first_directive(script.as_bytes()))
-    else {
-        return Ok(());
-    };
-    let problem = format!(
-        "line {number} is a {prefix} directive, which only sbatch reads; submit the script with \
-         `jobfence sbatch`, or to ignore such lines give it as the command"
-    );
     Err(Invalid::new("script", problem))
 }
 

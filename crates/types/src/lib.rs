@@ -1,6 +1,7 @@
 //! Plain data that all other crates share, and the configuration file.
 
 mod array;
+mod card;
 mod checks;
 pub mod config;
 mod cpus;
@@ -12,6 +13,7 @@ mod gpu_share;
 mod gpus;
 mod ids;
 mod level;
+mod licences;
 mod mail;
 mod open_mode;
 mod output;
@@ -36,22 +38,22 @@ mod value;
 mod verdict;
 
 pub use array::{Array, ArrayTask, JobRef};
-pub use checks::{
-    Invalid, check_comment, check_label, check_no_directives, check_path, first_directive,
-};
+pub use card::{Gpu, GpuFault, GpuUsage};
+pub use checks::{Invalid, check_comment, check_label, check_path, first_directive};
 pub use cpus::{CpuSet, CpuShare};
 pub use dependency::{Condition, Dependency, Term};
 pub use event::{Cursor, Event, Happening};
 pub use gpu_offer::{CardOffer, GpuOffer, SliceOffer};
 pub use gpu_share::{GpuShare, SHARE_OVERHEAD, ShareSize};
-pub use gpus::{Gpu, GpuFault, GpuRequest, GpuUsage, Gres};
+pub use gpus::{GpuRequest, Gres};
 pub use ids::{JobId, StepId, Uid};
 pub use level::{Enforcement, Level};
+pub use licences::Licences;
 pub use mail::{MailType, check_address};
 pub use open_mode::OpenMode;
 pub use output::OutputNames;
 pub use queue_attributes::{
-    DEFAULT_PARTITION, JobChange, Licences, PendingReason, QueueAttributes, Requeued,
+    DEFAULT_PARTITION, JobChange, PendingReason, QueueAttributes, Requeued,
 };
 pub use ranks::Ranks;
 pub use reading::{Reading, Timings, Xids};
@@ -63,7 +65,7 @@ pub use signal::{Signal, Steps, Warning};
 pub use size::Bytes;
 pub use slice::{Slice, Spot, is_profile_name};
 pub use span::{Span, TimeLimit};
-pub use spec::{Rlimit, Spec, StepSpec, Umask, program_name};
+pub use spec::{Rlimit, Spec, StepSpec, Umask, check_no_directives, program_name};
 pub use tasks::{Reach, Spread, Task, TaskSet, TasksReport};
 pub use text::{OsText, printable};
 pub use usage::{Efficiency, FullFileSystem, Lack, Usage};

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use super::{OsText, Report};
+use super::OsText;
 
 /// What Slurm expands `%a` to for a job that is not in an array.
 const NO_ARRAY_INDEX: u32 = u32::MAX - 1;
@@ -23,12 +23,6 @@ pub struct OutputNames<'a> {
 }
 
 impl<'a> OutputNames<'a> {
-    pub fn of(job: &'a Report, node: &'a str) -> Self {
-        let (name, user) = (&job.name, &job.user);
-        let array = job.queue.array.map(|task| (task.job.0, task.index));
-        Self { job: job.id.0, name, user, node, array, step: None, node_index: 0, task: 0 }
-    }
-
     /// Expands `%j` (job id), `%u` (user), `%x` (job name), `%N` (node), `%%` and the codes for tasks and
     /// arrays. `%6j` pads with zeros, other codes stay as they are, and a backslash turns expansion off.
     pub fn expand(&self, pattern: &OsText) -> OsText {
@@ -86,6 +80,7 @@ impl<'a> OutputNames<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Report;
 
     #[test]
     fn expands_known_codes_only() {

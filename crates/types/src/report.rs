@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::output::OutputNames;
 use super::{
     Bytes, Cause, CpuSet, CpuShare, Efficiency, Enforcement, Gpu, GpuFault, JobId, JobRef,
     MailType, OsText, PendingReason, QueueAttributes, Request, RequestKey, Signal, Slice, State,
@@ -310,5 +311,55 @@ impl Report {
         if self.notes.len() < MAX_ENTRIES && !self.notes.contains(&note) {
             self.notes.push(note);
         }
+    }
+}
+
+impl<'a> OutputNames<'a> {
+    pub fn of(job: &'a Report, node: &'a str) -> Self {
+        let (name, user) = (&job.name, &job.user);
+        let array = job.queue.array.map(|task| (task.job.0, task.index));
+        Self { job: job.id.0, name, user, node, array, step: None, node_index: 0, task: 0 }
+    }
+}
+
+/// Keys kept per job. A client retries within a second of the daemon's restart, so few other changes intervene.
+const MAX_KEYS_KEPT: usize = 32;
+
+impl Report {
+    pub fn has_applied(&self, key: &RequestKey) -> bool {
+        self.applied_requests.contains(key)
+    }
+
+    /// The key is kept in the report, so that it is stored atomically with the change itself.
+    pub fn mark_applied(&mut self, key: Option<RequestKey>) {
+        self.applied_requests.extend(key);
+        let surplus = self.applied_requests.len().saturating_sub(MAX_KEYS_KEPT);
+        self.applied_requests.drain(..surplus);
+    }
+}
+
+impl Report {
+    /// Whether the usage is a sound basis for advice. A later attempt may have resumed from a checkpoint, an array's
+    /// other tasks or a controller's other nodes may need more, and a run with `hindrances` may have skipped work.
+    pub fn is_whole_run(&self) -> bool {
+        self.verdict.state == State::Completed
+            && self.attempt == 1
+            && self.queue.array.is_none()
+            && !self.requested.assigned
+            && self.usage.hindrances(&self.requested).is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_latest_keys_are_kept_into_the_next_attempt() {
+        let (key, mut job) =
+            (|number: usize| number.to_string().parse::<RequestKey>().unwrap(), Report::sample());
+        (0..=MAX_KEYS_KEPT).for_each(|number| job.mark_applied(Some(key(number))));
+        let job = job.unstarted();
+        assert_eq!([0, 1, MAX_KEYS_KEPT].map(|it| job.has_applied(&key(it))), [false, true, true]);
     }
 }

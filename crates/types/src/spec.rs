@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use super::checks::{
     Invalid, at_most_one, check_comment, check_label, check_path, check_process, check_program,
-    check_script,
+    check_script, first_directive,
 };
 use super::mail::check_address;
 use super::value::{BadValue, Count, optional_count, text_value};
@@ -343,6 +343,20 @@ impl StepSpec {
 pub fn program_name(command: &[OsText]) -> String {
     let file = command.first().and_then(|program| program.as_path().file_name());
     printable(&file.unwrap_or_default().to_string_lossy()).chars().take(64).collect()
+}
+
+/// Rejects a script with directives unless it comes from `sbatch`, since they would be silently ignored.
+pub fn check_no_directives(spec: &Spec) -> Result<(), Invalid> {
+    let script = spec.script.as_ref().filter(|_| !spec.slurm_style);
+    let Some((number, prefix)) = script.and_then(|script| first_directive(script.as_bytes()))
+    else {
+        return Ok(());
+    };
+    let problem = format!(
+        "line {number} is a {prefix} directive, which only sbatch reads; submit the script with \
+         `jobfence sbatch`, or to ignore such lines give it as the command"
+    );
+    Err(Invalid::new("script", problem))
 }
 
 #[cfg(test)]

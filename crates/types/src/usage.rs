@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::size::count;
-use super::{Bytes, GpuUsage, Report, Request, State};
+use super::{Bytes, GpuUsage, Request};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Usage {
@@ -180,18 +180,6 @@ impl Usage {
     pub fn busy_cpus(&self) -> Option<f64> {
         (self.elapsed_seconds > 0.0 && self.has_cpu_time())
             .then(|| self.clocked_cpu_seconds() / self.elapsed_seconds)
-    }
-}
-
-impl Report {
-    /// Whether the usage is a sound basis for advice. A later attempt may have resumed from a checkpoint, an array's
-    /// other tasks or a controller's other nodes may need more, and a run with `hindrances` may have skipped work.
-    pub fn is_whole_run(&self) -> bool {
-        self.verdict.state == State::Completed
-            && self.attempt == 1
-            && self.queue.array.is_none()
-            && !self.requested.assigned
-            && self.usage.hindrances(&self.requested).is_empty()
     }
 }
 

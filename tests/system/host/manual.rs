@@ -9,10 +9,11 @@ tests![each_test_that_the_guarantees_name_exists, the_packaged_configuration_set
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// Whether some source file at or below this module has unit tests.
+/// Whether some source file at or below `CRATE::MODULE` has unit tests.
 fn has_unit_tests(module: &str) -> bool {
-    let part = format!("/{}", module.replace("::", "/"));
-    let files = walkdir::WalkDir::new(Path::new(ROOT).join("src")).into_iter().map(Result::unwrap);
+    let part = format!("/{}", module.replacen("::", "/src/", 1).replace("::", "/"));
+    let files =
+        walkdir::WalkDir::new(Path::new(ROOT).join("crates")).into_iter().map(Result::unwrap);
     files
         .filter(|file| file.file_type().is_file() && file.path().to_string_lossy().contains(&part))
         .any(|file| read(file.path()).contains("#[test]"))

@@ -7,19 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use super::COMMANDS;
+use crate::args::LinksArgs;
 use crate::say;
-
-#[derive(clap::Args)]
-pub struct LinksArgs {
-    /// Such as /usr/local/bin or ~/.local/bin
-    directory: PathBuf,
-    /// Make the links even if another sbatch is on the PATH
-    #[arg(long)]
-    force: bool,
-    /// Remove the links instead
-    #[arg(long, conflicts_with = "force")]
-    remove: bool,
-}
 
 /// Compares only the file name, so that a link still counts as ours after the program has moved.
 fn is_ours(path: &Path, program: &Path) -> bool {

@@ -20,13 +20,12 @@ mod view;
 use std::ffi::OsString;
 use std::path::Path;
 
-pub use links::{LinksArgs, link};
+pub use links::link;
 pub use moment::{DateBias, Moment};
 
-use super::client::Client;
+use super::client::{Client, Locate};
 use super::messages::{MESSAGE_PREFIX, conclude};
 
-type Locate<'a> = &'a dyn Fn() -> anyhow::Result<Client>;
 type Run = fn(Vec<OsString>, Locate) -> anyhow::Result<u8>;
 
 const COMMANDS: [(&str, Run); 7] = [
@@ -62,18 +61,4 @@ pub fn run_if_named(args: &[OsString]) -> Option<u8> {
         }
     };
     Some(conclude(run(rest.to_vec(), &locate).map_err(marked), 1))
-}
-
-/// True if the command line asks for help or the version, which is then printed.
-fn print_help_or_version(
-    given: &getopt::ParsedArgs,
-    usage: &str,
-    known: &[getopt::Opt],
-) -> anyhow::Result<bool> {
-    let text = match given.last_of(&["help", "usage", "version"]) {
-        Some(("version", _)) => view::tool::version(),
-        Some(_) => getopt::help(usage, known),
-        None => return Ok(false),
-    };
-    super::render::print(&text).map(|()| true).map_err(Into::into)
 }

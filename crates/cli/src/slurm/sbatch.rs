@@ -12,7 +12,9 @@ use super::job_options::{
     WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, warn_of,
 };
 use super::shape::Shape;
-use super::{Locate, foreign, header, print_help_or_version};
+use super::view::tool::print_help_or_version;
+use super::{foreign, header};
+use crate::client::Locate;
 use crate::options::absolute;
 use crate::render::print;
 use crate::say;

@@ -5,14 +5,13 @@ use std::io::{self, Write};
 
 use anyhow::{Context, ensure};
 
-use super::Locate;
 use super::getopt::{ParsedArgs, opt};
 use super::view::entry::Entry;
 use super::view::pick::JobSelector;
 use super::view::selection::{Detail, Lookback, Selection, caller};
 use super::view::steps::StepName;
 use super::view::tool::{self, Tool};
-use crate::client::{Client, ListParams};
+use crate::client::{Client, ListParams, Locate};
 use jobfence_server::api::SignalRequest;
 use jobfence_types::{JobId, Signal, State, Steps, Uid, printable};
 

@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use anyhow::ensure;
 
-use super::Locate;
 use super::getopt::{ParsedArgs, opt};
 use super::view::columns::{Cell, Field, Format, Sorting, field, field_help};
 use super::view::machine::{self, Machine, limit_seconds};
 use super::view::notation::{NULL, moment_or, short_clock};
 use super::view::tool::{self, CLUSTER_NAME, SLURM_VERSION, Tool};
+use crate::client::Locate;
 use jobfence_node::{Drain, NodeState};
 use jobfence_slurm_proto::hostlist;
 use jobfence_types::config::queue::Partition;

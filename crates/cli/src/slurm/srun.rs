@@ -12,8 +12,8 @@ use super::job_options::{
     open_mode, warn_of,
 };
 use super::shape::Shape;
-use super::{Locate, print_help_or_version};
-use crate::client::Client;
+use super::view::tool::print_help_or_version;
+use crate::client::{Client, Locate};
 use crate::foreground::Foreground;
 use crate::options::{absolute, own_umask};
 use crate::run::{further_step, through_daemon};

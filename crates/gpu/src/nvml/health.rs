@@ -9,7 +9,8 @@ use nvml_wrapper_sys::bindings::{
     NVML_GPU_FABRIC_STATE_COMPLETED, NVML_GPU_FABRIC_STATE_NOT_SUPPORTED,
 };
 
-use super::{optional, raw};
+use super::calls::optional;
+use super::raw;
 use crate::xid::Recovery;
 use crate::{Fabric, Sensors};
 

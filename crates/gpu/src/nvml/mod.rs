@@ -1,5 +1,6 @@
 //! The code that calls NVML, which runs only in helper processes.
 
+pub(super) mod calls;
 pub(super) mod health;
 mod operations;
 mod raw;
@@ -11,15 +12,15 @@ use std::ffi::OsStr;
 use std::io::Write;
 
 use anyhow::anyhow;
+use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::{Device, Nvml};
 use serde_json::{Value, to_value};
 
 pub(super) use raw::wait_for_event;
 
 use super::Work;
 use jobfence_sys as sys;
-use jobfence_types::{Gpu, Span};
+use jobfence_types::Span;
 
 /// The entry point of the helper.
 pub fn work_to_stdout(library: &OsStr, work: &OsStr) -> anyhow::Result<()> {
@@ -46,22 +47,4 @@ fn carry_out(library: &OsStr, work: Work) -> anyhow::Result<Value> {
             to_value(done.collect::<Vec<_>>())?
         }
     })
-}
-
-/// Finds a card by PCI address, since a lookup by UUID fails once any card is lost, and initialises the other cards.
-pub(super) fn find<'nvml>(nvml: &'nvml Nvml, gpu: &Gpu) -> Result<Device<'nvml>, NvmlError> {
-    let device = nvml.device_by_pci_bus_id(&*gpu.pci_address)?;
-    if device.uuid()? == gpu.uuid { Ok(device) } else { Err(NvmlError::NotFound) }
-}
-
-/// Maps "not supported" errors to `None`, for calls that some cards or older drivers lack.
-pub(super) fn optional<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
-    match result {
-        Err(
-            NvmlError::NotSupported
-            | NvmlError::FailedToLoadSymbol(_)
-            | NvmlError::FunctionNotFound,
-        ) => Ok(None),
-        result => result.map(Some),
-    }
 }

@@ -8,8 +8,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use nvml_wrapper::error::{NvmlError, nvml_try};
 use nvml_wrapper::{Device, Nvml};
 
+use super::calls::{find, optional};
 use super::raw::{self, GpuInstance};
-use super::{find, optional};
 use crate::{Done, HelperError, NvmlOperation};
 use jobfence_types::{Bytes, Gpu, Spot};
 

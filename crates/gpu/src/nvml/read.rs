@@ -11,10 +11,11 @@ use nvml_wrapper::struct_wrappers::device::PciInfo;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::NVML_NVLINK_MAX_LINKS;
 
+use super::calls::optional;
 use super::operations::{self, is_in_mig_mode};
 use super::slices::read_mig;
-use super::{health, optional, usage};
-use crate::scan::MAX_USED_WHEN_IDLE;
+use super::{health, usage};
+use crate::card_use::MAX_USED_WHEN_IDLE;
 use crate::work::ScanOptions;
 use crate::{Card, Fabric, GpuScan, Use, mps};
 use jobfence_types::{Bytes, CpuSet, Gpu, Level};

@@ -8,7 +8,7 @@ use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::{MemoryInfo, ProcessInfo};
 
-use super::optional;
+use super::calls::optional;
 use crate::{Use, User};
 use jobfence_types::Bytes;
 

@@ -5,88 +5,28 @@
 //! the same however many jobs wait. Any other change starts a new pass.
 
 mod history;
+mod job;
 mod need;
 mod pass;
 mod pending_reason;
+mod schedule;
 #[cfg(test)]
 mod tests;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
+use job::{Job, Rank, Run};
 
 pub use need::{Need, Pool};
 pub use pass::{Move, Refusal, StartBlocker};
 
 use history::History;
 use jobfence_node::{Stage, Supply, Update};
-use jobfence_types::{
-    Dependency, JobId, JobRef, JobResult, QueueAttributes, Report, Request, State, Term, Uid,
-    config,
-};
+use jobfence_types::{Dependency, JobId, JobRef, JobResult, Report, State, Term, Uid, config};
 use need::Load;
 use pass::Pass;
-
-/// A job's sort key in the queue. The lowest is scheduled first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    tier: Reverse<usize>,
-    priority: Reverse<i64>,
-    turn: (JobId, Option<Timestamp>),
-    arrival: JobRef,
-    id: JobId,
-}
-
-#[derive(Debug)]
-struct Job {
-    rank: Rank,
-    stage: Stage,
-    uid: Uid,
-    user: String,
-    name: String,
-    attributes: QueueAttributes,
-    request: Request,
-    need: Need,
-    run: Option<Box<Run>>,
-}
-
-#[derive(Debug)]
-struct Run {
-    allocation: jobfence_types::Allocation,
-    started_at: Option<Timestamp>,
-    /// When the time limit expires. `None` if there is no limit, or while the job is suspended.
-    ends_by: Option<Timestamp>,
-    is_leaving: bool,
-}
-
-impl Job {
-    fn id(&self) -> JobId {
-        self.rank.id
-    }
-
-    fn ends_by(&self, start: Timestamp, elapsed_seconds: f64) -> Option<Timestamp> {
-        let left = (self.request.time_limit_seconds? - elapsed_seconds).max(0.0);
-        start.checked_add(SignedDuration::try_from_secs_f64(left).ok()?).ok()
-    }
-
-    fn measure(&mut self, config: &config::Queue, supply: &Supply) {
-        let need = Need::of(&self.request, &self.user, &self.attributes, config, supply);
-        self.need = match &self.run {
-            Some(run) => need.placed(&self.request, &run.allocation, supply),
-            None => need,
-        };
-    }
-
-    /// Sort key for `singleton`: of a user's jobs with the same name, only the one with the lowest key may run.
-    fn singleton_key(&self) -> (Uid, String, bool, JobRef) {
-        (self.uid, self.name.clone(), self.run.is_none(), self.rank.arrival)
-    }
-
-    fn targets(&self) -> impl Iterator<Item = JobId> {
-        self.attributes.dependency.iter().flat_map(Dependency::targets).map(|target| target.job)
-    }
-}
 
 pub struct Queue {
     config: config::Queue,

@@ -2,10 +2,11 @@
 
 use jiff::Timestamp;
 
+use super::Queue;
 use super::history::DependencyState;
+use super::job::Job;
 use super::need::{Claim, Holder, Pool, Resource};
 use super::pass::{Gate, Pass, StartBlocker};
-use super::{Job, Queue};
 use jobfence_node::Stage;
 use jobfence_types::{Dependency, PendingReason, Report, State};
 

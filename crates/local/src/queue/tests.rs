@@ -4,7 +4,8 @@ use proptest::prelude::*;
 
 use super::*;
 use jobfence_types::{
-    Allocation, ArrayTask, Bytes, CardOffer, Cause, CpuRequest, Gpu, Verdict, document,
+    Allocation, ArrayTask, Bytes, CardOffer, Cause, CpuRequest, Gpu, QueueAttributes, Request,
+    Verdict, document,
 };
 
 const CPUS: u32 = 8;

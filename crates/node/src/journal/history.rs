@@ -110,17 +110,6 @@ impl Journal {
     }
 }
 
-/// Moves an ended job to `attempts` to free its id: a controller that chooses ids reuses one for the next attempt.
-pub(super) fn retire_id(change: &Transaction, id: JobId) -> Result<()> {
-    let statement =
-        "REPLACE INTO attempts SELECT NULL, id, report ->> '$.attempt', uid, ended_at, report
-                     FROM jobs WHERE id = ? AND ended_at IS NOT NULL";
-    run(change, statement, [id.0])?;
-    run(change, "DELETE FROM jobs WHERE id = ? AND ended_at IS NOT NULL", [id.0])?;
-    run(change, "DELETE FROM results WHERE id = ?", [id.0])?;
-    run(change, "DELETE FROM notices WHERE job = ?", [id.0])
-}
-
 fn ended_families(change: &Transaction) -> Result<Vec<Family>> {
     let mut query = change.prepare_cached(
         "SELECT id, uid, 1, ended_at FROM jobs INDEXED BY jobs_for_pruning

@@ -151,7 +151,7 @@ impl Journal {
         for report in reports {
             let (id, (key, digest)) = (report.id.0, key.take().unzip());
             let (array, index) = report.queue.array.map(|task| (task.job.0, task.index)).unzip();
-            history::retire_id(&change, report.id)?;
+            retire_id(&change, report.id)?;
             run(
                 &change,
                 "INSERT INTO jobs (id, uid, key, spec_digest, report, array_job, array_index)
@@ -369,3 +369,14 @@ fn commit_with_events(change: Transaction, reports: &[Report]) -> Result<Vec<Eve
 
 #[cfg(test)]
 mod tests;
+
+/// Moves an ended job to `attempts` to free its id: a controller that chooses ids reuses one for the next attempt.
+pub(super) fn retire_id(change: &Transaction, id: JobId) -> Result<()> {
+    let statement =
+        "REPLACE INTO attempts SELECT NULL, id, report ->> '$.attempt', uid, ended_at, report
+                     FROM jobs WHERE id = ? AND ended_at IS NOT NULL";
+    run(change, statement, [id.0])?;
+    run(change, "DELETE FROM jobs WHERE id = ? AND ended_at IS NOT NULL", [id.0])?;
+    run(change, "DELETE FROM results WHERE id = ?", [id.0])?;
+    run(change, "DELETE FROM notices WHERE job = ?", [id.0])
+}

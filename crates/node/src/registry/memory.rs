@@ -43,7 +43,7 @@ impl Registry {
 
     /// Memory that no running job owns. Returns just an upper bound if that fits in the node's own reserve anyway.
     fn unowned_memory(&self) -> std::result::Result<Bytes, jobfence_runtime::fence::Error> {
-        let before = self.host.unreclaimable_memory(&self.tree)?;
+        let before = self.tree.unreclaimable_memory(&self.host)?;
         if before.total() <= self.host.own_shared_memory() {
             return Ok(before.total());
         }
@@ -65,7 +65,7 @@ impl Registry {
             });
         }
         // Use the lower of two readings, so that what a job allocated or freed in between is not counted as unowned.
-        let all = before.least(self.host.unreclaimable_memory(&self.tree)?);
+        let all = before.least(self.tree.unreclaimable_memory(&self.host)?);
         Ok(owned.into_iter().fold(all, Unreclaimable::without).total())
     }
 

@@ -3,15 +3,16 @@
 use std::num::NonZeroU32;
 
 use super::{Phase, Registry};
-use crate::queued::Submission;
-use crate::quota::{QuotaUsage, SubmissionSize, terms_of};
-use crate::{Error, Result};
-use jobfence_runtime::launch::Account;
+use crate::submission::Submission;
 use jobfence_runtime::supervisor::Admitted;
 use jobfence_types::{
     ArrayTask, GpuRequest, Invalid, JobId, QueueAttributes, Report, Request, RequestKey, Spec,
     TimeLimit, Uid,
 };
+
+use crate::quota::{QuotaUsage, SubmissionSize, terms_of};
+use crate::{Error, Result};
+use jobfence_runtime::launch::Account;
 
 pub struct Accepted {
     /// For an array, the report of the task whose id is the array's id.

@@ -5,7 +5,7 @@ use std::fs::File;
 use super::cgroup::{Cgroup, Result};
 use super::controllers::Controller;
 use super::limits::Limit;
-use super::{Fence, FencePlan, Imex, Scope, devices, host};
+use super::{Fence, FencePlan, Imex, Scope, devices, host, node_memory};
 use jobfence_types::{Bytes, StepId};
 
 /// An MPS server has at most 60 clients, and a thread or two for each.
@@ -108,7 +108,7 @@ impl Fence {
         };
         let request = &self.plan.request;
         let mut of_work = vec![Limit::Memory(request.memory_bytes), Limit::Pids(request.pids)];
-        if work.has("memory.swap.max") || host::swap_total()?.0 > 0 {
+        if work.has("memory.swap.max") || node_memory::swap_total()?.0 > 0 {
             of_work.push(Limit::Swap(request.swap_bytes));
         }
         of_work

@@ -1,33 +1,23 @@
 //! The BPF device filter, which lets a job open its own GPUs' device nodes and no other NVIDIA node.
 //! Access to all other devices, including InfiniBand, is unchanged.
 
-use std::fs;
-use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
+use std::{fs, io};
 
 use nix::sys::stat::{major, minor};
 
 use super::cgroup::{Cgroup, Error, Result, read_file};
+use super::device_program::{NVIDIA_MAJOR, Rule, assemble};
 use super::{FencePlan, Imex, capabilities};
-use jobfence_sys::{self as sys, Instruction};
+use jobfence_sys as sys;
 use jobfence_types::{Gpu, Slice};
 
-/// This major is fixed, so it can be denied even while no driver is loaded.
-const NVIDIA_MAJOR: u32 = 195;
 const MODESET_MINOR: u32 = 254;
 const CONTROL_MINOR: u32 = 255;
 const IMEX_DRIVER: &str = "nvidia-caps-imex-channels";
 const NVIDIA_VENDOR: &str = "0x10de";
-
-/// Allows or denies a character device. The first matching rule wins; a device that matches none is allowed.
-#[derive(Debug, PartialEq)]
-struct Rule {
-    allow: bool,
-    major: u32,
-    minor: Option<u32>,
-}
 
 /// A `/dev/dri` node of an NVIDIA card, through which the card can be reached too.
 struct RenderNode {
@@ -67,14 +57,6 @@ pub(super) fn apply(cgroup: &Cgroup, plan: &FencePlan) -> Result<()> {
         }
     };
     attach().map_err(|cause| Error::new("attach the device filter to", &cgroup.0, cause))
-}
-
-/// Whether this process may filter devices below `cgroup`. Attaches nothing.
-pub(super) fn probe(cgroup: &Cgroup) -> Result<()> {
-    let directory = cgroup.open()?;
-    let tried = sys::load_device_program(&assemble(&[]))
-        .and_then(|_| sys::count_device_programs(directory.as_fd()));
-    tried.map(drop).map_err(|cause| Error::new("use cgroup BPF in", &cgroup.0, cause))
 }
 
 pub(super) fn imex_major() -> Result<Option<u32>> {
@@ -161,56 +143,6 @@ fn render_nodes() -> Vec<RenderNode> {
         Some(RenderNode { pci_address, major: major.parse().ok()?, minor: minor.parse().ok()? })
     };
     fs::read_dir("/sys/class/drm").into_iter().flatten().flatten().filter_map(node).collect()
-}
-
-/// The program gets a `struct bpf_cgroup_dev_ctx` in register 1, and returns 1 to allow.
-fn assemble(rules: &[Rule]) -> Vec<Instruction> {
-    const LOAD_WORD: u8 = 0x61;
-    const AND: u8 = 0x57;
-    const SKIP_IF_EQUAL: u8 = 0x15;
-    const SKIP_UNLESS_EQUAL: u8 = 0x55;
-    const MOVE: u8 = 0xb7;
-    const EXIT: u8 = 0x95;
-    const CHARACTER_DEVICE: u32 = 2;
-    let (result, context, kind, major, minor) = (0, 1, 2, 3, 4);
-
-    let instruction = |opcode, target: u8, source: u8, offset, value: u32| Instruction {
-        opcode,
-        registers: if cfg!(target_endian = "little") {
-            source << 4 | target
-        } else {
-            target << 4 | source
-        },
-        offset,
-        immediate: value.cast_signed(),
-    };
-    let decide = |allow: bool| {
-        [instruction(MOVE, result, 0, 0, allow.into()), instruction(EXIT, 0, 0, 0, 0)]
-    };
-    let mut program = vec![
-        instruction(LOAD_WORD, kind, context, 0, 0),
-        instruction(AND, kind, 0, 0, 0xffff),
-        instruction(SKIP_IF_EQUAL, kind, 0, 2, CHARACTER_DEVICE),
-    ];
-    program.extend(decide(true));
-    for rule in rules {
-        // Reload the major for each rule, or the BPF verifier would track every earlier comparison.
-        program.push(instruction(LOAD_WORD, major, context, 4, 0));
-        program.push(instruction(
-            SKIP_UNLESS_EQUAL,
-            major,
-            0,
-            if rule.minor.is_some() { 4 } else { 2 },
-            rule.major,
-        ));
-        if let Some(wanted) = rule.minor {
-            program.push(instruction(LOAD_WORD, minor, context, 8, 0));
-            program.push(instruction(SKIP_UNLESS_EQUAL, minor, 0, 2, wanted));
-        }
-        program.extend(decide(rule.allow));
-    }
-    program.extend(decide(true));
-    program
 }
 
 #[cfg(test)]

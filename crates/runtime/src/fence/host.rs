@@ -7,8 +7,8 @@ use nix::unistd::Pid;
 
 use super::cgroup::{Cgroup, Result, hierarchy_root, parse, read_file, unless_gone};
 use super::controllers::Controller;
-use super::node_memory::{MemInfo, Unreclaimable};
-use super::{Site, Tree, can_mount, disk_scratch_offer, numa};
+use super::node_memory::MemInfo;
+use super::{Site, can_mount, disk_scratch_offer, numa};
 use jobfence_sys as sys;
 use jobfence_types::config::{self, Config};
 use jobfence_types::{Bytes, CpuRequest, CpuSet, Gpu, GpuOffer, Invalid, Offer};
@@ -36,7 +36,7 @@ pub struct Host {
     /// The `memory.max` of the cgroup that holds all jobs.
     pub memory_ceiling: Bytes,
     /// The cgroup above ours with the lowest memory limit, and that limit.
-    container: Option<(Cgroup, Bytes)>,
+    pub(super) container: Option<(Cgroup, Bytes)>,
     /// The memory available to jobs, after subtracting the node's reserve.
     pub job_memory: Bytes,
     /// Processes and threads for all jobs together.
@@ -132,20 +132,6 @@ impl Host {
         Bytes((self.total_memory.0 - self.job_memory.0) / 4)
     }
 
-    /// All of the node's shared memory, and the kernel objects of all jobs, past and present.
-    pub fn unreclaimable_memory(&self, tree: &Tree) -> Result<Unreclaimable> {
-        let found = MemInfo::read()?;
-        let container = self.container.as_ref().filter(|(_, limit)| *limit < found.total);
-        let inside =
-            container.map(|(cgroup, _)| Unreclaimable::of_cgroup(&cgroup.0)).transpose()?;
-        let of_jobs =
-            tree.jobs_cgroup().map(|jobs| Unreclaimable::of_cgroup(&jobs.0)).transpose()?;
-        Ok(Unreclaimable {
-            shared: inside.flatten().map_or(found.shared.0, |inside| inside.shared),
-            slab: of_jobs.flatten().map_or(0, |of_jobs| of_jobs.slab),
-        })
-    }
-
     pub fn set_job_rules(&mut self, jobs: &config::Jobs) {
         let offer = &mut self.offer;
         offer.max_pids = max_pids(jobs, self.job_pids);
@@ -234,10 +220,6 @@ fn enclosing_limits(site: &Site, file: &str) -> impl Iterator<Item = (Cgroup, u6
     let ancestors = site.path().or(hierarchy_root()).into_iter().flat_map(|path| path.ancestors());
     let cgroups = ancestors.map(|path| Cgroup(path.to_owned()));
     cgroups.filter_map(move |cgroup| cgroup.number(file).ok().map(|limit| (cgroup, limit)))
-}
-
-pub(super) fn swap_total() -> Result<Bytes> {
-    Ok(MemInfo::read()?.swap)
 }
 
 fn sysctl(name: &str) -> Result<u32> {

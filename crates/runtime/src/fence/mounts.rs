@@ -12,14 +12,12 @@ use nix::sched::{CloneFlags, unshare};
 
 use super::disk::Disk;
 use super::kept::{Entry, Kept, SHARED_MEMORY, TERMINALS, USER_RUNTIME};
+use super::plan::{SPOOL, source_name};
 use super::{FencePlan, Imex, Scratch, imex};
 
 /// Each job has its own small tmpfs here. The path must be short: at 88 bytes the MPS daemon
 /// exits without an error message.
 pub const MPS_MOUNT_POINT: &str = "/run/jobfence-mps";
-/// The mount point of a Slurm-style job's private spool directory, which holds its script.
-pub(super) const SPOOL: &str = "/run/jobfence-spool";
-pub(super) const SCRIPT: &str = "slurm_script";
 /// A temporary mount point for each new file system. Any directory that every host has would do.
 const STAGE: &str = "/etc";
 const NONE: Option<&str> = None;
@@ -153,11 +151,6 @@ fn mount_terminals(limit: u32) -> nix::Result<()> {
 fn make_directory(path: &Path, mode: u32) -> std::io::Result<()> {
     fs::create_dir(path)?;
     fs::set_permissions(path, Permissions::from_mode(mode))
-}
-
-/// The name of the directory that is bind-mounted over `place`.
-pub(super) fn source_name(place: &Path) -> String {
-    place.to_string_lossy().replace('/', "-")
 }
 
 fn bind_from_stage(mode: u32, place: &Path) -> anyhow::Result<()> {

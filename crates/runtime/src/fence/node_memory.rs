@@ -91,3 +91,7 @@ pub fn tmpfs_usage() -> Result<Vec<(PathBuf, Bytes)>> {
     usage.sort_by_key(|(_, used)| std::cmp::Reverse(*used));
     Ok(usage)
 }
+
+pub(super) fn swap_total() -> Result<Bytes> {
+    Ok(MemInfo::read()?.swap)
+}

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
-use super::mounts::{SCRIPT, SPOOL};
+
 use super::numa::{self, NodeSet};
 use super::{HookCgroups, Site, can_mount};
 use jobfence_types::{
@@ -291,4 +291,14 @@ impl FencePlan {
     pub fn watched_cpus(&self) -> Option<&CpuSet> {
         self.cpus.as_ref().filter(|_| !self.has(Controller::Cpuset))
     }
+}
+
+/// The mount point of a Slurm-style job's private spool directory, which holds its script.
+pub(super) const SPOOL: &str = "/run/jobfence-spool";
+
+pub(super) const SCRIPT: &str = "slurm_script";
+
+/// The name of the directory that is bind-mounted over `place`.
+pub(super) fn source_name(place: &Path) -> String {
+    place.to_string_lossy().replace('/', "-")
 }

@@ -10,7 +10,7 @@ use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 use nix::sys::statvfs::fstatvfs;
 
-use super::mounts::{SCRIPT, SPOOL, source_name};
+use super::plan::{SCRIPT, SPOOL, source_name};
 use jobfence_sys as sys;
 use jobfence_types::{Bytes, Usage};
 

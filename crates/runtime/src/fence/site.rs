@@ -8,8 +8,9 @@ use nix::unistd::{AccessFlags, access, geteuid, getpid};
 
 use super::cgroup::{Cgroup, Result, hierarchy_root};
 use super::controllers::{Controller, Controllers};
-use super::host::swap_total;
-use super::{HookCgroups, devices, keeper};
+use super::node_memory::swap_total;
+use super::privilege::can_mount;
+use super::{HookCgroups, device_program, keeper};
 use jobfence_sys::SignalScope;
 use jobfence_types::{Enforcement, Level, config};
 
@@ -135,7 +136,7 @@ impl Site {
             root.has("memory.max") && !root.has("memory.swap.max") && swap_total()?.0 > 0;
         self.controllers =
             enabled.only(|found| found != Controller::Memory || !self.uncounted_swap);
-        self.bpf_refusal = devices::probe(&root).err().map(|error| error.to_string());
+        self.bpf_refusal = device_program::probe(&root).err().map(|error| error.to_string());
         self.root = Some(root);
         Ok(())
     }
@@ -165,12 +166,6 @@ impl Site {
         }
         Ok(())
     }
-}
-
-/// Whether this process may make namespaces and mounts.
-pub fn can_mount() -> bool {
-    let has_power = caps::has_cap(None, caps::CapSet::Effective, caps::Capability::CAP_SYS_ADMIN);
-    geteuid().is_root() && has_power.is_ok_and(|has| has)
 }
 
 fn private_name() -> String {

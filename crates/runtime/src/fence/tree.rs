@@ -18,6 +18,7 @@ use anyhow::{Context, ensure};
 use super::cgroup::{Cgroup, Result, is_cgroup2};
 use super::controllers::{Controller, Controllers};
 use super::limits::Limit;
+use super::node_memory::{MemInfo, Unreclaimable};
 use super::{Host, Site};
 use jobfence_types::config::{Config, DEFAULT_STATE_DIR};
 use jobfence_types::{CpuSet, JobId};
@@ -170,4 +171,20 @@ fn default_name(state_dir: &Path) -> String {
         (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
     });
     format!("jobfence-{hash:016x}")
+}
+
+impl Tree {
+    /// All of the node's shared memory, and the kernel objects of all jobs, past and present.
+    pub fn unreclaimable_memory(&self, host: &Host) -> Result<Unreclaimable> {
+        let found = MemInfo::read()?;
+        let container = host.container.as_ref().filter(|(_, limit)| *limit < found.total);
+        let inside =
+            container.map(|(cgroup, _)| Unreclaimable::of_cgroup(&cgroup.0)).transpose()?;
+        let of_jobs =
+            self.jobs_cgroup().map(|jobs| Unreclaimable::of_cgroup(&jobs.0)).transpose()?;
+        Ok(Unreclaimable {
+            shared: inside.flatten().map_or(found.shared.0, |inside| inside.shared),
+            slab: of_jobs.flatten().map_or(0, |of_jobs| of_jobs.slab),
+        })
+    }
 }

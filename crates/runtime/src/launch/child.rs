@@ -1,6 +1,6 @@
 //! The child's side of a launch: the steps between `clone3` and `exec`, in order.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,6 +10,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::command::Progress;
+use super::descriptors::create_output;
 use super::program::Program;
 use super::terminal_name::TerminalName;
 use super::{Command, Descriptors, Launch, LaunchError, Namespaces, Next, Redirects, identity};
@@ -149,18 +150,4 @@ fn redirect(files: &Redirects) -> Result<(), LaunchError> {
         file.and_then(|file| Ok(dup2_stdin(file)?)).map_err(failed("input", path))?;
     }
     Ok(())
-}
-
-/// Opens an output file, creating any missing parent directories.
-pub fn create_output(path: &OsText, append: bool) -> io::Result<File> {
-    // Always O_APPEND, so that two names for one file do not overwrite each other.
-    let flags = libc::O_NOCTTY | if append { 0 } else { libc::O_TRUNC };
-    let open =
-        || File::options().create(true).append(true).custom_flags(flags).open(path.as_path());
-    match (open(), path.as_path().parent()) {
-        (Err(error), Some(directory)) if error.kind() == io::ErrorKind::NotFound => {
-            fs::create_dir_all(directory).and_then(|()| open())
-        }
-        (result, _) => result,
-    }
 }

@@ -1,7 +1,10 @@
 //! Sends and receives the file descriptors that a client passes to its step.
 
+use std::fs;
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -9,6 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::LaunchError;
 use jobfence_sys as sys;
 use jobfence_sys::Channel;
+use jobfence_types::OsText;
 
 pub const MAX_FURTHER_DESCRIPTORS: usize = 256;
 /// First byte of a message with one extra descriptor. The target number follows, in four bytes, big-endian.
@@ -64,5 +68,19 @@ impl Descriptors {
 
     pub(super) fn further(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.further.iter().map(|(_, descriptor)| descriptor.as_fd())
+    }
+}
+
+/// Opens an output file, creating any missing parent directories.
+pub fn create_output(path: &OsText, append: bool) -> io::Result<File> {
+    // Always O_APPEND, so that two names for one file do not overwrite each other.
+    let flags = libc::O_NOCTTY | if append { 0 } else { libc::O_TRUNC };
+    let open =
+        || File::options().create(true).append(true).custom_flags(flags).open(path.as_path());
+    match (open(), path.as_path().parent()) {
+        (Err(error), Some(directory)) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(directory).and_then(|()| open())
+        }
+        (result, _) => result,
     }
 }

@@ -18,9 +18,8 @@ mod terminal_name;
 
 pub use account::{Account, Who};
 pub use attach::{FromClient, Terminal, ToClient};
-pub use child::create_output;
 pub use command::{Command, Launch, LaunchError, Next, Redirects};
-pub use descriptors::{Descriptors, MAX_FURTHER_DESCRIPTORS};
+pub use descriptors::{Descriptors, MAX_FURTHER_DESCRIPTORS, create_output};
 pub use environment::{Environment, Variable, set_variables, split_variable, text};
 pub use helper_process::HelperProcess;
 pub use identity::{hard_limit, own_soft_limits, reset_oom_score};

@@ -18,9 +18,9 @@ use super::connection::{back_off_after_accept_error, serve_http_connection, too_
 use super::error::ApiError;
 use super::limits::Users;
 use super::peer::Identity;
-use super::tls::TlsListener;
 use super::routes::router;
 use super::state::Api;
+use super::tls::TlsListener;
 use jobfence_node::{Caller, Node};
 use jobfence_types::{Uid, config};
 

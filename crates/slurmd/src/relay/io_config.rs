@@ -5,14 +5,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::launch::Launch;
 use crate::link;
 use jobfence_slurm_proto::auth::MungeConfig;
-use jobfence_slurm_proto::wire::numbers::{code, step};
+use jobfence_slurm_proto::wire::numbers::code;
 use jobfence_slurm_proto::wire::{StepName, Wire, encode};
 use jobfence_types::{OsText, Uid};
 
-pub(super) const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
@@ -75,28 +74,6 @@ pub enum Place {
 }
 
 impl IoConfig {
-    pub fn new(launch: &Launch, open_mode: u8, tasks: Vec<Streams>) -> Self {
-        let (site, StepName { job, step, .. }) = (&launch.view.site, &launch.job_credential.step);
-        Self {
-            version: VERSION,
-            node: site.name.clone(),
-            step: match *step {
-                step::BATCH => format!("{job}.batch"),
-                step::INTERACTIVE => format!("{job}.interactive"),
-                number => format!("{job}.{number}"),
-            },
-            uid: launch.account.uid,
-            munge: site.munge.clone(),
-            srun: None,
-            window: None,
-            appends: open_mode == 1 || (open_mode == 0 && site.appends_output),
-            is_buffered: true,
-            label_width: None,
-            remarks: Vec::new(),
-            tasks,
-        }
-    }
-
     /// The tasks' output files and input files.
     pub fn files(&self) -> (Vec<OsText>, Vec<OsText>) {
         let outputs =

@@ -18,7 +18,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-pub use io_config::{IoConfig, Place, Srun, Streams, Window};
+pub use io_config::{IoConfig, Place, Srun, Streams, VERSION as IO_CONFIG_VERSION, Window};
 
 use super::accounting::wait_status;
 use super::records::lock;

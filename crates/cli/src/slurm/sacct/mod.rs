@@ -6,13 +6,13 @@ mod window;
 
 use std::ffi::OsString;
 
-use super::Locate;
 use super::getopt::{ParsedArgs, opt};
 use super::view::notation::Units;
 use super::view::selection::{Detail, Selection, caller};
 use super::view::steps::Step;
 use super::view::tool::{self, Tool};
 use super::view::{entry, states};
+use crate::client::Locate;
 use fields::{FIELDS, Row};
 use jobfence_types::Uid;
 use table::Table;

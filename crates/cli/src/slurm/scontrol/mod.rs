@@ -4,52 +4,21 @@ mod orders;
 mod record;
 mod show_job;
 mod show_site;
+mod syntax;
 mod update;
 
 use std::ffi::OsString;
 
 use anyhow::{Context, bail, ensure};
+use syntax::{SCONTROL, find};
 
-use super::Locate;
-use super::getopt::{ParsedArgs, opt};
+use super::getopt::ParsedArgs;
 use super::view::machine::Machine;
-use super::view::tool::{self, Tool};
+use super::view::tool;
+use crate::client::Locate;
 use jobfence_slurm_proto::hostlist;
 use jobfence_types::printable;
 use orders::JobAction;
-
-const SCONTROL: Tool = Tool {
-    name: "scontrol",
-    usage: "[OPTIONS] COMMAND
-
-  show job [ID] | node [NAME] | partition [NAME] | licenses [NAME] | config | hostnames [LIST]
-  hold | uhold | release | requeue | requeuehold | suspend | resume ID...
-  update JobId=ID KEY=VALUE...
-  update NodeName=NAME State=DRAIN|DOWN|RESUME [Reason=TEXT]
-  ping | version",
-    options: &[
-        opt("o|oneliner", "Print each record on one line"),
-        opt("d|details", "Add a job's CPUs and GPUs"),
-        opt("h|help", "Print this"),
-        // No-ops: nothing is hidden, and only errors are printed anyway.
-        opt("a|all", ""),
-        opt("hide", ""),
-        opt("F|future", ""),
-        opt("sibling", ""),
-        opt("Q|quiet", ""),
-    ],
-    ignored_options: &[opt("v|verbose", "there is nothing more to tell")],
-    variables: &[],
-};
-
-/// As in Slurm, keywords ignore case and may be abbreviated. Without an exact match, the first prefix match wins.
-fn find<T: Copy>(known: &[(&str, T)], word: &str) -> Option<T> {
-    let starts =
-        |name: &str| name.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));
-    let exact = known.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
-    let cut = || known.iter().find(|(name, _)| word.len() >= 2 && starts(name));
-    exact.or_else(cut).map(|(_, meaning)| *meaning)
-}
 
 #[derive(Clone, Copy)]
 enum Verb {

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 
-use super::{SCONTROL, find};
+use super::syntax::{SCONTROL, find};
 use crate::client::Client;
 use crate::slurm::view::pick::JobSelector;
 use crate::slurm::view::selection::{Detail, Lookback, Selection, caller};

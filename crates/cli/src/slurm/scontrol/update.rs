@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
 
-use super::find;
 use super::orders::{OwnId, for_each_job};
+use super::syntax::find;
 use crate::client::Client;
 use crate::slurm::moment::Moment;
 use crate::slurm::view::pick::JobSelector;

@@ -6,7 +6,6 @@ use std::ffi::OsString;
 
 use anyhow::ensure;
 
-use super::Locate;
 use super::getopt::{ParsedArgs, opt};
 use super::view::columns::{Format, Sorting, field_help};
 use super::view::entry::{self, Entry};
@@ -16,7 +15,7 @@ use super::view::selection::{Detail, Lookback, Selection};
 use super::view::states;
 use super::view::steps::Step;
 use super::view::tool::{self, Tool};
-use crate::client::Client;
+use crate::client::{Client, Locate};
 use fields::{JOB_FIELDS, JobRow, STEP_FIELDS};
 use jobfence_types::State;
 

@@ -9,7 +9,7 @@ use nix::sys::signal::{self, SigSet};
 
 use super::pick::JobSelector;
 use crate::slurm::getopt::{self, Opt, Order, ParsedArgs, opt};
-use crate::slurm::print_help_or_version;
+
 use crate::target::own_job;
 use jobfence_types::{Signal, Summary, printable};
 
@@ -148,4 +148,18 @@ pub fn whole_array_warning(own: &Summary) -> String {
 pub fn block_own_job_signals(sent: Option<Signal>) -> anyhow::Result<()> {
     let sent = sent.and_then(|sent| signal::Signal::try_from(sent.0).ok());
     Ok(SigSet::from_iter(sent.into_iter().chain([signal::Signal::SIGTERM])).thread_block()?)
+}
+
+/// True if the command line asks for help or the version, which is then printed.
+pub fn print_help_or_version(
+    given: &getopt::ParsedArgs,
+    usage: &str,
+    known: &[getopt::Opt],
+) -> anyhow::Result<bool> {
+    let text = match given.last_of(&["help", "usage", "version"]) {
+        Some(("version", _)) => version(),
+        Some(_) => getopt::help(usage, known),
+        None => return Ok(false),
+    };
+    crate::render::print(&text).map(|()| true).map_err(Into::into)
 }

@@ -1,0 +1,37 @@
+//! The options of `scontrol`, and how its keywords are matched.
+
+use crate::slurm::getopt::opt;
+use crate::slurm::view::tool::Tool;
+
+pub const SCONTROL: Tool = Tool {
+    name: "scontrol",
+    usage: "[OPTIONS] COMMAND
+
+  show job [ID] | node [NAME] | partition [NAME] | licenses [NAME] | config | hostnames [LIST]
+  hold | uhold | release | requeue | requeuehold | suspend | resume ID...
+  update JobId=ID KEY=VALUE...
+  update NodeName=NAME State=DRAIN|DOWN|RESUME [Reason=TEXT]
+  ping | version",
+    options: &[
+        opt("o|oneliner", "Print each record on one line"),
+        opt("d|details", "Add a job's CPUs and GPUs"),
+        opt("h|help", "Print this"),
+        // No-ops: nothing is hidden, and only errors are printed anyway.
+        opt("a|all", ""),
+        opt("hide", ""),
+        opt("F|future", ""),
+        opt("sibling", ""),
+        opt("Q|quiet", ""),
+    ],
+    ignored_options: &[opt("v|verbose", "there is nothing more to tell")],
+    variables: &[],
+};
+
+/// As in Slurm, keywords ignore case and may be abbreviated. Without an exact match, the first prefix match wins.
+pub fn find<T: Copy>(known: &[(&str, T)], word: &str) -> Option<T> {
+    let starts =
+        |name: &str| name.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));
+    let exact = known.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
+    let cut = || known.iter().find(|(name, _)| word.len() >= 2 && starts(name));
+    exact.or_else(cut).map(|(_, meaning)| *meaning)
+}
