@@ -188,8 +188,13 @@ fn trial(site: &Site, host: &Host) -> Finding {
             std::thread::sleep(Duration::from_secs(20));
             u8::from(forked.close_all_except(&[]).is_err())
         })?;
-        let frozen =
-            fence.set_frozen(true).and_then(|()| fence.wait_until_frozen(Duration::from_secs(5)));
+        let frozen = fence.set_frozen(true).and_then(|()| {
+            let deadline = std::time::Instant::now() + Duration::from_secs(5);
+            while !fence.is_frozen()? && std::time::Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            fence.is_frozen()
+        });
         fence.kill(Scope::Job)?;
         await_death(child)?;
         anyhow::ensure!(frozen?, "a process did not freeze");

@@ -65,8 +65,7 @@ pub fn through_daemon(
     tell: impl Fn(String),
 ) -> anyhow::Result<Report> {
     let Receipt { id, uid, notes } = client.submit_for_receipt(spec)?;
-    // Nearly every job has an rlimit clamped to the hard limit, so those notes are not printed.
-    notes.into_iter().filter(|note| !note.ends_with("hard limit")).for_each(&tell);
+    notes.into_iter().for_each(&tell);
     let explain_delay = || match client.report(id) {
         Ok(job) if job.verdict.state == State::Pending => {
             tell(format!("job {id} PENDING: {}", job.verdict.reason))

@@ -8,10 +8,9 @@ use jiff::Timestamp;
 use super::agent::Agent;
 use super::records::{ReportedDrain, drain_entry};
 use jobfence_node::{Device, DrainCause};
-use jobfence_runtime::supervisor::UNBUILT_FENCE;
 use jobfence_slurm_proto::wire::numbers::{code, kind, node_state};
 use jobfence_slurm_proto::wire::{NodeQuery, NodeState, NodeUpdate};
-use jobfence_types::{Cause, Report, State, Uid};
+use jobfence_types::{Report, State, Uid};
 
 /// The polling interval while drained, since slurmctld does not notify a node that it has been resumed.
 const ASK_EVERY: Duration = Duration::from_secs(5);
@@ -66,9 +65,7 @@ impl Agent {
 
     /// Reports any drain that a job's end causes. slurmctld must have it before the job's resources are freed.
     pub async fn drain_for(&self, report: &Report) -> anyhow::Result<()> {
-        let is_unbuilt = report.verdict.cause == Some(Cause::NodeFault)
-            && report.verdict.reason.starts_with(UNBUILT_FENCE);
-        if is_unbuilt {
+        if report.fence_failed {
             self.drain_once(format!("for job {}, {}", report.id, report.verdict.reason)).await?;
         }
         let may_lack_memory = self.node.status().await?.withheld_memory_bytes > 0;

@@ -109,6 +109,9 @@ pub struct Report {
     /// How its Prolog or Epilog failed. Each drains the node.
     #[serde(default)]
     pub hook_failures: Vec<String>,
+    /// Whether its cgroups could not be made, which is never the user's fault. Under Slurm it drains the node.
+    #[serde(default)]
+    pub fence_failed: bool,
     /// A process that has long outlived SIGKILL. It drains the node until it is gone.
     pub unkillable_pid: Option<i32>,
     /// How often a limit had been changed from outside, and was put back.
@@ -251,6 +254,7 @@ impl Report {
             allocation: None,
             gpu_faults: Vec::new(),
             hook_failures: Vec::new(),
+            fence_failed: false,
             unkillable_pid: None,
             limits_repaired: 0,
             held: false,

@@ -5,7 +5,6 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use nix::unistd::Pid;
@@ -16,7 +15,7 @@ use super::{FencePlan, MARKER_VARIABLE, Scratch, processes};
 use jobfence_sys as sys;
 use jobfence_types::{Signal, StepId};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     /// All of the user's processes.
     Job,
@@ -202,7 +201,7 @@ impl Fence {
         })
     }
 
-    /// Freezes or thaws every process. Freezing takes time: see `wait_until_frozen`.
+    /// Freezes or thaws every process. Freezing takes time: see `is_frozen`.
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
         match self.work() {
             Some(work) => work.write("cgroup.freeze", if frozen { "1" } else { "0" }),
@@ -212,17 +211,9 @@ impl Fence {
         }
     }
 
-    /// Whether the job froze in time. A process in uninterruptible I/O holds it up.
-    pub fn wait_until_frozen(&self, timeout: Duration) -> Result<bool> {
-        let Some(work) = self.work() else { return Ok(true) };
-        let deadline = Instant::now() + timeout;
-        while work.counter("cgroup.events", "frozen")? == 0 {
-            if Instant::now() >= deadline {
-                return Ok(false);
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        Ok(true)
+    /// Whether every process has frozen. One in uninterruptible I/O holds that up.
+    pub fn is_frozen(&self) -> Result<bool> {
+        self.work().map_or(Ok(true), |work| Ok(work.counter("cgroup.events", "frozen")? != 0))
     }
 
     /// Resets the affinity of each thread that may run outside the job's CPUs, and returns whether there was one.

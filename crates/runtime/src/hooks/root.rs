@@ -18,7 +18,7 @@ use jobfence_sys::{self as sys, Exit, Inherited};
 
 pub const ROLE: &CStr = c"run-hook";
 /// How long to wait for a hook's killed processes. The daemon's housekeeping deals with any that remain.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 #[derive(Serialize, Deserialize)]
@@ -50,28 +50,16 @@ pub fn run_as_role() -> anyhow::Result<u8> {
 }
 
 impl RootRun {
-    /// Runs the hook. `wait` must wait for the runner process until the deadline, and then kill it.
-    /// An error is a sentence that says how the hook failed.
-    pub fn carry_out(
-        &self,
-        cgroups: &HookCgroups,
-        owner: HookOwner,
-        wait: impl FnOnce(HelperProcess, Instant) -> anyhow::Result<HelperProcess>,
-    ) -> Result<(), String> {
-        let run = || {
-            let cgroup = cgroups.open(owner)?;
-            let helper = HelperProcess::role(
-                ROLE,
-                cgroup.as_ref().map(AsFd::as_fd),
-                &serde_json::to_vec(self)?,
-            )?;
-            wait(helper, Instant::now() + self.chain.timeout())
-        };
-        let (ran, kind) = (run(), self.chain.kind);
-        let cleared = Self::clear(cgroups, owner);
-        let helper = ran
-            .and_then(|helper| cleared.map(|()| helper))
-            .map_err(|error| format!("cannot run the {kind}: {error:#}"))?;
+    /// Starts the process that runs the hook's programs.
+    pub fn start(&self, cgroups: &HookCgroups, owner: HookOwner) -> anyhow::Result<HelperProcess> {
+        let (cgroup, request) = (cgroups.open(owner)?, serde_json::to_vec(self)?);
+        Ok(HelperProcess::role(ROLE, cgroup.as_ref().map(AsFd::as_fd), &request)?)
+    }
+
+    /// Takes that process once it has ended or been killed. An error is a sentence that says how the hook failed.
+    pub fn judge(&self, ran: anyhow::Result<HelperProcess>) -> Result<(), String> {
+        let kind = self.chain.kind;
+        let helper = ran.map_err(|error| format!("cannot run the {kind}: {error:#}"))?;
         match (helper.exit, helper.output()) {
             (Some(Exit::Code(0)), _) => Ok(()),
             (Some(_), reason) if !reason.is_empty() => Err(reason),
@@ -91,7 +79,8 @@ impl RootRun {
 
     /// Runs the hook, and blocks the calling thread until it ends.
     pub fn block_on(&self, cgroups: &HookCgroups, owner: HookOwner) -> Result<(), String> {
-        self.carry_out(cgroups, owner, |mut helper, deadline| {
+        let ran = self.start(cgroups, owner).and_then(|mut helper| {
+            let deadline = Instant::now() + self.chain.timeout();
             while let Some(left) = deadline.checked_duration_since(Instant::now()) {
                 match helper.notifier() {
                     Some(answer) => drop(sys::wait_for(&[(answer, PollFlags::POLLIN)], left)?),
@@ -108,6 +97,8 @@ impl RootRun {
             // Reap on another thread, since a killed process can take arbitrarily long to exit.
             std::thread::Builder::new().spawn(move || nix::sys::wait::waitpid(pid, None))?;
             Ok(helper)
-        })
+        });
+        let cleared = Self::clear(cgroups, owner);
+        self.judge(ran.and_then(|helper| cleared.map(|()| helper)))
     }
 }

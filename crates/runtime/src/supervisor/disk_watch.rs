@@ -9,15 +9,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::Context as _;
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{SysconfVar, sysconf};
 
-use super::life::Job;
+use super::context::{Awaited, Context};
 use super::plan::Rules;
-use super::tmpdir::measurement;
+use super::steps::Steps;
 use super::verdict::Failure;
-use crate::fence::{Amount, ProjectQuota, Ranking, Space, Unit};
+use crate::fence::{Amount, JobDirectory, ProjectQuota, Ranking, Scope, Space, Unit};
 use crate::launch::HelperProcess;
 use jobfence_sys::Exit;
 use jobfence_types::{Bytes, Cause, CpuShare, Report, Usage};
@@ -99,7 +99,7 @@ impl DiskWatch {
         self.quota.take()
     }
 
-    pub fn holds_job(&self) -> bool {
+    fn holds_job(&self) -> bool {
         self.frozen_at.is_some()
     }
 
@@ -158,111 +158,150 @@ impl DiskWatch {
         let idle = (now.saturating_duration_since(self.activity.1) / 2).min(IDLE_INTERVAL);
         self.due = now + to_fill.max(idle).max(MIN_INTERVAL);
     }
-}
 
-impl Job {
-    /// Returns a failure if the job must be killed. Also checks the disk on each wake-up for limit repair.
-    pub fn watch_disk(
+    pub fn is_due(&self, now: Instant) -> bool {
+        now >= self.due || self.helper.as_ref().is_some_and(|helper| helper.exit.is_some())
+    }
+
+    /// Returns a failure if the job must be killed. `cpu` is the job's CPU time.
+    pub fn check(
         &mut self,
+        cx: &mut Context,
+        directory: &JobDirectory,
+        cpu: Duration,
         now: Instant,
-        is_repair_due: bool,
     ) -> anyhow::Result<Option<Failure>> {
-        let is_due = |watch: &mut DiskWatch| {
-            is_repair_due
-                || now >= watch.due
-                || watch.helper.as_ref().is_some_and(|it| it.exit.is_some())
-        };
-        let Some(mut watch) = self.disk_watch.take_if(is_due) else { return Ok(None) };
-        let was_held = watch.holds_job();
-        let looked = self.look_at_disk(&mut watch, now);
-        let has_changed = watch.holds_job() != was_held;
-        self.disk_watch = Some(watch);
-        if has_changed {
-            self.update_freezer()?;
+        let looked = self.look(cx, directory, cpu, now);
+        if std::mem::replace(&mut cx.freeze.is_over_disk_share, self.holds_job())
+            != self.holds_job()
+        {
+            cx.update_freezer()?;
         }
         looked.context("the job's scratch cannot be watched")
     }
 
-    fn look_at_disk(
+    fn look(
         &mut self,
-        watch: &mut DiskWatch,
+        cx: &mut Context,
+        directory: &JobDirectory,
+        cpu: Duration,
         now: Instant,
     ) -> anyhow::Result<Option<Failure>> {
-        let space = Space::of(&fstatvfs(&watch.disk)?);
-        let mut ranking = match watch.ranking.take() {
+        let space = Space::of(&fstatvfs(&self.disk)?);
+        let mut ranking = match self.ranking.take() {
             Some(ranking) => ranking,
-            None => Ranking::join(watch.disk.metadata()?.dev())?,
+            None => Ranking::join(self.disk.metadata()?.dev())?,
         };
-        if let Some(helper) = watch.helper.take_if(|helper| helper.exit.is_some()) {
-            let began = watch.helper_began.take().unwrap_or((now, space.free));
-            watch.record(measurement(&helper)?.0, began);
+        if let Some(helper) = self.helper.take_if(|helper| helper.exit.is_some()) {
+            let began = self.helper_began.take().unwrap_or((now, space.free));
+            self.record(measurement(&helper)?.0, began);
         }
-        if let Some(quota) = &mut watch.quota {
-            quota.follow(space, watch.part)?;
+        if let Some(quota) = &mut self.quota {
+            quota.follow(space, self.part)?;
             // Used only for reporting, never for a verdict, since users can move their files between quota projects.
-            watch.peak = watch.peak.max(Bytes(quota.held()?.bytes));
+            self.peak = self.peak.max(Bytes(quota.held()?.bytes));
         }
         let mut verdict = None;
         match space.shortage() {
             None => {
-                (watch.measurement, watch.frozen_at) = (None, None);
+                (self.measurement, self.frozen_at) = (None, None);
                 ranking.forget_excess()?;
             }
             Some(unit) => {
-                if let Some(directory) = &self.directory
-                    && watch.helper.is_none()
-                    && watch.needs_measuring(space, unit, now)
-                {
-                    let helper = self.start_measuring(directory, || Ok(()))?;
-                    self.fence.helpers.insert(helper.pid);
-                    (watch.helper, watch.helper_began) = (Some(helper), Some((now, space.free)));
+                if self.helper.is_none() && self.needs_measuring(space, unit, now) {
+                    let helper = start_measuring(cx, directory, || Ok(()))?;
+                    cx.fence.helpers.insert(helper.pid);
+                    (self.helper, self.helper_began) = (Some(helper), Some((now, space.free)));
                 }
-                if let Some(excess) = watch.excess(unit) {
+                if let Some(excess) = self.excess(unit) {
                     let has_largest_excess = ranking.has_largest_excess(excess)?;
-                    watch.frozen_at = (excess > 0).then(|| watch.frozen_at.unwrap_or(now));
-                    if watch
+                    self.frozen_at = (excess > 0).then(|| self.frozen_at.unwrap_or(now));
+                    if self
                         .frozen_at
                         .is_some_and(|at| has_largest_excess || now >= at + RANKING_TIMEOUT)
                     {
-                        verdict = Some(watch.failure(unit));
+                        verdict = Some(self.failure(unit));
                     }
                 }
             }
         }
-        watch.ranking = Some(ranking);
-        watch.schedule(space, self.meter.cpu, now);
+        self.ranking = Some(ranking);
+        self.schedule(space, cpu, now);
         Ok(verdict)
     }
 
-    /// Final check, after the job's processes are gone: a failed job may have filled the disk between two polls.
-    pub fn finish_disk_watch(&mut self) -> anyhow::Result<()> {
-        let Some((watch, directory)) = self.disk_watch.as_mut().zip(self.directory.clone()) else {
-            return Ok(());
-        };
-        watch.helper.take().map_or(Ok(()), |helper| helper.kill())?;
-        watch.frozen_at = None;
-        if watch.has_hit_limit {
-            return Ok(());
+    /// Starts a final check, after the job's processes are gone: a failed job may have filled the disk between
+    /// two polls. `None` if no check is needed.
+    pub fn start_last_check(
+        &mut self,
+        cx: &mut Context,
+        directory: &JobDirectory,
+    ) -> anyhow::Result<Option<LastCheck>> {
+        self.helper.take().map_or(Ok(()), |helper| helper.kill())?;
+        (self.frozen_at, cx.freeze.is_over_disk_share) = (None, false);
+        if self.has_hit_limit {
+            return Ok(None);
         }
-        let ranking = watch.ranking.take();
-        let (space, began) = (Space::of(&fstatvfs(&watch.disk)?), Instant::now());
-        let Some(unit) = space.shortage() else { return Ok(()) };
-        let mut ranking =
-            ranking.map_or_else(|| Ranking::join(watch.disk.metadata()?.dev()), Ok)?;
+        let ranking = self.ranking.take();
+        let (space, began) = (Space::of(&fstatvfs(&self.disk)?), Instant::now());
+        let Some(unit) = space.shortage() else { return Ok(None) };
+        let mut ranking = ranking.map_or_else(|| Ranking::join(self.disk.metadata()?.dev()), Ok)?;
         ranking.forget_excess()?;
-        let helper = self.start_measuring(&directory, || Ok(()))?;
-        let (held, _) =
-            measurement(&self.wait_for_helper(helper, began + LAST_MEASUREMENT_TIMEOUT)?)?;
-        let Some(watch) = &mut self.disk_watch else { return Ok(()) };
-        watch.record(held, (began, space.free));
-        let Some(excess @ 1..) = watch.excess(unit) else { return Ok(()) };
+        self.ranking = Some(ranking);
+        let helper = start_measuring(cx, directory, || Ok(()))?;
+        let helper = cx.await_helper(helper, began + LAST_MEASUREMENT_TIMEOUT);
+        Ok(Some(LastCheck { helper, began: (began, space.free), unit }))
+    }
+
+    /// Returns true once the check is over.
+    pub fn poll_last_check(
+        &mut self,
+        cx: &mut Context,
+        steps: &mut Steps,
+        check: &LastCheck,
+    ) -> anyhow::Result<bool> {
+        let Some(helper) = cx.poll_helper(&check.helper).transpose() else { return Ok(false) };
+        let ranking = self.ranking.take();
+        self.record(measurement(&helper?)?.0, check.began);
+        let (Some(excess @ 1..), Some(mut ranking)) = (self.excess(check.unit), ranking) else {
+            return Ok(true);
+        };
         // Publish the excess, so that jobs with a smaller one wait until these files are removed.
         ranking.has_largest_excess(excess)?;
-        watch.ranking = Some(ranking);
-        if self.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !self.main.has_failure() {
-            let failure = watch.failure(unit);
-            self.record_failure(&failure);
+        self.ranking = Some(ranking);
+        if steps.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !steps.main.has_failure() {
+            steps.record_failure(&self.failure(check.unit));
         }
-        Ok(())
+        Ok(true)
     }
+}
+
+pub struct LastCheck {
+    helper: Awaited,
+    /// When the measurement began, and the disk's free space then.
+    began: (Instant, Amount),
+    /// What the disk is short of.
+    unit: Unit,
+}
+
+/// Starts a helper process that measures the directory's contents and then runs `more`.
+pub fn start_measuring(
+    cx: &Context,
+    directory: &JobDirectory,
+    more: impl FnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<HelperProcess> {
+    let pids = Vec::from_iter(cx.fence.members(Scope::Job)?);
+    let mounted_at = &cx.fence.plan.isolation.private_directories;
+    Ok(HelperProcess::fork(|| {
+        let held = Amount::held_in(&directory.path, mounted_at, &pids);
+        let failure = more().err().map(|error| format!("{error:#}"));
+        serde_json::to_string(&(held, failure)).unwrap_or_default()
+    })?)
+}
+
+/// Parses the output of `start_measuring`'s helper: the amount measured, and any error from `more`.
+pub fn measurement(helper: &HelperProcess) -> anyhow::Result<(Amount, Option<String>)> {
+    serde_json::from_str(&helper.output())
+        .ok()
+        .with_context(|| format!("its helper {}", helper.exit_summary()))
 }

@@ -14,7 +14,7 @@ use nix::sys::signal::{SIGTERM, SigSet};
 use nix::unistd::{Pid, setsid};
 use serde::{Deserialize, Serialize};
 
-use super::{Plan, Relay};
+use super::{Plan, Relay, entry};
 use jobfence_sys::{self as sys, Channel, Inherited};
 use jobfence_types::{Signal, Span};
 
@@ -137,7 +137,7 @@ pub fn main(relay: Relay) -> anyhow::Result<()> {
     SigSet::from(SIGTERM).thread_block()?;
     let channel = Inherited::claim().next().context("this command is for jobfence's own use")?;
     let channel = Channel::new(channel.into());
-    super::init_process()?;
+    entry::init_process()?;
     // With SIGCHLD ignored, the kernel reaps the supervisors.
     sys::ignore_signal(Signal(libc::SIGCHLD))?;
     if let Err(error) = sys::shed_memory() {
@@ -167,6 +167,6 @@ fn fork(descriptors: &mut Vec<OwnedFd>, relay: Relay) -> io::Result<Pid> {
     sys::fork_into(cgroup.as_ref().map(AsFd::as_fd), |forked| {
         let kept: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         let is_alone = forked.close_all_except(&kept).is_ok() && setsid().is_ok();
-        u8::from(!(is_alone && super::supervise(descriptors.drain(..), relay).is_ok()))
+        u8::from(!(is_alone && entry::supervise(descriptors.drain(..), relay).is_ok()))
     })
 }

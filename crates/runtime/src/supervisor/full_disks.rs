@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::{FsFlags, statvfs};
 
-use super::life::Job;
+use super::context::{Awaited, Context};
+use super::steps::Steps;
 use crate::launch::{Command, Environment, HelperProcess, Launch, LaunchError, Next, Redirects};
 use jobfence_sys::Exit;
 use jobfence_types::{FullFileSystem, Lack, OsText, State};
@@ -24,66 +25,70 @@ const MAX_ARGUMENTS: usize = 16;
 /// Less free space counts as full: file systems refuse writes early, and release reserved space afterwards.
 const MIN_FREE_BYTES: u64 = 16 << 20;
 
-impl Job {
-    /// Call after the last sample and before the verdict, which quotes the findings.
-    pub fn note_hindrances(&mut self) {
-        let looked = self.look_for_full_disks();
-        self.note_failure(looked);
-        for hindrance in self.report.usage.hindrances(&self.report.requested) {
-            self.report.note(hindrance);
-        }
-    }
+pub struct FullDiskCheck {
+    helper: Awaited,
+    has_job_failed: bool,
+}
 
-    fn look_for_full_disks(&mut self) -> anyhow::Result<()> {
-        let (has_run, has_failed) = if self.report.requested.assigned {
-            let failed = self.ended_steps.iter().any(|step| step.verdict.state != State::Completed);
-            (self.is_set_up, failed)
+impl FullDiskCheck {
+    /// Call after the last sample and before the verdict, which quotes the findings. `None` if no check is needed.
+    pub fn start(cx: &mut Context, steps: &Steps) -> anyhow::Result<Option<Self>> {
+        let (has_run, has_failed) = if cx.report.requested.assigned {
+            let failed = steps.ended.iter().any(|step| step.verdict.state != State::Completed);
+            (cx.is_set_up, failed)
         } else {
-            let failed = self.main.has_failure() || self.main.exit != Some(Exit::Code(0));
-            (self.main.launched.task_pid.is_some(), failed)
+            let failed = steps.main.has_failure() || steps.main.exit != Some(Exit::Code(0));
+            (steps.main.launched.task_pid.is_some(), failed)
         };
-        if !has_run || !(has_failed || self.report.usage.elapsed_seconds >= CHECK_AFTER_SECONDS) {
-            return Ok(());
+        if !has_run || !(has_failed || cx.report.usage.elapsed_seconds >= CHECK_AFTER_SECONDS) {
+            return Ok(None);
         }
-        let paths = self.paths_in_use();
+        let paths = paths_in_use(cx);
         let look = |_: &mut Environment| {
             report_full(&paths, has_failed)
                 .map(|()| Next::Exit)
                 .map_err(LaunchError::of_user("write"))
         };
         let redirects = Redirects::default();
-        let command = Command { chdir: "/".into(), redirects, ..self.run.command.clone() };
+        let command = Command { chdir: "/".into(), redirects, ..cx.run.command.clone() };
         // Stay out of a job's PID namespace: no process can be started there once its init has exited.
-        let namespaces = self.namespaces.as_ref().filter(|_| !self.report.requested.isolate_pids);
+        let namespaces = cx.namespaces.as_ref().filter(|_| !cx.report.requested.isolate_pids);
         // Run as the user, since these are the user's paths, but outside the job's limits.
-        let launch = Launch::inside(&command, &self.fence.plan, None, namespaces);
+        let launch = Launch::inside(&command, &cx.fence.plan, None, namespaces);
         let helper = HelperProcess::launch(Launch { prepare: Some(&look), ..launch }, "")?;
-        let helper = self.wait_for_helper(helper, Instant::now() + TIMEOUT)?;
+
+        let helper = cx.await_helper(helper, Instant::now() + TIMEOUT);
+        Ok(Some(Self { helper, has_job_failed: has_failed }))
+    }
+
+    /// Returns true once the findings are in the report.
+    pub fn poll(&self, cx: &mut Context) -> anyhow::Result<bool> {
+        let Some(helper) = cx.poll_helper(&self.helper)? else { return Ok(false) };
         let output = helper.output();
         let found = output.lines().filter_map(|line| serde_json::from_str(line).ok());
-        self.report.usage.full_file_systems = found.take(4).collect();
+        cx.report.usage.full_file_systems = found.take(4).collect();
         anyhow::ensure!(
-            helper.exit == Some(Exit::Code(0)) || !has_failed,
+            helper.exit == Some(Exit::Code(0)) || !self.has_job_failed,
             "the check for room on the job's file systems {}",
             helper.exit_summary()
         );
-        Ok(())
+        Ok(true)
     }
+}
 
-    /// Where the job is likely to have written.
-    fn paths_in_use(&self) -> Vec<PathBuf> {
-        let Command { chdir, argv, env, account, .. } = &self.run.command;
-        let files = [&self.report.output, &self.report.error].into_iter().flatten();
-        let directories = [chdir, env.get("HOME").unwrap_or(&account.home)];
-        let own = files.chain(directories).chain(env.get("TMPDIR")).map(OsText::as_path);
-        let named = argv.iter().skip(1).filter_map(|argument| {
-            let value = argument.as_bytes().rsplit(|byte| *byte == b'=').next()?;
-            value.starts_with(b"/").then(|| Path::new(std::ffi::OsStr::from_bytes(value)))
-        });
-        let temporary = [&self.tmpdir, Path::new("/tmp"), Path::new("/var/tmp")];
-        let all = own.chain(temporary).chain(named.take(MAX_ARGUMENTS));
-        all.map(|path| chdir.as_path().join(path)).collect()
-    }
+/// Where the job is likely to have written.
+fn paths_in_use(cx: &Context) -> Vec<PathBuf> {
+    let Command { chdir, argv, env, account, .. } = &cx.run.command;
+    let files = [&cx.report.output, &cx.report.error].into_iter().flatten();
+    let directories = [chdir, env.get("HOME").unwrap_or(&account.home)];
+    let own = files.chain(directories).chain(env.get("TMPDIR")).map(OsText::as_path);
+    let named = argv.iter().skip(1).filter_map(|argument| {
+        let value = argument.as_bytes().rsplit(|byte| *byte == b'=').next()?;
+        value.starts_with(b"/").then(|| Path::new(std::ffi::OsStr::from_bytes(value)))
+    });
+    let temporary = [&cx.tmpdir, Path::new("/tmp"), Path::new("/var/tmp")];
+    let all = own.chain(temporary).chain(named.take(MAX_ARGUMENTS));
+    all.map(|path| chdir.as_path().join(path)).collect()
 }
 
 /// Prints each full file system as soon as it is found, since a later path may hang.

@@ -6,7 +6,6 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use nix::poll::PollFlags;
 use nix::sys::socket::{Shutdown, shutdown};
 use nix::unistd::Pid;
 
@@ -159,21 +158,17 @@ impl Monitor {
         self.channel.as_ref().map(|channel| channel.offer(&Hurry));
     }
 
-    /// Gets a last reading, since a fault may be why the job has just ended.
-    pub fn finish(&mut self) -> io::Result<()> {
-        let deadline = Instant::now() + LAST_READING_TIMEOUT;
-        self.channel
-            .as_ref()
-            .map(|channel| shutdown(channel.as_fd().as_raw_fd(), Shutdown::Write))
-            .transpose()?;
-        while let Some(channel) = self.channel.as_ref().filter(|_| Instant::now() < deadline) {
-            sys::wait_for(
-                &[(channel, PollFlags::POLLIN)],
-                deadline.saturating_duration_since(Instant::now()),
-            )?;
-            self.read(Instant::now());
+    /// Asks for a last reading, since a fault may be why the job has just ended. Returns the deadline for it.
+    pub fn request_last_reading(&self) -> io::Result<Instant> {
+        if let Some(channel) = &self.channel {
+            shutdown(channel.as_fd().as_raw_fd(), Shutdown::Write)?;
         }
-        self.kill_watcher()
+        Ok(Instant::now() + LAST_READING_TIMEOUT)
+    }
+
+    /// Whether the watcher may send more.
+    pub fn is_connected(&self) -> bool {
+        self.channel.is_some()
     }
 
     pub fn usage(&self, now: Instant) -> GpuUsage {
@@ -210,7 +205,7 @@ impl Monitor {
         Ok(())
     }
 
-    fn kill_watcher(&mut self) -> io::Result<()> {
+    pub fn kill_watcher(&mut self) -> io::Result<()> {
         self.channel = None;
         self.watcher.map_or(Ok(()), |watcher| sys::signal_child(watcher, false, Signal::KILL))
     }

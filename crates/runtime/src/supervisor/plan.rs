@@ -119,15 +119,9 @@ impl Admitted {
             mail_user: spec.mail_user.clone(),
             ..Report::new(id, spec.display_name(), account.name.clone(), account.uid, requested)
         };
-        for (limit, soft) in &spec.rlimits {
-            if let Some(hard) =
-                launch::hard_limit(*limit).filter(|hard| soft.is_none_or(|soft| soft > *hard))
-            {
-                let limit = format!("{limit:?}").to_lowercase();
-                report.note(format!(
-                    "the {limit} limit is cut to {hard}, which is the daemon's hard limit"
-                ));
-            }
+        // A foreground command prints the first report's notes, and nearly every job would have one of these.
+        if !spec.attach {
+            self.note_cut_rlimits(&mut report);
         }
         let node = &hooks::node_name();
         let resolve = |pattern: &OsText| -> OsText {
@@ -149,6 +143,19 @@ impl Admitted {
         Ok(if spec.hold { report.into_held() } else { report })
     }
 
+    fn note_cut_rlimits(&self, report: &mut Report) {
+        for (limit, soft) in &self.spec.rlimits {
+            if let Some(hard) =
+                launch::hard_limit(*limit).filter(|hard| soft.is_none_or(|soft| soft > *hard))
+            {
+                let limit = format!("{limit:?}").to_lowercase();
+                report.note(format!(
+                    "the {limit} limit is cut to {hard}, which is the daemon's hard limit"
+                ));
+            }
+        }
+    }
+
     fn chdir(&self) -> &OsText {
         self.spec.chdir.as_ref().unwrap_or(&self.account.home)
     }
@@ -162,6 +169,7 @@ impl Admitted {
         has_daemon: bool,
         rules: Rules,
     ) -> io::Result<Plan> {
+        self.note_cut_rlimits(&mut report);
         let gpu = &rules.gpu;
         fence.isolation.signals &= !self.spec.share_signals;
         if fence.isolation.signals

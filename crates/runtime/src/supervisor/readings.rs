@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::life::Job;
+use super::context::Context;
+use super::gpu_monitor::Monitor;
+use super::limits::Limits;
+use super::link::Link;
 use super::protocol::UsageSample;
 use jobfence_types::Reading;
 
@@ -26,52 +29,58 @@ impl Readings {
     pub fn begin(&mut self, are_wanted: bool) {
         (self.are_wanted, self.sent_at) = (are_wanted, None);
     }
-}
 
-impl Job {
     /// Needs no timer of its own: the meter wakes the supervisor whenever a reading may have changed.
-    pub fn send_due_reading(&mut self, now: Instant) {
-        let Readings { last, sent_at, base: (_, cpu, _), .. } = &self.readings;
-        let is_busy = self.meter.cpu > *cpu || last.cpus_busy > 0.0 || self.gpus.is_some();
+    pub fn is_due(&self, cx: &Context, limits: &Limits, has_gpus: bool, now: Instant) -> bool {
+        let is_busy = limits.meter.cpu > self.base.1 || self.last.cpus_busy > 0.0 || has_gpus;
         let pause = if is_busy { WHILE_BUSY } else { WHILE_ASLEEP };
         // Delay the first sample, so that a short job avoids the cost.
-        if sent_at.map_or(self.clock.elapsed(now) >= WHILE_BUSY, |then| now >= then + pause) {
-            self.send_reading(now);
-        }
+        self.sent_at.map_or(cx.clock.elapsed(now) >= WHILE_BUSY, |then| now >= then + pause)
     }
 
-    pub fn send_reading(&mut self, now: Instant) {
-        if !self.readings.are_wanted || self.link.watcher.is_none() {
-            return;
-        }
-        let is_first = self.readings.sent_at.replace(now).is_none();
-        if is_first {
-            // Send the report too, so that the daemon gets the launch timings.
-            self.publish();
-        }
-        match self.take_reading(now) {
-            Ok(reading) if is_first || reading != self.readings.last => {
-                self.link.publish(&UsageSample { reading: &reading });
-                self.readings.last = reading;
-            }
-            result => self.note_failure(result.map(drop)),
-        }
+    pub fn has_sent_one(&self) -> bool {
+        self.sent_at.is_some()
     }
 
-    fn take_reading(&mut self, now: Instant) -> anyhow::Result<Reading> {
-        let (mut reading, last) = (self.meter.reading(&self.fence)?, &self.readings.last);
-        let gpu_busy = self.gpus.as_ref().map(|gpus| gpus.busy).unwrap_or_default();
-        let base = (self.clock.elapsed(now), self.meter.cpu, gpu_busy);
-        let (then, _, (busy_sum, busy_count)) = std::mem::replace(&mut self.readings.base, base);
+    /// Sends a reading, unless it is the same as the last.
+    pub fn send(
+        &mut self,
+        cx: &Context,
+        limits: &mut Limits,
+        gpus: Option<&Monitor>,
+        link: &mut Link,
+        now: Instant,
+    ) -> anyhow::Result<()> {
+        let is_first = self.sent_at.replace(now).is_none();
+        let reading = self.take(cx, limits, gpus, now)?;
+        if is_first || reading != self.last {
+            link.publish(&UsageSample { reading: &reading });
+            self.last = reading;
+        }
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        cx: &Context,
+        limits: &mut Limits,
+        gpus: Option<&Monitor>,
+        now: Instant,
+    ) -> anyhow::Result<Reading> {
+        let (mut reading, last) = (limits.meter.reading(&cx.fence)?, &self.last);
+        let gpu_busy = gpus.map(|gpus| gpus.busy).unwrap_or_default();
+        let base = (cx.clock.elapsed(now), limits.meter.cpu, gpu_busy);
+        let (then, _, (busy_sum, busy_count)) = std::mem::replace(&mut self.base, base);
         let seconds = base.0.saturating_sub(then).as_secs_f64().max(WHILE_BUSY.as_secs_f64());
         reading.cpus_busy =
             ((reading.cpu_seconds - last.cpu_seconds) / seconds * 1e3).round() / 1e3;
-        reading.throttled_seconds += self.throttle.as_ref().map_or(0.0, |it| it.held.as_secs_f64());
-        reading.oom_kills = self.oom.as_ref().map_or(0, |oom| oom.kills);
+        reading.throttled_seconds +=
+            limits.throttle.as_ref().map_or(0.0, |it| it.held.as_secs_f64());
+        reading.oom_kills = limits.oom.as_ref().map_or(0, |oom| oom.kills);
         // Keep the counters monotonic: a process's I/O is in no total between its exit and its reaping.
         reading.io_read_bytes = reading.io_read_bytes.max(last.io_read_bytes);
         reading.io_write_bytes = reading.io_write_bytes.max(last.io_write_bytes);
-        if let Some(gpus) = &self.gpus {
+        if let Some(gpus) = gpus {
             reading.xids.clone_from(&gpus.xids);
             reading.gpu_memory_bytes = gpus.held(now).map(|bytes| bytes.0);
             let fresh = (gpu_busy.1 > busy_count)

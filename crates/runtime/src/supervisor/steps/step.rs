@@ -1,7 +1,7 @@
 //! One step of a job, or one task of a step: a command, all that it starts, and the client that watches it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -11,15 +11,15 @@ use nix::sys::socket::sockopt::PeerCredentials;
 use nix::unistd::Pid;
 
 use super::environment;
-use super::leftovers::Leftovers;
-use super::verdict::{self, Facts, Failure};
-use crate::fence::{Fence, FencePlan, OomKill, Process, Scope};
+use crate::fence::{FencePlan, OomKill, Process, Scope};
 use crate::hooks::{self, Chain, Kind};
 use crate::launch::{
-    Command, Environment, FromClient, HelperProcess, Launch, LaunchError, Launched, Namespaces,
-    Terminal, ToClient,
+    Command, Environment, FromClient, HelperProcess, Launch, LaunchError, Launched, Terminal,
+    ToClient,
 };
-use jobfence_sys::{self as sys, Channel, Exit, Reaped, SignalScope};
+use crate::supervisor::context::Context;
+use crate::supervisor::verdict::{self, Facts, Failure};
+use jobfence_sys::{self as sys, Channel, Exit, Reaped};
 use jobfence_types::{
     Allocation, Cause, CpuSet, JobId, OsText, Ranks, Report, Signal, Span, State, StepId,
     StepReport, Task, Verdict, config,
@@ -28,13 +28,22 @@ use jobfence_types::{
 /// How long a name service, a file system or a client may hold up a launch.
 pub const LAUNCH_TIMEOUT: Span = Span::seconds(120);
 
-/// What all steps of a job have in common.
-pub struct StepContext<'a> {
-    pub job: JobId,
-    pub hooks: &'a config::Hooks,
-    pub namespaces: Option<&'a Namespaces>,
-    pub signal_scope: Option<SignalScope>,
-    pub tmpdir: &'a Path,
+#[derive(Default)]
+pub struct Leftovers {
+    pub since: Option<Instant>,
+    pub killed: Vec<Process>,
+    /// Whether a cancel or an interrupt has ended the grace period early.
+    pub is_cut_short: bool,
+    /// For each signal that we sent to all of the step's processes, the pids that had a handler for it.
+    pub handlers: BTreeMap<i32, BTreeSet<Pid>>,
+}
+
+/// How far the kill of a step has come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum KillStage {
+    NotBegun,
+    EndingMpsClients,
+    Sigkill,
 }
 
 pub enum TaskEpilog {
@@ -94,35 +103,29 @@ pub struct Step {
     /// When the grace period after SIGTERM ends.
     pub kill_at: Option<Instant>,
     pub expired_grace: Option<Span>,
-    /// Whether we have started to kill the step with SIGKILL.
-    pub is_being_killed: bool,
+    pub kill_stage: KillStage,
     has_prolog: bool,
     pub epilog: TaskEpilog,
 }
 
 impl Step {
     /// Launches the step. A launch error is not returned, but recorded as the step's failure.
-    pub fn start(
-        &mut self,
-        shared: Rc<Command>,
-        terminal: Option<Terminal>,
-        fence: &mut Fence,
-        setting: &StepContext,
-    ) {
+    pub fn start(&mut self, shared: Rc<Command>, terminal: Option<Terminal>, cx: &mut Context) {
+        let (fence, site_hooks) = (&mut cx.fence, &cx.run.rules.hooks);
         self.task_count = shared.ranks.as_ref().map(|ranks| ranks.count);
         let role = self.role.as_deref();
         let plan = self.part_of(&fence.plan);
-        let command = self.own_command(&shared, &plan, setting.job);
+        let command = self.own_command(&shared, &plan, cx.report.id);
         let prolog = Chain::with_own(
             Kind::TaskProlog,
-            setting.hooks,
+            site_hooks,
             role.and_then(|role| role.prolog.clone()),
         );
         let prepare = |env: &mut Environment| {
             if command.logs_in {
                 hooks::log_in(&command.account, env)?;
             }
-            hooks::prepare_task(prolog.as_ref(), env, setting.tmpdir)
+            hooks::prepare_task(prolog.as_ref(), env, &cx.tmpdir)
         };
         // If the client has disconnected, the next poll shows a hang-up.
         self.client
@@ -130,10 +133,11 @@ impl Step {
             .map(|client| client.offer(&ToClient::SendDescriptors { takes_further: true }));
         match fence.open_with_gpu_subset(self.own_scope(), &plan) {
             Ok(cgroup) => {
-                let launch = Launch::inside(&command, &plan, cgroup.as_ref(), setting.namespaces);
+                let launch =
+                    Launch::inside(&command, &plan, cgroup.as_ref(), cx.namespaces.as_ref());
                 self.launched = Launch {
                     prepare: Some(&prepare),
-                    signal_scope: setting.signal_scope,
+                    signal_scope: cx.signal_scope,
                     joins_job: !self.is_main(),
                     client: self.client.as_ref(),
                     affinity: self.part.cpus.as_ref().map(Some).or(launch.affinity),
@@ -155,7 +159,7 @@ impl Step {
         self.launch_deadline = Instant::now()
             + LAUNCH_TIMEOUT.0
             + prolog.as_ref().map_or(Duration::ZERO, Chain::timeout);
-        if self.epilog_chain(setting.hooks).is_some() {
+        if self.epilog_chain(site_hooks).is_some() {
             self.epilog = TaskEpilog::Due(shared);
         }
     }
@@ -221,7 +225,7 @@ impl Step {
             failures: Vec::new(),
             kill_at: None,
             expired_grace: None,
-            is_being_killed: false,
+            kill_stage: KillStage::NotBegun,
             has_prolog: false,
             epilog: TaskEpilog::Done,
         }
@@ -290,6 +294,10 @@ impl Step {
 
     pub fn epilog_helper(&self) -> Option<&HelperProcess> {
         if let TaskEpilog::Running(helper, _) = &self.epilog { Some(helper) } else { None }
+    }
+
+    pub fn epilog_helper_mut(&mut self) -> Option<&mut HelperProcess> {
+        if let TaskEpilog::Running(helper, _) = &mut self.epilog { Some(helper) } else { None }
     }
 
     pub fn has_run(&self) -> bool {

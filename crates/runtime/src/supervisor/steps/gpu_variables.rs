@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use super::mps::client_variables;
 use crate::fence::FencePlan;
 use crate::launch::{Environment, set_variables, text};
+use crate::supervisor::mps::client_variables;
 use jobfence_gpu::mps;
 use jobfence_types::{Bytes, OsText, Slice};
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
-use super::life::{Job, RECHECK};
-use super::step::Step;
+use super::context::{Context, RECHECK};
+use super::steps::{Step, Steps};
 use crate::fence::{Member, Scope, TermOrder, Termination};
 use jobfence_types::{Signal, StepId};
 
@@ -26,7 +26,7 @@ pub enum TermReason {
 }
 
 /// A SIGTERM delivery in progress, to the processes of a job or a step.
-pub struct Delivery {
+struct Delivery {
     scope: Scope,
     occasion: TermReason,
     starts_at: Instant,
@@ -41,7 +41,7 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    pub fn due(&self, now: Instant) -> Option<Instant> {
+    fn due(&self, now: Instant) -> Option<Instant> {
         match &self.termination {
             None => Some(self.starts_at),
             Some(termination) => {
@@ -62,20 +62,28 @@ fn covers(scope: Scope, step: StepId) -> bool {
     }
 }
 
-impl Job {
-    fn first_to_hear(&self) -> TermOrder {
-        match (self.report.requested.assigned, self.run.rules.signals_children) {
-            (_, true) => TermOrder::Everyone,
-            (true, _) => TermOrder::Tasks,
-            _ => TermOrder::Programs,
-        }
+/// The SIGTERM deliveries that are in progress.
+#[derive(Default)]
+pub struct Signals {
+    deliveries: Vec<Delivery>,
+}
+
+impl Signals {
+    pub fn due(&self, now: Instant) -> Option<Instant> {
+        self.deliveries.iter().filter_map(|delivery| delivery.due(now)).min()
     }
 
-    pub fn send_term(&mut self, scope: Scope, occasion: TermReason) -> anyhow::Result<()> {
-        let (now, grace) = (Instant::now(), self.run.kill_wait.0);
-        let (first, is_ending) = (self.first_to_hear(), occasion == TermReason::Ending);
-        let continues_first = is_ending && self.report.requested.assigned;
-        let termination = self.plan_termination(scope)?;
+    pub fn send_term(
+        &mut self,
+        cx: &Context,
+        steps: &Steps,
+        scope: Scope,
+        occasion: TermReason,
+    ) -> anyhow::Result<()> {
+        let (now, grace) = (Instant::now(), cx.run.kill_wait.0);
+        let (first, is_ending) = (first_to_hear(cx), occasion == TermReason::Ending);
+        let continues_first = is_ending && cx.report.requested.assigned;
+        let termination = self.plan_termination(cx, steps, scope)?;
         if continues_first {
             termination.next_to_signal().try_for_each(|member| member.signal(Signal::CONT))?;
         }
@@ -87,7 +95,7 @@ impl Job {
         stopped.iter().try_for_each(|member| member.signal(Signal::STOP))?;
         let waits = continues_first || !stopped.is_empty();
         if waits {
-            self.thaw()?;
+            thaw(cx)?;
         }
         let mut delivery = Delivery {
             scope,
@@ -107,27 +115,32 @@ impl Job {
         stopped.extend(taken_over.flat_map(|earlier| earlier.stopped));
         delivery.stopped = stopped;
         self.deliveries.push(delivery);
-        self.advance_deliveries(now)
+        self.advance(cx, steps, now)
     }
 
-    fn plan_termination(&self, scope: Scope) -> anyhow::Result<Termination> {
-        let members = Member::read_all(self.fence.members(scope)?);
-        let leaders = self.steps().filter_map(Step::task_leader).collect();
-        let mut termination = Termination::new(self.first_to_hear(), members, leaders);
-        termination.spare(self.clients_within(scope));
+    fn plan_termination(
+        &self,
+        cx: &Context,
+        steps: &Steps,
+        scope: Scope,
+    ) -> anyhow::Result<Termination> {
+        let members = Member::read_all(cx.fence.members(scope)?);
+        let leaders = steps.all().filter_map(Step::task_leader).collect();
+        let mut termination = Termination::new(first_to_hear(cx), members, leaders);
+        termination.spare(clients_within(steps, scope));
         let earlier = self.deliveries.iter().filter(|it| it.occasion == TermReason::Ending);
         let covered = earlier.flat_map(|it| &it.termination).flat_map(Termination::members);
         termination.spare(covered.map(|member| member.pid));
         Ok(termination)
     }
 
-    pub fn advance_deliveries(&mut self, now: Instant) -> anyhow::Result<()> {
+    pub fn advance(&mut self, cx: &Context, steps: &Steps, now: Instant) -> anyhow::Result<()> {
         for index in 0..self.deliveries.len() {
             let Delivery { scope, starts_at, overdue_at, .. } = self.deliveries[index];
             match &mut self.deliveries[index].termination {
                 Some(termination) => termination.advance(overdue_at.is_some_and(|at| now >= at))?,
                 None if now >= starts_at => {
-                    let begun = self.while_frozen(|job| job.begin_termination(scope))?;
+                    let begun = while_frozen(cx, || self.begin_termination(cx, steps, scope))?;
                     self.deliveries[index].termination = Some(begun);
                 }
                 None => {}
@@ -141,8 +154,13 @@ impl Job {
         Ok(())
     }
 
-    fn begin_termination(&self, scope: Scope) -> anyhow::Result<Termination> {
-        let mut termination = self.plan_termination(scope)?;
+    fn begin_termination(
+        &self,
+        cx: &Context,
+        steps: &Steps,
+        scope: Scope,
+    ) -> anyhow::Result<Termination> {
+        let mut termination = self.plan_termination(cx, steps, scope)?;
         termination.advance(false)?;
         // Continue stopped processes so that they can handle SIGTERM, except those that we stopped ourselves.
         let is_ours = |member: &Member| {
@@ -159,63 +177,17 @@ impl Job {
         self.deliveries.iter().any(|it| it.occasion == TermReason::PassedOn && it.reaches(step))
     }
 
-    /// Clients to skip: an `srun` in the job would forward the signal to a step that already got it.
-    fn clients_within(&self, scope: Scope) -> BTreeSet<Pid> {
-        let steps = self.others.iter().filter(|_| matches!(scope, Scope::Job));
-        steps.filter_map(Step::client_pid).collect()
-    }
-
-    /// Sends the signal to every process in `scope`.
-    pub fn signal_all(&mut self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
-        let is_passed_on = ![Signal::KILL, Signal::STOP, Signal::CONT].contains(&signal);
-        if is_passed_on {
-            self.note_handlers(scope, signal)?;
-        }
-        let spared = if is_passed_on { self.clients_within(scope) } else { BTreeSet::new() };
-        self.while_frozen(|job| Ok(job.fence.signal(scope, signal, |pid| !spared.contains(pid))?))
-    }
-
-    /// Records which processes handle `signal`. Call before sending it: a handler often starts by ignoring it.
-    fn note_handlers(&mut self, scope: Scope, signal: Signal) -> anyhow::Result<()> {
-        let mut handlers = Member::read_all(self.fence.members(scope)?);
-        handlers.retain(|member| member.handles(signal));
-        let handlers = BTreeSet::from_iter(handlers.iter().map(|member| member.pid));
-        for step in self.steps_mut().filter(|step| covers(scope, step.id)) {
-            step.leftovers.handlers.entry(signal.0).or_default().extend(&handlers);
-        }
-        Ok(())
-    }
-
-    /// Signals the first process of each task of the matching steps. `origin` follows "which was" in a reason.
-    pub fn signal_tasks(
-        &mut self,
-        is_meant: impl Fn(&Step) -> bool,
-        signal: Signal,
-        origin: &str,
-    ) -> anyhow::Result<()> {
-        let meant = || self.steps().filter(|step| is_meant(step));
-        let clients: BTreeSet<Pid> =
-            meant().filter(|_| signal != Signal::KILL).filter_map(Step::client_pid).collect();
-        for step in meant() {
-            match step.task_leader() {
-                Some(leader) => self.fence.signal(step.own_scope(), signal, |pid| {
-                    crate::fence::stat(*pid).is_some_and(|stat| stat.ppid == leader.as_raw())
-                        && !clients.contains(pid)
-                })?,
-                None if step.launched.pid.is_some_and(|pid| clients.contains(&pid)) => {}
-                None => step.signal_main(false, signal)?,
-            }
-        }
-        for step in self.steps_mut().filter(|step| is_meant(step)) {
-            step.last_signal = Some((signal, origin.to_owned()));
-        }
-        Ok(())
-    }
-
     /// Forwards a signal that a step's client got, to the processes that would get it if the command ran directly.
-    pub fn pass_on(&mut self, id: StepId, task: Option<u32>, signal: Signal) -> anyhow::Result<()> {
+    pub fn pass_on(
+        &mut self,
+        cx: &Context,
+        steps: &mut Steps,
+        id: StepId,
+        task: Option<u32>,
+        signal: Signal,
+    ) -> anyhow::Result<()> {
         let is_meant = |step: &Step| (step.id, step.task()) == (id, task);
-        let Some(step) = self.steps().find(|step| is_meant(step)) else { return Ok(()) };
+        let Some(step) = steps.all().find(|step| is_meant(step)) else { return Ok(()) };
         let scope = step.own_scope();
         match signal.0 {
             libc::SIGTERM => {
@@ -223,34 +195,110 @@ impl Job {
                 let has_heard = !step.is_main()
                     && (self.deliveries.iter())
                         .any(|it| it.occasion == TermReason::Ending && it.reaches(id));
-                if has_heard { Ok(()) } else { self.send_term(scope, TermReason::PassedOn) }
+                if has_heard {
+                    Ok(())
+                } else {
+                    self.send_term(cx, steps, scope, TermReason::PassedOn)
+                }
             }
             libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM => {
-                self.signal_tasks(is_meant, signal, "passed on by its client")
+                signal_tasks(cx, steps, is_meant, signal, "passed on by its client")
             }
             // The other signals normally come from a terminal, which sends them to a whole process group.
             _ => {
                 if signal.is_interrupt() {
-                    self.note_handlers(scope, signal)?;
+                    note_handlers(cx, steps, scope, signal)?;
                 }
-                let step = self.steps().find(|step| is_meant(step));
+                let step = steps.all().find(|step| is_meant(step));
                 Ok(step.map_or(Ok(()), |step| step.signal_main(true, signal))?)
             }
         }
     }
+}
 
-    /// Runs `work` with the job frozen, so that its process list misses no fork and has no child of a signal handler.
-    fn while_frozen<T>(&self, work: impl FnOnce(&Self) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        if self.fence.work_cgroup_exists() {
-            self.fence.set_frozen(true)?;
+/// Sends the signal to every process in `scope`.
+pub fn signal_all(
+    cx: &Context,
+    steps: &mut Steps,
+    scope: Scope,
+    signal: Signal,
+) -> anyhow::Result<()> {
+    let is_passed_on = ![Signal::KILL, Signal::STOP, Signal::CONT].contains(&signal);
+    if is_passed_on {
+        note_handlers(cx, steps, scope, signal)?;
+    }
+    let spared = if is_passed_on { clients_within(steps, scope) } else { BTreeSet::new() };
+    while_frozen(cx, || Ok(cx.fence.signal(scope, signal, |pid| !spared.contains(pid))?))
+}
+
+/// Signals the first process of each task of the matching steps. `origin` follows "which was" in a reason.
+pub fn signal_tasks(
+    cx: &Context,
+    steps: &mut Steps,
+    is_meant: impl Fn(&Step) -> bool,
+    signal: Signal,
+    origin: &str,
+) -> anyhow::Result<()> {
+    let meant = || steps.all().filter(|step| is_meant(step));
+    let clients: BTreeSet<Pid> =
+        meant().filter(|_| signal != Signal::KILL).filter_map(Step::client_pid).collect();
+    for step in meant() {
+        match step.task_leader() {
+            Some(leader) => cx.fence.signal(step.own_scope(), signal, |pid| {
+                crate::fence::stat(*pid).is_some_and(|stat| stat.ppid == leader.as_raw())
+                    && !clients.contains(pid)
+            })?,
+            None if step.launched.pid.is_some_and(|pid| clients.contains(&pid)) => {}
+            None => step.signal_main(false, signal)?,
         }
-        let done = work(self);
-        self.thaw()?;
-        done
     }
+    for step in steps.all_mut().filter(|step| is_meant(step)) {
+        step.last_signal = Some((signal, origin.to_owned()));
+    }
+    Ok(())
+}
 
-    /// Thaws the job, unless it is frozen for another reason. Skipped without a cgroup, where it would send SIGCONT.
-    fn thaw(&self) -> anyhow::Result<()> {
-        if self.fence.work_cgroup_exists() { self.update_freezer() } else { Ok(()) }
+fn first_to_hear(cx: &Context) -> TermOrder {
+    match (cx.report.requested.assigned, cx.run.rules.signals_children) {
+        (_, true) => TermOrder::Everyone,
+        (true, _) => TermOrder::Tasks,
+        _ => TermOrder::Programs,
     }
+}
+
+/// Clients to skip: an `srun` in the job would forward the signal to a step that already got it.
+fn clients_within(steps: &Steps, scope: Scope) -> BTreeSet<Pid> {
+    let others = steps.others.iter().filter(|_| matches!(scope, Scope::Job));
+    others.filter_map(Step::client_pid).collect()
+}
+
+/// Records which processes handle `signal`. Call before sending it: a handler often starts by ignoring it.
+fn note_handlers(
+    cx: &Context,
+    steps: &mut Steps,
+    scope: Scope,
+    signal: Signal,
+) -> anyhow::Result<()> {
+    let mut handlers = Member::read_all(cx.fence.members(scope)?);
+    handlers.retain(|member| member.handles(signal));
+    let handlers = BTreeSet::from_iter(handlers.iter().map(|member| member.pid));
+    for step in steps.all_mut().filter(|step| covers(scope, step.id)) {
+        step.leftovers.handlers.entry(signal.0).or_default().extend(&handlers);
+    }
+    Ok(())
+}
+
+/// Runs `work` with the job frozen, so that its process list misses no fork and has no child of a signal handler.
+fn while_frozen<T>(cx: &Context, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    if cx.fence.work_cgroup_exists() {
+        cx.fence.set_frozen(true)?;
+    }
+    let done = work();
+    thaw(cx)?;
+    done
+}
+
+/// Thaws the job, unless it is frozen for another reason. Skipped without a cgroup, where it would send SIGCONT.
+fn thaw(cx: &Context) -> anyhow::Result<()> {
+    if cx.fence.work_cgroup_exists() { cx.update_freezer() } else { Ok(()) }
 }

@@ -1,0 +1,131 @@
+//! Polls the job's event sources, and dispatches their events.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use nix::poll::PollFlags;
+use nix::sys::signal::{self, SigSet};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use super::gpu_monitor::Monitor;
+use super::job::Job;
+use super::limits::REPAIR_EVERY;
+use super::requests;
+use super::signals::TermReason;
+use super::steps::Step;
+use super::verdict::Failure;
+use crate::launch::HelperProcess;
+use jobfence_sys::{self as sys, wait_for};
+use jobfence_types::{Signal, StepId};
+
+#[derive(Clone, Copy)]
+enum Source {
+    Signals,
+    Requests,
+    Oom,
+    Launch,
+    Helpers,
+    NamespaceHelper,
+    Gpus,
+    Client(StepId, Option<u32>),
+}
+
+/// Blocks all signals, becomes the reaper of the job's orphans, and returns the signals that we act on.
+pub fn take_over_signals() -> anyhow::Result<SignalFd> {
+    // An ignored SIGCHLD, which we may have inherited, would discard exit statuses.
+    sys::reset_signal(Signal(libc::SIGCHLD))?;
+    let wanted: SigSet =
+        [signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP].into_iter().collect();
+    // Block all signals, since a program may signal its parent to say that it is ready.
+    SigSet::all().thread_block()?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    Ok(SignalFd::with_flags(&wanted, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
+}
+
+/// Sleeps until there is an event or a part of the job is due, and handles the events.
+pub fn wait(job: &mut Job, signals: &SignalFd) -> anyhow::Result<()> {
+    let timeout = job
+        .cx
+        .take_wakeup()
+        .map_or(REPAIR_EVERY, |at| at.saturating_duration_since(Instant::now()));
+    let (sources, descriptors): (Vec<_>, Vec<_>) = sources(job, signals).into_iter().unzip();
+    let ready = wait_for(&descriptors, timeout)?;
+    for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
+        match source {
+            Source::Client(id, task) => handle_client_input(job, id, task)?,
+            Source::Signals => take_signals(job, signals)?,
+            Source::Oom => job.check_oom()?,
+            Source::Requests => requests::take_request(job)?,
+            Source::Gpus => job.gpus.iter_mut().for_each(|gpus| gpus.read(Instant::now())),
+            Source::Helpers => job.helpers().for_each(HelperProcess::read),
+            Source::NamespaceHelper => job.isolation.read_reply(),
+            Source::Launch => {}
+        }
+    }
+    job.steps.advance_launches(&job.cx);
+    Ok(())
+}
+
+fn sources<'a>(job: &'a Job, signals: &'a SignalFd) -> Vec<(Source, (BorrowedFd<'a>, PollFlags))> {
+    let mut sources = Vec::new();
+    let mut add = |source, fd: Option<BorrowedFd<'a>>, flags| {
+        sources.extend(fd.map(|fd| (source, (fd, flags))))
+    };
+    let (readable, hang_up) = (PollFlags::POLLIN, PollFlags::empty());
+    // Clients come first, so that a Ctrl-C is recorded before the exit that it causes.
+    for step in job.steps.all() {
+        let wanted = if step.launched.is_under_way() { hang_up } else { readable };
+        add(Source::Client(step.id, step.task()), step.client.as_ref().map(AsFd::as_fd), wanted);
+        add(Source::Launch, step.launched.notifier(), readable);
+    }
+    add(Source::Signals, Some(signals.as_fd()), readable);
+    add(Source::Oom, job.limits.oom.as_ref().map(|oom| oom.notifier()), PollFlags::POLLPRI);
+    // Requests take effect in order, so none is accepted while one awaits its reply.
+    let listener = job.link.listener.as_ref().filter(|_| job.link.awaits_reply.is_none());
+    add(Source::Requests, listener.map(AsFd::as_fd), readable);
+    add(Source::Gpus, job.gpus.as_ref().and_then(Monitor::notifier), readable);
+    add(Source::NamespaceHelper, job.isolation.notifier(), hang_up);
+    for helper in job.cx.helpers().chain(&job.mps.daemon).chain(job.steps.helpers()) {
+        add(Source::Helpers, helper.notifier(), readable);
+    }
+    sources
+}
+
+fn handle_client_input(job: &mut Job, id: StepId, task: Option<u32>) -> anyhow::Result<()> {
+    let grace = job.cx.run.kill_wait;
+    let is_meant = |step: &&mut Step| (step.id, step.task()) == (id, task);
+    let mut signals = Vec::new();
+    let step = job.steps.all_mut().find(is_meant);
+    let is_lost = step.is_some_and(|step| !step.handle_client_input(&mut signals));
+    signals
+        .into_iter()
+        .try_for_each(|signal| job.signals.pass_on(&job.cx, &mut job.steps, id, task, signal))?;
+    let Some(step) = job.steps.all_mut().find(is_meant).filter(|step| is_lost && !step.has_run())
+    else {
+        return Ok(());
+    };
+    // A task that is still starting notices the lost client itself, and reports a better reason.
+    if step.role.as_ref().is_some_and(|role| !role.needs_client || step.launched.task_pid.is_none())
+    {
+        return Ok(());
+    }
+    let why = "the job was cancelled because its client went away";
+    if step.is_main() {
+        return job.terminate(&Failure::Cancel(why.to_owned()), why);
+    }
+    step.record_failure(Failure::Cancel(why.replace("job", "step")));
+    step.begin_grace(Instant::now(), grace.0);
+    let scope = step.scope();
+    job.send_term(scope, TermReason::Ending)
+}
+
+fn take_signals(job: &mut Job, signals: &SignalFd) -> anyhow::Result<()> {
+    while let Some(info) = signals.read_signal()? {
+        let signal = Signal(info.ssi_signo.cast_signed());
+        if signal.is_interrupt() {
+            let why = format!("the job's supervisor got {signal}, as when the node shuts down");
+            job.terminate(&Failure::Fault(why.clone()), &why)?;
+        }
+    }
+    job.reap()
+}

@@ -1,0 +1,244 @@
+//! One job's parts, and the operations that span several of them.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal;
+
+use super::context::Context;
+use super::gpu_monitor::Monitor;
+use super::idleness::Idleness;
+use super::isolation::Isolation;
+use super::limits::Limits;
+use super::link::Link;
+use super::mps::Mps;
+use super::notices::Notices;
+use super::plan::Plan;
+use super::readings::Readings;
+use super::signals::{Signals, TermReason};
+use super::steps::{PendingSteps, Step, Steps};
+use super::suspension::Suspension;
+use super::time_limit::Warning;
+use super::tmpdir::Tmpdir;
+use super::verdict::Failure;
+use crate::fence::{Fence, Scope};
+use crate::launch::HelperProcess;
+use jobfence_sys::{self as sys, Channel};
+use jobfence_types::{Efficiency, State, StepId, Usage, Verdict};
+
+pub struct Job {
+    pub cx: Context,
+    pub link: Link,
+    pub steps: Steps,
+    pub pending_steps: PendingSteps,
+    pub limits: Limits,
+    pub gpus: Option<Monitor>,
+    pub mps: Mps,
+    pub isolation: Isolation,
+    pub tmpdir: Option<Tmpdir>,
+    pub signals: Signals,
+    pub suspension: Suspension,
+    pub warning: Warning,
+    pub idleness: Idleness,
+    pub readings: Readings,
+    pub notices: Notices,
+    /// What the job's start is waiting for, for the report's reason.
+    pub preparing: &'static str,
+    /// Set once the verdict is decided. It is copied to the report only when teardown is complete.
+    pub verdict: Option<Verdict>,
+}
+
+impl Job {
+    pub fn new(plan: Plan, client: Option<Channel>, link: Link) -> Self {
+        let Plan { report, fence: plan, run, cleanup, .. } = plan;
+        let now = Instant::now();
+        let first_step =
+            if report.requested.assigned { StepId::FIRST_UNASSIGNED } else { StepId(1) };
+        Self {
+            link,
+            steps: Steps::new(report.name.clone(), client),
+            pending_steps: PendingSteps::new(first_step),
+            limits: Limits::new(&plan, now),
+            gpus: (!plan.gpus.is_empty() && cleanup.is_none())
+                .then(|| Monitor::new(run.rules.gpu.clone(), &plan, now)),
+            mps: Mps::default(),
+            isolation: Isolation::default(),
+            tmpdir: None,
+            signals: Signals::default(),
+            suspension: Suspension::default(),
+            warning: Warning::default(),
+            idleness: Idleness::default(),
+            readings: Readings::default(),
+            notices: Notices::default(),
+            preparing: "its fence is being built",
+            verdict: None,
+            cx: Context::new(
+                report,
+                run,
+                if cleanup.is_some() { Fence::abandoned(plan) } else { Fence::new(plan) },
+            ),
+        }
+    }
+
+    /// Sends SIGTERM, and starts the grace period.
+    pub fn terminate(&mut self, failure: &Failure, why: &str) -> anyhow::Result<()> {
+        let now = Instant::now();
+        if self.steps.is_ending() {
+            self.steps.leftovers_due = Some(now);
+            self.steps.main.leftovers.is_cut_short = true;
+            return Ok(());
+        }
+        self.cx.clock.resume(now);
+        self.cx.freeze.throttled_until = None;
+        // Record any earlier OOM kill first, since the first failure decides the verdict.
+        self.check_oom()?;
+        self.steps.advance_launches(&self.cx);
+        self.steps.record_failure(failure);
+        if self.steps.main.is_starting() {
+            // No grace period: nothing has run yet, and a session leader might fork after the SIGTERM.
+            self.steps.main.begin_grace(now, Duration::ZERO);
+            if self.cx.report.verdict.state == State::Pending {
+                self.enter(State::Completing, format!("{why}; its Prolog is left to finish"));
+            }
+            return Ok(());
+        }
+        self.send_term(Scope::Job, TermReason::Ending)?;
+        let grace = self.cx.run.kill_wait;
+        self.steps.main.begin_grace(now, grace.0);
+        self.enter(
+            State::Completing,
+            format!("{why}; it has had SIGTERM, and gets SIGKILL after {grace}"),
+        );
+        Ok(())
+    }
+
+    pub fn send_term(&mut self, scope: Scope, reason: TermReason) -> anyhow::Result<()> {
+        self.signals.send_term(&self.cx, &self.steps, scope, reason)
+    }
+
+    pub fn check_oom(&mut self) -> anyhow::Result<()> {
+        self.limits.check_oom(&self.cx, &mut self.steps)
+    }
+
+    pub fn watch_gpus(&mut self, now: Instant) -> anyhow::Result<()> {
+        let Some(gpus) = &mut self.gpus else { return Ok(()) };
+        gpus.poll(now);
+        self.cx.fence.helpers.extend(gpus.watcher);
+        let has_new_fault = gpus.faults.len() > self.cx.report.gpu_faults.len();
+        if let Some(reason) = gpus.fatal.clone() {
+            self.terminate(&Failure::Gpu(reason.clone()), &reason)?;
+        }
+        if has_new_fault {
+            self.publish();
+        }
+        Ok(())
+    }
+
+    pub fn reap(&mut self) -> anyhow::Result<()> {
+        if self.limits.oom.is_some() {
+            self.steps.all_mut().for_each(Step::remember_name);
+        }
+        // Bounded, so that a job that creates orphans endlessly cannot starve the timers.
+        for _ in 0..256 {
+            let Some(child) = sys::reap(None)? else { return Ok(()) };
+            // Read launch progress first: a session leader sends the command's pid before either can be reaped.
+            self.steps.advance_launches(&self.cx);
+            let task = self
+                .steps
+                .all_mut()
+                .filter_map(|step| step.claim(&child).then(|| (step.id, step.task())))
+                .last();
+            if let Some((id, Some(task))) = task {
+                self.steps.set(id).into_iter().for_each(|set| set.meter.count_reaped(task, &child));
+            }
+            self.helpers().for_each(|helper| helper.claim(&child));
+            self.cx.fence.mps_daemon.take_if(|daemon| *daemon == child.pid);
+            if let Some(gpus) = &mut self.gpus {
+                gpus.watcher.take_if(|watcher| *watcher == child.pid);
+            }
+            // Count an init's usage, since it is that of the orphans that it reaped.
+            let was_init = self.isolation.init.take_if(|init| *init == child.pid).is_some()
+                && self.cx.report.requested.isolate_pids;
+            if !self.cx.fence.helpers.remove(&child.pid) || was_init {
+                self.limits.meter.count_reaped(&child);
+            }
+        }
+        Ok(signal::raise(signal::SIGCHLD)?)
+    }
+
+    pub fn helpers(&mut self) -> impl Iterator<Item = &mut HelperProcess> {
+        let measuring =
+            self.tmpdir.as_mut().and_then(|tmpdir| tmpdir.watch.as_mut()?.helper.as_mut());
+        self.cx
+            .helpers_mut()
+            .chain(measuring)
+            .chain(&mut self.mps.daemon)
+            .chain(self.steps.helpers_mut())
+    }
+
+    /// Sets the job's state and reason, and notifies the daemon if they changed.
+    pub fn enter(&mut self, state: State, reason: impl Into<String>) {
+        let verdict = Verdict::ongoing(state, reason);
+        if verdict != self.cx.report.verdict {
+            self.cx.report.verdict = verdict;
+            self.publish();
+        }
+    }
+
+    pub fn publish(&mut self) {
+        let updated = self.update_usage();
+        self.cx.note_failure(updated);
+        self.list_steps();
+        self.link.publish(&self.cx.report);
+    }
+
+    pub fn list_steps(&mut self) {
+        if self.verdict.is_none() {
+            self.cx.report.steps = self.steps.list(&self.cx.report);
+        }
+    }
+
+    pub fn update_usage(&mut self) -> anyhow::Result<()> {
+        if self.verdict.is_some() || !self.cx.fence.can_be_read() {
+            return Ok(());
+        }
+        let now = Instant::now();
+        let seconds = |time: Duration| time.as_millis() as f64 / 1e3;
+        let launch_cpu_seconds = self.cx.report.usage.launch_cpu_seconds;
+        let read = self.limits.meter.usage(&self.cx.fence);
+        let read = read.map(|usage| self.cx.report.usage = Usage { launch_cpu_seconds, ..usage });
+        let usage = &mut self.cx.report.usage;
+        usage.elapsed_seconds = seconds(self.cx.clock.elapsed(now));
+        usage.suspended_seconds = seconds(self.cx.clock.paused(now));
+        self.tmpdir.iter().flat_map(|tmpdir| &tmpdir.watch).for_each(|watch| watch.describe(usage));
+        usage.oom_kills = self.limits.oom.as_ref().map_or(0, |oom| oom.kills);
+        usage.gpu = self.gpus.as_ref().map(|gpus| gpus.usage(now));
+        self.cx.report.efficiency = Efficiency::of(usage, &self.cx.report.requested);
+        if let Some(gpus) = &self.gpus {
+            self.cx.report.gpu_faults.clone_from(&gpus.faults);
+            gpus.notes.iter().for_each(|note| self.cx.report.note(note));
+        }
+        self.mps.note_failures(&mut self.cx.report);
+        if self.limits.meter.strayed {
+            self.cx.report.note("the job moved threads off its CPUs, and they were put back");
+        }
+        Ok(read?)
+    }
+
+    /// Sends the daemon a usage sample, if it wants them.
+    pub fn send_reading(&mut self, now: Instant) {
+        if !self.readings.are_wanted || self.link.watcher.is_none() {
+            return;
+        }
+        if !self.readings.has_sent_one() {
+            // Send the report too, so that the daemon gets the launch timings.
+            self.publish();
+        }
+        let sent =
+            self.readings.send(&self.cx, &mut self.limits, self.gpus.as_ref(), &mut self.link, now);
+        self.cx.note_failure(sent);
+    }
+
+    pub fn tell_user(&mut self, text: String) {
+        self.notices.tell(&mut self.cx, &self.steps.main, text);
+    }
+}

@@ -1,0 +1,171 @@
+//! Watches the job's memory, processes and CPU quota, and attributes OOM kills to steps.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Context as _;
+use nix::unistd::Pid;
+
+use super::context::Context;
+use super::steps::Steps;
+use super::verdict::Failure;
+use crate::fence::{Breach, FencePlan, Meter, OomWatch, Process, Throttle};
+
+pub const REPAIR_EVERY: Duration = Duration::from_secs(5);
+/// A job that is still over its memory limit after this many kills is growing too fast, and is ended.
+const MAX_MEMORY_VICTIMS: usize = 2;
+
+pub struct Limits {
+    pub meter: Meter,
+    pub oom: Option<OomWatch>,
+    pub throttle: Option<Throttle>,
+    pub repair_due: Instant,
+    /// Processes killed for memory since the job was last within its limit.
+    memory_victims: Vec<Pid>,
+}
+
+impl Limits {
+    pub fn new(plan: &FencePlan, now: Instant) -> Self {
+        Self {
+            meter: Meter::new(plan, now),
+            oom: None,
+            throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
+            repair_due: now + REPAIR_EVERY,
+            memory_victims: Vec::new(),
+        }
+    }
+
+    /// Takes a sample if one is due. Returns a breach if the job must be killed.
+    pub fn measure(
+        &mut self,
+        cx: &mut Context,
+        steps: &mut Steps,
+        now: Instant,
+    ) -> anyhow::Result<Option<Breach>> {
+        if cx.freeze.throttled_until.take_if(|until| now >= *until).is_some() {
+            cx.update_freezer()?;
+        }
+        // Also sample at each limit repair, so that an idle job wakes us once for both.
+        if now < self.meter.due.min(self.repair_due) || steps.main.has_nothing_to_measure() {
+            return Ok(None);
+        }
+        let cpu_before = self.meter.cpu;
+        let mut breach = self.meter.sample(&cx.fence)?;
+        let kills_one = cx.report.requested.follows_slurm() && !cx.fence.plan.kill_all_on_oom;
+        if kills_one && self.meter.cpu > cpu_before {
+            breach = self.enforce_step_memory(cx, steps, breach)?;
+        }
+        if let Some(throttle) =
+            self.throttle.as_mut().filter(|_| cx.freeze.throttled_until.is_none())
+        {
+            cx.freeze.throttled_until = throttle.hold_until(now, self.meter.cpu);
+            if cx.freeze.throttled_until.is_some() {
+                cx.update_freezer()?;
+            }
+        }
+        Ok(breach)
+    }
+
+    /// Puts back the limits that were changed from outside, if that is due. Returns whether there were any.
+    pub fn repair(&mut self, cx: &mut Context, now: Instant) -> anyhow::Result<bool> {
+        if now < self.repair_due {
+            return Ok(false);
+        }
+        self.repair_due = now + REPAIR_EVERY;
+        let repairs = cx.fence.repair().context("the fence was changed, and cannot be fixed")?;
+        for repair in &repairs {
+            cx.report.limits_repaired = cx.report.limits_repaired.saturating_add(1);
+            cx.report.note(repair);
+        }
+        Ok(!repairs.is_empty())
+    }
+
+    pub fn check_oom(&mut self, cx: &Context, steps: &mut Steps) -> anyhow::Result<()> {
+        let Some(oom) = &mut self.oom else { return Ok(()) };
+        if !oom.refresh(&cx.fence)? {
+            if oom.is_at_limit {
+                self.meter.sample_at_limit(&cx.fence)?;
+            }
+            return Ok(());
+        }
+        // Sample now, while memory use is still close to what it was at the OOM kill.
+        self.meter.sample(&cx.fence)?;
+        for step in steps.all_mut() {
+            if step.role.is_none()
+                && !step.is_held_open
+                && let Some(kill) = oom.kill_in(&cx.fence, step.id)?
+            {
+                step.record_failure(Failure::Oom(kill));
+            }
+        }
+        let mut failures = Vec::new();
+        for set in &steps.sets {
+            let id = set.whole.id;
+            failures.extend(match (oom.kill_in(&cx.fence, id)?, set.memory) {
+                (Some(kill), Some(limit)) if OomWatch::has_hit_step_limit(&cx.fence, id)? => {
+                    Some((id, Failure::StepMemory(kill.victim, limit)))
+                }
+                (kill, _) => kill.map(|kill| (id, Failure::Oom(kill))),
+            });
+        }
+        failures.iter().for_each(|(id, failure)| steps.record_memory_kill(*id, failure));
+        Ok(())
+    }
+
+    /// Where the kernel does not enforce memory limits, imitates the OOM killer: kills only the largest process.
+    /// Returns a breach only if it must end the whole job.
+    fn enforce_step_memory(
+        &mut self,
+        cx: &mut Context,
+        steps: &mut Steps,
+        breach: Option<Breach>,
+    ) -> anyhow::Result<Option<Breach>> {
+        let mut kills = Vec::new();
+        for set in steps.sets.iter_mut().filter(|set| set.whole.is_launched && set.ending.is_none())
+        {
+            if let Some((largest, limit)) = set.meter.sample(&cx.fence, set.memory)?.zip(set.memory)
+            {
+                kills.push((largest.clone(), Failure::StepMemory(Some(largest), limit)));
+            }
+        }
+        match breach {
+            Some(Breach::Memory { largest, held }) => {
+                self.memory_victims.retain(|pid| *pid != largest.pid);
+                if self.memory_victims.len() >= MAX_MEMORY_VICTIMS {
+                    return Ok(Some(Breach::Memory { largest, held }));
+                }
+                self.memory_victims.push(largest.pid);
+                if kills.is_empty() {
+                    kills
+                        .push((largest.clone(), Failure::Breach(Breach::Memory { largest, held })));
+                }
+            }
+            None => self.memory_victims.clear(),
+            other => return Ok(other),
+        }
+        kills
+            .into_iter()
+            .try_for_each(|(victim, failure)| kill_for_memory(cx, steps, &victim, &failure))?;
+        Ok(None)
+    }
+}
+
+fn kill_for_memory(
+    cx: &mut Context,
+    steps: &mut Steps,
+    victim: &Process,
+    failure: &Failure,
+) -> anyhow::Result<()> {
+    let mut owner = None;
+    for step in steps.sets.iter().map(|set| &set.whole).chain(steps.all()) {
+        if owner.is_none() && cx.fence.members(step.own_scope())?.contains(&victim.pid) {
+            owner = Some(step.id);
+        }
+    }
+    match owner {
+        Some(id) => steps.record_memory_kill(id, failure),
+        None => cx
+            .report
+            .note(format!("{victim}, which is in no step, was killed at the job's memory limit")),
+    }
+    Ok(cx.fence.kill_one(victim.pid)?)
+}

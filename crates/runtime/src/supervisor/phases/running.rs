@@ -1,0 +1,242 @@
+//! The job runs: watches its limits, and starts and ends its steps.
+
+use std::time::Instant;
+
+use super::setup::Setup;
+use super::{leftovers, step_endings, task_set_endings};
+use crate::fence::Scope;
+use crate::launch::LaunchError;
+use crate::supervisor::context::RECHECK;
+use crate::supervisor::idleness::Change;
+use crate::supervisor::isolation::Files;
+use crate::supervisor::job::Job;
+use crate::supervisor::signals::signal_tasks;
+use crate::supervisor::steps::{Relay, set_launch, task_epilogs};
+use crate::supervisor::time_limit;
+use crate::supervisor::verdict::Failure;
+use jobfence_types::{Cause, Report, State, StepId};
+
+pub struct Running {
+    relay: Relay,
+    is_launched: bool,
+    first_step: Option<(StepId, FirstStep)>,
+}
+
+/// What the first step of an assigned job is waiting for.
+enum FirstStep {
+    Setup(Setup),
+    /// The setup failed. The step fails once the namespace helper is gone, or at that deadline.
+    Failed(LaunchError, Instant),
+}
+
+impl Running {
+    pub fn new(relay: Relay) -> Self {
+        Self { relay, is_launched: false, first_step: None }
+    }
+
+    /// Returns true when all of the job's remaining processes must be killed.
+    pub fn advance(&mut self, job: &mut Job) -> anyhow::Result<bool> {
+        self.start_task_sets(job)?;
+        let now = Instant::now();
+        if !job.steps.main.is_starting() && !std::mem::replace(&mut self.is_launched, true) {
+            job.cx.clock.start(now);
+            measure_launch(job)?;
+            job.limits.meter.delay_first_sample(&job.cx.fence, now);
+        }
+        keep_time(job, now)?;
+        job.signals.advance(&job.cx, &job.steps, now)?;
+        if let Some(failure) = watch_limits(job, now)? {
+            job.steps.record_failure(&failure);
+            return Ok(true);
+        }
+        watch_idleness(job, now)?;
+        if job.readings.is_due(&job.cx, &job.limits, job.gpus.is_some(), now) {
+            job.send_reading(now);
+        }
+        if job.limits.repair(&mut job.cx, now)? {
+            job.publish();
+        }
+        let has_grace_period = job.steps.main.kill_at.is_some();
+        if job.steps.main.is_over() && !has_grace_period {
+            job.cx.clock.stop(now);
+        }
+        // During a grace period, TaskEpilogs start only after the SIGKILL, which would otherwise hit them too.
+        task_epilogs::advance(&mut job.cx, &mut job.steps, now, !has_grace_period)?;
+        leftovers::bound(job, now)?;
+        step_endings::advance(job, now)?;
+        job.pending_steps.start_those_that_fit(&mut job.cx, &mut job.steps);
+        task_set_endings::advance(job, now)?;
+        if is_over(job, now)? {
+            return Ok(true);
+        }
+        job.cx.wake_at(next_deadline(job, now));
+        Ok(false)
+    }
+
+    /// Starts the waiting steps. The job's first step decides which temporary directories stay shared with the host.
+    fn start_task_sets(&mut self, job: &mut Job) -> anyhow::Result<()> {
+        while self.advance_setup(job)? && !job.steps.is_ending() {
+            let Some(waiting) =
+                job.steps.sets.iter_mut().map(|set| &mut set.waiting).find(|it| it.is_some())
+            else {
+                break;
+            };
+            if let Some(task_set) = waiting.as_ref().filter(|_| !job.cx.is_set_up) {
+                let (id, command) = (task_set.id, set_launch::command_of(&job.cx, task_set));
+                let files =
+                    Files { outputs: task_set.outputs.clone(), inputs: task_set.inputs.clone() };
+                self.first_step =
+                    Some((id, FirstStep::Setup(Setup::begin(job, &command, &files)?)));
+                continue;
+            }
+            let Some(task_set) = waiting.take_if(|_| !job.cx.clock.is_paused()) else { break };
+            set_launch::start(&mut job.cx, &mut job.steps, self.relay, &task_set)?;
+            job.publish();
+        }
+        Ok(())
+    }
+
+    /// Returns true if no setup is in progress.
+    fn advance_setup(&mut self, job: &mut Job) -> anyhow::Result<bool> {
+        let Some((id, waiting)) = &mut self.first_step else { return Ok(true) };
+        if let FirstStep::Setup(setup) = waiting {
+            let is_abandoned = job.steps.set(*id).is_none_or(|set| set.waiting.is_none());
+            match setup.advance(job, is_abandoned)? {
+                None => return Ok(false),
+                Some(Ok(())) => {}
+                Some(Err(failure)) => *waiting = FirstStep::Failed(failure, job.isolation.stop()?),
+            }
+        }
+        if let FirstStep::Failed(failure, deadline) = waiting {
+            if !job.isolation.is_stopped(&mut job.cx, *deadline) {
+                return Ok(false);
+            }
+            job.steps.fail_task_set(*id, &Failure::Launch(failure.clone()));
+            job.steps.set_kill_deadline(*id, Instant::now());
+        }
+        self.first_step = None;
+        Ok(true)
+    }
+}
+
+fn measure_launch(job: &mut Job) -> anyhow::Result<()> {
+    let Report { timings, started_at, usage, .. } = &mut job.cx.report;
+    if job.cx.fence.can_be_read() {
+        usage.launch_cpu_seconds =
+            job.limits.meter.read_cpu(&job.cx.fence)?.as_micros() as f64 / 1e6;
+    }
+    if let Some(started_at) = started_at.filter(|_| !job.steps.main.has_failure()) {
+        let all = jiff::Timestamp::now().duration_since(started_at).as_secs_f64();
+        timings.launch_seconds = Some((all - timings.prolog_seconds.unwrap_or_default()).max(0.0));
+    }
+    Ok(())
+}
+
+fn keep_time(job: &mut Job, now: Instant) -> anyhow::Result<()> {
+    job.warning.send_if_due(&job.cx, &mut job.steps, now)?;
+    match time_limit::due(&job.cx, &job.steps) {
+        Some((due, limit)) if now >= due => {
+            job.terminate(&Failure::TimeLimit(limit), "the job reached its time limit")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Returns a failure if the job must be killed at once.
+fn watch_limits(job: &mut Job, now: Instant) -> anyhow::Result<Option<Failure>> {
+    job.watch_gpus(now)?;
+    let on_gpu = job.gpus.as_mut().map(|gpus| gpus.charge(&job.cx.fence)).transpose()?.flatten();
+    if let Some(breach) = job.limits.measure(&mut job.cx, &mut job.steps, now)?.or(on_gpu) {
+        return Ok(Some(Failure::Breach(breach)));
+    }
+    let Some(tmpdir) = &mut job.tmpdir else { return Ok(None) };
+    // Also check the disk at each limit repair, so that an idle job wakes us once for both.
+    match tmpdir.watch.as_mut().filter(|watch| watch.is_due(now) || now >= job.limits.repair_due) {
+        Some(watch) => watch.check(&mut job.cx, &tmpdir.directory, job.limits.meter.cpu, now),
+        None => Ok(None),
+    }
+}
+
+fn idleness_due(job: &Job) -> Option<Instant> {
+    job.idleness.due(&job.cx).filter(|_| !job.steps.is_ending())
+}
+
+fn watch_idleness(job: &mut Job, now: Instant) -> anyhow::Result<()> {
+    if idleness_due(job).is_none_or(|due| now < due) {
+        return Ok(());
+    }
+    job.update_usage()?;
+    match job.idleness.check(&job.cx, job.gpus.as_ref(), now) {
+        None => {}
+        Some(Change::WorksAgain) => job.enter(State::Running, "the job is running"),
+        Some(Change::Warn(warning)) => {
+            job.enter(State::Running, warning.clone());
+            if let Some(signal) = job.cx.run.rules.idle.signal {
+                signal_tasks(
+                    &job.cx,
+                    &mut job.steps,
+                    |_| true,
+                    signal,
+                    "the site's warning to an idle job",
+                )?;
+            }
+            job.tell_user(format!("jobfence: warning: {warning}\n"));
+        }
+        Some(Change::End(reason)) => {
+            job.terminate(&Failure::Ordered(Cause::Idle, reason.clone()), &reason)?;
+        }
+    }
+    Ok(())
+}
+
+fn is_over(job: &mut Job, now: Instant) -> anyhow::Result<bool> {
+    let steps = &mut job.steps;
+    let Some(kill_at) = steps.main.kill_at else {
+        let is_over =
+            steps.main.is_over() && !steps.main.awaits_epilog() && leftovers::drain(job, 0, now)?;
+        if is_over {
+            time_limit::note_if_missed(&mut job.cx);
+        }
+        return Ok(is_over);
+    };
+    // The grace period covers all processes: a shell dies at once, while its child saves its work.
+    if steps.main.is_over() && job.cx.fence.is_empty(Scope::Job)? {
+        return Ok(true);
+    }
+    if now >= kill_at {
+        let had_grace = !steps.main.launched.is_under_way();
+        steps.main.expired_grace = had_grace.then_some(job.cx.run.kill_wait);
+        let grace = steps.main.expired_grace.filter(|_| !steps.is_killed_at_once);
+        let tasks = steps.others.iter_mut().filter(|step| step.role.is_some() && !step.is_over());
+        tasks.for_each(|task| task.expired_grace = grace);
+    }
+    Ok(now >= kill_at)
+}
+
+fn next_deadline(job: &Job, now: Instant) -> Instant {
+    let expects_exits = job.steps.all().any(|step| step.is_over() || step.kill_at.is_some())
+        || job.steps.sets.iter().any(|set| {
+            set.emptied_at.is_some() || set.whole.kill_at.is_some() || set.relay_due.is_some()
+        });
+    let sample = (!job.steps.main.has_nothing_to_measure()).then_some(job.limits.meter.due);
+    let own = [
+        job.warning.due(&job.cx, &job.steps),
+        idleness_due(job),
+        time_limit::due(&job.cx, &job.steps).map(|(due, _)| due),
+        sample,
+        job.cx.freeze.throttled_until,
+        job.signals.due(now),
+        job.tmpdir.as_ref().and_then(|tmpdir| Some(tmpdir.watch.as_ref()?.due)),
+        job.gpus.as_ref().map(|gpus| gpus.due),
+        expects_exits.then(|| now + RECHECK),
+    ];
+    let steps = job.steps.all().flat_map(|step| {
+        [
+            step.launch_deadline().filter(|_| !job.cx.clock.is_paused()),
+            step.kill_at.filter(|at| *at > now),
+        ]
+    });
+    // `repair_due` keeps the timeout short, which matters: the kernel lets a poll overrun by 0.1 % of it.
+
+    own.into_iter().chain(steps).flatten().fold(job.limits.repair_due, Instant::min)
+}

@@ -1,0 +1,266 @@
+//! Handles the daemon's requests. The daemon has already authorized the caller.
+
+mod assigned;
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::SndBufForce;
+use nix::unistd::Pid;
+
+use super::job::Job;
+use super::protocol::{Envelope, Reply, SupervisorRequest, VERSION};
+use super::signals::{signal_all, signal_tasks};
+use super::steps::Step;
+use super::verdict::Failure;
+use crate::fence::Scope;
+use jobfence_sys::{self as sys, Channel};
+use jobfence_types::{Report, Signal, State, StepId, Steps, TasksReport};
+
+/// A daemon that stalls in the middle of a request can block the supervisor's timers for this long.
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(1);
+const ON_REQUEST: &str = "sent on request";
+
+/// Handles one request. Only a fence failure is an error: a bad or refused request does not affect the job.
+pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
+    let Some(Ok((stream, _))) = job.link.listener.as_ref().map(|listener| listener.accept()) else {
+        return Ok(());
+    };
+    let Ok((mut daemon, descriptor)) = open_request_channel(&stream) else { return Ok(()) };
+    let mut measured = None;
+    let done = match receive(&mut daemon) {
+        Ok(SupervisorRequest::Watch { readings, is_current }) => {
+            job.readings.begin(readings);
+            stream.set_nonblocking(true)?;
+            if job.cx.report.requested.assigned {
+                // Make room for a report with many steps. If this fails, the daemon only reconnects more often.
+                setsockopt(&stream, SndBufForce, &(4 << 20)).unwrap_or_default();
+            }
+            job.link.watcher = Some(daemon);
+            if !is_current {
+                job.publish();
+            }
+            return Ok(());
+        }
+        Ok(SupervisorRequest::Cancel { reason, by }) => {
+            let report = &mut job.cx.report;
+            (report.requeue, report.requeue_mode) = (Some(false), None);
+            report.cancelled_by = report.cancelled_by.or(by);
+            job.terminate(&Failure::Cancel(reason.clone()), &reason)?;
+            job.publish();
+            Ok(())
+        }
+        Ok(SupervisorRequest::Fail { reason }) => {
+            job.terminate(&Failure::Fault(reason.clone()), &reason)?;
+            Ok(())
+        }
+        Ok(SupervisorRequest::SetCpus { cpus }) => {
+            job.cx
+                .report
+                .allocation
+                .iter_mut()
+                .for_each(|allocation| allocation.cpus = cpus.clone());
+            job.cx.fence.plan.cpus = Some(cpus);
+            return Ok(job.cx.fence.pin(true).map(drop)?);
+        }
+        Ok(SupervisorRequest::End { cause, reason, with_grace, notices }) => {
+            assigned::end_job(job, cause, reason, with_grace, notices)?;
+            Ok(())
+        }
+        Ok(SupervisorRequest::Measure { step }) => {
+            assigned::measure_set(job, step).map(|tasks| measured = Some((step, tasks)))
+        }
+        Ok(SupervisorRequest::Suspend { by_admin }) => {
+            let begun = job.suspension.begin(&mut job.cx, &job.steps, by_admin);
+            if begun.is_ok() {
+                job.link.awaits_reply = Some(daemon);
+                return Ok(());
+            }
+            begun
+        }
+        Ok(request) => apply_request_once(job, request, descriptor),
+        Err(error) => Err(error),
+    };
+    daemon.offer(&reply(job, done, measured));
+    Ok(())
+}
+
+/// Replies to a request to suspend, once the job has frozen or has failed to.
+pub fn finish_suspending(job: &mut Job) {
+    let Some(done) = job.suspension.poll(&mut job.cx, &job.steps) else { return };
+    if done.is_ok() {
+        job.enter(State::Suspended, "the job is frozen, and its clock is stopped");
+    }
+    if let Some(daemon) = job.link.awaits_reply.take() {
+        daemon.offer(&reply(job, done, None));
+    }
+}
+
+fn receive(daemon: &mut Channel) -> anyhow::Result<SupervisorRequest> {
+    match daemon.receive() {
+        Ok(Envelope { version: VERSION, request }) => Ok(request),
+        Ok(Envelope { version, .. }) => {
+            bail!("its supervisor speaks version {VERSION}, not {version}")
+        }
+        Err(error) => bail!("its supervisor did not understand the request: {error}"),
+    }
+}
+
+fn reply(
+    job: &mut Job,
+    done: anyhow::Result<()>,
+    mut measured: Option<(StepId, TasksReport)>,
+) -> Reply {
+    if let Err(error) = done.and_then(|()| job.update_usage()) {
+        return Reply::Refused(format!("{error:#}"));
+    }
+    job.list_steps();
+    let mut report = Box::new(job.cx.report.clone());
+    for step in &mut report.steps {
+        if let Some((_, tasks)) = measured.take_if(|(id, _)| *id == step.id) {
+            step.tasks = Some(tasks);
+        }
+    }
+    if job.steps.main.is_starting() && !job.steps.is_ending() {
+        let doing = match &job.steps.main.launched {
+            launch if launch.task_pid.is_some() => "its TaskProlog is running",
+            launch if launch.is_under_way() => "it looks up its user, and opens its files",
+            _ => job.preparing,
+        };
+        report.verdict.reason = format!("the job is starting: {doing}");
+    }
+    Reply::Done(report)
+}
+
+fn apply_request_once(
+    job: &mut Job,
+    request: SupervisorRequest,
+    descriptor: Option<OwnedFd>,
+) -> anyhow::Result<()> {
+    let key = request.key().cloned();
+    if key.as_ref().is_some_and(|key| job.cx.report.has_applied(key)) {
+        return Ok(());
+    }
+    apply_request(job, request, descriptor).map(|()| job.cx.report.mark_applied(key))
+}
+
+fn apply_request(
+    job: &mut Job,
+    request: SupervisorRequest,
+    descriptor: Option<OwnedFd>,
+) -> anyhow::Result<()> {
+    match request {
+        SupervisorRequest::Watch { .. }
+        | SupervisorRequest::Report
+        | SupervisorRequest::Cancel { .. }
+        | SupervisorRequest::Fail { .. }
+        | SupervisorRequest::End { .. }
+        | SupervisorRequest::Measure { .. }
+        | SupervisorRequest::Suspend { .. }
+        | SupervisorRequest::SetCpus { .. } => Ok(()),
+        SupervisorRequest::StartTasks { set, keep } => assigned::queue_set(job, set, keep),
+        SupervisorRequest::SignalTasks { step, signal, reach } => {
+            assigned::signal_set(job, step, signal, reach)
+        }
+        SupervisorRequest::EndTasks { step, cause, reason, notice, with_grace } => {
+            assigned::end_set(job, step, &Failure::Ordered(cause, reason), notice, with_grace)
+        }
+        SupervisorRequest::Tell { step, text } => {
+            job.steps.write_to_stderr(step, text);
+            Ok(())
+        }
+        SupervisorRequest::Adopt { pid } => {
+            job.steps.check_is_open(&job.cx)?;
+            job.cx.fence.adopt(Pid::from_raw(pid))
+        }
+        SupervisorRequest::Signal { signal, all, .. } => {
+            ensure!(!job.steps.main.is_starting(), "it is still starting");
+            if all {
+                return signal_all(&job.cx, &mut job.steps, Scope::Job, signal);
+            }
+            signal_tasks(&job.cx, &mut job.steps, |_| true, signal, ON_REQUEST)
+        }
+        SupervisorRequest::SignalSteps { steps, signal, all, .. } => {
+            signal_steps(job, steps, signal, all)
+        }
+        SupervisorRequest::Requeue { requeue_mode, reason, .. } => {
+            ensure!(
+                job.cx.report.requeue != Some(false),
+                "it may not run again: it is in the foreground, was cancelled, or has --no-requeue"
+            );
+            job.cx.report.requeue_mode = Some(requeue_mode);
+            job.terminate(&Failure::Cancel(reason.clone()), &reason)?;
+            job.publish();
+            Ok(())
+        }
+        SupervisorRequest::Relabel { name, comment } => {
+            let Report { name: own_name, queue, .. } = &mut job.cx.report;
+            name.into_iter().for_each(|name| *own_name = name);
+            queue.comment = comment.or(queue.comment.take()).filter(|text| !text.is_empty());
+            job.publish();
+            Ok(())
+        }
+        SupervisorRequest::Resume { by_admin } => {
+            job.suspension.resume(&mut job.cx, &mut job.steps, by_admin)?;
+            job.enter(State::Running, "the job is running");
+            Ok(())
+        }
+        SupervisorRequest::SetTimeLimit { limit, may_raise } => {
+            ensure!(!job.steps.is_ending(), "it is ending");
+            let raises = limit.is_longer_than(job.cx.time_limit());
+            ensure!(
+                may_raise || !raises,
+                "only root may raise its time limit of {}",
+                job.cx.time_limit()
+            );
+            job.warning.is_sent &= !raises;
+            job.cx.report.requested.time_limit_seconds = limit.as_seconds();
+            job.publish();
+            Ok(())
+        }
+        SupervisorRequest::StartStep { spec, terminal } => {
+            let client = Channel::untrusted(
+                descriptor.context("the request came without a client")?.into(),
+            )?;
+            job.pending_steps.push(&job.cx, &job.steps, spec, terminal, client);
+            job.pending_steps.start_those_that_fit(&mut job.cx, &mut job.steps);
+            Ok(())
+        }
+    }
+}
+
+fn signal_steps(job: &mut Job, steps: Steps, signal: Signal, all: bool) -> anyhow::Result<()> {
+    ensure!(!job.steps.main.is_starting(), "it is still starting");
+    let has_script = job.cx.run.command.script.is_some();
+    let is_script = |step: &Step| step.is_main() && has_script;
+    let is_meant = |step: &Step| match steps {
+        Steps::Main => step.is_main(),
+        Steps::Further => !is_script(step),
+        Steps::One(id) => step.id == id,
+    };
+    if let Steps::One(id) = steps {
+        ensure!(job.steps.all().any(|step| step.id == id), "it has no running step {id}");
+    }
+    if !all && ![Signal::STOP, Signal::CONT].contains(&signal) {
+        return signal_tasks(&job.cx, &mut job.steps, is_meant, signal, ON_REQUEST);
+    }
+    if all {
+        let scopes = Vec::from_iter(job.steps.all().filter(|it| is_meant(it)).map(Step::own_scope));
+        return scopes
+            .into_iter()
+            .try_for_each(|scope| signal_all(&job.cx, &mut job.steps, scope, signal));
+    }
+    let mut meant = job.steps.all().filter(|step| is_meant(step));
+    Ok(meant.try_for_each(|step| step.signal_main(!is_script(step), signal))?)
+}
+
+fn open_request_channel(stream: &UnixStream) -> io::Result<(Channel, Option<OwnedFd>)> {
+    stream.set_read_timeout(Some(DAEMON_TIMEOUT))?;
+    stream.set_write_timeout(Some(DAEMON_TIMEOUT))?;
+    let descriptor = sys::receive_with_descriptors(stream.as_fd())?.pop();
+    Ok((Channel::new(stream.try_clone()?), descriptor))
+}
