@@ -106,3 +106,7 @@ async fn ask_helper(who: &Who) -> anyhow::Result<Option<Account>> {
 pub fn look_up_user(who: &str) -> anyhow::Result<()> {
     Ok(serde_json::to_writer(std::io::stdout(), &Account::look_up(&serde_json::from_str(who)?)?)?)
 }
+
+pub(super) fn own_uid() -> Uid {
+    Uid(nix::unistd::geteuid().as_raw())
+}

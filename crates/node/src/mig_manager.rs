@@ -36,6 +36,12 @@ impl Failure {
 }
 
 impl MigManager {
+    /// Reserves slices for the job, replacing its earlier reservations.
+    pub fn reserve(&mut self, id: JobId, spots: impl IntoIterator<Item = Spot>) {
+        self.reserved.retain(|_, job| *job != id);
+        self.reserved.extend(spots.into_iter().map(|spot| (spot, id)));
+    }
+
     /// Records an operation's result. Returns the spot if it should now be removed from `own`.
     pub fn record_result<'a>(
         &mut self,

@@ -7,7 +7,7 @@ use prometheus::proto::MetricFamily;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{GpuList, Node, Result, Status};
+use super::{GpuList, Status};
 use jobfence_types::{Allocation, Enforcement, Reading, Summary, Xids};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -49,20 +49,3 @@ pub struct Snapshot {
 
 /// The jobs on each GPU or MIG slice, by GPU index and, for a slice, GPU instance id.
 pub type JobsByGpu = BTreeMap<(u32, Option<u32>), Vec<jobfence_types::JobId>>;
-
-impl Node {
-    /// Uses the last GPU scan, and schedules another in time for the next call, assuming a steady call interval.
-    pub async fn snapshot(&self) -> Result<Snapshot> {
-        self.with(|registry| registry.snapshot()).await
-    }
-
-    /// The jobs on each GPU or slice. GPUs are numbered by NVML index.
-    pub async fn jobs_by_gpu(&self) -> Result<JobsByGpu> {
-        self.with(|registry| Ok(registry.jobs_by_gpu())).await
-    }
-
-    /// Why the node starts no jobs, or `None` if it does start them.
-    pub async fn obstacle(&self) -> Result<Option<String>> {
-        self.with(|registry| Ok(registry.start_blocker().map(|wait| wait.to_string()))).await
-    }
-}

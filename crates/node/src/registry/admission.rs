@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Client, Phase, Registry};
+use super::Registry;
+use crate::jobs::{Client, Live, Phase};
 use crate::state_dir::Attempt;
 use crate::{Error, Result};
 use jobfence_runtime::launch::ToClient;
@@ -33,7 +34,7 @@ impl Registry {
     }
 
     pub fn lose_client(&mut self, id: JobId) -> Result<()> {
-        if !self.waiting.contains(&id) {
+        if !self.jobs.waiting().contains(&id) {
             return Ok(());
         }
         // Set the phase first: if journalling the cancellation fails, `expire_unattached` ends the job later.
@@ -46,7 +47,7 @@ impl Registry {
     }
 
     pub(super) fn expire_unattached(&mut self) -> Result<()> {
-        let overdue = |job: &super::Live| {
+        let overdue = |job: &Live| {
             matches!(job.phase, Phase::AwaitingClient) && job.as_of.elapsed() > CLIENT_TIMEOUT.0
         };
         let ids: Vec<JobId> =
@@ -96,7 +97,7 @@ impl Registry {
         let (started, unstarted): (Vec<_>, Vec<_>) =
             live.partition(|job| matches!(job.phase, Phase::Started(_)));
         let started = started.into_iter().map(|job| job.report.id).collect();
-        let ending = |job: &super::Live| Report {
+        let ending = |job: &Live| Report {
             verdict: verdict(&job.report),
             held: false,
             cancelled_by,

@@ -2,7 +2,9 @@
 
 use jiff::Timestamp;
 
-use super::{Phase, Registry};
+use super::Registry;
+use crate::accounts::own_uid;
+use crate::jobs::Phase;
 use crate::state_dir::Attempt;
 use crate::status::{Drain, DrainCause};
 use crate::{Error, Result};
@@ -11,10 +13,6 @@ use jobfence_types::{Bytes, Cause, Happening, JobId, Report, StepId, Uid};
 
 /// Free space needed on the state disk, for the journal's WAL and the final reports of running jobs.
 const MIN_ROOM: Bytes = Bytes::mib(16);
-
-pub(super) fn own_uid() -> Uid {
-    Uid(nix::unistd::geteuid().as_raw())
-}
 
 /// Logs steps newly ended by a cause other than their own exit. The main step's end is logged as the job's.
 fn log_killed_steps(known: &Report, report: &Report) {
@@ -104,7 +102,7 @@ impl Registry {
         }
         self.drains = drains;
         self.reconcile_slices();
-        self.notify_change();
+        self.notifier.node_changed();
         Ok(())
     }
 
@@ -171,7 +169,7 @@ impl Registry {
             result.err().filter(|_| self.config.hooks.health_check_drains),
         )?;
         if std::mem::take(&mut self.awaits_health) {
-            self.notify_change();
+            self.notifier.node_changed();
         }
         Ok(())
     }

@@ -2,8 +2,9 @@
 
 use jiff::Timestamp;
 
-use super::{Phase, Registry};
+use super::Registry;
 use crate::Result;
+use crate::jobs::Phase;
 use crate::state_dir::Attempt;
 use jobfence_runtime::hooks::{self, Chain, Kind};
 use jobfence_runtime::launch::{Environment, ToClient};
@@ -90,16 +91,14 @@ impl Registry {
             tracing::warn!(job = %id, "cannot remove the supervisor's files: {error}");
         }
         for gpu in report.allocation.iter().flat_map(|allocation| &allocation.gpus) {
-            self.inventory.release(&gpu.uuid);
+            self.gpus.inventory.release(&gpu.uuid);
         }
         if returns {
             return self.enqueue(id);
         }
         let phase = self.set_phase(id, Phase::AwaitingClient);
-        self.jobs.remove(&id).into_iter().for_each(|job| self.quotas.refund(&report, job.weight));
-        if self.touched.is_some() {
-            self.unreported_endings.insert(id, report.clone());
-        }
+        self.jobs.remove(&report);
+        self.notifier.job_ended(&report);
         if let Some(Phase::Waiting(Some(client))) = phase {
             client.channel.offer(&ToClient::Ended { step: StepId::MAIN, report: Box::new(report) });
         }

@@ -24,13 +24,14 @@ impl Registry {
                 "the journal's history is {} past journal.keep_for; the clock may have been set, so it is kept for now",
                 Span(overdue)
             );
-            self.wall_clock.discount(overdue, Instant::now());
+            self.upkeep.wall_clock.discount(overdue, Instant::now());
         }
         Ok(())
     }
 
     pub(super) fn watch_clock(&mut self) {
-        let Some(jump) = self.wall_clock.detect_jump(Instant::now(), Timestamp::now()) else {
+        let Some(jump) = self.upkeep.wall_clock.detect_jump(Instant::now(), Timestamp::now())
+        else {
             return;
         };
         tracing::warn!(
@@ -41,10 +42,10 @@ impl Registry {
         // Mark the running jobs as changed, since the queue computed their end times by the old clock.
         let running: Vec<JobId> = self.allocator.holder_ids().collect();
         for id in running {
-            self.jobs.entry(id).and_modify(|job| job.has_seen_jump = true);
-            self.touch(id);
+            self.jobs.get_mut(&id).into_iter().for_each(|job| job.has_seen_jump = true);
+            self.notifier.job_changed(id);
         }
-        self.notify_change();
+        self.notifier.node_changed();
     }
 
     /// The job's report, with `started_at` corrected for a clock jump. The cleanup after a lost supervisor computes

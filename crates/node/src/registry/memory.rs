@@ -1,6 +1,7 @@
 //! Measures memory that no running job owns, such as leftover tmpfs files, and withholds it from allocation.
 
-use super::{Phase, Registry, Wait};
+use super::{Registry, Wait};
+use crate::jobs::Phase;
 use crate::status::DrainCause;
 use crate::{Error, Result};
 use jobfence_runtime::fence::{Controller, Unreclaimable, is_overpromised, tmpfs_usage};
@@ -19,7 +20,7 @@ impl Registry {
             .map_err(Error::unavailable("measure the node's memory"))?;
         if before != (self.host.job_memory, self.host.memory_ceiling) {
             self.allocator.memory = self.host.job_memory;
-            self.notify_change();
+            self.notifier.node_changed();
             self.tree
                 .prepare(&self.host)
                 .map_err(Error::unavailable("set the ceiling over all jobs"))?;
@@ -35,8 +36,8 @@ impl Registry {
             Bytes::mib(unowned.0.saturating_sub(self.host.own_shared_memory().0).div_ceil(1 << 20));
         if withheld != self.allocator.withheld_memory {
             self.allocator.withheld_memory = withheld;
-            self.memory_holders = (withheld.0 > 0).then(|| describe_holders(unowned));
-            self.notify_change();
+            self.upkeep.memory_holders = (withheld.0 > 0).then(|| describe_holders(unowned));
+            self.notifier.node_changed();
         }
         self.drain_if_overpromised()
     }
@@ -58,7 +59,8 @@ impl Registry {
                 // Without a reading yet, assume that the job's whole memory limit is shared memory.
                 None => Unreclaimable {
                     shared: self
-                        .reading_of(id)
+                        .jobs
+                        .reading(id)
                         .map_or(fence.request.memory_bytes.0, |now| now.shared_bytes),
                     slab: 0,
                 },
@@ -73,7 +75,7 @@ impl Registry {
     fn memory_obstacles(&self) -> String {
         let huge = self.host.huge_pages;
         let huge = (huge.0 > 0).then(|| format!("{huge} are reserved as huge pages"));
-        Vec::from_iter(self.memory_holders.clone().into_iter().chain(huge)).join(", and ")
+        Vec::from_iter(self.upkeep.memory_holders.clone().into_iter().chain(huge)).join(", and ")
     }
 
     /// Drains the node if the controller allocates more memory than is usable, since assigned jobs cannot wait for it.

@@ -5,9 +5,9 @@ mod admission;
 mod assignments;
 mod drains;
 mod endings;
-mod gpu_views;
+
 mod gpus;
-mod journal_recovery;
+mod journal_upkeep;
 mod jumps;
 mod memory;
 mod running;
@@ -18,61 +18,32 @@ mod submissions;
 mod upkeep;
 mod views;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
-use tokio::sync::{broadcast, oneshot, watch};
+use tokio::sync::watch;
 
+pub use super::wait::Wait;
 pub use admission::Routed;
-pub use running::Wait;
 pub use submissions::Accepted;
 
 use super::allocator::Allocator;
 use super::counters::Counters;
-use super::inventory::Inventory;
+use super::gpus::Gpus;
+use super::jobs::{Jobs, Live, Phase};
 use super::journal::{Journal, Placement};
-use super::mig_manager::MigManager;
-use super::quota::{Quotas, SubmissionSize};
+use super::notifier::Notifier;
+use super::quota::SubmissionSize;
+use super::started::{Origin, Started};
 use super::state_dir::{Attempt, StateDir};
 use super::status::{Drain, DrainCause};
 use super::wall_clock::WallClock;
-use super::watch::{Origin, Started};
-use super::{Error, Result};
+use super::{Error, Result, journal_recovery};
 use jobfence_runtime::fence::{Host, Tree};
-use jobfence_runtime::launch::Terminal;
 use jobfence_runtime::supervisor::fork_server::ForkServer;
-use jobfence_sys::Channel;
 use jobfence_types::config::Config;
 use jobfence_types::{Bytes, CpuSet, Event, JobId, Report};
-
-/// The connection of a `run` whose job has not started.
-pub struct Client {
-    pub channel: Channel,
-    pub terminal: Option<Terminal>,
-    /// Dropped with the `Client`, which tells the connection's task to stop watching for a disconnect.
-    pub _waiting: oneshot::Sender<()>,
-}
-
-enum Phase {
-    AwaitingClient,
-    Held,
-    Waiting(Option<Client>),
-    Started(Box<Placement>),
-}
-
-/// A job that has not ended.
-struct Live {
-    report: Report,
-    /// When the report was made.
-    as_of: Instant,
-    phase: Phase,
-    needs_client: bool,
-    weight: SubmissionSize,
-    /// Whether the wall clock jumped while the job was in phase `Started`.
-    has_seen_jump: bool,
-}
 
 pub struct Registry {
     config: Config,
@@ -83,41 +54,29 @@ pub struct Registry {
     fork_server: ForkServer,
     journal: Journal,
     journal_monitor: journal_recovery::JournalMonitor,
-    wall_clock: WallClock,
+    jobs: Jobs,
     allocator: Allocator,
-    /// A description of what is using the withheld memory.
-    memory_holders: Option<String>,
-    inventory: Inventory,
-    mig_manager: MigManager,
-    mode_change: Option<slices::ModeChange>,
-    /// When the next GPU scan is due, if one has been requested.
-    pub scan_due: watch::Sender<Option<Instant>>,
-    /// The CPUs to which jobs with a share were last moved.
-    shared_cpus: CpuSet,
-    jobs: BTreeMap<JobId, Live>,
-    /// The jobs in phase `Waiting`.
-    waiting: BTreeSet<JobId>,
-    quotas: Quotas,
-    pub counters: Counters,
-    /// The latest usage sample of each job in phase `Started`.
-    readings: BTreeMap<JobId, snapshot::Observed>,
-    snapshot_at: Option<Instant>,
-    /// The jobs that have changed since the controller's last `update`. `None` before its first.
-    touched: Option<BTreeSet<JobId>>,
-    /// Final reports of the ended jobs in `touched`, which the journal may prune or lose before the next `update`.
-    unreported_endings: BTreeMap<JobId, Report>,
-    has_changed: bool,
+    pub gpus: Gpus,
     /// Sorted with the most severe cause first.
     drains: Vec<Drain>,
+    pub notifier: Notifier,
+    pub counters: Counters,
+    upkeep: Upkeep,
     /// True until the first health check has finished.
     awaits_health: bool,
-    events: broadcast::Sender<Event>,
-    pub news: broadcast::Sender<JobId>,
-    changed: watch::Sender<()>,
+    closed: bool,
+}
+
+/// What the periodic maintenance remembers between its rounds.
+struct Upkeep {
+    wall_clock: WallClock,
     /// When the journal was last pruned. `None` if an event or a reload has happened since.
     pruned_at: Option<Instant>,
     directories_collected_at: Option<Instant>,
-    closed: bool,
+    /// The CPUs to which jobs with a share were last moved.
+    shared_cpus: CpuSet,
+    /// A description of what is using the withheld memory.
+    memory_holders: Option<String>,
 }
 
 impl Registry {
@@ -139,28 +98,19 @@ impl Registry {
         let mut registry = Self {
             boot_id: procfs::sys::kernel::random::boot_id()?,
             allocator: Allocator::new(host.cores.clone(), host.job_memory),
-            memory_holders: None,
             fork_server: ForkServer::default(),
-            inventory: Inventory::default(),
-            mig_manager: MigManager::default(),
-            mode_change: None,
-            scan_due: watch::Sender::default(),
-            shared_cpus: CpuSet::default(),
-            jobs: BTreeMap::new(),
-            waiting: BTreeSet::new(),
-            quotas: Quotas::default(),
+            jobs: Jobs::default(),
+            gpus: Gpus::new(config.gpu.clone()),
+            notifier: Notifier::new(changed),
             counters: Counters::new()?,
-            readings: BTreeMap::new(),
-            snapshot_at: None,
-            touched: None,
-            unreported_endings: BTreeMap::new(),
-            has_changed: false,
-            events: broadcast::channel(256).0,
-            news: broadcast::channel(256).0,
-            pruned_at: None,
-            directories_collected_at: None,
+            upkeep: Upkeep {
+                wall_clock: WallClock::new(Instant::now(), jiff::Timestamp::now()),
+                pruned_at: None,
+                directories_collected_at: None,
+                shared_cpus: CpuSet::default(),
+                memory_holders: None,
+            },
             closed: false,
-            wall_clock: WallClock::new(Instant::now(), jiff::Timestamp::now()),
             config,
             tree,
             host,
@@ -169,10 +119,9 @@ impl Registry {
             journal_monitor,
             drains,
             awaits_health,
-            changed,
         };
-        registry.inventory.withdrawn = registry.journal.withdrawn(&registry.boot_id)?;
-        registry.mig_manager.own = registry.journal.own_slices(&registry.boot_id)?;
+        registry.gpus.inventory.withdrawn = registry.journal.withdrawn(&registry.boot_id)?;
+        registry.gpus.mig_manager.own = registry.journal.own_slices(&registry.boot_id)?;
         let mut started = Vec::new();
         for job in unfinished {
             let attempt = Attempt::of(&job.report);
@@ -205,18 +154,7 @@ impl Registry {
 
     fn add(&mut self, report: Report, needs_client: bool, weight: SubmissionSize) {
         let id = report.id;
-        self.quotas.charge(&report, weight);
-        self.jobs.insert(
-            id,
-            Live {
-                report,
-                as_of: Instant::now(),
-                phase: Phase::AwaitingClient,
-                needs_client,
-                weight,
-                has_seen_jump: false,
-            },
-        );
+        self.jobs.add(report, needs_client, weight);
         self.enqueue(id);
     }
 
@@ -230,32 +168,15 @@ impl Registry {
         self.set_phase(id, phase);
     }
 
-    /// Sets a job's phase, updates the allocator and the waiting set to match, and returns the old phase.
+    /// Sets a job's phase, updates the allocator to match, and returns the old phase.
     fn set_phase(&mut self, id: JobId, phase: Phase) -> Option<Phase> {
-        let job = self.jobs.get_mut(&id)?;
-        self.waiting.remove(&id);
-        self.readings.remove(&id);
+        let old = self.jobs.set_phase(id, phase)?;
         self.allocator.release(id);
-        match &phase {
-            Phase::AwaitingClient | Phase::Held => {}
-            Phase::Waiting(_) => self.waiting.extend([id]),
-            Phase::Started(placement) => self.allocator.hold(id, placement.grant.clone()),
+        if let Some(Phase::Started(placement)) = self.jobs.get(&id).map(|job| &job.phase) {
+            self.allocator.hold(id, placement.grant.clone());
         }
-        job.has_seen_jump = false;
-        let old = std::mem::replace(&mut job.phase, phase);
-        self.touch(id);
+        self.notifier.job_changed(id);
         Some(old)
-    }
-
-    fn touch(&mut self, id: JobId) {
-        self.touched.iter_mut().for_each(|touched| touched.extend([id]));
-        self.changed.send_replace(());
-    }
-
-    /// Notifies watchers that something other than a job has changed.
-    fn notify_change(&mut self) {
-        self.has_changed = true;
-        self.changed.send_replace(());
     }
 
     fn live(&self, id: JobId) -> Result<&Live> {
@@ -276,7 +197,7 @@ impl Registry {
         let events = self.journal.update(&reports, placement, notifies)?;
         for (report, event) in reports.into_iter().zip(events) {
             self.announce(event);
-            self.touch(report.id);
+            self.notifier.job_changed(report.id);
             self.remember(report);
         }
         Ok(())
@@ -284,7 +205,7 @@ impl Registry {
 
     fn remember(&mut self, report: Report) {
         // An error means only that nobody is listening.
-        drop(self.news.send(report.id));
+        drop(self.notifier.news.send(report.id));
         if let Some(job) = self.jobs.get_mut(&report.id) {
             // `finish_all` counts ended attempts, since the report here may already be the next attempt's.
             if report.ended_at.is_none() && report.attempt == job.report.attempt {
@@ -296,8 +217,8 @@ impl Registry {
 
     fn announce(&mut self, event: Event) {
         // An error means only that nobody is listening.
-        drop(self.events.send(event));
-        self.pruned_at = None;
+        drop(self.notifier.events.send(event));
+        self.upkeep.pruned_at = None;
     }
 
     fn unstarted(&self) -> usize {

@@ -1,48 +1,23 @@
 //! Starts a job's supervisor, records its reports, and starts a cleanup if it dies.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
 
-use super::{Phase, Registry};
-use crate::allocator::{Grant, Shortage};
+use super::Registry;
+use crate::allocator::Grant;
+use crate::jobs::Phase;
 use crate::journal::Placement;
+use crate::started::{Origin, Started};
 use crate::state_dir::Attempt;
-use crate::watch::{Origin, Started};
+use crate::wait::Wait;
 use crate::{Error, Result};
-use jobfence_gpu::Fabric;
 use jobfence_runtime::fence::{FencePlan, Imex};
 use jobfence_runtime::supervisor::{Plan, Rules, SupervisorRequest};
-use jobfence_types::{Bytes, Cause, CpuSet, JobId, Report, StepId, Verdict};
-
-/// Why a job cannot start now.
-#[derive(Debug, thiserror::Error)]
-pub enum Wait {
-    #[error("the job waits for {0}")]
-    Resources(#[from] Shortage),
-    #[error("the job waits for a check that its GPUs are idle")]
-    GpuScan,
-    #[error("the job waits for its MIG slice to be made")]
-    SliceCreation,
-    #[error("the job waits for GPUs; {0}")]
-    Withheld(String),
-    #[error("the job waits for GPU {0}; {awaited}", awaited = Fabric::AWAITED)]
-    Fabric(u32),
-    #[error("the job waits until {} has {asked} to spare", directory.display())]
-    Disk { asked: Bytes, directory: PathBuf },
-    #[error("the job waits for {asked} of memory; jobs can have only {usable}, since {obstacles}")]
-    Memory { asked: Bytes, usable: Bytes, obstacles: String },
-    #[error("the node is drained: {0}")]
-    Drained(String),
-    #[error("the job waits for the node's first health check")]
-    Health,
-    #[error("the node cannot start jobs: {0}")]
-    Failure(#[from] Error),
-}
+use jobfence_types::{Cause, CpuSet, JobId, Report, StepId, Verdict};
 
 impl Registry {
     /// Starts a waiting job. Returns `None` if the job is no longer waiting, or ended without a supervisor.
     pub fn start(&mut self, id: JobId) -> std::result::Result<Option<Started>, Wait> {
-        if !self.waiting.contains(&id) {
+        if !self.jobs.waiting().contains(&id) {
             return Ok(None);
         }
         if self.closed {
@@ -99,15 +74,15 @@ impl Registry {
         );
         fence.gpus.clone_from(&grant.gpus);
         fence.slices.clone_from(&grant.slices);
-        fence.plan_mps(self.inventory.mps_control.clone());
+        fence.plan_mps(self.gpus.inventory.mps_control.clone());
         fence.allowed_devices.clone_from(&self.config.gpu.allowed_devices);
         fence
-            .plan_memory_nodes(&self.cards())
+            .plan_memory_nodes(&self.gpus.inventory.cards())
             .map_err(Error::unavailable("read the NUMA nodes"))?;
         let rules = self.rules(&report);
         let admitted = self.journal.submission(id)?;
         if crate::journal::is_stand_in(&admitted, &report) {
-            let reason = super::journal_recovery::SPEC_IS_LOST;
+            let reason = crate::journal_recovery::SPEC_IS_LOST;
             return self.end_unstarted(id, Cause::NodeFault, reason).map(|()| None);
         }
         if admitted.has_own_imex_channel {
@@ -171,7 +146,7 @@ impl Registry {
     }
 
     fn rules(&self, job: &Report) -> Rules {
-        Rules::new(&self.config, self.inventory.with_nvml_path(&self.config.gpu), job)
+        Rules::new(&self.config, self.gpus.inventory.with_nvml_path(&self.config.gpu), job)
     }
 
     /// Confines the jobs with a CPU share, if there are any, to these CPUs.
@@ -181,7 +156,7 @@ impl Registry {
 
     fn set_shared_cpus(&mut self, cpus: CpuSet) -> Result<()> {
         // An empty cpuset would mean every CPU.
-        if cpus == self.shared_cpus || cpus.is_empty() {
+        if cpus == self.upkeep.shared_cpus || cpus.is_empty() {
             return Ok(());
         }
         self.tree
@@ -194,7 +169,7 @@ impl Registry {
                 tracing::debug!(job = %job.report.id, "cannot pass on the shared cores: {error}");
             }
         }
-        self.shared_cpus = cpus;
+        self.upkeep.shared_cpus = cpus;
         Ok(())
     }
 

@@ -29,22 +29,23 @@ impl Registry {
     pub(super) fn review_scratch(&mut self) -> Result<()> {
         self.measure_idle_scratch();
         if self
-            .waiting
+            .jobs
+            .waiting()
             .iter()
             .filter_map(|id| self.jobs.get(id))
             .any(|job| job.report.requested.tmp_bytes.0 > 0)
         {
-            self.notify_change();
+            self.notifier.node_changed();
         }
         self.collect_job_directories()
     }
 
     /// Removes the directories that dead supervisors left, for jobs that the journal lost or that ran without a daemon.
     fn collect_job_directories(&mut self) -> Result<()> {
-        if self.directories_collected_at.is_some_and(|then| then.elapsed() < COLLECT_EVERY) {
+        if self.upkeep.directories_collected_at.is_some_and(|then| then.elapsed() < COLLECT_EVERY) {
             return Ok(());
         }
-        self.directories_collected_at = Some(Instant::now());
+        self.upkeep.directories_collected_at = Some(Instant::now());
         let (disk, socket) = (&self.config.isolation.disk_directory, &self.config.socket);
         let abandoned = JobDirectory::abandoned(disk, socket, |id| {
             self.allocator.holder_ids().any(|job| job == id)

@@ -1,31 +1,21 @@
 //! Stores the supervisors' usage samples, and builds the node's snapshot.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::{Live, Phase, Registry};
+use super::Registry;
 use crate::Result;
+use crate::jobs::{Live, Observed, Phase};
 use crate::snapshot::{Backlog, JobsByGpu, RunningJob, Snapshot};
-use jobfence_types::{Enforcement, JobId, Level, Reading, Xids};
-
-/// Snapshots trigger a GPU scan at most this often.
-const MIN_SCAN_PAUSE: Duration = Duration::from_secs(1);
-const MAX_SCAN_PAUSE: Duration = Duration::from_secs(45);
-
-pub struct Observed {
-    reading: Reading,
-    /// The GPUs' XID counts at the job's first reading.
-    xids_before: BTreeMap<String, Xids>,
-}
+use jobfence_types::{Enforcement, JobId, Level, Reading};
 
 impl Registry {
     pub fn take_reading(&mut self, id: JobId, reading: Reading) {
-        if !self.jobs.get(&id).is_some_and(|job| matches!(job.phase, Phase::Started(_))) {
+        if !self.jobs.has_started(id) {
             return;
         }
-        let earlier = self.readings.remove(&id).map(|earlier| earlier.xids_before);
+        let earlier = self.jobs.readings.remove(&id).map(|earlier| earlier.xids_before);
         let xids_before = earlier.unwrap_or_else(|| self.counters.xids.clone());
         for (uuid, seen) in &reading.xids {
             self.counters.count_xids(
@@ -34,11 +24,7 @@ impl Registry {
                 *seen,
             );
         }
-        self.readings.insert(id, Observed { reading, xids_before });
-    }
-
-    pub(super) fn reading_of(&self, id: JobId) -> Option<&Reading> {
-        self.readings.get(&id).map(|observed| &observed.reading)
+        self.jobs.readings.insert(id, Observed { reading, xids_before });
     }
 
     fn started_jobs(&self) -> impl Iterator<Item = &Live> {
@@ -46,16 +32,13 @@ impl Registry {
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {
-        let (now, gpus) = (Instant::now(), self.gpus());
-        let pace = self.snapshot_at.replace(now).map(|then| now - then).unwrap_or_default();
-        if !gpus.gpus.is_empty() {
-            self.want_scan(now + (pace * 3 / 4).clamp(MIN_SCAN_PAUSE, MAX_SCAN_PAUSE));
-        }
+        let gpus = self.gpu_list();
+        self.gpus.note_scrape();
         let running = |job: &Live| {
             let report = job.report_now();
             Some(RunningJob {
                 job: report.public_summary(),
-                reading: self.reading_of(report.id).cloned(),
+                reading: self.jobs.reading(report.id).cloned(),
                 enforcement: report.enforcement,
                 allocation: report.allocation?,
             })
@@ -74,7 +57,7 @@ impl Registry {
             jobs: self.started_jobs().filter_map(running).collect(),
             backlogs: self.backlogs(),
             gpus,
-            scan_age: self.inventory.age(),
+            scan_age: self.gpus.inventory.age(),
             xids: self.counters.xids.clone(),
             counters: self.counters.gather(),
         })
@@ -107,8 +90,11 @@ impl Registry {
                 got.gpus.iter().filter(|_| got.slices.is_empty()).map(|gpu| (&gpu.uuid, None));
             let slices = got.slices.iter().map(|slice| (&slice.spot.gpu, Some(slice.gpu_instance)));
             for (uuid, instance) in cards.chain(slices) {
-                let place =
-                    self.inventory.find(uuid).map(|known| (known.card.gpu.host_number(), instance));
+                let place = self
+                    .gpus
+                    .inventory
+                    .find(uuid)
+                    .map(|known| (known.card.gpu.host_number(), instance));
                 place
                     .into_iter()
                     .for_each(|place| jobs_by_gpu.entry(place).or_default().push(report.id));

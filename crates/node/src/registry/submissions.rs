@@ -2,7 +2,8 @@
 
 use std::num::NonZeroU32;
 
-use super::{Phase, Registry};
+use super::Registry;
+use crate::jobs::Phase;
 use crate::submission::Submission;
 use jobfence_runtime::supervisor::Admitted;
 use jobfence_types::{
@@ -79,11 +80,11 @@ impl Registry {
             return Ok(self.host.offer.resolve(spec)?);
         }
         let refuse = |problem: String| Error::from(Invalid::new("gpu_list", problem));
-        let (devices, mut uuids, mut profile) = (self.devices(), Vec::new(), None);
+        let (devices, mut uuids, mut profile) = (self.gpus.devices(), Vec::new(), None);
         for name in &spec.gpu_list {
             let slice =
                 devices.iter().filter_map(|it| it.slice.as_ref()).find(|it| it.uuid == *name);
-            let card = self.inventory.find(name).map(|known| &known.card.gpu.uuid);
+            let card = self.gpus.inventory.find(name).map(|known| &known.card.gpu.uuid);
             let uuid = slice.map(|slice| &slice.uuid).or(card).ok_or_else(|| {
                 refuse(format!(
                     "there is no GPU or lasting slice {name:?}; `jobfence gpus` lists them"
@@ -119,7 +120,11 @@ impl Registry {
         let count = array.map_or(1, |array| array.indices().len());
         let most = self.config.jobs.max_unfinished_per_user.get();
         let terms = count * terms_of(admitted.spec.dependency.as_ref());
-        self.quotas.check(&admitted.account, QuotaUsage { jobs: count, bytes, terms }, most)?;
+        self.jobs.quotas.check(
+            &admitted.account,
+            QuotaUsage { jobs: count, bytes, terms },
+            most,
+        )?;
         if admitted.spec.mail_type.is_some() && self.config.hooks.notify.is_empty() {
             notes.push("no mail will be sent, since this node has no notify hook".to_owned());
         }
@@ -196,7 +201,7 @@ impl Registry {
             bytes: own.saturating_sub(was.own),
             terms: has.saturating_sub(had),
         };
-        self.quotas.check(&admitted.account, more, 0)?;
+        self.jobs.quotas.check(&admitted.account, more, 0)?;
         let array = old.queue.array.map(|task| ArrayTask {
             limit: array_limit.map_or(task.limit, NonZeroU32::new),
             ..task
@@ -212,10 +217,10 @@ impl Registry {
         tracing::info!(job = %id, user = report.user, "changed on request");
         self.announce(event);
         let weight = SubmissionSize { own, ..was };
-        self.quotas.refund(&old, was);
-        self.quotas.charge(&report, weight);
-        self.jobs.entry(id).and_modify(|job| job.weight = weight);
-        self.touch(id);
+        self.jobs.quotas.refund(&old, was);
+        self.jobs.quotas.charge(&report, weight);
+        self.jobs.get_mut(&id).into_iter().for_each(|job| job.weight = weight);
+        self.notifier.job_changed(id);
         self.remember(report);
         self.report(id)
     }

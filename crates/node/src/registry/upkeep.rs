@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::{Phase, Registry};
+use super::Registry;
 use crate::{Error, Result};
 use jobfence_sys as sys;
 use jobfence_types::config::Config;
@@ -34,21 +34,22 @@ impl Registry {
     pub fn reconfigure(&mut self, config: &Config) {
         self.config.apply_reloadable_tables(config);
         self.host.set_job_rules(&config.jobs);
-        self.pruned_at = None;
-        self.notify_change();
+        self.upkeep.pruned_at = None;
+        self.notifier.node_changed();
     }
 
     fn prune(&mut self) -> Result<()> {
         self.watch_clock();
-        if self.pruned_at.is_none_or(|then| then.elapsed().as_secs() > 60) {
+        if self.upkeep.pruned_at.is_none_or(|then| then.elapsed().as_secs() > 60) {
             // Do not prune jobs that an unfinished job depends on.
             let dependencies =
                 self.jobs.values().filter_map(|job| job.report.queue.dependency.as_ref());
             let spared = dependencies.flat_map(Dependency::targets).map(|target| target.job);
             let mut keep = self.config.journal.clone();
-            keep.keep_for.0 = self.wall_clock.age_with_jumps(keep.keep_for.0, Instant::now());
+            keep.keep_for.0 =
+                self.upkeep.wall_clock.age_with_jumps(keep.keep_for.0, Instant::now());
             self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
-            let was_quiet = self.pruned_at.replace(Instant::now()).is_some();
+            let was_quiet = self.upkeep.pruned_at.replace(Instant::now()).is_some();
             if was_quiet {
                 sys::shed_memory().map_err(Error::unavailable("give back memory"))?;
             }
@@ -62,7 +63,7 @@ impl Registry {
                 "part of the cgroup tree, or a controller, was removed; making it again"
             );
             self.tree.prepare(&self.host).map_err(Error::unavailable("rebuild the cgroup tree"))?;
-            self.shared_cpus = CpuSet::default();
+            self.upkeep.shared_cpus = CpuSet::default();
             self.move_sharers(self.allocator.shared_cpus())?;
         }
         Ok(())
@@ -72,7 +73,7 @@ impl Registry {
         self.restore_tree()?;
         let repairs = self
             .tree
-            .repair(&self.host, &self.shared_cpus)
+            .repair(&self.host, &self.upkeep.shared_cpus)
             .map_err(Error::unavailable("check the limits over all jobs"))?;
         self.counters.count_repairs(repairs.len());
         repairs.iter().for_each(|what| tracing::warn!(what, "repaired a limit"));
@@ -80,8 +81,7 @@ impl Registry {
     }
 
     pub(super) fn collect_orphans(&mut self) -> Result<()> {
-        let is_running =
-            |id| self.jobs.get(&id).is_some_and(|job| matches!(job.phase, Phase::Started(_)));
+        let is_running = |id| self.jobs.has_started(id);
         let removed = self
             .tree
             .collect(self.journal.next_id()?, is_running)

@@ -1,11 +1,12 @@
 //! Queries of the node's state: job reports, results, events, status, and updates for the controller.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 
 use tokio::sync::broadcast;
 
-use super::{Live, Phase, Registry};
+use super::Registry;
+use crate::jobs::{Live, Phase};
 use crate::journal::{AttemptFilter, Filter};
 use crate::queued::{Stage, Supply, Update};
 use crate::status::{DrainCause, NodeState, NumaNode, Status};
@@ -13,16 +14,6 @@ use crate::{Error, Result};
 use jobfence_types::{CardOffer, Cursor, Event, JobId, JobRef, JobResult, Report, State, Uid};
 
 const EVENTS_PER_READ: usize = 200;
-
-impl Live {
-    pub(super) fn report_now(&self) -> Report {
-        let mut report = self.report.clone();
-        if matches!(report.verdict.state, State::Running | State::Completing) {
-            report.usage.elapsed_seconds += self.as_of.elapsed().as_secs_f64();
-        }
-        report
-    }
-}
 
 impl Registry {
     pub fn report(&self, id: JobId) -> Result<Report> {
@@ -81,7 +72,7 @@ impl Registry {
     }
 
     pub fn take_first_update(&mut self) -> Result<Update> {
-        self.touched = None;
+        self.notifier.touched = None;
         self.take_update()
     }
 
@@ -95,18 +86,18 @@ impl Registry {
                 None => Stage::Ended,
             };
             Ok((
-                self.unreported_endings.get(id).cloned().map_or_else(|| self.report(*id), Ok)?,
+                self.notifier.endings.get(id).cloned().map_or_else(|| self.report(*id), Ok)?,
                 stage,
             ))
         };
-        let jobs = match &self.touched {
+        let jobs = match &self.notifier.touched {
             Some(touched) => touched.iter().map(entry).collect::<Result<_>>()?,
             None => self.jobs.keys().map(entry).collect::<Result<_>>()?,
         };
-        (self.touched, self.unreported_endings) = (Some(BTreeSet::new()), BTreeMap::new());
+        let has_changed = self.notifier.reset();
         let card = |card: &CardOffer| {
-            let known = self.inventory.find(&card.gpu.uuid);
-            (card.clone(), known.is_some_and(|known| self.inventory.obstacle(known).is_none()))
+            let known = self.gpus.inventory.find(&card.gpu.uuid);
+            (card.clone(), known.is_some_and(|known| self.gpus.inventory.obstacle(known).is_none()))
         };
         let supply = Supply {
             cores: self.host.cores.iter().map(|core| core.cpus.count()).collect(),
@@ -114,7 +105,7 @@ impl Registry {
             scratch: self.allocator.scratch,
             cards: self.host.offer.gpus.cards.iter().map(card).collect(),
         };
-        Ok(Update { jobs, supply, has_changed: std::mem::take(&mut self.has_changed) })
+        Ok(Update { jobs, supply, has_changed })
     }
 
     /// The user's running jobs, most recently started first.
@@ -141,7 +132,7 @@ impl Registry {
             )));
         }
         let events = self.journal.events_after(cursor, EVENTS_PER_READ)?;
-        let live = (events.len() < EVENTS_PER_READ).then(|| self.events.subscribe());
+        let live = (events.len() < EVENTS_PER_READ).then(|| self.notifier.events.subscribe());
         Ok((cursor, events, live))
     }
 
@@ -174,7 +165,7 @@ impl Registry {
             memory_bytes: self.host.job_memory.0,
             free_memory_bytes: self.allocator.free_memory().0,
             withheld_memory_bytes: self.allocator.withheld_memory.min(self.host.job_memory).0,
-            withheld_memory_reason: self.memory_holders.clone(),
+            withheld_memory_reason: self.upkeep.memory_holders.clone(),
             huge_pages_bytes: self.host.huge_pages.0,
             reserved_memory_bytes: self.host.total_memory.0 - self.host.job_memory.0,
             running_jobs,

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use super::{Error, GpuList, Node, Registry, Result};
+use crate::registry::Registry;
+use crate::{Error, GpuList, Node, Result};
 use jobfence_gpu::Helper;
 use jobfence_types::Spec;
 
@@ -22,15 +23,16 @@ impl Node {
         mut due: watch::Receiver<Option<Instant>>,
     ) -> Result<()> {
         loop {
-            let (operations, cards) =
-                self.with(|registry| Ok((registry.begin_operations(), registry.cards()))).await?;
+            let (operations, cards) = self
+                .with(|registry| Ok((registry.begin_operations(), registry.gpus.inventory.cards())))
+                .await?;
             if !operations.is_empty() {
                 let results =
                     self.with_slow_scan_detection(helper.carry_out(cards, &operations)).await?;
                 self.change(move |registry| registry.finish_operations(&operations, &results))
                     .await?;
             }
-            let (began, skipped) = self.with(|registry| Ok(registry.begin_scan())).await?;
+            let (began, skipped) = self.with(|registry| Ok(registry.gpus.begin_scan())).await?;
             let scan = self.with_slow_scan_detection(helper.scan(probe.clone(), skipped)).await?;
             self.change(move |registry| registry.take_scan(scan, began)).await?;
             loop {
@@ -54,7 +56,7 @@ impl Node {
 
     async fn await_scan(&self, freshly: bool) -> Result<()> {
         let mut changes = self.changes();
-        while !self.with(move |registry| Ok(registry.knows_gpus(freshly))).await?
+        while !self.with(move |registry| Ok(registry.gpus.are_known(freshly))).await?
             && changes.changed().await.is_ok()
         {}
         Ok(())
@@ -70,7 +72,7 @@ impl Node {
 
     /// Lists the GPUs from the last scan.
     pub async fn known_gpus(&self) -> Result<GpuList> {
-        self.with(|registry| Ok(registry.gpus())).await
+        self.with(|registry| Ok(registry.gpu_list())).await
     }
 
     /// Puts a GPU that failed under a job back in service.

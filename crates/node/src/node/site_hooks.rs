@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::{Node, Result};
+use crate::{Node, Result};
 use jobfence_runtime::fence::{HookCgroups, HookOwner};
 use jobfence_runtime::hooks::{self, Chain, Kind, RootRun};
 
@@ -76,7 +76,7 @@ impl Node {
     }
 }
 
-async fn pause_after(error: super::Error) {
+async fn pause_after(error: crate::Error) {
     tracing::error!("{error}; trying again");
     tokio::time::sleep(RETRY).await;
 }

@@ -1,30 +1,35 @@
 //! Builds the GPU status list: each card, its slices and shares, and the jobs that hold them.
 
-use super::Registry;
+use super::Gpus;
+use crate::allocator::Allocator;
 use crate::inventory::Known;
 use crate::status::{GpuHolder, GpuList, GpuState, GpuStatus, SliceOrigin, SliceStatus};
 use jobfence_gpu::mig::Instance;
 use jobfence_types::{JobId, Summary};
 
-impl Registry {
-    pub fn gpus(&self) -> GpuList {
+/// Looks up a job that holds a GPU.
+type SummaryOf<'a> = &'a dyn Fn(JobId) -> Option<Summary>;
+
+impl Gpus {
+    pub fn list(&self, allocator: &Allocator, summary: SummaryOf) -> GpuList {
         let waiting =
             (!self.inventory.has_been_scanned()).then(|| "NVML has not answered yet".to_owned());
         GpuList {
             driver_version: self.inventory.driver_version.clone(),
             problem: self.inventory.problem.clone().or(waiting),
             mps: self.inventory.mps_control.is_some(),
-            gpus: self.inventory.all().into_iter().map(|known| self.card_status(known)).collect(),
+            gpus: self
+                .inventory
+                .all()
+                .into_iter()
+                .map(|known| self.card_status(allocator, summary, known))
+                .collect(),
         }
     }
 
-    fn summary(&self, id: JobId) -> Option<Summary> {
-        self.report(id).ok().map(|report| report.public_summary())
-    }
-
-    fn card_status(&self, known: &Known) -> GpuStatus {
+    fn card_status(&self, allocator: &Allocator, summary: SummaryOf, known: &Known) -> GpuStatus {
         let card = &known.card;
-        let holders: Vec<_> = self.allocator.holders(&card.gpu).collect();
+        let holders: Vec<_> = allocator.holders(&card.gpu).collect();
         let reason = self.inventory.obstacle(known);
         let instances = card.mig.iter().flat_map(|mig| &mig.instances);
         GpuStatus {
@@ -42,7 +47,7 @@ impl Registry {
                 .iter()
                 .filter_map(|(id, memory)| {
                     Some(GpuHolder {
-                        job: self.summary(*id)?,
+                        job: summary(*id)?,
                         memory_bytes: memory.map(|bytes| bytes.0),
                     })
                 })
@@ -51,11 +56,19 @@ impl Registry {
                 .mig
                 .as_ref()
                 .map(|mig| mig.profiles.iter().map(|profile| profile.name.clone()).collect()),
-            slices: instances.filter_map(|instance| self.slice_status(known, instance)).collect(),
+            slices: instances
+                .filter_map(|instance| self.slice_status(allocator, summary, known, instance))
+                .collect(),
         }
     }
 
-    fn slice_status(&self, known: &Known, instance: &Instance) -> Option<SliceStatus> {
+    fn slice_status(
+        &self,
+        allocator: &Allocator,
+        summary: SummaryOf,
+        known: &Known,
+        instance: &Instance,
+    ) -> Option<SliceStatus> {
         let spot = &instance.spot;
         let profile = known.card.mig.as_ref()?.profile(spot.profile_id)?;
         Some(SliceStatus {
@@ -72,8 +85,8 @@ impl Registry {
                 (true, true) => SliceOrigin::Layout,
                 (true, false) => SliceOrigin::OnDemand,
             },
-            reason: self.slice_reason(known, instance),
-            holder: self.allocator.slice_holder(spot).and_then(|id| self.summary(id)),
+            reason: self.slice_reason(allocator, known, instance),
+            holder: allocator.slice_holder(spot).and_then(summary),
         })
     }
 }

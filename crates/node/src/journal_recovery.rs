@@ -1,5 +1,4 @@
-//! Recovers from a damaged journal. Lost records of unfinished jobs are rebuilt from their supervisors at
-//! daemon startup, and from the daemon's memory at run time.
+//! Opens the journal, and replaces one that is damaged. Lost records of unfinished jobs are rebuilt from their supervisors.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -10,35 +9,37 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use jiff::Timestamp;
 
-use super::drains::own_uid;
-use super::{Phase, Registry};
-use crate::allocator::Grant;
-use crate::journal::{Journal, Placement, Replacement, Serials, Unfinished, damage};
-use crate::state_dir::{Attempt, StateDir};
-use crate::status::{Drain, DrainCause};
-use crate::supervisor_query::{self, SupervisorAnswer};
-use crate::{Error, Result};
+use super::accounts::own_uid;
+use super::allocator::Grant;
+use super::journal::{Journal, Placement, Replacement, Serials, Unfinished, damage};
+use super::state_dir::{Attempt, StateDir};
+use super::status::{Drain, DrainCause};
+use super::supervisor_query;
+use super::supervisor_query::SupervisorAnswer;
 use jobfence_runtime::fence::{FencePlan, Tree};
 use jobfence_types::config::Config;
-use jobfence_types::{Cause, Event, Happening, JobId, Report};
+use jobfence_types::{Event, Happening, JobId, Report};
 
 pub const SPEC_IS_LOST: &str = "the job's spec was lost with a damaged journal; submit it again";
-const RUN_IS_LOST: &str =
+
+pub const RUN_IS_LOST: &str =
     "the job had started, but its supervisor died and its record was lost with a damaged journal";
+
 /// The delay between recovery attempts. It doubles each time, since each attempt is slow and leaves a backup file.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
+
 const MAX_NAMED: usize = 20;
 
 /// State for monitoring the journal file and recovering it.
 pub struct JournalMonitor {
-    inode: u64,
-    saved_serials: Option<Serials>,
+    pub inode: u64,
+    pub saved_serials: Option<Serials>,
     /// Jobs whose submissions are lost. `maintain_journal` ends those that have not started.
-    lost_submissions: Vec<JobId>,
+    pub lost_submissions: Vec<JobId>,
     /// The subset of those jobs that had started, although the journal has no record of the start.
-    lost_runs: Vec<JobId>,
-    next_try: Instant,
-    pause: Duration,
+    pub lost_runs: Vec<JobId>,
+    pub next_try: Instant,
+    pub pause: Duration,
 }
 
 pub struct Opened {
@@ -99,7 +100,7 @@ pub fn open(state_dir: &StateDir, config: &Config, tree: &Tree) -> anyhow::Resul
     rebuild().with_context(|| format!("it is damaged ({cause}), and cannot be replaced"))
 }
 
-fn read(path: &Path, journal: Journal) -> anyhow::Result<Opened> {
+pub fn read(path: &Path, journal: Journal) -> anyhow::Result<Opened> {
     // Detect damage in these tables now: the daemon reads them later, and would exit on an error.
     journal.withdrawn("")?;
     journal.own_slices("")?;
@@ -176,7 +177,7 @@ fn placement_of(job: &Report, config: &Config, tree: &Tree, boot_id: &str) -> Op
 }
 
 /// Installs the new journal. If the loss is unknown it may include a drain or a failed GPU, so the node is drained.
-fn install(
+pub fn install(
     mut new: Replacement,
     path: &Path,
     cause: &str,
@@ -205,75 +206,4 @@ fn install(
         (kept.as_deref().and_then(Path::to_str), (!named.is_empty()).then_some(named));
     tracing::error!(kept_as, unreadable, "{message}");
     Ok((journal, event))
-}
-
-impl Registry {
-    pub(super) fn maintain_journal(&mut self) -> Result<()> {
-        let path = self.state_dir.journal.clone();
-        if Instant::now() >= self.journal_monitor.next_try {
-            let is_gone = match fs::metadata(&path) {
-                Ok(file) => file.ino() != self.journal_monitor.inode,
-                Err(error) => error.kind() == ErrorKind::NotFound,
-            };
-            let gone = is_gone.then(|| "it was removed or replaced while in use".to_owned());
-            if let Some(cause) = gone.or(damage::take_suspected_damage()) {
-                let replaced = self.replace_journal(&path, &cause, is_gone);
-                self.journal_monitor.next_try = Instant::now() + self.journal_monitor.pause;
-                self.journal_monitor.pause = self.journal_monitor.pause.saturating_mul(2);
-                replaced.map_err(|error| {
-                    Error::Unavailable(format!(
-                        "the journal {} is damaged ({cause}), and cannot be replaced yet: {error:#}",
-                        path.display()
-                    ))
-                })?;
-            }
-        }
-        let JournalMonitor { lost_runs, lost_submissions, .. } = &self.journal_monitor;
-        for (ids, reason) in
-            [(lost_runs.clone(), RUN_IS_LOST), (lost_submissions.clone(), SPEC_IS_LOST)]
-        {
-            self.end_all_unstarted(&ids, Cause::NodeFault, reason, None)?;
-        }
-        (self.journal_monitor.lost_runs, self.journal_monitor.lost_submissions) =
-            Default::default();
-        let serials = Serials::of(&self.journal)?;
-        if self.journal_monitor.saved_serials != Some(serials) {
-            serials.note(&path).map_err(Error::unavailable("note the latest job id"))?;
-            self.journal_monitor.saved_serials = Some(serials);
-        }
-        Ok(())
-    }
-
-    fn replace_journal(&mut self, path: &Path, cause: &str, is_gone: bool) -> anyhow::Result<()> {
-        let mut new = Replacement::begin(path, Some(&self.journal))?;
-        if new.is_loss_known && new.unreadable.is_empty() && !is_gone {
-            tracing::warn!("the journal seemed damaged ({cause}), but all of it can be read");
-            return Ok(());
-        }
-        new.keep_unfinished_only(&self.jobs.keys().copied().collect())?;
-        for job in self.jobs.values() {
-            let placement = match &job.phase {
-                Phase::Started(placement) => Some(&**placement),
-                _ => None,
-            };
-            new.restore(&job.report, placement)?;
-        }
-        let lost_submissions = new.finalize()?;
-        if !new.is_loss_known {
-            new.journal.set_own_slices(&self.mig_manager.own, &self.boot_id)?;
-            for (uuid, reason) in &self.inventory.withdrawn {
-                new.journal.set_withdrawn(uuid, Some(reason), &self.boot_id)?;
-            }
-        }
-        let (journal, drained) = install(new, path, cause, self.drains.clone())?;
-        self.journal = journal;
-        self.journal_monitor.lost_submissions = lost_submissions;
-        self.journal_monitor.inode = fs::metadata(path)?.ino();
-        if let Some(event) = drained {
-            self.drains = self.journal.drains()?;
-            self.announce(event);
-        }
-        self.notify_change();
-        Ok(())
-    }
 }

@@ -6,26 +6,14 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use super::state_dir::{Attempt, StateDir};
-use super::{Error, Node, Result};
+use crate::started::{Origin, Started};
+use crate::state_dir::{Attempt, StateDir};
+use crate::{Error, Node, Result};
 use jobfence_runtime::supervisor::{Envelope, Outcome, Reply, SupervisorRequest, UsageSample};
 use jobfence_sys::Channel;
 use jobfence_types::{JobId, Report};
 
 const RETRY: Duration = Duration::from_secs(1);
-
-/// A started job to follow.
-pub struct Started {
-    pub attempt: Attempt,
-    pub origin: Origin,
-}
-
-pub enum Origin {
-    /// This daemon started the supervisor. Holds the open connection until `follow` takes it.
-    Spawned(Option<UnixStream>),
-    Adopted,
-    AdoptedAfterReboot,
-}
 
 #[derive(Debug, PartialEq)]
 enum Recovery {

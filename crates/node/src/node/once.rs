@@ -1,6 +1,6 @@
 //! Idempotency keys: a change to a job is applied once, however often its request is retried.
 
-use super::{Node, Result};
+use crate::{Node, Result};
 use jobfence_types::{Report, RequestKey};
 
 tokio::task_local! {

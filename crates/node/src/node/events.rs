@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use tokio::sync::broadcast;
 
-use super::{Node, Result};
+use crate::{Node, Result};
 use jobfence_types::{Cursor, Event};
 
 pub struct Events {
@@ -15,8 +15,15 @@ pub struct Events {
     live: Option<broadcast::Receiver<Event>>,
 }
 
+impl Node {
+    /// Events after `cursor`, or from now on.
+    pub async fn events(&self, cursor: Option<Cursor>) -> Result<Events> {
+        Events::open(self.clone(), cursor).await
+    }
+}
+
 impl Events {
-    pub(super) async fn open(node: Node, after: Option<Cursor>) -> Result<Self> {
+    async fn open(node: Node, after: Option<Cursor>) -> Result<Self> {
         let (cursor, backlog, live) =
             node.with(move |registry| registry.events_after(after)).await?;
         Ok(Self { node, cursor, backlog: backlog.into(), live })

@@ -1,6 +1,6 @@
 //! Detects that the registry thread is stuck, for example because the state disk hangs.
 
-use super::{Error, Node};
+use crate::{Error, Node};
 use jobfence_types::Span;
 
 /// Half of the CLI's request timeout.
