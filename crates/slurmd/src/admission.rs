@@ -104,7 +104,7 @@ impl Agent {
         self.check_signature(&message.credential).await?;
         request.ensure_from(Uid(job_credential.uid))?;
         // A running job may continue, but its new steps are refused: they would also skip the required plugin.
-        if let Some(why) = self.unsupported.required_plugin(&self.site()).await {
+        if let Some(why) = self.settings.required_plugin().await {
             return Err(Refusal::unsupported(why));
         }
         let is_its_own = (job_credential.step.job, job_credential.step.step)
@@ -156,7 +156,7 @@ impl Agent {
 
     /// The credential passes through the user, so it is trusted only if slurmctld signed exactly these bytes.
     async fn check_signature(&self, credential: &Credential) -> Result<(), Refusal> {
-        let site = self.site();
+        let site = self.settings.site();
         // Ignore munged's replay flag: another node on this host may have decoded it. `Record::spend` detects replays.
         match munge::decode_token(&site.munge.socket, &credential.signature).await {
             Ok(token)
@@ -185,7 +185,7 @@ impl Agent {
         name: &str,
         directory: &Text,
     ) -> Result<Launch<'a>, Refusal> {
-        let view = self.view();
+        let view = self.settings.view();
         if NO_USER.contains(&job_credential.uid) || job_credential.gid == u32::MAX {
             return Err(Refusal::new(code::BAD_CREDENTIAL, "the credential names no user"));
         }

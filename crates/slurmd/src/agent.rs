@@ -1,24 +1,23 @@
 //! State shared by all parts of the Slurm controller.
 
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Mutex;
+use std::time::Duration;
 
-use jiff::Timestamp;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
-use super::gres::{GresOrder, Inventory};
+use super::gres::GresOrder;
 use super::link::Controllers;
 use super::records::{
     Entry, JobTable, Record, ReportedDrain, Run, Slot, Stored, gres_order_entry, task_set_entry,
 };
+use super::registrar::Registrar;
+use super::settings::Settings;
 use super::site::Site;
-use super::topology::Topology;
 use super::unsupported::Unsupported;
-use super::view::View;
 use jobfence_node::{self as node, Node};
 use jobfence_slurm_proto::auth::SeenTokens;
+use jobfence_slurm_proto::wire::Wire;
 use jobfence_slurm_proto::wire::numbers::kind;
-use jobfence_slurm_proto::wire::{Resource, Wire};
 use jobfence_types::config::Config;
 use jobfence_types::{JobId, StepId, Uid};
 
@@ -27,22 +26,13 @@ pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Agent {
     pub node: Node,
-    pub own_config: tokio::sync::Mutex<Config>,
-    pub gpu_timeout: Duration,
-    pub view: watch::Sender<Arc<View>>,
+    pub settings: Settings,
     pub jobs: JobTable,
     pub controllers: Controllers,
-    pub tokens: Mutex<SeenTokens>,
-    /// The cluster's TRES, from the reply to the last registration.
-    pub resources: Mutex<Vec<Resource>>,
+    pub registrar: Registrar,
     pub reported_drain: tokio::sync::Mutex<Option<ReportedDrain>>,
-    pub gres_order: GresOrder,
-    pub unsupported: Unsupported,
-    /// The start time of the last registration that slurmctld answered.
-    pub registered_at: Mutex<Option<Instant>>,
-    pub registration_wanted: Notify,
+    pub tokens: Mutex<SeenTokens>,
     pub shutdown: Notify,
-    pub started: Timestamp,
 }
 
 impl Agent {
@@ -62,36 +52,17 @@ impl Agent {
                 GresOrder::PciAddress
             }
         };
-        let topology = Topology::of(&node.status().await?);
         Ok(Self {
-            view: watch::Sender::new(Arc::new(View {
-                site: Arc::new(site),
-                topology,
-                gres: Inventory::default(),
-            })),
+            settings: Settings::new(node.clone(), site, own_config, gres_order, unsupported)
+                .await?,
             jobs: JobTable::new(stored.jobs),
             controllers: Controllers::default(),
-            tokens: Mutex::new(SeenTokens::starting_now()),
-            resources: Mutex::new(Resource::standard()),
+            registrar: Registrar::starting_now(),
             reported_drain: stored.reported_drain.into(),
-            gres_order,
-            unsupported,
-            registered_at: Mutex::default(),
-            registration_wanted: Notify::new(),
+            tokens: Mutex::new(SeenTokens::starting_now()),
             shutdown: Notify::new(),
-            started: Timestamp::now(),
             node,
-            gpu_timeout: own_config.gpu.timeout.0,
-            own_config: own_config.into(),
         })
-    }
-
-    pub fn view(&self) -> Arc<View> {
-        self.view.borrow().clone()
-    }
-
-    pub fn site(&self) -> Arc<Site> {
-        self.view().site.clone()
     }
 
     /// Changes a job's record, even if the journal write fails: a job must be able to end on a full disk.
@@ -129,6 +100,6 @@ impl Agent {
 
     /// Sends a message to slurmctld, and returns its return code.
     pub async fn tell(&self, kind: u16, body: &(impl Wire + Sync)) -> anyhow::Result<u32> {
-        self.controllers.ask(&self.site(), kind, body).await?.read(kind::CODE)
+        self.controllers.ask(&self.settings.site(), kind, body).await?.read(kind::CODE)
     }
 }

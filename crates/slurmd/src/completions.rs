@@ -115,7 +115,8 @@ impl Agent {
         if !slot.entry.lock().await.told.insert(outcome.id) || is_refused || outcome.was_relayed() {
             return;
         }
-        let (site, srun, status) = (self.site(), srun.clone(), wait_status(&outcome.verdict));
+        let (site, srun, status) =
+            (self.settings.site(), srun.clone(), wait_status(&outcome.verdict));
         tokio::spawn(async move {
             let launched = Launched::new(
                 srun.name(),
@@ -147,8 +148,9 @@ impl Agent {
         };
         let status =
             if outcome.lacked_stdio() { code::NO_STDIO } else { wait_status(&outcome.verdict) };
-        let accounting =
-            outcome.tasks().map(|tasks| accounting::record(tasks, step, &lock(&self.resources)));
+        let accounting = outcome
+            .tasks()
+            .map(|tasks| accounting::record(tasks, step, &lock(&self.registrar.resources)));
         let has_failed_here = outcome.verdict.state == State::NodeFail;
         match &step.srun {
             Some(srun) => {
@@ -164,7 +166,7 @@ impl Agent {
             None if outcome.verdict.cause == Some(Cause::Prolog) => {}
             None if has_failed_here && run.ending.is_none() => return Ok(true),
             None => {
-                let (uid, node) = (run.uid.0, (&self.site().name).into());
+                let (uid, node) = (run.uid.0, (&self.settings.site().name).into());
                 self.tell(
                     kind::BATCH_COMPLETE,
                     &BatchComplete { accounting, job, status, code: code::OK, uid, node },

@@ -24,9 +24,9 @@ impl Agent {
         loop {
             changes.mark_unchanged();
             let devices = self.node.known_devices().await?;
-            if !devices.iter().map(|device| device.uuid()).eq(&self.view().gres.scanned) {
-                self.scan().await?;
-                self.registration_wanted.notify_one();
+            if !devices.iter().map(|device| device.uuid()).eq(&self.settings.view().gres.scanned) {
+                self.settings.scan().await?;
+                self.registrar.wanted.notify_one();
             }
             let mirrored = self.mirror_drains().await;
             if let (Err(error), false) =
@@ -37,7 +37,7 @@ impl Agent {
             let is_settled = mirrored.is_ok_and(|is_drained| !is_drained);
             tokio::select! {
                 changed = changes.changed() => changed.context("the node has stopped")?,
-                () = self.unsupported.changed.notified() => {}
+                () = self.settings.unsupported.changed.notified() => {}
                 () = tokio::time::sleep(ASK_EVERY), if !is_settled => {
                     self.recheck_unsupported().await;
                     if self.fabric_obstacle().await?.is_some() {
@@ -55,7 +55,11 @@ impl Agent {
         let is_drained = self.reported_drain.try_lock().map_or(true, |told| told.is_some());
         if is_drained
             && !matches!(
-                tokio::time::timeout(self.site().message_timeout / 4, self.mirror_drains()).await,
+                tokio::time::timeout(
+                    self.settings.site().message_timeout / 4,
+                    self.mirror_drains()
+                )
+                .await,
                 Ok(Ok(_))
             )
         {
@@ -108,13 +112,13 @@ impl Agent {
         let signed = |(reason, is_down)| {
             (format!("{REASON_PREFIX}{reason}").chars().take(MAX_REASON).collect(), is_down)
         };
-        let unsupported = self.unsupported.setting(&self.site()).map(|reason| (reason, false));
+        let unsupported = self.settings.unsupported_setting().map(|reason| (reason, false));
         let unready = self.fabric_obstacle().await?.map(|reason| (reason, false));
         Ok(drain.or(unsupported).or(failed_gpu).or(unready).map(signed))
     }
 
     async fn offered_devices(&self) -> anyhow::Result<Vec<Device>> {
-        let (view, mut devices) = (self.view(), self.node.known_devices().await?);
+        let (view, mut devices) = (self.settings.view(), self.node.known_devices().await?);
         devices
             .retain(|device| view.gres.gpus.iter().any(|gpu| gpu.device.uuid() == device.uuid()));
         Ok(devices)
@@ -134,7 +138,7 @@ impl Agent {
         if wanted.is_none() && told.is_none() {
             return Ok(false);
         }
-        let site = self.site();
+        let site = self.settings.site();
         let reply =
             self.controllers.ask(&site, kind::NODE_QUERY, &NodeQuery::of(&site.name)).await?;
         let known: NodeState = reply.read(kind::NODE_STATE)?;
@@ -171,7 +175,7 @@ impl Agent {
                     None,
                 )
                 .await?;
-                self.registration_wanted.notify_one();
+                self.registrar.wanted.notify_one();
                 self.remember_drain(&mut told, None).await?;
             }
             // Any drain that someone else set is left alone. Ours is sent once that drain ends.
@@ -197,7 +201,7 @@ impl Agent {
 
     async fn update_node(&self, state: u32, reason: Option<&str>) -> anyhow::Result<()> {
         let result = self
-            .tell(kind::NODE_UPDATE, &NodeUpdate::new(&self.site().name, state, reason))
+            .tell(kind::NODE_UPDATE, &NodeUpdate::new(&self.settings.site().name, state, reason))
             .await?;
         ensure!(
             result == code::OK,
@@ -208,14 +212,14 @@ impl Agent {
 
     /// Checks whether an admin has removed the cause, since no message may announce that.
     async fn recheck_unsupported(&self) {
-        if self.unsupported.has_reconfigure_error() {
-            match self.reconfigure(None).await {
-                Ok(_) => self.registration_wanted.notify_one(),
+        if self.settings.unsupported.has_reconfigure_error() {
+            match self.settings.reconfigure(None).await {
+                Ok(_) => self.registrar.wanted.notify_one(),
                 Err(error) => tracing::debug!("keeping Slurm's old configuration: {error:#}"),
             }
         }
-        if self.unsupported.has_required_plugin() {
-            self.unsupported.required_plugin(&self.site()).await;
+        if self.settings.unsupported.has_required_plugin() {
+            self.settings.required_plugin().await;
         }
     }
 }

@@ -20,7 +20,7 @@ impl Agent {
     /// Contacts each node directly, without a tree, and only nodes that `slurm.conf` lists.
     pub async fn forward(&self, request: &Request) -> Vec<Relayed> {
         let Some(forwarding) = &request.header.forwarding else { return Vec::new() };
-        let site = self.site();
+        let site = self.settings.site();
         let names = hostlist::expand_at_most(&forwarding.nodes.lossy(), site.nodes.len())
             .unwrap_or_default();
         // Finish early enough for this node's reply to arrive before the sender's timeout.

@@ -21,10 +21,12 @@ mod progress;
 mod reconcile;
 mod records;
 mod refusal;
+mod registrar;
 mod registration;
 mod relay;
 mod requests;
 mod server;
+mod settings;
 mod signals;
 mod site;
 mod srun;
@@ -114,7 +116,7 @@ impl Controller for Slurm {
         let agent = &self.agent;
         let listener = records::lock(&self.listener).take().context("it is running already")?;
         // Requests stay in the listen backlog until the GPU scan has defined the GPU indices.
-        agent.scan().await?;
+        agent.settings.scan().await?;
         tokio::select! {
             result = agent.reconcile_jobs() => result,
             result = agent.keep_registered() => result,
@@ -126,12 +128,12 @@ impl Controller for Slurm {
     async fn stop(&self) {
         self.agent.shutdown.notify_one();
         // Wait for only half of srun's timeout, which leaves the other half for the next daemon to start.
-        tokio::time::sleep(self.agent.site().message_timeout / 2).await;
+        tokio::time::sleep(self.agent.settings.site().message_timeout / 2).await;
     }
 
     async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {
-        let applied = self.agent.reconfigure(Some(config)).await?;
-        self.agent.registration_wanted.notify_one();
+        let applied = self.agent.settings.reconfigure(Some(config)).await?;
+        self.agent.registrar.wanted.notify_one();
         Ok(applied)
     }
 

@@ -25,7 +25,7 @@ impl Agent {
         let id = report.id;
         if let Some(Ending { cause, reason, notice, is_abort }) = run.ending.clone() {
             if progress.ended != Some(is_abort) || report.allocation.is_none() {
-                let node = &self.site().name;
+                let node = &self.settings.site().name;
                 let notices = run.steps.iter().filter_map(|(id, step)| {
                     Some((*id, cancel_notice(node, slot.job, step.number, notice.as_ref()?)))
                 });
@@ -109,19 +109,16 @@ impl Agent {
         let drain = drains
             .into_iter()
             .find(|drain| drain.cause.clears_itself() && drain.since.as_second() < run.start);
-        let unsupported = self
-            .unsupported
-            .required_plugin(&self.site())
-            .await
-            .or_else(|| self.unsupported.setting(&self.site()));
+        let unsupported =
+            self.settings.required_plugin().await.or_else(|| self.settings.unsupported_setting());
         let reason = match unsupported.or(drain.map(|drain| drain.reason)) {
             Some(reason) => format!("the node is unfit: {reason}"),
             None => {
                 let Some(wait) = self.node.start(id).await? else { return Ok(Next::OnJobEvent) };
                 let timeout = match wait {
                     Wait::Fabric(_) => FABRIC_TIMEOUT,
-                    Wait::GpuScan => self.gpu_timeout * 2,
-                    _ => self.gpu_timeout,
+                    Wait::GpuScan => self.settings.gpu_timeout * 2,
+                    _ => self.settings.gpu_timeout,
                 };
                 if progress.waiting_since.get_or_insert_with(Instant::now).elapsed() < timeout {
                     return Ok(Next::OnChange);

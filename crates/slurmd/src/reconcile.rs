@@ -81,7 +81,7 @@ impl Agent {
 
     /// Removes a finished job's record once its credentials have expired. Returns `None` once it is removed.
     async fn expire(&self, slot: &Arc<Slot>, record: &Record) -> anyhow::Result<Option<Next>> {
-        let lifetime = self.site().credential_lifetime;
+        let lifetime = self.settings.site().credential_lifetime;
         let left = |record: &Record| {
             u64::try_from(
                 record.needed_until(lifetime).saturating_sub(Timestamp::now().as_second()),
@@ -166,14 +166,15 @@ impl Agent {
         progress: &mut Progress,
     ) -> anyhow::Result<Next> {
         let orphaned_at = *progress.orphaned_at.get_or_insert_with(Instant::now);
-        progress.registered_at =
-            progress.registered_at.or(lock(&self.registered_at).filter(|at| *at > orphaned_at));
+        progress.registered_at = progress
+            .registered_at
+            .or(lock(&self.registrar.answered_at).filter(|at| *at > orphaned_at));
         let ignored_for = progress.registered_at.map(|at| at.elapsed());
         if run.is_lost && ignored_for > Some(LOSS_OVERDUE) {
             (progress.orphaned_at, progress.registered_at) = (None, None);
             self.change_run(slot, |run| run.is_lost = false).await;
         } else if run.is_lost || (ignored_for.is_none() && orphaned_at.elapsed() >= MAX_RETRY) {
-            self.registration_wanted.notify_one();
+            self.registrar.wanted.notify_one();
         } else if ignored_for > Some(OVERDUE) {
             self.requeue_or_cancel(slot, run, report).await?;
         }
@@ -183,7 +184,7 @@ impl Agent {
     /// Drops the run of a job that the journal has already pruned. The next registration informs slurmctld.
     async fn forget(&self, slot: &Slot) -> anyhow::Result<Next> {
         self.change_record(slot, |record| record.run = None).await;
-        self.registration_wanted.notify_one();
+        self.registrar.wanted.notify_one();
         Ok(Next::OnJobEvent)
     }
 
@@ -195,7 +196,7 @@ impl Agent {
         let code = if cause == Some(Cause::Prolog) { code::PROLOG_FAILED } else { code::OK };
         self.tell(
             kind::PROLOG_COMPLETE,
-            &PrologComplete { job: slot.job, node: (&self.site().name).into(), code },
+            &PrologComplete { job: slot.job, node: (&self.settings.site().name).into(), code },
         )
         .await?;
         self.change_run(slot, |run| run.owes_prolog = false).await;
@@ -240,7 +241,11 @@ impl Agent {
             // Always OK: a failed Epilog has already drained the node, with a better reason than a code would give.
             self.tell(
                 kind::EPILOG_COMPLETE,
-                &EpilogComplete { job: slot.job, code: code::OK, node: (&self.site().name).into() },
+                &EpilogComplete {
+                    job: slot.job,
+                    code: code::OK,
+                    node: (&self.settings.site().name).into(),
+                },
             )
             .await?;
         }

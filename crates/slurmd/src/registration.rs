@@ -1,25 +1,18 @@
-//! Registers the node's resources and running steps with slurmctld, and reloads Slurm's configuration.
+//! Registers the node's resources and running steps with slurmctld.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
 use jiff::Timestamp;
 use nix::sys::sysinfo::sysinfo;
 
 use super::agent::Agent;
-use super::gres::Inventory;
 use super::records::lock;
-use super::site::Site;
 use super::view::View;
 use jobfence_slurm_proto::conf::Shape;
 use jobfence_slurm_proto::wire::numbers::kind;
 use jobfence_slurm_proto::wire::{Pong, RELEASE, Registered, Registration};
-use jobfence_types::config::Config;
 
 const MAX_PAUSE: Duration = Duration::from_secs(15);
-/// Timeout for reading Slurm's files, including NSS lookups.
-const READING_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
 pub fn load() -> Pong {
@@ -39,55 +32,6 @@ impl View {
 }
 
 impl Agent {
-    pub async fn scan(&self) -> anyhow::Result<()> {
-        self.scan_for(None).await
-    }
-
-    async fn scan_for(&self, new_site: Option<Site>) -> anyhow::Result<()> {
-        let (devices, order) = (self.node.devices().await?, self.gres_order);
-        self.view.send_modify(|view| {
-            let (site, topology) =
-                (new_site.map_or_else(|| view.site.clone(), Arc::new), view.topology.clone());
-            *view = Arc::new(View {
-                gres: Inventory::new(&site, &topology, devices, order),
-                site,
-                topology,
-            });
-        });
-        Ok(())
-    }
-
-    /// Reads Slurm's files again, and applies them to `successor`, or else to jobfence's current configuration.
-    /// On an error the old settings stay.
-    pub async fn reconfigure(&self, successor: Option<Config>) -> anyhow::Result<Config> {
-        let mut own_config = self.own_config.lock().await;
-        let next = successor.unwrap_or_else(|| own_config.clone());
-        let (config, old) = (next.clone(), self.site());
-        let permit = self.unsupported.conf_reader.clone().try_acquire_owned();
-        let permit = permit.context("an earlier read of it still hangs")?;
-        let reading = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
-            let site = Site::load(&config)?;
-            let applied = site.apply_to(&config);
-            applied.hooks.inspect(jobfence_types::Uid::ROOT)?;
-            anyhow::Ok((site, applied))
-        });
-        let (site, applied) = tokio::time::timeout(READING_TIMEOUT, reading)
-            .await
-            .context("reading it hangs")???;
-        site.ensure_supported()?;
-        if (&site.name, &site.listen) != (&old.name, &old.listen) {
-            bail!("the node's name or address has changed, which takes a restart of the daemon");
-        }
-        self.node.set_hooks(applied.hooks.clone()).await?;
-        self.node.set_promised_memory(applied.node.promised_memory).await?;
-        *own_config = next;
-        self.scan_for(Some(site)).await?;
-        self.unsupported.required_plugin(&self.site()).await;
-        self.unsupported.set_reconfigure_error(None);
-        Ok(applied)
-    }
-
     pub async fn keep_registered(&self) -> anyhow::Result<()> {
         let mut last_said = String::new();
         loop {
@@ -106,26 +50,26 @@ impl Agent {
                 }
                 tokio::select! {
                     () = tokio::time::sleep(pause) => pause = (pause * 2).min(MAX_PAUSE),
-                    () = self.registration_wanted.notified() => {}
+                    () = self.registrar.wanted.notified() => {}
                 }
             }
-            self.registration_wanted.notified().await;
+            self.registrar.wanted.notified().await;
         }
     }
 
     /// Registers once, and returns a line for the log.
     async fn register(&self) -> anyhow::Result<String> {
         // Registering makes the node available, so send the drain to slurmctld first.
-        if (self.unsupported.setting(&self.site()).is_some()
+        if (self.settings.unsupported_setting().is_some()
             || self.fabric_obstacle().await?.is_some())
             && let Err(error) = self.mirror_drains().await
         {
             tracing::debug!("cannot drain the node before it registers: {error:#}");
         }
-        let (view, began) = (self.view(), Instant::now());
+        let (view, began) = (self.settings.view(), Instant::now());
         let message = self.registration(&view).await?;
         let reply = self.controllers.ask(&view.site, kind::REGISTRATION, &message).await?;
-        *lock(&self.registered_at) = Some(began);
+        *lock(&self.registrar.answered_at) = Some(began);
         let name = &view.site.name;
         let has = format!(
             "{} CPUs, {} MiB and {} GPUs",
@@ -135,7 +79,7 @@ impl Agent {
         );
         Ok(match reply.read::<Registered>(kind::REGISTERED) {
             Ok(registered) => {
-                *lock(&self.resources) = registered.resources.0;
+                *lock(&self.registrar.resources) = registered.resources.0;
                 format!("registered as {name}, with {has}")
             }
             Err(_) => format!(
@@ -160,7 +104,7 @@ impl Agent {
             .join(" ");
         Ok(Registration {
             now: Timestamp::now().as_second(),
-            agent_started: self.started.as_second(),
+            agent_started: self.registrar.daemon_started.as_second(),
             host: jobfence_runtime::hooks::node_name().into(),
             node: (&site.name).into(),
             architecture: system.machine().as_encoded_bytes().into(),

@@ -78,7 +78,7 @@ impl Agent {
         Ok(Some(match request.header.kind {
             kind::PING => Reply::of(kind::PONG, &registration::load()),
             kind::REGISTER => {
-                self.registration_wanted.notify_one();
+                self.registrar.wanted.notify_one();
                 Reply::of(kind::PONG, &registration::load())
             }
             kind::HEALTH_CHECK => {
@@ -86,7 +86,7 @@ impl Agent {
                 Reply::code(code::OK)
             }
             kind::ENERGY => {
-                Reply::of(kind::ENERGY_REPLY, &EnergyReply::unmeasured(&self.site().name))
+                Reply::of(kind::ENERGY_REPLY, &EnergyReply::unmeasured(&self.settings.site().name))
             }
             kind::PROLOG_LAUNCH => self.launch_prolog(request.read()?).await.map(done)?,
             kind::BATCH_LAUNCH => self.launch_batch(request.read()?).await.map(done)?,
@@ -116,14 +116,14 @@ impl Agent {
                 "slurmctld asks for a reboot, which is not supported; reboot the node by hand"
             ),
             _ => {
-                match self.reconfigure(None).await {
+                match self.settings.reconfigure(None).await {
                     Ok(_) => tracing::info!(%by, "read Slurm's configuration again"),
                     Err(error) => {
                         tracing::error!("keeping Slurm's old configuration: {error:#}");
-                        self.unsupported.set_reconfigure_error(Some(&error));
+                        self.settings.unsupported.set_reconfigure_error(Some(&error));
                     }
                 }
-                self.registration_wanted.notify_one();
+                self.registrar.wanted.notify_one();
             }
         }
     }

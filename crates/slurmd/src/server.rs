@@ -114,7 +114,7 @@ impl Agent {
         limits: Arc<Limits>,
         evicted: oneshot::Receiver<()>,
     ) {
-        let timeout = self.site().message_timeout;
+        let timeout = self.settings.site().message_timeout;
         let received =
             tokio::time::timeout(timeout, self.receive(&mut stream, peer, &limits, evicted)).await;
         let (outcome, relayed) = match received
@@ -151,7 +151,7 @@ impl Agent {
         if !lock(&self.tokens).is_fresh(&token, header.origin.0.is_some()) {
             return Err(Refusal::new(code::BAD_TOKEN, "its token has been used before"));
         }
-        let is_privileged = self.site().is_privileged(token.uid);
+        let is_privileged = self.settings.site().is_privileged(token.uid);
         let permit =
             (!is_privileged).then(|| limits.charge(token.uid, header.body_length)).transpose()?;
         read_up_to(stream, &mut body, header.body_length).await?;
@@ -187,7 +187,7 @@ impl Agent {
             .token
             .as_ref()
             .ok_or_else(|| Refusal::new(code::BAD_TOKEN, "it has no token"))?;
-        let token = munge::decode_token(&self.site().munge.socket, token)
+        let token = munge::decode_token(&self.settings.site().munge.socket, token)
             .await
             .map_err(|error| Refusal::new(code::BAD_TOKEN, error))?;
         Ok((header, body.to_vec(), token))

@@ -105,8 +105,8 @@ impl Agent {
         with_grace: bool,
     ) -> Result<u32, Refusal> {
         let job = JobId(name.job.into());
-        let notice =
-            notice.map(|rest| cancel_notice(&self.site().name, name.job, name.step, &rest));
+        let notice = notice
+            .map(|rest| cancel_notice(&self.settings.site().name, name.job, name.step, &rest));
         self.run_on_step(
             name.job,
             id,
@@ -124,7 +124,7 @@ impl Agent {
     ) -> Result<u32, Refusal> {
         let Some(slot) = self.jobs.find(job) else { return Ok(code::UNKNOWN_JOB) };
         // Wait briefly: the supervisor may already be launching the step, with its reply still in flight.
-        let deadline = Instant::now() + self.site().message_timeout / 5;
+        let deadline = Instant::now() + self.settings.site().message_timeout / 5;
         while slot.entry.lock().await.task_sets.contains_key(&id) {
             if Instant::now() >= deadline {
                 return Ok(code::STILL_STARTING);
@@ -232,13 +232,13 @@ impl Agent {
             return unknown;
         };
         let pids = Pids {
-            node: (&self.site().name).into(),
+            node: (&self.settings.site().name).into(),
             pids: tasks.pids.iter().map(|pid| pid.cast_unsigned()).collect(),
         };
         if request.header.kind == kind::PIDS {
             return Ok(Reply::of(kind::PIDS_REPLY, &pids));
         }
-        let accounting = Some(accounting::record(tasks, step, &lock(&self.resources)));
+        let accounting = Some(accounting::record(tasks, step, &lock(&self.registrar.resources)));
         Ok(Reply::of(
             kind::STATISTICS_REPLY,
             &Statistics { code: code::OK, task_count: tasks.count, accounting, pids },

@@ -1,0 +1,116 @@
+//! Slurm's configuration as the node has read it, and reading it again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use tokio::sync::{Mutex, watch};
+
+use super::gres::{GresOrder, Inventory};
+use super::site::Site;
+use super::topology::Topology;
+use super::unsupported::Unsupported;
+use super::view::View;
+use jobfence_node::Node;
+use jobfence_types::config::Config;
+
+/// Timeout for reading Slurm's files, including NSS lookups.
+const READING_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Settings {
+    node: Node,
+    /// The configuration without Slurm's settings, so that Slurm's files can be read and applied again.
+    own_config: Mutex<Config>,
+    view: watch::Sender<Arc<View>>,
+    gres_order: GresOrder,
+    pub unsupported: Unsupported,
+    pub gpu_timeout: Duration,
+}
+
+impl Settings {
+    pub async fn new(
+        node: Node,
+        site: Site,
+        own_config: Config,
+        gres_order: GresOrder,
+        unsupported: Unsupported,
+    ) -> anyhow::Result<Self> {
+        let topology = Topology::of(&node.status().await?);
+        let view = View { site: Arc::new(site), topology, gres: Inventory::default() };
+        Ok(Self {
+            node,
+            view: watch::Sender::new(Arc::new(view)),
+            gres_order,
+            unsupported,
+            gpu_timeout: own_config.gpu.timeout.0,
+            own_config: own_config.into(),
+        })
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    pub fn site(&self) -> Arc<Site> {
+        self.view().site.clone()
+    }
+
+    pub async fn scan(&self) -> anyhow::Result<()> {
+        self.scan_for(None).await
+    }
+
+    async fn scan_for(&self, new_site: Option<Site>) -> anyhow::Result<()> {
+        let (devices, order) = (self.node.devices().await?, self.gres_order);
+        self.view.send_modify(|view| {
+            let (site, topology) =
+                (new_site.map_or_else(|| view.site.clone(), Arc::new), view.topology.clone());
+            *view = Arc::new(View {
+                gres: Inventory::new(&site, &topology, devices, order),
+                site,
+                topology,
+            });
+        });
+        Ok(())
+    }
+
+    /// Reads Slurm's files again, and applies them to `successor`, or else to jobfence's current configuration.
+    /// On an error the old settings stay.
+    pub async fn reconfigure(&self, successor: Option<Config>) -> anyhow::Result<Config> {
+        let mut own_config = self.own_config.lock().await;
+        let next = successor.unwrap_or_else(|| own_config.clone());
+        let (config, old) = (next.clone(), self.site());
+        let permit = self.unsupported.conf_reader.clone().try_acquire_owned();
+        let permit = permit.context("an earlier read of it still hangs")?;
+        let reading = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            let site = Site::load(&config)?;
+            let applied = site.apply_to(&config);
+            applied.hooks.inspect(jobfence_types::Uid::ROOT)?;
+            anyhow::Ok((site, applied))
+        });
+        let (site, applied) = tokio::time::timeout(READING_TIMEOUT, reading)
+            .await
+            .context("reading it hangs")???;
+        site.ensure_supported()?;
+        if (&site.name, &site.listen) != (&old.name, &old.listen) {
+            bail!("the node's name or address has changed, which takes a restart of the daemon");
+        }
+        self.node.set_hooks(applied.hooks.clone()).await?;
+        self.node.set_promised_memory(applied.node.promised_memory).await?;
+        *own_config = next;
+        self.scan_for(Some(site)).await?;
+        self.required_plugin().await;
+        self.unsupported.set_reconfigure_error(None);
+        Ok(applied)
+    }
+
+    /// Why no job may start here. Uses cached results, and reads no file.
+    pub fn unsupported_setting(&self) -> Option<String> {
+        self.unsupported.setting(&self.site())
+    }
+
+    /// Why no step may start here. Reads `plugstack.conf` again.
+    pub async fn required_plugin(&self) -> Option<String> {
+        self.unsupported.required_plugin(&self.site()).await
+    }
+}
