@@ -66,7 +66,9 @@ fn no_job_is_lost_repeated_or_misjudged() {
     let longest_life = if in_guest() { 3000 } else { 500 };
     let (mut crashes, mut progress) = (0, (0, std::time::Instant::now()));
     while progress.0 < jobs.len() {
-        std::thread::sleep(Duration::from_millis(random.random_range(0..longest_life)));
+        // On a busy machine no life may be long enough to start a job, so lives grow while none ends.
+        let life = Duration::from_millis(random.random_range(0..longest_life));
+        std::thread::sleep(life + progress.1.elapsed() / 4);
         fixture.stop_daemon(SIGKILL);
         crashes += 1;
         std::thread::sleep(Duration::from_millis(random.random_range(0..longest_life / 10)));
