@@ -1,10 +1,10 @@
 //! What other programs tell us: a TaskProlog, the MPS daemon and the kernel's log.
 
 use crate::fence::oom_record::victim_in;
-use crate::mps;
 use crate::hooks::answer::apply_task_prolog_output;
-use jobfence_types::{Bytes, Spec};
 use crate::launch::Environment;
+use crate::mps;
+use jobfence_types::{Bytes, Spec};
 
 pub fn all(bytes: &[u8]) {
     let mut env = Environment::from([("A".to_owned(), "old".into())]);

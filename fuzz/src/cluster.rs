@@ -3,8 +3,11 @@
 use std::path::Path;
 
 use crate::slurmd::binding::{CpuBinding, divide_gpus};
-use jobfence_slurm_proto::conf::{MemoryRules, authentication, controllers, Nodes, Shape, Resource, Document, Statement, statements};
 use crate::slurmd::topology::Topology;
+use jobfence_slurm_proto::conf::{
+    Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, controllers,
+    statements,
+};
 use jobfence_slurm_proto::wire::numbers::bind;
 use jobfence_slurm_proto::wire::trial;
 use jobfence_slurm_proto::{hostlist, multi_prog};

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
 use crate::client::Client;
+use crate::documents::admit;
 use crate::slurm::exports::ExportTarget;
 use crate::slurm::getopt::{Opt, Order, ParsedArgs, parse};
 use crate::slurm::job_options::{all_options, job_spec, merged};
@@ -14,7 +15,6 @@ use crate::slurm::view::columns::{Format, Sorting};
 use crate::slurm::view::entry::Entry;
 use crate::slurm::view::notation::Units;
 use crate::slurm::{foreign, header, sacct, squeue};
-use crate::documents::admit;
 use jobfence_types::{Report, Spec};
 
 /// Without `--export-file`, which would read the host's files.

@@ -4,9 +4,9 @@ use std::sync::LazyLock;
 
 use serde::de::DeserializeOwned;
 
+use crate::values::survives_json;
 use jobfence_types::config::Config;
 use jobfence_types::*;
-use crate::values::survives_json;
 
 static OFFER: LazyLock<Offer> = LazyLock::new(|| {
     let card = |minor, slices| CardOffer {

@@ -20,7 +20,7 @@ impl Local {
         &self,
         caller: Caller,
         spec: Spec,
-        is_trial: bool,
+        is_dry_run: bool,
     ) -> Result<Accepted> {
         let mut submission = self.node.receive(caller, spec).await?;
         let turn = self.policy_turn(caller).await?;
@@ -34,7 +34,7 @@ impl Local {
                 self.apply_rules(&mut submission, caller.is_admin())
                     .await
                     .map_err(blame_if(is_rewritten))?;
-                if is_trial {
+                if is_dry_run {
                     return Ok(Accepted {
                         report: self.node.preview(submission).await?,
                         is_new: false,
@@ -109,7 +109,7 @@ impl Local {
         let mut changes = self.node.changes();
         loop {
             changes.mark_unchanged();
-            job = self.node.recorded(job.id).await?;
+            job = self.node.last_known(job.id).await?;
             if job.verdict.cause == Some(Cause::Refused) {
                 return Err(Error::Conflict(job.verdict.reason));
             }
@@ -130,7 +130,7 @@ impl Local {
     ) -> Result<Report> {
         let turn = self.policy_turn(caller).await?;
         // The job may have changed while this request waited for the lock.
-        let job = if turn.is_some() { self.node.recorded(job.id).await? } else { job };
+        let job = if turn.is_some() { self.node.last_known(job.id).await? } else { job };
         let by_admin = caller.is_admin();
         rules::check_nice(change.nice, job.queue.nice, by_admin)?;
         let present = jobfence_types::TimeLimit::from_seconds(job.requested.time_limit_seconds);

@@ -149,8 +149,8 @@ impl Controller for Local {
         }
     }
 
-    async fn submit(&self, caller: Caller, spec: Spec, is_trial: bool) -> node::Result<Accepted> {
-        self.submit_job(caller, spec, is_trial).await
+    async fn submit(&self, caller: Caller, spec: Spec, is_dry_run: bool) -> node::Result<Accepted> {
+        self.submit_job(caller, spec, is_dry_run).await
     }
 
     async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report> {

@@ -19,8 +19,8 @@ pub trait Controller: Send + Sync {
     /// Asks `run` to finish the work in progress. The daemon stops when either `run` or `stop` returns.
     async fn stop(&self) {}
 
-    /// Handles a submission from the API. With `is_trial`, the job is validated but not stored.
-    async fn submit(&self, caller: Caller, spec: Spec, is_trial: bool) -> Result<Accepted>;
+    /// Handles a submission from the API. With `is_dry_run`, the job is validated but not stored.
+    async fn submit(&self, caller: Caller, spec: Spec, is_dry_run: bool) -> Result<Accepted>;
 
     /// Changes a job. The API has already checked that the job is the caller's.
     async fn change(&self, caller: Caller, job: Report, change: JobChange) -> Result<Report>;

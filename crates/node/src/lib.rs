@@ -5,7 +5,7 @@
 
 mod accounts;
 mod allocator;
-mod assigned;
+mod assignment;
 mod available_gpus;
 mod controller;
 mod counters;
@@ -19,7 +19,7 @@ mod mig_manager;
 mod node;
 mod notifier;
 mod placement;
-mod queued;
+mod queue_update;
 mod quota;
 mod registry;
 mod snapshot;
@@ -34,14 +34,14 @@ mod wait;
 mod wall_clock;
 
 pub use accounts::{Caller, LOOKUP_ROLE, find_account, look_up_user};
-pub use assigned::{Assignment, Device, Fraction};
+pub use assignment::{Assignment, Device, Fraction};
 pub use controller::{Controller, Gap, LicenceStatus, QueueStatus, Severity};
 pub use error::{Error, Result};
 pub use inventory::Inventory;
 pub use journal::{AttemptFilter, Filter, StateEntry};
 pub use node::{Events, Node};
 pub use placement::place_near;
-pub use queued::{Stage, Supply, Update};
+pub use queue_update::{Stage, Supply, Update};
 pub use registry::{Accepted, Wait};
 pub use snapshot::{JobsByGpu, RunningJob, Snapshot};
 pub use state_dir::StateDir;

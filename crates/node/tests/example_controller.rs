@@ -23,9 +23,9 @@ impl Controller for Smallest {
         }
     }
 
-    async fn submit(&self, caller: Caller, spec: Spec, is_trial: bool) -> node::Result<Accepted> {
+    async fn submit(&self, caller: Caller, spec: Spec, is_dry_run: bool) -> node::Result<Accepted> {
         let submission = self.0.receive(caller, spec).await?;
-        if is_trial {
+        if is_dry_run {
             return Ok(Accepted { report: self.0.preview(submission).await?, is_new: false });
         }
         self.0.accept(submission).await

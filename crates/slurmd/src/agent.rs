@@ -94,7 +94,7 @@ impl Agent {
 
     pub async fn log_request(&self, by: Uid, job: u32, what: &str) {
         // The job may be unknown: a request can arrive before its launch, or long after its end.
-        let user = self.node.recorded(JobId(job.into())).await.ok().map(|job| job.user);
+        let user = self.node.last_known(JobId(job.into())).await.ok().map(|job| job.user);
         tracing::info!(job, user, %by, "asked through Slurm to {what}");
     }
 

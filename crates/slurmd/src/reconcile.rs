@@ -116,7 +116,7 @@ impl Agent {
         run: &Run,
         progress: &mut Progress,
     ) -> anyhow::Result<Next> {
-        let report = match self.node.recorded(JobId(slot.job.into())).await {
+        let report = match self.node.last_known(JobId(slot.job.into())).await {
             Err(node::Error::NoSuchJob(_)) => return self.forget(slot).await,
             found => found?,
         };

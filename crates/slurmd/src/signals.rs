@@ -134,7 +134,7 @@ impl Agent {
         match operation.await {
             Ok(_) => Ok(code::OK),
             Err(node::Error::Conflict(_))
-                if !self.node.recorded(JobId(job.into())).await?.verdict.state.has_ended() =>
+                if !self.node.last_known(JobId(job.into())).await?.verdict.state.has_ended() =>
             {
                 Ok(code::STILL_STARTING)
             }

@@ -2,7 +2,7 @@
 
 use super::Gpus;
 use crate::Result;
-use crate::assigned::{Device, Fraction};
+use crate::assignment::{Device, Fraction};
 use crate::wait::Wait;
 use jobfence_gpu::Fabric;
 use jobfence_types::{

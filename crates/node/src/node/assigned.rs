@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::sync::broadcast;
 
-use crate::assigned::{Assignment, Device};
+use crate::assignment::{Assignment, Device};
 use crate::journal::StateEntry;
 use crate::{Caller, Node, Result};
 use jobfence_runtime::launch::Account;

@@ -9,11 +9,11 @@ mod service;
 mod site_hooks;
 mod stall;
 mod steering;
-mod watch;
+mod supervisors;
 
 use std::sync::{Arc, mpsc};
 
-use tokio::sync::{Notify, broadcast, oneshot, watch as signal};
+use tokio::sync::{Notify, broadcast, oneshot, watch};
 
 pub use events::Events;
 
@@ -33,10 +33,10 @@ type Work = Box<dyn FnOnce(&mut Registry) + Send>;
 #[derive(Clone)]
 pub struct Node {
     work: mpsc::Sender<Work>,
-    changes: signal::Receiver<()>,
+    changes: watch::Receiver<()>,
     news: broadcast::Sender<JobId>,
     health_wanted: Arc<Notify>,
-    is_stalled: signal::Sender<bool>,
+    is_stalled: watch::Sender<bool>,
     accounts: Arc<Accounts>,
     state_dir: Arc<StateDir>,
 }
@@ -67,7 +67,7 @@ impl Node {
     }
 
     /// A channel that is notified whenever a waiting job may have become able to start.
-    pub fn changes(&self) -> signal::Receiver<()> {
+    pub fn changes(&self) -> watch::Receiver<()> {
         self.changes.clone()
     }
 
@@ -107,8 +107,8 @@ impl Node {
         self.with(move |registry| registry.attempts(&filter)).await
     }
 
-    /// The job as last journalled.
-    pub async fn recorded(&self, id: JobId) -> Result<Report> {
+    /// The latest report that the node has, without asking the supervisor.
+    pub async fn last_known(&self, id: JobId) -> Result<Report> {
         self.with(move |registry| registry.report(id)).await
     }
 

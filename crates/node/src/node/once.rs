@@ -31,7 +31,7 @@ impl Node {
             Err(error) => error,
         };
         // The first request may have ended the job, whose last report has only now been journalled.
-        let job = self.recorded(job.id).await?;
+        let job = self.last_known(job.id).await?;
         if job.has_applied(&key) { Ok(job) } else { Err(error) }
     }
 }

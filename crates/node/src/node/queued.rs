@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::once::current_key;
-use super::watch;
-use crate::queued::Update;
+use super::supervisors;
+use crate::queue_update::Update;
 use crate::submission::Submission;
 use crate::{Accepted, Caller, Error, Node, Result, Wait};
 use jobfence_runtime::launch::Account;
@@ -96,7 +96,9 @@ impl Node {
         self.with(move |registry| {
             Ok(registry
                 .start(id)
-                .map(|started| started.map(|started| runtime.spawn(watch::follow(node, started))))
+                .map(|started| {
+                    started.map(|started| runtime.spawn(supervisors::follow(node, started)))
+                })
                 .err())
         })
         .await

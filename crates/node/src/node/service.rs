@@ -3,9 +3,9 @@
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use tokio::sync::watch as signal;
+use tokio::sync::watch;
 
-use super::{Node, Work, watch};
+use super::{Node, Work, supervisors};
 use crate::registry::Registry;
 use crate::state_dir::StateDir;
 use crate::{Error, Result};
@@ -24,7 +24,7 @@ impl Node {
         let state_dir = Arc::new(state_dir);
         let helper = Helper::new(config.gpu.clone(), Some(state_dir.gpu_lock.clone()));
         let (probe, hook_cgroups) = (tree.site.gpu_limit_probe(), tree.site.hook_cgroups());
-        let (changed, changes) = signal::channel(());
+        let (changed, changes) = watch::channel(());
         let (mut registry, started) =
             Registry::open(config, tree, host, state_dir.clone(), changed)?;
         let (scan_due, news) = (registry.gpus.scan_due.subscribe(), registry.notifier.news.clone());
@@ -40,14 +40,14 @@ impl Node {
             changes,
             news,
             health_wanted: Arc::default(),
-            is_stalled: signal::Sender::default(),
+            is_stalled: watch::Sender::default(),
             accounts: Arc::default(),
             state_dir,
         };
         tokio::spawn(node.clone().manage_gpus(helper, probe, scan_due));
         node.run_site_hooks(&hook_cgroups);
         for adopted in started {
-            tokio::spawn(watch::follow(node.clone(), adopted));
+            tokio::spawn(supervisors::follow(node.clone(), adopted));
         }
         Ok(node)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::{Node, once, watch};
+use super::{Node, once, supervisors};
 use crate::jobs::Client;
 use crate::registry::Routed;
 use crate::{Error, Result, state_dir};
@@ -18,7 +18,7 @@ impl Node {
     /// The job with its usage at this moment, if its supervisor answers.
     pub async fn report(&self, id: JobId) -> Result<Report> {
         match self.request(id, SupervisorRequest::Report).await {
-            Err(Error::Conflict(_) | Error::Unavailable(_)) => self.recorded(id).await,
+            Err(Error::Conflict(_) | Error::Unavailable(_)) => self.last_known(id).await,
             result => result,
         }
     }
@@ -155,7 +155,7 @@ impl Node {
                 Routed::Done(report) => return Ok(*report),
                 Routed::ToSupervisor(request, attempt) => (*request, attempt),
             };
-        let failure = match watch::ask(&self.state_dir, attempt, &request, client).await {
+        let failure = match supervisors::ask(&self.state_dir, attempt, &request, client).await {
             Ok(answer) => return answer,
             Err(failure) => failure,
         };
@@ -165,7 +165,7 @@ impl Node {
             let goes_on = |job: Report| {
                 !job.verdict.state.has_ended() && state_dir::Attempt::of(&job) == attempt
             };
-            while goes_on(self.recorded(id).await?) && changes.changed().await.is_ok() {}
+            while goes_on(self.last_known(id).await?) && changes.changed().await.is_ok() {}
             Result::Ok(())
         };
         let silent =

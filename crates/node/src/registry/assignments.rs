@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Registry;
-use crate::assigned::{Assignment, Fraction};
+use crate::assignment::{Assignment, Fraction};
 use crate::journal::StateEntry;
 use crate::quota::SubmissionSize;
 use crate::{Error, Result};

@@ -121,7 +121,7 @@ impl Registry {
     }
 
     /// Drains the node or withdraws GPUs for failures in a report. Only new ones count, so a `resume` is not undone.
-    pub(super) fn handle_report(&mut self, report: &Report) -> Result<()> {
+    pub(super) fn act_on_new_faults(&mut self, report: &Report) -> Result<()> {
         self.withdraw_faulty(report)?;
         let (id, known) = (report.id, &self.live(report.id)?.report);
         let has_new_failure = report.hook_failures.len() > known.hook_failures.len();
@@ -145,7 +145,7 @@ impl Registry {
     }
 
     /// If the state disk is full, drains the node and returns an error. Otherwise clears that drain.
-    pub(super) fn check_disk(&mut self) -> Result<()> {
+    pub(super) fn check_state_disk(&mut self) -> Result<()> {
         let (room, size) =
             self.state_dir.room().map_err(Error::unavailable("measure the state disk"))?;
         // Hysteresis: clearing the drain takes twice as much free space, so that it does not flap.

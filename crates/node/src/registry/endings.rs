@@ -52,7 +52,7 @@ impl Registry {
             return Ok(());
         }
         for ending in &mut endings {
-            self.handle_report(ending)?;
+            self.act_on_new_faults(ending)?;
             ending.ended_at.get_or_insert_with(Timestamp::now);
         }
         let latest = JobId(self.journal.next_id()?.0 - 1);
@@ -96,6 +96,7 @@ impl Registry {
         if returns {
             return self.enqueue(id);
         }
+        // Any phase that holds nothing would do: this frees the resources, and takes out a waiting client.
         let phase = self.set_phase(id, Phase::AwaitingClient);
         self.jobs.remove(&report);
         self.notifier.job_ended(&report);

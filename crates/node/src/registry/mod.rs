@@ -1,10 +1,10 @@
 //! The node's state, and every change to it. Each change is journalled first and made second,
 //! so a failed write leaves things as they were.
 
-mod admission;
 mod assignments;
 mod drains;
 mod endings;
+mod unstarted;
 
 mod gpus;
 mod journal_upkeep;
@@ -25,8 +25,8 @@ use anyhow::Context;
 use tokio::sync::watch;
 
 pub use super::wait::Wait;
-pub use admission::Routed;
 pub use submissions::Accepted;
+pub use unstarted::Routed;
 
 use super::allocator::Allocator;
 use super::counters::Counters;

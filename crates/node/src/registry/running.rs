@@ -26,7 +26,7 @@ impl Registry {
         // Drains do not block an assigned job: its controller has already taken them into account.
         let is_assigned = self.live(id)?.report.requested.assigned;
         self.start_blocker().filter(|_| !is_assigned).map_or(Ok(()), Err)?;
-        self.check_disk()?;
+        self.check_state_disk()?;
         let request = &self.fit_to_memory(id)?;
         self.check_scratch(request.tmp_bytes)?;
         if let Some(shortage) = self.allocator.permanent_shortage(request) {
@@ -95,6 +95,7 @@ impl Registry {
             .state_dir
             .prepare(attempt)
             .map_err(Error::unavailable("write to the state directory"))?;
+        // This waits in the listener's backlog, so that it is the first request that the supervisor gets.
         let link = self
             .state_dir
             .tell(attempt, &SupervisorRequest::Watch { readings: true, is_current: true })
@@ -121,6 +122,7 @@ impl Registry {
                 Ok(Some(Started { attempt, origin: Origin::Spawned(Some(link)) }))
             }
             Err(error) => {
+                // Back to waiting, since `end_unstarted` skips started jobs.
                 self.set_phase(id, Phase::Waiting(client));
                 self.end_unstarted(id, Cause::NodeFault, &error.to_string()).map(|()| None)
             }
@@ -182,7 +184,7 @@ impl Registry {
 
     /// Handles a report from a supervisor. Journals it only if a significant field, such as state or limits, changed.
     pub fn observe(&mut self, report: Report) -> Result<()> {
-        self.handle_report(&report)?;
+        self.act_on_new_faults(&report)?;
         let gist = |job: &Report| {
             // An assigned job continues after its main step, so the end of that step is journalled too.
             let main = job

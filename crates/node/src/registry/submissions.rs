@@ -114,7 +114,7 @@ impl Registry {
     pub fn draft(&mut self, submission: Submission) -> Result<Draft> {
         let Submission { spec, mut notes, account, digest } = submission;
         let request = self.resolve(&spec)?;
-        self.check_disk()?;
+        self.check_state_disk()?;
         let admitted = Admitted::new(spec, account, self.host.offer.default_kill_wait);
         let (bytes, array) = (size_of(&admitted)?, admitted.spec.array.as_ref());
         let count = array.map_or(1, |array| array.indices().len());

@@ -20,7 +20,7 @@ impl Registry {
             Self::prune,
             Self::repair_tree,
             Self::collect_orphans,
-            Self::check_disk,
+            Self::check_state_disk,
             Self::review_scratch,
             Self::review_memory,
         ];

@@ -8,7 +8,7 @@ use tokio::sync::broadcast;
 use super::Registry;
 use crate::jobs::{Live, Phase};
 use crate::journal::{AttemptFilter, Filter};
-use crate::queued::{Stage, Supply, Update};
+use crate::queue_update::{Stage, Supply, Update};
 use crate::status::{DrainCause, NodeState, NumaNode, Status};
 use crate::{Error, Result};
 use jobfence_types::{CardOffer, Cursor, Event, JobId, JobRef, JobResult, Report, State, Uid};

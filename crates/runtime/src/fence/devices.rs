@@ -10,7 +10,7 @@ use nix::sys::stat::{major, minor};
 
 use super::cgroup::{Cgroup, Error, Result, read_file};
 use super::device_program::{NVIDIA_MAJOR, Rule, assemble};
-use super::{FencePlan, Imex, capabilities};
+use super::{FencePlan, Imex, nvidia_caps};
 use jobfence_sys as sys;
 use jobfence_types::{Gpu, Slice};
 
@@ -100,7 +100,7 @@ fn slice_rules(proc_devices: &str, own: &[Gpu], slices: &[Slice]) -> Result<Vec<
     let major = major_of(proc_devices, "nvidia-caps").ok_or_else(|| {
         Error::new("find nvidia-caps in", "/proc/devices", io::ErrorKind::NotFound.into())
     })?;
-    let minors = capabilities::create_slice_nodes(major, own, slices)?;
+    let minors = nvidia_caps::create_slice_nodes(major, own, slices)?;
     Ok(minors.into_iter().map(|minor| Rule { allow: true, major, minor: Some(minor) }).collect())
 }
 

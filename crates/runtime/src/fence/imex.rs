@@ -7,7 +7,7 @@ use anyhow::Context;
 use nix::mount::{MsFlags, mount};
 use nix::sys::stat::makedev;
 
-use super::{Error, Fence, Imex, capabilities, devices};
+use super::{Error, Fence, Imex, devices, nvidia_caps};
 
 const DIRECTORY: &str = "/dev/nvidia-caps-imex-channels";
 
@@ -36,7 +36,7 @@ impl Fence {
         // Every filter of a cgroup must allow an open, so this one narrows the first.
         self.plan.cgroup.iter().try_for_each(|job| devices::apply(job, &self.plan))?;
         let path = format!("/proc/self/fd/{}{DIRECTORY}/channel{channel}", root.as_raw_fd());
-        capabilities::make_node(path.as_ref(), makedev(major.into(), channel.into()), 0o666)
+        nvidia_caps::make_node(path.as_ref(), makedev(major.into(), channel.into()), 0o666)
             .with_context(|| format!("cannot create IMEX channel {channel}"))
     }
 }

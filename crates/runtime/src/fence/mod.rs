@@ -1,7 +1,6 @@
 //! The cgroup tree, a job's limits and scratch space, and readings of what it uses.
 
 mod building;
-mod capabilities;
 mod cgroup;
 mod controllers;
 mod device_program;
@@ -25,6 +24,7 @@ mod meter;
 mod mounts;
 mod node_memory;
 mod numa;
+mod nvidia_caps;
 mod oom;
 mod oom_record;
 mod plan;

@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 
 use super::command::Progress;
 use super::namespaces::fork_inside;
-use super::{Command, Launch, LaunchError, Namespaces, child, leader};
+use super::{Command, Launch, LaunchError, Namespaces, child, session_leader};
 use crate::fence::FencePlan;
 use jobfence_sys as sys;
 use jobfence_sys::Channel;
@@ -69,7 +69,7 @@ impl<'a> Launch<'a> {
         let mut launched = Launched { progress: Some(Channel::new(ours)), ..Launched::default() };
         if let (Some(terminal), Some(client)) = (self.terminal, self.client) {
             launched.leader = Some(sys::fork_into(None, |forked| {
-                leader::run(forked, self, terminal, client, &theirs)
+                session_leader::run(forked, self, terminal, client, &theirs)
             })?);
         } else {
             launched.pid = Some(fork_inside(self.namespaces, self.cgroup, |forked| {

@@ -120,6 +120,11 @@ impl Context {
         Ok(self.fence.set_frozen(self.clock.is_paused() || is_held)?)
     }
 
+    /// Whether the job is suspended, or is freezing in order to be.
+    pub fn is_suspended(&self) -> bool {
+        self.clock.is_paused() || self.freeze.is_being_suspended
+    }
+
     pub fn time_limit(&self) -> TimeLimit {
         TimeLimit::from_seconds(self.report.requested.time_limit_seconds)
     }

@@ -100,12 +100,16 @@ fn handle_client_input(job: &mut Job, id: StepId, task: Option<u32>) -> anyhow::
     signals
         .into_iter()
         .try_for_each(|signal| job.signals.pass_on(&job.cx, &mut job.steps, id, task, signal))?;
-    let Some(step) = job.steps.all_mut().find(is_meant).filter(|step| is_lost && !step.has_run())
+    let Some(step) =
+        job.steps.all_mut().find(is_meant).filter(|step| is_lost && !step.has_finished())
     else {
         return Ok(());
     };
     // A task that is still starting notices the lost client itself, and reports a better reason.
-    if step.role.as_ref().is_some_and(|role| !role.needs_client || step.launched.task_pid.is_none())
+    if step
+        .task_info
+        .as_ref()
+        .is_some_and(|task| !task.needs_client || step.launched.task_pid.is_none())
     {
         return Ok(());
     }

@@ -226,7 +226,7 @@ impl Job {
 
     /// Sends the daemon a usage sample, if it wants them.
     pub fn send_reading(&mut self, now: Instant) {
-        if !self.readings.are_wanted || self.link.watcher.is_none() {
+        if !self.readings.are_wanted || self.link.daemon.is_none() {
             return;
         }
         if !self.readings.has_sent_one() {

@@ -90,7 +90,7 @@ impl Limits {
         // Sample now, while memory use is still close to what it was at the OOM kill.
         self.meter.sample(&cx.fence)?;
         for step in steps.all_mut() {
-            if step.role.is_none()
+            if !step.is_task()
                 && !step.is_held_open
                 && let Some(kill) = oom.kill_in(&cx.fence, step.id)?
             {

@@ -18,7 +18,8 @@ const RECEIPT_TIMEOUT: Duration = Duration::from_millis(200);
 pub struct Link {
     pub listener: Option<UnixListener>,
     pub outcome: Option<OutcomeFile>,
-    pub watcher: Option<Channel>,
+    /// The connection on which the daemon gets our reports.
+    pub daemon: Option<Channel>,
     /// The connection of a request to suspend, while the job is freezing.
     pub awaits_reply: Option<Channel>,
 }
@@ -26,7 +27,7 @@ pub struct Link {
 impl Link {
     /// Sends to the daemon. One that is not keeping up is disconnected; it reconnects and gets the latest report.
     pub fn publish(&mut self, news: &impl serde::Serialize) {
-        self.watcher.take_if(|watcher| !watcher.offer(news));
+        self.daemon.take_if(|daemon| !daemon.offer(news));
     }
 
     /// Writes the report to the outcome file, and syncs it.
@@ -53,9 +54,9 @@ impl Link {
 
     /// Whether the daemon acknowledges in time. EOF does not count, since a daemon that dies also closes the socket.
     fn wait_for_ack(&mut self, timeout: Duration) -> bool {
-        self.watcher.as_mut().is_some_and(|watcher| {
-            sys::wait_for(&[(&*watcher, PollFlags::POLLIN)], timeout) == Ok(vec![true])
-                && watcher.fill().is_ok()
+        self.daemon.as_mut().is_some_and(|daemon| {
+            sys::wait_for(&[(&*daemon, PollFlags::POLLIN)], timeout) == Ok(vec![true])
+                && daemon.fill().is_ok()
         })
     }
 }

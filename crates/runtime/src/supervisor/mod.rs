@@ -1,8 +1,8 @@
-//! The supervisor, which runs one job from start to end. It is a separate process, with one thread and
+//! The supervisor, which runs one job from start to end. It is a separate process, with
 //! no async runtime, so that the job does not depend on the daemon.
 //!
 //! Start at `life`, which has the only loop. It advances the current one of the `phases`, and then polls
-//! for `events`. Both act on the `job`, whose parts are the other modules. Nothing else waits: work that
+//! for `events`. Both act on the `job`, whose parts are the other modules. Inside the loop nothing waits: work that
 //! takes time is a value that its owner polls on each pass.
 
 mod clock;

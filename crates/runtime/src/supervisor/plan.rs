@@ -75,7 +75,8 @@ pub(super) struct Run {
     pub(super) terminal: Option<Terminal>,
 }
 
-/// A spec that the node has accepted, with the account that the job runs as.
+/// A spec that the node has accepted, with the account that the job runs as. It is journalled, so a new field
+/// needs a serde default.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Admitted {
     pub spec: Spec,

@@ -21,7 +21,7 @@ impl Suspension {
     /// Starts to freeze the job. `poll` gives the result.
     pub fn begin(&mut self, cx: &mut Context, steps: &Steps, by_admin: bool) -> anyhow::Result<()> {
         ensure!(!steps.is_ending(), "it is ending");
-        let is_started = steps.all().all(|step| step.role.is_some() || !step.is_starting());
+        let is_started = steps.all().all(|step| step.is_task() || !step.is_starting());
         ensure!(is_started, "it is still starting");
         let asked_at = Instant::now();
         cx.fence.set_frozen(true)?;

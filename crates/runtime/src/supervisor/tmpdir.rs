@@ -61,10 +61,16 @@ impl Tmpdir {
         if nix::unistd::geteuid().is_root() {
             let path = &tmpdir.directory.path;
             let watch = DiskWatch::start(path, &opened, &cx.report, &cx.run.rules)
-                .with_context(|| format!("cannot watch {}", path.display()))
-                .inspect_err(|_| {
-                    tmpdir.directory.remove_if_empty();
-                })?;
+                .with_context(|| format!("cannot watch {}", path.display()));
+            let watch = match watch {
+                Ok(watch) => watch,
+                Err(error) => {
+                    // The directory is still empty, but may have a quota already.
+                    let removed = tmpdir.remove(cx, |_| ());
+                    cx.note_failure(removed.map(drop));
+                    return Err(error);
+                }
+            };
             if watch.has_quota() && cx.report.enforcement.scratch == Level::Watched {
                 cx.report.enforcement.scratch = Level::Kernel;
             }

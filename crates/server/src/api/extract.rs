@@ -72,7 +72,7 @@ impl FromRequestParts<Api> for OwnJob {
 
 impl OwnJob {
     pub async fn find(api: &Api, peer: &Peer, id: JobId) -> Result<Self, ApiError> {
-        let job = api.node.recorded(id).await?;
+        let job = api.node.last_known(id).await?;
         let Some(caller) = peer.acting_for(job.uid) else {
             return Err(ApiError::new(
                 ErrorCode::Forbidden,

@@ -58,9 +58,9 @@ pub async fn submit(
     Params(params): Params<SubmitParams>,
     spec: Body<Spec>,
 ) -> Result<(StatusCode, Json<Report>), ApiError> {
-    let is_trial = params.dry_run == Some(true);
+    let is_dry_run = params.dry_run == Some(true);
     let caller = peer.caller_for(&spec.value)?;
-    let accepted = api.controller.submit(caller, spec.value, is_trial).await?;
+    let accepted = api.controller.submit(caller, spec.value, is_dry_run).await?;
     let job = &accepted.report;
     if accepted.is_new && peer.uid() != Some(job.uid.0) {
         asked!(peer, on job, "submitted for its user");

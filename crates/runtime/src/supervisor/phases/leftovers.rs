@@ -51,7 +51,7 @@ pub fn drain(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<bool> 
 
 /// Lets the command's leftover processes live while the TaskEpilog may stop them, for one grace period at most.
 pub fn bound(job: &mut Job, now: Instant) -> anyhow::Result<()> {
-    if !(job.steps.main.has_run()
+    if !(job.steps.main.has_finished()
         && job.steps.main.awaits_epilog()
         && job.steps.main.kill_at.is_none())
     {

@@ -38,7 +38,8 @@ impl Running {
     pub fn advance(&mut self, job: &mut Job) -> anyhow::Result<bool> {
         self.start_task_sets(job)?;
         let now = Instant::now();
-        if !job.steps.main.is_starting() && !std::mem::replace(&mut self.is_launched, true) {
+        let is_starting = job.steps.main.is_starting() || self.first_step.is_some();
+        if !is_starting && !std::mem::replace(&mut self.is_launched, true) {
             job.cx.clock.start(now);
             measure_launch(job)?;
             job.limits.meter.delay_first_sample(&job.cx.fence, now);
@@ -73,7 +74,7 @@ impl Running {
         Ok(false)
     }
 
-    /// Starts the waiting steps. The job's first step decides which temporary directories stay shared with the host.
+    /// Starts the task sets that a controller sent. The first decides which temporary directories stay shared with the host.
     fn start_task_sets(&mut self, job: &mut Job) -> anyhow::Result<()> {
         while self.advance_setup(job)? && !job.steps.is_ending() {
             let Some(waiting) =
@@ -89,7 +90,7 @@ impl Running {
                     Some((id, FirstStep::Setup(Setup::begin(job, &command, &files)?)));
                 continue;
             }
-            let Some(task_set) = waiting.take_if(|_| !job.cx.clock.is_paused()) else { break };
+            let Some(task_set) = waiting.take_if(|_| !job.cx.is_suspended()) else { break };
             set_launch::start(&mut job.cx, &mut job.steps, self.relay, &task_set)?;
             job.publish();
         }
@@ -207,7 +208,7 @@ fn is_over(job: &mut Job, now: Instant) -> anyhow::Result<bool> {
         let had_grace = !steps.main.launched.is_under_way();
         steps.main.expired_grace = had_grace.then_some(job.cx.run.kill_wait);
         let grace = steps.main.expired_grace.filter(|_| !steps.is_killed_at_once);
-        let tasks = steps.others.iter_mut().filter(|step| step.role.is_some() && !step.is_over());
+        let tasks = steps.others.iter_mut().filter(|step| step.is_task() && !step.is_over());
         tasks.for_each(|task| task.expired_grace = grace);
     }
     Ok(now >= kill_at)
@@ -237,6 +238,5 @@ fn next_deadline(job: &Job, now: Instant) -> Instant {
         ]
     });
     // `repair_due` keeps the timeout short, which matters: the kernel lets a poll overrun by 0.1 % of it.
-
     own.into_iter().chain(steps).flatten().fold(job.limits.repair_due, Instant::min)
 }

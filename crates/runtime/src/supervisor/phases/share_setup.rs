@@ -1,4 +1,4 @@
-//! Puts a GPU share's memory limit in force: the watchdog, and then the driver's own limit.
+//! Puts a GPU share's memory limit in force: the GPU watcher, and then the driver's own limit.
 
 use std::time::Instant;
 
@@ -10,7 +10,7 @@ use jobfence_types::{Bytes, Level};
 
 pub enum ShareSetup {
     /// The watcher starts first, since the driver drops the limits of a GPU that no process has open.
-    Watchdog {
+    Watcher {
         limit: Bytes,
         deadline: Instant,
     },
@@ -23,12 +23,12 @@ impl ShareSetup {
         job.preparing = "its GPU share is being set up";
         let Some(limit) = job.cx.fence.plan.gpu_memory() else { return Ok(Self::Done) };
         job.watch_gpus(Instant::now())?;
-        Ok(Self::Watchdog { limit, deadline: job.cx.gpu_deadline() })
+        Ok(Self::Watcher { limit, deadline: job.cx.gpu_deadline() })
     }
 
     /// Gives up early, without an error, if the job is ended meanwhile.
     pub fn advance(&mut self, job: &mut Job) -> anyhow::Result<bool> {
-        if let Self::Watchdog { limit, deadline } = *self {
+        if let Self::Watcher { limit, deadline } = *self {
             let has_answered = job.gpus.as_ref().is_none_or(|gpus| {
                 gpus.readings > 0 || gpus.is_memory_unreadable || gpus.fatal.is_some()
             });

@@ -17,7 +17,7 @@ use crate::supervisor::tmpdir::Tmpdir;
 use crate::supervisor::verdict::Failure;
 use jobfence_types::State;
 
-/// Builds the job's cgroups. None of the job's code runs before its whole fence is in place.
+/// Marks the job as begun, makes its `$TMPDIR`, and builds its cgroups. `Setup` finishes the fence after the Prolog.
 pub fn begin(job: &mut Job) -> anyhow::Result<Prolog> {
     job.link.outcome.iter().try_for_each(OutcomeFile::mark_begun)?;
     // The daemon's `Watch` request is queued first. Accept it now, so that the daemon sees every change.

@@ -18,7 +18,7 @@ pub fn advance(job: &mut Job, now: Instant) -> anyhow::Result<()> {
             continue;
         }
         let step = &mut job.steps.others[index];
-        if step.role.is_some() && step.is_over() {
+        if step.is_task() && step.is_over() {
             job.check_oom()?;
             if !std::mem::replace(&mut is_measured, true) {
                 job.update_usage()?;
@@ -62,7 +62,7 @@ fn lingers(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<bool> {
     if !step.is_over() || step.kill_stage != KillStage::NotBegun {
         return Ok(false);
     }
-    let is_task = step.role.is_some();
+    let is_task = step.is_task();
     let is_last = job.steps.others.iter().filter(|other| other.id == step.id).count() == 1;
     Ok(match step.kill_at.or(job.steps.main.kill_at) {
         // For a task, the step as a whole tracks the grace period.

@@ -6,7 +6,7 @@ use crate::fence::Scope;
 use crate::launch::LaunchError;
 use crate::supervisor::context::KILL_TIMEOUT;
 use crate::supervisor::job::Job;
-use crate::supervisor::steps::{KillStage, Set};
+use crate::supervisor::steps::Set;
 use crate::supervisor::verdict::{Failure, shorten};
 use jobfence_sys::Exit;
 use jobfence_types::{TasksReport, printable};
@@ -51,15 +51,13 @@ fn clear_set(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<bool> 
     if job.cx.fence.is_empty(scope)? {
         return Ok(true);
     }
-    if now >= kill_at + KILL_TIMEOUT {
+    if set.killed_at.is_some_and(|at| now >= at + KILL_TIMEOUT) {
         // The unkillable process holds the relay's pipes open, so make the relay's timeout apply.
         set.whole.kill_at = Some(kill_at);
         return Ok(true);
     }
-    if now >= kill_at
-        && (set.whole.kill_stage == KillStage::Sigkill || job.mps.end_clients(&mut job.cx, scope))
-    {
-        set.whole.kill_stage = KillStage::Sigkill;
+    if now >= kill_at && (set.killed_at.is_some() || job.mps.end_clients(&mut job.cx, scope)) {
+        set.killed_at.get_or_insert(now);
         job.cx.fence.kill(scope)?;
     }
     Ok(false)
@@ -118,14 +116,11 @@ fn retire_set(job: &mut Job, index: usize) -> anyhow::Result<()> {
     ended.tasks =
         Some(TasksReport { was_relayed: Some(was_relayed), ..ended.tasks.unwrap_or_default() });
     if let Some(relay) = relay.filter(|_| !was_relayed) {
-        match (relay.exit, whole.first_failure()) {
+        let output = relay.output();
+        let cause = output.trim_end().trim_start_matches("jobfence: ");
+        match whole.first_failure() {
             // Use the relay's error, since the tasks know only that their descriptors never arrived.
-            (
-                Some(Exit::Code(_)),
-                Some(Failure::Launch(LaunchError { user_code: Some(_), .. })),
-            ) => {
-                let output = relay.output();
-                let cause = output.trim_end().trim_start_matches("jobfence: ");
+            Some(Failure::Launch(LaunchError { user_code: Some(_), .. })) if !cause.is_empty() => {
                 ended.verdict.reason = shorten(printable(cause));
             }
             _ => job.cx.report.note(format!(

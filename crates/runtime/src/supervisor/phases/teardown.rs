@@ -20,6 +20,7 @@ use jobfence_types::{Cause, Level, Report, State};
 
 /// Each starts its work, and returns what to wait for before the next.
 const STAGES: &[fn(&mut Job) -> Result<Wait>] = &[
+    stop_job,
     end_mps_clients,
     kill_processes,
     run_task_epilogs,
@@ -32,6 +33,7 @@ const STAGES: &[fn(&mut Job) -> Result<Wait>] = &[
     check_tmpdir,
     take_last_gpu_reading,
     read_counters,
+    check_full_disks,
     decide_verdict,
     discard_namespaces,
     clear_driver_limit,
@@ -65,14 +67,17 @@ impl Teardown {
     }
 }
 
-fn end_mps_clients(job: &mut Job) -> Result<Wait> {
+fn stop_job(job: &mut Job) -> Result<Wait> {
     let now = Instant::now();
     job.cx.clock.stop(now);
     job.steps.main.begin_grace(now, Duration::ZERO);
     job.pending_steps.clear();
     job.steps.cut_others_short(now);
-    let lifted = job.cx.fence.lift_throttles();
-    job.cx.note_failure(lifted.map_err(Into::into));
+    job.cx.fence.lift_throttles()?;
+    Ok(Wait::Nothing)
+}
+
+fn end_mps_clients(_: &mut Job) -> Result<Wait> {
     Ok(Wait::MpsClients)
 }
 
@@ -150,6 +155,13 @@ fn read_counters(job: &mut Job) -> Result<Wait> {
         job.cx.note_failure(read);
     }
     note_unseen_excess(job);
+    Ok(Wait::Nothing)
+}
+
+fn check_full_disks(job: &mut Job) -> Result<Wait> {
+    if job.verdict.is_some() {
+        return Ok(Wait::Nothing);
+    }
     Ok(FullDiskCheck::start(&mut job.cx, &job.steps)?.map_or(Wait::Nothing, Wait::FullDisks))
 }
 

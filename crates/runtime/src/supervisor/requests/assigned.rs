@@ -64,7 +64,7 @@ pub fn signal_set(job: &mut Job, id: StepId, signal: Signal, reach: Reach) -> an
             signal_tasks(
                 &job.cx,
                 &mut job.steps,
-                |step| step.id == id && step.role.is_some(),
+                |step| step.id == id && step.is_task(),
                 signal,
                 origin,
             )

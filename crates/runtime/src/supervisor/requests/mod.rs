@@ -40,7 +40,7 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
                 // Make room for a report with many steps. If this fails, the daemon only reconnects more often.
                 setsockopt(&stream, SndBufForce, &(4 << 20)).unwrap_or_default();
             }
-            job.link.watcher = Some(daemon);
+            job.link.daemon = Some(daemon);
             if !is_current {
                 job.publish();
             }

@@ -97,13 +97,13 @@ impl Steps {
     }
 
     pub fn is_ending(&self) -> bool {
-        self.main.kill_at.is_some() || self.main.has_run()
+        self.main.kill_at.is_some() || self.main.has_finished()
     }
 
     pub fn check_is_open(&self, cx: &Context) -> anyhow::Result<()> {
         ensure!(!self.is_ending(), "the job is ending");
         ensure!(self.main.is_launched, "the job is still starting");
-        ensure!(!cx.clock.is_paused(), "the job is suspended");
+        ensure!(!cx.is_suspended(), "the job is suspended");
         Ok(())
     }
 
@@ -130,7 +130,7 @@ impl Steps {
 
     pub fn record_failure(&mut self, failure: &Failure) {
         self.all_mut()
-            .filter(|step| step.role.is_none())
+            .filter(|step| !step.is_task())
             .for_each(|step| step.record_failure(failure.clone()));
         self.set_ids().into_iter().for_each(|id| self.fail_task_set(id, failure));
     }
@@ -144,7 +144,7 @@ impl Steps {
     /// Records a failure for the step and its unfinished tasks. Ignored if all of its tasks have already ended.
     pub fn fail_task_set(&mut self, id: StepId, failure: &Failure) {
         let mut goes_on = false;
-        for task in self.tasks_of(id).filter(|task| !task.has_run()) {
+        for task in self.tasks_of(id).filter(|task| !task.has_finished()) {
             task.record_failure(failure.clone());
             goes_on = true;
         }
@@ -177,7 +177,7 @@ impl Steps {
 
     pub fn cut_others_short(&mut self, now: Instant) {
         let failure = Failure::Cancel("the step was killed when its job ended".to_owned());
-        for step in self.others.iter_mut().filter(|step| step.role.is_none()) {
+        for step in self.others.iter_mut().filter(|step| !step.is_task()) {
             step.begin_grace(now, Duration::ZERO);
             if !step.is_over() {
                 step.record_failure(failure.clone());
@@ -225,7 +225,7 @@ impl Steps {
         let state = job.verdict.state;
         let mut steps: Vec<_> = self
             .all()
-            .filter(|step| step.role.is_none() && !(step.is_main() && job.requested.assigned))
+            .filter(|step| !(step.is_task() || step.is_main() && job.requested.assigned))
             .map(|step| step.running_report(state))
             .chain(self.sets.iter().map(|set| set.running_report(state)))
             .chain(self.ended.clone())
@@ -236,7 +236,7 @@ impl Steps {
 
     /// Judges the steps that are left, lists all in the report, and returns the job's verdict.
     pub fn judge(&mut self, report: &mut Report) -> Verdict {
-        let unjudged = self.others.iter_mut().filter(|step| step.role.is_none());
+        let unjudged = self.others.iter_mut().filter(|step| !step.is_task());
         self.ended.extend(unjudged.map(|step| step.judge(report)));
         for set in &mut self.sets {
             let ending = set.ending.take();

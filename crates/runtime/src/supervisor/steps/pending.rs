@@ -133,7 +133,7 @@ impl PendingSteps {
 }
 
 fn further_steps(steps: &Steps) -> usize {
-    steps.others.iter().filter(|step| step.role.is_none()).count()
+    steps.others.iter().filter(|step| !step.is_task()).count()
 }
 
 /// The job's exclusive CPUs. `None` for a job with a CPU quota, whose CPUs change.

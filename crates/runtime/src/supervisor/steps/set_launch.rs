@@ -77,7 +77,7 @@ fn start_tasks(
             gpus: Some(task_set.gpus.clone()),
             overlaps: true,
         };
-        step.role = Some(Box::new(TaskInfo {
+        step.task_info = Some(Box::new(TaskInfo {
             index,
             task,
             prolog: task_set.prolog.clone(),

@@ -74,7 +74,8 @@ pub struct Part {
 
 pub struct Step {
     pub id: StepId,
-    pub role: Option<Box<TaskInfo>>,
+    /// Set if this is one task of a task set.
+    pub task_info: Option<Box<TaskInfo>>,
     pub part: Part,
     /// Whether the main process is a task leader, with the tasks in its process group.
     is_led: bool,
@@ -113,13 +114,13 @@ impl Step {
     pub fn start(&mut self, shared: Rc<Command>, terminal: Option<Terminal>, cx: &mut Context) {
         let (fence, site_hooks) = (&mut cx.fence, &cx.run.rules.hooks);
         self.task_count = shared.ranks.as_ref().map(|ranks| ranks.count);
-        let role = self.role.as_deref();
+        let task_info = self.task_info.as_deref();
         let plan = self.part_of(&fence.plan);
         let command = self.own_command(&shared, &plan, cx.report.id);
         let prolog = Chain::with_own(
             Kind::TaskProlog,
             site_hooks,
-            role.and_then(|role| role.prolog.clone()),
+            task_info.and_then(|task_info| task_info.prolog.clone()),
         );
         let prepare = |env: &mut Environment| {
             if command.logs_in {
@@ -169,7 +170,7 @@ impl Step {
         let mut command = shared.clone();
         environment::describe_fence(&mut command.env, plan, job, self.id);
         command.ranks.iter().for_each(|ranks| hooks::describe_ranks(&mut command.env, ranks));
-        if let Some(TaskInfo { task, .. }) = self.role.as_deref() {
+        if let Some(TaskInfo { task, .. }) = self.task_info.as_deref() {
             command.env.extend(task.env.clone());
             command.argv = task.command.clone().unwrap_or(command.argv);
         }
@@ -190,22 +191,26 @@ impl Step {
         Chain::with_own(
             Kind::TaskEpilog,
             hooks,
-            self.role.as_ref().and_then(|role| role.epilog.clone()),
+            self.task_info.as_ref().and_then(|task_info| task_info.epilog.clone()),
         )
     }
 
     pub fn task(&self) -> Option<u32> {
-        self.role.as_ref().map(|role| role.index)
+        self.task_info.as_ref().map(|task_info| task_info.index)
+    }
+
+    pub fn is_task(&self) -> bool {
+        self.task_info.is_some()
     }
 
     pub fn is_main(&self) -> bool {
-        self.id == StepId::MAIN && self.role.is_none()
+        self.id == StepId::MAIN && !self.is_task()
     }
 
     pub fn unstarted(id: StepId, name: String, client: Option<Channel>) -> Self {
         Self {
             id,
-            role: None,
+            task_info: None,
             part: Part::default(),
             is_led: false,
             is_held_open: false,
@@ -300,7 +305,8 @@ impl Step {
         if let TaskEpilog::Running(helper, _) = &mut self.epilog { Some(helper) } else { None }
     }
 
-    pub fn has_run(&self) -> bool {
+    /// Whether it was launched, and is over.
+    pub fn has_finished(&self) -> bool {
         self.is_launched && self.is_over()
     }
 
@@ -378,7 +384,7 @@ impl Step {
                 self.interrupt =
                     Some(signal).filter(|signal| signal.is_interrupt()).or(self.interrupt);
                 self.leftovers.is_cut_short |=
-                    self.has_run() && matches!(signal.0, libc::SIGINT | libc::SIGQUIT);
+                    self.has_finished() && matches!(signal.0, libc::SIGINT | libc::SIGQUIT);
             }
             if let FromClient::Signal { signal } = message {
                 signals.push(signal);
@@ -433,7 +439,7 @@ impl Step {
         let mut verdict = verdict::judge(&facts);
         // Skip a task's failures, which are also recorded for its step.
         let is_news =
-            |failure: &&Failure| !matches!(failure, Failure::Launch(_)) && self.role.is_none();
+            |failure: &&Failure| !matches!(failure, Failure::Launch(_)) && !self.is_task();
         let later: Vec<String> = self
             .failures
             .iter()
@@ -446,7 +452,7 @@ impl Step {
         }
         if let Some(origin) = self.origin_of_fatal_signal(&verdict) {
             verdict.reason = format!("{}, which was {origin}", verdict.reason);
-            if self.id != StepId::MAIN && self.role.is_none() {
+            if self.id != StepId::MAIN && !self.is_task() {
                 job.note(format!("in step {}, {}", self.id, verdict.reason));
             }
         }

@@ -24,7 +24,7 @@ pub fn advance(
 ) -> anyhow::Result<()> {
     for step in steps.all_mut() {
         step.epilog = match std::mem::replace(&mut step.epilog, TaskEpilog::Done) {
-            TaskEpilog::Due(command) if may_start && step.has_run() => {
+            TaskEpilog::Due(command) if may_start && step.has_finished() => {
                 start(cx, step, &command, now).unwrap_or_else(|error| {
                     cx.report.note(format!("cannot run the TaskEpilog: {error:#}"));
                     TaskEpilog::Done

@@ -25,6 +25,8 @@ pub struct Set {
     pub ending: Option<StepReport>,
     /// When the last task ended, and the number of GPU readings at that time.
     pub emptied_at: Option<(Instant, u64)>,
+    /// When its leftover processes first got SIGKILL.
+    pub killed_at: Option<Instant>,
     pub weight: usize,
     pub relay_due: Option<Instant>,
     pub pid: Option<i32>,
@@ -39,6 +41,7 @@ impl Set {
             meter: StepMeter::new(task_set.id, task_set.tasks.len()),
             weight: task_set.weight(),
             emptied_at: None,
+            killed_at: None,
             waiting: Some(task_set),
             relay: None,
             ending: None,
