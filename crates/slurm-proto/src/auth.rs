@@ -1,15 +1,14 @@
-//! MUNGE tokens for messages. Each binds a sender to one message's type and body, and is valid only once.
+//! Tokens for messages. Each binds a sender to one message's type and body, and is valid only once.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 
+use async_trait::async_trait;
 use jiff::Timestamp;
 use k12::{CustomRefKt128, ExtendableOutput, Update};
 use serde::{Deserialize, Serialize};
 use sha2::Digest;
 
-use super::munge::{self, DecodedToken};
-use super::wire::Header;
+use super::wire::{Header, Text, Token, Version};
 use jobfence_types::Uid;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -45,26 +44,47 @@ impl Hash {
     }
 }
 
-/// The site's settings for creating tokens.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct MungeConfig {
-    pub socket: PathBuf,
-    pub ttl: u32,
-    pub hash: Hash,
-}
+/// A way to prove who made a token: one of Slurm's `AuthType`s.
+#[async_trait]
+pub trait Authenticator: Send + Sync {
+    /// The id that marks its tokens in a header.
+    fn plugin_id(&self) -> u32;
 
-impl MungeConfig {
-    pub async fn frame(
+    /// The hash with which our tokens cover a message.
+    fn hash(&self) -> Hash;
+
+    /// Only `reader` can decode the token.
+    async fn encode_token(&self, payload: &[u8], reader: Uid) -> Result<Text, Error>;
+
+    async fn decode_token(&self, token: &Text) -> Result<DecodedToken, Error>;
+
+    /// A whole message, with a token that covers it.
+    async fn frame(
         &self,
+        version: Version,
         kind: u16,
         body: &[u8],
         reader: Uid,
-    ) -> Result<Vec<u8>, munge::Error> {
-        let token =
-            munge::encode_token(&self.socket, &self.hash.payload(kind, body), reader, self.ttl)
-                .await?;
-        Ok(Header::new(kind, Some(token)).frame(body))
+    ) -> Result<Vec<u8>, Error> {
+        let text = self.encode_token(&self.hash().payload(kind, body), reader).await?;
+        Ok(Header::new(version, kind, Some(Token { plugin: self.plugin_id(), text })).frame(body))
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub message: String,
+    pub has_expired: bool,
+}
+
+pub struct DecodedToken {
+    pub uid: Uid,
+    /// In Unix seconds.
+    pub made_at: i64,
+    pub payload: Vec<u8>,
+    /// Whether the token has been decoded before, for this daemon or another on the host.
+    pub was_decoded: bool,
 }
 
 /// The tokens that this daemon has accepted. munged reports a replay if any daemon on the host has decoded a

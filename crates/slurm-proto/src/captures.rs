@@ -10,7 +10,7 @@ use super::hostlist;
 use super::wire::numbers::kind;
 use super::wire::{
     Address, BatchLaunch, Credential, Greeting, GresRecord, Header, JobCredential, PrologLaunch,
-    StepLaunch, StepName, TasksExited, Text, Wire, decode, encode, trial,
+    StepLaunch, StepName, TasksExited, Text, Version, Wire, decode, encode, trial,
 };
 
 struct Capture {
@@ -62,8 +62,8 @@ fn each_body_is_read_and_written_back_and_no_part_of_one_is_read() {
     }
     assert!(!Hash::binds(&[], 1, &[]) && !Hash::binds(&[1, 0, 1], 1, &[]));
     assert_eq!(
-        decode::<Greeting>(&named("io_greeting")[4..]).unwrap().version,
-        super::wire::VERSION
+        decode::<Greeting>(Version::V42, &named("io_greeting")[4..]).unwrap().version,
+        Version::V42.number()
     );
 }
 
@@ -82,10 +82,16 @@ fn each_node_finds_its_own_cores_and_devices() {
         CAPTURES.iter().filter(|capture| capture.facts["derived"].is_object())
     {
         let job_credential: JobCredential = match *kind {
-            Some(kind::BATCH_LAUNCH) => decode::<BatchLaunch>(bytes).unwrap().credential,
-            Some(kind::PROLOG_LAUNCH) => decode::<PrologLaunch>(bytes).unwrap().credential,
-            Some(kind::STEP_LAUNCH) => decode::<StepLaunch>(bytes).unwrap().credential,
-            _ => decode::<Credential>(bytes).unwrap(),
+            Some(kind::BATCH_LAUNCH) => {
+                decode::<BatchLaunch>(Version::V42, bytes).unwrap().credential
+            }
+            Some(kind::PROLOG_LAUNCH) => {
+                decode::<PrologLaunch>(Version::V42, bytes).unwrap().credential
+            }
+            Some(kind::STEP_LAUNCH) => {
+                decode::<StepLaunch>(Version::V42, bytes).unwrap().credential
+            }
+            _ => decode::<Credential>(Version::V42, bytes).unwrap(),
         }
         .job_credential;
         for (node, derived) in facts["derived"].as_object().unwrap() {
@@ -124,7 +130,7 @@ fn each_node_finds_its_own_cores_and_devices() {
 }
 
 fn comes_back<T: Wire + PartialEq>(value: T) -> bool {
-    decode(&encode(&value)) == Ok(value)
+    decode(Version::V42, &encode(Version::V42, &value)) == Ok(value)
 }
 
 proptest! {

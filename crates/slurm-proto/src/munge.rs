@@ -1,16 +1,21 @@
 //! A client of `munged`. It uses the socket directly, since libmunge's calls block and cannot be cancelled.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::wire::{Blob, Malformed, Text, Wire, encode};
+use super::auth::{Authenticator, DecodedToken, Error, Hash};
+use super::wire::{Blob, Malformed, Reader, Text, Version, Wire, Writer, encode};
 use jobfence_types::Uid;
 
+/// Slurm's id of `auth/munge`.
+const PLUGIN_ID: u32 = 101;
 /// The magic number and protocol version 4, which every MUNGE release since 0.5 uses.
 const PREAMBLE: [u8; 5] = [0x00, 0x60, 0x6d, 0x4b, 4];
 const ENCODE: u8 = 2;
@@ -26,76 +31,81 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// munged rejects a request with a higher retry count.
 const MAX_RETRIES: u8 = 5;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("munged does not answer on {socket}: {cause}")]
-    Unreachable { socket: String, cause: io::Error },
-    #[error("munged says: {words}")]
-    Refused { words: String, has_expired: bool },
-    #[error("munged is not understood: {0}")]
-    Garbled(#[from] Malformed),
+/// The site's settings for creating tokens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MungeConfig {
+    pub socket: PathBuf,
+    /// In seconds. 0 is munged's default.
+    pub ttl: u32,
+    pub hash: Hash,
 }
 
-pub struct DecodedToken {
-    pub uid: Uid,
-    /// In Unix seconds.
-    pub made_at: i64,
-    pub payload: Vec<u8>,
-    /// Whether munged has decoded the token before, for this daemon or another on the host.
-    pub was_decoded: bool,
+impl From<Malformed> for Error {
+    fn from(error: Malformed) -> Self {
+        Self { message: format!("munged is not understood: {error}"), has_expired: false }
+    }
 }
 
-/// Only `reader` can decode the token. A `ttl` of 0 is munged's default.
-pub async fn encode_token(
-    socket: &Path,
-    payload: &[u8],
-    reader: Uid,
-    ttl: u32,
-) -> Result<Text, Error> {
-    // The cipher, the MAC, the compression, and the length of a realm.
-    let mut request = vec![SITE_DEFAULT, SITE_DEFAULT, SITE_DEFAULT, 0];
-    [ttl, reader.0, ANYONE].iter().for_each(|number| number.put(&mut request));
-    Blob(payload.to_vec()).put(&mut request);
-    let answer = call(socket, ENCODE, request).await?;
-    let mut input = &answer[..];
-    take_result(&mut input, None)?;
-    Ok(Text::pull(&mut input)?)
+#[async_trait]
+impl Authenticator for MungeConfig {
+    fn plugin_id(&self) -> u32 {
+        PLUGIN_ID
+    }
+
+    fn hash(&self) -> Hash {
+        self.hash
+    }
+
+    async fn encode_token(&self, payload: &[u8], reader: Uid) -> Result<Text, Error> {
+        // The cipher, the MAC, the compression, and the length of a realm.
+        let mut request = Writer {
+            version: Version::ANY,
+            bytes: vec![SITE_DEFAULT, SITE_DEFAULT, SITE_DEFAULT, 0],
+        };
+        [self.ttl, reader.0, ANYONE].iter().for_each(|number| number.put(&mut request));
+        Blob(payload.to_vec()).put(&mut request);
+        let answer = call(&self.socket, ENCODE, request.bytes).await?;
+        let mut input = Reader { version: Version::ANY, rest: &answer };
+        take_result(&mut input, None)?;
+        Ok(Text::pull(&mut input)?)
+    }
+
+    async fn decode_token(&self, token: &Text) -> Result<DecodedToken, Error> {
+        let answer = call(&self.socket, DECODE, encode(Version::ANY, token)).await?;
+        let input = &mut Reader { version: Version::ANY, rest: &answer };
+        let was_decoded = take_result(input, Some(REPLAYED))?;
+        let (_cipher, _mac, _compression) = (u8::pull(input)?, u8::pull(input)?, u8::pull(input)?);
+        let (_realm, _ttl, _origin) = (take_short(input)?, u32::pull(input)?, take_short(input)?);
+        let (made_at, _decoded_at) = (u32::pull(input)?, u32::pull(input)?);
+        let (uid, _gid, _readers) = (u32::pull(input)?, u32::pull(input)?, u64::pull(input)?);
+        Ok(DecodedToken {
+            uid: Uid(uid),
+            made_at: made_at.into(),
+            payload: Blob::pull(input)?.0,
+            was_decoded,
+        })
+    }
 }
 
-pub async fn decode_token(socket: &Path, token: &Text) -> Result<DecodedToken, Error> {
-    let answer = call(socket, DECODE, encode(token)).await?;
-    let input = &mut &answer[..];
-    let was_decoded = take_result(input, Some(REPLAYED))?;
-    let (_cipher, _mac, _compression) = (u8::pull(input)?, u8::pull(input)?, u8::pull(input)?);
-    let (_realm, _ttl, _origin) = (take_short(input)?, u32::pull(input)?, take_short(input)?);
-    let (made_at, _decoded_at) = (u32::pull(input)?, u32::pull(input)?);
-    let (uid, _gid, _readers) = (u32::pull(input)?, u32::pull(input)?, u64::pull(input)?);
-    Ok(DecodedToken {
-        uid: Uid(uid),
-        made_at: made_at.into(),
-        payload: Blob::pull(input)?.0,
-        was_decoded,
-    })
-}
-
-fn take_short(input: &mut &[u8]) -> Result<Vec<u8>, Malformed> {
+fn take_short(input: &mut Reader) -> Result<Vec<u8>, Malformed> {
     (0..u8::pull(input)?).map(|_| u8::pull(input)).collect()
 }
 
 /// Reads munged's result code. Returns true if it is the `tolerated` error.
-fn take_result(input: &mut &[u8], tolerated: Option<u8>) -> Result<bool, Error> {
+fn take_result(input: &mut Reader, tolerated: Option<u8>) -> Result<bool, Error> {
     match (u8::pull(input)?, take_short(input)?) {
         (0, _) => Ok(false),
         (error, _) if Some(error) == tolerated => Ok(true),
-        (error, words) => {
-            Err(Error::Refused { words: Text::from(words).lossy(), has_expired: error == EXPIRED })
-        }
+        (error, words) => Err(Error {
+            message: format!("munged says: {}", Text::from(words).lossy()),
+            has_expired: error == EXPIRED,
+        }),
     }
 }
 
 /// Sends a request, and retries it to survive a restart of munged, as slurmd does.
 async fn call(socket: &Path, kind: u8, body: Vec<u8>) -> Result<Vec<u8>, Error> {
-    let (deadline, body) = (Instant::now() + TIMEOUT, encode(&Blob(body)));
+    let (deadline, body) = (Instant::now() + TIMEOUT, encode(Version::ANY, &Blob(body)));
     let mut times_sent = 0;
     let cause = loop {
         let attempt = async {
@@ -117,7 +127,8 @@ async fn call(socket: &Path, kind: u8, body: Vec<u8>) -> Result<Vec<u8>, Error> 
             Err(_) => sleep(RETRY_PAUSE).await,
         }
     };
-    Err(Error::Unreachable { socket: socket.display().to_string(), cause })
+    let message = format!("munged does not answer on {}: {cause}", socket.display());
+    Err(Error { message, has_expired: false })
 }
 
 async fn read_answer(stream: &mut UnixStream, kind: u8) -> io::Result<Vec<u8>> {

@@ -13,10 +13,10 @@ use super::srun::Translation;
 use super::{batch, lacking};
 use jobfence_node::{self as node, Assignment};
 use jobfence_runtime::launch::Account;
-use jobfence_slurm_proto::munge;
+
 use jobfence_slurm_proto::wire::numbers::{code, step};
 use jobfence_slurm_proto::wire::{
-    BatchLaunch, Credential, JobCredential, PrologLaunch, StepLaunch, Text, encode,
+    BatchLaunch, Credential, JobCredential, PrologLaunch, StepLaunch, Text,
 };
 use jobfence_types::{Cause, StepId, TaskSet, Uid, printable};
 
@@ -123,7 +123,8 @@ impl Agent {
             .read_launch(job_credential, &String::from_utf8_lossy(name), &message.directory)
             .await?;
         let translation =
-            Translation::new(&message, &launch, request.origin.ip()).map_err(Refusal::malformed)?;
+            Translation::new(request.reply_version(), &message, &launch, request.origin.ip())
+                .map_err(Refusal::malformed)?;
         let step = Step {
             number: job_credential.step.step,
             srun: Some(translation.srun().map_err(Refusal::malformed)?),
@@ -158,10 +159,9 @@ impl Agent {
     async fn check_signature(&self, credential: &Credential) -> Result<(), Refusal> {
         let site = self.settings.site();
         // Ignore munged's replay flag: another node on this host may have decoded it. `Record::spend` detects replays.
-        match munge::decode_token(&site.munge.socket, &credential.signature).await {
+        match site.authenticator().decode_token(&credential.signature).await {
             Ok(token)
-                if site.is_privileged(token.uid)
-                    && token.payload == encode(&credential.job_credential) =>
+                if site.is_privileged(token.uid) && token.payload == credential.signed_bytes =>
             {
                 Ok(())
             }
@@ -169,9 +169,7 @@ impl Agent {
                 code::BAD_CREDENTIAL,
                 "the controller has not signed this credential",
             )),
-            Err(error @ munge::Error::Refused { has_expired: true, .. }) => {
-                Err(Refusal::new(code::EXPIRED, error))
-            }
+            Err(error) if error.has_expired => Err(Refusal::new(code::EXPIRED, error)),
             Err(error) => Err(Refusal::new(
                 code::BAD_CREDENTIAL,
                 format!("the credential's signature: {error}"),

@@ -124,10 +124,10 @@ impl Agent {
                 &site.name,
                 srun.ranks.clone(),
             );
-            let mut told = srun.tell(&site.munge, uid, kind::LAUNCHED, &launched).await;
+            let mut told = srun.tell(site.authenticator(), uid, kind::LAUNCHED, &launched).await;
             if failure.is_none() && told.is_ok() {
                 let exited = TasksExited::new(srun.name(), status, srun.ranks.clone());
-                told = srun.tell(&site.munge, uid, kind::TASKS_EXITED, &exited).await;
+                told = srun.tell(site.authenticator(), uid, kind::TASKS_EXITED, &exited).await;
             }
             told.inspect_err(|error| {
                 tracing::debug!(job = srun.job, "srun is not told of its step's end: {error:#}")

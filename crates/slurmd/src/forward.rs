@@ -45,7 +45,7 @@ impl Agent {
                     .map_or(reply, |answer: LaunchAnswer| Reply::code(answer.code))
             };
             match reply.map(bare) {
-                Some(Reply { kind, body }) => {
+                Some(Reply { kind, body, .. }) => {
                     Relayed { error: code::OK, kind, node: name.into(), body }
                 }
                 None => Relayed {

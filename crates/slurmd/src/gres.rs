@@ -2,12 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::link::VERSION;
 use super::site::Site;
 use super::topology::Topology;
 use jobfence_node::Device;
 use jobfence_slurm_proto::conf::Resource;
 use jobfence_slurm_proto::wire::numbers::gres_flag;
-use jobfence_slurm_proto::wire::{GresList, GresRecord, Short, Text, VERSION};
+use jobfence_slurm_proto::wire::{GresList, GresRecord, Short, Text};
 
 /// The GRES types that are shares of one GPU.
 pub const SHARED: [&str; 2] = ["mps", "shard"];
@@ -168,7 +169,7 @@ impl Inventory {
                 other.cores.as_ref(),
             ));
         }
-        GresList { version: VERSION, records: Short(records) }
+        GresList { version: VERSION.number(), records: Short(records) }
     }
 }
 

@@ -45,7 +45,7 @@ pub use relay::relay;
 
 use agent::Agent;
 use jobfence_node::{self as node, Accepted, Caller, Controller, Gap, Node};
-use jobfence_slurm_proto::{munge, wire};
+use jobfence_slurm_proto::wire::Version;
 use jobfence_types::config::Config;
 use jobfence_types::{JobChange, Report, Spec, Uid};
 use site::{Site, plugin_gaps};
@@ -70,12 +70,12 @@ impl Setup {
     }
 
     pub fn probe(&self) -> anyhow::Result<String> {
-        let Site { name, cluster, listen, munge, .. } = &self.site;
+        let Site { name, cluster, listen, .. } = &self.site;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(munge::encode_token(&munge.socket, &[], Uid::ROOT, 0))?;
+        runtime.block_on(self.site.authenticator().encode_token(&[], Uid::ROOT))?;
         Ok(format!(
             "node {name} of the cluster {cluster}, on {listen}, speaking Slurm {}; munged answers",
-            wire::RELEASE
+            Version::NEWEST.release()
         ))
     }
 

@@ -10,22 +10,25 @@ use tokio::net::{TcpStream, ToSocketAddrs};
 
 use super::site::Site;
 use jobfence_slurm_proto::wire::numbers::{code, kind};
-use jobfence_slurm_proto::wire::{Header, Wire, decode, encode};
+use jobfence_slurm_proto::wire::{Header, Version, Wire, decode, encode};
 
+/// The version in which we speak to slurmctld.
+pub const VERSION: Version = Version::NEWEST;
 const MAX_REPLY: u32 = 4 << 20;
 
 pub struct Reply {
+    pub version: Version,
     pub kind: u16,
     pub body: Vec<u8>,
 }
 
 impl Reply {
-    pub fn of(kind: u16, body: &impl Wire) -> Self {
-        Self { kind, body: encode(body) }
+    pub fn of(version: Version, kind: u16, body: &impl Wire) -> Self {
+        Self { version, kind, body: encode(version, body) }
     }
 
     pub fn code(code: u32) -> Self {
-        Self::of(kind::CODE, &code)
+        Self::of(Version::ANY, kind::CODE, &code)
     }
 
     pub fn as_code(&self) -> Option<u32> {
@@ -34,7 +37,7 @@ impl Reply {
 
     pub fn read<T: Wire>(&self, kind: u16) -> anyhow::Result<T> {
         ensure!(self.kind == kind, "the reply has type {}, not {kind}", self.kind);
-        Ok(decode(&self.body)?)
+        Ok(decode(self.version, &self.body)?)
     }
 }
 
@@ -62,7 +65,9 @@ pub async fn exchange(
         if body.len() != header.body_length as usize {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        Ok(Some(Reply { kind: header.kind, body: body.to_vec() }))
+        // A peer of another version answers with a code alone, whose layout is always the same.
+        let version = Version::from_number(header.version).unwrap_or(Version::ANY);
+        Ok(Some(Reply { version, kind: header.kind, body: body.to_vec() }))
     };
     tokio::time::timeout(timeout, talk).await?
 }
@@ -76,13 +81,13 @@ pub struct Controllers {
 impl Controllers {
     /// Tries each slurmctld, starting with the last active one. The caller may retry after any error.
     pub async fn ask(&self, site: &Site, kind: u16, body: &impl Wire) -> anyhow::Result<Reply> {
-        let (first, body) = (self.last_in_charge.load(Ordering::Relaxed), encode(body));
+        let (first, body) = (self.last_in_charge.load(Ordering::Relaxed), encode(VERSION, body));
         let mut failures = Vec::new();
         for (index, controller) in
             site.controllers.iter().enumerate().cycle().skip(first).take(site.controllers.len())
         {
             // Each attempt needs a new token, since a token is valid only once.
-            let frame = site.munge.frame(kind, &body, site.slurm_user).await?;
+            let frame = site.authenticator().frame(VERSION, kind, &body, site.slurm_user).await?;
             let reply =
                 exchange((&*controller.host, controller.port), &frame, site.message_timeout).await;
             match reply.map_err(Into::into).and_then(ensure_final) {

@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use super::link::Reply;
 use jobfence_node as node;
-use jobfence_slurm_proto::wire::LaunchAnswer;
 use jobfence_slurm_proto::wire::numbers::{code, kind};
+use jobfence_slurm_proto::wire::{LaunchAnswer, Version};
 
 #[derive(Debug)]
 pub struct Refusal {
@@ -28,11 +28,12 @@ impl Refusal {
         Self::new(code::NOT_SUPPORTED, reason)
     }
 
-    pub fn into_reply(self) -> Reply {
+    pub fn into_reply(self, version: Version) -> Reply {
         if !self.is_for_srun {
             return Reply::code(self.code);
         }
         Reply::of(
+            version,
             kind::LAUNCH_ANSWER,
             &LaunchAnswer { code: self.code, text: format!("jobfence: {}", self.reason).into() },
         )

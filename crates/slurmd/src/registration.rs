@@ -6,11 +6,12 @@ use jiff::Timestamp;
 use nix::sys::sysinfo::sysinfo;
 
 use super::agent::Agent;
+use super::link::VERSION;
 use super::records::lock;
 use super::view::View;
 use jobfence_slurm_proto::conf::Shape;
 use jobfence_slurm_proto::wire::numbers::kind;
-use jobfence_slurm_proto::wire::{Pong, RELEASE, Registered, Registration};
+use jobfence_slurm_proto::wire::{Pong, Registered, Registration};
 
 const MAX_PAUSE: Duration = Duration::from_secs(15);
 
@@ -120,8 +121,9 @@ impl Agent {
             load,
             free_mib,
             running: self.jobs.live_steps().await,
-            release: format!("{RELEASE} (jobfence {})", env!("CARGO_PKG_VERSION")).into(),
-            ..Registration::with_gres(&view.gres.registration(site, shape.cpus))
+            release: format!("{} (jobfence {})", VERSION.release(), env!("CARGO_PKG_VERSION"))
+                .into(),
+            ..Registration::with_gres(VERSION, &view.gres.registration(site, shape.cpus))
         })
     }
 }

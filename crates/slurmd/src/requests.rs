@@ -8,7 +8,7 @@ use super::link::Reply;
 use super::refusal::Refusal;
 use super::registration;
 use jobfence_slurm_proto::wire::numbers::{code, kind};
-use jobfence_slurm_proto::wire::{EnergyReply, Header, StepComplete, VERSION, Wire, decode};
+use jobfence_slurm_proto::wire::{EnergyReply, Header, StepComplete, Version, Wire, decode};
 use jobfence_types::Uid;
 
 /// A request whose token has been verified.
@@ -24,10 +24,18 @@ pub struct Request {
 
 impl Request {
     pub fn read<T: Wire>(&self) -> Result<T, Refusal> {
-        if self.header.version != VERSION {
-            return Err(Refusal::bad_version(self.header.version));
-        }
-        decode(&self.body).map_err(Refusal::malformed)
+        let number = self.header.version;
+        let version = Version::from_number(number).ok_or_else(|| Refusal::bad_version(number))?;
+        decode(version, &self.body).map_err(Refusal::malformed)
+    }
+
+    /// The request's own version. A housekeeping request that is older than all of ours is answered in our oldest.
+    pub fn reply_version(&self) -> Version {
+        Version::from_number(self.header.version).unwrap_or(Version::OLDEST)
+    }
+
+    pub fn reply(&self, kind: u16, body: &impl Wire) -> Reply {
+        Reply::of(self.reply_version(), kind, body)
     }
 
     pub fn ensure_from(&self, owner: Uid) -> Result<(), Refusal> {
@@ -76,18 +84,17 @@ impl Agent {
     ) -> Result<Option<Reply>, Refusal> {
         let done = |()| Reply::code(code::OK);
         Ok(Some(match request.header.kind {
-            kind::PING => Reply::of(kind::PONG, &registration::load()),
+            kind::PING => request.reply(kind::PONG, &registration::load()),
             kind::REGISTER => {
                 self.registrar.wanted.notify_one();
-                Reply::of(kind::PONG, &registration::load())
+                request.reply(kind::PONG, &registration::load())
             }
             kind::HEALTH_CHECK => {
                 self.node.check_health_now();
                 Reply::code(code::OK)
             }
-            kind::ENERGY => {
-                Reply::of(kind::ENERGY_REPLY, &EnergyReply::unmeasured(&self.settings.site().name))
-            }
+            kind::ENERGY => request
+                .reply(kind::ENERGY_REPLY, &EnergyReply::unmeasured(&self.settings.site().name)),
             kind::PROLOG_LAUNCH => self.launch_prolog(request.read()?).await.map(done)?,
             kind::BATCH_LAUNCH => self.launch_batch(request.read()?).await.map(done)?,
             kind::SUSPEND => self.suspend(request.read()?, request.sender).await.map(done)?,

@@ -15,10 +15,9 @@ use super::link::Reply;
 use super::records::lock;
 use super::refusal::Refusal;
 use super::requests::Request;
-use jobfence_slurm_proto::auth::Hash;
-use jobfence_slurm_proto::munge;
+use jobfence_slurm_proto::auth::{DecodedToken, Hash};
 use jobfence_slurm_proto::wire::numbers::code;
-use jobfence_slurm_proto::wire::{Header, RELEASE, Relayed, VERSION};
+use jobfence_slurm_proto::wire::{Header, Relayed, Version};
 use jobfence_types::Uid;
 
 /// Enough for a header with a long list of nodes.
@@ -117,19 +116,24 @@ impl Agent {
         let timeout = self.settings.site().message_timeout;
         let received =
             tokio::time::timeout(timeout, self.receive(&mut stream, peer, &limits, evicted)).await;
-        let (outcome, relayed) = match received
-            .unwrap_or_else(|_| Err(Refusal::malformed("it did not arrive in time")))
-        {
+        let received =
+            received.unwrap_or_else(|_| Err(Refusal::malformed("it did not arrive in time")));
+        let version =
+            received.as_ref().map_or(Version::OLDEST, |(request, _)| request.reply_version());
+        let (outcome, relayed) = match received {
             Ok((request, _permit)) => tokio::join!(self.handle(&request), self.forward(&request)),
             Err(refusal) => (Err(refusal), Vec::new()),
         };
         let reply = outcome.unwrap_or_else(|refusal| {
             limits.log_refusal(peer, &refusal.reason);
-            Some(refusal.into_reply())
+            Some(refusal.into_reply(version))
         });
         if let Some(reply) = reply {
             // Ignore errors: the peer may have disconnected, and retries if it still needs the reply.
-            drop(tokio::time::timeout(timeout, stream.write_all(&frame(reply, relayed))).await);
+            drop(
+                tokio::time::timeout(timeout, stream.write_all(&frame(version, reply, relayed)))
+                    .await,
+            );
         }
     }
 
@@ -166,7 +170,7 @@ impl Agent {
     async fn receive_head(
         &self,
         stream: &mut TcpStream,
-    ) -> Result<(Header, Vec<u8>, munge::DecodedToken), Refusal> {
+    ) -> Result<(Header, Vec<u8>, DecodedToken), Refusal> {
         let length = stream.read_u32().await.map_err(Refusal::malformed)?;
         if length > MAX_BODY {
             return Err(Refusal::malformed(format!(
@@ -180,6 +184,16 @@ impl Agent {
         }
         let mut body = &head[..];
         let header = Header::pull(&mut body).map_err(Refusal::malformed)?;
+        let site = self.settings.site();
+        if header
+            .token
+            .as_ref()
+            .is_some_and(|token| token.plugin != site.authenticator().plugin_id())
+        {
+            return Err(Refusal::malformed(
+                "the message is authenticated by another plugin than AuthType's",
+            ));
+        }
         if head.len() - body.len() + header.body_length as usize != length as usize {
             return Err(Refusal::malformed("its two lengths disagree"));
         }
@@ -187,7 +201,9 @@ impl Agent {
             .token
             .as_ref()
             .ok_or_else(|| Refusal::new(code::BAD_TOKEN, "it has no token"))?;
-        let token = munge::decode_token(&self.settings.site().munge.socket, token)
+        let token = site
+            .authenticator()
+            .decode_token(&token.text)
             .await
             .map_err(|error| Refusal::new(code::BAD_TOKEN, error))?;
         Ok((header, body.to_vec(), token))
@@ -196,11 +212,12 @@ impl Agent {
 
 impl Refusal {
     pub fn bad_version(version: u16) -> Self {
-        let (theirs, ours) = (version >> 8, VERSION >> 8);
+        let (theirs, ours) = (version >> 8, Version::NEWEST.number() >> 8);
+        let release = Version::NEWEST.release();
         Self::new(
             code::BAD_VERSION,
             format!(
-                "it is in Slurm's protocol {theirs}, and this release speaks {ours} (Slurm {RELEASE})"
+                "it is in Slurm's protocol {theirs}, and this release speaks {ours} (Slurm {release})"
             ),
         )
     }
@@ -217,6 +234,6 @@ async fn read_up_to(
     if bytes.len() == length as usize { Ok(()) } else { Err(Refusal::malformed("it is cut short")) }
 }
 
-fn frame(reply: Reply, relayed: Vec<Relayed>) -> Vec<u8> {
-    Header { relayed, ..Header::new(reply.kind, None) }.frame(&reply.body)
+fn frame(version: Version, reply: Reply, relayed: Vec<Relayed>) -> Vec<u8> {
+    Header { relayed, ..Header::new(version, reply.kind, None) }.frame(&reply.body)
 }

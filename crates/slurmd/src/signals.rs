@@ -236,10 +236,10 @@ impl Agent {
             pids: tasks.pids.iter().map(|pid| pid.cast_unsigned()).collect(),
         };
         if request.header.kind == kind::PIDS {
-            return Ok(Reply::of(kind::PIDS_REPLY, &pids));
+            return Ok(request.reply(kind::PIDS_REPLY, &pids));
         }
         let accounting = Some(accounting::record(tasks, step, &lock(&self.registrar.resources)));
-        Ok(Reply::of(
+        Ok(request.reply(
             kind::STATISTICS_REPLY,
             &Statistics { code: code::OK, task_count: tasks.count, accounting, pids },
         ))

@@ -13,7 +13,7 @@ use super::variables::{self, Inherited, listed};
 use jobfence_node::Device;
 use jobfence_runtime::launch::{Variable, set_variables, text};
 use jobfence_slurm_proto::wire::numbers::{NONE, bind, launch_flag as flag, step};
-use jobfence_slurm_proto::wire::{Runs, Short, StepLaunch, Text};
+use jobfence_slurm_proto::wire::{Runs, Short, StepLaunch, Text, Version};
 use jobfence_slurm_proto::{hostlist, multi_prog};
 use jobfence_types::{CpuSet, OsText, OutputNames, StepId, Task, TaskSet, program_name};
 
@@ -26,6 +26,7 @@ const MAX_PATH: usize = 4095;
 const MAX_PATH_BYTES: usize = 1 << 20;
 
 pub struct Translation<'a> {
+    version: Version,
     message: &'a StepLaunch,
     launch: &'a Launch<'a>,
     holding: &'a NodeResources,
@@ -36,7 +37,12 @@ pub struct Translation<'a> {
 }
 
 impl<'a> Translation<'a> {
-    pub fn new(message: &'a StepLaunch, launch: &'a Launch, host: IpAddr) -> anyhow::Result<Self> {
+    pub fn new(
+        version: Version,
+        message: &'a StepLaunch,
+        launch: &'a Launch,
+        host: IpAddr,
+    ) -> anyhow::Result<Self> {
         let index = hostlist::position(&message.nodes.lossy(), &launch.view.site.name)?
             .context("this node is not among the step's")?;
         let ranks =
@@ -63,7 +69,7 @@ impl<'a> Translation<'a> {
         } else {
             &launch.allocation.job
         };
-        Ok(Self { message, launch, holding, host, index: index.try_into()?, ranks })
+        Ok(Self { version, message, launch, holding, host, index: index.try_into()?, ranks })
     }
 
     fn has(&self, bits: u32) -> bool {
@@ -81,6 +87,7 @@ impl<'a> Translation<'a> {
             anyhow::Ok(SocketAddr::new(self.host, *port))
         };
         Ok(Srun {
+            protocol: self.version,
             job: self.message.step.job,
             step: self.message.step.step,
             component: self.message.step.component,

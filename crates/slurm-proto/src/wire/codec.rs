@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::version::Version;
+
 #[derive(Debug, PartialEq)]
 pub struct Malformed {
     /// The innermost field that failed to decode, or empty.
@@ -34,19 +36,37 @@ pub(super) type Result<T> = std::result::Result<T, Malformed>;
 const MAX_ITEMS: usize = 1 << 18;
 
 pub trait Wire: Sized {
-    fn put(&self, out: &mut Vec<u8>);
-    fn pull(input: &mut &[u8]) -> Result<Self>;
+    fn put(&self, out: &mut Writer);
+    fn pull(input: &mut Reader) -> Result<Self>;
 }
 
-pub fn encode(value: &impl Wire) -> Vec<u8> {
-    let mut out = Vec::new();
+/// The rest of a message. A layout that differs between versions looks at `version`.
+pub struct Reader<'a> {
+    pub version: Version,
+    pub rest: &'a [u8],
+}
+
+pub struct Writer {
+    pub version: Version,
+    pub bytes: Vec<u8>,
+}
+
+impl Writer {
+    pub fn new(version: Version) -> Self {
+        Self { version, bytes: Vec::new() }
+    }
+}
+
+pub fn encode(version: Version, value: &impl Wire) -> Vec<u8> {
+    let mut out = Writer::new(version);
     value.put(&mut out);
-    out
+    out.bytes
 }
 
-pub fn decode<T: Wire>(mut input: &[u8]) -> Result<T> {
+pub fn decode<T: Wire>(version: Version, bytes: &[u8]) -> Result<T> {
+    let mut input = Reader { version, rest: bytes };
     let value = T::pull(&mut input)?;
-    if input.is_empty() { Ok(value) } else { Err(Malformed::new("has bytes left over")) }
+    if input.rest.is_empty() { Ok(value) } else { Err(Malformed::new("has bytes left over")) }
 }
 
 /// Declares structs whose fields are encoded in order. `[count]` marks a field whose length an earlier field gives.
@@ -57,11 +77,11 @@ macro_rules! record {
         pub struct $name { $($(#[$note])* pub $field: $type),* }
 
         impl Wire for $name {
-            fn put(&self, out: &mut Vec<u8>) {
+            fn put(&self, out: &mut $crate::wire::Writer) {
                 $(self.$field.put(out);)*
             }
 
-            fn pull(input: &mut &[u8]) -> Result<Self, Malformed> {
+            fn pull(input: &mut $crate::wire::Reader) -> Result<Self, Malformed> {
                 $(let $field = <$type>::pull(input $(, $count)?)
                     .map_err(|error| error.at(concat!(stringify!($name), ".", stringify!($field))))?;)*
                 Ok(Self { $($field),* })
@@ -71,24 +91,24 @@ macro_rules! record {
 }
 pub(super) use record;
 
-pub(super) fn bytes<'a>(input: &mut &'a [u8], length: usize) -> Result<&'a [u8]> {
-    input.split_off(..length).ok_or(Malformed::new("is cut short"))
+pub(super) fn bytes<'a>(input: &mut Reader<'a>, length: usize) -> Result<&'a [u8]> {
+    input.rest.split_off(..length).ok_or(Malformed::new("is cut short"))
 }
 
-pub(super) fn put_count(count: usize, out: &mut Vec<u8>) {
+pub(super) fn put_count(count: usize, out: &mut Writer) {
     u32::try_from(count).unwrap_or(u32::MAX).put(out);
 }
 
 macro_rules! integers {
     ($($type:ty),*) => {$(
         impl Wire for $type {
-            fn put(&self, out: &mut Vec<u8>) {
-                out.extend(self.to_be_bytes());
+            fn put(&self, out: &mut Writer) {
+                out.bytes.extend(self.to_be_bytes());
             }
 
-            fn pull(input: &mut &[u8]) -> Result<Self> {
-                let (first, rest) = input.split_first_chunk().ok_or(Malformed::new("is cut short"))?;
-                *input = rest;
+            fn pull(input: &mut Reader) -> Result<Self> {
+                let (first, rest) = input.rest.split_first_chunk().ok_or(Malformed::new("is cut short"))?;
+                input.rest = rest;
                 Ok(Self::from_be_bytes(*first))
             }
         }
@@ -100,12 +120,12 @@ integers!(u8, u16, u32, u64, i64);
 pub struct Blob(pub Vec<u8>);
 
 impl Wire for Blob {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         put_count(self.0.len(), out);
-        out.extend(&self.0);
+        out.bytes.extend(&self.0);
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self> {
+    fn pull(input: &mut Reader) -> Result<Self> {
         let length = u32::pull(input)?;
         Ok(Self(bytes(input, length as usize)?.to_vec()))
     }
@@ -137,11 +157,11 @@ impl<T: AsRef<[u8]>> From<T> for Text {
 }
 
 impl Wire for Text {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         self.0.put(out);
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self> {
+    fn pull(input: &mut Reader) -> Result<Self> {
         let blob = Blob::pull(input)?;
         match blob.0.last() {
             None | Some(0) => Ok(Self(blob)),
@@ -155,12 +175,12 @@ impl Wire for Text {
 pub struct Rest(pub Vec<u8>);
 
 impl Wire for Rest {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.extend(&self.0);
+    fn put(&self, out: &mut Writer) {
+        out.bytes.extend(&self.0);
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self> {
-        Ok(Self(std::mem::take(input).to_vec()))
+    fn pull(input: &mut Reader) -> Result<Self> {
+        Ok(Self(std::mem::take(&mut input.rest).to_vec()))
     }
 }
 
@@ -175,13 +195,13 @@ impl<T> Default for Bare<T> {
 }
 
 impl<T: Wire> Bare<T> {
-    pub(super) fn put(&self, out: &mut Vec<u8>) {
+    pub(super) fn put(&self, out: &mut Writer) {
         self.0.iter().for_each(|item| item.put(out));
     }
 
-    pub(super) fn pull(input: &mut &[u8], count: u32) -> Result<Self> {
+    pub(super) fn pull(input: &mut Reader, count: u32) -> Result<Self> {
         let count = if count == super::numbers::NONE { 0 } else { count as usize };
-        if count > input.len().min(MAX_ITEMS) {
+        if count > input.rest.len().min(MAX_ITEMS) {
             return Err(Malformed::new("counts more items than it can hold"));
         }
         (0..count).map(|_| T::pull(input)).collect::<Result<_>>().map(Self)
@@ -189,12 +209,12 @@ impl<T: Wire> Bare<T> {
 }
 
 impl<T: Wire> Wire for Vec<T> {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         put_count(self.len(), out);
         self.iter().for_each(|item| item.put(out));
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self> {
+    fn pull(input: &mut Reader) -> Result<Self> {
         match u32::pull(input)? {
             super::numbers::NONE => Err(Malformed::new("lacks an array")),
             count => Ok(Bare::pull(input, count)?.0),
@@ -207,24 +227,24 @@ impl<T: Wire> Wire for Vec<T> {
 pub struct Short<T>(pub Vec<T>);
 
 impl<T: Wire> Wire for Short<T> {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         u16::try_from(self.0.len()).unwrap_or(u16::MAX).put(out);
         self.0.iter().take(u16::MAX.into()).for_each(|item| item.put(out));
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self> {
+    fn pull(input: &mut Reader) -> Result<Self> {
         let count = u16::pull(input)?;
         Ok(Self(Bare::pull(input, count.into())?.0))
     }
 }
 
 impl<T: Wire> Wire for Option<T> {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         u8::from(self.is_some()).put(out);
         self.iter().for_each(|value| value.put(out));
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self> {
+    fn pull(input: &mut Reader) -> Result<Self> {
         match u8::pull(input)? {
             0 => Ok(None),
             1 => T::pull(input).map(Some),
@@ -253,12 +273,12 @@ impl Bitmap {
 }
 
 impl Wire for Bitmap {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         self.0.as_ref().map_or(super::numbers::NONE, |(size, _)| *size).put(out);
         self.0.iter().for_each(|(_, mask)| mask.put(out));
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self> {
+    fn pull(input: &mut Reader) -> Result<Self> {
         Ok(Self(match u32::pull(input)? {
             super::numbers::NONE => None,
             size => Some((size, Text::pull(input)?)),
@@ -288,7 +308,7 @@ impl<T: Copy> Runs<T> {
 }
 
 impl<T: Wire + Default> Wire for Runs<T> {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         self.count.put(out);
         if self.count > 0 {
             self.values.put(out);
@@ -296,7 +316,7 @@ impl<T: Wire + Default> Wire for Runs<T> {
         }
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self> {
+    fn pull(input: &mut Reader) -> Result<Self> {
         match u32::pull(input)? {
             0 => Ok(Self::default()),
             count => Ok(Self { count, values: Vec::pull(input)?, repeats: Vec::pull(input)? }),

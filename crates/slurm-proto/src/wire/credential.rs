@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::codec::{Bare, Bitmap, Blob, Malformed, Runs, Short, Text, Wire, record};
+use super::codec::{
+    Bare, Bitmap, Blob, Malformed, Reader, Runs, Short, Text, Wire, Writer, record,
+};
 use super::frame::Address;
 use super::numbers::NONE;
+use super::version::Version;
 
 record! {
     StepName { unique: u64, job: u32, step: u32, component: u32 }
 
-    Credential { job_credential: JobCredential, signature: Text }
+
 
     /// The part of the credential that the signature covers.
     JobCredential {
@@ -54,6 +57,29 @@ record! {
     }
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Credential {
+    pub job_credential: JobCredential,
+    /// `job_credential` as it was received. The signature must be checked against these bytes.
+    pub signed_bytes: Vec<u8>,
+    pub signature: Text,
+}
+
+impl Wire for Credential {
+    fn put(&self, out: &mut Writer) {
+        self.job_credential.put(out);
+        self.signature.put(out);
+    }
+
+    fn pull(input: &mut Reader) -> Result<Self, Malformed> {
+        let start = input.rest;
+        let job_credential = JobCredential::pull(input)?;
+        let signed_bytes = start[..start.len() - input.rest.len()].to_vec();
+        let signature = Text::pull(input).map_err(|error| error.at("Credential.signature"))?;
+        Ok(Self { job_credential, signed_bytes, signature })
+    }
+}
+
 /// One GRES's allocation. Each field is indexed by the node's position in the job.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Grant {
@@ -66,14 +92,14 @@ pub struct Grant {
 }
 
 impl Grant {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         self.amounts.put(out);
         self.has_devices.put(out);
         self.devices.put(out);
         (0..self.nodes).for_each(|node| self.device_amounts.get(&node).cloned().put(out));
     }
 
-    fn pull(input: &mut &[u8], nodes: u32) -> Result<Self, Malformed> {
+    fn pull(input: &mut Reader, nodes: u32) -> Result<Self, Malformed> {
         let (amounts, has_devices) = (Option::pull(input)?, u8::pull(input)?);
         let devices = Bare::pull(input, if has_devices == 0 { 0 } else { nodes })?;
         let amounts_on =
@@ -116,7 +142,7 @@ impl JobCredential {
 
     /// The channel that `switch/nvidia_imex` encodes after its plugin id. A batch script's credential has none.
     pub fn imex_channel(&self) -> Option<u32> {
-        let input = &mut &self.switch.0[..];
+        let input = &mut Reader { version: Version::ANY, rest: &self.switch.0 };
         let (_plugin, channel) = (u32::pull(input).ok()?, u32::pull(input).ok()?);
         Some(channel).filter(|channel| *channel != NONE)
     }

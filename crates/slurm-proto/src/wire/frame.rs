@@ -2,19 +2,22 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use super::codec::{Blob, Malformed, Text, Wire, put_count, record};
-use super::{OLDEST_VERSION, VERSION};
+use super::codec::{
+    Blob, Malformed, Reader, Text, Wire, Writer, decode, encode, put_count, record,
+};
+use super::version::Version;
 
 const WITHOUT_TOKEN: u16 = 0x40;
 const WITH_ADDRESS_TOKEN: u16 = 0x80;
-const MUNGE: u32 = 101;
+/// The version that slurmctld assumes for a node that never registered. Its housekeeping messages are the same.
+const OLDEST_HEADER: u16 = 39 << 8;
 
 /// Little-endian senders reverse the bytes of an IPv4 address, and of a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Address(pub Option<SocketAddr>);
 
 impl Wire for Address {
-    fn put(&self, out: &mut Vec<u8>) {
+    fn put(&self, out: &mut Writer) {
         match self.0.map(|address| address.ip()) {
             None => 0u16.put(out),
             Some(IpAddr::V4(ip)) => {
@@ -29,7 +32,7 @@ impl Wire for Address {
         self.0.iter().for_each(|address| address.port().swap_bytes().put(out));
     }
 
-    fn pull(input: &mut &[u8]) -> Result<Self, Malformed> {
+    fn pull(input: &mut Reader) -> Result<Self, Malformed> {
         let unknown = || Malformed::new("has an address of an unknown kind");
         let ip = match u16::pull(input)? {
             0 => return Ok(Self(None)),
@@ -44,6 +47,9 @@ impl Wire for Address {
 record! {
     /// The other nodes to which a request must be forwarded.
     Forwarding { nodes: Text, timeout_ms: u32, tree_width: u16 }
+
+    /// The proof of who sent a message, with the id of the authentication plugin that made it.
+    Token { plugin: u32, text: Text }
 }
 
 /// Another node's reply to a forwarded request.
@@ -65,22 +71,23 @@ pub struct Header {
     /// Encoded but never decoded, since no node is asked to forward.
     pub relayed: Vec<Relayed>,
     pub origin: Address,
-    pub token: Option<Text>,
+    pub token: Option<Token>,
 }
 
 impl Header {
-    pub fn new(kind: u16, token: Option<Text>) -> Self {
-        Self { version: VERSION, kind, token, ..Self::default() }
+    pub fn new(version: Version, kind: u16, token: Option<Token>) -> Self {
+        Self { version: version.number(), kind, token, ..Self::default() }
     }
 
     /// The frame's protocol version, if that version is unsupported.
     pub fn foreign_version(start: &[u8]) -> Option<u16> {
-        u16::pull(&mut &*start).ok().filter(|version| !(OLDEST_VERSION..=VERSION).contains(version))
+        let number = decode(Version::ANY, start.get(..2)?).ok()?;
+        (!(OLDEST_HEADER..=Version::NEWEST.number()).contains(&number)).then_some(number)
     }
 
     /// Encodes the whole frame: length prefix, header and body.
     pub fn frame(&self, body: &[u8]) -> Vec<u8> {
-        let mut out = Vec::new();
+        let mut out = Writer::new(Version::ANY);
         self.version.put(&mut out);
         (if self.token.is_some() { 0 } else { WITHOUT_TOKEN }).put(&mut out);
         self.kind.put(&mut out);
@@ -91,19 +98,17 @@ impl Header {
             reply.error.put(&mut out);
             reply.kind.put(&mut out);
             reply.node.put(&mut out);
-            out.extend(&reply.body);
+            out.bytes.extend(&reply.body);
         }
         self.origin.put(&mut out);
-        if let Some(token) = &self.token {
-            MUNGE.put(&mut out);
-            token.put(&mut out);
-        }
-        out.extend(body);
-        super::encode(&Blob(out))
+        self.token.iter().for_each(|token| token.put(&mut out));
+        out.bytes.extend(body);
+        encode(Version::ANY, &Blob(out.bytes))
     }
 
-    /// Decodes a header. `input` starts just after the length prefix, and is left at the body.
-    pub fn pull(input: &mut &[u8]) -> Result<Self, Malformed> {
+    /// Decodes a header. `bytes` starts just after the length prefix, and is left at the body.
+    pub fn pull(bytes: &mut &[u8]) -> Result<Self, Malformed> {
+        let input = &mut Reader { version: Version::ANY, rest: bytes };
         let (version, flags, kind) = (u16::pull(input)?, u16::pull(input)?, u16::pull(input)?);
         let body_length = u32::pull(input)?;
         let mut forwarding = None;
@@ -121,11 +126,8 @@ impl Header {
             return Err(Malformed::new("holds replies that nobody asked for"));
         }
         let origin = Address::pull(input)?;
-        let token = match flags & WITHOUT_TOKEN {
-            0 if u32::pull(input)? == MUNGE => Some(Text::pull(input)?),
-            0 => return Err(Malformed::new("is not authenticated by MUNGE")),
-            _ => None,
-        };
+        let token = (flags & WITHOUT_TOKEN == 0).then(|| Token::pull(input)).transpose()?;
+        *bytes = input.rest;
         Ok(Self { version, kind, body_length, forwarding, relayed: Vec::new(), origin, token })
     }
 }

@@ -9,10 +9,11 @@ pub mod numbers;
 mod step;
 #[cfg(any(test, feature = "testing"))]
 pub mod trial;
+mod version;
 
-pub use codec::{Blob, Malformed, Runs, Short, Text, Wire, decode, encode};
+pub use codec::{Blob, Malformed, Reader, Runs, Short, Text, Wire, Writer, decode, encode};
 pub use credential::{Credential, Grant, JobCredential, StepName};
-pub use frame::{Address, Header, Relayed};
+pub use frame::{Address, Header, Relayed, Token};
 pub use job::{
     Accounting, BatchComplete, BatchLaunch, Cancel, EndJob, EpilogComplete, Figures, Notify,
     PrologComplete, PrologLaunch, Requeue, SignalStep, Suspend,
@@ -25,9 +26,4 @@ pub use step::{
     Greeting, LaunchAnswer, Launched, PacketHead, Pids, Statistics, StepComplete, StepLaunch,
     TasksExited,
 };
-
-/// Protocol 42, of Slurm 24.11. The job messages in this module have this version's layout.
-pub const VERSION: u16 = 42 << 8;
-/// The version that slurmctld assumes for a node that never registered. Its housekeeping messages are the same.
-pub const OLDEST_VERSION: u16 = 39 << 8;
-pub const RELEASE: &str = "24.11";
+pub use version::Version;

@@ -3,6 +3,7 @@
 use super::codec::{Bare, Bitmap, Blob, Malformed, Rest, Short, Text, Wire, record};
 use super::credential::StepName;
 use super::numbers::NONE;
+use super::version::Version;
 
 const GRES_MARKER: u32 = 0x438a_34d4;
 
@@ -55,8 +56,8 @@ record! {
 
 impl Registration {
     /// Sets the flag that requests a `Registered` reply, the only sign that slurmctld accepted the registration.
-    pub fn with_gres(gres: &GresList) -> Self {
-        let blob = super::encode(gres);
+    pub fn with_gres(version: Version, gres: &GresList) -> Self {
+        let blob = super::codec::encode(version, gres);
         let gres_length = u32::try_from(blob.len()).unwrap_or(u32::MAX);
         Self {
             config_hash: NONE,

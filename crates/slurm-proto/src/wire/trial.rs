@@ -5,8 +5,8 @@ use super::numbers::kind;
 use super::*;
 
 fn round_trip<T: Wire>(body: &[u8]) -> Option<T> {
-    let message = decode::<T>(body).ok()?;
-    assert_eq!(encode(&message), body, "a message is not written as it was read");
+    let message = decode::<T>(Version::NEWEST, body).ok()?;
+    assert_eq!(encode(Version::NEWEST, &message), body, "a message is not written as it was read");
     Some(message)
 }
 

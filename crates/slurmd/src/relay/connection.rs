@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 
 use super::io_config::TIMEOUT;
 use jobfence_slurm_proto::wire::numbers::packet;
-use jobfence_slurm_proto::wire::{Blob, Greeting, PacketHead, decode, encode};
+use jobfence_slurm_proto::wire::{Blob, Greeting, PacketHead, Version, decode, encode};
 use jobfence_sys as sys;
 
 pub type Outbox = mpsc::Sender<Vec<u8>>;
@@ -26,7 +26,7 @@ pub struct Inbox {
 
 pub fn packet(head: &PacketHead, data: &[u8]) -> Vec<u8> {
     let length = u32::try_from(data.len()).unwrap_or(u32::MAX);
-    [&encode(&PacketHead { length, ..head.clone() }), data].concat()
+    [&encode(Version::ANY, &PacketHead { length, ..head.clone() }), data].concat()
 }
 
 async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
@@ -34,9 +34,13 @@ async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     stream.set_nodelay(true).map(|()| stream)
 }
 
-pub async fn open(address: SocketAddr, greeting: &Greeting) -> io::Result<TcpStream> {
+pub async fn open(
+    address: SocketAddr,
+    version: Version,
+    greeting: &Greeting,
+) -> io::Result<TcpStream> {
     let mut stream = connect(address).await?;
-    stream.write_all(&encode(&Blob(encode(greeting)))).await.map(|()| stream)
+    stream.write_all(&encode(version, &Blob(encode(version, greeting)))).await.map(|()| stream)
 }
 
 /// Exchanges packets with srun. Returns once all senders are dropped and all output is sent, or srun has gone.
@@ -77,7 +81,7 @@ async fn receive(
     loop {
         let mut head = [0; PacketHead::SIZE];
         incoming.read_exact(&mut head).await?;
-        let head: PacketHead = decode(&head).map_err(io::Error::other)?;
+        let head: PacketHead = decode(Version::ANY, &head).map_err(io::Error::other)?;
         let mut buffer = [0; packet::MAX_LENGTH];
         let data = buffer.get_mut(..head.length as usize).ok_or(io::ErrorKind::InvalidData)?;
         incoming.read_exact(data).await?;

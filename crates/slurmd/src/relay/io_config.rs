@@ -6,9 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::link;
-use jobfence_slurm_proto::auth::MungeConfig;
+use jobfence_slurm_proto::auth::Authenticator;
+use jobfence_slurm_proto::munge::MungeConfig;
 use jobfence_slurm_proto::wire::numbers::code;
-use jobfence_slurm_proto::wire::{StepName, Wire, encode};
+use jobfence_slurm_proto::wire::{StepName, Version, Wire, encode};
 use jobfence_types::{OsText, Uid};
 
 pub const VERSION: u32 = 1;
@@ -39,6 +40,9 @@ pub struct IoConfig {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Srun {
+    /// The version in which srun launched the step.
+    #[serde(default)]
+    pub protocol: Version,
     pub job: u32,
     pub step: u32,
     pub component: u32,
@@ -108,12 +112,13 @@ impl Srun {
     /// Sends srun a message, with a token that only the job's user can decode.
     pub async fn tell(
         &self,
-        munge: &MungeConfig,
+        authenticator: &dyn Authenticator,
         uid: Uid,
         kind: u16,
         body: &(impl Wire + Sync),
     ) -> anyhow::Result<()> {
-        let frame = munge.frame(kind, &encode(body), uid).await?;
+        let frame =
+            authenticator.frame(self.protocol, kind, &encode(self.protocol, body), uid).await?;
         Ok(link::exchange(self.replies, &frame, TIMEOUT).await.map(drop)?)
     }
 }

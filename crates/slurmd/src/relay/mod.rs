@@ -24,7 +24,7 @@ use super::accounting::wait_status;
 use super::records::lock;
 use jobfence_runtime::launch::{FromClient, ToClient};
 use jobfence_slurm_proto::wire::numbers::{code, kind, packet};
-use jobfence_slurm_proto::wire::{Greeting, Launched, TasksExited, VERSION, Wire};
+use jobfence_slurm_proto::wire::{Greeting, Launched, TasksExited, Wire};
 use jobfence_sys as sys;
 use jobfence_sys::Channel;
 use jobfence_types::{Cause, Signal, Verdict};
@@ -106,13 +106,13 @@ async fn connect(
 ) -> anyhow::Result<Option<TcpStream>> {
     let Some((srun, key)) = &io_config.srun else { return Ok(None) };
     let greeting = Greeting {
-        version: VERSION,
+        version: srun.protocol.number(),
         node_index: srun.node_index,
         stdout_streams,
         stderr_streams,
         key: key.as_bytes().into(),
     };
-    let stream = connection::open(srun.streams, &greeting).await;
+    let stream = connection::open(srun.streams, srun.protocol, &greeting).await;
     stream.map(Some).with_context(|| format!("cannot reach srun at {}", srun.streams))
 }
 

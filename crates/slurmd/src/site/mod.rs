@@ -19,7 +19,8 @@ pub use plugstack::plugin_gaps;
 use container::Container;
 use jobfence_node::{Gap, Severity};
 use jobfence_runtime::launch::{Account, Who};
-use jobfence_slurm_proto::auth::{Hash, MungeConfig};
+use jobfence_slurm_proto::auth::{Authenticator, Hash};
+use jobfence_slurm_proto::munge::MungeConfig;
 use jobfence_types::config::Config;
 use jobfence_types::{Bytes, Span, Uid};
 
@@ -196,6 +197,10 @@ impl Site {
         config.jobs.signals_children = self.signals_children;
         config.slurm.conf = Some(self.path.clone());
         config
+    }
+
+    pub fn authenticator(&self) -> &dyn Authenticator {
+        &self.munge
     }
 
     pub fn is_privileged(&self, uid: Uid) -> bool {
