@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
+use lexopt::Arg;
 
 use crate::render::table;
 
@@ -59,58 +60,38 @@ pub struct ParsedArgs {
 }
 
 pub fn parse(known: &[Opt], order: Order, args: Vec<OsString>) -> anyhow::Result<ParsedArgs> {
-    let (mut given, mut args) = (ParsedArgs::default(), args.into_iter());
-    while let Some(arg) = args.next() {
-        let mut take = |option: Opt, joined: Option<&[u8]>| {
-            let value = match joined {
-                Some(joined) => OsStr::from_bytes(joined).to_owned(),
-                None if option.needs_value() => {
-                    args.next().with_context(|| format!("--{} needs a value", option.long()))?
-                }
-                None => OsString::new(),
-            };
-            given.options.push((option.long(), value));
-            anyhow::Ok(())
-        };
-        match arg.as_bytes() {
-            b"--" => break,
-            [b'-', b'-', long @ ..] => {
-                let mut parts = long.splitn(2, |byte| *byte == b'=');
-                let name = String::from_utf8_lossy(parts.next().unwrap_or_default());
-                let (option, joined) = (find_long(known, &name)?, parts.next());
-                ensure!(
-                    option.takes_value() || joined.is_none(),
-                    "--{} takes no value",
-                    option.long()
-                );
-                take(option, joined)?;
-            }
-            [b'-', letters @ ..] if !letters.is_empty() => {
-                for (place, letter) in letters.iter().enumerate() {
-                    let found = known.iter().find(|option| option.short() == Some(*letter));
-                    let option = *found.with_context(|| {
-                        format!("unrecognized option '-{}'; see --help", letter.escape_ascii())
-                    })?;
-                    let rest = &letters[place + 1..];
-                    take(
-                        option,
-                        Some(rest).filter(|rest| option.takes_value() && !rest.is_empty()),
-                    )?;
-                    if option.takes_value() {
-                        break;
-                    }
-                }
-            }
-            _ => {
-                given.words.push(arg);
+    let (mut given, mut parser) = (ParsedArgs::default(), lexopt::Parser::from_args(args));
+    // `getopt` takes the value of `-J=x` to be `=x`.
+    parser.set_short_equals(false);
+    while let Some(arg) = parser.next()? {
+        let (option, is_long) = match arg {
+            Arg::Long(name) => (find_long(known, name)?, true),
+            Arg::Short(letter) => (find_short(known, letter)?, false),
+            Arg::Value(word) => {
+                given.words.push(word);
                 if order == Order::OptionsFirst {
-                    break;
+                    given.words.extend(parser.raw_args()?);
                 }
+                continue;
             }
-        }
+        };
+        let long = option.long();
+        let value = if option.needs_value() {
+            Some(parser.value().ok().with_context(|| format!("--{long} needs a value"))?)
+        } else {
+            (is_long || option.takes_value()).then(|| parser.optional_value()).flatten()
+        };
+        ensure!(option.takes_value() || value.is_none(), "--{long} takes no value");
+        given.options.push((long, value.unwrap_or_default()));
     }
-    given.words.extend(args);
     Ok(given)
+}
+
+fn find_short(known: &[Opt], letter: char) -> anyhow::Result<Opt> {
+    let found = known.iter().find(|option| option.short().map(char::from) == Some(letter));
+    found
+        .copied()
+        .with_context(|| format!("unrecognized option '-{}'; see --help", letter.escape_debug()))
 }
 
 fn find_long(known: &[Opt], name: &str) -> anyhow::Result<Opt> {
@@ -207,7 +188,9 @@ mod tests {
                 "--ntasks-p=1=2 -I5 --nice 7",
                 "[(ntasks-per-node, 1=2), (immediate, 5), (nice, )] [7]",
             ),
-            ("--la -- -n", "[(label, )] [-n]"),
+            ("--la -- -n --", "[(label, )] [-n, --]"),
+            ("-n=2 -I a -- b", "[(ntasks, =2), (immediate, )] [a, --, b]"),
+            ("--ntasks= -lx", "unrecognized option '-x'; see --help"),
             ("--nt=1", "option '--nt' is ambiguous; write one of --ntasks, --ntasks-per-node"),
             ("--lable", "unrecognized option '--lable'; did you mean --label?"),
             ("--label=1", "--label takes no value"),

@@ -1,17 +1,32 @@
 //! Limits on connections, request rate and daemon time, per user or TLS client. Root is exempt.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
+use ratelimit::Ratelimiter;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::bucket::Bucket;
 use super::error::{ApiError, ErrorCode};
 use jobfence_node::TimeShare;
 use jobfence_types::{Uid, config};
 
 /// Request bodies in flight per user. Bounds the memory that they take, and the user's concurrent name lookups.
 const BODIES_AT_ONCE: usize = 4;
+/// Seconds' worth of a rate that may be used at once.
+const BURST_SECONDS: u64 = 5;
+
+#[expect(clippy::expect_used, reason = "it fails only if the burst is 0, or above the maximum")]
+pub fn rate_limiter(per_second: NonZeroU32) -> Ratelimiter {
+    let rate = u64::from(per_second.get());
+    let burst = rate * BURST_SECONDS;
+    Ratelimiter::builder(rate)
+        .max_tokens(burst)
+        .initial_available(burst)
+        .build()
+        .expect("a valid burst")
+}
 
 /// The limits that all connections of one user or client share.
 pub struct UserLimits {
@@ -19,7 +34,8 @@ pub struct UserLimits {
     most_connections: u32,
     connections: Arc<Semaphore>,
     bodies: Arc<Semaphore>,
-    requests: Mutex<Bucket>,
+    requests: Ratelimiter,
+    last_request: Mutex<Instant>,
     time: Arc<TimeShare>,
 }
 
@@ -44,7 +60,9 @@ impl UserLimits {
             most_connections,
             connections: Arc::new(Semaphore::new(most_connections as usize)),
             bodies: Arc::new(Semaphore::new(BODIES_AT_ONCE)),
-            requests: Mutex::new(Bucket::new(limits.requests_per_second.get())),
+
+            requests: rate_limiter(limits.requests_per_second),
+            last_request: Mutex::new(Instant::now()),
             time: Arc::default(),
         }
     }
@@ -72,10 +90,6 @@ impl UserLimits {
             _connection: permit.map_err(full)?.map(Arc::new),
         })
     }
-
-    fn requests(&self) -> MutexGuard<'_, Bucket> {
-        self.requests.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Users {
@@ -86,7 +100,11 @@ impl Users {
     pub fn connect(&mut self, uid: Uid) -> Result<ConnectionPermit, ApiError> {
         // Forget users with no connection and no used quota: their state equals a fresh entry.
         self.users.retain(|_, user| {
-            Arc::strong_count(user) > 1 || !user.requests().is_full() || !user.time.is_unused()
+            let quiet_for =
+                user.last_request.lock().unwrap_or_else(PoisonError::into_inner).elapsed();
+            Arc::strong_count(user) > 1
+                || quiet_for.as_secs() < BURST_SECONDS
+                || !user.time.is_unused()
         });
         let fresh = || {
             let allowance = UserLimits::new(&self.limits);
@@ -110,13 +128,14 @@ impl ConnectionPermit {
             let message = "your requests have taken more than your share of the daemon's time; send fewer, or smaller ones";
             return Err(ApiError::new(ErrorCode::RateLimited, message));
         }
-        let mut requests = self.allowance.requests();
-        if self.allowance.is_unlimited || requests.take() {
+        *self.allowance.last_request.lock().unwrap_or_else(PoisonError::into_inner) =
+            Instant::now();
+        if self.allowance.is_unlimited || self.allowance.requests.try_wait().is_ok() {
             return Ok(());
         }
         let message = format!(
             "you are over the limit of {} requests a second; slow down",
-            requests.per_second
+            self.allowance.requests.rate()
         );
         Err(ApiError::new(ErrorCode::RateLimited, message))
     }

@@ -3,7 +3,7 @@
 mod allowed_users;
 mod attach;
 mod audit;
-mod bucket;
+
 mod connection;
 mod error;
 mod extract;

@@ -2,16 +2,18 @@
 
 use std::cmp::Reverse;
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use ratelimit::Ratelimiter;
 use tokio::task::AbortHandle;
 
-use crate::api::bucket::Bucket;
+use crate::api::limits::rate_limiter;
 use jobfence_types::Span;
 
 const MAX_CONCURRENT: usize = 64;
 const TIMEOUT: Span = Span::seconds(10);
-const LINES_PER_SECOND: u32 = 1;
+const LINES_PER_SECOND: NonZeroU32 = NonZeroU32::new(1).unwrap();
 
 pub struct Handshakes {
     /// Oldest first.
@@ -57,18 +59,18 @@ impl Handshakes {
 pub struct RefusalLog(Arc<Mutex<Lines>>);
 
 struct Lines {
-    rate: Bucket,
+    rate: Ratelimiter,
     left_out: u64,
 }
 
 impl RefusalLog {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(Lines { rate: Bucket::new(LINES_PER_SECOND), left_out: 0 })))
+        Self(Arc::new(Mutex::new(Lines { rate: rate_limiter(LINES_PER_SECOND), left_out: 0 })))
     }
 
     pub fn note(&self, from: SocketAddr, cause: &str) {
         let mut lines = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if lines.rate.take() {
+        if lines.rate.try_wait().is_ok() {
             let unlogged = Some(std::mem::take(&mut lines.left_out)).filter(|count| *count > 0);
             tracing::warn!(%from, unlogged, "refused a TLS connection: {cause}");
         } else {
