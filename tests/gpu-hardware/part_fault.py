@@ -2,14 +2,14 @@
 
 import contextlib
 
+import fence
 import recorder
+from fence import Job
 from findings import asking
 from mps import Mps
 from part_mps import join
 
-import fence
 from bench import Ended, Refused
-from fence import Job
 
 
 def fault_beside(neighbour, culprit):

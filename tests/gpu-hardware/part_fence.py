@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 
+import fence
 import processes
 from findings import FAIL, LACKED, PASS, Lacked, Question, asking
 
-import fence
 from bench import last_words
 
 HOSTS_DAEMON = ("/etc/jobfence/config.toml", "/run/jobfence/api.sock")

@@ -7,11 +7,11 @@ import time
 
 import nvml
 import processes
+from fence import SHARE_MIB, Job, ending
 from findings import Lacked, asking
 from part_work import load_models, model_name
 
 from bench import Bench, Ended
-from fence import SHARE_MIB, Job, ending
 
 WAYS = {
     "no fence": Bench.bare,

@@ -8,11 +8,11 @@ import shutil
 import subprocess
 import sys
 
+import fence
 import nvml
 import processes
 from findings import Lacked, asking
 
-import fence
 from bench import TORCH_PATIENCE, Ended, Refused, as_user
 
 TORCH_CHECK = "import torch; print('torch', torch.__version__, torch.cuda.is_available())"

@@ -4,11 +4,11 @@ import contextlib
 import math
 import time
 
+import fence
+from fence import SHARE_MIB, Job
 from findings import LACKED, asking
 
-import fence
 from bench import TORCH_PATIENCE, Ended, Refused
-from fence import SHARE_MIB, Job
 
 # For a CUDA context, and the libraries' kernels.
 ROOM_OUTSIDE_ALLOCATOR_MIB = 1280
