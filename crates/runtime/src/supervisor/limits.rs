@@ -65,18 +65,13 @@ impl Limits {
         Ok(breach)
     }
 
-    /// Puts back the limits that were changed from outside, if that is due. Returns whether there were any.
-    pub fn repair(&mut self, cx: &mut Context, now: Instant) -> anyhow::Result<bool> {
+    /// Puts back the limits that were changed from outside, if that is due. Returns a message for each.
+    pub fn repair(&mut self, cx: &mut Context, now: Instant) -> anyhow::Result<Vec<String>> {
         if now < self.repair_due {
-            return Ok(false);
+            return Ok(Vec::new());
         }
         self.repair_due = now + REPAIR_EVERY;
-        let repairs = cx.fence.repair().context("the fence was changed, and cannot be fixed")?;
-        for repair in &repairs {
-            cx.report.limits_repaired = cx.report.limits_repaired.saturating_add(1);
-            cx.report.note(repair);
-        }
-        Ok(!repairs.is_empty())
+        cx.fence.repair().context("the fence was changed, and cannot be fixed")
     }
 
     pub fn check_oom(&mut self, cx: &Context, steps: &mut Steps) -> anyhow::Result<()> {

@@ -54,7 +54,10 @@ impl Running {
         if job.readings.is_due(&job.cx, &job.limits, job.gpus.is_some(), now) {
             job.send_reading(now);
         }
-        if job.limits.repair(&mut job.cx, now)? {
+        // One report for each, since the daemon logs the last note of a report.
+        for repair in job.limits.repair(&mut job.cx, now)? {
+            job.cx.report.limits_repaired = job.cx.report.limits_repaired.saturating_add(1);
+            job.cx.report.note(repair);
             job.publish();
         }
         let has_grace_period = job.steps.main.kill_at.is_some();
