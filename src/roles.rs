@@ -6,8 +6,8 @@ use jobfence_cli::{OWN_FAILURE, conclude};
 use jobfence_gpu::{self as gpu, watcher};
 use jobfence_local::policy;
 use jobfence_node as node;
+use jobfence_runtime::hooks;
 use jobfence_runtime::supervisor::{self, fork_server};
-use jobfence_runtime::{hooks, launch};
 
 use crate::check;
 
@@ -29,10 +29,6 @@ pub fn run_if_named(args: &[OsString]) -> Option<u8> {
         [role] if role.as_encoded_bytes() == hooks::ROLE.to_bytes() => {
             (hooks::run_as_role(), OWN_FAILURE)
         }
-        [role, ranks, argv @ ..] if role == launch::RANKS_ROLE => {
-            (launch::lead_tasks(ranks, argv), 1)
-        }
-        [role, argv @ ..] if role == launch::TASK_ROLE => (launch::become_task(argv), 1),
         [role] if role == policy::ROLE => (policy::run_as_role().map(|()| 0), 1),
         [role] if role == check::PROBE_ROLE => (check::run_probe(), OWN_FAILURE),
         [role, library, work] if role == gpu::ROLE => {

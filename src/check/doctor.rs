@@ -183,7 +183,7 @@ fn trial(site: &Site, host: &Host) -> Finding {
         let mut fence =
             Fence::new(FencePlan::private(site, JobId(0), request, Some(host.offer.cpus.clone())));
         fence.build()?;
-        let step = fence.open_new(Scope::Step { id: StepId::MAIN, session: None })?;
+        let step = fence.open_new(Scope::Step(StepId::MAIN))?;
         let child = sys::fork_into(step.as_ref().map(std::os::fd::AsFd::as_fd), |forked| {
             std::thread::sleep(Duration::from_secs(20));
             u8::from(forked.close_all_except(&[]).is_err())

@@ -144,7 +144,7 @@ fn scripts_as_people_save_them_run_as_the_clean_one() {
 
 fn no_option_is_dropped_silently() {
     let fixture = Fixture::with_links("");
-    let script = "#!/bin/sh\n#SBATCH -C avx2 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --mem 1M --mpi pmix true";
+    let script = "#!/bin/sh\n#SBATCH -C avx2 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --tmp 1M --mpi pmix true";
     let submitted = fixture.shell(Alice, "sbatch --wait --wckey x").feed(script.as_bytes());
     for warning in [
         "--constraint has no effect",
@@ -155,7 +155,7 @@ fn no_option_is_dropped_silently() {
         assert_has(&submitted.err, warning);
     }
     submitted.ok();
-    assert_has(fixture.file("slurm-1.out"), "--mem has no effect on a step");
+    assert_has(fixture.file("slurm-1.out"), "--tmp has no effect on a step");
     assert_has(fixture.file("slurm-1.out"), "--mpi=pmix has no effect");
     fixture
         .sh(Alice, "srun -n2 --overcommit --mpi pmix true")

@@ -50,6 +50,7 @@ mod shipped_hooks;
 mod signals;
 mod slurm;
 mod standalone;
+mod steps;
 mod terminal;
 mod time;
 mod tmpdir;
@@ -105,6 +106,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         shipped_hooks::TESTS,
         signals::TESTS,
         slurm::accounted::TESTS,
+        slurm::alike::TESTS,
         slurm::cases::TESTS,
         slurm::defaults::TESTS,
         slurm::gpus::TESTS,
@@ -115,6 +117,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         slurm::steps::TESTS,
         slurm::trust::TESTS,
         standalone::TESTS,
+        steps::TESTS,
         terminal::TESTS,
         time::TESTS,
         tmpdir::TESTS,

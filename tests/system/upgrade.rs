@@ -86,7 +86,7 @@ fn steps_go_on_and_new_ones_start() {
     let mut fixture = start_release(Fixture::without_daemon());
     fixture.link();
     let script = format!(
-        "#!/bin/sh\\nsrun -n1 echo before\\n{GATE}\\nsrun -n1 sh -c \"echo after; exit 5\""
+        "#!/bin/sh\\nsrun -n1 echo before\\n{GATE}\\nsrun -n1 -u --mem 32 -t 5 sh -c \"echo after; exit 5\""
     );
     let id: u64 = fixture
         .sh(Alice, &format!("printf '{script}' | sbatch --parsable --mem 64 -o out"))

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::http::{Request, Response, SWITCHING_PROTOCOLS, is_hang_up};
+use super::messages::MESSAGE_PREFIX;
 use super::outage::{Expectation, Outage, WaitPolicy, backoff};
 
 use jobfence_node::{GpuList, QueueStatus, Status};
@@ -143,8 +144,12 @@ impl Client {
     fn unreachable(&self, cause: &io::Error, may_be_done: bool) -> anyhow::Error {
         let waited =
             self.waiting.timeout().filter(|limit| is_daemon_down(cause) && !limit.0.is_zero());
+        // Tools that drive Slurm's commands look for Slurm's words, to know that they should try again.
+        let in_slurms_words =
+            MESSAGE_PREFIX.get().map(|_| "Unable to contact slurm controller (connect failure): ");
         anyhow::anyhow!(
-            "cannot reach the daemon at {}: {cause}{}{}; `systemctl status jobfence` shows whether it runs",
+            "{}cannot reach the daemon at {}: {cause}{}{}; `systemctl status jobfence` shows whether it runs",
+            in_slurms_words.filter(|_| !may_be_done).unwrap_or_default(),
             self.socket.display(),
             waited.map(|limit| format!("; gave up after {limit}")).unwrap_or_default(),
             if may_be_done { "; the request may have been carried out" } else { "" },

@@ -185,7 +185,7 @@ impl Foreground {
                 if ready.get(3) == Some(&true)
                     && let Some(signal) = relay.read_keys()?
                 {
-                    self.typed = Some(signal);
+                    self.typed = Some(signal).filter(|it| it.0 != libc::SIGTSTP).or(self.typed);
                     step.offer(&FromClient::Typed { signal });
                 }
                 relay.pump()?;

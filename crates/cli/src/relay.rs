@@ -149,6 +149,7 @@ impl Relay {
         let keys = [
             (SpecialCharacterIndices::VINTR, libc::SIGINT),
             (SpecialCharacterIndices::VQUIT, libc::SIGQUIT),
+            (SpecialCharacterIndices::VSUSP, libc::SIGTSTP),
         ];
         let pressed = keys
             .into_iter()

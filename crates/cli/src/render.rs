@@ -148,13 +148,17 @@ pub fn report(job: &Report) -> String {
     ));
     let further = job.steps.iter().skip(1);
     rows.extend(further.map(|step| {
-        (
-            "step",
-            Some(format!(
-                "{} ({}) {}: {}",
-                step.id, step.name, step.verdict.state, step.verdict.reason
-            )),
-        )
+        let (state, reason) = (step.verdict.state, &step.verdict.reason);
+        let used = step.tasks.as_ref().filter(|_| state.has_ended()).map(|tasks| {
+            let cpu = seconds(tasks.cpu_microseconds.total as f64 / 1e6);
+            // A step that ended before its first sample has no figure for memory.
+            match Bytes(tasks.memory_peak_bytes.most) {
+                Bytes(0) => format!(" [{cpu} of CPU]"),
+                peak => format!(" [{cpu} of CPU; its largest task peaked at {peak}]"),
+            }
+        });
+        let used = used.unwrap_or_default();
+        ("step", Some(format!("{} ({}) {state}: {reason}{used}", step.id, step.name)))
     }));
 
     let percent = |ratio: Option<f64>| {

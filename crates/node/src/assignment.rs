@@ -1,6 +1,7 @@
 //! What a controller that places jobs by itself gives the node, and learns from it.
 
 use jobfence_runtime::launch::{Account, Environment};
+use jobfence_runtime::supervisor::Handling;
 use jobfence_types::{Bytes, CpuSet, Gpu, JobId, OsText, Slice, Span};
 
 /// A job with no command of its own. The controller, not the node, decides how cores and memory are divided.
@@ -18,6 +19,7 @@ pub struct Assignment {
     pub share: Option<Fraction>,
     /// Whether the job may open only the IMEX channel that its steps name.
     pub has_own_imex_channel: bool,
+    pub handling: Handling,
     pub kill_wait: Span,
     pub hook_variables: Environment,
 }

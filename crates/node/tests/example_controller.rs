@@ -1,4 +1,4 @@
-//! The controller that the manual shows, kept here so that it goes on compiling.
+//! The code that the manual shows, kept here so that it goes on compiling.
 
 use async_trait::async_trait;
 use jobfence_node::{self as node, Accepted, Caller, Controller, Filter, Node};
@@ -36,10 +36,34 @@ impl Controller for Smallest {
     }
 }
 
+use jobfence_node::Assignment;
+use jobfence_types::{Span, TaskSet, TimeLimit};
+
+/// Runs `tasks` on CPUs that the controller has chosen. Returns false if the job must wait.
+pub async fn run_placed(node: &Node, job: Assignment, tasks: TaskSet) -> anyhow::Result<bool> {
+    let (id, step, mut news) = (job.id, tasks.id, node.news());
+    // Allocate.
+    node.assign(job, Vec::new()).await?;
+    if node.start(id).await?.is_some() {
+        return Ok(false);
+    }
+    // Start a step, and steer.
+    node.start_tasks(id, tasks, vec![step]).await?;
+    let mut report = node.set_time_limit(id, TimeLimit(Some(Span::seconds(600))), true).await?;
+    while report.step(step).is_some_and(|step| !step.verdict.state.has_ended()) {
+        news.recv().await?;
+        report = node.last_known(id).await?;
+    }
+    // Release.
+    node.end(id, None, "its step has ended".to_owned(), true, Vec::new()).await?;
+    Ok(true)
+}
+
 #[test]
 fn the_manual_shows_this_controller() {
     let _: fn(Node) -> Box<dyn Controller> = |node| Box::new(Smallest(node));
     let manual = include_str!("../../../docs/controllers.md");
-    let shown = manual.split("```rust\n").nth(1).unwrap().split("```").next().unwrap();
-    assert!(include_str!("example_controller.rs").contains(shown));
+    let blocks = manual.split("```rust\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let is_here = blocks.map(|shown| include_str!("example_controller.rs").contains(shown));
+    assert_eq!(Vec::from_iter(is_here), [true, true]);
 }

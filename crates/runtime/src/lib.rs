@@ -3,4 +3,5 @@
 pub mod fence;
 pub mod hooks;
 pub mod launch;
+mod relay;
 pub mod supervisor;

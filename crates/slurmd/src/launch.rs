@@ -8,6 +8,7 @@ use super::variables;
 use super::view::View;
 use jobfence_node::Assignment;
 use jobfence_runtime::launch::Account;
+use jobfence_runtime::supervisor::Handling;
 use jobfence_slurm_proto::wire::numbers::step;
 use jobfence_slurm_proto::wire::{JobCredential, StepName};
 use jobfence_types::{JobId, OsText, OutputNames};
@@ -57,6 +58,14 @@ impl Launch<'_> {
             gpus: view.uuids(&job.gpus),
             share: job.fraction(view),
             has_own_imex_channel: view.site.assigns_imex_channels,
+            handling: Handling {
+                terms_only_tasks: true,
+                continues_before_term: true,
+                loses_largest_process: true,
+                is_launch_lenient: true,
+                has_script_file: true,
+                may_idle: true,
+            },
             kill_wait: view.site.kill_wait,
             hook_variables: variables::for_hooks(self.job_credential, &self.account, job, view),
         }

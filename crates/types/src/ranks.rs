@@ -1,11 +1,12 @@
 //! A step that runs its command several times at once, as `srun` asks.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::checks::{check_process, check_program};
 use super::{Invalid, OsText, check_path};
-
-const MAX_RANKS: u32 = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -28,33 +29,40 @@ pub struct Ranks {
     pub append: bool,
     /// End all tasks once one has failed.
     pub kill_on_bad_exit: bool,
+    /// Give each task a terminal as its stdout, so that it writes each line at once.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unbuffered: bool,
+    /// A command for each task, in place of the step's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub programs: Vec<Vec<OsText>>,
 }
 
 impl Ranks {
+    pub const MAX_COUNT: u32 = 4096;
+
     pub fn cpus(&self) -> Option<u32> {
         self.cpus_each.map(|each| each.saturating_mul(self.count))
     }
 
-    /// Whether the step's main process is our task leader, with the tasks in its process group.
-    pub fn keeps_a_leader(&self) -> bool {
-        self.count > 1 || self.label
-    }
-
-    /// Whether there is nothing to do but run the command.
-    pub fn is_plain(&self) -> bool {
-        !self.keeps_a_leader()
-            && [&self.input, &self.output, &self.error].iter().all(|it| it.is_none())
-    }
-
     pub fn validate(&self) -> Result<(), Invalid> {
-        if !(1..=MAX_RANKS).contains(&self.count) {
-            return Err(Invalid::new("ranks.count", format!("give 1 to {MAX_RANKS} tasks")));
+        if !(1..=Self::MAX_COUNT).contains(&self.count) {
+            return Err(Invalid::new(
+                "ranks.count",
+                format!("give 1 to {} tasks", Self::MAX_COUNT),
+            ));
         }
         if self.cpus_each == Some(0) {
             return Err(Invalid::new("ranks.cpus_each", "it cannot be 0"));
         }
-        if self.gpus_each.is_some_and(|each| each > MAX_RANKS) {
+        if self.gpus_each.is_some_and(|each| each > Self::MAX_COUNT) {
             return Err(Invalid::new("ranks.gpus_each", "no node has so many"));
+        }
+        if ![0, self.count as usize].contains(&self.programs.len()) {
+            return Err(Invalid::new("ranks.programs", "give one command for each task"));
+        }
+        for command in &self.programs {
+            check_program(command)?;
+            check_process(command, &BTreeMap::new(), None)?;
         }
         [("input", &self.input), ("output", &self.output), ("error", &self.error)]
             .into_iter()

@@ -67,7 +67,7 @@ impl Allocation {
 pub struct StepReport {
     pub id: StepId,
     pub name: String,
-    /// The step's main process.
+    /// The first process of its first task.
     pub pid: Option<i32>,
     #[serde(flatten)]
     pub verdict: Verdict,
@@ -79,7 +79,7 @@ pub struct StepReport {
     pub task_count: Option<u32>,
     /// How many of the job's CPUs it took; null if it has all of them.
     pub cpu_count: Option<u32>,
-    /// For a step that a controller started.
+    /// The usage of the step's tasks. Absent for a job's own command, whose usage is the job's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tasks: Option<TasksReport>,
 }

@@ -83,10 +83,6 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn follows_slurm(&self) -> bool {
-        self.assigned || self.slurm_style
-    }
-
     /// Whether this card, out of MIG mode, could be one of the job's.
     pub fn fits(&self, gpu: &Gpu) -> bool {
         self.gpus.as_ref().is_some_and(|wanted| wanted.profile.is_none() && wanted.accepts(gpu))

@@ -164,6 +164,11 @@ pub struct StepSpec {
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
     /// Run the command as several tasks.
     pub ranks: Option<Ranks>,
+    /// The step's own limits, within the job's. A `mem` of 0 is none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mem: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<TimeLimit>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]

@@ -93,7 +93,7 @@ pub enum Reach {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct TasksReport {
     pub count: u32,
-    /// Null until it has ended; then whether its relay did all of its work.
+    /// Whether its relay did all of its work. Null until the step has ended, and if it had none.
     pub was_relayed: Option<bool>,
     pub user_microseconds: u64,
     pub system_microseconds: u64,

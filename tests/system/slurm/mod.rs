@@ -1,6 +1,7 @@
 //! The node under Debian 13's real slurmctld, munged and clients. `accounted` and `likeness` add slurmdbd, which the guest lacks.
 
 pub mod accounted;
+pub mod alike;
 pub mod cases;
 pub mod defaults;
 pub mod gpus;

@@ -18,7 +18,7 @@ use jobfence_runtime::launch::{set_variables, text};
 use jobfence_types::{Bytes, MailType, OpenMode, Span, Spec, TimeLimit, check_address};
 
 /// Options that apply to both a new job and a step.
-pub const TASK_OPTIONS: [Opt; 22] = [
+pub const TASK_OPTIONS: [Opt; 26] = [
     opt("J|job-name=NAME", "the name"),
     opt("D|chdir=DIR", "the working directory"),
     opt("i|input=FILE", "read stdin from this file"),
@@ -36,6 +36,10 @@ pub const TASK_OPTIONS: [Opt; 22] = [
     opt("cpus-per-gpu=N", "CPUs for each GPU"),
     opt("O|overcommit", "let the tasks share the CPUs of one"),
     opt("exclusive[=user]", "every core of the node; for a step, CPUs of its own"),
+    opt("t|time=TIME", "minutes, M:S, H:M:S, D-H[:M[:S]] or UNLIMITED; rounded up to minutes"),
+    opt("mem=SIZE", "memory, in MiB or with K, M, G or T; 0 is all"),
+    opt("mem-per-cpu=SIZE", "memory for each CPU"),
+    opt("mem-per-gpu=SIZE", "memory for each GPU"),
     opt("gres=NAME[:TYPE][:N]", "gpu, mps (percent) or shard"),
     opt("G|gpus=[TYPE:]N", "whole GPUs or MIG slices"),
     opt("gpus-per-node=[TYPE:]N", "the same"),
@@ -44,11 +48,7 @@ pub const TASK_OPTIONS: [Opt; 22] = [
 ];
 
 /// Options that apply to a new job only.
-pub const JOB_ONLY_OPTIONS: [Opt; 24] = [
-    opt("t|time=TIME", "minutes, M:S, H:M:S, D-H[:M[:S]] or UNLIMITED; rounded up to minutes"),
-    opt("mem=SIZE", "memory, in MiB or with K, M, G or T; 0 is all"),
-    opt("mem-per-cpu=SIZE", "memory for each CPU"),
-    opt("mem-per-gpu=SIZE", "memory for each GPU"),
+pub const JOB_ONLY_OPTIONS: [Opt; 20] = [
     opt("mincpus=N", "at least this many CPUs"),
     opt("gpu-mem=SIZE", "a share or slice of one GPU (not in Slurm)"),
     opt("no-mps", "run a share without MPS (not in Slurm)"),
@@ -195,6 +195,25 @@ impl FromStr for Minutes {
     }
 }
 
+pub fn time_limit(given: &ParsedArgs) -> anyhow::Result<Option<TimeLimit>> {
+    Ok(given.value::<Minutes>("time")?.map(|minutes| minutes.0))
+}
+
+/// The value of one of the memory options, if it is the last of them.
+pub fn memory(given: &ParsedArgs, long: &'static str) -> anyhow::Result<Option<Bytes>> {
+    let is_chosen = given.last_of(&MEMORY).is_some_and(|(last, _)| last == long);
+    Ok(given.value::<Bytes>(long)?.filter(|_| is_chosen).map(|size| size.whole_mib_times(1)))
+}
+
+/// What `--mem` or `--mem-per-gpu` asks for.
+pub fn total_memory(given: &ParsedArgs, gpus: Option<u32>) -> anyhow::Result<Option<Bytes>> {
+    let for_gpus = memory(given, "mem-per-gpu")?.map(|each| {
+        gpus.map(|count| each.whole_mib_times(count))
+            .context("--mem-per-gpu needs --gpus or --gres")
+    });
+    Ok(memory(given, "mem")?.or(for_gpus.transpose()?))
+}
+
 pub fn open_mode(given: &ParsedArgs) -> anyhow::Result<Option<OpenMode>> {
     match given.value::<String>("open-mode")?.map(|mode| mode.to_lowercase()) {
         None => Ok(None),
@@ -231,17 +250,7 @@ pub fn job_spec(
 ) -> anyhow::Result<Spec> {
     check_node(given, client)?;
     let Exports { mut env, needs_login } = Exports::read(given, taker)?;
-    let size = |long| {
-        let is_chosen = given.last_of(&MEMORY).is_some_and(|(last, _)| last == long);
-        anyhow::Ok(
-            given.value::<Bytes>(long)?.filter(|_| is_chosen).map(|size| size.whole_mib_times(1)),
-        )
-    };
-    let (per_gpu, per_cpu) = (size("mem-per-gpu")?, size("mem-per-cpu")?);
-    let for_gpus = per_gpu.map(|each| {
-        let count = shape.gpu_count.context("--mem-per-gpu needs --gpus or --gres");
-        count.map(|count| each.whole_mib_times(count))
-    });
+    let (per_gpu, per_cpu) = (memory(given, "mem-per-gpu")?, memory(given, "mem-per-cpu")?);
     let oom_kill_job = given.raw("oom-kill-step").is_some_and(|value| value != "0");
     let overcommits = given.has("overcommit");
     let open_mode = open_mode(given)?;
@@ -297,7 +306,7 @@ pub fn job_spec(
         truncate: open_mode == Some(OpenMode::Truncate),
         umask: Some(own_umask()),
         rlimits: limits(given)?,
-        mem: size("mem")?.or(for_gpus.transpose()?).or(per_cpu.filter(|each| each.0 == 0)),
+        mem: total_memory(given, shape.gpu_count)?.or(per_cpu.filter(|each| each.0 == 0)),
         mem_per_cpu: per_cpu.filter(|each| each.0 > 0),
         oom_kill_job,
         ntasks: shape.tasks.filter(|_| !overcommits),
@@ -309,7 +318,7 @@ pub fn job_spec(
         no_mps: given.has("no-mps"),
         pids: given.value("pids")?,
         tmp: given.value("tmp")?,
-        time: given.value::<Minutes>("time")?.map(|minutes| minutes.0),
+        time: time_limit(given)?,
         signal: signal.map(|text| text.parse()).transpose().context("invalid --signal")?,
         mail_type: given
             .value::<MailType>("mail-type")?

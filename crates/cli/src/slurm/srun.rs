@@ -1,6 +1,8 @@
 //! `srun`: runs tasks in the foreground, as a step of the job that it is in, or as a new job.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
@@ -8,8 +10,8 @@ use anyhow::{Context, bail, ensure};
 use super::exports::{ExportTarget, Exports, limits};
 use super::getopt::{Opt, Order, ParsedArgs, opt, parse};
 use super::job_options::{
-    JOB_ONLY_OPTIONS, WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged,
-    open_mode, warn_of,
+    JOB_ONLY_OPTIONS, WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, memory,
+    merged, open_mode, time_limit, total_memory, warn_of,
 };
 use super::shape::Shape;
 use super::view::tool::print_help_or_version;
@@ -20,6 +22,8 @@ use crate::run::{further_step, through_daemon};
 use crate::say;
 use jobfence_runtime::hooks::node_name;
 use jobfence_runtime::launch::{set_variables, text};
+use jobfence_slurm_proto::multi_prog;
+use jobfence_types::document;
 use jobfence_types::{
     Cause, JobId, JobRef, OpenMode, OsText, Ranks, Report, Spec, State, StepSpec, Verdict,
 };
@@ -32,6 +36,9 @@ Options that mean nothing on one machine give a warning.";
 /// Slurm's exit status for a bad option. Tasks seldom exit with it.
 const BAD_OPTION: u8 = 255;
 
+/// Slurm has the same limit.
+const MAX_MULTI_PROG_BYTES: u64 = 60_000;
+
 const OWN: [Opt; 14] = [
     opt("jobid=ID", "run as a step of this job"),
     opt("exact", "give the step CPUs of its own, and wait until they are free; -c does so too"),
@@ -43,9 +50,9 @@ const OWN: [Opt; 14] = [
     opt("cpu-bind=MODE", "quiet or cores; tasks with -c get CPUs of their own"),
     opt("mpi=none", "there is no PMI; use mpirun"),
     opt("test-only", "check the job, and do not run it"),
-    opt("multi-prog", ""),
-    // These three ask for the default behaviour.
-    opt("u|unbuffered", ""),
+    opt("multi-prog", "PROGRAM is a file that gives each task's program"),
+    opt("u|unbuffered", "make the tasks write each line at once"),
+    // These two ask for the default behaviour.
     opt("quit-on-interrupt", ""),
     opt("X|disable-status", ""),
 ];
@@ -54,7 +61,7 @@ const OWN_WITHOUT_EFFECT: &str = "bcast[=X] bcast-exclude=X compress[=X] E|prese
     het-group=X prolog=X r|relative=X send-libs[=X] slurmd-debug=X T|threads=X task-epilog=X task-prolog=X \
     W|wait=X x11[=X] Z|no-allocate";
 
-const VARIABLES: [(&str, &str); 11] = [
+const VARIABLES: [(&str, &str); 12] = [
     ("SLURM_EXPORT_ENV", "export"),
     ("SRUN_EXPORT_ENV", "export"),
     ("SRUN_CPUS_PER_TASK", "cpus-per-task"),
@@ -62,6 +69,7 @@ const VARIABLES: [(&str, &str); 11] = [
     ("SRUN_OUTPUT", "output"),
     ("SRUN_ERROR", "error"),
     ("SLURM_LABELIO", "label"),
+    ("SLURM_UNBUFFEREDIO", "unbuffered"),
     ("SLURM_KILL_BAD_EXIT", "kill-on-bad-exit"),
     ("SLURM_MPI_TYPE", "mpi"),
     ("SLURM_EXACT", "exact"),
@@ -95,10 +103,6 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         return Ok(0);
     }
     ensure!(!line.words.is_empty(), "there is no program to run; name one, as in `srun hostname`");
-    ensure!(
-        !line.has("multi-prog"),
-        "--multi-prog is not supported; choose by $SLURM_PROCID in a script"
-    );
     let client = locate()?;
     let own_job: Option<JobId> = std::env::var("SLURM_JOB_ID").ok().and_then(|id| id.parse().ok());
     let job =
@@ -140,6 +144,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
                 ranks.count = (has / each).max(1);
             }
             refuse_mpi(&given, &ranks)?;
+            ranks.programs = programs(&given, ranks.count)?;
             let by_variable = from_variables(&known, [("SLURM_OPEN_MODE".to_owned(), "open-mode")]);
             // The job's own mode wins, since a `jobfence submit` job may have inherited the variable from another job.
             let chosen = open_mode(&given)?.or(job.queue.open_mode).or(open_mode(&by_variable)?);
@@ -150,6 +155,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         }
         None => {
             refuse_mpi(&given, &ranks)?;
+            ranks.programs = programs(&given, ranks.count)?;
             match new_job(&given, &shape, ranks.clone(), &client, &mut foreground)? {
                 Some(job) => job.verdict,
                 None => return Ok(0),
@@ -200,7 +206,32 @@ fn ranks(given: &ParsedArgs, shape: &Shape) -> anyhow::Result<Ranks> {
         error: given.raw("error").map(OsText::from),
         append: open_mode(given)? == Some(OpenMode::Append),
         kill_on_bad_exit: given.raw("kill-on-bad-exit").is_some_and(|value| value != "0"),
+        unbuffered: given.has("unbuffered"),
+        programs: Vec::new(),
     })
+}
+
+/// Each task's command, from the file of `--multi-prog`. Further arguments go to every task.
+fn programs(given: &ParsedArgs, count: u32) -> anyhow::Result<Vec<Vec<OsText>>> {
+    let Some((path, arguments)) = given.words.split_first().filter(|_| given.has("multi-prog"))
+    else {
+        return Ok(Vec::new());
+    };
+    ensure!(count <= Ranks::MAX_COUNT, "give at most {} tasks", Ranks::MAX_COUNT);
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_MULTI_PROG_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the --multi-prog file {}", OsText::from(path)))?;
+    ensure!(
+        bytes.len() as u64 <= MAX_MULTI_PROG_BYTES,
+        "the --multi-prog file is longer than {MAX_MULTI_PROG_BYTES} bytes"
+    );
+    let text = document::decode(&bytes).context("the --multi-prog file")?;
+    let of_task = |rank| {
+        let command = multi_prog::command_of(rank, &text)?;
+        Ok(command.into_iter().chain(arguments.iter().map(OsText::from)).collect())
+    };
+    (0..count).map(of_task).collect()
 }
 
 fn cpus_of(job: &Report) -> Option<u32> {
@@ -229,7 +260,11 @@ fn step_spec(
         ("SLURM_JOB_NAME", given.raw("job-name").map(OsText::from)),
     ];
     set_variables(&mut env, own.into_iter().filter(|(_, value)| value.is_some()));
+    let of_job = job.requested.gpus.as_ref().map(|gpus| gpus.count);
+    let for_cpus = memory(given, "mem-per-cpu")?.map(|each| each.whole_mib_times(asked));
     Ok(StepSpec {
+        mem: total_memory(given, ranks.gpus.or(of_job))?.or(for_cpus),
+        time: time_limit(given)?,
         command: given.words.iter().map(OsText::from).collect(),
         env,
         replaces_env: true,
@@ -290,8 +325,8 @@ fn conclude(verdict: &Verdict, tasks: u32) -> u8 {
             complain(format!("Out Of Memory: {}", verdict.reason));
             return 1;
         }
-        // The task leader has already reported each task's exit.
-        (_, Some(Cause::Exit), _) if tasks > 1 => {}
+        // The step's relay has already reported each task's exit.
+        (_, Some(Cause::Exit | Cause::Signal), _) if tasks > 1 => {}
         (_, Some(Cause::Exit), Some(code)) => complain(format!("Exited with exit code {code}")),
         (_, Some(Cause::Signal | Cause::Interrupt), _) => complain(verdict.reason.clone()),
         (state, ..) => say(format!("error: {state}: {}", verdict.reason)),

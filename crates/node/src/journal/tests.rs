@@ -122,6 +122,7 @@ fn opens_a_version_5_journal_whole() {
         journal.submission(JobId(9)).unwrap().hook_variables["SLURM_CLUSTER_NAME"],
         "test".into()
     );
+    assert!(journal.submission(JobId(9)).unwrap().handling.terms_only_tasks);
     assert_eq!(journal.controller_state().unwrap().len(), 3);
 }
 

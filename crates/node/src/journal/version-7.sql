@@ -24,3 +24,12 @@ CREATE UNIQUE INDEX attempts_by_job ON attempts (job, attempt);
 
 -- Covers the query that chooses what to prune, which then reads no report.
 CREATE INDEX jobs_for_pruning ON jobs (uid, array_job, ended_at);
+
+-- Until now only Slurm assigned jobs, and its ways went without saying.
+UPDATE submissions SET body = json_set(body, '$.handling', json('{
+    "terms_only_tasks": true, "continues_before_term": true, "loses_largest_process": true,
+    "is_launch_lenient": true, "has_script_file": true, "may_idle": true
+}'))
+WHERE json_valid(body) AND job IN (
+    SELECT id FROM jobs WHERE json_valid(report) AND json_extract(report, '$.requested.assigned')
+);

@@ -1,14 +1,19 @@
-//! The handle through which controllers and the API reach the registry thread. Each file adds the methods for one topic.
+//! The handle through which controllers and the API reach the registry thread.
+//!
+//! A job goes through `allocation`, `steps`, `steering` and `endings`, whatever its controller.
 
-mod assigned;
+mod allocation;
+mod controllers;
+mod endings;
 mod events;
 mod gpus;
 mod once;
-mod queued;
+mod requests;
 mod service;
 mod site_hooks;
 mod stall;
 mod steering;
+mod steps;
 mod supervisors;
 
 use std::sync::{Arc, mpsc};

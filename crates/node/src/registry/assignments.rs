@@ -40,6 +40,7 @@ impl Registry {
         let admitted = Admitted {
             hook_variables: job.hook_variables,
             has_own_imex_channel: job.has_own_imex_channel,
+            handling: job.handling,
             ..Admitted::new(spec, job.account, job.kill_wait)
         };
         let earlier = self.journal.report(id)?.filter(|earlier| earlier.requested.assigned);

@@ -38,16 +38,29 @@ impl Fence {
         self.limit_new_disks()
     }
 
-    /// Creates the cgroups of a step and of its relay, and returns the relay's, opened.
-    pub fn build_step(&self, id: StepId, memory: Option<Bytes>) -> Result<Option<File>> {
-        let (Some(step), Some(relay)) = (self.step(id), self.cgroup(Scope::Relay(id))) else {
-            return Ok(None);
-        };
+    /// Creates a step's cgroup. With `has_task_cgroups`, each of those has its own memory counters.
+    pub fn build_step(
+        &self,
+        id: StepId,
+        memory: Option<Bytes>,
+        has_task_cgroups: bool,
+    ) -> Result<()> {
+        let Some(step) = self.step(id) else { return Ok(()) };
         step.create()?;
-        relay.create()?;
-        if self.plan.has(Controller::Memory) {
+        if !self.plan.has(Controller::Memory) {
+            return Ok(());
+        }
+        if has_task_cgroups {
             self.plan.controllers.only(|one| one == Controller::Memory).enable_below(&step)?;
-            memory.map_or(Ok(()), |memory| Limit::Memory(memory).apply(&step))?;
+        }
+        memory.map_or(Ok(()), |memory| Limit::Memory(memory).apply(&step))
+    }
+
+    /// Creates the cgroup of a step's relay, and opens it. One outside the job's limits gets its own.
+    pub fn open_relay(&self, id: StepId, is_limited: bool) -> Result<Option<File>> {
+        let Some(relay) = self.cgroup(Scope::Relay { id, is_limited }) else { return Ok(None) };
+        relay.create()?;
+        if !is_limited && self.plan.has(Controller::Memory) {
             Limit::Memory(RELAY_MEMORY).apply(&relay)?;
             if relay.has("memory.swap.max") {
                 Limit::Swap(Bytes(0)).apply(&relay)?;

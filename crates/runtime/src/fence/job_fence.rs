@@ -2,7 +2,7 @@
 //! `job_<id>/{mps,relay_<n>,work/step_<n>/task_<n>}` or, if the host gave us no cgroup, are the
 //! supervisor's descendants.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 
@@ -21,16 +21,41 @@ pub enum Scope {
     Job,
     /// The job's MPS daemon and server, which are exempt from the job's limits and signals.
     Mps,
-    /// Without a cgroup, a step's processes are identified by their session id.
-    Step { id: StepId, session: Option<Pid> },
+    Step(StepId),
+    Task {
+        id: StepId,
+        task: u32,
+    },
     /// Separate from its step, which may have been killed, and whose verdict the TaskEpilog must not affect.
-    TaskEpilog { id: StepId, task: Option<u32>, session: Option<Pid> },
-    /// One of a step's tasks. This variant and those below need a cgroup.
-    Task { id: StepId, task: u32 },
-    /// A step's relay, which has to outlive the step's kill.
-    Relay(StepId),
+    TaskEpilog {
+        id: StepId,
+        task: Option<u32>,
+    },
+    /// A step's relay, which has to outlive the step's kill. If it `is_limited`, it is part of `Job`.
+    Relay {
+        id: StepId,
+        is_limited: bool,
+    },
     /// The job's whole cgroup, including its helper processes.
     Whole,
+}
+
+impl Scope {
+    /// The step that this is, or is a part of.
+    pub fn step(self) -> Option<StepId> {
+        match self {
+            Self::Job | Self::Mps | Self::Whole => None,
+            Self::Step(id)
+            | Self::Task { id, .. }
+            | Self::TaskEpilog { id, .. }
+            | Self::Relay { id, .. } => Some(id),
+        }
+    }
+
+    fn includes(self, other: Self) -> bool {
+        self == other
+            || matches!((self, other), (Self::Step(step), Self::Task { id, .. }) if step == id)
+    }
 }
 
 pub struct Fence {
@@ -39,6 +64,8 @@ pub struct Fence {
     pub helpers: BTreeSet<Pid>,
     /// Without a cgroup, this process and its descendants form `Scope::Mps`.
     pub mps_daemon: Option<Pid>,
+    /// Without a cgroup, a process belongs to the task or TaskEpilog whose session it is in.
+    pub sessions: BTreeMap<Pid, Scope>,
     pub scratch: Option<Scratch>,
     pub(super) limited_disks: Vec<(u64, u64)>,
     /// Whether this process is the subreaper of the job's orphans.
@@ -52,6 +79,7 @@ impl Fence {
             plan,
             helpers: BTreeSet::new(),
             mps_daemon: None,
+            sessions: BTreeMap::new(),
             scratch: None,
             limited_disks: Vec::new(),
             is_reaper: true,
@@ -90,24 +118,25 @@ impl Fence {
         match scope {
             Scope::Job => self.work(),
             Scope::Mps => self.plan.cgroup.as_ref().map(|job| job.child("mps")),
-            Scope::Step { id, .. } => self.step(id),
-            Scope::TaskEpilog { id, task, .. } => {
+            Scope::Step(id) => self.step(id),
+            Scope::TaskEpilog { id, task } => {
                 let task = task.map(|task| format!("_{task}")).unwrap_or_default();
                 self.work().map(|work| work.child(format!("task_epilog_{id}{task}")))
             }
             Scope::Task { id, task } => {
                 self.step(id).map(|step| step.child(format!("task_{task}")))
             }
-            Scope::Relay(id) => {
-                self.plan.cgroup.as_ref().map(|job| job.child(format!("relay_{id}")))
+            Scope::Relay { id, is_limited } => {
+                let parent = if is_limited { self.work() } else { self.plan.cgroup.clone() };
+                parent.map(|parent| parent.child(format!("relay_{id}")))
             }
             Scope::Whole => self.plan.cgroup.clone(),
         }
     }
 
-    /// Makes the cgroup of a step or a TaskEpilog, and opens it for `clone3`.
+    /// Makes the cgroup of a scope unless it exists, and opens it for `clone3`.
     pub fn open_new(&self, scope: Scope) -> Result<Option<File>> {
-        self.cgroup(scope).map(|cgroup| cgroup.create().and_then(|()| cgroup.open())).transpose()
+        self.cgroup(scope).map(|cgroup| cgroup.ensure().and_then(|()| cgroup.open())).transpose()
     }
 
     pub fn open_mps(&self) -> Result<Option<File>> {
@@ -146,11 +175,9 @@ impl Fence {
         let mut members = processes::family(roots)?;
         members
             .retain(|pid| *pid != Pid::this() && !self.helpers.contains(pid) && !mps.contains(pid));
-        if let Scope::Step { session, .. } | Scope::TaskEpilog { session, .. } = scope {
-            members.retain(|pid| {
-                processes::stat(*pid)
-                    .is_some_and(|stat| Some(Pid::from_raw(stat.session)) == session)
-            });
+        if scope.step().is_some() {
+            let owner = |pid| self.sessions.get(&Pid::from_raw(processes::stat(pid)?.session));
+            members.retain(|pid| owner(*pid).is_some_and(|owner| scope.includes(*owner)));
         }
         Ok(members)
     }

@@ -30,6 +30,8 @@ pub struct FencePlan {
     pub cpus: Option<CpuSet>,
     pub kill_all_on_oom: bool,
     #[serde(default)]
+    pub wants_spool: bool,
+    #[serde(default)]
     pub filters_devices: bool,
     #[serde(default)]
     pub gpus: Vec<Gpu>,
@@ -113,6 +115,7 @@ impl FencePlan {
             request,
             cpus,
             kill_all_on_oom: false,
+            wants_spool: false,
             filters_devices: site.device_filter_problem().is_none(),
             gpus: Vec::new(),
             slices: Vec::new(),
@@ -203,7 +206,7 @@ impl FencePlan {
 
     /// Whether the job has a directory of its own for a script.
     pub fn has_spool(&self) -> bool {
-        self.request.follows_slurm() && self.isolation.can_mount
+        self.wants_spool && self.isolation.can_mount
     }
 
     pub fn script_path(&self) -> Option<PathBuf> {

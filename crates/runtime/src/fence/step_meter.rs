@@ -7,7 +7,7 @@ use super::meter::{exact_memory, peak_or_current};
 use super::processes::{self, Memory, Status};
 use super::{Controller, Fence, Process, Scope};
 use jobfence_sys::Reaped;
-use jobfence_types::{Bytes, Spread, StepId, TasksReport};
+use jobfence_types::{Bytes, Spread, TasksReport};
 
 #[derive(Clone, Default)]
 struct Figures {
@@ -19,20 +19,23 @@ struct Figures {
 }
 
 pub struct StepMeter {
-    id: StepId,
+    scopes: Vec<Scope>,
     /// Each task's figures that no cgroup counter records.
     tasks: Vec<Figures>,
     exact_due: Instant,
 }
 
 impl StepMeter {
-    pub fn new(id: StepId, tasks: usize) -> Self {
-        Self { id, tasks: vec![Figures::default(); tasks], exact_due: Instant::now() }
+    /// `scopes` has one for each task.
+    pub fn new(scopes: Vec<Scope>) -> Self {
+        Self { tasks: vec![Figures::default(); scopes.len()], scopes, exact_due: Instant::now() }
     }
 
     pub fn count_reaped(&mut self, task: u32, child: &Reaped) {
         let Some(figures) = self.tasks.get_mut(task as usize) else { return };
         (figures.read, figures.written) = (child.read.0, child.written.0);
+        // This stands only without a cgroup.
+        figures.user = u64::try_from(child.cpu.as_micros()).unwrap_or(u64::MAX);
         if processes::exceeds_launch_rss(child.largest_resident) {
             figures.peak = figures.peak.max(child.largest_resident.0);
         }
@@ -42,8 +45,7 @@ impl StepMeter {
     pub fn sample(&mut self, fence: &Fence, limit: Option<Bytes>) -> Result<Option<Process>> {
         let (now, mut all) = (Instant::now(), Vec::new());
         let may_be_exact = now >= self.exact_due;
-        for (task, figures) in (0..).zip(&mut self.tasks) {
-            let scope = Scope::Task { id: self.id, task };
+        for (&scope, figures) in self.scopes.iter().zip(&mut self.tasks) {
             if let Some(cgroup) = fence.cgroup(scope).filter(|_| fence.plan.has(Controller::Memory))
             {
                 figures.peak =
@@ -73,8 +75,7 @@ impl StepMeter {
     pub fn report(&mut self, fence: &Fence) -> Result<TasksReport> {
         self.sample(fence, None)?;
         let mut tasks = self.tasks.clone();
-        for (task, figures) in (0..).zip(&mut tasks) {
-            let scope = Scope::Task { id: self.id, task };
+        for (&scope, figures) in self.scopes.iter().zip(&mut tasks) {
             let Some(cgroup) = fence.cgroup(scope) else { continue };
             let time =
                 |key| unless_gone(cgroup.counter("cpu.stat", key)).map(Option::unwrap_or_default);

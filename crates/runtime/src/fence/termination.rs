@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
 
 use super::member::{Member, Pipe};
 use jobfence_types::Signal;
 
 /// Who gets SIGTERM first.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum TermOrder {
     /// Each task and, if it is a shell, the programs that the shell runs.
     Programs,
@@ -24,8 +25,6 @@ pub enum TermOrder {
 pub struct Termination {
     first: TermOrder,
     members: BTreeMap<Pid, Member>,
-    /// Processes that only start tasks and wait for them, and so are treated like shells.
-    leaders: BTreeSet<Pid>,
     /// The processes that have not been sent SIGTERM yet.
     pending: BTreeSet<Pid>,
     /// The processes that read the output of a process with a SIGTERM handler, and exit at EOF.
@@ -33,7 +32,7 @@ pub struct Termination {
 }
 
 impl Termination {
-    pub fn new(first: TermOrder, members: Vec<Member>, leaders: BTreeSet<Pid>) -> Self {
+    pub fn new(first: TermOrder, members: Vec<Member>) -> Self {
         let readers = if first == TermOrder::Everyone { [].into() } else { readers(&members) };
         let members: BTreeMap<_, _> = members.into_iter().map(|one| (one.pid, one)).collect();
         let mut pending: BTreeSet<Pid> = members.keys().copied().collect();
@@ -49,7 +48,7 @@ impl Termination {
                 pending.remove(&timeout.pid);
             }
         }
-        Self { first, members, leaders, pending, readers }
+        Self { first, members, pending, readers }
     }
 
     /// Exempts these processes from SIGTERM.
@@ -102,11 +101,7 @@ impl Termination {
         let mut holds_up = |parent: &Member| {
             *waits_below.entry(parent.pid).or_insert_with(|| {
                 let goes_first = match self.first {
-                    TermOrder::Programs => {
-                        !parent.is_shell()
-                            && !parent.is_timeout()
-                            && !self.leaders.contains(&parent.pid)
-                    }
+                    TermOrder::Programs => !parent.is_shell() && !parent.is_timeout(),
                     TermOrder::Tasks => true,
                     TermOrder::Everyone => false,
                 };
@@ -161,7 +156,7 @@ mod tests {
     }
 
     fn due(first: TermOrder, members: &[Member], ended: &[i32]) -> Vec<i32> {
-        let mut termination = Termination::new(first, members.to_vec(), BTreeSet::new());
+        let mut termination = Termination::new(first, members.to_vec());
         termination.spare(ended.iter().copied().map(Pid::from_raw));
         let due = termination.due(|member| !ended.contains(&member.pid.as_raw()));
         due.into_iter().map(Pid::as_raw).collect()
@@ -198,7 +193,7 @@ mod tests {
             member(7, 1, "bash"),
             member(8, 7, "python3"),
         ];
-        let termination = Termination::new(TermOrder::Programs, job, BTreeSet::new());
+        let termination = Termination::new(TermOrder::Programs, job);
         let due = termination.due(|_| true);
         let found = termination.with_trap_above(&due).map(|member| member.pid.as_raw());
         assert_eq!(Vec::from_iter(found), [3]);

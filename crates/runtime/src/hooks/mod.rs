@@ -11,6 +11,4 @@ pub use chain::{Chain, Kind};
 pub use login::log_in;
 pub use root::{EXIT_TIMEOUT, ROLE, RootRun, run_as_role};
 pub use task::{prepare_task, run_task_epilog};
-pub use variables::{
-    JobFacts, describe_ending, describe_ranks, for_health_check, for_notify, node_name,
-};
+pub use variables::{JobFacts, describe_ending, for_health_check, for_notify, node_name};

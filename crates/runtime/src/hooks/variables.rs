@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::launch::{Environment, Variable, set_variables, text};
 use jobfence_types::config::Config;
-use jobfence_types::{Cause, OsText, Ranks, Report, Spec, State, Verdict};
+use jobfence_types::{Cause, OsText, Report, Spec, State, Verdict};
 
 pub(super) const CONTEXT: &str = "SLURM_SCRIPT_CONTEXT";
 /// Variables that may be inherited from a Slurm job in which the submitter ran, and do not describe this job.
@@ -150,21 +150,6 @@ impl JobFacts<'_> {
         set_variables(&mut env, self.common().chain(own));
         env
     }
-}
-
-/// Sets the variables of an `srun` step. Each task's own rank is set when the task starts.
-pub fn describe_ranks(env: &mut Environment, ranks: &Ranks) {
-    let counts = ["NTASKS", "NPROCS", "TASKS_PER_NODE", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE"];
-    env.extend(counts.map(|name| (format!("SLURM_{name}"), ranks.count.to_string().into())));
-    let all: Vec<String> = (0..ranks.count).map(|rank| rank.to_string()).collect();
-    let own = [
-        ("SLURM_GTIDS", text(all.join(","))),
-        ("SLURM_PROCID", text(0)),
-        ("SLURM_LOCALID", text(0)),
-        ("SLURM_STEP_NODELIST", text(node_name())),
-        ("SLURM_STEP_NUM_NODES", text(1)),
-    ];
-    set_variables(env, own);
 }
 
 fn identity(job: &Report) -> [Variable; 6] {

@@ -111,7 +111,7 @@ fn become_command(
 fn enter_directory(command: &Command) -> Result<Option<String>, LaunchError> {
     let (chdir, user) = (&command.chdir, &command.account.name);
     let entered = match std::env::set_current_dir(chdir.as_path()) {
-        Err(error) if command.follows_slurm => std::env::set_current_dir("/tmp")
+        Err(error) if command.is_lenient => std::env::set_current_dir("/tmp")
             .map(|()| Some(format!("cannot enter {chdir}: {error}; going to /tmp instead"))),
         entered => entered.map(|()| None),
     };
@@ -128,7 +128,8 @@ fn install(stdio: &[OwnedFd]) -> Result<(), LaunchError> {
         .map_err(LaunchError::of_node("install stdin, stdout and stderr"))
 }
 
-fn redirect(files: &Redirects) -> Result<(), LaunchError> {
+/// Opens the files as our own stdin, stdout and stderr.
+pub fn redirect(files: &Redirects) -> Result<(), LaunchError> {
     let failed = |what, path: &OsText| {
         LaunchError::of_user::<io::Error>(format!("open the {what} file {path}"))
     };

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Account, Environment, Namespaces, Terminal};
 use jobfence_sys::{Channel, SignalScope};
-use jobfence_types::{CpuSet, OsText, Ranks, Rlimit, Umask};
+use jobfence_types::{CpuSet, OsText, Rlimit, Umask};
 
 /// What to run, as whom and where.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,12 +25,11 @@ pub struct Command {
     pub umask: Umask,
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
     pub redirects: Redirects,
-    /// Behave like Slurm: fall back to `/tmp` if `chdir` fails, search the working directory after
+    /// As under Slurm: fall back to `/tmp` if `chdir` fails, search the working directory after
     /// `PATH`, and exit with the errno if `exec` fails.
-    pub follows_slurm: bool,
+    pub is_lenient: bool,
     /// Whether `env` goes on top of what the user's login shell sets.
     pub logs_in: bool,
-    pub ranks: Option<Ranks>,
     /// Where to write the script. With `None` it goes in a memfd.
     pub script_path: Option<PathBuf>,
 }
@@ -42,6 +41,16 @@ pub struct Redirects {
     pub output: Option<OsText>,
     pub error: Option<OsText>,
     pub append: bool,
+}
+
+impl Redirects {
+    /// The same files, with a relative path taken from `directory`.
+    pub fn below(&self, directory: &OsText) -> Self {
+        let join =
+            |path: &Option<OsText>| Some(directory.as_path().join(path.as_ref()?.as_path()).into());
+        let Self { input, output, error, append } = self;
+        Self { input: join(input), output: join(output), error: join(error), append: *append }
+    }
 }
 
 /// What the child does after `prepare` returns.

@@ -18,6 +18,7 @@ pub const MAX_FURTHER_DESCRIPTORS: usize = 256;
 /// First byte of a message with one extra descriptor. The target number follows, in four bytes, big-endian.
 const FURTHER: u8 = b'+';
 
+#[derive(Default)]
 pub struct Descriptors {
     /// Stdin, stdout and stderr, and then any pty.
     pub stdio: Vec<OwnedFd>,
@@ -38,7 +39,7 @@ impl Descriptors {
         sys::send_with_descriptors(step.as_fd(), stdio)
     }
 
-    pub(super) fn receive(client: &Channel, stdio_count: usize) -> Result<Self, LaunchError> {
+    pub(crate) fn receive(client: &Channel, stdio_count: usize) -> Result<Self, LaunchError> {
         Self::read(client, stdio_count)
             .map_err(LaunchError::of_user("take the client's descriptors"))
     }

@@ -13,11 +13,11 @@ mod namespaces;
 mod program;
 mod session_leader;
 mod start;
-mod task_leader;
 mod terminal_name;
 
 pub use account::{Account, Who};
 pub use attach::{FromClient, Terminal, ToClient};
+pub(crate) use child::redirect;
 pub use command::{Command, Launch, LaunchError, Next, Redirects};
 pub use descriptors::{Descriptors, MAX_FURTHER_DESCRIPTORS, create_output};
 pub use environment::{Environment, Variable, set_variables, split_variable, text};
@@ -26,4 +26,3 @@ pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
 pub use namespace_helper::{NamespaceHelper, NamespaceSetup};
 pub use namespaces::Namespaces;
 pub use start::Launched;
-pub use task_leader::{RANKS_ROLE, TASK_ROLE, become_task, lead_tasks};

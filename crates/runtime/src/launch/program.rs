@@ -12,7 +12,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{execve, getpid};
 
-use super::{Command, Environment, LaunchError, RANKS_ROLE};
+use super::{Command, Environment, LaunchError};
 use jobfence_types::OsText;
 
 /// Lowest descriptor for the script's memfd: above those that scripts use themselves.
@@ -40,16 +40,11 @@ impl Program {
     }
 
     fn build(command: &Command, script: Option<OsText>, env: &Environment) -> io::Result<Self> {
-        let ranks = command.ranks.as_ref().filter(|ranks| !ranks.is_plain());
-        let ranks = ranks.map(serde_json::to_string).transpose()?;
-        // `/proc/self/exe` is the supervisor's binary, even if the file has since been moved or replaced.
-        let leader = ranks.map(|ranks| ["/proc/self/exe", RANKS_ROLE, &ranks].map(OsText::from));
-        let argv: Vec<&OsText> =
-            leader.iter().flatten().chain(&script).chain(&command.argv).collect();
+        let argv: Vec<&OsText> = script.iter().chain(&command.argv).collect();
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
         let candidates = match env.get("PATH") {
             Some(path) if !program.as_bytes().contains(&b'/') => std::env::split_paths(&path.0)
-                .chain(command.follows_slurm.then(|| ".".into()))
+                .chain(command.is_lenient.then(|| ".".into()))
                 .map(|directory| directory.join(program.as_path()))
                 .collect(),
             _ => vec![program.as_path().to_owned()],
@@ -67,7 +62,7 @@ impl Program {
                 .iter()
                 .map(|argument| CString::new(argument.as_bytes()))
                 .collect::<Result<_, _>>()?,
-            exits_with_errno: command.follows_slurm,
+            exits_with_errno: command.is_lenient,
             env: env.iter().map(variable).collect::<Result<_, _>>()?,
         })
     }

@@ -269,7 +269,8 @@ impl DiskWatch {
         // Publish the excess, so that jobs with a smaller one wait until these files are removed.
         ranking.has_largest_excess(excess)?;
         self.ranking = Some(ranking);
-        if steps.main.exit.is_some_and(|exit| exit != Exit::Code(0)) && !steps.main.has_failure() {
+        let status = steps.status();
+        if status.exit.is_some_and(|exit| exit != Exit::Code(0)) && !status.has_failure() {
             steps.record_failure(&self.failure(check.unit));
         }
         Ok(true)

@@ -10,10 +10,9 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use super::gpu_monitor::Monitor;
 use super::job::Job;
 use super::limits::REPAIR_EVERY;
-use super::requests;
-use super::signals::TermReason;
 use super::steps::Step;
 use super::verdict::Failure;
+use super::{clients, requests};
 use crate::launch::HelperProcess;
 use jobfence_sys::{self as sys, wait_for};
 use jobfence_types::{Signal, StepId};
@@ -27,7 +26,9 @@ enum Source {
     Helpers,
     NamespaceHelper,
     Gpus,
-    Client(StepId, Option<u32>),
+    Client(StepId),
+    /// The relay's connection for one task.
+    Relay(StepId, u32),
 }
 
 /// Blocks all signals, becomes the reaper of the job's orphans, and returns the signals that we act on.
@@ -52,7 +53,8 @@ pub fn wait(job: &mut Job, signals: &SignalFd) -> anyhow::Result<()> {
     let ready = wait_for(&descriptors, timeout)?;
     for (source, _) in sources.into_iter().zip(ready).filter(|(_, ready)| *ready) {
         match source {
-            Source::Client(id, task) => handle_client_input(job, id, task)?,
+            Source::Client(id) => clients::read_client(job, id)?,
+            Source::Relay(id, task) => clients::read_relay(job, id, task)?,
             Source::Signals => take_signals(job, signals)?,
             Source::Oom => job.check_oom()?,
             Source::Requests => requests::take_request(job)?,
@@ -73,10 +75,16 @@ fn sources<'a>(job: &'a Job, signals: &'a SignalFd) -> Vec<(Source, (BorrowedFd<
     };
     let (readable, hang_up) = (PollFlags::POLLIN, PollFlags::empty());
     // Clients come first, so that a Ctrl-C is recorded before the exit that it causes.
-    for step in job.steps.all() {
-        let wanted = if step.launched.is_under_way() { hang_up } else { readable };
-        add(Source::Client(step.id, step.task()), step.client.as_ref().map(AsFd::as_fd), wanted);
-        add(Source::Launch, step.launched.notifier(), readable);
+    for step in &job.steps.live {
+        // During a launch the child reads the connection, and only a hang-up wakes us.
+        let wanted = |is_lent| if is_lent { hang_up } else { readable };
+        let client = step.client.as_ref().map(AsFd::as_fd);
+        add(Source::Client(step.id), client, wanted(step.has_lent_client()));
+        for task in &step.tasks {
+            let relay = task.relay.as_ref().map(AsFd::as_fd);
+            add(Source::Relay(step.id, task.index), relay, wanted(task.launched.is_under_way()));
+            add(Source::Launch, task.launched.notifier(), readable);
+        }
     }
     add(Source::Signals, Some(signals.as_fd()), readable);
     add(Source::Oom, job.limits.oom.as_ref().map(|oom| oom.notifier()), PollFlags::POLLPRI);
@@ -85,42 +93,12 @@ fn sources<'a>(job: &'a Job, signals: &'a SignalFd) -> Vec<(Source, (BorrowedFd<
     add(Source::Requests, listener.map(AsFd::as_fd), readable);
     add(Source::Gpus, job.gpus.as_ref().and_then(Monitor::notifier), readable);
     add(Source::NamespaceHelper, job.isolation.notifier(), hang_up);
-    for helper in job.cx.helpers().chain(&job.mps.daemon).chain(job.steps.helpers()) {
+    for helper in
+        job.cx.helpers().chain(&job.mps.daemon).chain(job.steps.live.iter().flat_map(Step::helpers))
+    {
         add(Source::Helpers, helper.notifier(), readable);
     }
     sources
-}
-
-fn handle_client_input(job: &mut Job, id: StepId, task: Option<u32>) -> anyhow::Result<()> {
-    let grace = job.cx.run.kill_wait;
-    let is_meant = |step: &&mut Step| (step.id, step.task()) == (id, task);
-    let mut signals = Vec::new();
-    let step = job.steps.all_mut().find(is_meant);
-    let is_lost = step.is_some_and(|step| !step.handle_client_input(&mut signals));
-    signals
-        .into_iter()
-        .try_for_each(|signal| job.signals.pass_on(&job.cx, &mut job.steps, id, task, signal))?;
-    let Some(step) =
-        job.steps.all_mut().find(is_meant).filter(|step| is_lost && !step.has_finished())
-    else {
-        return Ok(());
-    };
-    // A task that is still starting notices the lost client itself, and reports a better reason.
-    if step
-        .task_info
-        .as_ref()
-        .is_some_and(|task| !task.needs_client || step.launched.task_pid.is_none())
-    {
-        return Ok(());
-    }
-    let why = "the job was cancelled because its client went away";
-    if step.is_main() {
-        return job.terminate(&Failure::Cancel(why.to_owned()), why);
-    }
-    step.record_failure(Failure::Cancel(why.replace("job", "step")));
-    step.begin_grace(Instant::now(), grace.0);
-    let scope = step.scope();
-    job.send_term(scope, TermReason::Ending)
 }
 
 fn take_signals(job: &mut Job, signals: &SignalFd) -> anyhow::Result<()> {

@@ -33,12 +33,11 @@ pub struct FullDiskCheck {
 impl FullDiskCheck {
     /// Call after the last sample and before the verdict, which quotes the findings. `None` if no check is needed.
     pub fn start(cx: &mut Context, steps: &Steps) -> anyhow::Result<Option<Self>> {
-        let (has_run, has_failed) = if cx.report.requested.assigned {
-            let failed = steps.ended.iter().any(|step| step.verdict.state != State::Completed);
-            (cx.is_set_up, failed)
-        } else {
-            let failed = steps.main.has_failure() || steps.main.exit != Some(Exit::Code(0));
-            (steps.main.launched.task_pid.is_some(), failed)
+        let (has_run, has_failed) = match steps.main() {
+            Some(main) => (main.record.has_run, !main.status.is_success()),
+            None => {
+                (cx.is_set_up, steps.ended.iter().any(|it| it.verdict.state != State::Completed))
+            }
         };
         if !has_run || !(has_failed || cx.report.usage.elapsed_seconds >= CHECK_AFTER_SECONDS) {
             return Ok(None);

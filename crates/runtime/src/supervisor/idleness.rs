@@ -32,7 +32,7 @@ pub enum Change {
 
 impl Idleness {
     pub fn due(&self, cx: &Context) -> Option<Instant> {
-        cx.run.rules.idle.after.0.filter(|_| !cx.report.requested.assigned)?;
+        cx.run.rules.idle.after.0?;
         cx.clock.reaches(self.due)
     }
 

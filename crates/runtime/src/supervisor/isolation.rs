@@ -158,15 +158,14 @@ fn needs(
         command.env.get("PATH").into_iter().flat_map(|path| std::env::split_paths(&path.0));
     let task_hooks =
         hooks.task_prolog.patterns().chain(hooks.task_epilog.patterns()).map(PathBuf::from);
-    let of_ranks = command.ranks.iter().flat_map(|it| [&it.input, &it.output, &it.error]).flatten();
     Needs {
         chdir: chdir.to_owned(),
         outputs: outputs.iter().map(from_chdir).collect(),
-        others: (inputs.iter().chain(program).chain(of_ranks).map(from_chdir))
+        others: (inputs.iter().chain(program).map(from_chdir))
             .chain(search_path.filter(|directory| directory.is_absolute()))
             .chain(task_hooks)
             // A batch script needs the daemon's socket for `srun` and `scancel`.
-            .chain(cx.report.requested.slurm_style.then(|| cx.run.rules.socket.clone()))
+            .chain(cx.run.needs_socket.then(|| cx.run.rules.socket.clone()))
             .chain(cx.fence.plan.mps.iter().map(|mps| mps.control.clone()))
             .collect(),
         directory: directory.map(|directory| directory.path.clone()),

@@ -51,11 +51,11 @@ impl Job {
     pub fn new(plan: Plan, client: Option<Channel>, link: Link) -> Self {
         let Plan { report, fence: plan, run, cleanup, .. } = plan;
         let now = Instant::now();
-        let first_step =
-            if report.requested.assigned { StepId::FIRST_UNASSIGNED } else { StepId(1) };
+        let first_step = if run.has_main_step { StepId(1) } else { StepId::FIRST_UNASSIGNED };
+        let main = run.has_main_step.then(|| Steps::with_main(report.name.clone(), client));
         Self {
             link,
-            steps: Steps::new(report.name.clone(), client),
+            steps: main.unwrap_or_default(),
             pending_steps: PendingSteps::new(first_step),
             limits: Limits::new(&plan, now),
             gpus: (!plan.gpus.is_empty() && cleanup.is_none())
@@ -83,8 +83,8 @@ impl Job {
     pub fn terminate(&mut self, failure: &Failure, why: &str) -> anyhow::Result<()> {
         let now = Instant::now();
         if self.steps.is_ending() {
-            self.steps.leftovers_due = Some(now);
-            self.steps.main.leftovers.is_cut_short = true;
+            self.steps.ending.leftovers_due = Some(now);
+            self.steps.main_mut().into_iter().for_each(|main| main.leftovers.is_cut_short = true);
             return Ok(());
         }
         self.cx.clock.resume(now);
@@ -93,9 +93,9 @@ impl Job {
         self.check_oom()?;
         self.steps.advance_launches(&self.cx);
         self.steps.record_failure(failure);
-        if self.steps.main.is_starting() {
+        if self.steps.is_starting() {
             // No grace period: nothing has run yet, and a session leader might fork after the SIGTERM.
-            self.steps.main.begin_grace(now, Duration::ZERO);
+            self.steps.begin_grace(Duration::ZERO);
             if self.cx.report.verdict.state == State::Pending {
                 self.enter(State::Completing, format!("{why}; its Prolog is left to finish"));
             }
@@ -103,12 +103,37 @@ impl Job {
         }
         self.send_term(Scope::Job, TermReason::Ending)?;
         let grace = self.cx.run.kill_wait;
-        self.steps.main.begin_grace(now, grace.0);
+        self.steps.begin_grace(grace.0);
         self.enter(
             State::Completing,
             format!("{why}; it has had SIGTERM, and gets SIGKILL after {grace}"),
         );
         Ok(())
+    }
+
+    /// Ends one step. `notice` is for its stderr, unless it is already being ended.
+    pub fn end_step(
+        &mut self,
+        id: StepId,
+        failure: &Failure,
+        notice: Option<String>,
+        with_grace: bool,
+    ) -> anyhow::Result<()> {
+        // Record any earlier OOM kill and exit first, since those decide the verdict.
+        self.check_oom()?;
+        self.reap()?;
+        let is_job_ending = self.steps.is_ending();
+        let Some(step) = self.steps.get(id) else { return Ok(()) };
+        let is_news = !is_job_ending && step.kill_at.is_none();
+        notice.filter(|_| is_news).into_iter().for_each(|text| step.tell(text));
+        step.fail(failure);
+        let grace = if with_grace { self.cx.run.kill_wait.0 } else { Duration::ZERO };
+        step.set_kill_deadline(Instant::now() + grace);
+        if with_grace && is_news {
+            self.send_term(Scope::Step(id), TermReason::Ending)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn send_term(&mut self, scope: Scope, reason: TermReason) -> anyhow::Result<()> {
@@ -135,21 +160,14 @@ impl Job {
 
     pub fn reap(&mut self) -> anyhow::Result<()> {
         if self.limits.oom.is_some() {
-            self.steps.all_mut().for_each(Step::remember_name);
+            self.steps.live.iter_mut().for_each(Step::remember_names);
         }
         // Bounded, so that a job that creates orphans endlessly cannot starve the timers.
         for _ in 0..256 {
             let Some(child) = sys::reap(None)? else { return Ok(()) };
             // Read launch progress first: a session leader sends the command's pid before either can be reaped.
             self.steps.advance_launches(&self.cx);
-            let task = self
-                .steps
-                .all_mut()
-                .filter_map(|step| step.claim(&child).then(|| (step.id, step.task())))
-                .last();
-            if let Some((id, Some(task))) = task {
-                self.steps.set(id).into_iter().for_each(|set| set.meter.count_reaped(task, &child));
-            }
+            self.steps.live.iter_mut().for_each(|step| step.claim(&child));
             self.helpers().for_each(|helper| helper.claim(&child));
             self.cx.fence.mps_daemon.take_if(|daemon| *daemon == child.pid);
             if let Some(gpus) = &mut self.gpus {
@@ -172,7 +190,7 @@ impl Job {
             .helpers_mut()
             .chain(measuring)
             .chain(&mut self.mps.daemon)
-            .chain(self.steps.helpers_mut())
+            .chain(self.steps.live.iter_mut().flat_map(Step::helpers_mut))
     }
 
     /// Sets the job's state and reason, and notifies the daemon if they changed.
@@ -239,6 +257,6 @@ impl Job {
     }
 
     pub fn tell_user(&mut self, text: String) {
-        self.notices.tell(&mut self.cx, &self.steps.main, text);
+        self.notices.tell(&mut self.cx, self.steps.main(), text);
     }
 }

@@ -16,9 +16,9 @@ use jobfence_types::{State, Verdict};
 /// In order. An error in any of them leads to `Teardown`.
 enum Phase {
     Prolog(Prolog),
-    /// For an assigned job. Its other setup waits for its first step, in `Running`.
+    /// For a job with no main step. Its other setup waits for its first step, in `Running`.
     GpuShare(ShareSetup),
-    /// For a job with a command: namespaces, GPU share and MPS daemon.
+    /// For a job with a main step: namespaces, GPU share and MPS daemon.
     Setup(Setup),
     Running(Running),
     Teardown(Teardown),
@@ -56,9 +56,7 @@ pub fn run_job(
         phase = next.unwrap_or(phase);
     }
     job.link.conclude(&mut job.cx.report);
-    for step in job.steps.others.into_iter().chain([job.steps.main]) {
-        step.tell_client(&job.cx.report);
-    }
+    job.steps.live.iter().rev().for_each(|step| step.tell_client_of_end(&job.cx.report));
     Ok(())
 }
 
@@ -75,14 +73,14 @@ impl Phase {
                 false => return Ok(None),
                 true if job.steps.is_ending() => running(),
                 // A login can be adopted before any step starts, so the share must hold from now on.
-                true if job.cx.report.requested.assigned => Self::GpuShare(ShareSetup::begin(job)?),
+                true if job.steps.main().is_none() => Self::GpuShare(ShareSetup::begin(job)?),
                 true => Self::Setup(startup::begin_setup(job)?),
             },
             Self::GpuShare(share) => {
                 if !share.advance(job)? {
                     return Ok(None);
                 }
-                startup::open_for_steps(job);
+                job.steps.is_open = true;
                 running()
             }
             Self::Setup(setup) => {

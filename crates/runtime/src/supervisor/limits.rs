@@ -6,7 +6,7 @@ use anyhow::Context as _;
 use nix::unistd::Pid;
 
 use super::context::Context;
-use super::steps::Steps;
+use super::steps::{Stage, Steps};
 use super::verdict::Failure;
 use crate::fence::{Breach, FencePlan, Meter, OomWatch, Process, Throttle};
 
@@ -45,14 +45,13 @@ impl Limits {
             cx.update_freezer()?;
         }
         // Also sample at each limit repair, so that an idle job wakes us once for both.
-        if now < self.meter.due.min(self.repair_due) || steps.main.has_nothing_to_measure() {
+        if now < self.meter.due.min(self.repair_due) || steps.has_nothing_to_measure() {
             return Ok(None);
         }
         let cpu_before = self.meter.cpu;
         let mut breach = self.meter.sample(&cx.fence)?;
-        let kills_one = cx.report.requested.follows_slurm() && !cx.fence.plan.kill_all_on_oom;
-        if kills_one && self.meter.cpu > cpu_before {
-            breach = self.enforce_step_memory(cx, steps, breach)?;
+        if self.meter.cpu > cpu_before {
+            breach = self.enforce_memory(cx, steps, breach)?;
         }
         if let Some(throttle) =
             self.throttle.as_mut().filter(|_| cx.freeze.throttled_until.is_none())
@@ -84,46 +83,38 @@ impl Limits {
         }
         // Sample now, while memory use is still close to what it was at the OOM kill.
         self.meter.sample(&cx.fence)?;
-        for step in steps.all_mut() {
-            if !step.is_task()
-                && !step.is_held_open
-                && let Some(kill) = oom.kill_in(&cx.fence, step.id)?
-            {
-                step.record_failure(Failure::Oom(kill));
-            }
-        }
-        let mut failures = Vec::new();
-        for set in &steps.sets {
-            let id = set.whole.id;
-            failures.extend(match (oom.kill_in(&cx.fence, id)?, set.memory) {
-                (Some(kill), Some(limit)) if OomWatch::has_hit_step_limit(&cx.fence, id)? => {
-                    Some((id, Failure::StepMemory(kill.victim, limit)))
+        for step in &mut steps.live {
+            let Some(kill) = oom.kill_in(&cx.fence, step.id)? else { continue };
+            step.record_memory_kill(&match step.limits.memory {
+                Some(limit) if OomWatch::has_hit_step_limit(&cx.fence, step.id)? => {
+                    Failure::StepMemory(kill.victim, limit)
                 }
-                (kill, _) => kill.map(|kill| (id, Failure::Oom(kill))),
+                _ => Failure::Oom(kill),
             });
         }
-        failures.iter().for_each(|(id, failure)| steps.record_memory_kill(*id, failure));
         Ok(())
     }
 
     /// Where the kernel does not enforce memory limits, imitates the OOM killer: kills only the largest process.
     /// Returns a breach only if it must end the whole job.
-    fn enforce_step_memory(
+    fn enforce_memory(
         &mut self,
         cx: &mut Context,
         steps: &mut Steps,
         breach: Option<Breach>,
     ) -> anyhow::Result<Option<Breach>> {
         let mut kills = Vec::new();
-        for set in steps.sets.iter_mut().filter(|set| set.whole.is_launched && set.ending.is_none())
-        {
-            if let Some((largest, limit)) = set.meter.sample(&cx.fence, set.memory)?.zip(set.memory)
-            {
+        for step in &mut steps.live {
+            let has_processes = !matches!(step.stage, Stage::Waiting(_) | Stage::Cleared);
+            let Some(meter) = step.meter.as_mut().filter(|_| has_processes) else { continue };
+            let limit = step.limits.memory;
+            if let Some((largest, limit)) = meter.sample(&cx.fence, limit)?.zip(limit) {
                 kills.push((largest.clone(), Failure::StepMemory(Some(largest), limit)));
             }
         }
+        let loses_one = cx.run.handling.loses_largest_process && !cx.fence.plan.kill_all_on_oom;
         match breach {
-            Some(Breach::Memory { largest, held }) => {
+            Some(Breach::Memory { largest, held }) if loses_one => {
                 self.memory_victims.retain(|pid| *pid != largest.pid);
                 if self.memory_victims.len() >= MAX_MEMORY_VICTIMS {
                     return Ok(Some(Breach::Memory { largest, held }));
@@ -151,13 +142,13 @@ fn kill_for_memory(
     failure: &Failure,
 ) -> anyhow::Result<()> {
     let mut owner = None;
-    for step in steps.sets.iter().map(|set| &set.whole).chain(steps.all()) {
-        if owner.is_none() && cx.fence.members(step.own_scope())?.contains(&victim.pid) {
-            owner = Some(step.id);
+    for step in &mut steps.live {
+        if owner.is_none() && cx.fence.members(step.scope())?.contains(&victim.pid) {
+            owner = Some(step);
         }
     }
     match owner {
-        Some(id) => steps.record_memory_kill(id, failure),
+        Some(step) => step.record_memory_kill(failure),
         None => cx
             .report
             .note(format!("{victim}, which is in no step, was killed at the job's memory limit")),

@@ -5,6 +5,7 @@
 //! for `events`. Both act on the `job`, whose parts are the other modules. Inside the loop nothing waits: work that
 //! takes time is a value that its owner polls on each pass.
 
+mod clients;
 mod clock;
 mod context;
 mod disk_watch;
@@ -40,6 +41,6 @@ mod verdict;
 
 pub use entry::main;
 pub use outcome::{Outcome, OutcomeFile};
-pub use plan::{Admitted, Plan, ROLE, Rules};
+pub use plan::{Admitted, Handling, Plan, ROLE, Rules};
 pub use protocol::{Envelope, Reply, SupervisorRequest, UsageSample};
 pub use steps::Relay;

@@ -10,9 +10,7 @@ use jiff::Timestamp;
 use super::context::{Awaited, Context};
 use super::steps::Step;
 use crate::hooks::node_name;
-use crate::launch::{
-    Command, Environment, HelperProcess, Launch, LaunchError, Next, Redirects, ToClient,
-};
+use crate::launch::{Command, Environment, HelperProcess, Launch, LaunchError, Next, Redirects};
 use jobfence_sys::Exit;
 use jobfence_types::{Cause, Verdict};
 
@@ -27,12 +25,12 @@ pub struct Notices {
 }
 
 impl Notices {
-    pub fn tell(&mut self, cx: &mut Context, main: &Step, text: String) {
+    pub fn tell(&mut self, cx: &mut Context, main: Option<&Step>, text: String) {
         if cx.run.command.redirects.error.is_some() {
             self.queue.push_back(text);
             self.advance(cx);
-        } else if let Some(client) = &main.client {
-            client.offer(&ToClient::Stderr { text });
+        } else if let Some(main) = main {
+            main.tell(text);
         }
     }
 
@@ -76,8 +74,8 @@ fn start_writer(cx: &mut Context, text: &str) -> anyhow::Result<Awaited> {
 }
 
 /// Says why a batch job ended, in Slurm's wording, since tools search stderr for those messages.
-pub fn ending_notice(cx: &Context, main: &Step, verdict: &Verdict) -> Option<String> {
-    if !cx.report.requested.slurm_style || cx.run.attached || main.launched.task_pid.is_none() {
+pub fn ending_notice(cx: &Context, main: Option<&Step>, verdict: &Verdict) -> Option<String> {
+    if !(cx.run.logs_ending && main?.record.has_run) {
         return None;
     }
     let (id, node) = (cx.report.id, node_name());

@@ -10,14 +10,14 @@ use jiff::Timestamp;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::fence::FencePlan;
+use crate::fence::{FencePlan, TermOrder};
 use crate::hooks::{self, JobFacts};
 use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use jobfence_sys as sys;
 use jobfence_types::config::{self, Config};
 use jobfence_types::{
     Allocation, ArrayTask, CpuRequest, CpuSet, Invalid, JobId, Level, OsText, OutputNames,
-    QueueAttributes, Report, Request, Rlimit, Span, Spec, State, Umask, Verdict, Warning,
+    QueueAttributes, Ranks, Report, Request, Rlimit, Span, Spec, State, Umask, Verdict, Warning,
     check_path,
 };
 
@@ -66,7 +66,17 @@ impl Rules {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Run {
+    /// The main step's command, and the defaults of every other step's.
     pub(super) command: Command,
+    /// Whether the job runs `command` and ends with it. If not, it lasts until its controller releases it.
+    pub(super) has_main_step: bool,
+    pub(super) ranks: Option<Ranks>,
+    pub(super) term_order: TermOrder,
+    pub(super) handling: Handling,
+    /// Whether the job's log is told why it ended, in Slurm's words.
+    pub(super) logs_ending: bool,
+    /// Whether its commands talk to the daemon, whose socket a private `/tmp` must then not hide.
+    pub(super) needs_socket: bool,
     pub(super) warning: Option<Warning>,
     pub(super) kill_wait: Span,
     pub(super) rules: Rules,
@@ -88,6 +98,27 @@ pub struct Admitted {
     /// Whether the controller assigns the job's IMEX channel.
     #[serde(default)]
     pub has_own_imex_channel: bool,
+    #[serde(default)]
+    pub handling: Handling,
+}
+
+/// How a job is treated, where controllers differ. The default is as for a command from a shell.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Handling {
+    /// Whether SIGTERM goes to each task alone, and not to the programs that a shell runs.
+    pub terms_only_tasks: bool,
+    /// Whether SIGCONT goes before the SIGTERM that ends a job or a step.
+    pub continues_before_term: bool,
+    /// Whether a job over a sampled memory limit loses its largest process, and not all of them.
+    pub loses_largest_process: bool,
+    /// Whether a command starts in `/tmp` if its directory is missing, is looked for in that directory too, and
+    /// exits with the errno if it cannot be executed.
+    pub is_launch_lenient: bool,
+    /// Whether a script is run from a file in a private directory, and not from a descriptor.
+    pub has_script_file: bool,
+    /// Whether the site's rule for idle jobs leaves it alone.
+    pub may_idle: bool,
 }
 
 impl Admitted {
@@ -99,6 +130,7 @@ impl Admitted {
             kill_wait,
             hook_variables: Environment::new(),
             has_own_imex_channel: false,
+            handling: Handling::default(),
         }
     }
 
@@ -157,6 +189,17 @@ impl Admitted {
         }
     }
 
+    /// What the controller chose, with what the spec asks for.
+    fn handling(&self) -> Handling {
+        let (chosen, asked) = (self.handling, self.spec.slurm_style);
+        Handling {
+            loses_largest_process: chosen.loses_largest_process || asked,
+            is_launch_lenient: chosen.is_launch_lenient || asked,
+            has_script_file: chosen.has_script_file || asked,
+            ..chosen
+        }
+    }
+
     fn chdir(&self) -> &OsText {
         self.spec.chdir.as_ref().unwrap_or(&self.account.home)
     }
@@ -182,6 +225,7 @@ impl Admitted {
             }
         }
         fence.kill_all_on_oom = self.spec.oom_kill_job;
+        fence.wants_spool = self.handling().has_script_file;
         report.verdict = if rules.hooks.prolog.is_empty() {
             Verdict::ongoing(State::Running, "the job is running")
         } else {
@@ -229,7 +273,7 @@ impl Admitted {
         Plan { report, fence, run, cleanup: Some(reason.to_owned()), has_daemon: true }
     }
 
-    fn into_run(self, report: &Report, has_daemon: bool, rules: Rules) -> Run {
+    fn into_run(self, report: &Report, has_daemon: bool, mut rules: Rules) -> Run {
         let (mut env, chdir) = (self.account.environment(), self.chdir().clone());
         if self.spec.slurm_style || self.spec.login {
             env.clear();
@@ -244,6 +288,7 @@ impl Admitted {
         if has_daemon {
             env.insert("JOBFENCE_SOCKET".to_owned(), (&rules.socket).into());
         }
+        let handling = self.handling();
         let mut prolog_env = facts.for_prolog(&rules.socket);
         let Self { spec, account, kill_wait, hook_variables, .. } = self;
         // Use the controller's values here too, so that steps which `exec` adds to an assigned job see them.
@@ -251,18 +296,15 @@ impl Admitted {
             hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))
         });
         prolog_env.extend(hook_variables);
-        // For an assigned job, Slurm's own settings decide whether to append.
-        let append =
-            if report.requested.assigned { spec.append } else { spec.appends(report.attempt) };
+        let append = spec.appends(report.attempt);
         let resident =
             spec.slurm_style.then_some((Rlimit::Rss, Some(report.requested.memory_bytes.0)));
         let command = Command {
             logs_in: spec.login,
-            ranks: spec.ranks,
             argv: spec.command,
             script: spec.script,
             script_path: None,
-            follows_slurm: report.requested.follows_slurm(),
+            is_lenient: handling.is_launch_lenient,
             env,
             chdir,
             assume_account: nix::unistd::geteuid().is_root() && (has_daemon || spec.user.is_some()),
@@ -276,8 +318,19 @@ impl Admitted {
                 append,
             },
         };
+        rules.idle.after.0.take_if(|_| handling.may_idle);
         Run {
             command,
+            has_main_step: !report.requested.assigned,
+            ranks: spec.ranks,
+            term_order: match (handling.terms_only_tasks, rules.signals_children) {
+                (_, true) => TermOrder::Everyone,
+                (true, _) => TermOrder::Tasks,
+                _ => TermOrder::Programs,
+            },
+            handling,
+            logs_ending: spec.slurm_style && !spec.attach,
+            needs_socket: spec.slurm_style,
             warning: spec.signal,
             kill_wait,
             rules,

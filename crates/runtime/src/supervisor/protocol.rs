@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::launch::Terminal;
 use jobfence_sys::Channel;
 use jobfence_types::{
-    Cause, CpuSet, Reach, Reading, Report, RequestKey, RequeueMode, Signal, StepId, StepSpec,
-    Steps, TaskSet, TimeLimit, Uid,
+    Bytes, Cause, CpuSet, Reach, Reading, Report, RequestKey, RequeueMode, Signal, StepId,
+    StepSpec, Steps, TaskSet, TimeLimit, Uid,
 };
 
 pub(super) const VERSION: u32 = 1;
@@ -77,10 +77,12 @@ pub enum SupervisorRequest {
     },
     /// The client's connection is passed with the request, as a descriptor.
     StartStep {
-        spec: StepSpec,
+        spec: Box<StepSpec>,
         terminal: Option<Terminal>,
+        #[serde(default)]
+        additions: StepAdditions,
     },
-    /// This and the following requests are for an assigned job. A step that it already has is not started again.
+    /// This and the following requests are for a job with no main step. A step that it already has is not started again.
     StartTasks {
         set: Box<TaskSet>,
         /// The steps whose results the controller may still need.
@@ -119,7 +121,29 @@ pub enum SupervisorRequest {
     },
 }
 
+/// The fields of a `StepSpec` that the first release's supervisor would refuse there. Here it ignores them, as its
+/// `srun` did.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct StepAdditions {
+    mem: Option<Bytes>,
+    time: Option<TimeLimit>,
+    unbuffered: bool,
+}
+
+impl StepAdditions {
+    pub(super) fn restore(self, mut spec: StepSpec) -> StepSpec {
+        spec.ranks.iter_mut().for_each(|ranks| ranks.unbuffered = self.unbuffered);
+        StepSpec { mem: self.mem, time: self.time, ..spec }
+    }
+}
+
 impl SupervisorRequest {
+    pub fn start_step(mut spec: StepSpec, terminal: Option<Terminal>) -> Self {
+        let unbuffered = spec.ranks.as_mut().is_some_and(|it| std::mem::take(&mut it.unbuffered));
+        let additions = StepAdditions { mem: spec.mem.take(), time: spec.time.take(), unbuffered };
+        Self::StartStep { spec: Box::new(spec), terminal, additions }
+    }
+
     /// The idempotency key. A request whose key is already in the job's report is not applied again.
     pub(super) fn key(&self) -> Option<&RequestKey> {
         match self {

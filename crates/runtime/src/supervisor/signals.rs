@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use super::context::{Context, RECHECK};
-use super::steps::{Step, Steps};
+use super::steps::{Step, Steps, connection};
 use crate::fence::{Member, Scope, TermOrder, Termination};
+use crate::launch::ToClient;
 use jobfence_types::{Signal, StepId};
 
 /// slurmd leaves about this long between SIGCONT and SIGTERM. A shell that gets both at once can
@@ -56,10 +57,7 @@ impl Delivery {
 }
 
 fn covers(scope: Scope, step: StepId) -> bool {
-    match scope {
-        Scope::Step { id, .. } | Scope::Task { id, .. } => id == step,
-        _ => true,
-    }
+    scope.step().is_none_or(|id| id == step)
 }
 
 /// The SIGTERM deliveries that are in progress.
@@ -81,8 +79,8 @@ impl Signals {
         occasion: TermReason,
     ) -> anyhow::Result<()> {
         let (now, grace) = (Instant::now(), cx.run.kill_wait.0);
-        let (first, is_ending) = (first_to_hear(cx), occasion == TermReason::Ending);
-        let continues_first = is_ending && cx.report.requested.assigned;
+        let (first, is_ending) = (cx.run.term_order, occasion == TermReason::Ending);
+        let continues_first = is_ending && cx.run.handling.continues_before_term;
         let termination = self.plan_termination(cx, steps, scope)?;
         if continues_first {
             termination.next_to_signal().try_for_each(|member| member.signal(Signal::CONT))?;
@@ -110,7 +108,7 @@ impl Signals {
         // The new delivery takes over the workers that an earlier forwarded SIGTERM had not yet reached.
         let taken_over = self.deliveries.extract_if(.., |earlier| {
             earlier.occasion == TermReason::PassedOn
-                && matches!(earlier.scope, Scope::Step { id, .. } if delivery.reaches(id))
+                && matches!(earlier.scope, Scope::Step(id) if delivery.reaches(id))
         });
         stopped.extend(taken_over.flat_map(|earlier| earlier.stopped));
         delivery.stopped = stopped;
@@ -125,8 +123,7 @@ impl Signals {
         scope: Scope,
     ) -> anyhow::Result<Termination> {
         let members = Member::read_all(cx.fence.members(scope)?);
-        let leaders = steps.all().filter_map(Step::task_leader).collect();
-        let mut termination = Termination::new(first_to_hear(cx), members, leaders);
+        let mut termination = Termination::new(cx.run.term_order, members);
         termination.spare(clients_within(steps, scope));
         let earlier = self.deliveries.iter().filter(|it| it.occasion == TermReason::Ending);
         let covered = earlier.flat_map(|it| &it.termination).flat_map(Termination::members);
@@ -183,16 +180,14 @@ impl Signals {
         cx: &Context,
         steps: &mut Steps,
         id: StepId,
-        task: Option<u32>,
         signal: Signal,
     ) -> anyhow::Result<()> {
-        let is_meant = |step: &Step| (step.id, step.task()) == (id, task);
-        let Some(step) = steps.all().find(|step| is_meant(step)) else { return Ok(()) };
-        let scope = step.own_scope();
+        let Some(step) = steps.get(id) else { return Ok(()) };
+        let scope = step.scope();
         match signal.0 {
             libc::SIGTERM => {
                 // A script's trap may send `srun` a SIGTERM that its step has already had from us.
-                let has_heard = !step.is_main()
+                let has_heard = !step.ends_job
                     && (self.deliveries.iter())
                         .any(|it| it.occasion == TermReason::Ending && it.reaches(id));
                 if has_heard {
@@ -202,15 +197,20 @@ impl Signals {
                 }
             }
             libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM => {
-                signal_tasks(cx, steps, is_meant, signal, "passed on by its client")
+                signal_tasks(steps, |step| step.id == id, signal, "passed on by its client")
+            }
+            // A task with no terminal leads its own session, where SIGTSTP has no effect.
+            libc::SIGTSTP if !step.has_terminal() => {
+                step.signal_groups(Signal::STOP)?;
+                step.client.as_ref().map(|client| client.offer(&ToClient::Stopped));
+                Ok(())
             }
             // The other signals normally come from a terminal, which sends them to a whole process group.
             _ => {
                 if signal.is_interrupt() {
                     note_handlers(cx, steps, scope, signal)?;
                 }
-                let step = steps.all().find(|step| is_meant(step));
-                Ok(step.map_or(Ok(()), |step| step.signal_main(true, signal))?)
+                Ok(steps.get(id).map_or(Ok(()), |step| step.signal_groups(signal))?)
             }
         }
     }
@@ -233,43 +233,30 @@ pub fn signal_all(
 
 /// Signals the first process of each task of the matching steps. `origin` follows "which was" in a reason.
 pub fn signal_tasks(
-    cx: &Context,
     steps: &mut Steps,
     is_meant: impl Fn(&Step) -> bool,
     signal: Signal,
     origin: &str,
 ) -> anyhow::Result<()> {
-    let meant = || steps.all().filter(|step| is_meant(step));
-    let clients: BTreeSet<Pid> =
-        meant().filter(|_| signal != Signal::KILL).filter_map(Step::client_pid).collect();
-    for step in meant() {
-        match step.task_leader() {
-            Some(leader) => cx.fence.signal(step.own_scope(), signal, |pid| {
-                crate::fence::stat(*pid).is_some_and(|stat| stat.ppid == leader.as_raw())
-                    && !clients.contains(pid)
-            })?,
-            None if step.launched.pid.is_some_and(|pid| clients.contains(&pid)) => {}
-            None => step.signal_main(false, signal)?,
+    let meant = steps.live.iter().filter(|step| is_meant(step) && signal != Signal::KILL);
+    let clients =
+        BTreeSet::from_iter(meant.flat_map(|it| &it.client).filter_map(connection::pid_of));
+    for step in steps.live.iter_mut().filter(|step| is_meant(step)) {
+        step.status.last_signal = Some((signal, origin.to_owned()));
+        for task in &mut step.tasks {
+            task.status.last_signal.clone_from(&step.status.last_signal);
+            if task.launched.pid.is_none_or(|pid| !clients.contains(&pid)) {
+                task.signal(false, signal)?;
+            }
         }
-    }
-    for step in steps.all_mut().filter(|step| is_meant(step)) {
-        step.last_signal = Some((signal, origin.to_owned()));
     }
     Ok(())
 }
 
-fn first_to_hear(cx: &Context) -> TermOrder {
-    match (cx.report.requested.assigned, cx.run.rules.signals_children) {
-        (_, true) => TermOrder::Everyone,
-        (true, _) => TermOrder::Tasks,
-        _ => TermOrder::Programs,
-    }
-}
-
 /// Clients to skip: an `srun` in the job would forward the signal to a step that already got it.
 fn clients_within(steps: &Steps, scope: Scope) -> BTreeSet<Pid> {
-    let others = steps.others.iter().filter(|_| matches!(scope, Scope::Job));
-    others.filter_map(Step::client_pid).collect()
+    let further = steps.further().filter(|_| matches!(scope, Scope::Job));
+    further.flat_map(|step| &step.client).filter_map(connection::pid_of).collect()
 }
 
 /// Records which processes handle `signal`. Call before sending it: a handler often starts by ignoring it.
@@ -282,7 +269,7 @@ fn note_handlers(
     let mut handlers = Member::read_all(cx.fence.members(scope)?);
     handlers.retain(|member| member.handles(signal));
     let handlers = BTreeSet::from_iter(handlers.iter().map(|member| member.pid));
-    for step in steps.all_mut().filter(|step| covers(scope, step.id)) {
+    for step in steps.live.iter_mut().filter(|step| covers(scope, step.id)) {
         step.leftovers.handlers.entry(signal.0).or_default().extend(&handlers);
     }
     Ok(())

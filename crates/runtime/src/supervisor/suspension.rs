@@ -21,8 +21,8 @@ impl Suspension {
     /// Starts to freeze the job. `poll` gives the result.
     pub fn begin(&mut self, cx: &mut Context, steps: &Steps, by_admin: bool) -> anyhow::Result<()> {
         ensure!(!steps.is_ending(), "it is ending");
-        let is_started = steps.all().all(|step| step.is_task() || !step.is_starting());
-        ensure!(is_started, "it is still starting");
+        let holds_up_client = steps.live.iter().any(|it| it.client.is_some() && it.is_launching());
+        ensure!(!(steps.is_starting() || holds_up_client), "it is still starting");
         let asked_at = Instant::now();
         cx.fence.set_frozen(true)?;
         (self.request, cx.freeze.is_being_suspended) = (Some((asked_at, by_admin)), true);
@@ -63,7 +63,8 @@ impl Suspension {
         self.is_by_admin = false;
         ensure!(!steps.is_ending(), "it is ending");
         let paused_for = cx.clock.resume(Instant::now());
-        steps.all_mut().for_each(|step| step.defer_launch(paused_for));
+        let tasks = steps.live.iter_mut().flat_map(|step| &mut step.tasks);
+        tasks.for_each(|task| task.defer_launch(paused_for));
         cx.update_freezer()
     }
 }

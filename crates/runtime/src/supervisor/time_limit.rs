@@ -30,9 +30,9 @@ impl Warning {
         self.is_sent = true;
         // As in Slurm, a batch script's shell gets the warning only on request, since the signal would kill it.
         let warns_main = warning.batch_only || cx.run.command.script.is_none();
-        let is_meant = |step: &Step| if step.is_main() { warns_main } else { !warning.batch_only };
+        let is_meant = |step: &Step| if step.ends_job { warns_main } else { !warning.batch_only };
         let origin = format!("its own --signal warning, {} before the time limit", warning.before);
-        signal_tasks(cx, steps, is_meant, warning.signal, &origin)
+        signal_tasks(steps, is_meant, warning.signal, &origin)
     }
 }
 

@@ -50,9 +50,8 @@ pub fn launch(cx: &Context, arguments: &[&str], input: &str) -> anyhow::Result<H
             .collect(),
         script: None,
         script_path: None,
-        follows_slurm: false,
+        is_lenient: false,
         logs_in: false,
-        ranks: None,
         env: env
             .into_iter()
             .chain(libraries)

@@ -39,12 +39,13 @@ fn restore_from_report(job: &mut Job, reason: &str) {
     let known = seconds(job.cx.report.usage.elapsed_seconds);
     let elapsed = since_start.unwrap_or_default().saturating_sub(suspended).max(known);
     job.cx.clock = Clock::stopped_at(Instant::now(), elapsed, suspended);
+    let has_main = job.steps.main().is_some();
     job.steps.ended = job
         .cx
         .report
         .steps
         .iter()
-        .filter(|step| step.id != StepId::MAIN || step.tasks.is_some())
+        .filter(|step| !(has_main && step.id == StepId::MAIN))
         .cloned()
         .collect();
     for step in job.steps.ended.iter_mut().filter(|step| !step.verdict.state.has_ended()) {

@@ -7,7 +7,6 @@ mod setup;
 mod share_setup;
 pub mod startup;
 mod step_endings;
-mod task_set_endings;
 mod teardown;
 mod teardown_wait;
 

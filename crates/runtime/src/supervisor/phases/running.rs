@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::setup::Setup;
-use super::{leftovers, step_endings, task_set_endings};
+use super::{leftovers, step_endings};
 use crate::fence::Scope;
 use crate::launch::LaunchError;
 use crate::supervisor::context::RECHECK;
@@ -11,7 +11,7 @@ use crate::supervisor::idleness::Change;
 use crate::supervisor::isolation::Files;
 use crate::supervisor::job::Job;
 use crate::supervisor::signals::signal_tasks;
-use crate::supervisor::steps::{Relay, set_launch, task_epilogs};
+use crate::supervisor::steps::{Relay, Stage, Step, Task, task_epilogs, task_set};
 use crate::supervisor::time_limit;
 use crate::supervisor::verdict::Failure;
 use jobfence_types::{Cause, Report, State, StepId};
@@ -22,7 +22,7 @@ pub struct Running {
     first_step: Option<(StepId, FirstStep)>,
 }
 
-/// What the first step of an assigned job is waiting for.
+/// What the first step of a job with no main step is waiting for.
 enum FirstStep {
     Setup(Setup),
     /// The setup failed. The step fails once the namespace helper is gone, or at that deadline.
@@ -38,7 +38,7 @@ impl Running {
     pub fn advance(&mut self, job: &mut Job) -> anyhow::Result<bool> {
         self.start_task_sets(job)?;
         let now = Instant::now();
-        let is_starting = job.steps.main.is_starting() || self.first_step.is_some();
+        let is_starting = job.steps.is_starting() || self.first_step.is_some();
         if !is_starting && !std::mem::replace(&mut self.is_launched, true) {
             job.cx.clock.start(now);
             measure_launch(job)?;
@@ -60,8 +60,8 @@ impl Running {
             job.cx.report.note(repair);
             job.publish();
         }
-        let has_grace_period = job.steps.main.kill_at.is_some();
-        if job.steps.main.is_over() && !has_grace_period {
+        let has_grace_period = job.steps.ending.kill_at.is_some();
+        if job.steps.is_ending() && !has_grace_period {
             job.cx.clock.stop(now);
         }
         // During a grace period, TaskEpilogs start only after the SIGKILL, which would otherwise hit them too.
@@ -69,7 +69,6 @@ impl Running {
         leftovers::bound(job, now)?;
         step_endings::advance(job, now)?;
         job.pending_steps.start_those_that_fit(&mut job.cx, &mut job.steps);
-        task_set_endings::advance(job, now)?;
         if is_over(job, now)? {
             return Ok(true);
         }
@@ -80,21 +79,21 @@ impl Running {
     /// Starts the task sets that a controller sent. The first decides which temporary directories stay shared with the host.
     fn start_task_sets(&mut self, job: &mut Job) -> anyhow::Result<()> {
         while self.advance_setup(job)? && !job.steps.is_ending() {
-            let Some(waiting) =
-                job.steps.sets.iter_mut().map(|set| &mut set.waiting).find(|it| it.is_some())
-            else {
+            let Some(step) = job.steps.live.iter_mut().find(|step| step.is_waiting()) else {
                 break;
             };
-            if let Some(task_set) = waiting.as_ref().filter(|_| !job.cx.is_set_up) {
-                let (id, command) = (task_set.id, set_launch::command_of(&job.cx, task_set));
+            if let (Stage::Waiting(Some(request)), false) = (&step.stage, job.cx.is_set_up) {
+                let (id, command) = (request.id, task_set::command_of(&job.cx, request));
                 let files =
-                    Files { outputs: task_set.outputs.clone(), inputs: task_set.inputs.clone() };
+                    Files { outputs: request.outputs.clone(), inputs: request.inputs.clone() };
                 self.first_step =
                     Some((id, FirstStep::Setup(Setup::begin(job, &command, &files)?)));
                 continue;
             }
-            let Some(task_set) = waiting.take_if(|_| !job.cx.is_suspended()) else { break };
-            set_launch::start(&mut job.cx, &mut job.steps, self.relay, &task_set)?;
+            if job.cx.is_suspended() {
+                break;
+            }
+            task_set::launch(&mut job.cx, step, self.relay);
             job.publish();
         }
         Ok(())
@@ -104,7 +103,7 @@ impl Running {
     fn advance_setup(&mut self, job: &mut Job) -> anyhow::Result<bool> {
         let Some((id, waiting)) = &mut self.first_step else { return Ok(true) };
         if let FirstStep::Setup(setup) = waiting {
-            let is_abandoned = job.steps.set(*id).is_none_or(|set| set.waiting.is_none());
+            let is_abandoned = job.steps.get(*id).is_none_or(|step| !step.is_waiting());
             match setup.advance(job, is_abandoned)? {
                 None => return Ok(false),
                 Some(Ok(())) => {}
@@ -115,8 +114,7 @@ impl Running {
             if !job.isolation.is_stopped(&mut job.cx, *deadline) {
                 return Ok(false);
             }
-            job.steps.fail_task_set(*id, &Failure::Launch(failure.clone()));
-            job.steps.set_kill_deadline(*id, Instant::now());
+            job.end_step(*id, &Failure::Launch(failure.clone()), None, false)?;
         }
         self.first_step = None;
         Ok(true)
@@ -129,7 +127,7 @@ fn measure_launch(job: &mut Job) -> anyhow::Result<()> {
         usage.launch_cpu_seconds =
             job.limits.meter.read_cpu(&job.cx.fence)?.as_micros() as f64 / 1e6;
     }
-    if let Some(started_at) = started_at.filter(|_| !job.steps.main.has_failure()) {
+    if let Some(started_at) = started_at.filter(|_| !job.steps.status().has_failure()) {
         let all = jiff::Timestamp::now().duration_since(started_at).as_secs_f64();
         timings.launch_seconds = Some((all - timings.prolog_seconds.unwrap_or_default()).max(0.0));
     }
@@ -138,6 +136,12 @@ fn measure_launch(job: &mut Job) -> anyhow::Result<()> {
 
 fn keep_time(job: &mut Job, now: Instant) -> anyhow::Result<()> {
     job.warning.send_if_due(&job.cx, &mut job.steps, now)?;
+    let overdue =
+        |step: &Step| Some((step.id, step.time_limit(&job.cx).filter(|it| now >= it.0)?.1));
+    for (id, limit) in Vec::from_iter(job.steps.live.iter().filter_map(overdue)) {
+        let reason = format!("the step reached its own {limit} time limit");
+        job.end_step(id, &Failure::Ordered(Cause::TimeLimit, reason), None, true)?;
+    }
     match time_limit::due(&job.cx, &job.steps) {
         Some((due, limit)) if now >= due => {
             job.terminate(&Failure::TimeLimit(limit), "the job reached its time limit")
@@ -177,7 +181,6 @@ fn watch_idleness(job: &mut Job, now: Instant) -> anyhow::Result<()> {
             job.enter(State::Running, warning.clone());
             if let Some(signal) = job.cx.run.rules.idle.signal {
                 signal_tasks(
-                    &job.cx,
                     &mut job.steps,
                     |_| true,
                     signal,
@@ -195,34 +198,26 @@ fn watch_idleness(job: &mut Job, now: Instant) -> anyhow::Result<()> {
 
 fn is_over(job: &mut Job, now: Instant) -> anyhow::Result<bool> {
     let steps = &mut job.steps;
-    let Some(kill_at) = steps.main.kill_at else {
-        let is_over =
-            steps.main.is_over() && !steps.main.awaits_epilog() && leftovers::drain(job, 0, now)?;
+    let Some(kill_at) = steps.ending.kill_at else {
+        let is_over = steps.main().is_some_and(|main| main.tasks.is_empty() && main.has_finished());
         if is_over {
             time_limit::note_if_missed(&mut job.cx);
         }
         return Ok(is_over);
     };
     // The grace period covers all processes: a shell dies at once, while its child saves its work.
-    if steps.main.is_over() && job.cx.fence.is_empty(Scope::Job)? {
+    if steps.main().is_none_or(Step::are_tasks_over) && job.cx.fence.is_empty(Scope::Job)? {
         return Ok(true);
     }
     if now >= kill_at {
-        let had_grace = !steps.main.launched.is_under_way();
-        steps.main.expired_grace = had_grace.then_some(job.cx.run.kill_wait);
-        let grace = steps.main.expired_grace.filter(|_| !steps.is_killed_at_once);
-        let tasks = steps.others.iter_mut().filter(|step| step.is_task() && !step.is_over());
-        tasks.for_each(|task| task.expired_grace = grace);
+        steps.record_expired_grace(job.cx.run.kill_wait);
     }
     Ok(now >= kill_at)
 }
 
 fn next_deadline(job: &Job, now: Instant) -> Instant {
-    let expects_exits = job.steps.all().any(|step| step.is_over() || step.kill_at.is_some())
-        || job.steps.sets.iter().any(|set| {
-            set.emptied_at.is_some() || set.whole.kill_at.is_some() || set.relay_due.is_some()
-        });
-    let sample = (!job.steps.main.has_nothing_to_measure()).then_some(job.limits.meter.due);
+    let expects_exits = job.steps.is_ending() || job.steps.live.iter().any(Step::expects_exits);
+    let sample = (!job.steps.has_nothing_to_measure()).then_some(job.limits.meter.due);
     let own = [
         job.warning.due(&job.cx, &job.steps),
         idleness_due(job),
@@ -234,12 +229,11 @@ fn next_deadline(job: &Job, now: Instant) -> Instant {
         job.gpus.as_ref().map(|gpus| gpus.due),
         expects_exits.then(|| now + RECHECK),
     ];
-    let steps = job.steps.all().flat_map(|step| {
-        [
-            step.launch_deadline().filter(|_| !job.cx.clock.is_paused()),
-            step.kill_at.filter(|at| *at > now),
-        ]
-    });
+    let launches =
+        job.steps.tasks().filter(|_| !job.cx.clock.is_paused()).map(Task::launch_deadline);
+    let kills = job.steps.tasks().map(|task| task.kill_at).chain([job.steps.ending.kill_at]);
+    let limits = job.steps.live.iter().map(|step| Some(step.time_limit(&job.cx)?.0));
+    let steps = launches.chain(kills.filter(|at| *at > Some(now))).chain(limits);
     // `repair_due` keeps the timeout short, which matters: the kernel lets a poll overrun by 0.1 % of it.
     own.into_iter().chain(steps).flatten().fold(job.limits.repair_due, Instant::min)
 }

@@ -49,7 +49,7 @@ impl Setup {
                 return Ok(Some(Ok(())));
             }
             scope_signals(&mut job.cx, shares_signals)?;
-            let has_share_already = job.cx.report.requested.assigned;
+            let has_share_already = job.steps.main().is_none();
             *self = Self::GpuShare(if has_share_already {
                 ShareSetup::Done
             } else {

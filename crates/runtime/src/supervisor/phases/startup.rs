@@ -7,12 +7,13 @@ use anyhow::anyhow;
 use super::setup::Setup;
 use crate::fence::OomWatch;
 use crate::hooks::{Chain, Kind};
-use crate::launch::{Command, LaunchError};
+use crate::launch::LaunchError;
 use crate::supervisor::isolation::{Files, renew_keyring};
 use crate::supervisor::job::Job;
 use crate::supervisor::outcome::OutcomeFile;
 use crate::supervisor::requests;
 use crate::supervisor::root_hook::RootHook;
+use crate::supervisor::steps::ranks;
 use crate::supervisor::tmpdir::Tmpdir;
 use crate::supervisor::verdict::Failure;
 use jobfence_types::State;
@@ -31,10 +32,10 @@ pub fn begin(job: &mut Job) -> anyhow::Result<Prolog> {
     let has_prolog = chains[0].is_some();
     let chains = Vec::from_iter(chains.into_iter().flatten());
     // Set up namespaces in parallel with the cgroups, unless a hook may still create the job's directories.
-    if chains.is_empty() && !job.cx.report.requested.assigned && !job.steps.is_ending() {
-        let command = job.cx.run.command.clone();
+    if chains.is_empty() && job.steps.main().is_some() && !job.steps.is_ending() {
+        let (command, files) = (job.cx.run.command.clone(), main_files(job));
         let directory = job.tmpdir.as_ref().map(|tmpdir| &tmpdir.directory);
-        job.isolation.start(&mut job.cx, &command, &files_of(&command), directory)?;
+        job.isolation.start(&mut job.cx, &command, &files, directory)?;
     }
     if let Err(error) = job.cx.fence.build() {
         job.cx.report.fence_failed = true;
@@ -45,11 +46,12 @@ pub fn begin(job: &mut Job) -> anyhow::Result<Prolog> {
     Ok(Prolog { chains: chains.into_iter(), running: None, began: has_prolog.then(Instant::now) })
 }
 
-fn files_of(command: &Command) -> Files {
-    let redirects = command.redirects.clone();
+fn main_files(job: &Job) -> Files {
+    let redirects = job.cx.run.command.redirects.clone();
+    let of_ranks = job.cx.run.ranks.iter().flat_map(|it| [&it.input, &it.output, &it.error]);
     Files {
         outputs: redirects.output.into_iter().chain(redirects.error).collect(),
-        inputs: redirects.input.into_iter().collect(),
+        inputs: redirects.input.into_iter().chain(of_ranks.flatten().cloned()).collect(),
     }
 }
 
@@ -94,7 +96,7 @@ impl Prolog {
 
 pub fn begin_setup(job: &mut Job) -> anyhow::Result<Setup> {
     let command = job.cx.run.command.clone();
-    Setup::begin(job, &command, &files_of(&command))
+    Setup::begin(job, &command, &main_files(job))
 }
 
 pub fn start_main_step(job: &mut Job, setup: Result<(), LaunchError>) {
@@ -109,11 +111,9 @@ pub fn start_main_step(job: &mut Job, setup: Result<(), LaunchError>) {
     if !groups.is_empty() {
         command.account = command.account.with_groups(groups);
     }
-    job.steps.main.start(command.into(), job.cx.run.terminal, &mut job.cx);
-}
-
-/// An assigned job has no command, and lasts until its controller ends it.
-pub fn open_for_steps(job: &mut Job) {
-    let is_ending = job.steps.is_ending();
-    (job.steps.main.is_launched, job.steps.main.is_held_open) = (true, !is_ending);
+    let (ranks, terminal) = (job.cx.run.ranks.take(), job.cx.run.terminal);
+    job.steps.is_open = true;
+    if let Some(main) = job.steps.main_mut() {
+        ranks::launch(&mut job.cx, main, command, ranks.as_ref(), terminal);
+    }
 }

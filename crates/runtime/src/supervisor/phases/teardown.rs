@@ -70,9 +70,9 @@ impl Teardown {
 fn stop_job(job: &mut Job) -> Result<Wait> {
     let now = Instant::now();
     job.cx.clock.stop(now);
-    job.steps.main.begin_grace(now, Duration::ZERO);
+    job.steps.begin_grace(Duration::ZERO);
     job.pending_steps.clear();
-    job.steps.cut_others_short(now);
+    job.steps.cut_further_short(now);
     job.cx.fence.lift_throttles()?;
     Ok(Wait::Nothing)
 }
@@ -87,7 +87,7 @@ fn kill_processes(_: &mut Job) -> Result<Wait> {
 
 /// Runs the TaskEpilogs of the steps that were killed.
 fn run_task_epilogs(job: &mut Job) -> Result<Wait> {
-    if !job.steps.all().any(Step::awaits_epilog) {
+    if !job.steps.live.iter().any(Step::awaits_epilog) {
         return Ok(Wait::Nothing);
     }
     if job.cx.fence.work_cgroup_exists()
@@ -112,8 +112,9 @@ fn kill_mps(job: &mut Job) -> Result<Wait> {
     Ok(if job.cx.fence.plan.mps.is_some() { Wait::kill(Scope::Mps) } else { Wait::Nothing })
 }
 
+/// Only the relays of a controller's steps lie outside `Scope::Job`.
 fn kill_relays(job: &mut Job) -> Result<Wait> {
-    Ok(if job.cx.report.requested.assigned { Wait::kill(Scope::Whole) } else { Wait::Nothing })
+    Ok(if job.steps.main().is_none() { Wait::kill(Scope::Whole) } else { Wait::Nothing })
 }
 
 /// The writer of a notice may be in the job's PID namespace, and would die with its init.
@@ -151,7 +152,10 @@ fn read_counters(job: &mut Job) -> Result<Wait> {
         job.send_reading(Instant::now());
     }
     let read = job.reap().and_then(|()| job.check_oom()).and_then(|()| job.update_usage());
-    if job.steps.main.launched.pid.is_some() {
+    let read = read
+        .and_then(|()| job.steps.live.iter_mut().try_for_each(|it| it.read_usage(&job.cx.fence)));
+    // The fence of a job that never started may be unfinished.
+    if job.steps.is_open {
         job.cx.note_failure(read);
     }
     note_unseen_excess(job);
@@ -171,8 +175,8 @@ fn note_unseen_excess(job: &mut Job) {
         (job.cx.report.usage.memory_peak_bytes, job.cx.report.requested.memory_bytes);
     if job.cx.report.enforcement.memory == Level::Watched
         && peak > limit
-        && !job.steps.main.has_failure()
-        && !job.cx.report.requested.follows_slurm()
+        && !job.steps.status().has_failure()
+        && !job.cx.run.handling.loses_largest_process
     {
         job.cx.report.note(format!("the peak of {peak} is above the {limit} limit: it was mapped files, or fell between two samples"));
     }
@@ -184,7 +188,7 @@ fn decide_verdict(job: &mut Job) -> Result<Wait> {
         report.usage.hindrances(&report.requested).into_iter().for_each(|it| report.note(it));
         job.steps.judge(report)
     });
-    if let Some(text) = notices::ending_notice(&job.cx, &job.steps.main, verdict) {
+    if let Some(text) = notices::ending_notice(&job.cx, job.steps.main(), verdict) {
         job.tell_user(text);
     }
     Ok(Wait::Notices)

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 
-use super::{step_endings, task_set_endings};
+use super::step_endings;
 use crate::fence::{Process, Scope};
 use crate::supervisor::context::{KILL_TIMEOUT, RECHECK};
 use crate::supervisor::disk_watch::LastCheck;
@@ -13,7 +13,7 @@ use crate::supervisor::full_disks::FullDiskCheck;
 use crate::supervisor::job::Job;
 use crate::supervisor::mps::MpsStop;
 use crate::supervisor::root_hook::RootHook;
-use crate::supervisor::steps::{Step, task_epilogs};
+use crate::supervisor::steps::{Stage, Step, Task, task_epilogs};
 use crate::supervisor::tmpdir::Removal;
 use jobfence_types::State;
 
@@ -62,7 +62,7 @@ impl Wait {
                 *self = Self::kill(Scope::Job);
                 self.is_over(job)
             }
-            Self::Relays(deadline) => advance_task_sets(job, *deadline),
+            Self::Relays(deadline) => advance_relays(job, *deadline),
             Self::MpsStop(stop) => Ok(job.mps.is_stopped(cx, stop)),
             Self::Notices => Ok(job.notices.are_written()),
             Self::Init(deadline) => Ok(job.isolation.is_stopped(cx, *deadline)),
@@ -109,11 +109,11 @@ fn kill(job: &mut Job, scope: Scope, so_far: Duration) -> bool {
 
 fn kill_once(job: &mut Job, scope: Scope, so_far: Duration) -> anyhow::Result<bool> {
     job.reap()?;
-    if job.steps.all().all(Step::is_over) && job.cx.fence.is_empty(scope)? {
+    if job.steps.tasks().all(Task::is_over) && job.cx.fence.is_empty(scope)? {
         return Ok(true);
     }
     job.cx.fence.kill(scope)?;
-    job.steps.all().try_for_each(Step::kill_strays)?;
+    job.steps.tasks().try_for_each(Task::kill_strays)?;
     let unkillable_after = job.cx.run.rules.unkillable_after.0.max(Duration::from_secs(1));
     if so_far >= KILL_TIMEOUT.min(unkillable_after)
         && let Some(&pid) = job.cx.fence.members(scope)?.first()
@@ -134,7 +134,7 @@ fn kill_once(job: &mut Job, scope: Scope, so_far: Duration) -> anyhow::Result<bo
 fn advance_task_epilogs(job: &mut Job) -> anyhow::Result<bool> {
     let now = Instant::now();
     task_epilogs::advance(&mut job.cx, &mut job.steps, now, true)?;
-    if !job.steps.all().any(Step::awaits_epilog) {
+    if !job.steps.tasks().any(Task::awaits_epilog) {
         return Ok(true);
     }
     let breach = job.limits.meter.sample(&job.cx.fence)?;
@@ -144,13 +144,14 @@ fn advance_task_epilogs(job: &mut Job) -> anyhow::Result<bool> {
 }
 
 /// Returns true once each step's relay has reported how the step ended.
-fn advance_task_sets(job: &mut Job, deadline: Instant) -> anyhow::Result<bool> {
-    if !job.steps.sets.is_empty() {
-        let now = Instant::now();
-        ensure!(now < deadline, "a step's relay hangs");
-        step_endings::advance(job, now)?;
-        task_set_endings::advance(job, now)?;
-        job.cx.wake_at(now + RECHECK);
+fn advance_relays(job: &mut Job, deadline: Instant) -> anyhow::Result<bool> {
+    if job.steps.live.iter().all(|step| step.relay.is_none()) {
+        return Ok(true);
     }
-    Ok(job.steps.sets.is_empty())
+    let now = Instant::now();
+    ensure!(now < deadline, "a step's relay hangs");
+    step_endings::advance(job, now)?;
+    job.cx.wake_at(now + RECHECK);
+    let is_done = |step: &Step| matches!(step.stage, Stage::Cleared) && step.has_finished();
+    Ok(job.steps.live.iter().all(|step| step.relay.is_none() || is_done(step)))
 }

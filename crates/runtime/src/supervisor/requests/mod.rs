@@ -1,6 +1,6 @@
 //! Handles the daemon's requests. The daemon has already authorized the caller.
 
-mod assigned;
+mod steps;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -36,10 +36,8 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
         Ok(SupervisorRequest::Watch { readings, is_current }) => {
             job.readings.begin(readings);
             stream.set_nonblocking(true)?;
-            if job.cx.report.requested.assigned {
-                // Make room for a report with many steps. If this fails, the daemon only reconnects more often.
-                setsockopt(&stream, SndBufForce, &(4 << 20)).unwrap_or_default();
-            }
+            // Make room for a report with many steps. If this fails, the daemon only reconnects more often.
+            setsockopt(&stream, SndBufForce, &(4 << 20)).unwrap_or_default();
             job.link.daemon = Some(daemon);
             if !is_current {
                 job.publish();
@@ -68,11 +66,11 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
             return Ok(job.cx.fence.pin(true).map(drop)?);
         }
         Ok(SupervisorRequest::End { cause, reason, with_grace, notices }) => {
-            assigned::end_job(job, cause, reason, with_grace, notices)?;
+            steps::end_job(job, cause, reason, with_grace, notices)?;
             Ok(())
         }
         Ok(SupervisorRequest::Measure { step }) => {
-            assigned::measure_set(job, step).map(|tasks| measured = Some((step, tasks)))
+            steps::measure(job, step).map(|tasks| measured = Some((step, tasks)))
         }
         Ok(SupervisorRequest::Suspend { by_admin }) => {
             let begun = job.suspension.begin(&mut job.cx, &job.steps, by_admin);
@@ -125,11 +123,11 @@ fn reply(
             step.tasks = Some(tasks);
         }
     }
-    if job.steps.main.is_starting() && !job.steps.is_ending() {
-        let doing = match &job.steps.main.launched {
-            launch if launch.task_pid.is_some() => "its TaskProlog is running",
-            launch if launch.is_under_way() => "it looks up its user, and opens its files",
-            _ => job.preparing,
+    if job.steps.is_starting() && !job.steps.is_ending() {
+        let doing = match job.steps.main().filter(|main| main.is_launching()) {
+            Some(main) if main.record.has_run => "its TaskProlog is running",
+            Some(_) => "it looks up its user, and opens its files",
+            None => job.preparing,
         };
         report.verdict.reason = format!("the job is starting: {doing}");
     }
@@ -162,15 +160,15 @@ fn apply_request(
         | SupervisorRequest::Measure { .. }
         | SupervisorRequest::Suspend { .. }
         | SupervisorRequest::SetCpus { .. } => Ok(()),
-        SupervisorRequest::StartTasks { set, keep } => assigned::queue_set(job, set, keep),
+        SupervisorRequest::StartTasks { set, keep } => steps::queue(job, set, keep),
         SupervisorRequest::SignalTasks { step, signal, reach } => {
-            assigned::signal_set(job, step, signal, reach)
+            steps::signal(job, step, signal, reach)
         }
         SupervisorRequest::EndTasks { step, cause, reason, notice, with_grace } => {
-            assigned::end_set(job, step, &Failure::Ordered(cause, reason), notice, with_grace)
+            job.end_step(step, &Failure::Ordered(cause, reason), notice, with_grace)
         }
         SupervisorRequest::Tell { step, text } => {
-            job.steps.write_to_stderr(step, text);
+            job.steps.get(step).into_iter().for_each(|step| step.tell(text.clone()));
             Ok(())
         }
         SupervisorRequest::Adopt { pid } => {
@@ -178,11 +176,11 @@ fn apply_request(
             job.cx.fence.adopt(Pid::from_raw(pid))
         }
         SupervisorRequest::Signal { signal, all, .. } => {
-            ensure!(!job.steps.main.is_starting(), "it is still starting");
+            ensure!(!job.steps.is_starting(), "it is still starting");
             if all {
                 return signal_all(&job.cx, &mut job.steps, Scope::Job, signal);
             }
-            signal_tasks(&job.cx, &mut job.steps, |_| true, signal, ON_REQUEST)
+            signal_tasks(&mut job.steps, |_| true, signal, ON_REQUEST)
         }
         SupervisorRequest::SignalSteps { steps, signal, all, .. } => {
             signal_steps(job, steps, signal, all)
@@ -222,11 +220,11 @@ fn apply_request(
             job.publish();
             Ok(())
         }
-        SupervisorRequest::StartStep { spec, terminal } => {
+        SupervisorRequest::StartStep { spec, terminal, additions } => {
             let client = Channel::untrusted(
                 descriptor.context("the request came without a client")?.into(),
             )?;
-            job.pending_steps.push(&job.cx, &job.steps, spec, terminal, client);
+            job.pending_steps.push(&job.cx, &job.steps, additions.restore(*spec), terminal, client);
             job.pending_steps.start_those_that_fit(&mut job.cx, &mut job.steps);
             Ok(())
         }
@@ -234,28 +232,31 @@ fn apply_request(
 }
 
 fn signal_steps(job: &mut Job, steps: Steps, signal: Signal, all: bool) -> anyhow::Result<()> {
-    ensure!(!job.steps.main.is_starting(), "it is still starting");
+    ensure!(!job.steps.is_starting(), "it is still starting");
     let has_script = job.cx.run.command.script.is_some();
-    let is_script = |step: &Step| step.is_main() && has_script;
+    let is_script = |step: &Step| step.ends_job && has_script;
     let is_meant = |step: &Step| match steps {
-        Steps::Main => step.is_main(),
+        Steps::Main => step.id == StepId::MAIN,
         Steps::Further => !is_script(step),
         Steps::One(id) => step.id == id,
     };
     if let Steps::One(id) = steps {
-        ensure!(job.steps.all().any(|step| step.id == id), "it has no running step {id}");
+        ensure!(job.steps.get(id).is_some(), "it has no running step {id}");
     }
     if !all && ![Signal::STOP, Signal::CONT].contains(&signal) {
-        return signal_tasks(&job.cx, &mut job.steps, is_meant, signal, ON_REQUEST);
+        return signal_tasks(&mut job.steps, is_meant, signal, ON_REQUEST);
     }
     if all {
-        let scopes = Vec::from_iter(job.steps.all().filter(|it| is_meant(it)).map(Step::own_scope));
+        let scopes =
+            Vec::from_iter(job.steps.live.iter().filter(|it| is_meant(it)).map(Step::scope));
         return scopes
             .into_iter()
             .try_for_each(|scope| signal_all(&job.cx, &mut job.steps, scope, signal));
     }
-    let mut meant = job.steps.all().filter(|step| is_meant(step));
-    Ok(meant.try_for_each(|step| step.signal_main(!is_script(step), signal))?)
+    for step in job.steps.live.iter().filter(|step| is_meant(step)) {
+        step.tasks.iter().try_for_each(|task| task.signal(!is_script(step), signal))?;
+    }
+    Ok(())
 }
 
 fn open_request_channel(stream: &UnixStream) -> io::Result<(Channel, Option<OwnedFd>)> {

@@ -1,9 +1,12 @@
 //! Sets the environment variables that describe the job to a step.
 
+use std::net::Ipv4Addr;
+
 use super::gpu_variables::describe_gpu_memory;
 use crate::fence::{FencePlan, MARKER_VARIABLE};
-use crate::launch::{Environment, set_variables};
-use jobfence_types::{JobId, StepId};
+use crate::hooks::node_name;
+use crate::launch::{Environment, set_variables, text};
+use jobfence_types::{Bytes, JobId, Ranks, StepId};
 
 pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step: StepId) {
     let listed = |items: Vec<String>| Some(items.join(",")).filter(|list| !list.is_empty());
@@ -33,4 +36,36 @@ pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step:
     }
     set_variables(env, variables);
     describe_gpu_memory(env, plan);
+}
+
+/// Sets the variables that Slurm gives each task of an `srun` step. `plan` has the step's GPUs.
+pub fn describe_step(
+    env: &mut Environment,
+    ranks: &Ranks,
+    plan: &FencePlan,
+    memory: Option<Bytes>,
+) {
+    let counts = ["NTASKS", "NPROCS", "TASKS_PER_NODE", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE"];
+    env.extend(counts.map(|name| (format!("SLURM_{name}"), ranks.count.to_string().into())));
+    let listed = |items: Vec<String>| text(items.join(",")).filter(|_| !items.is_empty());
+    let gpus = plan.gpus.iter().map(|gpu| gpu.host_number().to_string()).collect();
+    let gpu_count = if plan.slices.is_empty() { plan.gpus.len() } else { plan.slices.len() };
+    let own = [
+        ("SLURM_GTIDS", listed((0..ranks.count).map(|rank| rank.to_string()).collect())),
+        ("SLURM_STEP_NODELIST", text(node_name())),
+        ("SLURM_STEP_NUM_NODES", text(1)),
+        ("SLURM_STEP_GPUS", listed(gpus)),
+        ("SLURM_LAUNCH_NODE_IPADDR", text(Ipv4Addr::LOCALHOST)),
+        ("SLURM_SRUN_COMM_HOST", text(Ipv4Addr::LOCALHOST)),
+        ("SLURM_TOPOLOGY_ADDR", text(node_name())),
+        ("SLURM_TOPOLOGY_ADDR_PATTERN", text("node")),
+    ];
+    set_variables(env, own);
+    if ranks.gpus.is_some() {
+        set_variables(env, [("SLURM_GPUS_ON_NODE", text(gpu_count).filter(|_| gpu_count > 0))]);
+    }
+    if let Some(memory) = memory {
+        let mib = text(memory.0.div_ceil(1 << 20));
+        set_variables(env, [("SLURM_MEM_PER_NODE", mib), ("SLURM_MEM_PER_CPU", None)]);
+    }
 }

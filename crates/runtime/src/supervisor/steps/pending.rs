@@ -2,8 +2,8 @@
 
 use anyhow::ensure;
 
-use super::Steps;
-use super::step::{Part, Step};
+use super::step::{Step, StepLimits};
+use super::{MAX_CONCURRENT_TASKS, Steps, ranks};
 use crate::launch::{Command, Redirects, Terminal, ToClient};
 use crate::supervisor::context::Context;
 use jobfence_sys::Channel;
@@ -92,7 +92,7 @@ impl PendingSteps {
                 .spec
                 .ranks
                 .as_ref()
-                .map_or(Some(Part::default()), |ranks| find_part(cx, steps, ranks))
+                .map_or(Some(StepLimits::default()), |ranks| find_part(cx, steps, ranks))
             {
                 Some(part) => self.start(cx, steps, pending, part),
                 None => self.queue.push(pending),
@@ -105,12 +105,14 @@ impl PendingSteps {
         cx: &mut Context,
         steps: &mut Steps,
         PendingStep { spec, terminal, client, .. }: PendingStep,
-        part: Part,
+        part: StepLimits,
     ) {
         let id = self.next_id;
         self.next_id = StepId(id.0.saturating_add(1));
-        let mut step = Step::unstarted(id, spec.display_name(), Some(client));
-        step.part = part;
+        // A limit that is not below the job's could never be the one that is hit.
+        let memory = spec.mem.filter(|own| own.0 > 0 && *own < cx.report.requested.memory_bytes);
+        let limits = StepLimits { memory, time: spec.time.and_then(|limit| limit.0), ..part };
+        let mut step = Step::new(id, spec.display_name(), limits, Some(client));
         let main = cx.run.command.clone();
         let describes_job = |name: &str| name.starts_with("SLURM") || name == "JOBFENCE_SOCKET";
         let inherited =
@@ -124,16 +126,16 @@ impl PendingSteps {
             rlimits: main.rlimits.into_iter().chain(spec.rlimits).collect(),
             redirects: Redirects::default(),
             logs_in: main.logs_in && !spec.replaces_env,
-            follows_slurm: spec.ranks.is_some() || cx.report.requested.assigned,
-            ranks: spec.ranks,
+            is_lenient: spec.ranks.is_some() || steps.main().is_none(),
             ..main
         };
-        steps.start(cx, step, command.into(), terminal);
+        ranks::launch(cx, &mut step, command, spec.ranks.as_ref(), terminal);
+        steps.live.push(step);
     }
 }
 
 fn further_steps(steps: &Steps) -> usize {
-    steps.others.iter().filter(|step| !step.is_task()).count()
+    steps.further().filter(|step| step.client.is_some()).count()
 }
 
 /// The job's exclusive CPUs. `None` for a job with a CPU quota, whose CPUs change.
@@ -148,10 +150,10 @@ fn own_gpus(cx: &Context) -> Vec<&String> {
 }
 
 /// Picks CPUs and GPUs for a step. `None` while other steps are using what it needs.
-fn find_part(cx: &Context, steps: &Steps, ranks: &Ranks) -> Option<Part> {
+fn find_part(cx: &Context, steps: &Steps, ranks: &Ranks) -> Option<StepLimits> {
     let rivals =
-        || steps.others.iter().map(|step| &step.part).filter(|it| !it.overlaps && !ranks.overlap);
-    let mut part = Part { overlaps: ranks.overlap, ..Part::default() };
+        || steps.further().map(|step| &step.limits).filter(|it| !it.overlaps && !ranks.overlap);
+    let mut part = StepLimits { overlaps: ranks.overlap, ..StepLimits::default() };
     if let Some((count, all)) = ranks.cpus().zip(own_cpus(cx)) {
         let taken: CpuSet = rivals().flat_map(|part| &part.cpus).flat_map(CpuSet::iter).collect();
         let free: CpuSet = all.without(&taken).iter().take(count as usize).collect();
@@ -164,5 +166,6 @@ fn find_part(cx: &Context, steps: &Steps, ranks: &Ranks) -> Option<Part> {
             own_gpus(cx).into_iter().filter(is_free).take(count).cloned().collect();
         part.gpus = Some((free.len() == count).then_some(free)?);
     }
-    Some(part).filter(|_| further_steps(steps) < MAX_CONCURRENT_SRUNS)
+    let tasks = steps.further().map(|step| step.tasks.len()).sum::<usize>() + ranks.count as usize;
+    (further_steps(steps) < MAX_CONCURRENT_SRUNS && tasks <= MAX_CONCURRENT_TASKS).then_some(part)
 }

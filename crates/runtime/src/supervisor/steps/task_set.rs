@@ -1,68 +1,66 @@
-//! A step of several tasks, which a controller has requested. Each task is a `Step` in `Steps::others`.
+//! Makes a step from a controller's `TaskSet`, which spells out each task.
 
-use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use super::relay::{Relay, RelayProcess};
+use super::step::{Stage, Step, StepLimits};
+use super::task::{Shared, TaskSpec};
+use crate::fence::StepMeter;
+use crate::launch::{Command, Redirects, Terminal};
+use crate::supervisor::context::Context;
+use crate::supervisor::verdict::Failure;
+use jobfence_types::{Task, TaskSet};
 
-use super::step::Step;
-use crate::fence::{Scope, StepMeter};
-use crate::launch::HelperProcess;
-use jobfence_types::{Bytes, Report, State, StepReport, TaskSet, TasksReport};
-
-/// A controller's code that serves a step: it gets `TaskSet::relay`, and one attach connection for each task.
-/// It runs as the user, in a fork that the user cannot trace.
-pub type Relay = fn(&serde_json::Value, Vec<UnixStream>) -> anyhow::Result<()>;
-
-pub struct Set {
-    /// The step as a whole. It has no process, and collects the tasks' failures and their worst exit status.
-    pub whole: Step,
-    /// The request, until the job is ready to start it.
-    pub waiting: Option<Box<TaskSet>>,
-    pub memory: Option<Bytes>,
-    pub oom_kills_all: bool,
-    pub meter: StepMeter,
-    pub relay: Option<HelperProcess>,
-    /// The final report, held from when the step's processes are gone until its relay finishes.
-    pub ending: Option<StepReport>,
-    /// When the last task ended, and the number of GPU readings at that time.
-    pub emptied_at: Option<(Instant, u64)>,
-    /// When its leftover processes first got SIGKILL.
-    pub killed_at: Option<Instant>,
-    pub weight: usize,
-    pub relay_due: Option<Instant>,
-    pub pid: Option<i32>,
+/// A step that waits until the job is ready for it.
+pub fn waiting(request: Box<TaskSet>) -> Step {
+    let limits = StepLimits {
+        gpus: Some(request.gpus.clone()),
+        overlaps: true,
+        memory: request.memory,
+        oom_kills_all: request.oom_kills_all,
+        ..StepLimits::default()
+    };
+    let mut step = Step::new(request.id, request.name.clone(), limits, None);
+    step.relay = Some(RelayProcess::new(false, request.needs_relay));
+    step.meter = Some(StepMeter::new(step.task_scopes(request.tasks.len())));
+    step.record.weight = request.weight();
+    step.stage = Stage::Waiting(Some(request));
+    step
 }
 
-impl Set {
-    pub fn new(task_set: Box<TaskSet>) -> Self {
-        Self {
-            whole: Step::unstarted(task_set.id, task_set.name.clone(), None),
-            memory: task_set.memory,
-            oom_kills_all: task_set.oom_kills_all,
-            meter: StepMeter::new(task_set.id, task_set.tasks.len()),
-            weight: task_set.weight(),
-            emptied_at: None,
-            killed_at: None,
-            waiting: Some(task_set),
-            relay: None,
-            ending: None,
-            relay_due: None,
-            pid: None,
-        }
+pub fn command_of(cx: &Context, request: &TaskSet) -> Command {
+    Command {
+        argv: request.command.clone(),
+        script: request.script.clone(),
+        logs_in: request.logs_in,
+        env: request.env.clone(),
+        chdir: request.chdir.clone(),
+        umask: request.umask,
+        rlimits: request.rlimits.clone(),
+        redirects: Redirects::default(),
+        ..cx.run.command.clone()
     }
+}
 
-    pub fn scope(&self) -> Scope {
-        self.whole.own_scope()
+/// Launches a step that `waiting` made.
+pub fn launch(cx: &mut Context, step: &mut Step, relay: Relay) {
+    let Stage::Waiting(Some(request)) = std::mem::replace(&mut step.stage, Stage::Running) else {
+        return;
+    };
+    if let Some((channel, namespaces)) = request.imex_channel.zip(cx.namespaces.as_ref())
+        && let Err(error) = cx.fence.grant_imex_channel(channel, namespaces.root())
+    {
+        let reason = format!("the step could not be set up: {error:#}");
+        return step.status.record_failure(Failure::Fault(reason));
     }
-
-    pub fn judge(&mut self, tasks: TasksReport, job: &mut Report) -> StepReport {
-        StepReport { tasks: Some(tasks), pid: self.pid, ..self.whole.judge(job) }
-    }
-
-    pub fn running_report(&self, state: State) -> StepReport {
-        StepReport {
-            pid: self.pid,
-            tasks: Some(self.meter.blank_report()),
-            ..self.whole.running_report(state)
-        }
-    }
+    let command = command_of(cx, &request);
+    let TaskSet { id, prolog, epilog, relay: io_config, tasks, .. } = *request;
+    let shared =
+        Shared { step: id, command, fence: step.fence_plan(&cx.fence.plan), prolog, epilog };
+    let spec = |Task { command, env, cpus, has_terminal }| TaskSpec {
+        argv: command,
+        env,
+        cpus: Some(cpus),
+        terminal: has_terminal.then_some(Terminal::Foreground),
+    };
+    let tasks = tasks.into_iter().map(spec).collect();
+    step.launch(cx, shared, tasks, Some(&|_, tasks| relay(&io_config, tasks)));
 }

@@ -1,15 +1,15 @@
-//! The interface for a controller that leaves placement to the node, and decides only what starts when.
+//! Allocating a job: `accept` leaves the choice of its resources to the node, and `assign` does not. `start` takes both.
 
 use std::collections::BTreeSet;
 
 use super::once::current_key;
-use super::supervisors;
-use crate::queue_update::Update;
+use super::{Node, supervisors};
+use crate::assignment::Assignment;
+use crate::journal::StateEntry;
 use crate::submission::Submission;
-use crate::{Accepted, Caller, Error, Node, Result, Wait};
+use crate::{Accepted, Caller, Error, Result, Wait};
 use jobfence_runtime::launch::Account;
-use jobfence_runtime::supervisor::SupervisorRequest;
-use jobfence_types::{Cause, JobChange, JobId, Report, Request, RequeueMode, Spec, Uid};
+use jobfence_types::{JobId, Report, Request, Spec, Uid};
 
 impl Node {
     /// Validates the spec without regard to the node's resources, and looks up the job's account.
@@ -52,6 +52,21 @@ impl Node {
         self.with(move |registry| Ok(registry.draft(submission)?.main())).await
     }
 
+    pub async fn account(&self, uid: Uid, gid: u32) -> Result<Account> {
+        self.accounts.for_job(Caller { uid, gid }, None).await
+    }
+
+    /// Journals a waiting job and the controller state in one transaction. Replaces an ended job with the same id.
+    pub async fn assign(&self, job: Assignment, controller_state: Vec<StateEntry>) -> Result<()> {
+        self.with(move |registry| registry.assign(job, &controller_state)).await
+    }
+
+    /// Fails if the job's combination of GPUs, slices and share is invalid.
+    pub async fn check_gpus(&self, job: &Assignment) -> Result<()> {
+        let (gpus, share) = (job.gpus.clone(), job.share);
+        self.with(move |registry| registry.assigned_share(&gpus, share).map(drop)).await
+    }
+
     /// The account of an unfinished job.
     pub async fn owner_of(&self, id: JobId) -> Result<Account> {
         self.with(move |registry| registry.owner_of(id)).await
@@ -73,22 +88,6 @@ impl Node {
         self.with(move |registry| registry.amend(id, new, array_limit, key)).await
     }
 
-    /// Changes the name and the comment of a started job. Ignores the other fields of `change`.
-    pub async fn relabel(&self, id: JobId, change: &JobChange) -> Result<Report> {
-        let (name, comment) = (change.name.clone(), change.comment.clone());
-        self.request(id, SupervisorRequest::Relabel { name, comment }).await
-    }
-
-    /// Returns and clears the pending changes, so there must be only one caller.
-    pub async fn update(&self) -> Result<Update> {
-        self.with(|registry| registry.take_update()).await
-    }
-
-    /// Like `update`, but lists every unfinished job, for a caller that has discarded its state.
-    pub async fn first_update(&self) -> Result<Update> {
-        self.with(|registry| registry.take_first_update()).await
-    }
-
     /// Starts a waiting job now, or says why it must wait.
     pub async fn start(&self, id: JobId) -> Result<Option<Wait>> {
         let node = self.clone();
@@ -107,49 +106,5 @@ impl Node {
     /// Cancels the MIG slice reservations that `start` made for waiting jobs, except those of `jobs`.
     pub async fn keep_slices_for(&self, jobs: BTreeSet<JobId>) -> Result<()> {
         self.change(move |registry| registry.keep_reservations(&jobs)).await
-    }
-
-    /// Ends a job, unless it has started.
-    pub async fn abandon(&self, id: JobId, cause: Cause, reason: String) -> Result<()> {
-        self.with(move |registry| registry.end_all_unstarted(&[id], cause, &reason, None).map(drop))
-            .await
-    }
-
-    /// Cancels the jobs, the unstarted ones in one transaction. Tries all of them, and returns the first error.
-    pub async fn cancel_all(&self, ids: Vec<JobId>, reason: String, by: Uid) -> Result<()> {
-        let why = reason.clone();
-        let started =
-            self.with(move |registry| registry.cancel_all_unstarted(&ids, &why, Some(by)));
-        let cancels = started.await?.into_iter().map(|id| self.cancel(id, reason.clone(), by));
-        futures_util::future::join_all(cancels)
-            .await
-            .into_iter()
-            .try_for_each(|done| done.map(drop))
-    }
-
-    pub async fn hold(&self, id: JobId, by_admin: bool) -> Result<Report> {
-        self.with(move |registry| registry.hold(id, by_admin)).await
-    }
-
-    /// Releases a held job into the queue.
-    pub async fn release(&self, id: JobId, by_admin: bool) -> Result<Report> {
-        let key = current_key();
-        self.with(move |registry| registry.release(id, by_admin, key)).await
-    }
-
-    /// Ends a running job's current attempt, and queues the job again.
-    pub async fn requeue(
-        &self,
-        id: JobId,
-        requeue_mode: RequeueMode,
-        reason: String,
-    ) -> Result<Report> {
-        self.request(id, SupervisorRequest::Requeue { requeue_mode, reason, key: current_key() })
-            .await
-    }
-
-    /// Like `requeue`, but a job that must not run again ends as PREEMPTED.
-    pub async fn preempt(&self, id: JobId, reason: String) -> Result<Report> {
-        self.end(id, Some(Cause::Preemption), reason, true, Vec::new()).await
     }
 }

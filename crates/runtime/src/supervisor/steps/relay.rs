@@ -1,0 +1,98 @@
+//! A step's relay: the process that gives each task its descriptors, carries their streams, and is told of each exit.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+use nix::unistd::{dup2_stderr, dup2_stdout};
+
+use crate::fence::Scope;
+use crate::launch::{Command, Environment, HelperProcess, Launch, LaunchError, Next, Redirects};
+use crate::supervisor::context::Context;
+use jobfence_sys::{Channel, Exit};
+use jobfence_types::StepId;
+
+/// A controller's code that serves a step: it gets `TaskSet::relay`, and one attach connection for each task.
+pub type Relay = fn(&serde_json::Value, Vec<UnixStream>) -> anyhow::Result<()>;
+
+/// What runs in the relay's process. It gets the step's client, and one attach connection for each task.
+pub type Serve<'a> = &'a dyn Fn(Option<&Channel>, Vec<UnixStream>) -> anyhow::Result<()>;
+
+pub struct RelayProcess {
+    /// Whether it is held to the job's limits and killed with the job's processes. One that reports the step's
+    /// end to a controller is not, since it has to outlive them.
+    pub is_limited: bool,
+    /// Whether the tasks are cancelled if it exits.
+    pub is_needed: bool,
+    pub process: Option<HelperProcess>,
+    /// When it is killed, once the step is being ended.
+    pub deadline: Option<Instant>,
+}
+
+impl RelayProcess {
+    pub fn new(is_limited: bool, is_needed: bool) -> Self {
+        Self { is_limited, is_needed, process: None, deadline: None }
+    }
+
+    pub fn scope(&self, id: StepId) -> Scope {
+        Scope::Relay { id, is_limited: self.is_limited }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| process.exit.is_none())
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| process.exit == Some(Exit::Code(0)))
+    }
+
+    /// Forks the relay, as the user, who cannot trace it. Returns our end of each task's connection.
+    pub fn start(
+        &mut self,
+        cx: &mut Context,
+        (id, task_count): (StepId, usize),
+        command: &Command,
+        client: Option<&Channel>,
+        serve: Serve,
+    ) -> anyhow::Result<Vec<Channel>> {
+        let pairs = (0..task_count).map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
+        let (ours, theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+        let ours = ours.into_iter().map(Channel::untrusted).collect::<io::Result<_>>()?;
+        let cgroup = cx.fence.open_relay(id, self.is_limited)?;
+        let work = || {
+            nix::sys::prctl::set_dumpable(false)?;
+            // Block all signals, so that a `pkill -u` does not cut off the output of tasks that survive it.
+            nix::sys::signal::SigSet::all().thread_block()?;
+            serve(client, theirs.iter().map(UnixStream::try_clone).collect::<Result<_, _>>()?)
+        };
+        let run = |_: &mut Environment| match with_null_stdio(work) {
+            Ok(()) => Ok(Next::Exit),
+            Err(error) => Err(LaunchError { reason: format!("{error:#}"), user_code: Some(1) }),
+        };
+        let command =
+            Command { chdir: "/".into(), redirects: Redirects::default(), ..command.clone() };
+        let kept = Vec::from_iter(theirs.iter().map(AsFd::as_fd).chain(client.map(AsFd::as_fd)));
+        let launch =
+            Launch::inside(&command, &cx.fence.plan, cgroup.as_ref(), cx.namespaces.as_ref());
+        let launch =
+            Launch { prepare: Some(&run), kept: &kept, joins_job: self.is_limited, ..launch };
+        let process = HelperProcess::launch(launch, "")?;
+        if !self.is_limited {
+            cx.fence.helpers.insert(process.pid);
+        }
+        self.process = Some(process);
+        Ok(ours)
+    }
+}
+
+/// Runs `work` with stdout and stderr on `/dev/null`. Otherwise a task whose output file is `/dev/stdout`
+/// would get the pipe from which we read the relay's errors.
+fn with_null_stdio(work: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let (null, ours) =
+        (std::fs::File::create("/dev/null")?, io::stderr().as_fd().try_clone_to_owned()?);
+    dup2_stdout(&null).and_then(|()| dup2_stderr(&null))?;
+    let result = work();
+    dup2_stderr(ours)?;
+    result
+}
