@@ -12,6 +12,9 @@ tests![
     task_hooks_surround_each_task,
     a_gpu_step_is_told_its_gpus,
     a_slow_or_missing_reader_is_as_for_a_bare_command,
+    files_may_be_a_tasks_own_or_the_callers_descriptors,
+    a_step_ends_though_another_process_holds_its_pipe,
+    a_cancel_waits_for_no_grace_and_loses_no_output,
     output_that_cannot_be_written_fails_the_step,
     keys_reach_tasks_that_have_no_terminal,
     a_daemon_that_is_down_is_told_in_slurms_words,
@@ -104,10 +107,78 @@ fn a_slow_or_missing_reader_is_as_for_a_bare_command() {
     assert_eq!(fixture.sh(Alice, &inherited).ok(), "passed\npassed");
 
     // A reader that never reads does not keep the job from being cancelled.
-    fixture.sh(Alice, &format!("mkfifo stuck; exec 7<> stuck; {srun} seq 9000 >&7 2>&1 &")).ok();
+    fixture
+        .sh(Alice, &format!("mkfifo stuck; exec 7<> stuck; {srun} seq 9000 >&7 2> /dev/null &"))
+        .ok();
     until("the job runs", || fixture.sh(Alice, "squeue -ho %T").out.contains("RUNNING"));
     fixture.sh(Alice, "scancel 5").ok();
     fixture.wait(5).assert_ended("CANCELLED", "cancelled");
+    // Nor `srun` from being terminated.
+    let terminated = format!(
+        "exec 7<> stuck; {srun} sh -c 'touch up; exec yes' >&7 2> /dev/null & until [ -e up ]; do sleep 0.1; done; sleep 1; kill $!; wait $!"
+    );
+    assert_eq!(fixture.sh(Alice, &terminated).status.code(), Some(143));
+    let endless = "srun -u --mem 64 sh -c 'while :; do echo x; done' 2> /dev/null | head -1";
+    assert_eq!(fixture.sh(Alice, endless).out.trim(), "x");
+}
+
+fn files_may_be_a_tasks_own_or_the_callers_descriptors() {
+    let fixture = Fixture::with_links("");
+    let script = "echo 0 > in.0; echo 1 > in.1; srun -l -i in.%t cat | sort
+        for tasks in 1 2; do
+            srun -n$tasks -o /dev/fd/3 echo kept 3> file; cat file
+            srun -n$tasks -o >(wc -l) echo counted; wait $!
+            srun -n$tasks -i <(echo given) cat
+            srun -n$tasks -o /dev/fd/4 echo lost 2>&1 | grep -om1 'No such file'
+        done";
+    let once = "kept\n1\ngiven\nNo such file";
+    let twice = "kept\nkept\n2\ngiven\nNo such file";
+    assert_eq!(batch(&fixture, "-n2 --mem 128", script).1, format!("0: 0\n1: 1\n{once}\n{twice}"));
+}
+
+fn a_step_ends_though_another_process_holds_its_pipe() {
+    let fixture = Fixture::with_links("");
+    let script = "srun sh -c 'echo $$ > pid.$SLURM_PROCID; until [ -e held ]; do sleep 0.1; done; printf last' &
+        until [ -s pid.0 ]; do sleep 0.1; done; exec 7> /proc/$(cat pid.0)/fd/1; touch held; wait $!; echo \" $?\"";
+    assert_eq!(batch(&fixture, "-n2 --mem 128", script).1, "lastlast 0");
+}
+
+fn a_cancel_waits_for_no_grace_and_loses_no_output() {
+    let tasks = |trap| {
+        format!(
+            "sh -c '{trap} printf unfinished; touch up.$SLURM_JOB_ID.$SLURM_PROCID; exec sleep 600'"
+        )
+    };
+    let cancel = |fixture: &Fixture, id: u64, line: String| {
+        fixture.sh(Alice, &format!("{line} > /dev/null 2>&1 &")).ok();
+        fixture
+            .sh(
+                Alice,
+                &format!(
+                    "until [ -e up.{id}.0 -a -e up.{id}.1 ]; do sleep 0.1; done; scancel {id}"
+                ),
+            )
+            .ok();
+        let job = fixture.wait(id);
+        assert_eq!(fixture.file(&format!("out.{id}")).matches("unfinished").count(), 2);
+        job.text("/reason").to_owned()
+    };
+    let fixture = Fixture::with_hooks(&[("task_epilog", "true")], "[jobs]\nkill_wait = '1h'");
+    fixture.link();
+    let alone = format!("srun -n2 --mem 64 -o out.1 {}", tasks(""));
+    assert!(!cancel(&fixture, 1, alone).contains("after SIGTERM"));
+    fixture
+        .shell(Alice, "cat > script")
+        .feed(format!("#!/bin/sh\nsrun {}", tasks("")).as_bytes())
+        .ok();
+    assert!(
+        !cancel(&fixture, 2, "sbatch -n2 --mem 64 -o out.2 script".into())
+            .contains("after SIGTERM")
+    );
+
+    let fixture = Fixture::with_links("jobs.kill_wait = '1s'");
+    let deaf = format!("srun -n2 --mem 64 -o out.1 {}", tasks("trap \"\" TERM;"));
+    assert_has(cancel(&fixture, 1, deaf), "was killed 1s after SIGTERM");
 }
 
 fn output_that_cannot_be_written_fails_the_step() {

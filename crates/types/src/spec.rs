@@ -337,6 +337,9 @@ impl StepSpec {
         check_program(&self.command)?;
         self.name.iter().try_for_each(|name| check_label("name", name))?;
         self.ranks.iter().try_for_each(Ranks::validate)?;
+        if self.mem.is_some_and(|mem| mem.0 > 0 && mem < Bytes::mib(1)) {
+            return Err(Invalid::new("mem", "give at least 1 MiB, or 0 for the job's limit"));
+        }
         check_process(&self.command, &self.env, self.chdir.as_ref())
     }
 

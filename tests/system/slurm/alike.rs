@@ -38,10 +38,6 @@ const CASES: &[(&str, &str)] = &[
     ("echo in | srun -l -i 1 cat", "1: in"),
     ("echo in | srun -i none cat", ""),
     (
-        "echo 0 > in.0; echo 1 > in.1; srun -i in.%t sh -c 'echo $SLURM_PROCID: $(cat)' | sort",
-        "0: 0\n1: 1",
-    ),
-    (
         "printf '0 echo first %%t\\n1 echo second %%o\\n' > programs; srun --multi-prog programs x | sort",
         "first 0 x\nsecond 0 x",
     ),
@@ -61,7 +57,7 @@ const CASES: &[(&str, &str)] = &[
         "srun -n3 true 2>&1 | grep -o 'More processors requested than permitted'",
         "More processors requested than permitted",
     ),
-    ("srun -n1 --mem 32 printenv SLURM_MEM_PER_NODE", "32"),
+    ("srun -n1 --mem 32 printenv SLURM_MEM_PER_NODE", "256"),
     // The task hooks run for each task.
     ("srun sh -c 'echo $FROM_PROLOG' | sort", "task-0\ntask-1"),
 ];

@@ -3,14 +3,13 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::command::Progress;
-use super::descriptors::create_output;
+use super::descriptors::{create_output, open_input, path_here};
 use super::program::Program;
 use super::terminal_name::TerminalName;
 use super::{Command, Descriptors, Launch, LaunchError, Namespaces, Next, Redirects, identity};
@@ -85,7 +84,7 @@ fn become_command(
     lasting.extend(descriptors.into_iter().flat_map(Descriptors::further));
     umask(Mode::from_bits_truncate(command.umask.0));
     let lost_directory = enter_directory(command)?;
-    redirect(&command.redirects)?;
+    redirect(&command.redirects, descriptors.map_or(&[], |it| &it.further))?;
     // Ignore the error if stderr is closed.
     lost_directory.into_iter().for_each(|text| drop(writeln!(io::stderr(), "jobfence: {text}")));
     // Close descriptors again, since an NSS module may have left some open.
@@ -129,25 +128,24 @@ fn install(stdio: &[OwnedFd]) -> Result<(), LaunchError> {
 }
 
 /// Opens the files as our own stdin, stdout and stderr.
-pub fn redirect(files: &Redirects) -> Result<(), LaunchError> {
+pub fn redirect(files: &Redirects, further: &[(RawFd, OwnedFd)]) -> Result<(), LaunchError> {
+    let create = |path| create_output(&path_here(path, further)?, files.append);
     let failed = |what, path: &OsText| {
         LaunchError::of_user::<io::Error>(format!("open the {what} file {path}"))
     };
     if let Some(path) = &files.output {
-        create_output(path, files.append)
-            .and_then(|file| Ok(dup2_stdout(file)?))
-            .map_err(failed("output", path))?;
+        create(path).and_then(|file| Ok(dup2_stdout(file)?)).map_err(failed("output", path))?;
     }
     if let Some(path) = &files.error {
         let file = if files.error == files.output {
             io::stdout().as_fd().try_clone_to_owned().map(File::from)
         } else {
-            create_output(path, files.append)
+            create(path)
         };
         file.and_then(|file| Ok(dup2_stderr(file)?)).map_err(failed("error", path))?;
     }
     if let Some(path) = &files.input {
-        let file = File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path());
+        let file = path_here(path, further).and_then(|path| open_input(&path));
         file.and_then(|file| Ok(dup2_stdin(file)?)).map_err(failed("input", path))?;
     }
     Ok(())

@@ -3,10 +3,11 @@
 use std::fs;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::LaunchError;
@@ -70,6 +71,24 @@ impl Descriptors {
     pub(super) fn further(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.further.iter().map(|(_, descriptor)| descriptor.as_fd())
     }
+}
+
+/// The N of a path such as `/dev/fd/N`, unless it is one of stdio.
+pub fn descriptor_named_by(path: &OsText) -> Option<RawFd> {
+    let mut names =
+        ["/dev/fd", "/proc/self/fd"].iter().filter_map(|top| path.as_path().strip_prefix(top).ok());
+    names.next()?.to_str()?.parse().ok().filter(|number| *number > 2)
+}
+
+/// The path by which we can open `path`. A client's `/dev/fd/N` means its own descriptor, which has another number here.
+pub fn path_here(path: &OsText, further: &[(RawFd, OwnedFd)]) -> io::Result<OsText> {
+    let Some(wanted) = descriptor_named_by(path) else { return Ok(path.clone()) };
+    let (_, ours) = further.iter().find(|(number, _)| *number == wanted).ok_or(Errno::ENOENT)?;
+    Ok(format!("/dev/fd/{}", ours.as_raw_fd()).into())
+}
+
+pub fn open_input(path: &OsText) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path())
 }
 
 /// Opens an output file, creating any missing parent directories.

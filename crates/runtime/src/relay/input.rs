@@ -2,8 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use anyhow::Context;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -12,17 +11,17 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
 use super::config::{Place, RelayConfig};
+use crate::launch::{open_input, path_here};
 
 /// One descriptor for each task.
-pub fn open(config: &RelayConfig) -> anyhow::Result<Vec<OwnedFd>> {
+pub fn open(config: &RelayConfig, further: &[(RawFd, OwnedFd)]) -> anyhow::Result<Vec<OwnedFd>> {
     let is_shared = config.tasks.iter().filter(|task| task.input == Place::Step).count() > 1;
     let own = io::stdin().as_fd().try_clone_to_owned()?;
     let (mut inputs, mut copies) = (Vec::new(), Vec::new());
     for task in &config.tasks {
         inputs.push(match task.input.path() {
             Some(path) => {
-                let file =
-                    File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path());
+                let file = path_here(&path, further).and_then(|path| open_input(&path));
                 file.with_context(|| format!("cannot open the input file {path}"))?.into()
             }
             None if is_shared => {

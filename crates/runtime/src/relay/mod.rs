@@ -11,9 +11,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, anyhow};
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
 use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::sync::watch;
 
 pub use config::{Place, RelayConfig, Streams};
 
@@ -39,18 +41,20 @@ pub fn serve(
             client.offer(&ToClient::WantsKeyboard);
         }
         // Open all files before any task starts, so that none runs if one cannot.
-        let (inputs, mut outputs) = (input::open(config)?, Outputs::new(config)?);
-        let opened = (0..tasks.len()).map(|task| outputs.open(task));
+        let (cleared, is_cleared) = watch::channel(false);
+        let inputs = input::open(config, &further)?;
+        let mut outputs = Outputs::new(config, &further, is_cleared)?;
+        let opened = tasks.iter().enumerate().map(|(rank, task)| outputs.open(rank, task));
         let opened = opened.collect::<anyhow::Result<Vec<_>>>()?;
         let (messages, pumps) = outputs.into_parts();
-        let further = Vec::from_iter(further.iter().map(|(number, fd)| (*number, fd.as_fd())));
+        let numbered = Vec::from_iter(further.iter().map(|(number, fd)| (*number, fd.as_fd())));
         let mut followers = Vec::new();
         for (rank, ((task, input), (stdio, errors))) in
             tasks.into_iter().zip(inputs).zip(opened).enumerate()
         {
             let pty = terminal.iter().filter(|_| config.terminal_task == Some(rank));
             let all = [&input].into_iter().chain(&stdio).chain(pty).map(AsFd::as_fd);
-            hand_over(&task, &Vec::from_iter(all), &further)?;
+            hand_over(&task, &Vec::from_iter(all), &numbered)?;
             let messages = (config.tasks.len() > 1).then_some(&messages);
             followers.push(follow(rank, task, errors, client, messages));
         }
@@ -58,7 +62,11 @@ pub fn serve(
         drop(further);
         let null = File::options().read(true).write(true).open("/dev/null")?;
         dup2_stdin(&null).and_then(|()| dup2_stdout(&null))?;
-        let (followed, pumped) = tokio::join!(join_all(followers), join_all(pumps));
+        // The supervisor closes the last connection once the step has no processes left.
+        let followers = join_all(followers).inspect(|_| {
+            cleared.send_replace(true);
+        });
+        let (followed, pumped) = tokio::join!(followers, join_all(pumps));
         pumped.into_iter().chain(followed).collect()
     })
 }
@@ -78,7 +86,7 @@ fn take_stdio(
     if let [input, output, error, ..] = &stdio[..] {
         dup2_stdin(input).and_then(|()| dup2_stdout(output)).and_then(|()| dup2_stderr(error))?;
     }
-    launch::redirect(&config.redirects.below(&config.chdir))
+    launch::redirect(&config.redirects.below(&config.chdir), &further)
         .map_err(|error| anyhow!(error.reason))?;
     Ok((stdio.pop().filter(|_| config.has_terminal), further))
 }
@@ -96,7 +104,7 @@ fn hand_over(
     }
 }
 
-/// Acts on the supervisor's messages about one task, until it has ended. A bad exit is told to `messages`.
+/// Acts on the supervisor's messages about one task, until it closes the connection. A bad exit is told to `messages`.
 async fn follow(
     rank: usize,
     task: UnixStream,
@@ -118,7 +126,6 @@ async fn follow(
                     let line = format!("srun: error: {}: task {rank}: {what}\n", node_name());
                     messages.write(line.as_bytes())?;
                 }
-                break;
             }
             _ => {}
         }

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use anyhow::Context;
@@ -15,13 +16,19 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::{OpenptyResult, openpty};
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use tokio::net::unix::pipe;
+use tokio::sync::watch;
 
 use super::config::{Place, RelayConfig};
-use crate::launch::create_output;
-use jobfence_types::OsText;
+use crate::launch::{FromClient, create_output, path_here};
+use jobfence_sys::Channel;
+use jobfence_types::{OsText, Signal};
 
 /// A longer line is copied in pieces.
 const MAX_LINE: usize = 64 * 1024;
+
+const READ_SIZE: usize = 16 * 1024;
+/// The most that a user can make a pipe hold, by default.
+const MAX_PIPE_SIZE: usize = 1 << 20;
 
 /// An open file, pipe or terminal that output goes to.
 #[derive(Clone)]
@@ -64,7 +71,8 @@ impl Sink {
     }
 }
 
-/// Copies one of a task's streams until the task and its descendants have closed it.
+/// Copies one of a task's streams until it is closed, or the step has no processes left. Then it closes the
+/// stream, so that a task too learns if its output cannot be written.
 type Pump = LocalBoxFuture<'static, anyhow::Result<()>>;
 
 pub struct Outputs<'a> {
@@ -75,11 +83,17 @@ pub struct Outputs<'a> {
     writers: BTreeMap<(u64, u64), usize>,
     messages: Sink,
     pumps: Vec<Pump>,
+    /// Becomes true when the step has no processes left.
+    is_cleared: watch::Receiver<bool>,
 }
 
 impl<'a> Outputs<'a> {
     /// Opens the files, each once.
-    pub fn new(config: &'a RelayConfig) -> anyhow::Result<Self> {
+    pub fn new(
+        config: &'a RelayConfig,
+        further: &[(RawFd, OwnedFd)],
+        is_cleared: watch::Receiver<bool>,
+    ) -> anyhow::Result<Self> {
         let stdout = Sink::of_step(io::stdout().as_fd(), "stdout")?;
         let stderr = Sink::of_step(io::stderr().as_fd(), "stderr")?;
         let mut files = BTreeMap::<Vec<u8>, Sink>::new();
@@ -87,7 +101,8 @@ impl<'a> Outputs<'a> {
             if let Some(sink) = files.get(path.as_bytes()) {
                 return Ok(sink.clone());
             }
-            let sink = create_output(&path, config.appends)
+            let sink = path_here(&path, further)
+                .and_then(|path| create_output(&path, config.appends))
                 .and_then(|file| Sink::new(file, path.to_string()))
                 .with_context(|| format!("cannot open the output file {path}"))?;
             files.insert(path.as_bytes().to_vec(), sink.clone());
@@ -102,18 +117,27 @@ impl<'a> Outputs<'a> {
                 usize::from(error.identity != output.identity);
             sinks.push([output, error]);
         }
-        Ok(Self { config, sinks, writers, messages: stderr, pumps: Vec::new() })
+        Ok(Self { config, sinks, writers, messages: stderr, pumps: Vec::new(), is_cleared })
     }
 
     /// Returns a task's stdout and stderr, and the sink of the latter.
-    pub fn open(&mut self, task: usize) -> anyhow::Result<([OwnedFd; 2], Sink)> {
+    pub fn open(
+        &mut self,
+        task: usize,
+        connection: &UnixStream,
+    ) -> anyhow::Result<([OwnedFd; 2], Sink)> {
         let ([output, error], streams) = (self.sinks[task].clone(), &self.config.tasks[task]);
-        let stdout = self.connect(task, &output, &streams.output, self.config.is_unbuffered)?;
+        let stdout = self.connect(
+            task,
+            &output,
+            &streams.output,
+            self.config.is_unbuffered.then_some(connection),
+        )?;
         // One pipe for both keeps the order of a task's lines.
         let stderr = if output.identity == error.identity && !self.config.is_unbuffered {
             stdout.try_clone()?
         } else {
-            self.connect(task, &error, &streams.error, false)?
+            self.connect(task, &error, &streams.error, None)?
         };
         Ok(([stdout, stderr], error))
     }
@@ -123,8 +147,9 @@ impl<'a> Outputs<'a> {
         task: usize,
         sink: &Sink,
         place: &Place,
-        needs_pty: bool,
+        pty_for: Option<&UnixStream>,
     ) -> anyhow::Result<OwnedFd> {
+        let needs_pty = pty_for.is_some();
         let RelayConfig { is_labelled, is_unbuffered, terminal_task, tasks, .. } = self.config;
         let is_alone = self.writers.get(&sink.identity) == Some(&1) && !is_labelled && !needs_pty;
         let is_own_terminal = *terminal_task == Some(task) && sink.file.is_terminal();
@@ -144,7 +169,17 @@ impl<'a> Outputs<'a> {
             unwritten: Vec::new(),
         };
         let from = pipe::Receiver::from_owned_fd_unchecked(ours)?;
-        self.pumps.push(pump(from, lines, sink.clone()).boxed_local());
+        let (to, is_cleared) = (sink.clone(), self.is_cleared.clone());
+        let supervisor = pty_for.map(UnixStream::try_clone).transpose()?.map(Channel::new);
+        let copy = async move {
+            let has_reader = pump(&from, lines, &to, is_cleared).await?;
+            // A closed pty would give the task only an error, where a closed pipe gives SIGPIPE.
+            if let Some(supervisor) = supervisor.filter(|_| !has_reader) {
+                supervisor.offer(&FromClient::Signal { signal: Signal(libc::SIGPIPE) });
+            }
+            Ok(())
+        };
+        self.pumps.push(copy.boxed_local());
         Ok(theirs)
     }
 
@@ -163,26 +198,44 @@ fn open_pty() -> nix::Result<(OwnedFd, OwnedFd)> {
     Ok((master, slave))
 }
 
-/// Ending early closes the pipe, so the task too sees that its output cannot be written.
-async fn pump(from: pipe::Receiver, mut lines: Lines, to: Sink) -> anyhow::Result<()> {
+/// Returns false if the reader of `to` is gone.
+async fn pump(
+    from: &pipe::Receiver,
+    mut lines: Lines,
+    to: &Sink,
+    mut is_cleared: watch::Receiver<bool>,
+) -> anyhow::Result<bool> {
     loop {
-        from.readable().await?;
+        tokio::select! {
+            biased;
+            _ = is_cleared.wait_for(|is| *is) => break,
+            ready = from.readable() => ready?,
+        }
         // The buffer does not live across an `await`, so a step of many tasks holds one and not thousands.
-        let (ready, is_over) = {
-            let mut buffer = [0; 16 * 1024];
+        let ready = {
+            let mut buffer = [0; READ_SIZE];
             match from.try_read(&mut buffer) {
-                Ok(length @ 1..) => (lines.push(&buffer[..length]), false),
+                Ok(length @ 1..) => lines.push(&buffer[..length]),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                 // A pty's master returns an error where a pipe returns EOF.
-                _ => (lines.take(lines.unwritten.len()), true),
+                _ => break,
             }
         };
-        if !to.write(&ready)? || is_over {
-            return Ok(());
+        if !to.write(&ready)? {
+            return Ok(false);
         }
         // `readable` alone would let one busy task starve the others.
         tokio::task::yield_now().await;
     }
+    // A process outside the step may hold the pipe open, so take only what it holds now.
+    let (mut buffer, mut left) = ([0; READ_SIZE], MAX_PIPE_SIZE);
+    while let (Ok(length @ 1..), 1..) = (nix::unistd::read(from, &mut buffer), left) {
+        left = left.saturating_sub(length);
+        if !to.write(&lines.push(&buffer[..length]))? {
+            return Ok(false);
+        }
+    }
+    to.write(&lines.take(lines.unwritten.len()))
 }
 
 /// The length of the whole lines at the start of `data`.

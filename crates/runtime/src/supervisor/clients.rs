@@ -24,6 +24,7 @@ pub fn read_client(job: &mut Job, id: StepId) -> anyhow::Result<()> {
             Some(signal).filter(|it| it.is_interrupt()).or(step.status.interrupt);
         step.leftovers.is_cut_short |=
             step.are_tasks_over() && matches!(signal.0, libc::SIGINT | libc::SIGQUIT);
+        step.is_hurried |= step.are_tasks_over() && signal.is_interrupt();
         // A terminal sends a key's signal by itself, if it is a task's controlling terminal.
         if matches!(message, FromClient::Signal { .. }) || !step.has_terminal() {
             signals.push(signal);

@@ -38,7 +38,9 @@ impl Warning {
 
 /// When the job reaches its time limit, and that limit.
 pub fn due(cx: &Context, steps: &Steps) -> Option<(Instant, Span)> {
-    let limit = cx.time_limit().0.filter(|_| !steps.is_ending())?;
+    let is_ending = steps.is_ending()
+        || steps.main().is_some_and(|main| main.is_hurried && main.are_tasks_over());
+    let limit = cx.time_limit().0.filter(|_| !is_ending)?;
     Some((cx.clock.reaches(limit.0)?, limit))
 }
 

@@ -51,7 +51,7 @@ pub fn drain(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<bool> 
 
 /// Lets the command's leftover processes live while the TaskEpilog may stop them, for one grace period at most.
 pub fn bound(job: &mut Job, now: Instant) -> anyhow::Result<()> {
-    let awaits_epilog = |main: &Step| main.has_finished() && main.awaits_epilog();
+    let awaits_epilog = |main: &Step| main.are_tasks_over() && main.awaits_epilog();
     if job.steps.ending.kill_at.is_some() || !job.steps.main().is_some_and(awaits_epilog) {
         return Ok(());
     }

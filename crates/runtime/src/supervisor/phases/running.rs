@@ -1,17 +1,20 @@
 //! The job runs: watches its limits, and starts and ends its steps.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::setup::Setup;
 use super::{leftovers, step_endings};
 use crate::fence::Scope;
 use crate::launch::LaunchError;
-use crate::supervisor::context::RECHECK;
+use crate::supervisor::context::{Context, RECHECK};
 use crate::supervisor::idleness::Change;
 use crate::supervisor::isolation::Files;
 use crate::supervisor::job::Job;
 use crate::supervisor::signals::signal_tasks;
-use crate::supervisor::steps::{Relay, Stage, Step, Task, task_epilogs, task_set};
+use crate::supervisor::steps::{
+    Relay, Stage, Step, Steps, Task, connection, task_epilogs, task_set,
+};
 use crate::supervisor::time_limit;
 use crate::supervisor::verdict::Failure;
 use jobfence_types::{Cause, Report, State, StepId};
@@ -143,6 +146,11 @@ fn keep_time(job: &mut Job, now: Instant) -> anyhow::Result<()> {
         job.end_step(id, &Failure::Ordered(Cause::TimeLimit, reason), None, true)?;
     }
     match time_limit::due(&job.cx, &job.steps) {
+        // Its tasks ended in time, and only its TaskEpilogs or a slow reader hold it up.
+        Some((due, _)) if now >= due && job.steps.main().is_some_and(Step::are_tasks_over) => {
+            job.steps.main_mut().into_iter().for_each(|main| main.is_hurried = true);
+            Ok(())
+        }
         Some((due, limit)) if now >= due => {
             job.terminate(&Failure::TimeLimit(limit), "the job reached its time limit")
         }
@@ -200,19 +208,32 @@ fn is_over(job: &mut Job, now: Instant) -> anyhow::Result<bool> {
     let steps = &mut job.steps;
     let Some(kill_at) = steps.ending.kill_at else {
         let is_over = steps.main().is_some_and(|main| main.tasks.is_empty() && main.has_finished());
-        if is_over {
+        if is_over && steps.main().is_some_and(|main| main.relay.is_none()) {
             time_limit::note_if_missed(&mut job.cx);
         }
         return Ok(is_over);
     };
     // The grace period covers all processes: a shell dies at once, while its child saves its work.
-    if steps.main().is_none_or(Step::are_tasks_over) && job.cx.fence.is_empty(Scope::Job)? {
+    if steps.main().is_none_or(Step::are_tasks_over) && has_no_work_left(&job.cx, steps)? {
         return Ok(true);
     }
     if now >= kill_at {
         steps.record_expired_grace(job.cx.run.kill_wait);
     }
     Ok(now >= kill_at)
+}
+
+/// Whether the job's only processes are those that wait for a step's end: limited relays, and the `srun` of a step
+/// whose TaskEpilogs cannot start before the teardown.
+fn has_no_work_left(cx: &Context, steps: &Steps) -> anyhow::Result<bool> {
+    let held_up = steps.further().filter(|step| step.are_tasks_over() && step.awaits_epilog());
+    let clients = held_up.flat_map(|step| &step.client).filter_map(connection::pid_of);
+    let waiting =
+        BTreeSet::from_iter(steps.live.iter().filter_map(Step::limited_relay).chain(clients));
+    if waiting.is_empty() {
+        return Ok(cx.fence.is_empty(Scope::Job)?);
+    }
+    Ok(cx.fence.members(Scope::Job)?.is_subset(&waiting))
 }
 
 fn next_deadline(job: &Job, now: Instant) -> Instant {

@@ -13,7 +13,7 @@ use jobfence_sys::Exit;
 use jobfence_types::{Cause, Report, Signal, printable};
 
 /// How long the relay of a step that was killed may take to pass on the last output.
-const RELAY_TIMEOUT: Duration = Duration::from_secs(5);
+pub const RELAY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long to wait for new readings from the GPU watcher after a step has failed.
 const READING_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -74,12 +74,17 @@ fn finish_task(
         let verdict = task.status.judge(step.name(), &job.cx.report).verdict;
         relay.offer(&ToClient::TaskEnded { verdict });
     }
+    if let Some(relay) = step.relay.as_mut().filter(|_| step.tasks.is_empty()) {
+        relay.last_connection = task.relay.take();
+    }
     let has_had_term =
         is_job_ending || step.kill_at.is_some() || job.signals.was_passed_term(step.id);
     let is_bad = task.status.exit != Some(Exit::Code(0));
     if is_bad && step.limits.kills_on_bad_exit && !has_had_term && !step.are_tasks_over() {
         step.record.is_exit_final = true;
         step.set_kill_deadline(Instant::now() + job.cx.run.kill_wait.0);
+        // The output says why the task failed, so it is worth waiting for.
+        step.is_hurried = false;
         let scope = step.scope();
         job.send_term(scope, TermReason::Ending)?;
     }
@@ -110,6 +115,7 @@ fn clear(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<bool> {
     }
     step.read_usage(&job.cx.fence)?;
     step.stage = Stage::Cleared;
+    step.disconnect_relay();
     if job.cx.fence.is_empty(step.scope())? {
         job.cx.fence.remove(step.scope())?;
     }
@@ -128,7 +134,7 @@ fn kill_leftovers(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<b
     }
     if killed_at.is_some_and(|at| now >= at + KILL_TIMEOUT) {
         // The unkillable process holds the relay's pipes open, so make the relay's timeout apply.
-        (step.kill_at, step.record.is_exit_final) = (Some(now), false);
+        step.is_hurried = true;
         return Ok(true);
     }
     if kill_at.is_none_or(|at| now >= at)
@@ -162,7 +168,8 @@ fn has_relay_exited(job: &mut Job, index: usize, now: Instant) -> anyhow::Result
         return Ok(true);
     };
     let is_hurried = is_job_ending
-        || step.kill_at.is_some() && !step.record.is_exit_final
+        || step.is_hurried
+        || step.status.interrupt.is_some() && !step.status.is_success()
         || matches!(step.status.first_failure(), Some(Failure::Launch(_)));
     if is_hurried && now >= *relay.deadline.get_or_insert(now + RELAY_TIMEOUT) {
         relay.process.iter().try_for_each(|process| process.kill())?;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use jiff::Timestamp;
 
+use super::step_endings::RELAY_TIMEOUT;
 use super::teardown_wait::Wait;
 use crate::fence::Scope;
 use crate::hooks::{self, Chain, Kind};
@@ -22,6 +23,7 @@ use jobfence_types::{Cause, Level, Report, State};
 const STAGES: &[fn(&mut Job) -> Result<Wait>] = &[
     stop_job,
     end_mps_clients,
+    flush_limited_relays,
     kill_processes,
     run_task_epilogs,
     wait_for_relays,
@@ -79,6 +81,11 @@ fn stop_job(job: &mut Job) -> Result<Wait> {
 
 fn end_mps_clients(_: &mut Job) -> Result<Wait> {
     Ok(Wait::MpsClients)
+}
+
+/// These would die with the job's other processes, and lose the output that they hold.
+fn flush_limited_relays(_: &mut Job) -> Result<Wait> {
+    Ok(Wait::LimitedRelays(Instant::now() + RELAY_TIMEOUT))
 }
 
 fn kill_processes(_: &mut Job) -> Result<Wait> {

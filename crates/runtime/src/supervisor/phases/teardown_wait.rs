@@ -23,6 +23,7 @@ pub enum Wait {
     #[default]
     Nothing,
     MpsClients,
+    LimitedRelays(Instant),
     /// Has no deadline: the job keeps its resources until its processes are gone.
     Kill {
         scope: Scope,
@@ -53,6 +54,7 @@ impl Wait {
         match self {
             Self::Nothing => Ok(true),
             Self::MpsClients => Ok(job.mps.end_clients(cx, Scope::Job)),
+            Self::LimitedRelays(deadline) => flush_limited_relays(job, *deadline),
             Self::Kill { scope, began } => Ok(kill(job, *scope, began.elapsed())),
             Self::TaskEpilogs => {
                 match advance_task_epilogs(job) {
@@ -85,6 +87,24 @@ impl Wait {
             }
         }
     }
+}
+
+/// Kills the steps, and returns true once the relays among the job's processes have written their output.
+fn flush_limited_relays(job: &mut Job, deadline: Instant) -> anyhow::Result<bool> {
+    if job.steps.live.iter().all(|step| step.limited_relay().is_none())
+        || job.cx.has_reached(deadline)
+    {
+        return Ok(true);
+    }
+    // The last first, so that no step sees its `srun` die.
+    for step in job.steps.live.iter_mut().rev() {
+        job.cx.fence.kill(step.scope())?;
+        if step.limited_relay().is_some() && job.cx.fence.is_empty(step.scope())? {
+            step.disconnect_relay();
+        }
+    }
+    job.cx.wake_at(Instant::now() + RECHECK / 10);
+    Ok(false)
 }
 
 /// Returns true once no process is left. Errors are only noted, since giving up would leave the job running.

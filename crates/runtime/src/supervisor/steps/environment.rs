@@ -6,7 +6,7 @@ use super::gpu_variables::describe_gpu_memory;
 use crate::fence::{FencePlan, MARKER_VARIABLE};
 use crate::hooks::node_name;
 use crate::launch::{Environment, set_variables, text};
-use jobfence_types::{Bytes, JobId, Ranks, StepId};
+use jobfence_types::{JobId, Ranks, StepId};
 
 pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step: StepId) {
     let listed = |items: Vec<String>| Some(items.join(",")).filter(|list| !list.is_empty());
@@ -39,12 +39,7 @@ pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step:
 }
 
 /// Sets the variables that Slurm gives each task of an `srun` step. `plan` has the step's GPUs.
-pub fn describe_step(
-    env: &mut Environment,
-    ranks: &Ranks,
-    plan: &FencePlan,
-    memory: Option<Bytes>,
-) {
+pub fn describe_step(env: &mut Environment, ranks: &Ranks, plan: &FencePlan) {
     let counts = ["NTASKS", "NPROCS", "TASKS_PER_NODE", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE"];
     env.extend(counts.map(|name| (format!("SLURM_{name}"), ranks.count.to_string().into())));
     let listed = |items: Vec<String>| text(items.join(",")).filter(|_| !items.is_empty());
@@ -63,9 +58,5 @@ pub fn describe_step(
     set_variables(env, own);
     if ranks.gpus.is_some() {
         set_variables(env, [("SLURM_GPUS_ON_NODE", text(gpu_count).filter(|_| gpu_count > 0))]);
-    }
-    if let Some(memory) = memory {
-        let mib = text(memory.0.div_ceil(1 << 20));
-        set_variables(env, [("SLURM_MEM_PER_NODE", mib), ("SLURM_MEM_PER_CPU", None)]);
     }
 }

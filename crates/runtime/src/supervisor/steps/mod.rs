@@ -119,7 +119,9 @@ impl Steps {
         self.live.iter_mut().for_each(|step| step.advance_launch(now));
         // A launch that hangs may not die, and only the teardown reports that.
         let mut of_main = self.main().into_iter().flat_map(|main| &main.tasks);
-        if of_main.any(|task| task.launched.is_under_way() && task.kill_at.is_some()) {
+        if of_main.any(|task| {
+            task.launched.is_under_way() && task.kill_at.is_some_and(|at| Instant::now() >= at)
+        }) {
             self.begin_grace(Duration::ZERO);
         }
     }

@@ -135,7 +135,8 @@ impl PendingSteps {
 }
 
 fn further_steps(steps: &Steps) -> usize {
-    steps.further().filter(|step| step.client.is_some()).count()
+    // A controller's steps, whose relays lie outside the job's limits, have a limit of their own.
+    steps.further().filter(|step| step.relay.as_ref().is_none_or(|it| it.is_limited)).count()
 }
 
 /// The job's exclusive CPUs. `None` for a job with a CPU quota, whose CPUs change.

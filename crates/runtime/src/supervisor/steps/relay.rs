@@ -26,13 +26,15 @@ pub struct RelayProcess {
     /// Whether the tasks are cancelled if it exits.
     pub is_needed: bool,
     pub process: Option<HelperProcess>,
+    /// The last task's connection, kept open until the step has no processes left.
+    pub last_connection: Option<Channel>,
     /// When it is killed, once the step is being ended.
     pub deadline: Option<Instant>,
 }
 
 impl RelayProcess {
     pub fn new(is_limited: bool, is_needed: bool) -> Self {
-        Self { is_limited, is_needed, process: None, deadline: None }
+        Self { is_limited, is_needed, process: None, last_connection: None, deadline: None }
     }
 
     pub fn scope(&self, id: StepId) -> Scope {

@@ -33,6 +33,10 @@ impl Status {
         !self.failures.is_empty()
     }
 
+    pub fn has_launch_failure(&self) -> bool {
+        self.failures.iter().any(|failure| matches!(failure, Failure::Launch(_)))
+    }
+
     pub fn is_success(&self) -> bool {
         !self.has_failure() && self.exit == Some(Exit::Code(0))
     }
@@ -54,13 +58,13 @@ impl Status {
         }
     }
 
-    /// Keeps the worse exit status. Death by a signal ranks above any exit code.
+    /// Keeps the worse exit status. That is the first death by a signal, or else the highest code.
     pub fn record_exit(&mut self, exit: Exit) {
         let rank = |exit: &Exit| match exit {
-            Exit::Signal(signal) => 256 + signal.0,
+            Exit::Signal(_) => 256,
             Exit::Code(code) => i32::from(*code),
         };
-        self.exit = self.exit.into_iter().chain([exit]).max_by_key(rank);
+        self.exit = [exit].into_iter().chain(self.exit).max_by_key(rank);
     }
 
     pub fn judge(&mut self, name: &str, job: &Report) -> Judgement {

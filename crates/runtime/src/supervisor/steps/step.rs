@@ -78,6 +78,8 @@ pub struct Step {
     pub leftovers: Leftovers,
     /// When the grace period after SIGTERM ends.
     pub kill_at: Option<Instant>,
+    /// Whether it has been told to end, so that its relay may no longer wait for a slow reader.
+    pub is_hurried: bool,
     pub record: Record,
 }
 
@@ -114,6 +116,7 @@ impl Step {
             status: Status::default(),
             leftovers: Leftovers::default(),
             kill_at: None,
+            is_hurried: false,
             record: Record {
                 requested_at: Timestamp::now(),
                 launched_at: Duration::ZERO,
@@ -214,7 +217,8 @@ impl Step {
                 self.record.pid = task.launched.pid.or(self.record.pid);
             }
         }
-        let runs = |task: &Task| task.launched.task_pid.is_some() && !task.status.has_failure();
+        let runs =
+            |task: &Task| task.launched.task_pid.is_some() && !task.status.has_launch_failure();
         if !self.is_launching() && self.tasks.iter().any(runs) {
             self.stage = Stage::Running;
             self.offer(&ToClient::Started);
@@ -262,13 +266,25 @@ impl Step {
             || self.tasks.iter().any(|task| task.is_over() || task.kill_at.is_some())
     }
 
+    /// The relay's pid, while it runs among the job's own processes.
+    pub fn limited_relay(&self) -> Option<Pid> {
+        let relay = self.relay.as_ref().filter(|relay| relay.is_limited && relay.is_running())?;
+        relay.process.as_ref().map(|process| process.pid)
+    }
+
+    /// Tells the relay that no more output will come.
+    pub fn disconnect_relay(&mut self) {
+        self.tasks.iter_mut().for_each(|task| task.relay = None);
+        self.relay.iter_mut().for_each(|relay| relay.last_connection = None);
+    }
+
     pub fn awaits_epilog(&self) -> bool {
         self.tasks.iter().any(Task::awaits_epilog)
     }
 
     /// When the step reaches its own time limit, and that limit.
     pub fn time_limit(&self, cx: &Context) -> Option<(Instant, Span)> {
-        let limit = self.limits.time.filter(|_| self.kill_at.is_none() && !self.has_finished())?;
+        let limit = self.limits.time.filter(|_| !self.is_hurried && !self.has_finished())?;
         Some((cx.clock.reaches(self.record.launched_at.checked_add(limit.0)?)?, limit))
     }
 
@@ -326,6 +342,7 @@ impl Step {
 
     /// Moves the SIGKILL deadline to `kill_at`, unless it is already earlier. A waiting step is never launched.
     pub fn set_kill_deadline(&mut self, kill_at: Instant) {
+        self.is_hurried = true;
         let deadlines = self.tasks.iter_mut().map(|task| &mut task.kill_at);
         for at in deadlines.chain([&mut self.kill_at]) {
             *at = Some(at.map_or(kill_at, |at| at.min(kill_at)));

@@ -8,7 +8,7 @@ use super::Steps;
 use super::task::{Shared, Task, TaskEpilog};
 use crate::fence::Scope;
 use crate::hooks;
-use crate::launch::{Environment, HelperProcess, Launch, Redirects};
+use crate::launch::{Environment, HelperProcess, Launch, Redirects, descriptor_named_by};
 use crate::supervisor::context::Context;
 use jobfence_sys::Exit;
 use jobfence_types::StepId;
@@ -68,8 +68,9 @@ fn start(
     let Some(pid) = task.launched.task_pid else { return Ok(TaskEpilog::Done) };
     let chain = shared.epilog_chain(&cx.run.rules.hooks).context("there is none")?;
     let mut command = shared.command_of(&task.spec, cx.report.id);
-    command.redirects =
-        Redirects { error: command.redirects.error.take(), append: true, ..Redirects::default() };
+    // It has none of the client's descriptors.
+    let error = command.redirects.error.take().filter(|path| descriptor_named_by(path).is_none());
+    command.redirects = Redirects { error, append: true, ..Redirects::default() };
     let scope = scope(shared.step, task);
     let cgroup = cx.fence.open_with_gpu_subset(scope, &shared.fence)?;
     let run = |env: &mut Environment| hooks::run_task_epilog(&chain, env, pid, &cx.tmpdir);
