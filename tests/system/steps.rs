@@ -163,7 +163,7 @@ fn a_cancel_waits_for_no_grace_and_loses_no_output() {
         assert_eq!(fixture.file(&format!("out.{id}")).matches("unfinished").count(), 2);
         job.text("/reason").to_owned()
     };
-    let fixture = Fixture::with_hooks(&[("task_epilog", "true")], "[jobs]\nkill_wait = '1h'");
+    let fixture = Fixture::with_hooks(&[("task_epilog", "true")], "[jobs]\nkill_wait = '10m'");
     fixture.link();
     let alone = format!("srun -n2 --mem 64 -o out.1 {}", tasks(""));
     assert!(!cancel(&fixture, 1, alone).contains("after SIGTERM"));

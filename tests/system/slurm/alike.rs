@@ -12,6 +12,10 @@ const CASES: &[(&str, &str)] = &[
         "0 0 2 0,1\n1 1 2 0,1",
     ),
     ("srun -n1 sh -c 'echo $SLURM_STEP_ID $((SLURM_TASK_PID - $$))'", "1 0"),
+    (
+        "(umask 027; for n in 1 2; do srun -n$n -o 0 printenv SLURM_DISTRIBUTION SLURM_UMASK; done) | xargs",
+        "cyclic 0027 block 0027",
+    ),
     // Whole lines.
     (
         "srun -o f sh -c 'seq -f $SLURM_PROCID-%g 20000'; grep -cE '^[01]-[0-9]+$' f; wc -l < f",
@@ -65,7 +69,8 @@ const CASES: &[(&str, &str)] = &[
 /// The names of a task's variables, but for those of CPU binding, which depend on the site's plugins.
 const NAMES: &str = "srun -n1 env | grep -o '^SLURM[A-Z_]*' | grep -v CPU_BIND | sort > names";
 /// What `docs/commands.md` lists as missing without Slurm.
-const ONLY_UNDER_SLURM: &str = "";
+const ONLY_UNDER_SLURM: &str =
+    "SLURMD_DEBUG SLURM_CONF SLURM_SCRIPT_CONTEXT SLURM_SRUN_COMM_PORT SLURM_STEP_LAUNCHER_PORT";
 
 const HOOKS: [&str; 1] = ["echo export FROM_PROLOG=task-$SLURM_PROCID"];
 
@@ -74,6 +79,11 @@ fn steps_behave_alike_under_slurmd_slurmctld_and_our_own_queue() {
     let script =
         format!("mkdir $SLURM_JOB_ID; cd $SLURM_JOB_ID\n{}{NAMES}", String::from_iter(lines));
     let check = |who: &str, output: String| {
+        // Slurm's srun says so if slurmctld has not yet heard that the step before has ended.
+        let waited = |line: &&str| {
+            line.starts_with("srun: Step created") || line.contains("temporarily disabled")
+        };
+        let output = Vec::from_iter(output.lines().filter(|line| !waited(line))).join("\n");
         let printed = Vec::from_iter(output.split("===").map(str::trim));
         let misses = CASES.iter().zip(&printed).filter(|((_, right), found)| right != *found);
         let misses =
@@ -95,14 +105,16 @@ fn steps_behave_alike_under_slurmd_slurmctld_and_our_own_queue() {
             assert_eq!(ending, "COMPLETED 0:0");
             cluster.fixture.file(&format!("{id}/names"))
         });
-    assert_eq!(fenced, plain);
+    let only_in = |these: &str, those: &str| {
+        Vec::from_iter(these.lines().filter(|name| !those.lines().any(|it| it == *name))).join(" ")
+    };
+    // slurmd leaves that one set after a TaskProlog.
+    assert_eq!([only_in(&plain, &fenced), only_in(&fenced, &plain)], ["SLURM_SCRIPT_CONTEXT", ""]);
 
     let fixture = Fixture::with_hooks(&HOOKS.map(|text| ("task_prolog", text)), "");
     fixture.link();
     let submit = format!("sbatch --wait -o out {options}");
     fixture.shell(Alice, &submit).feed(format!("#!/bin/bash\n{script}\n").as_bytes()).ok();
     check("our own queue", fixture.file("out"));
-    let ours = fixture.file("1/names");
-    let missing = plain.lines().filter(|name| !ours.lines().any(|own| own == *name));
-    assert_eq!(Vec::from_iter(missing).join(" "), ONLY_UNDER_SLURM);
+    assert_eq!(only_in(&plain, &fixture.file("1/names")), ONLY_UNDER_SLURM);
 }

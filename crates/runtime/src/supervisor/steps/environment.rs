@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use super::gpu_variables::describe_gpu_memory;
 use crate::fence::{FencePlan, MARKER_VARIABLE};
 use crate::hooks::node_name;
-use crate::launch::{Environment, set_variables, text};
+use crate::launch::{Command, Environment, set_variables, text};
 use jobfence_types::{JobId, Ranks, StepId};
 
 pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step: StepId) {
@@ -39,7 +39,8 @@ pub fn describe_fence(env: &mut Environment, plan: &FencePlan, job: JobId, step:
 }
 
 /// Sets the variables that Slurm gives each task of an `srun` step. `plan` has the step's GPUs.
-pub fn describe_step(env: &mut Environment, ranks: &Ranks, plan: &FencePlan) {
+pub fn describe_step(command: &mut Command, ranks: &Ranks, plan: &FencePlan) {
+    let Command { env, umask, .. } = command;
     let counts = ["NTASKS", "NPROCS", "TASKS_PER_NODE", "STEP_NUM_TASKS", "STEP_TASKS_PER_NODE"];
     env.extend(counts.map(|name| (format!("SLURM_{name}"), ranks.count.to_string().into())));
     let listed = |items: Vec<String>| text(items.join(",")).filter(|_| !items.is_empty());
@@ -50,6 +51,8 @@ pub fn describe_step(env: &mut Environment, ranks: &Ranks, plan: &FencePlan) {
         ("SLURM_STEP_NODELIST", text(node_name())),
         ("SLURM_STEP_NUM_NODES", text(1)),
         ("SLURM_STEP_GPUS", listed(gpus)),
+        ("SLURM_DISTRIBUTION", text(if ranks.count > 1 { "block" } else { "cyclic" })),
+        ("SLURM_UMASK", text(format!("{:04o}", umask.0))),
         ("SLURM_LAUNCH_NODE_IPADDR", text(Ipv4Addr::LOCALHOST)),
         ("SLURM_SRUN_COMM_HOST", text(Ipv4Addr::LOCALHOST)),
         ("SLURM_TOPOLOGY_ADDR", text(node_name())),

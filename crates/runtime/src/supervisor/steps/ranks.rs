@@ -26,7 +26,7 @@ pub fn launch(
     };
     step.record.task_count = Some(ranks.count);
     step.limits.kills_on_bad_exit = ranks.kill_on_bad_exit;
-    describe_step(&mut shared.command.env, ranks, &shared.fence);
+    describe_step(&mut shared.command, ranks, &shared.fence);
     let env = shared.command_of(&TaskSpec::default(), cx.report.id).env;
     let mut tasks = tasks(cx, step, &shared, ranks, &env);
     let streams = streams(cx, ranks, &env, &shared.command.chdir);
