@@ -84,6 +84,11 @@ pub fn is_serving(reply: &str) -> bool {
     reply.trim() == "ACTIVE" || reply.starts_with("Unknown command")
 }
 
+/// Whether the daemon has refused a setting as another user's.
+pub fn is_denial(replies: &str) -> bool {
+    replies.lines().any(|line| line.starts_with("Insufficient privileges for UID"))
+}
+
 /// The last message about a failed server in the MPS daemon's log.
 pub fn server_failure(log: &str) -> Option<&str> {
     let mut messages = log.lines().rev().filter_map(|line| Some(line.split_once("] ")?.1.trim()));

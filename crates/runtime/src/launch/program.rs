@@ -15,6 +15,8 @@ use nix::unistd::{execve, getpid};
 use super::{Command, Environment, LaunchError};
 use jobfence_types::OsText;
 
+/// Where `execvp` looks if there is no `PATH`.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
 /// Lowest descriptor for the script's memfd: above those that scripts use themselves.
 const SCRIPT_DESCRIPTOR: i32 = 100;
 
@@ -42,12 +44,14 @@ impl Program {
     fn build(command: &Command, script: Option<OsText>, env: &Environment) -> io::Result<Self> {
         let argv: Vec<&OsText> = script.iter().chain(&command.argv).collect();
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let candidates = match env.get("PATH") {
-            Some(path) if !program.as_bytes().contains(&b'/') => std::env::split_paths(&path.0)
+        let search_path = env.get("PATH").map_or(OsStr::new(DEFAULT_PATH), |path| &path.0);
+        let candidates = if program.as_bytes().contains(&b'/') {
+            vec![program.as_path().to_owned()]
+        } else {
+            std::env::split_paths(search_path)
                 .chain(command.is_lenient.then(|| ".".into()))
                 .map(|directory| directory.join(program.as_path()))
-                .collect(),
-            _ => vec![program.as_path().to_owned()],
+                .collect()
         };
         let variable = |(name, value): (&String, &OsText)| {
             CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())

@@ -116,6 +116,12 @@ impl MpsStart {
                 self.pause(cx, Query::SetDefaults);
             }
             (_, Err(error)) => return Err(error),
+            // Just after its start, NVIDIA's daemon can take its own user for another.
+            (Query::SetDefaults, Ok(replies))
+                if mps::is_denial(&replies) && Instant::now() < self.deadline =>
+            {
+                self.pause(cx, Query::SetDefaults);
+            }
             (Query::SetDefaults, Ok(replies)) => {
                 let Settings { limit, thread_percent } = self.settings;
                 ensure!(
