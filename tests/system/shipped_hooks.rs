@@ -96,6 +96,7 @@ fn the_stager_brings_results_back_after_a_timeout() {
         .run(Alice, "--tmp 4M --env STAGE_OUT=/var/tmp/lost true")
         .1
         .assert_ended("FAILED", "would go with it");
+    fixture.sh(Alice, "STAGE_IN=./-b jobfence srun --mem 32 true").fails(1, "set them for sbatch");
     assert_eq!(fixture.run(Alice, "-- sh -c 'echo ${STAGE_DIR-none}'").0.ok(), "none");
 }
 

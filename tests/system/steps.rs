@@ -70,6 +70,8 @@ fn each_step_has_its_own_usage() {
     assert!(figure(busy, "/memory_peak_bytes/most") >= 20 << 20, "{busy}");
     assert_eq!(fixture.sh(Alice, "sacct -nP -j 1.1 -o NTasks,MaxRSSTask | tail -1").ok(), "2|1");
     assert_has(fixture.sh(Alice, "jobfence show 1").ok(), "of CPU; its largest task peaked at");
+    let alone = "srun --mem 32 -o file true; sacct -nP -j 2 -o JobID | xargs";
+    assert_eq!(fixture.sh(Alice, alone).ok(), "2 2.0");
 }
 
 fn task_hooks_surround_each_task() {

@@ -119,7 +119,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let counts_anew =
         ["ntasks-per-node", "tasks-per-node", "ntasks-per-gpu"].iter().any(|long| line.has(long));
     variables.options.retain(|(long, _)| !(counts_anew && *long == "ntasks"));
-    let fills_the_job = line.has("cpus-per-task");
+    let has_cpus_option = line.has("cpus-per-task");
     let given = merged(vec![variables, line])?;
     warn_of_the_rest(&given);
 
@@ -138,8 +138,9 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             );
             let refused = || format!("Unable to create step for job {id}");
             let job = client.report(id).with_context(refused)?;
+            // With -c and no -n, Slurm starts as many tasks as the job's CPUs hold.
             if let (true, None, Some(each), Some(has)) =
-                (fills_the_job, shape.tasks, shape.cpus_each, cpus_of(&job))
+                (has_cpus_option, shape.tasks, shape.cpus_each, cpus_of(&job))
             {
                 ranks.count = (has / each).max(1);
             }

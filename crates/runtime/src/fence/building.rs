@@ -57,10 +57,10 @@ impl Fence {
     }
 
     /// Creates the cgroup of a step's relay, and opens it. One outside the job's limits gets its own.
-    pub fn open_relay(&self, id: StepId, is_limited: bool) -> Result<Option<File>> {
-        let Some(relay) = self.cgroup(Scope::Relay { id, is_limited }) else { return Ok(None) };
+    pub fn open_relay(&self, id: StepId, is_inside_job: bool) -> Result<Option<File>> {
+        let Some(relay) = self.cgroup(Scope::Relay { id, is_inside_job }) else { return Ok(None) };
         relay.create()?;
-        if !is_limited && self.plan.has(Controller::Memory) {
+        if !is_inside_job && self.plan.has(Controller::Memory) {
             Limit::Memory(RELAY_MEMORY).apply(&relay)?;
             if relay.has("memory.swap.max") {
                 Limit::Swap(Bytes(0)).apply(&relay)?;

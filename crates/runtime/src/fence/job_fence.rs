@@ -31,10 +31,10 @@ pub enum Scope {
         id: StepId,
         task: Option<u32>,
     },
-    /// A step's relay, which has to outlive the step's kill. If it `is_limited`, it is part of `Job`.
+    /// A step's relay, which has to outlive the step's kill. If it `is_inside_job`, it is part of `Job`.
     Relay {
         id: StepId,
-        is_limited: bool,
+        is_inside_job: bool,
     },
     /// The job's whole cgroup, including its helper processes.
     Whole,
@@ -126,8 +126,8 @@ impl Fence {
             Scope::Task { id, task } => {
                 self.step(id).map(|step| step.child(format!("task_{task}")))
             }
-            Scope::Relay { id, is_limited } => {
-                let parent = if is_limited { self.work() } else { self.plan.cgroup.clone() };
+            Scope::Relay { id, is_inside_job } => {
+                let parent = if is_inside_job { self.work() } else { self.plan.cgroup.clone() };
                 parent.map(|parent| parent.child(format!("relay_{id}")))
             }
             Scope::Whole => self.plan.cgroup.clone(),

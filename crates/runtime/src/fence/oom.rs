@@ -16,7 +16,7 @@ pub struct OomKill {
     /// Known only from the kernel log, which only root can read and which is rate-limited.
     pub victim: Option<Process>,
     /// True if the job hit its own limit; false if the node, or a cgroup above the job's, ran out of memory.
-    pub at_own_limit: bool,
+    pub at_job_limit: bool,
 }
 
 pub struct OomWatch {
@@ -86,8 +86,8 @@ impl OomWatch {
         }
         let victim = self.victims.iter().find(|(cgroup, _)| is_within(cgroup, &step.0));
         // `oom_kill` counts in the victim's cgroup whatever the cause; a local `oom` in the cgroup whose limit was hit.
-        let at_own_limit = work.counter("memory.events.local", "oom")? > 0;
-        Ok(Some(OomKill { victim: victim.map(|(_, process)| process.clone()), at_own_limit }))
+        let at_job_limit = work.counter("memory.events.local", "oom")? > 0;
+        Ok(Some(OomKill { victim: victim.map(|(_, process)| process.clone()), at_job_limit }))
     }
 
     /// Whether a step has run into a limit of its own.

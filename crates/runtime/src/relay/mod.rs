@@ -71,14 +71,14 @@ pub fn serve(
     })
 }
 
-type Further = Vec<(RawFd, OwnedFd)>;
+type ExtraDescriptors = Vec<(RawFd, OwnedFd)>;
 
 /// Makes the step's streams our own stdio, so that `/dev/stdout` names the step's. Returns the client's terminal
 /// and its other descriptors.
 fn take_stdio(
     config: &RelayConfig,
     client: Option<&Channel>,
-) -> anyhow::Result<(Option<OwnedFd>, Further)> {
+) -> anyhow::Result<(Option<OwnedFd>, ExtraDescriptors)> {
     let count = 3 + usize::from(config.has_terminal);
     let received = client.map(|client| Descriptors::receive(client, count)).transpose();
     let received = received.map_err(|error| anyhow!(error.reason))?;

@@ -81,7 +81,7 @@ fn sources<'a>(job: &'a Job, signals: &'a SignalFd) -> Vec<(Source, (BorrowedFd<
         let client = step.client.as_ref().map(AsFd::as_fd);
         add(Source::Client(step.id), client, wanted(step.has_lent_client()));
         for task in &step.tasks {
-            let relay = task.relay.as_ref().map(AsFd::as_fd);
+            let relay = task.relay_connection.as_ref().map(AsFd::as_fd);
             add(Source::Relay(step.id, task.index), relay, wanted(task.launched.is_under_way()));
             add(Source::Launch, task.launched.notifier(), readable);
         }

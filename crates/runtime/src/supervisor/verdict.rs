@@ -127,9 +127,9 @@ pub fn explain(failure: &Failure, facts: &Facts) -> (Cause, String) {
         .map(|grace| format!(", and was killed {grace} after SIGTERM"))
         .unwrap_or_default();
     match failure {
-        Failure::Oom(OomKill { victim, at_own_limit }) => {
+        Failure::Oom(OomKill { victim, at_job_limit }) => {
             let victim = named(victim);
-            if !at_own_limit {
+            if !at_job_limit {
                 let within = format!("the job was within its {limit} limit (peak {peak})");
                 return (
                     Cause::NodeMemory,
@@ -232,9 +232,9 @@ mod tests {
 
     #[test]
     fn the_nodes_shortage_is_not_the_jobs() {
-        let kill = |at_own_limit| {
+        let kill = |at_job_limit| {
             verdict(
-                Some(Failure::Oom(OomKill { victim: None, at_own_limit })),
+                Some(Failure::Oom(OomKill { victim: None, at_job_limit })),
                 Exit::Code(0),
                 false,
             )
@@ -261,7 +261,7 @@ mod tests {
         #[test]
         fn no_exit_status_hides_failure(exit in exits(), hit: bool) {
             let cases = [
-                (Failure::Oom(OomKill { victim: None, at_own_limit: true }), State::OutOfMemory),
+                (Failure::Oom(OomKill { victim: None, at_job_limit: true }), State::OutOfMemory),
                 (Failure::TimeLimit(Span::seconds(1)), State::Timeout),
                 (Failure::Cancel("cancelled".into()), State::Cancelled),
                 (Failure::Fault("broken".into()), State::NodeFail),

@@ -8,7 +8,7 @@ use nix::unistd::{Group, User};
 
 use super::notation::{NULL, Tres, Units, whole_seconds};
 use super::states::{self, ExitCode};
-use super::steps::{StepName, has_script};
+use super::steps::{StepName, is_batch};
 use jobfence_types::{
     Array, Bytes, CpuShare, JobId, OsText, Report, ShareSize, State, Summary, Term,
 };
@@ -205,11 +205,11 @@ impl Entry {
     }
 
     pub fn is_batch(&self) -> Option<bool> {
-        self.report.as_deref().map(has_script)
+        self.report.as_deref().map(is_batch)
     }
 
     pub fn may_requeue(&self) -> Option<bool> {
-        self.report.as_deref().map(|job| job.requeue.unwrap_or(has_script(job)))
+        self.report.as_deref().map(|job| job.requeue.unwrap_or(is_batch(job)))
     }
 
     /// The highest exit code of the job's steps, other than the batch step.

@@ -16,14 +16,14 @@ pub enum StepName {
     Number(u32),
 }
 
-/// False for a job from `srun` or `jobfence run`, whose output goes to its client.
-pub fn has_script(job: &Report) -> bool {
-    job.output.is_some()
+/// False for a job from `srun`, and for one whose output goes to its client.
+pub fn is_batch(job: &Report) -> bool {
+    job.output.is_some() && job.step(StepId::MAIN).is_none_or(|main| main.task_count.is_none())
 }
 
 impl StepName {
     pub fn of(job: &Report, step: StepId) -> Self {
-        step.0.checked_sub(has_script(job).into()).map_or(Self::Batch, Self::Number)
+        step.0.checked_sub(is_batch(job).into()).map_or(Self::Batch, Self::Number)
     }
 
     pub fn find(self, job: &Report) -> Option<&StepReport> {

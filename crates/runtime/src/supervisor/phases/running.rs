@@ -223,13 +223,13 @@ fn is_over(job: &mut Job, now: Instant) -> anyhow::Result<bool> {
     Ok(now >= kill_at)
 }
 
-/// Whether the job's only processes are those that wait for a step's end: limited relays, and the `srun` of a step
+/// Whether the job's only processes are those that wait for a step's end: relays inside the job, and the `srun` of a step
 /// whose TaskEpilogs cannot start before the teardown.
 fn has_no_work_left(cx: &Context, steps: &Steps) -> anyhow::Result<bool> {
     let held_up = steps.further().filter(|step| step.are_tasks_over() && step.awaits_epilog());
     let clients = held_up.flat_map(|step| &step.client).filter_map(connection::pid_of);
     let waiting =
-        BTreeSet::from_iter(steps.live.iter().filter_map(Step::limited_relay).chain(clients));
+        BTreeSet::from_iter(steps.live.iter().filter_map(Step::inside_relay).chain(clients));
     if waiting.is_empty() {
         return Ok(cx.fence.is_empty(Scope::Job)?);
     }

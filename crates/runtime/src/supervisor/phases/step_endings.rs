@@ -21,8 +21,8 @@ pub fn advance(job: &mut Job, now: Instant) -> anyhow::Result<()> {
     let mut is_measured = false;
     for index in (0..job.steps.live.len()).rev() {
         for task in (0..job.steps.live[index].tasks.len()).rev() {
-            if end_task(job, (index, task), now)? {
-                finish_task(job, (index, task), &mut is_measured)?;
+            if advance_task(job, (index, task), now)? {
+                report_task_end(job, (index, task), &mut is_measured)?;
             }
         }
         let step = &job.steps.live[index];
@@ -30,15 +30,19 @@ pub fn advance(job: &mut Job, now: Instant) -> anyhow::Result<()> {
         if step.is_waiting() || !step.tasks.is_empty() || step.ends_job && step.relay.is_none() {
             continue;
         }
-        if clear(job, index, now)? && has_relay_exited(job, index, now)? {
-            retire(job, index)?;
+        if clear_step(job, index, now)? && has_relay_exited(job, index, now)? {
+            judge_and_remove(job, index)?;
         }
     }
     Ok(())
 }
 
 /// Kills a task whose time is up. Returns true once its end is to be reported.
-fn end_task(job: &mut Job, (index, task): (usize, usize), now: Instant) -> anyhow::Result<bool> {
+fn advance_task(
+    job: &mut Job,
+    (index, task): (usize, usize),
+    now: Instant,
+) -> anyhow::Result<bool> {
     let is_job_ending = job.steps.ending.kill_at.is_some();
     let tasks = &mut job.steps.live[index].tasks;
     let (is_last, task) = (tasks.len() == 1, &mut tasks[task]);
@@ -58,7 +62,7 @@ fn end_task(job: &mut Job, (index, task): (usize, usize), now: Instant) -> anyho
 }
 
 /// Reports a task's end to its relay. Its leftover processes are killed with its step.
-fn finish_task(
+fn report_task_end(
     job: &mut Job,
     (index, task): (usize, usize),
     is_measured: &mut bool,
@@ -70,12 +74,12 @@ fn finish_task(
     let is_job_ending = job.steps.ending.kill_at.is_some();
     let step = &mut job.steps.live[index];
     let mut task = step.tasks.remove(task);
-    if let Some(relay) = &task.relay {
+    if let Some(relay) = &task.relay_connection {
         let verdict = task.status.judge(step.name(), &job.cx.report).verdict;
         relay.offer(&ToClient::TaskEnded { verdict });
     }
     if let Some(relay) = step.relay.as_mut().filter(|_| step.tasks.is_empty()) {
-        relay.last_connection = task.relay.take();
+        relay.last_connection = task.relay_connection.take();
     }
     let has_had_term =
         is_job_ending || step.kill_at.is_some() || job.signals.was_passed_term(step.id);
@@ -92,7 +96,7 @@ fn finish_task(
 }
 
 /// Kills the tasks' leftover processes, reads the step's usage, and removes its cgroup. Returns true once that is done.
-fn clear(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<bool> {
+fn clear_step(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<bool> {
     let step = &mut job.steps.live[index];
     match step.stage {
         Stage::Cleared => return Ok(true),
@@ -177,8 +181,8 @@ fn has_relay_exited(job: &mut Job, index: usize, now: Instant) -> anyhow::Result
     Ok(false)
 }
 
-/// Judges the step, and tells its client. The main step stays for the teardown, which has more to go by.
-fn retire(job: &mut Job, index: usize) -> anyhow::Result<()> {
+/// Judges the step, and tells its client. The main step stays for the teardown, which first reads the job's final counters.
+fn judge_and_remove(job: &mut Job, index: usize) -> anyhow::Result<()> {
     let step = &mut job.steps.live[index];
     record_relay_failure(step, &mut job.cx.report);
     if step.ends_job {
@@ -213,8 +217,8 @@ fn record_relay_failure(step: &mut Step, job: &mut Report) {
             *reason = said;
         }
         // Such a relay is killed with its job.
-        Some(_) if relay.is_limited && said.is_empty() => {}
-        None if relay.is_limited && hides_the_loss.contains(&exit) => {
+        Some(_) if relay.is_inside_job && said.is_empty() => {}
+        None if relay.is_inside_job && hides_the_loss.contains(&exit) => {
             let reason = if said.is_empty() { format!("output was lost: {summary}") } else { said };
             step.status.record_failure(Failure::Launch(LaunchError { reason, user_code: Some(1) }));
         }

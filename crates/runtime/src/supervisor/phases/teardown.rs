@@ -23,7 +23,7 @@ use jobfence_types::{Cause, Level, Report, State};
 const STAGES: &[fn(&mut Job) -> Result<Wait>] = &[
     stop_job,
     end_mps_clients,
-    flush_limited_relays,
+    flush_inside_relays,
     kill_processes,
     run_task_epilogs,
     wait_for_relays,
@@ -84,8 +84,8 @@ fn end_mps_clients(_: &mut Job) -> Result<Wait> {
 }
 
 /// These would die with the job's other processes, and lose the output that they hold.
-fn flush_limited_relays(_: &mut Job) -> Result<Wait> {
-    Ok(Wait::LimitedRelays(Instant::now() + RELAY_TIMEOUT))
+fn flush_inside_relays(_: &mut Job) -> Result<Wait> {
+    Ok(Wait::InsideRelays(Instant::now() + RELAY_TIMEOUT))
 }
 
 fn kill_processes(_: &mut Job) -> Result<Wait> {

@@ -23,7 +23,7 @@ pub enum Wait {
     #[default]
     Nothing,
     MpsClients,
-    LimitedRelays(Instant),
+    InsideRelays(Instant),
     /// Has no deadline: the job keeps its resources until its processes are gone.
     Kill {
         scope: Scope,
@@ -54,7 +54,7 @@ impl Wait {
         match self {
             Self::Nothing => Ok(true),
             Self::MpsClients => Ok(job.mps.end_clients(cx, Scope::Job)),
-            Self::LimitedRelays(deadline) => flush_limited_relays(job, *deadline),
+            Self::InsideRelays(deadline) => flush_inside_relays(job, *deadline),
             Self::Kill { scope, began } => Ok(kill(job, *scope, began.elapsed())),
             Self::TaskEpilogs => {
                 match advance_task_epilogs(job) {
@@ -90,8 +90,8 @@ impl Wait {
 }
 
 /// Kills the steps, and returns true once the relays among the job's processes have written their output.
-fn flush_limited_relays(job: &mut Job, deadline: Instant) -> anyhow::Result<bool> {
-    if job.steps.live.iter().all(|step| step.limited_relay().is_none())
+fn flush_inside_relays(job: &mut Job, deadline: Instant) -> anyhow::Result<bool> {
+    if job.steps.live.iter().all(|step| step.inside_relay().is_none())
         || job.cx.has_reached(deadline)
     {
         return Ok(true);
@@ -99,7 +99,7 @@ fn flush_limited_relays(job: &mut Job, deadline: Instant) -> anyhow::Result<bool
     // The last first, so that no step sees its `srun` die.
     for step in job.steps.live.iter_mut().rev() {
         job.cx.fence.kill(step.scope())?;
-        if step.limited_relay().is_some() && job.cx.fence.is_empty(step.scope())? {
+        if step.inside_relay().is_some() && job.cx.fence.is_empty(step.scope())? {
             step.disconnect_relay();
         }
     }

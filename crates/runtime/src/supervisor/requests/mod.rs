@@ -1,6 +1,6 @@
 //! Handles the daemon's requests. The daemon has already authorized the caller.
 
-mod steps;
+mod controller;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -66,11 +66,11 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
             return Ok(job.cx.fence.pin(true).map(drop)?);
         }
         Ok(SupervisorRequest::End { cause, reason, with_grace, notices }) => {
-            steps::end_job(job, cause, reason, with_grace, notices)?;
+            controller::end_job(job, cause, reason, with_grace, notices)?;
             Ok(())
         }
         Ok(SupervisorRequest::Measure { step }) => {
-            steps::measure(job, step).map(|tasks| measured = Some((step, tasks)))
+            controller::measure(job, step).map(|tasks| measured = Some((step, tasks)))
         }
         Ok(SupervisorRequest::Suspend { by_admin }) => {
             let begun = job.suspension.begin(&mut job.cx, &job.steps, by_admin);
@@ -160,9 +160,9 @@ fn apply_request(
         | SupervisorRequest::Measure { .. }
         | SupervisorRequest::Suspend { .. }
         | SupervisorRequest::SetCpus { .. } => Ok(()),
-        SupervisorRequest::StartTasks { set, keep } => steps::queue(job, set, keep),
+        SupervisorRequest::StartTasks { set, keep } => controller::queue(job, set, keep),
         SupervisorRequest::SignalTasks { step, signal, reach } => {
-            steps::signal(job, step, signal, reach)
+            controller::signal(job, step, signal, reach)
         }
         SupervisorRequest::EndTasks { step, cause, reason, notice, with_grace } => {
             job.end_step(step, &Failure::Ordered(cause, reason), notice, with_grace)

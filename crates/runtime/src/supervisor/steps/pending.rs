@@ -62,7 +62,7 @@ impl PendingSteps {
         ensure!(cx.is_set_up, "the job has not started a step on this node");
         let Some(ranks) = &pending.spec.ranks else {
             let most = MAX_CONCURRENT_STEPS;
-            ensure!(further_steps(steps) < most, "the job already has {most} further steps");
+            ensure!(client_step_count(steps) < most, "the job already has {most} further steps");
             return Ok(());
         };
         let (cpus, gpus) = (own_cpus(cx).map(|cpus| cpus.count()), own_gpus(cx).len());
@@ -92,7 +92,7 @@ impl PendingSteps {
                 .spec
                 .ranks
                 .as_ref()
-                .map_or(Some(StepLimits::default()), |ranks| find_part(cx, steps, ranks))
+                .map_or(Some(StepLimits::default()), |ranks| pick_cpus_and_gpus(cx, steps, ranks))
             {
                 Some(part) => self.start(cx, steps, pending, part),
                 None => self.queue.push(pending),
@@ -134,9 +134,9 @@ impl PendingSteps {
     }
 }
 
-fn further_steps(steps: &Steps) -> usize {
+fn client_step_count(steps: &Steps) -> usize {
     // A controller's steps, whose relays lie outside the job's limits, have a limit of their own.
-    steps.further().filter(|step| step.relay.as_ref().is_none_or(|it| it.is_limited)).count()
+    steps.further().filter(|step| step.relay.as_ref().is_none_or(|it| it.is_inside_job)).count()
 }
 
 /// The job's exclusive CPUs. `None` for a job with a CPU quota, whose CPUs change.
@@ -151,7 +151,7 @@ fn own_gpus(cx: &Context) -> Vec<&String> {
 }
 
 /// Picks CPUs and GPUs for a step. `None` while other steps are using what it needs.
-fn find_part(cx: &Context, steps: &Steps, ranks: &Ranks) -> Option<StepLimits> {
+fn pick_cpus_and_gpus(cx: &Context, steps: &Steps, ranks: &Ranks) -> Option<StepLimits> {
     let rivals =
         || steps.further().map(|step| &step.limits).filter(|it| !it.overlaps && !ranks.overlap);
     let mut part = StepLimits { overlaps: ranks.overlap, ..StepLimits::default() };
@@ -168,5 +168,6 @@ fn find_part(cx: &Context, steps: &Steps, ranks: &Ranks) -> Option<StepLimits> {
         part.gpus = Some((free.len() == count).then_some(free)?);
     }
     let tasks = steps.further().map(|step| step.tasks.len()).sum::<usize>() + ranks.count as usize;
-    (further_steps(steps) < MAX_CONCURRENT_SRUNS && tasks <= MAX_CONCURRENT_TASKS).then_some(part)
+    (client_step_count(steps) < MAX_CONCURRENT_SRUNS && tasks <= MAX_CONCURRENT_TASKS)
+        .then_some(part)
 }

@@ -3,7 +3,7 @@
 use super::environment::describe_step;
 use super::relay::RelayProcess;
 use super::step::Step;
-use super::task::{Shared, TaskSpec};
+use super::task::{StepLaunch, TaskSpec};
 use crate::hooks::node_name;
 use crate::launch::{Command, Environment, Redirects, Terminal, set_variables, text};
 use crate::relay::{self, Place, RelayConfig, Streams};
@@ -19,7 +19,7 @@ pub fn launch(
     terminal: Option<Terminal>,
 ) {
     let fence = step.fence_plan(&cx.fence.plan);
-    let mut shared = Shared { step: step.id, command, fence, prolog: None, epilog: None };
+    let mut shared = StepLaunch { step: step.id, command, fence, prolog: None, epilog: None };
     let Some(ranks) = ranks else {
         let only = TaskSpec { cpus: step.limits.cpus.clone(), terminal, ..TaskSpec::default() };
         return step.launch(cx, shared, vec![only], None);
@@ -59,7 +59,7 @@ pub fn launch(
         appends: ranks.append,
         tasks: streams,
     };
-    step.relay = Some(RelayProcess::new(true, false));
+    step.relay = Some(RelayProcess::inside_job());
     step.launch(cx, shared, tasks, Some(&|client, tasks| relay::serve(&config, client, tasks)));
 }
 
@@ -67,7 +67,7 @@ pub fn launch(
 fn tasks(
     cx: &Context,
     step: &Step,
-    shared: &Shared,
+    shared: &StepLaunch,
     ranks: &Ranks,
     env: &Environment,
 ) -> Vec<TaskSpec> {

@@ -22,7 +22,7 @@ pub type Serve<'a> = &'a dyn Fn(Option<&Channel>, Vec<UnixStream>) -> anyhow::Re
 pub struct RelayProcess {
     /// Whether it is held to the job's limits and killed with the job's processes. One that reports the step's
     /// end to a controller is not, since it has to outlive them.
-    pub is_limited: bool,
+    pub is_inside_job: bool,
     /// Whether the tasks are cancelled if it exits.
     pub is_needed: bool,
     pub process: Option<HelperProcess>,
@@ -33,12 +33,22 @@ pub struct RelayProcess {
 }
 
 impl RelayProcess {
-    pub fn new(is_limited: bool, is_needed: bool) -> Self {
-        Self { is_limited, is_needed, process: None, last_connection: None, deadline: None }
+    pub fn inside_job() -> Self {
+        Self { is_inside_job: true, ..Self::outside_job(false) }
+    }
+
+    pub fn outside_job(is_needed: bool) -> Self {
+        Self {
+            is_inside_job: false,
+            is_needed,
+            process: None,
+            last_connection: None,
+            deadline: None,
+        }
     }
 
     pub fn scope(&self, id: StepId) -> Scope {
-        Scope::Relay { id, is_limited: self.is_limited }
+        Scope::Relay { id, is_inside_job: self.is_inside_job }
     }
 
     pub fn is_running(&self) -> bool {
@@ -61,7 +71,7 @@ impl RelayProcess {
         let pairs = (0..task_count).map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
         let (ours, theirs): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         let ours = ours.into_iter().map(Channel::untrusted).collect::<io::Result<_>>()?;
-        let cgroup = cx.fence.open_relay(id, self.is_limited)?;
+        let cgroup = cx.fence.open_relay(id, self.is_inside_job)?;
         let work = || {
             nix::sys::prctl::set_dumpable(false)?;
             // Block all signals, so that a `pkill -u` does not cut off the output of tasks that survive it.
@@ -78,9 +88,9 @@ impl RelayProcess {
         let launch =
             Launch::inside(&command, &cx.fence.plan, cgroup.as_ref(), cx.namespaces.as_ref());
         let launch =
-            Launch { prepare: Some(&run), kept: &kept, joins_job: self.is_limited, ..launch };
+            Launch { prepare: Some(&run), kept: &kept, joins_job: self.is_inside_job, ..launch };
         let process = HelperProcess::launch(launch, "")?;
-        if !self.is_limited {
+        if !self.is_inside_job {
             cx.fence.helpers.insert(process.pid);
         }
         self.process = Some(process);

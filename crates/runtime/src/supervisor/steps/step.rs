@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 
 use super::relay::{RelayProcess, Serve};
 use super::status::Status;
-use super::task::{Shared, Task, TaskSpec};
+use super::task::{StepLaunch, Task, TaskSpec};
 use crate::fence::{Fence, FencePlan, Process, Scope, StepMeter};
 use crate::launch::{HelperProcess, LaunchError, ToClient};
 use crate::supervisor::context::Context;
@@ -78,7 +78,7 @@ pub struct Step {
     pub leftovers: Leftovers,
     /// When the grace period after SIGTERM ends.
     pub kill_at: Option<Instant>,
-    /// Whether it has been told to end, so that its relay may no longer wait for a slow reader.
+    /// Whether it has been told to end. Its relay then has a timeout, and its own time limit no longer matters.
     pub is_hurried: bool,
     pub record: Record,
 }
@@ -97,7 +97,7 @@ pub struct Record {
     /// Whether a task has failed, so that the others were ended and their exit status does not count.
     pub is_exit_final: bool,
     /// The approximate size of its request, in bytes.
-    pub weight: usize,
+    pub request_bytes: usize,
     usage: Option<TasksReport>,
 }
 
@@ -124,7 +124,7 @@ impl Step {
                 task_count: None,
                 has_run: false,
                 is_exit_final: false,
-                weight: 0,
+                request_bytes: 0,
                 usage: None,
             },
         }
@@ -154,7 +154,7 @@ impl Step {
     pub fn launch(
         &mut self,
         cx: &mut Context,
-        shared: Shared,
+        shared: StepLaunch,
         tasks: Vec<TaskSpec>,
         serve: Option<Serve>,
     ) {
@@ -185,7 +185,7 @@ impl Step {
     fn build(
         &mut self,
         cx: &mut Context,
-        shared: &Shared,
+        shared: &StepLaunch,
         task_count: usize,
         serve: Option<Serve>,
     ) -> Result<Vec<Channel>, LaunchError> {
@@ -198,7 +198,7 @@ impl Step {
         relay.start(cx, step, &shared.command, client, serve).map_err(|error| LaunchError {
             reason: format!("the step could not be set up: {error:#}"),
             // Inside the job's limits, the likely cause is one of those.
-            user_code: relay.is_limited.then_some(1),
+            user_code: relay.is_inside_job.then_some(1),
         })
     }
 
@@ -267,14 +267,15 @@ impl Step {
     }
 
     /// The relay's pid, while it runs among the job's own processes.
-    pub fn limited_relay(&self) -> Option<Pid> {
-        let relay = self.relay.as_ref().filter(|relay| relay.is_limited && relay.is_running())?;
+    pub fn inside_relay(&self) -> Option<Pid> {
+        let relay =
+            self.relay.as_ref().filter(|relay| relay.is_inside_job && relay.is_running())?;
         relay.process.as_ref().map(|process| process.pid)
     }
 
     /// Tells the relay that no more output will come.
     pub fn disconnect_relay(&mut self) {
-        self.tasks.iter_mut().for_each(|task| task.relay = None);
+        self.tasks.iter_mut().for_each(|task| task.relay_connection = None);
         self.relay.iter_mut().for_each(|relay| relay.last_connection = None);
     }
 
@@ -331,7 +332,7 @@ impl Step {
         unfinished.for_each(|task| task.status.record_failure(failure.clone()));
     }
 
-    /// As in Slurm, every task of the step that ends after the kill is reported as out of memory.
+    /// Marks the step and its remaining tasks as out of memory, as Slurm does. It kills nothing, unless `oom_kills_all`.
     pub fn record_memory_kill(&mut self, failure: &Failure) {
         self.status.record_failure(failure.clone());
         self.tasks.iter_mut().for_each(|task| task.status.record_failure(failure.clone()));
@@ -366,7 +367,7 @@ impl Step {
 
     /// Writes to the client's stderr, or else to the first task's.
     pub fn tell(&self, text: String) {
-        match (&self.client, self.tasks.iter().find(|task| task.relay.is_some())) {
+        match (&self.client, self.tasks.iter().find(|task| task.relay_connection.is_some())) {
             (None, Some(task)) => task.tell(None, text),
             _ => self.offer(&ToClient::Stderr { text }),
         }

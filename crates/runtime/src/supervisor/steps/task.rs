@@ -21,7 +21,7 @@ use jobfence_types::{CpuSet, JobId, OsText, Signal, Span, StepId, config};
 pub const LAUNCH_TIMEOUT: Span = Span::seconds(120);
 
 /// What a step's tasks have in common.
-pub struct Shared {
+pub struct StepLaunch {
     pub step: StepId,
     pub command: Command,
     /// The job's fence, restricted to the step's GPUs.
@@ -45,7 +45,7 @@ pub struct TaskSpec {
 
 pub enum TaskEpilog {
     /// Not started yet. It gets the task's environment and files.
-    Due(Rc<Shared>),
+    Due(Rc<StepLaunch>),
     /// The process and its deadline.
     Running(HelperProcess, Instant),
     Done,
@@ -59,7 +59,7 @@ pub struct Task {
     launch_deadline: Instant,
     has_prolog: bool,
     /// The connection to the step's relay, which gives the task its descriptors and is told of its end.
-    pub relay: Option<Channel>,
+    pub relay_connection: Option<Channel>,
     pub status: Status,
     /// When it gets SIGKILL.
     pub kill_at: Option<Instant>,
@@ -68,7 +68,7 @@ pub struct Task {
     pub epilog: TaskEpilog,
 }
 
-impl Shared {
+impl StepLaunch {
     pub fn command_of(&self, task: &TaskSpec, job: JobId) -> Command {
         let mut command = self.command.clone();
         environment::describe_fence(&mut command.env, &self.fence, job, self.step);
@@ -91,7 +91,7 @@ impl Task {
             launched: Launched::default(),
             launch_deadline: Instant::now(),
             has_prolog: false,
-            relay,
+            relay_connection: relay,
             status: Status::default(),
             kill_at: None,
             is_killed: false,
@@ -101,7 +101,7 @@ impl Task {
 
     /// Forks the task. It takes its descriptors from its relay, or else from `client`. An error is left in
     /// `launched.failure`.
-    pub fn start(&mut self, cx: &mut Context, shared: &Rc<Shared>, client: Option<&Channel>) {
+    pub fn start(&mut self, cx: &mut Context, shared: &Rc<StepLaunch>, client: Option<&Channel>) {
         let (fence, site_hooks) = (&mut cx.fence, &cx.run.rules.hooks);
         let command = shared.command_of(&self.spec, cx.report.id);
         let prolog = Chain::with_own(Kind::TaskProlog, site_hooks, shared.prolog.clone());
@@ -119,7 +119,7 @@ impl Task {
                     prepare: Some(&prepare),
                     signal_scope: cx.signal_scope,
                     joins_job: self.scope != Scope::Step(StepId::MAIN),
-                    client: self.relay.as_ref().or(client),
+                    client: self.relay_connection.as_ref().or(client),
                     affinity: self.spec.cpus.as_ref().map(Some).or(launch.affinity),
                     terminal: self.spec.terminal,
                     ..launch
@@ -215,6 +215,6 @@ impl Task {
 
     /// Writes to the task's stderr, through its relay or else the step's `client`.
     pub fn tell(&self, client: Option<&Channel>, text: String) {
-        self.relay.as_ref().or(client).map(|to| to.offer(&ToClient::Stderr { text }));
+        self.relay_connection.as_ref().or(client).map(|to| to.offer(&ToClient::Stderr { text }));
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context as _;
 
 use super::Steps;
-use super::task::{Shared, Task, TaskEpilog};
+use super::task::{StepLaunch, Task, TaskEpilog};
 use crate::fence::Scope;
 use crate::hooks;
 use crate::launch::{Environment, HelperProcess, Launch, Redirects, descriptor_named_by};
@@ -62,7 +62,7 @@ fn scope(id: StepId, task: &Task) -> Scope {
 fn start(
     cx: &mut Context,
     task: &Task,
-    shared: &Shared,
+    shared: &StepLaunch,
     now: Instant,
 ) -> anyhow::Result<TaskEpilog> {
     let Some(pid) = task.launched.task_pid else { return Ok(TaskEpilog::Done) };

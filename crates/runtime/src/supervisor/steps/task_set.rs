@@ -2,7 +2,7 @@
 
 use super::relay::{Relay, RelayProcess};
 use super::step::{Stage, Step, StepLimits};
-use super::task::{Shared, TaskSpec};
+use super::task::{StepLaunch, TaskSpec};
 use crate::fence::StepMeter;
 use crate::launch::{Command, Redirects, Terminal};
 use crate::supervisor::context::Context;
@@ -19,9 +19,9 @@ pub fn waiting(request: Box<TaskSet>) -> Step {
         ..StepLimits::default()
     };
     let mut step = Step::new(request.id, request.name.clone(), limits, None);
-    step.relay = Some(RelayProcess::new(false, request.needs_relay));
+    step.relay = Some(RelayProcess::outside_job(request.needs_relay));
     step.meter = Some(StepMeter::new(step.task_scopes(request.tasks.len())));
-    step.record.weight = request.weight();
+    step.record.request_bytes = request.weight();
     step.stage = Stage::Waiting(Some(request));
     step
 }
@@ -54,7 +54,7 @@ pub fn launch(cx: &mut Context, step: &mut Step, relay: Relay) {
     let command = command_of(cx, &request);
     let TaskSet { id, prolog, epilog, relay: io_config, tasks, .. } = *request;
     let shared =
-        Shared { step: id, command, fence: step.fence_plan(&cx.fence.plan), prolog, epilog };
+        StepLaunch { step: id, command, fence: step.fence_plan(&cx.fence.plan), prolog, epilog };
     let spec = |Task { command, env, cpus, has_terminal }| TaskSpec {
         argv: command,
         env,

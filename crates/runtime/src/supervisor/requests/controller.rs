@@ -39,7 +39,8 @@ pub fn queue(job: &mut Job, request: Box<TaskSet>, keep: Vec<StepId>) -> anyhow:
             (request.name.clone(), path(0), path(1));
     }
     let step = task_set::waiting(request);
-    let weight: usize = job.steps.live.iter().chain([&step]).map(|step| step.record.weight).sum();
+    let weight: usize =
+        job.steps.live.iter().chain([&step]).map(|step| step.record.request_bytes).sum();
     ensure!(
         weight as u64 <= MAX_REQUEST_BYTES.0,
         "the environments of a job's steps may take {MAX_REQUEST_BYTES} together"
