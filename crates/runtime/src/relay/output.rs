@@ -253,12 +253,17 @@ struct Lines {
 impl Lines {
     /// Returns what is to be written now.
     fn push(&mut self, data: &[u8]) -> Vec<u8> {
-        self.unwritten.extend(data);
-        let all = &self.unwritten;
+        // What was held has no line's end, unless its last byte is a CR.
+        let searched = self.unwritten.len().saturating_sub(1);
+        self.unwritten.extend_from_slice(data);
+        let (all, new) = (&self.unwritten, &self.unwritten[searched..]);
         // A progress bar ends each update with a bare CR.
-        let updates = all.windows(2).rposition(|pair| pair[0] == b'\r' && pair[1] != b'\n');
-        let updates = updates.map(|last| last + 1).filter(|_| self.label.is_none());
-        self.take(match whole_lines(all).or(updates) {
+        let updates = || {
+            let has_any = self.label.is_none() && new.contains(&b'\r');
+            let pairs = has_any.then(|| new.windows(2));
+            pairs?.rposition(|pair| pair[0] == b'\r' && pair[1] != b'\n').map(|last| last + 1)
+        };
+        self.take(match whole_lines(new).or_else(updates).map(|length| searched + length) {
             Some(length) if self.waits_for_newline => length,
             None if self.waits_for_newline && all.len() < MAX_LINE => 0,
             _ => all.len(),
@@ -266,7 +271,8 @@ impl Lines {
     }
 
     fn take(&mut self, length: usize) -> Vec<u8> {
-        let taken = Vec::from_iter(self.unwritten.drain(..length));
+        let rest = self.unwritten.split_off(length);
+        let taken = std::mem::replace(&mut self.unwritten, rest);
         let Some(label) = &self.label else { return taken };
         let lines = taken.split_inclusive(|byte| *byte == b'\n');
         let parts =
