@@ -302,7 +302,12 @@ fn links_never_shadow_another_slurm() {
     let fixture = Fixture::new();
     fixture.install("slurm/sbatch", "#!/bin/sh\n");
     let link = |rest: &str| {
-        fixture.sh(Root, &format!("PATH=$PWD/../bin:$PWD/../slurm; jobfence slurm-links {rest}"))
+        fixture.sh(
+            Root,
+            &format!(
+                "PATH=$(dirname $(type -p jobfence)):$PWD/../slurm; jobfence slurm-links {rest}"
+            ),
+        )
     };
     link("links").fails(1, "could shadow it");
     link("../slurm --force").fails(1, "is another program");
