@@ -29,7 +29,7 @@ pub use descriptors::{
 pub use fork::{Forked, fork_into, spawn_role};
 pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use keyring::{join_new_session_keyring, link_user_keyring};
-pub use memory::trim_heap;
+pub use memory::shed_memory;
 pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};
 pub use quota::Project;
 pub use signal_scope::SignalScope;

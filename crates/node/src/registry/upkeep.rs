@@ -51,7 +51,7 @@ impl Registry {
             self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
             let was_quiet = self.upkeep.pruned_at.replace(Instant::now()).is_some();
             if was_quiet {
-                sys::trim_heap();
+                sys::shed_memory().map_err(Error::unavailable("give back memory"))?;
             }
         }
         Ok(())

@@ -140,6 +140,9 @@ pub fn main(relay: Relay) -> anyhow::Result<()> {
     entry::init_process()?;
     // With SIGCHLD ignored, the kernel reaps the supervisors.
     sys::ignore_signal(Signal(libc::SIGCHLD))?;
+    if let Err(error) = sys::shed_memory() {
+        channel.offer(&ForkReply::Failure(format!("cannot give back memory: {error}")));
+    }
     loop {
         let mut descriptors = match sys::receive_with_descriptors(channel.as_fd()) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
