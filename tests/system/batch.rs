@@ -34,7 +34,7 @@ fn sbatch(fixture: &Fixture, options: &str, script: &str) -> u64 {
 
 /// Its report, and all that it printed.
 #[track_caller]
-fn batch(fixture: &Fixture, options: &str, script: &str) -> (Value, String) {
+pub fn batch(fixture: &Fixture, options: &str, script: &str) -> (Value, String) {
     let id = sbatch(fixture, options, script);
     (fixture.wait(id), fixture.file(&format!("slurm-{id}.out")))
 }

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::batch::batch;
 use crate::harness::User::Alice;
 use crate::harness::{Fixture, Report, RunExt, Screen, assert_has, until};
 
@@ -19,14 +20,6 @@ tests![
     keys_reach_tasks_that_have_no_terminal,
     a_daemon_that_is_down_is_told_in_slurms_words,
 ];
-
-/// The job's report, and all that it printed.
-#[track_caller]
-fn batch(fixture: &Fixture, options: &str, script: &str) -> (Value, String) {
-    let submit = format!("sbatch --parsable -o out {options}");
-    let id = fixture.shell(Alice, &submit).feed(format!("#!/bin/bash\n{script}\n").as_bytes());
-    (fixture.wait(id.ok().parse().unwrap()), fixture.file("out"))
-}
 
 fn a_step_is_held_to_its_own_memory_and_the_job_goes_on() {
     let fixture = Fixture::with_links("");

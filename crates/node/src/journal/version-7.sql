@@ -25,7 +25,7 @@ CREATE UNIQUE INDEX attempts_by_job ON attempts (job, attempt);
 -- Covers the query that chooses what to prune, which then reads no report.
 CREATE INDEX jobs_for_pruning ON jobs (uid, array_job, ended_at);
 
--- Until now only Slurm assigned jobs, and its ways went without saying.
+-- In version 6 every assigned job is Slurm's, and its `handling` is not stored.
 UPDATE submissions SET body = json_set(body, '$.handling', json('{
     "terms_only_tasks": true, "continues_before_term": true, "loses_largest_process": true,
     "is_launch_lenient": true, "has_script_file": true, "may_idle": true

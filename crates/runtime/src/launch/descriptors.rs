@@ -9,6 +9,8 @@ use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::pty::{OpenptyResult, openpty};
+use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 
 use super::LaunchError;
 use jobfence_sys as sys;
@@ -89,6 +91,15 @@ pub fn path_here(path: &OsText, further: &[(RawFd, OwnedFd)]) -> io::Result<OsTe
 
 pub fn open_input(path: &OsText) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path())
+}
+
+/// The master and the slave of a pty that leaves its output unchanged. C and Python write each line at once only to a terminal.
+pub fn open_output_pty() -> nix::Result<(OwnedFd, OwnedFd)> {
+    let OpenptyResult { master, slave } = openpty(None, None)?;
+    let mut modes = tcgetattr(&slave)?;
+    modes.output_flags.remove(OutputFlags::OPOST);
+    tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
+    Ok((master, slave))
 }
 
 /// Opens an output file, creating any missing parent directories.

@@ -19,8 +19,10 @@ pub use account::{Account, Who};
 pub use attach::{FromClient, Terminal, ToClient};
 pub(crate) use child::redirect;
 pub use command::{Command, Launch, LaunchError, Next, Redirects};
-pub use descriptors::{Descriptors, MAX_FURTHER_DESCRIPTORS, create_output};
-pub(crate) use descriptors::{descriptor_named_by, open_input, path_here};
+pub use descriptors::{
+    Descriptors, MAX_FURTHER_DESCRIPTORS, create_output, open_input, open_output_pty,
+};
+pub(crate) use descriptors::{descriptor_named_by, path_here};
 pub use environment::{Environment, Variable, set_variables, split_variable, text};
 pub use helper_process::HelperProcess;
 pub use identity::{hard_limit, own_soft_limits, reset_oom_score};

@@ -13,13 +13,11 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::pty::{OpenptyResult, openpty};
-use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use super::config::{Place, RelayConfig};
-use crate::launch::{FromClient, create_output, path_here};
+use crate::launch::{FromClient, create_output, open_output_pty, path_here};
 use jobfence_sys::Channel;
 use jobfence_types::{OsText, Signal};
 
@@ -157,7 +155,7 @@ impl<'a> Outputs<'a> {
             return Ok(sink.file.as_fd().try_clone_to_owned()?);
         }
         let (ours, theirs): (OwnedFd, OwnedFd) = if needs_pty {
-            open_pty().context("cannot make a terminal for --unbuffered")?
+            open_output_pty().context("cannot make a terminal for --unbuffered")?
         } else {
             io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into()))?
         };
@@ -187,15 +185,6 @@ impl<'a> Outputs<'a> {
     pub fn into_parts(self) -> (Sink, Vec<Pump>) {
         (self.messages, self.pumps)
     }
-}
-
-/// C and Python write each line at once only to a terminal.
-fn open_pty() -> nix::Result<(OwnedFd, OwnedFd)> {
-    let OpenptyResult { master, slave } = openpty(None, None)?;
-    let mut modes = tcgetattr(&slave)?;
-    modes.output_flags.remove(OutputFlags::OPOST);
-    tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
-    Ok((master, slave))
 }
 
 /// Returns false if the reader of `to` is gone.

@@ -3,13 +3,11 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
 use anyhow::Context;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::pty::{OpenptyResult, openpty};
-use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
@@ -17,7 +15,7 @@ use tokio::task::JoinSet;
 
 use super::connection::{self, Inbox, Outbox};
 use super::io_config::{IoConfig, Place, Streams, Window};
-use jobfence_runtime::launch::create_output;
+use jobfence_runtime::launch::{create_output, open_input, open_output_pty};
 use jobfence_slurm_proto::wire::PacketHead;
 use jobfence_slurm_proto::wire::numbers::packet;
 use jobfence_sys as sys;
@@ -115,11 +113,9 @@ impl Stdio {
     fn open_input(&mut self, streams: &Streams) -> anyhow::Result<()> {
         let input = match &streams.input {
             Place::Nowhere => File::open("/dev/null")?.into(),
-            Place::File(path) => {
-                let file =
-                    File::options().read(true).custom_flags(libc::O_NOCTTY).open(path.as_path());
-                file.with_context(|| format!("cannot open the input file {path}"))?.into()
-            }
+            Place::File(path) => open_input(path)
+                .with_context(|| format!("cannot open the input file {path}"))?
+                .into(),
             Place::Srun => {
                 let (theirs, ours) = io::pipe()?;
                 self.feed(streams.rank, ours.into())?;
@@ -137,13 +133,7 @@ impl Stdio {
                 self.sinks.push(sink);
                 return Ok(());
             }
-            Sink::Srun(..) if is_stdout && !is_buffered => {
-                let OpenptyResult { master, slave } = openpty(None, None)?;
-                let mut modes = tcgetattr(&slave)?;
-                modes.output_flags.remove(OutputFlags::OPOST);
-                tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
-                (master, slave)
-            }
+            Sink::Srun(..) if is_stdout && !is_buffered => open_output_pty()?,
             _ => io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into()))?,
         };
         self.descriptors.push(theirs);
