@@ -219,9 +219,11 @@ fn a_terminal_is_told_of_the_wait_and_its_limit() {
     fixture.stop_daemon(SIGTERM);
     screen.press("JOBFENCE_DAEMON_TIMEOUT=2 squeue\n", "squeue: waiting for the daemon at");
     assert_has(screen.press("", "gave up after 2s"), "for up to 2s");
+    screen.press("", "job1> ");
     screen.press("srun expr 6 \\* 7\n", "for up to 5m");
     fixture.start_daemon();
-    screen.press("", "42");
+    // Keys that are typed before the prompt would go to the step.
+    assert_has(screen.press("", "job1> "), "42");
     screen.press("exit\n", "prompt> ");
 
     // Outside a job the daemon may never have run, so the wait is short.

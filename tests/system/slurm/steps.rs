@@ -250,6 +250,7 @@ fn a_terminal_works_and_follows_its_window() {
         "1: job 2",
     );
     screen.press("", "step 0");
+    screen.press("", "inner> ");
     screen.press("exit\n", "Relinquishing job allocation 2");
     assert_eq!(cluster.ending(2), "COMPLETED 0:0");
     assert_eq!(cluster.alice("salloc -Q -n2 sh -c 'srun echo a; srun -n1 echo b'").ok(), "a\na\nb");

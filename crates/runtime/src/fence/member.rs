@@ -92,6 +92,12 @@ impl Member {
         })
     }
 
+    /// Whether it is running, waiting for a CPU, or waiting for a disk.
+    pub fn is_busy(&self) -> bool {
+        stat(self.pid)
+            .is_some_and(|now| now.starttime == self.start_ticks && "RD".contains(now.state))
+    }
+
     /// Also succeeds if the process has exited.
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
         let handle = PidFd::open(self.pid)?.filter(|_| self.is_alive());

@@ -14,6 +14,8 @@ use jobfence_types::{Signal, StepId};
 /// slurmd leaves about this long between SIGCONT and SIGTERM. A shell that gets both at once can
 /// miss its SIGTERM trap.
 const AFTER_CONT: Duration = Duration::from_millis(40);
+/// The longest further wait for a shell that is still busy with SIGCONT, as on a loaded node.
+const CONT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a shell's trap has to pass SIGTERM on, while the programs below it are stopped.
 const TRAP_TIME: Duration = Duration::from_millis(500);
 
@@ -31,6 +33,8 @@ struct Delivery {
     scope: Scope,
     occasion: TermReason,
     starts_at: Instant,
+    /// The shells with a SIGCONT trap that got that signal. SIGTERM waits until they sleep again.
+    in_trap: Vec<Member>,
     /// When every process that has not yet had SIGTERM gets it.
     overdue_at: Option<Instant>,
     expires_at: Instant,
@@ -44,11 +48,16 @@ struct Delivery {
 impl Delivery {
     fn due(&self, now: Instant) -> Option<Instant> {
         match &self.termination {
-            None => Some(self.starts_at),
+            None => Some(if now < self.starts_at { self.starts_at } else { now + RECHECK }),
             Some(termination) => {
                 (termination.has_pending() || !self.stopped.is_empty()).then(|| now + RECHECK)
             }
         }
+    }
+
+    fn may_start(&self, now: Instant, grace: Duration) -> bool {
+        now >= self.starts_at + CONT_TIMEOUT.min(grace / 5)
+            || now >= self.starts_at && !self.in_trap.iter().any(Member::is_busy)
     }
 
     fn reaches(&self, step: StepId) -> bool {
@@ -82,8 +91,11 @@ impl Signals {
         let (first, is_ending) = (cx.run.term_order, occasion == TermReason::Ending);
         let continues_first = is_ending && cx.run.handling.continues_before_term;
         let termination = self.plan_termination(cx, steps, scope)?;
+        let mut in_trap = Vec::new();
         if continues_first {
-            termination.next_to_signal().try_for_each(|member| member.signal(Signal::CONT))?;
+            in_trap.extend(termination.next_to_signal().cloned());
+            in_trap.iter().try_for_each(|member| member.signal(Signal::CONT))?;
+            in_trap.retain(|member| member.is_shell() && member.handles(Signal::CONT));
         }
         let mut stopped = if first == TermOrder::Programs {
             termination.due_under_shell_trap()
@@ -99,6 +111,7 @@ impl Signals {
             scope,
             occasion,
             starts_at: if waits { now + AFTER_CONT } else { now },
+            in_trap,
             overdue_at: (is_ending && first == TermOrder::Programs).then(|| now + grace * 3 / 4),
             expires_at: now + grace + AFTER_CONT,
             termination: None,
@@ -133,10 +146,12 @@ impl Signals {
 
     pub fn advance(&mut self, cx: &Context, steps: &Steps, now: Instant) -> anyhow::Result<()> {
         for index in 0..self.deliveries.len() {
-            let Delivery { scope, starts_at, overdue_at, .. } = self.deliveries[index];
+            let Delivery { scope, overdue_at, .. } = self.deliveries[index];
+            let is_waiting = self.deliveries[index].termination.is_none();
+            let may_start = is_waiting && self.deliveries[index].may_start(now, cx.run.kill_wait.0);
             match &mut self.deliveries[index].termination {
                 Some(termination) => termination.advance(overdue_at.is_some_and(|at| now >= at))?,
-                None if now >= starts_at => {
+                None if may_start => {
                     let begun = while_frozen(cx, || self.begin_termination(cx, steps, scope))?;
                     self.deliveries[index].termination = Some(begun);
                 }
