@@ -103,6 +103,7 @@ pub fn step(
         umask,
         rlimits,
         memory: None,
+        cpus: None,
         oom_kills_all: message.oom_kills_step != 0,
         gpus: view.uuids(&holding.gpus),
         imex_channel: launch.imex_channel(),

@@ -65,6 +65,7 @@ impl Launch<'_> {
                 is_launch_lenient: true,
                 has_script_file: true,
                 may_idle: true,
+                shares_cpus: true,
             },
             kill_wait: view.site.kill_wait,
             hook_variables: variables::for_hooks(self.job_credential, &self.account, job, view),

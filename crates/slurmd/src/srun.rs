@@ -143,6 +143,7 @@ impl<'a> Translation<'a> {
             rlimits,
             memory: limit(self.holding)
                 .filter(|own| limit(&launch.allocation.job).is_none_or(|job| *own < job)),
+            cpus: Some(self.holding.cpus.clone()),
             oom_kills_all: message.oom_kills_step != 0,
             gpus: view.uuids(&self.holding.gpus),
             imex_channel: launch.imex_channel(),

@@ -25,6 +25,9 @@ pub struct TaskSet {
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
     /// The step's memory limit, within the job's own.
     pub memory: Option<Bytes>,
+    /// The step's CPUs, among the job's.
+    #[serde(default)]
+    pub cpus: Option<CpuSet>,
     pub oom_kills_all: bool,
     /// The UUIDs of the job's cards or slices that the step may open. Its tasks are not isolated
     /// from each other's GPUs, since that would break peer traffic over NVLink.
@@ -73,7 +76,7 @@ pub struct Task {
     pub command: Option<Vec<OsText>>,
     /// Applied on top of the step's environment.
     pub env: BTreeMap<String, OsText>,
-    /// The task's CPU affinity. The enforced limit is still the job's CPUs.
+    /// The task's CPU affinity. The enforced limit is still the step's CPUs.
     pub cpus: CpuSet,
     pub has_terminal: bool,
 }

@@ -21,6 +21,7 @@ tests![
     a_full_state_disk_loses_no_outcome,
     an_unkillable_process_is_named_and_drains_the_node_while_it_lasts,
     a_limit_that_is_changed_is_put_back,
+    a_step_is_held_to_its_cpus_and_its_limits_are_put_back,
     a_controller_that_is_taken_away_comes_back,
     a_subtree_without_the_memory_controller_is_refused,
 ];
@@ -274,6 +275,24 @@ fn a_limit_that_is_changed_is_put_back() {
     );
     assert_eq!(fixture.show(id)["limits_repaired"], 3);
     fixture.release(id);
+}
+
+fn a_step_is_held_to_its_cpus_and_its_limits_are_put_back() {
+    let fixture = Fixture::with_links("");
+    let task = "taskset -p ff $$ > /dev/null; nproc; read x < gate";
+    fixture.sh(Alice, "mkfifo gate").ok();
+    let script = format!("#!/bin/sh\nsrun -n1 -c1 --mem 32 sh -c '{task}'");
+    fixture.shell(Alice, "sbatch -o out -n2 --mem 128").feed(script.as_bytes()).ok();
+    until("the step runs", || fixture.sh(Alice, "cat out").out.trim() == "1");
+    let step = fixture.cgroup(1).join("work/step_1");
+    let files = ["memory.max", "cpuset.cpus"].map(|name| step.join(name));
+    let before = files.clone().map(read);
+    for (file, value) in files.iter().zip(["max", "\n"]) {
+        std::fs::write(file, value).unwrap();
+    }
+    until("both are back", || files.clone().map(read) == before);
+    fixture.sh(Alice, "echo > gate").ok();
+    fixture.wait(1).assert_ended("COMPLETED", "exited with code 0");
 }
 
 fn a_controller_that_is_taken_away_comes_back() {

@@ -28,7 +28,7 @@ CREATE INDEX jobs_for_pruning ON jobs (uid, array_job, ended_at);
 -- In version 6 every assigned job is Slurm's, and its `handling` is not stored.
 UPDATE submissions SET body = json_set(body, '$.handling', json('{
     "terms_only_tasks": true, "continues_before_term": true, "loses_largest_process": true,
-    "is_launch_lenient": true, "has_script_file": true, "may_idle": true
+    "is_launch_lenient": true, "has_script_file": true, "may_idle": true, "shares_cpus": true
 }'))
 WHERE json_valid(body) AND job IN (
     SELECT id FROM jobs WHERE json_valid(report) AND json_extract(report, '$.requested.assigned')

@@ -6,22 +6,34 @@ use super::cgroup::{Cgroup, Result};
 use super::controllers::Controller;
 use super::limits::Limit;
 use super::{Fence, FencePlan, Imex, Scope, devices, host, node_memory};
-use jobfence_types::{Bytes, StepId};
+use jobfence_types::{Bytes, CpuSet, StepId};
 
 /// An MPS server has at most 60 clients, and a thread or two for each.
 const MPS_PIDS: u32 = 256;
 /// A relay needs far less, but is charged for the files that it writes.
 const RELAY_MEMORY: Bytes = Bytes::mib(64);
 
+/// The limits that a step's cgroup holds, within its job's.
+#[derive(Clone, Copy)]
+pub struct StepFence<'a> {
+    pub id: StepId,
+    pub memory: Option<Bytes>,
+    pub cpus: Option<&'a CpuSet>,
+}
+
 impl Fence {
     pub fn build(&mut self) -> Result<()> {
         let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else { return Ok(()) };
         let (controllers, limits_io) = (&self.plan.controllers, !self.plan.request.io.is_empty());
         job.create()?;
+        // Each step has its own OOM kill counter. Its cpuset is prepared now too: enabling that controller later
+        // would reset the affinity of the job's running processes, on kernels before 6.2.
+        let divides_cpus = self.divisible_cpus().is_some();
+        let for_steps =
+            |one| one == Controller::Memory || (one == Controller::Cpuset && divides_cpus);
         controllers
             .only(|one| {
-                matches!(one, Controller::Memory | Controller::Pids)
-                    || (one == Controller::Io && limits_io)
+                for_steps(one) || one == Controller::Pids || (one == Controller::Io && limits_io)
             })
             .enable_below(job)?;
         work.create()?;
@@ -29,8 +41,7 @@ impl Fence {
         if self.plan.filters_devices {
             devices::apply(job, &self.plan)?;
         }
-        // Enable the memory controller for steps, so that each has its own OOM kill counter.
-        controllers.only(|one| one == Controller::Memory).enable_below(&work)?;
+        controllers.only(for_steps).enable_below(&work)?;
         self.limits()?.iter().try_for_each(|(cgroup, limit)| limit.apply(cgroup))?;
         if self.plan.kill_all_on_oom && controllers.has(Controller::Memory) {
             work.write("memory.oom.group", "1")?;
@@ -39,21 +50,27 @@ impl Fence {
     }
 
     /// Creates a step's cgroup. With `has_task_cgroups`, each of those has its own memory counters.
-    pub fn build_step(
-        &self,
-        id: StepId,
-        memory: Option<Bytes>,
-        has_task_cgroups: bool,
-    ) -> Result<()> {
-        let Some(step) = self.step(id) else { return Ok(()) };
-        step.create()?;
-        if !self.plan.has(Controller::Memory) {
-            return Ok(());
-        }
+    pub fn build_step(&self, step: StepFence, has_task_cgroups: bool) -> Result<()> {
+        let Some(cgroup) = self.step(step.id) else { return Ok(()) };
+        cgroup.create()?;
         if has_task_cgroups {
-            self.plan.controllers.only(|one| one == Controller::Memory).enable_below(&step)?;
+            self.plan.controllers.only(|one| one == Controller::Memory).enable_below(&cgroup)?;
         }
-        memory.map_or(Ok(()), |memory| Limit::Memory(memory).apply(&step))
+        self.step_limits(step).try_for_each(|(cgroup, limit)| limit.apply(&cgroup))
+    }
+
+    /// The job's CPUs, if they are fixed and a step could have fewer.
+    fn divisible_cpus(&self) -> Option<&CpuSet> {
+        self.plan.cpus.as_ref().filter(|cpus| cpus.count() > 1 && self.plan.quota().is_none())
+    }
+
+    fn step_limits<'a>(&self, step: StepFence<'a>) -> impl Iterator<Item = (Cgroup, Limit<'a>)> {
+        let is_part = |own: &&CpuSet| {
+            self.divisible_cpus().is_some_and(|all| *own != all && own.is_subset(all))
+        };
+        let limits = [step.memory.map(Limit::Memory), step.cpus.filter(is_part).map(Limit::Cpus)];
+        let held = limits.into_iter().flatten().filter(|limit| self.plan.has(limit.controller()));
+        held.filter_map(move |limit| Some((self.step(step.id)?, limit)))
     }
 
     /// Creates the cgroup of a step's relay, and opens it. One outside the job's limits gets its own.
@@ -102,10 +119,11 @@ impl Fence {
     }
 
     /// Restores each limit that was changed from outside, and returns a message for each.
-    pub fn repair(&mut self) -> Result<Vec<String>> {
+    pub fn repair(&mut self, steps: &[StepFence]) -> Result<Vec<String>> {
         self.limit_new_disks()?;
         let Some(job) = &self.plan.cgroup else { return Ok(Vec::new()) };
-        let limits = self.limits()?;
+        let mut limits = self.limits()?;
+        limits.extend(steps.iter().flat_map(|step| self.step_limits(*step)));
         let repairs = limits.iter().filter_map(|(cgroup, limit)| limit.repair(cgroup).transpose());
         let mut repairs: Vec<String> = repairs.collect::<Result<_>>()?;
         if self.plan.filters_devices && !devices::is_attached(job)? {

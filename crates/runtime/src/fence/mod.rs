@@ -38,6 +38,7 @@ mod termination;
 mod throttle;
 mod tree;
 
+pub use building::StepFence;
 pub use cgroup::{Error, hierarchy_root};
 pub use controllers::Controller;
 pub use disk::{disk_has_room, disk_scratch_offer};

@@ -65,12 +65,19 @@ impl Limits {
     }
 
     /// Puts back the limits that were changed from outside, if that is due. Returns a message for each.
-    pub fn repair(&mut self, cx: &mut Context, now: Instant) -> anyhow::Result<Vec<String>> {
+    pub fn repair(
+        &mut self,
+        cx: &mut Context,
+        steps: &Steps,
+        now: Instant,
+    ) -> anyhow::Result<Vec<String>> {
         if now < self.repair_due {
             return Ok(Vec::new());
         }
         self.repair_due = now + REPAIR_EVERY;
-        cx.fence.repair().context("the fence was changed, and cannot be fixed")
+        let running = steps.live.iter().filter(|step| !step.tasks.is_empty());
+        let steps = Vec::from_iter(running.map(|step| step.fence()));
+        cx.fence.repair(&steps).context("the fence was changed, and cannot be fixed")
     }
 
     pub fn check_oom(&mut self, cx: &Context, steps: &mut Steps) -> anyhow::Result<()> {

@@ -119,6 +119,8 @@ pub struct Handling {
     pub has_script_file: bool,
     /// Whether the site's rule for idle jobs leaves it alone.
     pub may_idle: bool,
+    /// Whether the controller may give the job's CPUs to other jobs too.
+    pub shares_cpus: bool,
 }
 
 impl Admitted {
@@ -248,7 +250,7 @@ impl Admitted {
         report.allocation = Some(Allocation {
             cpus: fence.cpus.clone().map_or_else(|| sys::affinity(Pid::this()), Ok)?,
             exclusive: has_daemon
-                && !fence.request.assigned
+                && !self.handling.shares_cpus
                 && !matches!(fence.request.cpu, CpuRequest::Share { .. }),
             gpus: fence.gpus.clone(),
             slices: fence.slices.clone(),
@@ -320,8 +322,8 @@ impl Admitted {
         };
         rules.idle.after.0.take_if(|_| handling.may_idle);
         Run {
+            has_main_step: !command.argv.is_empty() || command.script.is_some(),
             command,
-            has_main_step: !report.requested.assigned,
             ranks: spec.ranks,
             term_order: match (handling.terms_only_tasks, rules.signals_children) {
                 (_, true) => TermOrder::Everyone,

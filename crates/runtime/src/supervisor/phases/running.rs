@@ -58,7 +58,7 @@ impl Running {
             job.send_reading(now);
         }
         // One report for each, since the daemon logs the last note of a report.
-        for repair in job.limits.repair(&mut job.cx, now)? {
+        for repair in job.limits.repair(&mut job.cx, &job.steps, now)? {
             job.cx.report.limits_repaired = job.cx.report.limits_repaired.saturating_add(1);
             job.cx.report.note(repair);
             job.publish();

@@ -86,9 +86,8 @@ fn report_task_end(
     let is_bad = task.status.exit != Some(Exit::Code(0));
     if is_bad && step.limits.kills_on_bad_exit && !has_had_term && !step.are_tasks_over() {
         step.record.is_exit_final = true;
-        step.set_kill_deadline(Instant::now() + job.cx.run.kill_wait.0);
-        // The output says why the task failed, so it is worth waiting for.
-        step.is_hurried = false;
+        // The relay is not hurried: the output says why the task failed.
+        step.kill_tasks_at(Instant::now() + job.cx.run.kill_wait.0);
         let scope = step.scope();
         job.send_term(scope, TermReason::Ending)?;
     }

@@ -59,7 +59,7 @@ pub fn signal(job: &mut Job, id: StepId, signal: Signal, reach: Reach) -> anyhow
         Reach::Step if reaches_all => signal_all(&job.cx, &mut job.steps, scope, signal),
         Reach::Group => Ok(step.signal_groups(signal)?),
         Reach::Step | Reach::Main => {
-            let origin = "sent by Slurm, for scancel or the job's own --signal";
+            let origin = "sent by the scheduler, for scancel or the job's own --signal";
             signal_tasks(&mut job.steps, |step| step.id == id, signal, origin)
         }
     }

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use super::relay::{RelayProcess, Serve};
 use super::status::Status;
 use super::task::{StepLaunch, Task, TaskSpec};
-use crate::fence::{Fence, FencePlan, Process, Scope, StepMeter};
+use crate::fence::{Fence, FencePlan, Process, Scope, StepFence, StepMeter};
 use crate::launch::{HelperProcess, LaunchError, ToClient};
 use crate::supervisor::context::Context;
 use crate::supervisor::verdict::Failure;
@@ -145,6 +145,10 @@ impl Step {
         (0..).take(count).map(scope).collect()
     }
 
+    pub fn fence(&self) -> StepFence<'_> {
+        StepFence { id: self.id, memory: self.limits.memory, cpus: self.limits.cpus.as_ref() }
+    }
+
     /// The job's fence, restricted to this step's GPUs.
     pub fn fence_plan(&self, job: &FencePlan) -> FencePlan {
         self.limits.gpus.as_ref().map_or_else(|| job.clone(), |gpus| job.with_gpus(gpus))
@@ -189,8 +193,8 @@ impl Step {
         task_count: usize,
         serve: Option<Serve>,
     ) -> Result<Vec<Channel>, LaunchError> {
-        if self.relay.is_some() || self.limits.memory.is_some() {
-            let built = cx.fence.build_step(self.id, self.limits.memory, self.relay.is_some());
+        if self.relay.is_some() || self.limits.memory.is_some() || self.limits.cpus.is_some() {
+            let built = cx.fence.build_step(self.fence(), self.relay.is_some());
             built.map_err(LaunchError::of_node("fence the step"))?;
         }
         let Some((relay, serve)) = self.relay.as_mut().zip(serve) else { return Ok(Vec::new()) };
@@ -341,15 +345,20 @@ impl Step {
         }
     }
 
-    /// Moves the SIGKILL deadline to `kill_at`, unless it is already earlier. A waiting step is never launched.
+    /// Tells the step to end, with SIGKILL at `kill_at`. A waiting step is never launched.
     pub fn set_kill_deadline(&mut self, kill_at: Instant) {
         self.is_hurried = true;
+        self.kill_tasks_at(kill_at);
+        if self.is_waiting() {
+            self.stage = Stage::Running;
+        }
+    }
+
+    /// Moves the SIGKILL deadline to `kill_at`, unless it is already earlier.
+    pub fn kill_tasks_at(&mut self, kill_at: Instant) {
         let deadlines = self.tasks.iter_mut().map(|task| &mut task.kill_at);
         for at in deadlines.chain([&mut self.kill_at]) {
             *at = Some(at.map_or(kill_at, |at| at.min(kill_at)));
-        }
-        if self.is_waiting() {
-            self.stage = Stage::Running;
         }
     }
 

@@ -12,6 +12,7 @@ use jobfence_types::{Task, TaskSet};
 /// A step that waits until the job is ready for it.
 pub fn waiting(request: Box<TaskSet>) -> Step {
     let limits = StepLimits {
+        cpus: request.cpus.clone(),
         gpus: Some(request.gpus.clone()),
         overlaps: true,
         memory: request.memory,
