@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jobfence_local::Local;
 use jobfence_local::policy::Policy;
-use jobfence_node::{Controller, Gap, Node};
+use jobfence_node::{Controller, Node};
 use jobfence_slurmd as slurmd;
 use jobfence_types::config::{Config, ControllerName};
 
@@ -21,21 +21,6 @@ impl Choice {
             ControllerName::Local => Self::Local(Box::new(config.clone())),
             ControllerName::Slurm => Self::Slurm(Box::new(slurmd::Setup::read(config)?)),
         })
-    }
-
-    pub fn gaps(&self) -> Vec<Gap> {
-        match self {
-            Self::Local(_) => Vec::new(),
-            Self::Slurm(setup) => setup.gaps(),
-        }
-    }
-
-    /// Checks the services that the controller depends on, and describes the result.
-    pub fn probe(&self) -> Option<anyhow::Result<String>> {
-        match self {
-            Self::Local(_) => None,
-            Self::Slurm(setup) => Some(setup.probe()),
-        }
     }
 
     pub async fn build(self, node: Node) -> anyhow::Result<Arc<dyn Controller>> {

@@ -33,10 +33,11 @@ struct Setup {
 }
 
 pub fn run(config: Config) -> anyhow::Result<u8> {
-    let (format, log) = (config.log.format, Log::start(Sink::open(config.log)?)?);
-    match start(config, log) {
-        // Log the error as JSON, since a plain text line would break the log's parser.
-        Err(error) if format == LogFormat::Json => {
+    let (format, log) = (config.log.format, Log::start(Sink::open(&config.log)?)?);
+    let mut is_detached = false;
+    match start(config, log, &mut is_detached) {
+        // A plain text line would break a JSON log's parser, and a detached daemon has no stderr.
+        Err(error) if format == LogFormat::Json || is_detached => {
             tracing::error!("{error:#}");
             Ok(1)
         }
@@ -44,10 +45,22 @@ pub fn run(config: Config) -> anyhow::Result<u8> {
     }
 }
 
-fn start(own_config: Config, log: Log) -> anyhow::Result<()> {
+fn start(own_config: Config, log: Log, is_detached: &mut bool) -> anyhow::Result<()> {
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
     let mut config = own_config.clone();
     let choice = Choice::read(&mut config)?;
-    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    let detaches = config.slurm.flags.detaches;
+    let sink = Sink::open(&config.log);
+    log.switch_to(if detaches {
+        sink.context("in the background the log needs journald or -L; or use -D")?
+    } else {
+        sink?
+    })?;
+    if detaches {
+        service::check_config(&config)?;
+        nix::unistd::daemon(false, false)?;
+        *is_detached = true;
+    }
     std::env::set_current_dir("/")?;
     // Reset SIGCHLD, which our parent may have ignored: we must reap the supervisors.
     sys::reset_signal(Signal(libc::SIGCHLD))?;

@@ -8,13 +8,18 @@ mod daemon;
 mod log;
 mod roles;
 mod service;
+mod slurmd_query;
 
 use std::process::ExitCode;
 
 use jobfence_cli::{HostCommands, run_slurm_command, run_subcommand};
 
-const HOST_COMMANDS: HostCommands =
-    HostCommands { daemon: daemon::run, doctor: check::doctor, verify: check::verify };
+const HOST_COMMANDS: HostCommands = HostCommands {
+    daemon: daemon::run,
+    slurmd_query: slurmd_query::answer,
+    doctor: check::doctor,
+    verify: check::verify,
+};
 
 fn main() -> ExitCode {
     let argv: Vec<_> = std::env::args_os().collect();

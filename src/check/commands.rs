@@ -36,7 +36,9 @@ fn diagnosis_text(diagnosis: &Diagnosis) -> String {
         rows.extend(fix.map(|fix| [String::new(), String::new(), format!("fix: {fix}")]));
     }
     let minimum = diagnosis.minimum_level;
-    let summary = if diagnosis.ready {
+    let summary = if diagnosis.is_for_slurm {
+        super::slurm_findings::verdict(&diagnosis.findings)
+    } else if diagnosis.ready {
         format!("The daemon can run here at minimum_level = \"{minimum}\".")
     } else {
         format!(

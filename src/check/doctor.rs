@@ -11,21 +11,24 @@ use serde::Serialize;
 
 use super::finding::{Finding, Grade};
 use super::gpu_findings::gpu_findings;
-use crate::controller::Choice;
+use super::slurm_findings::slurm_findings;
 use jobfence_local::policy::Policy;
-use jobfence_node::{Gap, Inventory, Severity};
+use jobfence_node::Inventory;
 use jobfence_runtime::fence::{
     self, Controller, Fence, FencePlan, Host, Scope, Site, is_overpromised,
 };
 use jobfence_runtime::launch;
 use jobfence_server::api::Credentials;
+use jobfence_slurmd::Inspection;
 use jobfence_sys as sys;
-use jobfence_types::config::Config;
+use jobfence_types::config::{Config, ControllerName};
 use jobfence_types::{Bytes, CpuRequest, Enforcement, JobId, Level, Rlimit, Spec, StepId};
 
 #[derive(Serialize)]
 pub struct Diagnosis {
     pub ready: bool,
+    #[serde(skip)]
+    pub is_for_slurm: bool,
     pub minimum_level: Level,
     pub enforcement: Enforcement,
     pub findings: Vec<Finding>,
@@ -51,7 +54,8 @@ pub fn shortfall(site: &Site, minimum: Level) -> Option<String> {
 }
 
 pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
-    let of_controller = controller(&mut config);
+    // Kept to the end, since it holds a configless site's hooks.
+    let slurm = (config.controller == ControllerName::Slurm).then(|| Inspection::read(&mut config));
     let config = &config;
     let site = match config.cgroup_root.as_deref() {
         // If `cgroup_root` does not exist yet, test its parent, from which it would get its controllers.
@@ -85,11 +89,15 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     findings.push(hooks(config));
     findings.extend(policy(config));
     findings.extend(gpu_findings(config, &inventory?));
-    findings.extend(of_controller);
+    findings.extend(slurm.iter().flat_map(slurm_findings));
     findings.extend(tls(config)?);
-    findings.extend([memlock(&config.socket), daemon(&config.socket)]);
+    // Under Slurm, slurmd may be running in the daemon's place. The daemon's unit then brings its limits.
+    if slurm.is_none() || std::os::unix::net::UnixStream::connect(&config.socket).is_ok() {
+        findings.extend([memlock(&config.socket), daemon(&config.socket)]);
+    }
     Ok(Diagnosis {
         ready: findings.iter().all(|finding| finding.grade != Grade::Fail),
+        is_for_slurm: slurm.is_some(),
         minimum_level: config.minimum_level,
         enforcement: site.best_enforcement(&config.isolation),
         findings,
@@ -327,35 +335,6 @@ fn policy(config: &Config) -> Option<Finding> {
             "fix the script; `jobfence policy test` tries it",
         ),
     })
-}
-
-fn controller(config: &mut Config) -> Vec<Finding> {
-    const CHECK: &str = "controller";
-    let failed = |error: anyhow::Error| {
-        Finding::lacking(CHECK, Grade::Fail, format!("{error:#}"), "see docs/slurm.md")
-    };
-    let choice = match Choice::read(config) {
-        Ok(choice) => choice,
-        Err(error) => return vec![failed(error)],
-    };
-    let gaps = choice.gaps().into_iter().map(|gap| setting(&gap));
-    let probed =
-        choice.probe().map(|found| found.map_or_else(failed, |detail| Finding::ok(CHECK, detail)));
-    probed.into_iter().chain(gaps).collect()
-}
-
-/// Never advises changing the setting, since it applies to the whole cluster and jobs depend on it.
-fn setting(gap: &Gap) -> Finding {
-    let (grade, fix) = match gap.severity {
-        Severity::Warning => (Grade::Gap, None),
-        Severity::Drain => {
-            (Grade::Fail, Some("keep slurmd on this node; jobfence would keep it drained"))
-        }
-        Severity::Fatal => {
-            (Grade::Fail, Some("keep slurmd on this node; the daemon would not start"))
-        }
-    };
-    Finding { check: "setting", grade, detail: gap.to_string(), fix: fix.map(str::to_owned) }
 }
 
 fn tls(config: &Config) -> anyhow::Result<Vec<Finding>> {

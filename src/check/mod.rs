@@ -11,6 +11,7 @@ mod node_checks;
 mod probe;
 mod probe_actions;
 mod rig;
+mod slurm_findings;
 mod verify;
 
 pub use commands::{doctor, verify};

@@ -5,7 +5,10 @@
 mod journald;
 mod line;
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
 use tracing::level_filters::LevelFilter;
@@ -35,6 +38,7 @@ impl Log {
 pub struct Sink {
     level: LevelFilter,
     output: Output,
+    file: Option<PathBuf>,
 }
 
 enum Output {
@@ -44,7 +48,7 @@ enum Output {
 }
 
 impl Sink {
-    pub fn open(config: config::Log) -> anyhow::Result<Self> {
+    pub fn open(config: &config::Log) -> anyhow::Result<Self> {
         let output = match config.format {
             LogFormat::Journald => Output::Journald(
                 Journald::connect()
@@ -63,8 +67,25 @@ impl Sink {
             LogLevel::Info => LevelFilter::INFO,
             LogLevel::Debug => LevelFilter::DEBUG,
         };
-        Ok(Self { level, output })
+        if let Some(path) = &config.file
+            && let Err(error) = append(path, "")
+        {
+            tracing::warn!("the log cannot be copied to {}: {error}", path.display());
+        }
+        Ok(Self { level, output, file: config.file.clone() })
     }
+}
+
+/// Opens the file each time, so that it can be rotated without a signal. Follows no link, and waits for no FIFO.
+fn append(path: &Path, text: &str) -> io::Result<()> {
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    File::options()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .custom_flags(flags)
+        .open(path)?
+        .write_all(text.as_bytes())
 }
 
 impl<S: Subscriber> Layer<S> for Sink {
@@ -78,6 +99,10 @@ impl<S: Subscriber> Layer<S> for Sink {
 
     fn on_event(&self, event: &Event, _: Context<S>) {
         let line = Line::of(event);
+        // `open` has warned if the file cannot be written.
+        self.file
+            .iter()
+            .for_each(|path| append(path, &(line.as_text() + "\n")).unwrap_or_default());
         let text = match &self.output {
             Output::Journald(journald) if journald.send(&line).is_ok() => return,
             Output::Journald(_) | Output::Text => line.as_text(),

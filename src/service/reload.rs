@@ -54,13 +54,15 @@ impl Reloader {
     async fn apply(&self) -> anyhow::Result<Changes> {
         let mut in_force = self.in_force.lock().await;
         let new = read_and_check(in_force.clone()).await?;
-        let (changes, sink) = (in_force.changes_in(&new)?, Sink::open(new.log)?);
+        let changes = in_force.changes_in(&new)?;
+        Sink::open(&new.log)?;
         let mut next = in_force.clone();
         next.apply_reloadable_tables(&new);
         // The controller is the last step that can reject the configuration, so nothing is applied before it.
         let completed = self.controller.reconfigure(next.clone()).await?;
+        let sink = Sink::open(&completed.log);
         self.node.reconfigure(completed).await?;
-        self.log.switch_to(sink)?;
+        self.log.switch_to(sink?)?;
         *in_force = next;
         Ok(changes)
     }

@@ -196,6 +196,8 @@ pub enum Command {
     SlurmLinks(LinksArgs),
     /// Run the node. Stopping it stops no job
     Daemon(NodeArgs),
+    /// Run the node under Slurm, in place of slurmd and with its flags
+    Slurmd(Box<crate::slurmd::SlurmdArgs>),
     /// Make the daemon read its configuration again, as SIGHUP does (root only)
     ///
     /// Names the keys that have changed, and those of them that need a restart. Exits 1 if the file
@@ -212,8 +214,15 @@ pub enum Command {
     },
     /// Say what this host can enforce, and how to fix each problem
     ///
-    /// Exits 1 if the daemon would refuse to start.
-    Doctor(NodeArgs),
+    /// Exits 1 if the daemon would refuse to start. Where slurmd runs, it also says whether jobfence
+    /// can take its place, and disturbs nothing.
+    Doctor {
+        #[command(flatten)]
+        node: NodeArgs,
+        /// Check for `jobfence slurmd` with these flags [default: those of a slurmd that runs]
+        #[arg(long, value_name = "FLAGS", num_args = 0..=1, default_missing_value = "", require_equals = true)]
+        slurmd: Option<String>,
+    },
     /// Work with the site's policy script
     #[command(subcommand)]
     Policy(PolicyCommand),
@@ -252,10 +261,10 @@ pub struct PolicyTestArgs {
 pub struct NodeArgs {
     /// [default: /etc/jobfence/config.toml, if it exists]
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// This node's name, as in Slurm's NodeName [default: node.name, or found by the host's name]
     #[arg(long, short = 'N', value_name = "NAME")]
-    node_name: Option<String>,
+    pub node_name: Option<String>,
 }
 
 impl NodeArgs {

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use crate::slurmd::SlurmdQuery;
 use jobfence_server::api::SignalRequest;
 use jobfence_types::config::Config;
 use jobfence_types::{RequeueMode, State, Summary};
@@ -16,6 +17,7 @@ use crate::{adopt, gpus, jobs, logs, manuals, policy, run, show, slurm, top, usa
 /// The subcommands that need every crate, and so live in the program's own. Each returns its exit status.
 pub struct HostCommands {
     pub daemon: fn(Config) -> anyhow::Result<u8>,
+    pub slurmd_query: fn(Config, SlurmdQuery) -> anyhow::Result<String>,
     pub doctor: fn(Config, Output) -> anyhow::Result<u8>,
     /// Takes `--socket` and `--gpu`.
     pub verify: fn(Option<PathBuf>, bool, Output) -> anyhow::Result<u8>,
@@ -41,8 +43,18 @@ fn dispatch(Cli { general, command }: Cli, host: &HostCommands) -> anyhow::Resul
         Command::Reload => out.show(&client()?.reload()?, render::changes).map(done),
         Command::Completions { shell } => manuals::print_completions(shell).map(done),
         Command::ManPages { directory } => manuals::write_man_pages(&directory).map(done),
-        Command::Doctor(args) => {
-            let mut config = args.load()?;
+        Command::Slurmd(args) => {
+            let (query, config) = (args.query(), Config::load(args.config_file())?);
+            let config = args.apply_to(config)?;
+            match query {
+                Some(query) => {
+                    out.show(&(host.slurmd_query)(config, query)?, Clone::clone).map(done)
+                }
+                None => (host.daemon)(config),
+            }
+        }
+        Command::Doctor { node, slurmd } => {
+            let mut config = crate::running_slurmd::config_to_check(node, slurmd)?;
             config.socket = general.socket.clone().unwrap_or(config.socket);
             (host.doctor)(config, out)
         }

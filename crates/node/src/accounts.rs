@@ -88,12 +88,17 @@ impl Accounts {
 
 /// Looks the user up in NSS, bypassing the cache.
 pub async fn find_account(who: &Who) -> Result<Option<Account>> {
-    ask_helper(who).await.map_err(Error::unavailable("look up the user"))
+    ask_helper(who, false).await.map_err(Error::unavailable("look up the user"))
 }
 
-async fn ask_helper(who: &Who) -> anyhow::Result<Option<Account>> {
+/// Like `find_account`, with the user's supplementary groups.
+pub async fn find_account_with_groups(who: &Who) -> Result<Option<Account>> {
+    ask_helper(who, true).await.map_err(Error::unavailable("look up the user"))
+}
+
+async fn ask_helper(who: &Who, with_groups: bool) -> anyhow::Result<Option<Account>> {
     let mut helper = tokio::process::Command::new("/proc/self/exe");
-    helper.arg0("jobfence").args([LOOKUP_ROLE, &serde_json::to_string(who)?]);
+    helper.arg0("jobfence").args([LOOKUP_ROLE, &serde_json::to_string(&(who, with_groups))?]);
     helper.env_clear().stdin(Stdio::null()).kill_on_drop(true);
     let answer = tokio::time::timeout(TIMEOUT.0, helper.output()).await;
     let output =
@@ -104,7 +109,13 @@ async fn ask_helper(who: &Who) -> anyhow::Result<Option<Account>> {
 
 /// Entry point of the helper process: prints the account as JSON.
 pub fn look_up_user(who: &str) -> anyhow::Result<()> {
-    Ok(serde_json::to_writer(std::io::stdout(), &Account::look_up(&serde_json::from_str(who)?)?)?)
+    let (who, with_groups) = serde_json::from_str(who)?;
+    let complete =
+        |account: Account| if with_groups { account.with_listed_groups() } else { Ok(account) };
+    Ok(serde_json::to_writer(
+        std::io::stdout(),
+        &Account::look_up(&who)?.map(complete).transpose()?,
+    )?)
 }
 
 pub(super) fn own_uid() -> Uid {

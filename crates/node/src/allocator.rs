@@ -37,6 +37,10 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn give_back(&mut self, memory: Bytes) {
+        self.memory.0 = self.memory.0.saturating_sub(memory.0);
+    }
+
     /// Reconstructs the grant that `offer` returned, from a job's request and allocation.
     pub fn from_allocation(request: &Request, got: &Allocation) -> Self {
         let gpu_memory = got.gpus.first().and_then(|gpu| request.gpu_memory_on(gpu));

@@ -57,6 +57,14 @@ pub struct LicenceStatus {
     pub used: u64,
 }
 
+/// The result of one of a controller's own checks for `doctor`.
+pub struct Probe {
+    pub check: &'static str,
+    pub detail: String,
+    /// `None` if all is well. Otherwise how much it matters, and how to fix it.
+    pub problem: Option<(Severity, String)>,
+}
+
 /// An unsupported setting in a controller's own configuration files.
 #[derive(Clone, PartialEq)]
 pub struct Gap {

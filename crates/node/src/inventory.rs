@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::mig_manager::Fit;
+use crate::assignment::Device;
 use jobfence_gpu::mig::{Instance, Mig, Room};
 use jobfence_gpu::{Card, GpuScan, Sensors};
-use jobfence_types::{Bytes, CardOffer, Gpu, GpuOffer, SliceOffer, config};
+use jobfence_types::{Bytes, CardOffer, Gpu, GpuOffer, Slice, SliceOffer, config};
 
 /// A GPU is allocated only if the last scan is at most this old.
 const FRESH_FOR: Duration = Duration::from_secs(3);
@@ -102,6 +103,29 @@ impl Inventory {
         let mut all: Vec<&Known> = self.known.values().collect();
         all.sort_by_key(|known| known.card.gpu.minor);
         all
+    }
+
+    /// Whole GPUs, and those MIG slices that `is_listed`.
+    pub fn devices(&self, is_listed: impl Fn(&Known, &Slice) -> bool) -> Vec<Device> {
+        let mut devices = Vec::new();
+        for known in self.all() {
+            let device = |slice| Device {
+                gpu: known.card.gpu.clone(),
+                slice,
+                withdrawn: self.withdrawn.get(&known.card.gpu.uuid).cloned(),
+                fabric_obstacle: known.card.fabric.obstacle(),
+            };
+            let Some(mig) = &known.card.mig else {
+                devices.push(device(None));
+                continue;
+            };
+            let mut slices =
+                Vec::from_iter(mig.instances.iter().filter_map(|instance| instance.slice.clone()));
+            slices.retain(|slice| is_listed(known, slice));
+            slices.sort_by_key(|slice| slice.spot.start);
+            devices.extend(slices.into_iter().map(Some).map(device));
+        }
+        devices
     }
 
     pub fn cards(&self) -> Vec<Gpu> {

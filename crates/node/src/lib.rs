@@ -33,9 +33,9 @@ mod unqueued;
 mod wait;
 mod wall_clock;
 
-pub use accounts::{Caller, LOOKUP_ROLE, find_account, look_up_user};
+pub use accounts::{Caller, LOOKUP_ROLE, find_account, find_account_with_groups, look_up_user};
 pub use assignment::{Assignment, Device, Fraction};
-pub use controller::{Controller, Gap, LicenceStatus, QueueStatus, Severity};
+pub use controller::{Controller, Gap, LicenceStatus, Probe, QueueStatus, Severity};
 pub use error::{Error, Result};
 pub use inventory::Inventory;
 pub use journal::{AttemptFilter, Filter, StateEntry};

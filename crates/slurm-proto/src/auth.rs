@@ -1,6 +1,7 @@
-//! Tokens for messages. Each binds a sender to one message's type and body, and is valid only once.
+//! Tokens for messages. Each binds a sender to one message's type and body.
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -44,9 +45,9 @@ impl Hash {
     }
 }
 
-/// A way to prove who made a token: one of Slurm's `AuthType`s.
+/// A way to make tokens, by one of Slurm's `AuthType`s.
 #[async_trait]
-pub trait Authenticator: Send + Sync {
+pub trait Signer: Send + Sync {
     /// The id that marks its tokens in a header.
     fn plugin_id(&self) -> u32;
 
@@ -55,8 +56,6 @@ pub trait Authenticator: Send + Sync {
 
     /// Only `reader` can decode the token.
     async fn encode_token(&self, payload: &[u8], reader: Uid) -> Result<Text, Error>;
-
-    async fn decode_token(&self, token: &Text) -> Result<DecodedToken, Error>;
 
     /// A whole message, with a token that covers it.
     async fn frame(
@@ -71,6 +70,25 @@ pub trait Authenticator: Send + Sync {
     }
 }
 
+/// A way to prove who made a token.
+#[async_trait]
+pub trait Authenticator: Signer {
+    async fn decode_token(&self, token: &Text, purpose: Purpose) -> Result<DecodedToken, Error>;
+
+    /// Reads a token in which slurmctld gives nodes' addresses. Returns its signer too.
+    async fn decode_addresses(
+        &self,
+        token: &Text,
+    ) -> Result<(Uid, Vec<(String, SocketAddr)>), Error>;
+}
+
+/// What a token must have been made for. MUNGE's do not say, so callers check the payload's form too.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Message,
+    Credential,
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -78,7 +96,14 @@ pub struct Error {
     pub has_expired: bool,
 }
 
+impl Error {
+    pub fn new(message: impl ToString) -> Self {
+        Self { message: message.to_string(), has_expired: false }
+    }
+}
+
 pub struct DecodedToken {
+    /// Who vouches for the payload.
     pub uid: Uid,
     /// In Unix seconds.
     pub made_at: i64,

@@ -10,7 +10,7 @@ use super::hostlist;
 use super::wire::numbers::kind;
 use super::wire::{
     Address, BatchLaunch, Credential, Greeting, GresRecord, Header, JobCredential, PrologLaunch,
-    StepLaunch, StepName, TasksExited, Text, Version, Wire, decode, encode, trial,
+    Reader, StepLaunch, StepName, TasksExited, Text, Version, Wire, decode, encode, trial,
 };
 
 struct Capture {
@@ -50,8 +50,12 @@ fn each_body_is_read_and_written_back_and_no_part_of_one_is_read() {
         CAPTURES.iter().filter_map(|capture| Some((capture, capture.kind?))).collect();
     assert_eq!(bodies.len(), 24);
     for (Capture { name, bytes, facts, .. }, kind) in bodies {
-        assert!(trial::body(kind, bytes), "{name}");
-        assert!((0..bytes.len()).all(|length| !trial::body(kind, &bytes[..length])), "{name}");
+        assert!(trial::body(kind, Reader::new(Version::V42, bytes)), "{name}");
+        assert!(
+            (0..bytes.len())
+                .all(|length| !trial::body(kind, Reader::new(Version::V42, &bytes[..length]))),
+            "{name}"
+        );
         if facts["token_payload"].is_string() {
             let payload = unhex(&facts["token_payload"]);
             assert!(
@@ -83,13 +87,13 @@ fn each_node_finds_its_own_cores_and_devices() {
     {
         let job_credential: JobCredential = match *kind {
             Some(kind::BATCH_LAUNCH) => {
-                decode::<BatchLaunch>(Version::V42, bytes).unwrap().credential
+                decode::<BatchLaunch>(Version::V42, bytes).unwrap().credential.1
             }
             Some(kind::PROLOG_LAUNCH) => {
                 decode::<PrologLaunch>(Version::V42, bytes).unwrap().credential
             }
             Some(kind::STEP_LAUNCH) => {
-                decode::<StepLaunch>(Version::V42, bytes).unwrap().credential
+                decode::<StepLaunch>(Version::V42, bytes).unwrap().credential.1
             }
             _ => decode::<Credential>(Version::V42, bytes).unwrap(),
         }
@@ -144,7 +148,7 @@ proptest! {
         let Capture { kind, bytes, .. } = capture.get(&CAPTURES);
         let mut bytes = bytes.clone();
         damage.iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
-        kind.map_or_else(|| trial::frame(&bytes), |kind| trial::body(kind, &bytes));
+        kind.map_or_else(|| trial::frame(&bytes), |kind| trial::body(kind, Reader::new(Version::V42, &bytes)));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! A client of `munged`. It uses the socket directly, since libmunge's calls block and cannot be cancelled.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,8 +11,11 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::auth::{Authenticator, DecodedToken, Error, Hash};
-use super::wire::{Blob, Malformed, Reader, Text, Version, Wire, Writer, encode};
+use super::auth::{Authenticator, DecodedToken, Error, Hash, Purpose, Signer};
+use super::hostlist;
+use super::wire::{
+    Blob, Malformed, NodeAddresses, Reader, Text, Version, Wire, Writer, decode, encode,
+};
 use jobfence_types::Uid;
 
 /// Slurm's id of `auth/munge`.
@@ -42,12 +46,12 @@ pub struct MungeConfig {
 
 impl From<Malformed> for Error {
     fn from(error: Malformed) -> Self {
-        Self { message: format!("munged is not understood: {error}"), has_expired: false }
+        Self::new(format!("munged is not understood: {error}"))
     }
 }
 
 #[async_trait]
-impl Authenticator for MungeConfig {
+impl Signer for MungeConfig {
     fn plugin_id(&self) -> u32 {
         PLUGIN_ID
     }
@@ -65,14 +69,31 @@ impl Authenticator for MungeConfig {
         [self.ttl, reader.0, ANYONE].iter().for_each(|number| number.put(&mut request));
         Blob(payload.to_vec()).put(&mut request);
         let answer = call(&self.socket, ENCODE, request.bytes).await?;
-        let mut input = Reader { version: Version::ANY, rest: &answer };
+        let mut input = Reader::new(Version::ANY, &answer);
         take_result(&mut input, None)?;
         Ok(Text::pull(&mut input)?)
     }
+}
 
-    async fn decode_token(&self, token: &Text) -> Result<DecodedToken, Error> {
+#[async_trait]
+impl Authenticator for MungeConfig {
+    async fn decode_addresses(
+        &self,
+        token: &Text,
+    ) -> Result<(Uid, Vec<(String, SocketAddr)>), Error> {
+        let token = self.decode_token(token, Purpose::Credential).await?;
+        let NodeAddresses { addresses, nodes, .. } =
+            decode(Version::ANY, &token.payload).map_err(Error::new)?;
+        let names =
+            hostlist::expand_at_most(&nodes.lossy(), addresses.len()).map_err(Error::new)?;
+        let known =
+            names.into_iter().zip(addresses).filter_map(|(name, address)| Some((name, address.0?)));
+        Ok((token.uid, known.collect()))
+    }
+
+    async fn decode_token(&self, token: &Text, _: Purpose) -> Result<DecodedToken, Error> {
         let answer = call(&self.socket, DECODE, encode(Version::ANY, token)).await?;
-        let input = &mut Reader { version: Version::ANY, rest: &answer };
+        let input = &mut Reader::new(Version::ANY, &answer);
         let was_decoded = take_result(input, Some(REPLAYED))?;
         let (_cipher, _mac, _compression) = (u8::pull(input)?, u8::pull(input)?, u8::pull(input)?);
         let (_realm, _ttl, _origin) = (take_short(input)?, u32::pull(input)?, take_short(input)?);
@@ -127,8 +148,7 @@ async fn call(socket: &Path, kind: u8, body: Vec<u8>) -> Result<Vec<u8>, Error> 
             Err(_) => sleep(RETRY_PAUSE).await,
         }
     };
-    let message = format!("munged does not answer on {}: {cause}", socket.display());
-    Err(Error { message, has_expired: false })
+    Err(Error::new(format!("munged does not answer on {}: {cause}", socket.display())))
 }
 
 async fn read_answer(stream: &mut UnixStream, kind: u8) -> io::Result<Vec<u8>> {

@@ -10,13 +10,14 @@ use super::records::{self, Ending, Entry, Record, Run, Slot, Step};
 use super::refusal::Refusal;
 use super::requests::Request;
 use super::srun::Translation;
-use super::{batch, lacking};
+use super::step_tree::parent_in;
+use super::{batch, lacking, pam, rlimits};
 use jobfence_node::{self as node, Assignment};
 use jobfence_runtime::launch::Account;
-
+use jobfence_slurm_proto::auth::Purpose;
 use jobfence_slurm_proto::wire::numbers::{code, step};
 use jobfence_slurm_proto::wire::{
-    BatchLaunch, Credential, JobCredential, PrologLaunch, StepLaunch, Text,
+    BatchLaunch, Credential, PrologLaunch, StepLaunch, Text, Version, VersionedCredential,
 };
 use jobfence_types::{Cause, StepId, TaskSet, Uid, printable};
 
@@ -37,9 +38,14 @@ struct Change<'a> {
 }
 
 impl Change<'_> {
-    async fn commit(mut self, agent: &Agent, step: Option<(Step, TaskSet)>) -> Result<(), Refusal> {
+    async fn commit(
+        mut self,
+        agent: &Agent,
+        mut step: Option<(Step, TaskSet)>,
+    ) -> Result<(), Refusal> {
         let (job, mut controller_state) = (self.slot.job, Vec::new());
-        if let Some((step, task_set)) = &step {
+        if let Some((step, task_set)) = &mut step {
+            rlimits::fill_in(task_set, self.run.pam_session.as_ref());
             self.run.has_main_step |= task_set.id == StepId::MAIN;
             self.run.steps.insert(task_set.id, step.clone());
             let state_entry = records::task_set_entry(job, task_set.id, Some(task_set))?;
@@ -65,21 +71,28 @@ impl Change<'_> {
 }
 
 impl Agent {
-    pub async fn launch_prolog(&self, message: PrologLaunch) -> Result<(), Refusal> {
+    pub async fn launch_prolog(
+        &self,
+        version: Version,
+        message: PrologLaunch,
+    ) -> Result<(), Refusal> {
         let launch = self
-            .read_launch(&message.credential.job_credential, "allocation", &message.directory)
+            .read_launch(version, &message.credential, "allocation", &message.directory)
             .await?;
         let slot = self.jobs.find_or_add(launch.job_credential.step.job);
         let mut change = self.begin_change(&slot, &launch).await?;
         (change.run.owes_prolog, change.run.owes_extern_step) =
             (true, launch.view.site.has_extern_step);
+        let parent = parent_in(&launch.job_credential.job_nodes, &launch.view.site.name);
+        change.run.set_parent(step::EXTERN, parent);
         change.commit(self, None).await
     }
 
     pub async fn launch_batch(&self, message: BatchLaunch) -> Result<(), Refusal> {
         let launch = self
             .read_launch(
-                &message.credential.job_credential,
+                message.credential.0,
+                &message.credential.1,
                 &batch::job_name(&message),
                 &message.directory,
             )
@@ -91,7 +104,15 @@ impl Agent {
             return Ok(());
         }
         let task_set = batch::step(&message, &launch, change.run.refusal.as_deref())?;
-        change.commit(self, Some((Step { number: step::BATCH, srun: None }, task_set))).await
+        change
+            .commit(
+                self,
+                Some((
+                    Step { number: step::BATCH, srun: None, energy: self.energy.mark() },
+                    task_set,
+                )),
+            )
+            .await
     }
 
     /// Returns once the tasks have started or failed to start, or after half of srun's message timeout.
@@ -100,8 +121,9 @@ impl Agent {
         if let Some(why) = lacking::for_step(&message) {
             return Err(Refusal::unsupported(why));
         }
-        let job_credential = &message.credential.job_credential;
-        self.check_signature(&message.credential).await?;
+        let VersionedCredential(version, credential) = &message.credential;
+        let job_credential = &credential.job_credential;
+        self.check_signature(credential).await?;
         request.ensure_from(Uid(job_credential.uid))?;
         // A running job may continue, but its new steps are refused: they would also skip the required plugin.
         if let Some(why) = self.settings.required_plugin().await {
@@ -120,7 +142,7 @@ impl Agent {
             .find_map(|entry| entry.bytes().strip_prefix(b"SLURM_JOB_NAME="))
             .unwrap_or(b"srun");
         let launch = self
-            .read_launch(job_credential, &String::from_utf8_lossy(name), &message.directory)
+            .read_launch(*version, credential, &String::from_utf8_lossy(name), &message.directory)
             .await?;
         let translation =
             Translation::new(request.reply_version(), &message, &launch, request.origin.ip())
@@ -128,6 +150,7 @@ impl Agent {
         let step = Step {
             number: job_credential.step.step,
             srun: Some(translation.srun().map_err(Refusal::malformed)?),
+            energy: self.energy.mark(),
         };
         let task_set = translation.step(id).map_err(Refusal::malformed)?;
 
@@ -145,6 +168,8 @@ impl Agent {
         if change.run.steps.contains_key(&id) || (id == StepId::MAIN && change.run.has_main_step) {
             return Err(Refusal::new(code::REPLAYED, "the job has already had this step"));
         }
+        change.run.is_interactive |= id == StepId::MAIN;
+        change.run.set_parent(step.number, parent_in(&job_credential.step_nodes, &site.name));
         let (asker, answer) = oneshot::channel();
         change.entry.launch_replies.insert(id, asker);
         change.commit(self, Some((step, task_set))).await?;
@@ -159,7 +184,7 @@ impl Agent {
     async fn check_signature(&self, credential: &Credential) -> Result<(), Refusal> {
         let site = self.settings.site();
         // Ignore munged's replay flag: another node on this host may have decoded it. `Record::spend` detects replays.
-        match site.authenticator().decode_token(&credential.signature).await {
+        match site.authenticator().decode_token(&credential.signature, Purpose::Credential).await {
             Ok(token)
                 if site.is_privileged(token.uid) && token.payload == credential.signed_bytes =>
             {
@@ -179,11 +204,12 @@ impl Agent {
 
     async fn read_launch<'a>(
         &self,
-        job_credential: &'a JobCredential,
+        version: Version,
+        credential: &'a Credential,
         name: &str,
         directory: &Text,
     ) -> Result<Launch<'a>, Refusal> {
-        let view = self.settings.view();
+        let (view, job_credential) = (self.settings.view(), &credential.job_credential);
         if NO_USER.contains(&job_credential.uid) || job_credential.gid == u32::MAX {
             return Err(Refusal::new(code::BAD_CREDENTIAL, "the credential names no user"));
         }
@@ -198,6 +224,7 @@ impl Agent {
         };
         Ok(Launch {
             job_credential,
+            unique: if version >= Version::V44 { job_credential.step.unique } else { 0 },
             allocation: Allocation::of(job_credential, &view)?,
             account: account.with_groups(job_credential.groups.clone()),
             name: printable(if name.is_empty() { "job" } else { name }).chars().take(200).collect(),
@@ -219,20 +246,30 @@ impl Agent {
             return Ok(Change { slot, entry, record, run, assignment: None });
         }
         let mut assignment = launch.assignment();
-        let refusal = match self.node.check_gpus(&assignment).await {
+        let mut refusal = match self.node.check_gpus(&assignment).await {
             Err(node::Error::Invalid(invalid)) => Some(invalid.problem),
             checked => checked.map(|()| None)?,
         };
         if refusal.is_some() {
             (assignment.gpus, assignment.share) = (Vec::new(), None);
         }
-        let run = Run::new(
+        let (site, mut pam_session) = (&launch.view.site, None);
+        if site.settings.is_yes("UsePAM") && refusal.is_none() {
+            match pam::open(&launch.account.name, site.message_timeout / 2).await {
+                Ok(Ok(session)) => pam_session = Some(session),
+                Ok(Err(why)) => refusal = Some(why),
+                Err(error) => refusal = Some(format!("{error:#}")),
+            }
+        }
+        let mut run = Run::new(
             Uid(job_credential.uid),
             job_credential.restarts,
             launch.allocation.position,
             job_credential.start,
             refusal,
         );
+        (run.unique, run.energy, run.pam_session) =
+            (launch.unique, self.energy.mark(), pam_session);
         Ok(Change { slot, entry, record, run, assignment: Some(assignment) })
     }
 

@@ -5,20 +5,21 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
+use super::configless;
+use super::controllers::Controllers;
+use super::energy::EnergyMeter;
+use super::files::Files;
 use super::gres::GresOrder;
-use super::link::Controllers;
 use super::records::{
     Entry, JobTable, Record, ReportedDrain, Run, Slot, Stored, gres_order_entry, task_set_entry,
 };
 use super::registrar::Registrar;
 use super::settings::Settings;
-use super::site::Site;
 use super::unsupported::Unsupported;
 use jobfence_node::{self as node, Node};
 use jobfence_slurm_proto::auth::SeenTokens;
-use jobfence_slurm_proto::wire::Wire;
 use jobfence_slurm_proto::wire::numbers::kind;
-use jobfence_types::config::Config;
+use jobfence_slurm_proto::wire::{ConfigFiles, Wire};
 use jobfence_types::{JobId, StepId, Uid};
 
 /// How often a request handler polls while it waits for the job's reconcile task.
@@ -32,16 +33,12 @@ pub struct Agent {
     pub registrar: Registrar,
     pub reported_drain: tokio::sync::Mutex<Option<ReportedDrain>>,
     pub tokens: Mutex<SeenTokens>,
+    pub energy: EnergyMeter,
     pub shutdown: Notify,
 }
 
 impl Agent {
-    pub async fn new(
-        node: Node,
-        site: Site,
-        own_config: Config,
-        unsupported: Unsupported,
-    ) -> anyhow::Result<Self> {
+    pub async fn new(node: Node, files: Files, unsupported: Unsupported) -> anyhow::Result<Self> {
         let stored = Stored::read(node.controller_state().await?)?;
         let gres_order = match stored.gres_order {
             Some(order) => order,
@@ -53,13 +50,13 @@ impl Agent {
             }
         };
         Ok(Self {
-            settings: Settings::new(node.clone(), site, own_config, gres_order, unsupported)
-                .await?,
+            settings: Settings::new(node.clone(), files, gres_order, unsupported).await?,
             jobs: JobTable::new(stored.jobs),
             controllers: Controllers::default(),
             registrar: Registrar::starting_now(),
             reported_drain: stored.reported_drain.into(),
             tokens: Mutex::new(SeenTokens::starting_now()),
+            energy: EnergyMeter::default(),
             shutdown: Notify::new(),
             node,
         })
@@ -88,6 +85,34 @@ impl Agent {
         result
     }
 
+    pub async fn run_of(&self, job: u32) -> Option<Run> {
+        self.jobs.find(job)?.entry.lock().await.record.run.clone()
+    }
+
+    /// Reads Slurm's files again. A configless node first takes `files`, or else asks slurmctld for them.
+    pub async fn read_files_again(&self, files: Option<ConfigFiles>) {
+        let read = async {
+            let contact = &self.settings.site().contact;
+            match files {
+                Some(files) => self.settings.store(files).await?,
+                None if self.settings.cache.is_some() => {
+                    self.settings
+                        .store(configless::fetch(&self.controllers, contact).await?)
+                        .await?
+                }
+                None => {}
+            }
+            self.settings.reconfigure(None).await
+        };
+        match read.await {
+            Ok(_) => tracing::info!("read Slurm's configuration again"),
+            Err(error) => {
+                tracing::error!("keeping Slurm's old configuration: {error:#}");
+                self.settings.unsupported.set_reconfigure_error(Some(&error));
+            }
+        }
+    }
+
     pub async fn change_run(&self, slot: &Slot, change: impl FnOnce(&mut Run)) {
         self.change_record(slot, |record| record.run.as_mut().map(change)).await;
     }
@@ -100,6 +125,6 @@ impl Agent {
 
     /// Sends a message to slurmctld, and returns its return code.
     pub async fn tell(&self, kind: u16, body: &(impl Wire + Sync)) -> anyhow::Result<u32> {
-        self.controllers.ask(&self.settings.site(), kind, body).await?.read(kind::CODE)
+        self.controllers.ask(&self.settings.site().contact, kind, body).await?.read(kind::CODE)
     }
 }

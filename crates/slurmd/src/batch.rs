@@ -45,7 +45,7 @@ pub fn step(
         (launch.job_credential, &launch.allocation.job, &launch.view);
     let inherited = Inherited::read(&message.env, holding);
     let layout = tasks_per_node(message, inherited.number("SLURM_NTASKS_PER_NODE"));
-    let Inherited { mut env, umask, rlimits } = inherited;
+    let Inherited { mut env, umask, rlimits, hard_rlimits } = inherited;
     let logs_in = env.remove("SLURM_GET_USER_ENV").is_some();
     let (is_in_array, memory) = (message.array_task != NONE, message.requested_memory);
     let own = [
@@ -59,6 +59,10 @@ pub fn step(
         ("SLURM_NODEID", text(0)),
         ("SLURM_GTIDS", text(0)),
         ("SLURM_JOB_QOS", given(&message.qos)),
+        (
+            "SLURM_TRES_PER_TASK",
+            given(&message.tres_per_task).or(env.get("SLURM_TRES_PER_TASK").cloned()),
+        ),
         ("SLURM_JOB_GPUS", listed(&holding.gpus)),
         ("SLURM_OOM_KILL_STEP", text(message.oom_kills_step)),
         ("SLURM_RESTART_COUNT", text(message.restarts).filter(|_| message.restarts > 0)),
@@ -102,6 +106,7 @@ pub fn step(
         chdir: launch.directory.clone(),
         umask,
         rlimits,
+        hard_rlimits,
         memory: None,
         cpus: None,
         oom_kills_all: message.oom_kills_step != 0,

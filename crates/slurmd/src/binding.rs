@@ -140,7 +140,7 @@ impl CpuBinding<'_> {
 
 /// Reads `1,3*2` or, as masks, `0x3,c*2`. Each entry becomes a set of numbers.
 /// A mask's bits above `highest` are dropped.
-fn entries(list: &str, are_masks: bool, highest: u16) -> anyhow::Result<Vec<CpuSet>> {
+pub fn entries(list: &str, are_masks: bool, highest: u16) -> anyhow::Result<Vec<CpuSet>> {
     const MAX_ENTRIES: usize = 4096;
     let mut all = Vec::new();
     for entry in list.split(',').take(MAX_ENTRIES) {

@@ -1,12 +1,12 @@
 //! Reports the end of each step to srun and slurmctld.
 
-use super::accounting::{self, wait_status};
 use super::agent::Agent;
-use super::records::{Run, Slot, lock};
+use super::records::{Run, Slot};
 use super::refusal::Refusal;
 use super::relay::Srun;
-use jobfence_slurm_proto::wire::numbers::{code, kind};
-use jobfence_slurm_proto::wire::{BatchComplete, Launched, StepComplete, TasksExited};
+use super::wait_status::wait_status;
+use jobfence_slurm_proto::wire::numbers::{code, kind, step};
+use jobfence_slurm_proto::wire::{BatchComplete, Cancel, Launched, StepComplete, TasksExited};
 use jobfence_types::{Cause, Report, State, StepId, StepReport, TasksReport, Uid, Verdict};
 
 /// How a step ended, from the step's report or, failing that, from the job's.
@@ -148,19 +148,24 @@ impl Agent {
         };
         let status =
             if outcome.lacked_stdio() { code::NO_STDIO } else { wait_status(&outcome.verdict) };
-        let accounting = outcome
-            .tasks()
-            .map(|tasks| accounting::record(tasks, step, &lock(&self.registrar.resources)));
+        let accounting = outcome.tasks().map(|tasks| self.accounting(tasks, run, Some(step)));
         let has_failed_here = outcome.verdict.state == State::NodeFail;
         match &step.srun {
             Some(srun) => {
                 let status =
                     if has_failed_here { code::CANNOT_EXECUTE } else { srun.reported(status) };
                 let (step, first, last) = (srun.name(), srun.node_index, srun.node_index);
-                self.tell(
-                    kind::STEP_COMPLETE,
-                    &StepComplete { step, first, last, status, accounting, for_step_manager: 0 },
-                )
+                if srun.oom_kills_step && outcome.verdict.state == State::OutOfMemory {
+                    self.tell(kind::CANCEL, &Cancel::after_oom_kill(srun.name())).await?;
+                }
+                self.report_step_end(&StepComplete {
+                    step,
+                    first,
+                    last,
+                    status,
+                    accounting,
+                    for_step_manager: 0,
+                })
                 .await?;
             }
             None if outcome.verdict.cause == Some(Cause::Prolog) => {}
@@ -169,7 +174,15 @@ impl Agent {
                 let (uid, node) = (run.uid.0, (&self.settings.site().name).into());
                 self.tell(
                     kind::BATCH_COMPLETE,
-                    &BatchComplete { accounting, job, status, code: code::OK, uid, node },
+                    &BatchComplete {
+                        accounting,
+                        old_job: job,
+                        job: run.name(job, step::BATCH),
+                        status,
+                        code: code::OK,
+                        uid,
+                        node,
+                    },
                 )
                 .await?;
             }

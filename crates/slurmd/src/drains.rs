@@ -139,8 +139,10 @@ impl Agent {
             return Ok(false);
         }
         let site = self.settings.site();
-        let reply =
-            self.controllers.ask(&site, kind::NODE_QUERY, &NodeQuery::of(&site.name)).await?;
+        let reply = self
+            .controllers
+            .ask(&site.contact, kind::NODE_QUERY, &NodeQuery::of(&site.name))
+            .await?;
         let known: NodeState = reply.read(kind::NODE_STATE)?;
         let is_down = known.state & node_state::BASE == node_state::DOWN;
         let is_out = is_down || known.state & node_state::DRAIN != 0;

@@ -17,12 +17,13 @@ const AT_ONCE: [usize; 2] = [32, 512];
 const MAX_WAIT: Duration = Duration::from_secs(120);
 
 impl Agent {
-    /// Contacts each node directly, without a tree, and only nodes that `slurm.conf` lists.
+    /// Contacts each node directly, without a tree, and only nodes of the cluster.
     pub async fn forward(&self, request: &Request) -> Vec<Relayed> {
         let Some(forwarding) = &request.header.forwarding else { return Vec::new() };
         let site = self.settings.site();
-        let names = hostlist::expand_at_most(&forwarding.nodes.lossy(), site.nodes.len())
+        let names = hostlist::expand_at_most(&forwarding.nodes.lossy(), u16::MAX.into())
             .unwrap_or_default();
+        let addresses = self.addresses_of(&names, &forwarding.address_token).await;
         // Finish early enough for this node's reply to arrive before the sender's timeout.
         let allowed = Duration::from_millis(forwarding.timeout_ms.into())
             .min(MAX_WAIT)
@@ -32,7 +33,7 @@ impl Agent {
             .frame(&request.body);
         let ask = async |name: String| {
             let timeout = deadline.saturating_duration_since(Instant::now());
-            let reply = match site.nodes.get(&name) {
+            let reply = match addresses.get(&name) {
                 Some(node) => {
                     link::exchange((&*node.host, node.port), &frame, timeout).await.ok().flatten()
                 }

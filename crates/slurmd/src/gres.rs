@@ -2,13 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::link::VERSION;
 use super::site::Site;
 use super::topology::Topology;
 use jobfence_node::Device;
 use jobfence_slurm_proto::conf::Resource;
 use jobfence_slurm_proto::wire::numbers::gres_flag;
-use jobfence_slurm_proto::wire::{GresList, GresRecord, Short, Text};
+use jobfence_slurm_proto::wire::{GresList, GresRecord, Short, Text, Version};
 
 /// The GRES types that are shares of one GPU.
 pub const SHARED: [&str; 2] = ["mps", "shard"];
@@ -48,6 +47,27 @@ fn full_model(device: &Device) -> String {
     let profile =
         device.slice.as_ref().map(|slice| format!("_{}", slice.profile)).unwrap_or_default();
     format!("{}{profile}", device.gpu.name.replace(' ', "_")).to_lowercase()
+}
+
+/// The devices as items of `Gres=`, such as `gpu:nvidia_h100_80gb_hbm3:8`.
+pub fn count(devices: &[Device]) -> impl Iterator<Item = String> + use<> {
+    let mut counts = std::collections::BTreeMap::<String, u32>::new();
+    devices.iter().for_each(|device| *counts.entry(full_model(device)).or_default() += 1);
+    counts.into_iter().map(|(model, count)| format!("gpu:{model}:{count}"))
+}
+
+/// The variables beside `CUDA_VISIBLE_DEVICES` that number a job's GPUs. Without `Flags` or `AutoDetect`, all do.
+pub fn vendor_variables(site: &Site) -> impl Iterator<Item = &'static str> {
+    let lines = named(&site.placed, "gpu");
+    let has_chosen = site.detects_gpus
+        || lines.clone().flat_map(|line| &line.flags).any(|flag| flag.ends_with("_env"));
+    let all = [
+        ("opencl_env", "GPU_DEVICE_ORDINAL"),
+        ("amd_gpu_env", "ROCR_VISIBLE_DEVICES"),
+        ("intel_gpu_env", "ZE_AFFINITY_MASK"),
+    ];
+    let is_set = move |flag| !has_chosen || lines.clone().any(|line| line.has_flag(flag));
+    all.into_iter().filter(move |(flag, _)| is_set(flag)).map(|(_, name)| name)
 }
 
 fn is_file_of(file: &str, device: &Device) -> bool {
@@ -124,7 +144,7 @@ impl Inventory {
             .then(|| devices().map(count).collect::<Vec<_>>().join(","))
     }
 
-    pub fn registration(&self, site: &Site, cpus: u16) -> GresList {
+    pub fn registration(&self, version: Version, site: &Site, cpus: u16) -> GresList {
         let record = |name: &str, amount, flags, model: Option<&String>, cores: Option<&String>| {
             GresRecord {
                 amount,
@@ -146,7 +166,7 @@ impl Inventory {
                 .enumerate()
                 .filter(|(_, name)| named(&site.counted, name).next().is_some())
             {
-                let on_all = named(&site.placed, name).any(|line| line.shares_all_gpus);
+                let on_all = named(&site.placed, name).any(|line| line.has_flag("all_sharing"));
                 let flags = gres_flag::HAS_FILE
                     | gres_flag::SHARES_A_GPU
                     | if on_all { 0 } else { gres_flag::ONE_GPU_AT_A_TIME };
@@ -169,7 +189,7 @@ impl Inventory {
                 other.cores.as_ref(),
             ));
         }
-        GresList { version: VERSION.number(), records: Short(records) }
+        GresList { version: version.number(), records: Short(records) }
     }
 }
 

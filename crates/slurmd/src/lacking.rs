@@ -3,7 +3,7 @@
 //! No message suggests dropping an option that the results depend on: without `--mpi` each rank
 //! runs as rank 0 of its own world, and without a container the command runs on the host's software.
 
-use jobfence_slurm_proto::wire::numbers::{NO_PROFILE, NONE, bind, launch_flag};
+use jobfence_slurm_proto::wire::numbers::{NO_PROFILE, NONE, launch_flag, memory_bind};
 use jobfence_slurm_proto::wire::{BatchLaunch, Credential, StepLaunch, Text};
 
 const X11: &str = "this node does not forward X11; use a node that runs slurmd";
@@ -28,13 +28,13 @@ pub fn for_batch(message: &BatchLaunch) -> Option<&'static str> {
     // With a step manager the script would run, but each `srun` in it would fail.
     let has_step_manager =
         message.env.iter().any(|entry| entry.bytes().starts_with(b"SLURM_STEPMGR="));
-    for_any(&message.credential, &message.container, &message.plugin_env)
+    for_any(&message.credential.1, &message.container, &message.plugin_env)
         .or(has_step_manager.then_some(STEP_MANAGER))
 }
 
 pub fn for_step(message: &StepLaunch) -> Option<&'static str> {
     let has = |bits| message.flags & bits != 0;
-    for_any(&message.credential, &message.container, &message.plugin_env).or(first_asked(&[
+    for_any(&message.credential.1, &message.container, &message.plugin_env).or(first_asked(&[
         (message.mpi != NONE, MPI),
         (message.x11.flags != 0, X11),
         (!message.plugin_options.is_empty(), SPANK),
@@ -60,7 +60,7 @@ pub fn ignored_in_batch(message: &BatchLaunch, node: &str) -> Vec<String> {
 
 pub fn ignored_in_step(message: &StepLaunch, node: &str) -> Vec<String> {
     let options = [
-        (message.memory_bind_flags & bind::MEMORY_POLICY != 0, "--mem-bind"),
+        (message.memory_bind_flags & memory_bind::SORT != 0, "--mem-bind=sort"),
         (message.frequency.0.iter().any(|value| ![0, NONE].contains(value)), "--cpu-freq"),
         (!message.tres_frequency.is_empty(), "--gpu-freq"),
         (message.profile > NO_PROFILE, "--profile"),

@@ -9,12 +9,15 @@ use super::view::View;
 use jobfence_node::Assignment;
 use jobfence_runtime::launch::Account;
 use jobfence_runtime::supervisor::Handling;
+use jobfence_slurm_proto::sack;
 use jobfence_slurm_proto::wire::numbers::step;
 use jobfence_slurm_proto::wire::{JobCredential, StepName};
 use jobfence_types::{JobId, OsText, OutputNames};
 
 pub struct Launch<'a> {
     pub job_credential: &'a JobCredential,
+    /// The `unique` of the job's `StepName`s.
+    pub unique: u64,
     pub view: Arc<View>,
     pub allocation: Allocation,
     pub account: Account,
@@ -85,7 +88,8 @@ impl IoConfig {
                 number => format!("{job}.{number}"),
             },
             uid: launch.account.uid,
-            munge: site.munge.clone(),
+            munge: site.authentication.munge.clone(),
+            sack: site.authentication.key.as_ref().map(|_| sack::SOCKET.into()),
             srun: None,
             window: None,
             appends: open_mode == 1 || (open_mode == 0 && site.appends_output),

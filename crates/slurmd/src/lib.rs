@@ -4,83 +4,92 @@
 //! `records`. `reconcile` then brings the node, and then slurmctld, into line with that record.
 
 mod accounting;
+mod addresses;
 mod admission;
 mod agent;
 mod allocation;
 mod batch;
 mod binding;
 mod completions;
+mod configless;
+mod controllers;
 mod drains;
+mod energy;
+mod files;
 mod forward;
 mod gres;
+mod inspection;
 mod lacking;
 mod launch;
 mod link;
+mod local_socket;
+mod lock;
+mod memory_binding;
 mod orders;
+mod pam;
+mod power;
 mod progress;
+mod queries;
 mod reconcile;
 mod records;
 mod refusal;
+mod registering;
 mod registrar;
 mod registration;
 mod relay;
 mod requests;
+mod rlimits;
+mod sack;
 mod server;
 mod settings;
 mod signals;
 mod site;
 mod srun;
+mod step_sockets;
+mod step_tree;
 mod topology;
 mod unsupported;
 mod variables;
 mod view;
+mod wait_status;
 
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use async_trait::async_trait;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UnixListener};
 
+pub use inspection::{AT_THE_SWITCH, Inspection, hardware, version};
+pub use pam::{ROLE as PAM_ROLE, run_as_role as run_pam_helper};
 pub use relay::relay;
 
 use agent::Agent;
+use files::Files;
 use jobfence_node::{self as node, Accepted, Caller, Controller, Gap, Node};
-use jobfence_slurm_proto::wire::Version;
+use jobfence_slurm_proto::sack::SOCKET as SACK_SOCKET;
 use jobfence_types::config::Config;
-use jobfence_types::{JobChange, Report, Spec, Uid};
+use jobfence_types::{JobChange, Report, Spec};
 use site::{Site, plugin_gaps};
 use unsupported::Unsupported;
 
 pub struct Setup {
-    site: Site,
+    files: Files,
     plugins: Vec<Gap>,
-    /// The configuration without Slurm's settings, so that Slurm's files can be read and applied again.
-    own_config: Config,
 }
 
 impl Setup {
+    /// Adds Slurm's settings to `config`. A configless node that has no earlier files waits for slurmctld.
     pub fn read(config: &mut Config) -> anyhow::Result<Self> {
-        let (site, own_config) = (Site::load(config)?, config.clone());
-        *config = site.apply_to(config);
-        Ok(Self { plugins: plugin_gaps(&site.plugstack), site, own_config })
-    }
-
-    pub fn gaps(&self) -> Vec<Gap> {
-        [&self.site.gaps[..], &self.plugins].concat()
-    }
-
-    pub fn probe(&self) -> anyhow::Result<String> {
-        let Site { name, cluster, listen, .. } = &self.site;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(self.site.authenticator().encode_token(&[], Uid::ROOT))?;
-        Ok(format!(
-            "node {name} of the cluster {cluster}, on {listen}, speaking Slurm {}; munged answers",
-            Version::NEWEST.release()
-        ))
+        let files = Files::for_daemon(config)?;
+        files.site.ensure_supported()?;
+        *config = files.site.apply_to(&files.own_config);
+        Ok(Self { plugins: plugin_gaps(&files.site.plugstack), files })
     }
 
     pub async fn start(self, node: Node) -> anyhow::Result<Slurm> {
-        self.site.ensure_supported()?;
         ensure!(nix::unistd::geteuid().is_root(), "only root can stand in for slurmd");
         ensure!(
             node.has_cgroups().await?,
@@ -91,36 +100,63 @@ impl Setup {
                 "job {id} of the local controller has not ended; go back to that controller until it has"
             );
         }
-        let listen = &self.site.listen;
-        let listener = TcpListener::bind((&*listen.host, listen.port)).await;
-        let listener = listener
-            .with_context(|| format!("cannot listen on {listen}; is slurmd still running?"))?;
-        for gap in self.gaps() {
-            tracing::warn!("{gap}");
+        let site = &self.files.site;
+        let listener = TcpListener::bind((&*site.listen.host, site.listen.port)).await;
+        let listener = listener.with_context(|| {
+            format!("cannot listen on {}; is slurmd still running?", site.listen)
+        })?;
+        // The port is ours, so no slurmd of this name uses the sockets and files that follow.
+        let sack =
+            site.authentication.serves_sack.then(|| local_socket::bind(SACK_SOCKET.as_ref()));
+        let sack = sack.transpose().with_context(|| format!("cannot listen on {SACK_SOCKET}"))?;
+        let pid_file = site.own_path("SlurmdPidFile").unwrap_or("/run/slurmd.pid".into());
+        let chores = [
+            self.files.remember(),
+            step_sockets::prepare_spool(site).context("SlurmdSpoolDir"),
+            write_pid(&pid_file, site)
+                .with_context(|| format!("SlurmdPidFile {}", pid_file.display())),
+        ];
+        let gaps = site.gaps.iter().chain(&self.plugins).map(Gap::to_string);
+        for problem in
+            gaps.chain(chores.into_iter().filter_map(Result::err).map(|it| format!("{it:#}")))
+        {
+            tracing::warn!("{problem}");
         }
-        let unsupported = Unsupported::new(&self.plugins);
-        let agent = Agent::new(node, self.site, self.own_config, unsupported).await?;
-        Ok(Slurm { agent: Arc::new(agent), listener: Some(listener).into() })
+        let agent = Agent::new(node, self.files, Unsupported::new(&self.plugins)).await?;
+        Ok(Slurm { agent: Arc::new(agent), listeners: Some((listener, sack)).into() })
     }
+}
+
+fn write_pid(path: &Path, site: &Site) -> anyhow::Result<()> {
+    jobfence_types::config::ensure_trusted(&path.with_file_name(""), site.slurm_user)?;
+    // By a rename, so that no link in that place is followed.
+    let mut file = tempfile::Builder::new()
+        .permissions(PermissionsExt::from_mode(0o644))
+        .tempfile_in(path.with_file_name(""))?;
+    writeln!(file, "{}", std::process::id())?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 pub struct Slurm {
     agent: Arc<Agent>,
-    /// `None` once `run` has taken the listener.
-    listener: std::sync::Mutex<Option<TcpListener>>,
+    /// Slurm's port and the sack socket. `None` once `run` has taken them.
+    listeners: std::sync::Mutex<Option<(TcpListener, Option<UnixListener>)>>,
 }
 
 #[async_trait]
 impl Controller for Slurm {
     async fn run(&self) -> anyhow::Result<()> {
         let agent = &self.agent;
-        let listener = records::lock(&self.listener).take().context("it is running already")?;
+        let (listener, sack) =
+            lock::lock(&self.listeners).take().context("it is running already")?;
         // Requests stay in the listen backlog until the GPU scan has defined the GPU indices.
         agent.settings.scan().await?;
         tokio::select! {
             result = agent.reconcile_jobs() => result,
             result = agent.keep_registered() => result,
             result = agent.keep_drains_mirrored() => result,
+            result = agent.energy.keep_reading(|| agent.settings.site().measures_energy()) => result,
+            result = agent.serve_sack(sack) => result,
             result = agent.serve(listener) => result,
         }
     }

@@ -1,20 +1,17 @@
 //! Outgoing connections, each with one request and at most one reply.
 
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::ensure;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, ToSocketAddrs};
 
-use super::site::Site;
-use jobfence_slurm_proto::wire::numbers::{code, kind};
+use jobfence_slurm_proto::wire::numbers::kind;
 use jobfence_slurm_proto::wire::{Header, Version, Wire, decode, encode};
 
-/// The version in which we speak to slurmctld.
-pub const VERSION: Version = Version::NEWEST;
-const MAX_REPLY: u32 = 4 << 20;
+/// The longest has a configless site's files.
+const MAX_REPLY: u32 = 16 << 20;
 
 pub struct Reply {
     pub version: Version,
@@ -70,45 +67,4 @@ pub async fn exchange(
         Ok(Some(Reply { version, kind: header.kind, body: body.to_vec() }))
     };
     tokio::time::timeout(timeout, talk).await?
-}
-
-/// The client of the site's slurmctld hosts, of which one is active.
-#[derive(Default)]
-pub struct Controllers {
-    last_in_charge: AtomicUsize,
-}
-
-impl Controllers {
-    /// Tries each slurmctld, starting with the last active one. The caller may retry after any error.
-    pub async fn ask(&self, site: &Site, kind: u16, body: &impl Wire) -> anyhow::Result<Reply> {
-        let (first, body) = (self.last_in_charge.load(Ordering::Relaxed), encode(VERSION, body));
-        let mut failures = Vec::new();
-        for (index, controller) in
-            site.controllers.iter().enumerate().cycle().skip(first).take(site.controllers.len())
-        {
-            // Each attempt needs a new token, since a token is valid only once.
-            let frame = site.authenticator().frame(VERSION, kind, &body, site.slurm_user).await?;
-            let reply =
-                exchange((&*controller.host, controller.port), &frame, site.message_timeout).await;
-            match reply.map_err(Into::into).and_then(ensure_final) {
-                Ok(reply) => {
-                    self.last_in_charge.store(index, Ordering::Relaxed);
-                    return Ok(reply);
-                }
-                Err(error) => failures.push(format!("{controller}: {error}")),
-            }
-        }
-        bail!("no slurmctld answers ({})", failures.join("; "))
-    }
-}
-
-fn ensure_final(reply: Option<Reply>) -> anyhow::Result<Reply> {
-    let reply = reply.context("it hung up; its log says why, and it may not speak protocol 42")?;
-    match reply.as_code() {
-        Some(code) if code::ON_STANDBY.contains(&code) => bail!("it is on standby"),
-        Some(code::BUSY | code::TRY_AGAIN) => bail!("it is busy"),
-        Some(code::BAD_TOKEN) => bail!("it refuses our MUNGE token; compare keys and clocks"),
-        Some(code::BAD_VERSION) => bail!("it does not speak protocol 42"),
-        _ => Ok(reply),
-    }
 }

@@ -7,13 +7,16 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::sync::broadcast::error::RecvError;
 
+use super::accounting;
 use super::agent::Agent;
+use super::lock::lock;
 use super::progress::{MAX_RETRY, Next, Progress};
-use super::records::{Ending, Entry, Record, Run, Slot, lock, task_set_entry};
+use super::records::{Ending, Entry, Record, Run, Slot, task_set_entry};
+use super::step_sockets::StepSockets;
 use jobfence_node as node;
-use jobfence_slurm_proto::wire::numbers::{code, kind, step};
+use jobfence_slurm_proto::wire::numbers::{NONE, code, kind, step};
 use jobfence_slurm_proto::wire::{
-    Cancel, EpilogComplete, PrologComplete, Requeue, StepComplete, StepName,
+    Cancel, EpilogComplete, JobComplete, JobName, Notify, PrologComplete, Requeue, StepComplete,
 };
 use jobfence_types::{Cause, JobId, Report, State, Verdict};
 
@@ -45,9 +48,11 @@ impl Agent {
     async fn poll(self: Arc<Self>, slot: Arc<Slot>) {
         let (mut progress, mut retry, mut changes) =
             (Progress::default(), MIN_RETRY, self.node.changes());
+        let mut sockets = StepSockets::default();
         loop {
             changes.mark_unchanged();
             let record = slot.entry.lock().await.record.clone();
+            sockets.update(&self.node, &self.settings.site(), slot.job, record.run.as_ref());
             let next = match &record.run {
                 Some(run) => self.advance(&slot, run, &mut progress).await.map(Some),
                 None => self.expire(&slot, &record).await,
@@ -81,7 +86,7 @@ impl Agent {
 
     /// Removes a finished job's record once its credentials have expired. Returns `None` once it is removed.
     async fn expire(&self, slot: &Arc<Slot>, record: &Record) -> anyhow::Result<Option<Next>> {
-        let lifetime = self.settings.site().credential_lifetime;
+        let lifetime = self.settings.site().replay_window();
         let left = |record: &Record| {
             u64::try_from(
                 record.needed_until(lifetime).saturating_sub(Timestamp::now().as_second()),
@@ -117,7 +122,7 @@ impl Agent {
         progress: &mut Progress,
     ) -> anyhow::Result<Next> {
         let report = match self.node.last_known(JobId(slot.job.into())).await {
-            Err(node::Error::NoSuchJob(_)) => return self.forget(slot).await,
+            Err(node::Error::NoSuchJob(_)) => return self.forget(slot, run).await,
             found => found?,
         };
         let has_ended = report.verdict.state.has_ended();
@@ -142,10 +147,13 @@ impl Agent {
         {
             self.requeue_or_cancel(slot, run, &report).await?;
         }
+        if is_news && (!run.has_main_step || run.is_interactive) {
+            self.end_everywhere(slot, run, &report).await?;
+        }
         self.settle_steps(slot, run, &report).await?;
         match &run.ending {
             Some(ending) if has_ended && run.steps.is_empty() => {
-                self.report_end(slot, run, ending).await?;
+                self.report_end(slot, run, ending, &report).await?;
                 *progress = Progress::default();
             }
             None if has_ended && run.steps.is_empty() => {
@@ -182,8 +190,8 @@ impl Agent {
     }
 
     /// Drops the run of a job that the journal has already pruned. The next registration informs slurmctld.
-    async fn forget(&self, slot: &Slot) -> anyhow::Result<Next> {
-        self.change_record(slot, |record| record.run = None).await;
+    async fn forget(&self, slot: &Slot, run: &Run) -> anyhow::Result<Next> {
+        self.drop_run(slot, run).await;
         self.registrar.wanted.notify_one();
         Ok(Next::OnJobEvent)
     }
@@ -196,7 +204,11 @@ impl Agent {
         let code = if cause == Some(Cause::Prolog) { code::PROLOG_FAILED } else { code::OK };
         self.tell(
             kind::PROLOG_COMPLETE,
-            &PrologComplete { job: slot.job, node: (&self.settings.site().name).into(), code },
+            &PrologComplete {
+                job: JobName(run.name(slot.job, NONE)),
+                node: (&self.settings.site().name).into(),
+                code,
+            },
         )
         .await?;
         self.change_run(slot, |run| run.owes_prolog = false).await;
@@ -218,23 +230,59 @@ impl Agent {
         let has_srun = run.steps.values().any(|step| step.srun.is_some());
         let is_requeued = failed_prolog
             && !code::NOT_REQUEUED.contains(
-                &self.tell(kind::REQUEUE, &Requeue::after_failed_launch(slot.job)).await?,
+                &self
+                    .tell(kind::REQUEUE, &Requeue::after_failed_launch(run.name(slot.job, NONE)))
+                    .await?,
             );
         if !(is_requeued || (failed_prolog && has_srun)) {
-            self.tell(kind::CANCEL, &Cancel::of(slot.job)).await?;
+            self.tell(kind::CANCEL, &Cancel::of(run.name(slot.job, NONE))).await?;
         }
         self.change_run(slot, |run| run.is_given_up = true).await;
         Ok(())
     }
 
-    async fn report_end(&self, slot: &Slot, run: &Run, ending: &Ending) -> anyhow::Result<()> {
+    /// Gives the whole job the state of its part on this node, which runs no script and which the node has ended.
+    async fn end_everywhere(&self, slot: &Slot, run: &Run, report: &Report) -> anyhow::Result<()> {
+        let Verdict { state, cause, reason, .. } = &report.verdict;
+        let is_fault = *state == State::NodeFail;
+        let has_overrun = *state == State::OutOfMemory || *cause == Some(Cause::ScratchLimit);
+        if run.is_given_up
+            || run.ending.is_some()
+            || *cause == Some(Cause::Prolog)
+            || !(is_fault || has_overrun)
+        {
+            return Ok(());
+        }
+        let (job, node) = (run.name(slot.job, NONE), &self.settings.site().name);
+        let text = format!("the job has failed on {node}: {reason}").into();
+        self.tell(kind::NOTIFY, &Notify { step: run.name(slot.job, step::BATCH), text }).await?;
+        // No message gives one job NODE_FAIL. It is requeued as it would be for that, or else it has failed.
+        if !is_fault || self.tell(kind::REQUEUE, &Requeue::of(job.clone())).await? != code::OK {
+            let status = if *state == State::OutOfMemory { code::OUT_OF_MEMORY } else { 1 << 8 };
+            self.tell(kind::JOB_COMPLETE, &JobComplete { job: JobName(job), status }).await?;
+        }
+        self.change_run(slot, |run| run.is_given_up = true).await;
+        Ok(())
+    }
+
+    async fn report_end(
+        &self,
+        slot: &Slot,
+        run: &Run,
+        ending: &Ending,
+        report: &Report,
+    ) -> anyhow::Result<()> {
         if run.owes_extern_step && !ending.is_abort {
             let (step, first, last) =
-                (StepName::new(slot.job, step::EXTERN), run.position, run.position);
-            self.tell(
-                kind::STEP_COMPLETE,
-                &StepComplete { step, first, last, ..StepComplete::default() },
-            )
+                (run.name(slot.job, step::EXTERN), run.position, run.position);
+            let accounting = Some(self.accounting(&accounting::logins(report), run, None));
+            self.report_step_end(&StepComplete {
+                step,
+                first,
+                last,
+                accounting,
+                ..StepComplete::default()
+            })
             .await?;
         }
         if !ending.is_abort {
@@ -242,14 +290,23 @@ impl Agent {
             self.tell(
                 kind::EPILOG_COMPLETE,
                 &EpilogComplete {
-                    job: slot.job,
+                    job: JobName(run.name(slot.job, NONE)),
                     code: code::OK,
                     node: (&self.settings.site().name).into(),
                 },
             )
             .await?;
         }
-        self.change_record(slot, |record| record.run = None).await;
+        self.drop_run(slot, run).await;
         Ok(())
+    }
+
+    async fn drop_run(&self, slot: &Slot, run: &Run) {
+        if let Some(session) = &run.pam_session
+            && let Err(error) = session.close(self.settings.site().message_timeout).await
+        {
+            tracing::warn!(job = slot.job, "cannot close its PAM session: {error:#}");
+        }
+        self.change_record(slot, |record| record.run = None).await;
     }
 }

@@ -1,7 +1,7 @@
 //! Journalled state for each Slurm job: what is still to be reported to slurmctld, and which credentials are used.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
@@ -9,7 +9,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 
+use super::energy::Mark;
 use super::gres::GresOrder;
+use super::lock::lock;
+use super::pam;
 use super::refusal::Refusal;
 use super::relay::Srun;
 use jobfence_node::{self as node, StateEntry};
@@ -20,11 +23,6 @@ use jobfence_types::{Cause, Span, StepId, TaskSet, Uid};
 const VERSION: u32 = 1;
 const DRAIN_KEY: &str = "slurm/drain";
 const GRES_ORDER_KEY: &str = "slurm/gres-order";
-
-/// Ignores poisoning: no lock here guards an invariant that a panic could leave broken.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A job's stored state. It is kept after the job ends, for as long as one of its credentials could be valid.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -58,6 +56,20 @@ pub struct Run {
     /// A node failure ended the batch script. Only omitting the job from a registration makes it NODE_FAIL.
     pub is_lost: bool,
     pub ending: Option<Ending>,
+    /// The `unique` of the job's `StepName`s.
+    #[serde(default)]
+    pub unique: u64,
+    /// Whether the main step is `salloc`'s shell, and no script.
+    #[serde(default)]
+    pub is_interactive: bool,
+    /// This node's parent in the tree of each recent wide step, by Slurm's step number. An entry outlasts its
+    /// step, since the nodes below may end later.
+    #[serde(default)]
+    parents: BTreeMap<u32, String>,
+    #[serde(default)]
+    pub energy: Option<Mark>,
+    #[serde(default)]
+    pub pam_session: Option<pam::Session>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -66,6 +78,8 @@ pub struct Step {
     pub number: u32,
     /// `None` for the batch script.
     pub srun: Option<Srun>,
+    #[serde(default)]
+    pub energy: Option<Mark>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -117,7 +131,29 @@ impl Run {
             is_given_up: false,
             is_lost: false,
             ending: None,
+            unique: 0,
+            is_interactive: false,
+            parents: BTreeMap::new(),
+            energy: None,
+            pam_session: None,
         }
+    }
+
+    /// `step` is `NONE` for the whole job.
+    pub fn name(&self, job: u32, step: u32) -> StepName {
+        StepName { unique: self.unique, ..StepName::new(job, step) }
+    }
+
+    pub fn set_parent(&mut self, step: u32, parent: Option<String>) {
+        const KEPT: usize = 256;
+        self.parents.extend(parent.map(|name| (step, name)));
+        if self.parents.len() > KEPT {
+            self.parents.pop_first();
+        }
+    }
+
+    pub fn parent_for(&self, step: u32) -> Option<String> {
+        self.parents.get(&step).cloned()
     }
 
     /// The node's id for a step whose end has not been reported to slurmctld yet.
@@ -325,7 +361,7 @@ impl JobTable {
             let Some(run) = entry.record.run.as_ref().filter(|run| !run.is_lost) else { continue };
             let whole_job = (run.steps.is_empty() && run.ending.is_none()).then_some(NONE);
             let numbers = run.steps.values().map(|step| step.number).chain(whole_job);
-            live.extend(numbers.map(|number| StepName::new(slot.job, number)));
+            live.extend(numbers.map(|number| run.name(slot.job, number)));
         }
         live
     }

@@ -1,6 +1,7 @@
 //! What the node remembers of its registrations with slurmctld.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicI64;
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -14,6 +15,8 @@ pub struct Registrar {
     /// The start time of the last registration that slurmctld answered.
     pub answered_at: Mutex<Option<Instant>>,
     pub wanted: Notify,
+    /// When slurmctld last sent a request, in Unix seconds.
+    pub last_request: AtomicI64,
     pub daemon_started: Timestamp,
 }
 
@@ -23,6 +26,7 @@ impl Registrar {
             resources: Mutex::new(Resource::standard()),
             answered_at: Mutex::default(),
             wanted: Notify::new(),
+            last_request: AtomicI64::new(0),
             daemon_started: Timestamp::now(),
         }
     }

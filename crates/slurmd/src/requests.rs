@@ -2,19 +2,24 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::Context;
 
 use super::agent::Agent;
 use super::link::Reply;
 use super::refusal::Refusal;
 use super::registration;
+use jobfence_runtime::launch::Environment;
 use jobfence_slurm_proto::wire::numbers::{code, kind};
-use jobfence_slurm_proto::wire::{EnergyReply, Header, StepComplete, Version, Wire, decode};
+use jobfence_slurm_proto::wire::{CredType, EnergyReply, Header, Reader, Short, Version, Wire};
 use jobfence_types::Uid;
 
 /// A request whose token has been verified.
 pub struct Request {
     pub header: Header,
     pub body: Vec<u8>,
+    pub credentials: CredType,
     pub sender: Uid,
     /// Whether the sender is root or SlurmUser.
     pub is_privileged: bool,
@@ -26,7 +31,9 @@ impl Request {
     pub fn read<T: Wire>(&self) -> Result<T, Refusal> {
         let number = self.header.version;
         let version = Version::from_number(number).ok_or_else(|| Refusal::bad_version(number))?;
-        decode(version, &self.body).map_err(Refusal::malformed)
+        Reader { version, credentials: self.credentials, rest: &self.body }
+            .finish()
+            .map_err(Refusal::malformed)
     }
 
     /// The request's own version. A housekeeping request that is older than all of ours is answered in our oldest.
@@ -66,6 +73,8 @@ impl Agent {
             }
             kind::SIGNAL | kind::KILL_STEP => Reply::code(self.signal(request).await?),
             kind::STATISTICS | kind::PIDS => self.statistics(request).await?,
+            kind::JOB_OF_PID => self.job_of_pid(request).await?,
+            kind::DAEMON_STATUS => self.daemon_status(request).await?,
             kind::NOTIFY => return self.notify(request).await.map(|()| None),
             other if !is_privileged_message(other) => {
                 return Err(Refusal::unsupported(format!(
@@ -83,56 +92,87 @@ impl Agent {
         request: &Request,
     ) -> Result<Option<Reply>, Refusal> {
         let done = |()| Reply::code(code::OK);
+        let name = &self.settings.site().name;
+        self.registrar.last_request.store(jiff::Timestamp::now().as_second(), Ordering::Relaxed);
         Ok(Some(match request.header.kind {
-            kind::PING => request.reply(kind::PONG, &registration::load()),
+            kind::PING => request.reply(kind::PONG, &registration::load(name)),
             kind::REGISTER => {
                 self.registrar.wanted.notify_one();
-                request.reply(kind::PONG, &registration::load())
+                request.reply(kind::PONG, &registration::load(name))
             }
             kind::HEALTH_CHECK => {
-                self.node.check_health_now();
+                self.node.check_health_now(Environment::new());
                 Reply::code(code::OK)
             }
-            kind::ENERGY => request
-                .reply(kind::ENERGY_REPLY, &EnergyReply::unmeasured(&self.settings.site().name)),
-            kind::PROLOG_LAUNCH => self.launch_prolog(request.read()?).await.map(done)?,
+            kind::HEALTH_CHECK_WITH_STATE => {
+                let answer = if request.read::<u8>()? == 0 { "no" } else { "yes" };
+                self.node
+                    .check_health_now([("SLURM_NODE_IS_HEALTHY".to_owned(), answer.into())].into());
+                Reply::code(code::OK)
+            }
+            kind::ENERGY | kind::STEP_ENERGY => {
+                let reply =
+                    EnergyReply { node: name.into(), sensors: Short(vec![self.energy.reading()]) };
+                let is_for_node = request.header.kind == kind::ENERGY;
+                request.reply(
+                    if is_for_node { kind::ENERGY_REPLY } else { kind::STEP_ENERGY_REPLY },
+                    &reply,
+                )
+            }
+            kind::MEMORY_USE => self.memory_use(request).await?,
+            kind::MEMORY_CHANGE => self.change_memory(request.read()?, request.sender).await,
+            kind::PROLOG_LAUNCH => {
+                self.launch_prolog(request.reply_version(), request.read()?).await.map(done)?
+            }
             kind::BATCH_LAUNCH => self.launch_batch(request.read()?).await.map(done)?,
             kind::SUSPEND => self.suspend(request.read()?, request.sender).await.map(done)?,
-            // Sent by a slurmd that treats this node as its parent in a wide step's tree. Pass it on to slurmctld.
+            // From a node below this one in a wide step's tree.
             kind::STEP_COMPLETE => {
-                let told = self.tell(kind::STEP_COMPLETE, &request.read::<StepComplete>()?).await;
+                let told = self.report_step_end(&request.read()?).await;
                 Reply::code(told.map_err(|error| Refusal::new(code::CANNOT_CONNECT, error))?)
             }
             ending @ (kind::TERMINATE | kind::TIME_LIMIT | kind::PREEMPT | kind::ABORT) => {
                 Reply::code(self.end_job(ending, request.read()?, request.sender).await?)
             }
-            unanswered => {
-                self.handle_one_way_request(unanswered, request.sender).await;
+            _ => {
+                self.handle_one_way_request(request).await?;
                 return Ok(None);
             }
         }))
     }
 
-    async fn handle_one_way_request(&self, order: u16, by: Uid) {
-        match order {
+    async fn handle_one_way_request(self: &Arc<Self>, request: &Request) -> Result<(), Refusal> {
+        let (agent, by) = (self.clone(), request.sender);
+        let log_failure = |error: anyhow::Error| tracing::error!("{error:#}");
+        match request.header.kind {
             kind::SHUTDOWN => {
                 tracing::info!(%by, "asked through Slurm to stop");
                 self.shutdown.notify_one();
             }
-            kind::REBOOT => tracing::warn!(
-                "slurmctld asks for a reboot, which is not supported; reboot the node by hand"
-            ),
-            _ => {
-                match self.settings.reconfigure(None).await {
-                    Ok(_) => tracing::info!(%by, "read Slurm's configuration again"),
-                    Err(error) => {
-                        tracing::error!("keeping Slurm's old configuration: {error:#}");
-                        self.settings.unsupported.set_reconfigure_error(Some(&error));
-                    }
-                }
+            // The programs run apart from the request, which a daemon that is stopping would wait for.
+            kind::REBOOT => {
+                let message = request.read()?;
+                tracing::info!(%by, "asked through Slurm to reboot");
+                tokio::spawn(async move {
+                    agent.reboot(message).await.context("cannot reboot").map_err(log_failure)
+                });
+            }
+            kind::POWER_ACTION => {
+                let message = request.read()?;
+                tracing::info!(%by, "asked through Slurm to run a power action");
+                tokio::spawn(
+                    async move { agent.run_power_action(message).await.map_err(log_failure) },
+                );
+            }
+            other => {
+                tracing::info!(%by, "asked through Slurm to reconfigure");
+                // A body in a version before ours is not read. The node then asks for the files.
+                let files = request.read().ok().filter(|_| other == kind::RECONFIGURE_WITH_FILES);
+                self.read_files_again(files).await;
                 self.registrar.wanted.notify_one();
             }
         }
+        Ok(())
     }
 }
 
@@ -147,6 +187,11 @@ fn is_privileged_message(message: u16) -> bool {
         RECONFIGURE_WITH_FILES,
         SHUTDOWN,
         REBOOT,
+        POWER_ACTION,
+        HEALTH_CHECK_WITH_STATE,
+        STEP_ENERGY,
+        MEMORY_USE,
+        MEMORY_CHANGE,
         PROLOG_LAUNCH,
         BATCH_LAUNCH,
         SUSPEND,

@@ -1,4 +1,4 @@
-//! Serves the slurmd port. Until munged has authenticated the sender, a connection has tight memory and time limits.
+//! Serves the slurmd port. Until the sender is authenticated, a connection has tight memory and time limits.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -12,10 +12,10 @@ use tokio::task::JoinSet;
 
 use super::agent::Agent;
 use super::link::Reply;
-use super::records::lock;
+use super::lock::lock;
 use super::refusal::Refusal;
 use super::requests::Request;
-use jobfence_slurm_proto::auth::{DecodedToken, Hash};
+use jobfence_slurm_proto::auth::{DecodedToken, Hash, Purpose};
 use jobfence_slurm_proto::wire::numbers::code;
 use jobfence_slurm_proto::wire::{Header, Relayed, Version};
 use jobfence_types::Uid;
@@ -163,7 +163,17 @@ impl Agent {
             return Err(Refusal::new(code::BAD_TOKEN, "its token was made for another message"));
         }
         let origin = header.origin.0.unwrap_or(peer);
-        Ok((Request { header, body, sender: token.uid, is_privileged, origin }, permit))
+        Ok((
+            Request {
+                header,
+                body,
+                credentials: self.settings.site().credentials,
+                sender: token.uid,
+                is_privileged,
+                origin,
+            },
+            permit,
+        ))
     }
 
     /// Reads the header and decodes its token. Also returns the start of the body.
@@ -203,7 +213,7 @@ impl Agent {
             .ok_or_else(|| Refusal::new(code::BAD_TOKEN, "it has no token"))?;
         let token = site
             .authenticator()
-            .decode_token(&token.text)
+            .decode_token(&token.text, Purpose::Message)
             .await
             .map_err(|error| Refusal::new(code::BAD_TOKEN, error))?;
         Ok((header, body.to_vec(), token))
@@ -212,13 +222,10 @@ impl Agent {
 
 impl Refusal {
     pub fn bad_version(version: u16) -> Self {
-        let (theirs, ours) = (version >> 8, Version::NEWEST.number() >> 8);
-        let release = Version::NEWEST.release();
+        let (theirs, ours) = (version >> 8, Version::range());
         Self::new(
             code::BAD_VERSION,
-            format!(
-                "it is in Slurm's protocol {theirs}, and this release speaks {ours} (Slurm {release})"
-            ),
+            format!("it is in Slurm's protocol {theirs}, and this release speaks {ours}"),
         )
     }
 }

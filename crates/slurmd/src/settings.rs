@@ -1,17 +1,22 @@
 //! Slurm's configuration as the node has read it, and reading it again.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use tokio::sync::{Mutex, watch};
 
+use super::configless::Cache;
+use super::files::Files;
 use super::gres::{GresOrder, Inventory};
 use super::site::Site;
 use super::topology::Topology;
 use super::unsupported::Unsupported;
 use super::view::View;
 use jobfence_node::Node;
+use jobfence_slurm_proto::wire::ConfigFiles;
+use jobfence_types::CpuSet;
 use jobfence_types::config::Config;
 
 /// Timeout for reading Slurm's files, including NSS lookups.
@@ -22,6 +27,12 @@ pub struct Settings {
     /// The configuration without Slurm's settings, so that Slurm's files can be read and applied again.
     own_config: Mutex<Config>,
     view: watch::Sender<Arc<View>>,
+    /// The node's CPUs.
+    cpus: CpuSet,
+    /// Set on a configless node.
+    pub cache: Option<Cache>,
+    /// Whether the node started from files that slurmctld sent to an earlier daemon.
+    pub has_stale_files: AtomicBool,
     gres_order: GresOrder,
     pub unsupported: Unsupported,
     pub gpu_timeout: Duration,
@@ -30,16 +41,19 @@ pub struct Settings {
 impl Settings {
     pub async fn new(
         node: Node,
-        site: Site,
-        own_config: Config,
+        Files { site, own_config, cache, is_stale }: Files,
         gres_order: GresOrder,
         unsupported: Unsupported,
     ) -> anyhow::Result<Self> {
-        let topology = Topology::of(&node.status().await?);
+        let cpus = node.status().await?.cpus;
+        let topology = Topology::read(&cpus, site.socket)?;
         let view = View { site: Arc::new(site), topology, gres: Inventory::default() };
         Ok(Self {
             node,
             view: watch::Sender::new(Arc::new(view)),
+            cpus,
+            cache,
+            has_stale_files: is_stale.into(),
             gres_order,
             unsupported,
             gpu_timeout: own_config.gpu.timeout.0,
@@ -61,15 +75,20 @@ impl Settings {
 
     async fn scan_for(&self, new_site: Option<Site>) -> anyhow::Result<()> {
         let (devices, order) = (self.node.devices().await?, self.gres_order);
+        let topology =
+            new_site.as_ref().map(|site| Topology::read(&self.cpus, site.socket)).transpose()?;
         self.view.send_modify(|view| {
-            let (site, topology) =
-                (new_site.map_or_else(|| view.site.clone(), Arc::new), view.topology.clone());
-            *view = Arc::new(View {
-                gres: Inventory::new(&site, &topology, devices, order),
+            let site = new_site.unwrap_or_else(|| Site::clone(&view.site));
+            *view = Arc::new(View::new(
                 site,
-                topology,
-            });
+                topology.unwrap_or_else(|| view.topology.clone()),
+                devices,
+                order,
+            ));
         });
+        if let Err(error) = self.view().move_to_reserved_cores() {
+            tracing::warn!("the daemon cannot keep to the reserved cores: {error}");
+        }
         Ok(())
     }
 
@@ -77,7 +96,14 @@ impl Settings {
     /// On an error the old settings stay.
     pub async fn reconfigure(&self, successor: Option<Config>) -> anyhow::Result<Config> {
         let mut own_config = self.own_config.lock().await;
-        let next = successor.unwrap_or_else(|| own_config.clone());
+        // The `[slurm]` table takes a restart, and ours says where the files are and what the node is called.
+        let next = successor.map_or_else(
+            || own_config.clone(),
+            |mut config| {
+                config.slurm = own_config.slurm.clone();
+                config
+            },
+        );
         let (config, old) = (next.clone(), self.site());
         let permit = self.unsupported.conf_reader.clone().try_acquire_owned();
         let permit = permit.context("an earlier read of it still hangs")?;
@@ -85,7 +111,7 @@ impl Settings {
             let _permit = permit;
             let site = Site::load(&config)?;
             let applied = site.apply_to(&config);
-            applied.hooks.inspect(jobfence_types::Uid::ROOT)?;
+            applied.hooks.inspect()?;
             anyhow::Ok((site, applied))
         });
         let (site, applied) = tokio::time::timeout(READING_TIMEOUT, reading)
@@ -102,6 +128,16 @@ impl Settings {
         self.required_plugin().await;
         self.unsupported.set_reconfigure_error(None);
         Ok(applied)
+    }
+
+    /// Replaces a configless node's files. `reconfigure` then reads them.
+    pub async fn store(&self, files: ConfigFiles) -> anyhow::Result<()> {
+        let Some(cache) = self.cache.clone() else { return Ok(()) };
+        let _one_at_a_time = self.own_config.lock().await;
+        let writing = tokio::task::spawn_blocking(move || cache.write(&files));
+        tokio::time::timeout(READING_TIMEOUT, writing).await.context("writing it hangs")???;
+        self.has_stale_files.store(false, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Why no job may start here. Uses cached results, and reads no file.

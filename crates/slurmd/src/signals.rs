@@ -1,19 +1,22 @@
-//! Handles requests about an existing job: signals, messages, suspension, statistics and termination.
+//! Handles requests about an existing job: signals, messages, suspension, memory and termination.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::accounting;
 use super::agent::{Agent, POLL_INTERVAL};
 use super::link::Reply;
-use super::records::{Ending, Record, Run, lock};
+use super::progress::MAX_RETRY;
+use super::records::{Ending, Record};
 use super::refusal::Refusal;
 use super::requests::Request;
 use jobfence_node as node;
 use jobfence_slurm_proto::wire::numbers::{NONE, code, job_state, kind, signal, step};
-use jobfence_slurm_proto::wire::{EndJob, Notify, Pids, SignalStep, Statistics, StepName, Suspend};
-use jobfence_types::{Cause, JobId, Reach, Signal, StepId, Uid, printable};
+use jobfence_slurm_proto::wire::{
+    EndJob, MemoryChange, MemoryChanged, Notify, SignalStep, StepName, Suspend,
+};
+use jobfence_types::{Bytes, Cause, JobId, Reach, Signal, StepId, Uid, printable};
 
 /// The cancellation line for a job's stderr. It uses Slurm's wording, since tools search for it.
 pub fn cancel_notice(node: &str, job: u32, number: u32, rest: &str) -> String {
@@ -57,10 +60,6 @@ fn ending_of(message_kind: u16, state: u32) -> Ending {
 }
 
 impl Agent {
-    async fn run_of(&self, job: u32) -> Option<Run> {
-        self.jobs.find(job)?.entry.lock().await.record.run.clone()
-    }
-
     /// Ends a job or step. Even an unknown job's credentials are revoked, since its end can arrive before its launch.
     pub async fn end_job(
         &self,
@@ -207,9 +206,9 @@ impl Agent {
     }
 
     pub async fn suspend(&self, message: Suspend, by: Uid) -> Result<(), Refusal> {
-        self.log_request(by, message.job, if message.resumes == 0 { "suspend" } else { "resume" })
-            .await;
-        let Some(slot) = self.jobs.find(message.job) else { return Ok(()) };
+        let job = message.job.0.job;
+        self.log_request(by, job, if message.resumes == 0 { "suspend" } else { "resume" }).await;
+        let Some(slot) = self.jobs.find(job) else { return Ok(()) };
         let change = |record: &mut Record| {
             record.run.iter_mut().for_each(|run| run.to_suspend = Some(message.resumes == 0))
         };
@@ -217,31 +216,43 @@ impl Agent {
         Ok(())
     }
 
-    pub async fn statistics(&self, request: &Request) -> Result<Reply, Refusal> {
-        let name: StepName = request.read()?;
-        let unknown = Ok(Reply::code(code::UNKNOWN_JOB));
-        let Some(run) = self.run_of(name.job).await else { return unknown };
-        request.ensure_from(run.uid)?;
-        let Some((id, step)) = run.find(name.step).and_then(|id| run.steps.get_key_value(&id))
-        else {
-            return unknown;
+    /// Lowers a job's memory limit. slurmctld frees the difference once every node has agreed.
+    pub async fn change_memory(self: &Arc<Self>, message: MemoryChange, by: Uid) -> Reply {
+        let (MemoryChange { job, mib, reports_to_slurmctld }, site) =
+            (message, self.settings.site());
+        self.log_request(by, job.job, &format!("lower its memory to {mib} MiB")).await;
+        let id = JobId(job.job.into());
+        let lowered = match site.memory_rules.ram(mib) {
+            // A node that the job has not used yet gets the new limit with its first step.
+            _ if self.run_of(job.job).await.is_none() => Ok(()),
+            Some(limit) => self.lower_memory(id, limit).await.map_err(|error| error.to_string()),
+            None => Err("a limit cannot be lifted".to_owned()),
         };
-        let report = self.node.measure(JobId(name.job.into()), *id).await.ok();
-        let Some(tasks) = report.as_ref().and_then(|report| report.step(*id)?.tasks.as_ref())
-        else {
-            return unknown;
-        };
-        let pids = Pids {
-            node: (&self.settings.site().name).into(),
-            pids: tasks.pids.iter().map(|pid| pid.cast_unsigned()).collect(),
-        };
-        if request.header.kind == kind::PIDS {
-            return Ok(request.reply(kind::PIDS_REPLY, &pids));
+        let code = lowered.map_or_else(
+            |reason| {
+                tracing::warn!(job = job.job, reason, "its memory limit stays");
+                code::NO_MEMORY
+            },
+            |()| code::OK,
+        );
+        if reports_to_slurmctld == 0 {
+            return Reply::code(code);
         }
-        let accounting = Some(accounting::record(tasks, step, &lock(&self.registrar.resources)));
-        Ok(request.reply(
-            kind::STATISTICS_REPLY,
-            &Statistics { code: code::OK, task_count: tasks.count, accounting, pids },
-        ))
+        let (agent, node) = (self.clone(), (&site.name).into());
+        let result = MemoryChanged { job, node, mib, is_for_all_nodes: 0, code };
+        tokio::spawn(async move {
+            while agent.tell(kind::MEMORY_CHANGED, &result).await.is_err()
+                && agent.run_of(result.job.job).await.is_some()
+            {
+                tokio::time::sleep(MAX_RETRY).await;
+            }
+        });
+        Reply::code(code::OK)
+    }
+
+    /// The node may have given the job less than Slurm did, and it then keeps that.
+    async fn lower_memory(&self, id: JobId, limit: Bytes) -> node::Result<()> {
+        let present = self.node.last_known(id).await?.requested.memory_bytes;
+        self.node.lower_memory(id, limit.min(present)).await.map(drop)
     }
 }

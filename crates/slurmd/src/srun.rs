@@ -6,10 +6,11 @@ use anyhow::{Context, ensure};
 
 use super::allocation::{NodeResources, given, os_text};
 use super::binding::{self, CpuBinding};
-use super::lacking;
+use super::gres::vendor_variables;
 use super::launch::Launch;
 use super::relay::{IoConfig, Place, Srun, Streams, Window};
 use super::variables::{self, Inherited, listed};
+use super::{lacking, memory_binding};
 use jobfence_node::Device;
 use jobfence_runtime::launch::{Variable, set_variables, text};
 use jobfence_slurm_proto::wire::numbers::{NONE, bind, launch_flag as flag, step};
@@ -88,6 +89,8 @@ impl<'a> Translation<'a> {
         };
         Ok(Srun {
             protocol: self.version,
+            unique: self.launch.unique,
+            oom_kills_step: self.message.oom_kills_step != 0 && self.message.node_count > 1,
             job: self.message.step.job,
             step: self.message.step.step,
             component: self.message.step.component,
@@ -104,7 +107,7 @@ impl<'a> Translation<'a> {
         let inherited = Inherited::read(&message.env, self.holding);
         let (cpus, binding_kind) = self.cpus()?;
         let io_config = self.io_config(&inherited, &cpus)?;
-        let Inherited { mut env, umask, rlimits } = inherited;
+        let Inherited { mut env, umask, rlimits, hard_rlimits } = inherited;
         let own = [
             (
                 "SLURM_NODEID",
@@ -141,6 +144,7 @@ impl<'a> Translation<'a> {
             chdir: launch.directory.clone(),
             umask,
             rlimits,
+            hard_rlimits,
             memory: limit(self.holding)
                 .filter(|own| limit(&launch.allocation.job).is_none_or(|job| *own < job)),
             cpus: Some(self.holding.cpus.clone()),
@@ -216,6 +220,13 @@ impl<'a> Translation<'a> {
             programs.is_none() || written * self.ranks.len() <= MAX_MULTI_PROG_BYTES,
             "the file of --multi-prog is too long for so many tasks"
         );
+        let mut policies = memory_binding::divide(
+            message.memory_bind_flags,
+            &message.memory_bind.lossy(),
+            &view.topology,
+            &cpus,
+        )?
+        .into_iter();
         let mut tasks = Vec::new();
         for (((local, &rank), cpus), places) in self.ranks.iter().enumerate().zip(cpus).zip(places)
         {
@@ -224,6 +235,7 @@ impl<'a> Translation<'a> {
             let mut task = Task {
                 cpus,
                 has_terminal: rank == 0 && self.has(flag::TERMINAL),
+                memory_policy: policies.next().flatten(),
                 ..Task::default()
             };
             let identity = [
@@ -234,6 +246,10 @@ impl<'a> Translation<'a> {
             set_variables(&mut task.env, identity);
             if own != *step_gpus {
                 set_variables(&mut task.env, [("CUDA_VISIBLE_DEVICES", self.visible(&own))]);
+                set_variables(
+                    &mut task.env,
+                    vendor_variables(&view.site).map(|name| (name, listed(&places))),
+                );
             }
             if let Some(file) = &programs {
                 let mut command = multi_prog::command_of(rank, file)?;
@@ -296,7 +312,7 @@ impl<'a> Translation<'a> {
             .collect();
         remarks.extend(lacking::ignored_in_step(message, node));
         Ok(IoConfig {
-            srun: Some((self.srun()?, os_text(&message.credential.signature))),
+            srun: Some((self.srun()?, os_text(&message.credential.1.signature))),
             window: (self.has(flag::TERMINAL) && self.ranks.contains(&0)).then_some(window),
             is_buffered: self.has(flag::BUFFERED),
             label_width: self

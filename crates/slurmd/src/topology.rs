@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use jobfence_node::Status;
+use jobfence_runtime::fence::{Core, cores_of};
 use jobfence_slurm_proto::conf::Shape;
 use jobfence_types::CpuSet;
 
@@ -12,6 +12,37 @@ pub struct Topology {
     pub cores: Vec<CpuSet>,
     pub sockets: Vec<CpuSet>,
     pub numa_nodes: Vec<CpuSet>,
+    /// The kernel's number for each of `numa_nodes`.
+    pub numa_ids: Vec<u16>,
+}
+
+/// What counts as a socket, by `SlurmdParameters`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Socket {
+    Package,
+    NumaNode,
+    L3Cache,
+}
+
+impl Socket {
+    /// The same for all cores of one socket. A sandbox may hide it, and all cores then count as one socket.
+    fn of(self, core: &Core) -> Option<String> {
+        let directory = format!("/sys/devices/system/cpu/cpu{}", core.cpus.iter().next()?);
+        let read = |file: &str| std::fs::read_to_string(format!("{directory}/{file}")).ok();
+        match self {
+            Self::Package => read("topology/physical_package_id"),
+            Self::NumaNode => Some(core.numa_node.to_string()),
+            Self::L3Cache => {
+                let is_third = |index: &u8| {
+                    read(&format!("cache/index{index}/level")).is_some_and(|it| it.trim() == "3")
+                };
+                let cache = (0..8)
+                    .find(is_third)
+                    .and_then(|index| read(&format!("cache/index{index}/shared_cpu_list")));
+                cache.or_else(|| Self::Package.of(core))
+            }
+        }
+    }
 }
 
 pub fn union<'a>(sets: impl IntoIterator<Item = &'a CpuSet>) -> CpuSet {
@@ -19,29 +50,26 @@ pub fn union<'a>(sets: impl IntoIterator<Item = &'a CpuSet>) -> CpuSet {
 }
 
 impl Topology {
-    pub fn of(node: &Status) -> Self {
-        // A sandbox may hide the package id. All cores then count as one socket.
-        let package = |core: &CpuSet| {
-            let path = format!(
-                "/sys/devices/system/cpu/cpu{}/topology/physical_package_id",
-                core.iter().next()?
-            );
-            std::fs::read_to_string(path).ok()
-        };
-        let mut packages: BTreeMap<_, Vec<CpuSet>> = BTreeMap::new();
-        for core in node.numa_nodes.iter().flat_map(|numa| &numa.cores) {
-            packages.entry(package(core)).or_default().push(core.clone());
-        }
-        Self::new(
-            packages.into_values().collect(),
-            node.numa_nodes.iter().map(|numa| union(&numa.cores)).collect(),
-        )
+    pub fn read(cpus: &CpuSet, socket: Socket) -> anyhow::Result<Self> {
+        Ok(Self::new(cores_of(cpus)?, |core| socket.of(core)))
     }
 
-    pub fn new(mut sockets: Vec<Vec<CpuSet>>, numa_nodes: Vec<CpuSet>) -> Self {
+    pub fn new<K: Ord>(cores: Vec<Core>, socket_of: impl Fn(&Core) -> K) -> Self {
+        let (mut sockets, mut numa) = (BTreeMap::<K, Vec<_>>::new(), BTreeMap::<_, CpuSet>::new());
+        for core in cores {
+            numa.entry(u16::try_from(core.numa_node).unwrap_or(0)).or_default().add(&core.cpus);
+            sockets.entry(socket_of(&core)).or_default().push(core.cpus);
+        }
+        let mut sockets = Vec::from_iter(sockets.into_values());
         sockets.iter_mut().for_each(|cores| cores.sort());
         sockets.sort();
-        Self { sockets: sockets.iter().map(union).collect(), cores: sockets.concat(), numa_nodes }
+        let (numa_ids, numa_nodes) = numa.into_iter().unzip();
+        Self {
+            sockets: sockets.iter().map(union).collect(),
+            cores: sockets.concat(),
+            numa_nodes,
+            numa_ids,
+        }
     }
 
     /// All CPU numbers, ordered by core.
@@ -93,14 +121,26 @@ impl Topology {
 impl Topology {
     /// 2 sockets of 2 cores of 2 threads, numbered as on some servers: sockets alternate, and siblings come last.
     pub fn sample() -> Self {
-        let cores = |lists: [&str; 2]| lists.map(|list| list.parse().unwrap()).to_vec();
-        Self::new(vec![cores(["3,7", "1,5"]), cores(["0,4", "2,6"])], cores(["0,2,4,6", "1,3,5,7"]))
+        Self::new(Self::sample_cores(), |core| core.numa_node)
+    }
+
+    fn sample_cores() -> Vec<Core> {
+        let cores = [("3,7", 1), ("1,5", 1), ("0,4", 0), ("2,6", 0)];
+        cores.map(|(cpus, numa_node)| Core { cpus: cpus.parse().unwrap(), numa_node }).into()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_numa_node_can_count_as_a_socket() {
+        let sockets = |socket_of: &dyn Fn(&Core) -> Option<String>| {
+            Topology::new(Topology::sample_cores(), socket_of).shape().sockets
+        };
+        assert_eq!([sockets(&|_| None), sockets(&|core| Socket::NumaNode.of(core))], [1, 2]);
+    }
 
     #[test]
     fn a_core_number_follows_the_topology() {

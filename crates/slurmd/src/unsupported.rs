@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::{Notify, Semaphore};
 
-use super::records::lock;
+use super::lock::lock;
 use super::site::{Site, plugin_gaps};
 use jobfence_node::{Gap, Severity};
 

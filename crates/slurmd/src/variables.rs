@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 
 use super::allocation::{NodeResources, given};
-use super::gres::SHARED;
+use super::gres::{SHARED, vendor_variables};
 use super::view::View;
 use jobfence_runtime::launch::{
-    Account, Environment, Variable, set_variables, split_variable, text,
+    Account, Environment, Variable, hard_limit, set_variables, split_variable, text,
 };
 use jobfence_slurm_proto::wire::numbers::NONE_16;
 use jobfence_slurm_proto::wire::{JobCredential, Runs, Text};
@@ -38,6 +38,7 @@ pub struct Inherited {
     pub env: Environment,
     pub umask: Umask,
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+    pub hard_rlimits: BTreeMap<Rlimit, Option<u64>>,
 }
 
 impl Inherited {
@@ -56,11 +57,13 @@ impl Inherited {
             let soft = value.to_string().trim_start_matches('U').parse::<u64>().ok();
             rlimits.extend(limit.zip(soft.map(|soft| Some(soft).filter(|soft| *soft != u64::MAX))));
         }
-        rlimits.extend(
-            (holding.memory_mib > 0)
-                .then(|| (Rlimit::Rss, Some(holding.memory_mib.saturating_mul(1 << 20)))),
-        );
-        Self { env, umask, rlimits }
+        let resident = (holding.memory_mib > 0)
+            .then(|| (Rlimit::Rss, Some(holding.memory_mib.saturating_mul(1 << 20))));
+        rlimits.extend(resident);
+        // Only the credential's own figure becomes a hard limit, and the kernel does not enforce this one.
+        let hard = resident
+            .filter(|(limit, own)| hard_limit(*limit).is_none_or(|most| *own <= Some(most)));
+        Self { env, umask, rlimits, hard_rlimits: hard.into_iter().collect() }
     }
 
     pub fn number(&self, name: &str) -> Option<u16> {
@@ -98,6 +101,7 @@ pub fn of_allocation(
         ("SLURM_JOB_NUM_NODES", text(job_credential.node_count)),
         ("SLURM_JOB_CPUS_PER_NODE", folded(per_node(&job_credential.cpus))),
         ("SLURM_JOB_PARTITION", given(&job_credential.partition)),
+        ("SLURM_JOB_QOS", given(&job_credential.qos)),
         ("SLURM_JOB_ACCOUNT", given(&job_credential.account)),
         ("SLURM_JOB_RESERVATION", given(&job_credential.reservation)),
     ]
@@ -123,7 +127,12 @@ pub fn describe_step(
         ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", holding.thread_percent(view)),
     ];
     set_variables(env, of_job(job_credential, account, view).chain(own));
-    env.entry("SLURM_CONF".to_owned()).or_insert_with(|| (&view.site.path).into());
+    let ordinals = listed(&Vec::from_iter(0..holding.gpus.len()));
+    set_variables(env, vendor_variables(&view.site).map(|name| (name, ordinals.clone())));
+    // The submitter's node may keep a configless site's files in another place.
+    if view.site.path.ends_with("conf-cache/slurm.conf") || !env.contains_key("SLURM_CONF") {
+        env.insert("SLURM_CONF".to_owned(), (&view.site.path).into());
+    }
 }
 
 impl NodeResources {
@@ -179,6 +188,7 @@ pub fn for_hooks(
         &mut env,
         of_job(job_credential, account, view).chain(of_allocation(job_credential, view)).chain(own),
     );
+    set_variables(&mut env, vendor_variables(&view.site).map(|name| (name, listed(&job.gpus))));
     for value in env.values_mut().filter(|value| value.as_bytes().len() > MAX_HOOK_VALUE) {
         *value = std::ffi::OsStr::from_bytes(&value.as_bytes()[..MAX_HOOK_VALUE]).into();
     }

@@ -1,11 +1,11 @@
-//! CPU affinity. libc's fixed mask stops at 1,024 CPUs; the kernel's does not.
+//! CPU affinity and NUMA memory policy. libc's fixed mask stops at 1,024 CPUs; the kernel's does not.
 
 use std::io;
 
 use nix::unistd::Pid;
 
 use super::check;
-use jobfence_types::CpuSet;
+use jobfence_types::{CpuSet, MemoryPolicy};
 
 type Mask = [u64; CpuSet::CAPACITY as usize / 64];
 
@@ -26,10 +26,7 @@ pub fn affinity(thread: Pid) -> io::Result<CpuSet> {
 
 /// `None` allows every CPU, which leaves the choice to the thread's cpuset.
 pub fn set_affinity(thread: Pid, cpus: Option<&CpuSet>) -> io::Result<()> {
-    let mut mask: Mask = [if cpus.is_some() { 0 } else { u64::MAX }; _];
-    for cpu in cpus.iter().flat_map(|cpus| cpus.iter()).filter(|cpu| *cpu < CpuSet::CAPACITY) {
-        mask[usize::from(cpu / 64)] |= 1 << (cpu % 64);
-    }
+    let mask = cpus.map_or([u64::MAX; _], mask_of);
     // SAFETY: the kernel reads at most the given size, which is that of `mask`.
     check(unsafe {
         libc::syscall(
@@ -40,4 +37,24 @@ pub fn set_affinity(thread: Pid, cpus: Option<&CpuSet>) -> io::Result<()> {
         )
     })
     .map(drop)
+}
+
+/// Applies to the calling thread, and is inherited through `fork` and `exec`.
+pub fn set_memory_policy(policy: &MemoryPolicy) -> io::Result<()> {
+    /// The kernel's highest limit on NUMA nodes.
+    const NODES: usize = 1024;
+    let mode = if policy.is_preference { libc::MPOL_PREFERRED } else { libc::MPOL_BIND };
+    let mask = mask_of(&policy.nodes);
+    const { assert!(NODES < size_of::<Mask>() * 8) };
+    // SAFETY: the kernel reads `NODES` bits, which `mask` has.
+    check(unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, &raw const mask, NODES + 1) })
+        .map(drop)
+}
+
+fn mask_of(set: &CpuSet) -> Mask {
+    let mut mask: Mask = [0; _];
+    for bit in set.iter().filter(|bit| *bit < CpuSet::CAPACITY) {
+        mask[usize::from(bit / 64)] |= 1 << (bit % 64);
+    }
+    mask
 }

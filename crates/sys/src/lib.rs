@@ -7,17 +7,19 @@ mod bpf;
 mod channel;
 mod cuda;
 mod descriptors;
+mod dns;
 mod fork;
 mod ipc;
 mod keyring;
 mod memory;
+mod pam;
 mod process;
 mod quota;
 mod signal_scope;
 mod signals;
 mod terminal;
 
-pub use affinity::{affinity, set_affinity};
+pub use affinity::{affinity, set_affinity, set_memory_policy};
 pub use block::{abandon_ext4, attach_loop_device};
 pub use bpf::{Instruction, attach_device_program, count_device_programs, load_device_program};
 pub use channel::Channel;
@@ -26,11 +28,15 @@ pub use descriptors::{
     Inherited, memory_file, receive_byte_with_descriptors, receive_with_descriptors,
     send_bytes_with_descriptors, send_with_descriptors, wait_for,
 };
+pub use dns::search_srv;
 pub use fork::{Forked, fork_into, spawn_role};
 pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use keyring::{join_new_session_keyring, link_user_keyring};
 pub use memory::shed_memory;
-pub use process::{Exit, PidFd, Reaped, deny_root_its_capabilities, reap, share_memory};
+pub use pam::Pam;
+pub use process::{
+    Exit, PidFd, Reaped, deny_root_its_capabilities, ended_child, reap, share_memory,
+};
 pub use quota::Project;
 pub use signal_scope::SignalScope;
 pub use signals::{ignore_signal, is_ignored, reset_signal, reset_signals, signal_child};

@@ -77,6 +77,21 @@ pub struct Reaped {
     pub largest_resident: Bytes,
     pub read: Bytes,
     pub written: Bytes,
+    pub major_faults: u64,
+}
+
+/// A child that has ended, and is left to be reaped. Its entry in `/proc` can be read until then.
+pub fn ended_child() -> io::Result<Option<Pid>> {
+    // SAFETY: `siginfo_t` holds only integers and pointers, so all zeros is a valid value.
+    let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    // SAFETY: the pointer is to a live value of the type that the call fills.
+    match check(unsafe { libc::waitid(libc::P_ALL, 0, &raw mut info, flags) }) {
+        Err(error) if error.raw_os_error() == Some(libc::ECHILD) => return Ok(None),
+        result => result?,
+    };
+    // SAFETY: `waitid` has set the pid, or else left it 0.
+    Ok(Some(unsafe { info.si_pid() }).filter(|pid| *pid != 0).map(Pid::from_raw))
 }
 
 /// Reaps the given child, or any, if it has ended.
@@ -112,6 +127,7 @@ pub fn reap(child: Option<Pid>) -> io::Result<Option<Reaped>> {
         largest_resident: Bytes(usage.ru_maxrss.unsigned_abs() * 1024),
         read: Bytes(usage.ru_inblock.unsigned_abs() * 512),
         written: Bytes(usage.ru_oublock.unsigned_abs() * 512),
+        major_faults: usage.ru_majflt.unsigned_abs(),
     }))
 }
 

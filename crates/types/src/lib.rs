@@ -66,7 +66,7 @@ pub use size::Bytes;
 pub use slice::{Slice, Spot, is_profile_name};
 pub use span::{Span, TimeLimit};
 pub use spec::{Rlimit, Spec, StepSpec, Umask, check_no_directives, program_name};
-pub use tasks::{Reach, Spread, Task, TaskSet, TasksReport};
+pub use tasks::{MemoryPolicy, Reach, Spread, Task, TaskSet, TasksReport};
 pub use text::{OsText, printable};
 pub use usage::{Efficiency, FullFileSystem, Lack, Usage};
 pub use verdict::{Cause, State, Verdict};

@@ -140,6 +140,9 @@ pub struct Report {
     pub mail_type: Option<MailType>,
     pub mail_user: Option<String>,
     pub steps: Vec<StepReport>,
+    /// The usage of the ssh logins that the job has adopted, as one task. Absent if it had none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub logins: Option<Box<TasksReport>>,
     /// Null for a job whose output goes to a client.
     pub output: Option<OsText>,
     pub error: Option<OsText>,
@@ -269,6 +272,7 @@ impl Report {
             mail_type: None,
             mail_user: None,
             steps: Vec::new(),
+            logins: None,
             output: None,
             error: None,
             submitted_at: Timestamp::now(),

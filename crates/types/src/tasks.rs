@@ -23,6 +23,9 @@ pub struct TaskSet {
     pub chdir: OsText,
     pub umask: Umask,
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+    /// Those that differ from the daemon's.
+    #[serde(default)]
+    pub hard_rlimits: BTreeMap<Rlimit, Option<u64>>,
     /// The step's memory limit, within the job's own.
     pub memory: Option<Bytes>,
     /// The step's CPUs, among the job's.
@@ -79,6 +82,16 @@ pub struct Task {
     /// The task's CPU affinity. The enforced limit is still the step's CPUs.
     pub cpus: CpuSet,
     pub has_terminal: bool,
+    #[serde(default)]
+    pub memory_policy: Option<MemoryPolicy>,
+}
+
+/// The NUMA nodes from which a task gets its memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemoryPolicy {
+    pub nodes: CpuSet,
+    /// Whether the first node is only preferred, and others serve when it is full.
+    pub is_preference: bool,
 }
 
 /// Which of a step's processes a signal is for.
@@ -104,9 +117,28 @@ pub struct TasksReport {
     pub memory_peak_bytes: Spread,
     pub io_read_bytes: Spread,
     pub io_write_bytes: Spread,
+    /// What its system calls read and wrote, whether a disk, the cache or a pipe served them.
+    #[serde(default)]
+    pub syscall_read_bytes: Spread,
+    #[serde(default)]
+    pub syscall_write_bytes: Spread,
+    /// Sampled.
+    #[serde(default)]
+    pub virtual_peak_bytes: Spread,
+    #[serde(default)]
+    pub major_faults: Spread,
+    /// The job's GPU memory at its most while the step ran. Null for a step without GPUs.
+    #[serde(default)]
+    pub gpu_memory_peak_bytes: Option<u64>,
+    /// The job's mean over the same time, from 0 to 1 for each GPU, and summed over them.
+    #[serde(default)]
+    pub gpu_utilization: Option<f64>,
     /// Listed only on request.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pids: Vec<i32>,
+    /// Listed only on request: the pid of each running task, and its index.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub task_pids: Vec<(i32, u32)>,
 }
 
 /// One figure over a step's tasks on this node, which count from 0.

@@ -1,4 +1,4 @@
-//! A Slurm cluster of Debian 13's real programs, on a machine of its own with loopback only.
+//! A Slurm cluster of Debian's real programs, on a machine of its own with loopback only.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -8,7 +8,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::programs::slurm_root;
+use super::programs::Slurm;
 use super::{Background, Fixture, Ran, RunExt, User, level, read, until};
 
 /// Each node claims four CPUs, whatever the host has.
@@ -34,6 +34,8 @@ MailProg=/bin/true
 const SLURMDBD_CONF: &str = "DbdHost=localhost\nSlurmUser=slurm\nStorageType=accounting_storage/mysql\n\
     StorageHost=127.0.0.1\nStorageUser=root\nPidFile=/tmp/slurmdbd.pid\n";
 
+pub const CONTROLLERS_DIRECTORY: &str = "/etc/ctl";
+
 #[derive(Default)]
 pub struct Layout<'a> {
     /// Beside `n1`. Node `nK` listens on port 7000 + K.
@@ -52,6 +54,16 @@ pub struct Layout<'a> {
     pub gpus: Option<&'a str>,
     /// The nodes that the test starts by itself, or not at all.
     pub absent: &'a [&'a str],
+    /// Unset, it is `Slurm::chosen`.
+    pub release: Option<Slurm>,
+    /// A release that `chroot /other` runs.
+    pub other_release: Option<Slurm>,
+    /// Slurm's files are in `CONTROLLERS_DIRECTORY`, where no node looks. The test starts the nodes.
+    pub is_configless: bool,
+    /// `auth/slurm` and `cred/slurm`, with no munged.
+    pub has_key: bool,
+    /// No file lists the nodes.
+    pub is_dynamic: bool,
 }
 
 pub struct Cluster {
@@ -59,6 +71,7 @@ pub struct Cluster {
     daemons: BTreeMap<String, Background>,
     _machine: Background,
     config: String,
+    directory: &'static str,
     pub fixture: Fixture,
 }
 
@@ -70,28 +83,42 @@ impl Cluster {
     pub fn with(layout: &Layout) -> Self {
         let fixture = layout.gpus.map_or_else(Fixture::without_daemon, Fixture::with_gpus_only);
         fixture.install("machine.sh", include_str!("../../slurm/machine"));
+        let release = layout.release.unwrap_or_else(Slurm::chosen);
         let machine = fixture
-            .shell(User::Root, "exec \"$0\" hold \"$1\" \"$2\"")
-            .args([fixture.beside("machine.sh"), slurm_root(), fixture.beside("")])
+            .shell(User::Root, "exec \"$0\" hold \"$@\"")
+            .args([fixture.beside("machine.sh"), release.root(), fixture.beside("")])
+            .args(layout.other_release.map(Slurm::root))
             .background();
         assert_eq!(machine.line(), "ready");
         let mut cluster = Self {
             daemons: BTreeMap::new(),
             _machine: machine,
             config: layout.config.to_owned(),
+            directory: if layout.is_configless { CONTROLLERS_DIRECTORY } else { "/etc/slurm" },
             fixture,
         };
         cluster.configure(layout);
         cluster.root("install -d -o munge /run/munge; install -d -o mysql /run/mysqld 2>/dev/null; rm -f /run/munge/*; mkdir -p /var/lib/slurm/n{1..9}");
-        cluster.start("munged", "munge", "munged --foreground --force");
-        cluster.await_success("munge -n");
+        if layout.has_key {
+            cluster.root(&format!(
+                "head -c 1024 /dev/urandom > /tmp/key; install -d -o slurm /run/slurmctld
+                install -m 600 -o slurm /tmp/key /etc/slurm/slurm.key; install -m 600 -o slurm /tmp/key {}/slurm.key",
+                cluster.directory
+            ));
+        } else {
+            cluster.start("munged", "munge", "munged --foreground --force");
+            cluster.await_success("munge -n");
+        }
         if layout.accounting {
             cluster.start_accounting();
         }
         cluster.start_controller();
         let names: Vec<String> =
             (1..=layout.more_nodes + 1).map(|number| format!("n{number}")).collect();
-        for name in names.iter().filter(|name| !layout.absent.contains(&name.as_str())) {
+        let starts = |name: &&String| {
+            !(layout.is_configless || layout.is_dynamic || layout.absent.contains(&name.as_str()))
+        };
+        for name in names.iter().filter(starts) {
             cluster.start_node(name);
             cluster.await_node(name, "idle");
         }
@@ -126,12 +153,22 @@ impl Cluster {
             7000 + count,
             layout.node
         );
-        let main = [SLURM_CONF, &hooks, accounting, &nodes, layout.slurm_conf].concat();
+        let nodes = if layout.is_dynamic {
+            "MaxNodeCount=10\nPartitionName=main Nodes=ALL Default=YES\n"
+        } else {
+            &nodes
+        };
+        let key = if layout.has_key { "AuthType=auth/slurm\nCredType=cred/slurm\n" } else { "" };
+        let configless =
+            if layout.is_configless { "SlurmctldParameters=enable_configless\n" } else { "" };
+        let main =
+            [SLURM_CONF, &hooks, accounting, key, configless, nodes, layout.slurm_conf].concat();
+        self.root(&format!("mkdir -p {}", self.directory));
         for (name, text) in [("slurm.conf", &*main), ("cgroup.conf", "CgroupPlugin=disabled\n")]
             .iter()
             .chain(layout.files)
         {
-            self.write(&format!("/etc/slurm/{name}"), text);
+            self.write(&format!("{}/{name}", self.directory), text);
         }
     }
 
@@ -149,8 +186,9 @@ impl Cluster {
     }
 
     pub fn start_controller(&mut self) {
-        self.start("slurmctld", "slurm", "slurmctld -D");
-        self.await_success("scontrol ping | grep -q UP");
+        let with_conf = format!("env SLURM_CONF={}/slurm.conf", self.directory);
+        self.start("slurmctld", "slurm", &format!("{with_conf} slurmctld -D"));
+        self.await_success(&format!("{with_conf} scontrol ping | grep -q UP"));
     }
 
     pub fn socket(&self, node: &str) -> PathBuf {
@@ -159,25 +197,47 @@ impl Cluster {
 
     /// Writes the node's configuration, and returns the arguments that name it.
     pub fn node_arguments(&self, name: &str) -> String {
+        self.configure_node(name, "controller = \"slurm\"")
+    }
+
+    fn configure_node(&self, name: &str, first_line: &str) -> String {
         let (file, state) = (
             self.fixture.beside(&format!("{name}.toml")),
             self.fixture.beside(&format!("{name}.state")),
         );
         let start = format!(
-            "controller = \"slurm\"\nmetrics.listen = 'off'\nsocket = {:?}\nstate_dir = {state:?}\nminimum_level = {:?}",
+            "{first_line}\nmetrics.listen = 'off'\nsocket = {:?}\nstate_dir = {state:?}\nminimum_level = {:?}",
             self.socket(name),
             level()
         );
         fs::write(&file, format!("{start}\n{}", self.config)).unwrap();
-        format!("--config {file:?} --node-name {name}")
+        format!("--config {file:?} -N {name}")
     }
 
     pub fn start_node(&mut self, name: &str) {
-        self.start(
-            name,
+        self.start_jobfence(name, &format!("daemon {}", self.node_arguments(name)));
+    }
+
+    /// As `jobfence slurmd`, with a configuration that names no controller.
+    pub fn start_node_with(&mut self, name: &str, flags: &str) {
+        self.start_jobfence(name, &format!("slurmd -D {} {flags}", self.configure_node(name, "")));
+    }
+
+    /// Runs a command that takes `--config` and `-N`, with a configuration that names no controller.
+    pub fn ask_node(&self, name: &str, command: &str) -> Ran {
+        self.enter(
             "root",
-            &format!("{} jobfence daemon {}", self.fixture.wrapper, self.node_arguments(name)),
-        );
+            &format!(
+                "{} jobfence {command} {}",
+                self.fixture.wrapper,
+                self.configure_node(name, "")
+            ),
+        )
+        .run()
+    }
+
+    fn start_jobfence(&mut self, name: &str, arguments: &str) {
+        self.start(name, "root", &format!("{} jobfence {arguments}", self.fixture.wrapper));
         until("the daemon listens", || {
             assert!(!self.has_exited(name), "{}", self.log(name));
             self.fixture
@@ -191,10 +251,14 @@ impl Cluster {
 
     /// Slurm's own daemon as this node. Its log is named `slurmd`.
     pub fn start_slurmd(&mut self, name: &str) {
-        self.start("slurmd", "root", &format!("slurmd -D -N {name}"));
+        self.start_slurmd_with(name, "");
+    }
+
+    pub fn start_slurmd_with(&mut self, name: &str, flags: &str) {
+        self.start("slurmd", "root", &format!("slurmd -D -N {name} {flags}"));
         until("slurmd registers", || {
-            let version = self.root(&format!("sinfo -h -n {name} -o %v"));
-            version.starts_with("24.") && !version.contains("jobfence")
+            let version = self.enter("root", &format!("sinfo -h -n {name} -o %v")).run().out;
+            version.starts_with("2") && !version.contains("jobfence")
         });
     }
 

@@ -69,7 +69,36 @@ pub fn schemathesis() -> PathBuf {
     cache().join("schemathesis-1")
 }
 
-/// A root that has Slurm: the guest's own, or the one that `tests/slurm/fetch` builds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Slurm {
+    /// Debian 13's, from `tests/slurm/fetch`. The guest has it too.
+    V24_11,
+    /// That of Debian's testing suite, from `tests/slurm/fetch-testing`.
+    V26_05,
+}
+
+impl Slurm {
+    /// The one that `JOBFENCE_TEST_SLURM` names, or else the newest that is there.
+    pub fn chosen() -> Self {
+        match std::env::var("JOBFENCE_TEST_SLURM").as_deref() {
+            Ok("24.11") => Self::V24_11,
+            Ok("26.05") => Self::V26_05,
+            Ok(other) => panic!("JOBFENCE_TEST_SLURM={other}; write 24.11 or 26.05"),
+            Err(_) if Self::V26_05.root().exists() => Self::V26_05,
+            Err(_) => Self::V24_11,
+        }
+    }
+
+    pub fn root(self) -> PathBuf {
+        match self {
+            Self::V24_11 if in_guest() => "/".into(),
+            Self::V24_11 => cache().join("slurm-3"),
+            Self::V26_05 => cache().join("slurm-26.05-1"),
+        }
+    }
+}
+
+/// A Debian 13 root.
 pub fn slurm_root() -> PathBuf {
-    if in_guest() { "/".into() } else { cache().join("slurm-2") }
+    Slurm::V24_11.root()
 }

@@ -7,6 +7,7 @@ use crate::harness::{Cluster, Layout, Report, assert_has, kill, parent_of, until
 tests![
     every_ending_shows_rightly,
     usage_arrays_and_dependencies_show_rightly,
+    sacct_has_slurmds_figures_and_the_gpus,
     a_failed_prolog_holds_the_job_and_drains_the_node
 ];
 
@@ -157,4 +158,59 @@ fn a_failed_prolog_holds_the_job_and_drains_the_node() {
         assert!(cluster.root("jobfence node --json").contains("\"drain\": null"));
         cluster.await_node("n1", "idle");
     }
+}
+
+fn sacct_has_slurmds_figures_and_the_gpus() {
+    let cluster = Cluster::with(&Layout {
+        accounting: true,
+        node: "Gres=gpu:1,shard:2",
+        slurm_conf: "AccountingStorageTRES=gres/gpu\nPrologFlags=Contain\nProctrackType=proctrack/cgroup\n",
+        files: &[(
+            "gres.conf",
+            "Name=gpu File=/dev/nvidia201\nName=shard Count=2 File=/dev/nvidia201\n",
+        )],
+        gpus: Some(""),
+        ..Layout::default()
+    });
+    let copy = "dd if=/dev/zero of=/dev/null bs=1M count=300 status=none";
+    let jobs = [("alice", 1000), ("bob", 3000)].map(|(user, mib)| {
+        let script = format!("./workload {mib} sleep 600 & {copy}; env | grep -c -e ^ROCR_VIS -e ^ZE_AFF -e ^GPU_DEVICE_ORD; sleep 3");
+        cluster.occupy(user, "--gres shard:1", &script, "")
+    });
+    let login = "until grep -q step_extern /proc/$$/cgroup; do sleep .1; done; until [ $(cut -d' ' -f14 /proc/$$/stat) -gt 110 ]; do for ((i = 0; i < 9999; i++)); do :; done; done";
+    cluster.root(&format!("jobfence adopt alice --pid $$ > /dev/null; {login}"));
+    let figure = |step: &str, field, key: &str| {
+        let mut found = None;
+        until(&format!("sacct has {field} {key} of {step}"), || {
+            let row = cluster.root(&format!(
+                "sacct -a -nP --noconvert -j {step} -o JobID,{field} | sed -n 's/^{step}|//p'"
+            ));
+            found = row
+                .split(',')
+                .find_map(|item| {
+                    item.strip_prefix(key)?.replace([':', '.'], "").parse::<u64>().ok()
+                })
+                .filter(|it| *it > 0);
+            found.is_some()
+        });
+        found.unwrap()
+    };
+    for (id, mib) in jobs.into_iter().zip([1000, 3000]) {
+        cluster.fixture.open_gate(id);
+        cluster.assert_completes(id, "3\nready");
+        let batch = format!("{id}.batch");
+        // Each has its own memory on the shared card, with its CUDA context.
+        assert!(
+            (mib..mib + 900).contains(&(figure(&batch, "TRESUsageInMax", "gres/gpumem=") >> 20))
+        );
+        for field in ["MaxDiskRead", "MaxDiskWrite"] {
+            assert!((300..320).contains(&(figure(&batch, field, "") >> 20)), "{field}");
+        }
+        assert!(figure(&batch, "MaxVMSize", "") > 1 << 20);
+        assert_has(
+            cluster.root(&format!("sacct -a -nP -j {batch} -o TRESUsageInMax")),
+            "gres/gpuutil=",
+        );
+    }
+    assert!(figure(&format!("{}.extern", jobs[0]), "UserCPU", "") > 1000);
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::commands::queue_fixture::QueueFixture;
-use crate::harness::{Cluster, Layout, RunExt, TIMEOUT, User};
+use crate::harness::{Cluster, Layout, RunExt, Slurm, TIMEOUT, User};
 
 tests![our_commands_print_what_slurms_do];
 
@@ -60,7 +60,10 @@ const LINES: [&str; 33] = [
 fn our_commands_print_what_slurms_do() {
     let slurm_conf =
         "Licenses=matlab:8\nPartitionName=shortpartition Nodes=ALL MaxTime=90 DefaultTime=10\n";
-    let theirs = Cluster::with(&Layout { accounting: true, slurm_conf, ..Layout::default() });
+    // Our commands print what this release's do.
+    let release = Some(Slurm::V24_11);
+    let theirs =
+        Cluster::with(&Layout { accounting: true, slurm_conf, release, ..Layout::default() });
     let ours = QueueFixture::new();
     for (options, script) in JOBS {
         let options = format!("--mem 100 -A root {options}");

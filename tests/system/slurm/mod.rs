@@ -1,13 +1,18 @@
-//! The node under Debian 13's real slurmctld, munged and clients. `accounted` and `likeness` add slurmdbd, which the guest lacks.
+//! The node under Debian's real slurmctld, munged and clients. `accounted` and `likeness` add slurmdbd, which the guest lacks.
 
 pub mod accounted;
 pub mod alike;
 pub mod cases;
+pub mod cloud;
 pub mod defaults;
+pub mod duties;
 pub mod gpus;
 pub mod likeness;
+pub mod newest;
 pub mod node;
 pub mod restarts;
 pub mod settings;
+pub mod sites;
 pub mod steps;
+pub mod switching;
 pub mod trust;

@@ -97,7 +97,7 @@ fn a_setting_that_arrives_by_reconfigure_drains_the_node() {
         ..Layout::default()
     });
     cluster.root("sed -i 's/^passwd: */&slurm /' /etc/nsswitch.conf");
-    for setting in ["UsePAM=1", "LaunchParameters=enable_nss_slurm"] {
+    for setting in ["MpiDefault=pmi2", "LaunchParameters=enable_nss_slurm"] {
         cluster.root(&format!("echo {setting} > /etc/slurm/more.conf; scontrol reconfigure"));
         until(setting, || cluster.await_node("n1", "drain").contains(setting));
         assert_has(failed_settings(&cluster), setting);

@@ -6,11 +6,12 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use k12::{CustomRefKt128, ExtendableOutput, Update};
 use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 
-use crate::harness::{Background, Cluster, Layout, RunExt, TIMEOUT, assert_has, until};
+use crate::harness::{Background, Cluster, Layout, RunExt, Slurm, TIMEOUT, assert_has, until};
 
 tests![
     only_a_fresh_token_of_the_right_user_is_obeyed,
-    a_step_credential_is_good_once_and_as_signed
+    a_step_credential_is_good_once_and_as_signed,
+    under_auth_slurm_no_token_passes_for_another,
 ];
 
 const NODE: &str = "127.0.0.1:7001";
@@ -26,12 +27,17 @@ fn number(bytes: &[u8], at: usize) -> u32 {
     u32::from_be_bytes(bytes[at..at + 4].try_into().unwrap())
 }
 
-/// `signer` is a user, and then any options for `munge`.
-fn token(cluster: &Cluster, signer: &str, kind: u16, body: &[u8]) -> String {
+fn digest(kind: u16, body: &[u8]) -> [u8; 33] {
     let mut payload = [2; 33];
     CustomRefKt128::new_customized(&kind.to_be_bytes())
         .chain(body)
         .finalize_xof_into(&mut payload[1..]);
+    payload
+}
+
+/// `signer` is a user, and then any options for `munge`.
+fn token(cluster: &Cluster, signer: &str, kind: u16, body: &[u8]) -> String {
+    let payload = digest(kind, body);
     let (user, options) = signer.split_once(' ').unwrap_or((signer, ""));
     cluster.enter(user, &format!("munge {options}")).feed(&payload).ok()
 }
@@ -39,7 +45,8 @@ fn token(cluster: &Cluster, signer: &str, kind: u16, body: &[u8]) -> String {
 fn frame(kind: u16, token: Option<&str>, body: &[u8]) -> Vec<u8> {
     let start = [0x2a, 0, 0, if token.is_some() { 0 } else { 0x40 }];
     let token = token.map(|token| {
-        [&101u32.to_be_bytes()[..], &counted(format!("{token}\0").as_bytes())].concat()
+        let plugin: u32 = if token.starts_with("MUNGE:") { 101 } else { 103 };
+        [&plugin.to_be_bytes()[..], &counted(format!("{token}\0").as_bytes())].concat()
     });
     counted(
         &[
@@ -107,7 +114,12 @@ fn intercept<const N: usize>(
 }
 
 fn patient_cluster() -> Cluster {
-    Cluster::with(&Layout { slurm_conf: "MessageTimeout=100", ..Layout::default() })
+    Cluster::with(&patient_layout())
+}
+
+/// The frames of these tests are in protocol 42.
+fn patient_layout() -> Layout<'static> {
+    Layout { slurm_conf: "MessageTimeout=100", release: Some(Slurm::V24_11), ..Layout::default() }
 }
 
 fn replace(bytes: &[u8], old: &[u8], new: &[u8]) -> Vec<u8> {
@@ -124,7 +136,7 @@ fn only_a_fresh_token_of_the_right_user_is_obeyed() {
     let mut damaged = good();
     damaged.replace_range(40..44, "AAAA");
     let mut newer = signed(&cluster, "slurm", BATCH, body);
-    newer[4] = 43;
+    newer[4] = 46;
     let whole = signed(&cluster, "slurm", BATCH, body);
     std::thread::sleep(std::time::Duration::from_secs(3));
     let cases = [
@@ -156,7 +168,7 @@ fn only_a_fresh_token_of_the_right_user_is_obeyed() {
     for (what, bytes, code) in cases {
         assert_eq!(send(&cluster, &bytes), code, "{what}");
     }
-    assert_has(cluster.log("n1"), "it is in Slurm's protocol 43, and this release speaks 42");
+    assert_has(cluster.log("n1"), "it is in Slurm's protocol 46, and this release speaks 42 to 45");
     assert!(!cluster.log("n1").contains("assigned"));
 
     // Silent connections give way, and keep nobody out.
@@ -240,4 +252,70 @@ fn a_step_credential_is_good_once_and_as_signed() {
     cluster.start_node("n1");
     assert_eq!(launch(&cluster, "alice", &stale.body), 4007);
     assert_eq!(cluster.fixture.file("ran"), "alice");
+}
+
+/// Makes a token of the payload on stdin: through the sack socket, or as root with the key and these claims.
+const SIGN: &str = r#"
+import base64, hmac, json, socket, struct, sys, time
+payload = sys.stdin.buffer.read()
+if sys.argv[1] == "sack":
+    sack = socket.socket(socket.AF_UNIX)
+    sack.connect("/run/slurm/sack.socket")
+    sack.sendall(struct.pack("!HIIII", 42 << 8, len(payload) + 16, 64001, 0, len(payload)) + payload)
+    print(sack.makefile("rb").read()[4:-1].decode())
+    sys.exit()
+now = int(time.time())
+claims = dict(iat=now, exp=now + 60, ver=42 << 8, context="auth", uid=1001, gid=1001, ruid=0, host="ctl")
+claims |= dict(payload=base64.b64encode(payload).decode()) | json.loads(sys.argv[1])
+key = claims.pop("key", "").encode() or open("/etc/slurm/slurm.key", "rb").read()
+algorithm = claims.pop("alg", "HS256")
+text = lambda data: base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+signed = ".".join(text(json.dumps(part).encode()) for part in [dict(alg=algorithm, typ="JWT"), claims])
+print(signed + "." + text(b"" if algorithm == "none" else hmac.digest(key, signed.encode(), "sha" + algorithm[2:])))
+"#;
+
+fn under_auth_slurm_no_token_passes_for_another() {
+    let mut cluster = Cluster::with(&Layout { has_key: true, ..patient_layout() });
+    cluster.write("/tmp/sign.py", SIGN);
+    cluster.alice("salloc --no-shell").ok();
+    let [Intercepted { body, .. }] =
+        &intercept(&mut cluster, LAUNCH, ["srun --jobid 1 sh -c 'id -un >> ran; sleep 600'"]);
+    let sign = |user, how: &str, payload: &[u8]| {
+        cluster.enter(user, &format!("python3 /tmp/sign.py '{how}'")).feed(payload).ok()
+    };
+    let launch = |user, how, body: &[u8]| {
+        send(&cluster, &frame(LAUNCH, Some(&sign(user, how, &digest(LAUNCH, body))), body))
+    };
+    for claims in [
+        r#"{"key": "guessed"}"#,
+        r#"{"alg": "none"}"#,
+        r#"{"alg": "HS512"}"#,
+        r#"{"exp": 1}"#,
+        r#"{"ruid": 1002}"#,
+        r#"{"context": "launch"}"#,
+        r#"{"context": "net"}"#,
+    ] {
+        assert_eq!(launch("root", claims, body), 1007, "{claims}");
+    }
+    // The sack socket signs whatever a user likes, but only as that user, and never as a credential.
+    let start = body.windows(3).position(|window| window == b"eyJ").unwrap();
+    let credential = &body[start..start + number(body, start - 4) as usize];
+    let decode = "python3 -c 'import sys, json, base64; claims = json.loads(base64.urlsafe_b64decode(input().split(\".\")[1] + \"==\"))
+open(\"payload\", \"wb\").write(base64.b64decode(claims[\"payload\"]))'";
+    cluster.enter("alice", decode).feed(&credential[..credential.len() - 1]).ok();
+    let own =
+        sign("alice", "sack", &std::fs::read(cluster.fixture.work.join("payload")).unwrap()) + "\0";
+    let self_made = replace(body, &counted(credential), &counted(own.as_bytes()));
+    assert_eq!([launch("alice", "sack", &self_made), launch("bob", "sack", body)], [4004, 2010]);
+    let as_request =
+        frame(PING, Some(str::from_utf8(&credential[..credential.len() - 1]).unwrap()), &[]);
+    assert_eq!(send(&cluster, &as_request), 1007);
+    assert!(!cluster.log("n1").contains("assigned"));
+
+    let whole = frame(LAUNCH, Some(&sign("root", "{}", &digest(LAUNCH, body))), body);
+    assert_eq!(
+        [send(&cluster, &whole), send(&cluster, &whole), launch("alice", "sack", body)],
+        [0, 4009, 4009]
+    );
+    until("it runs", || cluster.fixture.file("ran") == "alice");
 }

@@ -5,34 +5,13 @@ use crate::Result;
 use crate::assignment::{Device, Fraction};
 use crate::wait::Wait;
 use jobfence_gpu::Fabric;
-use jobfence_types::{
-    Gpu, GpuOffer, GpuShare, Invalid, Level, Request, SHARE_OVERHEAD, ShareSize, Slice,
-};
+use jobfence_types::{Gpu, GpuOffer, GpuShare, Invalid, Level, Request, SHARE_OVERHEAD, ShareSize};
 
 impl Gpus {
     /// Whole GPUs and persistent MIG slices, in an order that is stable across restarts.
     pub fn devices(&self) -> Vec<Device> {
-        let mut devices = Vec::new();
-        for known in self.inventory.all() {
-            let withdrawn = self.inventory.withdrawn.get(&known.card.gpu.uuid).cloned();
-            let device = |slice| Device {
-                gpu: known.card.gpu.clone(),
-                slice,
-                withdrawn: withdrawn.clone(),
-                fabric_obstacle: known.card.fabric.obstacle(),
-            };
-            let Some(mig) = &known.card.mig else {
-                devices.push(device(None));
-                continue;
-            };
-            let fit = self.fit(known);
-            let mut slices: Vec<Slice> =
-                mig.instances.iter().filter_map(|instance| instance.slice.clone()).collect();
-            slices.retain(|slice| self.is_lasting(fit.as_ref(), &slice.spot));
-            slices.sort_by_key(|slice| slice.spot.start);
-            devices.extend(slices.into_iter().map(Some).map(device));
-        }
-        devices
+        self.inventory
+            .devices(|known, slice| self.is_lasting(self.fit(known).as_ref(), &slice.spot))
     }
 
     /// Whether the device list is stable: a scan has completed, and no other is due.

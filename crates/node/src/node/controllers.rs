@@ -9,6 +9,7 @@ use crate::Result;
 use crate::assignment::Device;
 use crate::journal::StateEntry;
 use crate::queue_update::Update;
+use jobfence_runtime::launch::Environment;
 use jobfence_types::{Bytes, JobId, config};
 
 impl Node {
@@ -73,8 +74,9 @@ impl Node {
         self.with(move |registry| registry.set_promised_memory(promised)).await
     }
 
-    pub fn check_health_now(&self) {
-        self.health_wanted.notify_one();
+    /// The check gets these further variables.
+    pub fn check_health_now(&self, variables: Environment) {
+        self.health_wanted.send_replace(variables);
     }
 
     /// Clears the drains that do not clear themselves, if they began at or before `by`.

@@ -18,7 +18,7 @@ mod supervisors;
 
 use std::sync::{Arc, mpsc};
 
-use tokio::sync::{Notify, broadcast, oneshot, watch};
+use tokio::sync::{broadcast, oneshot, watch};
 
 pub use events::Events;
 
@@ -40,7 +40,7 @@ pub struct Node {
     work: mpsc::Sender<Work>,
     changes: watch::Receiver<()>,
     news: broadcast::Sender<JobId>,
-    health_wanted: Arc<Notify>,
+    health_wanted: watch::Sender<jobfence_runtime::launch::Environment>,
     is_stalled: watch::Sender<bool>,
     accounts: Arc<Accounts>,
     state_dir: Arc<StateDir>,

@@ -39,7 +39,7 @@ impl Node {
             work,
             changes,
             news,
-            health_wanted: Arc::default(),
+            health_wanted: Default::default(),
             is_stalled: watch::Sender::default(),
             accounts: Arc::default(),
             state_dir,
@@ -72,7 +72,7 @@ impl Node {
     /// Applies the reloadable configuration tables. A job that has started keeps its hooks and rules.
     pub async fn reconfigure(&self, config: Config) -> Result<()> {
         self.change(move |registry| registry.reconfigure(&config)).await?;
-        self.check_health_now();
+        self.check_health_now(Default::default());
         Ok(())
     }
 

@@ -17,14 +17,17 @@ impl Node {
     }
 
     async fn check_health(self, cgroups: HookCgroups) -> Result<()> {
+        let mut wanted = self.health_wanted.subscribe();
         loop {
+            let variables = wanted.borrow_and_update().clone();
             let config = self.with(|registry| Ok(registry.config())).await?;
             let chain = Chain::of(Kind::HealthCheck, &config.hooks);
             let is_timed = chain.is_some() && !config.hooks.health_check_on_request;
             let result = match chain {
                 Some(chain) => {
-                    let check =
-                        RootRun { chain, env: hooks::for_health_check(&config), input: None };
+                    let env =
+                        hooks::for_health_check(&config).into_iter().chain(variables).collect();
+                    let check = RootRun { chain, env, input: None };
                     self.timed("health_check", run(check, cgroups.clone(), HookOwner::HealthCheck))
                         .await?
                 }
@@ -37,7 +40,7 @@ impl Node {
             }
             tokio::select! {
                 () = tokio::time::sleep(config.hooks.health_check_interval.0), if is_timed => {}
-                () = self.health_wanted.notified() => {}
+                _ = wanted.changed() => {}
             }
         }
     }

@@ -4,7 +4,7 @@ use super::Node;
 use super::once::current_key;
 use crate::{Error, Result};
 use jobfence_runtime::supervisor::SupervisorRequest;
-use jobfence_types::{JobChange, JobId, Report, Signal, Steps, TimeLimit, Uid};
+use jobfence_types::{Bytes, JobChange, JobId, Report, Signal, Steps, TimeLimit, Uid};
 
 impl Node {
     /// The job with its usage at this moment, if its supervisor answers.
@@ -48,6 +48,11 @@ impl Node {
         may_raise: bool,
     ) -> Result<Report> {
         self.request(id, SupervisorRequest::SetTimeLimit { limit, may_raise }).await
+    }
+
+    /// Fails if the job holds more than that.
+    pub async fn lower_memory(&self, id: JobId, limit: Bytes) -> Result<Report> {
+        self.request(id, SupervisorRequest::LowerMemory { limit }).await
     }
 
     /// Changes the name and the comment of a started job. Ignores the other fields of `change`.

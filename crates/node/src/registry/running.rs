@@ -12,7 +12,7 @@ use crate::wait::Wait;
 use crate::{Error, Result};
 use jobfence_runtime::fence::{FencePlan, Imex};
 use jobfence_runtime::supervisor::{Plan, Rules, SupervisorRequest};
-use jobfence_types::{Cause, CpuSet, JobId, Report, StepId, Verdict};
+use jobfence_types::{Bytes, Cause, CpuSet, JobId, Report, StepId, Verdict};
 
 impl Registry {
     /// Starts a waiting job. Returns `None` if the job is no longer waiting, or ended without a supervisor.
@@ -203,7 +203,15 @@ impl Registry {
             return Ok(());
         }
         tracing::info!(job = %report.id, user = report.user, state = %report.verdict.state, reason = report.verdict.reason, "changed");
-        let placement = self.placement(report.id)?;
+        let mut placement = self.placement(report.id)?;
+        let freed =
+            placement.fence.request.memory_bytes.0.saturating_sub(report.requested.memory_bytes.0);
+        if freed > 0 {
+            placement.fence.request.memory_bytes = report.requested.memory_bytes;
+            placement.grant.give_back(Bytes(freed));
+            self.allocator.hold(report.id, placement.grant.clone());
+            self.jobs.set_phase(report.id, Phase::Started(Box::new(placement.clone())));
+        }
         self.record(report, Some(&placement))
     }
 

@@ -118,6 +118,14 @@ impl Fence {
         Ok(())
     }
 
+    pub fn set_memory_limit(&mut self, limit: Bytes) -> Result<()> {
+        self.work_with(Controller::Memory)
+            .iter()
+            .try_for_each(|work| Limit::Memory(limit).apply(work))?;
+        self.plan.request.memory_bytes = limit;
+        Ok(())
+    }
+
     /// Restores each limit that was changed from outside, and returns a message for each.
     pub fn repair(&mut self, steps: &[StepFence]) -> Result<Vec<String>> {
         self.limit_new_disks()?;

@@ -71,7 +71,7 @@ impl Host {
             threads_per_core: cores.iter().map(|core| core.cpus.count()).max().unwrap_or(1),
             default_cpu: CpuRequest::Cores { count: 1 },
             default_memory_per_cpu: memory_per_cpu(jobs, job_memory, &cpus),
-            default_pids_per_cpu: jobs.default_pids_per_cpu.get(),
+            default_pids_per_cpu: pids_per_cpu(jobs, job_pids, &cpus),
             default_kill_wait: jobs.kill_wait,
             max_kill_wait: jobs.max_kill_wait,
             disk_scratch: disk_scratch_offer(&config.isolation, Bytes(0)),
@@ -136,7 +136,7 @@ impl Host {
         let offer = &mut self.offer;
         offer.max_pids = max_pids(jobs, self.job_pids);
         offer.default_memory_per_cpu = memory_per_cpu(jobs, self.job_memory, &offer.cpus);
-        offer.default_pids_per_cpu = jobs.default_pids_per_cpu.get();
+        offer.default_pids_per_cpu = pids_per_cpu(jobs, self.job_pids, &offer.cpus);
         (offer.default_kill_wait, offer.max_kill_wait) = (jobs.kill_wait, jobs.max_kill_wait);
     }
 }
@@ -174,6 +174,12 @@ fn max_pids(jobs: &config::Jobs, job_pids: u32) -> u32 {
     jobs.max_pids.map_or(job_pids / 3, |most| most.get().min(job_pids))
 }
 
+fn pids_per_cpu(jobs: &config::Jobs, job_pids: u32, cpus: &CpuSet) -> u32 {
+    // Half is left over, for a controller that gives one CPU to several jobs.
+    let part = if jobs.divides_pids { job_pids / 2 / cpus.count().max(1) } else { 0 };
+    jobs.default_pids_per_cpu.get().max(part)
+}
+
 fn memory_per_cpu(jobs: &config::Jobs, job_memory: Bytes, cpus: &CpuSet) -> Bytes {
     jobs.default_mem_per_cpu.unwrap_or(Bytes(job_memory.0.div_ceil(cpus.count().max(1).into())))
 }
@@ -196,7 +202,7 @@ fn job_cpus(config: &Config, site: &Site) -> anyhow::Result<CpuSet> {
     }
 }
 
-fn cores_of(cpus: &CpuSet) -> Result<Vec<Core>> {
+pub fn cores_of(cpus: &CpuSet) -> Result<Vec<Core>> {
     let mut cores = BTreeMap::new();
     for cpu in cpus.iter() {
         let directory = format!("/sys/devices/system/cpu/cpu{cpu}");

@@ -36,6 +36,8 @@ pub enum Scope {
         id: StepId,
         is_inside_job: bool,
     },
+    /// The ssh logins that the job has adopted. Only a job with a cgroup has any.
+    Logins,
     /// The job's whole cgroup, including its helper processes.
     Whole,
 }
@@ -44,7 +46,7 @@ impl Scope {
     /// The step that this is, or is a part of.
     pub fn step(self) -> Option<StepId> {
         match self {
-            Self::Job | Self::Mps | Self::Whole => None,
+            Self::Job | Self::Mps | Self::Logins | Self::Whole => None,
             Self::Step(id)
             | Self::Task { id, .. }
             | Self::TaskEpilog { id, .. }
@@ -130,6 +132,7 @@ impl Fence {
                 let parent = if is_inside_job { self.work() } else { self.plan.cgroup.clone() };
                 parent.map(|parent| parent.child(format!("relay_{id}")))
             }
+            Scope::Logins => self.work().map(|work| work.child("step_extern")),
             Scope::Whole => self.plan.cgroup.clone(),
         }
     }
@@ -145,7 +148,7 @@ impl Fence {
 
     /// Moves an outside process, such as an SSH login, into the job. Its later children inherit the cgroup.
     pub fn adopt(&self, pid: Pid) -> anyhow::Result<()> {
-        let logins = self.work().context("it has no cgroup")?.child("step_extern");
+        let logins = self.cgroup(Scope::Logins).context("it has no cgroup")?;
         ensure!(
             pid.as_raw() > 1 && !self.plan.is_fenced_elsewhere(pid)?,
             "pid {pid} belongs to the system or to another job"

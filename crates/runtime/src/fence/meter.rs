@@ -51,7 +51,7 @@ pub struct Meter {
     /// The start of the current window for `busy_cpus_peak`, and the CPU time then.
     cpu_mark: (Instant, Duration),
     pids: u32,
-    held: Bytes,
+    pub held: Bytes,
     began: Instant,
     last_busy: Instant,
     pin_due: Instant,

@@ -147,6 +147,12 @@ pub(super) fn storage_io(pid: Pid) -> (u64, u64) {
     io.map_or((0, 0), |io| (io.read_bytes, io.write_bytes))
 }
 
+/// The bytes that the process and its reaped children have read and written by system calls. 0 if it is gone.
+pub fn syscall_io(pid: Pid) -> (u64, u64) {
+    let io = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.io());
+    io.map_or((0, 0), |io| (io.rchar, io.wchar))
+}
+
 fn numbered_entries(directory: &str) -> std::io::Result<Vec<Pid>> {
     let entries = fs::read_dir(directory)?.flatten();
     Ok(entries

@@ -1,6 +1,6 @@
 //! Measures the resource usage of each task of a step.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::cgroup::{Result, unless_gone};
 use super::meter::{exact_memory, peak_or_current};
@@ -9,6 +9,9 @@ use super::{Controller, Fence, Process, Scope};
 use jobfence_sys::Reaped;
 use jobfence_types::{Bytes, Spread, TasksReport};
 
+/// How often the tasks' virtual sizes are read, since that takes a file for each process.
+const VIRTUAL_EVERY: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Default)]
 struct Figures {
     user: u64,
@@ -16,6 +19,18 @@ struct Figures {
     peak: u64,
     read: u64,
     written: u64,
+    /// Read and written by system calls.
+    transferred: (u64, u64),
+    virtual_peak: u64,
+    major_faults: u64,
+}
+
+/// The job's use of its GPUs since the step's start.
+struct GpuFigures {
+    peak: Bytes,
+    /// The job's sum of utilisation readings, in percent, and their count: at the start, and now.
+    busy: [(f64, f64); 2],
+    cards: u32,
 }
 
 pub struct StepMeter {
@@ -23,16 +38,27 @@ pub struct StepMeter {
     /// Each task's figures that no cgroup counter records.
     tasks: Vec<Figures>,
     exact_due: Instant,
+    virtual_due: Instant,
+    gpus: Option<GpuFigures>,
 }
 
 impl StepMeter {
     /// `scopes` has one for each task.
     pub fn new(scopes: Vec<Scope>) -> Self {
-        Self { tasks: vec![Figures::default(); scopes.len()], scopes, exact_due: Instant::now() }
+        let (tasks, now) = (vec![Figures::default(); scopes.len()], Instant::now());
+        Self { tasks, scopes, exact_due: now, virtual_due: now, gpus: None }
     }
 
-    pub fn count_reaped(&mut self, task: u32, child: &Reaped) {
+    /// `held` and `busy` are the whole job's, which has this many `cards`.
+    pub fn count_gpus(&mut self, held: Bytes, busy: (f64, f64), cards: u32) {
+        let gpus = self.gpus.get_or_insert(GpuFigures { peak: held, busy: [busy; 2], cards });
+        (gpus.peak, gpus.busy[1]) = (gpus.peak.max(held), busy);
+    }
+
+    /// `transferred` is from `syscall_io`.
+    pub fn count_reaped(&mut self, task: u32, child: &Reaped, transferred: (u64, u64)) {
         let Some(figures) = self.tasks.get_mut(task as usize) else { return };
+        (figures.transferred, figures.major_faults) = (transferred, child.major_faults);
         (figures.read, figures.written) = (child.read.0, child.written.0);
         // This stands only without a cgroup.
         figures.user = u64::try_from(child.cpu.as_micros()).unwrap_or(u64::MAX);
@@ -45,6 +71,10 @@ impl StepMeter {
     pub fn sample(&mut self, fence: &Fence, limit: Option<Bytes>) -> Result<Option<Process>> {
         let (now, mut all) = (Instant::now(), Vec::new());
         let may_be_exact = now >= self.exact_due;
+        if now >= self.virtual_due {
+            self.virtual_due = now + VIRTUAL_EVERY;
+            self.sample_virtual(fence)?;
+        }
         for (&scope, figures) in self.scopes.iter().zip(&mut self.tasks) {
             if let Some(cgroup) = fence.cgroup(scope).filter(|_| fence.plan.has(Controller::Memory))
             {
@@ -72,7 +102,17 @@ impl StepMeter {
         Ok(largest.filter(|_| is_over).map(|member| Process::of(member.pid)))
     }
 
+    fn sample_virtual(&mut self, fence: &Fence) -> Result<()> {
+        for (&scope, figures) in self.scopes.iter().zip(&mut self.tasks) {
+            let sizes = fence.members(scope)?.into_iter().filter_map(processes::stat);
+            figures.virtual_peak =
+                figures.virtual_peak.max(sizes.map(|it| it.vsize).fold(0, u64::saturating_add));
+        }
+        Ok(())
+    }
+
     pub fn report(&mut self, fence: &Fence) -> Result<TasksReport> {
+        self.virtual_due = Instant::now();
         self.sample(fence, None)?;
         let mut tasks = self.tasks.clone();
         for (&scope, figures) in self.scopes.iter().zip(&mut tasks) {
@@ -80,11 +120,20 @@ impl StepMeter {
             let time =
                 |key| unless_gone(cgroup.counter("cpu.stat", key)).map(Option::unwrap_or_default);
             (figures.user, figures.system) = (time("user_usec")?, time("system_usec")?);
-            for (read, written) in fence.members(scope)?.into_iter().map(processes::storage_io) {
-                figures.read += read;
-                figures.written += written;
+            for pid in fence.members(scope)? {
+                let (stored, (read, written)) =
+                    (processes::storage_io(pid), processes::syscall_io(pid));
+                (figures.read, figures.written) =
+                    (figures.read + stored.0, figures.written + stored.1);
+                figures.transferred =
+                    (figures.transferred.0 + read, figures.transferred.1 + written);
+                figures.major_faults += processes::stat(pid).map_or(0, |it| it.majflt + it.cmajflt);
             }
         }
+        let utilization = |GpuFigures { busy: [then, now], cards, .. }: &GpuFigures| {
+            let mean = (now.1 > then.1).then(|| (now.0 - then.0) / (now.1 - then.1))?;
+            Some((mean * f64::from(*cards)).round() / 100.0)
+        };
         let spread = |figure: fn(&Figures) -> u64| Spread::of(tasks.iter().map(figure));
         Ok(TasksReport {
             user_microseconds: spread(|task| task.user).total,
@@ -93,6 +142,12 @@ impl StepMeter {
             memory_peak_bytes: spread(|task| task.peak),
             io_read_bytes: spread(|task| task.read),
             io_write_bytes: spread(|task| task.written),
+            syscall_read_bytes: spread(|task| task.transferred.0),
+            syscall_write_bytes: spread(|task| task.transferred.1),
+            virtual_peak_bytes: spread(|task| task.virtual_peak),
+            major_faults: spread(|task| task.major_faults),
+            gpu_memory_peak_bytes: self.gpus.as_ref().map(|gpus| gpus.peak.0),
+            gpu_utilization: self.gpus.as_ref().and_then(utilization),
             ..self.blank_report()
         })
     }

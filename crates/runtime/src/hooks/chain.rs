@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::PollFlags;
-use nix::unistd::{Pid, geteuid};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::launch::{Environment, LaunchError};
@@ -22,6 +22,8 @@ use jobfence_types::{OsText, Signal, Span, Uid, printable};
 const BYTES_KEPT: usize = 1 << 20;
 /// Added to the timeout. A chain enforces its own timeout, unless it hangs on a file system or in a kill.
 const SLACK: Duration = Duration::from_secs(3);
+/// How many hooks may have the lock before one that waits for it, each for its whole timeout.
+const MAX_QUEUED: u32 = 256;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Kind {
@@ -49,8 +51,12 @@ pub struct Chain {
     programs: Programs,
     /// Total for all of the programs.
     pub timeout: Span,
-    /// The daemon's user, whose files are trusted like root's.
+    /// The user whose files are trusted like root's.
     admin: Uid,
+    /// For a root hook.
+    pub(super) directory: Option<PathBuf>,
+    /// Held while the programs run.
+    pub(super) lock: Option<PathBuf>,
     /// A task hook that the user chose. It runs after the site's TaskPrologs, or before the site's TaskEpilogs.
     own: Option<OsText>,
 }
@@ -77,13 +83,15 @@ impl Chain {
             kind,
             programs: programs.clone(),
             timeout: hooks.prolog_epilog_timeout.filter(|_| is_long).unwrap_or(hooks.timeout),
-            admin: Uid(geteuid().as_raw()),
+            admin: hooks.site.admin(),
+            directory: hooks.site.directory.clone(),
+            lock: hooks.site.lock.clone().filter(|_| matches!(kind, Kind::Prolog | Kind::Epilog)),
         })
     }
 
     /// How long to wait for the process that runs the chain.
     pub fn timeout(&self) -> Duration {
-        self.timeout.0 + SLACK
+        (self.timeout.0 + SLACK).saturating_mul(if self.lock.is_some() { MAX_QUEUED } else { 1 })
     }
 
     pub(super) fn is_task_hook(&self) -> bool {

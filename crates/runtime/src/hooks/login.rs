@@ -16,6 +16,8 @@ pub fn log_in(account: &Account, env: &mut Environment) -> Result<(), LaunchErro
         .map_err(LaunchError::of_user(format_args!("run the login shell {}", account.shell)))?;
     let mut entries = output.split(|byte| *byte == 0);
     let mut login = account.environment();
+    // As `su -` sets it, through pam_mail.
+    login.insert("MAIL".to_owned(), format!("/var/mail/{}", account.name).into());
     if entries.any(|entry| entry.ends_with(MARK.as_bytes())) {
         login.extend(entries.filter_map(split_variable));
     }

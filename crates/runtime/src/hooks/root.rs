@@ -4,6 +4,8 @@ use std::ffi::CStr;
 use std::fs::File;
 use std::io::{BufReader, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -37,6 +39,11 @@ pub fn run_as_role() -> anyhow::Result<u8> {
     sys::reset_signals()?;
     launch::reset_oom_score()?;
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    if let Some(directory) = &chain.directory {
+        // If it has been removed, the hook runs in `/`.
+        std::env::set_current_dir(directory).unwrap_or_default();
+    }
+    let _turn = chain.lock.as_deref().map(wait_for_turn).transpose()?;
     // Root never runs a task hook. It only checks the hook's programs.
     let done = if chain.is_task_hook() {
         chain.find().map(drop)
@@ -47,6 +54,11 @@ pub fn run_as_role() -> anyhow::Result<u8> {
         Ok(()) => Ok(0),
         Err(failure) => Ok(answer.write_all(failure.reason.as_bytes()).map(|()| 1)?),
     }
+}
+
+fn wait_for_turn(path: &Path) -> anyhow::Result<File> {
+    let lock = File::options().create(true).append(true).mode(0o600).open(path);
+    lock.and_then(|file| file.lock().map(|()| file)).with_context(|| path.display().to_string())
 }
 
 impl RootRun {

@@ -204,7 +204,9 @@ fn ending(job: &Report) -> impl Iterator<Item = Variable> {
 
 /// Turns a Prolog's variables into the Epilog's.
 pub fn describe_ending(env: &mut Environment, job: &Report) {
-    set_variables(env, ending(job).chain([(CONTEXT, text("epilog_slurmd"))]));
+    let ended_at = job.ended_at.unwrap_or_else(jiff::Timestamp::now).as_second();
+    let own = [(CONTEXT, text("epilog_slurmd")), ("SLURM_JOB_END_TIME", text(ended_at))];
+    set_variables(env, ending(job).chain(own));
 }
 
 pub fn for_notify(job: &Report, config: &Config) -> Environment {

@@ -77,6 +77,25 @@ impl Account {
         Self { groups, ..self }
     }
 
+    /// Can block for as long as the name service does.
+    pub fn with_listed_groups(self) -> io::Result<Self> {
+        let groups = self.all_groups()?.into_iter().map(Gid::as_raw).collect();
+        Ok(self.with_groups(groups))
+    }
+
+    /// Empty unless they have been looked up or given.
+    pub fn groups(&self) -> &[u32] {
+        &self.groups
+    }
+
+    fn all_groups(&self) -> io::Result<Vec<Gid>> {
+        Ok(match self.listed_gid {
+            _ if !self.groups.is_empty() => self.groups.iter().copied().map(Gid::from).collect(),
+            Some(gid) => getgrouplist(&CString::new(self.name.as_str())?, gid.into())?,
+            None => Vec::new(),
+        })
+    }
+
     /// The variables that a login starts with.
     pub fn environment(&self) -> Environment {
         let variables = [
@@ -112,12 +131,7 @@ impl Account {
         if self.uid.0 == u32::MAX || self.gid == u32::MAX {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        let groups = match self.listed_gid {
-            _ if !self.groups.is_empty() => self.groups.iter().copied().map(Gid::from).collect(),
-            Some(gid) => getgrouplist(&CString::new(self.name.as_str())?, gid.into())?,
-            None => Vec::new(),
-        };
-        setgroups(&groups)?;
+        setgroups(&self.all_groups()?)?;
         Ok((self.uid.0.into(), self.gid.into()))
     }
 }

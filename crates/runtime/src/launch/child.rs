@@ -72,6 +72,7 @@ fn become_command(
         sys::set_affinity(Pid::this(), cpus)
             .map_err(LaunchError::of_node("set the CPU affinity"))?;
     }
+    identity::set_hard_limits(&command.hard_rlimits)?;
     identity::drop_privileges(command, launch.cgroup.is_some())?;
 
     // From here on we run as the user, and may touch the user's paths and descriptors.
@@ -89,6 +90,11 @@ fn become_command(
     lost_directory.into_iter().for_each(|text| drop(writeln!(io::stderr(), "jobfence: {text}")));
     // Close descriptors again, since an NSS module may have left some open.
     forked.close_all_except(&lasting).map_err(LaunchError::of_node("close descriptors"))?;
+    command
+        .memory_policy
+        .iter()
+        .try_for_each(sys::set_memory_policy)
+        .map_err(LaunchError::of_user("bind the task's memory to its NUMA nodes"))?;
     let mut env = command.env.clone();
     if let Some(prepare) = launch.prepare {
         progress.offer(&Progress::Preparing(Pid::this().as_raw()));

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Account, Environment, Namespaces, Terminal};
 use jobfence_sys::{Channel, SignalScope};
-use jobfence_types::{CpuSet, OsText, Rlimit, Umask};
+use jobfence_types::{CpuSet, MemoryPolicy, OsText, Rlimit, Umask};
 
 /// What to run, as whom and where.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,6 +24,9 @@ pub struct Command {
     pub assume_account: bool,
     pub umask: Umask,
     pub rlimits: BTreeMap<Rlimit, Option<u64>>,
+    /// Those that differ from the daemon's. They are trusted, and may be higher.
+    pub hard_rlimits: BTreeMap<Rlimit, Option<u64>>,
+    pub memory_policy: Option<MemoryPolicy>,
     pub redirects: Redirects,
     /// As under Slurm: fall back to `/tmp` if `chdir` fails, search the working directory after
     /// `PATH`, and exit with the errno if `exec` fails.

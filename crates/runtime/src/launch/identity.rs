@@ -78,6 +78,17 @@ fn seal_cgroups() -> nix::Result<()> {
     )
 }
 
+pub(super) fn set_hard_limits(wanted: &BTreeMap<Rlimit, Option<u64>>) -> Result<(), LaunchError> {
+    for (limit, resource) in LIMITS {
+        if let Some(hard) = wanted.get(&limit).map(|hard| hard.unwrap_or(RLIM_INFINITY)) {
+            getrlimit(resource)
+                .and_then(|(soft, _)| setrlimit(resource, soft.min(hard), hard))
+                .map_err(LaunchError::of_node(format_args!("set {resource:?}")))?;
+        }
+    }
+    Ok(())
+}
+
 /// The submitter's values are untrusted, so each is capped at our own hard limit.
 pub(super) fn set_soft_limits(wanted: &BTreeMap<Rlimit, Option<u64>>) -> Result<(), LaunchError> {
     for (limit, resource) in LIMITS {

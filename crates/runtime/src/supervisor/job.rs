@@ -148,6 +148,16 @@ impl Job {
         let Some(gpus) = &mut self.gpus else { return Ok(()) };
         gpus.poll(now);
         self.cx.fence.helpers.extend(gpus.watcher);
+        if let Some(held) = gpus.held(now) {
+            let cards = u32::try_from(self.cx.fence.plan.gpus.len()).unwrap_or(u32::MAX);
+            let has_gpus = |step: &&mut Step| {
+                !step.tasks.is_empty()
+                    && step.limits.gpus.as_ref().is_none_or(|own| !own.is_empty())
+            };
+            let meters =
+                self.steps.live.iter_mut().filter(has_gpus).flat_map(|step| &mut step.meter);
+            meters.for_each(|meter| meter.count_gpus(held, gpus.busy, cards));
+        }
         let has_new_fault = gpus.faults.len() > self.cx.report.gpu_faults.len();
         if let Some(reason) = gpus.fatal.clone() {
             self.terminate(&Failure::Gpu(reason.clone()), &reason)?;
@@ -164,10 +174,15 @@ impl Job {
         }
         // Bounded, so that a job that creates orphans endlessly cannot starve the timers.
         for _ in 0..256 {
-            let Some(child) = sys::reap(None)? else { return Ok(()) };
+            let Some(pid) = sys::ended_child()? else { return Ok(()) };
+            let is_metered = self.steps.live.iter().any(|step| {
+                step.meter.is_some() && step.tasks.iter().any(|task| task.unreaped() == Some(pid))
+            });
+            let transferred = if is_metered { crate::fence::syscall_io(pid) } else { (0, 0) };
+            let Some(child) = sys::reap(Some(pid))? else { continue };
             // Read launch progress first: a session leader sends the command's pid before either can be reaped.
             self.steps.advance_launches(&self.cx);
-            self.steps.live.iter_mut().for_each(|step| step.claim(&child));
+            self.steps.live.iter_mut().for_each(|step| step.claim(&child, transferred));
             self.helpers().for_each(|helper| helper.claim(&child));
             self.cx.fence.mps_daemon.take_if(|daemon| *daemon == child.pid);
             if let Some(gpus) = &mut self.gpus {
@@ -234,6 +249,9 @@ impl Job {
         if let Some(gpus) = &self.gpus {
             self.cx.report.gpu_faults.clone_from(&gpus.faults);
             gpus.notes.iter().for_each(|note| self.cx.report.note(note));
+        }
+        if let Some(logins) = &mut self.limits.logins {
+            self.cx.report.logins = Some(Box::new(logins.report(&self.cx.fence)?));
         }
         self.mps.note_failures(&mut self.cx.report);
         if self.limits.meter.strayed {

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use super::context::Context;
 use super::steps::{Stage, Steps};
 use super::verdict::Failure;
-use crate::fence::{Breach, FencePlan, Meter, OomWatch, Process, Throttle};
+use crate::fence::{Breach, FencePlan, Meter, OomWatch, Process, StepMeter, Throttle};
 
 pub const REPAIR_EVERY: Duration = Duration::from_secs(5);
 /// A job that is still over its memory limit after this many kills is growing too fast, and is ended.
@@ -16,6 +16,8 @@ const MAX_MEMORY_VICTIMS: usize = 2;
 
 pub struct Limits {
     pub meter: Meter,
+    /// Set once the job has adopted a login.
+    pub logins: Option<StepMeter>,
     pub oom: Option<OomWatch>,
     pub throttle: Option<Throttle>,
     pub repair_due: Instant,
@@ -27,6 +29,7 @@ impl Limits {
     pub fn new(plan: &FencePlan, now: Instant) -> Self {
         Self {
             meter: Meter::new(plan, now),
+            logins: None,
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
             repair_due: now + REPAIR_EVERY,
@@ -51,6 +54,7 @@ impl Limits {
         let cpu_before = self.meter.cpu;
         let mut breach = self.meter.sample(&cx.fence)?;
         if self.meter.cpu > cpu_before {
+            self.logins.iter_mut().try_for_each(|meter| meter.sample(&cx.fence, None).map(drop))?;
             breach = self.enforce_memory(cx, steps, breach)?;
         }
         if let Some(throttle) =

@@ -37,6 +37,7 @@ pub struct Plan {
 #[derive(Serialize, Deserialize)]
 pub struct Rules {
     pub gpu: config::Gpu,
+    #[serde(with = "with_site")]
     pub hooks: config::Hooks,
     pub socket: PathBuf,
     pub unkillable_after: Span,
@@ -45,6 +46,20 @@ pub struct Rules {
     /// The node's CPU count. Unset if jobs may use all of the host's CPUs.
     pub node_cpus: Option<u32>,
     pub makes_disk_directory: bool,
+}
+
+/// `Hooks` is read from the configuration file, where `site` is no key, so a plan carries that beside it.
+mod with_site {
+    use super::config::Hooks;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(hooks: &Hooks, out: S) -> Result<S::Ok, S::Error> {
+        (hooks, &hooks.site).serialize(out)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Hooks, D::Error> {
+        Deserialize::deserialize(input).map(|(hooks, site)| Hooks { site, ..hooks })
+    }
 }
 
 impl Rules {
@@ -313,6 +328,8 @@ impl Admitted {
             account,
             umask: spec.umask.unwrap_or(Umask(0o022)),
             rlimits: spec.rlimits.into_iter().chain(resident).collect(),
+            hard_rlimits: Default::default(),
+            memory_policy: None,
             redirects: Redirects {
                 input: spec.input,
                 output: report.output.clone(),

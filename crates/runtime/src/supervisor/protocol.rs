@@ -71,6 +71,10 @@ pub enum SupervisorRequest {
         limit: TimeLimit,
         may_raise: bool,
     },
+    /// Refused if it is higher than the job's limit, or lower than what the job holds.
+    LowerMemory {
+        limit: Bytes,
+    },
     /// The shared cores have changed.
     SetCpus {
         cpus: CpuSet,

@@ -4,7 +4,7 @@ use super::syntax::Line;
 use jobfence_types::Bytes;
 
 /// Converts an allocation's memory to its RAM and swap limits.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MemoryRules {
     ram_percent: f64,
     swap_percent: f64,

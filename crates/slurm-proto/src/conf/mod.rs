@@ -7,7 +7,7 @@ mod resources;
 mod syntax;
 
 pub use memory::MemoryRules;
-pub use network::{authentication, controllers, listening};
+pub use network::{authentication, conf_servers, controllers, listening};
 pub use nodes::{Endpoint, Nodes, Shape};
 pub use resources::Resource;
 pub use syntax::{Document, Line, Statement, logical_lines, statements, text_of};

@@ -51,6 +51,19 @@ impl Shape {
     }
 }
 
+impl fmt::Display for Shape {
+    /// As keys of a `NodeName` line.
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { cpus, boards, sockets, cores_per_socket: cores, threads_per_core: threads } =
+            self;
+        let sockets = sockets / boards.max(&1);
+        write!(
+            f,
+            "CPUs={cpus} Boards={boards} SocketsPerBoard={sockets} CoresPerSocket={cores} ThreadsPerCore={threads}"
+        )
+    }
+}
+
 pub struct Nodes {
     pub endpoints: BTreeMap<String, Endpoint>,
     pub own_name: String,

@@ -13,10 +13,15 @@ pub struct Resource {
     pub count: Option<u64>,
     pub files: Vec<String>,
     pub cores: Option<String>,
-    pub shares_all_gpus: bool,
+    /// Those of its `Flags`, in lower case.
+    pub flags: Vec<String>,
 }
 
 impl Resource {
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.flags.iter().any(|own| own == flag)
+    }
+
     /// Reads `name[:type][:no_consume][:count]`, for each item.
     pub fn counted(node: &Line) -> Vec<Self> {
         let read = |item: &str| {
@@ -66,7 +71,7 @@ impl Resource {
                 count: count.transpose()?,
                 files,
                 cores: line.get("Cores").map(str::to_owned),
-                shares_all_gpus: line.has_word("Flags", "all_sharing"),
+                flags: line.words("Flags").map(str::to_lowercase).collect(),
             }))
         };
         lines.iter().filter_map(|line| read(line).context(line.place.clone()).transpose()).collect()

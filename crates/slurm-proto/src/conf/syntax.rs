@@ -17,6 +17,11 @@ pub struct Line {
 }
 
 impl Line {
+    /// Reads one line that is in no file.
+    pub fn parse(place: &str, text: &str) -> anyhow::Result<Self> {
+        Ok(Self { place: place.to_owned(), pairs: pairs(text.trim()).context(place.to_owned())? })
+    }
+
     pub fn all(&self, key: &str) -> impl Iterator<Item = &str> {
         self.pairs
             .iter()
@@ -56,6 +61,14 @@ impl Line {
         self.words(key).any(|found| found.eq_ignore_ascii_case(word))
     }
 
+    /// The line as Slurm would read it.
+    pub fn to_text(&self) -> String {
+        let quote = |value: &str| if value.contains(char::is_whitespace) { "\"" } else { "" };
+        let pairs =
+            self.pairs.iter().map(|(key, value)| format!("{key}={0}{value}{0}", quote(value)));
+        Vec::from_iter(pairs).join(" ")
+    }
+
     pub fn is_yes(&self, key: &str) -> bool {
         ["yes", "true", "1", "up"].iter().any(|word| self.has_word(key, word))
     }
@@ -89,8 +102,8 @@ impl Document {
 
     /// Merges the global settings into one line, omitting lines that describe a node, a partition or the like.
     pub fn settings(&self, path: &Path) -> Line {
-        const RECORDS: [&str; 5] =
-            ["NodeName", "PartitionName", "DownNodes", "NodeSet", "FrontendName"];
+        const RECORDS: [&str; 6] =
+            ["PowerAction", "NodeName", "PartitionName", "DownNodes", "NodeSet", "FrontendName"];
         let plain =
             self.lines.iter().filter(|line| !RECORDS.iter().any(|key| line.starts_with(key)));
         Line {

@@ -43,7 +43,28 @@ pub trait Wire: Sized {
 /// The rest of a message. A layout that differs between versions looks at `version`.
 pub struct Reader<'a> {
     pub version: Version,
+    pub credentials: CredType,
     pub rest: &'a [u8],
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(version: Version, rest: &'a [u8]) -> Self {
+        Self { version, credentials: CredType::Munge, rest }
+    }
+
+    /// Decodes a value that takes up all the rest.
+    pub fn finish<T: Wire>(mut self) -> Result<T> {
+        let value = T::pull(&mut self)?;
+        if self.rest.is_empty() { Ok(value) } else { Err(Malformed::new("has bytes left over")) }
+    }
+}
+
+/// The site's `CredType`, which decides a job credential's layout. Nothing in a message names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum CredType {
+    #[default]
+    Munge,
+    Slurm,
 }
 
 pub struct Writer {
@@ -64,26 +85,31 @@ pub fn encode(version: Version, value: &impl Wire) -> Vec<u8> {
 }
 
 pub fn decode<T: Wire>(version: Version, bytes: &[u8]) -> Result<T> {
-    let mut input = Reader { version, rest: bytes };
-    let value = T::pull(&mut input)?;
-    if input.rest.is_empty() { Ok(value) } else { Err(Malformed::new("has bytes left over")) }
+    Reader::new(version, bytes).finish()
 }
 
 /// Declares structs whose fields are encoded in order. `[count]` marks a field whose length an earlier field gives.
+/// `where V43..` marks one that only those versions have; in the others it has its default value.
 macro_rules! record {
-    ($($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty $([$count:expr])?),* $(,)? })*) => {$(
+    ($($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty $([$count:expr])? $(where $versions:expr)?),* $(,)? })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug, Default, PartialEq)]
         pub struct $name { $($(#[$note])* pub $field: $type),* }
 
         impl Wire for $name {
             fn put(&self, out: &mut $crate::wire::Writer) {
-                $(self.$field.put(out);)*
+                $(if true $(&& $versions.contains(&out.version))? {
+                    self.$field.put(out);
+                })*
             }
 
             fn pull(input: &mut $crate::wire::Reader) -> Result<Self, Malformed> {
-                $(let $field = <$type>::pull(input $(, $count)?)
-                    .map_err(|error| error.at(concat!(stringify!($name), ".", stringify!($field))))?;)*
+                $(let $field = if true $(&& $versions.contains(&input.version))? {
+                    <$type>::pull(input $(, $count)?)
+                        .map_err(|error| error.at(concat!(stringify!($name), ".", stringify!($field))))?
+                } else {
+                    Default::default()
+                };)*
                 Ok(Self { $($field),* })
             }
         }
@@ -184,6 +210,19 @@ impl Wire for Rest {
     }
 }
 
+impl Rest {
+    /// The printable strings in it. For replies whose layout changes in every release, and of which little is needed.
+    pub fn strings(&self) -> impl Iterator<Item = &str> {
+        (0..self.0.len()).filter_map(|at| {
+            let (length, after) = self.0[at..].split_first_chunk()?;
+            // The length comes first, so a wrong guess mostly fails here, before any byte is looked at.
+            let text = after.get(..u32::from_be_bytes(*length) as usize)?.strip_suffix(&[0])?;
+            let is_text = !text.is_empty() && !text.iter().any(u8::is_ascii_control);
+            is_text.then(|| str::from_utf8(text).ok())?
+        })
+    }
+}
+
 /// A list whose count is encoded elsewhere. A count of `NONE` means an empty list.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bare<T>(pub Vec<T>);
@@ -235,6 +274,26 @@ impl<T: Wire> Wire for Short<T> {
     fn pull(input: &mut Reader) -> Result<Self> {
         let count = u16::pull(input)?;
         Ok(Self(Bare::pull(input, count.into())?.0))
+    }
+}
+
+/// A list that may be absent, which a count of `NONE` marks.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct List<T>(pub Option<Vec<T>>);
+
+impl<T: Wire> Wire for List<T> {
+    fn put(&self, out: &mut Writer) {
+        match &self.0 {
+            Some(items) => items.put(out),
+            None => super::numbers::NONE.put(out),
+        }
+    }
+
+    fn pull(input: &mut Reader) -> Result<Self> {
+        match u32::pull(input)? {
+            super::numbers::NONE => Ok(Self(None)),
+            count => Ok(Self(Some(Bare::pull(input, count)?.0))),
+        }
     }
 }
 

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 
 use super::codec::{
-    Bare, Bitmap, Blob, Malformed, Reader, Runs, Short, Text, Wire, Writer, record,
+    Bare, Bitmap, Blob, CredType, Malformed, Reader, Runs, Short, Text, Wire, Writer, decode,
+    encode, record,
 };
 use super::frame::Address;
 use super::numbers::NONE;
-use super::version::Version;
+use super::version::Version::{self, V44, V45};
+use crate::jwt::unverified_payload;
 
 record! {
+    /// `unique` tells a job from an earlier one of the same id. It is 0 if unknown, and junk before protocol 44.
     StepName { unique: u64, job: u32, step: u32, component: u32 }
-
-
 
     /// The part of the credential that the signature covers.
     JobCredential {
@@ -22,7 +23,8 @@ record! {
         job_gres: Short<JobGres>, step_gres: Short<StepGres>,
         reserved_cores: u16, account: Text, addresses: Vec<Address>,
         aliases: Text, comment: Text, constraints: Text, end: i64, extra: Text,
-        oversubscribe: u16, partition: Text, reservation: Text, restarts: u16, start: i64,
+        exclusive: u16 where V45.., oversubscribe: u16, partition: Text, qos: Text where V45..,
+        reservation: Text, restarts: u16, start: i64,
         stderr: Text, stdin: Text, stdout: Text,
         step_nodes: Text, x11: u16, created: i64,
         core_total: u32, job_cores: Bitmap, step_cores: Bitmap,
@@ -62,21 +64,76 @@ pub struct Credential {
     pub job_credential: JobCredential,
     /// `job_credential` as it was received. The signature must be checked against these bytes.
     pub signed_bytes: Vec<u8>,
+    /// Under `cred/slurm` this is all that is sent: a token with `signed_bytes` inside it.
     pub signature: Text,
+    kind: CredType,
 }
 
 impl Wire for Credential {
     fn put(&self, out: &mut Writer) {
-        self.job_credential.put(out);
+        if self.kind == CredType::Munge {
+            self.job_credential.put(out);
+        }
         self.signature.put(out);
     }
 
     fn pull(input: &mut Reader) -> Result<Self, Malformed> {
-        let start = input.rest;
+        let (start, kind) = (input.rest, input.credentials);
+        let pull_signature =
+            |input| Text::pull(input).map_err(|error| error.at("Credential.signature"));
+        if kind == CredType::Slurm {
+            let version = input.version;
+            let signature = pull_signature(input)?;
+            let signed_bytes = unverified_payload(signature.bytes())
+                .ok_or(Malformed::new("has a credential that is no JWT"))?;
+            return Ok(Self {
+                job_credential: decode(version, &signed_bytes)?,
+                signed_bytes,
+                signature,
+                kind,
+            });
+        }
         let job_credential = JobCredential::pull(input)?;
         let signed_bytes = start[..start.len() - input.rest.len()].to_vec();
-        let signature = Text::pull(input).map_err(|error| error.at("Credential.signature"))?;
-        Ok(Self { job_credential, signed_bytes, signature })
+        Ok(Self { job_credential, signed_bytes, signature: pull_signature(input)?, kind })
+    }
+}
+
+/// A credential after its own version, which may differ from the message's.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct VersionedCredential(pub Version, pub Credential);
+
+impl Wire for VersionedCredential {
+    fn put(&self, out: &mut Writer) {
+        self.0.number().put(out);
+        out.bytes.extend(encode(self.0, &self.1));
+    }
+
+    fn pull(input: &mut Reader) -> Result<Self, Malformed> {
+        let version = Version::from_number(u16::pull(input)?)
+            .ok_or(Malformed::new("has a credential of an unknown version"))?;
+        let inner = &mut Reader { version, ..*input };
+        let credential = Credential::pull(inner)?;
+        input.rest = inner.rest;
+        Ok(Self(version, credential))
+    }
+}
+
+/// Names a whole job: by its id alone before protocol 44.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobName(pub StepName);
+
+impl Wire for JobName {
+    fn put(&self, out: &mut Writer) {
+        if out.version >= V44 { self.0.put(out) } else { self.0.job.put(out) }
+    }
+
+    fn pull(input: &mut Reader) -> Result<Self, Malformed> {
+        Ok(Self(if input.version >= V44 {
+            StepName::pull(input)?
+        } else {
+            StepName::new(u32::pull(input)?, NONE)
+        }))
     }
 }
 
@@ -142,7 +199,7 @@ impl JobCredential {
 
     /// The channel that `switch/nvidia_imex` encodes after its plugin id. A batch script's credential has none.
     pub fn imex_channel(&self) -> Option<u32> {
-        let input = &mut Reader { version: Version::ANY, rest: &self.switch.0 };
+        let input = &mut Reader::new(Version::ANY, &self.switch.0);
         let (_plugin, channel) = (u32::pull(input).ok()?, u32::pull(input).ok()?);
         Some(channel).filter(|channel| *channel != NONE)
     }

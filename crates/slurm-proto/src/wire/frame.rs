@@ -45,11 +45,17 @@ impl Wire for Address {
 }
 
 record! {
-    /// The other nodes to which a request must be forwarded.
-    Forwarding { nodes: Text, timeout_ms: u32, tree_width: u16 }
-
     /// The proof of who sent a message, with the id of the authentication plugin that made it.
     Token { plugin: u32, text: Text }
+}
+
+/// The other nodes to which a request must be forwarded.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Forwarding {
+    pub nodes: Text,
+    pub timeout_ms: u32,
+    /// A token from slurmctld with their addresses, or empty.
+    pub address_token: Text,
 }
 
 /// Another node's reply to a forwarded request.
@@ -108,15 +114,16 @@ impl Header {
 
     /// Decodes a header. `bytes` starts just after the length prefix, and is left at the body.
     pub fn pull(bytes: &mut &[u8]) -> Result<Self, Malformed> {
-        let input = &mut Reader { version: Version::ANY, rest: bytes };
+        let input = &mut Reader::new(Version::ANY, bytes);
         let (version, flags, kind) = (u16::pull(input)?, u16::pull(input)?, u16::pull(input)?);
         let body_length = u32::pull(input)?;
         let mut forwarding = None;
         if u16::pull(input)? > 0 {
-            forwarding = Some(Forwarding::pull(input)?);
-            if flags & WITH_ADDRESS_TOKEN != 0 && version >= 40 << 8 {
-                Text::pull(input)?;
-            }
+            let (nodes, timeout_ms, _tree_width) =
+                (Text::pull(input)?, u32::pull(input)?, u16::pull(input)?);
+            let has_token = flags & WITH_ADDRESS_TOKEN != 0 && version >= 40 << 8;
+            let address_token = if has_token { Text::pull(input)? } else { Text::default() };
+            forwarding = Some(Forwarding { nodes, timeout_ms, address_token });
             if version >= 42 << 8 {
                 // Skip the forwarding tree's depth.
                 u16::pull(input)?;

@@ -1,23 +1,25 @@
 //! Messages between slurmctld and the node about a job.
 
-use super::codec::{Bare, Malformed, Rest, Runs, Short, Text, Wire, record};
-use super::credential::{Credential, GresSummary, StepName};
+use super::codec::{Bare, List, Malformed, Rest, Runs, Short, Text, Wire, record};
+use super::credential::{Credential, GresSummary, JobName, StepName, VersionedCredential};
 use super::node::Resource;
 use super::numbers::NONE;
+use super::version::Version::{V43, V44};
 
 record! {
     X11 { flags: u16, host: Text, port: u16, cookie: Text, target: Text, target_port: u16 }
 
     PrologLaunch {
-        gres: Short<GresSummary>, job: u32, leader: u32, uid: u32, gid: u32,
-        unused: Text, nodes: Text, directory: Text, x11: X11, plugin_env: Vec<Text>,
+        certificate: Text where V43.., old_gres: Short<GresSummary> where ..V43, gres: List<GresSummary> where V43..,
+        job: u32 where ..V44, leader: u32, uid: u32, gid: u32,
+        unused: Text where ..V43, nodes: Text, directory: Text, x11: X11, plugin_env: Vec<Text>,
         credential: Credential, for_step_manager: u8, rest: Rest,
     }
 
-    PrologComplete { job: u32, node: Text, code: u32 }
+    PrologComplete { job: JobName, node: Text, code: u32 }
 
     BatchLaunch {
-        job: u32, leader: u32, groups: Vec<u32>, partition: Text, task_count: u32,
+        job: u32 where ..V44, leader: u32, groups: Vec<u32>, partition: Text, task_count: u32,
         /// MiB per node, or per CPU if the top bit is set. This is the request, not the enforced limit.
         requested_memory: u64,
         open_mode: u8, overcommit: u8, array_job: u32, array_task: u32, sampling: Text, container: Text,
@@ -25,12 +27,19 @@ record! {
         cpus: Runs<u16>, cpu_bind: Text, nodes: Text, script: Text, directory: Text,
         stderr: Text, stdin: Text, stdout: Text,
         argument_count: u32, arguments: Vec<Text>, plugin_env: Vec<Text>, env_count: u32, env: Vec<Text>,
-        memory: u64, credential_version: u16, credential: Credential,
+        memory: u64, credential: VersionedCredential,
         account: Text, qos: Text, reservation: Text, profile: u32,
-        tres_bind: Text, tres_frequency: Text, frequency: Bare<u32> [3], oom_kills_step: u8,
+        tres_bind: Text, tres_frequency: Text, tres_per_task: Text where V43..,
+        frequency: Bare<u32> [3], oom_kills_step: u8,
     }
 
-    BatchComplete { accounting: Option<Accounting>, job: u32, status: u32, code: u32, uid: u32, node: Text }
+    BatchComplete {
+        accounting: Option<Accounting>, old_job: u32 where ..V44, status: u32, code: u32,
+        job: StepName where V44.., uid: u32, node: Text,
+    }
+
+    /// Ends a job that still runs, with this wait status.
+    JobComplete { job: JobName, status: u32 }
 
     Accounting {
         user_seconds: u64, user_microseconds: u32, system_seconds: u64, system_microseconds: u32,
@@ -48,19 +57,28 @@ record! {
     /// The body of the terminate, time limit, preempt and abort requests.
     EndJob {
         credential: Option<Credential>, reason: Text, highest_status: u32, status: u32,
-        gres: Short<GresSummary>, step: StepName, leader: u32, state: u32, uid: u32, gid: u32,
+        old_gres: Short<GresSummary> where ..V43, gres: List<GresSummary> where V43..,
+        step: StepName, leader: u32, state: u32, uid: u32, gid: u32,
         nodes: Text, plugin_env: Vec<Text>, start: i64, sent: i64, directory: Text,
     }
 
-    EpilogComplete { job: u32, code: u32, node: Text }
+    EpilogComplete { job: JobName, code: u32, node: Text }
 
     SignalStep { step: StepName, flags: u16, signal: u16 }
 
-    Suspend { job: u32, resumes: u16 }
+    Suspend { job: JobName, resumes: u16 }
 
     Notify { step: StepName, text: Text }
 
-    Requeue { job: u32, name: Text, flags: u32 }
+    Requeue { job: JobName, name: Text, flags: u32 }
+
+    JobOfPid { job: JobName, code: u32 }
+
+    MemoryUse { job: StepName, mib: u64 }
+
+    MemoryChange { job: StepName, mib: u64, reports_to_slurmctld: u8 }
+
+    MemoryChanged { job: StepName, node: Text, mib: u64, is_for_all_nodes: u8, code: u32 }
 
     Cancel { step: StepName, job: Text, sibling: Text, signal: u16, flags: u16 }
 }
@@ -78,20 +96,29 @@ impl Accounting {
 
 impl Requeue {
     /// A request that requeues the job and also holds it.
-    pub fn after_failed_launch(job: u32) -> Self {
-        Self { job, name: Text::default(), flags: 0x100 }
+    pub fn after_failed_launch(job: StepName) -> Self {
+        Self { flags: 0x100, ..Self::of(job) }
+    }
+
+    pub fn of(job: StepName) -> Self {
+        Self { job: JobName(job), ..Self::default() }
     }
 }
 
 impl Cancel {
     /// A request that cancels this job only, and not the rest of its array.
-    pub fn of(job: u32) -> Self {
+    pub fn of(job: StepName) -> Self {
         Self {
-            step: StepName::new(job, NONE),
-            job: job.to_string().into(),
+            job: job.job.to_string().into(),
+            step: job,
             sibling: Text::default(),
             signal: 9,
             flags: 0x2,
         }
+    }
+
+    /// A request that kills one step on all of its nodes, after an OOM kill on one.
+    pub fn after_oom_kill(step: StepName) -> Self {
+        Self { step, signal: 9, flags: 0x40, ..Self::default() }
     }
 }

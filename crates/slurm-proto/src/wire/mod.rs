@@ -11,16 +11,20 @@ mod step;
 pub mod trial;
 mod version;
 
-pub use codec::{Blob, Malformed, Reader, Runs, Short, Text, Wire, Writer, decode, encode};
-pub use credential::{Credential, Grant, JobCredential, StepName};
-pub use frame::{Address, Header, Relayed, Token};
+pub use codec::{
+    Blob, CredType, Malformed, Reader, Rest, Runs, Short, Text, Wire, Writer, decode, encode,
+};
+pub use credential::{Credential, Grant, JobCredential, JobName, StepName, VersionedCredential};
+pub use frame::{Address, Forwarding, Header, Relayed, Token};
 pub use job::{
-    Accounting, BatchComplete, BatchLaunch, Cancel, EndJob, EpilogComplete, Figures, Notify,
-    PrologComplete, PrologLaunch, Requeue, SignalStep, Suspend,
+    Accounting, BatchComplete, BatchLaunch, Cancel, EndJob, EpilogComplete, Figures, JobComplete,
+    JobOfPid, MemoryChange, MemoryChanged, MemoryUse, Notify, PrologComplete, PrologLaunch,
+    Requeue, SignalStep, Suspend,
 };
 pub use node::{
-    EnergyReply, GresList, GresRecord, NodeQuery, NodeState, NodeUpdate, Pong, Registered,
-    Registration, Resource,
+    ConfigFile, ConfigFiles, ConfigRequest, DaemonStatus, Energy, EnergyReply, GresList,
+    GresRecord, NodeAddresses, NodeQuery, NodeState, NodeUpdate, Pong, PowerAction, Reboot,
+    Registered, Registration, Resource,
 };
 pub use step::{
     Greeting, LaunchAnswer, Launched, PacketHead, Pids, Statistics, StepComplete, StepLaunch,

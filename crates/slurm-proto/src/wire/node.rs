@@ -1,9 +1,10 @@
 //! Messages about the node itself.
 
-use super::codec::{Bare, Bitmap, Blob, Malformed, Rest, Short, Text, Wire, record};
+use super::codec::{Bare, Bitmap, Blob, List, Malformed, Rest, Short, Text, Wire, record};
 use super::credential::StepName;
+use super::frame::Address;
 use super::numbers::NONE;
-use super::version::Version;
+use super::version::Version::{self, V43, V44, V45};
 
 const GRES_MARKER: u32 = 0x438a_34d4;
 
@@ -12,7 +13,8 @@ record! {
         now: i64, agent_started: i64, status: u32,
         extra: Text, active_features: Text, available_features: Text,
         host: Text, instance_id: Text, instance_type: Text, node: Text,
-        architecture: Text, reserved_cpus: Text, os: Text,
+        architecture: Text, reserved_cpus: Text, reserved_mib: u64 where V43..,
+        os: Text, parameters: Text where V44..,
         cpus: u16, boards: u16, sockets: u16, cores_per_socket: u16, threads_per_core: u16,
         memory_mib: u64, disk_mib: u32, uptime: u32, config_hash: u32, load: u32, free_mib: u64,
         running: Vec<StepName>, flags: u16,
@@ -33,7 +35,28 @@ record! {
 
     Resource { seconds: u64, amount: u64, id: u32, name: Text, kind: Text }
 
-    Pong { load: u32, free_mib: u64 }
+    Pong { load: u32, free_mib: u64, node: Text where V45.. }
+
+    Reboot { features: Text, flags: u16, next_state: u32, nodes: Text, action: Text where V45.., reason: Text }
+
+    /// The program gets a file that holds `file`, whose path is in the variable `variable`.
+    PowerAction { name: Text, file: Text, variable: Text }
+
+    /// What `scontrol show slurmd` prints.
+    DaemonStatus {
+        started: i64, last_request: i64, log_level: u16,
+        cpus: u16, boards: u16, sockets: u16, cores_per_socket: u16, threads_per_core: u16,
+        memory_mib: u64, disk_mib: u32, pid: u32, node: Text, log_file: Text, steps: Text, release: Text,
+    }
+
+    ConfigRequest { flags: u32, port: u16 where V43.. }
+
+    ConfigFiles { files: List<ConfigFile>, spool: Text }
+
+    ConfigFile { exists: u8, is_executable: u8, name: Text, text: Text }
+
+    /// The addresses of nodes that `slurm.conf` may not list. A request has only `nodes`.
+    NodeAddresses { addresses: Vec<Address>, count: u32, nodes: Text }
 
     EnergyReply { node: Text, sensors: Short<Energy> }
 
@@ -41,7 +64,8 @@ record! {
         certificate: Text, comment: Text, cpu_bind: u32,
         extra: Text, features: Text, active_features: Text, gres: Text,
         instance_id: Text, instance_type: Text, address: Text, host: Text,
-        nodes: Text, state: u32, reason: Text, resume_after: u32, weight: u32,
+        nodes: Text, state: u32, power_action: Text where V45.., reason: Text,
+        resume_after: u32, topology: Text where V43.., weight: u32,
     }
 
     NodeQuery { node: Text, flags: u16 }
@@ -49,7 +73,8 @@ record! {
     /// Only the first fields are decoded. The drain reason is one of the strings in `rest`.
     NodeState {
         count: u32, updated: i64, hidden: Bitmap,
-        node: Text, host: Text, address: Text, broadcast_address: Text, port: u16,
+        node: Text, host: Text, address: Text, broadcast_address: Text,
+        certificate_flags: u16 where V43.., port: u16,
         next_state: u32, state: u32, rest: Rest,
     }
 }
@@ -84,7 +109,10 @@ impl GresRecord {
 impl Resource {
     pub const CPU: u32 = 1;
     pub const MEMORY: u32 = 2;
+    pub const ENERGY: u32 = 3;
     pub const DISK: u32 = 6;
+    pub const VIRTUAL_MEMORY: u32 = 7;
+    pub const PAGE_FAULTS: u32 = 8;
 
     /// The TRES with which every cluster's list starts.
     pub fn standard() -> Vec<Self> {
@@ -94,12 +122,6 @@ impl Resource {
             .zip(kinds)
             .map(|(id, kind)| Self { id, kind: kind.into(), name: name(id), ..Self::default() })
             .collect()
-    }
-}
-
-impl EnergyReply {
-    pub fn unmeasured(node: &str) -> Self {
-        Self { node: node.into(), sensors: Short(vec![Energy::default()]) }
     }
 }
 

@@ -16,17 +16,32 @@ pub mod kind {
     pub const PONG: u16 = 1016;
     pub const ENERGY: u16 = 1017;
     pub const ENERGY_REPLY: u16 = 1018;
+    pub const STEP_ENERGY: u16 = 1019;
+    pub const STEP_ENERGY_REPLY: u16 = 1020;
     pub const REGISTERED: u16 = 1024;
+    pub const HEALTH_CHECK_WITH_STATE: u16 = 1029;
+    pub const SETTINGS: u16 = 2001;
+    pub const SETTINGS_REPLY: u16 = 2002;
     pub const NODE_STATE: u16 = 2008;
+    pub const JOB_OF_PID: u16 = 2013;
+    pub const JOB_OF_PID_REPLY: u16 = 2014;
+    pub const CONFIG: u16 = 2015;
+    pub const CONFIG_REPLY: u16 = 2016;
     pub const NODE_QUERY: u16 = 2040;
     pub const NODE_UPDATE: u16 = 3002;
+    pub const POWER_ACTION: u16 = 3010;
+    pub const ADDRESSES: u16 = 3016;
+    pub const ADDRESSES_REPLY: u16 = 3017;
     pub const BATCH_LAUNCH: u16 = 4005;
     pub const NOTIFY: u16 = 4022;
     pub const STEP_COMPLETE: u16 = 5016;
+    pub const JOB_COMPLETE: u16 = 5017;
     pub const BATCH_COMPLETE: u16 = 5018;
     pub const STATISTICS: u16 = 5019;
     pub const STATISTICS_REPLY: u16 = 5020;
     pub const REQUEUE: u16 = 5023;
+    pub const DAEMON_STATUS: u16 = 5024;
+    pub const DAEMON_STATUS_REPLY: u16 = 5025;
     pub const PIDS: u16 = 5027;
     pub const PIDS_REPLY: u16 = 5028;
     pub const SUSPEND: u16 = 5031;
@@ -35,14 +50,18 @@ pub mod kind {
     pub const LAUNCHED: u16 = 6002;
     pub const TASKS_EXITED: u16 = 6003;
     pub const SIGNAL: u16 = 6004;
+    pub const MEMORY_USE: u16 = 6005;
     pub const KILL_STEP: u16 = 6006;
     pub const TIME_LIMIT: u16 = 6009;
+    pub const MEMORY_CHANGE: u16 = 6010;
     pub const TERMINATE: u16 = 6011;
     pub const EPILOG_COMPLETE: u16 = 6012;
     pub const ABORT: u16 = 6013;
+    pub const MEMORY_CHANGED: u16 = 6015;
     pub const PREEMPT: u16 = 6016;
     pub const PROLOG_LAUNCH: u16 = 6017;
     pub const PROLOG_COMPLETE: u16 = 6018;
+    pub const MEMORY_USE_REPLY: u16 = 6020;
     pub const CODE: u16 = 8001;
     pub const LAUNCH_ANSWER: u16 = 8002;
     pub const UNREACHABLE: u16 = 9001;
@@ -52,6 +71,7 @@ pub mod kind {
 pub mod code {
     pub const OK: u32 = 0;
     pub const TRY_AGAIN: u32 = 11;
+    pub const NO_MEMORY: u32 = 12;
     pub const MALFORMED: u32 = 22;
     pub const CANNOT_CONNECT: u32 = 1001;
     pub const BAD_VERSION: u32 = 1005;
@@ -107,8 +127,23 @@ pub mod bind {
     pub const NUMA_MAP: u16 = 0x400;
     pub const NUMA_MASKS: u16 = 0x800;
     pub const ONE_THREAD_PER_CORE: u16 = 0x2000;
-    /// The `--mem-bind` flags that request a memory policy.
-    pub const MEMORY_POLICY: u16 = !0x3;
+}
+
+/// The flags of `--mem-bind`.
+pub mod memory_bind {
+    pub const VERBOSE: u16 = 0x1;
+    pub const RANK: u16 = 0x4;
+    pub const MAP: u16 = 0x8;
+    pub const MASKS: u16 = 0x10;
+    pub const LOCAL: u16 = 0x20;
+    pub const SORT: u16 = 0x40;
+    pub const PREFER: u16 = 0x80;
+}
+
+/// How a node came to be in the cluster, in a registration.
+pub mod dynamic {
+    pub const FUTURE: u8 = 1;
+    pub const NORMAL: u8 = 2;
 }
 
 /// `--distribution` has a hex digit for each of nodes, sockets and cores.

@@ -1,9 +1,11 @@
 //! Messages about the steps that `srun` launches.
 
 use super::codec::{Bare, Malformed, Rest, Short, Text, Wire, record};
-use super::credential::{Credential, StepName};
+use super::credential::{StepName, VersionedCredential};
 use super::frame::Address;
 use super::job::{Accounting, X11};
+use super::numbers::NONE;
+use super::version::Version::V43;
 
 record! {
     /// Untrusted: the user controls every field but the credential.
@@ -13,18 +15,20 @@ record! {
         combined_node_offset: u32, combined_leader: u32,
         combined_node_count: u32, combined_ranks: Bare<Vec<u32>> [combined_node_count],
         combined_task_count: u32, combined_components: Bare<u32> [combined_task_count],
-        component: u32, component_count: u32, rank_offset: u32, combined_nodes: Text,
+        component: u32, component_count: u32,
+        component_task_counts: Bare<Vec<u32>> [u32::from(component < NONE && component_count > 0)] where V43..,
+        rank_offset: u32, combined_nodes: Text,
         mpi: u32, task_count: u32, tasks_per: Bare<u16> [4], job_memory: u64, step_memory: u64,
         node_count: u32, cpus_per_task: u16, cpus_per_task_by_node: Vec<u16>, repeats: Vec<u32>,
         tres_per_task: Text, threads_per_core: u16, distribution: u32,
         node_cpus: u16, reserved_cores: u16, accelerator_bind: u16,
-        credential_version: u16, credential: Credential,
+        credential: VersionedCredential,
         layout: Bare<NodeTasks> [node_count], reply_ports: Short<u16>, sender: Address,
         env: Vec<Text>, plugin_env: Vec<Text>, container: Text, directory: Text,
         cpu_bind_flags: u16, cpu_bind: Text, memory_bind_flags: u16, memory_bind: Text,
         arguments: Vec<Text>, flags: u32, stdout: Text, stderr: Text, stdin: Text, io_ports: Short<u16>,
-        profile: u32, task_prolog: Text, task_epilog: Text, log_level: u16,
-        option_tag: Text, plugin_options: Vec<PluginOption>, unused: Text, nodes: Text,
+        certificate: Text where V43.., profile: u32, task_prolog: Text, task_epilog: Text, log_level: u16,
+        option_tag: Text, plugin_options: Vec<PluginOption>, unused: Text where ..V43, nodes: Text,
         open_mode: u8, sampling: Text, frequency: Bare<u32> [3], tres_bind: Text, tres_frequency: Text,
         x11: X11, step_manager: Text, oom_kills_step: u8, for_step_manager: u8, rest: Rest,
     }

@@ -4,9 +4,10 @@
 use super::numbers::kind;
 use super::*;
 
-fn round_trip<T: Wire>(body: &[u8]) -> Option<T> {
-    let message = decode::<T>(Version::NEWEST, body).ok()?;
-    assert_eq!(encode(Version::NEWEST, &message), body, "a message is not written as it was read");
+fn round_trip<T: Wire>(input: Reader) -> Option<T> {
+    let (version, body) = (input.version, input.rest);
+    let message = input.finish::<T>().ok()?;
+    assert_eq!(encode(version, &message), body, "a message is not written as it was read");
     Some(message)
 }
 
@@ -23,7 +24,7 @@ fn read_shares(job_credential: &JobCredential) {
 }
 
 /// Whether `body` decodes as that message type. If so, asserts that it encodes back to the same bytes.
-pub fn body(kind: u16, body: &[u8]) -> bool {
+pub fn body(kind: u16, body: Reader) -> bool {
     let with_credential = |credential: Credential| read_shares(&credential.job_credential);
     match kind {
         kind::REGISTRATION => round_trip::<Registration>(body).map(drop),
@@ -31,13 +32,13 @@ pub fn body(kind: u16, body: &[u8]) -> bool {
         kind::NODE_STATE => round_trip::<NodeState>(body).map(drop),
         kind::NODE_UPDATE => round_trip::<NodeUpdate>(body).map(drop),
         kind::BATCH_LAUNCH => {
-            round_trip::<BatchLaunch>(body).map(|it| with_credential(it.credential))
+            round_trip::<BatchLaunch>(body).map(|it| with_credential(it.credential.1))
         }
         kind::PROLOG_LAUNCH => {
             round_trip::<PrologLaunch>(body).map(|it| with_credential(it.credential))
         }
         kind::STEP_LAUNCH => {
-            round_trip::<StepLaunch>(body).map(|it| with_credential(it.credential))
+            round_trip::<StepLaunch>(body).map(|it| with_credential(it.credential.1))
         }
         kind::BATCH_COMPLETE => round_trip::<BatchComplete>(body).map(drop),
         kind::STEP_COMPLETE => round_trip::<StepComplete>(body).map(drop),
@@ -50,6 +51,17 @@ pub fn body(kind: u16, body: &[u8]) -> bool {
         kind::TASKS_EXITED => round_trip::<TasksExited>(body).map(drop),
         kind::STATISTICS => round_trip::<StepName>(body).map(drop),
         kind::STATISTICS_REPLY => round_trip::<Statistics>(body).map(drop),
+        kind::PROLOG_COMPLETE => round_trip::<PrologComplete>(body).map(drop),
+        kind::PONG => round_trip::<Pong>(body).map(drop),
+        kind::REBOOT => round_trip::<Reboot>(body).map(drop),
+        kind::POWER_ACTION => round_trip::<PowerAction>(body).map(drop),
+        kind::MEMORY_CHANGE => round_trip::<MemoryChange>(body).map(drop),
+        kind::MEMORY_CHANGED => round_trip::<MemoryChanged>(body).map(drop),
+        kind::ADDRESSES => round_trip::<NodeAddresses>(body).map(drop),
+        kind::CONFIG_REPLY | kind::RECONFIGURE_WITH_FILES => {
+            round_trip::<ConfigFiles>(body).map(drop)
+        }
+        kind::SETTINGS_REPLY => round_trip::<Rest>(body).map(|it| it.strings().for_each(drop)),
         _ => None,
     }
     .is_some()

@@ -3,26 +3,21 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 
+use super::input::Input;
 use super::io_config::TIMEOUT;
 use jobfence_slurm_proto::wire::numbers::packet;
 use jobfence_slurm_proto::wire::{Blob, Greeting, PacketHead, Version, decode, encode};
 use jobfence_sys as sys;
 
 pub type Outbox = mpsc::Sender<Vec<u8>>;
-
-/// The queue to a task's stdin. It exists until srun or the task closes that stream.
-pub struct Inbox {
-    pub rank: u32,
-    pub sender: mpsc::Sender<Arc<[u8]>>,
-}
 
 pub fn packet(head: &PacketHead, data: &[u8]) -> Vec<u8> {
     let length = u32::try_from(data.len()).unwrap_or(u32::MAX);
@@ -48,12 +43,14 @@ pub async fn carry(
     stream: TcpStream,
     outbox: Outbox,
     packets: mpsc::Receiver<Vec<u8>>,
-    inboxes: Vec<Inbox>,
+    input: Input,
 ) {
     /// How long to wait for srun's EOF. Closing with unread input would reset the connection and lose output.
     const LINGER: Duration = Duration::from_secs(60);
     let (incoming, outgoing) = stream.into_split();
-    let receiving = tokio::spawn(receive(incoming, outbox.downgrade(), inboxes));
+    let receiving = tokio::spawn(
+        receive(incoming, outbox.downgrade(), input.clone()).inspect(move |_| input.end()),
+    );
     drop(outbox);
     // If srun has gone, output is discarded, and the tasks keep running until their step is ended.
     if send(outgoing, packets).await.is_ok() {
@@ -75,7 +72,7 @@ async fn send(outgoing: OwnedWriteHalf, mut packets: mpsc::Receiver<Vec<u8>>) ->
 async fn receive(
     incoming: OwnedReadHalf,
     outbox: mpsc::WeakSender<Vec<u8>>,
-    mut inboxes: Vec<Inbox>,
+    input: Input,
 ) -> io::Result<()> {
     let mut incoming = BufReader::new(incoming);
     loop {
@@ -91,16 +88,12 @@ async fn receive(
                 .await
                 .map_err(io::Error::other)?;
         }
-        let is_meant = |inbox: &Inbox| {
-            head.kind == packet::STDIN_FOR_ALL
-                || (head.kind == packet::STDIN && inbox.rank == u32::from(head.rank))
-        };
-        let data: Arc<[u8]> = Arc::from(&*data);
-        for inbox in inboxes.iter().filter(|inbox| is_meant(inbox) && !data.is_empty()) {
-            // An error means that the task has closed its stdin.
-            drop(inbox.sender.send(data.clone()).await);
+        // The tasks on a node that read from srun are either all of them, or the only one that it sends to.
+        match head.kind {
+            packet::STDIN | packet::STDIN_FOR_ALL if data.is_empty() => input.end(),
+            packet::STDIN | packet::STDIN_FOR_ALL => input.push(data).await,
+            _ => {}
         }
-        inboxes.retain(|inbox| !(is_meant(inbox) && data.is_empty()));
     }
 }
 

@@ -1,13 +1,15 @@
 //! A relay's I/O configuration. It is journalled, and may be read by a supervisor from an earlier release.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::link;
-use jobfence_slurm_proto::auth::Authenticator;
+use jobfence_slurm_proto::auth::Signer;
 use jobfence_slurm_proto::munge::MungeConfig;
+use jobfence_slurm_proto::sack;
 use jobfence_slurm_proto::wire::numbers::code;
 use jobfence_slurm_proto::wire::{StepName, Version, Wire, encode};
 use jobfence_types::{OsText, Uid};
@@ -24,6 +26,9 @@ pub struct IoConfig {
     pub uid: Uid,
     #[serde(rename = "seal")]
     pub munge: MungeConfig,
+    /// Under `auth/slurm`, the socket that signs in munged's place.
+    #[serde(default)]
+    pub sack: Option<PathBuf>,
     /// srun's addresses, and the key that authenticates the I/O connection. `None` for a batch script.
     pub srun: Option<(Srun, OsText)>,
     /// Set only on the node that has the step's terminal.
@@ -43,6 +48,11 @@ pub struct Srun {
     /// The version in which srun launched the step.
     #[serde(default)]
     pub protocol: Version,
+    #[serde(default)]
+    pub unique: u64,
+    /// Whether an OOM kill here must end the step on its other nodes.
+    #[serde(default)]
+    pub oom_kills_step: bool,
     pub job: u32,
     pub step: u32,
     pub component: u32,
@@ -78,6 +88,14 @@ pub enum Place {
 }
 
 impl IoConfig {
+    /// Signs as the job's user.
+    pub fn signer(&self) -> Box<dyn Signer> {
+        match self.sack.clone() {
+            Some(socket) => Box::new(sack::Client { socket, hash: self.munge.hash }),
+            None => Box::new(self.munge.clone()),
+        }
+    }
+
     /// The tasks' output files and input files.
     pub fn files(&self) -> (Vec<OsText>, Vec<OsText>) {
         let outputs =
@@ -97,7 +115,7 @@ impl Place {
 
 impl Srun {
     pub fn name(&self) -> StepName {
-        StepName { component: self.component, ..StepName::new(self.job, self.step) }
+        StepName { unique: self.unique, job: self.job, step: self.step, component: self.component }
     }
 
     /// The wait status to report: 0 for a signal other than an OOM kill, if srun asked for that.
@@ -112,13 +130,12 @@ impl Srun {
     /// Sends srun a message, with a token that only the job's user can decode.
     pub async fn tell(
         &self,
-        authenticator: &dyn Authenticator,
+        signer: &dyn Signer,
         uid: Uid,
         kind: u16,
         body: &(impl Wire + Sync),
     ) -> anyhow::Result<()> {
-        let frame =
-            authenticator.frame(self.protocol, kind, &encode(self.protocol, body), uid).await?;
+        let frame = signer.frame(self.protocol, kind, &encode(self.protocol, body), uid).await?;
         Ok(link::exchange(self.replies, &frame, TIMEOUT).await.map(drop)?)
     }
 }

@@ -2,12 +2,14 @@
 //! streams to and from srun, and reports each exit to srun.
 
 mod connection;
+mod input;
 mod io_config;
 mod stdio;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -20,8 +22,9 @@ use tokio::task::JoinSet;
 
 pub use io_config::{IoConfig, Place, Srun, Streams, VERSION as IO_CONFIG_VERSION, Window};
 
-use super::accounting::wait_status;
-use super::records::lock;
+use super::lock::lock;
+use super::wait_status::wait_status;
+use input::Input;
 use jobfence_runtime::launch::{FromClient, ToClient};
 use jobfence_slurm_proto::wire::numbers::{code, kind, packet};
 use jobfence_slurm_proto::wire::{Greeting, Launched, TasksExited, Wire};
@@ -39,7 +42,11 @@ struct Shared {
     reasons_given: Mutex<BTreeSet<String>>,
 }
 
-pub fn relay(io_config: &serde_json::Value, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
+pub fn relay(
+    io_config: &serde_json::Value,
+    tasks: Vec<UnixStream>,
+    tmpdir: &Path,
+) -> anyhow::Result<()> {
     ensure!(
         io_config["version"] == io_config::VERSION,
         "the job was started by an earlier release, which cannot run this step"
@@ -48,13 +55,14 @@ pub fn relay(io_config: &serde_json::Value, tasks: Vec<UnixStream>) -> anyhow::R
         io_config: IoConfig::deserialize(io_config)?,
         reasons_given: Mutex::default(),
     });
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(serve(shared, tasks))
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(
+        shared,
+        tasks,
+        Input::new(tmpdir.to_owned()),
+    ))
 }
 
-async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()> {
+async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>, input: Input) -> anyhow::Result<()> {
     let io_config = &shared.io_config;
     let (outbox, packets) = mpsc::channel(64);
     // Open all files before any task starts, since opening an output file truncates it.
@@ -62,8 +70,8 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()
         .tasks
         .iter()
         .zip(0..)
-        .map(|(streams, local)| Stdio::open(io_config, streams, local, &outbox));
-    let mut all = match opened.collect::<anyhow::Result<Vec<_>>>() {
+        .map(|(streams, local)| Stdio::open(io_config, streams, local, (&input, &outbox)));
+    let all = match opened.collect::<anyhow::Result<Vec<_>>>() {
         Ok(all) => all,
         Err(error) => {
             return send_launch_error(io_config, &format!("jobfence: {error:#}\n"))
@@ -78,9 +86,8 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>) -> anyhow::Result<()
     if let Some(stream) =
         connect(io_config, count(|task| &task.output), count(|task| &task.error)).await?
     {
-        let inboxes = all.iter_mut().filter_map(|stdio| stdio.inbox.take()).collect();
         running.spawn(async move {
-            connection::carry(stream, outbox, packets, inboxes).await;
+            connection::carry(stream, outbox, packets, input).await;
             Ok(())
         });
     }
@@ -127,7 +134,7 @@ async fn send_launch_error(io_config: &IoConfig, text: &str) -> anyhow::Result<(
         sink.write(text.as_bytes()).await;
         sink.write(&[]).await;
     };
-    tokio::join!(say, connection::carry(stream, outbox, packets, Vec::new()));
+    tokio::join!(say, connection::carry(stream, outbox, packets, Input::new(PathBuf::new())));
     Ok(())
 }
 
@@ -238,13 +245,14 @@ async fn send_with_retries(
     kind: u16,
     body: &(impl Wire + Sync),
 ) -> anyhow::Result<()> {
+    let signer = io_config.signer();
     for pause in [100, 200, 400, 800].map(Duration::from_millis) {
-        if srun.tell(&io_config.munge, io_config.uid, kind, body).await.is_ok() {
+        if srun.tell(&*signer, io_config.uid, kind, body).await.is_ok() {
             return Ok(());
         }
         tokio::time::sleep(pause).await;
     }
-    srun.tell(&io_config.munge, io_config.uid, kind, body)
+    srun.tell(&*signer, io_config.uid, kind, body)
         .await
         .with_context(|| format!("cannot reach srun at {}", srun.replies))
 }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use anyhow::Context;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::pty::{OpenptyResult, openpty};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::connection::{self, Inbox, Outbox};
+use super::connection::{self, Outbox};
+use super::input::Input;
 use super::io_config::{IoConfig, Place, Streams, Window};
 use jobfence_runtime::launch::{create_output, open_input, open_output_pty};
 use jobfence_slurm_proto::wire::PacketHead;
@@ -56,14 +56,12 @@ impl Sink {
 pub struct Stdio {
     /// For the task: stdin, stdout, stderr and, if it has one, its terminal.
     pub descriptors: Vec<OwnedFd>,
-    pub inbox: Option<Inbox>,
     /// The sinks of stdout and stderr. The relay's own messages go to the last.
     pub sinks: Vec<Sink>,
     /// The output copiers. They end when the task and all its descendants have closed their output.
     pub pumps: JoinSet<()>,
     pub has_terminal: bool,
-    /// The stdin queue's capacity in packets. A task that leaves more unread blocks the other tasks' stdin.
-    input_room: usize,
+    input: Input,
 }
 
 impl Stdio {
@@ -71,17 +69,15 @@ impl Stdio {
         io_config: &IoConfig,
         streams: &Streams,
         local: u16,
-        outbox: &Outbox,
+        (input, outbox): (&Input, &Outbox),
     ) -> anyhow::Result<Self> {
         let window = io_config.window.filter(|_| streams.rank == 0);
         let mut stdio = Self {
             descriptors: Vec::new(),
-            inbox: None,
             sinks: Vec::new(),
             pumps: JoinSet::new(),
             has_terminal: window.is_some(),
-            // Tasks share the packet data, but each has its own queue slots, so limit the total of slots.
-            input_room: ((1 << 20) / io_config.tasks.len().max(1)).clamp(1, 4096),
+            input: input.clone(),
         };
         let to_srun = |kind| Sink::to_srun(kind, streams.rank, local, outbox);
         if let Some(window) = window {
@@ -118,7 +114,7 @@ impl Stdio {
                 .into(),
             Place::Srun => {
                 let (theirs, ours) = io::pipe()?;
-                self.feed(streams.rank, ours.into())?;
+                self.feed(ours.into())?;
                 theirs.into()
             }
         };
@@ -149,20 +145,12 @@ impl Stdio {
             tokio::spawn(connection::follow_resizes(address, master.try_clone()?));
         }
         self.descriptors = vec![slave.try_clone()?, slave.try_clone()?, slave.try_clone()?, slave];
-        self.feed(0, master.try_clone()?)?;
+        self.feed(master.try_clone()?)?;
         self.pump(master, sink, false)
     }
 
-    fn feed(&mut self, rank: u32, ours: OwnedFd) -> io::Result<()> {
-        let mut input = pipe::Sender::from_owned_fd_unchecked(without_blocking(ours)?)?;
-        let (sender, mut received) = mpsc::channel::<Arc<[u8]>>(self.input_room);
-        self.inbox = Some(Inbox { rank, sender });
-        tokio::spawn(async move {
-            while let Some(data) = received.recv().await {
-                input.write_all(&data).await?;
-            }
-            io::Result::Ok(())
-        });
+    fn feed(&self, ours: OwnedFd) -> io::Result<()> {
+        self.input.feed(pipe::Sender::from_owned_fd_unchecked(without_blocking(ours)?)?);
         Ok(())
     }
 

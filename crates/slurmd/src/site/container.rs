@@ -14,7 +14,7 @@ const DEFAULT_DIRECTORIES: &str = "/tmp,/dev/shm";
 /// The keys of `job_container.conf` that name a script.
 const SCRIPTS: [&str; 3] = ["InitScript", "CloneNSScript", "CloneNSEpilog"];
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub base_path: PathBuf,
     pub makes_base_path: bool,

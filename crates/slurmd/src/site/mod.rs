@@ -1,7 +1,10 @@
 //! Reads the site's `slurm.conf`, `gres.conf` and `cgroup.conf`.
 
+mod authentication;
 mod container;
+mod node_line;
 mod plugstack;
+mod reserved_cores;
 mod support;
 
 use std::collections::BTreeMap;
@@ -10,41 +13,54 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 
+pub use authentication::Authentication;
 use jobfence_slurm_proto::conf::{
-    Document, Endpoint, Line, MemoryRules, Nodes, Resource, Shape, authentication, controllers,
-    listening,
+    self, Document, Endpoint, Line, MemoryRules, Nodes, Resource, Shape, controllers, listening,
 };
+pub use node_line::{Hardware, socket_of};
 pub use plugstack::plugin_gaps;
+pub use support::refused_in;
 
+use crate::controllers::{Contact, pinned_version};
+use crate::topology::Socket;
 use container::Container;
 use jobfence_node::{Gap, Severity};
 use jobfence_runtime::launch::{Account, Who};
-use jobfence_slurm_proto::auth::{Authenticator, Hash};
-use jobfence_slurm_proto::munge::MungeConfig;
-use jobfence_types::config::Config;
-use jobfence_types::{Bytes, Span, Uid};
+use jobfence_slurm_proto::auth::Authenticator;
+use jobfence_slurm_proto::wire::CredType;
+use jobfence_types::config::{Config, HookSite, LogFormat, LogLevel, SlurmdFlags};
+use jobfence_types::{Bytes, CpuSet, Span, Uid};
 
-const DEFAULT_FILE: &str = "/etc/slurm/slurm.conf";
+pub const DEFAULT_FILE: &str = "/etc/slurm/slurm.conf";
 /// Long, since slurmd has no limit by default, and a site's Prolog may stage data for hours.
 const DEFAULT_HOOK_TIMEOUT: Span = Span::seconds(24 * 3600);
 
+#[derive(Clone)]
 pub struct Site {
     pub path: PathBuf,
     pub cluster: String,
     pub name: String,
-    /// The slurmctld addresses, the primary first.
-    pub controllers: Vec<Endpoint>,
+    pub flags: SlurmdFlags,
+    /// The `NodeName` line of a node that describes itself.
+    pub dynamic_line: Option<Line>,
+    pub contact: Contact,
     pub nodes: BTreeMap<String, Endpoint>,
     pub listen: Endpoint,
     pub slurm_user: Uid,
-    pub munge: MungeConfig,
+    pub authentication: Authentication,
+    pub credentials: CredType,
     pub credential_lifetime: Span,
+    pub spool: PathBuf,
     pub message_timeout: Duration,
     pub kill_wait: Span,
     pub appends_output: bool,
     pub has_extern_step: bool,
     pub shape: Shape,
+    pub socket: Socket,
+    /// In Slurm's numbering of cores.
+    pub reserved_cores: CpuSet,
     pub memory: Bytes,
+    pub reserved_mib: u32,
     pub disk_mib: u32,
     pub real_disk_mib: u32,
     /// Whether the node registers its configured resources instead of its real hardware (`config_overrides`).
@@ -59,7 +75,11 @@ pub struct Site {
     pub plugstack: PathBuf,
     /// Unsupported settings, except those of `plugstack.conf`, which may change without a reconfiguration.
     pub gaps: Vec<Gap>,
-    settings: Line,
+    pub settings: Line,
+    /// The `PowerAction` lines.
+    pub power_actions: Vec<Line>,
+    /// `SlurmdParameters`, with the node's own.
+    parameters: Vec<String>,
     signals_children: bool,
     container: Option<Container>,
     promised_memory: Bytes,
@@ -69,11 +89,9 @@ pub struct Site {
 impl Site {
     /// May block on file reads and NSS lookups.
     pub fn load(config: &Config) -> anyhow::Result<Self> {
-        let named =
-            config.slurm.conf.clone().or_else(|| std::env::var_os("SLURM_CONF").map(PathBuf::from));
-        let path = std::path::absolute(named.unwrap_or_else(|| DEFAULT_FILE.into()))?;
+        let path = std::path::absolute(named_file(config).unwrap_or_else(|| DEFAULT_FILE.into()))?;
         let main = Document::read(&path).context(
-            "cannot read Slurm's configuration (slurm.conf in the [slurm] table names it)",
+            "cannot read Slurm's configuration (-f, or slurm.conf in the [slurm] table, names it)",
         )?;
         let settings = main.settings(&path);
         let slurm_user = slurm_user(&settings)?;
@@ -87,39 +105,58 @@ impl Site {
 
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
         let port = settings.number("SlurmdPort")?.unwrap_or(6818);
-        let Nodes { endpoints, own_name, own } =
-            Nodes::read(&main.lines, port, config.node.name.as_deref(), &host)
+        let flags = &config.slurm.flags;
+        let of_flags = flags.parameters.iter().flat_map(|list| list.split(','));
+        let mut parameters =
+            Vec::from_iter(settings.words("SlurmdParameters").chain(of_flags).map(str::to_owned));
+        let (Nodes { endpoints, own_name, own }, dynamic_line) =
+            node_line::read(config, &main, port, &host, socket_of(&parameters))
                 .with_context(|| path.display().to_string())?;
+        parameters.extend(own.words("Parameters").map(str::to_owned));
+        let (shape, reserved_mib) = (Shape::of(&own)?, own.number("MemSpecLimit")?.unwrap_or(0));
         let placed = Resource::placed(&gres.lines, &own_name)?;
         let memory = own.number::<u32>("RealMemory")?.unwrap_or(1);
         let seconds =
             |key| anyhow::Ok(settings.number::<u32>(key)?.map(|count| Span::seconds(count.into())));
         let container = Container::read(&path, &settings, (&own_name, &host), slurm_user)?;
         let mut gaps = support::gaps(&path, &settings, &own, &cgroup, &gres.lines, &placed);
+        gaps.extend(support::unsupported_parameters(&parameters));
         gaps.extend(container.iter().flat_map(Container::gaps));
-        let authentication = authentication(&settings);
+        let auth_info = conf::authentication(&settings);
+        let authentication =
+            Authentication::read(&settings, &auth_info, &path.with_file_name(""), slurm_user)?;
+        let message_timeout = seconds("MessageTimeout")?
+            .map_or(Duration::from_secs(10), |span| span.0.max(Duration::from_secs(1)));
         Ok(Self {
             cluster: settings.get("ClusterName").unwrap_or_default().to_lowercase(),
-            controllers: controllers(&settings)?,
+            flags: flags.clone(),
+            dynamic_line,
+            contact: Contact {
+                hosts: controllers(&settings)?,
+                authenticator: authentication.authenticator(),
+                reader: slurm_user,
+                timeout: message_timeout,
+                pinned: pinned_version(config)?,
+            },
             listen: listening(
                 &settings,
                 endpoints.get(&own_name).context("the node has no address")?,
             ),
             slurm_user,
-            munge: MungeConfig {
-                socket: authentication.get("socket").unwrap_or("/run/munge/munge.socket.2").into(),
-                ttl: authentication.number("ttl")?.unwrap_or(0),
-                hash: if settings.has_word("HashPlugin", "hash/sha3") {
-                    Hash::Sha3
-                } else {
-                    Hash::K12
-                },
+            authentication,
+            credentials: if authentication::names(&settings, "CredType", "slurm") {
+                CredType::Slurm
+            } else {
+                CredType::Munge
             },
             credential_lifetime: Span::seconds(
-                authentication.number::<u32>("cred_expire")?.unwrap_or(120).into(),
+                auth_info.number::<u32>("cred_expire")?.unwrap_or(120).into(),
             ),
-            message_timeout: seconds("MessageTimeout")?
-                .map_or(Duration::from_secs(10), |span| span.0.max(Duration::from_secs(1))),
+            spool: expand_path(
+                settings.get("SlurmdSpoolDir").unwrap_or("/var/spool/slurmd"),
+                &own_name,
+            ),
+            message_timeout,
             kill_wait: seconds("KillWait")?
                 .map_or(Span::seconds(30), |span| Span(span.0.max(Duration::from_secs(5)))),
             hook_timeout: seconds("PrologEpilogTimeout")?.filter(|span| !span.0.is_zero()),
@@ -127,14 +164,21 @@ impl Site {
             has_extern_step: ["Contain", "X11", "RunInJob"]
                 .iter()
                 .any(|flag| settings.has_word("PrologFlags", flag)),
-            shape: Shape::of(&own)?,
+            shape,
+            socket: socket_of(&parameters),
+            reserved_cores: reserved_cores::read(
+                &own,
+                shape,
+                settings.has_word("SchedulerParameters", "spec_cores_first"),
+            )?,
+            reserved_mib,
             memory: Bytes::mib(memory.into()),
-            promised_memory: Bytes::mib(
-                memory.saturating_sub(own.number("MemSpecLimit")?.unwrap_or(0)).into(),
-            ),
+            promised_memory: Bytes::mib(memory.saturating_sub(reserved_mib).into()),
             disk_mib: own.number("TmpDisk")?.unwrap_or(0),
             real_disk_mib: size_in_mib(settings.get("TmpFS").unwrap_or("/tmp")),
-            overrides_hardware: settings.has_word("SlurmdParameters", "config_overrides"),
+            overrides_hardware: parameters
+                .iter()
+                .any(|it| it.eq_ignore_ascii_case("config_overrides")),
             detects_gpus: Resource::are_detected(&gres.lines, &own_name),
             assigns_imex_channels: ["switch/nvidia_imex", "nvidia_imex"]
                 .iter()
@@ -145,6 +189,13 @@ impl Site {
             plugstack: path
                 .with_file_name("")
                 .join(settings.get("PlugStackConfig").unwrap_or("plugstack.conf")),
+            power_actions: main
+                .lines
+                .iter()
+                .filter(|line| line.starts_with("PowerAction"))
+                .cloned()
+                .collect(),
+            parameters,
             gaps,
             placed,
             container,
@@ -164,7 +215,7 @@ impl Site {
 
     /// Returns `config` with Slurm's settings added. Slurm's hooks run before jobfence's own.
     pub fn apply_to(&self, config: &Config) -> Config {
-        let unless_set = (!config.sets_hook_timeout()).then_some(DEFAULT_HOOK_TIMEOUT);
+        let unless_set = (!config.sets(&["hooks", "timeout"])).then_some(DEFAULT_HOOK_TIMEOUT);
         let (mut config, directory) =
             (config.clone(), self.path.parent().unwrap_or(Path::new("/")));
         let hooks = &mut config.hooks;
@@ -173,7 +224,8 @@ impl Site {
             (hooks.health_check_on_request, hooks.health_check_drains) = (true, false);
         }
         let checks_health =
-            self.settings.get("HealthCheckInterval").is_some_and(|interval| interval != "0");
+            self.settings.get("HealthCheckInterval").is_some_and(|interval| interval != "0")
+                || self.settings.has_word("HealthCheckNodeState", "START_ONLY");
         let programs = [
             ("Prolog", &mut hooks.prolog),
             ("Epilog", &mut hooks.epilog),
@@ -191,6 +243,29 @@ impl Site {
         }
         hooks.prolog_epilog_timeout =
             self.hook_timeout.or(hooks.prolog_epilog_timeout).or(unless_set);
+        let log_file = self.log_file();
+        let log_directory = log_file.as_deref().and_then(Path::parent).unwrap_or(&self.spool);
+        hooks.site = HookSite {
+            owner: Some(self.slurm_user),
+            directory: if self.flags.enters_log_directory {
+                Some(log_directory.to_owned())
+            } else {
+                config.slurm.start_directory.clone()
+            },
+            lock: self
+                .settings
+                .has_word("PrologFlags", "Serial")
+                .then(|| config.state_dir.join("hooks.lock")),
+        };
+        if self.flags.detaches && log_file.is_none() {
+            config.log.format = LogFormat::Journald;
+        }
+        config.log.file = log_file;
+        if self.flags.is_verbose {
+            config.log.level = LogLevel::Debug;
+        }
+        // slurmd limits no job's processes.
+        config.jobs.divides_pids = !config.sets(&["jobs", "default_pids_per_cpu"]);
         (config.node.name, config.node.promised_memory) =
             (Some(self.name.clone()), self.promised_memory);
         self.container.iter().for_each(|container| container.apply_to(&mut config.isolation));
@@ -200,12 +275,47 @@ impl Site {
     }
 
     pub fn authenticator(&self) -> &dyn Authenticator {
-        &self.munge
+        &*self.contact.authenticator
+    }
+
+    pub fn has_parameter(&self, word: &str) -> bool {
+        self.parameters.iter().any(|it| it.eq_ignore_ascii_case(word))
+    }
+
+    /// A path from `slurm.conf`, with this node's name and host filled in.
+    pub fn own_path(&self, key: &str) -> Option<PathBuf> {
+        self.settings.get(key).map(|pattern| expand_path(pattern, &self.name))
+    }
+
+    pub fn log_file(&self) -> Option<PathBuf> {
+        self.flags.log_file.clone().or(self.own_path("SlurmdLogFile"))
+    }
+
+    /// How long a used credential, or a launch that was sent to us, could be accepted again.
+    pub fn replay_window(&self) -> Span {
+        self.credential_lifetime.max(Span::seconds(self.authentication.munge.ttl.into()))
+    }
+
+    pub fn reserved_cpus(&self) -> CpuSet {
+        reserved_cores::as_cpus(&self.reserved_cores, self.shape)
+    }
+
+    pub fn measures_energy(&self) -> bool {
+        authentication::names(&self.settings, "AcctGatherEnergyType", "rapl")
     }
 
     pub fn is_privileged(&self, uid: Uid) -> bool {
         uid == Uid::ROOT || uid == self.slurm_user
     }
+}
+
+/// The `slurm.conf` that a flag, the configuration or the environment names.
+pub fn named_file(config: &Config) -> Option<PathBuf> {
+    config.slurm.conf.clone().or_else(|| std::env::var_os("SLURM_CONF").map(PathBuf::from))
+}
+
+pub fn expand_path(pattern: &str, node: &str) -> PathBuf {
+    pattern.replace("%n", node).replace("%h", &jobfence_runtime::hooks::node_name()).into()
 }
 
 /// The size of the directory's file system, or 0 if the directory is missing.
@@ -254,7 +364,8 @@ pub(super) mod tests {
             let site =
                 site("g09", &[("slurm.conf", &save(MAIN)), ("lab.conf", &save(NODES))]).unwrap();
             let all: Vec<String> = site
-                .controllers
+                .contact
+                .hosts
                 .iter()
                 .chain(site.nodes.values())
                 .chain([&site.listen])

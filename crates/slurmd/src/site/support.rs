@@ -10,16 +10,19 @@ type Rule = (&'static str, &'static [&'static str], &'static str);
 
 const OFF: &[&str] = &["no", "0", "none", "false"];
 
+const TLS: &str = "connections cannot be encrypted";
+const STEP_MANAGER: &str = "there is no step manager, so every srun would fail";
+
 const FATAL: [Rule; 5] = [
-    ("AuthType", &["munge"], "only auth/munge is spoken"),
-    ("CredType", &["munge"], "only cred/munge is spoken"),
+    ("AuthType", &["munge", "slurm"], "only auth/munge and auth/slurm are spoken"),
+    ("CredType", &["munge", "slurm"], "only cred/munge and cred/slurm are spoken"),
     ("HashPlugin", &["k12", "sha3"], "only hash/k12 and hash/sha3 are spoken"),
-    ("TLSType", OFF, "connections cannot be encrypted"),
+    ("TLSType", OFF, TLS),
     ("SlurmdUser", &["root", "0"], "the daemon must be root"),
 ];
 
 /// With these settings ignored, jobs would fail, give wrong results, or bypass one of the site's checks.
-const DRAINING: [Rule; 4] = [
+const DRAINING: [Rule; 3] = [
     ("MpiDefault", OFF, "there is neither PMI2 nor PMIx, so every srun would fail"),
     (
         "SwitchType",
@@ -27,23 +30,30 @@ const DRAINING: [Rule; 4] = [
         "steps would get none of the switch plugin's network resources",
     ),
     ("PrepPlugins", &["script"], "jobs would start and end without this plugin"),
-    ("UsePAM", OFF, "jobs would run without PAM's access checks, session and limits"),
 ];
 
 const SLURM_CONF: &[Rule] = &[
     ("SelectType", &["cons_tres"], "only select/cons_tres has been tested"),
     (
         "PrologFlags",
-        // `Serial` and `RunInJob` are checked in `draining`.
-        &["Alloc", "Contain", "NoHold", "DeferBatch", "ForceRequeueOnFail", "Serial", "RunInJob"],
-        "jobs that ask for it are refused",
+        // `RunInJob` is checked in `draining`.
+        &[
+            "Alloc",
+            "Contain",
+            "NoHold",
+            "DeferBatch",
+            "ForceRequeueOnFail",
+            "Serial",
+            "RunInJob",
+            "X11",
+        ],
+        "it has no effect on this node",
     ),
     ("PropagatePrioProcess", OFF, "jobs run at the daemon's nice value"),
     ("VSizeFactor", OFF, "virtual memory is not limited"),
     ("UnkillableStepProgram", &[], "it is not run; the node drains until the process is gone"),
     ("UnkillableStepTimeout", &[], "jobs.unkillable_after takes its place"),
-    ("RebootProgram", &[], "`scontrol reboot` does not reboot this node"),
-    ("AcctGatherEnergyType", OFF, "energy is reported as 0"),
+    ("AcctGatherEnergyType", &["none", "rapl"], "energy is reported as 0"),
     ("AcctGatherProfileType", OFF, "no profiles are written"),
     ("AcctGatherInterconnectType", OFF, "network use is not accounted"),
     ("AcctGatherFilesystemType", OFF, "file system use is not accounted"),
@@ -57,23 +67,18 @@ const SLURM_CONF: &[Rule] = &[
     ("NodeFeaturesPlugins", OFF, "the node reports no features"),
     (
         "TaskPluginParam",
-        &["none", "threads", "cores", "sockets", "verbose", "OOMKillStep"],
+        &["none", "threads", "cores", "sockets", "verbose", "OOMKillStep", "SlurmdOffSpec"],
         "it has no effect on this node",
     ),
-    ("SlurmdParameters", &["config_overrides"], "it has no effect on this node"),
     (
         "LaunchParameters",
         &["use_interactive_step", "disable_send_gids", "test_exec"],
         "it has no effect on this node",
     ),
-    ("SlurmdLogFile", &[], "the daemon logs to stderr"),
     ("TopologyPlugin", &["none", "default"], "SLURM_TOPOLOGY_ADDR holds only the node's name"),
 ];
 
-const NODE_LINE: [Rule; 2] = [
-    ("CpuSpecList", &[], "those CPUs are not kept from jobs"),
-    ("RestrictedCoresPerGPU", OFF, "it has not been tested"),
-];
+const NODE_LINE: [Rule; 1] = [("RestrictedCoresPerGPU", OFF, "it has not been tested")];
 
 const CGROUP_CONF: [Rule; 8] = [
     ("CgroupPlugin", &["autodetect", "v2"], "jobs are always fenced with cgroup v2"),
@@ -91,8 +96,17 @@ const GRES_CONF: [Rule; 3] = [
     ("Links", &[], "the links that NVML finds are reported instead"),
     (
         "Flags",
-        &["all_sharing", "one_sharing", "CountOnly", "nvidia_gpu_env"],
-        "jobs get CUDA_VISIBLE_DEVICES alone",
+        &[
+            "all_sharing",
+            "one_sharing",
+            "CountOnly",
+            "nvidia_gpu_env",
+            "amd_gpu_env",
+            "intel_gpu_env",
+            "opencl_env",
+            "no_gpu_env",
+        ],
+        "it has no effect on this node",
     ),
 ];
 
@@ -116,21 +130,34 @@ fn unsupported_values(line: &Line, rules: &[Rule], severity: Severity) -> Vec<Ga
     rules.iter().filter_map(breach).collect()
 }
 
+pub fn unsupported_parameters(words: &[String]) -> Vec<Gap> {
+    const KNOWN: &[&str] =
+        &["config_overrides", "numa_node_as_socket", "l3cache_as_socket", "shutdown_on_reboot"];
+    let line =
+        Line { place: String::new(), pairs: vec![("SlurmdParameters".into(), words.join(","))] };
+    unsupported_values(
+        &line,
+        &[("SlurmdParameters", KNOWN, "it has no effect on this node")],
+        Severity::Warning,
+    )
+}
+
+/// What the running slurmctld uses that we refuse, whatever the node's own files say. `values` lack their keys.
+pub fn refused_in(values: &[String]) -> impl Iterator<Item = Gap> {
+    let refused = [
+        ("TLSType", "tls/s2n", TLS, Severity::Fatal),
+        ("SlurmctldParameters", "enable_stepmgr", STEP_MANAGER, Severity::Drain),
+    ];
+    let is_used = |word| values.iter().flat_map(|value| value.split(',')).any(|it| it == word);
+    refused.into_iter().filter(move |it| is_used(it.1)).map(|(key, word, consequence, severity)| {
+        Gap { setting: format!("{key}={word}"), consequence, severity }
+    })
+}
+
 fn draining(settings: &Line, node: &Line) -> Vec<Gap> {
     let has_hooks = ["Prolog", "Epilog"].iter().any(|key| settings.get(key).is_some());
     let conditional = [
-        (
-            "SlurmctldParameters",
-            "enable_stepmgr",
-            true,
-            "there is no step manager, so every srun would fail",
-        ),
-        (
-            "PrologFlags",
-            "Serial",
-            has_hooks,
-            "the Prologs and Epilogs of different jobs would overlap",
-        ),
+        ("SlurmctldParameters", "enable_stepmgr", true, STEP_MANAGER),
         (
             "PrologFlags",
             "RunInJob",
@@ -195,6 +222,15 @@ pub fn gaps(
     placed: &[Resource],
 ) -> Vec<Gap> {
     let mut gaps = unsupported_values(settings, &FATAL, Severity::Fatal);
+    let has_key = |key| super::authentication::names(settings, key, "slurm");
+    if has_key("AuthType") != has_key("CredType") {
+        let setting = "AuthType and CredType".to_owned();
+        gaps.push(Gap {
+            setting,
+            consequence: "both must be munge, or both slurm",
+            severity: Severity::Fatal,
+        });
+    }
     gaps.extend(draining(settings, node));
     gaps.extend(placed.iter().filter_map(|resource| unfenced_device(resource, cgroup)));
     let tables = [(settings, SLURM_CONF), (node, &NODE_LINE), (cgroup, &CGROUP_CONF)];
@@ -205,6 +241,9 @@ pub fn gaps(
         gaps.push(Gap { setting, consequence, severity: Severity::Warning })
     };
     let is_set = |key| settings.get(key).is_some();
+    if settings.has_word("PrologFlags", "X11") {
+        add("PrologFlags=X11".to_owned(), "jobs that ask for X11 are refused");
+    }
     if is_set("Epilog") && !is_set("PrologFlags") {
         add(
             "Epilog without PrologFlags=Alloc".to_owned(),
@@ -245,9 +284,8 @@ mod tests {
             ("SwitchType=switch/nvidia_imex", ""),
             ("SwitchType=switch/hpe_slingshot", "SwitchType=switch/hpe_slingshot"),
             ("PrEpPlugins=script,prep/site", "PrepPlugins=prep/site"),
-            ("UsePAM=1", "UsePAM=1"),
             ("SlurmctldParameters=cloud_dns,enable_stepmgr", "SlurmctldParameters=enable_stepmgr"),
-            ("PrologFlags=Alloc,Serial\nEpilog=/e", "PrologFlags=Serial"),
+            ("PrologFlags=Alloc,Serial\nEpilog=/e\nUsePAM=1", ""),
             ("PrologFlags=RunInJob\nProlog=/p", "PrologFlags=RunInJob"),
             ("PrologFlags=Serial,X11", ""),
             (

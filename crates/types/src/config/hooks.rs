@@ -25,6 +25,25 @@ pub struct Hooks {
     /// Whether the controller triggers health checks, instead of `health_check_interval`.
     #[serde(skip)]
     pub health_check_on_request: bool,
+    #[serde(skip)]
+    pub site: HookSite,
+}
+
+/// What a controller's own files say about how root's hooks run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct HookSite {
+    /// Who else than root may own a hook, such as SlurmUser. Unset, it is the daemon's user.
+    pub owner: Option<Uid>,
+    /// Their working directory. Unset, it is `/`.
+    pub directory: Option<PathBuf>,
+    /// A file that each Prolog and Epilog locks, so that only one runs at a time.
+    pub lock: Option<PathBuf>,
+}
+
+impl HookSite {
+    pub fn admin(&self) -> Uid {
+        self.owner.unwrap_or(Uid(nix::unistd::geteuid().as_raw()))
+    }
 }
 
 impl Default for Hooks {
@@ -41,15 +60,8 @@ impl Default for Hooks {
             health_check_interval: Span::seconds(300),
             health_check_drains: true,
             health_check_on_request: false,
+            site: HookSite::default(),
         }
-    }
-}
-
-impl super::Config {
-    /// Whether the configuration file explicitly sets the Prolog's timeout.
-    pub fn sets_hook_timeout(&self) -> bool {
-        self.hooks.prolog_epilog_timeout.is_some()
-            || self.written.get("hooks").is_some_and(|hooks| hooks.get("timeout").is_some())
     }
 }
 
@@ -85,7 +97,8 @@ impl Hooks {
     }
 
     /// Each configured hook's key and programs. Fails if a program is missing, not executable or not trusted.
-    pub fn inspect(&self, admin: Uid) -> anyhow::Result<Vec<(&'static str, Vec<PathBuf>)>> {
+    pub fn inspect(&self) -> anyhow::Result<Vec<(&'static str, Vec<PathBuf>)>> {
+        let admin = self.site.admin();
         let find = |(key, programs): (&'static str, &mut Programs)| {
             Ok((key, programs.find(admin).with_context(|| format!("hooks.{key}"))?))
         };

@@ -8,6 +8,7 @@ mod metrics;
 mod policy;
 pub mod queue;
 mod reload;
+mod slurm;
 mod trust;
 
 use std::fs::{File, Metadata};
@@ -20,14 +21,14 @@ use serde::Deserialize;
 
 pub use api::{Api, Tls, TlsClient};
 pub use gpu::{Gpu, HARMLESS_XIDS};
-pub use hooks::{Hooks, Programs};
+pub use hooks::{HookSite, Hooks, Programs};
 pub use log::{Log, LogFormat, LogLevel};
 pub use metrics::Metrics;
 pub use policy::Policy;
 pub use queue::{Idle, Queue};
 pub use reload::Changes;
-use trust::ensure_trusted;
-pub use trust::ensure_was_trusted;
+pub use slurm::{Dynamic, Slurm, SlurmdFlags};
+pub use trust::{ensure_trusted, ensure_was_trusted};
 
 use crate::{Bytes, CpuSet, Invalid, Level, Span, Uid, document};
 
@@ -77,12 +78,6 @@ pub enum ControllerName {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Slurm {
-    pub conf: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
 pub struct Node {
     pub name: Option<String>,
     pub cpus: Option<CpuSet>,
@@ -105,6 +100,9 @@ pub struct Jobs {
     /// Whether signals to a task also go to its children. The controller sets this.
     #[serde(skip)]
     pub signals_children: bool,
+    /// Whether `default_pids_per_cpu` rises to each CPU's part of all that jobs may have. The controller sets this.
+    #[serde(skip)]
+    pub divides_pids: bool,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -206,6 +204,7 @@ impl Default for Jobs {
             unkillable_after: Span::seconds(60),
             max_unfinished_per_user: count::<10_000>(),
             signals_children: false,
+            divides_pids: false,
         }
     }
 }
@@ -246,7 +245,13 @@ impl Config {
             ensure_was_trusted(file, source, admin)
                 .with_context(|| format!("the configuration {} is refused", file.display()))?;
         }
-        self.hooks.inspect(admin)
+        self.hooks.inspect()
+    }
+
+    /// Whether the file has this key, such as `["jobs", "kill_wait"]`.
+    pub fn sets(&self, path: &[&str]) -> bool {
+        let [first, rest @ ..] = path else { return false };
+        rest.iter().fold(self.written.get(*first), |table, key| table?.get(key)).is_some()
     }
 
     pub fn parse(text: &str) -> anyhow::Result<Self> {

@@ -44,6 +44,8 @@ pub fn launch(cx: &Context, arguments: &[&str], input: &str) -> anyhow::Result<H
     let libraries = libraries.map(|path| ("LD_LIBRARY_PATH", path.display().to_string()));
     let marker = fence.marker().map(|marker| (MARKER_VARIABLE, marker.to_owned()));
     let command = Command {
+        hard_rlimits: Default::default(),
+        memory_policy: None,
         argv: [OsText::from(plan.control.clone())]
             .into_iter()
             .chain(arguments.iter().map(Into::into))

@@ -69,7 +69,25 @@ pub fn measure(job: &mut Job, id: StepId) -> anyhow::Result<TasksReport> {
     let step = job.steps.get(id).context("the step has ended")?;
     let pids = job.cx.fence.members(step.scope())?.into_iter().map(|pid| pid.as_raw()).collect();
     let meter = step.meter.as_mut().context("the step has no usage apart from its job's")?;
-    Ok(TasksReport { pids, ..meter.report(&job.cx.fence)? })
+    let running =
+        step.tasks.iter().filter_map(|task| Some((task.unreaped()?.as_raw(), task.index)));
+    Ok(TasksReport { pids, task_pids: running.collect(), ..meter.report(&job.cx.fence)? })
+}
+
+pub fn lower_memory(job: &mut Job, limit: Bytes) -> anyhow::Result<()> {
+    let present = job.cx.report.requested.memory_bytes;
+    if limit == present {
+        return Ok(());
+    }
+    ensure!(limit < present, "its memory limit of {present} cannot be raised");
+    job.limits.meter.sample(&job.cx.fence)?;
+    let held = job.limits.meter.held;
+    ensure!(held < limit, "it holds {held}, and would be killed at a limit of {limit}");
+    job.cx.fence.set_memory_limit(limit)?;
+    job.cx.report.requested.memory_bytes = limit;
+    job.cx.report.note(format!("its memory limit was lowered from {present} to {limit}"));
+    job.publish();
+    Ok(())
 }
 
 pub fn end_job(

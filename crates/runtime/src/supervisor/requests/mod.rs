@@ -17,7 +17,7 @@ use super::protocol::{Envelope, Reply, SupervisorRequest, VERSION};
 use super::signals::{signal_all, signal_tasks};
 use super::steps::Step;
 use super::verdict::Failure;
-use crate::fence::Scope;
+use crate::fence::{Scope, StepMeter};
 use jobfence_sys::{self as sys, Channel};
 use jobfence_types::{Report, Signal, State, StepId, Steps, TasksReport};
 
@@ -161,6 +161,7 @@ fn apply_request(
         | SupervisorRequest::Suspend { .. }
         | SupervisorRequest::SetCpus { .. } => Ok(()),
         SupervisorRequest::StartTasks { set, keep } => controller::queue(job, set, keep),
+        SupervisorRequest::LowerMemory { limit } => controller::lower_memory(job, limit),
         SupervisorRequest::SignalTasks { step, signal, reach } => {
             controller::signal(job, step, signal, reach)
         }
@@ -173,7 +174,9 @@ fn apply_request(
         }
         SupervisorRequest::Adopt { pid } => {
             job.steps.check_is_open(&job.cx)?;
-            job.cx.fence.adopt(Pid::from_raw(pid))
+            job.cx.fence.adopt(Pid::from_raw(pid))?;
+            job.limits.logins.get_or_insert_with(|| StepMeter::new(vec![Scope::Logins]));
+            Ok(())
         }
         SupervisorRequest::Signal { signal, all, .. } => {
             ensure!(!job.steps.is_starting(), "it is still starting");

@@ -98,7 +98,7 @@ fn tasks(
             argv: ranks.programs.get(rank as usize).cloned(),
             env,
             cpus: cpus.or(step.limits.cpus.clone()),
-            terminal: None,
+            ..TaskSpec::default()
         }
     };
     (0..ranks.count).map(task).collect()

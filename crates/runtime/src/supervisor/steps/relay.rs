@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Instant;
 
 use nix::unistd::{dup2_stderr, dup2_stdout};
@@ -13,8 +14,9 @@ use crate::supervisor::context::Context;
 use jobfence_sys::{Channel, Exit};
 use jobfence_types::StepId;
 
-/// A controller's code that serves a step: it gets `TaskSet::relay`, and one attach connection for each task.
-pub type Relay = fn(&serde_json::Value, Vec<UnixStream>) -> anyhow::Result<()>;
+/// A controller's code that serves a step: it gets `TaskSet::relay`, one attach connection for each task, and the
+/// job's `$TMPDIR`.
+pub type Relay = fn(&serde_json::Value, Vec<UnixStream>, &Path) -> anyhow::Result<()>;
 
 /// What runs in the relay's process. It gets the step's client, and one attach connection for each task.
 pub type Serve<'a> = &'a dyn Fn(Option<&Channel>, Vec<UnixStream>) -> anyhow::Result<()>;
@@ -82,8 +84,12 @@ impl RelayProcess {
             Ok(()) => Ok(Next::Exit),
             Err(error) => Err(LaunchError { reason: format!("{error:#}"), user_code: Some(1) }),
         };
-        let command =
-            Command { chdir: "/".into(), redirects: Redirects::default(), ..command.clone() };
+        let command = Command {
+            chdir: "/".into(),
+            redirects: Redirects::default(),
+            hard_rlimits: Default::default(),
+            ..command.clone()
+        };
         let kept = Vec::from_iter(theirs.iter().map(AsFd::as_fd).chain(client.map(AsFd::as_fd)));
         let launch =
             Launch::inside(&command, &cx.fence.plan, cgroup.as_ref(), cx.namespaces.as_ref());

@@ -315,10 +315,12 @@ impl Step {
     }
 
     /// Records a reaped process, if it belongs to this step.
-    pub fn claim(&mut self, child: &Reaped) {
+    pub fn claim(&mut self, child: &Reaped, transferred: (u64, u64)) {
         for task in &mut self.tasks {
             if task.claim(child) {
-                self.meter.iter_mut().for_each(|meter| meter.count_reaped(task.index, child));
+                self.meter
+                    .iter_mut()
+                    .for_each(|meter| meter.count_reaped(task.index, child, transferred));
                 if !self.record.is_exit_final {
                     self.status.record_exit(child.exit);
                 }

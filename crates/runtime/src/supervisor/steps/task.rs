@@ -15,7 +15,7 @@ use crate::launch::{
 };
 use crate::supervisor::context::Context;
 use jobfence_sys::{self as sys, Channel, Reaped};
-use jobfence_types::{CpuSet, JobId, OsText, Signal, Span, StepId, config};
+use jobfence_types::{CpuSet, JobId, MemoryPolicy, OsText, Signal, Span, StepId, config};
 
 /// How long a name service, a file system or a client may hold up a launch.
 pub const LAUNCH_TIMEOUT: Span = Span::seconds(120);
@@ -41,6 +41,7 @@ pub struct TaskSpec {
     /// `None` is all of the job's.
     pub cpus: Option<CpuSet>,
     pub terminal: Option<Terminal>,
+    pub memory_policy: Option<MemoryPolicy>,
 }
 
 pub enum TaskEpilog {
@@ -74,6 +75,7 @@ impl StepLaunch {
         environment::describe_fence(&mut command.env, &self.fence, job, self.step);
         command.env.extend(task.env.clone());
         command.argv = task.argv.clone().unwrap_or(command.argv);
+        command.memory_policy.clone_from(&task.memory_policy);
         command
     }
 

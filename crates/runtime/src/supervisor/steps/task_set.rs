@@ -36,6 +36,7 @@ pub fn command_of(cx: &Context, request: &TaskSet) -> Command {
         chdir: request.chdir.clone(),
         umask: request.umask,
         rlimits: request.rlimits.clone(),
+        hard_rlimits: request.hard_rlimits.clone(),
         redirects: Redirects::default(),
         ..cx.run.command.clone()
     }
@@ -56,12 +57,14 @@ pub fn launch(cx: &mut Context, step: &mut Step, relay: Relay) {
     let TaskSet { id, prolog, epilog, relay: io_config, tasks, .. } = *request;
     let shared =
         StepLaunch { step: id, command, fence: step.fence_plan(&cx.fence.plan), prolog, epilog };
-    let spec = |Task { command, env, cpus, has_terminal }| TaskSpec {
+    let spec = |Task { command, env, cpus, has_terminal, memory_policy }| TaskSpec {
+        memory_policy,
         argv: command,
         env,
         cpus: Some(cpus),
         terminal: has_terminal.then_some(Terminal::Foreground),
     };
     let tasks = tasks.into_iter().map(spec).collect();
-    step.launch(cx, shared, tasks, Some(&|_, tasks| relay(&io_config, tasks)));
+    let tmpdir = cx.tmpdir.clone();
+    step.launch(cx, shared, tasks, Some(&|_, tasks| relay(&io_config, tasks, &tmpdir)));
 }

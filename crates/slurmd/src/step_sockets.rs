@@ -1,0 +1,154 @@
+//! A socket for each step in `SlurmdSpoolDir`, from which `scontrol listjobs`, `liststeps` and `listpids` read.
+//! Its integers are in the host's byte order.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::bail;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::task::JoinHandle;
+
+use super::local_socket;
+use super::records::Run;
+use super::site::Site;
+use jobfence_node::Node;
+use jobfence_slurm_proto::wire::Version;
+use jobfence_slurm_proto::wire::numbers::{NONE, step};
+use jobfence_types::{JobId, StepId, config};
+
+const UNIQUE_ID: u32 = 1;
+const STATE: u32 = 5;
+const TASKS: u32 = 14;
+const PIDS: u32 = 15;
+const OWNER: u32 = 20;
+const RUNNING: u32 = 2;
+
+/// What a step's socket tells.
+#[derive(Clone)]
+struct Facts {
+    node: Node,
+    job: JobId,
+    /// `None` for the extern step, of which we list no process.
+    step: Option<StepId>,
+    ranks: Vec<u32>,
+    uid: u32,
+    unique: u64,
+}
+
+struct Socket {
+    path: PathBuf,
+    server: JoinHandle<()>,
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.server.abort();
+        // The next daemon removes a socket that is left.
+        std::fs::remove_file(&self.path).unwrap_or_default();
+    }
+}
+
+/// One job's, by Slurm's step number. `None` for one that could not be made.
+#[derive(Default)]
+pub struct StepSockets(BTreeMap<u32, Option<Socket>>);
+
+impl StepSockets {
+    pub fn update(&mut self, node: &Node, site: &Site, job: u32, run: Option<&Run>) {
+        let Some(run) = run else { return self.0.clear() };
+        let steps = run.steps.iter().map(|(id, step)| (step.number, Some(*id), step.srun.as_ref()));
+        let all =
+            Vec::from_iter(steps.chain(run.owes_extern_step.then_some((step::EXTERN, None, None))));
+        let numbers = BTreeSet::from_iter(all.iter().map(|it| it.0));
+        self.0.retain(|number, _| numbers.contains(number));
+        for (number, step, srun) in all {
+            self.0.entry(number).or_insert_with(|| {
+                let component = srun.map(|it| it.component).filter(|it| *it != NONE);
+                let component = component.map(|it| format!(".{it}")).unwrap_or_default();
+                let path = site.spool.join(format!("{}_{job}.{number}{component}", site.name));
+                let ranks = srun.map(|it| it.ranks.clone()).unwrap_or_default();
+                let facts = Facts {
+                    node: node.clone(),
+                    job: JobId(job.into()),
+                    step,
+                    ranks,
+                    uid: run.uid.0,
+                    unique: run.unique,
+                };
+                let opened = open(site, path, facts);
+                opened
+                    .inspect_err(|error| {
+                        tracing::warn!(job, "`scontrol listpids` will miss a step: {error:#}")
+                    })
+                    .ok()
+            });
+        }
+    }
+}
+
+fn open(site: &Site, path: PathBuf, facts: Facts) -> anyhow::Result<Socket> {
+    config::ensure_trusted(&site.spool, site.slurm_user)?;
+    let listener = local_socket::bind(&path)?;
+    let server = tokio::spawn(async move {
+        local_socket::serve(listener, |stream, _| converse(stream, facts.clone())).await
+    });
+    Ok(Socket { path, server })
+}
+
+/// Makes the spool directory, and removes the sockets that an earlier daemon left in it.
+pub fn prepare_spool(site: &Site) -> anyhow::Result<()> {
+    use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
+    std::fs::DirBuilder::new().recursive(true).mode(0o755).create(&site.spool)?;
+    config::ensure_trusted(&site.spool, site.slurm_user)?;
+    for entry in std::fs::read_dir(&site.spool)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let rest = name.strip_prefix(&site.name).and_then(|rest| rest.strip_prefix('_'));
+        let is_ours =
+            rest.is_some_and(|rest| rest.split('.').all(|part| part.parse::<u32>().is_ok()));
+        if is_ours && entry.file_type()?.is_socket() {
+            std::fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+async fn converse(mut stream: UnixStream, facts: Facts) -> anyhow::Result<()> {
+    let mut word = [0; 4];
+    stream.read_exact(&mut word).await?;
+    let version = u32::from_ne_bytes(word).min(Version::NEWEST.number().into());
+    stream.write_all(&version.to_ne_bytes()).await?;
+    while stream.read_exact(&mut word).await.is_ok() {
+        let reply = match u32::from_ne_bytes(word) {
+            UNIQUE_ID => facts.unique.to_ne_bytes().to_vec(),
+            STATE => RUNNING.to_ne_bytes().to_vec(),
+            OWNER => facts.uid.to_ne_bytes().to_vec(),
+            request @ (TASKS | PIDS) => facts.list(request == TASKS).await,
+            other => bail!("a step's socket does not answer request {other}"),
+        };
+        stream.write_all(&reply).await?;
+    }
+    Ok(())
+}
+
+impl Facts {
+    /// A count, and each task or each process.
+    async fn list(&self, wants_tasks: bool) -> Vec<u8> {
+        let measure = async || {
+            self.node.measure(self.job, self.step?).await.ok()?.step(self.step?)?.tasks.clone()
+        };
+        let tasks = measure().await.unwrap_or_default();
+        let describe = |&(pid, index): &(i32, u32)| {
+            let rank = self.ranks.get(index as usize).copied().unwrap_or(0);
+            // The last five bytes say that it has not exited.
+            [&index.to_ne_bytes()[..], &rank.to_ne_bytes(), &pid.to_ne_bytes(), &[0; 5]].concat()
+        };
+        let items: Vec<Vec<u8>> = if wants_tasks {
+            tasks.task_pids.iter().map(describe).collect()
+        } else {
+            tasks.pids.iter().map(|pid| pid.to_ne_bytes().to_vec()).collect()
+        };
+        [u32::try_from(items.len()).unwrap_or(u32::MAX).to_ne_bytes().to_vec(), items.concat()]
+            .concat()
+    }
+}

@@ -1,0 +1,95 @@
+//! Reports a step's end along the tree of its nodes. In a wide step, a slurmd waits a minute for the nodes below it.
+
+use super::agent::Agent;
+use super::link;
+use jobfence_slurm_proto::hostlist;
+use jobfence_slurm_proto::wire::numbers::{code, kind};
+use jobfence_slurm_proto::wire::{StepComplete, Text, Version, encode};
+use jobfence_types::Uid;
+
+/// A node has this many children, and a step with fewer nodes has no tree.
+const WIDTH: usize = 7;
+
+/// The nodes are numbered depth first, in the smallest complete tree that holds them. `None` reports to slurmctld.
+fn parent_index(index: usize, count: usize) -> Option<usize> {
+    if index == 0 || count < WIDTH || index >= count {
+        return None;
+    }
+    let (mut top, mut size) = (0, 1);
+    while size < count {
+        size = size * WIDTH + 1;
+    }
+    loop {
+        size /= WIDTH;
+        let child = index - (index - top - 1) % size;
+        if child == index {
+            return Some(top);
+        }
+        top = child;
+    }
+}
+
+/// The name of this node's parent among a step's nodes.
+pub fn parent_in(nodes: &Text, own: &str) -> Option<String> {
+    let mut names = hostlist::expand(&nodes.lossy()).ok()?;
+    let index = parent_index(names.iter().position(|name| name == own)?, names.len())?;
+    Some(names.swap_remove(index))
+}
+
+impl Agent {
+    /// Sends it to this node's parent. If there is none, or that does not take it, sends it to slurmctld.
+    pub async fn report_step_end(&self, message: &StepComplete) -> anyhow::Result<u32> {
+        let run = self.run_of(message.step.job).await;
+        if let Some(parent) = run.and_then(|run| run.parent_for(message.step.step)) {
+            match self.tell_node(parent, message).await {
+                Ok(()) => return Ok(code::OK),
+                Err(error) => tracing::debug!(
+                    job = message.step.job,
+                    "a step's end goes straight to slurmctld: {error:#}"
+                ),
+            }
+        }
+        self.tell(kind::STEP_COMPLETE, message).await
+    }
+
+    async fn tell_node(&self, name: String, message: &StepComplete) -> anyhow::Result<()> {
+        let site = self.settings.site();
+        let address =
+            self.addresses_of(std::slice::from_ref(&name), &Text::default()).await.remove(&name);
+        let address = address.ok_or_else(|| anyhow::anyhow!("{name} has no address"))?;
+        // The layout is the same in every version, and the parent may run any.
+        let frame = site
+            .authenticator()
+            .frame(
+                Version::OLDEST,
+                kind::STEP_COMPLETE,
+                &encode(Version::OLDEST, message),
+                Uid::ROOT,
+            )
+            .await?;
+        let reply =
+            link::exchange((&*address.host, address.port), &frame, site.message_timeout / 2)
+                .await?;
+        anyhow::ensure!(
+            reply.and_then(|it| it.as_code()) == Some(code::OK),
+            "{name} does not take it"
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tree_is_numbered_depth_first() {
+        let parents = |count, indices: &[usize]| {
+            Vec::from_iter(indices.iter().map(|index| parent_index(*index, count)))
+        };
+        assert_eq!(parents(6, &[0, 5]), [None, None]);
+        assert_eq!(parents(8, &[0, 1, 7]), [None, Some(0), Some(0)]);
+        assert_eq!(parents(20, &[1, 2, 8, 9, 10, 19]), [0, 1, 1, 0, 9, 17].map(Some));
+        assert_eq!(parents(60, &[2, 3, 9, 10, 58, 59]), [1, 2, 2, 1, 0, 58].map(Some));
+    }
+}
