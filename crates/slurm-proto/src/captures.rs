@@ -87,13 +87,13 @@ fn each_node_finds_its_own_cores_and_devices() {
     {
         let job_credential: JobCredential = match *kind {
             Some(kind::BATCH_LAUNCH) => {
-                decode::<BatchLaunch>(Version::V42, bytes).unwrap().credential.1
+                decode::<BatchLaunch>(Version::V42, bytes).unwrap().credential.credential
             }
             Some(kind::PROLOG_LAUNCH) => {
                 decode::<PrologLaunch>(Version::V42, bytes).unwrap().credential
             }
             Some(kind::STEP_LAUNCH) => {
-                decode::<StepLaunch>(Version::V42, bytes).unwrap().credential.1
+                decode::<StepLaunch>(Version::V42, bytes).unwrap().credential.credential
             }
             _ => decode::<Credential>(Version::V42, bytes).unwrap(),
         }

@@ -91,8 +91,8 @@ impl Agent {
     pub async fn launch_batch(&self, message: BatchLaunch) -> Result<(), Refusal> {
         let launch = self
             .read_launch(
-                message.credential.0,
-                &message.credential.1,
+                message.credential.version,
+                &message.credential.credential,
                 &batch::job_name(&message),
                 &message.directory,
             )
@@ -121,7 +121,7 @@ impl Agent {
         if let Some(why) = lacking::for_step(&message) {
             return Err(Refusal::unsupported(why));
         }
-        let VersionedCredential(version, credential) = &message.credential;
+        let VersionedCredential { version, credential, .. } = &message.credential;
         let job_credential = &credential.job_credential;
         self.check_signature(credential).await?;
         request.ensure_from(Uid(job_credential.uid))?;

@@ -7,8 +7,8 @@ use super::refusal::Refusal;
 use super::relay::{IoConfig, Place, Streams};
 use super::variables::{self, Inherited, folded, listed, per_node};
 use jobfence_runtime::launch::{set_variables, text};
-use jobfence_slurm_proto::wire::BatchLaunch;
-use jobfence_slurm_proto::wire::numbers::NONE;
+use jobfence_slurm_proto::wire::numbers::{NONE, step};
+use jobfence_slurm_proto::wire::{BatchLaunch, Version};
 use jobfence_types::{OsText, OutputNames, StepId, Task, TaskSet};
 
 /// Replaces a batch script that is refused, so that the user finds the reason in the job's output.
@@ -48,6 +48,10 @@ pub fn step(
     let Inherited { mut env, umask, rlimits, hard_rlimits } = inherited;
     let logs_in = env.remove("SLURM_GET_USER_ENV").is_some();
     let (is_in_array, memory) = (message.array_task != NONE, message.requested_memory);
+    // Slurm 26.05 gives a script its step number, as a signed one.
+    let step_id =
+        text(step::BATCH.cast_signed()).filter(|_| message.credential.version >= Version::V45);
+    let step_id = step_id.or(env.get("SLURM_STEP_ID").cloned());
     let own = [
         ("SLURM_UMASK", None),
         ("ENVIRONMENT", text("BATCH")),
@@ -63,6 +67,9 @@ pub fn step(
             "SLURM_TRES_PER_TASK",
             given(&message.tres_per_task).or(env.get("SLURM_TRES_PER_TASK").cloned()),
         ),
+        ("SLURM_JOB_SLUID", variables::sluid(launch.unique)),
+        ("SLURM_STEP_ID", step_id.clone()),
+        ("SLURM_STEPID", step_id),
         ("SLURM_JOB_GPUS", listed(&holding.gpus)),
         ("SLURM_OOM_KILL_STEP", text(message.oom_kills_step)),
         ("SLURM_RESTART_COUNT", text(message.restarts).filter(|_| message.restarts > 0)),

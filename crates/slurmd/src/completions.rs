@@ -156,7 +156,7 @@ impl Agent {
                     if has_failed_here { code::CANNOT_EXECUTE } else { srun.reported(status) };
                 let (step, first, last) = (srun.name(), srun.node_index, srun.node_index);
                 if srun.oom_kills_step && outcome.verdict.state == State::OutOfMemory {
-                    self.tell(kind::CANCEL, &Cancel::after_oom_kill(srun.name())).await?;
+                    self.tell(kind::CANCEL_STEP, &Cancel::after_oom_kill(srun.name())).await?;
                 }
                 self.report_step_end(&StepComplete {
                     step,

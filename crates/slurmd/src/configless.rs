@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use simple_dns::rdata::RData;
 
 use super::controllers::{Contact, Controllers, pinned_version};
 use super::site::{self, Authentication};
-use jobfence_slurm_proto::conf::{self, Endpoint, Line};
+use jobfence_slurm_proto::conf::{self, Endpoint, Line, Statement};
 use jobfence_slurm_proto::jwt::ANYONE;
 use jobfence_slurm_proto::wire::numbers::kind;
 use jobfence_slurm_proto::wire::{ConfigFile, ConfigFiles, ConfigRequest};
@@ -114,9 +114,7 @@ impl Cache {
     pub fn write(&self, files: &ConfigFiles) -> anyhow::Result<()> {
         let write = || {
             DirBuilder::new().recursive(true).mode(0o755).create(&self.0)?;
-            // Its owner is checked later, when `slurm.conf` has said who SlurmUser is.
-            let spool = self.0.parent().unwrap_or(&self.0).metadata()?;
-            config::ensure_trusted(&self.0, Uid(spool.uid()))?;
+            config::ensure_trusted(&self.0, slurm_user_in(files)?)?;
             let all = || files.files.0.iter().flatten();
             for name in all().map(|file| file.name.lossy()) {
                 ensure!(
@@ -157,8 +155,24 @@ impl Cache {
     }
 }
 
+/// SlurmUser may own the directories above the cache, as on Debian. The key may be in an included file.
+fn slurm_user_in(files: &ConfigFiles) -> anyhow::Result<Uid> {
+    let mut settings = Line { place: "slurmctld's files".to_owned(), pairs: Vec::new() };
+    for file in files.files.0.iter().flatten().filter(|file| file.is_executable == 0) {
+        // Some files have another syntax, such as YAML.
+        for statement in conf::statements(Path::new(""), file.text.bytes()).unwrap_or_default() {
+            if let Statement::Pairs(line) = statement {
+                settings.pairs.extend(line.pairs);
+            }
+        }
+    }
+    site::slurm_user(&settings)
+}
+
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
     use super::*;
 
     #[test]

@@ -8,6 +8,7 @@ use jobfence_node::Device;
 use jobfence_slurm_proto::conf::Resource;
 use jobfence_slurm_proto::wire::numbers::gres_flag;
 use jobfence_slurm_proto::wire::{GresList, GresRecord, Short, Text, Version};
+use jobfence_types::CpuSet;
 
 /// The GRES types that are shares of one GPU.
 pub const SHARED: [&str; 2] = ["mps", "shard"];
@@ -157,7 +158,15 @@ impl Inventory {
         };
         let mut records = Vec::new();
         for Offered { model, cores, units, device } in &self.gpus {
-            let (model, cores) = (model.as_ref(), cores.as_ref());
+            // Later releases reject a GPU that is near some sockets, but neither one nor all. It then has no affinity.
+            let is_one_socket = |list: &&String| {
+                list.parse::<CpuSet>()
+                    .is_ok_and(|it| it.count() <= site.shape.cores_per_socket.into())
+            };
+            let (model, cores) = (
+                model.as_ref(),
+                cores.as_ref().filter(|list| version == Version::V42 || is_one_socket(list)),
+            );
             let flags = gres_flag::HAS_FILE | gres_flag::SETS_CUDA_VARIABLES;
             let links = self.links_of(device).map(Text::from).unwrap_or_default();
             records.push(GresRecord { links, ..record("gpu", 1, flags, model, cores) });

@@ -28,23 +28,25 @@ pub fn for_batch(message: &BatchLaunch) -> Option<&'static str> {
     // With a step manager the script would run, but each `srun` in it would fail.
     let has_step_manager =
         message.env.iter().any(|entry| entry.bytes().starts_with(b"SLURM_STEPMGR="));
-    for_any(&message.credential.1, &message.container, &message.plugin_env)
+    for_any(&message.credential.credential, &message.container, &message.plugin_env)
         .or(has_step_manager.then_some(STEP_MANAGER))
 }
 
 pub fn for_step(message: &StepLaunch) -> Option<&'static str> {
     let has = |bits| message.flags & bits != 0;
-    for_any(&message.credential.1, &message.container, &message.plugin_env).or(first_asked(&[
-        (message.mpi != NONE, MPI),
-        (message.x11.flags != 0, X11),
-        (!message.plugin_options.is_empty(), SPANK),
-        (message.for_step_manager != 0 || !message.step_manager.is_empty(), STEP_MANAGER),
-        (
-            has(launch_flag::NO_ALLOCATION),
-            "this node runs nothing without an allocation; leave out --no-allocate",
-        ),
-        (has(launch_flag::DEBUGGER), "this node cannot hold tasks for a parallel debugger"),
-    ]))
+    for_any(&message.credential.credential, &message.container, &message.plugin_env).or(
+        first_asked(&[
+            (message.mpi != NONE, MPI),
+            (message.x11.flags != 0, X11),
+            (!message.plugin_options.is_empty(), SPANK),
+            (message.for_step_manager != 0 || !message.step_manager.is_empty(), STEP_MANAGER),
+            (
+                has(launch_flag::NO_ALLOCATION),
+                "this node runs nothing without an allocation; leave out --no-allocate",
+            ),
+            (has(launch_flag::DEBUGGER), "this node cannot hold tasks for a parallel debugger"),
+        ]),
+    )
 }
 
 /// A stderr line for each ignored option. These options affect a job's speed or measurement, not its results.

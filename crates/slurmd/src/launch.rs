@@ -50,6 +50,10 @@ impl Launch<'_> {
 
     pub fn assignment(&self) -> Assignment {
         let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
+        let mut hook_variables =
+            variables::for_hooks(self.job_credential, &self.account, job, view);
+        hook_variables
+            .extend(variables::sluid(self.unique).map(|id| ("SLURM_JOB_SLUID".to_owned(), id)));
         Assignment {
             id: JobId(self.job_credential.step.job.into()),
             name: self.name.clone(),
@@ -71,7 +75,7 @@ impl Launch<'_> {
                 shares_cpus: true,
             },
             kill_wait: view.site.kill_wait,
-            hook_variables: variables::for_hooks(self.job_credential, &self.account, job, view),
+            hook_variables,
         }
     }
 }

@@ -312,7 +312,7 @@ impl<'a> Translation<'a> {
             .collect();
         remarks.extend(lacking::ignored_in_step(message, node));
         Ok(IoConfig {
-            srun: Some((self.srun()?, os_text(&message.credential.1.signature))),
+            srun: Some((self.srun()?, os_text(&message.credential.credential.signature))),
             window: (self.has(flag::TERMINAL) && self.ranks.contains(&0)).then_some(window),
             is_buffered: self.has(flag::BUFFERED),
             label_width: self

@@ -33,6 +33,15 @@ pub fn per_node(cpus: &Runs<u16>) -> impl Iterator<Item = u32> {
     cpus.each().take(1 << 16).map(u32::from)
 }
 
+/// Writes a job's unique id as Slurm does: `s`, and 13 digits of Crockford's base 32. `None` if it is unknown.
+pub fn sluid(unique: u64) -> Option<OsText> {
+    let digit = |place: u32| {
+        "0123456789ABCDEFGHJKMNPQRSTVWXYZ".chars().nth((unique >> (5 * place) & 31) as usize)
+    };
+    text(String::from_iter(['s'].into_iter().chain((0..13).rev().filter_map(digit))))
+        .filter(|_| unique != 0)
+}
+
 /// The submitter's environment, with the umask and resource limits parsed from it.
 pub struct Inherited {
     pub env: Environment,
@@ -151,7 +160,8 @@ pub fn for_hooks(
     view: &View,
 ) -> Environment {
     const IN_THREADS: u16 = 0x8000;
-    let reserved = Some(job_credential.reserved_cores).filter(|count| *count != NONE_16);
+    let reserved =
+        Some(job_credential.reserved_cores).filter(|count| *count != NONE_16).unwrap_or(0);
     let oversubscribe = match job_credential.oversubscribe {
         0 => "NO",
         1 => "YES",
@@ -171,11 +181,10 @@ pub fn for_hooks(
         ),
         ("SLURM_JOB_OVERSUBSCRIBE", text(oversubscribe)),
         ("SLURM_JOB_RESTART_COUNT", text(job_credential.restarts)),
-        ("SLURM_JOB_CORE_SPEC_COUNT", reserved.and_then(|count| text(count & !IN_THREADS))),
+        ("SLURM_JOB_CORE_SPEC_COUNT", text(reserved & !IN_THREADS)),
         (
             "SLURM_JOB_CORE_SPEC_TYPE",
-            reserved
-                .and_then(|count| text(if count & IN_THREADS == 0 { "cores" } else { "threads" })),
+            text(if reserved & IN_THREADS == 0 { "cores" } else { "threads" }),
         ),
         ("SLURM_JOB_STDIN", given(&job_credential.stdin)),
         ("SLURM_JOB_STDOUT", given(&job_credential.stdout)),

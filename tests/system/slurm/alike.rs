@@ -35,7 +35,8 @@ const CASES: &[(&str, &str)] = &[
         "early\nlate",
     ),
     // Files and stdin.
-    ("srun -o own.%t -e none sh -c 'echo $SLURM_PROCID; echo lost >&2'; cat own.0 own.1", "0\n1"),
+    ("srun -n1 -e none sh -c 'echo kept; echo lost >&2' 2>&1", "kept"),
+    ("srun -o own.%t printenv SLURM_PROCID; cat own.0 own.1", "0\n1"),
     ("srun -o 1 printenv SLURM_PROCID", "1"),
     ("echo old > kept; srun --open-mode append -o kept echo new; cat kept", "old\nnew\nnew"),
     ("echo in | srun cat", "in\nin"),

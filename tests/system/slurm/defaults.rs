@@ -229,8 +229,5 @@ fn no_option_is_ignored_in_silence() {
     let id = cluster.sbatch("alice", "--gres=gpu:1 --gpu-freq=low", "srun true");
     cluster.assert_completes(id, "jobfence: --gpu-freq has no effect on n1");
     let id = cluster.sbatch("alice", "--mem-bind=local --cpu-freq=low", "srun true");
-    cluster.assert_completes(
-        id,
-        "jobfence: --mem-bind has no effect on n1\njobfence: --cpu-freq has no effect on n1",
-    );
+    cluster.assert_completes(id, "jobfence: --cpu-freq has no effect on n1");
 }

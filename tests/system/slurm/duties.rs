@@ -47,10 +47,7 @@ fn scontrol_lists_the_nodes_steps_and_processes() {
     let [theirs, ours] = BOTH.map(|node| {
         let id = cluster.sbatch("alice", &format!("-n2 -w {node}"), script);
         assert_eq!(cluster.ending(id), "COMPLETED 0:0", "{}", cluster.output(id));
-        cluster
-            .output(id)
-            .replace(&format!("\n{id} "), "\nID ")
-            .replace(&format!("\n{id}\n"), "\nID\n")
+        cluster.output(id).replace(&format!("\n{id} "), "\nID ")
     });
     // What follows is srun's word on its step, which the job's end cuts short.
     assert_eq!(Vec::from_iter(ours.lines().take(7)), Vec::from_iter(theirs.lines().take(7)));
@@ -173,12 +170,10 @@ fn a_wide_step_ends_without_a_wait() {
     let mut cluster =
         Cluster::with(&Layout { more_nodes: 8, absent: &["n1"], ..Layout::default() });
     cluster.start_slurmd_with("n1", "-vvvv");
-    let id = cluster.sbatch(
-        "alice",
-        "-N9",
-        "srun true; while [ \"$(squeue -hs -j $SLURM_JOB_ID.0)\" ]; do sleep .2; done",
-    );
-    assert_eq!(cluster.ending(id), "COMPLETED 0:0");
+    cluster.occupy("alice", "-N9", "srun true", "");
+    until("slurmd has stopped waiting", || {
+        cluster.log("slurmd").contains("Rank 0 sending complete")
+    });
     assert_has(cluster.log("slurmd"), "Rank 0 got all children completions");
 }
 

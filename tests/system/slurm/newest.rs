@@ -19,7 +19,8 @@ fn newest(layout: Layout) -> Layout {
 fn each_protocol_can_be_pinned() {
     for protocol in [42, 43, 44] {
         let config = &format!("slurm.protocol = {protocol}");
-        let cluster = Cluster::beside_slurmd(newest(Layout {
+        let cluster = Cluster::with(&newest(Layout {
+            more_nodes: 1,
             config,
             slurm_conf: "PrologFlags=Alloc\n",
             ..Layout::default()
@@ -94,7 +95,7 @@ fn power_actions_and_the_health_checks_state_reach_their_programs() {
         SuspendTime=3600
         HealthCheckProgram=/usr/local/bin/note
         HealthCheckInterval=5
-        HealthCheckNodeState=ANY,NODE_HEALTH";
+        SlurmctldParameters=health_check_report";
     cluster
         .root(&format!("chmod +x /usr/local/bin/note; echo '{settings}' >> /etc/slurm/slurm.conf"));
     cluster.stop("slurmctld", SIGTERM);

@@ -162,7 +162,7 @@ fn slurms_files_are_read_again_and_doctor_lists_their_gaps() {
     for part in [
         "node n1 of the cluster test",
         "VSizeFactor=110: virtual memory is not limited",
-        "PrologFlags=X11: jobs that ask for it are refused",
+        "PrologFlags=X11: jobs that ask for X11 are refused",
         "optional SPANK plugin x11.so",
     ] {
         assert_has(&diagnosis, part);
@@ -171,7 +171,7 @@ fn slurms_files_are_read_again_and_doctor_lists_their_gaps() {
     until("the daemon stops", || cluster.has_exited("n1"));
 
     let refusals = [
-        ("echo AuthType=auth/slurm > /etc/slurm/more.conf", "only auth/munge"),
+        ("echo AuthType=auth/none > /etc/slurm/more.conf", "only auth/munge"),
         (
             "echo > /etc/slurm/more.conf; chown alice /etc/slurm/more.conf",
             "more.conf belongs to uid 1001",

@@ -4,8 +4,8 @@ use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 
 use crate::harness::User::Root;
 use crate::harness::{
-    Cluster, Layout, Report, RunExt, Screen, assert_has, full_or_short, in_guest, is_alive, kill,
-    read, until,
+    Cluster, Layout, Report, RunExt, Screen, Slurm, assert_has, full_or_short, in_guest, is_alive,
+    kill, read, until,
 };
 
 tests![
@@ -173,7 +173,8 @@ fn streams_carry_everything_and_files_are_per_task() {
     cluster.alice("echo in > in.0; echo put > in.1; srun -N2 -i in.%t -o 'new/%N-%2t.out' -e err.%J sh -c 'cat; echo oops >&2'").ok();
     assert_eq!(
         [cluster.fixture.file("new/n1-00.out"), cluster.fixture.file("new/n2-01.out")],
-        ["in", "put"]
+        // The srun of 26.05 names the output files for stderr too, to slurmd as well.
+        if Slurm::chosen() == Slurm::V26_05 { ["in\noops", "put\noops"] } else { ["in", "put"] }
     );
     cluster.alice("srun -n2 -l -o labelled.%t printf 'a\\nb'").ok();
     assert_eq!(cluster.fixture.file("labelled.1"), "1: a\n1: b");
@@ -316,16 +317,13 @@ fn tasks_are_bound_and_hooks_surround_each() {
     assert_eq!(bound("-n2"), "0: 0 1: 1");
     assert_eq!(bound("-n2 --cpu-bind=none"), "0: 0-1 1: 0-1");
     assert_eq!(bound("-n4 --cpu-bind=map_cpu:1,0"), "0: 1 1: 0 2: 1 3: 0");
-    assert_has(
-        cluster.alice("srun --cpu-bind=verbose --mem-bind=local true").err,
-        "--mem-bind has no effect",
-    );
+    assert_has(cluster.alice("srun --cpu-bind=verbose true").err, "cpu-bind=MASK - n1, task 0");
 }
 
 /// The least that srun loads: it adds the option `--extra-thing`.
 const SPANK_PLUGIN: &str = r#"
 const char plugin_name[] = "extra", plugin_type[] = "spank";
-const unsigned plugin_version = 24 << 16 | 11 << 8 | 5;
+const unsigned plugin_version = RELEASE;
 int slurm_spank_init(void) { return 0; }
 static int take(int value, const char *argument, int is_remote) { return 0; }
 struct { const char *name, *argument, *usage; int has_argument, value; void *take; }
@@ -339,9 +337,11 @@ fn what_is_lacking_is_refused_at_once() {
     });
     cluster.root("printf '#!/bin/sh\\necho ctl/unix:0 MIT-MAGIC-COOKIE-1 00112233445566778899aabbccddeeff\\n' > /usr/bin/xauth; chmod +x /usr/bin/xauth");
     if !in_guest() {
+        let release =
+            if Slurm::chosen() == Slurm::V26_05 { 26 << 16 | 5 << 8 } else { 24 << 16 | 11 << 8 };
         cluster
             .fixture
-            .shell(Root, "cc -shared -fPIC -x c -o extra.so -")
+            .shell(Root, &format!("cc -DRELEASE={release} -shared -fPIC -x c -o extra.so -"))
             .feed(SPANK_PLUGIN.as_bytes())
             .ok();
         cluster.root("echo optional $PWD/extra.so > /etc/slurm/plugstack.conf.d/extra.conf");
@@ -409,6 +409,6 @@ fn an_allocation_outlives_a_failed_step_but_not_its_supervisor() {
     let supervisor = cluster.alice("srun --jobid 1 sh -c 'echo $PPID'").ok();
     kill(supervisor.parse().unwrap(), SIGKILL);
     until("it has ended here", || cluster.report("n1", 1)["state"] == "NODE_FAIL");
-    assert_has(cluster.alice("srun --jobid 1 true").err, "the job's supervisor died");
-    assert_has(cluster.ending(1), "CANCELLED");
+    assert_has(cluster.report("n1", 1).text("/reason"), "the job's supervisor died");
+    assert_has(cluster.ending(1), "FAILED");
 }

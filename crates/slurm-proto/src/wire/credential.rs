@@ -99,23 +99,32 @@ impl Wire for Credential {
     }
 }
 
-/// A credential after its own version, which may differ from the message's.
+/// A credential after a version of its own, which may differ from the message's.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct VersionedCredential(pub Version, pub Credential);
+pub struct VersionedCredential {
+    label: Version,
+    /// The version whose layout it has. In `salloc`, srun labels a credential of an older job with its own version.
+    pub version: Version,
+    pub credential: Credential,
+}
 
 impl Wire for VersionedCredential {
     fn put(&self, out: &mut Writer) {
-        self.0.number().put(out);
-        out.bytes.extend(encode(self.0, &self.1));
+        self.label.number().put(out);
+        out.bytes.extend(encode(self.version, &self.credential));
     }
 
     fn pull(input: &mut Reader) -> Result<Self, Malformed> {
-        let version = Version::from_number(u16::pull(input)?)
-            .ok_or(Malformed::new("has a credential of an unknown version"))?;
-        let inner = &mut Reader { version, ..*input };
-        let credential = Credential::pull(inner)?;
-        input.rest = inner.rest;
-        Ok(Self(version, credential))
+        let label = Version::from_number(u16::pull(input)?);
+        let label = label.ok_or(Malformed::new("has a credential of an unknown version"))?;
+        let pull = |version| {
+            let mut inner = Reader { version, ..*input };
+            Credential::pull(&mut inner)
+                .map(|credential| (Self { label, version, credential }, inner.rest))
+        };
+        let (found, rest) = pull(label).or_else(|error| pull(Version::OLDEST).or(Err(error)))?;
+        input.rest = rest;
+        Ok(found)
     }
 }
 

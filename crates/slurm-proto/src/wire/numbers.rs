@@ -34,6 +34,7 @@ pub mod kind {
     pub const ADDRESSES_REPLY: u16 = 3017;
     pub const BATCH_LAUNCH: u16 = 4005;
     pub const NOTIFY: u16 = 4022;
+    pub const CANCEL_STEP: u16 = 5005;
     pub const STEP_COMPLETE: u16 = 5016;
     pub const JOB_COMPLETE: u16 = 5017;
     pub const BATCH_COMPLETE: u16 = 5018;

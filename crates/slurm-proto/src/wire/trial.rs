@@ -32,13 +32,13 @@ pub fn body(kind: u16, body: Reader) -> bool {
         kind::NODE_STATE => round_trip::<NodeState>(body).map(drop),
         kind::NODE_UPDATE => round_trip::<NodeUpdate>(body).map(drop),
         kind::BATCH_LAUNCH => {
-            round_trip::<BatchLaunch>(body).map(|it| with_credential(it.credential.1))
+            round_trip::<BatchLaunch>(body).map(|it| with_credential(it.credential.credential))
         }
         kind::PROLOG_LAUNCH => {
             round_trip::<PrologLaunch>(body).map(|it| with_credential(it.credential))
         }
         kind::STEP_LAUNCH => {
-            round_trip::<StepLaunch>(body).map(|it| with_credential(it.credential.1))
+            round_trip::<StepLaunch>(body).map(|it| with_credential(it.credential.credential))
         }
         kind::BATCH_COMPLETE => round_trip::<BatchComplete>(body).map(drop),
         kind::STEP_COMPLETE => round_trip::<StepComplete>(body).map(drop),

@@ -325,7 +325,7 @@ fn size_in_mib(directory: &str) -> u32 {
     u32::try_from(size >> 20).unwrap_or(u32::MAX)
 }
 
-fn slurm_user(settings: &Line) -> anyhow::Result<Uid> {
+pub fn slurm_user(settings: &Line) -> anyhow::Result<Uid> {
     let Some(name) = settings.get("SlurmUser") else { return Ok(Uid::ROOT) };
     let account = Account::look_up(&Who::Name(name.to_owned()))?;
     let uid = account.map(|account| account.uid).or(name.parse().ok());
