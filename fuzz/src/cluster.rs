@@ -5,23 +5,38 @@ use std::path::Path;
 use crate::slurmd::binding::{CpuBinding, divide_gpus};
 use crate::slurmd::topology::Topology;
 use jobfence_slurm_proto::conf::{
-    Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, controllers,
+    Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, conf_servers, controllers,
     statements,
 };
 use jobfence_slurm_proto::wire::numbers::bind;
-use jobfence_slurm_proto::wire::trial;
-use jobfence_slurm_proto::{hostlist, multi_prog};
-use jobfence_types::CpuSet;
+use jobfence_slurm_proto::jwt::{Context, unverified_payload};
+use jobfence_slurm_proto::slurm_key::Keys;
+use jobfence_slurm_proto::wire::{CredType, Reader, Version, trial};
+use jobfence_slurm_proto::{hostlist, multi_prog, sack};
+use jobfence_types::{CpuSet, Uid};
 
 pub fn frame(bytes: &[u8]) {
     trial::frame(bytes);
 }
 
-/// The input starts with the message's type.
+/// The input starts with the message's type. It is read in each version, and with each kind of credential.
 pub fn body(bytes: &[u8]) {
-    if let Some((kind, body)) = bytes.split_first_chunk() {
-        trial::body(u16::from_be_bytes(*kind), body);
+    let Some((kind, rest)) = bytes.split_first_chunk() else { return };
+    for version in Version::ALL {
+        for credentials in [CredType::Munge, CredType::Slurm] {
+            trial::body(u16::from_be_bytes(*kind), Reader { version, credentials, rest });
+        }
     }
+}
+
+/// As a token, as a request on the sack socket, as `slurm.jwks`, and as `--conf-server`.
+pub fn tokens(bytes: &[u8]) {
+    // No seed is signed with this key.
+    let keys = Keys::from_secret(vec![7; 32]).unwrap();
+    assert!(keys.verify(bytes, &[Context::Auth, Context::Sack], Uid::ROOT).is_err());
+    assert!(unverified_payload(bytes).is_none_or(|payload| payload.len() < bytes.len()));
+    drop((sack::Request::parse(bytes), Keys::from_jwks(bytes)));
+    assert!(conf_servers(&String::from_utf8_lossy(bytes)).ok().is_none_or(|all| !all.is_empty()));
 }
 
 /// As `slurm.conf`, `gres.conf` and `cgroup.conf` at once. No include is followed.

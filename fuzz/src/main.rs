@@ -81,6 +81,7 @@ type Trial = fn(&[u8]);
 const TRIALS: &[(&str, Trial)] = &[
     ("wire_frame", cluster::frame),
     ("wire_body", cluster::body),
+    ("tokens", cluster::tokens),
     ("slurm_conf", cluster::conf),
     ("hostlist", cluster::hosts),
     ("tasks", cluster::tasks),

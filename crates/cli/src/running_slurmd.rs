@@ -16,13 +16,29 @@ pub fn config_to_check(node: NodeArgs, flags: Option<String>) -> anyhow::Result<
     let words = words.transpose()?.map(|words| words.into_iter().map(OsString::from).collect());
     let (is_asked, name) = (words.is_some(), node.node_name.clone());
     let Some(words) = words.or_else(|| find(name.as_deref())) else { return node.load() };
+    let unlisted = if is_asked { None } else { unlisted(&words) };
     let args = SlurmdArgs::of_words(words);
     let file = node.config.or_else(|| args.as_ref().ok()?.config_file().map(Path::to_owned));
     let config = NodeArgs { config: file, node_name: name }.load()?;
     if !is_asked && config.sets(&["controller"]) && config.controller == ControllerName::Local {
         return Ok(config);
     }
-    args?.apply_to(config)
+    let mut config = args?.apply_to(config)?;
+    config.slurm.flags.unlisted = unlisted;
+    Ok(config)
+}
+
+/// The flags as one line, if the files that our unit reads lack any. A site may have them in slurmd's own unit.
+fn unlisted(words: &[OsString]) -> Option<String> {
+    let files = ["/etc/default/slurmd", "/etc/sysconfig/slurmd"].map(std::fs::read_to_string);
+    let listed = String::from_iter(
+        files.iter().flatten().flat_map(|text| text.lines()).filter(|line| !line.starts_with('#')),
+    );
+    let words = words.iter().filter_map(|word| word.to_str());
+    let own = Vec::from_iter(words.filter(|word| !["-D", "-s", "--systemd"].contains(word)));
+    // A `jobfence slurmd` has had its flags already.
+    let lacks = !own.contains(&"--config") && own.iter().any(|word| !listed.contains(word));
+    shlex::try_join(own).ok().filter(|_| lacks)
 }
 
 /// Looks at slurmd and `jobfence slurmd`, but not in containers. Only root can see their namespaces.
@@ -35,16 +51,20 @@ fn find(node: Option<&str>) -> Option<Vec<OsString>> {
             let words = bytes.strip_suffix(&[0])?.split(|byte| *byte == 0);
             Some(Vec::from_iter(words.map(|word| OsString::from_vec(word.to_vec()))))
         };
-        let words = list("cmdline")?;
-        let skipped = match (Path::new(words.first()?).file_name()?.to_str()?, words.get(1)) {
-            ("slurmd" | "slurmd-wlm", _) => 1,
-            ("jobfence", Some(command)) if command == "slurmd" => 2,
-            _ => return None,
-        };
-        // Any user can give a process that name, and root's own jobs are no daemons either.
+        // By the program and not by the command line, which a user chooses for a set-uid program too.
+        let (program, words) = (std::fs::read_link(process.join("exe")).ok()?, list("cmdline")?);
+        let skipped =
+            match (program.file_name()?.to_str()?.trim_end_matches(" (deleted)"), words.get(1)) {
+                ("slurmd" | "slurmd-wlm", _) => 1,
+                ("jobfence", Some(command)) if command == "slurmd" => 2,
+                _ => return None,
+            };
+        // Any user can give a program that name, and root's own jobs are no daemons either.
         let status =
             procfs::process::Process::new_with_root(process.to_owned()).ok()?.status().ok()?;
-        if status.ruid != 0 || status.capeff == 0 {
+        let users = |process: &Path| std::fs::read_link(process.join("ns/user")).ok();
+        if status.ruid != 0 || status.capeff == 0 || users(process) != users("/proc/self".as_ref())
+        {
             return None;
         }
         let mut flags = Vec::new();
@@ -60,7 +80,7 @@ fn find(node: Option<&str>) -> Option<Vec<OsString>> {
                 _ => {}
             }
         }
-        flags.extend_from_slice(&words[skipped..]);
+        flags.extend_from_slice(words.get(skipped..)?);
         let is_meant = node.is_none_or(|node| match flags.iter().position(|flag| flag == "-N") {
             Some(at) => flags.get(at + 1).is_some_and(|name| name == node),
             None => true,

@@ -142,6 +142,7 @@ impl SlurmdArgs {
             log_file: absolute(self.log_file)?,
             auth_info: self.authinfo,
             parameters: self.parameters,
+            unlisted: None,
             extra: self.extra,
             instance_id: self.instance_id,
             instance_type: self.instance_type,

@@ -16,7 +16,7 @@ use jobfence_types::Uid;
 pub const SOCKET: &str = "/run/slurm/sack.socket";
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 /// A token with a user's identity has a few KiB.
-const MAX_MESSAGE: u32 = 256 << 10;
+const MAX_MESSAGE: u32 = 64 << 10;
 const CREATE: u32 = 64001;
 const VERIFY: u32 = 64002;
 

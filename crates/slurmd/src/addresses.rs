@@ -3,11 +3,16 @@
 use std::collections::BTreeMap;
 
 use anyhow::ensure;
+use tokio::sync::Mutex;
 
 use super::agent::Agent;
 use jobfence_slurm_proto::conf::Endpoint;
 use jobfence_slurm_proto::wire::numbers::kind;
 use jobfence_slurm_proto::wire::{NodeAddresses, Text};
+
+const MAX_HOST_NAME: usize = 64;
+/// One query to slurmctld at a time, since any user's request can cause one.
+static ASKING: Mutex<()> = Mutex::const_new(());
 
 impl Agent {
     /// Takes each from slurmctld's `token`, or else from `slurm.conf`, or else asks slurmctld. Omits unknown nodes.
@@ -24,11 +29,13 @@ impl Agent {
             match site.nodes.get(name) {
                 _ if found.contains_key(name) => {}
                 Some(listed) => drop(found.insert(name.clone(), listed.clone())),
+                None if name.len() > MAX_HOST_NAME => {}
                 None => missing.push(&**name),
             }
         }
         if !missing.is_empty() {
             let ask = async {
+                let _turn = tokio::time::timeout(site.message_timeout / 2, ASKING.lock()).await?;
                 let query =
                     NodeAddresses { nodes: missing.join(",").into(), ..NodeAddresses::default() };
                 let reply = self.controllers.ask(&site.contact, kind::ADDRESSES, &query).await?;

@@ -38,7 +38,33 @@ struct Change<'a> {
 }
 
 impl Change<'_> {
-    async fn commit(
+    /// Asks PAM at a job's first launch. Call it once the request has passed its checks, and then `commit`.
+    async fn open_pam_session(&mut self, launch: &Launch<'_>) {
+        let site = &launch.view.site;
+        if !site.settings.is_yes("UsePAM")
+            || self.assignment.is_none()
+            || self.run.refusal.is_some()
+        {
+            return;
+        }
+        match pam::open(&launch.account.name, site.message_timeout / 2).await {
+            Ok(Ok(session)) => self.run.pam_session = Some(session),
+            Ok(Err(why)) => self.run.refusal = Some(why),
+            Err(error) => self.run.refusal = Some(format!("{error:#}")),
+        }
+    }
+
+    async fn commit(self, agent: &Agent, step: Option<(Step, TaskSet)>) -> Result<(), Refusal> {
+        let (job, new_session) =
+            (self.slot.job, self.run.pam_session.clone().filter(|_| self.assignment.is_some()));
+        let written = self.write(agent, step).await;
+        if let Some(session) = new_session.filter(|_| written.is_err()) {
+            session.close(job, agent.settings.site().message_timeout / 2).await;
+        }
+        written
+    }
+
+    async fn write(
         mut self,
         agent: &Agent,
         mut step: Option<(Step, TaskSet)>,
@@ -84,7 +110,8 @@ impl Agent {
         (change.run.owes_prolog, change.run.owes_extern_step) =
             (true, launch.view.site.has_extern_step);
         let parent = parent_in(&launch.job_credential.job_nodes, &launch.view.site.name);
-        change.run.set_parent(step::EXTERN, parent);
+        change.record.set_parent(step::EXTERN, parent);
+        change.open_pam_session(&launch).await;
         change.commit(self, None).await
     }
 
@@ -98,11 +125,12 @@ impl Agent {
             )
             .await?;
         let slot = self.jobs.find_or_add(launch.job_credential.step.job);
-        let change = self.begin_change(&slot, &launch).await?;
+        let mut change = self.begin_change(&slot, &launch).await?;
         // A retry: slurmctld did not receive the earlier reply.
         if change.run.has_main_step {
             return Ok(());
         }
+        change.open_pam_session(&launch).await;
         let task_set = batch::step(&message, &launch, change.run.refusal.as_deref())?;
         change
             .commit(
@@ -162,6 +190,7 @@ impl Agent {
             Timestamp::now().as_second(),
             site.credential_lifetime,
         )?;
+        change.open_pam_session(&launch).await;
         if let Some(why) = &change.run.refusal {
             return Err(Refusal::unsupported(why));
         }
@@ -169,7 +198,7 @@ impl Agent {
             return Err(Refusal::new(code::REPLAYED, "the job has already had this step"));
         }
         change.run.is_interactive |= id == StepId::MAIN;
-        change.run.set_parent(step.number, parent_in(&job_credential.step_nodes, &site.name));
+        change.record.set_parent(step.number, parent_in(&job_credential.step_nodes, &site.name));
         let (asker, answer) = oneshot::channel();
         change.entry.launch_replies.insert(id, asker);
         change.commit(self, Some((step, task_set))).await?;
@@ -224,7 +253,7 @@ impl Agent {
         };
         Ok(Launch {
             job_credential,
-            unique: if version >= Version::V44 { job_credential.step.unique } else { 0 },
+            version,
             allocation: Allocation::of(job_credential, &view)?,
             account: account.with_groups(job_credential.groups.clone()),
             name: printable(if name.is_empty() { "job" } else { name }).chars().take(200).collect(),
@@ -246,20 +275,12 @@ impl Agent {
             return Ok(Change { slot, entry, record, run, assignment: None });
         }
         let mut assignment = launch.assignment();
-        let mut refusal = match self.node.check_gpus(&assignment).await {
+        let refusal = match self.node.check_gpus(&assignment).await {
             Err(node::Error::Invalid(invalid)) => Some(invalid.problem),
             checked => checked.map(|()| None)?,
         };
         if refusal.is_some() {
             (assignment.gpus, assignment.share) = (Vec::new(), None);
-        }
-        let (site, mut pam_session) = (&launch.view.site, None);
-        if site.settings.is_yes("UsePAM") && refusal.is_none() {
-            match pam::open(&launch.account.name, site.message_timeout / 2).await {
-                Ok(Ok(session)) => pam_session = Some(session),
-                Ok(Err(why)) => refusal = Some(why),
-                Err(error) => refusal = Some(format!("{error:#}")),
-            }
         }
         let mut run = Run::new(
             Uid(job_credential.uid),
@@ -268,8 +289,7 @@ impl Agent {
             job_credential.start,
             refusal,
         );
-        (run.unique, run.energy, run.pam_session) =
-            (launch.unique, self.energy.mark(), pam_session);
+        (run.unique, run.energy) = (launch.unique(), self.energy.mark());
         Ok(Change { slot, entry, record, run, assignment: Some(assignment) })
     }
 

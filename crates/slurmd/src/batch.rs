@@ -49,8 +49,7 @@ pub fn step(
     let logs_in = env.remove("SLURM_GET_USER_ENV").is_some();
     let (is_in_array, memory) = (message.array_task != NONE, message.requested_memory);
     // Slurm 26.05 gives a script its step number, as a signed one.
-    let step_id =
-        text(step::BATCH.cast_signed()).filter(|_| message.credential.version >= Version::V45);
+    let step_id = text(step::BATCH.cast_signed()).filter(|_| launch.version >= Version::V45);
     let step_id = step_id.or(env.get("SLURM_STEP_ID").cloned());
     let own = [
         ("SLURM_UMASK", None),
@@ -67,7 +66,7 @@ pub fn step(
             "SLURM_TRES_PER_TASK",
             given(&message.tres_per_task).or(env.get("SLURM_TRES_PER_TASK").cloned()),
         ),
-        ("SLURM_JOB_SLUID", variables::sluid(launch.unique)),
+        ("SLURM_JOB_SLUID", variables::sluid(launch.unique())),
         ("SLURM_STEP_ID", step_id.clone()),
         ("SLURM_STEPID", step_id),
         ("SLURM_JOB_GPUS", listed(&holding.gpus)),

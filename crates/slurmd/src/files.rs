@@ -32,8 +32,14 @@ pub struct Files {
 /// What an earlier daemon had from slurmctld. With it, a node recovers its jobs while slurmctld is down.
 #[derive(Default, Serialize, Deserialize)]
 struct Earlier {
-    cache: Option<PathBuf>,
+    /// With SlurmUser, who may own it.
+    cache: Option<(PathBuf, Uid)>,
     given_name: Option<String>,
+    boot_id: String,
+}
+
+fn boot_id() -> std::io::Result<String> {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
 }
 
 impl Earlier {
@@ -84,7 +90,10 @@ impl Files {
         own_config.slurm.start_directory = std::env::current_dir().ok();
         let (mut cache, mut is_stale) = (None, false);
         if let Some(server) = Server::of(config)? {
-            let kept = earlier.cache.map(Cache).filter(|cache| cache.main_file().exists());
+            let is_trusted = |(path, admin): &(PathBuf, Uid)| {
+                config::ensure_trusted(&path.join("slurm.conf"), *admin).is_ok()
+            };
+            let kept = earlier.cache.filter(is_trusted).map(|(path, _)| Cache(path));
             let found;
             (found, is_stale) = insist("Slurm's configuration", kept, || {
                 let files = fetch(&server, config)?;
@@ -97,11 +106,16 @@ impl Files {
             cache = Some(found);
         }
         if matches!(config.slurm.flags.dynamic, Some(Dynamic::Future(_))) {
-            let unnamed = Site::load(&own_config)?;
-            let (name, _) = insist("a FUTURE node's name", earlier.given_name, || {
-                block_on(ask_for_name(&unnamed))
-            });
-            own_config.slurm.given_name = Some(name);
+            // The request is a registration without jobs, for which slurmctld would end those that still run.
+            own_config.slurm.given_name = match earlier.given_name {
+                Some(name) if earlier.boot_id == boot_id()? => Some(name),
+                _ => {
+                    let unnamed = Site::load(&own_config)?;
+                    Some(
+                        insist("a FUTURE node's name", None, || block_on(ask_for_name(&unnamed))).0,
+                    )
+                }
+            };
         }
         Ok(Self { site: Site::load(&own_config)?, own_config, cache, is_stale })
     }
@@ -122,13 +136,18 @@ impl Files {
 
     /// Call once the state directory is the daemon's.
     pub fn remember(&self) -> anyhow::Result<()> {
-        let (cache, given_name) =
-            (self.cache.clone().map(|it| it.0), self.own_config.slurm.given_name.clone());
+        let (cache, given_name) = (
+            self.cache.clone().map(|it| (it.0, self.site.slurm_user)),
+            self.own_config.slurm.given_name.clone(),
+        );
         if cache.is_none() && given_name.is_none() {
             return Ok(());
         }
         let path = Earlier::path(&self.own_config);
-        let written = std::fs::write(&path, serde_json::to_vec(&Earlier { cache, given_name })?);
+        let written = std::fs::write(
+            &path,
+            serde_json::to_vec(&Earlier { cache, given_name, boot_id: boot_id()? })?,
+        );
         written.with_context(|| path.display().to_string())
     }
 }

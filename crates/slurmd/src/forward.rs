@@ -21,8 +21,11 @@ impl Agent {
     pub async fn forward(&self, request: &Request) -> Vec<Relayed> {
         let Some(forwarding) = &request.header.forwarding else { return Vec::new() };
         let site = self.settings.site();
-        let names = hostlist::expand_at_most(&forwarding.nodes.lossy(), u16::MAX.into())
-            .unwrap_or_default();
+        // A user's list is held to the cluster's size, since a few bytes can name many nodes.
+        let most =
+            site.settings.number("MaxNodeCount").ok().flatten().unwrap_or(0).max(site.nodes.len());
+        let most = if request.is_privileged { u16::MAX.into() } else { most };
+        let names = hostlist::expand_at_most(&forwarding.nodes.lossy(), most).unwrap_or_default();
         let addresses = self.addresses_of(&names, &forwarding.address_token).await;
         // Finish early enough for this node's reply to arrive before the sender's timeout.
         let allowed = Duration::from_millis(forwarding.timeout_ms.into())

@@ -159,14 +159,14 @@ impl Inventory {
         let mut records = Vec::new();
         for Offered { model, cores, units, device } in &self.gpus {
             // Later releases reject a GPU that is near some sockets, but neither one nor all. It then has no affinity.
-            let is_one_socket = |list: &&String| {
-                list.parse::<CpuSet>()
-                    .is_ok_and(|it| it.count() <= site.shape.cores_per_socket.into())
+            let width = u32::from(site.shape.cores_per_socket);
+            let is_accepted = |list: &&String| {
+                let count = list.parse::<CpuSet>().map_or(0, |it| it.count());
+                version == Version::V42
+                    || count <= width
+                    || count == width * u32::from(site.shape.sockets)
             };
-            let (model, cores) = (
-                model.as_ref(),
-                cores.as_ref().filter(|list| version == Version::V42 || is_one_socket(list)),
-            );
+            let (model, cores) = (model.as_ref(), cores.as_ref().filter(is_accepted));
             let flags = gres_flag::HAS_FILE | gres_flag::SETS_CUDA_VARIABLES;
             let links = self.links_of(device).map(Text::from).unwrap_or_default();
             records.push(GresRecord { links, ..record("gpu", 1, flags, model, cores) });

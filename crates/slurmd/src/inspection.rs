@@ -10,7 +10,7 @@ use super::gres::{self, GresOrder};
 use super::site::{self, Hardware, Site, plugin_gaps};
 use super::topology::Topology;
 use super::view::View;
-use super::{energy, power, registration};
+use super::{energy, power, registration, step_sockets};
 use jobfence_node::{Device, Gap, Probe, Severity};
 use jobfence_slurm_proto::conf::logical_lines;
 use jobfence_slurm_proto::wire::Version;
@@ -62,7 +62,11 @@ impl Inspection {
             Probe { check: "controller", detail: node, problem: None },
             ask_slurmctld(site, &mut gaps),
         ];
-        probes.extend([reboot(site), rapl(site), logins(), health_check()].into_iter().flatten());
+        probes.extend(
+            [reboot(site), rapl(site), running_steps(site), flags(site), logins(), health_check()]
+                .into_iter()
+                .flatten(),
+        );
         (probes, gaps)
     }
 
@@ -175,6 +179,32 @@ fn rapl(site: &Site) -> Option<Probe> {
         check: "energy",
         detail: format!("{} has no RAPL counter, so energy is reported as 0", energy::POWERCAP),
         problem: Some((Severity::Warning, "run `modprobe intel_rapl_msr`".to_owned())),
+    })
+}
+
+fn running_steps(site: &Site) -> Option<Probe> {
+    let count = Some(step_sockets::count_slurmds_steps(site)).filter(|count| *count > 0)?;
+    Some(Probe {
+        check: AT_THE_SWITCH,
+        detail: format!("slurmd runs {count} steps, which jobfence cannot adopt"),
+        problem: Some((
+            Severity::Warning,
+            "drain the node first, and wait for its jobs".to_owned(),
+        )),
+    })
+}
+
+fn flags(site: &Site) -> Option<Probe> {
+    let flags = site.flags.unlisted.as_ref()?;
+    Some(Probe {
+        check: AT_THE_SWITCH,
+        detail: "slurmd has flags that jobfence-slurmd.service would not get".to_owned(),
+        problem: Some((
+            Severity::Warning,
+            format!(
+                "give jobfence these flags, as by SLURMD_OPTIONS in /etc/default/slurmd: {flags}"
+            ),
+        )),
     })
 }
 

@@ -11,13 +11,13 @@ use jobfence_runtime::launch::Account;
 use jobfence_runtime::supervisor::Handling;
 use jobfence_slurm_proto::sack;
 use jobfence_slurm_proto::wire::numbers::step;
-use jobfence_slurm_proto::wire::{JobCredential, StepName};
+use jobfence_slurm_proto::wire::{JobCredential, StepName, Version};
 use jobfence_types::{JobId, OsText, OutputNames};
 
 pub struct Launch<'a> {
     pub job_credential: &'a JobCredential,
-    /// The `unique` of the job's `StepName`s.
-    pub unique: u64,
+    /// The credential's.
+    pub version: Version,
     pub view: Arc<View>,
     pub allocation: Allocation,
     pub account: Account,
@@ -44,16 +44,23 @@ impl Launch<'_> {
         self.directory.as_path().join(names.expand(pattern).as_path()).into()
     }
 
+    /// The `unique` of the job's `StepName`s.
+    pub fn unique(&self) -> u64 {
+        if self.version >= Version::V44 { self.job_credential.step.unique } else { 0 }
+    }
+
     pub fn imex_channel(&self) -> Option<u32> {
-        self.job_credential.imex_channel().filter(|_| self.view.site.assigns_imex_channels)
+        self.job_credential
+            .imex_channel(self.version, &self.view.site.name)
+            .filter(|_| self.view.site.assigns_imex_channels)
     }
 
     pub fn assignment(&self) -> Assignment {
         let (job, view, rules) = (&self.allocation.job, &self.view, &self.view.site.memory_rules);
         let mut hook_variables =
-            variables::for_hooks(self.job_credential, &self.account, job, view);
+            variables::for_hooks(self.version, self.job_credential, &self.account, job, view);
         hook_variables
-            .extend(variables::sluid(self.unique).map(|id| ("SLURM_JOB_SLUID".to_owned(), id)));
+            .extend(variables::sluid(self.unique()).map(|id| ("SLURM_JOB_SLUID".to_owned(), id)));
         Assignment {
             id: JobId(self.job_credential.step.job.into()),
             name: self.name.clone(),

@@ -105,6 +105,10 @@ impl Setup {
         let listener = listener.with_context(|| {
             format!("cannot listen on {}; is slurmd still running?", site.listen)
         })?;
+        ensure!(
+            step_sockets::count_slurmds_steps(site) == 0,
+            "jobs that slurmd started still run here; start slurmd again, drain the node, and wait for them"
+        );
         // The port is ours, so no slurmd of this name uses the sockets and files that follow.
         let sack =
             site.authentication.serves_sack.then(|| local_socket::bind(SACK_SOCKET.as_ref()));

@@ -15,6 +15,8 @@ use jobfence_types::Uid;
 
 /// Over all such sockets. A launch of many `srun`s at once makes this many.
 const CONNECTIONS_PER_USER: usize = 512;
+/// For all users but root together, since one person may have many subordinate uids.
+const CONNECTIONS: usize = 2048;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Each open connection holds a clone of its user's entry.
@@ -34,6 +36,10 @@ pub fn bind(path: &Path) -> io::Result<UnixListener> {
 fn take_seat(uid: Uid) -> Option<Arc<()>> {
     let mut users = lock(&USERS);
     users.retain(|_, seat| Arc::strong_count(seat) > 1);
+    let taken: usize = users.values().map(|seat| Arc::strong_count(seat) - 1).sum();
+    if taken >= CONNECTIONS && uid != Uid::ROOT {
+        return None;
+    }
     Some(&*users.entry(uid).or_default())
         .filter(|seat| Arc::strong_count(seat) <= CONNECTIONS_PER_USER)
         .cloned()

@@ -1,4 +1,4 @@
-//! `UsePAM`: checks a job's user against the service `slurm`, and keeps a session open for the job.
+//! `UsePAM`: keeps a session of the service `slurm` open for each job.
 //!
 //! PAM's modules run in a helper process, since they may hang, or move their caller to another cgroup. Of what they
 //! do to that process, only its resource limits reach the job.
@@ -33,8 +33,10 @@ pub async fn open(user: &str, timeout: Duration) -> anyhow::Result<Result<Sessio
 }
 
 impl Session {
-    pub async fn close(&self, timeout: Duration) -> anyhow::Result<()> {
-        ask_helper("close", &self.user, timeout).await.map(drop)
+    pub async fn close(&self, job: u32, timeout: Duration) {
+        if let Err(error) = ask_helper("close", &self.user, timeout).await {
+            tracing::warn!(job, "cannot close its PAM session: {error:#}");
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Runs `RebootProgram` and `PowerAction` programs, when slurmctld asks.
 
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::Stdio;
 
@@ -50,7 +51,7 @@ async fn run(
     shell.env("SLURM_NODE_NAME", &site.name).env("SLURM_CONF", &site.path);
     shell.env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
     // A file, since a pipe would be kept open by whatever the program leaves running.
-    let mut said = tempfile::tempfile()?;
+    let mut said = jobfence_sys::memory_file(&[])?;
     let status = shell
         .process_group(0)
         .stdin(Stdio::null())
@@ -88,14 +89,15 @@ impl Agent {
         let (site, name) = (self.settings.site(), message.name.lossy());
         let command = action_named(&site, &name)
             .with_context(|| format!("slurm.conf has no PowerAction={name:?}"))??;
-        let mut file = tempfile::NamedTempFile::new()?;
-        file.write_all(message.file.bytes())?;
+        // In memory, so that no full disk stops it.
+        let file = jobfence_sys::memory_file(message.file.bytes())?;
+        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
         let has_file = !message.file.is_empty() && !message.variable.is_empty();
         run(
             &site,
             command,
             Some(&site.name),
-            has_file.then(|| (message.variable.lossy(), file.path())),
+            has_file.then(|| (message.variable.lossy(), Path::new(&path))),
         )
         .await
     }

@@ -48,23 +48,22 @@ impl Agent {
 
     pub async fn job_of_pid(&self, request: &Request) -> Result<Reply, Refusal> {
         let pid = request.read::<u32>()?.cast_signed();
-        // The process's cgroup names its job, which spares asking every supervisor.
         let cgroups = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-        let ids = cgroups
-            .split('/')
-            .filter_map(|part| part.strip_prefix("job_")?.trim().parse::<u32>().ok());
-        for job in Vec::from_iter(ids) {
-            let Some(run) = self.run_of(job).await else { continue };
-            for (&id, step) in &run.steps {
-                if self.measure(job, id).await.is_some_and(|tasks| tasks.pids.contains(&pid)) {
-                    let job = JobName(run.name(job, step.number));
-                    return Ok(
-                        request.reply(kind::JOB_OF_PID_REPLY, &JobOfPid { job, code: code::OK })
-                    );
-                }
-            }
-        }
-        Ok(Reply::code(code::UNKNOWN_JOB))
+        let find = async || {
+            let path = cgroups.lines().find_map(|line| line.strip_prefix("0::"))?;
+            let (job, step) = path.rsplit_once("/job_")?.1.split_once("/work/step_")?;
+            let (job, step) = (job.parse().ok()?, step.split('/').next()?);
+            let run = self.run_of(job).await?;
+            let number = if step == "extern" {
+                step::EXTERN
+            } else {
+                run.steps.get(&step.parse().ok()?)?.number
+            };
+            Some(JobOfPid { job: JobName(run.name(job, number)), code: code::OK })
+        };
+        Ok(find().await.map_or(Reply::code(code::UNKNOWN_JOB), |found| {
+            request.reply(kind::JOB_OF_PID_REPLY, &found)
+        }))
     }
 
     /// Gives the most that the job has held, so that a limit that is derived from it has room for that again.

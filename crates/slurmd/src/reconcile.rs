@@ -302,10 +302,8 @@ impl Agent {
     }
 
     async fn drop_run(&self, slot: &Slot, run: &Run) {
-        if let Some(session) = &run.pam_session
-            && let Err(error) = session.close(self.settings.site().message_timeout).await
-        {
-            tracing::warn!(job = slot.job, "cannot close its PAM session: {error:#}");
+        if let Some(session) = &run.pam_session {
+            session.close(slot.job, self.settings.site().message_timeout).await;
         }
         self.change_record(slot, |record| record.run = None).await;
     }

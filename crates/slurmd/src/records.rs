@@ -32,6 +32,10 @@ pub struct Record {
     /// The step number and creation time of each used credential.
     spent: BTreeSet<(u32, i64)>,
     pub run: Option<Run>,
+    /// This node's parent in the tree of each recent wide step, by Slurm's step number. An entry outlasts its
+    /// step and its job, since the nodes below may end later.
+    #[serde(default)]
+    parents: BTreeMap<u32, String>,
 }
 
 /// One attempt of a job, from its first launch here until its end has been reported to slurmctld.
@@ -62,10 +66,6 @@ pub struct Run {
     /// Whether the main step is `salloc`'s shell, and no script.
     #[serde(default)]
     pub is_interactive: bool,
-    /// This node's parent in the tree of each recent wide step, by Slurm's step number. An entry outlasts its
-    /// step, since the nodes below may end later.
-    #[serde(default)]
-    parents: BTreeMap<u32, String>,
     #[serde(default)]
     pub energy: Option<Mark>,
     #[serde(default)]
@@ -133,7 +133,6 @@ impl Run {
             ending: None,
             unique: 0,
             is_interactive: false,
-            parents: BTreeMap::new(),
             energy: None,
             pam_session: None,
         }
@@ -144,8 +143,17 @@ impl Run {
         StepName { unique: self.unique, ..StepName::new(job, step) }
     }
 
+    /// The node's id for a step whose end has not been reported to slurmctld yet.
+    pub fn find(&self, number: u32) -> Option<StepId> {
+        step_id(number).filter(|id| self.steps.get(id).is_some_and(|step| step.number == number))
+    }
+}
+
+impl Record {
     pub fn set_parent(&mut self, step: u32, parent: Option<String>) {
         const KEPT: usize = 256;
+        // An earlier attempt may have had other nodes.
+        self.parents.remove(&step);
         self.parents.extend(parent.map(|name| (step, name)));
         if self.parents.len() > KEPT {
             self.parents.pop_first();
@@ -156,13 +164,6 @@ impl Run {
         self.parents.get(&step).cloned()
     }
 
-    /// The node's id for a step whose end has not been reported to slurmctld yet.
-    pub fn find(&self, number: u32) -> Option<StepId> {
-        step_id(number).filter(|id| self.steps.get(id).is_some_and(|step| step.number == number))
-    }
-}
-
-impl Record {
     pub fn ensure_not_revoked(&self, created: i64) -> Result<(), Refusal> {
         if self.revoked_at.is_some_and(|at| created <= at) {
             return Err(Refusal::new(

@@ -101,6 +101,18 @@ impl Agent {
         if !site.overrides_hardware {
             message.memory_mib = self.real_memory_mib().await?;
         }
+        // The kernel's total may have the GPUs' memory, or exceed our container's limit.
+        let has_own_figure = site
+            .flags
+            .node_keys
+            .as_ref()
+            .is_some_and(|keys| keys.to_lowercase().contains("realmemory"));
+        if let Some(mut line) = site.dynamic_line.clone().filter(|_| !has_own_figure) {
+            message.memory_mib = self.real_memory_mib().await?;
+            line.pairs.retain(|(key, _)| key != "RealMemory");
+            line.pairs.push(("RealMemory".to_owned(), message.memory_mib.to_string()));
+            message.dynamic_config = line.to_text().into();
+        }
         if site.flags.reports_boot {
             message.uptime =
                 u32::try_from(Timestamp::now().as_second() - started.as_second()).unwrap_or(0);

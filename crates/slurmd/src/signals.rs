@@ -71,7 +71,8 @@ impl Agent {
         if ending.cause.is_some() {
             self.log_request(by, job, &format!("end it: {}", ending.reason)).await;
         }
-        if message.step.step != NONE {
+        // An abort names a step that the node has registered, and means its whole job.
+        if message.step.step != NONE && message_kind != kind::ABORT {
             let Some(id) = self.run_of(job).await.and_then(|run| run.find(message.step.step))
             else {
                 return Ok(code::OK);

@@ -89,7 +89,7 @@ impl<'a> Translation<'a> {
         };
         Ok(Srun {
             protocol: self.version,
-            unique: self.launch.unique,
+            unique: self.launch.unique(),
             oom_kills_step: self.message.oom_kills_step != 0 && self.message.node_count > 1,
             job: self.message.step.job,
             step: self.message.step.step,

@@ -2,11 +2,16 @@
 //! Its integers are in the host's byte order.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
 use super::local_socket;
@@ -15,7 +20,9 @@ use super::site::Site;
 use jobfence_node::Node;
 use jobfence_slurm_proto::wire::Version;
 use jobfence_slurm_proto::wire::numbers::{NONE, step};
-use jobfence_types::{JobId, StepId, config};
+use jobfence_types::{JobId, StepId, TasksReport, config};
+
+const FRESH_FOR: Duration = Duration::from_millis(200);
 
 const UNIQUE_ID: u32 = 1;
 const STATE: u32 = 5;
@@ -34,6 +41,8 @@ struct Facts {
     ranks: Vec<u32>,
     uid: u32,
     unique: u64,
+    /// Shared for a moment, since any user may ask, and each measurement takes the supervisor's time.
+    measured: Arc<Mutex<Option<(Instant, TasksReport)>>>,
 }
 
 struct Socket {
@@ -74,6 +83,7 @@ impl StepSockets {
                     ranks,
                     uid: run.uid.0,
                     unique: run.unique,
+                    measured: Arc::default(),
                 };
                 let opened = open(site, path, facts);
                 opened
@@ -95,11 +105,8 @@ fn open(site: &Site, path: PathBuf, facts: Facts) -> anyhow::Result<Socket> {
     Ok(Socket { path, server })
 }
 
-/// Makes the spool directory, and removes the sockets that an earlier daemon left in it.
-pub fn prepare_spool(site: &Site) -> anyhow::Result<()> {
-    use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
-    std::fs::DirBuilder::new().recursive(true).mode(0o755).create(&site.spool)?;
-    config::ensure_trusted(&site.spool, site.slurm_user)?;
+fn sockets_in_spool(site: &Site) -> std::io::Result<Vec<PathBuf>> {
+    let mut sockets = Vec::new();
     for entry in std::fs::read_dir(&site.spool)? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
@@ -107,10 +114,27 @@ pub fn prepare_spool(site: &Site) -> anyhow::Result<()> {
         let is_ours =
             rest.is_some_and(|rest| rest.split('.').all(|part| part.parse::<u32>().is_ok()));
         if is_ours && entry.file_type()?.is_socket() {
-            std::fs::remove_file(entry.path())?;
+            sockets.push(entry.path());
         }
     }
-    Ok(())
+    Ok(sockets)
+}
+
+/// How many steps a slurmd has left running on this node. Its step daemons outlive it.
+pub fn count_slurmds_steps(site: &Site) -> usize {
+    let is_slurms = |path: &PathBuf| {
+        let stream = std::os::unix::net::UnixStream::connect(path).ok()?;
+        let pid = getsockopt(&stream, PeerCredentials).ok()?.pid();
+        Some(std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?.starts_with("slurmstepd"))
+    };
+    sockets_in_spool(site).iter().flatten().filter(|path| is_slurms(path) == Some(true)).count()
+}
+
+/// Makes the spool directory, and removes the sockets that an earlier daemon left in it.
+pub fn prepare_spool(site: &Site) -> anyhow::Result<()> {
+    std::fs::DirBuilder::new().recursive(true).mode(0o755).create(&site.spool)?;
+    config::ensure_trusted(&site.spool, site.slurm_user)?;
+    Ok(sockets_in_spool(site)?.into_iter().try_for_each(std::fs::remove_file)?)
 }
 
 async fn converse(mut stream: UnixStream, facts: Facts) -> anyhow::Result<()> {
@@ -137,7 +161,14 @@ impl Facts {
         let measure = async || {
             self.node.measure(self.job, self.step?).await.ok()?.step(self.step?)?.tasks.clone()
         };
-        let tasks = measure().await.unwrap_or_default();
+        let mut measured = self.measured.lock().await;
+        let recent = measured.take().filter(|(at, _)| at.elapsed() < FRESH_FOR);
+        let (_, tasks) = measured.insert(match recent {
+            Some(recent) => recent,
+            None => measure()
+                .await
+                .map_or((Instant::now(), TasksReport::default()), |tasks| (Instant::now(), tasks)),
+        });
         let describe = |&(pid, index): &(i32, u32)| {
             let rank = self.ranks.get(index as usize).copied().unwrap_or(0);
             // The last five bytes say that it has not exited.

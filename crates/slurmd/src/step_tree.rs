@@ -39,8 +39,16 @@ pub fn parent_in(nodes: &Text, own: &str) -> Option<String> {
 impl Agent {
     /// Sends it to this node's parent. If there is none, or that does not take it, sends it to slurmctld.
     pub async fn report_step_end(&self, message: &StepComplete) -> anyhow::Result<u32> {
-        let run = self.run_of(message.step.job).await;
-        if let Some(parent) = run.and_then(|run| run.parent_for(message.step.step)) {
+        let find = async || {
+            self.jobs
+                .find(message.step.job)?
+                .entry
+                .lock()
+                .await
+                .record
+                .parent_for(message.step.step)
+        };
+        if let Some(parent) = find().await {
             match self.tell_node(parent, message).await {
                 Ok(()) => return Ok(code::OK),
                 Err(error) => tracing::debug!(

@@ -10,7 +10,7 @@ use jobfence_runtime::launch::{
     Account, Environment, Variable, hard_limit, set_variables, split_variable, text,
 };
 use jobfence_slurm_proto::wire::numbers::NONE_16;
-use jobfence_slurm_proto::wire::{JobCredential, Runs, Text};
+use jobfence_slurm_proto::wire::{JobCredential, Runs, Text, Version};
 use jobfence_types::{OsText, Rlimit, Umask};
 
 /// Values are truncated, so that a user cannot make a root hook fail with an oversized environment.
@@ -154,6 +154,7 @@ impl NodeResources {
 }
 
 pub fn for_hooks(
+    version: Version,
     job_credential: &JobCredential,
     account: &Account,
     job: &NodeResources,
@@ -165,14 +166,17 @@ pub fn for_hooks(
     let oversubscribe = match job_credential.oversubscribe {
         0 => "NO",
         1 => "YES",
-        2 => "USER",
-        3 => "MCS",
+        2 if version < Version::V45 => "USER",
+        3 if version < Version::V45 => "MCS",
         _ => "OK",
     };
+    let exclusive =
+        ["NO", "NODE", "USER", "MCS", "TOPO"].get(usize::from(job_credential.exclusive));
     let own = [
         ("SLURM_CONF", Some((&view.site.path).into())),
         ("SLURM_JOB_COMMENT", given(&job_credential.comment)),
         ("SLURM_JOB_CONSTRAINTS", given(&job_credential.constraints)),
+        ("SLURM_JOB_EXCLUSIVE", exclusive.and_then(text).filter(|_| version >= Version::V45)),
         ("SLURM_JOB_EXTRA", given(&job_credential.extra)),
         ("SLURM_JOB_LICENSES", given(&job_credential.licences)),
         (

@@ -64,9 +64,8 @@ impl Pam {
         Ok(pam)
     }
 
-    /// Checks the account, and opens a session that another process may close.
+    /// Opens a session that another process may close. As under slurmd, the `account` stack is not run.
     pub fn open_session(self) -> io::Result<()> {
-        self.call("pam_acct_mgmt", 0)?;
         self.call("pam_setcred", ESTABLISH_CREDENTIALS)?;
         self.call("pam_open_session", 0)?;
         self.call("pam_end", DATA_SILENT)

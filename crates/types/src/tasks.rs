@@ -127,7 +127,7 @@ pub struct TasksReport {
     pub virtual_peak_bytes: Spread,
     #[serde(default)]
     pub major_faults: Spread,
-    /// The job's GPU memory at its most while the step ran. Null for a step without GPUs.
+    /// The job's GPU memory at its most while the step ran. Null unless the step had all of the job's GPUs.
     #[serde(default)]
     pub gpu_memory_peak_bytes: Option<u64>,
     /// The job's mean over the same time, from 0 to 1 for each GPU, and summed over them.

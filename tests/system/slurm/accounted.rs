@@ -178,7 +178,7 @@ fn sacct_has_slurmds_figures_and_the_gpus() {
         cluster.occupy(user, "--gres shard:1", &script, "")
     });
     let login = "until grep -q step_extern /proc/$$/cgroup; do sleep .1; done; until [ $(cut -d' ' -f14 /proc/$$/stat) -gt 110 ]; do for ((i = 0; i < 9999; i++)); do :; done; done";
-    cluster.root(&format!("jobfence adopt alice --pid $$ > /dev/null; {login}"));
+    cluster.root(&format!("jobfence adopt --user alice --pid $$ > /dev/null || exit; {login}"));
     let figure = |step: &str, field, key: &str| {
         let mut found = None;
         until(&format!("sacct has {field} {key} of {step}"), || {

@@ -1,7 +1,7 @@
 //! One suite of `sbatch` and `srun` behaviour, run unchanged by slurmd, by jobfence under slurmctld, and by our own queue.
 
 use crate::harness::User::Alice;
-use crate::harness::{Cluster, Fixture, Layout, RunExt};
+use crate::harness::{Cluster, Fixture, Layout, RunExt, Slurm};
 
 tests![steps_behave_alike_under_slurmd_slurmctld_and_our_own_queue];
 
@@ -73,6 +73,9 @@ const NAMES: &str = "srun -n1 env | grep -o '^SLURM[A-Z_]*' | grep -v CPU_BIND |
 const ONLY_UNDER_SLURM: &str =
     "SLURMD_DEBUG SLURM_CONF SLURM_SCRIPT_CONTEXT SLURM_SRUN_COMM_PORT SLURM_STEP_LAUNCHER_PORT";
 
+const NEW_AFTER_24_11: &str =
+    "SLURM_JOB_EXCLUSIVE SLURM_JOB_GROUP SLURM_JOB_OVERSUBSCRIBE SLURM_JOB_SLUID ";
+
 const HOOKS: [&str; 1] = ["echo export FROM_PROLOG=task-$SLURM_PROCID"];
 
 fn steps_behave_alike_under_slurmd_slurmctld_and_our_own_queue() {
@@ -117,5 +120,8 @@ fn steps_behave_alike_under_slurmd_slurmctld_and_our_own_queue() {
     let submit = format!("sbatch --wait -o out {options}");
     fixture.shell(Alice, &submit).feed(format!("#!/bin/bash\n{script}\n").as_bytes()).ok();
     check("our own queue", fixture.file("out"));
-    assert_eq!(only_in(&plain, &fixture.file("1/names")), ONLY_UNDER_SLURM);
+    let lacking = only_in(&plain, &fixture.file("1/names"));
+    // Our own commands follow 24.11.
+    let later = if Slurm::chosen() == Slurm::V24_11 { "" } else { NEW_AFTER_24_11 };
+    assert_eq!(lacking.replace(later, ""), ONLY_UNDER_SLURM);
 }

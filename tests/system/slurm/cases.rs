@@ -1,11 +1,12 @@
 //! Batch scripts give what they gave under slurmd.
 
-use crate::harness::{Cluster, RunExt, assert_has, read, recorded_cases};
+use crate::harness::{Cluster, Layout, RunExt, Slurm, assert_has, read, recorded_cases};
 
 tests![every_recorded_script_gives_slurms_result, a_script_gets_its_files_arguments_and_directory];
 
 fn every_recorded_script_gives_slurms_result() {
-    let cluster = Cluster::new();
+    // They were recorded under this release.
+    let cluster = Cluster::with(&Layout { release: Some(Slurm::V24_11), ..Layout::default() });
     let mut jobs = Vec::new();
     for (name, script, expected) in
         recorded_cases().into_iter().filter(|case| case.2["rejected"].is_null())

@@ -161,6 +161,12 @@ fn a_future_node_takes_the_name_that_it_is_given() {
     cluster.start_node_with("n9", "-Ffast");
     await_idle(&cluster, "fast");
     assert_eq!(cluster.alice("srun -Q -C fast printenv SLURMD_NODENAME").ok(), "fast");
+
+    let id = cluster.occupy("alice", "-C fast", "", "srun echo step");
+    cluster.stop("n9", SIGKILL);
+    cluster.start_node_with("n9", "-Ffast");
+    cluster.fixture.open_gate(id);
+    cluster.assert_completes(id, "ready\nstep");
 }
 
 fn a_key_set_is_used_before_a_key() {
@@ -185,6 +191,15 @@ fn a_key_set_is_used_before_a_key() {
     cluster.start_node("n1");
     await_idle(&cluster, "n1");
     assert_eq!(cluster.alice("srun -Q echo ran").ok(), "ran");
+
+    // The daemon signs for a step's relay, which waits for it.
+    let task = "[ $SLURM_PROCID = 1 ] && exec sleep 600; echo ready; until [ -e go ]; do sleep .1; done; exit 3";
+    let id = cluster.sbatch("alice", "-n2", &format!("srun -Q -K sh -c '{task}'"));
+    cluster.await_output(id, "ready");
+    cluster.stop("n1", SIGTERM);
+    cluster.root("touch go; sleep 3");
+    cluster.start_node("n1");
+    assert_has(cluster.ending(id), "FAILED");
 
     cluster.root("chmod o+r /etc/slurm/slurm.jwks");
     assert_has(cluster.ask_node("n1", "doctor --slurmd").out, "every user may open it");

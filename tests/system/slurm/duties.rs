@@ -121,7 +121,7 @@ fn pam_limits_a_job_or_keeps_it_out() {
         ..Layout::default()
     });
     cluster.write("/usr/local/bin/note", "#!/bin/sh\necho $PAM_USER $PAM_TYPE >> /tmp/sessions\n");
-    let service = "auth required pam_permit.so\naccount required pam_succeed_if.so quiet user != bob\n\
+    let service = "auth required pam_permit.so\naccount required pam_deny.so\nsession requisite pam_succeed_if.so quiet user != bob\n\
         session required pam_limits.so\nsession required pam_exec.so /usr/local/bin/note\n";
     cluster.write("/etc/pam.d/slurm", service);
     cluster.write("/etc/security/limits.conf", "alice soft nofile 700\nalice hard nofile 800\n");
@@ -169,12 +169,11 @@ fn a_wide_step_ends_without_a_wait() {
     // slurmd is the root of the tree, and the first jobfence node has the other seven below it.
     let mut cluster =
         Cluster::with(&Layout { more_nodes: 8, absent: &["n1"], ..Layout::default() });
-    cluster.start_slurmd_with("n1", "-vvvv");
+    cluster.start_slurmd_with("n1", "-vvvv -L /tmp/slurmd");
     cluster.occupy("alice", "-N9", "srun true", "");
-    until("slurmd has stopped waiting", || {
-        cluster.log("slurmd").contains("Rank 0 sending complete")
-    });
-    assert_has(cluster.log("slurmd"), "Rank 0 got all children completions");
+    let log = || cluster.root("grep Rank /tmp/slurmd; true");
+    until("slurmd has stopped waiting", || log().contains("Rank 0 sending complete"));
+    assert_has(log(), "Rank 0 got all children completions");
 }
 
 fn an_oom_kill_ends_the_step_on_every_node_if_asked() {

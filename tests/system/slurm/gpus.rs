@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal::SIGKILL;
 
-use crate::harness::{Cluster, H100, Layout, Report, assert_has, until};
+use crate::harness::{Cluster, H100, Layout, Report, Slurm, assert_has, until};
 
 tests![
     of_two_halves_of_a_gpu_only_the_one_that_overruns_dies,
@@ -232,7 +232,6 @@ fn each_job_opens_the_imex_channel_that_slurm_gave_it() {
     // The same devices by another path, as a descriptor from another job would be.
     cluster.root("for n in 0 1 2 3; do mknod -m 666 dev/copy$n c 4092 $n; done");
     let look = "ls /dev/nvidia-caps-imex-channels; for n in 0 1 2 3; do cat dev/copy$n 2>&1 | grep -q permitted || echo opens $n; done";
-    // The script itself has none.
     let step = format!("srun -Q sh -c '{look}'");
     let jobs = ["alice", "bob"]
         .map(|user| cluster.occupy(user, "--gres gpu:1", &format!("{look}; {step}"), &step));
@@ -241,7 +240,10 @@ fn each_job_opens_the_imex_channel_that_slurm_gave_it() {
         let channel = output.lines().next().unwrap().strip_prefix("channel").unwrap().to_owned();
         let seen = format!("channel{channel}\nopens {channel}");
         cluster.fixture.open_gate(id);
-        cluster.assert_completes(id, &format!("{seen}\nready\n{seen}"));
+        // Before 25.11 the script itself has none.
+        let script =
+            if Slurm::chosen() == Slurm::V24_11 { String::new() } else { format!("{seen}\n") };
+        cluster.assert_completes(id, &format!("{script}{seen}\nready\n{seen}"));
         channel
     });
     assert_ne!(channels[0], channels[1]);

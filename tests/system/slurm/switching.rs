@@ -26,8 +26,19 @@ fn doctor_takes_the_flags_of_the_slurmd_that_runs() {
         assert_has(&report, part);
     }
     assert_has(&report, &format!("Slurm {} answers", cluster.root("sinfo -V | cut -d' ' -f2")));
-    assert!(report.ends_with("Safe to switch from slurmd."), "{report}");
+    let duties = report.split_once("Safe to switch from slurmd, if you then also:").unwrap().1;
+    assert_has(duties, "- drain the node first");
+    assert_has(
+        duties,
+        "/etc/default/slurmd: -N n1 --conf-server ctl -Z --conf 'Port=7001 RealMemory=900'",
+    );
     assert_eq!(files(), before);
+    cluster.stop("slurmd", SIGTERM);
+    let flags = "--conf-server ctl -Z --conf 'Port=7001 RealMemory=900'";
+    cluster
+        .ask_node("n1", &format!("slurmd -D {flags}"))
+        .fails(1, "jobs that slurmd started still run here");
+    cluster.start_slurmd_with("n1", flags);
     cluster.fixture.open_gate(id);
     cluster.assert_completes(id, "ready\nstep");
 }

@@ -78,11 +78,19 @@ impl Chain {
         };
         // A TaskEpilog gets the short timeout: a user can stall it, and it runs on past the job's time limit.
         let is_long = matches!(kind, Kind::Prolog | Kind::TaskProlog | Kind::Epilog);
+        let of_site = match kind {
+            Kind::Prolog => hooks.site.prolog_timeout,
+            Kind::Epilog => hooks.site.epilog_timeout,
+            Kind::HealthCheck => hooks.site.health_check_timeout,
+            _ => None,
+        };
         (!programs.is_empty() || own.is_some()).then(|| Self {
             own,
             kind,
             programs: programs.clone(),
-            timeout: hooks.prolog_epilog_timeout.filter(|_| is_long).unwrap_or(hooks.timeout),
+            timeout: of_site
+                .or(hooks.prolog_epilog_timeout.filter(|_| is_long))
+                .unwrap_or(hooks.timeout),
             admin: hooks.site.admin(),
             directory: hooks.site.directory.clone(),
             lock: hooks.site.lock.clone().filter(|_| matches!(kind, Kind::Prolog | Kind::Epilog)),

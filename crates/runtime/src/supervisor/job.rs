@@ -150,9 +150,11 @@ impl Job {
         self.cx.fence.helpers.extend(gpus.watcher);
         if let Some(held) = gpus.held(now) {
             let cards = u32::try_from(self.cx.fence.plan.gpus.len()).unwrap_or(u32::MAX);
+            // The watcher sums over the job's cards, so a step with only some of them gets no figure.
+            let all = self.cx.fence.plan.slices.len().max(self.cx.fence.plan.gpus.len());
             let has_gpus = |step: &&mut Step| {
                 !step.tasks.is_empty()
-                    && step.limits.gpus.as_ref().is_none_or(|own| !own.is_empty())
+                    && step.limits.gpus.as_ref().is_none_or(|own| own.len() >= all)
             };
             let meters =
                 self.steps.live.iter_mut().filter(has_gpus).flat_map(|step| &mut step.meter);

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::codec::{
-    Bare, Bitmap, Blob, CredType, Malformed, Reader, Runs, Short, Text, Wire, Writer, decode,
+    Bare, Bitmap, Blob, CredType, List, Malformed, Reader, Runs, Short, Text, Wire, Writer, decode,
     encode, record,
 };
 use super::frame::Address;
 use super::numbers::NONE;
 use super::version::Version::{self, V44, V45};
+use crate::hostlist;
 use crate::jwt::unverified_payload;
 
 record! {
@@ -36,6 +37,8 @@ record! {
         step_memory: Runs<u64>,
         selinux: Text, switch: Blob,
     }
+
+    ImexChannel { id: u32, nodes: Text }
 
     Shapes { cores_per_socket: Vec<u16>, sockets: Vec<u16>, repeats: Vec<u32> }
 
@@ -206,10 +209,20 @@ impl JobCredential {
         Some((width, own.collect()))
     }
 
-    /// The channel that `switch/nvidia_imex` encodes after its plugin id. A batch script's credential has none.
-    pub fn imex_channel(&self) -> Option<u32> {
-        let input = &mut Reader::new(Version::ANY, &self.switch.0);
-        let (_plugin, channel) = (u32::pull(input).ok()?, u32::pull(input).ok()?);
+    /// The node's channel, which `switch/nvidia_imex` encodes after its plugin id. Before protocol 44 a job has one
+    /// channel, and a batch script's credential has none.
+    pub fn imex_channel(&self, version: Version, node: &str) -> Option<u32> {
+        let mut input = Reader::new(version, &self.switch.0);
+        let _plugin = u32::pull(&mut input).ok()?;
+        let is_ours = |ImexChannel { nodes, .. }: &ImexChannel| {
+            nodes.is_empty()
+                || hostlist::position(&nodes.lossy(), node).is_ok_and(|place| place.is_some())
+        };
+        let channel = if version >= V44 {
+            input.finish::<List<ImexChannel>>().ok()?.0?.into_iter().find(is_ours)?.id
+        } else {
+            input.finish().ok()?
+        };
         Some(channel).filter(|channel| *channel != NONE)
     }
 

@@ -7,6 +7,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
@@ -15,6 +16,10 @@ use tokio::sync::watch;
 /// How much the fastest task may leave unread before srun has to wait.
 const AHEAD: u64 = 1 << 20;
 const IN_MEMORY: usize = 4 << 20;
+/// The most that the file takes. Beyond that the slowest task sets the pace.
+const ON_DISK: u64 = 1 << 30;
+/// Where the directory is memory too, the file counts against the relay's own limit.
+const ON_TMPFS: u64 = 16 << 20;
 const CHUNK: usize = 64 << 10;
 
 struct Stream {
@@ -23,6 +28,8 @@ struct Stream {
     recent_from: u64,
     /// Earlier bytes that a task still needs, each at its offset. It is named, so that the job's disk use counts it.
     earlier: Option<NamedTempFile>,
+    /// The offset at which that file is full.
+    earlier_until: u64,
     directory: PathBuf,
     /// Each task's offset. `None` once it has closed its stdin.
     readers: Vec<Option<u64>>,
@@ -42,9 +49,16 @@ impl Stream {
             if self.readers.iter().flatten().all(|offset| *offset >= next) {
                 self.earlier = None;
             } else {
-                let create = || NamedTempFile::with_prefix_in(".stdin-", &self.directory);
-                let file = self.earlier.take().map_or_else(create, Ok)?;
-                self.earlier.insert(file).as_file().write_all_at(oldest, self.recent_from)?;
+                if self.earlier.is_none() {
+                    let is_memory = statfs(&self.directory)?.filesystem_type() == TMPFS_MAGIC;
+                    self.earlier_until =
+                        self.recent_from + if is_memory { ON_TMPFS } else { ON_DISK };
+                    self.earlier = Some(NamedTempFile::with_prefix_in(".stdin-", &self.directory)?);
+                }
+                let file = self.earlier.as_ref().filter(|_| next <= self.earlier_until);
+                file.ok_or(io::ErrorKind::StorageFull)?
+                    .as_file()
+                    .write_all_at(oldest, self.recent_from)?;
             }
             self.recent.drain(..oldest.len());
             self.recent_from = next;
@@ -72,6 +86,7 @@ impl Input {
             recent: VecDeque::new(),
             recent_from: 0,
             earlier: None,
+            earlier_until: 0,
             directory,
             readers: Vec::new(),
             has_ended: false,

@@ -245,10 +245,19 @@ async fn send_with_retries(
     kind: u16,
     body: &(impl Wire + Sync),
 ) -> anyhow::Result<()> {
-    let signer = io_config.signer();
+    /// Slurm's default `SlurmdTimeout`, after which the job is ended anyway.
+    const DAEMON_TIMEOUT: Duration = Duration::from_secs(300);
+    let (signer, began) = (io_config.signer(), std::time::Instant::now());
     for pause in [100, 200, 400, 800].map(Duration::from_millis) {
         if srun.tell(&*signer, io_config.uid, kind, body).await.is_ok() {
             return Ok(());
+        }
+        // The daemon serves the sack socket, and may be restarting.
+        while io_config.sack.is_some()
+            && began.elapsed() < DAEMON_TIMEOUT
+            && signer.encode_token(&[], io_config.uid).await.is_err()
+        {
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
         tokio::time::sleep(pause).await;
     }

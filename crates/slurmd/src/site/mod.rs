@@ -8,6 +8,7 @@ mod reserved_cores;
 mod support;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -127,7 +128,7 @@ impl Site {
             Authentication::read(&settings, &auth_info, &path.with_file_name(""), slurm_user)?;
         let message_timeout = seconds("MessageTimeout")?
             .map_or(Duration::from_secs(10), |span| span.0.max(Duration::from_secs(1)));
-        Ok(Self {
+        let mut site = Self {
             cluster: settings.get("ClusterName").unwrap_or_default().to_lowercase(),
             flags: flags.clone(),
             dynamic_line,
@@ -203,7 +204,15 @@ impl Site {
             name: own_name,
             settings,
             path,
-        })
+        };
+        if let Some(file) = site.log_file().filter(|file| !site.is_safe_for_logs(file)) {
+            site.gaps.push(Gap {
+                setting: format!("the log file {}", file.display()),
+                consequence: "it is not written, since its directory is missing, or is not root's or SlurmUser's alone",
+                severity: Severity::Warning,
+            });
+        }
+        Ok(site)
     }
 
     pub fn ensure_supported(&self) -> anyhow::Result<()> {
@@ -225,7 +234,9 @@ impl Site {
         }
         let checks_health =
             self.settings.get("HealthCheckInterval").is_some_and(|interval| interval != "0")
-                || self.settings.has_word("HealthCheckNodeState", "START_ONLY");
+                || ["START_ONLY", "REBOOT_ONLY"]
+                    .iter()
+                    .any(|word| self.settings.has_word("HealthCheckNodeState", word));
         let programs = [
             ("Prolog", &mut hooks.prolog),
             ("Epilog", &mut hooks.epilog),
@@ -243,9 +254,16 @@ impl Site {
         }
         hooks.prolog_epilog_timeout =
             self.hook_timeout.or(hooks.prolog_epilog_timeout).or(unless_set);
-        let log_file = self.log_file();
+        let log_file = self.log_file().filter(|path| self.is_safe_for_logs(path));
         let log_directory = log_file.as_deref().and_then(Path::parent).unwrap_or(&self.spool);
+        let timeout = |key| {
+            let seconds = self.settings.number::<std::num::NonZeroU16>(key).ok().flatten()?;
+            Some(Span::seconds(seconds.get().into()))
+        };
         hooks.site = HookSite {
+            prolog_timeout: timeout("PrologTimeout"),
+            epilog_timeout: timeout("EpilogTimeout"),
+            health_check_timeout: timeout("HealthCheckTimeout"),
             owner: Some(self.slurm_user),
             directory: if self.flags.enters_log_directory {
                 Some(log_directory.to_owned())
@@ -289,6 +307,15 @@ impl Site {
 
     pub fn log_file(&self) -> Option<PathBuf> {
         self.flags.log_file.clone().or(self.own_path("SlurmdLogFile"))
+    }
+
+    /// Less strict than for hooks, since Ubuntu's `/var/log` is its group's to write to.
+    fn is_safe_for_logs(&self, file: &Path) -> bool {
+        let is_ours =
+            |path: &Path| path.symlink_metadata().is_ok_and(|it| self.is_privileged(Uid(it.uid())));
+        let is_closed =
+            |directory: &Path| directory.metadata().is_ok_and(|it| it.mode() & 0o002 == 0);
+        file.ancestors().skip(1).all(is_ours) && file.parent().is_some_and(is_closed)
     }
 
     /// How long a used credential, or a launch that was sent to us, could be accepted again.
@@ -431,6 +458,10 @@ pub(super) mod tests {
             let hooks = site.apply_to(&Config::load(Some(file.path())).unwrap()).hooks;
             hooks.prolog_epilog_timeout.unwrap_or(hooks.timeout).0.as_secs()
         };
+        let text = b"SlurmctldHost=a\nNodeName=n1\nEpilogTimeout=7\nPrologTimeout=0";
+        let own =
+            site("n1", &[("slurm.conf", text)]).unwrap().apply_to(&Config::default()).hooks.site;
+        assert_eq!([own.prolog_timeout, own.epilog_timeout], [None, Some(Span::seconds(7))]);
         assert_eq!(limit("", ""), 86_400);
         assert_eq!(limit("", "hooks.timeout = '5m'"), 300);
         assert_eq!(limit("", "hooks.prolog_epilog_timeout = '1h'"), 3600);

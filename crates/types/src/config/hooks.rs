@@ -38,6 +38,10 @@ pub struct HookSite {
     pub directory: Option<PathBuf>,
     /// A file that each Prolog and Epilog locks, so that only one runs at a time.
     pub lock: Option<PathBuf>,
+    /// These come before the timeouts of the `[hooks]` table.
+    pub prolog_timeout: Option<Span>,
+    pub epilog_timeout: Option<Span>,
+    pub health_check_timeout: Option<Span>,
 }
 
 impl HookSite {

@@ -41,6 +41,8 @@ pub struct SlurmdFlags {
     pub auth_info: Option<String>,
     /// `--parameters`, as `SlurmdParameters`.
     pub parameters: Option<String>,
+    /// For `doctor`: the flags of the slurmd that runs, if `SLURMD_OPTIONS` lacks any of them.
+    pub unlisted: Option<String>,
     pub extra: Option<String>,
     pub instance_id: Option<String>,
     pub instance_type: Option<String>,

@@ -110,7 +110,11 @@ impl PendingSteps {
         let id = self.next_id;
         self.next_id = StepId(id.0.saturating_add(1));
         // A limit that is not below the job's could never be the one that is hit.
-        let memory = spec.mem.filter(|own| own.0 > 0 && *own < cx.report.requested.memory_bytes);
+        // In whole MiB, so that the kernel's rounding to pages changes nothing.
+        let memory = spec
+            .mem
+            .map(|own| Bytes::mib(own.0.div_ceil(1 << 20)))
+            .filter(|own| own.0 > 0 && *own < cx.report.requested.memory_bytes);
         let limits = StepLimits { memory, time: spec.time.and_then(|limit| limit.0), ..part };
         let mut step = Step::new(id, spec.display_name(), limits, Some(client));
         let main = cx.run.command.clone();
