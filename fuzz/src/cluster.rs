@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use crate::slurmd::binding::{CpuBinding, divide_gpus};
-use crate::slurmd::topology::Topology;
+use crate::slurmd::topology::{Socket, Topology};
 use jobfence_slurm_proto::conf::{
-    Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, conf_servers, controllers,
-    statements,
+    Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, conf_servers,
+    controllers, statements,
 };
-use jobfence_slurm_proto::wire::numbers::bind;
 use jobfence_slurm_proto::jwt::{Context, unverified_payload};
 use jobfence_slurm_proto::slurm_key::Keys;
+use jobfence_slurm_proto::wire::numbers::bind;
 use jobfence_slurm_proto::wire::{CredType, Reader, Version, trial};
 use jobfence_slurm_proto::{hostlist, multi_prog, sack};
 use jobfence_types::{CpuSet, Uid};
@@ -79,8 +79,7 @@ pub fn tasks(bytes: &[u8]) {
         assert!(multi_prog::command_of(rank, list).ok().is_none_or(|words| !words.is_empty()));
     }
     let halves: [CpuSet; 2] = [(0..4).collect(), (4..8).collect()];
-    let cores = |half: &CpuSet| half.iter().map(|cpu| [cpu].into_iter().collect()).collect();
-    let topology = Topology::new(halves.iter().map(cores).collect(), halves.to_vec());
+    let topology = Topology::read(&(0..8).collect(), Socket::NumaNode).unwrap();
     let step: CpuSet = (1..7).collect();
     for flags in [bind::MAP, bind::MASKS, bind::NUMA_MAP, bind::NUMA_MASKS] {
         let binding = CpuBinding { flags, list, cpus_per_task: 1, distribution: 0 };

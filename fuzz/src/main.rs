@@ -54,7 +54,7 @@ mod mps;
 #[path = "../../crates/runtime/src"]
 mod runtime {
     pub mod fence {
-        pub use crate::stand_ins::Process;
+        pub use crate::stand_ins::{Core, Process, cores_of};
         pub mod oom_record;
     }
     pub mod hooks {

@@ -2,7 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use jobfence_types::Rlimit;
+use jobfence_types::{CpuSet, Rlimit};
+
+pub struct Core {
+    pub cpus: CpuSet,
+    pub numa_node: u32,
+}
+
+pub fn cores_of(cpus: &CpuSet) -> anyhow::Result<Vec<Core>> {
+    Ok(cpus
+        .iter()
+        .map(|cpu| Core { cpus: [cpu].into_iter().collect(), numa_node: (cpu / 4).into() })
+        .collect())
+}
 
 pub struct Process {
     pub pid: nix::unistd::Pid,
@@ -20,11 +32,6 @@ pub fn own_soft_limits() -> std::io::Result<BTreeMap<Rlimit, Option<u64>>> {
 pub mod node {
     pub struct Status {
         pub name: String,
-        pub numa_nodes: Vec<NumaNode>,
-    }
-
-    pub struct NumaNode {
-        pub cores: Vec<jobfence_types::CpuSet>,
     }
 }
 
@@ -76,7 +83,7 @@ pub mod cli {
 
         impl Client {
             pub fn status(&self) -> anyhow::Result<Status> {
-                Ok(Status { name: crate::hooks::node_name(), numa_nodes: Vec::new() })
+                Ok(Status { name: crate::hooks::node_name() })
             }
 
             pub fn queue(&self) -> anyhow::Result<Queue> {

@@ -9,8 +9,9 @@ use super::auth::Hash;
 use super::hostlist;
 use super::wire::numbers::kind;
 use super::wire::{
-    Address, BatchLaunch, Credential, Greeting, GresRecord, Header, JobCredential, PrologLaunch,
-    Reader, StepLaunch, StepName, TasksExited, Text, Version, Wire, decode, encode, trial,
+    Address, BatchLaunch, CredType, Credential, Greeting, GresRecord, Header, JobCredential,
+    PrologLaunch, Reader, StepLaunch, StepName, TasksExited, Text, Version, Wire, decode, encode,
+    trial,
 };
 
 struct Capture {
@@ -69,6 +70,28 @@ fn each_body_is_read_and_written_back_and_no_part_of_one_is_read() {
         decode::<Greeting>(Version::V42, &named("io_greeting")[4..]).unwrap().version,
         Version::V42.number()
     );
+}
+
+#[test]
+fn each_body_of_a_later_protocol_is_read_and_written_back() {
+    let all: Vec<Value> =
+        serde_json::from_str(include_str!("../../../tests/cases/slurm-wire-26.05.json")).unwrap();
+    assert_eq!(all.len(), 46);
+    for facts in all {
+        let (name, bytes) = (&facts["name"], unhex(&facts["hex"]));
+        let kind = facts["type"].as_u64().unwrap().try_into().unwrap();
+        let version =
+            Version::ALL[usize::try_from(facts["version"].as_u64().unwrap()).unwrap() - 42];
+        let credentials =
+            if facts["credentials"] == "slurm" { CredType::Slurm } else { CredType::Munge };
+        assert!(trial::body(kind, Reader { version, credentials, rest: &bytes }), "{name}");
+        // Only the start of a node's state is read.
+        let length = if kind == kind::NODE_STATE { 8 } else { bytes.len() - 1 };
+        assert!(
+            !trial::body(kind, Reader { version, credentials, rest: &bytes[..length] }),
+            "{name}"
+        );
+    }
 }
 
 #[test]

@@ -22,7 +22,7 @@ SlurmdSpoolDir=/var/lib/slurm/%n
 SlurmdPidFile=/run/slurmd-%n.pid
 SlurmdParameters=config_overrides
 SelectTypeParameters=CR_Core_Memory
-SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=1
+SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=1,bf_interval=1
 DefMemPerCPU=100
 ProctrackType=proctrack/linuxproc
 MessageTimeout=30
