@@ -175,7 +175,7 @@ fn sacct_has_slurmds_figures_and_the_gpus() {
     let copy = "dd if=/dev/zero of=/dev/null bs=1M count=300 status=none";
     let jobs = [("alice", 1000), ("bob", 3000)].map(|(user, mib)| {
         let script = format!("./workload {mib} sleep 600 & {copy}; env | grep -c -e ^ROCR_VIS -e ^ZE_AFF -e ^GPU_DEVICE_ORD; sleep 3");
-        cluster.occupy(user, "--gres shard:1", &script, "kill $!; wait")
+        cluster.occupy(user, "--gres shard:1", &script, "pkill -P $!; kill $! 2> /dev/null; wait")
     });
     let login = "until grep -q step_extern /proc/$$/cgroup; do sleep .1; done; until [ $(cut -d' ' -f14 /proc/$$/stat) -gt 110 ]; do for ((i = 0; i < 9999; i++)); do :; done; done";
     cluster.root(&format!("jobfence adopt --user alice --pid $$ > /dev/null || exit; {login}"));

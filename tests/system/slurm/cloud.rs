@@ -71,10 +71,10 @@ fn a_node_that_no_file_names_runs_jobs_with_only_a_key() {
 }
 
 fn a_configless_node_follows_its_controller_and_recovers_without_it() {
-    let files = &[("before", "#!/bin/sh\necho export FROM=one\n")];
+    let files = &[("before", "#!/bin/sh\necho one > /tmp/from\n")];
     let mut cluster = Cluster::with(&Layout { is_configless: true, files, ..Layout::default() });
     cluster.root(&format!(
-        "cd {CONTROLLERS_DIRECTORY}; chmod +x before; echo TaskProlog=before >> slurm.conf"
+        "cd {CONTROLLERS_DIRECTORY}; chmod +x before; echo Prolog=before >> slurm.conf"
     ));
     cluster.stop("slurmctld", SIGTERM);
     cluster.start_controller();
@@ -82,7 +82,7 @@ fn a_configless_node_follows_its_controller_and_recovers_without_it() {
     await_idle(&cluster, "n1");
     assert_eq!(cluster.root("readlink /run/slurm/conf"), "/var/lib/slurm/n1/conf-cache");
     let says = |cluster: &Cluster, word| {
-        until(word, || cluster.alice("srun -Q printenv FROM").out.trim() == word)
+        until(word, || cluster.alice("srun -Q cat /tmp/from").out.trim() == word)
     };
     says(&cluster, "one");
     cluster
