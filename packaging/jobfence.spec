@@ -1,11 +1,14 @@
 # Built by build-rpm, from files that are already laid out.
 %global debug_package %{nil}
 %global _build_id_links none
+# The man pages are compressed already.
+%global __brp_compress %{nil}
 
 Name: jobfence
 Version: %{program_version}
 Release: %{package_release}
 Summary: Job daemon for shared machines, with a cgroup v2 fence
+Group: System Environment/Daemons
 License: Apache-2.0
 Requires: systemd
 

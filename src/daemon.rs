@@ -9,6 +9,7 @@ use tokio::signal::unix::{self, SignalKind, signal};
 
 use crate::check;
 use crate::controller::Choice;
+use crate::detach;
 use crate::log::{Log, Sink};
 use crate::service::{self, Reloader};
 use jobfence_node::{Node, StateDir};
@@ -33,6 +34,9 @@ struct Setup {
 }
 
 pub fn run(config: Config) -> anyhow::Result<u8> {
+    if config.slurm.flags.detaches && !detach::is_the_copy() {
+        return detach::start_copy();
+    }
     let (format, log) = (config.log.format, Log::start(Sink::open(&config.log)?)?);
     let mut is_detached = false;
     match start(config, log, &mut is_detached) {
@@ -52,15 +56,10 @@ fn start(own_config: Config, log: Log, is_detached: &mut bool) -> anyhow::Result
     let detaches = config.slurm.flags.detaches;
     let sink = Sink::open(&config.log);
     log.switch_to(if detaches {
-        sink.context("in the background the log needs journald or -L; or use -D")?
+        sink.context("in the background the log needs journald, or -L in a directory that other users cannot write; or use -D")?
     } else {
         sink?
     })?;
-    if detaches {
-        service::check_config(&config)?;
-        nix::unistd::daemon(false, false)?;
-        *is_detached = true;
-    }
     std::env::set_current_dir("/")?;
     // Reset SIGCHLD, which our parent may have ignored: we must reap the supervisors.
     sys::reset_signal(Signal(libc::SIGCHLD))?;
@@ -86,7 +85,15 @@ fn start(own_config: Config, log: Log, is_detached: &mut bool) -> anyhow::Result
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let setup = Setup { own_config, config, choice, log };
-    let served = runtime.block_on(serve(setup, tree, host, state_dir, &socket, (tls, exporter)));
+    let served = runtime.block_on(serve(
+        setup,
+        tree,
+        host,
+        state_dir,
+        &socket,
+        (tls, exporter),
+        is_detached,
+    ));
     socket.remove().context("cannot remove the socket")?;
     served
 }
@@ -98,6 +105,7 @@ async fn serve(
     state_dir: StateDir,
     socket: &Socket,
     (tls, exporter): (Option<TlsListener>, Exporter),
+    is_detached: &mut bool,
 ) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -117,6 +125,10 @@ async fn serve(
     let status = format!("jobs share {memory}, held at {levels}");
     tracing::info!(socket = config.socket.to_str(), cpus = cpus.to_string(), "ready: {status}");
     service::announce_ready(&status);
+    if config.slurm.flags.detaches {
+        detach::finish()?;
+        *is_detached = true;
+    }
     let stop = async {
         tokio::select! {
             _ = terminate.recv() => {}

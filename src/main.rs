@@ -5,6 +5,7 @@
 mod check;
 mod controller;
 mod daemon;
+mod detach;
 mod log;
 mod roles;
 mod service;

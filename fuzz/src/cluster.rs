@@ -1,9 +1,12 @@
 //! What a Slurm cluster gives a node: messages, its configuration, and lists within both.
 
 use std::path::Path;
+use std::pin::pin;
+use std::task::{Poll, Waker};
 
 use crate::slurmd::binding::{CpuBinding, divide_gpus};
 use crate::slurmd::topology::{Socket, Topology};
+use jobfence_pmi::{Dialect, Message};
 use jobfence_slurm_proto::conf::{
     Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, conf_servers,
     controllers, statements,
@@ -14,6 +17,20 @@ use jobfence_slurm_proto::wire::numbers::bind;
 use jobfence_slurm_proto::wire::{CredType, Reader, Version, trial};
 use jobfence_slurm_proto::{hostlist, multi_prog, sack};
 use jobfence_types::{CpuSet, Uid};
+
+/// A task's requests, in each dialect.
+pub fn pmi(bytes: &[u8]) {
+    for dialect in [Dialect::Pmi1, Dialect::Pmi2] {
+        let mut rest = bytes;
+        // Reading a slice never waits.
+        let mut context = std::task::Context::from_waker(Waker::noop());
+        while let Poll::Ready(Ok(Some(request))) =
+            pin!(Message::read(dialect, &mut rest)).poll(&mut context)
+        {
+            assert!(request.encode(dialect).contains(request.command()));
+        }
+    }
+}
 
 pub fn frame(bytes: &[u8]) {
     trial::frame(bytes);

@@ -82,6 +82,7 @@ const TRIALS: &[(&str, Trial)] = &[
     ("wire_frame", cluster::frame),
     ("wire_body", cluster::body),
     ("tokens", cluster::tokens),
+    ("pmi", cluster::pmi),
     ("slurm_conf", cluster::conf),
     ("hostlist", cluster::hosts),
     ("tasks", cluster::tasks),

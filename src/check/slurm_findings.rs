@@ -14,7 +14,7 @@ pub fn slurm_findings(inspection: &anyhow::Result<Inspection>) -> Vec<Finding> {
             "controller",
             Grade::Fail,
             format!("{error:#}"),
-            "see docs/slurm.md",
+            "correct that; slurm.md in the manual has the flags and files that a node needs",
         )],
     }
 }
@@ -43,13 +43,15 @@ fn setting(gap: &Gap) -> Finding {
 
 /// The last lines of `doctor`.
 pub fn verdict(findings: &[Finding]) -> String {
-    let list = |lines: Vec<&String>| {
-        String::from_iter(lines.into_iter().map(|line| format!("\n- {line}")))
+    let list =
+        |lines: Vec<String>| String::from_iter(lines.into_iter().map(|line| format!("\n- {line}")));
+    let describe = |it: &Finding| match it.check {
+        "setting" | "controller" | "slurmctld" => it.detail.clone(),
+        check => format!("{check}: {}", it.detail),
     };
-    let broken =
-        Vec::from_iter(findings.iter().filter(|it| it.grade == Grade::Fail).map(|it| &it.detail));
+    let broken = Vec::from_iter(findings.iter().filter(|it| it.grade == Grade::Fail).map(describe));
     let duties = findings.iter().filter(|it| it.check == jobfence_slurmd::AT_THE_SWITCH);
-    let duties = Vec::from_iter(duties.filter_map(|it| it.fix.as_ref()));
+    let duties = Vec::from_iter(duties.filter_map(|it| it.fix.clone()));
     match (broken.is_empty(), duties.is_empty()) {
         (false, _) => format!("Not safe to switch from slurmd. This would break:{}", list(broken)),
         (true, false) => format!("Safe to switch from slurmd, if you then also:{}", list(duties)),

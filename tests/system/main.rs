@@ -111,6 +111,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         slurm::cloud::TESTS,
         slurm::defaults::TESTS,
         slurm::duties::TESTS,
+        slurm::mpi::TESTS,
         slurm::newest::TESTS,
         slurm::sites::TESTS,
         slurm::switching::TESTS,
@@ -161,7 +162,18 @@ fn main() -> ExitCode {
             .unwrap();
     }
     let is_strict = std::env::var_os("JOBFENCE_TEST_STRICT").is_some();
-    let trials = all_tests().into_iter().map(|(name, test)| {
+    // A filter may be several, parted by commas.
+    let mut arguments = Arguments::from_args();
+    let several = arguments.filter.take_if(|filter| filter.contains(','));
+    let mut tests = all_tests();
+    if let Some(several) = several {
+        let is_known = |filter| tests.iter().any(|(name, _)| name.contains(filter));
+        several
+            .split(',')
+            .for_each(|filter| assert!(is_known(filter), "no test matches {filter:?}"));
+        tests.retain(|(name, _)| several.split(',').any(|filter| name.contains(filter)));
+    }
+    let trials = tests.into_iter().map(|(name, test)| {
         Trial::ignorable_test(name, move || match harness::obstacle(name) {
             Some(why) if is_strict => Err(why.into()),
             Some(why) => Ok(Completion::ignored_with(why)),
@@ -173,7 +185,6 @@ fn main() -> ExitCode {
             }
         })
     });
-    let arguments = Arguments::from_args();
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
     print_slow_tests();
     if is_strict && !arguments.list && conclusion.num_passed + conclusion.num_failed == 0 {

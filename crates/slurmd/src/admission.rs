@@ -172,8 +172,9 @@ impl Agent {
         let launch = self
             .read_launch(*version, credential, &String::from_utf8_lossy(name), &message.directory)
             .await?;
+        let pmi = self.plan_pmi(&message, request.origin.ip()).await.map_err(Refusal::malformed)?;
         let translation =
-            Translation::new(request.reply_version(), &message, &launch, request.origin.ip())
+            Translation::new(request.reply_version(), &message, &launch, request.origin.ip(), pmi)
                 .map_err(Refusal::malformed)?;
         let step = Step {
             number: job_credential.step.step,

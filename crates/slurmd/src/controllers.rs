@@ -152,7 +152,7 @@ impl Controllers {
         }
         let failures = failures.join("; ");
         if was_understood {
-            bail!("no slurmctld answers ({failures})")
+            bail!("no slurmctld serves us ({failures})")
         }
         Err(NotUnderstood(failures).into())
     }

@@ -101,7 +101,6 @@ impl Files {
                     Cache::in_spool(&files, &config.node.name.clone().unwrap_or_else(node_name))?;
                 cache.write(&files).map(|()| cache)
             });
-            found.link_for_commands()?;
             own_config.slurm.conf = Some(found.main_file());
             cache = Some(found);
         }

@@ -3,13 +3,13 @@
 //! No message suggests dropping an option that the results depend on: without `--mpi` each rank
 //! runs as rank 0 of its own world, and without a container the command runs on the host's software.
 
-use jobfence_slurm_proto::wire::numbers::{NO_PROFILE, NONE, launch_flag, memory_bind};
+use jobfence_slurm_proto::wire::numbers::{NO_PROFILE, NONE, launch_flag, memory_bind, mpi};
 use jobfence_slurm_proto::wire::{BatchLaunch, Credential, StepLaunch, Text};
 
 const X11: &str = "this node does not forward X11; use a node that runs slurmd";
 const SPANK: &str = "this node loads no SPANK plugins, so it cannot obey their options; use a node that runs slurmd";
 const CONTAINER: &str = "this node does not run OCI containers; use a node that runs slurmd";
-const MPI: &str = "this node has neither PMI2 nor PMIx, which MPI ranks need to find each other; use a node that runs slurmd";
+const MPI: &str = "this node has no PMIx, which these MPI ranks need to find each other; use a node that runs slurmd, or --mpi=pmi2 if your MPI has it";
 const STEP_MANAGER: &str = "this node has no step manager; use a node that runs slurmd";
 
 fn first_asked(features: &[(bool, &'static str)]) -> Option<&'static str> {
@@ -36,7 +36,7 @@ pub fn for_step(message: &StepLaunch) -> Option<&'static str> {
     let has = |bits| message.flags & bits != 0;
     for_any(&message.credential.credential, &message.container, &message.plugin_env).or(
         first_asked(&[
-            (message.mpi != NONE, MPI),
+            (![NONE, mpi::PMI2].contains(&message.mpi), MPI),
             (message.x11.flags != 0, X11),
             (!message.plugin_options.is_empty(), SPANK),
             (message.for_step_manager != 0 || !message.step_manager.is_empty(), STEP_MANAGER),

@@ -27,6 +27,7 @@ mod lock;
 mod memory_binding;
 mod orders;
 mod pam;
+mod pmi;
 mod power;
 mod progress;
 mod queries;
@@ -110,6 +111,7 @@ impl Setup {
             "jobs that slurmd started still run here; start slurmd again, drain the node, and wait for them"
         );
         // The port is ours, so no slurmd of this name uses the sockets and files that follow.
+        self.files.cache.iter().try_for_each(configless::Cache::link_for_commands)?;
         let sack =
             site.authentication.serves_sack.then(|| local_socket::bind(SACK_SOCKET.as_ref()));
         let sack = sack.transpose().with_context(|| format!("cannot listen on {SACK_SOCKET}"))?;

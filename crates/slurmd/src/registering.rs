@@ -35,7 +35,11 @@ impl Agent {
                     Err(error) => (format!("cannot register: {error:#}; trying again"), false),
                 };
                 if said != last_said {
-                    tracing::info!("{said}");
+                    if is_answered {
+                        tracing::info!("{said}")
+                    } else {
+                        tracing::warn!("{said}")
+                    }
                     last_said = said;
                 }
                 if is_answered {

@@ -8,7 +8,9 @@ use super::allocation::{NodeResources, given, os_text};
 use super::binding::{self, CpuBinding};
 use super::gres::vendor_variables;
 use super::launch::Launch;
-use super::relay::{IoConfig, Place, Srun, Streams, Window};
+use super::relay::{
+    IO_CONFIG_VERSION, IO_CONFIG_WITH_PMI, IoConfig, Place, Pmi, Srun, Streams, Window,
+};
 use super::variables::{self, Inherited, listed};
 use super::{lacking, memory_binding};
 use jobfence_node::Device;
@@ -35,6 +37,7 @@ pub struct Translation<'a> {
     /// This node's index among the step's nodes.
     index: u32,
     ranks: &'a [u32],
+    pmi: Option<Pmi>,
 }
 
 impl<'a> Translation<'a> {
@@ -43,6 +46,7 @@ impl<'a> Translation<'a> {
         message: &'a StepLaunch,
         launch: &'a Launch,
         host: IpAddr,
+        pmi: Option<Pmi>,
     ) -> anyhow::Result<Self> {
         let index = hostlist::position(&message.nodes.lossy(), &launch.view.site.name)?
             .context("this node is not among the step's")?;
@@ -70,7 +74,7 @@ impl<'a> Translation<'a> {
         } else {
             &launch.allocation.job
         };
-        Ok(Self { version, message, launch, holding, host, index: index.try_into()?, ranks })
+        Ok(Self { version, message, launch, holding, host, index: index.try_into()?, ranks, pmi })
     }
 
     fn has(&self, bits: u32) -> bool {
@@ -98,6 +102,7 @@ impl<'a> Translation<'a> {
             ranks: self.ranks.to_vec(),
             replies: address(&self.message.reply_ports)?,
             streams: address(&self.message.io_ports)?,
+            pmi: self.pmi.clone().map(Box::new),
             signals_are_success: self.has(flag::SIGNALS_ARE_SUCCESS),
         })
     }
@@ -117,12 +122,13 @@ impl<'a> Translation<'a> {
             ("SLURM_LAUNCH_NODE_IPADDR", text(self.host)),
             ("SLURM_SRUN_COMM_HOST", text(self.host)),
             ("SLURM_OOM_KILL_STEP", text(message.oom_kills_step)),
-            ("SLURM_MPI_TYPE", None),
+            ("SLURM_MPI_TYPE", self.pmi.as_ref().and(text("pmi2"))),
             ("SLURMD_TRES_BIND", given(&message.tres_bind)),
             ("SLURM_STEP_GPUS", None),
             ("CUDA_VISIBLE_DEVICES", None),
         ];
         set_variables(&mut env, own.into_iter().chain(self.describe_binding(&cpus, binding_kind)));
+        set_variables(&mut env, Pmi::FOR_THE_NODE.map(|name| (name, None::<OsText>)));
         variables::describe_step(
             &mut env,
             launch.job_credential,
@@ -238,8 +244,11 @@ impl<'a> Translation<'a> {
                 memory_policy: policies.next().flatten(),
                 ..Task::default()
             };
+            let world_rank = rank.saturating_add(unless_none(message.rank_offset));
+            let of_pmi = self.pmi.iter().flat_map(|pmi| pmi.world().variables_of(world_rank));
+            set_variables(&mut task.env, of_pmi.map(|(name, value)| (name, text(value))));
             let identity = [
-                ("SLURM_PROCID", text(rank.saturating_add(unless_none(message.rank_offset)))),
+                ("SLURM_PROCID", text(world_rank)),
                 ("SLURM_LOCALID", text(local)),
                 ("SLURM_STEP_GPUS", listed(&own)),
             ];
@@ -312,6 +321,7 @@ impl<'a> Translation<'a> {
             .collect();
         remarks.extend(lacking::ignored_in_step(message, node));
         Ok(IoConfig {
+            version: if self.pmi.is_some() { IO_CONFIG_WITH_PMI } else { IO_CONFIG_VERSION },
             srun: Some((self.srun()?, os_text(&message.credential.credential.signature))),
             window: (self.has(flag::TERMINAL) && self.ranks.contains(&0)).then_some(window),
             is_buffered: self.has(flag::BUFFERED),

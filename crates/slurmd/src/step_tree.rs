@@ -7,32 +7,30 @@ use jobfence_slurm_proto::wire::numbers::{code, kind};
 use jobfence_slurm_proto::wire::{StepComplete, Text, Version, encode};
 use jobfence_types::Uid;
 
-/// A node has this many children, and a step with fewer nodes has no tree.
+/// The width of the tree along which a step's end is reported.
 const WIDTH: usize = 7;
 
-/// The nodes are numbered depth first, in the smallest complete tree that holds them. `None` reports to slurmctld.
-fn parent_index(index: usize, count: usize) -> Option<usize> {
-    if index == 0 || count < WIDTH || index >= count {
-        return None;
+/// A node's parent, and the number of nodes below it. The nodes are numbered depth first, in the smallest complete
+/// tree that holds them. Fewer nodes than `width` have no tree.
+pub fn place_in_tree(index: usize, count: usize, width: usize) -> (Option<usize>, usize) {
+    if count < width || index >= count || width == 0 {
+        return (None, 0);
     }
-    let (mut top, mut size) = (0, 1);
+    let (mut parent, mut top, mut size) = (None, 0, 1);
     while size < count {
-        size = size * WIDTH + 1;
+        size = size * width + 1;
     }
-    loop {
-        size /= WIDTH;
-        let child = index - (index - top - 1) % size;
-        if child == index {
-            return Some(top);
-        }
-        top = child;
+    while top != index {
+        size = (size - 1) / width;
+        (parent, top) = (Some(top), index - (index - top - 1) % size);
     }
+    (parent, size.min(count - index) - 1)
 }
 
-/// The name of this node's parent among a step's nodes.
+/// The name of this node's parent among a step's nodes. `None` reports to slurmctld.
 pub fn parent_in(nodes: &Text, own: &str) -> Option<String> {
     let mut names = hostlist::expand(&nodes.lossy()).ok()?;
-    let index = parent_index(names.iter().position(|name| name == own)?, names.len())?;
+    let index = place_in_tree(names.iter().position(|name| name == own)?, names.len(), WIDTH).0?;
     Some(names.swap_remove(index))
 }
 
@@ -93,11 +91,13 @@ mod tests {
     #[test]
     fn the_tree_is_numbered_depth_first() {
         let parents = |count, indices: &[usize]| {
-            Vec::from_iter(indices.iter().map(|index| parent_index(*index, count)))
+            Vec::from_iter(indices.iter().map(|index| place_in_tree(*index, count, WIDTH).0))
         };
         assert_eq!(parents(6, &[0, 5]), [None, None]);
         assert_eq!(parents(8, &[0, 1, 7]), [None, Some(0), Some(0)]);
         assert_eq!(parents(20, &[1, 2, 8, 9, 10, 19]), [0, 1, 1, 0, 9, 17].map(Some));
         assert_eq!(parents(60, &[2, 3, 9, 10, 58, 59]), [1, 2, 2, 1, 0, 58].map(Some));
+        assert_eq!([0, 1, 2, 3, 8].map(|index| place_in_tree(index, 9, 2).1), [8, 6, 2, 0, 0]);
+        assert_eq!(place_in_tree(2, 4, 1), (Some(1), 1));
     }
 }

@@ -32,6 +32,9 @@ pub struct Ranks {
     /// Give each task a terminal as its stdout, so that it writes each line at once.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unbuffered: bool,
+    /// Serve PMI-1 and PMI-2, through which the ranks of an MPI program find each other.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pmi: bool,
     /// A command for each task, in place of the step's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub programs: Vec<Vec<OsText>>,

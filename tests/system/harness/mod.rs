@@ -18,7 +18,7 @@ pub use cluster::{CONTROLLERS_DIRECTORY, Cluster, Layout};
 pub use fixture::Fixture;
 pub use gpu_fixture::{A30, H100};
 pub use process::{Background, Ran, RunExt};
-pub use programs::{Slurm, apptainer, clients, fetched, schemathesis, slurm_root};
+pub use programs::{Slurm, apptainer, clients, fetched, mpich, schemathesis, slurm_root};
 pub use scrape::{ANY_PORT, http_get};
 pub use screen::Screen;
 
@@ -94,6 +94,8 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         Some("needs Debian's package prometheus")
     } else if test.contains("slurm::") && !programs::slurm_root().exists() {
         Some("needs Debian 13's Slurm, which tests/slurm/fetch installs in a root of its own")
+    } else if test.contains("mpi::") && !mpich().exists() {
+        Some("needs MPICH, which tests/mpi/fetch installs")
     } else if test.contains("newest::") && !Slurm::V26_05.root().exists() {
         Some("needs Slurm 26.05, which tests/slurm/fetch-testing installs while Debian has it")
     } else if test.contains("stalls::")

@@ -64,6 +64,11 @@ pub fn apptainer() -> PathBuf {
     cache().join("apptainer-1")
 }
 
+/// Where `tests/mpi/fetch` installs it.
+pub fn mpich() -> PathBuf {
+    cache().join("mpich-1")
+}
+
 /// Where `tests/openapi/fetch` installs it.
 pub fn schemathesis() -> PathBuf {
     cache().join("schemathesis-1")

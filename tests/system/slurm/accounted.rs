@@ -203,8 +203,8 @@ fn sacct_has_slurmds_figures_and_the_gpus() {
         assert!(
             (mib..mib + 900).contains(&(figure(&batch, "TRESUsageInMax", "gres/gpumem=") >> 20))
         );
-        for field in ["MaxDiskRead", "MaxDiskWrite"] {
-            assert!((300..320).contains(&(figure(&batch, field, "") >> 20)), "{field}");
+        for field in ["TRESUsageInMax", "TRESUsageOutMax"] {
+            assert!((300..320).contains(&(figure(&batch, field, "fs/disk=") >> 20)), "{field}");
         }
         assert!(figure(&batch, "MaxVMSize", "") > 1 << 20);
         assert_has(

@@ -8,6 +8,7 @@ pub mod defaults;
 pub mod duties;
 pub mod gpus;
 pub mod likeness;
+pub mod mpi;
 pub mod newest;
 pub mod node;
 pub mod restarts;

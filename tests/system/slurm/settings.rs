@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal::SIGTERM;
 
-use crate::harness::{Cluster, Layout, Report, RunExt, assert_has, until};
+use crate::harness::{Cluster, Layout, Report, RunExt, Slurm, assert_has, until};
 
 tests![
     a_site_that_needs_mpi_fails_doctor_and_gets_no_job,
@@ -29,18 +29,19 @@ fn failed_settings(cluster: &Cluster) -> String {
 
 fn a_site_that_needs_mpi_fails_doctor_and_gets_no_job() {
     let mut cluster = Cluster::with(&Layout {
-        slurm_conf: "MpiDefault=pmi2\n",
+        slurm_conf: "MpiDefault=pmix\n",
+        release: Some(Slurm::V24_11),
         absent: &["n1"],
         ..Layout::default()
     });
     let failed = failed_settings(&cluster);
-    assert!(failed.starts_with("MpiDefault=pmi2: ") && !failed.contains("none"), "{failed}");
+    assert!(failed.starts_with("MpiDefault=pmix: ") && !failed.contains("none"), "{failed}");
     assert_has(failed, "keep slurmd");
 
     // This script would skip its step, and still end with status 0.
     let id = cluster.sbatch("alice", "--no-requeue", "srun echo step; echo script");
     cluster.start_node("n1");
-    assert_has(cluster.await_node("n1", "drain"), "jobfence: MpiDefault=pmi2");
+    assert_has(cluster.await_node("n1", "drain"), "jobfence: MpiDefault=pmix");
     assert_eq!(cluster.job(id, "JobState"), "PENDING");
 
     // Following the advice works.
@@ -49,10 +50,10 @@ fn a_site_that_needs_mpi_fails_doctor_and_gets_no_job() {
     cluster.root("scontrol update node=n1 state=resume");
     cluster.assert_completes(id, "step\nscript");
 
-    let cluster = Cluster::new();
-    let ran = cluster.alice("srun -n3 --mpi=pmi2 touch ran");
+    let cluster = Cluster::with(&Layout { release: Some(Slurm::V24_11), ..Layout::default() });
+    let ran = cluster.alice("srun -n3 --mpi=pmix touch ran");
     assert!(!ran.status.success() && !ran.err.contains("--mpi=none"), "{ran:?}");
-    assert_has(ran.err, "neither PMI2 nor PMIx");
+    assert_has(ran.err, "has no PMIx");
 }
 
 fn no_job_or_step_runs_without_a_required_plugin() {
@@ -94,10 +95,11 @@ fn a_setting_that_arrives_by_reconfigure_drains_the_node() {
     let cluster = Cluster::with(&Layout {
         slurm_conf: "Include more.conf\n",
         files: &[("more.conf", "")],
+        release: Some(Slurm::V24_11),
         ..Layout::default()
     });
     cluster.root("sed -i 's/^passwd: */&slurm /' /etc/nsswitch.conf");
-    for setting in ["MpiDefault=pmi2", "LaunchParameters=enable_nss_slurm"] {
+    for setting in ["MpiDefault=pmix", "LaunchParameters=enable_nss_slurm"] {
         cluster.root(&format!("echo {setting} > /etc/slurm/more.conf; scontrol reconfigure"));
         until(setting, || cluster.await_node("n1", "drain").contains(setting));
         assert_has(failed_settings(&cluster), setting);

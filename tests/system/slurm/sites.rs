@@ -28,7 +28,7 @@ fn sites() -> [Site; 8] {
         site("GPU cluster", None, Layout { hooks, ..with(in_house) }),
         site(
             "GPU cluster with MPI",
-            Some("MpiDefault=pmi2"),
+            None,
             Layout { hooks, ..with("PrologFlags=Alloc,Serial\nMpiDefault=pmi2\n") },
         ),
         site(

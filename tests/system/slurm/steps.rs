@@ -349,7 +349,6 @@ fn what_is_lacking_is_refused_at_once() {
     }
     let cases = [
         ("DISPLAY=localhost:0 srun --x11 touch ran", "does not forward X11"),
-        ("srun --mpi=pmi2 touch ran", "neither PMI2 nor PMIx"),
         ("srun --container /tmp touch ran", "does not run OCI containers"),
         ("srun --bcast=/tmp/copy /bin/touch ran", "not supported"),
         ("salloc sh -c 'sbcast /bin/true /tmp/copy'", "not supported"),

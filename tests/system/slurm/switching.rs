@@ -33,8 +33,12 @@ fn doctor_takes_the_flags_of_the_slurmd_that_runs() {
         "/etc/default/slurmd: -N n1 --conf-server ctl -Z --conf 'Port=7001 RealMemory=900'",
     );
     assert_eq!(files(), before);
-    cluster.stop("slurmd", SIGTERM);
     let flags = "--conf-server ctl -Z --conf 'Port=7001 RealMemory=900'";
+    let link = || cluster.root("ls -li /run/slurm/conf");
+    let before = link();
+    cluster.ask_node("n1", &format!("slurmd -D {flags}")).fails(1, "is slurmd still running?");
+    assert_eq!(link(), before);
+    cluster.stop("slurmd", SIGTERM);
     cluster
         .ask_node("n1", &format!("slurmd -D {flags}"))
         .fails(1, "jobs that slurmd started still run here");
@@ -74,7 +78,7 @@ fn doctor_says_what_would_break() {
     cluster.stop("slurmctld", SIGTERM);
     cluster.root("echo TLSType=tls/s2n >> /etc/slurm/slurm.conf");
     let broken = verdict(&cluster);
-    assert_has(&broken, "- no slurmctld answers");
+    assert_has(&broken, "- no slurmctld serves us");
     assert_has(&broken, "- TLSType=tls/s2n");
     assert_eq!(cluster.ask_node("n1", "doctor --slurmd").status.code(), Some(1));
     assert_has(
@@ -89,13 +93,15 @@ fn the_daemon_detaches_and_logs_as_slurmd_does() {
     assert_has(cluster.ask_node("n1", "slurmd -V").ok(), "slurm 26.05 (jobfence ");
     cluster.ask_node("n1", "slurmd -f /nowhere -L /tmp/log").fails(1, "/nowhere");
     cluster.ask_node("n1", "slurmd -vv -L /var/log/node --instance-id i-7").ok();
-    cluster.await_node("n1", "idle");
     let daemon: i64 = cluster.root("cat /run/slurmd-n1.pid").parse().unwrap();
+    let second = cluster.ask_node("n1", "slurmd -L /var/log/second");
+    cluster.await_node("n1", "idle");
     // The log is rotated without a signal.
     let seen = cluster.enter("root", "mv /var/log/node /tmp/old; srun -Q true; cat /tmp/place /var/log/node; scontrol show node n1").run();
     cluster.await_node("n1", "idle");
     kill(daemon, SIGTERM);
     until("it has stopped", || !cluster.socket("n1").exists());
+    second.fails(1, "another daemon");
     let seen = seen.ok();
     assert!(
         seen.starts_with("/var/log\n")

@@ -12,11 +12,13 @@ tests![
     only_a_fresh_token_of_the_right_user_is_obeyed,
     a_step_credential_is_good_once_and_as_signed,
     under_auth_slurm_no_token_passes_for_another,
+    only_a_steps_owner_reaches_its_pmi,
 ];
 
 const NODE: &str = "127.0.0.1:7001";
 const PING: u16 = 1008;
 const BATCH: u16 = 4005;
+const FOR_STEP: u16 = 5029;
 const LAUNCH: u16 = 6001;
 
 fn counted(bytes: &[u8]) -> Vec<u8> {
@@ -318,4 +320,21 @@ open(\"payload\", \"wb\").write(base64.b64decode(claims[\"payload\"]))'";
         [0, 4009, 4009]
     );
     until("it runs", || cluster.fixture.file("ran") == "alice");
+}
+
+fn only_a_steps_owner_reaches_its_pmi() {
+    let cluster = patient_cluster();
+    let id = cluster.sbatch("alice", "", "srun --mpi=pmi2 sh -c 'echo ready; exec sleep 600'");
+    cluster.await_output(id, "ready");
+    let pass = |user, path: &str| {
+        let data = counted(&[0, 1, 0, 0, 0, 1]);
+        let body = [&counted(format!("{path}\0").as_bytes())[..], &data[..4], &data].concat();
+        send(&cluster, &signed(&cluster, user, FOR_STEP, &body))
+    };
+    let (socket, abort) = (format!("/spool/sock.pmi2.{id}.0"), format!("abort.{id}.0"));
+    assert_eq!([pass("bob", &socket), pass("bob", &abort)], [2010, 2010]);
+    assert_ne!(pass("alice", "/run/munge/munge.socket.2"), 0);
+    assert_eq!(cluster.job(id, "JobState"), "RUNNING");
+    assert_eq!([pass("alice", &socket), pass("alice", &abort)], [0, 0]);
+    assert_has(cluster.ending(id), "FAILED");
 }

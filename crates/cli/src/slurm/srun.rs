@@ -48,7 +48,7 @@ const OWN: [Opt; 14] = [
     opt("I|immediate[=X]", "start the job now, or give up"),
     opt("pty[=X]", "give the first task the terminal"),
     opt("cpu-bind=MODE", "quiet or cores; tasks with -c get CPUs of their own"),
-    opt("mpi=none", "there is no PMI; use mpirun"),
+    opt("mpi=TYPE", "none, or pmi2 for MPICH and its relatives"),
     opt("test-only", "check the job, and do not run it"),
     opt("multi-prog", "PROGRAM is a file that gives each task's program"),
     opt("u|unbuffered", "make the tasks write each line at once"),
@@ -166,12 +166,12 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     Ok(conclude(&verdict, ranks.count))
 }
 
-/// Refuses `--mpi` for several tasks: without PMI each would run as rank 0 of 1, and exit 0.
+/// Refuses other kinds of `--mpi` for several tasks: each would run as rank 0 of 1, and exit 0.
 fn refuse_mpi(given: &ParsedArgs, ranks: &Ranks) -> anyhow::Result<()> {
     let mpi = given.raw("mpi").filter(|mpi| !mpi.eq_ignore_ascii_case("none"));
     ensure!(
-        mpi.is_none() || ranks.count == 1,
-        "--mpi: there is no PMI here, so the ranks would not find each other; start them with mpirun"
+        mpi.is_none() || ranks.pmi || ranks.count == 1,
+        "--mpi: there is only pmi2 here, so the ranks would not find each other; start them with mpirun"
     );
     Ok(())
 }
@@ -179,7 +179,7 @@ fn refuse_mpi(given: &ParsedArgs, ranks: &Ranks) -> anyhow::Result<()> {
 fn warn_of_the_rest(given: &ParsedArgs) {
     warn_of(given, listed(WITHOUT_EFFECT).chain(listed(OWN_WITHOUT_EFFECT)), "has no effect here");
     for (long, harmless) in
-        [("cpu-bind", &["q", "quiet", "cores", "threads"][..]), ("mpi", &["none"])]
+        [("cpu-bind", &["q", "quiet", "cores", "threads"][..]), ("mpi", &["none", "pmi2"])]
     {
         let value = given.raw(long).map(|value| value.to_string_lossy().to_lowercase());
         if let Some(value) =
@@ -208,6 +208,7 @@ fn ranks(given: &ParsedArgs, shape: &Shape) -> anyhow::Result<Ranks> {
         append: open_mode(given)? == Some(OpenMode::Append),
         kill_on_bad_exit: given.raw("kill-on-bad-exit").is_some_and(|value| value != "0"),
         unbuffered: given.has("unbuffered"),
+        pmi: given.raw("mpi").is_some_and(|mpi| mpi.eq_ignore_ascii_case("pmi2")),
         programs: Vec::new(),
     })
 }

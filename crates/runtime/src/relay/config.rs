@@ -29,6 +29,8 @@ pub struct RelayConfig {
     pub is_unbuffered: bool,
     pub appends: bool,
     pub tasks: Vec<Streams>,
+    /// Set if the tasks get PMI.
+    pub world: Option<jobfence_pmi::World>,
 }
 
 impl Place {

@@ -1,4 +1,4 @@
-//! The relay of a step from our own `srun`, for several tasks, labels or `--unbuffered`. It runs as the user, inside
+//! The relay of a step from our own `srun`, for several tasks, labels, PMI or `--unbuffered`. It runs as the user, inside
 //! the job's limits. It gives each task its descriptors, copies their output in whole lines, and reports each bad exit.
 
 mod config;
@@ -14,15 +14,16 @@ use anyhow::{Context, anyhow};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::sync::watch;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::{mpsc, watch};
 
 pub use config::{Place, RelayConfig, Streams};
 
 use crate::hooks::node_name;
-use crate::launch::{self, Descriptors, ToClient};
+use crate::launch::{self, Descriptors, FromClient, ToClient};
+use jobfence_pmi::{self as pmi, OneNode, TaskEnd};
 use jobfence_sys::Channel;
-use jobfence_types::{Cause, Verdict};
+use jobfence_types::{Cause, Signal, Verdict};
 use output::{Outputs, Sink};
 
 /// `client` gives the step's own stdin, stdout and stderr. `tasks` has one attach connection for each task.
@@ -47,27 +48,56 @@ pub fn serve(
         let opened = tasks.iter().enumerate().map(|(rank, task)| outputs.open(rank, task));
         let opened = opened.collect::<anyhow::Result<Vec<_>>>()?;
         let (messages, pumps) = outputs.into_parts();
-        let numbered = Vec::from_iter(further.iter().map(|(number, fd)| (*number, fd.as_fd())));
-        let mut followers = Vec::new();
+        // An enclosing step's PMI socket gives way to ours.
+        let inherited =
+            further.iter().filter(|it| config.world.is_none() || it.0 != pmi::DESCRIPTOR);
+        let numbered = Vec::from_iter(inherited.map(|(number, fd)| (*number, fd.as_fd())));
+        let ((ends, ended), (aborts, is_aborted)) =
+            (mpsc::unbounded_channel(), watch::channel(false));
+        let (mut followers, mut sockets) = (Vec::new(), Vec::new());
         for (rank, ((task, input), (stdio, errors))) in
             tasks.into_iter().zip(inputs).zip(opened).enumerate()
         {
             let pty = terminal.iter().filter(|_| config.terminal_task == Some(rank));
             let all = [&input].into_iter().chain(&stdio).chain(pty).map(AsFd::as_fd);
-            hand_over(&task, &Vec::from_iter(all), &numbered)?;
+            let (ours, theirs) =
+                config.world.as_ref().map(|_| pmi::socket_pair()).transpose()?.unzip();
+            let rank = u32::try_from(rank)?;
+            sockets.extend(ours.map(|socket| (rank, socket)));
+            let own = theirs.iter().map(|socket| (pmi::DESCRIPTOR, socket.as_fd()));
+            hand_over(
+                &task,
+                &Vec::from_iter(all),
+                &Vec::from_iter(own.chain(numbered.iter().copied())),
+            )?;
             let messages = (config.tasks.len() > 1).then_some(&messages);
-            followers.push(follow(rank, task, errors, client, messages));
+            followers.push(follow(
+                rank,
+                task,
+                errors,
+                client,
+                messages,
+                (ends.clone(), is_aborted.clone()),
+            ));
         }
         // Close our copies, so that the rest of a pipeline sees EOF or EPIPE when the tasks close theirs.
-        drop(further);
+        drop((further, ends));
         let null = File::options().read(true).write(true).open("/dev/null")?;
         dup2_stdin(&null).and_then(|()| dup2_stdout(&null))?;
         // The supervisor closes the last connection once the step has no processes left.
         let followers = join_all(followers).inspect(|_| {
             cleared.send_replace(true);
         });
-        let (followed, pumped) = tokio::join!(followers, join_all(pumps));
-        pumped.into_iter().chain(followed).collect()
+        let serve_pmi = async {
+            let Some(world) = &config.world else { return Ok(()) };
+            if let Some(abort) = pmi::serve(world, &mut sockets, &OneNode::default(), ended).await {
+                aborts.send_replace(true);
+                messages.write(format!("srun: error: {abort}\n").as_bytes())?;
+            }
+            Ok(())
+        };
+        let (followed, pumped, served) = tokio::join!(followers, join_all(pumps), serve_pmi);
+        pumped.into_iter().chain(followed).chain([served]).collect()
     })
 }
 
@@ -106,22 +136,34 @@ fn hand_over(
 
 /// Acts on the supervisor's messages about one task, until it closes the connection. A bad exit is told to `messages`.
 async fn follow(
-    rank: usize,
+    rank: u32,
     task: UnixStream,
     errors: Sink,
     client: Option<&Channel>,
     messages: Option<&Sink>,
+    (ends, mut is_aborted): (mpsc::UnboundedSender<TaskEnd>, watch::Receiver<bool>),
 ) -> anyhow::Result<()> {
     task.set_nonblocking(true)?;
     let mut lines = BufReader::with_capacity(512, tokio::net::UnixStream::from_std(task)?).lines();
-    // An error counts as EOF: the supervisor has closed the connection with our descriptors unread.
-    while let Ok(Some(line)) = lines.next_line().await {
+    loop {
+        let line = tokio::select! {
+            line = lines.next_line() => line,
+            Ok(()) = is_aborted.changed() => {
+                // This fails only if the task has already ended.
+                drop(lines.get_mut().write_all(&Channel::encode(&FromClient::Signal { signal: Signal::KILL })?).await);
+                continue;
+            }
+        };
+        // An error counts as EOF: the supervisor has closed the connection with our descriptors unread.
+        let Ok(Some(line)) = line else { break };
         match serde_json::from_str(&line)? {
             ToClient::Stderr { text } => drop(errors.write(text.as_bytes())?),
             message @ (ToClient::Stopped | ToClient::WantsKeyboard) => {
                 client.map(|client| client.offer(&message));
             }
             ToClient::TaskEnded { verdict } => {
+                // Nothing listens without PMI, or after an abort.
+                drop(ends.send(TaskEnd::new(rank, &verdict)));
                 if let Some((messages, what)) = messages.zip(describe_bad_exit(&verdict)) {
                     let line = format!("srun: error: {}: task {rank}: {what}\n", node_name());
                     messages.write(line.as_bytes())?;

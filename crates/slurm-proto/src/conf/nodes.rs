@@ -102,7 +102,7 @@ impl Nodes {
         }
         let Some((own_name, own)) = own else {
             bail!(
-                "no NodeName line has {:?}; give this node's name with --node-name",
+                "no NodeName line has {:?}; give this node's name with -N, or as node.name",
                 name.unwrap_or(short_host)
             );
         };

@@ -117,8 +117,13 @@ impl Cancel {
         }
     }
 
-    /// A request that kills one step on all of its nodes, after an OOM kill on one.
+    /// A request that kills one step on all of its nodes.
+    pub fn of_step(step: StepName) -> Self {
+        Self { step, signal: 9, ..Self::default() }
+    }
+
+    /// The same, after an OOM kill on one.
     pub fn after_oom_kill(step: StepName) -> Self {
-        Self { step, signal: 9, flags: 0x40, ..Self::default() }
+        Self { flags: 0x40, ..Self::of_step(step) }
     }
 }

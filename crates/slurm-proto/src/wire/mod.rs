@@ -6,6 +6,7 @@ mod frame;
 mod job;
 mod node;
 pub mod numbers;
+mod pmi;
 mod step;
 #[cfg(any(test, feature = "testing"))]
 pub mod trial;
@@ -26,6 +27,7 @@ pub use node::{
     GresRecord, NodeAddresses, NodeQuery, NodeState, NodeUpdate, Pong, PowerAction, Reboot,
     Registered, Registration, Resource,
 };
+pub use pmi::{FenceEntry, ForStep, Pairs, PmiMessage};
 pub use step::{
     Greeting, LaunchAnswer, Launched, PacketHead, Pids, Statistics, StepComplete, StepLaunch,
     TasksExited,

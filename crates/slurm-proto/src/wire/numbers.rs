@@ -3,6 +3,11 @@
 pub const NONE: u32 = 0xffff_fffe;
 pub const NONE_16: u16 = 0xfffe;
 
+/// A launch's kind of MPI, if it has one.
+pub mod mpi {
+    pub const PMI2: u32 = 102;
+}
+
 /// Message types.
 pub mod kind {
     pub const REGISTER: u16 = 1001;
@@ -45,6 +50,7 @@ pub mod kind {
     pub const DAEMON_STATUS_REPLY: u16 = 5025;
     pub const PIDS: u16 = 5027;
     pub const PIDS_REPLY: u16 = 5028;
+    pub const FOR_STEP: u16 = 5029;
     pub const SUSPEND: u16 = 5031;
     pub const CANCEL: u16 = 5032;
     pub const STEP_LAUNCH: u16 = 6001;

@@ -52,6 +52,11 @@ pub fn body(kind: u16, body: Reader) -> bool {
         kind::STATISTICS => round_trip::<StepName>(body).map(drop),
         kind::STATISTICS_REPLY => round_trip::<Statistics>(body).map(drop),
         kind::PROLOG_COMPLETE => round_trip::<PrologComplete>(body).map(drop),
+        kind::FOR_STEP => {
+            let version = body.version;
+            round_trip::<ForStep>(body)
+                .map(|it| drop(round_trip::<PmiMessage>(Reader::new(version, &it.data.0))))
+        }
         kind::PONG => round_trip::<Pong>(body).map(drop),
         kind::REBOOT => round_trip::<Reboot>(body).map(drop),
         kind::POWER_ACTION => round_trip::<PowerAction>(body).map(drop),

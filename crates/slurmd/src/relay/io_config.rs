@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::link;
+use jobfence_pmi::World;
 use jobfence_slurm_proto::auth::Signer;
 use jobfence_slurm_proto::munge::MungeConfig;
 use jobfence_slurm_proto::sack;
@@ -15,6 +16,10 @@ use jobfence_slurm_proto::wire::{StepName, Version, Wire, encode};
 use jobfence_types::{OsText, Uid};
 
 pub const VERSION: u32 = 1;
+/// The version of a step with PMI, so that a supervisor without PMI refuses it.
+pub const WITH_PMI: u32 = 2;
+/// How long a daemon may be down: Slurm's default `SlurmdTimeout`, after which the job is ended anyway.
+pub(super) const DAEMON_TIMEOUT: Duration = Duration::from_secs(300);
 pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +67,53 @@ pub struct Srun {
     pub replies: SocketAddr,
     pub streams: SocketAddr,
     pub signals_are_success: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pmi: Option<Box<Pmi>>,
+}
+
+/// This node's place in a step with `--mpi=pmi2`. All components of a heterogeneous step count as one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pmi {
+    pub job: u32,
+    pub step: u32,
+    pub size: u32,
+    /// That of this node's component.
+    pub first_rank: u32,
+    pub mapping: String,
+    pub srun: SocketAddr,
+    pub node_index: u32,
+    pub nodes_below: u32,
+    /// The host and port of the node above. `None` reports to srun.
+    pub parent: Option<(String, u16)>,
+    pub own_daemon: (String, u16),
+    /// `SlurmdSpoolDir`, not expanded.
+    pub spool: String,
+    /// The abstract socket on which the relay gets other nodes' messages from the daemon.
+    pub socket: String,
+}
+
+impl Pmi {
+    /// srun gives these variables to the nodes, and tasks do not get them.
+    pub const FOR_THE_NODE: [&str; 3] =
+        ["SLURM_PMI2_SRUN_PORT", "SLURM_PMI2_STEP_NODES", "SLURM_PMI2_PROC_MAPPING"];
+
+    pub fn world(&self) -> World {
+        World {
+            name: format!("{}.{}", self.job, self.step),
+            size: self.size,
+            mapping: self.mapping.clone(),
+        }
+    }
+
+    /// Where a slurmd has the step's socket.
+    pub fn path(&self) -> String {
+        format!("{}/sock.pmi2.{}.{}", self.spool, self.job, self.step)
+    }
+
+    /// A message for this path asks our own daemon to end the step.
+    pub fn abort_path(&self) -> String {
+        format!("abort.{}.{}", self.job, self.step)
+    }
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

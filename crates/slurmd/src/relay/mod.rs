@@ -4,10 +4,11 @@
 mod connection;
 mod input;
 mod io_config;
+mod pmi;
 mod stdio;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -17,18 +18,22 @@ use anyhow::{Context, ensure};
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-pub use io_config::{IoConfig, Place, Srun, Streams, VERSION as IO_CONFIG_VERSION, Window};
+pub use io_config::{
+    IoConfig, Place, Pmi, Srun, Streams, VERSION as IO_CONFIG_VERSION,
+    WITH_PMI as IO_CONFIG_WITH_PMI, Window,
+};
 
 use super::lock::lock;
 use super::wait_status::wait_status;
 use input::Input;
-use jobfence_runtime::launch::{FromClient, ToClient};
+use io_config::DAEMON_TIMEOUT;
+use jobfence_pmi::TaskEnd;
+use jobfence_runtime::launch::{Descriptors, FromClient, ToClient};
 use jobfence_slurm_proto::wire::numbers::{code, kind, packet};
 use jobfence_slurm_proto::wire::{Greeting, Launched, TasksExited, Wire};
-use jobfence_sys as sys;
 use jobfence_sys::Channel;
 use jobfence_types::{Cause, Signal, Verdict};
 use stdio::{Sink, Stdio};
@@ -42,13 +47,22 @@ struct Shared {
     reasons_given: Mutex<BTreeSet<String>>,
 }
 
+/// A task's part in a step with PMI.
+struct PmiTask {
+    world_rank: u32,
+    socket: OwnedFd,
+    ends: mpsc::UnboundedSender<TaskEnd>,
+    /// The first task's stderr stays open for the reason of an abort.
+    last_words: Option<oneshot::Receiver<String>>,
+}
+
 pub fn relay(
     io_config: &serde_json::Value,
     tasks: Vec<UnixStream>,
     tmpdir: &Path,
 ) -> anyhow::Result<()> {
     ensure!(
-        io_config["version"] == io_config::VERSION,
+        io_config["version"] == io_config::VERSION || io_config["version"] == io_config::WITH_PMI,
         "the job was started by an earlier release, which cannot run this step"
     );
     let shared = Arc::new(Shared {
@@ -97,12 +111,32 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>, input: Input) -> any
             .await;
     }
     let (exits, exited) = mpsc::unbounded_channel();
+    let with_pmi = io_config.srun.as_ref().and_then(|(srun, _)| Some((srun, srun.pmi.as_deref()?)));
+    let tree = with_pmi.map(|(srun, pmi)| pmi::Tree::new(io_config, srun, pmi)).transpose()?;
+    let ((ends, ended), (speaker, last_words)) = (mpsc::unbounded_channel(), oneshot::channel());
+    let (mut sockets, mut last_words) = (Vec::new(), Some(last_words));
     for ((stdio, streams), task) in all.into_iter().zip(&io_config.tasks).zip(tasks) {
-        running.spawn(serve_task(shared.clone(), streams.rank, stdio, task, exits.clone()));
+        let mut own = None;
+        if let Some((_, pmi)) = with_pmi {
+            let ((ours, socket), world_rank) =
+                (jobfence_pmi::socket_pair()?, streams.rank.saturating_add(pmi.first_rank));
+            sockets.push((world_rank, ours));
+            own = Some(PmiTask {
+                world_rank,
+                socket,
+                ends: ends.clone(),
+                last_words: last_words.take(),
+            });
+        }
+        running.spawn(serve_task(shared.clone(), streams.rank, stdio, task, own, exits.clone()));
     }
-    drop(exits);
-    let reported = report(io_config, exited).await;
-    running.join_all().await.into_iter().chain([reported]).collect()
+    drop((exits, ends));
+    let serve_pmi = async {
+        let Some(tree) = &tree else { return Ok(()) };
+        tree.run(&mut sockets, ended, speaker).await
+    };
+    let (reported, served) = tokio::join!(report(io_config, exited), serve_pmi);
+    running.join_all().await.into_iter().chain([reported, served]).collect()
 }
 
 /// Opens the I/O connection to srun. `None` for a batch script.
@@ -144,19 +178,54 @@ async fn serve_task(
     rank: u32,
     mut stdio: Stdio,
     task: UnixStream,
+    pmi: Option<PmiTask>,
     exits: mpsc::UnboundedSender<Exit>,
 ) -> anyhow::Result<()> {
     let descriptors = std::mem::take(&mut stdio.descriptors);
     // Sending fails if the task has already failed, and then its verdict says why.
-    drop(sys::send_with_descriptors(
-        task.as_fd(),
-        &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+    drop(Descriptors::send(
+        &Channel::new(task.try_clone()?),
+        &Vec::from_iter(descriptors.iter().map(AsFd::as_fd)),
+        &Vec::from_iter(pmi.iter().map(|pmi| (jobfence_pmi::DESCRIPTOR, pmi.socket.as_fd()))),
     ));
     drop(descriptors);
+    // This closes our copy of the task's socket.
+    let (ends, last_words) = pmi.map(|it| ((it.world_rank, it.ends), it.last_words)).unzip();
+    // Said at once, since an srun whose step is killed may not wait for output.
+    let say_last_words = async {
+        if let Some(last_words) = last_words.flatten()
+            && let Ok(text) = last_words.await
+        {
+            stdio.say(&text).await;
+        }
+    };
+    let follow = async {
+        let verdict = await_verdict(task, &stdio).await?;
+        if let Some(text) = shared.explain(&verdict) {
+            stdio.say(&text).await;
+        }
+        if let Some((world_rank, ends)) = ends {
+            // After an abort, nothing listens.
+            drop(ends.send(TaskEnd::new(world_rank, &verdict)));
+        }
+        exits.send((rank, wait_status(&verdict)))?;
+        drop(exits);
+        anyhow::Ok(())
+    };
+    tokio::join!(follow, say_last_words).0?;
+    stdio.pumps.join_all().await;
+    for sink in stdio.sinks {
+        sink.write(&[]).await;
+    }
+    Ok(())
+}
+
+/// Acts on the supervisor's messages about one task, until it has ended.
+async fn await_verdict(task: UnixStream, stdio: &Stdio) -> anyhow::Result<Verdict> {
     task.set_nonblocking(true)?;
     let (news, mut orders) = tokio::net::UnixStream::from_std(task)?.into_split();
     let mut news = BufReader::with_capacity(512, news).lines();
-    let verdict = loop {
+    Ok(loop {
         let line = news.next_line().await.ok().flatten();
         match line.map(|line| serde_json::from_str(&line)).transpose()? {
             Some(ToClient::TaskEnded { verdict }) => break verdict,
@@ -170,17 +239,7 @@ async fn serve_task(
             Some(_) => {}
             None => break Verdict::ended(Cause::NodeFault, "the job's supervisor died"),
         }
-    };
-    if let Some(text) = shared.explain(&verdict) {
-        stdio.say(&text).await;
-    }
-    exits.send((rank, wait_status(&verdict)))?;
-    drop(exits);
-    stdio.pumps.join_all().await;
-    for sink in stdio.sinks {
-        sink.write(&[]).await;
-    }
-    Ok(())
+    })
 }
 
 impl Shared {
@@ -245,8 +304,6 @@ async fn send_with_retries(
     kind: u16,
     body: &(impl Wire + Sync),
 ) -> anyhow::Result<()> {
-    /// Slurm's default `SlurmdTimeout`, after which the job is ended anyway.
-    const DAEMON_TIMEOUT: Duration = Duration::from_secs(300);
     let (signer, began) = (io_config.signer(), std::time::Instant::now());
     for pause in [100, 200, 400, 800].map(Duration::from_millis) {
         if srun.tell(&*signer, io_config.uid, kind, body).await.is_ok() {

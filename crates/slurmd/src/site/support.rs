@@ -23,7 +23,7 @@ const FATAL: [Rule; 5] = [
 
 /// With these settings ignored, jobs would fail, give wrong results, or bypass one of the site's checks.
 const DRAINING: [Rule; 3] = [
-    ("MpiDefault", OFF, "there is neither PMI2 nor PMIx, so every srun would fail"),
+    ("MpiDefault", &["none", "pmi2"], "there is no PMIx, so every srun would fail"),
     (
         "SwitchType",
         &["none", "nvidia_imex"],
@@ -279,7 +279,8 @@ mod tests {
     #[test]
     fn settings_that_jobs_depend_on_drain_the_node() {
         let cases = [
-            ("mpidefault=pmi2", "MpiDefault=pmi2"),
+            ("mpidefault=pmix", "MpiDefault=pmix"),
+            ("MpiDefault=pmi2", ""),
             ("MpiDefault=none\nSwitchType=switch/none\nUsePAM=0\nPrEpPlugins=prep/script", ""),
             ("SwitchType=switch/nvidia_imex", ""),
             ("SwitchType=switch/hpe_slingshot", "SwitchType=switch/hpe_slingshot"),

@@ -8,6 +8,7 @@ use crate::hooks::node_name;
 use crate::launch::{Command, Environment, Redirects, Terminal, set_variables, text};
 use crate::relay::{self, Place, RelayConfig, Streams};
 use crate::supervisor::context::Context;
+use jobfence_pmi::World;
 use jobfence_types::{CpuSet, OsText, OutputNames, Ranks};
 
 /// Launches the command as one task or, with `ranks`, as those say.
@@ -29,6 +30,13 @@ pub fn launch(
     describe_step(&mut shared.command, ranks, &shared.fence);
     let env = shared.command_of(&TaskSpec::default(), cx.report.id).env;
     let mut tasks = tasks(cx, step, &shared, ranks, &env);
+    let number = env.get("SLURM_STEP_ID").map(OsText::to_string).unwrap_or_default();
+    let world =
+        ranks.pmi.then(|| World::on_one_node(format!("{}.{number}", cx.report.id), ranks.count));
+    for (task, rank) in tasks.iter_mut().zip(0..) {
+        let variables = world.iter().flat_map(|world| world.variables_of(rank));
+        set_variables(&mut task.env, variables.map(|(name, value)| (name, text(value))));
+    }
     let streams = streams(cx, ranks, &env, &shared.command.chdir);
     let mut readers = (tasks.iter_mut().zip(&streams)).filter(|(_, it)| it.input == Place::Step);
     // A terminal has one foreground process group, so only a task that has stdin to itself can have it.
@@ -39,7 +47,7 @@ pub fn launch(
     // As in Slurm, a task writes straight to a file of its own, even with `--unbuffered`.
     let own_files = ranks.output.as_ref().is_some_and(|pattern| pattern.to_string().contains("%t"));
     let is_unbuffered = ranks.unbuffered && !own_files;
-    if let ([only], false) = (&streams[..], ranks.label || is_unbuffered) {
+    if let ([only], false) = (&streams[..], ranks.label || is_unbuffered || ranks.pmi) {
         tasks.iter_mut().for_each(|task| task.terminal = terminal);
         shared.command.redirects = Redirects {
             input: only.input.path().or(redirects.input),
@@ -58,6 +66,7 @@ pub fn launch(
         is_unbuffered,
         appends: ranks.append,
         tasks: streams,
+        world,
     };
     step.relay = Some(RelayProcess::inside_job());
     step.launch(cx, shared, tasks, Some(&|client, tasks| relay::serve(&config, client, tasks)));
