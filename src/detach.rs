@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 
+use anyhow::Context;
 use nix::unistd::{dup2_stderr, dup2_stdout, setsid};
 
 /// Set for the copy of the program that becomes the daemon.
@@ -24,7 +25,8 @@ pub fn start_copy() -> anyhow::Result<u8> {
     if copy.stdout.take().is_some_and(|mut pipe| pipe.read_exact(&mut [0]).is_ok()) {
         return Ok(0);
     }
-    Ok(copy.wait()?.code().and_then(|code| code.try_into().ok()).unwrap_or(1))
+    let status = copy.wait()?;
+    Ok(status.code().with_context(|| format!("the daemon did not start: {status}"))?.try_into()?)
 }
 
 /// Called by the copy. It leaves the terminal, and lets the command that started it exit.

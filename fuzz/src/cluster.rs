@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 
 use crate::slurmd::binding::{CpuBinding, divide_gpus};
 use crate::slurmd::topology::{Socket, Topology};
-use jobfence_pmi::{Dialect, Message};
+use jobfence_pmi::Message;
 use jobfence_slurm_proto::conf::{
     Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, conf_servers,
     controllers, statements,
@@ -18,17 +18,14 @@ use jobfence_slurm_proto::wire::{CredType, Reader, Version, trial};
 use jobfence_slurm_proto::{hostlist, multi_prog, sack};
 use jobfence_types::{CpuSet, Uid};
 
-/// A task's requests, in each dialect.
-pub fn pmi(bytes: &[u8]) {
-    for dialect in [Dialect::Pmi1, Dialect::Pmi2] {
-        let mut rest = bytes;
-        // Reading a slice never waits.
-        let mut context = std::task::Context::from_waker(Waker::noop());
-        while let Poll::Ready(Ok(Some(request))) =
-            pin!(Message::read(dialect, &mut rest)).poll(&mut context)
-        {
-            assert!(request.encode(dialect).contains(request.command()));
-        }
+/// A task's requests.
+pub fn pmi(mut bytes: &[u8]) {
+    // Reading a slice never waits.
+    let mut context = std::task::Context::from_waker(Waker::noop());
+    while let Poll::Ready(Ok(Some((dialect, request)))) =
+        pin!(Message::read(&mut bytes)).poll(&mut context)
+    {
+        assert!(request.encode(dialect).contains(request.command()));
     }
 }
 

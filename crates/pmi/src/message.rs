@@ -11,7 +11,7 @@ const LENGTH_DIGITS: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Dialect {
-    /// A line of `key=value`, parted by spaces. Each connection starts with this.
+    /// A line of `key=value`, parted by spaces. Each program starts with this.
     Pmi1,
     /// A length in decimal, then `key=value;` repeated.
     Pmi2,
@@ -77,9 +77,11 @@ impl Message {
 
     /// `None` once the task has closed its socket, even in the middle of a request.
     pub async fn read(
-        dialect: Dialect,
         input: &mut (impl AsyncBufRead + Unpin),
-    ) -> anyhow::Result<Option<Self>> {
+    ) -> anyhow::Result<Option<(Dialect, Self)>> {
+        let Ok([first, ..]) = input.fill_buf().await else { return Ok(None) };
+        // Each request is judged anew, since a script may run one program after another on the same socket.
+        let dialect = if first.is_ascii_alphabetic() { Dialect::Pmi1 } else { Dialect::Pmi2 };
         let mut bytes = Vec::new();
         let is_whole = match dialect {
             Dialect::Pmi1 => {
@@ -107,11 +109,11 @@ impl Message {
                     .is_ok_and(|count| count as u64 == length)
             }
         };
-        is_whole
-            .then(|| {
-                Self::parse(dialect, str::from_utf8(&bytes).context("its request is not text")?)
-            })
-            .transpose()
+        if !is_whole {
+            return Ok(None);
+        }
+        let text = str::from_utf8(&bytes).context("its request is not text")?;
+        Ok(Some((dialect, Self::parse(dialect, text)?)))
     }
 }
 
@@ -131,8 +133,8 @@ mod tests {
     use super::*;
     use futures_util::FutureExt;
 
-    fn read(dialect: Dialect, text: &str) -> Result<Option<Message>, String> {
-        Message::read(dialect, &mut text.as_bytes())
+    fn read(text: &str) -> Result<Option<(Dialect, Message)>, String> {
+        Message::read(&mut text.as_bytes())
             .now_or_never()
             .unwrap()
             .map_err(|error| error.to_string())
@@ -148,8 +150,8 @@ mod tests {
         for (dialect, text, value) in cases {
             let expected = Message::new("put").with("key", "k").with("value", value);
             assert_eq!(expected.encode(dialect), text);
-            assert_eq!(read(dialect, text), Ok(Some(expected)));
-            assert!((0..text.len()).all(|length| read(dialect, &text[..length]) == Ok(None)));
+            assert_eq!(read(text), Ok(Some((dialect, expected))));
+            assert!((0..text.len()).all(|length| read(&text[..length]) == Ok(None)));
         }
     }
 
@@ -157,14 +159,14 @@ mod tests {
     fn a_bad_request_is_named() {
         let long = "x".repeat(70_000);
         let cases = [
-            (Dialect::Pmi1, "hello\n", "no value"),
-            (Dialect::Pmi1, &long, "longer than"),
-            (Dialect::Pmi2, "999999", "longer than"),
-            (Dialect::Pmi2, "cmd=a;", "no length"),
-            (Dialect::Pmi2, "5     cmd=a", "no end"),
+            ("hello\n", "no value"),
+            (&long, "longer than"),
+            ("999999", "longer than"),
+            ("1.5   cmd=a;", "no length"),
+            ("5     cmd=a", "no end"),
         ];
-        for (dialect, text, part) in cases {
-            assert!(read(dialect, text).unwrap_err().contains(part), "{part}");
+        for (text, part) in cases {
+            assert!(read(text).unwrap_err().contains(part), "{part}");
         }
     }
 }

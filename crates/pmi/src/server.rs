@@ -14,19 +14,17 @@ use crate::commands::{answer_pmi1, answer_pmi2};
 use crate::message::{Dialect, Message};
 use crate::store::Store;
 use crate::world::{OtherNodes, World};
-use jobfence_types::{Cause, Verdict};
+use jobfence_types::{Cause, Signal, Verdict};
 
 pub struct TaskEnd {
     pub rank: u32,
-    /// The reason, if it was killed at a limit on memory.
-    pub overrun: Option<String>,
+    pub verdict: Verdict,
 }
 
-impl TaskEnd {
-    pub fn new(rank: u32, verdict: &Verdict) -> Self {
-        let is_overrun = matches!(verdict.cause, Some(Cause::MemoryLimit | Cause::GpuMemoryLimit));
-        Self { rank, overrun: is_overrun.then(|| verdict.reason.clone()) }
-    }
+fn is_overrun(verdict: &Verdict) -> bool {
+    // Every task that runs gets the cause of a memory kill. A shell reports its child's SIGKILL as 137.
+    let was_killed = verdict.signal == Some(Signal::KILL) || verdict.exit_code == Some(137);
+    was_killed && matches!(verdict.cause, Some(Cause::MemoryLimit | Cause::GpuMemoryLimit))
 }
 
 /// A socket for one task: our end, and the task's.
@@ -63,7 +61,7 @@ pub async fn serve(
         .iter_mut()
         .map(|(rank, socket)| async { (*rank, converse(store, *rank, socket).await) });
     let mut conversations = FuturesUnordered::from_iter(talks);
-    // A task's children may use its socket after its end, and its end may still be about to give a better reason.
+    // A rank is gone once it has ended and its socket, which its children may hold, is closed.
     let (mut closed, mut ended, mut gone) = (BTreeSet::new(), BTreeSet::new(), None);
     loop {
         let rank = tokio::select! {
@@ -76,12 +74,15 @@ pub async fn serve(
                 rank
             }
             end = ends.recv() => {
-                let TaskEnd { rank, overrun } = end?;
+                let TaskEnd { rank, verdict } = end?;
                 // A site's `MpiDefault` gives PMI to every step. Tasks that do not use it do not depend on each other.
-                if let Some(reason) = overrun.filter(|_| store.state.borrow().joined.contains(&rank)) {
-                    return Some(Abort { rank, reason, is_overrun: true });
+                if is_overrun(&verdict) && store.state.borrow().joined.contains(&rank) {
+                    return Some(Abort { rank, reason: verdict.reason, is_overrun: true });
                 }
-                ended.insert(rank);
+                // A step that is being ended anyway keeps its grace and its reason.
+                if !matches!(verdict.cause, Some(Cause::Cancel | Cause::TimeLimit | Cause::Preemption)) {
+                    ended.insert(rank);
+                }
                 rank
             }
             () = store.wait_until(|state| state.in_fence > 0), if gone.is_some() => {
@@ -99,8 +100,12 @@ async fn converse(
     rank: u32,
     socket: &mut UnixStream,
 ) -> anyhow::Result<()> {
-    let (mut socket, mut dialect) = (BufReader::with_capacity(512, socket), Dialect::Pmi1);
-    while let Some(request) = Message::read(dialect, &mut socket).await? {
+    let mut socket = BufReader::with_capacity(512, socket);
+    while let Some((dialect, request)) = Message::read(&mut socket).await? {
+        // Such a rank ends only itself, and waits for no reply.
+        if request.command() == "abort" && request.get("isworld") == Some("FALSE") {
+            continue;
+        }
         let has_finished = request.command() == "finalize";
         store.change_quietly(|state| {
             if has_finished {
@@ -115,12 +120,6 @@ async fn converse(
         };
         if socket.write_all(reply.encode(dialect).as_bytes()).await.is_err() {
             break;
-        }
-        // A script may run one MPI program after another on the same socket.
-        if has_finished {
-            dialect = Dialect::Pmi1;
-        } else if reply.get("pmi_version") == Some("2") {
-            dialect = Dialect::Pmi2;
         }
     }
     Ok(())

@@ -7,22 +7,35 @@ use tokio::sync::watch;
 
 use crate::world::{OtherNodes, Pair, World};
 
-/// For all of a node's tasks. The relay has little memory, and Slurm carries a whole fence in one message.
-const MAX_BYTES: usize = 8 << 20;
+/// For the whole step. The relay has little memory, and Slurm carries a fence in one message of at most 16 MiB.
+const MAX_BYTES: usize = 12 << 20;
 /// About what a pair takes beside its text.
 const PAIR_BYTES: usize = 64;
 
 #[derive(Default)]
-pub struct State {
+struct Table {
     values: BTreeMap<String, String>,
+    bytes: usize,
+}
+
+impl Table {
+    fn insert(&mut self, (key, value): Pair) {
+        let (of_key, of_value) = (key.len() + PAIR_BYTES, value.len());
+        self.bytes += of_key + of_value;
+        self.bytes -= self.values.insert(key, value).map_or(0, |old| of_key + old.len());
+    }
+}
+
+#[derive(Default)]
+pub struct State {
+    shared: Table,
     /// Seen on this node only.
-    node_attributes: BTreeMap<String, String>,
-    /// Those put here since the last fence.
-    unsent: Vec<Pair>,
-    put_bytes: usize,
+    node_attributes: Table,
+    /// The keys that have been put here since the last fence.
+    unsent: BTreeSet<String>,
     fences: u64,
     pub in_fence: usize,
-    /// The ranks that have begun to use PMI.
+    /// The ranks that are between PMI's `init` and `finalize`.
     pub joined: BTreeSet<u32>,
 }
 
@@ -35,13 +48,9 @@ pub struct Store<'a, O> {
 
 impl<'a, O: OtherNodes> Store<'a, O> {
     pub fn new(world: &'a World, others: &'a O, task_count: usize) -> Self {
-        let values = [("PMI_process_mapping".to_owned(), world.mapping.clone())].into();
-        Self {
-            world,
-            others,
-            state: watch::Sender::new(State { values, ..State::default() }),
-            task_count,
-        }
+        let mut state = State::default();
+        state.shared.insert(("PMI_process_mapping".to_owned(), world.mapping.clone()));
+        Self { world, others, state: watch::Sender::new(state), task_count }
     }
 
     pub async fn wait_until(&self, condition: impl FnMut(&State) -> bool) {
@@ -57,38 +66,34 @@ impl<'a, O: OtherNodes> Store<'a, O> {
         });
     }
 
-    fn charge(&self, key: &str, value: &str) -> anyhow::Result<Pair> {
-        self.change_quietly(|state| state.put_bytes += key.len() + value.len() + PAIR_BYTES);
-        let most = MAX_BYTES >> 20;
-        ensure!(
-            self.state.borrow().put_bytes <= MAX_BYTES,
-            "the node's ranks have put more than {most} MiB"
-        );
-        Ok((key.to_owned(), value.to_owned()))
+    fn check_size(&self) -> anyhow::Result<()> {
+        let state = self.state.borrow();
+        let bytes = state.shared.bytes + state.node_attributes.bytes;
+        ensure!(bytes <= MAX_BYTES, "the ranks have put more than {} MiB", MAX_BYTES >> 20);
+        Ok(())
     }
 
     pub fn put(&self, key: &str, value: &str) -> anyhow::Result<()> {
-        let pair = self.charge(key, value)?;
         self.change_quietly(|state| {
-            state.values.extend([pair.clone()]);
-            state.unsent.push(pair);
+            state.shared.insert((key.to_owned(), value.to_owned()));
+            state.unsent.insert(key.to_owned());
         });
-        Ok(())
+        self.check_size()
     }
 
     pub fn get(&self, key: &str) -> Option<String> {
-        self.state.borrow().values.get(key).cloned()
+        self.state.borrow().shared.values.get(key).cloned()
     }
 
     pub fn put_on_node(&self, key: &str, value: &str) -> anyhow::Result<()> {
-        let pair = self.charge(key, value)?;
-        self.state.send_modify(|state| state.node_attributes.extend([pair]));
-        Ok(())
+        self.state
+            .send_modify(|state| state.node_attributes.insert((key.to_owned(), value.to_owned())));
+        self.check_size()
     }
 
     pub async fn get_on_node(&self, key: &str, waits: bool) -> Option<String> {
-        self.wait_until(|state| !waits || state.node_attributes.contains_key(key)).await;
-        self.state.borrow().node_attributes.get(key).cloned()
+        self.wait_until(|state| !waits || state.node_attributes.values.contains_key(key)).await;
+        self.state.borrow().node_attributes.values.get(key).cloned()
     }
 
     /// The last of the node's tasks to enter does the exchange with the other nodes.
@@ -100,11 +105,13 @@ impl<'a, O: OtherNodes> Store<'a, O> {
             state.in_fence == 1
         });
         if let Some(own) = own {
-            let all = self.others.fence(own).await?;
+            let own = own.into_iter().filter_map(|key| self.get(&key).map(|value| (key, value)));
+            let all = self.others.fence(own.collect()).await?;
             self.state.send_modify(|state| {
-                state.values.extend(all);
+                all.into_iter().for_each(|pair| state.shared.insert(pair));
                 (state.in_fence, state.fences) = (0, passed + 1);
             });
+            self.check_size()?;
         }
         self.wait_until(|state| state.fences > passed).await;
         Ok(())

@@ -108,6 +108,7 @@ impl IoConfig {
             label_width: None,
             remarks: Vec::new(),
             tasks,
+            pmi: None,
         }
     }
 }

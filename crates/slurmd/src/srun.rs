@@ -15,7 +15,7 @@ use super::variables::{self, Inherited, listed};
 use super::{lacking, memory_binding};
 use jobfence_node::Device;
 use jobfence_runtime::launch::{Variable, set_variables, text};
-use jobfence_slurm_proto::wire::numbers::{NONE, bind, launch_flag as flag, step};
+use jobfence_slurm_proto::wire::numbers::{NONE, bind, launch_flag as flag, mpi, step};
 use jobfence_slurm_proto::wire::{Runs, Short, StepLaunch, Text, Version};
 use jobfence_slurm_proto::{hostlist, multi_prog};
 use jobfence_types::{CpuSet, OsText, OutputNames, StepId, Task, TaskSet, program_name};
@@ -102,7 +102,7 @@ impl<'a> Translation<'a> {
             ranks: self.ranks.to_vec(),
             replies: address(&self.message.reply_ports)?,
             streams: address(&self.message.io_ports)?,
-            pmi: self.pmi.clone().map(Box::new),
+            pmi_socket: self.pmi.as_ref().map(|pmi| pmi.socket.clone()),
             signals_are_success: self.has(flag::SIGNALS_ARE_SUCCESS),
         })
     }
@@ -122,7 +122,7 @@ impl<'a> Translation<'a> {
             ("SLURM_LAUNCH_NODE_IPADDR", text(self.host)),
             ("SLURM_SRUN_COMM_HOST", text(self.host)),
             ("SLURM_OOM_KILL_STEP", text(message.oom_kills_step)),
-            ("SLURM_MPI_TYPE", self.pmi.as_ref().and(text("pmi2"))),
+            ("SLURM_MPI_TYPE", text("pmi2").filter(|_| message.mpi == mpi::PMI2)),
             ("SLURMD_TRES_BIND", given(&message.tres_bind)),
             ("SLURM_STEP_GPUS", None),
             ("CUDA_VISIBLE_DEVICES", None),
@@ -233,7 +233,7 @@ impl<'a> Translation<'a> {
             &cpus,
         )?
         .into_iter();
-        let mut tasks = Vec::new();
+        let (mut tasks, world) = (Vec::new(), self.pmi.as_ref().map(Pmi::world));
         for (((local, &rank), cpus), places) in self.ranks.iter().enumerate().zip(cpus).zip(places)
         {
             let own: Vec<usize> =
@@ -245,7 +245,7 @@ impl<'a> Translation<'a> {
                 ..Task::default()
             };
             let world_rank = rank.saturating_add(unless_none(message.rank_offset));
-            let of_pmi = self.pmi.iter().flat_map(|pmi| pmi.world().variables_of(world_rank));
+            let of_pmi = world.iter().flat_map(|world| world.variables_of(world_rank));
             set_variables(&mut task.env, of_pmi.map(|(name, value)| (name, text(value))));
             let identity = [
                 ("SLURM_PROCID", text(world_rank)),
@@ -329,6 +329,7 @@ impl<'a> Translation<'a> {
                 .has(flag::LABELLED)
                 .then(|| message.task_count.saturating_sub(1).to_string().len()),
             remarks,
+            pmi: self.pmi.clone(),
             ..IoConfig::new(self.launch, message.open_mode, streams)
         })
     }

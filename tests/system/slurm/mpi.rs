@@ -57,6 +57,11 @@ fn ranks_find_each_other_beside_slurmd() {
             .ok()
     });
     assert_eq!(ours, slurmds);
+    // A program that dies without finalizing leaves the socket fit for the next.
+    let dies = "import ctypes as c; c.CDLL('../mpich/lib/libpmi2.so.0').PMI2_Init(*[c.byref(c.c_int())] * 4)";
+    cluster.alice(&format!("echo \"{dies}\" > dies.py")).ok();
+    let both = format!("{SETUP} srun -Q -w n1 sh -c '../mpich/bin/python dies.py && ./allreduce'");
+    assert_eq!(cluster.alice(&both).ok(), "size 1, sum 0");
 }
 
 fn a_step_wider_than_the_tree_may_mix_nodes() {

@@ -163,7 +163,7 @@ async fn follow(
             }
             ToClient::TaskEnded { verdict } => {
                 // Nothing listens without PMI, or after an abort.
-                drop(ends.send(TaskEnd::new(rank, &verdict)));
+                drop(ends.send(TaskEnd { rank, verdict: verdict.clone() }));
                 if let Some((messages, what)) = messages.zip(describe_bad_exit(&verdict)) {
                     let line = format!("srun: error: {}: task {rank}: {what}\n", node_name());
                     messages.write(line.as_bytes())?;

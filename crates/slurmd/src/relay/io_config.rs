@@ -46,6 +46,8 @@ pub struct IoConfig {
     /// Lines for the first task's stderr.
     pub remarks: Vec<String>,
     pub tasks: Vec<Streams>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pmi: Option<Pmi>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,16 +70,24 @@ pub struct Srun {
     pub streams: SocketAddr,
     pub signals_are_success: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pmi: Option<Box<Pmi>>,
+    pub pmi_socket: Option<PmiSocket>,
+}
+
+/// The abstract socket on which a relay gets other nodes' PMI messages from the daemon.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PmiSocket {
+    /// The job that those messages name: the first component, in a heterogeneous job. It is srun's word.
+    pub job: u32,
+    pub name: String,
 }
 
 /// This node's place in a step with `--mpi=pmi2`. All components of a heterogeneous step count as one.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Pmi {
-    pub job: u32,
+    pub socket: PmiSocket,
     pub step: u32,
     pub size: u32,
-    /// That of this node's component.
+    /// The world rank of the first task of this node's component.
     pub first_rank: u32,
     pub mapping: String,
     pub srun: SocketAddr,
@@ -85,11 +95,10 @@ pub struct Pmi {
     pub nodes_below: u32,
     /// The host and port of the node above. `None` reports to srun.
     pub parent: Option<(String, u16)>,
-    pub own_daemon: (String, u16),
+    /// Each slurmctld, and who may decode a token for it.
+    pub controllers: (Vec<(String, u16)>, Uid),
     /// `SlurmdSpoolDir`, not expanded.
     pub spool: String,
-    /// The abstract socket on which the relay gets other nodes' messages from the daemon.
-    pub socket: String,
 }
 
 impl Pmi {
@@ -99,7 +108,7 @@ impl Pmi {
 
     pub fn world(&self) -> World {
         World {
-            name: format!("{}.{}", self.job, self.step),
+            name: format!("{}.{}", self.socket.job, self.step),
             size: self.size,
             mapping: self.mapping.clone(),
         }
@@ -107,12 +116,7 @@ impl Pmi {
 
     /// Where a slurmd has the step's socket.
     pub fn path(&self) -> String {
-        format!("{}/sock.pmi2.{}.{}", self.spool, self.job, self.step)
-    }
-
-    /// A message for this path asks our own daemon to end the step.
-    pub fn abort_path(&self) -> String {
-        format!("abort.{}.{}", self.job, self.step)
+        format!("{}/sock.pmi2.{}.{}", self.spool, self.socket.job, self.step)
     }
 }
 

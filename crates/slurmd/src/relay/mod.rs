@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use futures_util::FutureExt;
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -22,7 +23,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 pub use io_config::{
-    IoConfig, Place, Pmi, Srun, Streams, VERSION as IO_CONFIG_VERSION,
+    IoConfig, Place, Pmi, PmiSocket, Srun, Streams, VERSION as IO_CONFIG_VERSION,
     WITH_PMI as IO_CONFIG_WITH_PMI, Window,
 };
 
@@ -111,7 +112,7 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>, input: Input) -> any
             .await;
     }
     let (exits, exited) = mpsc::unbounded_channel();
-    let with_pmi = io_config.srun.as_ref().and_then(|(srun, _)| Some((srun, srun.pmi.as_deref()?)));
+    let with_pmi = io_config.srun.as_ref().map(|(srun, _)| srun).zip(io_config.pmi.as_ref());
     let tree = with_pmi.map(|(srun, pmi)| pmi::Tree::new(io_config, srun, pmi)).transpose()?;
     let ((ends, ended), (speaker, last_words)) = (mpsc::unbounded_channel(), oneshot::channel());
     let (mut sockets, mut last_words) = (Vec::new(), Some(last_words));
@@ -135,8 +136,9 @@ async fn serve(shared: Arc<Shared>, tasks: Vec<UnixStream>, input: Input) -> any
         let Some(tree) = &tree else { return Ok(()) };
         tree.run(&mut sockets, ended, speaker).await
     };
-    let (reported, served) = tokio::join!(report(io_config, exited), serve_pmi);
-    running.join_all().await.into_iter().chain([reported, served]).collect()
+    // If an abort cannot be delivered we exit at once, and the supervisor ends this node's tasks.
+    let (reported, ()) = tokio::try_join!(report(io_config, exited).map(anyhow::Ok), serve_pmi)?;
+    running.join_all().await.into_iter().chain([reported]).collect()
 }
 
 /// Opens the I/O connection to srun. `None` for a batch script.
@@ -189,7 +191,7 @@ async fn serve_task(
         &Vec::from_iter(pmi.iter().map(|pmi| (jobfence_pmi::DESCRIPTOR, pmi.socket.as_fd()))),
     ));
     drop(descriptors);
-    // This closes our copy of the task's socket.
+    // `socket` is dropped here, so that the server sees EOF when the task closes its own copy.
     let (ends, last_words) = pmi.map(|it| ((it.world_rank, it.ends), it.last_words)).unzip();
     // Said at once, since an srun whose step is killed may not wait for output.
     let say_last_words = async {
@@ -206,7 +208,7 @@ async fn serve_task(
         }
         if let Some((world_rank, ends)) = ends {
             // After an abort, nothing listens.
-            drop(ends.send(TaskEnd::new(world_rank, &verdict)));
+            drop(ends.send(TaskEnd { rank: world_rank, verdict: verdict.clone() }));
         }
         exits.send((rank, wait_status(&verdict)))?;
         drop(exits);

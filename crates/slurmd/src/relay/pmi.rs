@@ -7,7 +7,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -15,9 +15,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::io_config::{DAEMON_TIMEOUT, IoConfig, Pmi, Srun, TIMEOUT};
 use crate::link;
 use jobfence_pmi::{Abort, OtherNodes, Pair, TaskEnd};
-use jobfence_slurm_proto::wire::numbers::{code, kind};
+use jobfence_slurm_proto::wire::numbers::{NONE, code, kind};
 use jobfence_slurm_proto::wire::{
-    FenceEntry, ForStep, Pairs, PmiMessage, Text, Version, Wire, decode, encode,
+    Cancel, FenceEntry, ForStep, Pairs, PmiMessage, StepName, Text, Version, Wire, decode, encode,
 };
 use jobfence_types::Uid;
 
@@ -41,7 +41,7 @@ pub struct Tree<'a> {
 
 impl<'a> Tree<'a> {
     pub fn new(io_config: &'a IoConfig, srun: &'a Srun, pmi: &'a Pmi) -> anyhow::Result<Self> {
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&pmi.socket)?)?;
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&pmi.socket.name)?)?;
         listener.set_nonblocking(true)?;
         let (listener, inbox) = (listener.try_into()?, watch::Sender::default());
         Ok(Self { io_config, srun, pmi, listener, inbox, passed: Cell::new(0) })
@@ -57,8 +57,22 @@ impl<'a> Tree<'a> {
         let Some(abort) = self.serve(tasks, ends).await else { return Ok(()) };
         // This fails only if the first task's streams have, and that is reported.
         drop(last_words.send(format!("jobfence: error: {abort}\n")));
-        let message = ForStep::new(&self.pmi.abort_path(), vec![abort.is_overrun.into()]);
-        self.tell_node(&self.pmi.own_daemon, &message).await
+        let (job, step) = (self.pmi.socket.job, self.pmi.step);
+        let name = if job == self.srun.job {
+            StepName { component: NONE, ..self.srun.name() }
+        } else {
+            StepName::new(job, step)
+        };
+        let cancel =
+            if abort.is_overrun { Cancel::after_oom_kill(name) } else { Cancel::of_step(name) };
+        // With the user's own token, so that slurmctld checks whose step it is.
+        let (hosts, reader) = &self.pmi.controllers;
+        let is_settled = |code| {
+            ![code::BUSY, code::TRY_AGAIN].contains(&code) && !code::ON_STANDBY.contains(&code)
+        };
+        self.deliver(hosts, *reader, (kind::CANCEL_STEP, &cancel), is_settled)
+            .await
+            .context("cannot have the step killed")
     }
 
     async fn serve(
@@ -80,10 +94,11 @@ impl<'a> Tree<'a> {
         loop {
             let (mut stream, _) = self.listener.accept().await?;
             let mut bytes = Vec::new();
-            // Anyone can connect to an abstract socket. A daemon that dies in the middle has not answered the sender.
-            if stream.peer_cred()?.uid() != Uid::ROOT.0 {
+            // Anyone can connect to an abstract socket. The daemon waits for a byte before it sends.
+            if stream.peer_cred()?.uid() != Uid::ROOT.0 || stream.write_u8(0).await.is_err() {
                 continue;
             }
+            // A message is cut short if the daemon dies. Its sender then repeats it.
             let Ok(length) = stream.read_u32().await else { continue };
             if stream.take(length.into()).read_to_end(&mut bytes).await.ok()
                 != Some(length as usize)
@@ -103,35 +118,34 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Tries again while that node's daemon restarts, or has yet to launch the step.
-    async fn tell_node(
+    /// Tries the hosts in turn until one's reply code `is_settled`. A daemon may be restarting, or have yet to launch the step.
+    async fn deliver(
         &self,
-        (host, port): &(String, u16),
-        message: &ForStep,
+        hosts: &[(String, u16)],
+        reader: Uid,
+        (kind, body): (u16, &impl Wire),
+        is_settled: impl Fn(u32) -> bool,
     ) -> anyhow::Result<()> {
         let (signer, version, began) =
             (self.io_config.signer(), self.srun.protocol, Instant::now());
-        let send = async || {
-            let frame =
-                signer.frame(version, kind::FOR_STEP, &encode(version, message), Uid::ROOT).await?;
-            let reply = link::exchange((&**host, *port), &frame, TIMEOUT).await?;
+        let send = async |host: &str, port: u16| {
+            let frame = signer.frame(version, kind, &encode(version, body), reader).await?;
+            let reply = link::exchange((host, port), &frame, TIMEOUT).await?;
             let code = reply.and_then(|it| it.as_code()).context("there is no reply")?;
-            ensure!(code == code::OK, "it is refused with the code {code}");
+            ensure!(is_settled(code), "it is refused with the code {code}");
             Ok(())
         };
-        loop {
-            match send().await {
+        for (host, port) in hosts.iter().cycle() {
+            match send(host, *port).await {
                 Err(_) if began.elapsed() < DAEMON_TIMEOUT => {
                     let pause = (began.elapsed() / 2)
                         .clamp(Duration::from_millis(10), Duration::from_secs(2));
                     tokio::time::sleep(pause).await
                 }
-                result => {
-                    return result
-                        .with_context(|| format!("cannot reach the node at {host}:{port}"));
-                }
+                result => return result.with_context(|| format!("cannot reach {host}:{port}")),
             }
         }
+        bail!("there is no host to send to")
     }
 
     async fn tell_srun(&self, message: &PmiMessage) -> anyhow::Result<TcpStream> {
@@ -197,7 +211,9 @@ impl OtherNodes for Tree<'_> {
         });
         match &pmi.parent {
             Some(parent) => {
-                self.tell_node(parent, &ForStep::new(&pmi.path(), encode(Version::ANY, &entry)))
+                let message = ForStep::new(&pmi.path(), encode(Version::ANY, &entry));
+                let hosts = std::slice::from_ref(parent);
+                self.deliver(hosts, Uid::ROOT, (kind::FOR_STEP, &message), |code| code == code::OK)
                     .await?
             }
             None => drop(self.tell_srun(&entry).await?),

@@ -35,6 +35,8 @@ pub fn launch(
         ranks.pmi.then(|| World::on_one_node(format!("{}.{number}", cx.report.id), ranks.count));
     for (task, rank) in tasks.iter_mut().zip(0..) {
         let variables = world.iter().flat_map(|world| world.variables_of(rank));
+        // A nested `srun` reads this, and so gives its tasks a PMI of their own.
+        let variables = variables.chain(ranks.pmi.then(|| ("SLURM_MPI_TYPE", "pmi2".to_owned())));
         set_variables(&mut task.env, variables.map(|(name, value)| (name, text(value))));
     }
     let streams = streams(cx, ranks, &env, &shared.command.chdir);
