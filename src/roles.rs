@@ -29,17 +29,13 @@ pub fn run_if_named(args: &[OsString]) -> Option<u8> {
         [role] if role.as_encoded_bytes() == hooks::ROLE.to_bytes() => {
             (hooks::run_as_role(), OWN_FAILURE)
         }
-        [role, action, user] if role == jobfence_slurmd::PAM_ROLE => (
-            jobfence_slurmd::run_pam_helper(&action.to_string_lossy(), &user.to_string_lossy())
-                .map(|()| 0),
-            1,
-        ),
+        [role] if role == hooks::PLUGIN_ROLE => (hooks::run_plugin().map(|()| 0), 1),
         [role] if role == policy::ROLE => (policy::run_as_role().map(|()| 0), 1),
         [role] if role == check::PROBE_ROLE => (check::run_probe(), OWN_FAILURE),
         [role, library, work] if role == gpu::ROLE => {
             (gpu::work_to_stdout(library, work).map(|()| 0), 1)
         }
-        _ => return None,
+        _ => (jobfence_slurmd::run_role(args)?, 1),
     };
     Some(conclude(result, failure_code))
 }

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 int main(int count, char **words) {
-    const char *mode = count > 1 ? words[1] : "", *given_rank = getenv("PMI_RANK");
+    const char *mode = count > 1 ? words[1] : "", *given_rank = getenv("SLURM_PROCID");
     if (!strcmp(mode, "leave") && given_rank && !strcmp(given_rank, "1")) return 0;
     if (!strcmp(mode, "gate")) {
         puts("ready");

@@ -144,7 +144,7 @@ fn scripts_as_people_save_them_run_as_the_clean_one() {
 
 fn no_option_is_dropped_silently() {
     let fixture = Fixture::with_links("");
-    let script = "#!/bin/sh\n#SBATCH -C avx2 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --tmp 1M --mpi pmix true";
+    let script = "#!/bin/sh\n#SBATCH -C avx2 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --tmp 1M --mpi cray_shasta true";
     let submitted = fixture.shell(Alice, "sbatch --wait --wckey x").feed(script.as_bytes());
     for warning in [
         "--constraint has no effect",
@@ -156,10 +156,10 @@ fn no_option_is_dropped_silently() {
     }
     submitted.ok();
     assert_has(fixture.file("slurm-1.out"), "--tmp has no effect on a step");
-    assert_has(fixture.file("slurm-1.out"), "--mpi=pmix has no effect");
+    assert_has(fixture.file("slurm-1.out"), "--mpi=cray_shasta has no effect");
     fixture
-        .sh(Alice, "srun -n2 --overcommit --mpi pmix true")
-        .fails(1, "would not find each other");
+        .sh(Alice, "srun -n2 --overcommit --mpi cray_shasta true")
+        .fails(1, "there are only pmi2 and pmix");
 }
 
 fn a_job_inherits_what_export_says() {

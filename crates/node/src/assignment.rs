@@ -2,7 +2,7 @@
 
 use jobfence_runtime::launch::{Account, Environment};
 use jobfence_runtime::supervisor::Handling;
-use jobfence_types::{Bytes, CpuSet, Gpu, JobId, OsText, Slice, Span};
+use jobfence_types::{Bytes, CpuSet, Gpu, HookPlugins, JobId, OsText, Slice, Span};
 
 /// A job with no command of its own. The controller, not the node, decides how cores and memory are divided.
 pub struct Assignment {
@@ -22,6 +22,7 @@ pub struct Assignment {
     pub handling: Handling,
     pub kill_wait: Span,
     pub hook_variables: Environment,
+    pub hook_plugins: HookPlugins,
 }
 
 /// A share of the job's single GPU.

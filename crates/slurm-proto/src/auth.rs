@@ -87,6 +87,7 @@ pub trait Authenticator: Signer {
 pub enum Purpose {
     Message,
     Credential,
+    Broadcast,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -49,6 +49,15 @@ pub struct Claims {
     pub id: Option<Identity>,
     #[serde(default, skip_serializing)]
     pub netcred: Addresses,
+    #[serde(default, skip_serializing)]
+    pub sbcast: Option<Broadcast>,
+}
+
+#[derive(Deserialize)]
+pub struct Broadcast {
+    pub job_id: u32,
+    pub step_id: u32,
+    pub nodes: String,
 }
 
 /// Who a user is, for a controller that does not know them (`use_client_ids`).
@@ -79,9 +88,9 @@ impl Claims {
     }
 }
 
-/// A token's payload, with no check of who made it.
-pub fn unverified_payload(token: &[u8]) -> Option<Vec<u8>> {
-    dangerous::insecure_decode_claims::<Claims>(token).ok()?.payload()
+/// A token's claims, with no check of who made it.
+pub fn unverified_claims(token: &[u8]) -> Option<Claims> {
+    dangerous::insecure_decode_claims(token).ok()
 }
 
 struct Hs256(Hmac<Sha256>);

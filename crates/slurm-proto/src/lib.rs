@@ -6,6 +6,7 @@ mod captures;
 pub mod conf;
 pub mod hostlist;
 pub mod jwt;
+pub mod lz4;
 pub mod multi_prog;
 pub mod munge;
 pub mod sack;

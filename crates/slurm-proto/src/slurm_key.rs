@@ -193,6 +193,7 @@ impl KeyConfig {
             payload: BASE64_STANDARD.encode(payload),
             id: None,
             netcred: jwt::Addresses::default(),
+            sbcast: None,
         }
     }
 
@@ -229,11 +230,12 @@ impl Authenticator for KeyConfig {
         let contexts: &[_] = match purpose {
             Purpose::Message => &[Context::Auth, Context::Sack],
             Purpose::Credential => &[Context::Launch],
+            Purpose::Broadcast => &[Context::Sbcast],
         };
         let claims = self.keys.verify(token.bytes(), contexts, Uid::ROOT)?;
         Ok(DecodedToken {
             // A credential's `uid` is the job's owner. Only a daemon with the key can have signed it.
-            uid: if purpose == Purpose::Credential { Uid::ROOT } else { claims.uid },
+            uid: if purpose == Purpose::Message { claims.uid } else { Uid::ROOT },
             made_at: claims.iat,
             payload: claims.payload().ok_or(Error::new("the token's payload is not base64"))?,
             // Equal messages within one second have equal tokens, so a repeat is no sign of a replay.

@@ -17,7 +17,8 @@ use jobfence_runtime::launch::Account;
 use jobfence_slurm_proto::auth::Purpose;
 use jobfence_slurm_proto::wire::numbers::{code, step};
 use jobfence_slurm_proto::wire::{
-    BatchLaunch, Credential, PrologLaunch, StepLaunch, Text, Version, VersionedCredential,
+    BatchLaunch, Credential, JobCredential, PrologLaunch, StepLaunch, Text, Version,
+    VersionedCredential,
 };
 use jobfence_types::{Cause, StepId, TaskSet, Uid, printable};
 
@@ -103,12 +104,18 @@ impl Agent {
         message: PrologLaunch,
     ) -> Result<(), Refusal> {
         let launch = self
-            .read_launch(version, &message.credential, "allocation", &message.directory)
+            .read_launch(
+                version,
+                &message.credential,
+                "allocation",
+                (&message.directory, &message.plugin_env),
+            )
             .await?;
         let slot = self.jobs.find_or_add(launch.job_credential.step.job);
         let mut change = self.begin_change(&slot, &launch).await?;
         (change.run.owes_prolog, change.run.owes_extern_step) =
             (true, launch.view.site.has_extern_step);
+        change.run.x11 = launch.read_x11(&message.x11, version);
         let parent = parent_in(&launch.job_credential.job_nodes, &launch.view.site.name);
         change.record.set_parent(step::EXTERN, parent);
         change.open_pam_session(&launch).await;
@@ -116,14 +123,15 @@ impl Agent {
     }
 
     pub async fn launch_batch(&self, message: BatchLaunch) -> Result<(), Refusal> {
-        let launch = self
+        let mut launch = self
             .read_launch(
                 message.credential.version,
                 &message.credential.credential,
                 &batch::job_name(&message),
-                &message.directory,
+                (&message.directory, &message.plugin_env),
             )
             .await?;
+        let lacks_x11 = self.find_x11(&mut launch).await.err();
         let slot = self.jobs.find_or_add(launch.job_credential.step.job);
         let mut change = self.begin_change(&slot, &launch).await?;
         // A retry: slurmctld did not receive the earlier reply.
@@ -131,12 +139,17 @@ impl Agent {
             return Ok(());
         }
         change.open_pam_session(&launch).await;
-        let task_set = batch::step(&message, &launch, change.run.refusal.as_deref())?;
+        let task_set = batch::step(&message, &launch, change.run.refusal.as_deref().or(lacks_x11))?;
         change
             .commit(
                 self,
                 Some((
-                    Step { number: step::BATCH, srun: None, energy: self.energy.mark() },
+                    Step {
+                        number: step::BATCH,
+                        srun: None,
+                        energy: self.energy.mark(),
+                        readers: Vec::new(),
+                    },
                     task_set,
                 )),
             )
@@ -151,12 +164,9 @@ impl Agent {
         }
         let VersionedCredential { version, credential, .. } = &message.credential;
         let job_credential = &credential.job_credential;
-        self.check_signature(credential).await?;
+        self.check_signature(&credential.signature, &credential.signed_bytes, Purpose::Credential)
+            .await?;
         request.ensure_from(Uid(job_credential.uid))?;
-        // A running job may continue, but its new steps are refused: they would also skip the required plugin.
-        if let Some(why) = self.settings.required_plugin().await {
-            return Err(Refusal::unsupported(why));
-        }
         let is_its_own = (job_credential.step.job, job_credential.step.step)
             == (message.step.job, message.step.step)
             && job_credential.step.step != step::BATCH;
@@ -169,19 +179,32 @@ impl Agent {
             .iter()
             .find_map(|entry| entry.bytes().strip_prefix(b"SLURM_JOB_NAME="))
             .unwrap_or(b"srun");
-        let launch = self
-            .read_launch(*version, credential, &String::from_utf8_lossy(name), &message.directory)
+        let mut launch = self
+            .read_launch(
+                *version,
+                credential,
+                &String::from_utf8_lossy(name),
+                (&message.directory, &message.plugin_env),
+            )
             .await?;
-        let pmi = self.plan_pmi(&message, request.origin.ip()).await.map_err(Refusal::malformed)?;
+        self.find_x11(&mut launch).await.map_err(Refusal::unsupported)?;
+        let mpi =
+            self.plan_mpi(&message, request.origin.ip()).await.map_err(Refusal::unsupported)?;
         let translation =
-            Translation::new(request.reply_version(), &message, &launch, request.origin.ip(), pmi)
+            Translation::new(request.reply_version(), &message, &launch, request.origin.ip(), mpi)
                 .map_err(Refusal::malformed)?;
         let step = Step {
             number: job_credential.step.step,
             srun: Some(translation.srun().map_err(Refusal::malformed)?),
             energy: self.energy.mark(),
+            readers: Vec::new(),
         };
-        let task_set = translation.step(id).map_err(Refusal::malformed)?;
+        let libraries = self.transfers.library_directories(
+            launch.account.uid,
+            job_credential.step.job,
+            step.number,
+        );
+        let task_set = translation.step(id, libraries).map_err(Refusal::malformed)?;
 
         let (slot, site) = (self.jobs.find_or_add(job_credential.step.job), &launch.view.site);
         let mut change = self.begin_change(&slot, &launch).await?;
@@ -211,15 +234,16 @@ impl Agent {
     }
 
     /// The credential passes through the user, so it is trusted only if slurmctld signed exactly these bytes.
-    async fn check_signature(&self, credential: &Credential) -> Result<(), Refusal> {
+    pub async fn check_signature(
+        &self,
+        signature: &Text,
+        signed_bytes: &[u8],
+        purpose: Purpose,
+    ) -> Result<(), Refusal> {
         let site = self.settings.site();
         // Ignore munged's replay flag: another node on this host may have decoded it. `Record::spend` detects replays.
-        match site.authenticator().decode_token(&credential.signature, Purpose::Credential).await {
-            Ok(token)
-                if site.is_privileged(token.uid) && token.payload == credential.signed_bytes =>
-            {
-                Ok(())
-            }
+        match site.authenticator().decode_token(signature, purpose).await {
+            Ok(token) if site.is_privileged(token.uid) && token.payload == signed_bytes => Ok(()),
             Ok(_) => Err(Refusal::new(
                 code::BAD_CREDENTIAL,
                 "the controller has not signed this credential",
@@ -237,30 +261,65 @@ impl Agent {
         version: Version,
         credential: &'a Credential,
         name: &str,
-        directory: &Text,
+        (directory, plugin_env): (&Text, &'a [Text]),
     ) -> Result<Launch<'a>, Refusal> {
         let (view, job_credential) = (self.settings.view(), &credential.job_credential);
-        if NO_USER.contains(&job_credential.uid) || job_credential.gid == u32::MAX {
-            return Err(Refusal::new(code::BAD_CREDENTIAL, "the credential names no user"));
-        }
+        let JobCredential { uid, gid, user, home, shell, groups, .. } = job_credential;
+        let account = self.account_of((*uid, *gid), [user, home, shell], groups).await?;
         let directory = given(directory)
             .filter(|path| path.as_path().is_absolute() && path.as_bytes().len() < 4000);
-        let (uid, gid) = (Uid(job_credential.uid), job_credential.gid);
-        let account = match (given(&job_credential.home), given(&job_credential.shell)) {
-            (Some(home), Some(shell)) if !job_credential.user.is_empty() => {
-                Account::vouched(uid, gid, job_credential.user.lossy(), home, shell)
-            }
-            _ => self.node.account(uid, gid).await?,
-        };
         Ok(Launch {
             job_credential,
             version,
             allocation: Allocation::of(job_credential, &view)?,
-            account: account.with_groups(job_credential.groups.clone()),
+            account,
             name: printable(if name.is_empty() { "job" } else { name }).chars().take(200).collect(),
             directory: directory.unwrap_or_else(|| "/tmp".into()),
             view,
+            plugins: self.settings.load_plugins().await,
+            plugin_env,
+            x11: None,
         })
+    }
+
+    /// Takes what a credential says of its user. The name service is asked only if that is too little.
+    pub async fn account_of(
+        &self,
+        (uid, gid): (u32, u32),
+        [name, home, shell]: [&Text; 3],
+        groups: &[u32],
+    ) -> Result<Account, Refusal> {
+        if NO_USER.contains(&uid) || gid == u32::MAX {
+            return Err(Refusal::new(code::BAD_CREDENTIAL, "the credential names no user"));
+        }
+        let account = match (given(home), given(shell)) {
+            (Some(home), Some(shell)) if !name.is_empty() => {
+                Account::vouched(Uid(uid), gid, name.lossy(), home, shell)
+            }
+            _ => self.node.account(Uid(uid), gid).await?,
+        };
+        Ok(account.with_groups(groups.to_vec()))
+    }
+
+    /// Only the Prolog's launch names the display, and a step may arrive just before it.
+    async fn find_x11(&self, launch: &mut Launch<'_>) -> Result<(), &'static str> {
+        let deadline = tokio::time::Instant::now() + launch.view.site.message_timeout / 3;
+        while launch.wants_x11() {
+            let run = self
+                .run_of(launch.job_credential.step.job)
+                .await
+                .filter(|run| run.uid == launch.account.uid);
+            launch.x11 = run.and_then(|run| run.x11);
+            if launch.x11.is_some() {
+                break;
+            } else if tokio::time::Instant::now() >= deadline {
+                return Err(
+                    "slurmctld has given this node no X11 display for the job; that needs PrologFlags=X11",
+                );
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
     }
 
     async fn begin_change<'a>(

@@ -15,7 +15,7 @@ use super::records::{
 };
 use super::registrar::Registrar;
 use super::settings::Settings;
-use super::unsupported::Unsupported;
+use super::transfers::Transfers;
 use jobfence_node::{self as node, Node};
 use jobfence_slurm_proto::auth::SeenTokens;
 use jobfence_slurm_proto::wire::numbers::kind;
@@ -34,11 +34,12 @@ pub struct Agent {
     pub reported_drain: tokio::sync::Mutex<Option<ReportedDrain>>,
     pub tokens: Mutex<SeenTokens>,
     pub energy: EnergyMeter,
+    pub transfers: Transfers,
     pub shutdown: Notify,
 }
 
 impl Agent {
-    pub async fn new(node: Node, files: Files, unsupported: Unsupported) -> anyhow::Result<Self> {
+    pub async fn new(node: Node, files: Files) -> anyhow::Result<Self> {
         let stored = Stored::read(node.controller_state().await?)?;
         let gres_order = match stored.gres_order {
             Some(order) => order,
@@ -50,13 +51,14 @@ impl Agent {
             }
         };
         Ok(Self {
-            settings: Settings::new(node.clone(), files, gres_order, unsupported).await?,
+            settings: Settings::new(node.clone(), files, gres_order).await?,
             jobs: JobTable::new(stored.jobs),
             controllers: Controllers::default(),
             registrar: Registrar::starting_now(),
             reported_drain: stored.reported_drain.into(),
             tokens: Mutex::new(SeenTokens::starting_now()),
             energy: EnergyMeter::default(),
+            transfers: Transfers::default(),
             shutdown: Notify::new(),
             node,
         })

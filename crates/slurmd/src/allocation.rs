@@ -24,6 +24,8 @@ pub fn given(text: &Text) -> Option<OsText> {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeResources {
     pub cpus: CpuSet,
+    /// In Slurm's numbering.
+    pub cores: CpuSet,
     /// The number of CPUs by Slurm's count.
     pub cpu_count: u32,
     /// 0 means no limit.
@@ -59,6 +61,7 @@ impl Allocation {
         let job_cpu_count = job_credential.cpus.each().nth(position).map_or(1, u32::from);
         let on = |(width, cores): &(usize, Vec<usize>)| NodeResources {
             cpus: view.topology.cpus_of(*width, cores),
+            cores: cores.iter().filter_map(|core| (*core).try_into().ok()).collect(),
             cpu_count: u32::try_from(job_cpu_count as usize * cores.len() / job_cores.1.len())
                 .unwrap_or(1)
                 .max(1),

@@ -9,7 +9,7 @@ use super::variables::{self, Inherited, folded, listed, per_node};
 use jobfence_runtime::launch::{set_variables, text};
 use jobfence_slurm_proto::wire::numbers::{NONE, step};
 use jobfence_slurm_proto::wire::{BatchLaunch, Version};
-use jobfence_types::{OsText, OutputNames, StepId, Task, TaskSet};
+use jobfence_types::{OsText, OutputNames, StepId, StepPlugins, Task, TaskSet};
 
 /// Replaces a batch script that is refused, so that the user finds the reason in the job's output.
 const REFUSAL_SCRIPT: &str = "#!/bin/sh\nprintf 'jobfence: %s\\n' \"$1\" >&2\nexit 1\n";
@@ -86,9 +86,30 @@ pub fn step(
     }
     variables::describe_step(&mut env, job_credential, &launch.account, holding, view);
 
-    let (script, command) = match refusal.or(lacking::for_batch(message)) {
-        Some(why) => (REFUSAL_SCRIPT.into(), vec![why.into()]),
-        None => (os_text(&message.script), message.arguments.iter().skip(1).map(os_text).collect()),
+    set_variables(
+        &mut env,
+        given(&message.container).map(|bundle| ("SLURM_CONTAINER", Some(bundle))),
+    );
+    let facts = StepPlugins {
+        node_count: job_credential.node_count,
+        task_count: message.task_count,
+        ranks: vec![0],
+        cpus_per_task: message.cpus_per_task.into(),
+        array_job: message.array_job,
+        array_task: message.array_task,
+        ..StepPlugins::default()
+    };
+    let additions = || match refusal.or(lacking::for_batch(message)) {
+        Some(why) => Err(anyhow::anyhow!("{why}")),
+        None => Ok((launch.step_plugins(facts, &env)?, launch.wrapper(&message.container, false)?)),
+    };
+    let (script, command, (plugins, wrapper)) = match additions() {
+        Ok(additions) => (
+            os_text(&message.script),
+            message.arguments.iter().skip(1).map(os_text).collect(),
+            additions,
+        ),
+        Err(why) => (REFUSAL_SCRIPT.into(), vec![format!("{why:#}").into()], (None, None)),
     };
     let [output, error] = outputs(message, launch);
     let input = given(&message.stdin).map(|input| path_of(&input, message, launch));
@@ -122,9 +143,14 @@ pub fn step(
         epilog: None,
         outputs,
         inputs,
-        relay: serde_json::to_value(io_config).map_err(Refusal::malformed)?,
+        relay: io_config
+            .into_value(wrapper.is_some() || plugins.as_ref().is_some_and(StepPlugins::are_needed))
+            .map_err(Refusal::malformed)?,
         needs_relay: false,
         tasks: vec![task],
+        pmix: None,
+        plugins,
+        wrapper,
     })
 }
 

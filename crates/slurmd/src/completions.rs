@@ -3,7 +3,7 @@
 use super::agent::Agent;
 use super::records::{Run, Slot};
 use super::refusal::Refusal;
-use super::relay::Srun;
+use super::relay::{Reader, Srun};
 use super::wait_status::wait_status;
 use jobfence_slurm_proto::wire::numbers::{code, kind, step};
 use jobfence_slurm_proto::wire::{BatchComplete, Cancel, Launched, StepComplete, TasksExited};
@@ -85,14 +85,15 @@ impl Agent {
     /// Reports finished steps: to every srun first, since slurmctld may be down.
     async fn settle(&self, slot: &Slot, run: &Run, outcomes: &[Outcome<'_>]) -> anyhow::Result<()> {
         for outcome in outcomes {
-            if let Some(srun) = run.steps.get(&outcome.id).and_then(|step| step.srun.as_ref()) {
-                self.tell_srun(slot, srun, run.uid, outcome).await;
+            let Some(step) = run.steps.get(&outcome.id) else { continue };
+            if let Some(srun) = &step.srun {
+                self.tell_srun(slot, (srun, run.uid), &step.readers, outcome).await;
             }
         }
         for outcome in outcomes {
             let is_lost = self.report_to_slurmctld(slot.job, run, outcome).await?;
             let settled = |run: &mut Run| {
-                run.steps.remove(&outcome.id);
+                run.remove_step(outcome.id);
                 run.is_lost |= is_lost;
             };
             self.change_run(slot, settled).await;
@@ -107,12 +108,33 @@ impl Agent {
     }
 
     /// Sends the messages that the relay did not, or srun would wait for ever. Not retried, since srun may be gone.
-    async fn tell_srun(&self, slot: &Slot, srun: &Srun, uid: Uid, outcome: &Outcome<'_>) {
+    async fn tell_srun(
+        &self,
+        slot: &Slot,
+        (srun, uid): (&Srun, Uid),
+        readers: &[Reader],
+        outcome: &Outcome<'_>,
+    ) {
         let failure = outcome.launch_failure();
         let answer =
             failure.map_or(Ok(()), |code| Err(Refusal::new(code, &outcome.verdict.reason)));
         let is_refused = self.answer(slot, outcome.id, answer).await && failure.is_some();
-        if !slot.entry.lock().await.told.insert(outcome.id) || is_refused || outcome.was_relayed() {
+        if !slot.entry.lock().await.told.insert(outcome.id) {
+            return;
+        }
+        for Reader { srun, uid, .. } in
+            readers.iter().filter(|it| it.uid != uid || !outcome.was_relayed()).cloned()
+        {
+            let (site, exited) = (
+                self.settings.site(),
+                TasksExited::new(srun.name(), wait_status(&outcome.verdict), srun.ranks.clone()),
+            );
+            // Most readers have gone long ago.
+            tokio::spawn(async move {
+                srun.tell(site.authenticator(), uid, kind::TASKS_EXITED, &exited).await
+            });
+        }
+        if is_refused || outcome.was_relayed() {
             return;
         }
         let (site, srun, status) =

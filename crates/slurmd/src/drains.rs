@@ -221,7 +221,7 @@ impl Agent {
             }
         }
         if self.settings.unsupported.has_required_plugin() {
-            self.settings.required_plugin().await;
+            self.settings.load_plugins().await;
         }
     }
 }

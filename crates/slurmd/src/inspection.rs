@@ -7,7 +7,8 @@ use anyhow::Context;
 use super::controllers::{Controllers, block_on};
 use super::files::Files;
 use super::gres::{self, GresOrder};
-use super::site::{self, Hardware, Site, plugin_gaps};
+use super::plugins::Loaded;
+use super::site::{self, Hardware, Site};
 use super::topology::Topology;
 use super::view::View;
 use super::{energy, power, registration, step_sockets};
@@ -47,7 +48,9 @@ impl Inspection {
     /// Asks slurmctld and looks at the node. Also returns the settings that are not obeyed.
     pub fn probe(&self) -> (Vec<Probe>, Vec<Gap>) {
         let site = &self.files.site;
-        let mut gaps = [site.gaps.clone(), plugin_gaps(&site.plugstack)].concat();
+        let mut gaps = site.gaps.clone();
+        let plugins = block_on(async { Ok(Loaded::inspect(site).await) }).unwrap_or_default();
+        gaps.extend(plugins.gaps());
         let source = if self.files.cache.is_some() {
             "slurmctld".to_owned()
         } else {
@@ -63,9 +66,19 @@ impl Inspection {
             ask_slurmctld(site, &mut gaps),
         ];
         probes.extend(
-            [reboot(site), rapl(site), running_steps(site), flags(site), logins(), health_check()]
-                .into_iter()
-                .flatten(),
+            [
+                spank(&plugins),
+                Some(pmix(site)),
+                xauth(site),
+                reboot(site),
+                rapl(site),
+                running_steps(site),
+                flags(site),
+                logins(),
+                health_check(),
+            ]
+            .into_iter()
+            .flatten(),
         );
         (probes, gaps)
     }
@@ -157,6 +170,42 @@ fn ask_slurmctld(site: &Site, gaps: &mut Vec<Gap>) -> Probe {
         detail: format!("Slurm {release} answers in {}, with {ours}", introduction.version),
         problem: None,
     }
+}
+
+fn spank(plugins: &Loaded) -> Option<Probe> {
+    let names = Some(plugins.names()).filter(|names| !names.is_empty())?;
+    Some(Probe {
+        check: "SPANK",
+        detail: format!("these plugins load: {}", names.join(", ")),
+        problem: None,
+    })
+}
+
+fn pmix(site: &Site) -> Probe {
+    let is_default = site.settings.get("MpiDefault").is_some_and(|kind| kind.contains("pmix"));
+    let (detail, problem) = match jobfence_pmi::pmix::library_version() {
+        Ok(version) => {
+            (format!("--mpi=pmix uses libpmix {version}, between jobfence nodes only"), None)
+        }
+        Err(error) => {
+            let severity = if is_default { Severity::Fatal } else { Severity::Warning };
+            (
+                format!("--mpi=pmix is refused: {error}"),
+                Some((severity, "install it, or add its directory to ld.so.conf".to_owned())),
+            )
+        }
+    };
+    Probe { check: "PMIx", detail, problem }
+}
+
+fn xauth(site: &Site) -> Option<Probe> {
+    (site.settings.has_word("PrologFlags", "X11")
+        && !std::path::Path::new("/usr/bin/xauth").exists())
+    .then(|| Probe {
+        check: "X11",
+        detail: "there is no /usr/bin/xauth, so a job with --x11 fails".to_owned(),
+        problem: Some((Severity::Warning, "install xauth".to_owned())),
+    })
 }
 
 fn reboot(site: &Site) -> Option<Probe> {

@@ -1,52 +1,38 @@
 //! Detects launch options that this node does not support, and words the messages for the user.
 //!
 //! No message suggests dropping an option that the results depend on: without `--mpi` each rank
-//! runs as rank 0 of its own world, and without a container the command runs on the host's software.
+//! runs as rank 0 of its own world.
 
 use jobfence_slurm_proto::wire::numbers::{NO_PROFILE, NONE, launch_flag, memory_bind, mpi};
-use jobfence_slurm_proto::wire::{BatchLaunch, Credential, StepLaunch, Text};
+use jobfence_slurm_proto::wire::{BatchLaunch, StepLaunch};
 
-const X11: &str = "this node does not forward X11; use a node that runs slurmd";
-const SPANK: &str = "this node loads no SPANK plugins, so it cannot obey their options; use a node that runs slurmd";
-const CONTAINER: &str = "this node does not run OCI containers; use a node that runs slurmd";
-const MPI: &str = "this node has no PMIx, which these MPI ranks need to find each other; use a node that runs slurmd, or --mpi=pmi2 if your MPI has it";
+const MPI: &str = "this node serves only PMI and PMIx; use a node that runs slurmd";
 const STEP_MANAGER: &str = "this node has no step manager; use a node that runs slurmd";
-
-fn first_asked(features: &[(bool, &'static str)]) -> Option<&'static str> {
-    features.iter().find_map(|(is_asked, why)| is_asked.then_some(*why))
-}
-
-fn for_any(credential: &Credential, container: &Text, plugin_env: &[Text]) -> Option<&'static str> {
-    first_asked(&[
-        (credential.job_credential.x11 != 0, X11),
-        (!container.is_empty(), CONTAINER),
-        (!plugin_env.is_empty(), SPANK),
-    ])
-}
 
 pub fn for_batch(message: &BatchLaunch) -> Option<&'static str> {
     // With a step manager the script would run, but each `srun` in it would fail.
-    let has_step_manager =
-        message.env.iter().any(|entry| entry.bytes().starts_with(b"SLURM_STEPMGR="));
-    for_any(&message.credential.credential, &message.container, &message.plugin_env)
-        .or(has_step_manager.then_some(STEP_MANAGER))
+    message
+        .env
+        .iter()
+        .any(|entry| entry.bytes().starts_with(b"SLURM_STEPMGR="))
+        .then_some(STEP_MANAGER)
 }
 
 pub fn for_step(message: &StepLaunch) -> Option<&'static str> {
     let has = |bits| message.flags & bits != 0;
-    for_any(&message.credential.credential, &message.container, &message.plugin_env).or(
-        first_asked(&[
-            (![NONE, mpi::PMI2].contains(&message.mpi), MPI),
-            (message.x11.flags != 0, X11),
-            (!message.plugin_options.is_empty(), SPANK),
-            (message.for_step_manager != 0 || !message.step_manager.is_empty(), STEP_MANAGER),
-            (
-                has(launch_flag::NO_ALLOCATION),
-                "this node runs nothing without an allocation; leave out --no-allocate",
-            ),
-            (has(launch_flag::DEBUGGER), "this node cannot hold tasks for a parallel debugger"),
-        ]),
-    )
+    let is_served = mpi::NONE.contains(&message.mpi)
+        || message.mpi == mpi::PMI2
+        || mpi::PMIX.contains(&message.mpi);
+    let features = [
+        (!is_served, MPI),
+        (message.for_step_manager != 0 || !message.step_manager.is_empty(), STEP_MANAGER),
+        (
+            has(launch_flag::NO_ALLOCATION),
+            "this node runs nothing without an allocation; leave out --no-allocate",
+        ),
+        (has(launch_flag::DEBUGGER), "this node cannot hold tasks for a parallel debugger"),
+    ];
+    features.into_iter().find_map(|(is_asked, why)| is_asked.then_some(why))
 }
 
 /// A stderr line for each ignored option. These options affect a job's speed or measurement, not its results.

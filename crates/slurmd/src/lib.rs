@@ -18,6 +18,7 @@ mod energy;
 mod files;
 mod forward;
 mod gres;
+mod helper;
 mod inspection;
 mod lacking;
 mod launch;
@@ -25,9 +26,11 @@ mod link;
 mod local_socket;
 mod lock;
 mod memory_binding;
+mod mpi;
+mod oci;
 mod orders;
 mod pam;
-mod pmi;
+mod plugins;
 mod power;
 mod progress;
 mod queries;
@@ -41,19 +44,23 @@ mod relay;
 mod requests;
 mod rlimits;
 mod sack;
+mod sbcast;
 mod server;
 mod settings;
 mod signals;
 mod site;
 mod srun;
+mod step_messages;
 mod step_sockets;
 mod step_tree;
 mod topology;
+mod transfers;
 mod unsupported;
 mod variables;
 mod view;
 mod wait_status;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -64,7 +71,6 @@ use async_trait::async_trait;
 use tokio::net::{TcpListener, UnixListener};
 
 pub use inspection::{AT_THE_SWITCH, Inspection, hardware, version};
-pub use pam::{ROLE as PAM_ROLE, run_as_role as run_pam_helper};
 pub use relay::relay;
 
 use agent::Agent;
@@ -73,12 +79,28 @@ use jobfence_node::{self as node, Accepted, Caller, Controller, Gap, Node};
 use jobfence_slurm_proto::sack::SOCKET as SACK_SOCKET;
 use jobfence_types::config::Config;
 use jobfence_types::{JobChange, Report, Spec};
-use site::{Site, plugin_gaps};
-use unsupported::Unsupported;
+use site::Site;
+
+/// Runs the helper that `args` name. `None` if they name none of this crate's.
+pub fn run_role(args: &[OsString]) -> Option<anyhow::Result<u8>> {
+    let (role, rest) = args.split_first()?;
+    let done = match (role.to_str()?, rest) {
+        (pam::ROLE, [action, user]) => {
+            pam::run_as_role(&action.to_string_lossy(), &user.to_string_lossy())
+        }
+        (plugins::ROLE, [request]) => plugins::run_as_role(&request.to_string_lossy()),
+        (mpi::PMIX_ROLE, []) => mpi::run_pmix_helper(),
+        (transfers::writer::ROLE, []) => transfers::writer::run_as_role(),
+        (oci::ROLE, [request, command @ ..]) => {
+            return Some(oci::run_as_role(&request.to_string_lossy(), command));
+        }
+        _ => return None,
+    };
+    Some(done.map(|()| 0))
+}
 
 pub struct Setup {
     files: Files,
-    plugins: Vec<Gap>,
 }
 
 impl Setup {
@@ -87,7 +109,7 @@ impl Setup {
         let files = Files::for_daemon(config)?;
         files.site.ensure_supported()?;
         *config = files.site.apply_to(&files.own_config);
-        Ok(Self { plugins: plugin_gaps(&files.site.plugstack), files })
+        Ok(Self { files })
     }
 
     pub async fn start(self, node: Node) -> anyhow::Result<Slurm> {
@@ -122,13 +144,13 @@ impl Setup {
             write_pid(&pid_file, site)
                 .with_context(|| format!("SlurmdPidFile {}", pid_file.display())),
         ];
-        let gaps = site.gaps.iter().chain(&self.plugins).map(Gap::to_string);
+        let gaps = site.gaps.iter().map(Gap::to_string);
         for problem in
             gaps.chain(chores.into_iter().filter_map(Result::err).map(|it| format!("{it:#}")))
         {
             tracing::warn!("{problem}");
         }
-        let agent = Agent::new(node, self.files, Unsupported::new(&self.plugins)).await?;
+        let agent = Agent::new(node, self.files).await?;
         Ok(Slurm { agent: Arc::new(agent), listeners: Some((listener, sack)).into() })
     }
 }
@@ -163,7 +185,10 @@ impl Controller for Slurm {
             result = agent.keep_drains_mirrored() => result,
             result = agent.energy.keep_reading(|| agent.settings.site().measures_energy()) => result,
             result = agent.serve_sack(sack) => result,
-            result = agent.serve(listener) => result,
+            result = agent.serve(listener) => {
+                agent.settings.plugins.stop().await;
+                result
+            }
         }
     }
 

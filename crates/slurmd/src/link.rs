@@ -44,27 +44,31 @@ pub async fn exchange(
     frame: &[u8],
     timeout: Duration,
 ) -> io::Result<Option<Reply>> {
-    let talk = async {
-        let mut stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        stream.write_all(frame).await?;
-        let length = match stream.read_u32().await {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
-            length => length?,
-        };
-        if length > MAX_REPLY {
-            return Err(io::Error::other("the reply is too long"));
-        }
-        let mut bytes = Vec::new();
-        stream.take(length.into()).read_to_end(&mut bytes).await?;
-        let mut body = &bytes[..];
-        let header = Header::pull(&mut body).map_err(io::Error::other)?;
-        if body.len() != header.body_length as usize {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        // A peer of another version answers with a code alone, whose layout is always the same.
-        let version = Version::from_number(header.version).unwrap_or(Version::ANY);
-        Ok(Some(Reply { version, kind: header.kind, body: body.to_vec() }))
+    tokio::time::timeout(timeout, async {
+        exchange_on(&mut TcpStream::connect(address).await?, frame).await
+    })
+    .await?
+}
+
+/// Reads no further than the reply.
+pub async fn exchange_on(stream: &mut TcpStream, frame: &[u8]) -> io::Result<Option<Reply>> {
+    stream.set_nodelay(true)?;
+    stream.write_all(frame).await?;
+    let length = match stream.read_u32().await {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+        length => length?,
     };
-    tokio::time::timeout(timeout, talk).await?
+    if length > MAX_REPLY {
+        return Err(io::Error::other("the reply is too long"));
+    }
+    let mut bytes = Vec::new();
+    stream.take(length.into()).read_to_end(&mut bytes).await?;
+    let mut body = &bytes[..];
+    let header = Header::pull(&mut body).map_err(io::Error::other)?;
+    if body.len() != header.body_length as usize {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    // A peer of another version answers with a code alone, whose layout is always the same.
+    let version = Version::from_number(header.version).unwrap_or(Version::ANY);
+    Ok(Some(Reply { version, kind: header.kind, body: body.to_vec() }))
 }

@@ -109,8 +109,12 @@ impl Agent {
         let drain = drains
             .into_iter()
             .find(|drain| drain.cause.clears_itself() && drain.since.as_second() < run.start);
-        let unsupported =
-            self.settings.required_plugin().await.or_else(|| self.settings.unsupported_setting());
+        let unsupported = self
+            .settings
+            .load_plugins()
+            .await
+            .failure()
+            .or_else(|| self.settings.unsupported_setting());
         let reason = match unsupported.or(drain.map(|drain| drain.reason)) {
             Some(reason) => format!("the node is unfit: {reason}"),
             None => {

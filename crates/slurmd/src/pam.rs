@@ -5,20 +5,17 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::io::{Read, Seek, Write};
-use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
+use super::helper;
 use jobfence_runtime::launch::{hard_limit, own_soft_limits};
 use jobfence_sys::Pam;
-use jobfence_types::{Rlimit, printable};
+use jobfence_types::Rlimit;
 
 pub const ROLE: &str = "pam-session";
-/// Modules may write to stdout too, so the answer is the line that starts with this.
-const MARK: &str = "jobfence-answer ";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Session {
@@ -29,35 +26,15 @@ pub struct Session {
 
 /// The inner error is PAM's refusal.
 pub async fn open(user: &str, timeout: Duration) -> anyhow::Result<Result<Session, String>> {
-    Ok(serde_json::from_str(&ask_helper("open", user, timeout).await?)?)
+    helper::ask(&[ROLE, "open", user], timeout).await.context("PAM fails")
 }
 
 impl Session {
     pub async fn close(&self, job: u32, timeout: Duration) {
-        if let Err(error) = ask_helper("close", &self.user, timeout).await {
+        if let Err(error) = helper::ask::<()>(&[ROLE, "close", &self.user], timeout).await {
             tracing::warn!(job, "cannot close its PAM session: {error:#}");
         }
     }
-}
-
-async fn ask_helper(action: &str, user: &str, timeout: Duration) -> anyhow::Result<String> {
-    // A file, since a pipe would be kept open by whatever a module leaves running.
-    let mut said = jobfence_sys::memory_file(&[])?;
-    let mut helper = tokio::process::Command::new("/proc/self/exe");
-    helper
-        .arg0("jobfence")
-        .args([ROLE, action, user])
-        .env_clear()
-        .stdin(Stdio::null())
-        .kill_on_drop(true);
-    helper.stdout(said.try_clone()?).stderr(said.try_clone()?);
-    let status = tokio::time::timeout(timeout, helper.status()).await.context("PAM hangs")??;
-    said.rewind()?;
-    let mut bytes = Vec::new();
-    said.read_to_end(&mut bytes)?;
-    let text = String::from_utf8_lossy(&bytes);
-    ensure!(status.success(), "PAM fails: {}", printable(text.lines().last().unwrap_or_default()));
-    Ok(text.lines().rev().find_map(|line| line.strip_prefix(MARK)).unwrap_or_default().to_owned())
 }
 
 /// Entry point of the helper process.
@@ -70,12 +47,12 @@ pub fn run_as_role(action: &str, user: &str) -> anyhow::Result<()> {
     };
     let (before, pam) = (limits()?, Pam::start(c"slurm", &CString::new(user)?, &host)?);
     if action == "close" {
-        return Ok(pam.close_session()?);
+        return helper::answer(&pam.close_session()?);
     }
     let opened =
         pam.open_session().map_err(|error| format!("PAM refuses {user} on this node ({error})"));
     let mut limits = limits()?;
     limits.retain(|limit, now| before.get(limit) != Some(now));
     let answer = opened.map(|()| Session { user: user.to_owned(), limits });
-    Ok(writeln!(std::io::stdout(), "\n{MARK}{}", serde_json::to_string(&answer)?)?)
+    helper::answer(&answer)
 }

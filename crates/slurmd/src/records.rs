@@ -1,6 +1,6 @@
 //! Journalled state for each Slurm job: what is still to be reported to slurmctld, and which credentials are used.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
@@ -14,7 +14,7 @@ use super::gres::GresOrder;
 use super::lock::lock;
 use super::pam;
 use super::refusal::Refusal;
-use super::relay::Srun;
+use super::relay::{Reader, Srun, X11};
 use jobfence_node::{self as node, StateEntry};
 use jobfence_slurm_proto::wire::StepName;
 use jobfence_slurm_proto::wire::numbers::{NONE, code, step};
@@ -70,6 +70,11 @@ pub struct Run {
     pub energy: Option<Mark>,
     #[serde(default)]
     pub pam_session: Option<pam::Session>,
+    #[serde(default)]
+    pub x11: Option<X11>,
+    /// The job and step by which other nodes name each of the last steps with MPI that have ended here.
+    #[serde(default)]
+    pub ended_mpi_steps: VecDeque<(u32, u32)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,6 +85,8 @@ pub struct Step {
     pub srun: Option<Srun>,
     #[serde(default)]
     pub energy: Option<Mark>,
+    #[serde(default)]
+    pub readers: Vec<Reader>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -135,7 +142,16 @@ impl Run {
             is_interactive: false,
             energy: None,
             pam_session: None,
+            x11: None,
+            ended_mpi_steps: VecDeque::new(),
         }
+    }
+
+    pub fn remove_step(&mut self, id: StepId) {
+        const KEPT: usize = 64;
+        let mpi_name = |step: Step| Some((step.srun?.socket?.mpi_job?, step.number));
+        self.ended_mpi_steps.extend(self.steps.remove(&id).and_then(mpi_name));
+        self.ended_mpi_steps.drain(..self.ended_mpi_steps.len().saturating_sub(KEPT));
     }
 
     /// `step` is `NONE` for the whole job.

@@ -74,13 +74,13 @@ impl Agent {
             kind::SIGNAL | kind::KILL_STEP => Reply::code(self.signal(request).await?),
             kind::STATISTICS | kind::PIDS => self.statistics(request).await?,
             kind::FOR_STEP => Reply::code(self.pass_to_step(request).await?),
+            kind::ATTACH => self.attach(request).await?,
+            kind::FILE_BLOCK => Reply::code(self.take_block(request).await?),
             kind::JOB_OF_PID => self.job_of_pid(request).await?,
             kind::DAEMON_STATUS => self.daemon_status(request).await?,
             kind::NOTIFY => return self.notify(request).await.map(|()| None),
             other if !is_privileged_message(other) => {
-                return Err(Refusal::unsupported(format!(
-                    "message {other} is not supported; sbcast and sattach are among those"
-                )));
+                return Err(Refusal::unsupported(format!("message {other} is not supported")));
             }
             _ if !request.is_privileged => request.ensure_from(Uid::ROOT).map(done)?,
             _ => return self.obey_controller(request).await,

@@ -24,28 +24,46 @@ use jobfence_types::Uid;
 const MAX_HEAD: u32 = 64 << 10;
 /// The longest messages are slurmctld's batch launches, which contain the script.
 const MAX_BODY: u32 = 16 << 20;
-/// Limits the total size of one user's concurrent requests. Each counts as at least `MAX_HEAD`.
+/// Limits the total size of one user's concurrent requests.
 const BYTES_PER_USER: u32 = 16 << 20;
 /// Beyond this, a new connection evicts the oldest unauthenticated one, so a flood cannot lock slurmctld out.
 const MAX_UNAUTHENTICATED: usize = 256;
 
+/// One user's requests: how many there may be, and how many bytes of their bodies may be read at once.
+struct Budget {
+    requests: Arc<Semaphore>,
+    bytes: Arc<Semaphore>,
+}
+
+type Permit = (Arc<Budget>, [OwnedSemaphorePermit; 2]);
+
 #[derive(Default)]
 struct Limits {
-    users: Mutex<BTreeMap<Uid, Arc<Semaphore>>>,
+    users: Mutex<BTreeMap<Uid, Arc<Budget>>>,
     /// The start of the current rate-limit window, and the number of refusals in it.
     complaints: Mutex<Option<(Instant, u32)>>,
 }
 
 impl Limits {
-    fn charge(&self, uid: Uid, length: u32) -> Result<OwnedSemaphorePermit, Refusal> {
-        let mut users = lock(&self.users);
-        users.retain(|_, budget| Arc::strong_count(budget) > 1);
-        let budget =
-            users.entry(uid).or_insert_with(|| Arc::new(Semaphore::new(BYTES_PER_USER as usize)));
-        let permit = budget.clone().try_acquire_many_owned(length.max(MAX_HEAD));
-        permit.map_err(|_| {
-            Refusal::new(code::TRY_AGAIN, format!("uid {uid} has too many requests under way"))
-        })
+    /// A long request waits for its turn, since two `sbcast`s at once are over the budget.
+    async fn charge(&self, uid: Uid, length: u32) -> Result<Permit, Refusal> {
+        let budget = {
+            let mut users = lock(&self.users);
+            users.retain(|_, budget| Arc::strong_count(budget) > 1);
+            let [requests, bytes] = [BYTES_PER_USER / MAX_HEAD, BYTES_PER_USER]
+                .map(|count| Arc::new(Semaphore::new(count as usize)));
+            users.entry(uid).or_insert(Arc::new(Budget { requests, bytes })).clone()
+        };
+        let busy =
+            || Refusal::new(code::TRY_AGAIN, format!("uid {uid} has too many requests under way"));
+        let seat = budget.requests.clone().try_acquire_owned().map_err(|_| busy())?;
+        let bytes = budget
+            .bytes
+            .clone()
+            .acquire_many_owned(length.saturating_sub(MAX_HEAD))
+            .await
+            .map_err(|_| busy())?;
+        Ok((budget, [seat, bytes]))
     }
 
     /// Logs a refusal. Rate-limited, since anyone who can reach the port can cause one.
@@ -143,7 +161,7 @@ impl Agent {
         peer: SocketAddr,
         limits: &Limits,
         evicted: oneshot::Receiver<()>,
-    ) -> Result<(Request, Option<OwnedSemaphorePermit>), Refusal> {
+    ) -> Result<(Request, Option<Permit>), Refusal> {
         let (header, mut body, token) = tokio::select! {
             head = self.receive_head(stream) => head?,
             _ = evicted => return Err(Refusal::new(code::TRY_AGAIN, "too many connections are unauthenticated")),
@@ -156,8 +174,11 @@ impl Agent {
             return Err(Refusal::new(code::BAD_TOKEN, "its token has been used before"));
         }
         let is_privileged = self.settings.site().is_privileged(token.uid);
-        let permit =
-            (!is_privileged).then(|| limits.charge(token.uid, header.body_length)).transpose()?;
+        let permit = if is_privileged {
+            None
+        } else {
+            Some(limits.charge(token.uid, header.body_length).await?)
+        };
         read_up_to(stream, &mut body, header.body_length).await?;
         if !Hash::binds(&token.payload, header.kind, &body) {
             return Err(Refusal::new(code::BAD_TOKEN, "its token was made for another message"));

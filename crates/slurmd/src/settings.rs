@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, watch};
 use super::configless::Cache;
 use super::files::Files;
 use super::gres::{GresOrder, Inventory};
+use super::plugins::{Loaded, Plugins};
 use super::site::Site;
 use super::topology::Topology;
 use super::unsupported::Unsupported;
@@ -35,6 +36,7 @@ pub struct Settings {
     pub has_stale_files: AtomicBool,
     gres_order: GresOrder,
     pub unsupported: Unsupported,
+    pub plugins: Plugins,
     pub gpu_timeout: Duration,
 }
 
@@ -43,22 +45,26 @@ impl Settings {
         node: Node,
         Files { site, own_config, cache, is_stale }: Files,
         gres_order: GresOrder,
-        unsupported: Unsupported,
     ) -> anyhow::Result<Self> {
         let cpus = node.status().await?.cpus;
         let topology = Topology::read(&cpus, site.socket)?;
         let view = View { site: Arc::new(site), topology, gres: Inventory::default() };
-        Ok(Self {
+        let settings = Self {
             node,
             view: watch::Sender::new(Arc::new(view)),
             cpus,
             cache,
             has_stale_files: is_stale.into(),
             gres_order,
-            unsupported,
+            unsupported: Unsupported::new(),
+            plugins: Plugins::new(),
             gpu_timeout: own_config.gpu.timeout.0,
             own_config: own_config.into(),
-        })
+        };
+        // With no timeout, since there is no earlier result.
+        let plugins = settings.plugins.refresh(&settings.site(), Duration::MAX).await;
+        settings.unsupported.set_required_plugin(plugins.failure());
+        Ok(settings)
     }
 
     pub fn view(&self) -> Arc<View> {
@@ -125,7 +131,7 @@ impl Settings {
         self.node.set_promised_memory(applied.node.promised_memory).await?;
         *own_config = next;
         self.scan_for(Some(site)).await?;
-        self.required_plugin().await;
+        self.load_plugins().await;
         self.unsupported.set_reconfigure_error(None);
         Ok(applied)
     }
@@ -145,8 +151,16 @@ impl Settings {
         self.unsupported.setting(&self.site())
     }
 
-    /// Why no step may start here. Reads `plugstack.conf` again.
-    pub async fn required_plugin(&self) -> Option<String> {
-        self.unsupported.required_plugin(&self.site()).await
+    /// Reads `plugstack.conf` again, and has the node drained while a required plugin does not load.
+    pub async fn load_plugins(&self) -> Arc<Loaded> {
+        let site = self.site();
+        let plugins = self.plugins.refresh(&site, site.message_timeout / 5).await;
+        self.unsupported.set_required_plugin(plugins.failure());
+        plugins
+    }
+
+    /// jobfence's configuration, with Slurm's settings added.
+    pub async fn config(&self) -> Config {
+        self.site().apply_to(&*self.own_config.lock().await)
     }
 }

@@ -92,6 +92,7 @@ impl Agent {
             code::OK
         };
         let result = self.change_record(&slot, change).await;
+        self.end_transfers(job, result == code::OK).await;
         Ok(if message_kind == kind::ABORT { code::OK } else { result })
     }
 

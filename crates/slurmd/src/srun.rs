@@ -7,23 +7,25 @@ use anyhow::{Context, ensure};
 use super::allocation::{NodeResources, given, os_text};
 use super::binding::{self, CpuBinding};
 use super::gres::vendor_variables;
-use super::launch::Launch;
-use super::relay::{
-    IO_CONFIG_VERSION, IO_CONFIG_WITH_PMI, IoConfig, Place, Pmi, Srun, Streams, Window,
-};
+use super::launch::{Launch, broadcast_name};
+use super::relay::{IoConfig, Mpi, Place, Pmi, Srun, StepSocket, Streams, Window};
 use super::variables::{self, Inherited, listed};
 use super::{lacking, memory_binding};
 use jobfence_node::Device;
-use jobfence_runtime::launch::{Variable, set_variables, text};
+use jobfence_runtime::launch::{Environment, Variable, set_variables, text};
 use jobfence_slurm_proto::wire::numbers::{NONE, bind, launch_flag as flag, mpi, step};
 use jobfence_slurm_proto::wire::{Runs, Short, StepLaunch, Text, Version};
 use jobfence_slurm_proto::{hostlist, multi_prog};
-use jobfence_types::{CpuSet, OsText, OutputNames, StepId, Task, TaskSet, program_name};
+use jobfence_types::{
+    CpuSet, OsText, OutputNames, PluginOption, PmixWorld, StepId, StepPlugins, Task, TaskSet,
+    program_name,
+};
 
 /// Tasks per node. Slurm's own default limit is 512.
 const MAX_TASKS: usize = 4096;
 /// Limits the `--multi-prog` file's size times the task count, since a command is stored for each task.
 const MAX_MULTI_PROG_BYTES: usize = 4 << 20;
+const MAX_PLUGIN_OPTIONS: usize = 256;
 const MAX_PATH: usize = 4095;
 /// Limits the total length of all tasks' file names, which patterns can make long.
 const MAX_PATH_BYTES: usize = 1 << 20;
@@ -37,7 +39,9 @@ pub struct Translation<'a> {
     /// This node's index among the step's nodes.
     index: u32,
     ranks: &'a [u32],
-    pmi: Option<Pmi>,
+    mpi: Option<(Mpi, Option<PmixWorld>)>,
+    /// Names the relay's socket.
+    random: u64,
 }
 
 impl<'a> Translation<'a> {
@@ -46,7 +50,7 @@ impl<'a> Translation<'a> {
         message: &'a StepLaunch,
         launch: &'a Launch,
         host: IpAddr,
-        pmi: Option<Pmi>,
+        mpi: Option<(Mpi, Option<PmixWorld>)>,
     ) -> anyhow::Result<Self> {
         let index = hostlist::position(&message.nodes.lossy(), &launch.view.site.name)?
             .context("this node is not among the step's")?;
@@ -63,10 +67,16 @@ impl<'a> Translation<'a> {
             &message.stderr,
             &message.task_prolog,
             &message.task_epilog,
+            &message.container,
         ];
         ensure!(
             paths.iter().all(|path| path.bytes().len() <= MAX_PATH),
             "a file's name is too long"
+        );
+        let options = message.plugin_options.iter().map(|option| option.name.bytes().len());
+        ensure!(
+            message.plugin_options.len() <= MAX_PLUGIN_OPTIONS && options.max() <= Some(MAX_PATH),
+            "the plugins' options are too many or too long"
         );
         // An external launcher such as mpirun gets the whole job's resources, and divides them itself.
         let holding = if message.flags & flag::EXTERNAL_LAUNCHER == 0 {
@@ -74,7 +84,19 @@ impl<'a> Translation<'a> {
         } else {
             &launch.allocation.job
         };
-        Ok(Self { version, message, launch, holding, host, index: index.try_into()?, ranks, pmi })
+        let random =
+            getrandom::u64().map_err(|error| anyhow::anyhow!("cannot name a socket: {error}"))?;
+        Ok(Self {
+            version,
+            message,
+            launch,
+            holding,
+            host,
+            index: index.try_into()?,
+            ranks,
+            mpi,
+            random,
+        })
     }
 
     fn has(&self, bits: u32) -> bool {
@@ -102,12 +124,16 @@ impl<'a> Translation<'a> {
             ranks: self.ranks.to_vec(),
             replies: address(&self.message.reply_ports)?,
             streams: address(&self.message.io_ports)?,
-            pmi_socket: self.pmi.as_ref().map(|pmi| pmi.socket.clone()),
+            socket: Some(StepSocket {
+                name: format!("jobfence-step-{:016x}", self.random),
+                mpi_job: self.mpi.as_ref().map(|(mpi, _)| mpi.job),
+            }),
             signals_are_success: self.has(flag::SIGNALS_ARE_SUCCESS),
         })
     }
 
-    pub fn step(&self, id: StepId) -> anyhow::Result<TaskSet> {
+    /// `libraries` are the directories that `--send-libs` has filled.
+    pub fn step(&self, id: StepId, libraries: Vec<OsText>) -> anyhow::Result<TaskSet> {
         let (message, launch, view) = (self.message, self.launch, &self.launch.view);
         let inherited = Inherited::read(&message.env, self.holding);
         let (cpus, binding_kind) = self.cpus()?;
@@ -122,7 +148,15 @@ impl<'a> Translation<'a> {
             ("SLURM_LAUNCH_NODE_IPADDR", text(self.host)),
             ("SLURM_SRUN_COMM_HOST", text(self.host)),
             ("SLURM_OOM_KILL_STEP", text(message.oom_kills_step)),
-            ("SLURM_MPI_TYPE", text("pmi2").filter(|_| message.mpi == mpi::PMI2)),
+            (
+                "SLURM_MPI_TYPE",
+                env.get("SLURM_MPI_TYPE").cloned().filter(|_| !mpi::NONE.contains(&message.mpi)),
+            ),
+            ("SLURM_CONTAINER", given(&message.container).or(env.get("SLURM_CONTAINER").cloned())),
+            (
+                "LD_LIBRARY_PATH",
+                libraries.into_iter().chain(env.get("LD_LIBRARY_PATH").cloned()).reduce(join_paths),
+            ),
             ("SLURMD_TRES_BIND", given(&message.tres_bind)),
             ("SLURM_STEP_GPUS", None),
             ("CUDA_VISIBLE_DEVICES", None),
@@ -136,7 +170,20 @@ impl<'a> Translation<'a> {
             self.holding,
             view,
         );
-        let command: Vec<_> = message.arguments.iter().map(os_text).collect();
+        let pmix = self.mpi.as_ref().and_then(|(_, world)| world.clone());
+        if let Some((Mpi { job, step, .. }, Some(_))) = &self.mpi {
+            // PSM networks need a key that all ranks share.
+            let key = format!("{job:08x}{step:08x}-{job:08x}{step:08x}");
+            env.entry("OMPI_MCA_orte_precondition_transports".to_owned()).or_insert(key.into());
+        }
+        let mut command: Vec<_> = message.arguments.iter().map(os_text).collect();
+        command.iter_mut().take(1).for_each(|program| {
+            *program = broadcast_name(program.clone(), &message.step, &view.site.name)
+        });
+        let (plugins, wrapper) = (
+            launch.step_plugins(self.plugin_facts(&env), &env)?,
+            launch.wrapper(&message.container, self.has(flag::TERMINAL))?,
+        );
         let limit = |holding: &NodeResources| view.site.memory_rules.ram(holding.memory_mib);
         let (outputs, inputs) = io_config.files();
         Ok(TaskSet {
@@ -161,17 +208,51 @@ impl<'a> Translation<'a> {
             epilog: given(&message.task_epilog),
             outputs,
             inputs,
-            relay: serde_json::to_value(io_config)?,
+            relay: io_config.into_value(
+                wrapper.is_some() || plugins.as_ref().is_some_and(StepPlugins::are_needed),
+            )?,
             needs_relay: true,
+            pmix,
+            plugins,
+            wrapper,
         })
+    }
+
+    fn plugin_facts(&self, env: &Environment) -> StepPlugins {
+        let message = self.message;
+        let options = message.plugin_options.iter().map(|option| {
+            let both = option.name.lossy();
+            let (name, plugin) = both.rsplit_once(':').unwrap_or((&both, ""));
+            PluginOption {
+                plugin: plugin.to_owned(),
+                name: name.to_owned(),
+                value: (option.value != Text::default()).then(|| os_text(&option.value)),
+            }
+        });
+        let number = |name| env.get(name)?.0.to_str()?.parse().ok();
+        StepPlugins {
+            options: options.collect(),
+            node_count: message.node_count,
+            node_index: self.index,
+            task_count: message.task_count,
+            ranks: self.ranks.to_vec(),
+            cpus_per_task: self.cpus_per_task().into(),
+            array_job: number("SLURM_ARRAY_JOB_ID").unwrap_or(message.step.job),
+            array_task: number("SLURM_ARRAY_TASK_ID").unwrap_or(NONE),
+            ..StepPlugins::default()
+        }
+    }
+
+    fn cpus_per_task(&self) -> u16 {
+        let by_node =
+            Runs::of(self.message.cpus_per_task_by_node.clone(), self.message.repeats.clone());
+        by_node.each().nth(self.index as usize).unwrap_or(self.message.cpus_per_task).max(1)
     }
 
     /// Each task's CPUs, and the binding type that was used.
     fn cpus(&self) -> anyhow::Result<(Vec<CpuSet>, u16)> {
         let (message, topology) = (self.message, &self.launch.view.topology);
-        let by_node = Runs::of(message.cpus_per_task_by_node.clone(), message.repeats.clone());
-        let cpus_per_task =
-            by_node.each().nth(self.index as usize).unwrap_or(message.cpus_per_task).max(1).into();
+        let cpus_per_task = self.cpus_per_task().into();
         let is_unbound =
             self.has(flag::EXTERNAL_LAUNCHER) || message.step.step == step::INTERACTIVE;
         let flags = if is_unbound { bind::NOTHING } else { message.cpu_bind_flags };
@@ -233,7 +314,8 @@ impl<'a> Translation<'a> {
             &cpus,
         )?
         .into_iter();
-        let (mut tasks, world) = (Vec::new(), self.pmi.as_ref().map(Pmi::world));
+        let (mut tasks, world) =
+            (Vec::new(), self.mpi.as_ref().and_then(|(mpi, _)| mpi.pmi_world()));
         for (((local, &rank), cpus), places) in self.ranks.iter().enumerate().zip(cpus).zip(places)
         {
             let own: Vec<usize> =
@@ -321,7 +403,6 @@ impl<'a> Translation<'a> {
             .collect();
         remarks.extend(lacking::ignored_in_step(message, node));
         Ok(IoConfig {
-            version: if self.pmi.is_some() { IO_CONFIG_WITH_PMI } else { IO_CONFIG_VERSION },
             srun: Some((self.srun()?, os_text(&message.credential.credential.signature))),
             window: (self.has(flag::TERMINAL) && self.ranks.contains(&0)).then_some(window),
             is_buffered: self.has(flag::BUFFERED),
@@ -329,7 +410,7 @@ impl<'a> Translation<'a> {
                 .has(flag::LABELLED)
                 .then(|| message.task_count.saturating_sub(1).to_string().len()),
             remarks,
-            pmi: self.pmi.clone(),
+            mpi: self.mpi.as_ref().map(|(mpi, _)| mpi.clone()),
             ..IoConfig::new(self.launch, message.open_mode, streams)
         })
     }
@@ -351,6 +432,10 @@ impl<'a> Translation<'a> {
             }
         }
     }
+}
+
+fn join_paths(first: OsText, second: OsText) -> OsText {
+    OsText([first.0, ":".into(), second.0].into_iter().collect())
 }
 
 fn unless_none(offset: u32) -> u32 {

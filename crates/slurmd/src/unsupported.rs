@@ -8,15 +8,13 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::{Notify, Semaphore};
 
 use super::lock::lock;
-use super::site::{Site, plugin_gaps};
+use super::site::Site;
 use jobfence_node::{Gap, Severity};
 
 pub struct Unsupported {
-    /// The required SPANK plugin that the last read of `plugstack.conf` found, if any.
+    /// The required SPANK plugin that does not load, if any.
     required_plugin: Mutex<Option<String>>,
-    /// Held during a read, so that a file system that hangs blocks only one thread.
-    plugstack_reader: Arc<Semaphore>,
-    /// Like `plugstack_reader`, for `slurm.conf`, which is reread repeatedly after an error.
+    /// Held while `slurm.conf` is read, so that a file system that hangs blocks only one thread.
     pub conf_reader: Arc<Semaphore>,
     /// Why the last reconfiguration that slurmctld requested failed.
     reconfigure_error: Mutex<Option<String>>,
@@ -28,10 +26,9 @@ fn first_draining(gaps: &[Gap]) -> Option<String> {
 }
 
 impl Unsupported {
-    pub fn new(plugins: &[Gap]) -> Self {
+    pub fn new() -> Self {
         Self {
-            required_plugin: Mutex::new(first_draining(plugins)),
-            plugstack_reader: Arc::new(Semaphore::new(1)),
+            required_plugin: Mutex::default(),
             conf_reader: Arc::new(Semaphore::new(1)),
             reconfigure_error: Mutex::default(),
             changed: Notify::new(),
@@ -52,21 +49,10 @@ impl Unsupported {
             .or_else(|| first_draining(&site.gaps))
     }
 
-    /// Reads `plugstack.conf` again, as slurmd does for each step, and returns why no step may start.
-    /// If the read hangs, the previous result is returned.
-    pub async fn required_plugin(&self, site: &Site) -> Option<String> {
-        let (path, timeout) = (site.plugstack.clone(), site.message_timeout / 5);
-        let reading = async {
-            let permit = self.plugstack_reader.clone().acquire_owned().await.ok()?;
-            tokio::task::spawn_blocking(move || (plugin_gaps(&path), permit)).await.ok()
-        };
-        if let Ok(Some((gaps, _permit))) = tokio::time::timeout(timeout, reading).await {
-            let found = first_draining(&gaps);
-            if std::mem::replace(&mut *lock(&self.required_plugin), found.clone()) != found {
-                self.changed.notify_one();
-            }
+    pub fn set_required_plugin(&self, failure: Option<String>) {
+        if std::mem::replace(&mut *lock(&self.required_plugin), failure.clone()) != failure {
+            self.changed.notify_one();
         }
-        lock(&self.required_plugin).clone()
     }
 
     pub fn has_reconfigure_error(&self) -> bool {

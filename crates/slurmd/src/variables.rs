@@ -153,6 +153,17 @@ impl NodeResources {
     }
 }
 
+/// The user chooses these, and root's hooks get them, so each name must start with `SPANK_`.
+pub fn of_plugins(entries: &[Text]) -> impl Iterator<Item = (String, OsText)> {
+    const MAX_COUNT: usize = 64;
+    let short =
+        entries.iter().map(|entry| entry.bytes().get(..MAX_HOOK_VALUE).unwrap_or(entry.bytes()));
+    let prefixed = |(name, value): (String, _)| {
+        (format!("SPANK_{}", name.strip_prefix("SPANK_").unwrap_or(&name)), value)
+    };
+    short.filter_map(split_variable).take(MAX_COUNT).map(prefixed)
+}
+
 pub fn for_hooks(
     version: Version,
     job_credential: &JobCredential,

@@ -1,13 +1,14 @@
 //! Starting a process inside a cgroup, so that it never runs outside it.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use nix::fcntl::{FcntlArg, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::stat::Mode;
 use nix::unistd::Pid;
 
 use super::check;
@@ -20,6 +21,13 @@ const CHILD_FAILED: u8 = 125;
 
 /// The number of signal scope threads. Each runs only while the main thread waits, so it is safe to fork with them.
 pub(super) static SPARE_THREADS: AtomicU64 = AtomicU64::new(0);
+
+/// Set once a plugin is loaded. It may have threads, fork handlers and robust mutexes, which need libc's `fork`.
+static FORKS_THROUGH_LIBC: AtomicBool = AtomicBool::new(false);
+
+pub(super) fn fork_through_libc() {
+    FORKS_THROUGH_LIBC.store(true, Ordering::Relaxed);
+}
 
 /// `struct clone_args` of `linux/sched.h`, as of Linux 5.7.
 #[repr(C)]
@@ -57,6 +65,24 @@ impl Forked {
         unsafe { close_range(first, u32::MAX) }
     }
 
+    /// The open descriptors above 2, whoever owns them, to name what stays open. `listing` is our `/proc/self/fd`.
+    pub fn open_descriptors(&self, listing: BorrowedFd) -> io::Result<Vec<BorrowedFd<'_>>> {
+        let entries = nix::dir::Dir::openat(
+            listing,
+            ".",
+            OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        )?;
+        let own = entries.as_raw_fd();
+        let numbers = entries
+            .into_iter()
+            .flatten()
+            .filter_map(|it| it.file_name().to_str().ok()?.parse().ok());
+        // SAFETY: each is open now. Callers compare the numbers, and do no I/O on them.
+        let borrow = |fd| unsafe { BorrowedFd::borrow_raw(fd) };
+        Ok(numbers.filter(|fd| *fd > 2 && *fd != own).map(borrow).collect())
+    }
+
     /// Puts each descriptor at its number, to stay open across `exec`. That replaces whatever was
     /// there, so the child must use no other descriptor afterwards but the returned copy of `kept`.
     pub fn renumber(&self, wanted: &[(RawFd, OwnedFd)], kept: BorrowedFd) -> io::Result<OwnedFd> {
@@ -83,7 +109,7 @@ fn copy_above(descriptor: BorrowedFd, lowest: RawFd) -> io::Result<OwnedFd> {
 /// If the process has other threads, the child may make only raw system calls.
 unsafe fn clone_process(cgroup: Option<BorrowedFd>) -> io::Result<Option<Pid>> {
     let parent_side = |pid: i64| i32::try_from(pid).ok().filter(|pid| *pid != 0).map(Pid::from_raw);
-    if let Some(cgroup) = cgroup {
+    if let Some(cgroup) = cgroup.filter(|_| !FORKS_THROUGH_LIBC.load(Ordering::Relaxed)) {
         let args = CloneArgs {
             flags: CLONE_INTO_CGROUP,
             exit_signal: libc::SIGCHLD.cast_unsigned().into(),
@@ -122,10 +148,13 @@ pub(super) fn ensure_one_thread() -> io::Result<()> {
     Ok(())
 }
 
-/// Runs `child` in a new process, which exits with its result. Refuses if we have threads.
+/// Runs `child` in a new process, which exits with its result. Refuses if we have threads of our own.
 pub fn fork_into(cgroup: Option<BorrowedFd>, child: impl FnOnce(&Forked) -> u8) -> io::Result<Pid> {
-    ensure_one_thread()?;
-    // SAFETY: with one thread no lock is held across the fork, so the child may run any code.
+    if !FORKS_THROUGH_LIBC.load(Ordering::Relaxed) {
+        ensure_one_thread()?;
+    }
+    // SAFETY: with one thread no lock is held across the fork, so the child may run any code. A plugin's threads
+    // hold no lock of Rust's standard library, and libc's `fork` releases its own in the child.
     if let Some(pid) = unsafe { clone_process(cgroup) }? {
         return Ok(pid);
     }
@@ -133,6 +162,14 @@ pub fn fork_into(cgroup: Option<BorrowedFd>, child: impl FnOnce(&Forked) -> u8) 
     let code = catch_unwind(AssertUnwindSafe(|| child(&Forked(())))).unwrap_or(CHILD_FAILED);
     // SAFETY: `_exit` runs no destructor or handler that belongs to the parent.
     unsafe { libc::_exit(code.into()) }
+}
+
+/// Sets variables of this process, for a C library that reads them. Refuses if we have threads.
+pub fn set_own_variables(variables: &[(&str, &OsStr)]) -> io::Result<()> {
+    ensure_one_thread()?;
+    // SAFETY: no other thread can be reading the environment.
+    variables.iter().for_each(|(name, value)| unsafe { std::env::set_var(name, value) });
+    Ok(())
 }
 
 /// Executes this program again as `jobfence ROLE`, in a session of its own, with an empty

@@ -13,10 +13,12 @@ mod ipc;
 mod keyring;
 mod memory;
 mod pam;
+mod pmix;
 mod process;
 mod quota;
 mod signal_scope;
 mod signals;
+mod spank;
 mod terminal;
 
 pub use affinity::{affinity, set_affinity, set_memory_policy};
@@ -29,17 +31,19 @@ pub use descriptors::{
     send_bytes_with_descriptors, send_with_descriptors, wait_for,
 };
 pub use dns::search_srv;
-pub use fork::{Forked, fork_into, spawn_role};
+pub use fork::{Forked, fork_into, set_own_variables, spawn_role};
 pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use keyring::{join_new_session_keyring, link_user_keyring};
 pub use memory::shed_memory;
 pub use pam::Pam;
+pub use pmix::{Pmix, PmixReply, PmixValue, Upcall};
 pub use process::{
     Exit, PidFd, Reaped, deny_root_its_capabilities, ended_child, reap, share_memory,
 };
 pub use quota::Project;
 pub use signal_scope::SignalScope;
 pub use signals::{ignore_signal, is_ignored, reset_signal, reset_signals, signal_child};
+pub use spank::{SpankError, SpankHost, SpankItem, SpankLibrary, SpankOption};
 pub use terminal::{copy_window_size, set_window_size, take_controlling_terminal};
 
 /// Turns a C return value into a result.

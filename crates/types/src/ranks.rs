@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::checks::{check_process, check_program};
-use super::{Invalid, OsText, check_path};
+use super::{Invalid, Mpi, OsText, check_path};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -32,9 +32,9 @@ pub struct Ranks {
     /// Give each task a terminal as its stdout, so that it writes each line at once.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unbuffered: bool,
-    /// Serve PMI-1 and PMI-2, through which the ranks of an MPI program find each other.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub pmi: bool,
+    /// The server through which the ranks of an MPI program find each other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mpi: Option<Mpi>,
     /// A command for each task, in place of the step's.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub programs: Vec<Vec<OsText>>,

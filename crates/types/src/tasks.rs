@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Bytes, CpuSet, OsText, Rlimit, StepId, Umask};
+use super::{Bytes, CpuSet, OsText, PmixWorld, Rlimit, StepId, StepPlugins, Umask};
 
 /// A step's tasks. The format must stay compatible: older supervisors read it, and the journal stores it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,6 +48,21 @@ pub struct TaskSet {
     /// Whether the tasks are cancelled if the relay exits.
     pub needs_relay: bool,
     pub tasks: Vec<Task>,
+    #[serde(default)]
+    pub pmix: Option<PmixWorld>,
+    #[serde(default)]
+    pub plugins: Option<StepPlugins>,
+    #[serde(default)]
+    pub wrapper: Option<Wrapper>,
+}
+
+/// A program that runs each task's command, as in a container. Both of its commands run as the user, inside the job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wrapper {
+    /// Goes before the task's command.
+    pub start: Vec<OsText>,
+    /// Runs once the task has ended in any way, with its environment.
+    pub cleanup: Vec<OsText>,
 }
 
 impl TaskSet {
@@ -65,10 +80,12 @@ impl TaskSet {
             .chain(self.env.values())
             .chain(&self.outputs)
             .chain(&self.inputs)
+            .chain(self.plugins.iter().flat_map(|it| &it.options).flat_map(|it| &it.value))
             .chain(own);
         texts
             .map(|text| text.as_bytes().len() + OVERHEAD)
             .chain(self.env.keys().map(String::len))
+            .chain(self.pmix.iter().map(|world| world.size() * size_of::<u32>()))
             .sum()
     }
 }

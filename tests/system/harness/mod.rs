@@ -18,7 +18,7 @@ pub use cluster::{CONTROLLERS_DIRECTORY, Cluster, Layout};
 pub use fixture::Fixture;
 pub use gpu_fixture::{A30, H100};
 pub use process::{Background, Ran, RunExt};
-pub use programs::{Slurm, apptainer, clients, fetched, mpich, schemathesis, slurm_root};
+pub use programs::{Slurm, apptainer, clients, fetched, mpich, open_mpi, schemathesis, slurm_root};
 pub use scrape::{ANY_PORT, http_get};
 pub use screen::Screen;
 

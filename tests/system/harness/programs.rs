@@ -69,6 +69,11 @@ pub fn mpich() -> PathBuf {
     cache().join("mpich-1")
 }
 
+/// Likewise.
+pub fn open_mpi() -> PathBuf {
+    cache().join("openmpi-1")
+}
+
 /// Where `tests/openapi/fetch` installs it.
 pub fn schemathesis() -> PathBuf {
     cache().join("schemathesis-1")
@@ -97,8 +102,8 @@ impl Slurm {
     pub fn root(self) -> PathBuf {
         match self {
             Self::V24_11 if in_guest() => "/".into(),
-            Self::V24_11 => cache().join("slurm-3"),
-            Self::V26_05 => cache().join("slurm-26.05-1"),
+            Self::V24_11 => cache().join("slurm-4"),
+            Self::V26_05 => cache().join("slurm-26.05-2"),
         }
     }
 }

@@ -207,7 +207,7 @@ fn steps_append_to_a_file_if_their_job_does() {
 fn a_suspended_job_hears_tstp_and_then_cont() {
     let cluster = Cluster::beside_slurmd(Layout::default());
     // Opening the pipe for both directions lets `read` wait with no child that could stop.
-    let script = "trap 'echo TSTP' TSTP; trap 'echo CONT; exit' CONT; mkfifo pipe.$SLURM_JOB_ID
+    let script = "trap 'echo TSTP' TSTP; trap 'echo CONT; exit 0' CONT; mkfifo pipe.$SLURM_JOB_ID
         echo started; while :; do read -t 0.1 <> pipe.$SLURM_JOB_ID; done";
     for node in BOTH {
         let id = cluster.sbatch("alice", &format!("-w {node}"), script);

@@ -14,11 +14,11 @@ tests![
 ];
 
 /// Nodes share no memory, and the network has loopback only.
-const SETUP: &str = "export UCX_TLS=self,tcp MPIR_CVAR_NOLOCAL=1 PATH=$PATH:$PWD/../mpich/bin;";
+pub const SETUP: &str = "export UCX_TLS=self,tcp MPIR_CVAR_NOLOCAL=1 PATH=$PATH:$PWD/../mpich/bin;";
 
 const WITH_PMI2: &str = "../mpich/bin/python exchange.py ../mpich/lib/libpmi2.so.0";
 
-fn install(fixture: &Fixture) {
+pub fn install(fixture: &Fixture) {
     // The cache is in root's home, which the user cannot enter.
     let script = r#"{ cp -al "$0" ../mpich 2> /dev/null || cp -a "$0/." ../mpich; } && cp "$1"/exchange.py . &&
         cc -O1 "$1"/allreduce.c -I../mpich/include -L../mpich/lib -lmpi -Wl,-rpath,"$PWD/../mpich/lib" -o allreduce"#;
@@ -85,7 +85,7 @@ fn a_step_wider_than_the_tree_may_mix_nodes() {
 }
 
 /// What rank 1 does, and how the step's end is explained.
-const FAILURES: [(&str, &str); 3] = [
+pub const FAILURES: [(&str, &str); 3] = [
     ("overrun", "because of MPI rank 1: "),
     ("abort", "because of MPI rank 1: it has called MPI_Abort"),
     ("leave", "because of MPI rank 1: it has ended, and the other ranks wait for it"),

@@ -157,12 +157,12 @@ fn slurms_files_are_read_again_and_doctor_lists_their_gaps() {
     assert_eq!(cluster.alice("srun -Q true").ok(), "hello");
 
     let arguments = cluster.node_arguments("n1");
-    cluster.root("cd /etc/slurm; printf 'VSizeFactor=110\\nPrologFlags=X11' > more.conf; echo optional x11.so > plugstack.conf.d/a.conf");
+    cluster.root("cd /etc/slurm; printf VSizeFactor=110 > more.conf; echo optional x11.so > plugstack.conf.d/a.conf");
     let diagnosis = cluster.root(&format!("jobfence doctor {arguments}"));
     for part in [
         "node n1 of the cluster test",
         "VSizeFactor=110: virtual memory is not limited",
-        "PrologFlags=X11: jobs that ask for X11 are refused",
+        "--mpi=pmix ",
         "optional SPANK plugin x11.so",
     ] {
         assert_has(&diagnosis, part);

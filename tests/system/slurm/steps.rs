@@ -2,9 +2,8 @@
 
 use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 
-use crate::harness::User::Root;
 use crate::harness::{
-    Cluster, Layout, Report, RunExt, Screen, Slurm, assert_has, full_or_short, in_guest, is_alive,
+    Cluster, Layout, Report, RunExt, Screen, Slurm, assert_has, full_or_short, is_alive,
     kill, read, until,
 };
 
@@ -320,38 +319,10 @@ fn tasks_are_bound_and_hooks_surround_each() {
     assert_has(cluster.alice("srun --cpu-bind=verbose true").err, "cpu-bind=MASK - n1, task 0");
 }
 
-/// The least that srun loads: it adds the option `--extra-thing`.
-const SPANK_PLUGIN: &str = r#"
-const char plugin_name[] = "extra", plugin_type[] = "spank";
-const unsigned plugin_version = RELEASE;
-int slurm_spank_init(void) { return 0; }
-static int take(int value, const char *argument, int is_remote) { return 0; }
-struct { const char *name, *argument, *usage; int has_argument, value; void *take; }
-    spank_options[] = {{"extra-thing", 0, "", 0, 0, take}, {0}};
-"#;
-
 fn what_is_lacking_is_refused_at_once() {
-    let cluster = Cluster::with(&Layout {
-        slurm_conf: "PrologFlags=X11\nProctrackType=proctrack/cgroup",
-        ..Layout::default()
-    });
-    cluster.root("printf '#!/bin/sh\\necho ctl/unix:0 MIT-MAGIC-COOKIE-1 00112233445566778899aabbccddeeff\\n' > /usr/bin/xauth; chmod +x /usr/bin/xauth");
-    if !in_guest() {
-        let release =
-            if Slurm::chosen() == Slurm::V26_05 { 26 << 16 | 5 << 8 } else { 24 << 16 | 11 << 8 };
-        cluster
-            .fixture
-            .shell(Root, &format!("cc -DRELEASE={release} -shared -fPIC -x c -o extra.so -"))
-            .feed(SPANK_PLUGIN.as_bytes())
-            .ok();
-        cluster.root("echo optional $PWD/extra.so > /etc/slurm/plugstack.conf.d/extra.conf");
-        assert_has(cluster.alice("srun --extra-thing touch ran").err, "loads no SPANK plugins");
-    }
+    let cluster = Cluster::new();
     let cases = [
-        ("DISPLAY=localhost:0 srun --x11 touch ran", "does not forward X11"),
-        ("srun --container /tmp touch ran", "does not run OCI containers"),
-        ("srun --bcast=/tmp/copy /bin/touch ran", "not supported"),
-        ("salloc sh -c 'sbcast /bin/true /tmp/copy'", "not supported"),
+        ("srun --container /tmp touch ran", "needs an oci.conf"),
         ("jobfence run -- touch ran", "use sbatch or srun"),
     ];
     for (line, message) in cases {
@@ -364,11 +335,8 @@ fn what_is_lacking_is_refused_at_once() {
     );
     let id = cluster.sbatch("alice", "--container /tmp", "touch ran");
     assert_eq!(cluster.ending(id), "FAILED 1:0");
-    assert_has(cluster.output(id), "does not run OCI containers");
+    assert_has(cluster.output(id), "needs an oci.conf");
     assert!(!cluster.fixture.work.join("ran").exists());
-    let id = cluster.sbatch("alice", "", "srun sh -c 'echo up; sleep 600'");
-    cluster.await_output(id, "up");
-    assert_has(cluster.alice(&format!("sattach {id}.0; scancel {id}")).err, "sattach: error");
     cluster.await_node("n1", "idle");
 }
 

@@ -25,7 +25,7 @@ use jobfence_runtime::launch::{set_variables, text};
 use jobfence_slurm_proto::multi_prog;
 use jobfence_types::document;
 use jobfence_types::{
-    Cause, JobId, JobRef, OpenMode, OsText, Ranks, Report, Spec, State, StepSpec, Verdict,
+    Cause, JobId, JobRef, Mpi, OpenMode, OsText, Ranks, Report, Spec, State, StepSpec, Verdict,
 };
 
 const USAGE: &str = "Usage: srun [OPTIONS] PROGRAM [ARGUMENTS]
@@ -48,7 +48,7 @@ const OWN: [Opt; 14] = [
     opt("I|immediate[=X]", "start the job now, or give up"),
     opt("pty[=X]", "give the first task the terminal"),
     opt("cpu-bind=MODE", "quiet or cores; tasks with -c get CPUs of their own"),
-    opt("mpi=TYPE", "none, or pmi2 for MPICH and its relatives"),
+    opt("mpi=TYPE", "none, pmix for Open MPI, or pmi2 for MPICH and its relatives"),
     opt("test-only", "check the job, and do not run it"),
     opt("multi-prog", "PROGRAM is a file that gives each task's program"),
     opt("u|unbuffered", "make the tasks write each line at once"),
@@ -144,7 +144,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             {
                 ranks.count = (has / each).max(1);
             }
-            refuse_mpi(&given, &ranks)?;
+            ranks.mpi = mpi(&given, ranks.count)?;
             ranks.programs = programs(&given, ranks.count)?;
             let by_variable = from_variables(&known, [("SLURM_OPEN_MODE".to_owned(), "open-mode")]);
             // The job's own mode wins, since a `jobfence submit` job may have inherited the variable from another job.
@@ -155,7 +155,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
             further_step(&job, &spec, &client, &mut foreground).with_context(refused)?.verdict
         }
         None => {
-            refuse_mpi(&given, &ranks)?;
+            ranks.mpi = mpi(&given, ranks.count)?;
             ranks.programs = programs(&given, ranks.count)?;
             match new_job(&given, &shape, ranks.clone(), &client, &mut foreground)? {
                 Some(job) => job.verdict,
@@ -166,27 +166,35 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     Ok(conclude(&verdict, ranks.count))
 }
 
-/// Refuses other kinds of `--mpi` for several tasks: each would run as rank 0 of 1, and exit 0.
-fn refuse_mpi(given: &ParsedArgs, ranks: &Ranks) -> anyhow::Result<()> {
-    let mpi = given.raw("mpi").filter(|mpi| !mpi.eq_ignore_ascii_case("none"));
-    ensure!(
-        mpi.is_none() || ranks.pmi || ranks.count == 1,
-        "--mpi: there is only pmi2 here, so the ranks would not find each other; start them with mpirun"
-    );
-    Ok(())
+/// Refuses a kind of `--mpi` that cannot be served to several tasks: each would run as rank 0 of 1, and exit 0.
+fn mpi(given: &ParsedArgs, task_count: u32) -> anyhow::Result<Option<Mpi>> {
+    let Some(kind) = given.raw("mpi").map(|kind| kind.to_string_lossy().to_lowercase()) else {
+        return Ok(None);
+    };
+    let found = match &*kind {
+        "none" => return Ok(None),
+        "pmi2" => Ok(Mpi::Pmi2),
+        _ if kind == "pmix" || kind.starts_with("pmix_v") => {
+            jobfence_pmi::pmix::library_version().map(|_| Mpi::Pmix)
+        }
+        _ => Err(anyhow::anyhow!("there are only pmi2 and pmix here")),
+    };
+    match found {
+        Err(error) if task_count == 1 => {
+            say(format!("warning: --mpi={kind} has no effect, since {error}"))
+        }
+        found => return found.map(Some).with_context(|| format!("--mpi={kind}")),
+    }
+    Ok(None)
 }
 
 fn warn_of_the_rest(given: &ParsedArgs) {
     warn_of(given, listed(WITHOUT_EFFECT).chain(listed(OWN_WITHOUT_EFFECT)), "has no effect here");
-    for (long, harmless) in
-        [("cpu-bind", &["q", "quiet", "cores", "threads"][..]), ("mpi", &["none", "pmi2"])]
+    let is_harmless = |word| ["q", "quiet", "cores", "threads"].contains(&word);
+    if let Some(value) = given.raw("cpu-bind").map(|value| value.to_string_lossy().to_lowercase())
+        && !value.split(',').all(is_harmless)
     {
-        let value = given.raw(long).map(|value| value.to_string_lossy().to_lowercase());
-        if let Some(value) =
-            value.filter(|value| !value.split(',').all(|word| harmless.contains(&word)))
-        {
-            say(format!("warning: --{long}={value} has no effect here"));
-        }
+        say(format!("warning: --cpu-bind={value} has no effect here"));
     }
 }
 
@@ -208,7 +216,7 @@ fn ranks(given: &ParsedArgs, shape: &Shape) -> anyhow::Result<Ranks> {
         append: open_mode(given)? == Some(OpenMode::Append),
         kill_on_bad_exit: given.raw("kill-on-bad-exit").is_some_and(|value| value != "0"),
         unbuffered: given.has("unbuffered"),
-        pmi: given.raw("mpi").is_some_and(|mpi| mpi.eq_ignore_ascii_case("pmi2")),
+        mpi: None,
         programs: Vec::new(),
     })
 }

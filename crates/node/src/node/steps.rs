@@ -72,6 +72,12 @@ impl Node {
         self.request(id, SupervisorRequest::StartTasks { set: Box::new(set), keep }).await
     }
 
+    /// Runs one of this program's roles as the job's user, inside the job, with `socket` as its stdin and stdout.
+    pub async fn start_helper(&self, id: JobId, role: &str, socket: UnixStream) -> Result<()> {
+        let request = SupervisorRequest::StartHelper { role: role.to_owned() };
+        self.request_with(id, request, Some(&Channel::new(socket))).await.map(drop)
+    }
+
     pub async fn signal_tasks(
         &self,
         id: JobId,

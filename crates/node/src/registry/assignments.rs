@@ -41,6 +41,7 @@ impl Registry {
             hook_variables: job.hook_variables,
             has_own_imex_channel: job.has_own_imex_channel,
             handling: job.handling,
+            hook_plugins: job.hook_plugins,
             ..Admitted::new(spec, job.account, job.kill_wait)
         };
         let earlier = self.journal.report(id)?.filter(|earlier| earlier.requested.assigned);

@@ -86,6 +86,17 @@ impl Fence {
         relay.open().map(Some)
     }
 
+    /// Creates the cgroup of a step's plugins, and opens it. They may take as much memory again as the job, since they
+    /// do such work for it as packing a container.
+    pub fn open_plugins(&self, id: StepId) -> Result<Option<File>> {
+        let opened = self.open_new(Scope::Plugins(id))?;
+        let limit = Limit::Memory(self.plan.request.memory_bytes.max(RELAY_MEMORY));
+        self.cgroup(Scope::Plugins(id))
+            .filter(|_| self.plan.has(Controller::Memory))
+            .map_or(Ok(()), |it| limit.apply(&it))?;
+        Ok(opened)
+    }
+
     /// Like `open_new`, for processes that get only the GPUs of `part`.
     pub fn open_with_gpu_subset(&self, scope: Scope, part: &FencePlan) -> Result<Option<File>> {
         let opened = self.open_new(scope)?;

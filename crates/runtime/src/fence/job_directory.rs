@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use nix::unistd::{Pid, geteuid, gethostname};
@@ -27,6 +27,9 @@ const DEFAULT_PARENT: &str = "/var/tmp";
 /// An extended attribute that only root can read or write. It holds a `Mark`.
 const MARK: &str = "trusted.jobfence";
 
+/// A reserved directory goes when its job ends. This is for a node that never hears of that.
+const RESERVED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
 /// Identifies the directory's daemon and supervisor, for cleanup by a daemon that has no record of the job.
 #[derive(Serialize, Deserialize)]
 struct Mark {
@@ -35,6 +38,9 @@ struct Mark {
     socket: PathBuf,
     supervisor: i32,
     start_ticks: u64,
+    /// Set while the job has no supervisor yet: when the daemon made the directory.
+    #[serde(default)]
+    reserved_at: Option<SystemTime>,
 }
 
 impl Mark {
@@ -44,10 +50,19 @@ impl Mark {
         serde_json::from_slice(&buffer[..length]).ok()
     }
 
-    fn is_abandoned(&self, socket: &Path) -> bool {
-        let supervisor = stat(Pid::from_raw(self.supervisor));
+    fn is_ours(&self, socket: &Path) -> bool {
         (&self.host, &*self.socket) == (&host_name(), socket)
-            && supervisor.is_none_or(|it| it.starttime != self.start_ticks || it.state == 'Z')
+    }
+
+    fn is_abandoned(&self, socket: &Path) -> bool {
+        let is_gone = || {
+            stat(Pid::from_raw(self.supervisor))
+                .is_none_or(|it| it.starttime != self.start_ticks || it.state == 'Z')
+        };
+        self.is_ours(socket)
+            && self
+                .reserved_at
+                .map_or_else(is_gone, |at| at.elapsed().is_ok_and(|age| age > RESERVED_FOR))
     }
 }
 
@@ -69,29 +84,70 @@ impl JobDirectory {
         (uid, gid): (Uid, u32),
         socket: &Path,
     ) -> io::Result<(Self, File)> {
-        let make = |path: PathBuf| DirBuilder::new().mode(0o700).create(&path).map(|()| path);
-        let [usual, spare] = names(plan, job);
-        let path = match make(usual) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => make(spare),
-            made => made,
-        }?;
+        let ([usual, spare], owner) = (names(plan, job), owner(plan, uid));
+        let path = match make(&usual) {
+            Err(_) if Self::reserved(&usual, socket).is_some_and(|it| it.owner == owner) => usual,
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                make(&spare).map(|()| spare)?
+            }
+            made => made.map(|()| usual)?,
+        };
+        let directory = Self { path, owner };
+        let opened = directory.claim((uid, gid), socket, None)?;
+        Ok((directory, opened))
+    }
+
+    /// Where the `$TMPDIR` of a job without a private `/tmp` usually is.
+    pub fn usual_path(disk_directory: &Path, job: JobId) -> PathBuf {
+        tmpdir_parent(disk_directory).join(format!("{PREFIX}{job}"))
+    }
+
+    /// Makes the `$TMPDIR` of a job that has yet to reach this node, unless it exists. `create` then takes it over.
+    pub fn reserve(path: &Path, (uid, gid): (Uid, u32), socket: &Path) -> io::Result<()> {
+        match make(path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
+            made => made?,
+        }
+        Self { path: path.to_owned(), owner: uid }
+            .claim((uid, gid), socket, Some(SystemTime::now()))
+            .map(drop)
+    }
+
+    /// The directory at `path`, if `reserve` made it and no job has taken it over.
+    pub fn reserved(path: &Path, socket: &Path) -> Option<Self> {
+        Mark::read(path).filter(|mark| mark.is_ours(socket))?.reserved_at?;
+        Some(Self { path: path.to_owned(), owner: Uid(fs::symlink_metadata(path).ok()?.uid()) })
+    }
+
+    /// Opens and marks the directory, and gives it to its owner.
+    fn claim(
+        &self,
+        (uid, gid): (Uid, u32),
+        socket: &Path,
+        reserved_at: Option<SystemTime>,
+    ) -> io::Result<File> {
         let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
-        let opened = File::options().read(true).custom_flags(flags).open(&path)?;
+        let opened = File::options().read(true).custom_flags(flags).open(&self.path)?;
+        // Its owner could have removed a reserved directory just now, and another user have taken the name.
+        if ![self.owner.0, geteuid().as_raw()].contains(&opened.metadata()?.uid()) {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
         let start_ticks = stat(Pid::this()).map_or(0, |own| own.starttime);
         let supervisor = Pid::this().as_raw();
-        let mark = Mark { host: host_name(), socket: socket.into(), supervisor, start_ticks };
+        let mark =
+            Mark { host: host_name(), socket: socket.into(), supervisor, start_ticks, reserved_at };
         match fsetxattr(&opened, MARK, &serde_json::to_vec(&mark)?, XattrFlags::empty()) {
-            // Without the attribute, the directory can still be found through the journal.
-            Ok(()) | Err(rustix::io::Errno::PERM | rustix::io::Errno::NOTSUP) => {}
-            Err(errno) => return fs::remove_dir(&path).and(Err(errno.into())),
+            // Without the attribute, a job's directory can still be found through the journal.
+            Err(rustix::io::Errno::PERM | rustix::io::Errno::NOTSUP) if reserved_at.is_none() => {}
+            Ok(()) => {}
+            Err(errno) => return fs::remove_dir(&self.path).and(Err(errno.into())),
         }
         // Clear any set-gid bit or ACL mask inherited from the parent.
         opened.set_permissions(Permissions::from_mode(0o700))?;
-        let owner = owner(plan, uid);
-        if owner == uid && geteuid().is_root() {
+        if self.owner == uid && geteuid().is_root() {
             fchown(&opened, Some(uid.0), Some(gid))?;
         }
-        Ok((Self { path, owner }, opened))
+        Ok(opened)
     }
 
     pub fn parent(plan: &FencePlan) -> &Path {
@@ -172,6 +228,10 @@ impl JobDirectory {
         ensure!(removed.status.success(), "{}", complaint.lines().next().unwrap_or("rm failed"));
         Ok(())
     }
+}
+
+fn make(path: &Path) -> io::Result<()> {
+    DirBuilder::new().mode(0o700).create(path)
 }
 
 /// The directory behind a private `/tmp` belongs to root, so the user reaches it only through the mount.

@@ -36,6 +36,12 @@ pub enum Scope {
         id: StepId,
         is_inside_job: bool,
     },
+    /// A step's PMIx server.
+    Pmix(StepId),
+    /// The root process that runs a step's plugins. It is no part of `Job`, since they clean up after its kill.
+    Plugins(StepId),
+    /// The controller's helpers that work for the user.
+    Helpers,
     /// The ssh logins that the job has adopted. Only a job with a cgroup has any.
     Logins,
     /// The job's whole cgroup, including its helper processes.
@@ -46,8 +52,10 @@ impl Scope {
     /// The step that this is, or is a part of.
     pub fn step(self) -> Option<StepId> {
         match self {
-            Self::Job | Self::Mps | Self::Logins | Self::Whole => None,
+            Self::Job | Self::Mps | Self::Helpers | Self::Logins | Self::Whole => None,
             Self::Step(id)
+            | Self::Pmix(id)
+            | Self::Plugins(id)
             | Self::Task { id, .. }
             | Self::TaskEpilog { id, .. }
             | Self::Relay { id, .. } => Some(id),
@@ -132,6 +140,11 @@ impl Fence {
                 let parent = if is_inside_job { self.work() } else { self.plan.cgroup.clone() };
                 parent.map(|parent| parent.child(format!("relay_{id}")))
             }
+            Scope::Pmix(id) => self.work().map(|work| work.child(format!("pmix_{id}"))),
+            Scope::Plugins(id) => {
+                self.plan.cgroup.as_ref().map(|job| job.child(format!("plugins_{id}")))
+            }
+            Scope::Helpers => self.work().map(|work| work.child("helpers")),
             Scope::Logins => self.work().map(|work| work.child("step_extern")),
             Scope::Whole => self.plan.cgroup.clone(),
         }

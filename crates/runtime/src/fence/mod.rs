@@ -54,6 +54,7 @@ pub use meter::{Breach, Meter};
 pub use mounts::{MPS_MOUNT_POINT, Mounts, leave_host_mounts};
 pub use node_memory::{Unreclaimable, tmpfs_usage};
 pub use oom::{OomKill, OomWatch, open_kernel_log};
+pub use plan::SPOOL;
 pub use plan::{FencePlan, Imex, MARKER_VARIABLE, MpsPlan};
 pub use privilege::can_mount;
 pub use processes::{Process, family, innermost_pid, stat, syscall_io};

@@ -297,7 +297,7 @@ impl FencePlan {
 }
 
 /// The mount point of a Slurm-style job's private spool directory, which holds its script.
-pub(super) const SPOOL: &str = "/run/jobfence-spool";
+pub const SPOOL: &str = "/run/jobfence-spool";
 
 pub(super) const SCRIPT: &str = "slurm_script";
 

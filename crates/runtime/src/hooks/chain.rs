@@ -13,10 +13,11 @@ use nix::poll::PollFlags;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use super::plugin::PLUGIN_ROLE;
 use crate::launch::{Environment, LaunchError};
 use jobfence_sys::{self as sys, Exit, PidFd};
 use jobfence_types::config::{self, Programs};
-use jobfence_types::{OsText, Signal, Span, Uid, printable};
+use jobfence_types::{OsText, Plugin, Signal, Span, Uid, printable};
 
 /// Beyond this, the start of a program's output is dropped.
 const BYTES_KEPT: usize = 1 << 20;
@@ -59,6 +60,10 @@ pub struct Chain {
     pub(super) lock: Option<PathBuf>,
     /// A task hook that the user chose. It runs after the site's TaskPrologs, or before the site's TaskEpilogs.
     own: Option<OsText>,
+    /// They run before the programs.
+    plugins: Vec<Plugin>,
+    /// Set once the programs have been listed and checked.
+    found: Option<Vec<PathBuf>>,
 }
 
 impl Chain {
@@ -84,7 +89,14 @@ impl Chain {
             Kind::HealthCheck => hooks.site.health_check_timeout,
             _ => None,
         };
-        (!programs.is_empty() || own.is_some()).then(|| Self {
+        let plugins = match kind {
+            Kind::Prolog => &hooks.site.plugins.prolog[..],
+            Kind::Epilog => &hooks.site.plugins.epilog,
+            _ => &[],
+        };
+        (!programs.is_empty() || own.is_some() || !plugins.is_empty()).then(|| Self {
+            plugins: plugins.to_vec(),
+            found: None,
             own,
             kind,
             programs: programs.clone(),
@@ -106,7 +118,15 @@ impl Chain {
         matches!(self.kind, Kind::TaskProlog | Kind::TaskEpilog)
     }
 
+    /// Checks the programs now. Inside a user namespace, root's files would seem to be nobody's.
+    pub fn checked(self) -> Result<Self, LaunchError> {
+        Ok(Self { found: Some(self.find()?), ..self })
+    }
+
     pub(super) fn find(&self) -> Result<Vec<PathBuf>, LaunchError> {
+        if let Some(found) = &self.found {
+            return Ok(found.clone());
+        }
         self.programs.find(self.admin).map_err(|error| {
             LaunchError::of_node(format_args!("run the {}", self.kind))(format!("{error:#}"))
         })
@@ -136,46 +156,65 @@ impl Chain {
         let (mut programs, own) = (self.find()?, self.own.as_ref().map(OsText::as_path));
         let place = if kind == Kind::TaskProlog { programs.len() } else { 0 };
         programs.splice(place..place, own.map(Path::to_owned));
+        for plugin in &self.plugins {
+            let (name, mut helper) =
+                (format!("the {kind}'s {plugin}"), Command::new("/proc/self/exe"));
+            helper.arg0("jobfence").arg(PLUGIN_ROLE);
+            let ran = serde_json::to_vec(plugin)
+                .map_err(io::Error::from)
+                .and_then(|input| self.run_one(helper, env, Some(&input), deadline));
+            let ran = ran.map_err(|error| self.classify_error(&name, error))?;
+            if plugin.is_required {
+                self.judge(&name, ran)?;
+            }
+        }
         for program in programs {
             let name = format!("the {kind} {}", program.display());
-            let ran = self.run_one(&program, env, input, deadline).and_then(|(exit, output)| {
-                exit.filter(|exit| matches!(exit, Exit::Code(_)))
-                    .map_or(Ok(()), |_| on_output(&output, env))?;
-                Ok((exit, output))
-            });
+            let ran = self.run_one(Command::new(&program), env, input, deadline).and_then(
+                |(exit, output)| {
+                    exit.filter(|exit| matches!(exit, Exit::Code(_)))
+                        .map_or(Ok(()), |_| on_output(&output, env))?;
+                    Ok((exit, output))
+                },
+            );
             let classify_error = |error| match own {
                 Some(own) if own == program => {
                     LaunchError::of_user(format_args!("run {name}"))(error)
                 }
                 _ => self.classify_error(&name, error),
             };
-            let (ending, code, output) = match ran.map_err(classify_error)? {
-                (Some(Exit::Code(0)), _) => continue,
-                (Some(exit @ Exit::Code(code)), output) => (exit.to_string(), code, output),
-                (Some(exit), output) => (exit.to_string(), 1, output),
-                (None, output) => {
-                    (format!("was killed at its {} timeout", self.timeout), 1, output)
-                }
-            };
-            return Err(LaunchError {
-                reason: format!("{name} {ending}{}", quote_end(&output)),
-                user_code: Some(code),
-            });
+            self.judge(&name, ran.map_err(classify_error)?)?;
         }
         Ok(())
+    }
+
+    fn judge(
+        &self,
+        name: &str,
+        (exit, output): (Option<Exit>, Vec<u8>),
+    ) -> Result<(), LaunchError> {
+        let (ending, code) = match exit {
+            Some(Exit::Code(0)) => return Ok(()),
+            Some(exit @ Exit::Code(code)) => (exit.to_string(), code),
+            Some(exit) => (exit.to_string(), 1),
+            None => (format!("was killed at its {} timeout", self.timeout), 1),
+        };
+        Err(LaunchError {
+            reason: format!("{name} {ending}{}", quote_end(&output)),
+            user_code: Some(code),
+        })
     }
 
     /// Returns the exit status, which is `None` on timeout, and the output.
     fn run_one(
         &self,
-        program: &Path,
+        mut command: Command,
         env: &Environment,
         input: Option<&[u8]>,
         deadline: Instant,
     ) -> io::Result<(Option<Exit>, Vec<u8>)> {
         let (mut pipe, theirs) = io::pipe()?;
         fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        let mut command = Command::new(program);
         command.env_clear().envs(env.iter().map(|(name, value)| (name, &value.0))).process_group(0);
         command.stdin(input.map(sys::memory_file).transpose()?.map_or(Stdio::null(), Into::into));
         match self.kind {

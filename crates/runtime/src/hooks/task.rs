@@ -19,7 +19,7 @@ pub fn prepare_task(
     prolog: Option<&Chain>,
     env: &mut Environment,
     own_tmpdir: &Path,
-) -> Result<Next, LaunchError> {
+) -> Result<(), LaunchError> {
     env.insert("SLURM_TASK_PID".to_owned(), Pid::this().to_string().into());
     settle_tmpdir(env, own_tmpdir);
     if let Some(prolog) = prolog {
@@ -31,7 +31,7 @@ pub fn prepare_task(
         env.remove(CONTEXT);
         settle_tmpdir(env, own_tmpdir);
     }
-    Ok(Next::Execute)
+    Ok(())
 }
 
 /// Keeps a `TMPDIR` that the user or a TaskProlog chose, creating it if missing as Slurm does. Else uses `own`.
@@ -72,14 +72,23 @@ fn settle_tmpdir(env: &mut Environment, own: &Path) {
     env.insert("TMPDIR".to_owned(), tmpdir.into());
 }
 
+/// Runs the `cleanup` command, if it is not empty, and then the hook.
 pub fn run_task_epilog(
-    epilog: &Chain,
+    (cleanup, epilog): (&[OsText], Option<&Chain>),
     env: &mut Environment,
     task: Pid,
     own_tmpdir: &Path,
 ) -> Result<Next, LaunchError> {
     env.insert("SLURM_TASK_PID".to_owned(), task.to_string().into());
     settle_tmpdir(env, own_tmpdir);
+    if let [program, arguments @ ..] = cleanup {
+        let mut command = std::process::Command::new(&program.0);
+        command
+            .args(arguments.iter().map(|word| &word.0))
+            .envs(env.iter().map(|(name, value)| (name, &value.0)));
+        // It prints its own errors, which reach the task's stderr.
+        command.status().map_err(LaunchError::of_user("clean up after the task"))?;
+    }
     env.insert(CONTEXT.to_owned(), "epilog_task".into());
-    epilog.run(env, None, |_, _| Ok(())).map(|()| Next::Exit)
+    epilog.map_or(Ok(()), |chain| chain.run(env, None, |_, _| Ok(()))).map(|()| Next::Exit)
 }

@@ -116,7 +116,7 @@ impl Account {
     }
 
     /// Runs `action` with the user's effective ids, then restores root's. The user's supplementary groups stay set.
-    pub(super) fn with_effective_ids<T>(&self, action: impl FnOnce() -> T) -> io::Result<T> {
+    pub(crate) fn with_effective_ids<T>(&self, action: impl FnOnce() -> T) -> io::Result<T> {
         let (own_uid, own_gid) = (geteuid(), getegid());
         let (uid, gid) = self.take_groups()?;
         setegid(gid).and_then(|()| seteuid(uid))?;

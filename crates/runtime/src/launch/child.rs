@@ -56,6 +56,7 @@ fn become_command(
     launch.stdio.map_or(Ok(()), |stdio| install(stdio))?;
     launch
         .namespaces
+        .filter(|_| launch.as_root.is_none())
         .map_or(Ok(()), Namespaces::enter)
         .map_err(LaunchError::of_node("enter the job's namespaces"))?;
     name.map_or(Ok(()), TerminalName::attach).map_err(LaunchError::of_node("name the terminal"))?;
@@ -73,6 +74,7 @@ fn become_command(
             .map_err(LaunchError::of_node("set the CPU affinity"))?;
     }
     identity::set_hard_limits(&command.hard_rlimits)?;
+    launch.as_root.map_or(Ok(()), |work| work())?;
     identity::drop_privileges(command, launch.cgroup.is_some())?;
 
     // From here on we run as the user, and may touch the user's paths and descriptors.
@@ -88,26 +90,34 @@ fn become_command(
     redirect(&command.redirects, descriptors.map_or(&[], |it| &it.further))?;
     // Ignore the error if stderr is closed.
     lost_directory.into_iter().for_each(|text| drop(writeln!(io::stderr(), "jobfence: {text}")));
-    // Close descriptors again, since an NSS module may have left some open.
-    forked.close_all_except(&lasting).map_err(LaunchError::of_node("close descriptors"))?;
+    // Close descriptors again, since an NSS module may have left some open. A plugin may still need those that it opened.
+    if launch.as_root.is_none() {
+        forked.close_all_except(&lasting).map_err(LaunchError::of_node("close descriptors"))?;
+    }
     command
         .memory_policy
         .iter()
         .try_for_each(sys::set_memory_policy)
         .map_err(LaunchError::of_user("bind the task's memory to its NUMA nodes"))?;
-    let mut env = command.env.clone();
+    let (mut env, mut wrapper) = (command.env.clone(), Vec::new());
+    let variables = descriptors.map(Descriptors::read_variables).transpose();
+    env.extend(
+        variables
+            .map_err(LaunchError::of_user("read the relay's variables"))?
+            .into_iter()
+            .flatten(),
+    );
     if let Some(prepare) = launch.prepare {
         progress.offer(&Progress::Preparing(Pid::this().as_raw()));
-        if let Next::Exit = prepare(&mut env)? {
-            return Ok(());
-        }
+        let Next::Execute(words) = prepare(&mut env)? else { return Ok(()) };
+        wrapper = words;
     }
     if let Some(further) = descriptors.map(|it| &it.further).filter(|it| !it.is_empty()) {
         let kept = forked.renumber(further, progress.as_fd());
         let kept = kept.map_err(LaunchError::of_user("pass on the client's descriptors"))?;
         *moved = Some(Channel::new(kept.into()));
     }
-    let program = Program::prepare(command, &env)?;
+    let program = Program::prepare(command, &wrapper, &env)?;
     identity::set_soft_limits(&command.rlimits)?;
     Err(program.execute())
 }

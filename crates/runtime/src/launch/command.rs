@@ -58,7 +58,8 @@ impl Redirects {
 
 /// What the child does after `prepare` returns.
 pub enum Next {
-    Execute,
+    /// With these words before the command.
+    Execute(Vec<OsText>),
     Exit,
 }
 
@@ -75,6 +76,8 @@ pub struct Launch<'a> {
     pub signal_scope: Option<SignalScope>,
     /// Runs in the child, as the user, with the working directory and the files in place.
     pub prepare: Option<Prepare<'a>>,
+    /// Runs in the child while it is root. Set where plugins fork the child, who are already in the job's namespaces.
+    pub as_root: Option<&'a dyn Fn() -> Result<(), LaunchError>>,
     pub client: Option<&'a Channel>,
     pub terminal: Option<Terminal>,
     /// Stdin, stdout and stderr, for a process that has no client.
@@ -103,8 +106,12 @@ impl LaunchError {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Progress {
+pub(crate) enum Progress {
+    /// The pid of a session leader that plugins have forked.
+    Led(i32),
     Forked(i32),
+    /// Names the plugin that the child is about to call, or with `None` says that it has returned.
+    Calling(Option<String>),
     /// The child has reached `prepare`. Holds its pid in its own PID namespace.
     Preparing(i32),
     Failed(LaunchError),

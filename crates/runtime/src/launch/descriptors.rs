@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::pty::{OpenptyResult, openpty};
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 
-use super::LaunchError;
+use super::{Environment, LaunchError};
 use jobfence_sys as sys;
 use jobfence_sys::Channel;
 use jobfence_types::OsText;
@@ -20,6 +20,9 @@ use jobfence_types::OsText;
 pub const MAX_FURTHER_DESCRIPTORS: usize = 256;
 /// First byte of a message with one extra descriptor. The target number follows, in four bytes, big-endian.
 const FURTHER: u8 = b'+';
+/// First byte of a message whose descriptor is a file with variables for the command, in JSON. Only relays send it.
+const VARIABLES: u8 = b'=';
+const MAX_VARIABLES_BYTES: u64 = 64 << 10;
 
 #[derive(Default)]
 pub struct Descriptors {
@@ -27,9 +30,16 @@ pub struct Descriptors {
     pub stdio: Vec<OwnedFd>,
     /// Extra descriptors, each with the number that it must have in the command.
     pub further: Vec<(RawFd, OwnedFd)>,
+    pub variables: Option<OwnedFd>,
 }
 
 impl Descriptors {
+    /// Call before `send`.
+    pub fn send_variables(step: &Channel, variables: &Environment) -> io::Result<()> {
+        let file = sys::memory_file(&serde_json::to_vec(variables)?)?;
+        sys::send_bytes_with_descriptors(step.as_fd(), &[VARIABLES], &[file.as_fd()])
+    }
+
     pub fn send(
         step: &Channel,
         stdio: &[BorrowedFd],
@@ -48,16 +58,21 @@ impl Descriptors {
     }
 
     fn read(client: &Channel, stdio_count: usize) -> io::Result<Self> {
-        let mut further = Vec::new();
+        let (mut further, mut variables) = (Vec::new(), None);
         loop {
             poll(&mut [PollFd::new(client.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
             let (marker, mut descriptors) = sys::receive_byte_with_descriptors(client.as_fd())?;
-            let (count, wanted) =
-                (descriptors.len(), if marker == FURTHER { 1 } else { stdio_count });
+            let (count, wanted) = (
+                descriptors.len(),
+                if [FURTHER, VARIABLES].contains(&marker) { 1 } else { stdio_count },
+            );
             if count != wanted {
                 return Err(io::Error::other(format!("it sent {count}, not {wanted}")));
+            } else if marker == VARIABLES {
+                variables = descriptors.pop();
+                continue;
             } else if marker != FURTHER {
-                return Ok(Self { stdio: descriptors, further });
+                return Ok(Self { stdio: descriptors, further, variables });
             }
             let mut number = [0; 4];
             UnixStream::from(client.as_fd().try_clone_to_owned()?).read_exact(&mut number)?;
@@ -70,8 +85,21 @@ impl Descriptors {
         }
     }
 
+    /// Call as the user, since it reads from the sender's descriptor.
+    pub(super) fn read_variables(&self) -> io::Result<Environment> {
+        let Some(file) = &self.variables else { return Ok(Environment::new()) };
+        Ok(serde_json::from_reader(
+            io::BufReader::new(File::from(file.try_clone()?)).take(MAX_VARIABLES_BYTES),
+        )?)
+    }
+
+    /// All but stdio.
     pub(super) fn further(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.further.iter().map(|(_, descriptor)| descriptor.as_fd())
+        self.further
+            .iter()
+            .map(|(_, descriptor)| descriptor)
+            .chain(&self.variables)
+            .map(AsFd::as_fd)
     }
 }
 

@@ -68,7 +68,8 @@ impl HelperProcess {
         Self::start(|answer| sys::spawn_role(role, cgroup, &[order.as_fd(), answer.as_fd()]))
     }
 
-    fn start(fork: impl FnOnce(PipeWriter) -> io::Result<Pid>) -> io::Result<Self> {
+    /// `fork` gets the pipe for the helper's output.
+    pub(crate) fn start(fork: impl FnOnce(PipeWriter) -> io::Result<Pid>) -> io::Result<Self> {
         let (ours, theirs) = io::pipe()?;
         fcntl(&ours, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(Self { pid: fork(theirs)?, exit: None, pipe: Some(ours), output: Vec::new() })
@@ -105,6 +106,11 @@ impl HelperProcess {
 
     pub fn output(&self) -> String {
         String::from_utf8_lossy(&self.output).into_owned()
+    }
+
+    /// The output that has not been taken before.
+    pub fn take_output(&mut self) -> String {
+        String::from_utf8_lossy(&std::mem::take(&mut self.output)).into_owned()
     }
 
     /// How the helper ended and its last line of output, worded to follow its name in a sentence.

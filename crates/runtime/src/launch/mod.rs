@@ -18,6 +18,7 @@ mod terminal_name;
 pub use account::{Account, Who};
 pub use attach::{FromClient, Terminal, ToClient};
 pub(crate) use child::redirect;
+pub(crate) use command::Progress;
 pub use command::{Command, Launch, LaunchError, Next, Redirects};
 pub use descriptors::{
     Descriptors, MAX_FURTHER_DESCRIPTORS, create_output, open_input, open_output_pty,
@@ -28,4 +29,5 @@ pub use helper_process::HelperProcess;
 pub use identity::{hard_limit, own_soft_limits, reset_oom_score};
 pub use namespace_helper::{NamespaceHelper, NamespaceSetup};
 pub use namespaces::Namespaces;
+pub(crate) use program::copy_script;
 pub use start::Launched;

@@ -31,7 +31,7 @@ impl Namespaces {
         self.root.as_fd()
     }
 
-    pub(super) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+    pub(crate) fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         [&self.mount, &self.root, &self.ipc].into_iter().chain(&self.pid).map(AsFd::as_fd).collect()
     }
 
@@ -42,7 +42,7 @@ impl Namespaces {
     }
 
     /// Enters all but the PID namespace, which a process can only join at fork.
-    pub(super) fn enter(&self) -> nix::Result<()> {
+    pub(crate) fn enter(&self) -> nix::Result<()> {
         setns(&self.ipc, CloneFlags::CLONE_NEWIPC)?;
         setns(&self.mount, CloneFlags::CLONE_NEWNS)?;
         fchdir(&self.root)?;
@@ -60,6 +60,18 @@ pub(super) fn fork_inside(
         Some(pid) => fork_after(|| setns(pid, CloneFlags::CLONE_NEWPID), cgroup, child),
         None => sys::fork_into(cgroup, child),
     }
+}
+
+/// Like `fork_inside`, for a process that has no later child.
+pub(super) fn fork_last_inside(
+    namespaces: Option<&Namespaces>,
+    cgroup: Option<BorrowedFd>,
+    child: impl FnOnce(&Forked) -> u8,
+) -> io::Result<Pid> {
+    namespaces
+        .and_then(|all| all.pid.as_ref())
+        .map_or(Ok(()), |pid| setns(pid, CloneFlags::CLONE_NEWPID))?;
+    sys::fork_into(cgroup, child)
 }
 
 /// Forks a child in the PID namespace that `switch` selects, and restores ours for later children.

@@ -30,19 +30,28 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub fn prepare(command: &Command, env: &Environment) -> Result<Self, LaunchError> {
+    pub fn prepare(
+        command: &Command,
+        wrapper: &[OsText],
+        env: &Environment,
+    ) -> Result<Self, LaunchError> {
         let script = command.script.as_ref().map(|script| match &command.script_path {
             Some(path) => {
                 copy_script(script, path).map_err(LaunchError::of_user("store the script"))
             }
             None => store_script(script).map_err(LaunchError::of_node("store the script")),
         });
-        Self::build(command, script.transpose()?, env)
+        Self::build(command, wrapper, script.transpose()?, env)
             .map_err(LaunchError::of_node("prepare the command"))
     }
 
-    fn build(command: &Command, script: Option<OsText>, env: &Environment) -> io::Result<Self> {
-        let argv: Vec<&OsText> = script.iter().chain(&command.argv).collect();
+    fn build(
+        command: &Command,
+        wrapper: &[OsText],
+        script: Option<OsText>,
+        env: &Environment,
+    ) -> io::Result<Self> {
+        let argv: Vec<&OsText> = wrapper.iter().chain(&script).chain(&command.argv).collect();
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
         let search_path = env.get("PATH").map_or(OsStr::new(DEFAULT_PATH), |path| &path.0);
         let candidates = if program.as_bytes().contains(&b'/') {
@@ -57,7 +66,11 @@ impl Program {
             CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
         };
         Ok(Self {
-            name: if script.is_some() { "the script".to_owned() } else { program.to_string() },
+            name: if script.is_some() && wrapper.is_empty() {
+                "the script".to_owned()
+            } else {
+                program.to_string()
+            },
             candidates: candidates
                 .iter()
                 .map(|path| CString::new(path.as_os_str().as_bytes()))
@@ -116,7 +129,7 @@ fn store_script(script: &OsText) -> io::Result<OsText> {
     Ok(format!("/proc/{}/fd/{kept}", getpid()).into())
 }
 
-fn copy_script(script: &OsText, path: &Path) -> io::Result<OsText> {
+pub fn copy_script(script: &OsText, path: &Path) -> io::Result<OsText> {
     File::options()
         .write(true)
         .create_new(true)

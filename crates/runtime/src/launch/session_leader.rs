@@ -12,7 +12,7 @@ use nix::unistd::{Pid, geteuid, seteuid, setpgid, setsid, tcsetpgrp};
 
 use super::child::FromLeader;
 use super::command::Progress;
-use super::namespaces::fork_inside;
+use super::namespaces::fork_last_inside;
 use super::terminal_name::TerminalName;
 use super::{Descriptors, Launch, LaunchError, Namespaces, Terminal, ToClient, child};
 use jobfence_sys::{self as sys, Channel, Forked};
@@ -48,6 +48,7 @@ fn start_command(
 ) -> Result<(Pid, Vec<OwnedFd>), LaunchError> {
     let mut kept = launch.namespaces.map(Namespaces::descriptors).unwrap_or_default();
     kept.extend([client.as_fd(), progress.as_fd()].into_iter().chain(launch.cgroup));
+    kept.extend(launch.kept);
     forked.close_all_except(&kept).map_err(LaunchError::of_node("close descriptors"))?;
     SigSet::all().thread_block().map_err(LaunchError::of_node("block signals"))?;
     setsid().map_err(LaunchError::of_node("start a session"))?;
@@ -63,7 +64,7 @@ fn start_command(
     seteuid(own_uid).map_err(LaunchError::of_node("stop acting as the user"))?;
 
     let name = launch.namespaces.and_then(|namespaces| TerminalName::reserve(pty, namespaces));
-    let command = fork_inside(launch.namespaces, launch.cgroup, |forked| {
+    let command = fork_last_inside(launch.namespaces, launch.cgroup, |forked| {
         let foreground =
             |()| if mode == Terminal::Foreground { tcsetpgrp(pty, Pid::this()) } else { Ok(()) };
         if let Err(cause) = setpgid(Pid::this(), Pid::this()).and_then(foreground) {

@@ -6,10 +6,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+use nix::errno::Errno;
+use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
 use super::command::Progress;
-use super::namespaces::fork_inside;
+use super::namespaces::{fork_inside, fork_last_inside};
 use super::{Command, Launch, LaunchError, Namespaces, child, session_leader};
 use crate::fence::FencePlan;
 use jobfence_sys as sys;
@@ -24,6 +26,8 @@ pub struct Launched {
     /// The command's pid inside the job, known once the launch has reached `prepare`.
     pub task_pid: Option<Pid>,
     pub failure: Option<LaunchError>,
+    /// The plugin that the child has called, and that has not returned.
+    pub calling: Option<String>,
     /// Closes when the child executes the command, or dies.
     progress: Option<Channel>,
 }
@@ -43,6 +47,7 @@ impl<'a> Launch<'a> {
             namespaces,
             signal_scope: None,
             prepare: None,
+            as_root: None,
             client: None,
             terminal: None,
             stdio: None,
@@ -63,10 +68,7 @@ impl<'a> Launch<'a> {
     }
 
     fn fork(&self) -> io::Result<Launched> {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let theirs = Channel::new(theirs);
-        let mut launched = Launched { progress: Some(Channel::new(ours)), ..Launched::default() };
+        let (mut launched, theirs) = Launched::expect()?;
         if let (Some(terminal), Some(client)) = (self.terminal, self.client) {
             launched.leader = Some(sys::fork_into(None, |forked| {
                 session_leader::run(forked, self, terminal, client, &theirs)
@@ -78,9 +80,45 @@ impl<'a> Launch<'a> {
         }
         Ok(launched)
     }
+
+    /// Starts it from a child of the supervisor's. A process in between exits at once, so that the supervisor adopts it.
+    pub(crate) fn start_for_supervisor(&self, progress: &Channel) -> io::Result<()> {
+        let fork = || match (self.terminal, self.client) {
+            (Some(terminal), Some(client)) => sys::fork_into(None, |forked| {
+                progress.offer(&Progress::Led(Pid::this().as_raw()));
+                session_leader::run(forked, self, terminal, client, progress)
+            })
+            .map(drop),
+            _ => fork_last_inside(self.namespaces, self.cgroup, |forked| {
+                child::run(forked, self, None, progress)
+            })
+            .and_then(|pid| progress.send(&Progress::Forked(pid.as_raw()))),
+        };
+        let between = sys::fork_into(None, |_| {
+            fork().err().map(|cause| progress.offer(&Progress::Failed(self.fork_failure(cause))));
+            0
+        })?;
+        match waitpid(between, None) {
+            // A plugin may ignore SIGCHLD, or reap it first.
+            Ok(_) | Err(Errno::ECHILD) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
 }
 
 impl Launched {
+    /// A launch that is yet to fork, and the channel on which it reports.
+    pub(crate) fn expect() -> io::Result<(Self, Channel)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        Ok((Self { progress: Some(Channel::new(ours)), ..Self::default() }, Channel::new(theirs)))
+    }
+
+    /// Stops waiting for a process that cannot be killed.
+    pub fn abandon(&mut self) {
+        self.progress = None;
+    }
+
     /// While the launch is under way, becomes readable when `advance` has a message to read.
     pub fn notifier(&self) -> Option<BorrowedFd<'_>> {
         self.progress.as_ref().map(AsFd::as_fd)
@@ -91,9 +129,14 @@ impl Launched {
     }
 
     pub fn advance(&mut self) {
-        while let Some(progress) = &mut self.progress {
+        // Bounded, and with only the first pid believed: the user can trace a child while it runs a plugin's `task_init`.
+        for _ in 0..1024 {
+            let Some(progress) = &mut self.progress else { return };
             match progress.receive() {
+                Ok(Progress::Led(_) | Progress::Forked(_)) if self.pid.is_some() => {}
+                Ok(Progress::Led(pid)) => self.leader = Some(Pid::from_raw(pid)),
                 Ok(Progress::Forked(pid)) => self.pid = Some(Pid::from_raw(pid)),
+                Ok(Progress::Calling(plugin)) => self.calling = plugin,
                 Ok(Progress::Preparing(pid)) => self.task_pid = Some(Pid::from_raw(pid)),
                 Ok(Progress::Failed(failure)) => self.failure = Some(failure),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,

@@ -21,9 +21,10 @@ pub use config::{Place, RelayConfig, Streams};
 
 use crate::hooks::node_name;
 use crate::launch::{self, Descriptors, FromClient, ToClient};
+use jobfence_pmi::pmix::{NoPeers, exchange};
 use jobfence_pmi::{self as pmi, OneNode, TaskEnd};
 use jobfence_sys::Channel;
-use jobfence_types::{Cause, Signal, Verdict};
+use jobfence_types::{Cause, PmixWorld, Signal, Verdict};
 use output::{Outputs, Sink};
 
 /// `client` gives the step's own stdin, stdout and stderr. `tasks` has one attach connection for each task.
@@ -31,8 +32,9 @@ pub fn serve(
     config: &RelayConfig,
     client: Option<&Channel>,
     tasks: Vec<UnixStream>,
+    pmix: Option<(UnixStream, PmixWorld)>,
 ) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let (terminal, further) = take_stdio(config, client)?;
         let wants_keyboard = std::io::stdin().is_terminal()
@@ -89,8 +91,16 @@ pub fn serve(
             cleared.send_replace(true);
         });
         let serve_pmi = async {
-            let Some(world) = &config.world else { return Ok(()) };
-            if let Some(abort) = pmi::serve(world, &mut sockets, &OneNode::default(), ended).await {
+            let abort = match (&config.world, &pmix) {
+                (Some(world), _) => {
+                    pmi::serve(world, &mut sockets, &OneNode::default(), ended).await
+                }
+                (_, Some((server, world))) => {
+                    exchange(world, server, (&NoPeers, mpsc::unbounded_channel().1), ended).await
+                }
+                _ => None,
+            };
+            if let Some(abort) = abort {
                 aborts.send_replace(true);
                 messages.write(format!("srun: error: {abort}\n").as_bytes())?;
             }
@@ -112,7 +122,7 @@ fn take_stdio(
     let count = 3 + usize::from(config.has_terminal);
     let received = client.map(|client| Descriptors::receive(client, count)).transpose();
     let received = received.map_err(|error| anyhow!(error.reason))?;
-    let Descriptors { mut stdio, further } = received.unwrap_or_default();
+    let Descriptors { mut stdio, further, .. } = received.unwrap_or_default();
     if let [input, output, error, ..] = &stdio[..] {
         dup2_stdin(input).and_then(|()| dup2_stdout(output)).and_then(|()| dup2_stderr(error))?;
     }
@@ -143,6 +153,7 @@ async fn follow(
     messages: Option<&Sink>,
     (ends, mut is_aborted): (mpsc::UnboundedSender<TaskEnd>, watch::Receiver<bool>),
 ) -> anyhow::Result<()> {
+    let mut ends = Some(ends);
     task.set_nonblocking(true)?;
     let mut lines = BufReader::with_capacity(512, tokio::net::UnixStream::from_std(task)?).lines();
     loop {
@@ -163,7 +174,7 @@ async fn follow(
             }
             ToClient::TaskEnded { verdict } => {
                 // Nothing listens without PMI, or after an abort.
-                drop(ends.send(TaskEnd { rank, verdict: verdict.clone() }));
+                drop(ends.take().map(|ends| ends.send(TaskEnd { rank, verdict: verdict.clone() })));
                 if let Some((messages, what)) = messages.zip(describe_bad_exit(&verdict)) {
                     let line = format!("srun: error: {}: task {rank}: {what}\n", node_name());
                     messages.write(line.as_bytes())?;

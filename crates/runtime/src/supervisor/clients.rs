@@ -47,7 +47,7 @@ pub fn read_client(job: &mut Job, id: StepId) -> anyhow::Result<()> {
 pub fn read_relay(job: &mut Job, id: StepId, index: u32) -> anyhow::Result<()> {
     let Some(step) = job.steps.get(id) else { return Ok(()) };
     let Some(task) = step.tasks.iter_mut().find(|task| task.index == index) else { return Ok(()) };
-    let (mut messages, is_lent) = (Vec::new(), task.launched.is_under_way());
+    let (mut messages, is_lent) = (Vec::new(), task.has_lent_relay());
     let lost =
         task.relay_connection.take_if(|it| is_lent || connection::read(it, &mut messages).is_err());
     for message in messages {

@@ -80,9 +80,10 @@ fn sources<'a>(job: &'a Job, signals: &'a SignalFd) -> Vec<(Source, (BorrowedFd<
         let wanted = |is_lent| if is_lent { hang_up } else { readable };
         let client = step.client.as_ref().map(AsFd::as_fd);
         add(Source::Client(step.id), client, wanted(step.has_lent_client()));
+        add(Source::Launch, step.plugins.as_ref().and_then(|it| it.notifier()), readable);
         for task in &step.tasks {
             let relay = task.relay_connection.as_ref().map(AsFd::as_fd);
-            add(Source::Relay(step.id, task.index), relay, wanted(task.launched.is_under_way()));
+            add(Source::Relay(step.id, task.index), relay, wanted(task.has_lent_relay()));
             add(Source::Launch, task.launched.notifier(), readable);
         }
     }

@@ -170,7 +170,7 @@ fn needs(
             .collect(),
         directory: directory.map(|directory| directory.path.clone()),
         prolog_began: (cx.report.started_at.and_then(|at| at.try_into().ok()))
-            .filter(|_| !hooks.prolog.is_empty() && cx.fence.plan.isolation.user_services),
+            .filter(|_| hooks.has_prolog() && cx.fence.plan.isolation.user_services),
     }
 }
 

@@ -136,6 +136,17 @@ impl Job {
         }
     }
 
+    pub fn advance_plugins(&mut self) {
+        let (is_ending, mut has_changed) = (self.steps.is_ending(), false);
+        for step in &mut self.steps.live {
+            let advanced = step.advance_plugins(&mut self.cx, is_ending);
+            self.cx.note_failure(advanced.map(|changed| has_changed |= changed));
+        }
+        if has_changed {
+            self.publish();
+        }
+    }
+
     pub fn send_term(&mut self, scope: Scope, reason: TermReason) -> anyhow::Result<()> {
         self.signals.send_term(&self.cx, &self.steps, scope, reason)
     }

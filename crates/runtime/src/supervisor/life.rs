@@ -15,7 +15,7 @@ use jobfence_types::{State, Verdict};
 
 /// In order. An error in any of them leads to `Teardown`.
 enum Phase {
-    Prolog(Prolog),
+    Prolog(Box<Prolog>),
     /// For a job with no main step. Its other setup waits for its first step, in `Running`.
     GpuShare(ShareSetup),
     /// For a job with a main step: namespaces, GPU share and MPS daemon.
@@ -39,13 +39,14 @@ pub fn run_job(
     let mut job = Job::new(plan, client, link);
     let first = match cleanup {
         Some(reason) => cleanup::take_over(&mut job, reason, earlier).map(|()| Phase::teardown()),
-        None => startup::begin(&mut job).map(Phase::Prolog),
+        None => startup::begin(&mut job).map(|prolog| Phase::Prolog(prolog.into())),
     };
     let mut phase = first.unwrap_or_else(|error| fail(&mut job, &error));
     while !matches!(phase, Phase::Ended) {
         job.mps.advance(&mut job.cx);
         job.notices.advance(&mut job.cx);
         requests::finish_suspending(&mut job);
+        job.advance_plugins();
         let next = match phase.advance(&mut job, relay) {
             Ok(None) => events::wait(&mut job, &signals)
                 .err()

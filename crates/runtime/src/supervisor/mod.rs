@@ -43,4 +43,4 @@ pub use entry::main;
 pub use outcome::{Outcome, OutcomeFile};
 pub use plan::{Admitted, Handling, Plan, ROLE, Rules};
 pub use protocol::{Envelope, Reply, SupervisorRequest, UsageSample};
-pub use steps::Relay;
+pub use steps::{Relay, RelaySockets};

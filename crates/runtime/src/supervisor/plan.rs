@@ -16,9 +16,9 @@ use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use jobfence_sys as sys;
 use jobfence_types::config::{self, Config};
 use jobfence_types::{
-    Allocation, ArrayTask, CpuRequest, CpuSet, Invalid, JobId, Level, OsText, OutputNames,
-    QueueAttributes, Ranks, Report, Request, Rlimit, Span, Spec, State, Umask, Verdict, Warning,
-    check_path,
+    Allocation, ArrayTask, CpuRequest, CpuSet, HookPlugins, Invalid, JobId, Level, OsText,
+    OutputNames, QueueAttributes, Ranks, Report, Request, Rlimit, Span, Spec, State, Umask,
+    Verdict, Warning, check_path,
 };
 
 pub const ROLE: &CStr = c"supervise";
@@ -115,6 +115,8 @@ pub struct Admitted {
     pub has_own_imex_channel: bool,
     #[serde(default)]
     pub handling: Handling,
+    #[serde(default)]
+    pub hook_plugins: HookPlugins,
 }
 
 /// How a job is treated, where controllers differ. The default is as for a command from a shell.
@@ -148,6 +150,7 @@ impl Admitted {
             hook_variables: Environment::new(),
             has_own_imex_channel: false,
             handling: Handling::default(),
+            hook_plugins: HookPlugins::default(),
         }
     }
 
@@ -243,7 +246,7 @@ impl Admitted {
         }
         fence.kill_all_on_oom = self.spec.oom_kill_job;
         fence.wants_spool = self.handling().has_script_file;
-        report.verdict = if rules.hooks.prolog.is_empty() {
+        report.verdict = if !rules.hooks.has_prolog() && self.hook_plugins.prolog.is_empty() {
             Verdict::ongoing(State::Running, "the job is running")
         } else {
             Verdict::ongoing(State::Pending, "the job has its resources, and its Prolog is running")
@@ -307,7 +310,8 @@ impl Admitted {
         }
         let handling = self.handling();
         let mut prolog_env = facts.for_prolog(&rules.socket);
-        let Self { spec, account, kill_wait, hook_variables, .. } = self;
+        let Self { spec, account, kill_wait, hook_variables, hook_plugins, .. } = self;
+        rules.hooks.site.plugins = hook_plugins;
         // Use the controller's values here too, so that steps which `exec` adds to an assigned job see them.
         env.iter_mut().for_each(|(name, value)| {
             hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))

@@ -92,6 +92,10 @@ pub enum SupervisorRequest {
         /// The steps whose results the controller may still need.
         keep: Vec<StepId>,
     },
+    /// Runs a role of this program as the user, inside the job. Its socket is passed with the request.
+    StartHelper {
+        role: String,
+    },
     SignalTasks {
         step: StepId,
         signal: Signal,

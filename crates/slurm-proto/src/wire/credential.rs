@@ -10,7 +10,7 @@ use super::frame::Address;
 use super::numbers::NONE;
 use super::version::Version::{self, V44, V45};
 use crate::hostlist;
-use crate::jwt::unverified_payload;
+use crate::jwt::unverified_claims;
 
 record! {
     /// `unique` tells a job from an earlier one of the same id. It is 0 if unknown, and junk before protocol 44.
@@ -87,7 +87,8 @@ impl Wire for Credential {
         if kind == CredType::Slurm {
             let version = input.version;
             let signature = pull_signature(input)?;
-            let signed_bytes = unverified_payload(signature.bytes())
+            let signed_bytes = unverified_claims(signature.bytes())
+                .and_then(|claims| claims.payload())
                 .ok_or(Malformed::new("has a credential that is no JWT"))?;
             return Ok(Self {
                 job_credential: decode(version, &signed_bytes)?,

@@ -9,6 +9,9 @@ use super::version::Version::{V43, V44};
 record! {
     X11 { flags: u16, host: Text, port: u16, cookie: Text, target: Text, target_port: u16 }
 
+    /// Asks `salloc` or `srun` to connect us to its X server.
+    X11Tunnel { job: JobName, flags: u32, port: u16, target: Text }
+
     PrologLaunch {
         certificate: Text where V43.., old_gres: Short<GresSummary> where ..V43, gres: List<GresSummary> where V43..,
         job: u32 where ..V44, leader: u32, uid: u32, gid: u32,

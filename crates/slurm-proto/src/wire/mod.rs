@@ -1,5 +1,6 @@
 //! The wire format of Slurm's messages. Everything that depends on the protocol's version is in this module.
 
+mod broadcast;
 mod codec;
 mod credential;
 mod frame;
@@ -12,6 +13,7 @@ mod step;
 pub mod trial;
 mod version;
 
+pub use broadcast::{BroadcastCredential, BroadcastGrant, FileBlock};
 pub use codec::{
     Blob, CredType, Malformed, Reader, Rest, Runs, Short, Text, Wire, Writer, decode, encode,
 };
@@ -20,7 +22,7 @@ pub use frame::{Address, Forwarding, Header, Relayed, Token};
 pub use job::{
     Accounting, BatchComplete, BatchLaunch, Cancel, EndJob, EpilogComplete, Figures, JobComplete,
     JobOfPid, MemoryChange, MemoryChanged, MemoryUse, Notify, PrologComplete, PrologLaunch,
-    Requeue, SignalStep, Suspend,
+    Requeue, SignalStep, Suspend, X11, X11Tunnel,
 };
 pub use node::{
     ConfigFile, ConfigFiles, ConfigRequest, DaemonStatus, Energy, EnergyReply, GresList,
@@ -29,7 +31,7 @@ pub use node::{
 };
 pub use pmi::{FenceEntry, ForStep, Pairs, PmiMessage};
 pub use step::{
-    Greeting, LaunchAnswer, Launched, PacketHead, Pids, Statistics, StepComplete, StepLaunch,
-    TasksExited,
+    Attach, Attached, Greeting, LaunchAnswer, Launched, PacketHead, Pids, Statistics, StepComplete,
+    StepLaunch, TasksExited,
 };
 pub use version::Version;

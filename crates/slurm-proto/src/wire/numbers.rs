@@ -5,7 +5,28 @@ pub const NONE_16: u16 = 0xfffe;
 
 /// A launch's kind of MPI, if it has one.
 pub mod mpi {
+    pub const NONE: [u32; 2] = [101, super::NONE];
     pub const PMI2: u32 = 102;
+    /// One for each major version of libpmix.
+    pub const PMIX: std::ops::RangeInclusive<u32> = 104..=108;
+}
+
+pub mod broadcast {
+    pub const REPLACES: u16 = 0x1;
+    pub const LAST_BLOCK: u16 = 0x2;
+    pub const LIBRARY: u16 = 0x4;
+    pub const LIBRARIES_FOLLOW: u16 = 0x8;
+    /// The kinds of compression.
+    pub const PLAIN: u16 = 0;
+    pub const LZ4: u16 = 2;
+}
+
+/// Which of a job's nodes forward X11.
+pub mod x11 {
+    pub const ALL: u16 = 0x1;
+    pub const BATCH: u16 = 0x2;
+    pub const FIRST: u16 = 0x4;
+    pub const LAST: u16 = 0x8;
 }
 
 /// Message types.
@@ -59,16 +80,20 @@ pub mod kind {
     pub const SIGNAL: u16 = 6004;
     pub const MEMORY_USE: u16 = 6005;
     pub const KILL_STEP: u16 = 6006;
+    pub const ATTACH: u16 = 6007;
+    pub const ATTACHED: u16 = 6008;
     pub const TIME_LIMIT: u16 = 6009;
     pub const MEMORY_CHANGE: u16 = 6010;
     pub const TERMINATE: u16 = 6011;
     pub const EPILOG_COMPLETE: u16 = 6012;
     pub const ABORT: u16 = 6013;
+    pub const FILE_BLOCK: u16 = 6014;
     pub const MEMORY_CHANGED: u16 = 6015;
     pub const PREEMPT: u16 = 6016;
     pub const PROLOG_LAUNCH: u16 = 6017;
     pub const PROLOG_COMPLETE: u16 = 6018;
     pub const MEMORY_USE_REPLY: u16 = 6020;
+    pub const X11_TUNNEL: u16 = 7010;
     pub const CODE: u16 = 8001;
     pub const LAUNCH_ANSWER: u16 = 8002;
     pub const UNREACHABLE: u16 = 9001;
@@ -87,6 +112,7 @@ pub mod code {
     pub const NOT_PERMITTED: u32 = 2010;
     pub const UNKNOWN_JOB: u32 = 2017;
     pub const STILL_STARTING: u32 = 2020;
+    pub const ALREADY_DONE: u32 = 2021;
     pub const ON_STANDBY: [u32; 2] = [2027, 2131];
     pub const NOT_SUPPORTED: u32 = 2036;
     /// Requeueing is disabled, or the job is not a batch job.

@@ -41,6 +41,11 @@ record! {
 
     Launched { step: StepName, code: u32, node: Text, count: u32, pids: Vec<u32>, ranks: Vec<u32> }
 
+    /// From `sattach`.
+    Attach { certificate: Text where V43.., step: StepName, key: Text, reply_ports: Short<u16>, io_ports: Short<u16> }
+
+    Attached { node: Text, code: u32, count: u32, ranks: Vec<u32>, pids: Vec<u32>, programs: Bare<Text> [count] }
+
     TasksExited { status: u32, count: u32, ranks: Vec<u32>, step: StepName }
 
     /// `first` and `last` are indices among the step's nodes.
@@ -61,6 +66,18 @@ impl Launched {
     pub fn new(step: StepName, code: u32, node: &str, ranks: Vec<u32>) -> Self {
         let count = u32::try_from(ranks.len()).unwrap_or(u32::MAX);
         Self { step, code, node: node.into(), count, pids: vec![0; ranks.len()], ranks }
+    }
+}
+
+impl Attached {
+    /// Takes each task's rank and pid.
+    pub fn new(node: &str, code: u32, tasks: Vec<(u32, u32)>, program: &str) -> Self {
+        let (count, programs) = (
+            u32::try_from(tasks.len()).unwrap_or(u32::MAX),
+            Bare(vec![program.into(); tasks.len()]),
+        );
+        let (ranks, pids) = tasks.into_iter().unzip();
+        Self { node: node.into(), code, count, ranks, pids, programs }
     }
 }
 

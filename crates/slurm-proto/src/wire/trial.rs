@@ -57,6 +57,8 @@ pub fn body(kind: u16, body: Reader) -> bool {
             round_trip::<ForStep>(body)
                 .map(|it| drop(round_trip::<PmiMessage>(Reader::new(version, &it.data.0))))
         }
+        kind::ATTACH => round_trip::<Attach>(body).map(drop),
+        kind::FILE_BLOCK => round_trip::<FileBlock>(body).map(drop),
         kind::PONG => round_trip::<Pong>(body).map(drop),
         kind::REBOOT => round_trip::<Reboot>(body).map(drop),
         kind::POWER_ACTION => round_trip::<PowerAction>(body).map(drop),

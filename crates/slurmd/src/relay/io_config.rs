@@ -7,7 +7,6 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::link;
-use jobfence_pmi::World;
 use jobfence_slurm_proto::auth::Signer;
 use jobfence_slurm_proto::munge::MungeConfig;
 use jobfence_slurm_proto::sack;
@@ -16,8 +15,8 @@ use jobfence_slurm_proto::wire::{StepName, Version, Wire, encode};
 use jobfence_types::{OsText, Uid};
 
 pub const VERSION: u32 = 1;
-/// The version of a step with PMI, so that a supervisor without PMI refuses it.
-pub const WITH_PMI: u32 = 2;
+/// The version of a step that needs what the first release's supervisor lacks, so that it refuses the step.
+pub const WITH_ADDITIONS: u32 = 2;
 /// How long a daemon may be down: Slurm's default `SlurmdTimeout`, after which the job is ended anyway.
 pub(super) const DAEMON_TIMEOUT: Duration = Duration::from_secs(300);
 pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
@@ -47,7 +46,9 @@ pub struct IoConfig {
     pub remarks: Vec<String>,
     pub tasks: Vec<Streams>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pmi: Option<Pmi>,
+    pub mpi: Option<Mpi>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub x11: Option<X11>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -70,54 +71,112 @@ pub struct Srun {
     pub streams: SocketAddr,
     pub signals_are_success: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pmi_socket: Option<PmiSocket>,
+    pub socket: Option<StepSocket>,
 }
 
-/// The abstract socket on which a relay gets other nodes' PMI messages from the daemon.
+/// The abstract socket on which a relay gets messages from the daemon.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct PmiSocket {
-    /// The job that those messages name: the first component, in a heterogeneous job. It is srun's word.
-    pub job: u32,
+pub struct StepSocket {
     pub name: String,
+    /// The job that other nodes' MPI messages name: the first component, in a heterogeneous job. It is srun's word.
+    pub mpi_job: Option<u32>,
 }
 
-/// This node's place in a step with `--mpi=pmi2`. All components of a heterogeneous step count as one.
+/// The first byte of a message on a `StepSocket`.
+pub mod message {
+    pub const PMI2: u8 = 0;
+    pub const PMIX: u8 = 1;
+    /// Of a slurmd's own kind of PMIx.
+    pub const FOREIGN_PMIX: u8 = 2;
+    /// A `Reader`, in JSON.
+    pub const ATTACH: u8 = 3;
+}
+
+/// A `sattach`.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Pmi {
-    pub socket: PmiSocket,
+pub struct Reader {
+    pub srun: Srun,
+    pub uid: Uid,
+    pub key: OsText,
+}
+
+pub type Address = (String, u16);
+
+/// This node's place in a step with `--mpi`. All components of a heterogeneous step count as one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Mpi {
+    pub job: u32,
     pub step: u32,
-    pub size: u32,
     /// The world rank of the first task of this node's component.
     pub first_rank: u32,
+    /// Each slurmctld, and who may decode a token for it.
+    pub controllers: (Vec<Address>, Uid),
+    pub protocol: Protocol,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Protocol {
+    Pmi2(Pmi),
+    Pmix(Pmix),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pmi {
+    pub size: u32,
     pub mapping: String,
     pub srun: SocketAddr,
     pub node_index: u32,
     pub nodes_below: u32,
-    /// The host and port of the node above. `None` reports to srun.
-    pub parent: Option<(String, u16)>,
-    /// Each slurmctld, and who may decode a token for it.
-    pub controllers: (Vec<(String, u16)>, Uid),
-    /// `SlurmdSpoolDir`, not expanded.
-    pub spool: String,
+    /// The node above. `None` reports to srun.
+    pub parent: Option<Address>,
+    /// Where a slurmd has the step's socket.
+    pub path: String,
 }
 
 impl Pmi {
     /// srun gives these variables to the nodes, and tasks do not get them.
     pub const FOR_THE_NODE: [&str; 3] =
         ["SLURM_PMI2_SRUN_PORT", "SLURM_PMI2_STEP_NODES", "SLURM_PMI2_PROC_MAPPING"];
+}
 
-    pub fn world(&self) -> World {
-        World {
-            name: format!("{}.{}", self.socket.job, self.step),
-            size: self.size,
-            mapping: self.mapping.clone(),
-        }
-    }
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pmix {
+    /// Each node's, if it is known.
+    pub addresses: Vec<Option<Address>>,
+    /// Where srun takes the code of an abort.
+    pub abort_agent: Option<SocketAddr>,
+}
 
-    /// Where a slurmd has the step's socket.
-    pub fn path(&self) -> String {
-        format!("{}/sock.pmi2.{}.{}", self.spool, self.socket.job, self.step)
+impl Pmix {
+    /// How the path in our messages starts. No slurmd has such a socket.
+    pub const PATH: &str = "/dev/null/jobfence-pmix";
+}
+
+impl Mpi {
+    /// `None` for PMIx.
+    pub fn pmi_world(&self) -> Option<jobfence_pmi::World> {
+        let Protocol::Pmi2(Pmi { size, mapping, .. }) = &self.protocol else { return None };
+        Some(jobfence_pmi::World {
+            name: format!("{}.{}", self.job, self.step),
+            size: *size,
+            mapping: mapping.clone(),
+        })
     }
+}
+
+/// How a job's X clients reach the user's display.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct X11 {
+    /// The `salloc` or `srun` that made the allocation, and its protocol.
+    pub allocator: Address,
+    pub protocol: Version,
+    pub job: u32,
+    /// A host and port there, or a socket's path.
+    pub target: Address,
+    /// In hexadecimal.
+    pub cookie: String,
+    /// Unset, the step gets a file of its own.
+    pub authority: Option<OsText>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -150,6 +209,24 @@ impl IoConfig {
             Some(socket) => Box::new(sack::Client { socket, hash: self.munge.hash }),
             None => Box::new(self.munge.clone()),
         }
+    }
+
+    /// For `TaskSet::relay`. `has_additions` is true for a step with plugins or a container.
+    pub fn into_value(mut self, has_additions: bool) -> serde_json::Result<serde_json::Value> {
+        self.version = if has_additions || self.mpi.is_some() || self.x11.is_some() {
+            WITH_ADDITIONS
+        } else {
+            VERSION
+        };
+        serde_json::to_value(self)
+    }
+
+    /// The number of tasks whose stdout goes to srun, and of those whose stderr does.
+    pub fn streams_to_srun(&self) -> (u32, u32) {
+        let count = |place: fn(&Streams) -> &Place| {
+            self.tasks.iter().map(|task| u32::from(*place(task) == Place::Srun)).sum()
+        };
+        (count(|task| &task.output), count(|task| &task.error))
     }
 
     /// The tasks' output files and input files.

@@ -10,15 +10,23 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::pty::{OpenptyResult, openpty};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::connection::{self, Outbox};
+use super::connection::{self, Packet};
 use super::input::Input;
 use super::io_config::{IoConfig, Place, Streams, Window};
+use super::readers::Readers;
 use jobfence_runtime::launch::{create_output, open_input, open_output_pty};
 use jobfence_slurm_proto::wire::PacketHead;
 use jobfence_slurm_proto::wire::numbers::packet;
 use jobfence_sys as sys;
+
+#[derive(Clone)]
+pub struct Outbox {
+    pub srun: mpsc::Sender<Packet>,
+    pub readers: Arc<Readers>,
+}
 
 /// Where a stream's bytes go.
 #[derive(Clone)]
@@ -40,7 +48,9 @@ impl Sink {
         match self {
             Self::Srun(head, outbox) => {
                 for part in data.chunks(packet::MAX_LENGTH).chain(data.is_empty().then_some(data)) {
-                    drop(outbox.send(connection::packet(head, part)).await);
+                    let packet = connection::packet(head, part);
+                    outbox.readers.publish(&packet);
+                    drop(outbox.srun.send(packet).await);
                 }
             }
             Self::File(file, label) => {

@@ -1,4 +1,4 @@
-//! Reads the site's `slurm.conf`, `gres.conf` and `cgroup.conf`.
+//! Reads the site's `slurm.conf`, and the files beside it.
 
 mod authentication;
 mod container;
@@ -19,10 +19,11 @@ use jobfence_slurm_proto::conf::{
     self, Document, Endpoint, Line, MemoryRules, Nodes, Resource, Shape, controllers, listening,
 };
 pub use node_line::{Hardware, socket_of};
-pub use plugstack::plugin_gaps;
+pub use plugstack::{Listed, Plugstack};
 pub use support::refused_in;
 
 use crate::controllers::{Contact, pinned_version};
+use crate::oci::Runtime;
 use crate::topology::Socket;
 use container::Container;
 use jobfence_node::{Gap, Severity};
@@ -30,7 +31,7 @@ use jobfence_runtime::launch::{Account, Who};
 use jobfence_slurm_proto::auth::Authenticator;
 use jobfence_slurm_proto::wire::CredType;
 use jobfence_types::config::{Config, HookSite, LogFormat, LogLevel, SlurmdFlags};
-use jobfence_types::{Bytes, CpuSet, Span, Uid};
+use jobfence_types::{Bytes, CpuSet, HookPlugins, Span, Uid};
 
 pub const DEFAULT_FILE: &str = "/etc/slurm/slurm.conf";
 /// Long, since slurmd has no limit by default, and a site's Prolog may stage data for hours.
@@ -73,7 +74,9 @@ pub struct Site {
     pub counted: Vec<Resource>,
     pub placed: Vec<Resource>,
     pub memory_rules: MemoryRules,
-    pub plugstack: PathBuf,
+    pub plugstack: Plugstack,
+    /// `None` without `oci.conf`.
+    pub oci: Option<Runtime>,
     /// Unsupported settings, except those of `plugstack.conf`, which may change without a reconfiguration.
     pub gaps: Vec<Gap>,
     pub settings: Line,
@@ -120,7 +123,7 @@ impl Site {
         let seconds =
             |key| anyhow::Ok(settings.number::<u32>(key)?.map(|count| Span::seconds(count.into())));
         let container = Container::read(&path, &settings, (&own_name, &host), slurm_user)?;
-        let mut gaps = support::gaps(&path, &settings, &own, &cgroup, &gres.lines, &placed);
+        let mut gaps = support::gaps(&settings, &own, &cgroup, &gres.lines, &placed);
         gaps.extend(support::unsupported_parameters(&parameters));
         gaps.extend(container.iter().flat_map(Container::gaps));
         let auth_info = conf::authentication(&settings);
@@ -187,9 +190,8 @@ impl Site {
             counted: Resource::counted(&own),
             signals_children: cgroup.is_yes("SignalChildrenProcesses"),
             memory_rules: MemoryRules::read(&cgroup)?,
-            plugstack: path
-                .with_file_name("")
-                .join(settings.get("PlugStackConfig").unwrap_or("plugstack.conf")),
+            plugstack: Plugstack::new(&path, &settings, slurm_user),
+            oci: Runtime::read(&path.with_file_name("oci.conf"), slurm_user)?,
             power_actions: main
                 .lines
                 .iter()
@@ -265,6 +267,7 @@ impl Site {
             epilog_timeout: timeout("EpilogTimeout"),
             health_check_timeout: timeout("HealthCheckTimeout"),
             owner: Some(self.slurm_user),
+            plugins: HookPlugins::default(),
             directory: if self.flags.enters_log_directory {
                 Some(log_directory.to_owned())
             } else {

@@ -1,7 +1,5 @@
 //! Finds settings that slurmd supports and jobfence does not. Settings that only slurmctld reads are ignored.
 
-use std::path::Path;
-
 use jobfence_node::{Gap, Severity};
 use jobfence_slurm_proto::conf::{Line, Resource, logical_lines};
 
@@ -23,7 +21,11 @@ const FATAL: [Rule; 5] = [
 
 /// With these settings ignored, jobs would fail, give wrong results, or bypass one of the site's checks.
 const DRAINING: [Rule; 3] = [
-    ("MpiDefault", &["none", "pmi2"], "there is no PMIx, so every srun would fail"),
+    (
+        "MpiDefault",
+        &["none", "pmi2", "pmix", "pmix_v2", "pmix_v3", "pmix_v4", "pmix_v5", "pmix_v6"],
+        "only PMI and PMIx are served, so every srun would fail",
+    ),
     (
         "SwitchType",
         &["none", "nvidia_imex"],
@@ -214,7 +216,6 @@ fn unfenced_device(resource: &Resource, cgroup: &Line) -> Option<Gap> {
 }
 
 pub fn gaps(
-    path: &Path,
     settings: &Line,
     node: &Line,
     cgroup: &Line,
@@ -241,9 +242,6 @@ pub fn gaps(
         gaps.push(Gap { setting, consequence, severity: Severity::Warning })
     };
     let is_set = |key| settings.get(key).is_some();
-    if settings.has_word("PrologFlags", "X11") {
-        add("PrologFlags=X11".to_owned(), "jobs that ask for X11 are refused");
-    }
     if is_set("Epilog") && !is_set("PrologFlags") {
         add(
             "Epilog without PrologFlags=Alloc".to_owned(),
@@ -252,9 +250,6 @@ pub fn gaps(
     }
     if cgroup.get("ConstrainRAMSpace").is_none() {
         add("ConstrainRAMSpace unset".to_owned(), "jobs are held to their memory all the same");
-    }
-    if path.with_file_name("oci.conf").exists() {
-        add("oci.conf".to_owned(), "a job with --container is refused");
     }
     gaps.dedup();
     gaps
@@ -279,8 +274,8 @@ mod tests {
     #[test]
     fn settings_that_jobs_depend_on_drain_the_node() {
         let cases = [
-            ("mpidefault=pmix", "MpiDefault=pmix"),
-            ("MpiDefault=pmi2", ""),
+            ("mpidefault=cray_shasta", "MpiDefault=cray_shasta"),
+            ("MpiDefault=pmix_v5", ""),
             ("MpiDefault=none\nSwitchType=switch/none\nUsePAM=0\nPrEpPlugins=prep/script", ""),
             ("SwitchType=switch/nvidia_imex", ""),
             ("SwitchType=switch/hpe_slingshot", "SwitchType=switch/hpe_slingshot"),

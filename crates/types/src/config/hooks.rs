@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::ensure_trusted;
-use crate::{Invalid, Span, Uid};
+use crate::{HookPlugins, Invalid, Span, Uid};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -42,6 +42,8 @@ pub struct HookSite {
     pub prolog_timeout: Option<Span>,
     pub epilog_timeout: Option<Span>,
     pub health_check_timeout: Option<Span>,
+    /// One job's. They run before the programs.
+    pub plugins: HookPlugins,
 }
 
 impl HookSite {
@@ -70,6 +72,15 @@ impl Default for Hooks {
 }
 
 impl Hooks {
+    pub fn has_prolog(&self) -> bool {
+        !(self.prolog.is_empty() && self.site.plugins.prolog.is_empty())
+    }
+
+    /// For work that may be long, such as staging a job's data.
+    pub fn long_timeout(&self) -> Span {
+        self.prolog_epilog_timeout.unwrap_or(self.timeout)
+    }
+
     fn by_key(&mut self) -> [(&'static str, &mut Programs); 6] {
         [
             ("prolog", &mut self.prolog),
@@ -84,7 +95,7 @@ impl Hooks {
     pub(super) fn validate(&self) -> Result<(), Invalid> {
         let spans = [
             ("hooks.timeout", self.timeout),
-            ("hooks.prolog_epilog_timeout", self.prolog_epilog_timeout.unwrap_or(self.timeout)),
+            ("hooks.prolog_epilog_timeout", self.long_timeout()),
             ("hooks.health_check_interval", self.health_check_interval),
         ];
         match spans.into_iter().find(|(_, span)| span.0.is_zero()) {

@@ -22,7 +22,8 @@ use jobfence_types::{Cause, Report, State, StepId};
 pub struct Running {
     relay: Relay,
     is_launched: bool,
-    first_step: Option<(StepId, FirstStep)>,
+    /// With no id, a helper waits for the setup.
+    first_step: Option<(Option<StepId>, FirstStep)>,
 }
 
 /// What the first step of a job with no main step is waiting for.
@@ -83,6 +84,16 @@ impl Running {
     fn start_task_sets(&mut self, job: &mut Job) -> anyhow::Result<()> {
         while self.advance_setup(job)? && !job.steps.is_ending() {
             let Some(step) = job.steps.live.iter_mut().find(|step| step.is_waiting()) else {
+                if job.steps.helpers.need_setup(&job.cx) {
+                    let (command, files) = (
+                        job.cx.run.command.clone(),
+                        Files { outputs: Vec::new(), inputs: Vec::new() },
+                    );
+                    self.first_step =
+                        Some((None, FirstStep::Setup(Setup::begin(job, &command, &files)?)));
+                    continue;
+                }
+                job.steps.helpers.start_all(&mut job.cx);
                 break;
             };
             if let (Stage::Waiting(Some(request)), false) = (&step.stage, job.cx.is_set_up) {
@@ -90,7 +101,7 @@ impl Running {
                 let files =
                     Files { outputs: request.outputs.clone(), inputs: request.inputs.clone() };
                 self.first_step =
-                    Some((id, FirstStep::Setup(Setup::begin(job, &command, &files)?)));
+                    Some((Some(id), FirstStep::Setup(Setup::begin(job, &command, &files)?)));
                 continue;
             }
             if job.cx.is_suspended() {
@@ -106,7 +117,8 @@ impl Running {
     fn advance_setup(&mut self, job: &mut Job) -> anyhow::Result<bool> {
         let Some((id, waiting)) = &mut self.first_step else { return Ok(true) };
         if let FirstStep::Setup(setup) = waiting {
-            let is_abandoned = job.steps.get(*id).is_none_or(|step| !step.is_waiting());
+            let is_abandoned =
+                id.is_some_and(|id| job.steps.get(id).is_none_or(|step| !step.is_waiting()));
             match setup.advance(job, is_abandoned)? {
                 None => return Ok(false),
                 Some(Ok(())) => {}
@@ -117,7 +129,10 @@ impl Running {
             if !job.isolation.is_stopped(&mut job.cx, *deadline) {
                 return Ok(false);
             }
-            job.end_step(*id, &Failure::Launch(failure.clone()), None, false)?;
+            match *id {
+                Some(id) => job.end_step(id, &Failure::Launch(failure.clone()), None, false)?,
+                None => job.steps.helpers.clear(),
+            }
         }
         self.first_step = None;
         Ok(true)

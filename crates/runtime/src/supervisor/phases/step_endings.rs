@@ -20,6 +20,18 @@ const READING_TIMEOUT: Duration = Duration::from_secs(3);
 pub fn advance(job: &mut Job, now: Instant) -> anyhow::Result<()> {
     let mut is_measured = false;
     for index in (0..job.steps.live.len()).rev() {
+        let step = &job.steps.live[index];
+        let is_running = !step.is_hurried && !step.are_tasks_over() && !job.steps.is_ending();
+        if let Some(reason) =
+            step.pmix.as_ref().filter(|_| is_running).and_then(|server| server.failure())
+        {
+            job.end_step(
+                step.id,
+                &Failure::Launch(LaunchError { reason, user_code: Some(1) }),
+                None,
+                false,
+            )?;
+        }
         for task in (0..job.steps.live[index].tasks.len()).rev() {
             if advance_task(job, (index, task), now)? {
                 report_task_end(job, (index, task), &mut is_measured)?;
@@ -49,7 +61,8 @@ fn advance_task(
     if task.is_over() {
         // The last task is held back while the step's leftover processes drain, so that a notice can still reach it.
         let drains = is_last && task.kill_at.is_none() && !is_job_ending;
-        return Ok(!task.awaits_epilog() && (!drains || leftovers::drain(job, index, now)?));
+        let is_held = task.awaits_epilog() || task.awaits_plugins;
+        return Ok(!is_held && (!drains || leftovers::drain(job, index, now)?));
     }
     if task.kill_at.is_some_and(|at| now >= at)
         && (task.is_killed || job.mps.end_clients(&mut job.cx, task.scope))
@@ -107,7 +120,10 @@ fn clear_step(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<bool>
             step.stage = Stage::Clearing { since: now, gpu_readings, killed_at: None };
         }
     }
-    if !(kill_leftovers(job, index, now)? && has_fresh_gpu_readings(job, index, now)) {
+    if !(kill_leftovers(job, index, now)?
+        && has_fresh_gpu_readings(job, index, now)
+        && is_pmix_server_gone(job, index)?)
+    {
         return Ok(false);
     }
     job.check_oom()?;
@@ -147,6 +163,15 @@ fn kill_leftovers(job: &mut Job, index: usize, now: Instant) -> anyhow::Result<b
         job.cx.fence.kill(scope)?;
     }
     Ok(false)
+}
+
+fn is_pmix_server_gone(job: &Job, index: usize) -> anyhow::Result<bool> {
+    let Step { pmix: Some(server), stage: Stage::Clearing { since, .. }, .. } =
+        &job.steps.live[index]
+    else {
+        return Ok(true);
+    };
+    server.is_gone(&job.cx, *since)
 }
 
 /// Whether the GPU readings are recent enough to show if a GPU fault made the step fail.

@@ -26,6 +26,7 @@ const STAGES: &[fn(&mut Job) -> Result<Wait>] = &[
     flush_inside_relays,
     kill_processes,
     run_task_epilogs,
+    wait_for_plugins,
     wait_for_relays,
     stop_mps,
     kill_mps,
@@ -74,6 +75,7 @@ fn stop_job(job: &mut Job) -> Result<Wait> {
     job.cx.clock.stop(now);
     job.steps.begin_grace(Duration::ZERO);
     job.pending_steps.clear();
+    job.steps.helpers.clear();
     job.steps.cut_further_short(now);
     job.cx.fence.lift_throttles()?;
     Ok(Wait::Nothing)
@@ -104,6 +106,10 @@ fn run_task_epilogs(job: &mut Job) -> Result<Wait> {
         return Ok(Wait::kill(Scope::Job));
     }
     Ok(Wait::TaskEpilogs)
+}
+
+fn wait_for_plugins(_: &mut Job) -> Result<Wait> {
+    Ok(Wait::Plugins)
 }
 
 fn wait_for_relays(_: &mut Job) -> Result<Wait> {

@@ -30,6 +30,8 @@ pub enum Wait {
         began: Instant,
     },
     TaskEpilogs,
+    /// Each plugin has a timeout of its own.
+    Plugins,
     Relays(Instant),
     MpsStop(MpsStop),
     Notices,
@@ -63,6 +65,10 @@ impl Wait {
                 }
                 *self = Self::kill(Scope::Job);
                 self.is_over(job)
+            }
+            Self::Plugins => {
+                job.advance_plugins();
+                Ok(job.steps.live.iter().all(|step| step.plugins.is_none()))
             }
             Self::Relays(deadline) => advance_relays(job, *deadline),
             Self::MpsStop(stop) => Ok(job.mps.is_stopped(cx, stop)),

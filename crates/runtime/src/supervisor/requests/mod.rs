@@ -161,6 +161,11 @@ fn apply_request(
         | SupervisorRequest::Suspend { .. }
         | SupervisorRequest::SetCpus { .. } => Ok(()),
         SupervisorRequest::StartTasks { set, keep } => controller::queue(job, set, keep),
+        SupervisorRequest::StartHelper { role } => {
+            ensure!(job.steps.main().is_none(), "no controller has assigned it");
+            ensure!(!job.steps.is_ending(), "the job is ending");
+            job.steps.helpers.push(role, descriptor.context("the request came without a socket")?)
+        }
         SupervisorRequest::LowerMemory { limit } => controller::lower_memory(job, limit),
         SupervisorRequest::SignalTasks { step, signal, reach } => {
             controller::signal(job, step, signal, reach)

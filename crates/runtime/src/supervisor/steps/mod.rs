@@ -6,7 +6,11 @@
 pub mod connection;
 mod environment;
 mod gpu_variables;
+mod helpers;
 mod pending;
+mod plugin_host;
+mod plugins;
+mod pmix;
 pub mod ranks;
 mod relay;
 mod status;
@@ -20,13 +24,14 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 
 pub use pending::PendingSteps;
-pub use relay::Relay;
+pub use relay::{Relay, RelaySockets};
 pub use status::Status;
 pub use step::{Stage, Step, StepLimits};
 pub use task::{LAUNCH_TIMEOUT, Task};
 
 use super::context::Context;
 use super::verdict::Failure;
+use helpers::Helpers;
 use jobfence_sys::Channel;
 use jobfence_types::{Cause, Report, Span, State, StepId, StepReport, Verdict};
 
@@ -44,6 +49,7 @@ pub struct Steps {
     /// Whether the job's setup is over, so that it takes steps.
     pub is_open: bool,
     pub ending: JobEnding,
+    pub helpers: Helpers,
 }
 
 /// How the job as a whole is being ended.

@@ -2,14 +2,15 @@
 
 use super::environment::describe_step;
 use super::relay::RelayProcess;
-use super::step::Step;
+use super::step::{Stage, Step};
 use super::task::{StepLaunch, TaskSpec};
 use crate::hooks::node_name;
 use crate::launch::{Command, Environment, Redirects, Terminal, set_variables, text};
 use crate::relay::{self, Place, RelayConfig, Streams};
 use crate::supervisor::context::Context;
+use crate::supervisor::verdict::Failure;
 use jobfence_pmi::World;
-use jobfence_types::{CpuSet, OsText, OutputNames, Ranks};
+use jobfence_types::{CpuSet, Mpi, OsText, OutputNames, PmixWorld, Ranks};
 
 /// Launches the command as one task or, with `ranks`, as those say.
 pub fn launch(
@@ -20,7 +21,7 @@ pub fn launch(
     terminal: Option<Terminal>,
 ) {
     let fence = step.fence_plan(&cx.fence.plan);
-    let mut shared = StepLaunch { step: step.id, command, fence, prolog: None, epilog: None };
+    let mut shared = StepLaunch::new(step.id, command, fence);
     let Some(ranks) = ranks else {
         let only = TaskSpec { cpus: step.limits.cpus.clone(), terminal, ..TaskSpec::default() };
         return step.launch(cx, shared, vec![only], None);
@@ -31,12 +32,27 @@ pub fn launch(
     let env = shared.command_of(&TaskSpec::default(), cx.report.id).env;
     let mut tasks = tasks(cx, step, &shared, ranks, &env);
     let number = env.get("SLURM_STEP_ID").map(OsText::to_string).unwrap_or_default();
+    let name = format!("{}.{number}", cx.report.id);
     let world =
-        ranks.pmi.then(|| World::on_one_node(format!("{}.{number}", cx.report.id), ranks.count));
+        (ranks.mpi == Some(Mpi::Pmi2)).then(|| World::on_one_node(name.clone(), ranks.count));
+    if ranks.mpi == Some(Mpi::Pmix) {
+        let secret = match getrandom::u64() {
+            Ok(secret) => secret,
+            Err(error) => {
+                step.stage = Stage::Running;
+                return step.status.record_failure(Failure::Fault(format!(
+                    "there are no random numbers: {error}"
+                )));
+            }
+        };
+        let nodes = vec![(node_name(), (0..ranks.count).collect())];
+        shared.pmix = Some(PmixWorld::new(&name, secret, nodes, 0));
+    }
     for (task, rank) in tasks.iter_mut().zip(0..) {
         let variables = world.iter().flat_map(|world| world.variables_of(rank));
         // A nested `srun` reads this, and so gives its tasks a PMI of their own.
-        let variables = variables.chain(ranks.pmi.then(|| ("SLURM_MPI_TYPE", "pmi2".to_owned())));
+        let variables =
+            variables.chain(ranks.mpi.map(|mpi| ("SLURM_MPI_TYPE", mpi.name().to_owned())));
         set_variables(&mut task.env, variables.map(|(name, value)| (name, text(value))));
     }
     let streams = streams(cx, ranks, &env, &shared.command.chdir);
@@ -49,7 +65,7 @@ pub fn launch(
     // As in Slurm, a task writes straight to a file of its own, even with `--unbuffered`.
     let own_files = ranks.output.as_ref().is_some_and(|pattern| pattern.to_string().contains("%t"));
     let is_unbuffered = ranks.unbuffered && !own_files;
-    if let ([only], false) = (&streams[..], ranks.label || is_unbuffered || ranks.pmi) {
+    if let ([only], false) = (&streams[..], ranks.label || is_unbuffered || ranks.mpi.is_some()) {
         tasks.iter_mut().for_each(|task| task.terminal = terminal);
         shared.command.redirects = Redirects {
             input: only.input.path().or(redirects.input),
@@ -71,7 +87,12 @@ pub fn launch(
         world,
     };
     step.relay = Some(RelayProcess::inside_job());
-    step.launch(cx, shared, tasks, Some(&|client, tasks| relay::serve(&config, client, tasks)));
+    step.launch(
+        cx,
+        shared,
+        tasks,
+        Some(&|client, it| relay::serve(&config, client, it.tasks, it.pmix)),
+    );
 }
 
 /// `env` is the whole step's.

@@ -58,6 +58,14 @@ impl Status {
         }
     }
 
+    /// Records a launch's failure in place of any other, which has only followed from it.
+    pub fn record_cause(&mut self, failure: Failure) {
+        match self.failures.iter_mut().find(|known| matches!(known, Failure::Launch(_))) {
+            Some(known) => *known = failure,
+            None => self.record_failure(failure),
+        }
+    }
+
     /// Keeps the worse exit status. That is the first death by a signal, or else the highest code.
     pub fn record_exit(&mut self, exit: Exit) {
         let rank = |exit: &Exit| match exit {

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use nix::unistd::Pid;
 
+use super::plugins::{Change, Plugins};
+use super::pmix::PmixServer;
 use super::relay::{RelayProcess, Serve};
 use super::status::Status;
 use super::task::{StepLaunch, Task, TaskSpec};
@@ -72,6 +74,8 @@ pub struct Step {
     pub client: Option<Channel>,
     /// Without one, the only task takes the client's descriptors itself.
     pub relay: Option<RelayProcess>,
+    pub pmix: Option<PmixServer>,
+    pub plugins: Option<Plugins>,
     /// `None` for a job's own command, whose usage is the job's.
     pub meter: Option<StepMeter>,
     pub status: Status,
@@ -112,6 +116,8 @@ impl Step {
             tasks: Vec::new(),
             client,
             relay: None,
+            pmix: None,
+            plugins: None,
             meter: None,
             status: Status::default(),
             leftovers: Leftovers::default(),
@@ -159,7 +165,7 @@ impl Step {
         &mut self,
         cx: &mut Context,
         shared: StepLaunch,
-        tasks: Vec<TaskSpec>,
+        mut tasks: Vec<TaskSpec>,
         serve: Option<Serve>,
     ) {
         (self.stage, self.record.launched_at) =
@@ -170,15 +176,26 @@ impl Step {
         }
         // If the client has disconnected, the next poll shows a hang-up.
         self.offer(&ToClient::SendDescriptors { takes_further: true });
-        let mut connections = match self.build(cx, &shared, tasks.len(), serve) {
+        let mut connections = match self.build(cx, &shared, &mut tasks, serve) {
             Ok(connections) => connections.into_iter(),
             Err(error) => return self.status.record_failure(Failure::Launch(error)),
         };
         let shared = Rc::new(shared);
-        for ((index, spec), scope) in (0..).zip(tasks).zip(scopes) {
-            let mut task = Task::new(index, spec, scope, connections.next());
-            task.start(cx, &shared, self.client.as_ref());
-            self.tasks.push(task);
+        for (index, own) in (0..).zip(tasks.into_iter().zip(scopes)) {
+            self.tasks.push(Task::new(cx, &shared, index, own, connections.next()));
+        }
+        match shared
+            .plugins
+            .as_ref()
+            .map(|facts| Plugins::start(cx, &shared, facts, &mut self.tasks))
+        {
+            None => {
+                self.tasks.iter_mut().for_each(|task| task.start(cx, &shared, self.client.as_ref()))
+            }
+            Some(Ok(plugins)) => self.plugins = Some(plugins),
+            Some(Err(error)) => {
+                self.fail_in_plugins(LaunchError::of_node("start the step's plugins")(error))
+            }
         }
         // For a task with a terminal, only the session leader's pid is known so far.
         self.record.pid = self.tasks.first().and_then(|it| it.launched.pid.or(it.launched.leader));
@@ -190,7 +207,7 @@ impl Step {
         &mut self,
         cx: &mut Context,
         shared: &StepLaunch,
-        task_count: usize,
+        tasks: &mut [TaskSpec],
         serve: Option<Serve>,
     ) -> Result<Vec<Channel>, LaunchError> {
         if self.relay.is_some() || self.limits.memory.is_some() || self.limits.cpus.is_some() {
@@ -198,12 +215,53 @@ impl Step {
             built.map_err(LaunchError::of_node("fence the step"))?;
         }
         let Some((relay, serve)) = self.relay.as_mut().zip(serve) else { return Ok(Vec::new()) };
-        let (step, client) = ((self.id, task_count), self.client.as_ref());
-        relay.start(cx, step, &shared.command, client, serve).map_err(|error| LaunchError {
+        let mut start = || {
+            let started =
+                shared.pmix.as_ref().map(|world| PmixServer::start(cx, shared, world, tasks));
+            let (server, socket) = started.transpose()?.unzip();
+            self.pmix = server;
+            let peers = (self.client.as_ref(), socket.as_ref().zip(shared.pmix.as_ref()));
+            relay.start(cx, (self.id, tasks.len()), &shared.command, peers, serve)
+        };
+        start().map_err(|error| LaunchError {
             reason: format!("the step could not be set up: {error:#}"),
             // Inside the job's limits, the likely cause is one of those.
             user_code: relay.is_inside_job.then_some(1),
         })
+    }
+
+    /// Returns true if the step's report has changed.
+    pub fn advance_plugins(
+        &mut self,
+        cx: &mut Context,
+        is_job_ending: bool,
+    ) -> anyhow::Result<bool> {
+        let Some(plugins) = &mut self.plugins else { return Ok(false) };
+        let change = plugins.advance(cx, &mut self.tasks, is_job_ending || self.is_hurried)?;
+        let messages = plugins.process.take_output();
+        if !messages.is_empty() {
+            self.tell(messages);
+        }
+        let Some(Change::Ended(result)) = change else { return Ok(change.is_some()) };
+        self.plugins = None;
+        self.advance_launch(None);
+        for task in &mut self.tasks {
+            task.awaits_plugins = false;
+            if task.launched.pid.is_none() {
+                task.launched.abandon();
+            }
+        }
+        result.unwrap_or_else(|reason| {
+            self.fail_in_plugins(LaunchError { reason, user_code: Some(1) })
+        });
+        Ok(false)
+    }
+
+    fn fail_in_plugins(&mut self, error: LaunchError) {
+        let failure = Failure::Launch(error);
+        let statuses = self.tasks.iter_mut().map(|task| &mut task.status);
+        statuses.chain([&mut self.status]).for_each(|status| status.record_cause(failure.clone()));
+        self.set_kill_deadline(Instant::now());
     }
 
     /// Reads the launch's progress. If `now` is `None`, the launch deadline is not checked.
@@ -250,6 +308,7 @@ impl Step {
     pub fn has_finished(&self) -> bool {
         !self.is_waiting()
             && self.are_tasks_over()
+            && self.plugins.is_none()
             && !self.relay.as_ref().is_some_and(RelayProcess::is_running)
     }
 
@@ -267,7 +326,10 @@ impl Step {
         self.kill_at.is_some()
             || matches!(self.stage, Stage::Clearing { .. })
             || self.relay.as_ref().is_some_and(|relay| relay.deadline.is_some())
-            || self.tasks.iter().any(|task| task.is_over() || task.kill_at.is_some())
+            || self
+                .tasks
+                .iter()
+                .any(|task| (task.is_over() && !task.awaits_plugins) || task.kill_at.is_some())
     }
 
     /// The relay's pid, while it runs among the job's own processes.
@@ -293,15 +355,22 @@ impl Step {
         Some((cx.clock.reaches(self.record.launched_at.checked_add(limit.0)?)?, limit))
     }
 
-    /// The relay and the running TaskEpilogs.
+    /// The relay, the PMIx server, the plugins' process and the running TaskEpilogs.
     pub fn helpers(&self) -> impl Iterator<Item = &HelperProcess> {
         let relay = self.relay.iter().flat_map(|relay| &relay.process);
-        relay.chain(self.tasks.iter().filter_map(Task::epilog_helper))
+        let servers =
+            self.pmix.iter().map(|it| &it.process).chain(self.plugins.iter().map(|it| &it.process));
+        relay.chain(servers).chain(self.tasks.iter().filter_map(Task::epilog_helper))
     }
 
     pub fn helpers_mut(&mut self) -> impl Iterator<Item = &mut HelperProcess> {
         let relay = self.relay.iter_mut().flat_map(|relay| &mut relay.process);
-        relay.chain(self.tasks.iter_mut().filter_map(Task::epilog_helper_mut))
+        let servers = self
+            .pmix
+            .iter_mut()
+            .map(|it| &mut it.process)
+            .chain(self.plugins.iter_mut().map(|it| &mut it.process));
+        relay.chain(servers).chain(self.tasks.iter_mut().filter_map(Task::epilog_helper_mut))
     }
 
     /// Notes the tasks' names before they are reaped, in case the kernel's log does not name an OOM victim.
@@ -318,6 +387,10 @@ impl Step {
     pub fn claim(&mut self, child: &Reaped, transferred: (u64, u64)) {
         for task in &mut self.tasks {
             if task.claim(child) {
+                if let Some(failure) = task.take_plugins_failure().map(Failure::Launch) {
+                    task.status.record_failure(failure.clone());
+                    self.status.record_failure(failure);
+                }
                 self.meter
                     .iter_mut()
                     .for_each(|meter| meter.count_reaped(task.index, child, transferred));

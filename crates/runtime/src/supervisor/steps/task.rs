@@ -1,5 +1,6 @@
 //! A task: one process that we started, and its descendants.
 
+use std::fs::File;
 use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -11,11 +12,14 @@ use super::status::Status;
 use crate::fence::{FencePlan, Scope};
 use crate::hooks::{self, Chain, Kind};
 use crate::launch::{
-    Command, Environment, HelperProcess, Launch, LaunchError, Launched, Terminal, ToClient,
+    Command, Environment, HelperProcess, Launch, LaunchError, Launched, Next, Terminal, ToClient,
 };
 use crate::supervisor::context::Context;
-use jobfence_sys::{self as sys, Channel, Reaped};
-use jobfence_types::{CpuSet, JobId, MemoryPolicy, OsText, Signal, Span, StepId, config};
+use jobfence_sys::{self as sys, Channel, Exit, Reaped};
+use jobfence_types::{
+    CpuSet, JobId, MemoryPolicy, OsText, PmixWorld, Signal, Span, StepId, StepPlugins, Wrapper,
+    config,
+};
 
 /// How long a name service, a file system or a client may hold up a launch.
 pub const LAUNCH_TIMEOUT: Span = Span::seconds(120);
@@ -29,6 +33,9 @@ pub struct StepLaunch {
     /// The user's own hooks, which run inside the site's.
     pub prolog: Option<OsText>,
     pub epilog: Option<OsText>,
+    pub wrapper: Option<Wrapper>,
+    pub pmix: Option<PmixWorld>,
+    pub plugins: Option<StepPlugins>,
 }
 
 /// What is particular to one task.
@@ -67,9 +74,33 @@ pub struct Task {
     /// Whether its MPS clients have been ended, and it has had SIGKILL.
     pub is_killed: bool,
     pub epilog: TaskEpilog,
+    /// Whether the step's plugins have yet to deal with its end.
+    pub awaits_plugins: bool,
 }
 
 impl StepLaunch {
+    pub fn new(step: StepId, command: Command, fence: FencePlan) -> Self {
+        Self {
+            step,
+            command,
+            fence,
+            prolog: None,
+            epilog: None,
+            wrapper: None,
+            pmix: None,
+            plugins: None,
+        }
+    }
+
+    /// The words that go before each task's command.
+    pub fn wrapper(&self) -> &[OsText] {
+        self.wrapper.as_ref().map_or(&[], |wrapper| &wrapper.start)
+    }
+
+    pub fn prolog_chain(&self, hooks: &config::Hooks) -> Option<Chain> {
+        Chain::with_own(Kind::TaskProlog, hooks, self.prolog.clone())
+    }
+
     pub fn command_of(&self, task: &TaskSpec, job: JobId) -> Command {
         let mut command = self.command.clone();
         environment::describe_fence(&mut command.env, &self.fence, job, self.step);
@@ -85,63 +116,78 @@ impl StepLaunch {
 }
 
 impl Task {
-    pub fn new(index: u32, spec: TaskSpec, scope: Scope, relay: Option<Channel>) -> Self {
+    pub fn new(
+        cx: &Context,
+        shared: &Rc<StepLaunch>,
+        index: u32,
+        (spec, scope): (TaskSpec, Scope),
+        relay: Option<Channel>,
+    ) -> Self {
+        let hooks = &cx.run.rules.hooks;
+        let prolog = shared.prolog_chain(hooks);
+        let has_epilog = shared.epilog_chain(hooks).is_some() || shared.wrapper.is_some();
         Self {
             index,
             spec,
             scope,
             launched: Launched::default(),
-            launch_deadline: Instant::now(),
-            has_prolog: false,
+            launch_deadline: Instant::now()
+                + LAUNCH_TIMEOUT.0
+                + prolog.as_ref().map_or(Duration::ZERO, Chain::timeout),
+            has_prolog: prolog.is_some() || shared.plugins.is_some(),
             relay_connection: relay,
             status: Status::default(),
             kill_at: None,
             is_killed: false,
-            epilog: TaskEpilog::Done,
+            epilog: if has_epilog { TaskEpilog::Due(shared.clone()) } else { TaskEpilog::Done },
+            awaits_plugins: false,
+        }
+    }
+
+    pub fn launch<'a>(
+        &'a self,
+        cx: &'a Context,
+        shared: &'a StepLaunch,
+        command: &'a Command,
+        cgroup: Option<&'a File>,
+    ) -> Launch<'a> {
+        let launch = Launch::inside(command, &shared.fence, cgroup, cx.namespaces.as_ref());
+        Launch {
+            signal_scope: cx.signal_scope,
+            joins_job: self.scope != Scope::Step(StepId::MAIN),
+            client: self.relay_connection.as_ref(),
+            affinity: self.spec.cpus.as_ref().map(Some).or(launch.affinity),
+            terminal: self.spec.terminal,
+            ..launch
         }
     }
 
     /// Forks the task. It takes its descriptors from its relay, or else from `client`. An error is left in
     /// `launched.failure`.
-    pub fn start(&mut self, cx: &mut Context, shared: &Rc<StepLaunch>, client: Option<&Channel>) {
-        let (fence, site_hooks) = (&mut cx.fence, &cx.run.rules.hooks);
+    pub fn start(&mut self, cx: &mut Context, shared: &StepLaunch, client: Option<&Channel>) {
         let command = shared.command_of(&self.spec, cx.report.id);
-        let prolog = Chain::with_own(Kind::TaskProlog, site_hooks, shared.prolog.clone());
+        let prolog = shared.prolog_chain(&cx.run.rules.hooks);
         let prepare = |env: &mut Environment| {
             if command.logs_in {
                 hooks::log_in(&command.account, env)?;
             }
-            hooks::prepare_task(prolog.as_ref(), env, &cx.tmpdir)
+            hooks::prepare_task(prolog.as_ref(), env, &cx.tmpdir)?;
+            Ok(Next::Execute(shared.wrapper().to_vec()))
         };
-        match fence.open_with_gpu_subset(self.scope, &shared.fence) {
+        match cx.fence.open_with_gpu_subset(self.scope, &shared.fence) {
             Ok(cgroup) => {
-                let namespaces = cx.namespaces.as_ref();
-                let launch = Launch::inside(&command, &shared.fence, cgroup.as_ref(), namespaces);
-                self.launched = Launch {
-                    prepare: Some(&prepare),
-                    signal_scope: cx.signal_scope,
-                    joins_job: self.scope != Scope::Step(StepId::MAIN),
-                    client: self.relay_connection.as_ref().or(client),
-                    affinity: self.spec.cpus.as_ref().map(Some).or(launch.affinity),
-                    terminal: self.spec.terminal,
-                    ..launch
-                }
-                .start();
+                let launch = self.launch(cx, shared, &command, cgroup.as_ref());
+                self.launched =
+                    Launch { prepare: Some(&prepare), client: launch.client.or(client), ..launch }
+                        .start();
             }
             Err(error) => {
                 self.launched.failure = Some(LaunchError::of_node("fence the step")(error))
             }
         }
-        fence.helpers.extend(self.launched.leader);
+        cx.fence.helpers.extend(self.launched.leader);
         let session = self.launched.leader.or(self.launched.pid);
-        fence.sessions.extend(session.map(|session| (session, self.scope)));
-        self.has_prolog = prolog.is_some();
-        self.launch_deadline = Instant::now()
-            + LAUNCH_TIMEOUT.0
-            + prolog.as_ref().map_or(Duration::ZERO, Chain::timeout);
-        if shared.epilog_chain(site_hooks).is_some() {
-            self.epilog = TaskEpilog::Due(shared.clone());
-        }
+        cx.fence.sessions.extend(session.map(|session| (session, self.scope)));
     }
 
     /// Extends the launch deadline, so that time spent suspended does not count as a hang.
@@ -159,9 +205,12 @@ impl Task {
         if self.launched.failure.is_none()
             && self.launch_deadline().is_some_and(|at| now >= Some(at))
         {
-            let reason = format!(
-                "the launch hung for {LAUNCH_TIMEOUT} on the name service, the client, the working directory or an output file"
-            );
+            let reason = match self.launched.calling.take() {
+                Some(plugin) => format!("{plugin} has hung"),
+                None => format!(
+                    "the launch hung for {LAUNCH_TIMEOUT} on the name service, the client, the working directory or an output file"
+                ),
+            };
             self.kill_at = now;
             return Some(LaunchError { reason, user_code: Some(1) });
         }
@@ -175,10 +224,26 @@ impl Task {
 
     /// Whether its first process has ended, or never began.
     pub fn is_over(&self) -> bool {
-        self.unreaped().is_none() && self.launched.leader.is_none()
+        let is_to_be_forked =
+            self.awaits_plugins && self.launched.pid.is_none() && self.launched.is_under_way();
+        self.unreaped().is_none() && self.launched.leader.is_none() && !is_to_be_forked
     }
 
-    /// During the launch the child is a copy of the supervisor and is not measured, unless it runs a TaskProlog.
+    /// Whether the task may be reading its relay's connection, or has left that unread, so that we must not.
+    pub fn has_lent_relay(&self) -> bool {
+        self.launched.is_under_way() || self.launched.task_pid.is_none()
+    }
+
+    /// Names the plugin in which the task has died.
+    pub fn take_plugins_failure(&mut self) -> Option<LaunchError> {
+        let exit = self.status.exit.filter(|exit| *exit != Exit::Code(0))?;
+        Some(LaunchError {
+            reason: format!("{} {exit}", self.launched.calling.take()?),
+            user_code: Some(1),
+        })
+    }
+
+    /// During the launch the child is a copy of the supervisor and is not measured, unless it runs a TaskProlog or plugins.
     pub fn has_nothing_to_measure(&self) -> bool {
         self.launched.is_under_way() && !(self.has_prolog && self.launched.task_pid.is_some())
     }

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Context as _;
-
 use super::Steps;
 use super::task::{StepLaunch, Task, TaskEpilog};
 use crate::fence::Scope;
@@ -66,19 +64,25 @@ fn start(
     now: Instant,
 ) -> anyhow::Result<TaskEpilog> {
     let Some(pid) = task.launched.task_pid else { return Ok(TaskEpilog::Done) };
-    let chain = shared.epilog_chain(&cx.run.rules.hooks).context("there is none")?;
+    let chain = shared.epilog_chain(&cx.run.rules.hooks);
+    let cleanup = shared.wrapper.as_ref().map_or(&[][..], |wrapper| &wrapper.cleanup);
     let mut command = shared.command_of(&task.spec, cx.report.id);
     // It has none of the client's descriptors.
     let error = command.redirects.error.take().filter(|path| descriptor_named_by(path).is_none());
     command.redirects = Redirects { error, append: true, ..Redirects::default() };
     let scope = scope(shared.step, task);
     let cgroup = cx.fence.open_with_gpu_subset(scope, &shared.fence)?;
-    let run = |env: &mut Environment| hooks::run_task_epilog(&chain, env, pid, &cx.tmpdir);
+    let run = |env: &mut Environment| {
+        hooks::run_task_epilog((cleanup, chain.as_ref()), env, pid, &cx.tmpdir)
+    };
     let launch = Launch::inside(&command, &cx.fence.plan, cgroup.as_ref(), cx.namespaces.as_ref());
     let launch = Launch { signal_scope: cx.signal_scope, joins_job: true, ..launch };
     let helper = HelperProcess::launch(Launch { prepare: Some(&run), ..launch }, "")?;
     cx.fence.sessions.insert(helper.pid, scope);
-    Ok(TaskEpilog::Running(helper, now + chain.timeout()))
+    Ok(TaskEpilog::Running(
+        helper,
+        now + chain.map_or(cx.run.rules.hooks.timeout.0, |it| it.timeout()),
+    ))
 }
 
 /// Kills what is left of a TaskEpilog. Returns true once that is gone, or has been given up on.

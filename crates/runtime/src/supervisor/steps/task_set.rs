@@ -54,9 +54,18 @@ pub fn launch(cx: &mut Context, step: &mut Step, relay: Relay) {
         return step.status.record_failure(Failure::Fault(reason));
     }
     let command = command_of(cx, &request);
-    let TaskSet { id, prolog, epilog, relay: io_config, tasks, .. } = *request;
-    let shared =
-        StepLaunch { step: id, command, fence: step.fence_plan(&cx.fence.plan), prolog, epilog };
+    let TaskSet { id, prolog, epilog, relay: io_config, tasks, wrapper, pmix, plugins, .. } =
+        *request;
+    let shared = StepLaunch {
+        step: id,
+        command,
+        fence: step.fence_plan(&cx.fence.plan),
+        prolog,
+        epilog,
+        wrapper,
+        pmix,
+        plugins,
+    };
     let spec = |Task { command, env, cpus, has_terminal, memory_policy }| TaskSpec {
         memory_policy,
         argv: command,
@@ -66,5 +75,5 @@ pub fn launch(cx: &mut Context, step: &mut Step, relay: Relay) {
     };
     let tasks = tasks.into_iter().map(spec).collect();
     let tmpdir = cx.tmpdir.clone();
-    step.launch(cx, shared, tasks, Some(&|_, tasks| relay(&io_config, tasks, &tmpdir)));
+    step.launch(cx, shared, tasks, Some(&|_, sockets| relay(&io_config, sockets, &tmpdir)));
 }
