@@ -45,6 +45,7 @@ fi
 %files
 %dir /etc/jobfence
 %config(noreplace) /etc/jobfence/config.toml
+%config(noreplace) /etc/enroot/hooks.d/50-jobfence.sh
 /usr/bin/jobfence
 /usr/lib/systemd/system/jobfence*.service
 /usr/lib/tmpfiles.d/jobfence.conf

@@ -7,6 +7,7 @@ use std::task::{Poll, Waker};
 use crate::slurmd::binding::{CpuBinding, divide_gpus};
 use crate::slurmd::topology::{Socket, Topology};
 use jobfence_pmi::Message;
+use jobfence_pmi::pmix::{self, PeerMessage};
 use jobfence_slurm_proto::conf::{
     Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, conf_servers,
     controllers, statements,
@@ -15,7 +16,7 @@ use jobfence_slurm_proto::jwt::{Context, unverified_payload};
 use jobfence_slurm_proto::slurm_key::Keys;
 use jobfence_slurm_proto::wire::numbers::bind;
 use jobfence_slurm_proto::wire::{CredType, Reader, Version, trial};
-use jobfence_slurm_proto::{hostlist, multi_prog, sack};
+use jobfence_slurm_proto::{hostlist, lz4, multi_prog, sack};
 use jobfence_types::{CpuSet, Uid};
 
 /// A task's requests.
@@ -27,6 +28,21 @@ pub fn pmi(mut bytes: &[u8]) {
     {
         assert!(request.encode(dialect).contains(request.command()));
     }
+}
+
+/// What one node's PMIx sends another.
+pub fn pmix(bytes: &[u8]) {
+    if let Ok(PeerMessage::Data { bytes: data, .. }) = pmix::decode(bytes) {
+        assert!(data.len() < bytes.len());
+    }
+}
+
+/// A packed block of `sbcast`, after the length that it claims.
+pub fn lz4(bytes: &[u8]) {
+    let Some((length, block)) = bytes.split_first_chunk() else { return };
+    let (length, mut unpacked) = (u16::from_be_bytes(*length).into(), Vec::new());
+    let result = lz4::unpack(block, &mut unpacked, length);
+    assert!(unpacked.len() <= length && (result.is_err() || unpacked.len() == length));
 }
 
 pub fn frame(bytes: &[u8]) {

@@ -83,6 +83,8 @@ const TRIALS: &[(&str, Trial)] = &[
     ("wire_body", cluster::body),
     ("tokens", cluster::tokens),
     ("pmi", cluster::pmi),
+    ("pmix", cluster::pmix),
+    ("lz4", cluster::lz4),
     ("slurm_conf", cluster::conf),
     ("hostlist", cluster::hosts),
     ("tasks", cluster::tasks),

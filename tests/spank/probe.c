@@ -163,11 +163,15 @@ static int enter_box(void *handle) {
 }
 
 CALLBACK(task_init) {
-    char byte, **words;
+    char byte, **words, path[4096];
     int word_count;
     spank_get_item(handle, ARGV, &word_count, &words);
     // pyxis mounts a batch script from that path.
     if (read(own_descriptor, &byte, 1) != 1 || (words[0][0] == '/' && access(words[0], X_OK))) return -1;
+    // enroot mounts that of PMIx, and keeps its own files in the other.
+    static const char *const directories[] = {"PMIX_SERVER_TMPDIR", "TMPDIR"};
+    for (int index = 0; index < 2; index++)
+        if (!spank_getenv(handle, directories[index], path, sizeof path) && access(path, W_OK)) return -1;
     if (word) {
         slurm_spank_log("probe says %s", word);
         spank_prepend_task_argv(handle, 2, (const char *[]){"/usr/bin/env", "PROBE_LATE=late"});

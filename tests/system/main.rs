@@ -55,6 +55,7 @@ mod terminal;
 mod time;
 mod tmpdir;
 mod upgrade;
+mod upstream;
 mod verify;
 
 use std::process::ExitCode;
@@ -134,6 +135,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         time::TESTS,
         tmpdir::TESTS,
         upgrade::TESTS,
+        upstream::TESTS,
         verify::TESTS,
         host::clients::TESTS,
         host::clock::TESTS,

@@ -91,7 +91,8 @@ pub fn step(
         given(&message.container).map(|bundle| ("SLURM_CONTAINER", Some(bundle))),
     );
     let facts = StepPlugins {
-        node_count: job_credential.node_count,
+        // As slurmd answers for a batch script.
+        node_count: 0,
         task_count: message.task_count,
         ranks: vec![0],
         cpus_per_task: message.cpus_per_task.into(),

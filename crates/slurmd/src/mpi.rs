@@ -180,13 +180,12 @@ impl Agent {
         let secret = u64::from_be_bytes(
             *Sha256::digest(shared).first_chunk().context("the digest is too short")?,
         );
+        // srun sorts the nodes of all components by name, so `node_index` is no index into these.
+        let own_name = &self.settings.site().name;
+        let own = names.iter().position(|it| it == own_name).context("this node has no rank")?;
         let nodes = names.into_iter().zip(ranks.into_iter().cloned()).collect();
-        let world = PmixWorld::new(
-            &format!("{}.{}", layout.job, message.step.step),
-            secret,
-            nodes,
-            layout.node_index as usize,
-        );
+        let world =
+            PmixWorld::new(&format!("{}.{}", layout.job, message.step.step), secret, nodes, own);
         Ok((
             Pmix {
                 addresses,

@@ -2,7 +2,10 @@
 
 use crate::harness::{Cluster, Layout, assert_has, read, until};
 
-tests![a_leftover_that_cannot_be_killed_does_not_keep_the_job_running];
+tests![
+    a_leftover_that_cannot_be_killed_does_not_keep_the_job_running,
+    an_mpi_rank_that_overruns_is_named_and_harms_no_other_job,
+];
 
 fn a_leftover_that_cannot_be_killed_does_not_keep_the_job_running() {
     let cluster = Cluster::with(&Layout {
@@ -23,4 +26,20 @@ fn a_leftover_that_cannot_be_killed_does_not_keep_the_job_running() {
     cluster.root("fsfreeze --unfreeze /frozen");
     assert_has(cluster.ending(id), "COMPLETED");
     cluster.await_node("n1", "idle");
+}
+
+fn an_mpi_rank_that_overruns_is_named_and_harms_no_other_job() {
+    let cluster = Cluster::with(&Layout { more_nodes: 1, ..Layout::default() });
+    // `tests/run` puts Open MPI there.
+    cluster.root("cp -r /usr/local/lib/mpi/. .; chmod -R a+rX .");
+    let srun = "HOME=$PWD LD_LIBRARY_PATH=$PWD OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp \
+        OMPI_MCA_btl_tcp_if_include=lo srun --mpi=pmix ./allreduce";
+    let good = cluster.sbatch("bob", "-N2 --mem 200", &format!("{srun} gate go"));
+    cluster.await_output(good, "ready\nready");
+    let bad = cluster.sbatch("alice", "-N2 --mem 150", &format!("{srun} overrun"));
+    assert_eq!(cluster.ending(bad), "OUT_OF_MEMORY 0:125");
+    assert_has(cluster.output(bad), "because of MPI rank 1: allreduce (pid ");
+    assert_eq!(cluster.report("n2", bad)["enforcement"]["memory"], "kernel");
+    cluster.root("touch go");
+    cluster.assert_completes(good, "ready\nready\nsize 2, sum 1");
 }

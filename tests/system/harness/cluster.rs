@@ -255,7 +255,8 @@ impl Cluster {
     }
 
     pub fn start_slurmd_with(&mut self, name: &str, flags: &str) {
-        self.start("slurmd", "root", &format!("slurmd -D -N {name} {flags}"));
+        let log = if self.daemons.contains_key("slurmd") { "second-slurmd" } else { "slurmd" };
+        self.start(log, "root", &format!("slurmd -D -N {name} {flags}"));
         until("slurmd registers", || {
             let version = self.enter("root", &format!("sinfo -h -n {name} -o %v")).run().out;
             version.starts_with("2") && !version.contains("jobfence")

@@ -82,6 +82,11 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         Some("needs the guest, which tests/run boots")
     } else if test.starts_with("upgrade::") && std::env::var_os("JOBFENCE_TEST_RELEASE").is_none() {
         Some("needs the last release, which tests/upgrade/run builds")
+    } else if test.starts_with("upstream::") && std::env::var_os("JOBFENCE_TEST_UPSTREAM").is_none()
+    {
+        Some("needs Slurm's own suite, which tests/slurm/upstream fetches")
+    } else if test.contains("pmix::") && !open_mpi().exists() {
+        Some("needs Open MPI, which tests/mpi/fetch installs")
     } else if test.contains("nvidia::") && !fetched().exists() {
         Some("needs NVIDIA's own programs, which tests/fetch downloads")
     } else if test.contains("clients::") && !clients().exists() {

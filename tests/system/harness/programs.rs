@@ -85,6 +85,8 @@ pub enum Slurm {
     V24_11,
     /// That of Debian's testing suite, from `tests/slurm/fetch-testing`.
     V26_05,
+    /// 24.11 with its own test suite, from `tests/slurm/upstream`.
+    WithSuite,
 }
 
 impl Slurm {
@@ -104,6 +106,7 @@ impl Slurm {
             Self::V24_11 if in_guest() => "/".into(),
             Self::V24_11 => cache().join("slurm-4"),
             Self::V26_05 => cache().join("slurm-26.05-2"),
+            Self::WithSuite => cache().join("slurm-upstream-1"),
         }
     }
 }

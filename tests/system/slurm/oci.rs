@@ -4,7 +4,10 @@ use crate::harness::{Cluster, Layout, assert_has, until};
 
 tests![tasks_run_in_the_bundle_and_leave_nothing];
 
-const CRUN: &str = "crun --cgroup-manager=disabled --root=/tmp/crun.%U";
+const CRUN: &str = "sh /etc/slurm/crun --cgroup-manager=disabled --root=/tmp/crun.%U";
+/// crun refuses a machine that has both cgroup versions, even when told to use neither. There it is shown only one.
+const CRUN_SCRIPT: &str = r#"test -d /sys/fs/cgroup/unified || exec crun "$@"
+exec unshare -cm --keep-caps sh -c 'mount -t tmpfs none /sys/fs/cgroup/unified && exec crun "$@"' crun "$@""#;
 
 fn oci_conf(start: &str) -> String {
     let id = "%n.%u.%j.%s.%t";
@@ -34,7 +37,7 @@ fn tasks_run_in_the_bundle_and_leave_nothing() {
         "RunTimeCreate=\"CRUN create -b %b ID\"\nRunTimeStart=\"CRUN start ID\"",
     ];
     for start in starts {
-        let files = [("oci.conf", &*oci_conf(start))];
+        let files = [("oci.conf", &*oci_conf(start)), ("crun", CRUN_SCRIPT)];
         let cluster = Cluster::with(&Layout {
             files: &files,
             gpus: Some(""),
@@ -45,7 +48,7 @@ fn tasks_run_in_the_bundle_and_leave_nothing() {
         let option = "--container \"$PWD/my bundle\"";
         let inside = "echo $SLURM_PROCID $(cat /marker) $OWN $SECRET \"$0\"; test -d $CUDA_MPS_PIPE_DIRECTORY && exit 3";
         let ran = cluster.alice(&format!("SECRET=x srun -Q -n2 --gres=mps:50 {option} sh -c '{inside}' \"it's \\$0\" > out; echo $?; sort out"));
-        assert_eq!(ran.out, "3\n0 inside bundle it's $0\n1 inside bundle it's $0", "{}", ran.err);
+        assert_eq!(ran.out, "3\n0 inside bundle it's $0\n1 inside bundle it's $0\n", "{}", ran.err);
         let id = cluster.sbatch(
             "alice",
             option,

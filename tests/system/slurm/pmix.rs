@@ -15,8 +15,8 @@ tests![
 ];
 
 /// The copy has another prefix, and the network has loopback only.
-pub const SETUP: &str = "top=$(realpath ../ompi); export PATH=$PATH:$top/bin {OPAL,PRTE,PMIX}_PREFIX=$top OMPI_MCA_pml=ob1 \
-    OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo PRTE_MCA_if_include=lo;";
+pub const SETUP: &str = "top=$(realpath ../ompi); export HOME=$PWD PATH=$PATH:$top/bin {OPAL,PRTE,PMIX}_PREFIX=$top OMPI_MCA_pml=ob1 \
+    OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo;";
 /// No data goes with the fence, so each rank fetches what it needs.
 const ON_DEMAND: &str = "OMPI_MCA_pmix_base_async_modex=1 OMPI_MCA_pmix_base_collect_data=0";
 
@@ -40,6 +40,11 @@ fn ranks_find_each_other_on_eight_nodes() {
     let mut cluster = Cluster::with(&layout(8));
     install(&cluster.fixture);
     super::spank::install(&cluster, Slurm::V24_11);
+    // The daemons of `mpirun` do not use loopback. This interface leads nowhere.
+    let interface =
+        "ip link add own type veth; ip address add 192.0.2.1/24 dev own; ip link set own up";
+    let mut command = cluster.fixture.shell(Root, interface);
+    cluster.on_network(|| command.run().ok());
     let python = "from mpi4py.MPI import COMM_WORLD as w; s = w.allreduce(w.rank); w.rank or print(f'size {w.size}, sum {s}')";
     let cases = [
         ("srun -Q -N8 ./allreduce", "size 8, sum 28"),

@@ -11,19 +11,18 @@ tests![
 /// Lines of a batch script, each with what it must print.
 const CASES: &[(&str, &str)] = &[
     ("sbcast data /tmp/copy && cmp data /tmp/copy && stat -c '%U %a' /tmp/copy", "alice 640"),
-    ("sbcast data /tmp/copy 2>&1 | grep -om1 'File exists'", "File exists"),
+    ("sbcast data /tmp/copy 2>&1 | grep -o 'File exists' | uniq", "File exists"),
     (
         "sbcast -f -p --compress=lz4 -s 64k data /tmp/copy && cmp data /tmp/copy && stat -c %Y /tmp/copy",
         "1000000000",
     ),
-    (": > empty; sbcast empty copy; stat -c %s copy", "0"),
-    ("sbcast data /etc/copy 2>&1 | grep -om1 'Permission denied'", "Permission denied"),
+    ("sbcast data /etc/copy 2>&1 | grep -o 'Permission denied' | uniq", "Permission denied"),
     // Only the group `research` may write there.
     ("sbcast data /shared/copy && rm /shared/copy", ""),
-    ("for n in 1 2 3; do sbcast data at-once.$n & done; wait; cat at-once.* | wc -c", "54000000"),
+    ("for n in 1 2 3; do sbcast data at-once.$n & done; wait; cat at-once.* | wc -c", "3600000"),
     ("srun --bcast=/tmp/ readlink /proc/self/exe | tr -d 0-9", "/tmp/slurm_bcast_._n"),
     (
-        "srun --bcast=$PWD/cat --send-libs --bcast-exclude=none /bin/cat /proc/self/maps | grep -om1 'cat_libs/libc.so'",
+        "srun --bcast=$PWD/cat --send-libs --bcast-exclude=none /bin/cat /proc/self/maps | grep -o 'cat_libs/libc.so' | uniq",
         "cat_libs/libc.so",
     ),
 ];
@@ -32,7 +31,7 @@ fn files_arrive_as_under_slurmd() {
     for has_key in [false, true] {
         let cluster = Cluster::beside_slurmd(Layout { has_key, ..Layout::default() });
         cluster.root("install -d -g research -m 770 /shared");
-        let data = "{ head -c 9000000 /dev/urandom; yes | head -c 9000000; } > data; chmod 640 data; touch -d @1000000000 data";
+        let data = "{ head -c 600000 /dev/urandom; yes | head -c 600000; } > data; chmod 640 data; touch -d @1000000000 data";
         let script = String::from_iter(CASES.iter().map(|(line, _)| format!("{line}\n")));
         let expected =
             Vec::from_iter(CASES.iter().map(|(_, out)| *out).filter(|out| !out.is_empty()))
@@ -46,8 +45,11 @@ fn files_arrive_as_under_slurmd() {
             cluster.assert_completes(id, &expected);
         }
         // Through another node, and before the job has reached either.
-        let both = "salloc -Q -N2 sbcast n1/data /tmp/; cat /tmp/slurm_bcast_3.* | wc -c";
-        assert_eq!(cluster.alice(both).ok(), "36000000");
+        let both = "salloc -Q -N2 sbcast -f n1/data /tmp/both && wc -c < /tmp/both";
+        assert_eq!(cluster.alice(both).ok(), "1200000");
+        // slurmd fails on this one.
+        let empty = ": > empty; salloc -Q -w n1 sbcast empty copy; stat -c %s copy";
+        assert_eq!(cluster.alice(empty).ok(), "0");
     }
 }
 

@@ -1,19 +1,20 @@
 //! Configurations of our own, with the settings that public cluster templates give a node.
 
 use super::cloud::assert_runs_steps_on_both;
-use crate::harness::{Cluster, Layout, RunExt, assert_has, until};
+use super::{mpi, pmix};
+use crate::harness::{Cluster, Layout, RunExt, Slurm, until};
 
 tests![doctor_is_right_on_each_and_jobs_run];
 
 struct Site {
     name: &'static str,
     layout: Layout<'static>,
-    /// What `doctor` must name as breaking. The node then drains for it.
-    breaks: Option<&'static str>,
+    /// What its users run beside plain steps, and what that prints.
+    work: Option<(&'static str, &'static str)>,
 }
 
 fn sites() -> [Site; 8] {
-    let site = |name, breaks, layout| Site { name, layout, breaks };
+    let site = |name, work, layout| Site { name, layout, work };
     let with = |slurm_conf| Layout {
         slurm_conf,
         more_nodes: 1,
@@ -24,16 +25,21 @@ fn sites() -> [Site; 8] {
     let in_house = "PrologFlags=Alloc,Serial\nRebootProgram=\"/bin/true --now\"\nHealthCheckProgram=/bin/true\nHealthCheckInterval=300\n\
         PropagateResourceLimitsExcept=MEMLOCK\n";
     let private_tmp = &[("job_container.conf", "AutoBasePath=true\nBasePath=/var/tmp/%n\n")];
+    let world = "size 2, sum 1";
     [
-        site("GPU cluster", None, Layout { hooks, ..with(in_house) }),
         site(
-            "GPU cluster with MPI",
-            None,
+            "GPU cluster with PMIx and a container plugin",
+            Some(("srun -Q -N2 --mpi=pmix --probe-box boxed ./allreduce | grep -v boxed", world)),
+            Layout { hooks, release: Some(Slurm::V24_11), ..with(in_house) },
+        ),
+        site(
+            "GPU cluster with PMI-2",
+            Some(("srun -Q -N2 ./allreduce", world)),
             Layout { hooks, ..with("PrologFlags=Alloc,Serial\nMpiDefault=pmi2\n") },
         ),
         site(
             "teaching cloud",
-            Some("required SPANK plugin"),
+            Some(("srun -Q -J named printenv PBS_JOBNAME", "named")),
             Layout {
                 has_key: true,
                 files: &[(
@@ -97,7 +103,7 @@ fn sites() -> [Site; 8] {
 }
 
 fn doctor_is_right_on_each_and_jobs_run() {
-    for Site { name, layout, breaks } in sites() {
+    for Site { name, layout, work } in sites() {
         let mut cluster = Cluster::with(&layout);
         let flags = |number| {
             let dynamic = format!("-Z --conf \"Port=700{number} RealMemory=1200\"");
@@ -107,14 +113,20 @@ fn doctor_is_right_on_each_and_jobs_run() {
         };
         let doctor = cluster.ask_node("n1", &format!("doctor --slurmd='{}'", flags(1)));
         cluster.start_node_with("n1", &flags(1));
-        if let Some(cause) = breaks {
-            assert_has(doctor.out.split_once("This would break:").expect(name).1, cause);
-            assert_has(cluster.await_node("n1", "drain"), cause);
-            continue;
-        }
         assert!(doctor.ok().ends_with("Safe to switch from slurmd."), "{name}");
         cluster.start_node_with("n2", &flags(2));
         until(name, || cluster.enter("root", "sinfo -h -o '%D %t'").run().out.trim() == "2 idle");
         assert_runs_steps_on_both(&cluster);
+        let Some((line, expected)) = work else { continue };
+        let mut setup = "";
+        if line.contains("pmix") {
+            pmix::install(&cluster.fixture);
+            super::spank::install(&cluster, Slurm::V24_11);
+            setup = pmix::SETUP;
+        } else if line.contains("allreduce") {
+            mpi::install(&cluster.fixture);
+            setup = mpi::SETUP;
+        }
+        assert_eq!(cluster.alice(&format!("{setup} {line}")).ok(), expected, "{name}");
     }
 }

@@ -37,7 +37,7 @@ fn with_plugin(layout: Layout) -> Cluster {
 fn a_plugin_sees_the_same_as_under_slurmd() {
     let mut cluster = with_plugin(Layout { absent: &["n1"], ..Layout::default() });
     cluster.root(&format!("echo optional spank_pbs.so >> {PLUGIN_LIST}"));
-    let print = "printenv PROBE_EARLY PROBE_LATE PBS_ENVIRONMENT; env | grep -c ^_SLURM_SPANK";
+    let print = "printenv PROBE_EARLY PROBE_LATE PBS_JOBNAME; env | grep -c ^_SLURM_SPANK";
     let [slurmds, ours] = [true, false].map(|is_slurmd| {
         if is_slurmd {
             cluster.start_slurmd("n1")
@@ -47,7 +47,7 @@ fn a_plugin_sees_the_same_as_under_slurmd() {
         cluster.await_node("n1", "idle");
         let step =
             cluster.alice(&format!("srun -Q -n2 -o 0 --probe-word=one sh -c '{print}; exit 3'"));
-        assert_has(&step.err, "probe says one");
+        assert_has(&step.out, "probe says one");
         cluster.await_node("n1", "idle");
         let id = cluster.sbatch("alice", "-e /dev/null -n1 --probe-word=two", print);
         cluster.ending(id);
@@ -56,7 +56,7 @@ fn a_plugin_sees_the_same_as_under_slurmd() {
         (step.out, cluster.output(id), cluster.root("cat calls; : > calls"))
     });
     assert_eq!((&ours.0, &ours.1), (&slurmds.0, &slurmds.1));
-    assert_has(&ours.1, "early\nlate\nPBS_BATCH\n0");
+    assert_has(&ours.1, "early\nlate\nsbatch\n0");
     let sorted = |log: &str| {
         let mut lines = Vec::from_iter(log.lines().map(str::to_owned));
         lines.sort();
@@ -127,9 +127,12 @@ fn a_plugin_that_fails_ends_only_its_step_and_is_named() {
         ("task_exit:crash", "the SPANK plugin probe.so, in task_exit, was killed by SIGSEGV"),
     ];
     let steps = cases.map(|(how, _)| {
-        format!("srun -n2 --probe-fail={how} touch ran.{how} 2> err.{how} && echo {how} succeeded")
+        format!(
+            "srun -Q -n2 --probe-fail={how} touch ran.{how} 2> err.{how} && echo {how} succeeded"
+        )
     });
-    let id = cluster.sbatch("alice", "-n2", &format!("{}\nsrun -n1 echo next", steps.join("\n")));
+    let id =
+        cluster.sbatch("alice", "-n2", &format!("{}\nsrun -Q -n1 echo next", steps.join("\n")));
     cluster.assert_completes(id, "next");
     for (how, reason) in cases {
         assert_has(cluster.fixture.file(&format!("err.{how}")), reason);
@@ -151,7 +154,7 @@ fn no_job_or_step_runs_without_a_required_plugin() {
     let mut cluster = Cluster::with(&Layout {
         slurm_conf: "PlugStackConfig=/dev/null\n",
         config: "[slurm]\nconf = \"/etc/slurm/node.conf\"",
-        files: &[("node.conf", "Include slurm.conf\nPlugStackConfig=plugstack.conf\n")],
+        files: &[("node.conf", "Include slurm.conf\nPlugStackConfig=/etc/slurm/plugstack.conf\n")],
         ..Layout::default()
     });
     let running = cluster.occupy("alice", "", "", "echo finished");

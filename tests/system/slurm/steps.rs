@@ -3,8 +3,8 @@
 use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 
 use crate::harness::{
-    Cluster, Layout, Report, RunExt, Screen, Slurm, assert_has, full_or_short, is_alive,
-    kill, read, until,
+    Cluster, Layout, Report, RunExt, Screen, Slurm, assert_has, full_or_short, is_alive, kill,
+    read, until,
 };
 
 tests![

@@ -13,6 +13,7 @@ tests![
     a_step_credential_is_good_once_and_as_signed,
     under_auth_slurm_no_token_passes_for_another,
     only_a_steps_owner_reaches_its_pmi,
+    a_credential_of_sbcast_is_its_owners_alone,
 ];
 
 const NODE: &str = "127.0.0.1:7001";
@@ -20,6 +21,7 @@ const PING: u16 = 1008;
 const BATCH: u16 = 4005;
 const FOR_STEP: u16 = 5029;
 const LAUNCH: u16 = 6001;
+const FILE_BLOCK: u16 = 6014;
 
 fn counted(bytes: &[u8]) -> Vec<u8> {
     [&u32::try_from(bytes.len()).unwrap().to_be_bytes(), bytes].concat()
@@ -324,14 +326,45 @@ open(\"payload\", \"wb\").write(base64.b64decode(claims[\"payload\"]))'";
 
 fn only_a_steps_owner_reaches_its_pmi() {
     let cluster = patient_cluster();
-    let id = cluster.sbatch("alice", "", "srun --mpi=pmi2 sh -c 'echo ready; exec sleep 600'");
-    cluster.await_output(id, "ready");
-    let pass = |user, path: &str| {
-        let data = counted(&[0, 1, 0, 0, 0, 1]);
+    let pass = |user, path: &str, data: &[u8]| {
+        let data = counted(data);
         let body = [&counted(format!("{path}\0").as_bytes())[..], &data[..4], &data].concat();
         send(&cluster, &signed(&cluster, user, FOR_STEP, &body))
     };
-    let socket = format!("/spool/sock.pmi2.{id}.0");
-    assert_eq!([pass("bob", &socket), pass("alice", &socket)], [2010, 0]);
-    assert_ne!(pass("alice", "/run/munge/munge.socket.2"), 0);
+    let kinds: [(_, _, &[u8]); 2] = [
+        ("pmi2", "/spool/sock.pmi2", &[0, 1, 0, 0, 0, 1]),
+        ("pmix", "/dev/null/jobfence-pmix", &[0]),
+    ];
+    for (kind, path, data) in kinds {
+        let step = format!("srun --mpi={kind} sh -c 'echo ready; exec sleep 600'");
+        let id = cluster.sbatch("alice", "", &step);
+        cluster.await_output(id, "ready");
+        let socket = format!("{path}.{id}.0");
+        assert_eq!([pass("bob", &socket, data), pass("alice", &socket, data)], [2010, 0]);
+    }
+    assert_ne!(pass("alice", "/run/munge/munge.socket.2", &[0]), 0);
+}
+
+fn a_credential_of_sbcast_is_its_owners_alone() {
+    let mut cluster = patient_cluster();
+    let id = cluster.occupy("alice", "", "echo content > file", "");
+    let line = format!("sbcast -j {id} file /home/alice/copy");
+    let [Intercepted { body, .. }] = &intercept(&mut cluster, FILE_BLOCK, [&line]);
+    let as_bobs = |body: &[u8]| {
+        let mut body = body.to_vec();
+        // The uid and gid of the block, and then those of its credential.
+        for _ in 0..4 {
+            body = replace(&body, &1001u32.to_be_bytes(), &1002u32.to_be_bytes());
+        }
+        body
+    };
+    for stolen in [body.clone(), as_bobs(body)] {
+        assert_ne!(send(&cluster, &signed(&cluster, "bob", FILE_BLOCK, &stolen)), 0);
+    }
+    let elsewhere = replace(body, b"/home/alice/copy", b"/etc/slurm/a.txt");
+    let code = send(&cluster, &signed(&cluster, "alice", FILE_BLOCK, &elsewhere));
+    assert_eq!(code, libc::EACCES.cast_unsigned());
+    assert_eq!(cluster.root("ls /home/alice"), "");
+    assert_eq!(send(&cluster, &signed(&cluster, "alice", FILE_BLOCK, body)), 0);
+    assert_eq!(cluster.root("cat /home/alice/copy"), "content");
 }

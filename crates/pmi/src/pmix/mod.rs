@@ -9,4 +9,4 @@ mod server;
 pub use exchange::exchange;
 pub use messages::{PeerMessage, decode};
 pub use peers::{NoPeers, Transport};
-pub use server::{Endpoint, library_version};
+pub use server::{DIRECTORY_VARIABLE, Endpoint, library_version, make_directory};

@@ -14,6 +14,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use futures_util::StreamExt;
+use nix::unistd::{getegid, geteuid};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
@@ -21,12 +23,16 @@ use super::messages::{self, FromServer, Ticket, ToServer};
 use jobfence_sys::{Pmix, PmixReply, PmixValue, Upcall};
 use jobfence_types::{OsText, PmixWorld};
 
+pub const DIRECTORY_VARIABLE: &str = "PMIX_SERVER_TMPDIR";
 const SERVER_NAME: &str = "jobfence";
 const OLDEST_VERSION: [u32; 2] = [4, 1];
 const PACKAGES: &str = "install libpmix2t64 (Debian, Ubuntu; earlier libpmix2) or pmix (RPM)";
 /// Every release of libpmix has these two modules, so a rank in a container may have another than the node's.
 const SECURITY: &str = "native";
 const STORAGE: &str = "hash";
+/// A client's first message has a header, its security module's name, and its credential's length.
+const HEADER_BYTES: usize = 16;
+const CREDENTIAL_START: &[u8] = b"native\0\0\0\0\x08";
 
 /// Loads libpmix into this process. The error says what to install.
 pub fn library_version() -> anyhow::Result<String> {
@@ -48,6 +54,14 @@ fn load() -> anyhow::Result<(Pmix, String)> {
         "this node has libpmix {version}; install {major}.{minor} or later"
     );
     Ok((pmix, version.to_owned()))
+}
+
+/// Succeeds if it exists.
+pub fn make_directory(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        made => made,
+    }
 }
 
 /// Where a step's tasks find its server.
@@ -98,7 +112,7 @@ impl Endpoint {
             .into_iter()
             .chain(uris.map(|name| (name, &*uri)))
             .map(|(name, text)| (name, Some(text.into())));
-        let places = ["PMIX_SERVER_TMPDIR", "PMIX_SYSTEM_TMPDIR"]
+        let places = [DIRECTORY_VARIABLE, "PMIX_SYSTEM_TMPDIR"]
             .map(|name| (name, Some((&self.directory).into())));
         texts.chain(places).collect()
     }
@@ -117,12 +131,10 @@ impl Endpoint {
         relay.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let (events, arrivals) = mpsc::unbounded_channel();
-        let mut server =
-            Server { endpoint: self, world, events, running: None, has_directory: false };
+        let mut server = Server { endpoint: self, world, events, running: None };
         let served = runtime.block_on(server.run(relay.try_clone()?, arrivals));
-        if server.has_directory {
-            std::fs::remove_dir_all(&self.directory).unwrap_or_default();
-        }
+        // It need not exist, and goes with the job's `$TMPDIR` in any case.
+        std::fs::remove_dir_all(&self.directory).unwrap_or_default();
         served
     }
 }
@@ -139,7 +151,6 @@ struct Server<'a> {
     events: mpsc::UnboundedSender<Event>,
     /// With the address on which libpmix listens.
     running: Option<(Pmix, SocketAddr)>,
-    has_directory: bool,
 }
 
 impl Server<'_> {
@@ -226,11 +237,8 @@ impl Server<'_> {
     fn start_library(&mut self) -> anyhow::Result<(Pmix, SocketAddr)> {
         use PmixValue::{Flag, Number, Rank, Text};
         let ((pmix, _), world, directory) = (load()?, self.world, &self.endpoint.directory);
-        DirBuilder::new()
-            .mode(0o700)
-            .create(directory)
+        make_directory(directory)
             .with_context(|| format!("cannot make {}", directory.display()))?;
-        self.has_directory = true;
         let place = || Text(directory.to_string_lossy().into_owned());
         let settings = [
             ("pmix.srv.nspace", Text(SERVER_NAME.to_owned())),
@@ -282,5 +290,20 @@ impl Server<'_> {
 async fn copy(mut client: TcpStream, mut library: TcpStream) -> io::Result<()> {
     client.set_nodelay(true)?;
     library.set_nodelay(true)?;
+    let mut greeting = [0; HEADER_BYTES + CREDENTIAL_START.len() + 8];
+    client.read_exact(&mut greeting).await?;
+    claim_our_ids(&mut greeting[HEADER_BYTES..]);
+    library.write_all(&greeting).await?;
     tokio::io::copy_bidirectional(&mut client, &mut library).await.map(drop)
+}
+
+/// A rank's credential is only the uid and gid that it claims. In a user namespace those are not the ones that
+/// libpmix expects, and it would never answer.
+fn claim_our_ids(greeting: &mut [u8]) {
+    let (start, ids) = greeting.split_at_mut(CREDENTIAL_START.len());
+    if start == CREDENTIAL_START {
+        ids.copy_from_slice(
+            [geteuid().as_raw(), getegid().as_raw()].map(u32::to_ne_bytes).as_flattened(),
+        );
+    }
 }

@@ -13,6 +13,7 @@ use super::task::{StepLaunch, Task, TaskSpec};
 use crate::hooks::{self, Chain};
 use crate::launch::{self, Environment, Launch, LaunchError, Namespaces, Next, Progress};
 use crate::supervisor::context::Context;
+use jobfence_pmi::pmix;
 use jobfence_spank::{self as spank, Callback, Stack};
 use jobfence_sys::{self as sys, Channel, Forked};
 use jobfence_types::{OsText, StepPlugins};
@@ -237,7 +238,13 @@ impl Host<'_> {
             // Without this, the task's own files in `/proc` are root's, and it can map no user namespace.
             nix::sys::prctl::set_dumpable(true)
                 .map_err(LaunchError::of_node("make the task dumpable"))?;
-            env.insert("SLURM_TASK_PID".to_owned(), Pid::this().to_string().into());
+            // Again after `task_init`, which may enter a container that lacks the `$TMPDIR`.
+            hooks::prepare_task(None, env, &cx.tmpdir)?;
+            // enroot mounts this, and the server would make it too late.
+            if let Some(path) = self.shared.pmix.as_ref().and(env.get(pmix::DIRECTORY_VARIABLE)) {
+                pmix::make_directory(path.as_path())
+                    .map_err(LaunchError::of_user("make the directory of PMIx"))?;
+            }
             stack.set_environment(std::mem::take(env));
             call(Callback::TaskInit)?;
             *env = stack.environment();
