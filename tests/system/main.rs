@@ -128,6 +128,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         slurm::restarts::TESTS,
         slurm::settings::TESTS,
         slurm::steps::TESTS,
+        slurm::tasks::TESTS,
         slurm::trust::TESTS,
         standalone::TESTS,
         steps::TESTS,

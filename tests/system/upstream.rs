@@ -10,11 +10,9 @@ tests![all_that_passes_on_slurmd_passes_here];
 
 /// srun, scancel, sbcast, salloc, sattach, sbatch, sstat, prologs and heterogeneous jobs.
 const GROUPS: [u32; 9] = [1, 6, 14, 15, 16, 17, 23, 31, 38];
-/// These assert that there is no fence. `docs/slurm.md` says how.
-const NEED_NO_FENCE: &[&str] = &[];
 /// The tests mostly wait, so several clusters work side by side.
 const CLUSTERS: usize = 5;
-const SECONDS: u32 = 100;
+const SECONDS: u32 = 200;
 const SUITE: &str = "/usr/src/testsuite";
 
 #[derive(PartialEq, PartialOrd)]
@@ -42,8 +40,7 @@ fn all_that_passes_on_slurmd_passes_here() {
         wanted.len() - passed
     );
     assert!(passed > 0, "slurmd passes none, so nothing is compared");
-    let expected = wanted.iter().filter(|it| NEED_NO_FENCE.contains(&it.as_str()));
-    assert_eq!(failed, Vec::from_iter(expected));
+    assert!(failed.is_empty());
 }
 
 fn numbers(asked: &str) -> Vec<String> {

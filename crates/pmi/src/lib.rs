@@ -5,6 +5,7 @@
 
 mod abort;
 mod commands;
+mod loopback;
 mod message;
 pub mod pmix;
 mod server;
@@ -12,6 +13,7 @@ mod store;
 mod world;
 
 pub use abort::{Abort, TaskEnd};
+pub use loopback::accept_own;
 pub use message::{Dialect, Message};
 pub use server::{serve, socket_pair};
 pub use world::{DESCRIPTOR, OneNode, OtherNodes, Pair, World};

@@ -8,7 +8,7 @@ use jobfence_types::OsText;
 pub fn command_of(rank: u32, file: &str) -> anyhow::Result<Vec<OsText>> {
     for line in file
         .replace("\r\n", "\n")
-        .replace("\\\n", " ")
+        .replace("\\\n", "")
         .lines()
         .filter(|line| !line.trim_start().starts_with('#'))
     {
@@ -71,6 +71,7 @@ mod tests {
         };
         assert_eq!(command(5), ["echo", "5:2", "a %t", "b c"]);
         assert_eq!(command(2), ["hostname"]);
+        assert_eq!(command_of(0, "0 a\\\nb \\\nc").unwrap(), ["ab".into(), "c".into()]);
         assert!(command_of(2, "0-1 true").is_err());
     }
 }

@@ -66,6 +66,10 @@ pub fn step(
             "SLURM_TRES_PER_TASK",
             given(&message.tres_per_task).or(env.get("SLURM_TRES_PER_TASK").cloned()),
         ),
+        (
+            "SLURM_OVERCOMMIT",
+            text(1).filter(|_| message.overcommit == 1).or(env.get("SLURM_OVERCOMMIT").cloned()),
+        ),
         ("SLURM_JOB_SLUID", variables::sluid(launch.unique())),
         ("SLURM_STEP_ID", step_id.clone()),
         ("SLURM_STEPID", step_id),
@@ -150,6 +154,7 @@ pub fn step(
         needs_relay: false,
         tasks: vec![task],
         pmix: None,
+        stops_at_start: false,
         plugins,
         wrapper,
     })

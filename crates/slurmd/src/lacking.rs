@@ -30,7 +30,6 @@ pub fn for_step(message: &StepLaunch) -> Option<&'static str> {
             has(launch_flag::NO_ALLOCATION),
             "this node runs nothing without an allocation; leave out --no-allocate",
         ),
-        (has(launch_flag::DEBUGGER), "this node cannot hold tasks for a parallel debugger"),
     ];
     features.into_iter().find_map(|(is_asked, why)| is_asked.then_some(why))
 }

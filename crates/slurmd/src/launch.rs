@@ -206,6 +206,7 @@ impl IoConfig {
             is_buffered: true,
             label_width: None,
             remarks: Vec::new(),
+            is_debugged: false,
             tasks,
             mpi: None,
             x11: launch.x11.clone(),

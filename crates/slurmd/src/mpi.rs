@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, ensure};
-use sha2::{Digest, Sha256};
 
 use super::agent::Agent;
 use super::helper;
@@ -152,14 +151,9 @@ impl Agent {
             HAS_LIBRARY.store(true, Ordering::Relaxed);
         }
         let message = layout.message;
-        // Each node has the same credential, which no other user sees. Components have different ones.
-        let (names, ranks, shared): (_, Vec<_>, &[u8]) = match message.component {
-            NONE => (
-                &message.nodes,
-                message.layout.0.iter().map(|node| &node.ranks).collect(),
-                message.credential.credential.signature.bytes(),
-            ),
-            _ => (&message.combined_nodes, message.combined_ranks.0.iter().collect(), &[]),
+        let (names, ranks): (_, Vec<_>) = match message.component {
+            NONE => (&message.nodes, message.layout.0.iter().map(|node| &node.ranks).collect()),
+            _ => (&message.combined_nodes, message.combined_ranks.0.iter().collect()),
         };
         let names = hostlist::expand_at_most(&names.lossy(), layout.node_count as usize)?;
         ensure!(
@@ -177,15 +171,11 @@ impl Agent {
         };
         let addresses =
             names.iter().map(|name| found.get(name).map(|it| (it.host.clone(), it.port))).collect();
-        let secret = u64::from_be_bytes(
-            *Sha256::digest(shared).first_chunk().context("the digest is too short")?,
-        );
         // srun sorts the nodes of all components by name, so `node_index` is no index into these.
         let own_name = &self.settings.site().name;
         let own = names.iter().position(|it| it == own_name).context("this node has no rank")?;
         let nodes = names.into_iter().zip(ranks.into_iter().cloned()).collect();
-        let world =
-            PmixWorld::new(&format!("{}.{}", layout.job, message.step.step), secret, nodes, own);
+        let world = PmixWorld::new(&format!("{}.{}", layout.job, message.step.step), nodes, own);
         Ok((
             Pmix {
                 addresses,

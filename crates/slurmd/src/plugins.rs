@@ -15,8 +15,8 @@ use jobfence_types::{HookPlugins, Plugin};
 
 pub const ROLE: &str = "spank-daemon";
 const HELPER_TIMEOUT: Duration = Duration::from_secs(20);
-/// How soon a plugin that has failed is tried again, if it is required and if it is not.
-const RETRY: [Duration; 2] = [Duration::from_secs(4), Duration::from_secs(300)];
+/// How soon a required plugin that has failed is tried again. An optional one is not, since a launch would wait for that.
+const RETRY: Duration = Duration::from_secs(4);
 
 /// What a helper does once it has loaded its plugin.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -108,8 +108,7 @@ impl Loaded {
         for listed in list.into_iter().flatten() {
             let is_current = |old: &&Tried| {
                 old.listed == listed
-                    && (old.facts.is_ok()
-                        || old.at.elapsed() < RETRY[usize::from(!listed.plugin.is_required)])
+                    && (old.facts.is_ok() || !listed.plugin.is_required || old.at.elapsed() < RETRY)
             };
             new.tried.push(match (self.tried.iter().find(is_current), listed.file.clone()) {
                 (Some(old), _) => old.clone(),

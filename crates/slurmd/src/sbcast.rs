@@ -16,8 +16,8 @@ use super::allocation::os_text;
 use super::launch::broadcast_name;
 use super::refusal::Refusal;
 use super::requests::Request;
-use super::transfers::Key;
 use super::transfers::writer::{Attributes, Block, Open, ROLE};
+use super::transfers::{Key, Writer};
 use jobfence_runtime::fence::JobDirectory;
 use jobfence_runtime::launch::Account;
 use jobfence_slurm_proto::auth::Purpose;
@@ -80,7 +80,7 @@ impl Agent {
                 }
                 _ => self.transfers.writers.take(&key).ok_or_else(unknown)?,
             };
-            let code = write(&mut writer, &block).await?;
+            let code = write(&mut writer.socket, &block).await?;
             if code == code::OK && !has(broadcast::LAST_BLOCK) {
                 self.transfers.writers.insert(key.clone(), writer);
                 // A long program must not outlast the leave to send its libraries.
@@ -116,6 +116,9 @@ impl Agent {
                 format!("the credential is not for {}", site.name),
             ));
         }
+        if let Some(slot) = self.jobs.find(grant.name.job).filter(|_| grant.created != 0) {
+            slot.entry.lock().await.record.ensure_not_revoked(grant.created)?;
+        }
         self.account_of(
             (grant.uid, grant.gid),
             [&grant.user, &grant.home, &grant.shell],
@@ -130,13 +133,14 @@ impl Agent {
         key: &Key,
         account: Account,
         block: &FileBlock,
-    ) -> Result<UnixStream, Refusal> {
+    ) -> Result<Writer, Refusal> {
         let (job, failed) = (JobId(key.job.into()), |error: anyhow::Error| {
             Refusal::new(libc::EIO.cast_unsigned(), error)
         });
         let (ours, theirs) =
             std::os::unix::net::UnixStream::pair().map_err(|error| failed(error.into()))?;
         let is_here = self.run_of(key.job).await.is_some_and(|run| run.uid == key.uid);
+        let mut process = None;
         if is_here {
             while self
                 .node
@@ -152,9 +156,8 @@ impl Agent {
                 .map_err(|error| Refusal::new(code::UNKNOWN_JOB, error))?;
         } else {
             self.prepare_for_absent_job(job, &account, key.path.as_ref()).await?;
-            spawn_writer(theirs.into())
-                .context("cannot start the writer of sbcast")
-                .map_err(failed)?;
+            let spawned = spawn_writer(theirs.into()).context("cannot start the writer of sbcast");
+            process = Some(spawned.map_err(failed)?);
         }
         let has = |flag| block.flags & flag != 0;
         let open = Open {
@@ -166,8 +169,11 @@ impl Agent {
         };
         let begin = async {
             ours.set_nonblocking(true)?;
-            let mut writer = UnixStream::from_std(ours)?;
-            writer.write_all(&Channel::encode(&open)?).await.map(|()| writer)
+            let mut socket = UnixStream::from_std(ours)?;
+            socket
+                .write_all(&Channel::encode(&open)?)
+                .await
+                .map(|()| Writer { socket, _process: process })
         };
         begin.await.context("the writer of sbcast has not started").map_err(failed)
     }
@@ -222,11 +228,16 @@ impl Agent {
     }
 }
 
-fn spawn_writer(socket: OwnedFd) -> std::io::Result<()> {
+fn spawn_writer(socket: OwnedFd) -> std::io::Result<tokio::process::Child> {
     let mut writer = tokio::process::Command::new("/proc/self/exe");
     writer.arg0("jobfence").arg(ROLE).env_clear().current_dir("/").process_group(0);
     // tokio reaps it.
-    writer.stdin(socket.try_clone()?).stdout(socket).stderr(Stdio::null()).spawn().map(drop)
+    writer
+        .stdin(socket.try_clone()?)
+        .stdout(socket)
+        .stderr(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()
 }
 
 async fn write(writer: &mut UnixStream, block: &FileBlock) -> Result<u32, Refusal> {

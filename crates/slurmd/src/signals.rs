@@ -183,9 +183,16 @@ impl Agent {
             result = match number {
                 signal::TERM_THEN_KILL => kill(true).await?,
                 9 | signal::KILL_AFTER_FAILURE => kill(false).await?,
-                _ if signal::NOTICES.contains(&number) => code::OK,
+                _ if signal::NOTICES.contains(&number)
+                    && number != signal::END_OF_DEBUGGER_START =>
+                {
+                    code::OK
+                }
                 _ => {
-                    let signal: Signal = number.to_string().parse().map_err(Refusal::malformed)?;
+                    let signal = match number {
+                        signal::END_OF_DEBUGGER_START => Signal::CONT,
+                        _ => number.to_string().parse().map_err(Refusal::malformed)?,
+                    };
                     self.run_on_step(
                         name.job,
                         id,

@@ -186,6 +186,7 @@ impl<'a> Translation<'a> {
         );
         let limit = |holding: &NodeResources| view.site.memory_rules.ram(holding.memory_mib);
         let (outputs, inputs) = io_config.files();
+        let is_debugged = message.flags & flag::DEBUGGER != 0;
         Ok(TaskSet {
             id,
             name: program_name(&command),
@@ -208,8 +209,11 @@ impl<'a> Translation<'a> {
             epilog: given(&message.task_epilog),
             outputs,
             inputs,
-            relay: io_config.into_value(
-                wrapper.is_some() || plugins.as_ref().is_some_and(StepPlugins::are_needed),
+            stops_at_start: is_debugged,
+            relay: IoConfig { is_debugged, ..io_config }.into_value(
+                is_debugged
+                    || wrapper.is_some()
+                    || plugins.as_ref().is_some_and(StepPlugins::are_needed),
             )?,
             needs_relay: true,
             pmix,

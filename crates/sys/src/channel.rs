@@ -20,8 +20,12 @@ impl Channel {
 
     /// Non-blocking and with a small message limit, so that the peer can neither block us nor use up our memory.
     pub fn untrusted(stream: UnixStream) -> io::Result<Self> {
+        Self::untrusted_up_to(stream, 8192)
+    }
+
+    pub fn untrusted_up_to(stream: UnixStream, longest: usize) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        Ok(Self { longest: 8192, ..Self::new(stream) })
+        Ok(Self { longest, ..Self::new(stream) })
     }
 
     /// For a socket from which the bytes in `unread` have already been read.

@@ -11,6 +11,7 @@ mod dns;
 mod fork;
 mod ipc;
 mod keyring;
+mod loopback;
 mod memory;
 mod pam;
 mod pmix;
@@ -34,6 +35,7 @@ pub use dns::search_srv;
 pub use fork::{Forked, fork_into, set_own_variables, spawn_role};
 pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use keyring::{join_new_session_keyring, link_user_keyring};
+pub use loopback::is_own_connection;
 pub use memory::shed_memory;
 pub use pam::Pam;
 pub use pmix::{Pmix, PmixReply, PmixValue, Upcall};
@@ -42,7 +44,9 @@ pub use process::{
 };
 pub use quota::Project;
 pub use signal_scope::SignalScope;
-pub use signals::{ignore_signal, is_ignored, reset_signal, reset_signals, signal_child};
+pub use signals::{
+    ignore_signal, is_ignored, reset_signal, reset_signals, signal_child, stop_after_exec,
+};
 pub use spank::{SpankError, SpankHost, SpankItem, SpankLibrary, SpankOption};
 pub use terminal::{copy_window_size, set_window_size, take_controlling_terminal};
 

@@ -136,12 +136,13 @@ impl Pmix {
         })
     }
 
-    /// Registers a namespace, and its local `ranks` as processes of our own user.
+    /// Registers a namespace, and its local `ranks` as clients that must claim this uid and gid.
     pub fn register(
         &self,
         namespace: &str,
         facts: &[(&str, PmixValue)],
         ranks: &[u32],
+        [uid, gid]: [u32; 2],
     ) -> io::Result<()> {
         type Namespace =
             unsafe extern "C" fn(*const u8, c_int, *const Info, usize, Done, *mut c_void) -> c_int;
@@ -149,8 +150,7 @@ impl Pmix {
             unsafe extern "C" fn(*const Process, u32, u32, *mut c_void, Done, *mut c_void) -> c_int;
         let (facts, count) =
             (leak_infos(facts)?, c_int::try_from(ranks.len()).map_err(io::Error::other)?);
-        let (name, uid, gid) =
-            (fixed::<256>(namespace)?, nix::unistd::geteuid(), nix::unistd::getegid());
+        let name = fixed::<256>(namespace)?;
         // SAFETY: these are their signatures. What they are given lives until `wait` returns, after the callback.
         unsafe {
             let (of_namespace, of_client) = (
@@ -162,9 +162,7 @@ impl Pmix {
             })?;
             ranks.iter().try_for_each(|&rank| {
                 let process = Process { namespace: name, rank };
-                self.wait(|done, data| {
-                    of_client(&process, uid.as_raw(), gid.as_raw(), null_mut(), done, data)
-                })
+                self.wait(|done, data| of_client(&process, uid, gid, null_mut(), done, data))
             })
         }
     }

@@ -58,3 +58,23 @@ pub fn signal_child(child: Pid, whole_group: bool, signal: Signal) -> io::Result
         _ => Ok(()),
     }
 }
+
+/// Makes this process stop after its next `execve`, before the program's first instruction. Keep the result until then.
+///
+/// The `execve` closes the writing end of a pipe, and the reading end, which stays open, sends SIGSTOP for that.
+pub fn stop_after_exec() -> io::Result<(io::PipeReader, io::PipeWriter)> {
+    use std::os::fd::AsRawFd;
+    const F_SETSIG: i32 = 10;
+    let (reader, writer) = io::pipe()?;
+    let settings = [
+        (libc::F_SETFD, 0),
+        (libc::F_SETOWN, nix::unistd::getpid().as_raw()),
+        (F_SETSIG, libc::SIGSTOP),
+        (libc::F_SETFL, libc::O_ASYNC),
+    ];
+    for (command, value) in settings {
+        // SAFETY: each of these commands takes an integer, and the descriptor is open.
+        super::check(unsafe { libc::fcntl(reader.as_raw_fd(), command, value) })?;
+    }
+    Ok((reader, writer))
+}

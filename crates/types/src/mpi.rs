@@ -25,7 +25,6 @@ impl Mpi {
 /// All ranks of a step with PMIx, as one node sees them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PmixWorld {
-    /// The server takes any client that knows this, so it ends in a secret.
     pub namespace: String,
     /// Each node's name and ranks.
     pub nodes: Vec<(String, Vec<u32>)>,
@@ -34,8 +33,8 @@ pub struct PmixWorld {
 
 impl PmixWorld {
     /// `step` is `JOB.STEP`.
-    pub fn new(step: &str, secret: u64, nodes: Vec<(String, Vec<u32>)>, own_node: usize) -> Self {
-        Self { namespace: format!("slurm.pmix.{step}.{secret:016x}"), nodes, own_node }
+    pub fn new(step: &str, nodes: Vec<(String, Vec<u32>)>, own_node: usize) -> Self {
+        Self { namespace: format!("slurm.pmix.{step}"), nodes, own_node }
     }
 
     pub fn size(&self) -> usize {

@@ -54,6 +54,9 @@ pub struct TaskSet {
     pub plugins: Option<StepPlugins>,
     #[serde(default)]
     pub wrapper: Option<Wrapper>,
+    /// Whether each task waits for SIGCONT before its first instruction, for a debugger.
+    #[serde(default)]
+    pub stops_at_start: bool,
 }
 
 /// A program that runs each task's command, as in a container. Both of its commands run as the user, inside the job.

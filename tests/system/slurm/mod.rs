@@ -21,5 +21,6 @@ pub mod sites;
 pub mod spank;
 pub mod steps;
 pub mod switching;
+pub mod tasks;
 pub mod trust;
 pub mod x11;

@@ -69,9 +69,12 @@ fn ranks_find_each_other_on_eight_nodes() {
     let id = cluster.sbatch(
         "alice",
         "-w n[1-2]",
-        &format!("{SETUP} srun ./allreduce gate go; ls -A $TMPDIR"),
+        &format!("{SETUP} srun sh -c 'echo $PMIX_SERVER_URI4 > uri.$PMIX_RANK; exec ./allreduce gate go'; ls -A $TMPDIR"),
     );
     cluster.await_output(id, "ready\nready");
+    // Another user's connections are closed at once.
+    let knock = "for port in $(cut -d: -f3 uri.*); do exec 3<> /dev/tcp/127.0.0.1/$port; cat <&3; echo closed; done";
+    assert_eq!(cluster.enter("bob", knock).run().ok(), "closed\nclosed");
     cluster.stop("n1", SIGKILL);
     cluster.alice("touch go; sleep 2").ok();
     cluster.start_node("n1");

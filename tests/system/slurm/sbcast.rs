@@ -1,6 +1,6 @@
 //! `sbcast` and `srun --bcast`.
 
-use crate::harness::{Cluster, Layout, assert_has, read, until};
+use crate::harness::{Cluster, Layout, RunExt, assert_has, read, until};
 
 tests![
     files_arrive_as_under_slurmd,
@@ -87,6 +87,10 @@ fn the_tmpdir_is_there_before_the_first_step() {
         cluster.alice(&format!(r#"salloc -Q sh -ec '{send}; srun sh -c "cat \$TMPDIR/hosts"'"#));
     assert_has(ran.ok(), "localhost");
     cluster.alice(&format!("salloc -Q sh -c '{send}'")).ok();
+    // Another user has taken the name of the next job's.
+    cluster.enter("bob", "mkdir -m 777 /var/tmp/jobfence.3").run().ok();
+    assert_has(cluster.alice(&format!("salloc -Q sh -c '{send}'")).err, "Permission denied");
+    cluster.root("rmdir /var/tmp/jobfence.3");
     until("both directories are gone", || {
         cluster.root("ls /var/tmp | grep -c ^jobfence\\\\. || true") == "0"
     });

@@ -191,7 +191,9 @@ fn each_ending_reaches_srun() {
     let cluster = Cluster::new();
     cluster.alice("srun sh -c 'exit 7'").fails(7, "task 0: Exited with exit code 7");
     cluster.alice("srun sh -c 'kill $$'").fails(143, "task 0: Terminated");
-    cluster.alice("srun no-such-program").fails(2, "cannot run no-such-program: command not found");
+    cluster
+        .alice("srun no-such-program")
+        .fails(2, "cannot run no-such-program: command not found (No such file");
     let ran = cluster.alice("srun --mem 64M tail /dev/zero");
     assert_has(&ran.err, "64 MiB memory limit");
     ran.fails(1, "task 0: Out Of Memory");

@@ -159,8 +159,11 @@ pub async fn ask(
     client: Option<&Channel>,
 ) -> io::Result<Result<Report>> {
     let exchange = async {
-        let mut stream = tokio::net::UnixStream::from_std(state_dir.call(attempt, client)?)?;
-        stream.write_all(&Envelope::encode(request)?).await?;
+        let (bytes, stream) = (Envelope::encode(request)?, state_dir.call(attempt, client)?);
+        // The supervisor waits only briefly for the request, so what fits is sent before other tasks get their turn.
+        let sent = io::Write::write(&mut &stream, &bytes)?;
+        let mut stream = tokio::net::UnixStream::from_std(stream)?;
+        stream.write_all(&bytes[sent..]).await?;
         let line = BufReader::new(stream)
             .lines()
             .next_line()

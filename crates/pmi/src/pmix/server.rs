@@ -14,12 +14,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use futures_util::StreamExt;
-use nix::unistd::{getegid, geteuid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use super::messages::{self, FromServer, Ticket, ToServer};
+use crate::loopback::accept_own;
 use jobfence_sys::{Pmix, PmixReply, PmixValue, Upcall};
 use jobfence_types::{OsText, PmixWorld};
 
@@ -30,7 +30,7 @@ const PACKAGES: &str = "install libpmix2t64 (Debian, Ubuntu; earlier libpmix2) o
 /// Every release of libpmix has these two modules, so a rank in a container may have another than the node's.
 const SECURITY: &str = "native";
 const STORAGE: &str = "hash";
-/// A client's first message has a header, its security module's name, and its credential's length.
+/// A client's first message has a header, its security module's name, its credential's length, and a uid and gid.
 const HEADER_BYTES: usize = 16;
 const CREDENTIAL_START: &[u8] = b"native\0\0\0\0\x08";
 
@@ -129,9 +129,10 @@ impl Endpoint {
         jobfence_sys::set_own_variables(&settings)?;
         self.listener.set_nonblocking(true)?;
         relay.set_nonblocking(true)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let secret = [getrandom::u32()?, getrandom::u32()?];
         let (events, arrivals) = mpsc::unbounded_channel();
-        let mut server = Server { endpoint: self, world, events, running: None };
+        let mut server = Server { endpoint: self, world, events, running: None, secret };
         let served = runtime.block_on(server.run(relay.try_clone()?, arrivals));
         // It need not exist, and goes with the job's `$TMPDIR` in any case.
         std::fs::remove_dir_all(&self.directory).unwrap_or_default();
@@ -151,6 +152,9 @@ struct Server<'a> {
     events: mpsc::UnboundedSender<Event>,
     /// With the address on which libpmix listens.
     running: Option<(Pmix, SocketAddr)>,
+    /// The uid and gid that libpmix demands. It believes what a client claims, and anyone can reach its port, so they
+    /// are random, and only we put them in.
+    secret: [u32; 2],
 }
 
 impl Server<'_> {
@@ -172,11 +176,10 @@ impl Server<'_> {
                 last_ticket
             };
             let message = tokio::select! {
-                accepted = listener.accept() => {
-                    let (client, _) = accepted?;
+                client = accept_own(&listener) => {
                     match self.connect().await {
                         Ok(library) => {
-                            tokio::spawn(copy(client, library));
+                            tokio::spawn(copy(client, library, self.secret));
                             continue;
                         }
                         Err(error) => {
@@ -275,7 +278,7 @@ impl Server<'_> {
                 ),
             ),
         ];
-        pmix.register(&world.namespace, &facts, world.own_ranks())
+        pmix.register(&world.namespace, &facts, world.own_ranks(), self.secret)
             .context("libpmix does not take the step")?;
         let variables = pmix.variables(
             &world.namespace,
@@ -287,23 +290,15 @@ impl Server<'_> {
     }
 }
 
-async fn copy(mut client: TcpStream, mut library: TcpStream) -> io::Result<()> {
+async fn copy(mut client: TcpStream, mut library: TcpStream, secret: [u32; 2]) -> io::Result<()> {
     client.set_nodelay(true)?;
     library.set_nodelay(true)?;
     let mut greeting = [0; HEADER_BYTES + CREDENTIAL_START.len() + 8];
     client.read_exact(&mut greeting).await?;
-    claim_our_ids(&mut greeting[HEADER_BYTES..]);
+    let (start, ids) = greeting[HEADER_BYTES..].split_at_mut(CREDENTIAL_START.len());
+    if start == CREDENTIAL_START {
+        ids.copy_from_slice(secret.map(u32::to_ne_bytes).as_flattened());
+    }
     library.write_all(&greeting).await?;
     tokio::io::copy_bidirectional(&mut client, &mut library).await.map(drop)
-}
-
-/// A rank's credential is only the uid and gid that it claims. In a user namespace those are not the ones that
-/// libpmix expects, and it would never answer.
-fn claim_our_ids(greeting: &mut [u8]) {
-    let (start, ids) = greeting.split_at_mut(CREDENTIAL_START.len());
-    if start == CREDENTIAL_START {
-        ids.copy_from_slice(
-            [geteuid().as_raw(), getegid().as_raw()].map(u32::to_ne_bytes).as_flattened(),
-        );
-    }
 }

@@ -113,6 +113,15 @@ impl JobDirectory {
             .map(drop)
     }
 
+    /// Fails if `path` is in what is named as a job's directory, but is another user's: anyone can take such a name first.
+    pub fn check_owner_above(path: &Path) -> io::Result<()> {
+        let top = path.ancestors().skip(1).take_while(|it| Self::is_named_in(it)).last();
+        match top.map(fs::symlink_metadata).transpose()? {
+            Some(found) if found.uid() != geteuid().as_raw() => Err(nix::Error::EACCES.into()),
+            _ => Ok(()),
+        }
+    }
+
     /// The directory at `path`, if `reserve` made it and no job has taken it over.
     pub fn reserved(path: &Path, socket: &Path) -> Option<Self> {
         Mark::read(path).filter(|mark| mark.is_ours(socket))?.reserved_at?;

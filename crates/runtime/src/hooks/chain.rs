@@ -1,7 +1,7 @@
 //! Runs one hook's programs in order. This blocks, so call it from a process that can be killed.
 
 use std::fmt;
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -23,6 +23,8 @@ use jobfence_types::{OsText, Plugin, Signal, Span, Uid, printable};
 const BYTES_KEPT: usize = 1 << 20;
 /// Added to the timeout. A chain enforces its own timeout, unless it hangs on a file system or in a kill.
 const SLACK: Duration = Duration::from_secs(3);
+/// As under slurmd.
+const OWN_TASK_EPILOG_TIMEOUT: Span = Span::seconds(5);
 /// How many hooks may have the lock before one that waits for it, each for its whole timeout.
 const MAX_QUEUED: u32 = 256;
 
@@ -170,6 +172,10 @@ impl Chain {
         }
         for program in programs {
             let name = format!("the {kind} {}", program.display());
+            if kind == Kind::TaskEpilog && own == Some(&program) {
+                self.run_own_task_epilog(&program, env, deadline);
+                continue;
+            }
             let ran = self.run_one(Command::new(&program), env, input, deadline).and_then(
                 |(exit, output)| {
                     exit.filter(|exit| matches!(exit, Exit::Code(_)))
@@ -186,6 +192,20 @@ impl Chain {
             self.judge(&name, ran.map_err(classify_error)?)?;
         }
         Ok(())
+    }
+
+    /// Its failure is only told, in slurmd's words, so that it cannot keep the site's TaskEpilog from running.
+    fn run_own_task_epilog(&self, program: &Path, env: &Environment, deadline: Instant) {
+        let deadline = deadline.min(Instant::now() + OWN_TASK_EPILOG_TIMEOUT.0);
+        let failure = match self.run_one(Command::new(program), env, None, deadline) {
+            Ok((Some(Exit::Code(0)), _)) => return,
+            Ok((Some(Exit::Code(code)), _)) => format!("status={}", u32::from(code) << 8),
+            Ok((Some(Exit::Signal(signal)), _)) => format!("status={}", signal.0),
+            Ok((None, _)) => format!("status=9, killed at its limit of {OWN_TASK_EPILOG_TIMEOUT}"),
+            Err(error) => format!("to start: {}: {error}", program.display()),
+        };
+        // The task's stderr may be closed.
+        drop(writeln!(io::stderr(), "jobfence: error: TaskEpilog failed {failure}"));
     }
 
     fn judge(

@@ -25,6 +25,10 @@ pub enum ToClient {
         takes_further: bool,
     },
     Started,
+    /// To a relay: its task has been executed, and is stopped for a debugger.
+    Held {
+        pid: i32,
+    },
     WantsKeyboard,
     Stopped,
     /// For the client's stderr, from the TaskEpilog.

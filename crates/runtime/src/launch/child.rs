@@ -118,6 +118,9 @@ fn become_command(
         *moved = Some(Channel::new(kept.into()));
     }
     let program = Program::prepare(command, &wrapper, &env)?;
+    let stopper = launch.stops_at_start.then(sys::stop_after_exec).transpose();
+    // Closing it would stop us now.
+    std::mem::forget(stopper.map_err(LaunchError::of_user("wait for the debugger"))?);
     identity::set_soft_limits(&command.rlimits)?;
     Err(program.execute())
 }

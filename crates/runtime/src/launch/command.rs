@@ -86,6 +86,8 @@ pub struct Launch<'a> {
     pub kept: &'a [BorrowedFd<'a>],
     /// Whether the job already has processes, and so may be at its process limit.
     pub joins_job: bool,
+    /// Whether the command is stopped before its first instruction, for a debugger.
+    pub stops_at_start: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -114,6 +114,10 @@ impl Program {
                 _ => {}
             }
         }
+        // Tools look for slurmd's words.
+        if self.exits_with_errno && code == 127 {
+            cause += " (No such file or directory)";
+        }
         let code =
             if self.exits_with_errno { u8::try_from(last as i32).unwrap_or(code) } else { code };
         LaunchError { reason: format!("cannot run {}: {cause}", self.name), user_code: Some(code) }

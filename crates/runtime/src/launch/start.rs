@@ -17,6 +17,9 @@ use crate::fence::FencePlan;
 use jobfence_sys as sys;
 use jobfence_sys::Channel;
 
+/// A failure quotes a path or an argument, which can have 128 KiB and be escaped twice.
+const MAX_PROGRESS_BYTES: usize = 1 << 20;
+
 #[derive(Default)]
 pub struct Launched {
     /// The command's process. With a terminal, it is known only once the session leader has forked it.
@@ -28,6 +31,7 @@ pub struct Launched {
     pub failure: Option<LaunchError>,
     /// The plugin that the child has called, and that has not returned.
     pub calling: Option<String>,
+    has_plugins: bool,
     /// Closes when the child executes the command, or dies.
     progress: Option<Channel>,
 }
@@ -53,6 +57,7 @@ impl<'a> Launch<'a> {
             stdio: None,
             kept: &[],
             joins_job: false,
+            stops_at_start: false,
         }
     }
 
@@ -110,8 +115,8 @@ impl Launched {
     /// A launch that is yet to fork, and the channel on which it reports.
     pub(crate) fn expect() -> io::Result<(Self, Channel)> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        Ok((Self { progress: Some(Channel::new(ours)), ..Self::default() }, Channel::new(theirs)))
+        let progress = Some(Channel::untrusted_up_to(ours, MAX_PROGRESS_BYTES)?);
+        Ok((Self { progress, ..Self::default() }, Channel::new(theirs)))
     }
 
     /// Stops waiting for a process that cannot be killed.
@@ -128,19 +133,36 @@ impl Launched {
         self.progress.is_some()
     }
 
+    /// The user can trace a child that has reached a plugin's `task_init`. So this is bounded, believes only the first
+    /// pid, and takes no later failure for the node's.
     pub fn advance(&mut self) {
-        // Bounded, and with only the first pid believed: the user can trace a child while it runs a plugin's `task_init`.
-        for _ in 0..1024 {
-            let Some(progress) = &mut self.progress else { return };
-            match progress.receive() {
-                Ok(Progress::Led(_) | Progress::Forked(_)) if self.pid.is_some() => {}
-                Ok(Progress::Led(pid)) => self.leader = Some(Pid::from_raw(pid)),
-                Ok(Progress::Forked(pid)) => self.pid = Some(Pid::from_raw(pid)),
-                Ok(Progress::Calling(plugin)) => self.calling = plugin,
-                Ok(Progress::Preparing(pid)) => self.task_pid = Some(Pid::from_raw(pid)),
-                Ok(Progress::Failed(failure)) => self.failure = Some(failure),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+        let mut reads_left = 64;
+        while let Some(progress) = &mut self.progress {
+            match progress.take() {
+                Ok(Some(message)) => self.take(message),
+                Ok(None) if reads_left == 0 => return,
+                Ok(None) => match progress.fill() {
+                    Ok(()) => reads_left -= 1,
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                    Err(_) => self.progress = None,
+                },
                 Err(_) => self.progress = None,
+            }
+        }
+    }
+
+    fn take(&mut self, message: Progress) {
+        match message {
+            Progress::Led(_) | Progress::Forked(_) if self.pid.is_some() => {}
+            Progress::Led(pid) => self.leader = Some(Pid::from_raw(pid)),
+            Progress::Forked(pid) => self.pid = Some(Pid::from_raw(pid)),
+            Progress::Calling(plugin) => (self.calling, self.has_plugins) = (plugin, true),
+            Progress::Preparing(pid) => self.task_pid = self.task_pid.or(Some(Pid::from_raw(pid))),
+            Progress::Failed(mut failure) => {
+                if self.has_plugins && self.task_pid.is_some() {
+                    failure.user_code.get_or_insert(1);
+                }
+                self.failure = Some(failure);
             }
         }
     }

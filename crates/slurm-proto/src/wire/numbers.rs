@@ -195,8 +195,9 @@ pub mod signal {
     pub const TO_STEPS: u16 = 0x4;
     pub const TO_SHELLS_GROUP: u16 = 0x8;
     pub const TERM_THEN_KILL: u16 = 991;
+    pub const END_OF_DEBUGGER_START: u16 = 995;
     pub const KILL_AFTER_FAILURE: u16 = 997;
-    /// Pseudo-signals. Those in this range other than `KILL_AFTER_FAILURE` are ignored.
+    /// Pseudo-signals. Those in this range that have no name here are ignored.
     pub const NOTICES: std::ops::RangeInclusive<u16> = 992..=999;
 }
 

@@ -62,7 +62,7 @@ record! {
 }
 
 impl Launched {
-    /// Sends 0 for each pid, since only a debugger would use them.
+    /// Each pid is 0, since only a debugger needs them.
     pub fn new(step: StepName, code: u32, node: &str, ranks: Vec<u32>) -> Self {
         let count = u32::try_from(ranks.len()).unwrap_or(u32::MAX);
         Self { step, code, node: node.into(), count, pids: vec![0; ranks.len()], ranks }

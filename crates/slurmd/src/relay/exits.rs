@@ -13,13 +13,22 @@ use jobfence_slurm_proto::wire::{Launched, TasksExited, Wire};
 /// Each ended task's rank and wait status, in order.
 pub type Exits = Vec<(u32, u32)>;
 
+/// By rank, for a debugger. It is 0 for a task that never started.
+pub type Pids = BTreeMap<u32, u32>;
+
 /// If this fails, the daemon tries again when the step has ended.
 pub async fn report_to_srun(
     io_config: &IoConfig,
+    mut pids: watch::Receiver<Pids>,
     exits: watch::Receiver<Exits>,
 ) -> anyhow::Result<()> {
     let Some((srun, _)) = &io_config.srun else { return Ok(()) };
-    let launched = Launched::new(srun.name(), code::OK, &io_config.node, srun.ranks.clone());
+    let mut launched = Launched::new(srun.name(), code::OK, &io_config.node, srun.ranks.clone());
+    if io_config.is_debugged {
+        let pids = pids.wait_for(|pids| pids.len() >= srun.ranks.len()).await?;
+        launched.pids =
+            srun.ranks.iter().map(|rank| pids.get(rank).copied().unwrap_or(0)).collect();
+    }
     send_with_retries(io_config, srun, kind::LAUNCHED, &launched).await?;
     report(io_config, srun, exits).await
 }

@@ -45,6 +45,9 @@ pub struct IoConfig {
     /// Lines for the first task's stderr.
     pub remarks: Vec<String>,
     pub tasks: Vec<Streams>,
+    /// Whether srun waits for the tasks' pids, for a parallel debugger.
+    #[serde(default)]
+    pub is_debugged: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mpi: Option<Mpi>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

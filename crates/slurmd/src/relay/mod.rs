@@ -101,6 +101,7 @@ async fn serve(
         io_config: io_config.clone(),
         variables,
         reasons_given: Mutex::default(),
+        pids: watch::Sender::default(),
     });
     let ((exits, exited), (ends, ended), (speaker, last_words)) =
         (watch::channel(Exits::new()), mpsc::unbounded_channel(), oneshot::channel());
@@ -156,7 +157,7 @@ async fn serve(
             }
         }
     };
-    let report = exits::report_to_srun(&io_config, exited.clone());
+    let report = exits::report_to_srun(&io_config, shared.pids.subscribe(), exited.clone());
     // If an abort cannot be delivered we exit at once, and the supervisor ends this node's tasks.
     let work = async {
         tokio::try_join!(report.map(anyhow::Ok), tasks.join_all().map(anyhow::Ok), serve_mpi)

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::exits::Exits;
+use super::exits::{Exits, Pids};
 use super::io_config::IoConfig;
 use super::stdio::Stdio;
 use crate::lock::lock;
@@ -24,6 +24,7 @@ pub struct Shared {
     pub variables: Option<Environment>,
     /// The failure reasons already printed, so that tasks that fail in the same way print only one message.
     pub reasons_given: Mutex<BTreeSet<String>>,
+    pub pids: watch::Sender<Pids>,
 }
 
 /// A task's part in a step with `--mpi`.
@@ -69,7 +70,9 @@ pub async fn serve(
         }
     };
     let follow = async {
-        let verdict = await_verdict(task, &stdio).await?;
+        let note_pid = |pid| shared.pids.send_modify(|pids| pids.extend([(rank, pid)]));
+        let verdict = await_verdict(task, &stdio, note_pid).await?;
+        note_pid(0);
         if let Some(text) = shared.explain(&verdict) {
             stdio.say(&text).await;
         }
@@ -90,7 +93,11 @@ pub async fn serve(
 }
 
 /// Acts on the supervisor's messages about one task, until it has ended.
-async fn await_verdict(task: UnixStream, stdio: &Stdio) -> anyhow::Result<Verdict> {
+async fn await_verdict(
+    task: UnixStream,
+    stdio: &Stdio,
+    note_pid: impl Fn(u32),
+) -> anyhow::Result<Verdict> {
     task.set_nonblocking(true)?;
     let (news, mut orders) = tokio::net::UnixStream::from_std(task)?.into_split();
     let mut news = BufReader::with_capacity(512, news).lines();
@@ -99,6 +106,7 @@ async fn await_verdict(task: UnixStream, stdio: &Stdio) -> anyhow::Result<Verdic
         match line.map(|line| serde_json::from_str(&line)).transpose()? {
             Some(ToClient::TaskEnded { verdict }) => break verdict,
             Some(ToClient::Stderr { text }) => stdio.say(&text).await,
+            Some(ToClient::Held { pid }) => note_pid(pid.cast_unsigned()),
             // Continue the task, since there is no shell to do so after Ctrl-Z.
             Some(ToClient::Stopped) => {
                 orders

@@ -1,7 +1,7 @@
 //! Gives a step an X display on loopback, and tunnels each client to the `salloc` or `srun` that made the allocation.
 
-use std::io::Write;
-use std::net::Ipv4Addr;
+use std::io::{ErrorKind, Write};
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -13,6 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::io_config::{IoConfig, TIMEOUT, X11};
 use crate::link;
+use jobfence_pmi::accept_own;
 use jobfence_runtime::launch::Environment;
 use jobfence_slurm_proto::wire::numbers::{NONE, code, kind};
 use jobfence_slurm_proto::wire::{JobName, StepName, X11Tunnel, encode};
@@ -33,15 +34,10 @@ pub struct Display {
 
 impl Display {
     pub fn open(io_config: &Arc<IoConfig>, x11: &X11, tmpdir: &Path) -> anyhow::Result<Self> {
-        let bind = |number| {
-            Some((
-                std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, FIRST_PORT + number)).ok()?,
-                number,
-            ))
-        };
-        let (listener, number) =
-            DISPLAYS.into_iter().find_map(bind).context("every display is taken")?;
-        listener.set_nonblocking(true)?;
+        let (listeners, number) = DISPLAYS
+            .into_iter()
+            .find_map(|number| Some((bind(FIRST_PORT + number)?, number)))
+            .context("every display is taken")?;
         let (authority, directory) = match &x11.authority {
             Some(path) => (path.as_path().to_owned(), None),
             None => {
@@ -51,13 +47,16 @@ impl Display {
         };
         let name = format!("{}/unix:{number}", nix::unistd::gethostname()?.display());
         xauth(&authority, &format!("add {name} MIT-MAGIC-COOKIE-1 {}", x11.cookie))?;
-        let (listener, io_config) = (TcpListener::from_std(listener)?, io_config.clone());
-        tokio::spawn(async move {
-            while let Ok((client, _)) = listener.accept().await {
-                // A client whose tunnel fails says that it cannot open the display.
-                tokio::spawn(tunnel(io_config.clone(), client));
-            }
-        });
+        for listener in listeners {
+            listener.set_nonblocking(true)?;
+            let (listener, io_config) = (TcpListener::from_std(listener)?, io_config.clone());
+            tokio::spawn(async move {
+                loop {
+                    // A client whose tunnel fails says that it cannot open the display.
+                    tokio::spawn(tunnel(io_config.clone(), accept_own(&listener).await));
+                }
+            });
+        }
         let variables = [
             ("DISPLAY", format!("localhost:{number}.0").into()),
             ("XAUTHORITY", (&authority).into()),
@@ -76,6 +75,17 @@ impl Display {
         } else {
             xauth(&self.authority, &format!("remove {}", self.name))
         }
+    }
+}
+
+/// Takes the port on each address that `localhost` may mean, or another user could collect the cookie on the other.
+fn bind(port: u16) -> Option<Vec<std::net::TcpListener>> {
+    let first = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?;
+    match std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, port)) {
+        Ok(second) => Some(vec![first, second]),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => None,
+        // The node has no IPv6.
+        Err(_) => Some(vec![first]),
     }
 }
 

@@ -188,7 +188,10 @@ impl Site {
                 .iter()
                 .any(|name| settings.has_word("SwitchType", name)),
             counted: Resource::counted(&own),
-            signals_children: cgroup.is_yes("SignalChildrenProcesses"),
+            signals_children: cgroup.is_yes("SignalChildrenProcesses")
+                || ["proctrack/linuxproc", "proctrack/pgid"]
+                    .iter()
+                    .any(|kind| settings.has_word("ProctrackType", kind)),
             memory_rules: MemoryRules::read(&cgroup)?,
             plugstack: Plugstack::new(&path, &settings, slurm_user),
             oci: Runtime::read(&path.with_file_name("oci.conf"), slurm_user)?,

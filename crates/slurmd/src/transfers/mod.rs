@@ -66,10 +66,16 @@ impl<T> Table<T> {
     }
 }
 
+pub struct Writer {
+    pub socket: UnixStream,
+    /// Killed with this, if it is in no job.
+    pub _process: Option<tokio::process::Child>,
+}
+
 #[derive(Default)]
 pub struct Transfers {
-    /// The socket of each file's writer, between its blocks.
-    pub writers: Table<UnixStream>,
+    /// Each file's writer, between its blocks.
+    pub writers: Table<Writer>,
     /// The programs whose libraries follow, with the account that their credential has proved.
     pub programs: Table<Account>,
 }

@@ -13,6 +13,7 @@ use std::time::{Duration, SystemTime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use jobfence_runtime::fence::JobDirectory;
 use jobfence_runtime::launch::{Account, reset_oom_score};
 use jobfence_slurm_proto::lz4;
 use jobfence_types::OsText;
@@ -84,6 +85,7 @@ fn open(Open { account, path, replaces, libraries }: Open) -> io::Result<File> {
         reset_oom_score()?;
         account.assume()?;
     }
+    JobDirectory::check_owner_above(path.as_path())?;
     let mut options = File::options();
     options
         .write(true)

@@ -14,7 +14,7 @@ use crate::supervisor::driver_limit::DriverLimit;
 use crate::supervisor::full_disks::FullDiskCheck;
 use crate::supervisor::job::Job;
 use crate::supervisor::root_hook::RootHook;
-use crate::supervisor::steps::Step;
+use crate::supervisor::steps::{Step, TaskEpilog};
 use crate::supervisor::verdict::Failure;
 use crate::supervisor::{isolation, mps, notices};
 use jobfence_types::{Cause, Level, Report, State};
@@ -108,7 +108,10 @@ fn run_task_epilogs(job: &mut Job) -> Result<Wait> {
     Ok(Wait::TaskEpilogs)
 }
 
-fn wait_for_plugins(_: &mut Job) -> Result<Wait> {
+fn wait_for_plugins(job: &mut Job) -> Result<Wait> {
+    // A TaskEpilog that is left has been killed, or will never start. The plugins would wait for it.
+    let tasks = job.steps.live.iter_mut().flat_map(|step| &mut step.tasks);
+    tasks.filter(|task| task.awaits_plugins).for_each(|task| task.epilog = TaskEpilog::Done);
     Ok(Wait::Plugins)
 }
 

@@ -27,7 +27,7 @@ pub use pending::PendingSteps;
 pub use relay::{Relay, RelaySockets};
 pub use status::Status;
 pub use step::{Stage, Step, StepLimits};
-pub use task::{LAUNCH_TIMEOUT, Task};
+pub use task::{LAUNCH_TIMEOUT, Task, TaskEpilog};
 
 use super::context::Context;
 use super::verdict::Failure;

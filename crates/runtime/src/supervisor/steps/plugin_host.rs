@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, bail};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdout, getgroups, setgroups, setsid};
@@ -97,6 +98,7 @@ impl Host<'_> {
         let conf = self.cx.run.prolog_env.get("SLURM_CONF").map(|path| ("SLURM_CONF", &*path.0));
         sys::set_own_variables(&Vec::from_iter(conf.into_iter().chain([("PATH", PATH.as_ref())])))?;
         let listing = File::open("/proc/self/fd")?;
+        self.check_places()?;
         // The tasks then stay in whatever namespaces a plugin moves us to.
         self.cx
             .namespaces
@@ -104,6 +106,21 @@ impl Host<'_> {
             .try_for_each(Namespaces::enter)
             .context("cannot enter the job's namespaces")?;
         Ok(listing)
+    }
+
+    /// The daemon has checked each plugin's file on the host, but in the job's own directories the user could put another.
+    fn check_places(&self) -> anyhow::Result<()> {
+        let private = self.cx.fence.plan.isolation.private_directories.iter().map(PathBuf::as_path);
+        let private = Vec::from_iter(private.chain(["/dev/shm", "/run/user"].map(Path::new)));
+        for plugin in &self.facts.plugins {
+            let paths = [plugin.path.clone(), plugin.path.canonicalize().unwrap_or_default()];
+            if let Some(place) =
+                private.iter().find(|it| paths.iter().any(|path| path.starts_with(it)))
+            {
+                bail!("the {plugin} is in {}, of which each job has its own", place.display());
+            }
+        }
+        Ok(())
     }
 
     fn serve(

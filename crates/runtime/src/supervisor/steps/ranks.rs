@@ -2,13 +2,12 @@
 
 use super::environment::describe_step;
 use super::relay::RelayProcess;
-use super::step::{Stage, Step};
+use super::step::Step;
 use super::task::{StepLaunch, TaskSpec};
 use crate::hooks::node_name;
 use crate::launch::{Command, Environment, Redirects, Terminal, set_variables, text};
 use crate::relay::{self, Place, RelayConfig, Streams};
 use crate::supervisor::context::Context;
-use crate::supervisor::verdict::Failure;
 use jobfence_pmi::World;
 use jobfence_types::{CpuSet, Mpi, OsText, OutputNames, PmixWorld, Ranks};
 
@@ -36,17 +35,8 @@ pub fn launch(
     let world =
         (ranks.mpi == Some(Mpi::Pmi2)).then(|| World::on_one_node(name.clone(), ranks.count));
     if ranks.mpi == Some(Mpi::Pmix) {
-        let secret = match getrandom::u64() {
-            Ok(secret) => secret,
-            Err(error) => {
-                step.stage = Stage::Running;
-                return step.status.record_failure(Failure::Fault(format!(
-                    "there are no random numbers: {error}"
-                )));
-            }
-        };
         let nodes = vec![(node_name(), (0..ranks.count).collect())];
-        shared.pmix = Some(PmixWorld::new(&name, secret, nodes, 0));
+        shared.pmix = Some(PmixWorld::new(&name, nodes, 0));
     }
     for (task, rank) in tasks.iter_mut().zip(0..) {
         let variables = world.iter().flat_map(|world| world.variables_of(rank));

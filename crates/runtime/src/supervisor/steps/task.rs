@@ -36,6 +36,7 @@ pub struct StepLaunch {
     pub wrapper: Option<Wrapper>,
     pub pmix: Option<PmixWorld>,
     pub plugins: Option<StepPlugins>,
+    pub stops_at_start: bool,
 }
 
 /// What is particular to one task.
@@ -76,6 +77,8 @@ pub struct Task {
     pub epilog: TaskEpilog,
     /// Whether the step's plugins have yet to deal with its end.
     pub awaits_plugins: bool,
+    /// Whether its relay has yet to be told that it has stopped at its start.
+    awaits_stop: bool,
 }
 
 impl StepLaunch {
@@ -89,6 +92,7 @@ impl StepLaunch {
             wrapper: None,
             pmix: None,
             plugins: None,
+            stops_at_start: false,
         }
     }
 
@@ -141,6 +145,7 @@ impl Task {
             is_killed: false,
             epilog: if has_epilog { TaskEpilog::Due(shared.clone()) } else { TaskEpilog::Done },
             awaits_plugins: false,
+            awaits_stop: shared.stops_at_start,
         }
     }
 
@@ -158,6 +163,7 @@ impl Task {
             client: self.relay_connection.as_ref(),
             affinity: self.spec.cpus.as_ref().map(Some).or(launch.affinity),
             terminal: self.spec.terminal,
+            stops_at_start: shared.stops_at_start,
             ..launch
         }
     }
@@ -202,6 +208,10 @@ impl Task {
     /// Reads the launch's progress, and returns a new error. If `now` is `None`, the deadline is not checked.
     pub fn advance_launch(&mut self, now: Option<Instant>) -> Option<LaunchError> {
         self.launched.advance();
+        if !self.launched.is_under_way() && std::mem::take(&mut self.awaits_stop) {
+            let held = self.relay_connection.as_ref().zip(self.launched.pid);
+            held.map(|(relay, pid)| relay.offer(&ToClient::Held { pid: pid.as_raw() }));
+        }
         if self.launched.failure.is_none()
             && self.launch_deadline().is_some_and(|at| now >= Some(at))
         {

@@ -65,6 +65,7 @@ pub fn launch(cx: &mut Context, step: &mut Step, relay: Relay) {
         wrapper,
         pmix,
         plugins,
+        stops_at_start: request.stops_at_start,
     };
     let spec = |Task { command, env, cpus, has_terminal, memory_policy }| TaskSpec {
         memory_policy,
