@@ -28,6 +28,12 @@ fn rare_options_work_as_under_slurmd() {
             );
         }
     }
+    // Under slurmd it sometimes runs before its SIGTERM comes.
+    let held = cluster.sbatch("alice", "-w n1", "srun --debugger-test touch ran");
+    cluster.await_output(held, "pid:");
+    cluster.root(&format!("scancel {held}"));
+    cluster.ending(held);
+    assert!(!cluster.fixture.work.join("ran").exists());
 }
 
 fn a_users_task_epilog_cannot_skip_the_sites() {

@@ -93,7 +93,14 @@ impl Signals {
         let termination = self.plan_termination(cx, steps, scope)?;
         let mut in_trap = Vec::new();
         if continues_first {
-            in_trap.extend(termination.next_to_signal().cloned());
+            // A task that waits for its debugger must not start to run now.
+            let is_held = |member: &Member| {
+                member.is_stopped
+                    && steps
+                        .tasks()
+                        .any(|it| it.stops_at_start && it.unreaped() == Some(member.pid))
+            };
+            in_trap.extend(termination.next_to_signal().filter(|member| !is_held(member)).cloned());
             in_trap.iter().try_for_each(|member| member.signal(Signal::CONT))?;
             in_trap.retain(|member| member.is_shell() && member.handles(Signal::CONT));
         }

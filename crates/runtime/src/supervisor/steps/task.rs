@@ -77,6 +77,7 @@ pub struct Task {
     pub epilog: TaskEpilog,
     /// Whether the step's plugins have yet to deal with its end.
     pub awaits_plugins: bool,
+    pub stops_at_start: bool,
     /// Whether its relay has yet to be told that it has stopped at its start.
     awaits_stop: bool,
 }
@@ -145,6 +146,7 @@ impl Task {
             is_killed: false,
             epilog: if has_epilog { TaskEpilog::Due(shared.clone()) } else { TaskEpilog::Done },
             awaits_plugins: false,
+            stops_at_start: shared.stops_at_start,
             awaits_stop: shared.stops_at_start,
         }
     }
