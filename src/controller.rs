@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use jobfence_kubernetes::Kubernetes;
 use jobfence_local::Local;
 use jobfence_local::policy::Policy;
 use jobfence_node::{Controller, Node};
@@ -12,6 +13,7 @@ use jobfence_types::config::{Config, ControllerName};
 pub enum Choice {
     Local(Box<Config>),
     Slurm(Box<slurmd::Setup>),
+    Kubernetes(Box<Config>),
 }
 
 impl Choice {
@@ -20,6 +22,7 @@ impl Choice {
         Ok(match config.controller {
             ControllerName::Local => Self::Local(Box::new(config.clone())),
             ControllerName::Slurm => Self::Slurm(Box::new(slurmd::Setup::read(config)?)),
+            ControllerName::Kubernetes => Self::Kubernetes(Box::new(config.clone())),
         })
     }
 
@@ -30,6 +33,7 @@ impl Choice {
                 Arc::new(Local::new(node, config.queue, policy))
             }
             Self::Slurm(setup) => Arc::new(setup.start(node).await?),
+            Self::Kubernetes(config) => Arc::new(Kubernetes::start(node, *config).await?),
         })
     }
 }

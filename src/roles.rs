@@ -35,6 +35,10 @@ pub fn run_if_named(args: &[OsString]) -> Option<u8> {
         [role, library, work] if role == gpu::ROLE => {
             (gpu::work_to_stdout(library, work).map(|()| 0), 1)
         }
+        [role, socket, claim, nodes] if role == jobfence_kubernetes::HOOK_ROLE => {
+            let [claim, nodes] = [claim, nodes].map(|text| text.to_string_lossy().into_owned());
+            (jobfence_kubernetes::run_hook(socket.as_ref(), claim, nodes).map(|()| 0), 1)
+        }
         _ => (jobfence_slurmd::run_role(args)?, 1),
     };
     Some(conclude(result, failure_code))

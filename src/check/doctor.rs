@@ -90,6 +90,9 @@ pub fn diagnose(mut config: Config) -> anyhow::Result<Diagnosis> {
     findings.extend(policy(config));
     findings.extend(gpu_findings(config, &inventory?));
     findings.extend(slurm.iter().flat_map(slurm_findings));
+    if config.controller == ControllerName::Kubernetes {
+        findings.extend(jobfence_kubernetes::inspect(config).into_iter().map(Finding::from));
+    }
     findings.extend(tls(config)?);
     // Under Slurm, slurmd may be running in the daemon's place. The daemon's unit then brings its limits.
     if slurm.is_none() || std::os::unix::net::UnixStream::connect(&config.socket).is_ok() {

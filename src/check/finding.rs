@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use jobfence_node::{Probe, Severity};
+
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Grade {
@@ -33,5 +35,15 @@ impl Finding {
         fix: impl Into<String>,
     ) -> Self {
         Self { check, grade, detail: detail.into(), fix: Some(fix.into()) }
+    }
+}
+
+impl From<Probe> for Finding {
+    fn from(Probe { check, detail, problem }: Probe) -> Self {
+        match problem {
+            None => Self::ok(check, detail),
+            Some((Severity::Warning, fix)) => Self::lacking(check, Grade::Gap, detail, fix),
+            Some((_, fix)) => Self::lacking(check, Grade::Fail, detail, fix),
+        }
     }
 }

@@ -1,14 +1,14 @@
 //! `doctor`'s findings on a node that is, or is to be, under Slurm.
 
 use super::finding::{Finding, Grade};
-use jobfence_node::{Gap, Probe, Severity};
+use jobfence_node::{Gap, Severity};
 use jobfence_slurmd::Inspection;
 
 pub fn slurm_findings(inspection: &anyhow::Result<Inspection>) -> Vec<Finding> {
     match inspection {
         Ok(inspection) => {
             let (probes, gaps) = inspection.probe();
-            probes.into_iter().map(probe).chain(gaps.iter().map(setting)).collect()
+            probes.into_iter().map(Finding::from).chain(gaps.iter().map(setting)).collect()
         }
         Err(error) => vec![Finding::lacking(
             "controller",
@@ -16,14 +16,6 @@ pub fn slurm_findings(inspection: &anyhow::Result<Inspection>) -> Vec<Finding> {
             format!("{error:#}"),
             "correct that; slurm.md in the manual has the flags and files that a node needs",
         )],
-    }
-}
-
-fn probe(Probe { check, detail, problem }: Probe) -> Finding {
-    match problem {
-        None => Finding::ok(check, detail),
-        Some((Severity::Warning, fix)) => Finding::lacking(check, Grade::Gap, detail, fix),
-        Some((_, fix)) => Finding::lacking(check, Grade::Fail, detail, fix),
     }
 }
 

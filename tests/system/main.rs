@@ -29,6 +29,7 @@ mod hooks;
 mod host;
 mod idle;
 mod input;
+mod kubernetes;
 mod launch;
 mod leftovers;
 mod limits;
@@ -87,6 +88,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         hooks::TESTS,
         idle::TESTS,
         input::TESTS,
+        kubernetes::TESTS,
         launch::TESTS,
         leftovers::TESTS,
         limits::TESTS,

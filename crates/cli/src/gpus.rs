@@ -37,7 +37,8 @@ fn render(list: &GpuList) -> String {
 }
 
 fn owner(job: &Summary) -> String {
-    format!("job {} of {}", job.id, job.user)
+    let who = if job.requested.borrows_cgroups { &job.name } else { &job.user };
+    format!("job {} of {who}", job.id)
 }
 
 fn state(holders: Vec<String>, reason: Option<&String>) -> String {

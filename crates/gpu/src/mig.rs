@@ -73,7 +73,7 @@ impl<'a> Room<'a> {
         Self { profiles: self.profiles, taken: [&self.taken[..], &[(profile, start)]].concat() }
     }
 
-    fn free_starts(&self, profile: &Profile) -> Vec<u32> {
+    pub fn free_starts(&self, profile: &Profile) -> Vec<u32> {
         let occupied = self.taken.iter().fold(0, |mask, (taken, start)| mask | taken.mask(*start));
         let compute: u32 = self.taken.iter().map(|(taken, _)| taken.compute_slices).sum();
         let all_compute = self.profiles.iter().map(|any| any.compute_slices).max().unwrap_or(0);
@@ -106,12 +106,20 @@ impl<'a> Room<'a> {
 
     /// Picks the start that leaves most room for the largest profiles. Returns the loss in `prospects`, and the start.
     pub fn best_start(&self, profile: &'a Profile) -> Option<(Vec<u32>, u32)> {
+        self.starts_by_cost(profile).into_iter().next()
+    }
+
+    /// Every free start, the best first.
+    pub fn starts_by_cost(&self, profile: &'a Profile) -> Vec<(Vec<u32>, u32)> {
         let before = self.profile_capacities();
         let cost = |start| {
             let after = self.with(profile, start).profile_capacities();
             before.iter().zip(after).map(|(before, after)| before.saturating_sub(after)).collect()
         };
-        self.free_starts(profile).into_iter().map(|start| (cost(start), start)).min()
+        let mut starts =
+            Vec::from_iter(self.free_starts(profile).into_iter().map(|start| (cost(start), start)));
+        starts.sort();
+        starts
     }
 
     /// A start for each wanted profile, if there is any way to place them all.

@@ -46,6 +46,8 @@ pub enum NvmlOperation {
         gpu: String,
         cgroup: PathBuf,
         limit: Option<Bytes>,
+        /// Whether that much is kept from eviction too. The limit must then be cleared before the cgroup is removed.
+        reserves: bool,
     },
 }
 

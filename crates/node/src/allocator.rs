@@ -181,6 +181,11 @@ impl Allocator {
         free_cpus: &CpuSet,
     ) -> Result<Pick, Shortage> {
         let Some(wanted) = &request.gpus else { return Ok(Pick::default()) };
+        if !request.assigned_slices.is_empty() {
+            return available_gpus
+                .slices_at(&request.assigned_slices)
+                .ok_or(Shortage::Slices(wanted.clone()));
+        }
         let named = &request.assigned_gpus;
         if let Some(pick) = if request.names_devices() {
             available_gpus.named_slices(named)

@@ -49,6 +49,27 @@ impl AvailableGpus<'_> {
         (pick.slices.len() == uuids.len()).then_some(pick)
     }
 
+    /// The slices at these places, if each is idle or can be made.
+    pub fn slices_at(&self, spots: &[Spot]) -> Option<Pick> {
+        let (mut cards, mut pick) = (self.sliced.clone(), Pick::default());
+        for spot in spots {
+            let card = cards.iter_mut().find(|card| card.gpu.uuid == spot.gpu)?;
+            if let Some(slice) = card.idle.iter().find(|slice| slice.spot == *spot) {
+                pick.slices.push((*slice).clone());
+            } else {
+                let room = card.room.as_ref()?;
+                let profile = room.profiles.iter().find(|profile| profile.id == spot.profile_id)?;
+                room.free_starts(profile).contains(&spot.start).then_some(())?;
+                card.room = Some(room.with(profile, spot.start));
+                pick.to_create.push(spot.clone());
+            }
+            if !pick.gpus.contains(card.gpu) {
+                pick.gpus.push(card.gpu.clone());
+            }
+        }
+        Some(pick)
+    }
+
     /// Picks the slices with the least memory that fit. Ties go to an existing slice, and then to the new slice
     /// that blocks the fewest large slices on its card.
     pub fn pick_slices(&self, request: &Request) -> Option<Pick> {

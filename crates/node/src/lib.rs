@@ -34,7 +34,9 @@ mod wait;
 mod wall_clock;
 
 pub use accounts::{Caller, LOOKUP_ROLE, find_account, find_account_with_groups, look_up_user};
-pub use assignment::{Assignment, Device, Fraction};
+pub use assignment::{
+    AssignableCard, AssignedGpus, Assignment, Device, Fraction, GpuAssignment, PossibleSlice,
+};
 pub use controller::{Controller, Gap, LicenceStatus, Probe, QueueStatus, Severity};
 pub use error::{Error, Result};
 pub use inventory::Inventory;

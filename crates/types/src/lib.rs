@@ -1,6 +1,7 @@
 //! Plain data that all other crates share, and the configuration file.
 
 mod array;
+mod borrowed;
 mod card;
 mod checks;
 pub mod config;
@@ -40,6 +41,7 @@ mod value;
 mod verdict;
 
 pub use array::{Array, ArrayTask, JobRef};
+pub use borrowed::{BorrowedCgroup, Container, MpsClient};
 pub use card::{Gpu, GpuFault, GpuUsage};
 pub use checks::{Invalid, check_comment, check_label, check_path, first_directive};
 pub use cpus::{CpuSet, CpuShare};

@@ -6,9 +6,9 @@ use utoipa::ToSchema;
 
 use super::output::OutputNames;
 use super::{
-    Bytes, Cause, CpuSet, CpuShare, Efficiency, Enforcement, Gpu, GpuFault, JobId, JobRef,
-    MailType, OsText, PendingReason, QueueAttributes, Request, RequestKey, Signal, Slice, State,
-    StepId, TasksReport, Timings, Uid, Usage, Verdict,
+    BorrowedCgroup, Bytes, Cause, CpuSet, CpuShare, Efficiency, Enforcement, Gpu, GpuFault, JobId,
+    JobRef, MailType, OsText, PendingReason, QueueAttributes, Request, RequestKey, Signal, Slice,
+    State, StepId, TasksReport, Timings, Uid, Usage, Verdict,
 };
 
 /// How a job that was ended on request returns to the queue.
@@ -143,6 +143,9 @@ pub struct Report {
     /// The usage of the ssh logins that the job has adopted, as one task. Absent if it had none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logins: Option<Box<TasksReport>>,
+    /// Under Kubernetes, the claim's containers. Once the job has failed, those that were killed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub borrowed_cgroups: Vec<BorrowedCgroup>,
     /// Null for a job whose output goes to a client.
     pub output: Option<OsText>,
     pub error: Option<OsText>,
@@ -273,6 +276,7 @@ impl Report {
             mail_user: None,
             steps: Vec::new(),
             logins: None,
+            borrowed_cgroups: Vec::new(),
             output: None,
             error: None,
             submitted_at: Timestamp::now(),

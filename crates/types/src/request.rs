@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::size::count;
-use super::{Bytes, CpuSet, CpuShare, Gpu, GpuOffer, GpuRequest, GpuShare, Invalid, Span, Spec};
+use super::{
+    Bytes, CpuSet, CpuShare, Gpu, GpuOffer, GpuRequest, GpuShare, Invalid, Span, Spec, Spot,
+};
 
 /// Below this the launch itself would not fit.
 const MIN_MEMORY: Bytes = Bytes::mib(1);
@@ -21,7 +23,7 @@ pub enum CpuRequest {
     Named { list: CpuSet },
     /// A quota on the cores that no job holds for itself.
     Share { cpus: CpuShare },
-    /// No limit: only for a job that runs without a daemon.
+    /// No limit: only for a job that runs without a daemon, or borrows its cgroups.
     Any,
 }
 
@@ -78,6 +80,12 @@ pub struct Request {
     /// The UUIDs of the cards or slices that the controller chose, or the spec named.
     #[serde(default)]
     pub assigned_gpus: Vec<String>,
+    /// The places of the slices that the controller chose, which are made if they do not exist.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub assigned_slices: Vec<Spot>,
+    /// Whether its processes are in containers, whose runtime holds their CPUs and memory. Only its GPUs are fenced.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub borrows_cgroups: bool,
     #[serde(default)]
     pub slurm_style: bool,
 }
@@ -163,6 +171,8 @@ impl Offer {
             isolate_pids: self.isolate_pids(spec)?,
             assigned: false,
             assigned_gpus: Vec::new(),
+            assigned_slices: Vec::new(),
+            borrows_cgroups: false,
             slurm_style: spec.slurm_style,
             cpu,
         })

@@ -3,6 +3,7 @@
 mod cluster;
 mod fixture;
 mod gpu_fixture;
+mod kubernetes;
 mod process;
 mod programs;
 mod scrape;
@@ -17,6 +18,7 @@ use serde_json::Value;
 pub use cluster::{CONTROLLERS_DIRECTORY, Cluster, Layout};
 pub use fixture::Fixture;
 pub use gpu_fixture::{A30, H100};
+pub use kubernetes::Kubernetes;
 pub use process::{Background, Ran, RunExt};
 pub use programs::{Slurm, apptainer, clients, fetched, mpich, open_mpi, schemathesis, slurm_root};
 pub use scrape::{ANY_PORT, http_get};
@@ -87,6 +89,8 @@ pub fn obstacle(test: &str) -> Option<&'static str> {
         Some("needs Slurm's own suite, which tests/slurm/upstream fetches")
     } else if test.contains("pmix::") && !open_mpi().exists() {
         Some("needs Open MPI, which tests/mpi/fetch installs")
+    } else if test.starts_with("kubernetes::") && !programs::kubernetes_root().exists() {
+        Some("needs Kubernetes and containerd, which tests/kubernetes/fetch installs")
     } else if test.contains("nvidia::") && !fetched().exists() {
         Some("needs NVIDIA's own programs, which tests/fetch downloads")
     } else if test.contains("clients::") && !clients().exists() {

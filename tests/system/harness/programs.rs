@@ -74,6 +74,11 @@ pub fn open_mpi() -> PathBuf {
     cache().join("openmpi-1")
 }
 
+/// Where `tests/kubernetes/fetch` builds it.
+pub fn kubernetes_root() -> PathBuf {
+    cache().join("kubernetes-1")
+}
+
 /// Where `tests/openapi/fetch` installs it.
 pub fn schemathesis() -> PathBuf {
     cache().join("schemathesis-1")

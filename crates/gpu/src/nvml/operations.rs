@@ -30,8 +30,8 @@ pub fn carry_out(nvml: &Nvml, cards: &[Gpu], operation: &NvmlOperation) -> Done 
         NvmlOperation::SetMigMode { gpu, enabled } => {
             card(gpu).and_then(|card| set_mig_mode(&card, *enabled))
         }
-        NvmlOperation::Limit { gpu, cgroup, limit } => {
-            card(gpu).and_then(|card| set_limit(&card, cgroup, *limit))
+        NvmlOperation::Limit { gpu, cgroup, limit, reserves } => {
+            card(gpu).and_then(|card| set_limit(&card, cgroup, *limit, *reserves))
         }
     };
     done.map_err(|error| HelperError { reason: format!("{error:#}"), left_nothing })
@@ -85,13 +85,18 @@ fn set_mig_mode(card: &Device, enabled: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn set_limit(card: &Device, cgroup: &Path, limit: Option<Bytes>) -> anyhow::Result<()> {
+pub fn set_limit(
+    card: &Device,
+    cgroup: &Path,
+    limit: Option<Bytes>,
+    reserves: bool,
+) -> anyhow::Result<()> {
     let name = CString::new(cgroup.as_os_str().as_bytes())?;
     let Some(Bytes(limit)) = limit else {
         return Ok(raw::set_memory_limits(card, &name, (0, u64::MAX))?);
     };
-    // Set the soft limit to the hard limit, since memory above the soft limit could be evicted.
-    raw::set_memory_limits(card, &name, (limit, limit))?;
+    // Memory above the soft limit could be evicted.
+    raw::set_memory_limits(card, &name, (if reserves { limit } else { 0 }, limit))?;
     let (_, found) = raw::memory_limits(card, &name).context("cannot read it back")?;
     ensure!(found == limit, "it reads {found} bytes afterwards, not {limit}");
     Ok(())

@@ -166,8 +166,8 @@ fn nvlink_peers(device: &Device) -> Vec<String> {
 /// Tests the driver's cgroup limit by setting one, since until then some drivers report it as unsupported.
 fn share_level(device: &Device, probe: Option<&Path>) -> Level {
     let holds = probe.is_some_and(|probe| {
-        let set = operations::set_limit(device, probe, Some(Bytes::mib(64)));
-        set.and(operations::set_limit(device, probe, None)).is_ok()
+        let set = operations::set_limit(device, probe, Some(Bytes::mib(64)), true);
+        set.and(operations::set_limit(device, probe, None, true)).is_ok()
     });
     if holds { Level::Kernel } else { Level::Watched }
 }

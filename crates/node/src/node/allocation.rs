@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::once::current_key;
 use super::{Node, supervisors};
-use crate::assignment::Assignment;
+use crate::assignment::{Assignment, GpuAssignment};
 use crate::journal::StateEntry;
 use crate::submission::Submission;
 use crate::{Accepted, Caller, Error, Result, Wait};
@@ -59,6 +59,15 @@ impl Node {
     /// Journals a waiting job and the controller state in one transaction. Replaces an ended job with the same id.
     pub async fn assign(&self, job: Assignment, controller_state: Vec<StateEntry>) -> Result<()> {
         self.with(move |registry| registry.assign(job, &controller_state)).await
+    }
+
+    /// Like `assign`, for a job that borrows its cgroups. The node chooses its id, on which the state may depend.
+    pub async fn assign_gpus(
+        &self,
+        job: GpuAssignment,
+        controller_state: impl FnOnce(JobId) -> Vec<StateEntry> + Send + 'static,
+    ) -> Result<JobId> {
+        self.with(move |registry| registry.assign_gpus(job, controller_state)).await
     }
 
     /// Fails if the job's combination of GPUs, slices and share is invalid.

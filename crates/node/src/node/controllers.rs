@@ -6,7 +6,7 @@ use tokio::sync::broadcast;
 
 use super::Node;
 use crate::Result;
-use crate::assignment::Device;
+use crate::assignment::{AssignableCard, Device};
 use crate::journal::StateEntry;
 use crate::queue_update::Update;
 use jobfence_runtime::launch::Environment;
@@ -62,6 +62,11 @@ impl Node {
 
     pub async fn known_devices(&self) -> Result<Vec<Device>> {
         self.with(|registry| Ok(registry.gpus.devices())).await
+    }
+
+    /// From the last scan.
+    pub async fn assignable_cards(&self) -> Result<Vec<AssignableCard>> {
+        self.with(|registry| Ok(registry.gpus.assignable_cards())).await
     }
 
     /// Sets the hooks for jobs that start from now on.

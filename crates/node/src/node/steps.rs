@@ -10,7 +10,7 @@ use crate::{Error, Result};
 use jobfence_runtime::launch::{Terminal, ToClient};
 use jobfence_runtime::supervisor::SupervisorRequest;
 use jobfence_sys::Channel;
-use jobfence_types::{Cause, JobId, Reach, Report, Signal, StepId, StepSpec, TaskSet};
+use jobfence_types::{Cause, Container, JobId, Reach, Report, Signal, StepId, StepSpec, TaskSet};
 
 impl Node {
     /// Attaches a client to a job that waits for one, and returns once the job has started or ended.
@@ -76,6 +76,11 @@ impl Node {
     pub async fn start_helper(&self, id: JobId, role: &str, socket: UnixStream) -> Result<()> {
         let request = SupervisorRequest::StartHelper { role: role.to_owned() };
         self.request_with(id, request, Some(&Channel::new(socket))).await.map(drop)
+    }
+
+    /// Takes a container into a job from `assign_gpus`. Repeat it until the report has the container as fenced.
+    pub async fn borrow(&self, id: JobId, container: Container) -> Result<Report> {
+        self.request(id, SupervisorRequest::Borrow { container }).await
     }
 
     pub async fn signal_tasks(

@@ -21,10 +21,13 @@ impl Registry {
             let fences: Vec<_> = self
                 .allocator
                 .holders(&card.gpu)
-                .filter_map(|(id, _)| self.placement(id).ok())
+                .filter_map(|(id, _)| {
+                    Some((self.placement(id).ok()?, &self.live(id).ok()?.report.borrowed_cgroups))
+                })
                 .collect();
-            card.in_use
-                .discount(|pid| fences.iter().any(|placement| placement.fence.may_hold(pid)));
+            card.in_use.discount(|pid| {
+                fences.iter().any(|(placement, borrowed)| placement.fence.may_hold(pid, borrowed))
+            });
         }
         let before = (self.gpus.inventory.has_been_scanned(), self.gpus.inventory.problem.clone());
         self.gpus.inventory.update(scan, began);

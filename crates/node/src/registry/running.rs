@@ -196,6 +196,8 @@ impl Registry {
                 (job.requeue, job.requeue_mode, job.name.clone(), job.queue.comment.clone()),
                 (job.hook_failures.len(), job.gpu_faults.len()),
                 main == Some(true),
+                // A cleanup must find them.
+                job.borrowed_cgroups.clone(),
             )
         };
         if gist(&self.live(report.id)?.report) == gist(&report) {

@@ -3,7 +3,7 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use nix::sys::stat::{major, minor};
@@ -57,6 +57,16 @@ pub(super) fn apply(cgroup: &Cgroup, plan: &FencePlan) -> Result<()> {
         }
     };
     attach().map_err(|cause| Error::new("attach the device filter to", &cgroup.0, cause))
+}
+
+/// The device nodes that a container needs for these cards or slices. `allowed` are further ones, as for a job.
+pub fn device_nodes(gpus: &[Gpu], slices: &[Slice], allowed: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let caps = slice_rules(&read_file("/proc/devices")?, gpus, slices)?;
+    let caps = caps.iter().filter_map(|rule| rule.minor).map(nvidia_caps::path_of);
+    let cards = gpus.iter().map(|gpu| format!("/dev/nvidia{}", gpu.minor).into());
+    let common = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"].map(PathBuf::from);
+    let common = common.into_iter().chain(allowed.iter().cloned());
+    Ok(cards.chain(caps).chain(common.filter(|path| allowing(path).is_some())).collect())
 }
 
 pub(super) fn imex_major() -> Result<Option<u32>> {

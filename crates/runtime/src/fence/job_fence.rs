@@ -11,9 +11,9 @@ use nix::unistd::Pid;
 
 use super::cgroup::{Cgroup, Error, Result, signal_each, unless_gone};
 use super::controllers::Controller;
-use super::{FencePlan, MARKER_VARIABLE, Scratch, processes};
+use super::{FencePlan, MARKER_VARIABLE, Scratch, borrowed, processes};
 use jobfence_sys as sys;
-use jobfence_types::{Signal, StepId};
+use jobfence_types::{BorrowedCgroup, Signal, StepId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
@@ -44,6 +44,8 @@ pub enum Scope {
     Helpers,
     /// The ssh logins that the job has adopted. Only a job with a cgroup has any.
     Logins,
+    /// The processes of the containers whose cgroups the job has borrowed.
+    Borrowed,
     /// The job's whole cgroup, including its helper processes.
     Whole,
 }
@@ -52,7 +54,9 @@ impl Scope {
     /// The step that this is, or is a part of.
     pub fn step(self) -> Option<StepId> {
         match self {
-            Self::Job | Self::Mps | Self::Helpers | Self::Logins | Self::Whole => None,
+            Self::Job | Self::Mps | Self::Helpers | Self::Logins | Self::Borrowed | Self::Whole => {
+                None
+            }
             Self::Step(id)
             | Self::Pmix(id)
             | Self::Plugins(id)
@@ -77,6 +81,7 @@ pub struct Fence {
     /// Without a cgroup, a process belongs to the task or TaskEpilog whose session it is in.
     pub sessions: BTreeMap<Pid, Scope>,
     pub scratch: Option<Scratch>,
+    borrowed: Vec<Cgroup>,
     pub(super) limited_disks: Vec<(u64, u64)>,
     /// Whether this process is the subreaper of the job's orphans.
     is_reaper: bool,
@@ -91,6 +96,7 @@ impl Fence {
             mps_daemon: None,
             sessions: BTreeMap::new(),
             scratch: None,
+            borrowed: Vec::new(),
             limited_disks: Vec::new(),
             is_reaper: true,
         }
@@ -146,6 +152,7 @@ impl Fence {
             }
             Scope::Helpers => self.work().map(|work| work.child("helpers")),
             Scope::Logins => self.work().map(|work| work.child("step_extern")),
+            Scope::Borrowed => None,
             Scope::Whole => self.plan.cgroup.clone(),
         }
     }
@@ -175,7 +182,20 @@ impl Fence {
         Ok(self.pin(false).map(drop)?)
     }
 
+    pub fn set_borrowed(&mut self, all: &[BorrowedCgroup]) {
+        self.borrowed = all.iter().map(borrowed::cgroup).collect();
+    }
+
+    /// Where the user's programs run.
+    pub fn programs(&self) -> Scope {
+        if self.plan.request.borrows_cgroups { Scope::Borrowed } else { Scope::Job }
+    }
+
     pub fn members(&self, scope: Scope) -> Result<BTreeSet<Pid>> {
+        if scope == Scope::Borrowed {
+            let all = self.borrowed.iter().map(Cgroup::processes).collect::<Result<Vec<_>>>()?;
+            return Ok(all.into_iter().flatten().collect());
+        }
         if let Some(cgroup) = self.cgroup(scope) {
             return Ok(cgroup.processes()?.into_iter().collect());
         }
@@ -218,9 +238,10 @@ impl Fence {
     /// Sends SIGKILL to every process. They take time to exit: repeat until `is_empty`.
     pub fn kill(&self, scope: Scope) -> Result<()> {
         // The file is missing before Linux 5.14.
-        self.cgroup(scope)
-            .map(|cgroup| unless_gone(cgroup.write("cgroup.kill", "1")))
-            .transpose()?;
+        let borrowed = self.borrowed.iter().filter(|_| scope == Scope::Borrowed);
+        for cgroup in self.cgroup(scope).iter().chain(borrowed) {
+            unless_gone(cgroup.write("cgroup.kill", "1"))?;
+        }
         // On some kernels a racing fork, or a process whose main thread has exited, survives `cgroup.kill`.
         self.signal(scope, Signal::KILL, |_| true)
     }

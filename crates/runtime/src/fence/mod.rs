@@ -1,5 +1,6 @@
 //! The cgroup tree, a job's limits and scratch space, and readings of what it uses.
 
+mod borrowed;
 mod building;
 mod cgroup;
 mod controllers;
@@ -38,9 +39,11 @@ mod termination;
 mod throttle;
 mod tree;
 
+pub use borrowed::{borrow, has_processes};
 pub use building::StepFence;
 pub use cgroup::{Error, hierarchy_root};
 pub use controllers::Controller;
+pub use devices::device_nodes;
 pub use disk::{disk_has_room, disk_scratch_offer};
 pub use disk_ranking::Ranking;
 pub use disk_space::{Amount, Space, Unit};

@@ -13,7 +13,7 @@ use nix::sched::{CloneFlags, unshare};
 use super::disk::Disk;
 use super::kept::{Entry, Kept, SHARED_MEMORY, TERMINALS, USER_RUNTIME};
 use super::plan::{SPOOL, source_name};
-use super::{FencePlan, Imex, Scratch, imex};
+use super::{FencePlan, Imex, MpsPlan, Scratch, imex};
 
 /// Each job has its own small tmpfs here. The path must be short: at 88 bytes the MPS daemon
 /// exits without an error message.
@@ -104,9 +104,8 @@ impl<'a> Mounts<'a> {
         for (path, entry) in &kept.entries {
             restore(path, entry).with_context(|| path.display().to_string())?;
         }
-        if self.plan.mounts_mps() {
-            fs::create_dir_all(MPS_MOUNT_POINT).context(MPS_MOUNT_POINT)?;
-            mount_new("tmpfs", MPS_MOUNT_POINT, &format!("size=4m,mode=700,uid={uid},gid={gid}"))?;
+        if let Some(mps) = self.plan.mps.as_ref().filter(|_| self.plan.mounts_mps()) {
+            mount_for_mps(mps, uid, gid)?;
         }
         if self.plan.imex != Imex::Any {
             imex::mount_directory()?;
@@ -132,6 +131,27 @@ impl<'a> Mounts<'a> {
         umount2(STAGE, MntFlags::MNT_DETACH)?;
         Ok(root)
     }
+}
+
+fn mount_for_mps(mps: &MpsPlan, uid: u32, gid: u32) -> anyhow::Result<()> {
+    fs::create_dir_all(MPS_MOUNT_POINT).context(MPS_MOUNT_POINT)?;
+    let borrowed = mps.borrowed_directory.as_ref().zip(mps.borrowed_shared_memory.as_ref());
+    let Some((pipes, shared_memory)) = borrowed else {
+        return mount_new(
+            "tmpfs",
+            MPS_MOUNT_POINT,
+            &format!("size=4m,mode=700,uid={uid},gid={gid}"),
+        );
+    };
+    // MPS sees the node's files, and a container must not point its logs at one of them.
+    let no_links = MsFlags::from_bits_retain(libc::MS_NOSYMFOLLOW);
+    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | NOSUID_NODEV | no_links;
+    for (source, target) in [(pipes, MPS_MOUNT_POINT), (shared_memory, SHARED_MEMORY)] {
+        mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE)
+            .and_then(|()| mount(NONE, target, NONE, flags, NONE))
+            .with_context(|| source.display().to_string())?;
+    }
+    Ok(chown(MPS_MOUNT_POINT, Some(uid), Some(gid))?)
 }
 
 fn mount_new(kind: &str, at: &str, options: &str) -> anyhow::Result<()> {

@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
@@ -27,7 +27,7 @@ pub(super) fn create_slice_nodes(major: u32, gpus: &[Gpu], slices: &[Slice]) -> 
                 format!("{instance}/ci{}/access", slice.compute_instance),
             ] {
                 let minor = parse(field(&table, &key), format!("{key} in {MINORS}"))?;
-                let path = Path::new(DIRECTORY).join(format!("nvidia-cap{minor}"));
+                let path = path_of(minor);
                 ensure_node(&path, makedev(major.into(), u64::from(minor)))
                     .map_err(|cause| Error::new("create", path, cause))?;
                 minors.push(minor);
@@ -35,6 +35,10 @@ pub(super) fn create_slice_nodes(major: u32, gpus: &[Gpu], slices: &[Slice]) -> 
         }
     }
     Ok(minors)
+}
+
+pub(super) fn path_of(minor: u32) -> PathBuf {
+    Path::new(DIRECTORY).join(format!("nvidia-cap{minor}"))
 }
 
 fn ensure_node(path: &Path, number: u64) -> io::Result<()> {

@@ -11,8 +11,8 @@ use super::controllers::{Controller, Controllers};
 use super::numa::{self, NodeSet};
 use super::{HookCgroups, Site, can_mount};
 use jobfence_types::{
-    Bytes, CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request, SHARE_OVERHEAD,
-    Slice, config,
+    BorrowedCgroup, Bytes, CpuRequest, CpuSet, CpuShare, Enforcement, Gpu, JobId, Level, Request,
+    SHARE_OVERHEAD, Slice, config,
 };
 
 /// Set in a job without a cgroup, so that its processes can be found once its supervisor is gone.
@@ -82,6 +82,12 @@ pub struct MpsPlan {
     pub thread_percent: u32,
     /// A directory to create and remove for MPS. With `None`, a tmpfs is mounted that only the job sees.
     pub temporary_directory: Option<PathBuf>,
+    /// Where the node has the directory that containers see as that tmpfs.
+    #[serde(default)]
+    pub borrowed_directory: Option<PathBuf>,
+    /// Likewise for their `/dev/shm`, once one has come.
+    #[serde(default)]
+    pub borrowed_shared_memory: Option<PathBuf>,
 }
 
 /// Which IMEX channels a GPU job may open.
@@ -163,7 +169,15 @@ impl FencePlan {
             thread_percent: share.thread_percent,
             temporary_directory: (!self.isolation.can_mount)
                 .then(|| format!("/tmp/jobfence-mps-{}", self.marker).into()),
+            borrowed_directory: None,
+            borrowed_shared_memory: None,
         });
+    }
+
+    /// Leaves isolation to a container runtime. Call it after `plan_mps`.
+    pub fn plan_borrowing(&mut self, mps_directory: Option<PathBuf>) {
+        self.isolation = Isolation { can_mount: self.isolation.can_mount, ..Isolation::default() };
+        self.mps.iter_mut().for_each(|mps| mps.borrowed_directory.clone_from(&mps_directory));
     }
 
     /// Stops the job from allocating memory in the HBM of those cards in `all` that it does not own.
@@ -239,11 +253,13 @@ impl FencePlan {
         self.gpu_memory().and(self.gpus.first()).map(|gpu| gpu.share_level)
     }
 
-    /// Whether a process is in the job's cgroup. Also true if its cgroup cannot be read, as when it has exited.
-    pub fn may_hold(&self, pid: u32) -> bool {
+    /// Whether a process is in one of the job's cgroups. Also true if its cgroup cannot be read, as when it has exited.
+    pub fn may_hold(&self, pid: u32, borrowed: &[BorrowedCgroup]) -> bool {
         self.cgroup_path().zip(hierarchy_root()).is_some_and(|(own, top)| {
-            Cgroup::of_process(top, pid)
-                .map_or(true, |found| found.is_some_and(|found| found.0.starts_with(own)))
+            let mut all = borrowed.iter().map(|it| it.path.as_path()).chain([own]);
+            Cgroup::of_process(top, pid).map_or(true, |found| {
+                found.is_some_and(|found| all.any(|it| found.0.starts_with(it)))
+            })
         })
     }
 
@@ -252,6 +268,10 @@ impl FencePlan {
     }
 
     pub fn enforcement(&self) -> Enforcement {
+        if self.request.borrows_cgroups {
+            // The runtime's own filter holds the devices.
+            return Enforcement { devices: Level::Kernel, ..Enforcement::default() };
+        }
         let best = self.controllers.best_enforcement();
         let placement = self.cpus.as_ref().map(|_| self.controllers.level(Controller::Cpuset));
         let quota = self.quota().map(|_| self.controllers.level(Controller::Cpu));

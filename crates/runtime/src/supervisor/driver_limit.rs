@@ -1,5 +1,7 @@
 //! Sets and clears the driver's own limit on a GPU share's memory, where the driver has one.
 
+use std::path::Path;
+
 use anyhow::{Context as _, anyhow};
 
 use super::context::{Awaited, Context};
@@ -15,9 +17,13 @@ pub struct DriverLimit {
 
 impl DriverLimit {
     /// `None` if the driver does not hold this job's share.
-    pub fn set(cx: &mut Context, limit: Bytes) -> anyhow::Result<Option<Self>> {
-        let limit = Bytes(limit.0 + cx.fence.plan.mps_allowance().0);
-        Self::start(cx, Some(limit), "the driver's limit on GPU memory could not be set")
+    pub fn set(cx: &mut Context) -> anyhow::Result<Option<Self>> {
+        Self::start(cx, None, true)
+    }
+
+    /// For a borrowed cgroup, which its runtime removes before we could clear the limit.
+    pub fn set_on(cx: &mut Context, cgroup: &Path) -> anyhow::Result<Option<Self>> {
+        Self::start(cx, Some(cgroup), true)
     }
 
     /// Without this, the parent cgroups would keep a stale reservation.
@@ -25,19 +31,30 @@ impl DriverLimit {
         if !cx.fence.work_cgroup_exists() {
             return Ok(None);
         }
-        Self::start(cx, None, "the driver's limit on GPU memory could not be cleared")
+        Self::start(cx, None, false)
     }
 
     fn start(
         cx: &mut Context,
-        limit: Option<Bytes>,
-        failure: &'static str,
+        borrowed: Option<&Path>,
+        sets: bool,
     ) -> anyhow::Result<Option<Self>> {
         let plan = &cx.fence.plan;
         let gpu = plan.gpus.first().filter(|_| plan.share_level() == Some(Level::Kernel));
-        let Some((gpu, cgroup)) = gpu.zip(plan.cgroup_path()) else { return Ok(None) };
-        let operation =
-            NvmlOperation::Limit { gpu: gpu.uuid.clone(), cgroup: cgroup.to_owned(), limit };
+        let Some((gpu, cgroup)) = gpu.zip(borrowed.or(plan.cgroup_path())) else { return Ok(None) };
+        let failure = match sets {
+            true => "the driver's limit on GPU memory could not be set",
+            false => "the driver's limit on GPU memory could not be cleared",
+        };
+        let operation = NvmlOperation::Limit {
+            gpu: gpu.uuid.clone(),
+            cgroup: cgroup.to_owned(),
+            limit: plan
+                .gpu_memory()
+                .filter(|_| sets)
+                .map(|own| Bytes(own.0 + plan.mps_allowance().0)),
+            reserves: borrowed.is_none(),
+        };
         let work = Work::Operations { cards: plan.gpus.clone(), operations: vec![operation] };
         let helper =
             work.command(&cx.run.rules.gpu).and_then(HelperProcess::spawn).context(failure)?;

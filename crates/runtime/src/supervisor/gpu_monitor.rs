@@ -115,7 +115,7 @@ impl Monitor {
         let Reading { processes, busy_percent_by_pid, .. } = std::mem::take(&mut self.uncharged);
         let has_news = !processes.is_empty() || busy_percent_by_pid.is_some();
         let Some(limit) = self.limit.filter(|_| has_news) else { return Ok(None) };
-        let (mut work, mps) = (fence.members(Scope::Job)?, fence.members(Scope::Mps)?);
+        let (mut work, mps) = (fence.members(fence.programs())?, fence.members(Scope::Mps)?);
         // While a child holds a dead process's descriptors, its GPU memory is still listed under the dead pid.
         work.extend(&self.charged);
         self.charged = among(&processes, &work).map(|(_, pid)| pid).collect();

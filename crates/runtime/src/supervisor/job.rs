@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal;
 
+use super::containers::Containers;
 use super::context::Context;
 use super::gpu_monitor::Monitor;
 use super::idleness::Idleness;
@@ -30,6 +31,7 @@ pub struct Job {
     pub link: Link,
     pub steps: Steps,
     pub pending_steps: PendingSteps,
+    pub containers: Containers,
     pub limits: Limits,
     pub gpus: Option<Monitor>,
     pub mps: Mps,
@@ -53,13 +55,17 @@ impl Job {
         let now = Instant::now();
         let first_step = if run.has_main_step { StepId(1) } else { StepId::FIRST_UNASSIGNED };
         let main = run.has_main_step.then(|| Steps::with_main(report.name.clone(), client));
+        let mut fence = if cleanup.is_some() { Fence::abandoned(plan) } else { Fence::new(plan) };
+        fence.set_borrowed(&report.borrowed_cgroups);
+        let plan = &fence.plan;
         Self {
             link,
+            containers: Containers::default(),
             steps: main.unwrap_or_default(),
             pending_steps: PendingSteps::new(first_step),
-            limits: Limits::new(&plan, now),
+            limits: Limits::new(plan, now),
             gpus: (!plan.gpus.is_empty() && cleanup.is_none())
-                .then(|| Monitor::new(run.rules.gpu.clone(), &plan, now)),
+                .then(|| Monitor::new(run.rules.gpu.clone(), plan, now)),
             mps: Mps::default(),
             isolation: Isolation::default(),
             tmpdir: None,
@@ -71,11 +77,7 @@ impl Job {
             notices: Notices::default(),
             preparing: "its fence is being built",
             verdict: None,
-            cx: Context::new(
-                report,
-                run,
-                if cleanup.is_some() { Fence::abandoned(plan) } else { Fence::new(plan) },
-            ),
+            cx: Context::new(report, run, fence),
         }
     }
 
@@ -101,6 +103,8 @@ impl Job {
             }
             return Ok(());
         }
+        self.containers.tell_why(&mut self.cx, &mut self.steps);
+        self.containers.send_term(&self.cx)?;
         self.send_term(Scope::Job, TermReason::Ending)?;
         let grace = self.cx.run.kill_wait;
         self.steps.begin_grace(grace.0);

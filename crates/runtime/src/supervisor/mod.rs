@@ -7,6 +7,7 @@
 
 mod clients;
 mod clock;
+mod containers;
 mod context;
 mod disk_watch;
 mod driver_limit;
@@ -43,4 +44,4 @@ pub use entry::main;
 pub use outcome::{Outcome, OutcomeFile};
 pub use plan::{Admitted, Handling, Plan, ROLE, Rules};
 pub use protocol::{Envelope, Reply, SupervisorRequest, UsageSample};
-pub use steps::{Relay, RelaySockets};
+pub use steps::{Relay, RelaySockets, container_variables};

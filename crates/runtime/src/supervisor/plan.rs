@@ -117,6 +117,9 @@ pub struct Admitted {
     pub handling: Handling,
     #[serde(default)]
     pub hook_plugins: HookPlugins,
+    /// For a job that borrows its cgroups: the directory that its containers have as MPS's.
+    #[serde(default)]
+    pub mps_directory: Option<PathBuf>,
 }
 
 /// How a job is treated, where controllers differ. The default is as for a command from a shell.
@@ -151,6 +154,7 @@ impl Admitted {
             has_own_imex_channel: false,
             handling: Handling::default(),
             hook_plugins: HookPlugins::default(),
+            mps_directory: None,
         }
     }
 
@@ -235,6 +239,9 @@ impl Admitted {
     ) -> io::Result<Plan> {
         self.note_cut_rlimits(&mut report);
         let gpu = &rules.gpu;
+        if fence.request.borrows_cgroups {
+            fence.plan_borrowing(self.mps_directory.clone());
+        }
         fence.isolation.signals &= !self.spec.share_signals;
         if fence.isolation.signals
             && let Some(gap) = sys::SignalScope::unsupported_reason()

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::launch::Terminal;
 use jobfence_sys::Channel;
 use jobfence_types::{
-    Bytes, Cause, CpuSet, Reach, Reading, Report, RequestKey, RequeueMode, Signal, StepId,
-    StepSpec, Steps, TaskSet, TimeLimit, Uid,
+    Bytes, Cause, Container, CpuSet, Reach, Reading, Report, RequestKey, RequeueMode, Signal,
+    StepId, StepSpec, Steps, TaskSet, TimeLimit, Uid,
 };
 
 pub(super) const VERSION: u32 = 1;
@@ -96,6 +96,10 @@ pub enum SupervisorRequest {
     StartHelper {
         role: String,
     },
+    /// Takes a container's cgroup into a job that borrows them.
+    Borrow {
+        container: Container,
+    },
     SignalTasks {
         step: StepId,
         signal: Signal,
@@ -150,6 +154,21 @@ impl SupervisorRequest {
         let unbuffered = spec.ranks.as_mut().is_some_and(|it| std::mem::take(&mut it.unbuffered));
         let additions = StepAdditions { mem: spec.mem.take(), time: spec.time.take(), unbuffered };
         Self::StartStep { spec: Box::new(spec), terminal, additions }
+    }
+
+    /// Whether it would have to reach the processes of a job that borrows its cgroups, which are the runtime's to steer.
+    pub(super) fn needs_own_processes(&self) -> bool {
+        !matches!(
+            self,
+            Self::Watch { .. }
+                | Self::Report
+                | Self::Cancel { .. }
+                | Self::Fail { .. }
+                | Self::End { .. }
+                | Self::SetCpus { .. }
+                | Self::Relabel { .. }
+                | Self::Borrow { .. }
+        )
     }
 
     /// The idempotency key. A request whose key is already in the job's report is not applied again.

@@ -63,20 +63,29 @@ pub fn add(metrics: &mut MetricSet, jobs: &[RunningJob]) {
     });
     metrics.add("jobfence_job_gpu_info", "The cards that the job is on.", cards);
     let help = "How strongly each limit is held: 0 none, 1 watched, 2 kernel, 3 hardware.";
+    // Of a job that borrows its cgroups we know only the GPUs.
+    let (borrowing, own): (Vec<_>, Vec<_>) =
+        jobs.iter().cloned().partition(|(_, it)| it.job.requested.borrows_cgroups);
+    let with = |figure: &str| {
+        if figure.starts_with("gpu") || figure == "elapsed_seconds" { &jobs } else { &own }
+    };
+    let on_gpu = borrowing.iter().map(|(labels, job)| {
+        (labels.with("resource", "gpu"), f64::from(job.enforcement.gpu as u8))
+    });
     metrics.add(
         "jobfence_job_enforcement_level",
         help,
-        jobs.iter().flat_map(|(labels, job)| levels(labels, job.enforcement)),
+        own.iter().flat_map(|(labels, job)| levels(labels, job.enforcement)).chain(on_gpu),
     );
     for (name, help, value) in LIMITS {
-        metrics.add_each(&format!("jobfence_job_{name}"), help, &jobs, |job| value(job));
+        metrics.add_each(&format!("jobfence_job_{name}"), help, with(name), |job| value(job));
     }
     for (name, help, value) in READINGS {
-        metrics.add_each(&format!("jobfence_job_{name}"), help, &jobs, |job| {
+        metrics.add_each(&format!("jobfence_job_{name}"), help, with(name), |job| {
             value(job.reading.as_ref()?)
         });
     }
-    let readings = || jobs.iter().filter_map(|(labels, job)| Some((labels, job.reading.as_ref()?)));
+    let readings = || own.iter().filter_map(|(labels, job)| Some((labels, job.reading.as_ref()?)));
     let memory = readings().flat_map(|(labels, now)| {
         let kinds = [
             ("anonymous", Some(now.anonymous_bytes)),

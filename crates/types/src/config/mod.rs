@@ -3,6 +3,7 @@
 mod api;
 mod gpu;
 mod hooks;
+mod kubernetes;
 mod log;
 mod metrics;
 mod policy;
@@ -22,6 +23,7 @@ use serde::Deserialize;
 pub use api::{Api, Tls, TlsClient};
 pub use gpu::{Gpu, HARMLESS_XIDS};
 pub use hooks::{HookSite, Hooks, Programs};
+pub use kubernetes::Kubernetes;
 pub use log::{Log, LogFormat, LogLevel};
 pub use metrics::Metrics;
 pub use policy::Policy;
@@ -59,6 +61,7 @@ pub struct Config {
     pub log: Log,
     pub api: Api,
     pub slurm: Slurm,
+    pub kubernetes: Kubernetes,
     /// The file that this configuration was read from.
     #[serde(skip)]
     file: Option<(PathBuf, Metadata)>,
@@ -74,6 +77,7 @@ pub struct Config {
 pub enum ControllerName {
     Local,
     Slurm,
+    Kubernetes,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -186,6 +190,7 @@ impl Default for Config {
             log: Log::default(),
             api: Api::default(),
             slurm: Slurm::default(),
+            kubernetes: Kubernetes::default(),
             file: None,
             is_from_stdin: false,
             written: toml::Table::new(),
@@ -268,6 +273,8 @@ impl Config {
             ("isolation.disk_directory", Some(&self.isolation.disk_directory)),
             ("metrics.dcgm_mapping_dir", self.metrics.dcgm_mapping_dir.as_ref()),
             ("slurm.conf", self.slurm.conf.as_ref()),
+            ("kubernetes.kubeconfig", self.kubernetes.kubeconfig.as_ref()),
+            ("kubernetes.kubelet_dir", Some(&self.kubernetes.kubelet_dir)),
         ];
         for (field, path) in paths {
             let unfit = |path: &&PathBuf| {

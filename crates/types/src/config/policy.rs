@@ -34,6 +34,9 @@ impl Policy {
         if self.script.is_some() && controller == ControllerName::Slurm {
             return refuse("script", "under Slurm, slurmctld takes the jobs; use JobSubmitPlugins");
         }
+        if self.script.is_some() && controller == ControllerName::Kubernetes {
+            return refuse("script", "under Kubernetes, use an admission policy");
+        }
         if self.timeout.0.is_zero() || self.timeout > MAX_TIMEOUT {
             return refuse("timeout", &format!("write a time from 1ms to {MAX_TIMEOUT}"));
         }

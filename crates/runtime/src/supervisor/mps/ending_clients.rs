@@ -37,10 +37,10 @@ impl EndingClients {
         match self.query {
             Query::Servers => self.servers = mps::pids(&reply),
             Query::ClientsOf(server) => {
-                // The MPS daemon reports pids in the job's PID namespace.
-                let members = Vec::from_iter(
-                    cx.fence.members(self.scope)?.into_iter().filter_map(innermost_pid),
-                );
+                // The MPS daemon reports pids in the job's PID namespace, but it is in no container's.
+                let seen = if self.scope == Scope::Borrowed { Some } else { innermost_pid };
+                let members =
+                    Vec::from_iter(cx.fence.members(self.scope)?.into_iter().filter_map(seen));
                 let clients =
                     mps::pids(&reply).into_iter().filter(|client| members.contains(client));
                 let commands: String =

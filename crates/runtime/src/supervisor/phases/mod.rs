@@ -1,6 +1,7 @@
 //! The phases of a job's life. Each `advance` does what it can without waiting, and says whether the phase is over.
 
 pub mod cleanup;
+mod containers;
 mod leftovers;
 mod running;
 mod setup;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use super::containers::Fencing;
 use super::setup::Setup;
 use super::{leftovers, step_endings};
 use crate::fence::Scope;
@@ -24,6 +25,7 @@ pub struct Running {
     is_launched: bool,
     /// With no id, a helper waits for the setup.
     first_step: Option<(Option<StepId>, FirstStep)>,
+    fencing: Fencing,
 }
 
 /// What the first step of a job with no main step is waiting for.
@@ -35,12 +37,13 @@ enum FirstStep {
 
 impl Running {
     pub fn new(relay: Relay) -> Self {
-        Self { relay, is_launched: false, first_step: None }
+        Self { relay, is_launched: false, first_step: None, fencing: Fencing::Idle }
     }
 
     /// Returns true when all of the job's remaining processes must be killed.
     pub fn advance(&mut self, job: &mut Job) -> anyhow::Result<bool> {
         self.start_task_sets(job)?;
+        self.fencing.advance(job)?;
         let now = Instant::now();
         let is_starting = job.steps.is_starting() || self.first_step.is_some();
         if !is_starting && !std::mem::replace(&mut self.is_launched, true) {
@@ -246,7 +249,7 @@ fn has_no_work_left(cx: &Context, steps: &Steps) -> anyhow::Result<bool> {
     let waiting =
         BTreeSet::from_iter(steps.live.iter().filter_map(Step::inside_relay).chain(clients));
     if waiting.is_empty() {
-        return Ok(cx.fence.is_empty(Scope::Job)?);
+        return Ok(cx.fence.is_empty(cx.fence.programs())?);
     }
     Ok(cx.fence.members(Scope::Job)?.is_subset(&waiting))
 }

@@ -6,12 +6,11 @@ use anyhow::bail;
 
 use crate::supervisor::driver_limit::DriverLimit;
 use crate::supervisor::job::Job;
-use jobfence_types::{Bytes, Level};
+use jobfence_types::Level;
 
 pub enum ShareSetup {
     /// The watcher starts first, since the driver drops the limits of a GPU that no process has open.
     Watcher {
-        limit: Bytes,
         deadline: Instant,
     },
     DriverLimit(DriverLimit),
@@ -21,14 +20,16 @@ pub enum ShareSetup {
 impl ShareSetup {
     pub fn begin(job: &mut Job) -> anyhow::Result<Self> {
         job.preparing = "its GPU share is being set up";
-        let Some(limit) = job.cx.fence.plan.gpu_memory() else { return Ok(Self::Done) };
+        if job.cx.fence.plan.gpu_memory().is_none() {
+            return Ok(Self::Done);
+        }
         job.watch_gpus(Instant::now())?;
-        Ok(Self::Watcher { limit, deadline: job.cx.gpu_deadline() })
+        Ok(Self::Watcher { deadline: job.cx.gpu_deadline() })
     }
 
     /// Gives up early, without an error, if the job is ended meanwhile.
     pub fn advance(&mut self, job: &mut Job) -> anyhow::Result<bool> {
-        if let Self::Watcher { limit, deadline } = *self {
+        if let Self::Watcher { deadline } = *self {
             let has_answered = job.gpus.as_ref().is_none_or(|gpus| {
                 gpus.readings > 0 || gpus.is_memory_unreadable || gpus.fatal.is_some()
             });
@@ -46,7 +47,7 @@ impl ShareSetup {
                     gpus.notes.last().map_or("NVML gave the watchdog no reading", String::as_str)
                 );
             }
-            *self = DriverLimit::set(&mut job.cx, limit)?.map_or(Self::Done, Self::DriverLimit);
+            *self = DriverLimit::set(&mut job.cx)?.map_or(Self::Done, Self::DriverLimit);
         }
         if let Self::DriverLimit(change) = self { change.poll(&mut job.cx) } else { Ok(true) }
     }

@@ -24,6 +24,7 @@ const STAGES: &[fn(&mut Job) -> Result<Wait>] = &[
     stop_job,
     end_mps_clients,
     flush_inside_relays,
+    kill_containers,
     kill_processes,
     run_task_epilogs,
     wait_for_plugins,
@@ -77,6 +78,7 @@ fn stop_job(job: &mut Job) -> Result<Wait> {
     job.pending_steps.clear();
     job.steps.helpers.clear();
     job.steps.cut_further_short(now);
+    job.containers.tell_why(&mut job.cx, &mut job.steps);
     job.cx.fence.lift_throttles()?;
     Ok(Wait::Nothing)
 }
@@ -88,6 +90,14 @@ fn end_mps_clients(_: &mut Job) -> Result<Wait> {
 /// These would die with the job's other processes, and lose the output that they hold.
 fn flush_inside_relays(_: &mut Job) -> Result<Wait> {
     Ok(Wait::InsideRelays(Instant::now() + RELAY_TIMEOUT))
+}
+
+fn kill_containers(job: &mut Job) -> Result<Wait> {
+    Ok(if job.cx.report.borrowed_cgroups.is_empty() {
+        Wait::Nothing
+    } else {
+        Wait::kill(Scope::Borrowed)
+    })
 }
 
 fn kill_processes(_: &mut Job) -> Result<Wait> {

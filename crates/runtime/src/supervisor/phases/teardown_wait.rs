@@ -55,7 +55,7 @@ impl Wait {
         let cx = &mut job.cx;
         match self {
             Self::Nothing => Ok(true),
-            Self::MpsClients => Ok(job.mps.end_clients(cx, Scope::Job)),
+            Self::MpsClients => Ok(job.mps.end_clients(cx, cx.fence.programs())),
             Self::InsideRelays(deadline) => flush_inside_relays(job, *deadline),
             Self::Kill { scope, began } => Ok(kill(job, *scope, began.elapsed())),
             Self::TaskEpilogs => {

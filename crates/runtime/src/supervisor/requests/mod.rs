@@ -33,6 +33,9 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
     let Ok((mut daemon, descriptor)) = open_request_channel(&stream) else { return Ok(()) };
     let mut measured = None;
     let done = match receive(&mut daemon) {
+        Ok(request) if job.cx.report.requested.borrows_cgroups && request.needs_own_processes() => {
+            Err(anyhow::anyhow!("its processes are in containers, which only their runtime steers"))
+        }
         Ok(SupervisorRequest::Watch { readings, is_current }) => {
             job.readings.begin(readings);
             stream.set_nonblocking(true)?;
@@ -165,6 +168,9 @@ fn apply_request(
             ensure!(job.steps.main().is_none(), "no controller has assigned it");
             ensure!(!job.steps.is_ending(), "the job is ending");
             job.steps.helpers.push(role, descriptor.context("the request came without a socket")?)
+        }
+        SupervisorRequest::Borrow { container } => {
+            job.containers.add(&mut job.cx, &mut job.steps, container)
         }
         SupervisorRequest::LowerMemory { limit } => controller::lower_memory(job, limit),
         SupervisorRequest::SignalTasks { step, signal, reach } => {

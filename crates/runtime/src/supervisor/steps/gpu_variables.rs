@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use crate::fence::FencePlan;
+use crate::fence::{FencePlan, MPS_MOUNT_POINT};
 use crate::launch::{Environment, set_variables, text};
 use crate::supervisor::mps::client_variables;
 use jobfence_gpu::mps;
-use jobfence_types::{Bytes, OsText, Slice};
+use jobfence_types::{Allocation, Bytes, OsText, Slice};
 
 const MEMORY: &str = "JOBFENCE_GPU_MEMORY_BYTES";
 const FRACTION: &str = "JOBFENCE_GPU_MEMORY_FRACTION";
@@ -61,6 +61,19 @@ pub fn describe_gpu_memory(env: &mut Environment, plan: &FencePlan) {
         all.push(ours.into_bytes());
         set_lines(env, APPTAINER_MOUNTS, &all);
     }
+}
+
+/// For a container that the job borrows. They replace the container's own, so none is a mere default.
+pub fn container_variables(got: &Allocation) -> Vec<(&'static str, String)> {
+    let share = got.gpu_memory_bytes.map(Bytes).zip(got.gpus.first());
+    let fraction =
+        share.map(|(limit, card)| (FRACTION, fraction_of_card(limit, 90, card.memory_bytes)));
+    let for_mps = share.filter(|_| got.mps).into_iter().flat_map(|(limit, _)| {
+        let pipes = (mps::PIPE_VARIABLE, MPS_MOUNT_POINT.to_owned());
+        mps::Settings::for_share(limit, 100).variables().into_iter().chain([pipes])
+    });
+    let memory = got.gpu_memory_limit().map(|bytes| (MEMORY, bytes.0.to_string()));
+    memory.into_iter().chain(fraction).chain(for_mps).collect()
 }
 
 /// `percent` of `limit`, as a fraction of the whole GPU, whose size CUDA reports inside a share. Rounded down.

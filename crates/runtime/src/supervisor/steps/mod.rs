@@ -23,6 +23,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 
+pub use gpu_variables::container_variables;
 pub use pending::PendingSteps;
 pub use relay::{Relay, RelaySockets};
 pub use status::Status;
@@ -205,7 +206,13 @@ impl Steps {
             Some(step) => step.verdict.clone(),
             None if self.ending.is_released => Verdict {
                 state: State::Completed,
-                ..Verdict::ended(Cause::Exit, "the job ran no step on this node")
+                ..Verdict::ended(
+                    Cause::Exit,
+                    match report.requested.borrows_cgroups {
+                        true => "its containers no longer need it",
+                        false => "the job ran no step on this node",
+                    },
+                )
             },
             None => {
                 let judged = self.ending.status.judge(&report.name, report);
