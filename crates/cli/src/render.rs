@@ -122,7 +122,7 @@ pub fn report(job: &Report) -> String {
         ("error", job.error.as_ref().filter(|_| job.error != job.output).map(ToString::to_string)),
         (
             "CPUs",
-            allocation.map(|got| {
+            allocation.filter(|_| !asked.borrows_cgroups).map(|got| {
                 format!("{} ({})", got.cpus, if got.exclusive { "its own" } else { "shared" })
             }),
         ),
@@ -146,6 +146,8 @@ pub fn report(job: &Report) -> String {
             ))
         }),
     ));
+    rows.push(("comment", job.queue.comment.clone().filter(|_| asked.borrows_cgroups)));
+    rows.extend(job.borrowed_cgroups.iter().map(|it| ("container", Some(it.name.clone()))));
     let further = job.steps.iter().skip(1);
     rows.extend(further.map(|step| {
         let (state, reason) = (step.verdict.state, &step.verdict.reason);
@@ -241,6 +243,7 @@ pub fn report(job: &Report) -> String {
         table(
             against
                 .into_iter()
+                .filter(|[name, ..]| !asked.borrows_cgroups || ["", "time"].contains(&&**name))
                 .chain(scratch)
                 .chain(gpus)
                 .chain((asked.swap_bytes.0 > 0).then_some(swap))
@@ -258,6 +261,11 @@ fn next_time(job: &Report) -> String {
     }
 }
 
+/// For a figure that a container runtime keeps, if the job borrows its cgroups.
+pub fn if_ours(asked: &Request, figure: String) -> String {
+    if asked.borrows_cgroups { "-".to_owned() } else { figure }
+}
+
 pub fn jobs(jobs: &[Summary]) -> String {
     let header = ["ID", "USER", "STATE", "CPUS", "GPUS", "MEMORY", "TIME", "LIMIT", "NAME"]
         .map(str::to_owned);
@@ -266,9 +274,9 @@ pub fn jobs(jobs: &[Summary]) -> String {
             job.reference().to_string(),
             job.user.clone(),
             job.state.to_string(),
-            cpus(&job.requested.cpu),
+            if_ours(&job.requested, cpus(&job.requested.cpu)),
             gpu_request(&job.requested).unwrap_or_else(|| "0".to_owned()),
-            job.requested.memory_bytes.to_string(),
+            if_ours(&job.requested, job.requested.memory_bytes.to_string()),
             Span::coarse(job.elapsed_seconds).to_string(),
             TimeLimit::from_seconds(job.requested.time_limit_seconds).to_string(),
             job.name.clone(),

@@ -10,7 +10,7 @@ use nix::sys::termios::{LocalFlags, SetArg, Termios, tcgetattr, tcsetattr};
 
 use super::args::TopArgs;
 use super::client::Client;
-use super::render::{Output, table};
+use super::render::{Output, if_ours, table};
 use jobfence_node::{GpuStatus, RunningJob};
 use jobfence_server::api::Overview;
 use jobfence_sys as sys;
@@ -150,13 +150,16 @@ fn job_row(RunningJob { job, allocation, reading, .. }: &RunningJob) -> [String;
         job.reference().to_string(),
         job.user.clone(),
         job.state.to_string(),
-        format!(
-            "{} / {}",
-            known(now.map(|now| format!("{:.2}", now.cpus_busy))),
-            allocation.cpus_of(asked)
+        if_ours(
+            asked,
+            format!(
+                "{} / {}",
+                known(now.map(|now| format!("{:.2}", now.cpus_busy))),
+                allocation.cpus_of(asked)
+            ),
         ),
-        against(now.map(Reading::held_bytes), asked.memory_bytes),
-        format!("{} / {}", known(now.map(|now| now.pids.to_string())), asked.pids),
+        if_ours(asked, against(now.map(Reading::held_bytes), asked.memory_bytes)),
+        if_ours(asked, format!("{} / {}", known(now.map(|now| now.pids.to_string())), asked.pids)),
         format!(
             "{} / {}",
             Span::coarse(job.elapsed_seconds),

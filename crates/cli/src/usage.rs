@@ -66,8 +66,11 @@ impl Sums {
         );
         let cpus = got.cpus_of(asked).as_f64();
         let busy = usage.busy_cpus().map(|busy| busy / cpus);
-        self.cpu_hours.add(cpus * hours, busy);
-        self.memory_gib_hours.add(asked.memory_bytes.0 as f64 / GIB * hours, job.efficiency.memory);
+        if !asked.borrows_cgroups {
+            self.cpu_hours.add(cpus * hours, busy);
+            self.memory_gib_hours
+                .add(asked.memory_bytes.0 as f64 / GIB * hours, job.efficiency.memory);
+        }
         let card = got.gpus.first().map(|gpu| gpu.memory_bytes.0 as f64);
         let part = got.gpu_memory_limit().zip(card).map(|(limit, card)| limit.0 as f64 / card);
         self.gpu_hours.add(

@@ -149,6 +149,7 @@ fn tls(access: &Access) -> anyhow::Result<Arc<ClientConfig>> {
         !roots.is_empty(),
         "the cluster's certificate authority has no PEM certificate"
     );
+    #[expect(deprecated, reason = "it lacks post-quantum key exchange, as the manual says")]
     let builder =
         ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
             .with_safe_default_protocol_versions()?

@@ -8,11 +8,6 @@ use super::User::Root;
 use super::programs::kubernetes_root;
 use super::{Background, Fixture, Ran, RunExt, level, until};
 
-/// The API server takes no certificate of an authority as its own.
-const CERTIFICATES: &str = "mkdir ../cluster; cd ../cluster; new='openssl req -x509 -newkey rsa:2048 -nodes -days 2'
-    $new -subj /CN=ca -keyout ca.key -out ca.crt && $new -subj /CN=server -keyout server.key -out server.crt -CA ca.crt -CAkey ca.key \
-    -addext basicConstraints=CA:false -addext subjectAltName=IP:127.0.0.1,IP:127.1.0.1";
-
 pub struct Kubernetes {
     machine: Background,
     pub fixture: Fixture,
@@ -24,9 +19,8 @@ impl Kubernetes {
         let fixture = Fixture::with_gpus_only(facts);
         fixture.install("machine.sh", include_str!("../../kubernetes/machine"));
         fixture.install("bin/cluster", include_str!("../../kubernetes/cluster"));
-        let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/helm/jobfence");
-        let copy = format!("cp -r \"$0\" chart; strip ../bin/jobfence; {CERTIFICATES}");
-        fixture.shell(Root, &copy).arg(chart).run().ok();
+        let copy = "cp -r \"$0\"/packaging/helm/jobfence chart && strip ../bin/jobfence && \"$0\"/tests/kubernetes/certificates ../cluster";
+        fixture.shell(Root, copy).arg(env!("CARGO_MANIFEST_DIR")).run().ok();
         let mut hold = fixture.shell(Root, "exec \"$(realpath ../machine.sh)\" hold \"$0\" ..");
         let machine = hold.arg(kubernetes_root()).background();
         assert_eq!(machine.line(), "ready");
@@ -121,8 +115,12 @@ impl Kubernetes {
     /// Its containers' exit codes and termination messages, once it has ended.
     #[track_caller]
     pub fn ending(&self, pod: &str) -> String {
-        let phase = format!("kubectl get pod {pod} -o jsonpath={{.status.phase}}");
-        until(&format!("{pod} ends"), || ["Succeeded", "Failed"].contains(&&*self.root(&phase)));
+        let states =
+            format!("kubectl get pod {pod} -o jsonpath={{.status.containerStatuses[*].state}}");
+        until(&format!("{pod} ends"), || {
+            let states = self.root(&states);
+            states.contains("terminated") && !states.contains("\"running\"")
+        });
         let ends =
             "{range .status.containerStatuses[*].state.terminated}{.exitCode} {.message}{end}";
         self.root(&format!("kubectl get pod {pod} -o 'jsonpath={ends}'"))
@@ -142,7 +140,8 @@ impl Kubernetes {
 impl Drop for Kubernetes {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let state = "kubectl get pods,resourceslices -A; kubectl get events -A | tail -n 30; jobfence list; tail -n 5 *.out ../cluster/kubelet.log
+            let state = "kubectl get pods,resourceslices -A; kubectl get events -A | tail -n 30; jobfence list
+                kubectl get pods -o jsonpath={..terminated.message}; tail -n 5 *.out ../cluster/kubelet.log
                 tail -n 40 ../log /var/log/pods/*jobfence*/*/*";
             eprintln!("{}", self.sh(state).out);
         }

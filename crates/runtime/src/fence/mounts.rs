@@ -151,6 +151,15 @@ fn mount_for_mps(mps: &MpsPlan, uid: u32, gid: u32) -> anyhow::Result<()> {
             .and_then(|()| mount(NONE, target, NONE, flags, NONE))
             .with_context(|| source.display().to_string())?;
     }
+    // An earlier job's containers, or its MPS, may have left anything there.
+    for entry in fs::read_dir(MPS_MOUNT_POINT)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            fs::remove_dir_all(entry.path())?
+        } else {
+            fs::remove_file(entry.path())?
+        }
+    }
     Ok(chown(MPS_MOUNT_POINT, Some(uid), Some(gid))?)
 }
 

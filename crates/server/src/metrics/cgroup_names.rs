@@ -34,7 +34,8 @@ pub fn add(metrics: &mut MetricSet, jobs: &[RunningJob]) {
                 .with("jobid", job.job.id),
         )
     };
-    let jobs: Vec<_> = jobs.iter().filter_map(|job| Some((labelled(job)?, job))).collect();
+    let own = jobs.iter().filter(|it| !it.job.requested.borrows_cgroups);
+    let jobs: Vec<_> = own.filter_map(|job| Some((labelled(job)?, job))).collect();
     for (name, value) in FIGURES {
         metrics.add_each(&format!("cgroup_{name}"), HELP, &jobs, |job| {
             value(job, job.reading.as_ref()?)
