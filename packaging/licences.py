@@ -17,8 +17,8 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 # These ask no more of a program under Apache-2.0 than to pass on their notices.
 ALLOWED = {"Apache-2.0", "BSD-3-Clause", "ISC", "MIT", "Unicode-3.0", "Zlib"}
 NOTICE_FILE = re.compile(r"licen[cs]e|copying|copyright|notice", re.IGNORECASE)
-# The crate mlua-sys comes from mlua's repository, and lacks a copy of its licence.
-COVERED_BY = {"mlua-sys": "mlua"}
+# Each of these comes from the repository of the other, and lacks a copy of its licence.
+COVERED_BY = {"mlua-sys": "mlua", "tonic-prost": "tonic"}
 # C code whose notice is in a header: its name, its crate, that header, and the notice in it.
 BUNDLED = [
     ("Lua", "lua-src", "lua-5.4*/lua.h", r"\* Copyright \(C\).*?IN THE SOFTWARE\."),

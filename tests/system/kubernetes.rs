@@ -105,6 +105,16 @@ fn the_chart_gives_pods_fenced_shares_and_slices() {
     assert_eq!(cluster.output("none"), " Operation not permitted\n Operation not permitted");
     assert_eq!(cluster.output("other"), " No such device or address\n Operation not permitted");
 
+    // A container gets only the request that it names.
+    let requests = ["GPU-a", "GPU-c"]
+        .map(|card| json!({"name": card.to_lowercase(), "exactly": of_card(card, None)}));
+    cluster.apply(&json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": "two"},
+        "spec": {"spec": {"devices": {"requests": requests}}}}));
+    let mut part = cluster.pod("part", Some("two"), &["echo /dev/nvidia2*"]);
+    part["spec"]["containers"][0]["resources"]["claims"][0]["request"] = "gpu-c".into();
+    cluster.apply(&part);
+    assert_eq!((&*cluster.ending("part"), &*cluster.output("part")), ("0", "/dev/nvidia201"));
+
     // A card that fails leaves the cluster, and its pod is told why.
     cluster.run(
         "unlucky",

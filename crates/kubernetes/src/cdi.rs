@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde_json::{Value, json};
 
+use jobfence_node::AssignedGpus;
 use jobfence_runtime::fence::{MPS_MOUNT_POINT, device_nodes};
 use jobfence_runtime::supervisor::container_variables;
-use jobfence_types::{Allocation, config, document};
+use jobfence_types::{Allocation, Spot, config, document};
 
 pub const HOOK_ROLE: &str = "cdi-hook";
 /// The runtime kills the hook after this long.
 pub const HOOK_SECONDS: u64 = 60;
+pub const NO_LIBRARIES: &str = "NVIDIA's CDI file is missing, so containers get no libcuda";
 /// A file in the later one wins.
 const DIRECTORIES: [&str; 2] = ["/etc/cdi", OWN_DIRECTORY];
 const OWN_DIRECTORY: &str = "/var/run/cdi";
@@ -27,8 +29,9 @@ pub struct Writer {
     pub allowed_devices: Vec<PathBuf>,
 }
 
-pub fn device_id(uid: &str) -> String {
-    format!("{KIND}={uid}")
+/// `index` counts the claim's devices, of which a container may get only some.
+pub fn device_id(uid: &str, index: usize) -> String {
+    format!("{KIND}={uid}-{index}")
 }
 
 fn file_of(uid: &str) -> PathBuf {
@@ -40,29 +43,50 @@ impl Writer {
     pub fn write(
         &self,
         uid: &str,
+        gpus: &AssignedGpus,
         got: &Allocation,
         mps_directory: &Path,
     ) -> anyhow::Result<String> {
-        let nodes = device_nodes(&got.gpus, &got.slices, &self.allowed_devices)?;
-        let listed = Vec::from_iter(nodes.iter().map(|path| path.to_string_lossy())).join(",");
-        let mount = json!({"hostPath": mps_directory, "containerPath": MPS_MOUNT_POINT, "options": ["bind", "nosuid", "nodev", "noexec"]});
-        let edits = json!({
-            "deviceNodes": Vec::from_iter(nodes.iter().map(|path| json!({"path": path}))),
-            "env": Vec::from_iter(container_variables(got).iter().map(|(name, value)| format!("{name}={value}"))),
-            "mounts": Vec::from_iter(got.mps.then_some(mount)),
-            "hooks": [{
-                "hookName": "createRuntime",
-                "path": self.program,
-                "args": ["jobfence", HOOK_ROLE, self.hook_socket, uid, listed],
-                "timeout": HOOK_SECONDS,
-            }],
-        });
-        let mut file = json!({"cdiVersion": OLDEST_VERSION, "kind": KIND, "devices": [{"name": uid, "containerEdits": edits}]});
-        // It has no device for a slice that is made on demand, so we take only what all of its devices share.
-        if let Some((_, nvidias)) = nvidias_file()? {
-            file["containerEdits"] = nvidias["containerEdits"].clone();
-            file["cdiVersion"] = nvidias["cdiVersion"].as_str().max(Some(OLDEST_VERSION)).into();
+        let (mut devices, mut listed) = (Vec::new(), Vec::new());
+        for (index, (card, spot)) in in_order(gpus).into_iter().enumerate() {
+            let cards = Vec::from_iter(got.gpus.iter().filter(|gpu| gpu.uuid == card).cloned());
+            let slices = Vec::from_iter(
+                got.slices.iter().filter(|slice| Some(&slice.spot) == spot).cloned(),
+            );
+            let nodes = device_nodes(&cards, &slices, &self.allowed_devices)?;
+            listed.extend(nodes.iter().map(|path| path.display().to_string()));
+            let nodes = Vec::from_iter(nodes.iter().map(|path| json!({"path": path})));
+            devices.push(
+                json!({"name": format!("{uid}-{index}"), "containerEdits": {"deviceNodes": nodes}}),
+            );
         }
+        let listed = listed.join(",");
+        let hook = json!({
+            "hookName": "createRuntime",
+            "path": self.program,
+            "args": ["jobfence", HOOK_ROLE, self.hook_socket, uid, listed],
+            "timeout": HOOK_SECONDS,
+        });
+        let mount = json!({"hostPath": mps_directory, "containerPath": MPS_MOUNT_POINT, "options": ["bind", "nosuid", "nodev", "noexec"]});
+        let variables = container_variables(got)
+            .into_iter()
+            .map(|(name, value)| format!("{name}={value}").into());
+        // NVIDIA's file has no device for a slice that is made on demand, so we take only what all of its devices share.
+        let nvidias = nvidias_file()?.map(|(_, file)| file).unwrap_or_else(|| {
+            tracing::warn!(claim = uid, "{NO_LIBRARIES}");
+            Value::Null
+        });
+        let mut edits = nvidias["containerEdits"].as_object().cloned().unwrap_or_default();
+        for (key, own) in [
+            ("hooks", vec![hook]),
+            ("mounts", got.mps.then_some(mount).into_iter().collect()),
+            ("env", variables.collect()),
+        ] {
+            let theirs = edits.get(key).and_then(Value::as_array).cloned().unwrap_or_default();
+            edits.insert(key.to_owned(), [theirs, own].concat().into());
+        }
+        let version = nvidias["cdiVersion"].as_str().max(Some(OLDEST_VERSION));
+        let file = json!({"cdiVersion": version, "kind": KIND, "devices": devices, "containerEdits": edits});
         let write = || {
             fs::create_dir_all(OWN_DIRECTORY)?;
             let new = tempfile::NamedTempFile::new_in(OWN_DIRECTORY)?;
@@ -71,6 +95,15 @@ impl Writer {
         };
         write().with_context(|| format!("cannot write {}", file_of(uid).display()))?;
         Ok(listed)
+    }
+}
+
+/// Each device's card, and its place if it is a slice.
+fn in_order(gpus: &AssignedGpus) -> Vec<(&str, Option<&Spot>)> {
+    match gpus {
+        AssignedGpus::Whole(cards) => cards.iter().map(|card| (&**card, None)).collect(),
+        AssignedGpus::Share(card, _) => vec![(card, None)],
+        AssignedGpus::Slices(spots) => spots.iter().map(|spot| (&*spot.gpu, Some(spot))).collect(),
     }
 }
 

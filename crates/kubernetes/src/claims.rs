@@ -146,7 +146,7 @@ impl Claims {
             mount_tmpfs(&directory)
                 .with_context(|| format!("cannot make {}", directory.display()))?;
         }
-        Ok((job.id, self.cdi.write(uid, &got, &directory)?))
+        Ok((job.id, self.cdi.write(uid, &record.gpus, &got, &directory)?))
     }
 
     async fn assign(&self, record: &mut Record) -> anyhow::Result<JobId> {
@@ -268,9 +268,8 @@ impl Claims {
                 .await?
                 .context("the claim's processes have not ended yet")?;
         }
-        if let Err(error) = self.report_endings(&mut record).await {
-            tracing::warn!(claim = record.claim.name, "an event is lost: {error:#}");
-        }
+        // While the API server is down this fails, and kubelet asks again.
+        self.report_endings(&mut record).await?;
         cdi::remove(&record.claim.uid)?;
         let directory = self.mps_directories.join(&record.claim.uid);
         remove_tmpfs(&directory)

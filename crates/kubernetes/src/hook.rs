@@ -14,6 +14,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::cdi::HOOK_SECONDS;
 use crate::claims::Claims;
+use crate::resource_claim::check_name;
 use crate::sockets::{self, Listener};
 use jobfence_sys::Channel;
 use jobfence_types::{Container, MpsClient, Uid};
@@ -111,19 +112,19 @@ fn describe(state: OciState, pods: &Path) -> anyhow::Result<((String, String), C
     let path = state.bundle.join("config.json");
     let bundle: Bundle =
         serde_json::from_slice(&std::fs::read(&path).with_context(|| path.display().to_string())?)?;
-    // containerd's name, and then CRI-O's.
+    // CRI-O's name, and then containerd's, which a pod could set for itself under CRI-O.
     let annotation = |names: [&str; 2]| {
         let found =
             names.iter().find_map(|name| bundle.annotations.get(&format!("io.kubernetes.{name}")));
-        found
-            .cloned()
-            .with_context(|| format!("the runtime has not set io.kubernetes.{}", names[0]))
+        let found =
+            found.with_context(|| format!("the runtime has not set io.kubernetes.{}", names[1]))?;
+        check_name(found).map(|()| found.clone())
     };
     let (pod, uid) = (
-        annotation(["cri.sandbox-name", "pod.name"])?,
-        annotation(["cri.sandbox-uid", "pod.uid"])?,
+        annotation(["pod.name", "cri.sandbox-name"])?,
+        annotation(["pod.uid", "cri.sandbox-uid"])?,
     );
-    let name = annotation(["cri.container-name", "container.name"])?;
+    let name = annotation(["container.name", "cri.container-name"])?;
     // Kubelet keeps nothing else there, wherever the container has it.
     let logs = pods.join(&uid).join("containers").join(&name);
     let termination_log = bundle.mounts.iter().find(|mount| mount.source.parent() == Some(&logs));

@@ -13,11 +13,7 @@ pub fn inspect(config: &Config) -> Vec<Probe> {
         Ok(Some((path, _))) => {
             Ok(format!("containers get the driver's libraries that {} lists", path.display()))
         }
-        Ok(None) => Err((
-            "NVIDIA's CDI file is missing, so containers get no libcuda".to_owned(),
-            Severity::Warning,
-            generate,
-        )),
+        Ok(None) => Err((cdi::NO_LIBRARIES.to_owned(), Severity::Warning, generate)),
         Err(error) => Err((format!("{error:#}"), Severity::Fatal, generate)),
     };
     let directory = &config.kubernetes.kubelet_dir;

@@ -180,12 +180,12 @@ async fn prepare(claims: &Claims, list: ClaimList) -> PrepareReply {
     let one = async |Claim { namespace, uid, name }| {
         let prepared = match claims.prepare(ClaimName { namespace, name, uid: uid.clone() }).await {
             Ok(record) => {
-                let devices = record.devices.into_iter().map(|it| Device {
+                let devices = record.devices.into_iter().enumerate().map(|(index, it)| Device {
                     // Kubelet wants a request without its `/subrequest`.
                     requests: it.request.split('/').take(1).map(str::to_owned).collect(),
                     pool: it.pool,
                     name: it.device,
-                    cdi_ids: vec![cdi::device_id(&uid)],
+                    cdi_ids: vec![cdi::device_id(&uid, index)],
                     share_id: it.share_id,
                 });
                 Prepared { devices: devices.collect(), error: String::new() }

@@ -1,7 +1,7 @@
 //! Keeps the node's ResourceSlices as its cards are: one pool for each card that is in service.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -20,13 +20,28 @@ const RETRY: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(200);
 /// How often a card that is withheld is looked at again.
 const RESCAN: Duration = Duration::from_secs(10);
+/// How often fields that the server has dropped are sent again, since their gates may have been turned on.
+const GATES_RETRY: Duration = Duration::from_secs(240);
+/// Each field of a device, its gate, and what happens without it.
+const GATES: [(&str, &str, &str); 2] = [
+    ("allowMultipleAllocations", "DRAConsumableCapacity", "each claim takes a whole card"),
+    (
+        "consumesCounters",
+        "DRAPartitionableDevices",
+        "a pod may wait for a slice that overlaps another",
+    ),
+];
 
 pub async fn keep_published(node: &Node, api: &Api) -> anyhow::Result<()> {
-    let mut last_error = String::new();
+    let (mut last_error, mut gates_tried) = (String::new(), None::<Instant>);
     loop {
         let cards = in_service(node).await?;
         let follow = async {
-            let version = publish(api, &cards).await?;
+            let tries_gates = gates_tried.is_none_or(|at| at.elapsed() >= GATES_RETRY);
+            let version = publish(api, &cards, tries_gates).await?;
+            if tries_gates {
+                gates_tried = Some(Instant::now());
+            }
             last_error.clear();
             let list = own_slices(api);
             tokio::select! {
@@ -79,7 +94,7 @@ pub fn own_slices(api: &Api) -> String {
 }
 
 /// Returns the version of the list as it was before any change.
-async fn publish(api: &Api, cards: &[AssignableCard]) -> anyhow::Result<String> {
+async fn publish(api: &Api, cards: &[AssignableCard], tries_gates: bool) -> anyhow::Result<String> {
     let (node, version): (Value, Value) =
         (api.get(&format!("/api/v1/nodes/{}", api.node_name)).await?, api.get("/version").await?);
     // Some providers write `34+`.
@@ -112,7 +127,9 @@ async fn publish(api: &Api, cards: &[AssignableCard]) -> anyhow::Result<String> 
                     && it["spec"]["pool"] == first["spec"]["pool"]
             })
         };
-        if old.iter().all(is_current) {
+        let lacks_fields =
+            old[0].is_some_and(|old| dropped(&contents[0].1, &old["spec"]).next().is_some());
+        if old.iter().all(is_current) && !(tries_gates && lacks_fields) {
             continue;
         }
         for ((name, (_, mut spec)), old) in names.iter().zip(contents).zip(&old) {
@@ -130,7 +147,10 @@ async fn publish(api: &Api, cards: &[AssignableCard]) -> anyhow::Result<String> 
                 None => (Method::POST, format!("{RESOURCES}/resourceslices")),
             };
             let sent = json!({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec});
-            warn_of_dropped_fields(&pool, &sent, &api.send(method, &path, Some(&sent)).await?);
+            let stored: Value = api.send(method, &path, Some(&sent)).await?;
+            for (_, gate, consequence) in dropped(&sent["spec"], &stored["spec"]) {
+                tracing::warn!(pool, "the feature gate {gate} is off, so {consequence}");
+            }
         }
         tracing::info!(pool, "published");
     }
@@ -142,19 +162,10 @@ async fn publish(api: &Api, cards: &[AssignableCard]) -> anyhow::Result<String> 
     Ok(list["metadata"]["resourceVersion"].as_str().context("the list has no version")?.to_owned())
 }
 
-fn warn_of_dropped_fields(pool: &str, sent: &Value, stored: &Value) {
-    let gates = [
-        ("allowMultipleAllocations", "DRAConsumableCapacity", "each claim takes a whole card"),
-        (
-            "consumesCounters",
-            "DRAPartitionableDevices",
-            "a pod may wait for a slice that overlaps another",
-        ),
-    ];
-    for (field, gate, consequence) in gates {
-        let has = |object: &Value| !object["spec"]["devices"][0][field].is_null();
-        if has(sent) && !has(stored) {
-            tracing::warn!(pool, "the feature gate {gate} is off, so {consequence}");
-        }
-    }
+fn dropped<'a>(
+    sent: &'a Value,
+    stored: &'a Value,
+) -> impl Iterator<Item = (&'a str, &'a str, &'a str)> {
+    let has = |spec: &Value, field: &str| !spec["devices"][0][field].is_null();
+    GATES.into_iter().filter(move |(field, ..)| has(sent, field) && !has(stored, field))
 }

@@ -79,17 +79,19 @@ struct Parameters {
     mps: Option<bool>,
 }
 
+/// For a name or a uid that goes into a URL or a path.
+pub fn check_name(name: &str) -> anyhow::Result<()> {
+    let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-.".contains(&it));
+    ensure!(
+        is_plain && name.starts_with(char::is_alphanumeric),
+        "{name:?} is no name of an object"
+    );
+    Ok(())
+}
+
 impl ClaimName {
-    /// Its parts go into URLs and file names.
     pub fn check(&self) -> anyhow::Result<()> {
-        for part in [&self.namespace, &self.name, &self.uid] {
-            let is_plain = part.bytes().all(|it| it.is_ascii_alphanumeric() || b"-.".contains(&it));
-            ensure!(
-                is_plain && part.starts_with(char::is_alphanumeric),
-                "{part:?} is no name of an object"
-            );
-        }
-        Ok(())
+        [&self.namespace, &self.name, &self.uid].into_iter().try_for_each(|part| check_name(part))
     }
 
     /// `None` if it has been deleted, or has none of our devices.

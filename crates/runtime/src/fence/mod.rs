@@ -39,7 +39,7 @@ mod termination;
 mod throttle;
 mod tree;
 
-pub use borrowed::{borrow, has_processes};
+pub use borrowed::{borrow, has_processes, takes_driver_limit};
 pub use building::StepFence;
 pub use cgroup::{Error, hierarchy_root};
 pub use controllers::Controller;

@@ -6,9 +6,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
+use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::disk::Disk;
 use super::kept::{Entry, Kept, SHARED_MEMORY, TERMINALS, USER_RUNTIME};
@@ -20,6 +21,7 @@ use super::{FencePlan, Imex, MpsPlan, Scratch, imex};
 pub const MPS_MOUNT_POINT: &str = "/run/jobfence-mps";
 /// A temporary mount point for each new file system. Any directory that every host has would do.
 const STAGE: &str = "/etc";
+const ST_NOSYMFOLLOW: u64 = 0x2000;
 const NONE: Option<&str> = None;
 const NOSUID_NODEV: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
@@ -147,9 +149,15 @@ fn mount_for_mps(mps: &MpsPlan, uid: u32, gid: u32) -> anyhow::Result<()> {
     let no_links = MsFlags::from_bits_retain(libc::MS_NOSYMFOLLOW);
     let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | NOSUID_NODEV | no_links;
     for (source, target) in [(pipes, MPS_MOUNT_POINT), (shared_memory, SHARED_MEMORY)] {
+        let is_read_only = statvfs(source)?.f_flag.contains(StatVfsMountFlags::RDONLY);
+        let flags = if is_read_only { flags | MsFlags::MS_RDONLY } else { flags };
         mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE)
             .and_then(|()| mount(NONE, target, NONE, flags, NONE))
             .with_context(|| source.display().to_string())?;
+        ensure!(
+            statvfs(target)?.f_flag.bits() & ST_NOSYMFOLLOW != 0,
+            "MPS for a container needs Linux 5.10"
+        );
     }
     // An earlier job's containers, or its MPS, may have left anything there.
     for entry in fs::read_dir(MPS_MOUNT_POINT)? {

@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use super::context::Context;
 use super::steps::Steps;
 use crate::fence::{self, Scope};
-use jobfence_types::{Container, MpsClient, Signal};
+use jobfence_types::{Container, Level, MpsClient, Signal, Uid};
 
 /// The report must fit the outcome file.
 const MAX_CONTAINERS: usize = 32;
@@ -42,6 +42,12 @@ impl Containers {
         self.forget_ended(cx)?;
         let others = cx.report.borrowed_cgroups.len();
         ensure!(others < MAX_CONTAINERS, "{MAX_CONTAINERS} containers use it already");
+        let needs_driver =
+            cx.report.requested.gpu_share.is_some_and(|share| share.least_level > Level::Watched);
+        ensure!(
+            others == 0 || !needs_driver,
+            "the node demands the driver's limit, which holds only one container"
+        );
         match (&self.mps_client, &container.mps_client) {
             _ if cx.fence.plan.mps.is_none() => {}
             (Some(served), Some(new)) if served != new && others == 0 => {
@@ -50,9 +56,15 @@ impl Containers {
                 steps.begin_grace(Duration::ZERO);
                 bail!("its MPS daemon was for another container");
             }
-            // Another user cannot open MPS's directory, and so runs without it.
+            // Another user cannot open MPS's directory, and so runs without it. Root could.
+            (Some(served), Some(new)) if served.uid != new.uid => {
+                ensure!(
+                    new.uid != Uid::ROOT,
+                    "root cannot run beside another user's MPS; use one user, or turn MPS off"
+                )
+            }
             (Some(served), Some(new)) => ensure!(
-                served.uid != new.uid || served.shared_memory == new.shared_memory,
+                served.shared_memory == new.shared_memory,
                 "containers that share MPS need the same /dev/shm; mount one in all, or turn MPS off"
             ),
             (None, new) => self.mps_client.clone_from(new),

@@ -1,13 +1,14 @@
 //! Raises the fence around each container that a job borrows: the driver's limit, and for the first the MPS daemon.
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 
 use super::setup::Setup;
+use crate::fence::takes_driver_limit;
 use crate::launch::Account;
 use crate::supervisor::driver_limit::DriverLimit;
 use crate::supervisor::isolation::Files;
 use crate::supervisor::job::Job;
-use jobfence_types::Level;
+use jobfence_types::{BorrowedCgroup, Level};
 
 /// For the first container that is not fenced yet.
 #[derive(Default)]
@@ -26,10 +27,10 @@ impl Fencing {
                 Self::Idle => {
                     let all = &job.cx.report.borrowed_cgroups;
                     let Some(next) = all.iter().find(|it| !it.is_fenced).cloned() else { break };
-                    Self::DriverLimit(
-                        next.id,
-                        DriverLimit::set_on(&mut job.cx, next.path.as_path())?,
-                    )
+                    let change = start_driver_limit(job, &next).or_else(|error| {
+                        rely_on_watchdog(job, &format!("{error:#}")).map(|()| None)
+                    })?;
+                    Self::DriverLimit(next.id, change)
                 }
                 Self::DriverLimit(id, change) => {
                     match change.as_ref().map(|change| change.poll(&mut job.cx)) {
@@ -54,6 +55,18 @@ impl Fencing {
         }
         Ok(())
     }
+}
+
+fn start_driver_limit(
+    job: &mut Job,
+    cgroup: &BorrowedCgroup,
+) -> anyhow::Result<Option<DriverLimit>> {
+    let plan = &job.cx.fence.plan;
+    ensure!(
+        plan.share_level() != Some(Level::Kernel) || takes_driver_limit(cgroup, plan)?,
+        "the container's cgroup lacks the dmem or misc controller"
+    );
+    DriverLimit::set_on(&mut job.cx, cgroup.path.as_path())
 }
 
 fn rely_on_watchdog(job: &mut Job, why: &str) -> anyhow::Result<()> {
