@@ -58,7 +58,9 @@ fn kept(fixture: &Fixture) -> Vec<Vec<u8>> {
 
 fn holdings(fixture: &Fixture) -> [Value; 3] {
     let node = fixture.node();
-    ["free_cpus", "free_memory_bytes", "running_jobs"].map(|key| node[key].clone())
+    // What is withheld depends on the host's other programs.
+    let unheld = node.number("/free_memory_bytes") + node.number("/withheld_memory_bytes");
+    [node["free_cpus"].clone(), unheld.into(), node["running_jobs"].clone()]
 }
 
 fn running_jobs_outlive_any_damage() {

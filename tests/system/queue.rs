@@ -83,7 +83,10 @@ fn a_drain_holds_new_jobs_and_outlasts_a_restart() {
     fixture.release(running);
     fixture.stop_daemon(Signal::SIGKILL);
     fixture.start_daemon();
-    assert_has(fixture.sh(Alice, "jobfence node").ok(), "drained\ndrain    fan's swap (by uid 0");
+    assert_has(
+        fixture.sh(Alice, "jobfence node | tr -s ' '").ok(),
+        "drained\ndrain fan's swap (by uid 0",
+    );
     assert_eq!(fixture.show(held)["reason"], "the node is drained: fan's swap");
     fixture.sh(Root, "jobfence resume").ok();
     fixture.wait(held).assert_ended("COMPLETED", "code 0");

@@ -71,6 +71,13 @@ fn a_job_that_names_no_amount_takes_what_is_left() {
         report.assert_within("/requested/memory_bytes", whole - 500.0 * MIB..whole - 300.0 * MIB);
         assert_has(report["notes"].to_string(), "/tmp holds 500 MiB");
     }
+    // Default jobs on all CPUs still run at once.
+    fixture.sh(Alice, "truncate -s 250M /tmp/left").ok();
+    until("less is withheld", || (50.0..250.0).contains(&withheld_mib(&fixture)));
+    [Alice, Bob]
+        .map(|user| fixture.occupy(user, "-c 2"))
+        .into_iter()
+        .for_each(|id| fixture.release(id));
 }
 
 fn empty_files_show_as_kernel_memory_and_are_not_promised() {

@@ -136,10 +136,18 @@ impl Fixture {
             format!("minimum_level = {:?}", level())
         };
         let metrics = if more.contains("metrics") { "" } else { "metrics.listen = 'off'" };
+        // A quarter of the reserve is for shared memory. The host's other programs may hold more than the default's.
+        let is_set =
+            in_guest() || ["[node]", "reserved_memory", "slurm"].iter().any(|it| more.contains(it));
+        let reserve = if is_set {
+            String::new()
+        } else {
+            format!("node.reserved_memory = {}", total_mib() / 5)
+        };
         fs::write(
             &self.config,
             format!(
-                "socket = {:?}\nstate_dir = {:?}\n{level}\n{metrics}\n{more}",
+                "socket = {:?}\nstate_dir = {:?}\n{level}\n{metrics}\n{reserve}\n{more}",
                 self.socket,
                 self.state_dir()
             ),
@@ -289,6 +297,10 @@ impl Fixture {
     pub fn output(&self, id: u64) -> String {
         self.file(&format!("jobfence-{id}.out"))
     }
+}
+
+fn total_mib() -> u64 {
+    nix::sys::sysinfo::sysinfo().unwrap().ram_total() >> 20
 }
 
 pub struct Undo<'a>(&'a Fixture, &'a str);

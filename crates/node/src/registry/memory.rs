@@ -101,14 +101,17 @@ impl Registry {
         self.review_memory()
     }
 
-    /// Fits the job's request to the usable memory. A job that would not fit even on an idle node waits, unless it
-    /// named no amount and at least half of its default is usable: then it gets what is usable.
+    /// Fits the job's request to the usable memory. A job that lacks only withheld memory, and named no amount, gets
+    /// what is free if that is at least half of its default. One that would not fit even on an idle node waits.
     pub(super) fn fit_to_memory(&self, id: JobId) -> std::result::Result<Request, Wait> {
         let request = self.live(id)?.report.requested.clone();
         let for_mps = request.gpu_share.map_or(0, |share| share.mps_memory_bytes.0);
         let (asked, usable) =
             (Bytes(request.memory_bytes.0 + for_mps), self.allocator.usable_memory());
-        if request.assigned || asked <= usable || asked > self.host.promisable(asked) {
+        let free = self.allocator.free_memory();
+        let lacks_withheld = free < asked && asked.0 <= free.0 + self.allocator.withheld_memory.0;
+        let is_too_large = asked > usable && asked <= self.host.promisable(asked);
+        if request.assigned || !(lacks_withheld || is_too_large) {
             return Ok(request);
         }
         let spec = self.journal.submission(id).map_err(Error::from)?.spec;
@@ -116,9 +119,13 @@ impl Registry {
             Some(mem) => mem.0 == 0,
             None => spec.mem_per_cpu.or(self.config.jobs.default_mem_per_cpu).is_none(),
         };
-        let left = Bytes::mib(usable.0.saturating_sub(for_mps) >> 20);
+        let room = if lacks_withheld { free } else { usable };
+        let left = Bytes::mib(room.0.saturating_sub(for_mps) >> 20);
         if named_no_amount && left.0 >= request.memory_bytes.0 / 2 {
             return Ok(Request { memory_bytes: left, ..request });
+        }
+        if !is_too_large {
+            return Ok(request);
         }
         Err(Wait::Memory { asked, usable, obstacles: self.memory_obstacles() })
     }
