@@ -144,10 +144,10 @@ fn scripts_as_people_save_them_run_as_the_clean_one() {
 
 fn no_option_is_dropped_silently() {
     let fixture = Fixture::with_links("");
-    let script = "#!/bin/sh\n#SBATCH -C avx2 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --tmp 1M --mpi cray_shasta true";
+    let script = "#!/bin/sh\n#SBATCH --prefer avx2 -t 5\n#PBS -k oe\nset -e\n#SBATCH --mem 1G\nsrun --tmp 1M --mpi cray_shasta true";
     let submitted = fixture.shell(Alice, "sbatch --wait --wckey x").feed(script.as_bytes());
     for warning in [
-        "--constraint has no effect",
+        "--prefer has no effect",
         "--wckey has no effect",
         "#PBS -k oe has no effect",
         "line 5 has no effect",

@@ -14,6 +14,7 @@ macro_rules! tests {
 mod api;
 mod arrays;
 mod batch;
+mod checkpoints;
 mod commands;
 mod crash;
 mod damage;
@@ -30,6 +31,7 @@ mod host;
 mod idle;
 mod input;
 mod kubernetes;
+mod lab;
 mod launch;
 mod leftovers;
 mod limits;
@@ -45,6 +47,7 @@ mod policy;
 mod queue;
 mod queue_order;
 mod recovery;
+mod reruns;
 mod scratch;
 mod service;
 mod shipped_hooks;
@@ -72,6 +75,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         api::TESTS,
         arrays::TESTS,
         batch::TESTS,
+        checkpoints::TESTS,
         commands::sacct::TESTS,
         commands::scancel::TESTS,
         commands::scontrol::TESTS,
@@ -89,6 +93,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         idle::TESTS,
         input::TESTS,
         kubernetes::TESTS,
+        lab::TESTS,
         launch::TESTS,
         leftovers::TESTS,
         limits::TESTS,
@@ -104,6 +109,7 @@ fn all_tests() -> Vec<(&'static str, fn())> {
         queue::TESTS,
         queue_order::TESTS,
         recovery::TESTS,
+        reruns::TESTS,
         scratch::TESTS,
         service::TESTS,
         shipped_hooks::TESTS,

@@ -92,8 +92,6 @@ fn an_array_keeps_to_its_limit_across_a_restart() {
         waited.out.lines().map(|line| line.split([' ', ':']).nth(2).unwrap()).collect();
     assert_eq!(states, ["COMPLETED", "COMPLETED", "CANCELLED", "FAILED", "COMPLETED"]);
     assert_eq!(fixture.sh(Alice, "jobfence logs 1_9").ok(), "1 9 5 1 9 2 swordfish");
-    let search = format!("cat {:?}/journal.db* | grep -c swordfish", fixture.state_dir());
-    until("the shared environment is erased", || fixture.sh(Root, &search).out == "0\n");
 
     let held = fixture.submit(Alice, "--array 0-999 --hold -- true");
     fixture.sh(Bob, &format!("jobfence cancel {held}")).fails(1, "belongs to");

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::options::JobOptions;
 use super::queue_options::ChangeOptions;
 use super::slurm::{DateBias, Moment};
-use jobfence_types::{Array, Cursor, JobId, JobRef, Signal, Span};
+use jobfence_types::{Array, Bytes, Cursor, JobId, JobRef, Signal, Span, TimeLimit};
 
 use super::target::Target;
 
@@ -32,7 +32,7 @@ Exit status: the command's own, or
     max_term_width = 100,
     after_help = "\
 Slurm's commands, each with its own --help:
-  jobfence sbatch | srun | squeue | sacct | scancel | sinfo | scontrol
+  jobfence sbatch | srun | salloc | squeue | sacct | sstat | scancel | sinfo | scontrol
 
 Examples:
   jobfence run --mem 64M --time 90s -- python3 train.py
@@ -108,17 +108,15 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         report: Option<PathBuf>,
     },
-    /// Show a job's state, reason, limits and usage; for an array, also its failures
-    Show { id: Target },
-    /// List the jobs that wait or run
-    List {
-        /// Include jobs that have ended
-        #[arg(short, long)]
-        all: bool,
-        /// Only this user's jobs
-        #[arg(short, long)]
-        user: Option<String>,
+    /// Show a job's state, reason, command, attempts and usage; for an array, also its failures
+    Show {
+        id: Target,
+        /// Print only its script
+        #[arg(long)]
+        script: bool,
     },
+    /// List the jobs that wait or run, with why each waits and when it should start
+    List(ListArgs),
     /// Print a submitted job's output, or that of each task of an array
     Logs {
         id: Target,
@@ -151,13 +149,10 @@ pub enum Command {
     Hold { id: Target },
     /// Let a held job wait its turn
     Release { id: Target },
-    /// End a running job, and queue it again under the same id
-    Requeue {
-        id: Target,
-        /// Hold the job once it is back in the queue
-        #[arg(long)]
-        hold: bool,
-    },
+    /// Run a job again under the same id; one that is running is ended first
+    ///
+    /// An array's id means its running tasks or, once all have ended, all of them.
+    Requeue(RequeueArgs),
     /// Change a job (only root may raise its time limit or its priority)
     Update {
         id: Target,
@@ -192,7 +187,7 @@ pub enum Command {
     },
     /// Put a login into its user's job, or deny it; for pam_exec (root only)
     Adopt(AdoptArgs),
-    /// Make sbatch, srun, squeue, sacct, scancel, sinfo and scontrol links to this program
+    /// Make sbatch, srun, squeue and the rest of Slurm's commands links to this program
     SlurmLinks(LinksArgs),
     /// Run the node. Stopping it stops no job
     Daemon(NodeArgs),
@@ -336,6 +331,36 @@ pub struct SubmitArgs {
     pub report: Option<PathBuf>,
     #[command(flatten)]
     pub job: Box<JobOptions>,
+}
+
+#[derive(Args)]
+pub struct ListArgs {
+    /// Include jobs that have ended
+    #[arg(short, long)]
+    pub all: bool,
+    /// Only this user's jobs
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// Give each task of an array a line
+    #[arg(short, long)]
+    pub tasks: bool,
+}
+
+#[derive(Args)]
+pub struct RequeueArgs {
+    pub id: Target,
+    /// Only the tasks that have ended, and did not complete
+    #[arg(long)]
+    pub failed: bool,
+    /// A new memory limit, for a job that has ended
+    #[arg(long, value_name = "SIZE")]
+    pub mem: Option<Bytes>,
+    /// A new time limit, for a job that has ended
+    #[arg(short, long)]
+    pub time: Option<TimeLimit>,
+    /// Hold the job once it is back in the queue
+    #[arg(long)]
+    pub hold: bool,
 }
 
 #[derive(Args)]

@@ -23,7 +23,8 @@ use jobfence_server::api::{
 use jobfence_sys::Channel;
 use jobfence_types::config::{Changes, Config, DEFAULT_FILE};
 use jobfence_types::{
-    Cursor, Event, JobChange, JobId, JobRef, JobResult, Report, RequeueMode, Spec, Summary, Uid,
+    Cursor, Event, JobChange, JobId, JobRef, JobResult, Report, Spec, StepId, StepReport,
+    Submitted, Summary, Uid,
 };
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -181,16 +182,25 @@ impl Client {
     /// Always sends a key, so that a retry returns the job that the first request created.
     fn post_job<T: DeserializeOwned>(&self, spec: &Spec) -> anyhow::Result<T> {
         let key = spec.key.clone().map_or_else(random_key, Ok)?;
-        self.call(
-            "POST",
-            "/v1/jobs",
-            Some(&given_fields(&Spec { key: Some(key), ..spec.clone() })?),
-        )
+        self.post_spec("/v1/jobs", Spec { key: Some(key), ..spec.clone() })
+    }
+
+    fn post_spec<T: DeserializeOwned>(&self, path: &str, spec: Spec) -> anyhow::Result<T> {
+        let post = |spec: &Spec| self.call("POST", path, Some(&given_fields(spec)?));
+        let is_our_addition =
+            |error: &ApiError| matches!(error.field.as_deref(), Some("submit_line" | "parent"));
+        match post(&spec) {
+            // During an upgrade the old daemon may still be running. The user did not ask for these fields.
+            Err(error) if error.downcast_ref().is_some_and(is_our_addition) => {
+                post(&Spec { submit_line: Vec::new(), parent: None, ..spec })
+            }
+            posted => posted,
+        }
     }
 
     /// Dry run: the daemon checks the spec, but does not queue it.
     pub fn submit_dry_run(&self, spec: &Spec) -> anyhow::Result<Report> {
-        self.call("POST", "/v1/jobs?dry_run=true", Some(&given_fields(spec)?))
+        self.post_spec("/v1/jobs?dry_run=true", spec.clone())
     }
 
     /// The jobs that `name` refers to, ordered by array index.
@@ -215,15 +225,10 @@ impl Client {
     }
 
     /// The attempts after which the caller's jobs were queued again.
-    pub fn attempts(
-        &self,
-        since: jiff::Timestamp,
-        uid: Option<Uid>,
-    ) -> anyhow::Result<Vec<Report>> {
+    pub fn attempts(&self, query: AttemptQuery) -> anyhow::Result<Vec<Report>> {
         let (mut all, mut after) = (Vec::new(), Some(0));
         while after.is_some() {
-            let page =
-                self.history("/v1/attempts", &AttemptQuery { since: Some(since), uid, after })?;
+            let page = self.history("/v1/attempts", &AttemptQuery { after, ..query })?;
             let Some(AttemptList { attempts, next }) = page else { break };
             all.extend(attempts);
             after = next;
@@ -255,6 +260,18 @@ impl Client {
         self.get(&format!("/v1/jobs/{id}"))
     }
 
+    /// `None` if the node does not keep it.
+    pub fn submitted(&self, id: JobId) -> anyhow::Result<Option<Submitted>> {
+        match self.get(&format!("/v1/jobs/{id}/submission")) {
+            Err(error) if is_not_found(&error) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    pub fn step_usage(&self, id: JobId, step: StepId) -> anyhow::Result<StepReport> {
+        self.get(&format!("/v1/jobs/{id}/usage?step={step}"))
+    }
+
     pub fn act(&self, id: JobId, action: &str) -> anyhow::Result<Report> {
         self.call("POST", &format!("/v1/jobs/{id}/{action}"), NO_BODY)
     }
@@ -267,8 +284,8 @@ impl Client {
         self.call("PATCH", &format!("/v1/jobs/{id}"), Some(change))
     }
 
-    pub fn requeue(&self, id: JobId, requeue_mode: RequeueMode) -> anyhow::Result<Report> {
-        self.call("POST", &format!("/v1/jobs/{id}/requeue"), Some(&RequeueRequest { requeue_mode }))
+    pub fn requeue(&self, id: JobId, request: &RequeueRequest) -> anyhow::Result<Report> {
+        self.call("POST", &format!("/v1/jobs/{id}/requeue"), Some(request))
     }
 
     pub fn cancel_all(&self, ids: &[JobId]) -> anyhow::Result<()> {

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use crate::slurmd::SlurmdQuery;
 use jobfence_server::api::SignalRequest;
 use jobfence_types::config::Config;
-use jobfence_types::{RequeueMode, State, Summary};
+use jobfence_types::{State, Summary};
 
 use crate::args::{Cli, Command, PolicyCommand};
 use crate::client::Client;
 use crate::messages::{OWN_FAILURE, conclude};
 use crate::render::{self, Output};
-use crate::{adopt, gpus, jobs, logs, manuals, policy, run, show, slurm, top, usage, wait};
+use crate::{
+    adopt, gpus, jobs, list, logs, manuals, policy, requeue, run, show, slurm, top, usage, wait,
+};
 
 /// The subcommands that need every crate, and so live in the program's own. Each returns its exit status.
 pub struct HostCommands {
@@ -64,8 +66,8 @@ fn dispatch(Cli { general, command }: Cli, host: &HostCommands) -> anyhow::Resul
         Command::Exec(args) => run::exec(args, &client()?),
         Command::Submit(args) => jobs::submit(args, &client()?, out),
         Command::Wait { ids, report } => wait::wait(&ids, report.as_deref(), &client()?, out),
-        Command::Show { id } => show::show(id, &client()?, out).map(done),
-        Command::List { all, user } => jobs::list(all, user, &client()?, out).map(done),
+        Command::Show { id, script } => show::show(id, script, &client()?, out).map(done),
+        Command::List(args) => list::list(args, &client()?, out).map(done),
         Command::Logs { id, follow, stderr } => logs::logs(id, follow, stderr, &client()?),
         Command::Cancel { ids } => Ok(jobs::cancel(&ids, &client()?, out)),
         Command::Signal { id, signal, all } => {
@@ -80,12 +82,7 @@ fn dispatch(Cli { general, command }: Cli, host: &HostCommands) -> anyhow::Resul
             act(id.whole(), |job| job.started_at.or(job.ended_at).is_none(), "hold")
         }
         Command::Release { id } => act(id.whole(), |job| job.held, "release"),
-        Command::Requeue { id, hold } => {
-            let requeue_mode = if hold { RequeueMode::Held } else { RequeueMode::Waiting };
-            jobs::act_on_target(id, runs, &client()?, out, |client, id| {
-                client.requeue(id, requeue_mode)
-            })
-        }
+        Command::Requeue(args) => requeue::requeue(args, &client()?, out),
         Command::Update { id, change } => {
             let (change, is_live) = ((*change).into(), |job: &Summary| !job.state.has_ended());
             jobs::act_on_target(id, is_live, &client()?, out, |client, id| {

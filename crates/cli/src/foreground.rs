@@ -46,6 +46,8 @@ pub struct Foreground {
     inherited: Vec<OwnedFd>,
     /// The last signal that a key raised on the job's pty, and that our own process group therefore did not get.
     pub typed: Option<Signal>,
+    /// Said just before the step starts.
+    pub greeting: Option<String>,
 }
 
 impl Foreground {
@@ -59,6 +61,7 @@ impl Foreground {
         Ok(Self {
             inherited,
             typed: None,
+            greeting: None,
             relay: Relay::open()
                 .map_err(|error| anyhow::anyhow!("cannot make a terminal for the job: {error}"))?,
         })
@@ -88,6 +91,7 @@ impl Foreground {
             Ok(other) => bail!("the job began with {other:?}, which this release does not expect"),
             Err(_) => return Ok(AttachOutcome::LostWhileWaiting),
         }
+        self.greeting.take().into_iter().for_each(super::say);
         let mut wanted = SigSet::empty();
         for signal in PASSED_ON {
             // Under nohup, the bare command would not get SIGHUP either.

@@ -1,19 +1,19 @@
-//! `submit`, `cancel`, `update`, `list`, `events`, and applying an action to a job or an array's tasks.
+//! `submit`, `cancel`, `update`, `events`, and applying an action to a job or an array's tasks.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
 
 use super::args::SubmitArgs;
-use super::client::{Client, ListParams, StreamItem};
+use super::client::{Client, StreamItem};
 use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
-use super::say;
 use super::target::{Target, own_job};
 use super::wait::{Ending, wait_for_all};
+use super::{progress, say};
 use jobfence_runtime::launch::{Account, Who};
 use jobfence_types::{
     Cursor, JobChange, JobId, OsText, Report, Spec, State, Summary, Uid, first_directive,
@@ -26,6 +26,7 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
     let spec = Spec {
         key: args.key.or(spec.key),
         attach: false,
+        parent: own_job().filter(|_| args.wait),
         array: args.array.or(spec.array),
         hold: args.hold || spec.hold,
         ..spec
@@ -40,6 +41,8 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
     if !args.wait {
         return Ok(0);
     }
+    let shows_progress = std::io::stderr().is_terminal() && !out.json;
+    shows_progress.then(|| progress::follow(job.id.into(), client)).transpose()?;
     let jobs = wait_for_all(job.id.into(), client, |_| Ok(()))?;
     let job = Ending::worst(&jobs)?;
     report_file.map(|file| file.write(job)).transpose()?;
@@ -70,7 +73,10 @@ fn warn_of_directives(spec: &Spec) {
 }
 
 /// Applies `act` to every item, even after an error, and returns the highest exit status.
-fn for_each<T>(items: impl IntoIterator<Item = T>, act: impl Fn(T) -> anyhow::Result<u8>) -> u8 {
+fn for_each<T>(
+    items: impl IntoIterator<Item = T>,
+    mut act: impl FnMut(T) -> anyhow::Result<u8>,
+) -> u8 {
     let status = |item| {
         act(item).unwrap_or_else(|error| {
             say(format!("{error:#}"));
@@ -114,9 +120,17 @@ pub fn act_on_target(
         // Try one anyway, to get the daemon's error message.
         jobs.truncate(1);
     }
+    Ok(act_on_each(jobs.iter().collect(), out, |id| act(client, id)))
+}
+
+pub fn act_on_each(
+    mut jobs: Vec<&Summary>,
+    out: Output,
+    mut act: impl FnMut(JobId) -> anyhow::Result<Report>,
+) -> u8 {
     // The job that we run in comes last, since the request may kill or freeze this process too.
     jobs.sort_by_key(|job| Some(job.id) == own_job());
-    Ok(for_each(jobs, |job| out.confirm(&act(client, job.id)?).map(|()| 0)))
+    for_each(jobs, |job| out.confirm(&act(job.id)?).map(|()| 0))
 }
 
 /// Changes the job, and prints any new notes that the change caused.
@@ -130,11 +144,6 @@ pub fn update(id: JobId, change: &JobChange, client: &Client) -> anyhow::Result<
 pub fn uid_of(name: String) -> anyhow::Result<Uid> {
     let listed = Account::look_up(&Who::Name(name.clone()))?.map(|account| account.uid);
     listed.or(name.parse().ok()).with_context(|| format!("--user: there is no user {name:?}"))
-}
-
-pub fn list(all: bool, user: Option<String>, client: &Client, out: Output) -> anyhow::Result<()> {
-    let wanted = ListParams { all, uid: user.map(uid_of).transpose()?, ..ListParams::default() };
-    out.show(&client.jobs(&wanted)?[..], render::jobs)
 }
 
 pub fn events(

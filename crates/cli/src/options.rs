@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::{Args, ValueEnum};
 use nix::sys::stat::{Mode, umask};
 
+use super::container_options::ContainerArgs;
 use super::queue_options::QueueOptions;
+use super::submitted::own_command_line;
 use jobfence_runtime::launch;
 use jobfence_types::config::read_text;
 use jobfence_types::{
-    Bytes, CpuSet, CpuShare, GpuRequest, Gres, JobChange, Level, MailType, OsText, Span, Spec,
-    TimeLimit, Umask, Warning, check_no_directives, document,
+    Bytes, Constraint, CpuSet, CpuShare, GpuRequest, Gres, JobChange, Level, MailType, OsText,
+    Span, Spec, TimeLimit, Umask, Warning, check_no_directives, document,
 };
 
 /// These describe the submitter's own login, and would mislead another user's job.
@@ -84,6 +86,12 @@ pub struct JobOptions {
     /// [default: the host's, and a $TMPDIR of its own]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true, help_heading = "Limits")]
     tmp: Option<Bytes>,
+    /// Get a free port that no other job has, as $JOBFENCE_PORT and $MASTER_PORT
+    #[arg(long, help_heading = "Limits")]
+    port: bool,
+    /// This many of them, as $JOBFENCE_PORTS
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    ports: Option<u32>,
     /// Let the job see and signal only its own processes
     #[arg(long, help_heading = "Limits")]
     isolate_pids: bool,
@@ -106,7 +114,7 @@ pub struct JobOptions {
     /// Time limit: 90s, 2h30m, M:S, H:M:S or D-H:M:S; a bare number is minutes [default: none]
     #[arg(short, long, allow_hyphen_values = true, help_heading = "Time")]
     time: Option<TimeLimit>,
-    /// Warn before the time limit, as in USR1@30; B: aims at a script's shell
+    /// Warn before the time limit, preemption or idle reclaim, as in USR1@30; B: aims at a script's shell
     #[arg(long, value_name = "[B:]SIGNAL[@SECONDS]", help_heading = "Time")]
     signal: Option<Warning>,
     /// The grace between SIGTERM and SIGKILL; a bare number is seconds [default: 30s]
@@ -168,6 +176,12 @@ pub struct JobOptions {
     /// Start it now, or refuse it
     #[arg(long, help_heading = "Queue")]
     now: bool,
+    /// Refuse it unless the node has these features, as in a100&nvlink
+    #[arg(short = 'C', long, value_name = "FEATURES", help_heading = "Queue")]
+    constraint: Option<Constraint>,
+
+    #[command(flatten)]
+    container: ContainerArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -199,6 +213,13 @@ impl JobOptions {
             spec.gpu_list = self.gpu_list;
             (spec.gpus, spec.gres, spec.gpu_mem) = (self.gpus, self.gres, self.gpu_mem);
         }
+        let first_word = self.command.first().and_then(|word| word.to_str());
+        ensure!(
+            !(self.port
+                && self.script.is_none()
+                && first_word.is_some_and(|word| word.parse::<u16>().is_ok())),
+            "--port takes no number: the node chooses one, and gives it as $JOBFENCE_PORT"
+        );
         if !self.command.is_empty() {
             spec.command = self.command.into_iter().map(OsText).collect();
         }
@@ -233,6 +254,10 @@ impl JobOptions {
         }
         let spec = Spec {
             name: self.job_name.or(spec.name),
+            submit_line: own_command_line(),
+            container: self.container.apply(spec.container, &mut env)?,
+            ports: self.ports.or(self.port.then_some(1)).or(spec.ports),
+            constraint: self.constraint.or(spec.constraint),
             env,
             chdir: Some(chdir),
             input: self.input.map(OsText).or(spec.input),

@@ -9,8 +9,7 @@ use super::figures::{self, if_measured};
 use jobfence_node::{Drain, DrainCause, Status};
 use jobfence_types::config::Changes;
 use jobfence_types::{
-    Bytes, CpuRequest, Event, Happening, JobResult, Report, Request, Span, Summary, TimeLimit,
-    printable,
+    Bytes, CpuRequest, Event, Happening, JobResult, Report, Request, Span, TimeLimit, printable,
 };
 
 #[derive(Clone, Copy)]
@@ -71,18 +70,27 @@ pub fn time(at: Timestamp) -> String {
     at.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S %Z").to_string()
 }
 
-fn seconds(count: f64) -> String {
+/// As in `in 5m`, which needs no time zone.
+pub fn time_from_now(at: Timestamp) -> String {
+    match at.duration_since(Timestamp::now()).as_secs_f64() {
+        ..1.0 => "at any moment".to_owned(),
+        left @ ..60.0 => format!("in {}", Span::coarse(left)),
+        left => format!("in {}", Span::coarse((left / 60.0).round() * 60.0)),
+    }
+}
+
+pub fn seconds(count: f64) -> String {
     if count < 60.0 { format!("{count:.2}s") } else { Span::coarse(count).to_string() }
 }
 
-fn cpus(request: &CpuRequest) -> String {
+pub fn cpus(request: &CpuRequest) -> String {
     match request {
         CpuRequest::Share { cpus } => format!("{cpus} shared"),
         _ => request.share().map_or("any".to_owned(), |cpus| cpus.to_string()),
     }
 }
 
-fn gpu_request(request: &Request) -> Option<String> {
+pub fn gpu_request(request: &Request) -> Option<String> {
     request
         .gpu_share
         .map(|share| share.to_string())
@@ -97,7 +105,8 @@ pub fn result(JobResult { reference, verdict, .. }: &JobResult) -> String {
     printable(&format!("job {reference} {}: {}", verdict.state, verdict.reason))
 }
 
-pub fn report(job: &Report) -> String {
+/// `own_rows` come before those of its files.
+pub fn report(job: &Report, own_rows: Vec<(&str, Option<String>)>) -> String {
     let (verdict, usage, asked) = (&job.verdict, &job.usage, &job.requested);
     let status = verdict
         .exit_code
@@ -115,9 +124,16 @@ pub fn report(job: &Report) -> String {
     rows.extend([
         ("attempt", (job.attempt > 1).then(|| job.attempt.to_string())),
         ("submitted", Some(time(job.submitted_at))),
+        (
+            "should start",
+            job.pending_reason.as_ref().and_then(|it| it.expected_start).map(time_from_now),
+        ),
         ("started", job.started_at.map(time)),
         ("ended", job.ended_at.map(time)),
         ("suspended", (usage.suspended_seconds > 0.0).then(|| seconds(usage.suspended_seconds))),
+    ]);
+    rows.extend(own_rows);
+    rows.extend([
         ("output", job.output.as_ref().map(ToString::to_string)),
         ("error", job.error.as_ref().filter(|_| job.error != job.output).map(ToString::to_string)),
         (
@@ -266,27 +282,6 @@ pub fn if_ours(asked: &Request, figure: String) -> String {
     if asked.borrows_cgroups { "-".to_owned() } else { figure }
 }
 
-pub fn jobs(jobs: &[Summary]) -> String {
-    let header = ["ID", "USER", "STATE", "CPUS", "GPUS", "MEMORY", "TIME", "LIMIT", "NAME"]
-        .map(str::to_owned);
-    let row = |job: &Summary| {
-        [
-            job.reference().to_string(),
-            job.user.clone(),
-            job.state.to_string(),
-            if_ours(&job.requested, cpus(&job.requested.cpu)),
-            gpu_request(&job.requested).unwrap_or_else(|| "0".to_owned()),
-            if_ours(&job.requested, job.requested.memory_bytes.to_string()),
-            Span::coarse(job.elapsed_seconds).to_string(),
-            TimeLimit::from_seconds(job.requested.time_limit_seconds).to_string(),
-            job.name.clone(),
-        ]
-    };
-    let mut jobs = Vec::from_iter(jobs);
-    jobs.sort_by_key(|job| job.reference());
-    table([header].into_iter().chain(jobs.into_iter().map(row)))
-}
-
 pub fn event(event: &Event) -> String {
     let what = match &event.what {
         Happening::Job { job, verdict } => {
@@ -316,6 +311,7 @@ pub fn node(node: &Status) -> String {
     let rest = [
         ("jobs", Some(format!("{} running, {} pending", node.running_jobs, node.pending_jobs))),
         ("CPUs", Some(format!("{} (free: {free})", node.cpus))),
+        ("features", Some(node.features.join(", ")).filter(|all| !all.is_empty())),
         ("NUMA", Some(numa.collect::<Vec<_>>().join(", "))),
         (
             "memory",

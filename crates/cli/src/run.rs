@@ -20,7 +20,7 @@ pub fn run(
     locate: impl FnOnce() -> anyhow::Result<Client>,
     json: bool,
 ) -> anyhow::Result<u8> {
-    let spec = Spec { attach: true, ..args.job.into_spec()? };
+    let spec = Spec { attach: true, parent: own_job(), ..args.job.into_spec()? };
     spec.validate()?;
     let client = (!args.standalone).then(locate).transpose()?.filter(|client| client.is_configured);
     let report_file = ReportFile::open(args.report.as_deref())?;
@@ -64,7 +64,16 @@ pub fn through_daemon(
     foreground: &mut Foreground,
     tell: impl Fn(String),
 ) -> anyhow::Result<Report> {
-    let Receipt { id, uid, notes } = client.submit_for_receipt(spec)?;
+    follow_job(client.submit_for_receipt(spec)?, client, foreground, tell)
+}
+
+/// Attaches to a job that has just been submitted, and returns its last report.
+pub fn follow_job(
+    Receipt { id, uid, notes }: Receipt,
+    client: &Client,
+    foreground: &mut Foreground,
+    tell: impl Fn(String),
+) -> anyhow::Result<Report> {
     notes.into_iter().for_each(&tell);
     let explain_delay = || match client.report(id) {
         Ok(job) if job.verdict.state == State::Pending => {

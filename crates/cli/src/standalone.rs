@@ -9,7 +9,7 @@ use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getegid, geteuid};
 
 use super::foreground::{AttachOutcome, Foreground};
-use jobfence_node::{Caller, Inventory, place_near};
+use jobfence_node::{Caller, Inventory, choose_ports, place_near};
 use jobfence_runtime::fence::{FencePlan, Host, Site};
 use jobfence_runtime::launch::{Account, Terminal, ToClient};
 use jobfence_runtime::supervisor::{Admitted, Plan, Rules};
@@ -28,6 +28,7 @@ pub fn run(
         ("licenses", spec.licenses.is_some()),
         ("partition", spec.partition.is_some()),
         ("qos", spec.qos.is_some()),
+        ("constraint", spec.constraint.is_some()),
         ("gpu_list", !spec.gpu_list.is_empty()),
     ];
     if let Some((field, _)) = needs_queue.iter().find(|(_, is_given)| *is_given) {
@@ -120,7 +121,9 @@ fn start(
         CpuRequest::Share { .. } | CpuRequest::Any => None,
     };
     let admitted = Admitted::new(spec, account, offer.default_kill_wait);
-    let report = admitted.first_report(id, request.clone(), None)?;
+    let ports = choose_ports(&config.jobs.ports, request.ports, id, &Default::default())
+        .context("no port is free")?;
+    let report = Report { ports, ..admitted.first_report(id, request.clone(), None)? };
     let mut fence = FencePlan::private(site, id, request, cpus);
     (fence.gpus, fence.slices) = (pick.gpus, pick.slices);
     fence.plan_mps(inventory.mps_control.clone());

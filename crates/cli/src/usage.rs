@@ -10,6 +10,7 @@ use super::args::UsageArgs;
 use super::client::{Client, ListParams};
 use super::jobs::uid_of;
 use super::render::{self, Output};
+use jobfence_server::api::AttemptQuery;
 use jobfence_types::{JobId, Report, State};
 
 const HOUR: f64 = 3600.0;
@@ -160,7 +161,12 @@ pub fn usage(
         latest.insert(job.id, job.attempt);
         statement.add(&job, true);
     }
-    for earlier in client.attempts(since, wanted.uid)? {
+    for earlier in client.attempts(AttemptQuery {
+        since: Some(since),
+        uid: wanted.uid,
+        job: None,
+        after: None,
+    })? {
         // Skip an attempt that ended after the first list was fetched, since it is already counted.
         if latest.get(&earlier.id) != Some(&earlier.attempt) {
             statement.add(&earlier, false);

@@ -1,5 +1,6 @@
 //! Waiting for jobs and arrays, whose reports the journal may prune meanwhile.
 
+use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +10,8 @@ use serde::Serialize;
 use super::client::{Client, is_not_found, no_such_job};
 use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
-use jobfence_types::{JobId, JobRef, JobResult, Report};
+use super::{progress, sweep};
+use jobfence_types::{JobId, JobRef, JobResult, Report, printable};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -82,9 +84,26 @@ pub fn wait(
     let report_file = ReportFile::open(report)?;
     let mut ended = Vec::new();
     for name in names {
-        ended.extend(wait_for_all(*name, client, |job| out.show(job, Ending::render))?);
+        let is_watched = io::stdout().is_terminal() && io::stderr().is_terminal() && !out.json;
+        if is_watched && progress::follow(*name, client)? {
+            let tasks = wait_for_all(*name, client, |_| Ok(()))?;
+            print_summary(*name, &Vec::from_iter(tasks.iter().map(Ending::result)))?;
+            ended.extend(tasks);
+        } else {
+            ended.extend(wait_for_all(*name, client, |job| out.show(job, Ending::render))?);
+        }
     }
     let job = Ending::worst(&ended)?;
     report_file.map(|file| file.write(job)).transpose()?;
     Ok(exit_status(&job.result().verdict))
+}
+
+fn print_summary(array: JobRef, tasks: &[JobResult]) -> io::Result<()> {
+    render::print(&format!(
+        "array {array}: {}",
+        sweep::counts(tasks.iter().map(|task| task.verdict.state))
+    ))?;
+    sweep::failure_groups(tasks)
+        .iter()
+        .try_for_each(|group| render::print(&printable(&group.render())))
 }

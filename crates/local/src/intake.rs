@@ -1,11 +1,12 @@
 //! Handles job submissions and changes for the local queue.
 
+use super::queue::Need;
 use super::{Local, rules};
 use crate::policy::blame;
 use jobfence_node::{Accepted, Caller, Error, Result, Submission};
 use jobfence_types::{
-    Cause, Condition, Dependency, Invalid, JobChange, JobRef, Report, Spec, Term, check_comment,
-    check_label, check_no_directives,
+    Array, Cause, Condition, Dependency, Invalid, JobChange, JobRef, QueueAttributes, Report,
+    RequeueMode, Spec, Term, check_comment, check_label, check_no_directives,
 };
 
 /// Limits the notes about missing dependency targets, since a dependency may have thousands of terms.
@@ -34,6 +35,7 @@ impl Local {
                 self.apply_rules(&mut submission, caller.is_admin())
                     .await
                     .map_err(blame_if(is_rewritten))?;
+                self.check_parent(&submission).await?;
                 if is_dry_run {
                     return Ok(Accepted {
                         report: self.node.preview(submission).await?,
@@ -71,6 +73,51 @@ impl Local {
         }
         self.mirror.catch_up().await?;
         Ok(rules::check(&self.config(), spec, &request, &user, self.queue().supply())?)
+    }
+
+    /// Refuses a job that would wait for ever for the job that waits for it.
+    async fn check_parent(&self, submission: &Submission) -> Result<()> {
+        let spec = &submission.spec;
+        let Some(parent) = spec.parent else { return Ok(()) };
+        let (request, queue) = (self.node.resolve(spec).await?, self.queue());
+        let need = Need::of(
+            &request,
+            &submission.account().name,
+            &QueueAttributes::of(spec),
+            &self.config(),
+            queue.supply(),
+        );
+        if !queue.would_wait_for(parent, &need) {
+            return Ok(());
+        }
+        Err(Error::Conflict(format!(
+            "this runs inside job {parent}, which holds what a new job would need, so that could never start; \
+             use `srun`, which runs a command as a step of job {parent}"
+        )))
+    }
+
+    /// The job is checked as a new submission is, so that a requeue bypasses no limit and no policy.
+    pub(super) async fn rerun_job(
+        &self,
+        caller: Caller,
+        job: Report,
+        change: JobChange,
+        mode: RequeueMode,
+    ) -> Result<Report> {
+        let mut submission = self.node.reopen_ended(job.id).await?;
+        let _turn = self.policy_turn(caller).await?;
+        submission.spec = change.apply_to(submission.spec);
+        // What root granted to one run is not the owner's to repeat.
+        submission.spec.nice.take_if(|nice| *nice < 0 && !caller.is_admin());
+        // The policy sees the one task that is queued.
+        let own = job.queue.array.and_then(|task| Array::new([task.index], task.limit));
+        let whole = std::mem::replace(&mut submission.spec.array, own);
+        let is_rewritten = self.vet_submission(&mut submission, caller).await?;
+        submission.spec.array = whole;
+        self.apply_rules(&mut submission, caller.is_admin())
+            .await
+            .map_err(blame_if(is_rewritten))?;
+        self.node.rerun(job.id, submission, mode).await
     }
 
     /// Normalises each dependency target's id. A target that is not in the journal counts as met, or is an error.

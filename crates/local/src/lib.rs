@@ -21,7 +21,7 @@ use jobfence_node::{
     self as node, Accepted, Caller, Controller, LicenceStatus, Node, QueueStatus, Wait,
 };
 use jobfence_types::config::{self, Config};
-use jobfence_types::{JobChange, JobId, Report, Spec};
+use jobfence_types::{JobChange, JobId, PendingReason, Report, RequeueMode, Spec};
 use mirror::Mirror;
 use policy::Policy;
 use queue::{Move, Pool, Queue, Refusal, StartBlocker};
@@ -123,6 +123,11 @@ impl From<Wait> for Refusal {
 impl Controller for Local {
     async fn run(&self) -> anyhow::Result<()> {
         let mut changes = self.node.changes();
+        if self.config().fair_share.is_some()
+            && let Err(error) = self.mirror.start_over((*self.config()).clone()).await
+        {
+            tracing::error!("fair share starts with no past use: {error}");
+        }
         // Preemptions run concurrently, so that a slow supervisor does not block the queue.
         let mut preemptions = FuturesUnordered::new();
         loop {
@@ -157,6 +162,16 @@ impl Controller for Local {
         self.alter(caller, job, change).await
     }
 
+    async fn rerun(
+        &self,
+        caller: Caller,
+        job: Report,
+        change: JobChange,
+        mode: RequeueMode,
+    ) -> node::Result<Report> {
+        self.rerun_job(caller, job, change, mode).await
+    }
+
     async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {
         self.mirror.start_over(config.queue.clone()).await?;
         self.config.send_replace(Arc::new(config.queue.clone()));
@@ -168,8 +183,12 @@ impl Controller for Local {
     async fn explain(&self, jobs: &mut [Report]) -> node::Result<()> {
         self.mirror.catch_up().await?;
         let (queue, now) = (self.queue(), Timestamp::now());
+        let starts = queue.forecast(jobs.iter().map(|job| job.id), now);
         for job in jobs {
-            job.pending_reason = queue.pending_reason(job, now);
+            job.pending_reason = queue.pending_reason(job, now).map(|found| PendingReason {
+                expected_start: found.expected_start.or(starts.get(&job.id).copied()),
+                ..found
+            });
             if let Some(pending_reason) =
                 job.pending_reason.as_ref().filter(|_| job.started_at.is_none())
             {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use jiff::Timestamp;
 
 use super::queue::Queue;
-use jobfence_node::{Error, Node, Result};
-use jobfence_types::config;
+use jobfence_node::{AttemptFilter, Error, Filter, Node, Result, Update};
+use jobfence_types::{JobId, config};
 
 pub struct Mirror {
     node: Node,
@@ -36,10 +36,43 @@ impl Mirror {
     /// Rebuilds the queue with a new configuration, as after a restart.
     pub async fn start_over(&self, config: config::Queue) -> Result<()> {
         let _turn = self.updating.lock().await;
-        let mut queue = Queue::new(config);
+        let (rules, mut queue) = (config.fair_share, Queue::new(config));
+        if let Some(rules) = rules {
+            self.charge_history(&mut queue, rules).await?;
+        }
         // The next update loads the history of these jobs' dependency targets.
-        queue.update(self.node.first_update().await?, Timestamp::now());
+        queue.update(
+            Update { has_changed: true, ..self.node.first_update().await? },
+            Timestamp::now(),
+        );
         *self.queue() = queue;
+        Ok(())
+    }
+
+    async fn charge_history(&self, queue: &mut Queue, rules: config::FairShare) -> Result<()> {
+        const PAGE: usize = 200;
+        /// Older use counts less than a thousandth.
+        const HALF_LIVES: u32 = 10;
+        let now = Timestamp::now();
+        let since = now.checked_sub(rules.half_life.0.saturating_mul(HALF_LIVES)).ok();
+        let mut after = Some(JobId(0));
+        while after.is_some() {
+            let jobs = self
+                .node
+                .list(Filter { ended_too: true, since, after, limit: PAGE, ..Filter::default() })
+                .await?;
+            queue.charge_ended(&jobs, now);
+            after = jobs.last().map(|job| job.id);
+        }
+        let mut next = Some(0);
+        while let Some(after) = next {
+            let page = self
+                .node
+                .attempts(AttemptFilter { since, uid: None, job: None, after, limit: PAGE })
+                .await?;
+            next = page.last().map(|(serial, _)| *serial);
+            queue.charge_ended(&Vec::from_iter(page.into_iter().map(|(_, job)| job)), now);
+        }
         Ok(())
     }
 

@@ -6,9 +6,9 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Accepted, Caller, Result};
+use crate::{Accepted, Caller, Error, Result};
 use jobfence_types::config::{self, Config};
-use jobfence_types::{JobChange, Report, Spec};
+use jobfence_types::{JobChange, Report, RequeueMode, Spec};
 
 /// The interface that the daemon requires of a controller. A controller depends only on the [`Node`](crate::Node).
 #[async_trait]
@@ -24,6 +24,14 @@ pub trait Controller: Send + Sync {
 
     /// Changes a job. The API has already checked that the job is the caller's.
     async fn change(&self, caller: Caller, job: Report, change: JobChange) -> Result<Report>;
+
+    /// Queues an ended job of the caller's again, with this change.
+    async fn rerun(&self, _: Caller, job: Report, _: JobChange, _: RequeueMode) -> Result<Report> {
+        Err(Error::Conflict(format!(
+            "job {} has ended, and only its scheduler can run it again",
+            job.id
+        )))
+    }
 
     /// Applies a reloaded configuration, or fails and keeps the old one. Returns the configuration for the
     /// node, including the settings from the controller's own files.

@@ -84,6 +84,9 @@ pub struct NumaNode {
 pub struct Status {
     pub name: String,
     pub version: String,
+    /// What a job's `constraint` is matched against.
+    #[serde(default)]
+    pub features: Vec<String>,
     pub state: NodeState,
     /// The first of `drains`.
     pub drain: Option<Drain>,

@@ -1,7 +1,8 @@
 //! A job that has been validated, and not yet accepted.
 
 use jobfence_runtime::launch::Account;
-use jobfence_types::Spec;
+use jobfence_runtime::supervisor::Admitted;
+use jobfence_types::{Report, Spec, TimeLimit};
 
 /// A job spec that has not been accepted yet. The controller may change the spec, but not the account.
 pub struct Submission {
@@ -14,6 +15,17 @@ pub struct Submission {
 }
 
 impl Submission {
+    pub(super) fn reopened(Admitted { spec, account, .. }: Admitted, job: &Report) -> Self {
+        // These fields may have been changed during an earlier attempt, which updates only the report.
+        let spec = Spec {
+            time: Some(TimeLimit::from_seconds(job.requested.time_limit_seconds)),
+            name: Some(job.name.clone()),
+            comment: job.queue.comment.clone(),
+            ..spec
+        };
+        Self { spec, notes: Vec::new(), account, digest: None }
+    }
+
     pub fn account(&self) -> &Account {
         &self.account
     }

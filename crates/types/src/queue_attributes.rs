@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::licences::Licences;
 use super::value::{Count, optional_count, text_value};
-use super::{ArrayTask, Bytes, Dependency, Gres, JobId, OpenMode, Spec, TimeLimit};
+use super::{ArrayTask, Bytes, Constraint, Dependency, Gres, JobId, OpenMode, Spec, TimeLimit};
 
 pub const DEFAULT_PARTITION: &str = "main";
 
@@ -39,6 +39,11 @@ pub struct QueueAttributes {
     pub cpus_per_task: Option<u32>,
     /// The mode that the submitter chose, if any. The job's steps inherit it.
     pub open_mode: Option<OpenMode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub constraint: Option<Constraint>,
+    /// The job that waits for this one, if it was submitted from there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<JobId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -75,6 +80,8 @@ impl QueueAttributes {
             ntasks: spec.ntasks,
             cpus_per_task: spec.cpus_per_task,
             open_mode: spec.open_mode(),
+            constraint: spec.constraint.clone(),
+            parent: spec.parent,
         }
     }
 }
@@ -91,7 +98,7 @@ pub struct PendingReason {
     pub reason: String,
     /// The terms of the job's dependency that are not yet met.
     pub unmet: Option<Dependency>,
-    /// For the job that is first in line: when those in its way will have reached their time limits.
+    /// When the jobs in its way will have reached their time limits. Null where that is unknown.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub expected_start: Option<Timestamp>,
 }

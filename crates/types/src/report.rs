@@ -104,6 +104,9 @@ pub struct Report {
     pub timings: Timings,
     pub enforcement: Enforcement,
     pub allocation: Option<Allocation>,
+    /// The TCP ports that the node has chosen for this attempt.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<u16>,
     #[serde(default)]
     pub gpu_faults: Vec<GpuFault>,
     /// How its Prolog or Epilog failed. Each drains the node.
@@ -258,6 +261,7 @@ impl Report {
             timings: Timings::default(),
             enforcement: Enforcement::default(),
             allocation: None,
+            ports: Vec::new(),
             gpu_faults: Vec::new(),
             hook_failures: Vec::new(),
             fence_failed: false,
@@ -304,6 +308,18 @@ impl Report {
             submitted_at: self.submitted_at,
             ..Self::new(self.id, self.name, self.user, self.uid, self.requested)
         }
+    }
+
+    /// The report with which an ended job returns to the queue.
+    pub fn next_attempt(&self) -> Self {
+        let mut next = Self { attempt: self.attempt.saturating_add(1), ..self.clone().unstarted() };
+        next.queue.now = false;
+        next.note(self.attempt_note());
+        next
+    }
+
+    pub fn attempt_note(&self) -> String {
+        format!("attempt {} ended as {}: {}", self.attempt, self.verdict.state, self.verdict.reason)
     }
 
     pub fn into_held(self) -> Self {

@@ -88,6 +88,9 @@ pub struct Request {
     pub borrows_cgroups: bool,
     #[serde(default)]
     pub slurm_style: bool,
+    /// How many ports it is given.
+    #[serde(default)]
+    pub ports: u32,
 }
 
 impl Request {
@@ -174,6 +177,7 @@ impl Offer {
             assigned_slices: Vec::new(),
             borrows_cgroups: false,
             slurm_style: spec.slurm_style,
+            ports: spec.ports.unwrap_or_default(),
             cpu,
         })
     }

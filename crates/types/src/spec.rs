@@ -16,8 +16,9 @@ use super::checks::{
 use super::mail::check_address;
 use super::value::{BadValue, Count, optional_count, text_value};
 use super::{
-    Array, Bytes, CpuSet, CpuShare, Dependency, GpuRequest, Gres, Level, Licences, MailType,
-    OsText, Ranks, Span, TimeLimit, Warning, printable,
+    Array, Bytes, Constraint, ContainerOptions, CpuSet, CpuShare, Dependency, GpuRequest, Gres,
+    JobId, Level, Licences, MAX_PORTS, MailType, OsText, Ranks, Span, TimeLimit, Warning,
+    printable,
 };
 
 /// Fields have the names and the syntax of the command-line options.
@@ -30,6 +31,10 @@ pub struct Spec {
     pub script: Option<OsText>,
     /// Where the script came from, for the report. It is never opened.
     pub script_path: Option<OsText>,
+    /// The words of the command that submitted it, for its owner to see.
+    pub submit_line: Vec<OsText>,
+    /// Run the command or script in this image.
+    pub container: Option<ContainerOptions>,
     /// Defaults to the program's file name.
     #[serde(alias = "job_name")]
     pub name: Option<String>,
@@ -93,6 +98,10 @@ pub struct Spec {
     #[serde(deserialize_with = "optional_count")]
     #[schema(value_type = Option<Count>)]
     pub pids: Option<u32>,
+    /// How many free TCP ports the node chooses for it.
+    #[serde(deserialize_with = "optional_count")]
+    #[schema(value_type = Option<Count>)]
+    pub ports: Option<u32>,
     pub io_read_bps: Option<Bytes>,
     pub io_write_bps: Option<Bytes>,
     #[serde(deserialize_with = "optional_count")]
@@ -136,6 +145,10 @@ pub struct Spec {
     pub licenses: Option<Licences>,
     /// Start it now, or refuse it.
     pub now: bool,
+    /// Refuse it unless the node has these features.
+    pub constraint: Option<Constraint>,
+    /// The running job that waits for this one. It is refused if it could start only after that job.
+    pub parent: Option<JobId>,
 
     /// Run it as `sbatch` and `srun` do: `env` is the whole environment, a missing directory falls
     /// back to `/tmp`, and the reason for ending the job is written to its stderr.
@@ -169,6 +182,26 @@ pub struct StepSpec {
     pub mem: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<TimeLimit>,
+    /// Run the command in this image. A step does not inherit its job's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<ContainerOptions>,
+}
+
+/// What a job runs. Only its owner and root may see this.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Submitted {
+    /// For a script, its arguments.
+    pub command: Vec<OsText>,
+    pub script: Option<OsText>,
+    pub container: Option<ContainerOptions>,
+    /// Empty unless the submitter gave it.
+    pub submit_line: Vec<OsText>,
+}
+
+impl From<Spec> for Submitted {
+    fn from(Spec { command, script, container, submit_line, .. }: Spec) -> Self {
+        Self { command, script, container, submit_line }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -229,6 +262,13 @@ impl Spec {
         self.comment.iter().try_for_each(|comment| check_comment(comment))?;
         self.gpu_list.iter().try_for_each(|name| check_label("gpu_list", name))?;
         self.ranks.iter().try_for_each(Ranks::validate)?;
+        self.container.iter().try_for_each(ContainerOptions::validate)?;
+        if self.ports.is_some_and(|count| count > MAX_PORTS) {
+            return Err(Invalid::new(
+                "ports",
+                format!("ask for at most {MAX_PORTS}; the node chooses their numbers"),
+            ));
+        }
         if let Some(address) = &self.mail_user {
             check_address(address)?;
         }
@@ -287,7 +327,7 @@ impl Spec {
             serde_json::from_value(serde_json::to_value(self)?)?;
         // Unset fields are left out, so that adding a field in a later release does not change existing digests.
         fields.retain(|name, value| {
-            !["env", "umask", "rlimits"].contains(&name.as_str())
+            !["env", "umask", "rlimits", "submit_line", "parent"].contains(&name.as_str())
                 && !matches!(value, Value::Null | Value::Bool(false))
                 && value.as_array().is_none_or(|items| !items.is_empty())
         });
@@ -302,10 +342,11 @@ impl Spec {
     fn signal_warning(&self) -> Option<String> {
         let warning = self.signal?;
         let text = match self.time.unwrap_or_default().0 {
-            None => "is never sent, since the job has no time limit".to_owned(),
+            None => "comes only before preemption or idle reclaim, since the job has no time limit"
+                .to_owned(),
             Some(limit) if warning.before >= limit => {
                 format!(
-                    "is not sent, since the time limit is only {limit}; give a shorter lead after the @"
+                    "is not sent before the time limit, since that is only {limit}; give a shorter lead after the @"
                 )
             }
             // A shell dies of a signal that it does not trap, so `B:` alone would be bad advice.
@@ -337,6 +378,7 @@ impl StepSpec {
         check_program(&self.command)?;
         self.name.iter().try_for_each(|name| check_label("name", name))?;
         self.ranks.iter().try_for_each(Ranks::validate)?;
+        self.container.iter().try_for_each(ContainerOptions::validate)?;
         if self.mem.is_some_and(|mem| mem.0 > 0 && mem < Bytes::mib(1)) {
             return Err(Invalid::new("mem", "give at least 1 MiB, or 0 for the job's limit"));
         }

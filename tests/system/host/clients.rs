@@ -3,10 +3,17 @@
 use crate::harness::User::{Alice, Root};
 use crate::harness::{Fixture, Ran, RunExt, assert_has, clients, until};
 
-tests![snakemake_runs_a_workflow, submitit_runs_functions, dask_runs_workers, parsl_runs_pilots];
+tests![
+    snakemake_runs_a_workflow,
+    submitit_runs_functions,
+    submitit_resumes_after_each_preemption,
+    python_writes_its_log_at_once,
+    dask_runs_workers,
+    parsl_runs_pilots
+];
 
 fn run(line: &str) -> (Fixture, Ran) {
-    let fixture = Fixture::with_links("");
+    let fixture = Fixture::with_links("[queue.partitions]\nmain.preempts = ['spare']\nspare = {}");
     // The cache is in root's home, which the user cannot enter.
     let install =
         r#"{ cp -al "$0" ../python 2> /dev/null || cp -a "$0/." ../python; } && cp "$1"/* ."#;
@@ -44,6 +51,25 @@ fn snakemake_runs_a_workflow() {
 fn submitit_runs_functions() {
     let (_, ran) = run("/usr/bin/python3 with_submitit.py");
     assert_eq!(ran.ok(), "slurm\n[4, 9, 16]\nTrue\nresumed\nFAILED CANCELLED");
+}
+
+fn submitit_resumes_after_each_preemption() {
+    let (fixture, ran) = run("/usr/bin/python3 preempted.py");
+    assert_eq!(ran.ok(), "3\n['run 1', 'run 2', 'run 3']");
+    until("no job is left", || fixture.sh(Alice, "squeue -h").ok().is_empty());
+    assert_eq!(
+        fixture.sh(Alice, "sacct -DnXP -j 1 -o state | xargs").ok(),
+        "PREEMPTED PREEMPTED COMPLETED"
+    );
+}
+
+fn python_writes_its_log_at_once() {
+    let fixture = Fixture::new();
+    let python = "--cpus 0.5 -- /usr/bin/python3 -c 'print(\"ready\"); open(\"printed\", \"w\"); import time; time.sleep(600)'";
+    let buffered = fixture.submit(Alice, &format!("--env PYTHONUNBUFFERED= {python}"));
+    until("it has printed", || fixture.work.join("printed").exists());
+    fixture.start(Alice, python);
+    assert_eq!(fixture.output(buffered), "");
 }
 
 fn dask_runs_workers() {

@@ -1,4 +1,4 @@
-//! The options that `sbatch` and `srun` share, and building a spec from them.
+//! The options that `sbatch`, `srun` and `salloc` share, and building a spec from them.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -11,14 +11,18 @@ use super::getopt::{Opt, ParsedArgs, opt};
 use super::moment::Moment;
 use super::shape::Shape;
 use crate::client::Client;
+use crate::container_options::ContainerArgs;
 use crate::options::{absolute, own_umask};
 use crate::say;
+use crate::submitted::own_command_line;
 use jobfence_runtime::hooks::node_name;
-use jobfence_runtime::launch::{set_variables, text};
-use jobfence_types::{Bytes, MailType, OpenMode, Span, Spec, TimeLimit, check_address};
+use jobfence_runtime::launch::{Environment, set_variables, text};
+use jobfence_types::{
+    Bytes, ContainerOptions, MailType, OpenMode, Span, Spec, TimeLimit, check_address,
+};
 
 /// Options that apply to both a new job and a step.
-pub const TASK_OPTIONS: [Opt; 26] = [
+pub const TASK_OPTIONS: [Opt; 30] = [
     opt("J|job-name=NAME", "the name"),
     opt("D|chdir=DIR", "the working directory"),
     opt("i|input=FILE", "read stdin from this file"),
@@ -45,17 +49,26 @@ pub const TASK_OPTIONS: [Opt; 26] = [
     opt("gpus-per-node=[TYPE:]N", "the same"),
     opt("gpus-per-task=[TYPE:]N", "the same for each task"),
     opt("tres-per-task=cpu=N,gres/gpu=N", "the same as --cpus-per-task and --gpus-per-task"),
+    opt("container-image=FILE", "run in this local image, through Apptainer or enroot"),
+    opt("container-mounts=SRC[:DST[:ro]],…", "mounts, beside the working directory and $TMPDIR"),
+    opt("container-workdir=DIR", "work here, and do not mount the working directory"),
+    opt("container-env=LIST", "variables that override the image's, as NAME or NAME=VALUE"),
 ];
 
 /// Options that apply to a new job only.
-pub const JOB_ONLY_OPTIONS: [Opt; 20] = [
+pub const JOB_ONLY_OPTIONS: [Opt; 23] = [
     opt("mincpus=N", "at least this many CPUs"),
     opt("gpu-mem=SIZE", "a share or slice of one GPU (not in Slurm)"),
     opt("no-mps", "run a share without MPS (not in Slurm)"),
     opt("pids=N", "most processes and threads at one time (not in Slurm)"),
+    opt("port", "get a free port, as $JOBFENCE_PORT and $MASTER_PORT (not in Slurm)"),
+    opt("ports=N", "this many of them, as $JOBFENCE_PORTS (not in Slurm)"),
     opt("tmp=SIZE", "put the job's private /tmp on disk, with this much room"),
     opt("oom-kill-step[=0|1]", "kill the whole job at its first out-of-memory kill"),
-    opt("signal=[B:]SIGNAL[@SECONDS]", "warn before the time limit; B: aims at the script's shell"),
+    opt(
+        "signal=[B:]SIGNAL[@SECONDS]",
+        "warn before the time limit or preemption; B: aims at the script's shell",
+    ),
     opt("p|partition=NAME", "the partition"),
     opt("A|account=NAME", "the account"),
     opt("q|qos=NAME", "the QoS"),
@@ -63,6 +76,7 @@ pub const JOB_ONLY_OPTIONS: [Opt; 20] = [
     opt("d|dependency=LIST", "as in afterok:12:13,singleton"),
     opt("b|begin=TIME", "start no earlier, as in now+1hour or 18:00"),
     opt("L|licenses=LIST", "as in matlab:8"),
+    opt("C|constraint=FEATURES", "refuse it unless the node has these, as in a100&nvlink"),
     opt("comment=TEXT", "a remark that any user can see"),
     opt("mail-type=LIST", "the events for which the site's notify hook is run"),
     opt("mail-user=ADDRESS", "the address that the notify hook is given"),
@@ -79,7 +93,7 @@ pub const GENERAL: [Opt; 4] = [
 ];
 
 /// Accepted with a warning, so that a cluster's scripts run here.
-pub const WITHOUT_EFFECT: &str = "acctg-freq=X B|extra-node-info=X bb=X bbf=X C|constraint=X \
+pub const WITHOUT_EFFECT: &str = "acctg-freq=X B|extra-node-info=X bb=X bbf=X \
     cluster-constraint=X contiguous cores-per-socket=X cpu-freq=X deadline=X delay-boot=X extra=X \
     F|nodefile=X gid=X gpu-bind=X gpu-freq=X gpus-per-socket=X gres-flags=X hint=X k|no-kill[=X] \
     M|clusters=X m|distribution=X mcs-label=X mem-bind=X network=X ntasks-per-core=X ntasks-per-socket=X \
@@ -94,7 +108,7 @@ pub fn listed(forms: &'static str) -> impl Iterator<Item = Opt> {
     forms.split_whitespace().map(|form| opt(form, ""))
 }
 
-/// The options that `sbatch` and `srun` share, plus `own`.
+/// The shared options, plus `own`.
 pub fn all_options(own: impl IntoIterator<Item = Opt>) -> Vec<Opt> {
     let shared = TASK_OPTIONS.into_iter().chain(JOB_ONLY_OPTIONS).chain(own).chain(GENERAL);
     shared.chain(listed(WITHOUT_EFFECT)).chain(listed(UNSUPPORTED_OPTIONS)).collect()
@@ -120,6 +134,17 @@ pub fn from_variables(
     ParsedArgs { options: pairs.into_iter().filter_map(read).collect(), words: Vec::new() }
 }
 
+/// Pairs for `from_variables`. Each word of `table` is an option, with `=NAME` if its variable has another name.
+pub fn prefixed_variables(
+    prefix: &str,
+    table: &'static str,
+) -> impl Iterator<Item = (String, &'static str)> {
+    table.split_whitespace().map(move |entry| {
+        let (long, name) = entry.split_once('=').unwrap_or((entry, entry));
+        (format!("{prefix}_{}", name.to_uppercase().replace('-', "_")), long)
+    })
+}
+
 const MEMORY: [&str; 3] = ["mem", "mem-per-cpu", "mem-per-gpu"];
 
 /// Later layers override earlier ones. The positional arguments are those of the last layer.
@@ -140,7 +165,7 @@ pub fn merged(layers: Vec<ParsedArgs>) -> anyhow::Result<ParsedArgs> {
         all.words = layer.words;
     }
     if let Some(option) = listed(UNSUPPORTED_OPTIONS).find(|option| all.has(option.long())) {
-        bail!("--{} is not supported; start the container in the job's own command", option.long());
+        bail!("--{} is not supported; give --container-image", option.long());
     }
     Ok(all)
 }
@@ -223,6 +248,19 @@ pub fn open_mode(given: &ParsedArgs) -> anyhow::Result<Option<OpenMode>> {
     }
 }
 
+pub fn container(
+    given: &ParsedArgs,
+    env: &mut Environment,
+) -> anyhow::Result<Option<ContainerOptions>> {
+    let args = ContainerArgs {
+        container_image: given.raw("container-image").map(Into::into),
+        container_mounts: given.list("container-mounts")?,
+        container_workdir: given.raw("container-workdir").map(Into::into),
+        container_env: given.list("container-env")?,
+    };
+    args.apply(None, env)
+}
+
 fn check_node(given: &ParsedArgs, client: &Client) -> anyhow::Result<()> {
     let (wanted, shunned) = (given.list::<String>("nodelist")?, given.list::<String>("exclude")?);
     if wanted.is_empty() && shunned.is_empty() {
@@ -297,6 +335,13 @@ pub fn job_spec(
     }
     Ok(Spec {
         slurm_style: true,
+        submit_line: own_command_line(),
+        container: container(given, &mut env)?,
+        ports: given.value("ports")?.or(given.has("port").then_some(1)),
+        constraint: label("constraint")?
+            .map(|text| text.parse())
+            .transpose()
+            .context("invalid --constraint")?,
         env,
         login: needs_login,
         name: label("job-name")?,

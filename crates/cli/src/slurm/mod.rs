@@ -8,6 +8,7 @@ mod job_options;
 mod links;
 mod moment;
 mod sacct;
+mod salloc;
 mod sbatch;
 mod scancel;
 mod scontrol;
@@ -15,6 +16,7 @@ mod shape;
 mod sinfo;
 mod squeue;
 mod srun;
+mod sstat;
 mod view;
 
 use std::ffi::OsString;
@@ -28,14 +30,16 @@ use super::messages::{MESSAGE_PREFIX, conclude};
 
 type Run = fn(Vec<OsString>, Locate) -> anyhow::Result<u8>;
 
-const COMMANDS: [(&str, Run); 7] = [
+const COMMANDS: [(&str, Run); 9] = [
     ("sacct", sacct::run),
+    ("salloc", salloc::run),
     ("sbatch", sbatch::run),
     ("scancel", scancel::run),
     ("scontrol", scontrol::run),
     ("sinfo", sinfo::run),
     ("squeue", squeue::run),
     ("srun", srun::run),
+    ("sstat", sstat::run),
 ];
 
 /// Runs the Slurm command that the command line names, and returns its exit status. `None` if it names none.

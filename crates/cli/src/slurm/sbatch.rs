@@ -9,7 +9,8 @@ use anyhow::{Context, bail, ensure};
 use super::exports::ExportTarget;
 use super::getopt::{Opt, Order, ParsedArgs, opt, parse};
 use super::job_options::{
-    WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, warn_of,
+    WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, merged, prefixed_variables,
+    warn_of,
 };
 use super::shape::Shape;
 use super::view::tool::print_help_or_version;
@@ -18,6 +19,7 @@ use crate::client::Locate;
 use crate::options::absolute;
 use crate::render::print;
 use crate::say;
+use crate::target::own_job;
 use crate::wait::wait_for_all;
 use jobfence_types::config::read_bytes;
 use jobfence_types::{OsText, Spec, State, Verdict, program_name};
@@ -55,11 +57,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         return Ok(0);
     }
     let (name, script) = read_script(&line)?;
-    let variables = VARIABLES.split_whitespace().map(|entry| {
-        let (long, name) = entry.split_once('=').unwrap_or((entry, entry));
-        (format!("SBATCH_{}", name.to_uppercase().replace('-', "_")), long)
-    });
-    let variables = from_variables(&known, variables);
+    let variables = from_variables(&known, prefixed_variables("SBATCH", VARIABLES));
     let own_header = header::options(&known, &script).with_context(|| name.clone())?;
     let reads_foreign =
         ![&line, &variables, &own_header].iter().any(|layer| layer.has("ignore-pbs"));
@@ -86,6 +84,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         error: file("error"),
         array: given.value("array")?,
         hold: given.has("hold"),
+        parent: own_job().filter(|_| given.has("wait")),
         kill_on_invalid_dep: kills_on_invalid_dependency(&given)?,
         requeue: Some(
             given.last_of(&["requeue", "no-requeue"]).is_none_or(|(last, _)| last == "requeue"),

@@ -10,8 +10,8 @@ use anyhow::{Context, bail, ensure};
 use super::exports::{ExportTarget, Exports, limits};
 use super::getopt::{Opt, Order, ParsedArgs, opt, parse};
 use super::job_options::{
-    JOB_ONLY_OPTIONS, WITHOUT_EFFECT, all_options, from_variables, job_spec, listed, memory,
-    merged, open_mode, time_limit, total_memory, warn_of,
+    JOB_ONLY_OPTIONS, WITHOUT_EFFECT, all_options, container, from_variables, job_spec, listed,
+    memory, merged, open_mode, time_limit, total_memory, warn_of,
 };
 use super::shape::Shape;
 use super::view::tool::print_help_or_version;
@@ -19,7 +19,7 @@ use crate::client::{Client, Locate};
 use crate::foreground::Foreground;
 use crate::options::{absolute, own_umask};
 use crate::run::{further_step, through_daemon};
-use crate::say;
+use crate::{say, target};
 use jobfence_runtime::hooks::node_name;
 use jobfence_runtime::launch::{set_variables, text};
 use jobfence_slurm_proto::multi_prog;
@@ -276,6 +276,7 @@ fn step_spec(
         mem: total_memory(given, ranks.gpus.or(of_job))?.or(for_cpus),
         time: time_limit(given)?,
         command: given.words.iter().map(OsText::from).collect(),
+        container: container(given, &mut env)?,
         env,
         replaces_env: true,
         chdir: Some(absolute(given.raw("chdir").map_or(Path::new("."), Path::new))?),
@@ -305,6 +306,7 @@ fn new_job(
         attach: true,
         login: false,
         now: given.has("immediate"),
+        parent: target::own_job(),
         output: ranks.output.take_if(|_| all_shared),
         error: ranks.error.take_if(|_| all_shared),
         ranks: Some(ranks),

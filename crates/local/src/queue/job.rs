@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::fair_share::Holding;
 use super::need::Need;
 use jobfence_node::{Stage, Supply};
 use jobfence_types::{Dependency, JobId, JobRef, QueueAttributes, Request, Uid, config};
@@ -13,6 +14,8 @@ use jobfence_types::{Dependency, JobId, JobRef, QueueAttributes, Request, Uid, c
 pub struct Rank {
     pub tier: Reverse<usize>,
     pub priority: Reverse<i64>,
+    /// The user's place by recent use; 0 for all without fair share.
+    pub fair_place: usize,
     pub turn: (JobId, Option<Timestamp>),
     pub arrival: JobRef,
     pub id: JobId,
@@ -56,6 +59,11 @@ impl Job {
             Some(run) => need.placed(&self.request, &run.allocation, supply),
             None => need,
         };
+    }
+
+    pub fn holding(&self, until: Timestamp) -> Option<Holding> {
+        let (cpus, gpus) = self.need.held(&self.request);
+        Some(Holding { uid: self.uid, cpus, gpus, from: self.run.as_ref()?.started_at?, until })
     }
 
     /// Sort key for `singleton`: of a user's jobs with the same name, only the one with the lowest key may run.

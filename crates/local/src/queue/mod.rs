@@ -4,6 +4,8 @@
 //! one action at a time. When a job joins the end of the queue, the last pass resumes, so a submission costs
 //! the same however many jobs wait. Any other change starts a new pass.
 
+mod fair_share;
+mod forecast;
 mod history;
 mod job;
 mod need;
@@ -22,6 +24,7 @@ use job::{Job, Rank, Run};
 pub use need::{Need, Pool};
 pub use pass::{Move, Refusal, StartBlocker};
 
+use fair_share::{Holding, PastUse};
 use history::History;
 use jobfence_node::{Stage, Supply, Update};
 use jobfence_types::{Dependency, JobId, JobRef, JobResult, Report, State, Term, Uid, config};
@@ -38,6 +41,8 @@ pub struct Queue {
     singleton_keys: BTreeSet<(Uid, String, bool, JobRef)>,
     load: Load,
     history: History,
+    past_use: Option<PastUse>,
+    fair_places: BTreeMap<Uid, usize>,
     pass: Pass,
     /// The last complete pass. It supplies pending reasons for jobs that the current pass has not reached.
     last_pass: Pass,
@@ -46,6 +51,8 @@ pub struct Queue {
 impl Queue {
     pub fn new(config: config::Queue) -> Self {
         Self {
+            past_use: config.fair_share.map(PastUse::new),
+            fair_places: BTreeMap::new(),
             config,
             supply: Supply::default(),
             jobs: BTreeMap::new(),
@@ -90,6 +97,12 @@ impl Queue {
             // Watch the new targets before removing the old entry, so that targets common to both keep their history.
             new.iter().flat_map(Job::targets).for_each(|target| self.history.watch(target));
             let old = self.remove(report.id);
+            let start_of = |job: &Option<Job>| job.as_ref()?.run.as_ref()?.started_at;
+            if let Some(past_use) =
+                self.past_use.as_mut().filter(|_| start_of(&old) != start_of(&new))
+            {
+                past_use.charge(old.as_ref().and_then(|job| job.holding(now)), now);
+            }
             let frees_another =
                 self.pass.awaits_a_start && self.history.watches(report.reference().job);
             goes_on &= !frees_another && self.pass.is_valid_after(old.as_ref(), new.as_ref());
@@ -97,8 +110,46 @@ impl Queue {
         }
         if !goes_on {
             self.restart_pass();
+            self.rank_users(now);
         }
         self.history.unknown.iter().copied().collect()
+    }
+
+    /// Counts the use by attempts that ended before this queue was made.
+    pub fn charge_ended(&mut self, ended: &[Report], now: Timestamp) {
+        let holding = |job: &Report| {
+            let got = job.allocation.as_ref()?;
+            let of_cards = got.gpus.iter().map(|gpu| gpu.memory_bytes.0).sum::<u64>();
+            let part =
+                got.gpu_memory_limit().map_or(1.0, |limit| limit.0 as f64 / of_cards.max(1) as f64);
+            let (cpus, gpus) = (got.cpus_of(&job.requested).as_f64(), part * got.gpus.len() as f64);
+            Some(Holding { uid: job.uid, cpus, gpus, from: job.started_at?, until: job.ended_at? })
+        };
+        self.past_use
+            .iter_mut()
+            .for_each(|past_use| past_use.charge(ended.iter().filter_map(holding), now));
+    }
+
+    /// Reorders the line if the users' places have changed. Call only between passes.
+    fn rank_users(&mut self, now: Timestamp) {
+        let Some(past_use) = &self.past_use else { return };
+        let cpus_per_gpu = f64::from(self.supply.cores.iter().sum::<u32>())
+            / self.supply.cards.len().max(1) as f64;
+        let places =
+            past_use.places(self.runs().filter_map(|(job, _)| job.holding(now)), cpus_per_gpu, now);
+        if places == self.fair_places {
+            return;
+        }
+        for job in self.jobs.values_mut() {
+            job.rank.fair_place = places.get(&job.uid).copied().unwrap_or_default();
+        }
+        self.line = self
+            .jobs
+            .values()
+            .filter(|job| job.stage == Stage::Waiting)
+            .map(|job| job.rank)
+            .collect();
+        self.fair_places = places;
     }
 
     pub fn learn(&mut self, target: JobId, members: &[JobResult]) {
@@ -127,6 +178,7 @@ impl Queue {
         let rank = Rank {
             tier: Reverse(self.config.tier(&attributes.partition)),
             priority: Reverse(priority),
+            fair_place: self.fair_places.get(&report.uid).copied().unwrap_or_default(),
             turn: attributes
                 .requeued
                 .map_or((report.reference().job, None), |it| (it.behind, Some(it.at))),

@@ -163,6 +163,13 @@ impl Need {
         Self { cards, ..self.clone() }
     }
 
+    /// The CPUs and GPUs that a job holds, where part of a card counts as that part.
+    pub fn held(&self, request: &Request) -> (f64, f64) {
+        let quota = request.cpu.share().filter(|_| self.own_cpus == 0).map(CpuShare::as_f64);
+        let thousandths: u64 = self.cards.iter().map(|(_, part)| part).sum();
+        (quota.unwrap_or(self.own_cpus.into()), thousandths as f64 / WHOLE_CARD as f64)
+    }
+
     /// The first claim that is larger than its whole pool.
     pub fn excess(&self) -> Option<&Claim> {
         self.claims.iter().find(|claim| claim.amount > claim.most)
@@ -257,6 +264,23 @@ impl Load {
 
     pub fn used(&self, pool: &Pool) -> u64 {
         self.pools.get(pool)
+    }
+
+    pub fn admits(&self, claim: &Claim) -> bool {
+        self.used(&claim.pool) + claim.amount <= claim.most
+    }
+
+    /// The need of a waiting job once it has taken the first cards that have room.
+    pub fn place(&self, need: &Need, supply: &Supply) -> Need {
+        let usable = need
+            .cards
+            .iter()
+            .filter(|(place, _)| supply.cards.get(*place).is_some_and(|card| card.1));
+        let spots = usable.flat_map(|&(place, part)| {
+            (0..WHOLE_CARD.saturating_sub(self.cards.get(&place)) / part)
+                .map(move |_| (place, part))
+        });
+        Need { cards: spots.zip(0..need.gpu_count).map(|(spot, _)| spot).collect(), ..need.clone() }
     }
 
     fn cpus_with(&self, needs: &[&Need]) -> u64 {

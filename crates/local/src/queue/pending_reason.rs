@@ -123,11 +123,11 @@ impl Queue {
                 let limit = format!("{pool} is limited to {}", pool.amount(*most));
                 (claim.code(), format!("the job waits its turn behind job {first}, since {limit}"))
             }
-            None => Self::explain_turn(job, pass),
+            None => self.explain_turn(job, pass),
         }
     }
 
-    fn explain_turn(job: &Job, pass: &Pass) -> (&'static str, String) {
+    fn explain_turn(&self, job: &Job, pass: &Pass) -> (&'static str, String) {
         let is_lasting = |blocker| matches!(blocker, StartBlocker::Withheld | StartBlocker::Closed);
         let shared =
             pass.refusal(job).map(|(.., refusal)| refusal).filter(|it| is_lasting(it.blocker));
@@ -137,7 +137,13 @@ impl Queue {
             }
             (Some(refusal), _) => ("Resources", refusal.reason.clone()),
             (None, Some(head)) => {
-                ("Priority", format!("the job waits its turn behind job {}", head.id))
+                let first = self.jobs.get(&head.id).map(|it| it.rank);
+                let is_by_use = first.is_some_and(|first| {
+                    (first.tier, first.priority) == (job.rank.tier, job.rank.priority)
+                        && first.turn > job.rank.turn
+                });
+                let why = if is_by_use { ", whose user has lately used less" } else { "" };
+                ("Priority", format!("the job waits its turn behind job {}{why}", head.id))
             }
             (None, None) => ("None", "the job has not started".to_owned()),
         }

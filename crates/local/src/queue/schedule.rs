@@ -79,7 +79,7 @@ impl Queue {
     }
 
     fn lacks_room(&self, claim: &Claim) -> bool {
-        self.load.used(&claim.pool) + claim.amount > claim.most
+        !self.load.admits(claim)
     }
 
     pub(super) fn gate<'a>(&self, job: &'a Job, pass: &Pass, now: Timestamp) -> Option<Gate<'a>> {
@@ -162,7 +162,28 @@ impl Queue {
         self.restart_pass();
     }
 
-    fn runs(&self) -> impl Iterator<Item = (&Job, &Run)> {
+    /// Whether the node has refused the job for a reason that no job's end removes.
+    pub(super) fn is_withheld(&self, job: &Job) -> bool {
+        let is_lasting = |blocker| matches!(blocker, StartBlocker::Withheld | StartBlocker::Closed);
+        self.pass.refusal(job).is_some_and(|(.., refusal)| is_lasting(refusal.blocker))
+    }
+
+    /// Whether a job could start only after the running job `parent`, or one that waits for that, has ended.
+    pub fn would_wait_for(&self, parent: JobId, need: &Need) -> bool {
+        let running = |id: JobId| self.jobs.get(&id).filter(|job| job.run.is_some());
+        // A parent is older than its child, which also ends a chain that a client has made up.
+        let older =
+            |job: &&Job| job.attributes.parent.filter(|id| *id < job.id()).and_then(running);
+        let mut load = Load::default();
+        let has_room = |load: &Load| {
+            load.fits(need, &self.supply) && need.claims.iter().all(|claim| load.admits(claim))
+        };
+        let fits_alone = has_room(&load);
+        std::iter::successors(running(parent), older).for_each(|job| load.add(&job.need));
+        fits_alone && !has_room(&load)
+    }
+
+    pub(super) fn runs(&self) -> impl Iterator<Item = (&Job, &Run)> {
         let jobs = self.running.iter().filter_map(|id| self.jobs.get(id));
         jobs.filter_map(|job| Some((job, job.run.as_deref()?)))
     }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use rusqlite::{Result, Transaction, params};
 
 use super::retention::{Family, expired};
-use super::{Journal, Json, clamp, last_serial, run};
+use super::{Journal, Json, clamp, kept_submissions, last_serial, run};
 use jobfence_types::{JobId, JobRef, JobResult, Report, Uid, config};
 
 /// A job usually has three events, but can be suspended and resumed any number of times.
@@ -21,6 +21,8 @@ pub struct AttemptFilter {
     /// Only attempts that ended at or after this time.
     pub since: Option<Timestamp>,
     pub uid: Option<Uid>,
+    /// Only the attempts of the job with this id, or of the tasks of this array.
+    pub job: Option<JobId>,
     /// The serial number of the last attempt on the previous page.
     pub after: u64,
     pub limit: usize,
@@ -30,14 +32,7 @@ impl Journal {
     /// Stores the final reports of attempts whose jobs are being requeued. Idempotent.
     pub fn keep_attempts(&mut self, endings: &[&Report]) -> Result<()> {
         let change = self.0.transaction()?;
-        for ending in endings {
-            let ended_at = ending.ended_at.unwrap_or_else(Timestamp::now).as_second();
-            let values = params![ending.id.0, ending.attempt, ending.uid.0, ended_at, Json(ending)];
-            run(&change, "INSERT OR IGNORE INTO attempts VALUES (NULL, ?, ?, ?, ?, ?)", values)?;
-            let surplus =
-                [ending.id.0, ending.attempt.saturating_sub(ATTEMPTS_KEPT_PER_JOB).into()];
-            run(&change, "DELETE FROM attempts WHERE job = ? AND attempt <= ?", surplus)?;
-        }
+        endings.iter().try_for_each(|ending| keep_attempt(&change, ending))?;
         change.commit()
     }
 
@@ -45,10 +40,18 @@ impl Journal {
     pub fn attempts(&self, filter: &AttemptFilter) -> Result<Vec<(u64, Report)>> {
         let mut query = self.0.prepare_cached(
             "SELECT serial, report FROM attempts WHERE serial > ?1 AND (?2 IS NULL OR uid = ?2)
-             AND coalesce(ended_at >= ?3, TRUE) ORDER BY serial LIMIT ?4",
+             AND coalesce(ended_at >= ?3, TRUE)
+             AND (?5 IS NULL OR job = ?5 OR job IN (SELECT id FROM jobs WHERE array_job = ?5))
+             ORDER BY serial LIMIT ?4",
         )?;
         let (uid, since) = (filter.uid.map(|uid| uid.0), filter.since.map(Timestamp::as_second));
-        let values = params![clamp(filter.after), uid, since, filter.limit];
+        let values = params![
+            clamp(filter.after),
+            uid,
+            since,
+            filter.limit,
+            filter.job.map(|id| clamp(id.0))
+        ];
         query.query_map(values, |row| Ok((row.get(0)?, row.get::<_, Json<_>>(1)?.0)))?.collect()
     }
 
@@ -95,6 +98,8 @@ impl Journal {
                 (SELECT family FROM results WHERE uid = ?1 ORDER BY family DESC LIMIT 1 OFFSET ?2)";
             run(&change, statement, [uid.0, RESULTS_KEPT_PER_USER - 1])?;
         }
+        let age = keep.keep_environment_for.0.as_secs();
+        kept_submissions::expire(&change, now.as_second().saturating_sub_unsigned(age))?;
         change.execute("DELETE FROM notices WHERE job NOT IN (SELECT id FROM jobs)", [])?;
         // Always delete a prefix, even if the clock has jumped, so that the remaining cursors are contiguous.
         let surplus =
@@ -105,9 +110,17 @@ impl Journal {
             params![surplus, oldest],
         )?;
         change.commit()?;
-        // Truncate the WAL, which still holds the environments of ended jobs. An open reader can delay this.
+        // Truncate the WAL, which still holds the erased environments. An open reader can delay this.
         self.0.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")
     }
+}
+
+pub(super) fn keep_attempt(change: &Transaction, ending: &Report) -> Result<()> {
+    let ended_at = ending.ended_at.unwrap_or_else(Timestamp::now).as_second();
+    let values = params![ending.id.0, ending.attempt, ending.uid.0, ended_at, Json(ending)];
+    run(change, "INSERT OR IGNORE INTO attempts VALUES (NULL, ?, ?, ?, ?, ?)", values)?;
+    let surplus = [ending.id.0, ending.attempt.saturating_sub(ATTEMPTS_KEPT_PER_JOB).into()];
+    run(change, "DELETE FROM attempts WHERE job = ? AND attempt <= ?", surplus)
 }
 
 fn ended_families(change: &Transaction) -> Result<Vec<Family>> {
@@ -141,6 +154,7 @@ fn reduce_to_results(change: &Transaction, family: JobId) -> Result<Option<Uid>>
         let values = params![result.id.0, result.uid.0, family.0, result.reference.index, body];
         run(change, "REPLACE INTO results VALUES (?, ?, ?, ?, ?)", values)?;
         run(change, "DELETE FROM attempts WHERE job = ?", [result.id.0])?;
+        kept_submissions::forget(change, result.id)?;
     }
     Ok(results.first().map(|result| result.uid))
 }

@@ -3,6 +3,7 @@
 
 pub mod damage;
 mod history;
+mod kept_submissions;
 mod node_state;
 mod replacement;
 mod retention;
@@ -182,8 +183,8 @@ impl Journal {
                 "UPDATE jobs SET report = ?, placement = ?, ended_at = ? WHERE id = ?",
                 params![Json(report), placement.map(Json), ended_at, id],
             )?;
-            if ended_at.is_some() {
-                write_ending(&change, report, notifies)?;
+            if let Some(ended_at) = ended_at {
+                write_ending(&change, report, ended_at, notifies)?;
             }
         }
         commit_with_events(change, reports)
@@ -195,6 +196,31 @@ impl Journal {
         run(&change, "UPDATE jobs SET report = ? WHERE id = ?", params![Json(report), id])?;
         run(&change, "UPDATE submissions SET body = ? WHERE job = ?", params![Json(admitted), id])?;
         commit_with_event(change, job_event(report))
+    }
+
+    /// Replaces an ended job's report with its next attempt's, and its submission if `changed` is given.
+    pub fn rerun(
+        &mut self,
+        ended: &Report,
+        next: &Report,
+        changed: Option<&Admitted>,
+    ) -> Result<Event> {
+        let (change, id) = (self.0.transaction()?, next.id.0);
+        history::keep_attempt(&change, ended)?;
+        kept_submissions::take_back(&change, ended)?;
+        run(
+            &change,
+            "UPDATE jobs SET report = ?, ended_at = NULL WHERE id = ?",
+            params![Json(next), id],
+        )?;
+        if let Some(admitted) = changed {
+            run(
+                &change,
+                "UPDATE submissions SET body = ? WHERE job = ?",
+                params![Json(admitted), id],
+            )?;
+        }
+        commit_with_event(change, job_event(next))
     }
 
     pub fn set_controller_state(&mut self, controller_state: &[StateEntry]) -> Result<()> {
@@ -209,8 +235,11 @@ impl Journal {
     }
 
     pub fn next_notice(&self) -> Result<Option<Report>> {
-        self.one("SELECT report FROM notices JOIN jobs ON job = id ORDER BY job LIMIT 1", [])
-            .optional()
+        // The job may have been queued again before its notice was sent.
+        let query = "SELECT coalesce((SELECT report FROM attempts WHERE attempts.job = id AND jobs.ended_at IS NULL
+                                      ORDER BY attempt DESC LIMIT 1), report)
+                     FROM notices JOIN jobs ON notices.job = id ORDER BY id LIMIT 1";
+        self.one(query, []).optional()
     }
 
     pub fn forget_notice(&mut self, id: JobId) -> Result<()> {
@@ -219,13 +248,6 @@ impl Journal {
 
     pub fn report(&self, id: JobId) -> Result<Option<Report>> {
         self.one("SELECT report FROM jobs WHERE id = ?", [clamp(id.0)]).optional()
-    }
-
-    pub fn submission(&self, id: JobId) -> Result<Admitted> {
-        let query = "SELECT coalesce(nullif(own.body, ''), arrays.body)
-                     FROM submissions AS own JOIN jobs ON own.job = id
-                     LEFT JOIN arrays ON arrays.job = array_job WHERE id = ?";
-        self.one(query, [id.0])
     }
 
     pub fn ids_of(&self, jobs: &[JobRef]) -> Result<BTreeSet<JobId>> {
@@ -265,7 +287,7 @@ impl Journal {
         let query = "SELECT report, placement, octet_length(own.body), coalesce(octet_length(arrays.body), 0),
                             coalesce(nullif(own.body, '') ->> '$.spec.attach', FALSE)
                      FROM jobs JOIN submissions AS own ON own.job = id
-                     LEFT JOIN arrays ON arrays.job = array_job ORDER BY id";
+                     LEFT JOIN arrays ON arrays.job = array_job WHERE ended_at IS NULL ORDER BY id";
         let read = |row: &rusqlite::Row| {
             Ok(Unfinished {
                 report: row.get::<_, Json<_>>(0)?.0,
@@ -336,14 +358,14 @@ fn run(change: &Transaction, statement: &str, values: impl rusqlite::Params) -> 
     change.prepare_cached(statement)?.execute(values).map(drop)
 }
 
-fn write_ending(change: &Transaction, report: &Report, notifies: bool) -> Result<()> {
+fn write_ending(
+    change: &Transaction,
+    report: &Report,
+    ended_at: i64,
+    notifies: bool,
+) -> Result<()> {
     let id = report.id.0;
-    run(change, "DELETE FROM submissions WHERE job = ?", [id])?;
-    if let Some(task) = report.queue.array {
-        let statement = "DELETE FROM arrays WHERE job = ?1
-                         AND NOT EXISTS (SELECT 1 FROM jobs WHERE array_job = ?1 AND ended_at IS NULL)";
-        run(change, statement, [task.job.0])?;
-    }
+    kept_submissions::keep(change, report, ended_at)?;
     // Free the idempotency key, since the scheduler will resubmit a refused job under the same key.
     if report.verdict.cause == Some(Cause::Refused) {
         return run(change, "UPDATE jobs SET key = NULL WHERE id = ?", [id]);
@@ -378,5 +400,6 @@ pub(super) fn retire_id(change: &Transaction, id: JobId) -> Result<()> {
     run(change, statement, [id.0])?;
     run(change, "DELETE FROM jobs WHERE id = ? AND ended_at IS NOT NULL", [id.0])?;
     run(change, "DELETE FROM results WHERE id = ?", [id.0])?;
+    kept_submissions::forget(change, id)?;
     run(change, "DELETE FROM notices WHERE job = ?", [id.0])
 }

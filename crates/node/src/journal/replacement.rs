@@ -212,6 +212,7 @@ impl Replacement {
     /// Makes the tables consistent, commits, and returns the unfinished jobs whose submissions are lost.
     /// After this call, `journal` can be written normally.
     pub fn finalize(&mut self) -> Result<Vec<JobId>> {
+        // Ended jobs lose their submissions, since nothing would say any more when to erase them.
         self.journal.0.execute_batch(
             "DELETE FROM submissions WHERE job NOT IN (SELECT id FROM jobs WHERE ended_at IS NULL);
              DELETE FROM arrays WHERE NOT EXISTS

@@ -22,7 +22,11 @@ fn retention_spares_unfinished_jobs_and_reuses_no_id() {
     let now = Timestamp::now();
     add_job(&mut journal, None);
     (0..9).for_each(|_| add_job(&mut journal, Some(now)));
-    let keep = config::Journal { keep_jobs: 2.try_into().unwrap(), keep_for: Span::seconds(60) };
+    let keep = config::Journal {
+        keep_jobs: 2.try_into().unwrap(),
+        keep_for: Span::seconds(60),
+        ..config::Journal::default()
+    };
     journal.prune(&keep, &[JobId(3)].into(), now).unwrap();
     assert_eq!(
         (ids(&journal), journal.cursors().unwrap()),
@@ -147,7 +151,7 @@ fn opens_a_version_7_journal_whole() {
     let results = journal.pruned_results(JobId(1).into(), JobId(0), 9).unwrap();
     let told = results.iter().map(|it| format!("{} {}", it.reference, it.verdict.state));
     assert_eq!(Vec::from_iter(told), ["1_1 COMPLETED", "1_0 FAILED"]);
-    let all = AttemptFilter { since: None, uid: None, after: 0, limit: 9 };
+    let all = AttemptFilter { since: None, uid: None, job: None, after: 0, limit: 9 };
     let [(_, first)] = &journal.attempts(&all).unwrap()[..] else { panic!() };
     assert_eq!((first.id, first.attempt, first.applied_requests.len()), (JobId(4), 1, 1));
     assert_eq!(journal.report(JobId(4)).unwrap().unwrap().attempt, 2);
@@ -162,7 +166,7 @@ fn an_id_that_is_used_again_keeps_its_earlier_attempt() {
     let account = Account::of_process(None, again[0].uid, 1);
     let admitted = Admitted::new(Spec::default(), account, Span::seconds(1));
     journal.insert(&again, &admitted, None, &[]).unwrap();
-    let all = AttemptFilter { since: None, uid: None, after: 0, limit: 9 };
+    let all = AttemptFilter { since: None, uid: None, job: None, after: 0, limit: 9 };
     let attempts = journal.attempts(&all).unwrap();
     assert_eq!(Vec::from_iter(attempts.iter().map(|(_, job)| job.attempt)), [1]);
 }
@@ -174,7 +178,11 @@ fn a_job_is_kept_until_the_notify_hook_has_heard_of_it() {
     let now = Timestamp::now();
     (0..3).for_each(|_| add_job(&mut journal, Some(now)));
     journal.update(&[journal.report(JobId(1)).unwrap().unwrap()], None, true).unwrap();
-    let keep = config::Journal { keep_jobs: 1.try_into().unwrap(), keep_for: Span::seconds(60) };
+    let keep = config::Journal {
+        keep_jobs: 1.try_into().unwrap(),
+        keep_for: Span::seconds(60),
+        ..config::Journal::default()
+    };
     journal.prune(&keep, &BTreeSet::new(), now).unwrap();
     assert_eq!(journal.next_notice().unwrap().map(|job| job.id), Some(JobId(1)));
     journal.forget_notice(JobId(1)).unwrap();

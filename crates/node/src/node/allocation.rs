@@ -9,7 +9,7 @@ use crate::journal::StateEntry;
 use crate::submission::Submission;
 use crate::{Accepted, Caller, Error, Result, Wait};
 use jobfence_runtime::launch::Account;
-use jobfence_types::{JobId, Report, Request, Spec, Uid};
+use jobfence_types::{JobId, Report, Request, RequeueMode, Spec, Uid};
 
 impl Node {
     /// Validates the spec without regard to the node's resources, and looks up the job's account.
@@ -95,6 +95,18 @@ impl Node {
         new.spec.validate()?;
         let key = current_key();
         self.with(move |registry| registry.amend(id, new, array_limit, key)).await
+    }
+
+    /// Like `reopen`, for a job that has ended. The caller passes the result to `rerun`.
+    pub async fn reopen_ended(&self, id: JobId) -> Result<Submission> {
+        self.with(move |registry| registry.reopen_ended(id)).await
+    }
+
+    /// Queues an ended job again, as its next attempt.
+    pub async fn rerun(&self, id: JobId, new: Submission, mode: RequeueMode) -> Result<Report> {
+        new.spec.validate()?;
+        let key = current_key();
+        self.with(move |registry| registry.rerun(id, new, mode, key)).await
     }
 
     /// Starts a waiting job now, or says why it must wait.

@@ -30,7 +30,7 @@ use crate::state_dir::StateDir;
 use crate::status::Status;
 use crate::time_share::QueuePermit;
 use crate::{Error, Result};
-use jobfence_types::{JobId, JobRef, JobResult, Report, Uid};
+use jobfence_types::{JobId, JobRef, JobResult, Report, Submitted, Uid};
 
 type Work = Box<dyn FnOnce(&mut Registry) + Send>;
 
@@ -110,6 +110,11 @@ impl Node {
     /// The attempts after which a job was queued again, each with its serial number.
     pub async fn attempts(&self, filter: AttemptFilter) -> Result<Vec<(u64, Report)>> {
         self.with(move |registry| registry.attempts(&filter)).await
+    }
+
+    /// What the job runs. `None` if that is no longer kept, or is its controller's to know.
+    pub async fn submitted(&self, id: JobId) -> Result<Option<Submitted>> {
+        self.with(move |registry| registry.submitted(id)).await
     }
 
     /// The latest report that the node has, without asking the supervisor.

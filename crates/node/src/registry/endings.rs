@@ -27,13 +27,12 @@ fn next_attempt(ended: &Report, latest: JobId) -> Option<Report> {
     if !(returns && ended.allocation.is_some()) {
         return None;
     }
-    let mut next = Report { attempt: ended.attempt.saturating_add(1), ..ended.clone().unstarted() };
-    next.queue.now = false;
-    if ended.requeue_mode.is_some() {
+    let mut next = ended.next_attempt();
+    // A preempted job keeps its place, even if it answers its warning with a requeue.
+    if ended.requeue_mode.is_some() && *state != State::Preempted {
         // Go to the back of the queue, or a job that requeues itself would keep its resources for ever.
         next.queue.requeued = Some(Requeued { behind: latest, at: Timestamp::now() });
     }
-    next.note(format!("attempt {} ended as {state}: {reason}", ended.attempt));
     if lost_its_prolog || ended.requeue_mode == Some(RequeueMode::Held) {
         next = next.into_held();
         next.verdict.reason += &format!(", because {reason}");

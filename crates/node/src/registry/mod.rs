@@ -10,6 +10,7 @@ mod gpus;
 mod journal_upkeep;
 mod jumps;
 mod memory;
+mod reruns;
 mod running;
 mod scratch;
 mod slices;

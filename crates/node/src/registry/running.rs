@@ -3,9 +3,10 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::Registry;
-use crate::allocator::Grant;
+use crate::allocator::{Grant, Shortage};
 use crate::jobs::Phase;
 use crate::journal::Placement;
+use crate::ports::choose_ports;
 use crate::started::{Origin, Started};
 use crate::state_dir::Attempt;
 use crate::wait::Wait;
@@ -38,9 +39,10 @@ impl Registry {
             )?;
             return Ok(None);
         }
+        let ports = self.free_ports(id, request.ports)?;
         let grant = self.grant(id, request)?;
         self.settle_memory(id, request.memory_bytes);
-        let started = self.launch(id, grant);
+        let started = self.launch(id, grant, ports);
         if request.gpus.is_some() {
             self.reconcile_slices();
         }
@@ -53,12 +55,20 @@ impl Registry {
         drained.or(self.awaits_health.then_some(Wait::Health))
     }
 
-    fn launch(&mut self, id: JobId, grant: Grant) -> Result<Option<Started>> {
+    fn free_ports(&self, id: JobId, count: u32) -> std::result::Result<Vec<u16>, Shortage> {
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let held = self.jobs.values().flat_map(|job| job.report.ports.iter().copied()).collect();
+        choose_ports(&self.config.jobs.ports, count, id, &held).ok_or(Shortage::Ports(count))
+    }
+
+    fn launch(&mut self, id: JobId, grant: Grant, ports: Vec<u16>) -> Result<Option<Started>> {
         // Calls that can fail transiently come before the journal write, so that a failure leaves the job waiting.
         self.restore_tree()?;
         let shared = self.allocator.shared_cpus().without(&grant.own_cpus);
         let job = self.live(id)?;
-        let (attempt, report) = (Attempt::of(&job.report), job.report.clone());
+        let (attempt, report) = (Attempt::of(&job.report), Report { ports, ..job.report.clone() });
         let terminal = match &job.phase {
             Phase::Waiting(Some(client)) => client.terminal,
             _ => None,

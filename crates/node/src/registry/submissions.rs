@@ -8,7 +8,7 @@ use crate::submission::Submission;
 use jobfence_runtime::supervisor::Admitted;
 use jobfence_types::{
     ArrayTask, GpuRequest, Invalid, JobId, QueueAttributes, Report, Request, RequestKey, Spec,
-    TimeLimit, Uid,
+    Submitted, Uid,
 };
 
 use crate::quota::{QuotaUsage, SubmissionSize, terms_of};
@@ -53,8 +53,17 @@ impl Draft {
     }
 }
 
-fn size_of(admitted: &Admitted) -> Result<u64> {
+pub(super) fn size_of(admitted: &Admitted) -> Result<u64> {
     Ok(serde_json::to_vec(admitted).map_err(Error::unavailable("encode the job"))?.len() as u64)
+}
+
+/// The report of a job that has not started, after its spec has changed.
+pub(super) fn amended(old: Report, new: &Admitted, request: Request) -> Result<Report> {
+    let Report { name, requested, requeue, queue, output, error, .. } =
+        new.first_report(old.id, request, old.queue.array)?;
+    let QueueAttributes { held_by_admin, now, requeued, .. } = old.queue;
+    let queue = QueueAttributes { held_by_admin, now, requeued, ..queue };
+    Ok(Report { name, requested, requeue, queue, output, error, ..old })
 }
 
 impl Registry {
@@ -75,7 +84,24 @@ impl Registry {
         }
     }
 
+    fn check_features_and_ports(&self, spec: &Spec) -> std::result::Result<(), Invalid> {
+        let (features, ports) = (&self.config.node.features, self.config.jobs.ports.0.len());
+        if let Some(asked) = spec.constraint.as_ref().filter(|asked| !asked.is_met_by(features)) {
+            let has =
+                if features.is_empty() { "no features".to_owned() } else { features.join(", ") };
+            return Err(Invalid::new(
+                "constraint",
+                format!("{asked} is not met; this node has {has} (node.features)"),
+            ));
+        }
+        if spec.ports.is_some_and(|count| count as usize > ports) {
+            return Err(Invalid::new("ports", format!("this node has only {ports} for jobs")));
+        }
+        Ok(())
+    }
+
     pub fn resolve(&self, spec: &Spec) -> Result<Request> {
+        self.check_features_and_ports(spec)?;
         if spec.gpu_list.is_empty() {
             return Ok(self.host.offer.resolve(spec)?);
         }
@@ -167,21 +193,23 @@ impl Registry {
         }
     }
 
+    pub fn submitted(&self, id: JobId) -> Result<Option<Submitted>> {
+        let runs_something = |spec: &Spec| !spec.command.is_empty() || spec.script.is_some();
+        Ok(self
+            .journal
+            .kept_submission(id)?
+            .map(|it| it.spec)
+            .filter(runs_something)
+            .map(Submitted::from))
+    }
+
     pub fn owner_of(&self, id: JobId) -> Result<Account> {
         Ok(self.journal.submission(id)?.account)
     }
 
     pub fn reopen(&self, id: JobId) -> Result<Submission> {
         let report = self.unstarted_report(id)?;
-        let Admitted { spec, account, .. } = self.journal.submission(id)?;
-        // These fields may have been changed during an earlier attempt, which updates only the report.
-        let spec = Spec {
-            time: Some(TimeLimit::from_seconds(report.requested.time_limit_seconds)),
-            name: Some(report.name.clone()),
-            comment: report.queue.comment.clone(),
-            ..spec
-        };
-        Ok(Submission { spec, notes: Vec::new(), account, digest: None })
+        Ok(Submission::reopened(self.journal.submission(id)?, report))
     }
 
     pub fn amend(
@@ -202,15 +230,10 @@ impl Registry {
             terms: has.saturating_sub(had),
         };
         self.jobs.quotas.check(&admitted.account, more, 0)?;
-        let array = old.queue.array.map(|task| ArrayTask {
-            limit: array_limit.map_or(task.limit, NonZeroU32::new),
-            ..task
-        });
-        let Report { name, requested, requeue, queue, output, error, .. } =
-            admitted.first_report(id, request, array)?;
-        let QueueAttributes { held_by_admin, now, requeued, .. } = old.queue;
-        let queue = QueueAttributes { held_by_admin, now, requeued, ..queue };
-        let mut report = Report { name, requested, requeue, queue, output, error, ..old.clone() };
+        let mut report = amended(old.clone(), &admitted, request)?;
+        if let Some((task, limit)) = report.queue.array.as_mut().zip(array_limit) {
+            task.limit = NonZeroU32::new(limit);
+        }
         new.notes.iter().for_each(|note| report.note(note));
         report.mark_applied(key);
         let event = self.journal.amend(&report, &admitted)?;

@@ -123,7 +123,7 @@ impl Registry {
             }
             (None, SupervisorRequest::Requeue { .. }) => {
                 return Err(Error::Conflict(format!(
-                    "job {id} is {state}, and its script was erased when it ended; submit it again"
+                    "job {id} has just ended as {state}; ask once more to run it again"
                 )));
             }
             (Some(_), SupervisorRequest::End { cause, reason, .. })

@@ -46,8 +46,9 @@ impl Registry {
                 self.jobs.values().filter_map(|job| job.report.queue.dependency.as_ref());
             let spared = dependencies.flat_map(Dependency::targets).map(|target| target.job);
             let mut keep = self.config.journal.clone();
-            keep.keep_for.0 =
-                self.upkeep.wall_clock.age_with_jumps(keep.keep_for.0, Instant::now());
+            for age in [&mut keep.keep_for.0, &mut keep.keep_environment_for.0] {
+                *age = self.upkeep.wall_clock.age_with_jumps(*age, Instant::now());
+            }
             self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
             let was_quiet = self.upkeep.pruned_at.replace(Instant::now()).is_some();
             if was_quiet {

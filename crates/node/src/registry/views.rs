@@ -147,6 +147,7 @@ impl Registry {
             name: self.config.node.name.clone().unwrap_or_else(|| {
                 nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
             }),
+            features: self.config.node.features.clone(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             state: match (self.drains.first().map(|drain| drain.cause), running_jobs) {
                 (Some(DrainCause::Down), _) => NodeState::Down,

@@ -101,6 +101,9 @@ impl JobFacts<'_> {
         if let Some(tasks) = spec.ntasks {
             set_variables(env, ["SLURM_NTASKS", "SLURM_NPROCS"].map(|name| (name, text(tasks))));
         }
+        if !job.requested.assigned {
+            self.add_framework_defaults(env);
+        }
         if let Some((task, array)) = job.queue.array.zip(spec.array.as_ref()) {
             let own = [
                 ("SLURM_ARRAY_JOB_ID", text(task.job)),
@@ -118,6 +121,35 @@ impl JobFacts<'_> {
         if !spec.attach {
             set_variables(env, [("ENVIRONMENT", text("BATCH")), ("HOSTNAME", text(node_name()))]);
         }
+    }
+
+    fn add_framework_defaults(&self, env: &mut Environment) {
+        let (job, spec) = (self.report, self.spec);
+        // Python holds back what it writes to a file, and loses that at SIGTERM.
+        if job.output.is_some() {
+            env.entry("PYTHONUNBUFFERED".to_owned()).or_insert_with(|| "1".into());
+        }
+        // Lightning handles the warning only where this is set, and then starts no process for a second GPU.
+        let has_several_gpus = job.requested.gpus.as_ref().is_some_and(|gpus| gpus.count > 1);
+        if spec.signal.is_some() && !(spec.attach || spec.slurm_style || has_several_gpus) {
+            env.entry("SLURM_NTASKS".to_owned()).or_insert_with(|| "1".into());
+        }
+    }
+
+    /// Sets the job's ports in `env`, in place of those of a job that submitted this one.
+    pub fn describe_ports(&self, env: &mut Environment) {
+        const MASTER_PORT: &str = "MASTER_PORT";
+        let ports = Vec::from_iter(self.report.ports.iter().map(u16::to_string));
+        if env.get(MASTER_PORT) == env.get("JOBFENCE_PORT") {
+            env.remove(MASTER_PORT);
+        }
+        let first = ports.first().and_then(text);
+        let own = [
+            (MASTER_PORT, env.get(MASTER_PORT).cloned().or(first.clone())),
+            ("JOBFENCE_PORTS", first.as_ref().and(text(ports.join(",")))),
+            ("JOBFENCE_PORT", first),
+        ];
+        set_variables(env, own);
     }
 
     pub fn for_prolog(&self, socket: &Path) -> Environment {

@@ -20,6 +20,10 @@ const DEFAULT_PATH: &str = "/bin:/usr/bin";
 /// Lowest descriptor for the script's memfd: above those that scripts use themselves.
 const SCRIPT_DESCRIPTOR: i32 = 100;
 
+pub(super) fn search_path(env: &Environment) -> std::env::SplitPaths<'_> {
+    std::env::split_paths(env.get("PATH").map_or(OsStr::new(DEFAULT_PATH), |path| &path.0))
+}
+
 /// The arguments of `execve`, allocated before the job's rlimits are set, since those may prevent allocation.
 pub(super) struct Program {
     name: String,
@@ -53,11 +57,10 @@ impl Program {
     ) -> io::Result<Self> {
         let argv: Vec<&OsText> = wrapper.iter().chain(&script).chain(&command.argv).collect();
         let program = argv.first().ok_or(io::ErrorKind::InvalidInput)?;
-        let search_path = env.get("PATH").map_or(OsStr::new(DEFAULT_PATH), |path| &path.0);
         let candidates = if program.as_bytes().contains(&b'/') {
             vec![program.as_path().to_owned()]
         } else {
-            std::env::split_paths(search_path)
+            search_path(env)
                 .chain(command.is_lenient.then(|| ".".into()))
                 .map(|directory| directory.join(program.as_path()))
                 .collect()

@@ -18,13 +18,14 @@ use super::readings::Readings;
 use super::signals::{Signals, TermReason};
 use super::steps::{PendingSteps, Step, Steps};
 use super::suspension::Suspension;
-use super::time_limit::Warning;
+use super::terminal_notices::{TerminalNotices, tell_terminals};
 use super::tmpdir::Tmpdir;
 use super::verdict::Failure;
+use super::warning::{DelayedEnding, Warning};
 use crate::fence::{Fence, Scope};
 use crate::launch::HelperProcess;
 use jobfence_sys::{self as sys, Channel};
-use jobfence_types::{Efficiency, State, StepId, Usage, Verdict};
+use jobfence_types::{Cause, Efficiency, State, StepId, Usage, Verdict};
 
 pub struct Job {
     pub cx: Context,
@@ -40,6 +41,7 @@ pub struct Job {
     pub signals: Signals,
     pub suspension: Suspension,
     pub warning: Warning,
+    pub terminal_notices: TerminalNotices,
     pub idleness: Idleness,
     pub readings: Readings,
     pub notices: Notices,
@@ -72,6 +74,7 @@ impl Job {
             signals: Signals::default(),
             suspension: Suspension::default(),
             warning: Warning::default(),
+            terminal_notices: TerminalNotices::default(),
             idleness: Idleness::default(),
             readings: Readings::default(),
             notices: Notices::default(),
@@ -105,13 +108,45 @@ impl Job {
         }
         self.containers.tell_why(&mut self.cx, &mut self.steps);
         self.containers.send_term(&self.cx)?;
-        self.send_term(Scope::Job, TermReason::Ending)?;
         let grace = self.cx.run.kill_wait;
+        if matches!(
+            failure,
+            Failure::TimeLimit(_) | Failure::Ordered(Cause::Preemption | Cause::Idle, _)
+        ) {
+            let text = format!("{why}; what still runs in {grace} is killed");
+            tell_terminals(&self.cx, &self.steps, Scope::Job, None, &text)?;
+        }
+        self.send_term(Scope::Job, TermReason::Ending)?;
         self.steps.begin_grace(grace.0);
         self.enter(
             State::Completing,
             format!("{why}; it has had SIGTERM, and gets SIGKILL after {grace}"),
         );
+        Ok(())
+    }
+
+    /// Like `terminate`, but a job with `--signal` first gets that warning, and its lead time.
+    pub fn terminate_after_warning(&mut self, cause: Cause, reason: String) -> anyhow::Result<()> {
+        if self.warning.delayed.is_some() {
+            return Ok(());
+        }
+        let failure = Failure::Ordered(cause, reason.clone());
+        let Some(lead) = Warning::lead(&self.cx, &self.steps) else {
+            return self.terminate(&failure, &reason);
+        };
+        self.check_oom()?;
+        // The verdict is decided now: a job that saves its state and exits 0 has not done all of its work.
+        self.steps.main_mut().into_iter().for_each(|main| main.fail(&failure));
+        self.warning.send(
+            &self.cx,
+            &mut self.steps,
+            &format!("{lead} before it was to be ended"),
+        )?;
+        let news =
+            format!("{reason}; it has had its --signal warning, and gets SIGTERM after {lead}");
+        self.tell_user(format!("jobfence: {news}\n"));
+        self.enter(State::Completing, news);
+        self.warning.delayed = Some(DelayedEnding { due: Instant::now() + lead.0, cause, reason });
         Ok(())
     }
 

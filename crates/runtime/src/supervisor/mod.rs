@@ -36,9 +36,11 @@ mod root_hook;
 mod signals;
 mod steps;
 mod suspension;
+mod terminal_notices;
 mod time_limit;
 mod tmpdir;
 mod verdict;
+mod warning;
 
 pub use entry::main;
 pub use outcome::{Outcome, OutcomeFile};

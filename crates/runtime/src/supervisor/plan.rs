@@ -16,9 +16,9 @@ use crate::launch::{self, Account, Command, Environment, Redirects, Terminal};
 use jobfence_sys as sys;
 use jobfence_types::config::{self, Config};
 use jobfence_types::{
-    Allocation, ArrayTask, CpuRequest, CpuSet, HookPlugins, Invalid, JobId, Level, OsText,
-    OutputNames, QueueAttributes, Ranks, Report, Request, Rlimit, Span, Spec, State, Umask,
-    Verdict, Warning, check_path,
+    Allocation, ArrayTask, ContainerOptions, CpuRequest, CpuSet, HookPlugins, Invalid, JobId,
+    Level, OsText, OutputNames, QueueAttributes, Ranks, Report, Request, Rlimit, Span, Spec, State,
+    Umask, Verdict, Warning, check_path,
 };
 
 pub const ROLE: &CStr = c"supervise";
@@ -41,6 +41,7 @@ pub struct Rules {
     pub hooks: config::Hooks,
     pub socket: PathBuf,
     pub unkillable_after: Span,
+    pub max_signal_lead: Span,
     pub idle: config::Idle,
     pub signals_children: bool,
     /// The node's CPU count. Unset if jobs may use all of the host's CPUs.
@@ -72,6 +73,7 @@ impl Rules {
             hooks: config.hooks.clone(),
             socket: config.socket.clone(),
             unkillable_after: config.jobs.unkillable_after,
+            max_signal_lead: config.jobs.max_signal_lead,
             signals_children: config.jobs.signals_children,
             node_cpus: config.node.cpus.as_ref().map(CpuSet::count),
             makes_disk_directory: config.isolation.makes_disk_directory,
@@ -86,6 +88,7 @@ pub(super) struct Run {
     /// Whether the job runs `command` and ends with it. If not, it lasts until its controller releases it.
     pub(super) has_main_step: bool,
     pub(super) ranks: Option<Ranks>,
+    pub(super) container: Option<ContainerOptions>,
     pub(super) term_order: TermOrder,
     pub(super) handling: Handling,
     /// Whether the job's log is told why it ended, in Slurm's words.
@@ -120,6 +123,9 @@ pub struct Admitted {
     /// For a job that borrows its cgroups: the directory that its containers have as MPS's.
     #[serde(default)]
     pub mps_directory: Option<PathBuf>,
+    /// Set by the journal, some time after the job's end. The job can then not run again.
+    #[serde(default)]
+    pub is_environment_erased: bool,
 }
 
 /// How a job is treated, where controllers differ. The default is as for a command from a shell.
@@ -155,6 +161,7 @@ impl Admitted {
             handling: Handling::default(),
             hook_plugins: HookPlugins::default(),
             mps_directory: None,
+            is_environment_erased: false,
         }
     }
 
@@ -219,7 +226,8 @@ impl Admitted {
         Handling {
             loses_largest_process: chosen.loses_largest_process || asked,
             is_launch_lenient: chosen.is_launch_lenient || asked,
-            has_script_file: chosen.has_script_file || asked,
+            // A container cannot reach a descriptor of its runtime.
+            has_script_file: chosen.has_script_file || asked || self.spec.container.is_some(),
             ..chosen
         }
     }
@@ -311,6 +319,7 @@ impl Admitted {
         if has_daemon || !env.contains_key("SLURM_JOB_ID") {
             facts.describe_to_tasks(&mut env);
         }
+        facts.describe_ports(&mut env);
         // This tells commands inside the job to wait for the daemon if it is down.
         if has_daemon {
             env.insert("JOBFENCE_SOCKET".to_owned(), (&rules.socket).into());
@@ -353,6 +362,7 @@ impl Admitted {
             has_main_step: !command.argv.is_empty() || command.script.is_some(),
             command,
             ranks: spec.ranks,
+            container: spec.container,
             term_order: match (handling.terms_only_tasks, rules.signals_children) {
                 (_, true) => TermOrder::Everyone,
                 (true, _) => TermOrder::Tasks,

@@ -59,6 +59,8 @@ pub struct AttemptQuery {
     pub since: Option<Timestamp>,
     /// Only this user's attempts.
     pub uid: Option<Uid>,
+    /// Only this job's, or those of this array's tasks.
+    pub job: Option<JobId>,
     /// The `next` of the previous page.
     pub after: Option<u64>,
 }
@@ -78,9 +80,10 @@ pub struct AttemptList {
 pub async fn attempts(
     State(api): State<Api>,
     peer: Peer,
-    Params(AttemptQuery { since, uid, after }): Params<AttemptQuery>,
+    Params(AttemptQuery { since, uid, job, after }): Params<AttemptQuery>,
 ) -> Result<Json<AttemptList>, ApiError> {
-    let filter = AttemptFilter { since, uid, after: after.unwrap_or(0), limit: ATTEMPTS_PER_PAGE };
+    let filter =
+        AttemptFilter { since, uid, job, after: after.unwrap_or(0), limit: ATTEMPTS_PER_PAGE };
     let page = api.node.attempts(filter).await?;
     let next = page.get(ATTEMPTS_PER_PAGE - 1).map(|(serial, _)| *serial);
     let own = page.into_iter().map(|(_, report)| report).filter(|report| peer.acts_for(report.uid));

@@ -11,11 +11,14 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::audit::asked;
-use super::error::{ApiError, ErrorBody};
+use super::error::{ApiError, ErrorBody, ErrorCode};
 use super::extract::{Admin, Body, Key, OwnJob, Params};
 use super::peer::Peer;
 use jobfence_node::Error;
-use jobfence_types::{JobChange, JobId, Report, RequeueMode, Signal, Spec, Steps, Uid};
+use jobfence_types::{
+    Bytes, JobChange, JobId, Report, RequeueMode, Signal, Spec, StepId, StepReport, Steps,
+    Submitted, TimeLimit, Uid,
+};
 
 type Answer = Result<Json<Report>, ApiError>;
 
@@ -77,6 +80,43 @@ job_route! {
     pub async fn show(State(api): State<Api>, own: OwnJob) -> Answer {
         api.explained(api.node.report(own.job.id).await?).await
     }
+}
+
+/// Read what a job runs: its command or script, and the line that submitted it.
+#[utoipa::path(get, path = "/v1/jobs/{id}/submission", params(("id" = JobId, Path)), responses(
+    (status = 200, description = "All but its environment", body = Submitted),
+    (status = "default", description = "Refused; 404 if it is not kept", body = ErrorBody),
+))]
+pub async fn submission(State(api): State<Api>, own: OwnJob) -> Result<Json<Submitted>, ApiError> {
+    let missing = || {
+        ApiError::new(
+            ErrorCode::NotFound,
+            format!("the node does not keep what job {} ran", own.job.id),
+        )
+    };
+    api.node.submitted(own.job.id).await?.map(Json).ok_or_else(missing)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct StepParams {
+    /// Any running step but the job's own command, whose usage is the job's.
+    step: StepId,
+}
+
+/// Read what a running step has used so far.
+#[utoipa::path(get, path = "/v1/jobs/{id}/usage", params(("id" = JobId, Path), StepParams), responses(
+    (status = 200, description = "The step, with `tasks`", body = StepReport),
+    (status = "default", description = "Refused; 409 if it has ended", body = ErrorBody),
+))]
+pub async fn step_usage(
+    State(api): State<Api>,
+    own: OwnJob,
+    Params(StepParams { step }): Params<StepParams>,
+) -> Result<Json<StepReport>, ApiError> {
+    let ended = || ApiError::new(ErrorCode::Conflict, format!("step {step} has ended"));
+    api.node.measure(own.job.id, step).await?.step(step).cloned().map(Json).ok_or_else(ended)
 }
 
 job_route! {
@@ -207,16 +247,32 @@ job_route! {
 pub struct RequeueRequest {
     #[serde(rename = "comeback")]
     pub requeue_mode: RequeueMode,
+    /// These two replace those of a job that has ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mem: Option<Bytes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<TimeLimit>,
 }
 
 job_route! {
-    /// End a running job as a cancel does, and queue it again under the same id. Takes `Idempotency-Key`.
+    /// Queue a job again under the same id. One that runs is first ended, as by a cancel. Takes `Idempotency-Key`.
     post "/v1/jobs/{id}/requeue", RequeueRequest;
     pub async fn requeue(State(api): State<Api>, own: OwnJob, Key(key): Key, request: Body<RequeueRequest>) -> Answer {
         asked!(own.peer, on own.job, "asked to requeue");
         let reason = format!("the job was queued again by {}", own.sender);
-        let requeued = api.node.requeue(own.job.id, request.value.requeue_mode, reason);
-        Ok(Json(api.node.once(&own.job, key, requeued).await?))
+        let RequeueRequest { requeue_mode, mem, time } = request.value;
+        let (job, change) = (&own.job, JobChange { mem, time, ..JobChange::default() });
+        let requeued = async {
+            if job.verdict.state.has_ended() {
+                api.controller.rerun(own.caller, job.clone(), change, requeue_mode).await
+            } else if change == JobChange::default() {
+                api.node.requeue(job.id, requeue_mode, reason).await
+            } else {
+                let name = job.reference();
+                Err(Error::Conflict(format!("job {name} has not ended; to requeue it with other limits, cancel it first")))
+            }
+        };
+        Ok(Json(api.node.once(job, key, requeued).await?))
     }
 }
 

@@ -38,6 +38,8 @@ fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(jobs::hold))
         .routes(routes!(jobs::requeue))
         .routes(routes!(jobs::show, jobs::change))
+        .routes(routes!(jobs::submission))
+        .routes(routes!(jobs::step_usage))
         .routes(routes!(jobs::cancel))
         .routes(routes!(jobs::signal))
         .routes(routes!(jobs::suspend))

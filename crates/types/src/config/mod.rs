@@ -27,12 +27,12 @@ pub use kubernetes::Kubernetes;
 pub use log::{Log, LogFormat, LogLevel};
 pub use metrics::Metrics;
 pub use policy::Policy;
-pub use queue::{Idle, Queue};
+pub use queue::{FairShare, Idle, Queue};
 pub use reload::Changes;
 pub use slurm::{Dynamic, Slurm, SlurmdFlags};
 pub use trust::{ensure_trusted, ensure_was_trusted};
 
-use crate::{Bytes, CpuSet, Invalid, Level, Span, Uid, document};
+use crate::{Bytes, CpuSet, Invalid, Level, PortRange, Span, Uid, document};
 
 pub const DEFAULT_FILE: &str = "/etc/jobfence/config.toml";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/jobfence";
@@ -86,6 +86,8 @@ pub struct Node {
     pub name: Option<String>,
     pub cpus: Option<CpuSet>,
     pub reserved_memory: Option<Bytes>,
+    /// What a job's `constraint` is matched against.
+    pub features: Vec<String>,
     /// The memory that the controller allocates to jobs. The default `reserved_memory` shrinks to make room for it.
     #[serde(skip)]
     pub promised_memory: Bytes,
@@ -99,6 +101,9 @@ pub struct Jobs {
     pub max_pids: Option<NonZeroU32>,
     pub kill_wait: Span,
     pub max_kill_wait: Span,
+    /// The longest that preemption or idle reclaim waits after a job's `--signal` warning.
+    pub max_signal_lead: Span,
+    pub ports: PortRange,
     pub unkillable_after: Span,
     pub max_unfinished_per_user: NonZeroU32,
     /// Whether signals to a task also go to its children. The controller sets this.
@@ -163,6 +168,8 @@ impl Default for Isolation {
 pub struct Journal {
     pub keep_jobs: NonZeroU32,
     pub keep_for: Span,
+    /// How long after its end a job can be queued again.
+    pub keep_environment_for: Span,
 }
 
 const fn count<const N: u32>() -> NonZeroU32 {
@@ -206,6 +213,9 @@ impl Default for Jobs {
             max_pids: None,
             kill_wait: Span::seconds(30),
             max_kill_wait: Span::seconds(600),
+            max_signal_lead: Span::seconds(120),
+            // Below the kernel's ephemeral ports and torchrun's default, and above those that Lightning chooses.
+            ports: PortRange(25_000..=28_999),
             unkillable_after: Span::seconds(60),
             max_unfinished_per_user: count::<10_000>(),
             signals_children: false,
@@ -216,7 +226,12 @@ impl Default for Jobs {
 
 impl Default for Journal {
     fn default() -> Self {
-        Self { keep_jobs: count::<10_000>(), keep_for: Span::seconds(30 * 24 * 3600) }
+        const DAY: u64 = 24 * 3600;
+        Self {
+            keep_jobs: count::<10_000>(),
+            keep_for: Span::seconds(30 * DAY),
+            keep_environment_for: Span::seconds(7 * DAY),
+        }
     }
 }
 
@@ -306,6 +321,16 @@ impl Config {
                 "{kill_wait} is above jobs.max_kill_wait ({max_kill_wait}); raise that too"
             );
             return Err(Invalid::new("jobs.kill_wait", problem));
+        }
+        if let Some(name) =
+            self.node.features.iter().find(|name| !crate::constraint::is_feature_name(name))
+        {
+            let problem =
+                format!("{name:?} must be one name, of letters, digits and - _ . : = + /");
+            return Err(Invalid::new("node.features", problem));
+        }
+        if !self.node.features.is_empty() && self.controller != ControllerName::Local {
+            return Err(Invalid::new("node.features", "only the local queue reads them"));
         }
         self.api.tls.iter().try_for_each(Tls::validate)?;
         self.hooks.validate()?;

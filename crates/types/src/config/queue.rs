@@ -24,6 +24,24 @@ pub struct Queue {
     users: BTreeMap<String, Limits>,
     #[serde(alias = "licences")]
     pub licenses: BTreeMap<String, u32>,
+    /// Unset, jobs of equal priority start in order of arrival.
+    pub fair_share: Option<FairShare>,
+}
+
+/// Among jobs of equal priority, those of the user who has lately used less go first.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FairShare {
+    /// Past use counts half after this long.
+    pub half_life: Span,
+    /// How many CPUs one GPU counts as. Defaults to the node's CPUs for each of its cards.
+    pub cpus_per_gpu: Option<u32>,
+}
+
+impl Default for FairShare {
+    fn default() -> Self {
+        Self { half_life: Span::seconds(24 * 3600), cpus_per_gpu: None }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -93,6 +111,7 @@ impl Default for Queue {
             accounts: BTreeMap::new(),
             users: BTreeMap::new(),
             licenses: BTreeMap::new(),
+            fair_share: None,
         }
     }
 }
@@ -149,6 +168,9 @@ impl Queue {
         if let Some(name) = names.chain(self.licenses.keys()).find(|name| !is_plain(name)) {
             let problem = format!("the name {name:?} must be of letters, digits and - _ . @");
             return Err(Invalid::new("queue", problem));
+        }
+        if self.fair_share.is_some_and(|rules| rules.half_life.0.is_zero()) {
+            return Err(Invalid::new("queue.fair_share.half_life", "it cannot be 0"));
         }
         if !self.partitions.contains_key(self.default_partition()) {
             let problem =

@@ -8,7 +8,11 @@ use crate::slurm::view::notation::{Units, clock, fine_clock, moment_or, whole_se
 use crate::slurm::view::states::{self, ExitCode};
 use crate::slurm::view::steps::Step;
 use crate::slurm::view::tool::CLUSTER_NAME;
+use crate::submitted::shell_line;
 use jobfence_types::{Bytes, Report, Spread, State, StepId, TasksReport, Usage};
+
+/// It costs a request for each job.
+pub const SUBMIT_LINE: &str = "SubmitLine";
 
 pub struct Row<'a> {
     pub entry: &'a Entry,
@@ -127,9 +131,13 @@ pub const FIELDS: &[Field] = &[
     field("WorkDir", 20, |row| free(row.job()?.path(|job| &job.chdir)?)),
     field("StdOut", 20, |row| free(row.job()?.path(|job| &job.output)?)),
     field("StdErr", 20, |row| free(row.job()?.path(|job| &job.error)?)),
+    field("Constraints", 19, |row| free(row.job()?.job.queue.constraint.as_ref()?.to_string())),
+    field(SUBMIT_LINE, 20, |row| free(shell_line(&row.job()?.submitted.as_ref()?.submit_line))),
+    field("Pids", 20, |row| {
+        text(Vec::from_iter(row.tasks()?.pids.iter().map(i32::to_string)).join(","))
+    }),
     // Always empty, since our jobs have no such attributes.
     field("AdminComment", 15, |_| None),
-    field("Constraints", 19, |_| None),
     field("Reservation", 20, |_| None),
     field("WCKey", 10, |_| None),
     unmeasured("AveCPUFreq", 10),
@@ -143,7 +151,6 @@ pub const FIELDS: &[Field] = &[
     unmeasured("MaxVMSizeNode", 14),
     unmeasured("MinCPU", 10),
     unmeasured("StdIn", 20),
-    unmeasured("SubmitLine", 20),
     unmeasured("TRESUsageInAve", 14),
     unmeasured("TRESUsageOutTot", 15),
 ];
@@ -185,6 +192,11 @@ impl Row<'_> {
     fn state(&self) -> String {
         match (self.step, self.entry.job.state, self.report().and_then(|job| job.cancelled_by)) {
             (Some(step), ..) => states::of_step(&step.report.verdict).to_string(),
+            (None, State::Cancelled, _)
+                if self.report().is_some_and(|job| job.requeue_mode.is_some()) =>
+            {
+                "REQUEUED".to_owned()
+            }
             (None, State::Cancelled, Some(uid)) => format!("CANCELLED by {uid}"),
             (None, state, _) => states::accounted(state).to_string(),
         }
@@ -217,10 +229,9 @@ impl Row<'_> {
         self.report().filter(|_| is_whole).map(|job| &job.usage)
     }
 
-    /// The step's own usage, if it was measured separately. Available only once the step has ended.
+    /// The step's own usage, if it was measured separately.
     fn tasks(&self) -> Option<&TasksReport> {
-        let step = &self.step?.report;
-        step.tasks.as_ref().filter(|_| step.verdict.state.has_ended())
+        self.step.filter(|step| step.is_measured)?.report.tasks.as_ref()
     }
 
     fn cpu_seconds(&self) -> Option<f64> {

@@ -4,19 +4,28 @@ mod fields;
 mod table;
 mod window;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::rc::Rc;
+
+use anyhow::ensure;
 
 use super::getopt::{ParsedArgs, opt};
+use super::view::entry::Entry;
 use super::view::notation::Units;
-use super::view::selection::{Detail, Selection, caller};
+use super::view::selection::{Detail, Lookback, Selection, caller};
 use super::view::steps::Step;
 use super::view::tool::{self, Tool};
 use super::view::{entry, states};
-use crate::client::Locate;
-use fields::{FIELDS, Row};
-use jobfence_types::Uid;
-use table::Table;
+use crate::client::{Client, Locate};
+use crate::render::print;
+use crate::submitted::print_script;
+use jobfence_server::api::AttemptQuery;
+use jobfence_types::{JobId, Report, Uid};
 use window::Window;
+
+pub use fields::{FIELDS, Row};
+pub use table::Table;
 
 const USUAL: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
 const BRIEF: &str = "JobID,State,ExitCode";
@@ -41,6 +50,8 @@ const SACCT: Tool = Tool {
         opt("S|starttime=TIME", "The start of the period; by default midnight"),
         opt("E|endtime=TIME", "The end of the period; by default now"),
         opt("X|allocations", "Leave out the steps"),
+        opt("D|duplicates", "Show every attempt of a requeued job, and not only the last"),
+        opt("B|batch-script", "Print the script of each job that --jobs names"),
         opt("array", "Give each waiting task of an array a line"),
         opt("o|format=FIELDS", "As in JobID,JobName%30,State%-12 [SACCT_FORMAT]"),
         opt("fields=FIELDS", ""),
@@ -60,7 +71,6 @@ const SACCT: Tool = Tool {
         opt("expand-patterns", ""),
     ],
     ignored_options: &[
-        opt("D|duplicates", "only the last run of a requeued job is shown"),
         opt("T|truncate", "times are not cut to the period"),
         opt("c|completion", "there is no separate log of completions"),
         opt("g|gid=GROUPS", "jobs cannot be chosen by group"),
@@ -80,6 +90,9 @@ const SACCT: Tool = Tool {
 pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let Some(given) = SACCT.read(args)? else { return Ok(0) };
     tool::refuse_words(&given)?;
+    if given.has("batch-script") {
+        return print_scripts(&Selection::of(&given)?, &locate()?).map(|()| 0);
+    }
     tool::print_lines(if given.has("helpformat") {
         FIELDS.iter().map(|field| field.name.to_owned()).collect()
     } else if given.has("helpstate") {
@@ -92,9 +105,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
 
 fn list(given: &ParsedArgs, locate: Locate) -> anyhow::Result<Vec<String>> {
     let table = Table::new(given, &format(given))?;
-    for name in table.unmeasured() {
-        SACCT.warn(format!("{name} is not recorded, and stays empty"));
-    }
+    table.warn_of_unmeasured(&SACCT);
     let mut selection = Selection::of(given)?;
     if given.has("allusers") {
         selection.users.clear();
@@ -102,14 +113,20 @@ fn list(given: &ParsedArgs, locate: Locate) -> anyhow::Result<Vec<String>> {
         selection.users.push(caller());
     }
     let window = Window::new(given, &selection)?;
-    let plain = if given.has("noconvert") { Units::Unconverted } else { Units::Fitting };
-    let units = given.value("units")?.unwrap_or(plain);
+    let (client, units) = (locate()?, units(given)?);
 
     let detail = if given.has("allocations") { Detail::Reports } else { Detail::Steps };
-    let mut entries = selection.fetch(&locate()?, window.reach(), detail)?;
+    let mut entries = selection.fetch(&client, window.reach(), detail)?;
+    if given.has("duplicates") {
+        entries = with_attempts(entries, &client)?;
+    }
     entries.retain(|entry| window.admits(&entry.job, selection.states.as_deref()));
     let mut lines = if given.has("noheader") { Vec::new() } else { table.header() };
-    for entry in &if given.has("array") { entries } else { entry::fold(entries) } {
+    let mut entries = if given.has("array") { entries } else { entry::fold(entries) };
+    if table.has(fields::SUBMIT_LINE) {
+        add_submissions(&mut entries, &client)?;
+    }
+    for entry in &entries {
         let report = entry.report.as_deref().filter(|_| detail == Detail::Steps);
         let steps = report.map(Step::all_of).unwrap_or_default();
         for step in [None].into_iter().chain(steps.iter().map(Some)) {
@@ -119,6 +136,65 @@ fn list(given: &ParsedArgs, locate: Locate) -> anyhow::Result<Vec<String>> {
         }
     }
     Ok(lines)
+}
+
+pub fn units(given: &ParsedArgs) -> anyhow::Result<Units> {
+    let plain = if given.has("noconvert") { Units::Unconverted } else { Units::Fitting };
+    Ok(given.value("units")?.unwrap_or(plain))
+}
+
+/// Puts the earlier attempts of each of the caller's jobs before it.
+fn with_attempts(entries: Vec<Entry>, client: &Client) -> anyhow::Result<Vec<Entry>> {
+    let mut families = Vec::from_iter(
+        entries.iter().filter(|it| it.job.attempt > 1).map(|it| it.job.reference().job),
+    );
+    families.dedup();
+    let mut earlier = BTreeMap::<JobId, BTreeMap<u32, Report>>::new();
+    for family in families {
+        for attempt in client.attempts(AttemptQuery {
+            job: Some(family),
+            since: None,
+            uid: None,
+            after: None,
+        })? {
+            earlier.entry(attempt.id).or_default().insert(attempt.attempt, attempt);
+        }
+    }
+    let mut all = Vec::new();
+    for entry in entries {
+        let attempts = earlier.remove(&entry.job.id).unwrap_or_default().into_values();
+        let as_entry = |report: Report| Entry {
+            job: report.summary(),
+            report: Some(Box::new(report)),
+            ..entry.clone()
+        };
+        all.extend(attempts.filter(|it| it.attempt < entry.job.attempt).map(as_entry));
+        all.push(entry);
+    }
+    Ok(all)
+}
+
+/// Fills in what the caller's own jobs run, with one request for each job or array.
+fn add_submissions(entries: &mut [Entry], client: &Client) -> anyhow::Result<()> {
+    for family in entries.chunk_by_mut(|a, b| a.job.reference().job == b.job.reference().job) {
+        let own = family.iter().find_map(|entry| entry.report.as_ref());
+        let submitted = own.map(|job| client.submitted(job.id)).transpose()?.flatten().map(Rc::new);
+        family.iter_mut().for_each(|entry| entry.submitted.clone_from(&submitted));
+    }
+    Ok(())
+}
+
+fn print_scripts(selection: &Selection, client: &Client) -> anyhow::Result<()> {
+    ensure!(!selection.picks.is_empty(), "--batch-script needs --jobs");
+    let mut entries = selection.fetch(client, Lookback::Ever, Detail::Summaries)?;
+    entries.dedup_by_key(|entry| entry.job.reference().job);
+    for Entry { job, .. } in entries {
+        let script = client.submitted(job.id)?.and_then(|it| it.script);
+        print(&format!("Batch Script for {}\n{}", job.reference().job, "-".repeat(80)))?;
+        print_script(&script.unwrap_or("NONE\n".into()))?;
+        print("")?;
+    }
+    Ok(())
 }
 
 /// The field list. `--format`, `--brief` and `--long` accumulate, in command-line order.

@@ -5,6 +5,7 @@ use anyhow::{Context, ensure};
 use super::fields::{FIELDS, Field, Row};
 use crate::slurm::getopt::ParsedArgs;
 use crate::slurm::view::columns::{Cell, Width};
+use crate::slurm::view::tool::Tool;
 
 pub struct Table {
     columns: Vec<(&'static Field, Width)>,
@@ -27,8 +28,14 @@ impl Table {
         Ok(Self { columns, delimiter: style.map(|_| delimiter), ends_with_delimiter })
     }
 
-    pub fn unmeasured(&self) -> impl Iterator<Item = &'static str> {
-        self.columns.iter().filter(|(field, _)| field.value.is_none()).map(|(field, _)| field.name)
+    pub fn warn_of_unmeasured(&self, tool: &Tool) {
+        for (field, _) in self.columns.iter().filter(|(field, _)| field.value.is_none()) {
+            tool.warn(format!("{} is not recorded, and stays empty", field.name));
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.columns.iter().any(|(field, _)| field.name == name)
     }
 
     pub fn header(&self) -> Vec<String> {

@@ -6,6 +6,7 @@ mod show_job;
 mod show_site;
 mod syntax;
 mod update;
+mod write;
 
 use std::ffi::OsString;
 
@@ -24,14 +25,16 @@ use orders::JobAction;
 enum Verb {
     Show,
     Update,
+    Write,
     JobAction(JobAction),
     Ping,
     Version,
 }
 
-const VERBS: [(&str, Verb); 11] = [
+const VERBS: [(&str, Verb); 12] = [
     ("show", Verb::Show),
     ("update", Verb::Update),
+    ("write", Verb::Write),
     ("hold", Verb::JobAction(JobAction::Hold)),
     ("uhold", Verb::JobAction(JobAction::UserHold)),
     ("release", Verb::JobAction(JobAction::Release)),
@@ -78,6 +81,7 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let lines = match verb.with_context(|| format!("invalid keyword: {word}; --help lists ours"))? {
         Verb::Update => return update::run(rest, &locate()?),
         Verb::JobAction(order) => return orders::run(order, rest, &locate()?),
+        Verb::Write => return write::run(&given.words[1..], &locate()?).map(|()| 0),
         Verb::Show => show(&given, rest, locate)?,
         Verb::Ping => vec![show_site::ping(&locate()?.status()?)],
         Verb::Version => vec![tool::version()],

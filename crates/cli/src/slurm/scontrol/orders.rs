@@ -4,10 +4,12 @@ use anyhow::ensure;
 
 use super::syntax::{SCONTROL, find};
 use crate::client::Client;
+use crate::requeue;
 use crate::slurm::view::pick::JobSelector;
 use crate::slurm::view::selection::{Detail, Lookback, Selection, caller};
 use crate::slurm::view::tool;
 use crate::target::own_job;
+use jobfence_server::api::RequeueRequest;
 use jobfence_types::{RequeueMode, State, Summary, Uid};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,16 +24,15 @@ pub enum JobAction {
 }
 
 impl JobAction {
-    /// Whether the action applies in the job's state. Other tasks of an array are skipped.
-    fn suits(self, job: &Summary) -> bool {
-        match self {
-            Self::Hold | Self::UserHold | Self::Release => job.state == State::Pending,
-            Self::Requeue | Self::RequeueHeld => {
-                matches!(job.state, State::Running | State::Suspended)
-            }
-            Self::Suspend => job.state == State::Running,
-            Self::Resume => job.state == State::Suspended,
-        }
+    /// The tasks of an array to which the action applies in their state. The others are skipped.
+    fn choose<'a>(self, tasks: &[&'a Summary]) -> Vec<&'a Summary> {
+        let state = match self {
+            Self::Requeue | Self::RequeueHeld => return requeue::default_tasks(tasks),
+            Self::Hold | Self::UserHold | Self::Release => State::Pending,
+            Self::Suspend => State::Running,
+            Self::Resume => State::Suspended,
+        };
+        tasks.iter().copied().filter(|task| task.state == state).collect()
     }
 }
 
@@ -61,19 +62,22 @@ pub fn run(order: JobAction, words: &[String], client: &Client) -> anyhow::Resul
         JobAction::Requeue | JobAction::RequeueHeld => OwnId::MeansTask,
         _ => OwnId::MeansArray,
     };
+    let requeue = |job: &Summary, requeue_mode| {
+        client.requeue(job.id, &RequeueRequest { requeue_mode, mem: None, time: None })
+    };
     for_each_job(
         picks,
         own_id,
         client,
-        |job| order.suits(job),
+        |tasks| order.choose(tasks),
         |job| {
             let done = match order {
                 JobAction::Hold | JobAction::UserHold => client.act(job.id, "hold"),
                 // As in Slurm, it is no error that there is nothing to release.
                 JobAction::Release if !job.held && !job.state.has_ended() => return Ok(()),
                 JobAction::Release => client.act(job.id, "release"),
-                JobAction::Requeue => client.requeue(job.id, RequeueMode::Waiting),
-                JobAction::RequeueHeld => client.requeue(job.id, RequeueMode::Held),
+                JobAction::Requeue => requeue(job, RequeueMode::Waiting),
+                JobAction::RequeueHeld => requeue(job, RequeueMode::Held),
                 JobAction::Suspend => client.act(job.id, "suspend"),
                 JobAction::Resume => client.act(job.id, "resume"),
             };
@@ -91,13 +95,13 @@ fn named(name: &str, client: &Client) -> anyhow::Result<Vec<JobSelector>> {
     entries.iter().map(|entry| entry.label().parse()).collect()
 }
 
-/// Continues after a failure, and returns the exit status. If `suits` rejects all tasks of an
+/// Continues after a failure, and returns the exit status. If `choose` rejects all tasks of an
 /// array, the first is tried anyway, to get the daemon's error message.
 pub fn for_each_job(
     picks: Vec<JobSelector>,
     own_id: OwnId,
     client: &Client,
-    suits: impl Fn(&Summary) -> bool,
+    choose: impl for<'a> Fn(&[&'a Summary]) -> Vec<&'a Summary>,
     act: impl Fn(&Summary) -> anyhow::Result<()>,
 ) -> anyhow::Result<u8> {
     ensure!(!picks.is_empty(), "name a job by its id");
@@ -120,7 +124,7 @@ pub fn for_each_job(
             None => {}
         }
         let first = covered.first().copied();
-        match (first, covered.into_iter().filter(|job| suits(job)).collect::<Vec<_>>()) {
+        match (first, choose(&covered)) {
             (None, _) => {
                 SCONTROL.complain(format!("Invalid job id specified for job {pick}"));
                 status = 1;

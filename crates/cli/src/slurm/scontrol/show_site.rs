@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use super::record::Record;
 use crate::slurm::moment::Moment;
 use crate::slurm::view::machine::{self, Machine, limit_seconds};
-use crate::slurm::view::notation::{NULL, clock, or_null};
+use crate::slurm::view::notation::{clock, or_null};
 use crate::slurm::view::selection::MIN_JOB_AGE_SECONDS;
 use crate::slurm::view::tool::{CLUSTER_NAME, SLURM_VERSION};
 use jobfence_node::{QueueStatus, Status};
@@ -34,8 +34,8 @@ pub fn node(names: Option<&str>, node: &Machine) -> anyhow::Result<Vec<Record>> 
             node.allocated_cpus(),
             machine::load()
         ),
-        format!("AvailableFeatures={NULL}"),
-        format!("ActiveFeatures={NULL}"),
+        format!("AvailableFeatures={}", node.features()),
+        format!("ActiveFeatures={}", node.features()),
         format!("Gres={}", node.gres()),
         format!("NodeAddr={name} NodeHostName={name} Version={SLURM_VERSION}"),
         format!("RealMemory={memory} AllocMem={held} FreeMem={free} Sockets={sockets}"),

@@ -11,6 +11,7 @@ pub const SCONTROL: Tool = Tool {
   hold | uhold | release | requeue | requeuehold | suspend | resume ID...
   update JobId=ID KEY=VALUE...
   update NodeName=NAME State=DRAIN|DOWN|RESUME [Reason=TEXT]
+  write batch_script ID [FILE|-]
   ping | version",
     options: &[
         opt("o|oneliner", "Print each record on one line"),

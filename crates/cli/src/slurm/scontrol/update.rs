@@ -132,7 +132,13 @@ fn jobs(pairs: &[Pair], client: &Client) -> anyhow::Result<u8> {
         "No changes specified"
     );
     let change = |job: &Summary| client.change(job.id, &update.change_for(job)?).map(drop);
-    for_each_job(update.picks.clone(), OwnId::MeansArray, client, |job| update.suits(job), change)
+    for_each_job(
+        update.picks.clone(),
+        OwnId::MeansArray,
+        client,
+        |tasks| tasks.iter().copied().filter(|job| update.suits(job)).collect(),
+        change,
+    )
 }
 
 fn node(pairs: &[Pair], client: &Client) -> anyhow::Result<()> {

@@ -93,12 +93,12 @@ pub const JOB_FIELDS: &[Field<JobRow>] = &[
     private("Z WorkDir", "WORK_DIR", |row| Cell::free(or_null(row.path(|job| &job.chdir)))),
     private("StdOut", "STDOUT", |row| Cell::free(or_null(row.path(|job| &job.output)))),
     private("StdErr", "STDERR", |row| Cell::free(or_null(row.path(|job| &job.error)))),
+    field("f Feature", "FEATURES", |row| Cell::free(or_null(row.job.queue.constraint.as_ref()))),
     private("BatchFlag", "BATCH_FLAG", |row| or_null(row.is_batch().map(u8::from)).into()),
     private("Requeue", "REQUEUE", |row| or_null(row.may_requeue().map(u8::from)).into()),
     private("DerivedEC", "DERIVED_EC", |row| or_null(row.derived_exit_code()).into()),
     // Our jobs lack the attributes after Command, so those show what Slurm does for a job that did not set them.
     private("o Command", "COMMAND", |row| Cell::free(or_null(row.path(|job| &job.script_path)))),
-    field("f Feature", "FEATURES", |_| NULL.into()),
     field("v Reservation", "RESERVATION", |_| NULL.into()),
     field("w WCKey", "WCKEY", |_| NULL.into()),
     field("Y SchedNodes", "SCHEDNODES", |_| NULL.into()),

@@ -10,7 +10,7 @@ use super::notation::{NULL, Tres, Units, whole_seconds};
 use super::states::{self, ExitCode};
 use super::steps::{StepName, is_batch};
 use jobfence_types::{
-    Array, Bytes, CpuShare, JobId, OsText, Report, ShareSize, State, Summary, Term,
+    Array, Bytes, CpuShare, JobId, OsText, Report, ShareSize, State, Submitted, Summary, Term,
 };
 
 #[derive(Clone)]
@@ -21,6 +21,8 @@ pub struct Entry {
     /// The array indices, if this entry stands for several tasks. `job` is then the first of them.
     pub folded: Option<Array>,
     pub node: Rc<str>,
+    /// Present only where it is asked for.
+    pub submitted: Option<Rc<Submitted>>,
 }
 
 /// Merges the pending tasks of an array that have the same reason and attributes into one entry.

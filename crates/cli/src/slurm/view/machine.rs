@@ -34,6 +34,10 @@ impl Machine {
         Ok(Self { status: client.status()?, queue: client.queue()?, gpus })
     }
 
+    pub fn features(&self) -> String {
+        or_null(Some(self.status.features.join(",")).filter(|all| !all.is_empty()))
+    }
+
     pub fn state(&self) -> StateWords {
         let is_full = self.status.free_cpus.is_empty();
         let (short, long, complete) = match self.status.state {

@@ -168,7 +168,10 @@ impl Selection {
         let node = Rc::<str>::from(client.status()?.name);
         let mut found = BTreeMap::new();
         let mut keep = |job: Summary, report| {
-            found.insert(job.reference(), Entry { job, report, folded: None, node: node.clone() });
+            found.insert(
+                job.reference(),
+                Entry { job, report, folded: None, node: node.clone(), submitted: None },
+            );
         };
         let sees_all = caller() == Uid::ROOT || self.users == [caller()];
         let wants_own = self.users.is_empty() || self.users.contains(&caller());

@@ -11,6 +11,8 @@ use jobfence_types::{Report, StepId, StepReport};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum StepName {
     Batch,
+    /// The shell or command of `salloc`.
+    Interactive,
     /// Accepted because scripts ask for it. Our jobs have no such step.
     Extern,
     Number(u32),
@@ -23,7 +25,10 @@ pub fn is_batch(job: &Report) -> bool {
 
 impl StepName {
     pub fn of(job: &Report, step: StepId) -> Self {
-        step.0.checked_sub(is_batch(job).into()).map_or(Self::Batch, Self::Number)
+        let is_salloc = job.requested.slurm_style
+            && job.step(StepId::MAIN).is_some_and(|main| main.task_count.is_none());
+        let first = if is_batch(job) { Self::Batch } else { Self::Interactive };
+        step.0.checked_sub((is_batch(job) || is_salloc).into()).map_or(first, Self::Number)
     }
 
     pub fn find(self, job: &Report) -> Option<&StepReport> {
@@ -37,6 +42,7 @@ impl FromStr for StepName {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text {
             "batch" => Ok(Self::Batch),
+            "interactive" => Ok(Self::Interactive),
             "extern" => Ok(Self::Extern),
             _ => text.parse().map(Self::Number),
         }
@@ -47,6 +53,7 @@ impl fmt::Display for StepName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Batch => f.write_str("batch"),
+            Self::Interactive => f.write_str("interactive"),
             Self::Extern => f.write_str("extern"),
             Self::Number(number) => number.fmt(f),
         }
@@ -62,6 +69,8 @@ pub struct Step {
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
     pub elapsed_seconds: Option<u64>,
+    /// Whether the report's `tasks` are up to date, as they are once it has ended.
+    pub is_measured: bool,
 }
 
 impl Step {
@@ -73,7 +82,8 @@ impl Step {
 
     fn new(job: &Report, step: &StepReport) -> Self {
         let name = StepName::of(job, step.id);
-        let title = if name == StepName::Batch { name.to_string() } else { step.name.clone() };
+        let title =
+            if matches!(name, StepName::Number(_)) { step.name.clone() } else { name.to_string() };
         let (started_at, ended_at, elapsed) = if step.id == StepId::MAIN {
             (job.started_at, job.ended_at, Some(job.usage.elapsed_seconds))
         } else {
@@ -82,7 +92,15 @@ impl Step {
             (step.started_at, step.ended_at, elapsed)
         };
         let elapsed_seconds = elapsed.map(whole_seconds);
-        Self { name, title, report: step.clone(), started_at, ended_at, elapsed_seconds }
+        Self {
+            name,
+            title,
+            report: step.clone(),
+            started_at,
+            ended_at,
+            elapsed_seconds,
+            is_measured: step.verdict.state.has_ended(),
+        }
     }
 
     pub fn tasks(&self) -> u32 {

@@ -16,6 +16,7 @@ use crate::supervisor::signals::signal_tasks;
 use crate::supervisor::steps::{
     Relay, Stage, Step, Steps, Task, connection, task_epilogs, task_set,
 };
+use crate::supervisor::terminal_notices::tell_terminals;
 use crate::supervisor::time_limit;
 use crate::supervisor::verdict::Failure;
 use jobfence_types::{Cause, Report, State, StepId};
@@ -157,10 +158,20 @@ fn measure_launch(job: &mut Job) -> anyhow::Result<()> {
 
 fn keep_time(job: &mut Job, now: Instant) -> anyhow::Result<()> {
     job.warning.send_if_due(&job.cx, &mut job.steps, now)?;
+    job.terminal_notices.tell_if_due(&job.cx, &job.steps, now)?;
+    if let Some(ending) = job.warning.delayed.take_if(|it| now >= it.due || job.steps.is_ending())
+        && !job.steps.is_ending()
+    {
+        job.terminate(&Failure::Ordered(ending.cause, ending.reason.clone()), &ending.reason)?;
+    }
     let overdue =
         |step: &Step| Some((step.id, step.time_limit(&job.cx).filter(|it| now >= it.0)?.1));
     for (id, limit) in Vec::from_iter(job.steps.live.iter().filter_map(overdue)) {
         let reason = format!("the step reached its own {limit} time limit");
+        if job.steps.get(id).is_some_and(|step| step.kill_at.is_none()) {
+            let text = format!("{reason}; what still runs in {} is killed", job.cx.run.kill_wait);
+            tell_terminals(&job.cx, &job.steps, Scope::Step(id), Some(id), &text)?;
+        }
         job.end_step(id, &Failure::Ordered(Cause::TimeLimit, reason), None, true)?;
     }
     match time_limit::due(&job.cx, &job.steps) {
@@ -192,7 +203,7 @@ fn watch_limits(job: &mut Job, now: Instant) -> anyhow::Result<Option<Failure>> 
 }
 
 fn idleness_due(job: &Job) -> Option<Instant> {
-    job.idleness.due(&job.cx).filter(|_| !job.steps.is_ending())
+    job.idleness.due(&job.cx).filter(|_| !job.steps.is_ending() && job.warning.delayed.is_none())
 }
 
 fn watch_idleness(job: &mut Job, now: Instant) -> anyhow::Result<()> {
@@ -215,9 +226,7 @@ fn watch_idleness(job: &mut Job, now: Instant) -> anyhow::Result<()> {
             }
             job.tell_user(format!("jobfence: warning: {warning}\n"));
         }
-        Some(Change::End(reason)) => {
-            job.terminate(&Failure::Ordered(Cause::Idle, reason.clone()), &reason)?;
-        }
+        Some(Change::End(reason)) => job.terminate_after_warning(Cause::Idle, reason)?,
     }
     Ok(())
 }
@@ -259,6 +268,8 @@ fn next_deadline(job: &Job, now: Instant) -> Instant {
     let sample = (!job.steps.has_nothing_to_measure()).then_some(job.limits.meter.due);
     let own = [
         job.warning.due(&job.cx, &job.steps),
+        job.warning.delayed.as_ref().map(|ending| ending.due),
+        job.terminal_notices.due(&job.cx, &job.steps),
         idleness_due(job),
         time_limit::due(&job.cx, &job.steps).map(|(due, _)| due),
         sample,

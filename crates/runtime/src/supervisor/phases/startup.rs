@@ -112,8 +112,9 @@ pub fn start_main_step(job: &mut Job, setup: Result<(), LaunchError>) {
         command.account = command.account.with_groups(groups);
     }
     let (ranks, terminal) = (job.cx.run.ranks.take(), job.cx.run.terminal);
+    let container = job.cx.run.container.take();
     job.steps.is_open = true;
     if let Some(main) = job.steps.main_mut() {
-        ranks::launch(&mut job.cx, main, command, ranks.as_ref(), terminal);
+        ranks::launch(&mut job.cx, main, command, container, ranks.as_ref(), terminal);
     }
 }

@@ -97,6 +97,16 @@ pub fn end_job(
     with_grace: bool,
     notices: Vec<(StepId, String)>,
 ) -> anyhow::Result<()> {
+    if let (Some(cause @ Cause::Preemption), true, Some(_)) =
+        (cause, with_grace, job.cx.run.warning)
+    {
+        job.reap()?;
+        return if job.steps.is_ending() {
+            Ok(())
+        } else {
+            job.terminate_after_warning(cause, reason)
+        };
+    }
     if !job.steps.is_ending() {
         job.steps.ending.is_released = cause.is_none();
         job.reap()?;

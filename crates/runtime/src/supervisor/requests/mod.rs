@@ -75,6 +75,9 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
         Ok(SupervisorRequest::Measure { step }) => {
             controller::measure(job, step).map(|tasks| measured = Some((step, tasks)))
         }
+        Ok(SupervisorRequest::Suspend { .. }) if job.warning.delayed.is_some() => {
+            Err(anyhow::anyhow!("it is ending"))
+        }
         Ok(SupervisorRequest::Suspend { by_admin }) => {
             let begun = job.suspension.begin(&mut job.cx, &job.steps, by_admin);
             if begun.is_ok() {
@@ -222,7 +225,7 @@ fn apply_request(
             Ok(())
         }
         SupervisorRequest::SetTimeLimit { limit, may_raise } => {
-            ensure!(!job.steps.is_ending(), "it is ending");
+            ensure!(!job.steps.is_ending() && job.warning.delayed.is_none(), "it is ending");
             let raises = limit.is_longer_than(job.cx.time_limit());
             ensure!(
                 may_raise || !raises,

@@ -118,7 +118,11 @@ impl PendingSteps {
         let limits = StepLimits { memory, time: spec.time.and_then(|limit| limit.0), ..part };
         let mut step = Step::new(id, spec.display_name(), limits, Some(client));
         let main = cx.run.command.clone();
-        let describes_job = |name: &str| name.starts_with("SLURM") || name == "JOBFENCE_SOCKET";
+        let describes_job = |name: &str| {
+            ["SLURM", "JOBFENCE_SOCKET", "JOBFENCE_PORT"]
+                .iter()
+                .any(|start| name.starts_with(start))
+        };
         let inherited =
             main.env.into_iter().filter(|(name, _)| !spec.replaces_env || describes_job(name));
         let command = Command {
@@ -133,7 +137,7 @@ impl PendingSteps {
             is_lenient: spec.ranks.is_some() || steps.main().is_none(),
             ..main
         };
-        ranks::launch(cx, &mut step, command, spec.ranks.as_ref(), terminal);
+        ranks::launch(cx, &mut step, command, spec.container, spec.ranks.as_ref(), terminal);
         steps.live.push(step);
     }
 }

@@ -9,18 +9,19 @@ use crate::launch::{Command, Environment, Redirects, Terminal, set_variables, te
 use crate::relay::{self, Place, RelayConfig, Streams};
 use crate::supervisor::context::Context;
 use jobfence_pmi::World;
-use jobfence_types::{CpuSet, Mpi, OsText, OutputNames, PmixWorld, Ranks};
+use jobfence_types::{ContainerOptions, CpuSet, Mpi, OsText, OutputNames, PmixWorld, Ranks};
 
 /// Launches the command as one task or, with `ranks`, as those say.
 pub fn launch(
     cx: &mut Context,
     step: &mut Step,
     command: Command,
+    container: Option<ContainerOptions>,
     ranks: Option<&Ranks>,
     terminal: Option<Terminal>,
 ) {
     let fence = step.fence_plan(&cx.fence.plan);
-    let mut shared = StepLaunch::new(step.id, command, fence);
+    let mut shared = StepLaunch { container, ..StepLaunch::new(step.id, command, fence) };
     let Some(ranks) = ranks else {
         let only = TaskSpec { cpus: step.limits.cpus.clone(), terminal, ..TaskSpec::default() };
         return step.launch(cx, shared, vec![only], None);

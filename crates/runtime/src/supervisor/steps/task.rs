@@ -13,12 +13,13 @@ use crate::fence::{FencePlan, Scope};
 use crate::hooks::{self, Chain, Kind};
 use crate::launch::{
     Command, Environment, HelperProcess, Launch, LaunchError, Launched, Next, Terminal, ToClient,
+    container_wrapper,
 };
 use crate::supervisor::context::Context;
 use jobfence_sys::{self as sys, Channel, Exit, Reaped};
 use jobfence_types::{
-    CpuSet, JobId, MemoryPolicy, OsText, PmixWorld, Signal, Span, StepId, StepPlugins, Wrapper,
-    config,
+    ContainerOptions, CpuSet, JobId, MemoryPolicy, OsText, PmixWorld, Signal, Span, StepId,
+    StepPlugins, Wrapper, config,
 };
 
 /// How long a name service, a file system or a client may hold up a launch.
@@ -34,6 +35,7 @@ pub struct StepLaunch {
     pub prolog: Option<OsText>,
     pub epilog: Option<OsText>,
     pub wrapper: Option<Wrapper>,
+    pub container: Option<ContainerOptions>,
     pub pmix: Option<PmixWorld>,
     pub plugins: Option<StepPlugins>,
     pub stops_at_start: bool,
@@ -91,6 +93,7 @@ impl StepLaunch {
             prolog: None,
             epilog: None,
             wrapper: None,
+            container: None,
             pmix: None,
             plugins: None,
             stops_at_start: false,
@@ -180,7 +183,8 @@ impl Task {
                 hooks::log_in(&command.account, env)?;
             }
             hooks::prepare_task(prolog.as_ref(), env, &cx.tmpdir)?;
-            Ok(Next::Execute(shared.wrapper().to_vec()))
+            let in_image = shared.container.as_ref().map(|it| container_wrapper(it, &command, env));
+            Ok(Next::Execute(in_image.transpose()?.unwrap_or_else(|| shared.wrapper().to_vec())))
         };
         match cx.fence.open_with_gpu_subset(self.scope, &shared.fence) {
             Ok(cgroup) => {

@@ -63,6 +63,7 @@ pub fn launch(cx: &mut Context, step: &mut Step, relay: Relay) {
         prolog,
         epilog,
         wrapper,
+        container: None,
         pmix,
         plugins,
         stops_at_start: request.stops_at_start,
