@@ -27,14 +27,15 @@ fn show_logs_and_list_give_the_whole_array() {
     assert_eq!(followed, [0, 1, 2].map(each).join("\n"));
     let shown = fixture.sh(Alice, "jobfence show 1 | tr -s ' '").ok();
     let head =
-        "state FAILED\ntasks 2 COMPLETED, 1 FAILED\nfailure job 1_0 FAILED: sh exited with code 1";
+        "state FAILED\ntasks 2 COMPLETED, 1 FAILED\nfailed task 0 FAILED: sh exited with code 1";
     assert_has(shown, head);
     let array = fixture.show(1);
     assert_eq!([array.text("/state"), array.text("/array/state")], ["FAILED"; 2]);
     assert_eq!(array.text("/array/failures/0/reference"), "1_0");
     assert_has(fixture.sh(Alice, "jobfence show 1_2 | tr -s ' '").ok(), "job 1_2 (sh)");
-    let listed =
-        fixture.sh(Alice, "jobfence list --all | sed 1d | tr -s ' ' | cut -d' ' -f1,3").ok();
+    let listed = fixture
+        .sh(Alice, "jobfence list --all --tasks | sed 1d | tr -s ' ' | cut -d' ' -f1,3")
+        .ok();
     assert_eq!(listed, "1_0 FAILED\n1_1 COMPLETED\n1_2 COMPLETED");
     let events = fixture.spawn(Alice, "events --after 0 --job 1");
     assert_has([(); 3].map(|()| events.line()).concat(), "job 1_0 PENDING");

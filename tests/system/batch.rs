@@ -314,7 +314,7 @@ fn links_never_shadow_another_slurm() {
     assert_has(link("links --force").err, "is not on the PATH");
     assert_eq!(
         fixture.sh(Root, "ls links | xargs").ok(),
-        "sacct sbatch scancel scontrol sinfo squeue srun"
+        "sacct salloc sbatch scancel scontrol sinfo squeue srun sstat"
     );
     assert_eq!(fixture.sh(Alice, "links/srun echo linked").ok(), "linked");
     link("links --remove").ok();

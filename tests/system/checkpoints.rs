@@ -1,11 +1,12 @@
 //! The warning that a job gets before the site ends it, and what a terminal is told.
 
 use crate::harness::User::{Alice, Bob};
-use crate::harness::{Fixture, Report, Screen, assert_has, until};
+use crate::harness::{Fixture, Report, RunExt, Screen, assert_has, until};
 
 tests![
     a_job_is_warned_before_preemption_and_keeps_its_place,
     the_site_bounds_the_warnings_lead,
+    the_warning_spares_shells_and_is_not_waited_for_if_nobody_gets_it,
     a_job_is_warned_before_idle_reclaim,
     a_shell_is_told_of_its_time_limit,
 ];
@@ -49,6 +50,22 @@ fn the_site_bounds_the_warnings_lead() {
         Vec::from_iter(output.lines().filter(|line| !line.contains(' '))),
         ["ready", "warned", "ended"]
     );
+}
+
+fn the_warning_spares_shells_and_is_not_waited_for_if_nobody_gets_it() {
+    let fixture = Fixture::with_links(PARTITIONS);
+    let options = "--exclusive -p spare --signal USR1@100";
+    let step = "trap 'sleep 1; touch saved; exit' USR1; touch ready; sleep 600 & wait";
+    fixture.shell(Bob, "cat > step.sh").feed(step.as_bytes()).ok();
+    let _allocation = fixture.spawn(Bob, &format!("salloc {options} sh -c 'srun sh step.sh; :'"));
+    until("the step runs", || fixture.work.join("ready").exists());
+    fixture.run(Alice, "--exclusive -- true").0.ok();
+    assert!(fixture.work.join("saved").exists());
+
+    fixture.sh(Bob, &format!("sbatch --no-requeue {options} --wrap 'echo ready; sleep 600'")).ok();
+    until("the script runs", || fixture.file("slurm-3.out") == "ready");
+    fixture.run(Alice, "--exclusive -- true").0.ok();
+    assert!(!fixture.file("slurm-3.out").contains("--signal"));
 }
 
 fn a_job_is_warned_before_idle_reclaim() {

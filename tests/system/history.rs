@@ -94,7 +94,7 @@ fn one_users_sweep_spares_the_history_of_others() {
     let mut fixture = Fixture::with_config("journal.keep_jobs = 5");
     push_out(&mut fixture, Bob, 2);
     push_out(&mut fixture, Alice, 6);
-    let kept = "jobfence list --all | sed 1d | cut -d' ' -f1 | xargs";
+    let kept = "jobfence list --all --tasks | sed 1d | cut -d' ' -f1 | xargs";
     assert_eq!(fixture.sh(Root, kept).ok(), "1 2 6 7 8");
     fixture.sh(Alice, &format!("jobfence submit --wait {SMALL} --array 1-6 true")).ok();
     push_out(&mut fixture, Alice, 0);

@@ -31,17 +31,21 @@ fn salloc_runs_steps_in_its_allocation() {
         .fails(0, "Granted job allocation 2");
     assert_eq!(fixture.sh(Alice, "srun --jobid 2 printenv SLURM_MEM_PER_NODE").ok(), "64");
     fixture.sh(Bob, "salloc -I true").fails(143, "was to start now, and cannot");
+    let mut waiting = fixture.spawn(Bob, "salloc --no-shell 2>&1");
+    assert_has(waiting.line(), "Pending job allocation 4");
+    waiting.signal(Signal::SIGINT);
+    assert!(!waiting.wait().success() && fixture.show(4)["state"] == "CANCELLED");
     fixture.sh(Alice, "scancel 2; jobfence wait 2").fails(143, "");
 
     let mut screen = Screen::open(&fixture);
     screen.press("PS1='inner$?> ' SHELL=/bin/sh salloc\n", "inner0> ");
-    screen.press("echo $SLURM_JOB_NAME-$SLURM_JOB_ID\n", "interactive-4\r\ninner0> ");
-    screen.press("exit\n", "Relinquishing job allocation 4");
+    screen.press("echo $SLURM_JOB_NAME-$SLURM_JOB_ID\n", "interactive-5\r\ninner0> ");
+    screen.press("exit\n", "Relinquishing job allocation 5");
 }
 
 fn sstat_shows_running_steps() {
     let fixture = Fixture::with_links("");
-    fixture.sh(Alice, "sbatch --mem 256M --wrap 'srun true; srun probe hog 48 600'").ok();
+    fixture.sh(Alice, "sbatch --mem 256M --wrap 'srun true; srun probe hog 48 600000'").ok();
     let peak_kib =
         |fields: String| fields.strip_prefix("1.1|")?.strip_suffix("K\n")?.parse::<u64>().ok();
     until("it is measured", || {
@@ -73,7 +77,7 @@ fn a_constraint_is_met_or_refused() {
 
 fn no_port_is_given_twice() {
     let mut fixture = Fixture::with_links("jobs.ports = '24100-24103'");
-    let _taken = TcpListener::bind("127.0.0.1:24102").unwrap();
+    let taken = TcpListener::bind("127.0.0.1:24102").unwrap();
     let first = fixture.occupy(Alice, &format!("{SMALL} --ports 2"));
     assert_eq!(fixture.show(first)["ports"].to_string(), "[24103,24100]");
     assert_has(
@@ -94,9 +98,12 @@ fn no_port_is_given_twice() {
         assert_eq!(fixture.sh(Alice, &format!("{start} {print}")).ok(), expected, "{start}");
     }
     let waiting = fixture.submit(Bob, &format!("{SMALL} --ports 2 -- true"));
-    until("it says why", || fixture.show(waiting).text("/reason").contains("2 free ports"));
-    fixture.release(first);
+    until("it says why", || {
+        fixture.show(waiting).text("/reason").contains("jobs.ports has 2 free")
+    });
+    drop(taken);
     fixture.wait(waiting).assert_ended("COMPLETED", "code 0");
+    fixture.release(first);
     fixture.sh(Alice, "jobfence submit --ports 5 true").fails(1, "has only 4");
     fixture.sh(Alice, "jobfence submit --port 8888 -- true").fails(1, "takes no number");
 }

@@ -159,7 +159,7 @@ fn a_submission_whose_answer_is_lost_makes_one_job() {
         assert_eq!(with_cut(&fixture, Cut::BeforeTheAnswer, line, || ()).ok(), id);
     }
     assert_eq!(fixture.file("runs"), "a\nb\nc\nd\nd");
-    assert_eq!(fixture.sh(Alice, "jobfence list --all | sed 1d | wc -l").ok(), "5");
+    assert_eq!(fixture.sh(Alice, "jobfence list --all --tasks | sed 1d | wc -l").ok(), "5");
 }
 
 fn a_signal_whose_answer_is_lost_is_sent_once() {

@@ -199,7 +199,6 @@ fn a_job_is_queued_again_on_request() {
         (fixture.wait(id)["attempt"].clone(), fixture.output(id)),
         (3.into(), "ready 0\nready 1\nready 2".into())
     );
-    fixture.sh(Alice, "jobfence requeue 1").fails(1, "submit it again");
 
     let once = fixture.occupy(Alice, &format!("{SMALL} --no-requeue"));
     fixture.sh(Alice, &format!("jobfence requeue {once}")).fails(1, "may not run again");

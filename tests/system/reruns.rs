@@ -82,7 +82,7 @@ fn its_owner_sees_what_a_job_ran_and_nobody_else() {
 
 fn the_failed_tasks_of_a_sweep_run_again_with_more_memory() {
     let fixture = Fixture::with_links("");
-    let task = "echo $SLURM_ARRAY_TASK_ID >> ran; [ $((SLURM_ARRAY_TASK_ID % 15)) != 4 ] || exec probe hog 64 1";
+    let task = "echo $SLURM_ARRAY_TASK_ID >> ran; [ $((SLURM_ARRAY_TASK_ID % 15)) != 4 ] || exec probe hog 64 1500";
     fixture
         .sh(Alice, &format!("jobfence submit --wait --array 0-99%4 {SMALL} -- sh -c '{task}'"))
         .fails(137, "OUT_OF_MEMORY");
@@ -175,6 +175,7 @@ fn a_rerun_is_checked_as_a_new_job_is() {
             &format!("jobfence cancel {other}; jobfence requeue {other}; jobfence release {other}"),
         )
         .fails(1, "only root may release it");
+    assert_eq!(fixture.show(other)["attempt"], 1);
     fixture.sh(Alice, &format!("jobfence requeue {other} --mem 1G")).fails(1, "has not ended");
     fixture.sh(Alice, &format!("jobfence cancel {other}; jobfence requeue 1 --time 10m")).ok();
     fixture.wait(1).assert_ended("COMPLETED", "code 0");

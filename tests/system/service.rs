@@ -90,7 +90,7 @@ fn a_bad_or_untrusted_file_changes_nothing() {
     fixture.install("open", "#!/bin/sh");
     fixture.sh(Root, "chmod o+w ../open").ok();
     for (more, deed, complaint) in [
-        ("[jobs", "", "(line 6)"),
+        ("[jobs", "", "(line 7)"),
         ("log.levle = 'warn'", "", "did you mean `level`?"),
         ("hooks.prolog = 'open'", "", "is writable by others"),
         ("policy.script = 'broken.lua'", "", "policy.script: "),

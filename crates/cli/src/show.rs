@@ -116,6 +116,12 @@ impl Shown {
         // The table of attempts says the same, and more.
         let repeated = Vec::from_iter(self.attempts.iter().map(Report::attempt_note));
         job.notes.retain(|note| !repeated.contains(note));
+        // A report keeps the notes of its earlier attempts.
+        let earlier = job
+            .notes
+            .iter_mut()
+            .filter(|note| self.attempts.last().is_some_and(|it| it.notes.contains(note)));
+        earlier.for_each(|note| note.insert_str(0, "before this attempt: "));
         let array = self.array.as_ref().map(|array| array.render(&job)).unwrap_or_default();
         let parts =
             [Some(array + &render::report(&job, self.rows())), self.attempts(), self.script()];
@@ -157,7 +163,11 @@ impl Shown {
             [
                 job.attempt.to_string(),
                 job.started_at.map_or("-".to_owned(), render::time),
-                job.verdict.state.to_string(),
+                if job.was_requeued() {
+                    "REQUEUED".to_owned()
+                } else {
+                    job.verdict.state.to_string()
+                },
                 render::seconds(usage.elapsed_seconds),
                 figures::if_measured(
                     usage.has_cpu_time(),

@@ -110,9 +110,11 @@ impl From<Wait> for Refusal {
         let blocker = match wait {
             Wait::Resources(_) => StartBlocker::Taken,
             Wait::GpuScan | Wait::SliceCreation => StartBlocker::Preparing,
-            Wait::Withheld(_) | Wait::Fabric(_) | Wait::Disk { .. } | Wait::Memory { .. } => {
-                StartBlocker::Withheld
-            }
+            Wait::Withheld(_)
+            | Wait::Fabric(_)
+            | Wait::Ports(_)
+            | Wait::Disk { .. }
+            | Wait::Memory { .. } => StartBlocker::Withheld,
             Wait::Drained(_) | Wait::Health | Wait::Failure(_) => StartBlocker::Closed,
         };
         Self { blocker, reason: wait.to_string() }

@@ -77,8 +77,6 @@ pub enum Shortage {
     GpuShare(GpuShare),
     #[error("room for the MIG slices {0}")]
     Slices(GpuRequest),
-    #[error("{0} free ports in jobs.ports")]
-    Ports(u32),
     #[error("CPUs {0}, which are taken")]
     Named(CpuSet),
     #[error("cores that jobs with a CPU share are using")]

@@ -26,7 +26,10 @@ pub fn choose_ports(
 /// Binds and does not listen, so that no client can connect meanwhile.
 fn is_in_use(port: u16) -> bool {
     let is_taken = |probe: std::io::Result<TcpSocket>, address: SocketAddr| {
-        probe.and_then(|it| it.bind(address)).is_err_and(|it| it.kind() == ErrorKind::AddrInUse)
+        // As servers do, so that connections in TIME_WAIT do not count.
+        probe
+            .and_then(|it| it.set_reuseaddr(true).and_then(|()| it.bind(address)))
+            .is_err_and(|it| it.kind() == ErrorKind::AddrInUse)
     };
     is_taken(TcpSocket::new_v4(), (Ipv4Addr::UNSPECIFIED, port).into())
         || is_taken(TcpSocket::new_v6(), (Ipv6Addr::UNSPECIFIED, port).into())

@@ -24,6 +24,8 @@ pub enum Wait {
     Disk { asked: Bytes, directory: PathBuf },
     #[error("the job waits for {asked} of memory; jobs can have only {usable}, since {obstacles}")]
     Memory { asked: Bytes, usable: Bytes, obstacles: String },
+    #[error("the job waits until jobs.ports has {0} free")]
+    Ports(u32),
     #[error("the node is drained: {0}")]
     Drained(String),
     #[error("the job waits for the node's first health check")]

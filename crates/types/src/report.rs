@@ -318,6 +318,11 @@ impl Report {
         next
     }
 
+    /// Whether this attempt was ended by a request to run the job again.
+    pub fn was_requeued(&self) -> bool {
+        self.verdict.cause == Some(Cause::Cancel) && self.requeue_mode.is_some()
+    }
+
     pub fn attempt_note(&self) -> String {
         format!("attempt {} ended as {}: {}", self.attempt, self.verdict.state, self.verdict.reason)
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -396,7 +397,24 @@ impl Cluster {
     #[track_caller]
     pub fn await_node(&self, name: &str, state: &str) -> String {
         let show = |format| self.root(&format!("sinfo -h -n {name} -p main -o {format}"));
-        until(&format!("{name} is {state}"), || show("%t") == state);
+        let mut seen = String::new();
+        until(&format!("{name} is {state}"), || {
+            let now = show("%t");
+            if now != seen {
+                writeln!(
+                    File::options()
+                        .create(true)
+                        .append(true)
+                        .open(self.fixture.beside("log"))
+                        .unwrap(),
+                    "sinfo: {name} is {now}"
+                )
+                .unwrap();
+            }
+            seen = now;
+            // Backfill marks a node for which it has planned a job.
+            seen.replace("plnd", "idle").trim_end_matches('-') == state
+        });
         show("%E")
     }
 

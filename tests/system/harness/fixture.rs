@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::programs::probe;
 use super::{Background, Ran, Report, RunExt, User, in_guest, level, read, until};
 
-pub(super) const END_ALL_JOBS: &str = "ids=$(jobfence list | sed 1d | cut -d' ' -f1)
+pub(super) const END_ALL_JOBS: &str = "ids=$(jobfence list --tasks | sed 1d | cut -d' ' -f1)
     for id in $ids; do jobfence cancel $id; jobfence signal --all $id KILL; done
     [ -z \"$ids\" ] || timeout 20 jobfence wait $ids";
 

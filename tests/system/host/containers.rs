@@ -82,6 +82,8 @@ fn each_command_runs_in_a_container_image() {
         assert_eq!(sh(&line).ok(), expected, "{line}");
     }
     assert_eq!(sh("jobfence run $image --container-workdir /usr -- pwd").ok(), "/usr");
+    let hosts = "PYTHONPATH=/a PYTHONHOME=/b jobfence run $image --container-env PYTHONHOME -- sh -c 'echo $PYTHONPATH$PYTHONHOME'";
+    assert_eq!(sh(hosts).ok(), "/b");
     sh("jobfence run $image -- tail /dev/zero").fails(137, "OUT_OF_MEMORY");
     sh("srun --container-image docker://debian true").fails(1, "nothing is pulled");
     sh("srun --container-mounts /usr true").fails(1, "need --container-image");

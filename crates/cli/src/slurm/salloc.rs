@@ -3,7 +3,9 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
+use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::exports::ExportTarget;
 use super::getopt::{Opt, Order, opt, parse};
@@ -13,7 +15,7 @@ use super::job_options::{
 };
 use super::shape::Shape;
 use super::view::tool::{print_help_or_version, variable_value};
-use crate::client::{Client, Locate};
+use crate::client::{Client, Locate, StreamItem};
 use crate::ending::{exit_status, is_commands_own};
 use crate::foreground::Foreground;
 use crate::run::follow_job;
@@ -38,7 +40,7 @@ const FILE_OPTIONS: &str = "input output error";
 const VARIABLES: &str = "account constraint cpus-per-gpu exclusive gpus gpus-per-node gpus-per-task gres immediate \
     mem=MEM_PER_NODE mem-per-cpu mem-per-gpu overcommit partition qos signal time=TIMELIMIT";
 
-const RECHECK: Duration = Duration::from_secs(3600);
+const SIGNAL_CHECK: Duration = Duration::from_millis(200);
 
 pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     let mut known = all_options(OWN.into_iter().chain(listed(OWN_WITHOUT_EFFECT)));
@@ -70,9 +72,12 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
         ensure!(given.words.is_empty(), "--no-shell takes no program");
         let command = ["/bin/sleep", "infinity"].map(OsText::from).into();
         let spec = Spec { command, output: Some("/dev/null".into()), requeue: Some(false), ..spec };
+        let interrupts = SigSet::from_iter([SIGHUP, SIGINT, SIGTERM]);
+        interrupts.thread_block()?;
+        let interrupts = SignalFd::with_flags(&interrupts, SfdFlags::SFD_NONBLOCK)?;
         let job = client.submit_for_receipt(&spec).context("Job submit/allocate failed")?;
         job.notes.into_iter().for_each(tell);
-        await_start(job.id, &client, tell)?;
+        await_start(job.id, &client, &interrupts, tell)?;
         tell(granted(job.id));
         return Ok(0);
     }
@@ -94,7 +99,13 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     Ok(exit_status(&job.verdict))
 }
 
-fn await_start(id: JobId, client: &Client, tell: impl Fn(String)) -> anyhow::Result<()> {
+/// An interrupt cancels the job, which would otherwise start later and hold its resources for nobody.
+fn await_start(
+    id: JobId,
+    client: &Client,
+    interrupts: &SignalFd,
+    tell: impl Fn(String),
+) -> anyhow::Result<()> {
     let mut has_told = false;
     loop {
         // Open the stream before reading the report, so that the start cannot be missed in between.
@@ -106,6 +117,11 @@ fn await_start(id: JobId, client: &Client, tell: impl Fn(String)) -> anyhow::Res
         if job.started_at.is_none() && !std::mem::replace(&mut has_told, true) {
             tell(format!("Pending job allocation {id}: {}", job.verdict.reason));
         }
-        events.next(RECHECK)?;
+        while matches!(events.next(SIGNAL_CHECK)?, StreamItem::Nothing) {
+            if interrupts.read_signal()?.is_some() {
+                client.act(id, "cancel")?;
+                bail!("Job allocation {id} has been revoked");
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 
 use super::getopt::opt;
 use super::sacct::{FIELDS, Row, Table, units};
@@ -78,10 +78,11 @@ fn running_steps(
     wants_all: bool,
     client: &Client,
 ) -> anyhow::Result<Vec<Step>> {
-    let job = entry
+    // For another user's job, the daemon's refusal names its owner.
+    let job = &entry
         .report
         .as_deref()
-        .with_context(|| format!("job {} belongs to {}", entry.label(), entry.job.user))?;
+        .map_or_else(|| client.report(entry.job.id), |job| Ok(job.clone()))?;
     let mut steps = Step::all_of(job);
     steps.retain(|step| {
         !step.report.verdict.state.has_ended() && name.is_none_or(|name| name == step.name)

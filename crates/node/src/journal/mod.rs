@@ -34,7 +34,7 @@ use jobfence_types::{Cause, Cursor, Event, Happening, JobId, JobRef, Report, Uid
 /// "jfnc"
 const APPLICATION_ID: u32 = 0x6a66_6e63;
 /// Entry `n` migrates a journal from version `n` to `n + 1`.
-const MIGRATIONS: [&str; 7] = [
+const MIGRATIONS: [&str; 8] = [
     include_str!("version-1.sql"),
     include_str!("version-2.sql"),
     include_str!("version-3.sql"),
@@ -42,6 +42,7 @@ const MIGRATIONS: [&str; 7] = [
     include_str!("version-5.sql"),
     include_str!("version-6.sql"),
     include_str!("version-7.sql"),
+    include_str!("version-8.sql"),
 ];
 
 /// What recovery needs to know of a started job.
@@ -206,7 +207,11 @@ impl Journal {
         changed: Option<&Admitted>,
     ) -> Result<Event> {
         let (change, id) = (self.0.transaction()?, next.id.0);
-        history::keep_attempt(&change, ended)?;
+        if next.attempt > ended.attempt {
+            history::keep_attempt(&change, ended)?;
+        } else {
+            run(&change, "DELETE FROM notices WHERE job = ?", [id])?;
+        }
         kept_submissions::take_back(&change, ended)?;
         run(
             &change,
@@ -242,8 +247,11 @@ impl Journal {
         self.one(query, []).optional()
     }
 
-    pub fn forget_notice(&mut self, id: JobId) -> Result<()> {
-        self.0.execute("DELETE FROM notices WHERE job = ?", [id.0]).map(drop)
+    /// The notice stays if a later attempt has ended meanwhile.
+    pub fn forget_notice(&mut self, id: JobId, attempt: u32) -> Result<()> {
+        let statement = "DELETE FROM notices WHERE job = ?1 AND NOT EXISTS
+                         (SELECT 1 FROM jobs WHERE id = ?1 AND ended_at IS NOT NULL AND report ->> '$.attempt' > ?2)";
+        self.0.execute(statement, params![id.0, attempt]).map(drop)
     }
 
     pub fn report(&self, id: JobId) -> Result<Option<Report>> {

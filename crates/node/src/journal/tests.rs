@@ -147,14 +147,18 @@ fn opens_a_version_6_journal_whole() {
 
 #[test]
 fn opens_a_version_7_journal_whole() {
-    let (journal, _directory) = restore(include_str!("../../../../tests/formats/journal-7.sql"));
+    let (mut journal, _directory) =
+        restore(include_str!("../../../../tests/formats/journal-7.sql"));
     let results = journal.pruned_results(JobId(1).into(), JobId(0), 9).unwrap();
     let told = results.iter().map(|it| format!("{} {}", it.reference, it.verdict.state));
     assert_eq!(Vec::from_iter(told), ["1_1 COMPLETED", "1_0 FAILED"]);
     let all = AttemptFilter { since: None, uid: None, job: None, after: 0, limit: 9 };
     let [(_, first)] = &journal.attempts(&all).unwrap()[..] else { panic!() };
     assert_eq!((first.id, first.attempt, first.applied_requests.len()), (JobId(4), 1, 1));
-    assert_eq!(journal.report(JobId(4)).unwrap().unwrap().attempt, 2);
+    let held = journal.report(JobId(4)).unwrap().unwrap();
+    assert_eq!(held.attempt, 2);
+    journal.update(&[Report { ended_at: Some(Timestamp::now()), ..held }], None, false).unwrap();
+    assert!(journal.kept_submission(JobId(4)).unwrap().is_some());
 }
 
 #[test]
@@ -185,7 +189,10 @@ fn a_job_is_kept_until_the_notify_hook_has_heard_of_it() {
     };
     journal.prune(&keep, &BTreeSet::new(), now).unwrap();
     assert_eq!(journal.next_notice().unwrap().map(|job| job.id), Some(JobId(1)));
-    journal.forget_notice(JobId(1)).unwrap();
+    // The hook has heard of an earlier attempt only.
+    journal.forget_notice(JobId(1), 0).unwrap();
+    assert!(journal.next_notice().unwrap().is_some());
+    journal.forget_notice(JobId(1), 1).unwrap();
     journal.prune(&keep, &BTreeSet::new(), now).unwrap();
     assert_eq!(ids(&journal), [3]);
 }

@@ -22,19 +22,6 @@ CREATE TABLE attempts (
 ) STRICT;
 CREATE UNIQUE INDEX attempts_by_job ON attempts (job, attempt);
 
--- The rows of `submissions` and `arrays` whose jobs have ended. From this version on, those stay until the job is pruned.
-CREATE TABLE kept_submissions (
-    job             INTEGER NOT NULL,
-    -- Whether the row is in `arrays`.
-    is_array        INTEGER NOT NULL,
-    uid             INTEGER NOT NULL,
-    -- Unix seconds.
-    ended_at        INTEGER NOT NULL,
-    bytes           INTEGER NOT NULL,
-    has_environment INTEGER NOT NULL,
-    PRIMARY KEY (job, is_array)
-) STRICT, WITHOUT ROWID;
-
 -- Covers the query that chooses what to prune, which then reads no report.
 CREATE INDEX jobs_for_pruning ON jobs (uid, array_job, ended_at);
 

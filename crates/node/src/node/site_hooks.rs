@@ -65,14 +65,16 @@ impl Node {
                     continue;
                 }
             };
-            let id = job.id;
+            let (id, attempt) = (job.id, job.attempt);
             let notice = RootRun { chain, env, input: serde_json::to_string(&job).ok() };
             if let Err(reason) =
                 self.timed("notify", run(notice, cgroups.clone(), HookOwner::Notify)).await?
             {
                 tracing::warn!(job = %id, user = job.user, reason, "not notified");
             }
-            while let Err(error) = self.with(move |registry| registry.forget_notice(id)).await {
+            while let Err(error) =
+                self.with(move |registry| registry.forget_notice(id, attempt)).await
+            {
                 pause_after(error).await;
             }
         }

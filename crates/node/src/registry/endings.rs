@@ -119,8 +119,8 @@ impl Registry {
         }))
     }
 
-    pub fn forget_notice(&mut self, id: JobId) -> Result<()> {
-        Ok(self.journal.forget_notice(id)?)
+    pub fn forget_notice(&mut self, id: JobId, attempt: u32) -> Result<()> {
+        Ok(self.journal.forget_notice(id, attempt)?)
     }
 }
 

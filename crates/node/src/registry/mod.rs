@@ -78,6 +78,8 @@ struct Upkeep {
     shared_cpus: CpuSet,
     /// A description of what is using the withheld memory.
     memory_holders: Option<String>,
+    /// Whether a job has had to wait for ports. No event says when another program frees one.
+    lacks_ports: bool,
 }
 
 impl Registry {
@@ -110,6 +112,7 @@ impl Registry {
                 directories_collected_at: None,
                 shared_cpus: CpuSet::default(),
                 memory_holders: None,
+                lacks_ports: false,
             },
             closed: false,
             config,

@@ -67,7 +67,14 @@ impl Registry {
             self.config.jobs.max_unfinished_per_user.get(),
         )?;
 
-        let mut next = amended(ended.next_attempt(), &admitted, request)?;
+        // A job that never started has no checkpoint, which its restart count would promise.
+        let next = if ended.allocation.is_some() {
+            ended.next_attempt()
+        } else {
+            ended.clone().unstarted()
+        };
+        let mut next = amended(next, &admitted, request)?;
+        next.queue.now = false;
         let behind = JobId(self.journal.next_id()?.0 - 1);
         next.queue.requeued = Some(Requeued { behind, at: Timestamp::now() });
         // A cancel and a requeue must not lift root's hold.

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::Registry;
-use crate::allocator::{Grant, Shortage};
+use crate::allocator::Grant;
 use crate::jobs::Phase;
 use crate::journal::Placement;
 use crate::ports::choose_ports;
@@ -55,12 +55,14 @@ impl Registry {
         drained.or(self.awaits_health.then_some(Wait::Health))
     }
 
-    fn free_ports(&self, id: JobId, count: u32) -> std::result::Result<Vec<u16>, Shortage> {
+    fn free_ports(&mut self, id: JobId, count: u32) -> std::result::Result<Vec<u16>, Wait> {
         if count == 0 {
             return Ok(Vec::new());
         }
         let held = self.jobs.values().flat_map(|job| job.report.ports.iter().copied()).collect();
-        choose_ports(&self.config.jobs.ports, count, id, &held).ok_or(Shortage::Ports(count))
+        let ports = choose_ports(&self.config.jobs.ports, count, id, &held);
+        self.upkeep.lacks_ports |= ports.is_none();
+        ports.ok_or(Wait::Ports(count))
     }
 
     fn launch(&mut self, id: JobId, grant: Grant, ports: Vec<u16>) -> Result<Option<Started>> {

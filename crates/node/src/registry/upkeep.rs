@@ -14,6 +14,9 @@ impl Registry {
     pub fn run_maintenance(&mut self) {
         self.fork_server.poll();
         self.end_jobs_if_down();
+        if std::mem::take(&mut self.upkeep.lacks_ports) {
+            self.notifier.node_changed();
+        }
         let operations: [fn(&mut Self) -> Result<()>; 8] = [
             Self::maintain_journal,
             Self::expire_unattached,

@@ -113,10 +113,13 @@ fn apptainer_words(
         let value = env.get(name).cloned();
         env.extend(value.map(|value| (format!("{prefix}_{name}"), value)));
     }
+    // Apptainer needs `PATH` itself, and keeps that out of the container.
+    env.retain(|name, _| name == "PATH" || !HOST_VARIABLES.contains(&name.as_str()));
     // Without `--no-eval`, a shell would expand the variables' values.
     let mut words = Vec::from(["--silent", "exec", "--no-eval"].map(OsText::from));
     words.insert(0, program);
     words.extend(env.contains_key("JOBFENCE_GPUS").then(|| "--nv".into()));
+    words.extend(options.workdir.is_some().then(|| "--no-mount=cwd".into()));
     // A share's variables mount this one already.
     let pipes = env.get(mps::PIPE_VARIABLE).map(OsText::as_path);
     for mount in mounts.iter().filter(|mount| Some(Path::new(&mount.source)) != pipes) {
@@ -136,8 +139,15 @@ fn enroot_words(
     options: &ContainerOptions,
     mounts: &[Mount],
     workdir: OsText,
-    env: &Environment,
+    env: &mut Environment,
 ) -> Vec<OsText> {
+    // As under Apptainer, the home directory is there for caches, and no profile is read.
+    let has_home = env.get("HOME").is_some_and(|home| home.as_path().is_dir());
+    let defaults =
+        [Some(("ENROOT_LOGIN_SHELL", "n")), has_home.then_some(("ENROOT_MOUNT_HOME", "y"))];
+    for (name, value) in defaults.into_iter().flatten() {
+        env.entry(name.to_owned()).or_insert_with(|| value.into());
+    }
     let mut words = vec![program, "start".into()];
     // enroot turns a mount into a line of an fstab, which has octal escapes.
     let escaped =

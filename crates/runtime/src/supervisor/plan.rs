@@ -96,6 +96,8 @@ pub(super) struct Run {
     /// Whether its commands talk to the daemon, whose socket a private `/tmp` must then not hide.
     pub(super) needs_socket: bool,
     pub(super) warning: Option<Warning>,
+    /// Whether the main step only starts the others, as a batch script or `salloc`'s shell does.
+    pub(super) is_main_a_shell: bool,
     pub(super) kill_wait: Span,
     pub(super) rules: Rules,
     pub(super) prolog_env: Environment,
@@ -333,6 +335,7 @@ impl Admitted {
             hook_variables.get(name).into_iter().for_each(|given| value.clone_from(given))
         });
         prolog_env.extend(hook_variables);
+        let is_main_a_shell = spec.script.is_some() || (spec.slurm_style && spec.ranks.is_none());
         let append = spec.appends(report.attempt);
         let resident =
             spec.slurm_style.then_some((Rlimit::Rss, Some(report.requested.memory_bytes.0)));
@@ -372,6 +375,7 @@ impl Admitted {
             logs_ending: spec.slurm_style && !spec.attach,
             needs_socket: spec.slurm_style,
             warning: spec.signal,
+            is_main_a_shell,
             kill_wait,
             rules,
             prolog_env,

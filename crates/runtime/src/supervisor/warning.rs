@@ -40,7 +40,8 @@ impl Warning {
 
     /// How long an ending that the site orders waits after the warning. `None` if the job could not use that time.
     pub fn lead(cx: &Context, steps: &Steps) -> Option<Span> {
-        let can_hear = !(steps.is_starting() || steps.is_ending() || cx.is_suspended());
+        let can_hear = !(steps.is_starting() || steps.is_ending() || cx.is_suspended())
+            && steps.live.iter().any(|step| is_meant(cx, step) && !step.are_tasks_over());
         let lead = cx.run.warning.filter(|_| can_hear)?.before.min(cx.run.rules.max_signal_lead);
         (!lead.0.is_zero()).then_some(lead)
     }
@@ -49,9 +50,13 @@ impl Warning {
     pub fn send(&mut self, cx: &Context, steps: &mut Steps, when: &str) -> anyhow::Result<()> {
         let Some(warning) = cx.run.warning.filter(|_| !self.is_sent) else { return Ok(()) };
         self.is_sent = true;
-        // As in Slurm, a batch script's shell gets the warning only on request, since the signal would kill it.
-        let warns_main = warning.batch_only || cx.run.command.script.is_none();
-        let is_meant = |step: &Step| if step.ends_job { warns_main } else { !warning.batch_only };
-        signal_tasks(steps, is_meant, warning.signal, &format!("its own --signal warning, {when}"))
+        let origin = format!("its own --signal warning, {when}");
+        signal_tasks(steps, |step| is_meant(cx, step), warning.signal, &origin)
     }
+}
+
+/// As in Slurm, a batch script's shell gets the warning only on request, since the signal would kill it.
+fn is_meant(cx: &Context, step: &Step) -> bool {
+    let batch_only = cx.run.warning.is_some_and(|warning| warning.batch_only);
+    if step.ends_job { batch_only || !cx.run.is_main_a_shell } else { !batch_only }
 }

@@ -192,11 +192,7 @@ impl Row<'_> {
     fn state(&self) -> String {
         match (self.step, self.entry.job.state, self.report().and_then(|job| job.cancelled_by)) {
             (Some(step), ..) => states::of_step(&step.report.verdict).to_string(),
-            (None, State::Cancelled, _)
-                if self.report().is_some_and(|job| job.requeue_mode.is_some()) =>
-            {
-                "REQUEUED".to_owned()
-            }
+            (None, ..) if self.report().is_some_and(Report::was_requeued) => "REQUEUED".to_owned(),
             (None, State::Cancelled, Some(uid)) => format!("CANCELLED by {uid}"),
             (None, state, _) => states::accounted(state).to_string(),
         }

@@ -208,7 +208,14 @@ fn apply_request(
                 "it may not run again: it is in the foreground, was cancelled, or has --no-requeue"
             );
             job.cx.report.requeue_mode = Some(requeue_mode);
-            job.terminate(&Failure::Cancel(reason.clone()), &reason)?;
+            // A job that answers its warning with a requeue still ends for what it was warned of.
+            match job.warning.delayed.take() {
+                Some(ending) => job.terminate(
+                    &Failure::Ordered(ending.cause, ending.reason.clone()),
+                    &ending.reason,
+                )?,
+                None => job.terminate(&Failure::Cancel(reason.clone()), &reason)?,
+            }
             job.publish();
             Ok(())
         }
