@@ -12,7 +12,7 @@ use jobfence_slurm_proto::conf::{
     Document, MemoryRules, Nodes, Resource, Shape, Statement, authentication, conf_servers,
     controllers, statements,
 };
-use jobfence_slurm_proto::jwt::{Context, unverified_payload};
+use jobfence_slurm_proto::jwt::{Context, unverified_claims};
 use jobfence_slurm_proto::slurm_key::Keys;
 use jobfence_slurm_proto::wire::numbers::bind;
 use jobfence_slurm_proto::wire::{CredType, Reader, Version, trial};
@@ -64,7 +64,11 @@ pub fn tokens(bytes: &[u8]) {
     // No seed is signed with this key.
     let keys = Keys::from_secret(vec![7; 32]).unwrap();
     assert!(keys.verify(bytes, &[Context::Auth, Context::Sack], Uid::ROOT).is_err());
-    assert!(unverified_payload(bytes).is_none_or(|payload| payload.len() < bytes.len()));
+    assert!(
+        unverified_claims(bytes)
+            .and_then(|claims| claims.payload())
+            .is_none_or(|payload| payload.len() < bytes.len())
+    );
     drop((sack::Request::parse(bytes), Keys::from_jwks(bytes)));
     assert!(conf_servers(&String::from_utf8_lossy(bytes)).ok().is_none_or(|all| !all.is_empty()));
 }

@@ -61,7 +61,8 @@ pub fn format(bytes: &[u8]) {
         Report { name: "é|\n".to_owned(), ..sample.unwrap() }
     });
     let report = Some(Box::new(REPORT.clone()));
-    let entry = Entry { job: REPORT.summary(), report, folded: None, node: "n1".into() };
+    let entry =
+        Entry { job: REPORT.summary(), report, folded: None, node: "n1".into(), submitted: None };
     let given = |long| ParsedArgs {
         options: vec![(long, OsStr::from_bytes(bytes).to_owned())],
         words: Vec::new(),

@@ -71,7 +71,7 @@ mod runtime {
 use std::sync::LazyLock;
 
 use runtime::{fence, hooks, launch};
-use stand_ins::cli::{client, options, render, say};
+use stand_ins::cli::{client, container_options, options, render, say, submitted};
 use stand_ins::node::Status;
 
 /// Panics if the input shows a fault.

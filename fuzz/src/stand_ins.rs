@@ -38,6 +38,12 @@ pub mod node {
 pub mod tool {
     pub const CLUSTER_NAME: &str = "jobfence";
 
+    pub struct Tool;
+
+    impl Tool {
+        pub fn warn(&self, _: String) {}
+    }
+
     pub fn variable_value(_: &str) -> Option<std::ffi::OsString> {
         None
     }
@@ -49,6 +55,42 @@ pub mod cli {
     pub mod render {
         pub fn table(_: impl IntoIterator<Item = [String; 2]>) -> String {
             String::new()
+        }
+    }
+
+    pub mod submitted {
+        use jobfence_types::OsText;
+
+        pub fn own_command_line() -> Vec<OsText> {
+            Vec::new()
+        }
+
+        pub fn shell_line(_: &[OsText]) -> String {
+            String::new()
+        }
+    }
+
+    pub mod container_options {
+        use std::path::PathBuf;
+
+        use crate::launch::Environment;
+        use jobfence_types::ContainerOptions;
+
+        pub struct ContainerArgs {
+            pub container_image: Option<PathBuf>,
+            pub container_mounts: Vec<String>,
+            pub container_workdir: Option<PathBuf>,
+            pub container_env: Vec<String>,
+        }
+
+        impl ContainerArgs {
+            pub fn apply(
+                self,
+                base: Option<ContainerOptions>,
+                _: &mut Environment,
+            ) -> anyhow::Result<Option<ContainerOptions>> {
+                Ok(base)
+            }
         }
     }
 

@@ -58,6 +58,9 @@ pub fn lists(bytes: &[u8]) {
     shown::<Dependency>(text);
     shown::<Licences>(text);
     shown::<MailType>(text);
+    shown::<Constraint>(text);
+    stored::<Mount>(text);
+    stored::<PortRange>(text);
     for pick in JobSelector::list(text).unwrap_or_default() {
         let again = JobSelector::list(&pick.to_string()).unwrap();
         assert_eq!(
