@@ -2,9 +2,7 @@
 
 use rusqlite::{OptionalExtension, Result, Transaction, params};
 
-use super::{Journal, Json, clamp, run};
-use crate::quota::SubmissionSize;
-use jobfence_runtime::supervisor::Admitted;
+use super::sql::run;
 use jobfence_types::{Bytes, JobId, Report};
 
 /// Beyond this, a user's oldest are dropped.
@@ -122,31 +120,4 @@ pub(super) fn expire(change: &Transaction, oldest: i64) -> Result<()> {
     Stored::select(change, query, [MAX_BYTES_PER_USER.0])?
         .into_iter()
         .try_for_each(|it| it.delete(change))
-}
-
-impl Journal {
-    /// Always there for a job that has not ended.
-    pub fn kept_submission(&self, id: JobId) -> Result<Option<Admitted>> {
-        let query = "SELECT coalesce(nullif(own.body, ''), arrays.body)
-                     FROM submissions AS own JOIN jobs ON own.job = id
-                     LEFT JOIN arrays ON arrays.job = array_job WHERE id = ?";
-        let found = self
-            .0
-            .prepare_cached(query)?
-            .query_row([clamp(id.0)], |row| row.get::<_, Option<Json<_>>>(0));
-        Ok(found.optional()?.flatten().map(|json| json.0))
-    }
-
-    pub fn submission(&self, id: JobId) -> Result<Admitted> {
-        self.kept_submission(id)?.ok_or(rusqlite::Error::QueryReturnedNoRows)
-    }
-
-    pub fn submission_size(&self, id: JobId) -> Result<SubmissionSize> {
-        let query = "SELECT octet_length(own.body), coalesce(octet_length(arrays.body), 0)
-                     FROM submissions AS own JOIN jobs ON own.job = id
-                     LEFT JOIN arrays ON arrays.job = array_job WHERE id = ?";
-        self.0
-            .prepare_cached(query)?
-            .query_row([id.0], |row| Ok(SubmissionSize { own: row.get(0)?, shared: row.get(1)? }))
-    }
 }

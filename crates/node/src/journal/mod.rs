@@ -8,6 +8,8 @@ mod node_state;
 mod replacement;
 mod retention;
 mod serials;
+mod sql;
+mod submissions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -16,14 +18,15 @@ use std::path::Path;
 
 use anyhow::{bail, ensure};
 use jiff::Timestamp;
-use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
-use rusqlite::{Connection, OptionalExtension, Result, ToSql, Transaction, params};
+use rusqlite::{Connection, OptionalExtension, Result, Transaction, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use history::AttemptFilter;
 pub use replacement::{Replacement, is_stand_in};
 pub use serials::Serials;
+
+use sql::{Json, clamp, run};
 
 use super::allocator::Grant;
 use super::quota::SubmissionSize;
@@ -83,21 +86,6 @@ impl Filter {
 
 /// A key of the controller state and its new value. `None` deletes the key.
 pub type StateEntry = (String, Option<String>);
-
-struct Json<T>(T);
-
-impl<T: Serialize> ToSql for Json<T> {
-    fn to_sql(&self, slot: Assign) -> Result<()> {
-        let text = serde_json::to_string(&self.0);
-        text.map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?.into_sql(slot)
-    }
-}
-
-impl<T: DeserializeOwned> FromSql for Json<T> {
-    fn column_result(value: ValueRef) -> FromSqlResult<Self> {
-        serde_json::from_str(value.as_str()?).map(Json).map_err(FromSqlError::other)
-    }
-}
 
 pub struct Journal(Connection);
 
@@ -197,35 +185,6 @@ impl Journal {
         run(&change, "UPDATE jobs SET report = ? WHERE id = ?", params![Json(report), id])?;
         run(&change, "UPDATE submissions SET body = ? WHERE job = ?", params![Json(admitted), id])?;
         commit_with_event(change, job_event(report))
-    }
-
-    /// Replaces an ended job's report with its next attempt's, and its submission if `changed` is given.
-    pub fn rerun(
-        &mut self,
-        ended: &Report,
-        next: &Report,
-        changed: Option<&Admitted>,
-    ) -> Result<Event> {
-        let (change, id) = (self.0.transaction()?, next.id.0);
-        if next.attempt > ended.attempt {
-            history::keep_attempt(&change, ended)?;
-        } else {
-            run(&change, "DELETE FROM notices WHERE job = ?", [id])?;
-        }
-        kept_submissions::take_back(&change, ended)?;
-        run(
-            &change,
-            "UPDATE jobs SET report = ?, ended_at = NULL WHERE id = ?",
-            params![Json(next), id],
-        )?;
-        if let Some(admitted) = changed {
-            run(
-                &change,
-                "UPDATE submissions SET body = ? WHERE job = ?",
-                params![Json(admitted), id],
-            )?;
-        }
-        commit_with_event(change, job_event(next))
     }
 
     pub fn set_controller_state(&mut self, controller_state: &[StateEntry]) -> Result<()> {
@@ -334,11 +293,6 @@ impl Journal {
     }
 }
 
-/// SQLite's integers are signed, and a caller may ask for any number.
-fn clamp(number: u64) -> i64 {
-    i64::try_from(number).unwrap_or(i64::MAX)
-}
-
 fn last_serial(db: &Connection, table: &str) -> Result<u64> {
     let last = db
         .prepare_cached("SELECT seq FROM sqlite_sequence WHERE name = ?")?
@@ -360,10 +314,6 @@ fn write_controller_state(change: &Transaction, controller_state: &[StateEntry])
 
 fn job_event(report: &Report) -> Happening {
     Happening::Job { job: Box::new(report.summary()), verdict: report.verdict.clone() }
-}
-
-fn run(change: &Transaction, statement: &str, values: impl rusqlite::Params) -> Result<()> {
-    change.prepare_cached(statement)?.execute(values).map(drop)
 }
 
 fn write_ending(
