@@ -62,7 +62,7 @@ fn a_slice_is_made_fenced_and_destroyed_beside_a_neighbour() {
         format!("{SMALL} --gpus 1g.10gb:1 -- env CUDA_VISIBLE_DEVICES=MIG-d-1 ./workload 1");
     fixture.run(Alice, &steal).0.fails(1, "CUDA error 100");
     let seen =
-        "until jobfence show $JOBFENCE_JOB_ID | grep -q \"600 MiB of GPU\"; do sleep 0.1; done";
+        "until jobfence show $JOBFENCE_JOB_ID | grep -q \"[6]00 MiB of GPU\"; do sleep 0.1; done";
     let (_, report) = fixture.run(
         Alice,
         &format!("{SMALL} --gpus 1g.10gb:1 ./workload 500 sh -c '{seen}; ./workload 10240'"),

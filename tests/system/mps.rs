@@ -76,8 +76,7 @@ fn one_process_is_refused_and_the_reason_gives_peak_and_limit() {
     let fixture = Fixture::with_gpus("", "");
     let neighbour = fixture.hold_gpu(Bob, "--gpus t4:1 --gpu-mem 8G", 8000);
     for unset in ["", "-u CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] {
-        let seen =
-            "until jobfence show $JOBFENCE_JOB_ID | grep -q \"600 MiB of GPU\"; do sleep 0.1; done";
+        let seen = "until jobfence show $JOBFENCE_JOB_ID | grep -q \"[6]00 MiB of GPU\"; do sleep 0.1; done";
         let (ran, report) = fixture.run(
             Alice,
             &format!("{SHARE} -- env {unset} ./workload 500 sh -c '{seen}; ./workload 4096'"),

@@ -56,7 +56,7 @@ fn a_job_runs_beside_the_real_daemon() {
     let (ran, report) = fixture.run(Alice, &format!("--mem 32M --gres mps:t4:25 -- sh -c '{ask}'"));
     assert_eq!((ran.ok(), &report["notes"]), ("3G\n25.0".to_owned(), &serde_json::json!([])));
 
-    let (_, report) = fixture.run(Alice, "--mem 32M --gpu-mem 1G -- sh -c 'echo quit | usr/bin/nvidia-cuda-mps-control; until jobfence show $JOBFENCE_JOB_ID | grep -q MPS.daemon; do :; done'");
+    let (_, report) = fixture.run(Alice, "--mem 32M --gpu-mem 1G -- sh -c 'echo quit | usr/bin/nvidia-cuda-mps-control; until jobfence show $JOBFENCE_JOB_ID | grep -q \"[M]PS daemon\"; do :; done'");
     report.assert_ended("COMPLETED", "code 0");
     assert_has(report["notes"].to_string(), "MPS daemon exited with code 0");
 
