@@ -340,8 +340,13 @@ impl Cluster {
         id
     }
 
+    /// Without what `srun` says when it starts before slurmctld has heard of the last step's end.
     pub fn output(&self, id: u64) -> String {
-        self.fixture.file(&format!("out.{id}"))
+        let is_about_waiting = |line: &str| {
+            line.starts_with("srun: Step created") || line.contains("temporarily disabled")
+        };
+        let text = self.fixture.file(&format!("out.{id}"));
+        Vec::from_iter(text.split('\n').filter(|line| !is_about_waiting(line))).join("\n")
     }
 
     #[track_caller]
