@@ -287,7 +287,7 @@ fn a_step_is_held_to_its_cpus_and_its_limits_are_put_back() {
     let step = fixture.cgroup(1).join("work/step_1");
     let files = ["memory.max", "cpuset.cpus"].map(|name| step.join(name));
     let before = files.clone().map(read);
-    for (file, value) in files.iter().zip(["max", "\n"]) {
+    for (file, value) in files.iter().zip(["max", "0-3"]) {
         std::fs::write(file, value).unwrap();
     }
     until("both are back", || files.clone().map(read) == before);
