@@ -36,9 +36,10 @@ fn an_mpi_rank_that_overruns_is_named_and_harms_no_other_job() {
         OMPI_MCA_btl_tcp_if_include=lo srun --mpi=pmix ./allreduce";
     let good = cluster.sbatch("bob", "-N2 --mem 200", &format!("{srun} gate go"));
     cluster.await_output(good, "ready\nready");
-    let bad = cluster.sbatch("alice", "-N2 --mem 150", &format!("{srun} overrun"));
+    let (bad, line) = (good + 1, srun.replace("srun ", "srun -N2 --mem 150 "));
+    let ran = cluster.alice(&format!("{line} overrun"));
     assert_eq!(cluster.ending(bad), "OUT_OF_MEMORY 0:125");
-    assert_has(cluster.output(bad), "because of MPI rank 1: allreduce (pid ");
+    assert_has(ran.err, "because of MPI rank 1: allreduce (pid ");
     assert_eq!(cluster.report("n2", bad)["enforcement"]["memory"], "kernel");
     cluster.root("touch go");
     cluster.assert_completes(good, "ready\nready\nsize 2, sum 1");
