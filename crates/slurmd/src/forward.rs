@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::future::join_all;
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::agent::Agent;
@@ -12,13 +13,11 @@ use jobfence_slurm_proto::hostlist;
 use jobfence_slurm_proto::wire::numbers::{code, kind};
 use jobfence_slurm_proto::wire::{Address, Header, LaunchAnswer, Relayed};
 
-/// Concurrent connections for an unprivileged and a privileged sender. Users get fewer of the node's descriptors.
-const AT_ONCE: [usize; 2] = [32, 512];
 const MAX_WAIT: Duration = Duration::from_secs(120);
 
 impl Agent {
-    /// Contacts each node directly, without a tree, and only nodes of the cluster.
-    pub async fn forward(&self, request: &Request) -> Vec<Relayed> {
+    /// Contacts each node directly, without a tree, and only nodes of the cluster. Each connection takes one of `turns`.
+    pub async fn forward(&self, request: &Request, turns: &Semaphore) -> Vec<Relayed> {
         let Some(forwarding) = &request.header.forwarding else { return Vec::new() };
         let site = self.settings.site();
         // A user's list is held to the cluster's size, since a few bytes can name many nodes.
@@ -35,6 +34,7 @@ impl Agent {
         let frame = Header { origin: Address(Some(request.origin)), ..request.header.clone() }
             .frame(&request.body);
         let ask = async |name: String| {
+            let _turn = turns.acquire().await;
             let timeout = deadline.saturating_duration_since(Instant::now());
             let reply = match addresses.get(&name) {
                 Some(node) => {
@@ -60,10 +60,6 @@ impl Agent {
                 },
             }
         };
-        let asking: Vec<_> = names.into_iter().map(&ask).collect();
-        stream::iter(asking)
-            .buffer_unordered(AT_ONCE[usize::from(request.is_privileged)])
-            .collect()
-            .await
+        join_all(names.into_iter().map(&ask)).await
     }
 }

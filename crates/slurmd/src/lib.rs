@@ -31,6 +31,7 @@ mod oci;
 mod orders;
 mod pam;
 mod plugins;
+mod port;
 mod power;
 mod progress;
 mod queries;

@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use super::agent::Agent;
 use super::link::Reply;
 use super::lock::lock;
+use super::port;
 use super::refusal::Refusal;
 use super::requests::Request;
 use jobfence_slurm_proto::auth::{DecodedToken, Hash, Purpose};
@@ -22,17 +23,22 @@ use jobfence_types::Uid;
 
 /// Enough for a header with a long list of nodes.
 const MAX_HEAD: u32 = 64 << 10;
+const USUAL_MESSAGE: usize = 4 << 10;
 /// The longest messages are slurmctld's batch launches, which contain the script.
 const MAX_BODY: u32 = 16 << 20;
 /// Limits the total size of one user's concurrent requests.
 const BYTES_PER_USER: u32 = 16 << 20;
+/// For all of a user's requests, or one of slurmctld's. A launch is answered only after the Prolog, so a step should
+/// not need a second round: at the default TreeWidth this is enough for 8,192 nodes.
+const FORWARDS_AT_ONCE: usize = 512;
 /// Beyond this, a new connection evicts the oldest unauthenticated one, so a flood cannot lock slurmctld out.
 const MAX_UNAUTHENTICATED: usize = 256;
 
-/// One user's requests: how many there may be, and how many bytes of their bodies may be read at once.
+/// One user's requests: how many there may be, and how many bytes and forwarded copies they may have at once.
 struct Budget {
     requests: Arc<Semaphore>,
     bytes: Arc<Semaphore>,
+    forwards: Semaphore,
 }
 
 type Permit = (Arc<Budget>, [OwnedSemaphorePermit; 2]);
@@ -52,7 +58,14 @@ impl Limits {
             users.retain(|_, budget| Arc::strong_count(budget) > 1);
             let [requests, bytes] = [BYTES_PER_USER / MAX_HEAD, BYTES_PER_USER]
                 .map(|count| Arc::new(Semaphore::new(count as usize)));
-            users.entry(uid).or_insert(Arc::new(Budget { requests, bytes })).clone()
+            users
+                .entry(uid)
+                .or_insert(Arc::new(Budget {
+                    requests,
+                    bytes,
+                    forwards: Semaphore::new(FORWARDS_AT_ONCE),
+                }))
+                .clone()
         };
         let busy =
             || Refusal::new(code::TRY_AGAIN, format!("uid {uid} has too many requests under way"));
@@ -111,12 +124,7 @@ impl Agent {
                 }
             }
         }
-        // Accept the backlog first, since closing the port would reset those connections.
-        let listener = listener.into_std()?;
-        let backlog = std::iter::from_fn(|| listener.accept().ok()).take(MAX_UNAUTHENTICATED);
-        let backlog = Vec::from_iter(backlog);
-        drop(listener);
-        for (stream, peer) in backlog {
+        for (stream, peer) in port::close(listener.into_std()?).await? {
             stream.set_nonblocking(true)?;
             begin(TcpStream::from_std(stream)?, peer);
         }
@@ -139,7 +147,11 @@ impl Agent {
         let version =
             received.as_ref().map_or(Version::OLDEST, |(request, _)| request.reply_version());
         let (outcome, relayed) = match received {
-            Ok((request, _permit)) => tokio::join!(self.handle(&request), self.forward(&request)),
+            Ok((request, permit)) => {
+                let own = Semaphore::new(FORWARDS_AT_ONCE);
+                let turns = permit.as_ref().map_or(&own, |(budget, _)| &budget.forwards);
+                tokio::join!(self.handle(&request), self.forward(&request, turns))
+            }
             Err(refusal) => (Err(refusal), Vec::new()),
         };
         let reply = outcome.unwrap_or_else(|refusal| {
@@ -179,6 +191,7 @@ impl Agent {
         } else {
             Some(limits.charge(token.uid, header.body_length).await?)
         };
+        body.reserve_exact((header.body_length as usize).saturating_sub(body.len()));
         read_up_to(stream, &mut body, header.body_length).await?;
         if !Hash::binds(&token.payload, header.kind, &body) {
             return Err(Refusal::new(code::BAD_TOKEN, "its token was made for another message"));
@@ -208,7 +221,7 @@ impl Agent {
                 "it has {length} bytes, and the most is {MAX_BODY}"
             )));
         }
-        let mut head = Vec::new();
+        let mut head = Vec::with_capacity(USUAL_MESSAGE);
         read_up_to(stream, &mut head, length.min(MAX_HEAD)).await?;
         if let Some(version) = Header::foreign_version(&head) {
             return Err(Refusal::bad_version(version));

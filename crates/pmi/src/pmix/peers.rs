@@ -1,7 +1,7 @@
 //! Fences and fetches between nodes. A fence's data goes up a tree and comes down whole, so each node sends and
 //! receives it a bounded number of times.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -41,11 +41,19 @@ pub struct Peers<'a, T> {
     inbox: watch::Sender<Inbox>,
     /// How many fences each set of ranks has had.
     fences: RefCell<BTreeMap<Option<Vec<u32>>, u64>>,
+    /// By rank. Without it, fetching from all ranks would take the square of their number.
+    node_of: OnceCell<BTreeMap<u32, usize>>,
 }
 
 impl<'a, T: Transport> Peers<'a, T> {
     pub fn new(world: &'a PmixWorld, transport: &'a T) -> Self {
-        Self { world, transport, inbox: watch::Sender::default(), fences: RefCell::default() }
+        Self {
+            world,
+            transport,
+            inbox: watch::Sender::default(),
+            fences: RefCell::default(),
+            node_of: OnceCell::new(),
+        }
     }
 
     /// Takes the fields of a `PeerMessage::Data`. A part that is repeated is ignored.
@@ -101,8 +109,13 @@ impl<'a, T: Transport> Peers<'a, T> {
     /// `None` if there is no such rank, or it has no data.
     pub async fn fetch(&self, rank: u32, ticket: Ticket) -> anyhow::Result<Option<Vec<u8>>> {
         let from = self.world.own_node;
-        let Some(node) = self.world.nodes_of(Some(&[rank])).pop().filter(|node| *node != from)
-        else {
+        let node_of = self.node_of.get_or_init(|| {
+            let nodes = self.world.nodes.iter().enumerate();
+            nodes
+                .flat_map(|(node, (_, ranks))| ranks.iter().map(move |rank| (*rank, node)))
+                .collect()
+        });
+        let Some(&node) = node_of.get(&rank).filter(|node| **node != from) else {
             return Ok(None);
         };
         self.send(node, &PeerMessage::Fetch { rank, from, ticket }).await?;

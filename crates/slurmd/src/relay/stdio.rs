@@ -22,6 +22,10 @@ use jobfence_slurm_proto::wire::PacketHead;
 use jobfence_slurm_proto::wire::numbers::packet;
 use jobfence_sys as sys;
 
+/// For one stream of all tasks together, since the relay has little memory.
+const READ_BUFFERS: usize = 1 << 20;
+const PIPE_SIZE: usize = 64 << 10;
+
 #[derive(Clone)]
 pub struct Outbox {
     pub srun: mpsc::Sender<Packet>,
@@ -72,6 +76,7 @@ pub struct Stdio {
     pub pumps: JoinSet<()>,
     pub has_terminal: bool,
     input: Input,
+    read_size: usize,
 }
 
 impl Stdio {
@@ -88,6 +93,8 @@ impl Stdio {
             pumps: JoinSet::new(),
             has_terminal: window.is_some(),
             input: input.clone(),
+            read_size: (READ_BUFFERS / io_config.tasks.len().max(1))
+                .clamp(packet::MAX_LENGTH, PIPE_SIZE),
         };
         let to_srun = |kind| Sink::to_srun(kind, streams.rank, local, outbox);
         if let Some(window) = window {
@@ -167,19 +174,18 @@ impl Stdio {
     fn pump(&mut self, ours: OwnedFd, sink: Sink, by_lines: bool) -> io::Result<()> {
         let mut output = pipe::Receiver::from_owned_fd_unchecked(without_blocking(ours)?)?;
         self.sinks.push(sink.clone());
+        let size = self.read_size;
         self.pumps.spawn(async move {
-            let (mut buffer, mut filled) = ([0; packet::MAX_LENGTH], 0);
+            let (mut buffer, mut filled) = (vec![0; size], 0);
             // An error counts as EOF: a pty master returns an error where a pipe returns EOF.
             while let Ok(length @ 1..) = output.read(&mut buffer[filled..]).await {
-                filled += length;
-                let ready = match buffer[..filled].iter().rposition(|byte| *byte == b'\n') {
-                    Some(last) if by_lines => last + 1,
-                    None if by_lines && filled < buffer.len() => continue,
-                    _ => filled,
-                };
-                sink.write(&buffer[..ready]).await;
-                buffer.copy_within(ready..filled, 0);
-                filled -= ready;
+                let mut rest = &buffer[..filled + length];
+                while let Some(part) = take_packet(&mut rest, by_lines) {
+                    sink.write(part).await;
+                }
+                let end = filled + length;
+                filled = rest.len();
+                buffer.copy_within(end - filled..end, 0);
             }
             if filled > 0 {
                 sink.write(&buffer[..filled]).await;
@@ -196,7 +202,34 @@ impl Stdio {
     }
 }
 
+/// Takes what fits in a packet. With `by_lines` that ends with a line, unless one line is longer.
+fn take_packet<'a>(rest: &mut &'a [u8], by_lines: bool) -> Option<&'a [u8]> {
+    let window = &rest[..rest.len().min(packet::MAX_LENGTH)];
+    let length = match by_lines.then(|| window.iter().rposition(|byte| *byte == b'\n')) {
+        Some(Some(last)) => last + 1,
+        Some(None) if window.len() < packet::MAX_LENGTH => 0,
+        _ => window.len(),
+    };
+    rest.split_off(..length).filter(|part| !part.is_empty())
+}
+
 fn without_blocking(descriptor: OwnedFd) -> io::Result<OwnedFd> {
     fcntl(&descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok(descriptor)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_ends_with_a_line_unless_the_line_is_longer() {
+        let text = [&[b'a'; 600][..], b"\n", &[b'b'; 600], b"\n", &[b'c'; 1500], b"\nd"].concat();
+        let lengths = |by_lines| {
+            let mut rest = &text[..];
+            Vec::from_iter(std::iter::from_fn(|| take_packet(&mut rest, by_lines)).map(<[u8]>::len))
+        };
+        assert_eq!(lengths(true), [601, 601, 1024, 477]);
+        assert_eq!(lengths(false), [1024, 1024, 656]);
+    }
 }
