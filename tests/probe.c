@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/bpf.h>
 #include <linux/keyctl.h>
 #include <netinet/in.h>
 #include <pthread.h>
@@ -315,6 +316,28 @@ static void redial(void) {
     }
 }
 
+/* detach CGROUP: takes its one device filter off. */
+static void detach(void) {
+    __u32 id;
+    int cgroup = open(args[0], O_RDONLY);
+    union bpf_attr query = {.query = {.target_fd = cgroup, .attach_type = BPF_CGROUP_DEVICE, .prog_ids = (size_t)&id, .prog_cnt = 1}};
+    require(syscall(SYS_bpf, BPF_PROG_QUERY, &query, sizeof query) == 0 && query.query.prog_cnt == 1, "query");
+    union bpf_attr by_id = {0}, order = {0};
+    by_id.prog_id = id;
+    order.target_fd = cgroup, order.attach_type = BPF_CGROUP_DEVICE;
+    order.attach_bpf_fd = syscall(SYS_bpf, BPF_PROG_GET_FD_BY_ID, &by_id, sizeof by_id);
+    require(syscall(SYS_bpf, BPF_PROG_DETACH, &order, sizeof order) == 0, "detach");
+}
+
+/* unnamed DIRECTORY: fills it with a file that never has a name, and waits. */
+static void unnamed(void) {
+    static char block[1 << 16];
+    int file = open(args[0], O_TMPFILE | O_WRONLY, 0600);
+    require(file >= 0, "open");
+    while (write(file, block, sizeof block) > 0) {}
+    pause();
+}
+
 static volatile sig_atomic_t signals_heard, last_heard;
 
 static void count_signal(int signal) { signals_heard++, last_heard = signal; }
@@ -349,6 +372,7 @@ int main(int argc, char **argv) {
         {"borrow", 1, borrow}, {"cache", 2, cache},       {"forks", 2, forks}, {"spin", 2, spin},
         {"talk", 1, talk},     {"stubborn", 0, stubborn}, {"hold", 2, hold},   {"zombies", 1, zombies},
         {"flood", 2, flood},   {"redial", 1, redial},     {"train", 0, train},
+        {"detach", 1, detach}, {"unnamed", 1, unnamed},
     };
     setvbuf(stdout, NULL, _IOLBF, 0);
     args = argv + 2;

@@ -1,12 +1,16 @@
 //! An array's id stands for all of its tasks, except in the task that has the same id.
 
-use crate::harness::User::{Alice, Bob};
-use crate::harness::{Fixture, Report, assert_has, until};
+use serde_json::{Value, json};
+
+use crate::harness::User::{Alice, Bob, Root};
+use crate::harness::{Fixture, Report, RunExt, assert_has, until};
 
 tests![
     show_logs_and_list_give_the_whole_array,
     the_last_task_requeues_itself_alone,
     the_last_task_is_told_what_its_id_means,
+    a_large_array_is_changed_and_run_again_without_copies,
+    a_bulk_request_refuses_each_job_alone_and_is_done_once,
 ];
 
 const SMALL: &str = "--cpus 0.1 --mem 32M";
@@ -88,4 +92,57 @@ fn the_last_task_is_told_what_its_id_means() {
         assert_eq!(fixture.sh(Alice, &ended).ok(), states);
         assert_has(fixture.file(&format!("said.{id}")), said);
     }
+}
+
+/// A copy of the environment for each task would be over the user's quota.
+fn a_large_array_is_changed_and_run_again_without_copies() {
+    let mut fixture = Fixture::with_links("");
+    let sbatch = "v=$(printf %0100000d 0); A=$v B=$v C=$v sbatch -o out -H -a 1-1100 --mem 32 --wrap 'echo ${#C}'";
+    fixture.sh(Alice, sbatch).ok();
+    let counted = |fixture: &Fixture, format: &str| {
+        fixture.sh(Alice, &format!("squeue -hr -o '{format}' | sort | uniq -c | xargs")).ok()
+    };
+    fixture.sh(Alice, "scontrol update job 1_7 name=odd && jobfence update 1 --mem 40M").ok();
+    assert_eq!(counted(&fixture, "%j %m"), "1 odd 40M 1099 wrap 40M");
+    fixture.sh(Alice, "jobfence update 1 --mem 9000G").fails(1, "mem");
+    fixture.sh(Alice, "jobfence cancel 1").ok();
+    let waited = fixture.sh(Alice, "jobfence wait 1 | cut -d' ' -f2,3").out;
+    assert_eq!(
+        waited,
+        String::from_iter((1..=1100).map(|index| format!("1_{index} CANCELLED:\n")))
+    );
+    fixture.sh(Alice, "jobfence requeue 1 --hold --mem 48M").fails(0, "1100 of 1100 tasks");
+    fixture.stop_daemon(nix::sys::signal::SIGKILL);
+    fixture.start_daemon();
+    assert_eq!(counted(&fixture, "%j %m %r"), "1 odd 48M JobHeldUser 1099 wrap 48M JobHeldUser");
+    fixture.sh(Alice, "scontrol release 1_1000 && jobfence wait 1_1000").ok();
+    assert_eq!(fixture.file("out"), "100000");
+    assert_eq!(
+        fixture.sh(Alice, "jobfence hold 1 --json | grep -c '^  \"held\": true'").ok(),
+        "1099"
+    );
+}
+
+fn a_bulk_request_refuses_each_job_alone_and_is_done_once() {
+    let fixture = Fixture::new();
+    fixture.submit(Alice, "--hold --begin now+1hour --array 0-1 true");
+    fixture.submit(Bob, "--hold --begin now+1hour true");
+    let refused = |user, key: &str, ids: &[u64]| {
+        let body = json!({"ids": ids, "action": "release"}).to_string();
+        let length = body.len();
+        let request = format!(
+            "POST /v1/bulk HTTP/1.0\r\nidempotency-key: {key}\r\ncontent-length: {length}\r\n\r\n{body}"
+        );
+        let answer =
+            fixture.shell(user, "probe talk $JOBFENCE_SOCKET").feed(request.as_bytes()).ok();
+        let answer: Value = serde_json::from_str(answer.lines().last().unwrap()).unwrap();
+        let each = |it: &Value| format!("{} {}", it["id"], it.text("/error/code"));
+        Vec::from_iter(answer["refused"].as_array().unwrap().iter().map(each))
+    };
+    assert_eq!(refused(Bob, "a", &[1, 2]), ["1 forbidden", "2 forbidden"]);
+    assert_eq!(refused(Alice, "b", &[3, 1, 2, 2, 9]), ["3 forbidden", "9 not_found"]);
+    fixture.sh(Alice, "jobfence hold 1_0").ok();
+    assert_eq!(refused(Alice, "b", &[1, 2]), [""; 0]);
+    assert_eq!([1, 2, 3].map(|id| fixture.show(id)["held"] == true), [false, true, true]);
+    assert_eq!(refused(Root, "c", &[1, 2, 3]), ["3 invalid", "1 conflict"]);
 }

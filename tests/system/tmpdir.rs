@@ -185,6 +185,7 @@ fn deleted_files_and_inodes_count() {
     let _undo = fixture.undo("umount --lazy ../disk");
     let jobs = [
         ("exec 3> file; rm file; cat /dev/zero >&3; sleep 600", "MiB of scratch"),
+        ("probe unnamed .", "MiB of scratch"),
         ("seq 1000 | xargs touch; sleep 600", "files of scratch"),
         ("exec cat /dev/zero > file", "MiB of scratch"),
     ];

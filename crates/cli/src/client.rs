@@ -16,9 +16,9 @@ use super::outage::{Expectation, Outage, WaitPolicy, backoff};
 use jobfence_node::{GpuList, QueueStatus, Status};
 use jobfence_runtime::launch::Terminal;
 use jobfence_server::api::{
-    AdoptRequest, ApiError, AttemptList, AttemptQuery, CancelRequest, DrainRequest, ErrorBody,
-    ErrorCode, JobList, ListQuery, MigRequest, ReportList, RequeueRequest, RestoreRequest,
-    ResultList, ResultQuery, SignalRequest, UPGRADE_PROTOCOL,
+    Action, AdoptRequest, ApiError, AttemptList, AttemptQuery, BulkAnswer, BulkRequest,
+    CancelRequest, DrainRequest, ErrorBody, ErrorCode, JobList, ListQuery, MigRequest, ReportList,
+    RequeueRequest, RestoreRequest, ResultList, ResultQuery, SignalRequest, UPGRADE_PROTOCOL,
 };
 use jobfence_sys::Channel;
 use jobfence_types::config::{Changes, Config, DEFAULT_FILE};
@@ -286,6 +286,10 @@ impl Client {
 
     pub fn requeue(&self, id: JobId, request: &RequeueRequest) -> anyhow::Result<Report> {
         self.call("POST", &format!("/v1/jobs/{id}/requeue"), Some(request))
+    }
+
+    pub fn bulk(&self, ids: Vec<JobId>, action: Action) -> anyhow::Result<BulkAnswer> {
+        self.call("POST", "/v1/bulk", Some(&BulkRequest { ids, action }))
     }
 
     pub fn cancel_all(&self, ids: &[JobId]) -> anyhow::Result<()> {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::slurmd::SlurmdQuery;
-use jobfence_server::api::SignalRequest;
+use jobfence_server::api::{Action, SignalRequest};
 use jobfence_types::config::Config;
 use jobfence_types::{State, Summary};
 
@@ -38,8 +38,10 @@ fn dispatch(Cli { general, command }: Cli, host: &HostCommands) -> anyhow::Resul
     let done = |()| 0;
     let runs = |job: &Summary| job.state == State::Running;
     let act = |name, is_fit, action: &str| {
-        jobs::act_on_target(name, is_fit, &client()?, out, |client, id| client.act(id, action))
+        jobs::act_on_each(name, is_fit, &client()?, out, |client, id| client.act(id, action))
     };
+    let act_on_all =
+        |name, is_fit, action| jobs::act_on_all(name, is_fit, &action, &client()?, out);
     match command {
         Command::Daemon(args) => (host.daemon)(args.load()?),
         Command::Reload => out.show(&client()?.reload()?, render::changes).map(done),
@@ -72,22 +74,19 @@ fn dispatch(Cli { general, command }: Cli, host: &HostCommands) -> anyhow::Resul
         Command::Cancel { ids } => Ok(jobs::cancel(&ids, &client()?, out)),
         Command::Signal { id, signal, all } => {
             let request = SignalRequest { signal, all, steps: None };
-            jobs::act_on_target(id, runs, &client()?, out, |client, id| client.signal(id, &request))
+            jobs::act_on_each(id, runs, &client()?, out, |client, id| client.signal(id, &request))
         }
         Command::Suspend { id } => act(id, runs, "suspend"),
         Command::Resume { id: Some(id) } => {
             act(id.whole(), |job| job.state == State::Suspended, "resume")
         }
         Command::Hold { id } => {
-            act(id.whole(), |job| job.started_at.or(job.ended_at).is_none(), "hold")
+            act_on_all(id.whole(), |job| job.started_at.or(job.ended_at).is_none(), Action::Hold)
         }
-        Command::Release { id } => act(id.whole(), |job| job.held, "release"),
+        Command::Release { id } => act_on_all(id.whole(), |job| job.held, Action::Release),
         Command::Requeue(args) => requeue::requeue(args, &client()?, out),
         Command::Update { id, change } => {
-            let (change, is_live) = ((*change).into(), |job: &Summary| !job.state.has_ended());
-            jobs::act_on_target(id, is_live, &client()?, out, |client, id| {
-                jobs::update(id, &change, client)
-            })
+            act_on_all(id, |job| !job.state.has_ended(), Action::Change(Box::new((*change).into())))
         }
         Command::Events { after, job } => jobs::events(after, job, &client()?, out).map(done),
         Command::SlurmLinks(args) => slurm::link(args).map(done),

@@ -1,4 +1,4 @@
-//! `submit`, `cancel`, `update`, `events`, and applying an action to a job or an array's tasks.
+//! `submit`, `cancel`, `events`, and applying an action to a job or an array's tasks.
 
 use std::fs::File;
 use std::io::{IsTerminal, Read};
@@ -13,11 +13,10 @@ use super::ending::{ReportFile, exit_status};
 use super::render::{self, Output};
 use super::target::{Target, own_job};
 use super::wait::{Ending, wait_for_all};
-use super::{progress, say};
+use super::{bulk, progress, say};
 use jobfence_runtime::launch::{Account, Who};
-use jobfence_types::{
-    Cursor, JobChange, JobId, OsText, Report, Spec, State, Summary, Uid, first_directive,
-};
+use jobfence_server::api::Action;
+use jobfence_types::{Cursor, JobId, OsText, Report, Spec, State, Summary, Uid, first_directive};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -43,7 +42,7 @@ pub fn submit(args: SubmitArgs, client: &Client, out: Output) -> anyhow::Result<
     }
     let shows_progress = std::io::stderr().is_terminal() && !out.json;
     shows_progress.then(|| progress::follow(job.id.into(), client)).transpose()?;
-    let jobs = wait_for_all(job.id.into(), client, |_| Ok(()))?;
+    let jobs = wait_for_all(job.id.into(), out.json || report_file.is_some(), client, |_| Ok(()))?;
     let job = Ending::worst(&jobs)?;
     report_file.map(|file| file.write(job)).transpose()?;
     out.confirm(job)?;
@@ -105,14 +104,12 @@ pub fn cancel(names: &[Target], client: &Client, out: Output) -> u8 {
     })
 }
 
-/// Acts on a job, or on those tasks of an array that satisfy `is_fit`.
-pub fn act_on_target(
+/// A job, or those tasks of an array that satisfy `is_fit`.
+fn fit_jobs(
     target: Target,
     is_fit: fn(&Summary) -> bool,
     client: &Client,
-    out: Output,
-    act: impl Fn(&Client, JobId) -> anyhow::Result<Report>,
-) -> anyhow::Result<u8> {
+) -> anyhow::Result<Vec<Summary>> {
     let mut jobs = target.jobs(client)?;
     if jobs.iter().any(is_fit) {
         jobs.retain(is_fit);
@@ -120,25 +117,34 @@ pub fn act_on_target(
         // Try one anyway, to get the daemon's error message.
         jobs.truncate(1);
     }
-    Ok(act_on_each(jobs.iter().collect(), out, |id| act(client, id)))
+    Ok(jobs)
 }
 
+/// For requests that each job's supervisor takes.
 pub fn act_on_each(
-    mut jobs: Vec<&Summary>,
+    target: Target,
+    is_fit: fn(&Summary) -> bool,
+    client: &Client,
     out: Output,
-    mut act: impl FnMut(JobId) -> anyhow::Result<Report>,
-) -> u8 {
+    act: impl Fn(&Client, JobId) -> anyhow::Result<Report>,
+) -> anyhow::Result<u8> {
+    let mut jobs = fit_jobs(target, is_fit, client)?;
     // The job that we run in comes last, since the request may kill or freeze this process too.
     jobs.sort_by_key(|job| Some(job.id) == own_job());
-    for_each(jobs, |job| out.confirm(&act(job.id)?).map(|()| 0))
+    Ok(for_each(jobs, |job| out.confirm(&act(client, job.id)?).map(|()| 0)))
 }
 
-/// Changes the job, and prints any new notes that the change caused.
-pub fn update(id: JobId, change: &JobChange, client: &Client) -> anyhow::Result<Report> {
-    let known = client.report(id)?.notes;
-    let job = client.change(id, change)?;
-    job.notes.iter().filter(|note| !known.contains(note)).for_each(say);
-    Ok(job)
+pub fn act_on_all(
+    target: Target,
+    is_fit: fn(&Summary) -> bool,
+    action: &Action,
+    client: &Client,
+    out: Output,
+) -> anyhow::Result<u8> {
+    let jobs = fit_jobs(target, is_fit, client)?;
+    let jobs = Vec::from_iter(&jobs);
+    bulk::act(jobs.iter().map(|job| (*job, action.clone())).collect(), client)
+        .print(&jobs, client, out)
 }
 
 pub fn uid_of(name: String) -> anyhow::Result<Uid> {

@@ -3,6 +3,7 @@
 mod adopt;
 mod advice;
 mod args;
+mod bulk;
 mod client;
 mod container_options;
 mod dispatch;

@@ -4,10 +4,9 @@ use anyhow::ensure;
 
 use super::args::RequeueArgs;
 use super::client::Client;
-use super::jobs::act_on_each;
 use super::render::Output;
-use super::say;
-use jobfence_server::api::RequeueRequest;
+use super::{bulk, say};
+use jobfence_server::api::{Action, RequeueRequest};
 use jobfence_types::{Array, RequeueMode, State, Summary};
 
 /// What an array's id means with no `--failed`: the tasks that run or, once no task is left, all of them. So a
@@ -34,10 +33,11 @@ pub fn requeue(
         jobs.extend(all.first().filter(|_| jobs.is_empty()));
     }
     let requeue_mode = if hold { RequeueMode::Held } else { RequeueMode::Waiting };
-    let (request, mut queued) = (RequeueRequest { requeue_mode, mem, time }, Vec::new());
-    let status = act_on_each(jobs, out, |job| {
-        client.requeue(job, &request).inspect(|job| queued.extend(job.reference().index))
-    });
+    let action = Action::Requeue(RequeueRequest { requeue_mode, mem, time });
+    let done = bulk::act(jobs.iter().map(|job| (*job, action.clone())).collect(), client);
+    let queued = jobs.iter().filter(|job| !done.refused.contains_key(&job.id));
+    let queued = Vec::from_iter(queued.filter_map(|job| job.reference().index));
+    let status = done.print(&jobs, client, out)?;
     if let Some(indices) = Array::new(queued, None).filter(|_| all.len() > 1 && !out.json) {
         say(format!(
             "{} of {} tasks are queued again: {}_[{indices}]",

@@ -1,5 +1,6 @@
 //! The built-in single-machine controller. `queue` makes the decisions, and this file executes them on the node.
 
+mod changes;
 mod intake;
 mod mirror;
 pub mod policy;
@@ -18,7 +19,7 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use jobfence_node::{
-    self as node, Accepted, Caller, Controller, LicenceStatus, Node, QueueStatus, Wait,
+    self as node, Accepted, Caller, Controller, LicenceStatus, Node, Outcomes, QueueStatus, Wait,
 };
 use jobfence_types::config::{self, Config};
 use jobfence_types::{JobChange, JobId, PendingReason, Report, RequeueMode, Spec};
@@ -161,17 +162,27 @@ impl Controller for Local {
     }
 
     async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report> {
-        self.alter(caller, job, change).await
+        let id = job.id;
+        self.alter(caller, vec![job], change).await?.of(id)
+    }
+
+    async fn change_all(
+        &self,
+        caller: Caller,
+        jobs: Vec<Report>,
+        change: JobChange,
+    ) -> node::Result<Outcomes> {
+        self.alter(caller, jobs, change).await
     }
 
     async fn rerun(
         &self,
         caller: Caller,
-        job: Report,
+        ids: Vec<JobId>,
         change: JobChange,
         mode: RequeueMode,
-    ) -> node::Result<Report> {
-        self.rerun_job(caller, job, change, mode).await
+    ) -> node::Result<Outcomes> {
+        self.rerun_jobs(caller, ids, change, mode).await
     }
 
     async fn reconfigure(&self, config: Config) -> anyhow::Result<Config> {

@@ -6,9 +6,9 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::{Accepted, Caller, Error, Result};
+use crate::{Accepted, Caller, Error, Outcomes, Result};
 use jobfence_types::config::{self, Config};
-use jobfence_types::{JobChange, Report, RequeueMode, Spec};
+use jobfence_types::{JobChange, JobId, Report, RequeueMode, Spec};
 
 /// The interface that the daemon requires of a controller. A controller depends only on the [`Node`](crate::Node).
 #[async_trait]
@@ -25,12 +25,32 @@ pub trait Controller: Send + Sync {
     /// Changes a job. The API has already checked that the job is the caller's.
     async fn change(&self, caller: Caller, job: Report, change: JobChange) -> Result<Report>;
 
-    /// Queues an ended job of the caller's again, with this change.
-    async fn rerun(&self, _: Caller, job: Report, _: JobChange, _: RequeueMode) -> Result<Report> {
-        Err(Error::Conflict(format!(
-            "job {} has ended, and only its scheduler can run it again",
-            job.id
-        )))
+    /// Like `change`, for jobs of one user.
+    async fn change_all(
+        &self,
+        caller: Caller,
+        jobs: Vec<Report>,
+        change: JobChange,
+    ) -> Result<Outcomes> {
+        let mut outcomes = Outcomes::default();
+        for job in jobs {
+            outcomes.0.insert(job.id, self.change(caller, job, change.clone()).await);
+        }
+        Ok(outcomes)
+    }
+
+    /// Queues ended jobs of the caller's again, with this change.
+    async fn rerun(
+        &self,
+        _: Caller,
+        ids: Vec<JobId>,
+        _: JobChange,
+        _: RequeueMode,
+    ) -> Result<Outcomes> {
+        let refusal = |id| {
+            Error::Conflict(format!("job {id} has ended, and only its scheduler can run it again"))
+        };
+        Ok(Outcomes(ids.into_iter().map(|id| (id, Err(refusal(id)))).collect()))
     }
 
     /// Applies a reloaded configuration, or fails and keeps the old one. Returns the configuration for the

@@ -88,6 +88,14 @@ impl Jobs {
         }
     }
 
+    /// Counts the job anew, for the report that it is about to get.
+    pub fn reweigh(&mut self, new: &Report, weigh: impl FnOnce(SubmissionSize) -> SubmissionSize) {
+        let Some(job) = self.by_id.get_mut(&new.id) else { return };
+        self.quotas.refund(&job.report, job.weight);
+        job.weight = weigh(job.weight);
+        self.quotas.charge(new, job.weight);
+    }
+
     /// Do not change the job's phase through this.
     pub fn get_mut(&mut self, id: &JobId) -> Option<&mut Live> {
         self.by_id.get_mut(id)

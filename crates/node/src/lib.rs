@@ -18,6 +18,7 @@ mod journal_recovery;
 mod mig_manager;
 mod node;
 mod notifier;
+mod outcomes;
 mod placement;
 mod ports;
 mod queue_update;
@@ -43,6 +44,7 @@ pub use error::{Error, Result};
 pub use inventory::Inventory;
 pub use journal::{AttemptFilter, Filter, StateEntry};
 pub use node::{Events, Node};
+pub use outcomes::Outcomes;
 pub use placement::place_near;
 pub use ports::choose_ports;
 pub use queue_update::{Stage, Supply, Update};
@@ -52,5 +54,5 @@ pub use state_dir::StateDir;
 pub use status::{
     Drain, DrainCause, GpuList, GpuStatus, NodeState, SliceOrigin, SliceStatus, Status,
 };
-pub use submission::Submission;
+pub use submission::{Reopened, Submission};
 pub use time_share::TimeShare;

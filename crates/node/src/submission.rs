@@ -2,7 +2,7 @@
 
 use jobfence_runtime::launch::Account;
 use jobfence_runtime::supervisor::Admitted;
-use jobfence_types::{Report, Spec, TimeLimit};
+use jobfence_types::{JobId, Report, Spec, TimeLimit};
 
 /// A job spec that has not been accepted yet. The controller may change the spec, but not the account.
 pub struct Submission {
@@ -29,4 +29,14 @@ impl Submission {
     pub fn account(&self) -> &Account {
         &self.account
     }
+}
+
+/// Jobs that have the same submission, as an array's tasks usually do.
+pub struct Reopened {
+    pub ids: Vec<JobId>,
+    /// The first of them.
+    pub job: Report,
+    /// Their array indices.
+    pub indices: Vec<u32>,
+    pub submission: Submission,
 }

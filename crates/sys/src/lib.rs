@@ -7,6 +7,7 @@ mod bpf;
 mod channel;
 mod cuda;
 mod descriptors;
+mod dnotify;
 mod dns;
 mod fork;
 mod ipc;
@@ -31,12 +32,13 @@ pub use descriptors::{
     Inherited, memory_file, receive_byte_with_descriptors, receive_with_descriptors,
     send_bytes_with_descriptors, send_with_descriptors, wait_for,
 };
+pub use dnotify::signal_next_change;
 pub use dns::search_srv;
 pub use fork::{Forked, fork_into, set_own_variables, spawn_role};
 pub use ipc::{make_shared_memory, remove_shared_memory};
 pub use keyring::{join_new_session_keyring, link_user_keyring};
 pub use loopback::is_own_connection;
-pub use memory::shed_memory;
+pub use memory::trim_heap;
 pub use pam::Pam;
 pub use pmix::{Pmix, PmixReply, PmixValue, Upcall};
 pub use process::{

@@ -11,7 +11,7 @@ const MAX_LABEL: usize = 256;
 const MAX_COMMENT: usize = 1024;
 
 /// A field that cannot be accepted, and how to fix it.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{field}: {problem}")]
 pub struct Invalid {
     pub field: String,

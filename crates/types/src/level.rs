@@ -44,6 +44,12 @@ pub struct Enforcement {
     pub signals: Level,
 }
 
+impl Enforcement {
+    pub fn needs_sampling(&self) -> bool {
+        [self.memory, self.cpu, self.pids].contains(&Level::Watched)
+    }
+}
+
 impl fmt::Display for Enforcement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { memory, cpu, pids, io, devices, gpu, scratch, signals } = self;

@@ -359,6 +359,12 @@ impl<'a> OutputNames<'a> {
 const MAX_KEYS_KEPT: usize = 32;
 
 impl Report {
+    /// Whether its supervisor has nothing to poll, and so reads its usage only when asked.
+    pub fn is_read_on_demand(&self) -> bool {
+        !self.enforcement.needs_sampling()
+            && self.allocation.as_ref().is_some_and(|got| got.gpus.is_empty())
+    }
+
     pub fn has_applied(&self, key: &RequestKey) -> bool {
         self.applied_requests.contains(key)
     }

@@ -38,7 +38,7 @@ pub struct Usage {
     pub memory_stall_seconds: Option<f64>,
     /// What was read again after it had been evicted. Null unless the job was at its limit.
     pub memory_refault_bytes: Option<u64>,
-    /// The most CPUs that it kept busy for a second or so. Null for a shorter job.
+    /// The most CPUs that it kept busy between two samples, which are 1 to 30 s apart. Null for a job under a second.
     pub busy_cpus_peak: Option<f64>,
     /// The file systems of its directories and files that had no room when it ended.
     #[serde(default)]

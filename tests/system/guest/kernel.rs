@@ -21,6 +21,7 @@ tests![
     a_full_state_disk_loses_no_outcome,
     an_unkillable_process_is_named_and_drains_the_node_while_it_lasts,
     a_limit_that_is_changed_is_put_back,
+    a_device_filter_is_put_back_with_or_without_the_daemon,
     a_step_is_held_to_its_cpus_and_its_limits_are_put_back,
     a_controller_that_is_taken_away_comes_back,
     a_subtree_without_the_memory_controller_is_refused,
@@ -264,6 +265,7 @@ fn a_limit_that_is_changed_is_put_back() {
     let files = ["work/memory.max", "work/pids.max", "cpuset.cpus", "../memory.max"]
         .map(|name| job.join(name));
     let before = files.clone().map(read);
+    fixture.await_watch_on(id, &job);
     for (file, value) in files.iter().zip(["max", "max", "0-3", "max"]) {
         std::fs::write(file, value).unwrap();
     }
@@ -277,6 +279,22 @@ fn a_limit_that_is_changed_is_put_back() {
     fixture.release(id);
 }
 
+fn a_device_filter_is_put_back_with_or_without_the_daemon() {
+    let mut fixture = Fixture::new();
+    let id = fixture.occupy(Alice, "-c 1");
+    let job = fixture.cgroup(id);
+    let detach = format!("probe detach {}", job.display());
+    fixture.await_watch_on(id, &job);
+    fixture.sh(Root, &detach).ok();
+    until("it is put back", || fixture.log().contains("the device filter had been detached"));
+    fixture.stop_daemon(nix::sys::signal::SIGKILL);
+    fixture.sh(Root, &detach).ok();
+    until("it is there to be detached again", || fixture.sh(Root, &detach).status.success());
+    fixture.start_daemon();
+    until("all are counted", || fixture.show(id)["limits_repaired"] == 3);
+    fixture.release(id);
+}
+
 fn a_step_is_held_to_its_cpus_and_its_limits_are_put_back() {
     let fixture = Fixture::with_links("");
     let task = "taskset -p ff $$ > /dev/null; nproc; read x < gate";
@@ -287,6 +305,7 @@ fn a_step_is_held_to_its_cpus_and_its_limits_are_put_back() {
     let step = fixture.cgroup(1).join("work/step_1");
     let files = ["memory.max", "cpuset.cpus"].map(|name| step.join(name));
     let before = files.clone().map(read);
+    fixture.await_watch_on(1, &step);
     for (file, value) in files.iter().zip(["max", "0-3"]) {
         std::fs::write(file, value).unwrap();
     }

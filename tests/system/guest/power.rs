@@ -1,9 +1,10 @@
 //! A true power cut. `tests/run` kills QEMU between these two, and boots the same disk again.
 
 use crate::harness::User::{Alice, Bob, Root};
-use crate::harness::{Fixture, Report, assert_has, read, until};
+use crate::harness::{Cluster, Fixture, Layout, Report, assert_has, read, until};
 
-tests![before_the_cut, after_the_cut];
+// In this order, since the one under Slurm syncs the disk, and each looks for cgroups that are left.
+tests![before_the_cut_under_slurm, before_the_cut, after_the_cut_under_slurm, after_the_cut];
 
 const PLACE: &str = "/srv/power-cut";
 
@@ -47,4 +48,55 @@ fn after_the_cut() {
     let free = |text: String| text.trim().parse::<i64>().unwrap();
     let now = free(fixture.sh(Root, "df --output=avail -m /var/tmp | tail -n 1").ok());
     assert!(now > free(read(fixture.work.join("free"))) - 100, "the scratch disk is still there");
+}
+
+/// Two nodes and their slurmctld, with `auth/slurm`.
+fn cluster() -> Cluster {
+    const PLACE: &str = "/srv/power-cut-slurm";
+    let state = format!("{PLACE}/slurmctld");
+    std::process::Command::new("install").args(["-d", "-o", "slurm", &state]).status().unwrap();
+    // slurmctld keeps a requeued job back until its credential has expired.
+    let slurm_conf = &format!("StateSaveLocation={state}\nAuthInfo=cred_expire=20\nMinJobAge=0\n");
+    Cluster::with(&Layout {
+        more_nodes: 1,
+        has_key: true,
+        place: Some(PLACE),
+        slurm_conf,
+        absent: &["n1", "n2"],
+        ..Layout::default()
+    })
+}
+
+fn before_the_cut_under_slurm() {
+    let mut cluster = cluster();
+    ["n1", "n2"].into_iter().for_each(|name| cluster.start_node(name));
+    cluster.root("cp -r /usr/local/lib/mpi/. .; chmod -R a+rX .");
+    let note = "echo $SLURM_JOB_ID ${SLURM_RESTART_COUNT-0} >> runs; sync runs";
+    let mpi = "HOME=$PWD LD_LIBRARY_PATH=$PWD OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp \
+        OMPI_MCA_btl_tcp_if_include=lo srun --mpi=pmix ./allreduce gate go";
+    assert_eq!(cluster.ending(cluster.sbatch("bob", "", note)), "COMPLETED 0:0");
+    cluster.await_output(
+        cluster.sbatch("alice", "-N2 --mem 200 --requeue", &format!("{note}; {mpi}")),
+        "ready\nready",
+    );
+    cluster.occupy("bob", "--no-requeue", note, "");
+    cluster.sbatch("bob", "--hold", note);
+    // It saves its state every few seconds, and forgets what came after.
+    cluster.stop("slurmctld", nix::sys::signal::SIGTERM);
+    cluster.root("sync -f runs");
+    std::mem::forget(cluster);
+}
+
+fn after_the_cut_under_slurm() {
+    let mut cluster = cluster();
+    cluster.root("touch go; scontrol release 4");
+    ["n1", "n2"].into_iter().for_each(|name| cluster.start_node(name));
+    cluster.assert_completes(2, "ready\nready\nsize 2, sum 1");
+    assert_has(cluster.ending(3), "NODE_FAIL");
+    assert_eq!([1, 4].map(|id| cluster.ending(id)), ["COMPLETED 0:0"; 2]);
+    assert_eq!(cluster.root("sort runs | paste -sd,"), "1 0,2 0,2 1,3 0,4 0");
+    assert_eq!(
+        cluster.root("find ../n?.state/running -type f; find /sys/fs/cgroup -name 'job_*'"),
+        ""
+    );
 }

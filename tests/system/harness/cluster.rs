@@ -65,6 +65,8 @@ pub struct Layout<'a> {
     pub has_key: bool,
     /// No file lists the nodes.
     pub is_dynamic: bool,
+    /// A directory that outlives a power cut, in place of a new one.
+    pub place: Option<&'a str>,
 }
 
 pub struct Cluster {
@@ -82,7 +84,8 @@ impl Cluster {
     }
 
     pub fn with(layout: &Layout) -> Self {
-        let fixture = layout.gpus.map_or_else(Fixture::without_daemon, Fixture::with_gpus_only);
+        let new = || layout.place.map_or_else(Fixture::without_daemon, Fixture::at);
+        let fixture = layout.gpus.map_or_else(new, Fixture::with_gpus_only);
         fixture.install("machine.sh", include_str!("../../slurm/machine"));
         let release = layout.release.unwrap_or_else(Slurm::chosen);
         let machine = fixture

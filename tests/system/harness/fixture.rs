@@ -290,6 +290,14 @@ impl Fixture {
         self.show(id).text("/allocation/cgroup").into()
     }
 
+    /// Waits until the job's supervisor has stopped polling its limits, which it shows by holding this cgroup open.
+    pub fn await_watch_on(&self, id: u64, cgroup: &std::path::Path) {
+        let line = format!("readlink /proc/{}/fd/*", super::parent_of(self.main_pid(id)));
+        until("the limits are watched", || {
+            self.sh(User::Root, &line).out.lines().any(|it| cgroup == it)
+        });
+    }
+
     pub fn file(&self, name: &str) -> String {
         read(self.work.join(name))
     }

@@ -110,8 +110,10 @@ pub fn run(args: Vec<OsString>, locate: Locate) -> anyhow::Result<u8> {
     } else if !given.has("quiet") {
         print(&format!("Submitted batch job {}", job.id))?;
     }
-    let ended =
-        given.has("wait").then(|| wait_for_all(job.id.into(), &client, |_| Ok(()))).transpose()?;
+    let ended = given
+        .has("wait")
+        .then(|| wait_for_all(job.id.into(), false, &client, |_| Ok(())))
+        .transpose()?;
     Ok(ended
         .iter()
         .flatten()

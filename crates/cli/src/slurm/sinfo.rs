@@ -3,11 +3,10 @@
 use std::ffi::OsString;
 use std::rc::Rc;
 
-use anyhow::ensure;
-
 use super::getopt::{ParsedArgs, opt};
 use super::view::columns::{Cell, Field, Format, Sorting, field, field_help};
 use super::view::machine::{self, Machine, limit_seconds};
+use super::view::node_states;
 use super::view::notation::{NULL, moment_or, short_clock};
 use super::view::tool::{self, CLUSTER_NAME, SLURM_VERSION, Tool};
 use crate::client::Locate;
@@ -48,9 +47,6 @@ const SINFO: Tool = Tool {
     variables: &[("SINFO_PARTITION", "partition"), ("SINFO_SORT", "sort")],
 };
 
-const NODE_STATES: &str = "all alloc allocated blocked cloud comp completing down drain drained \
-    draining drng fail future idle maint mix mixed no_respond planned power_down powered_down \
-    powering_down powering_up reboot reserved resv unk unknown";
 /// If the node is filtered out, a partition still gets a line only if the format has one of these letters.
 const PARTITION_LETTERS: &str = "PR";
 
@@ -221,12 +217,7 @@ fn admits(given: &ParsedArgs, node: &Machine) -> anyhow::Result<bool> {
     own.extend(own.contains(&"mixed").then_some("mix"));
     // Slurm counts a node with any job as allocated.
     own.extend((nodes(node)[0] == 1).then_some(["alloc", "allocated"]).into_iter().flatten());
-    let states: Vec<_> =
-        given.list::<String>("states")?.iter().map(|it| it.to_lowercase()).collect();
-    for word in &states {
-        let is_known = NODE_STATES.split(' ').any(|known| known == word);
-        ensure!(is_known, "invalid --states {word:?}: write idle, mix, alloc, drain or down");
-    }
+    let states = node_states::asked(given)?;
     Ok((names.is_empty() || names.contains(&node.status.name))
         && (states.is_empty() || states.iter().any(|word| own.contains(&word.as_str())))
         && (node.status.drain.is_some() || !given.has("list-reasons"))

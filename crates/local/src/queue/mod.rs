@@ -255,18 +255,32 @@ impl Queue {
         dependency.targets().chain(elders)
     }
 
-    /// Whether giving the job this dependency could create a cycle.
-    pub fn would_create_cycle(&self, id: JobId, dependency: &Dependency) -> bool {
-        let Some(job) = self.jobs.get(&id) else { return false };
-        let own = job.rank.arrival;
+    /// Those of these tasks of one array for which this dependency could create a cycle.
+    pub fn would_create_cycle(&self, ids: &[JobId], dependency: &Dependency) -> BTreeSet<JobId> {
         let overlap = |a: JobRef, b: JobRef| {
             a.job == b.job && a.index.zip(b.index).is_none_or(|(a, b)| a == b)
         };
-        let (mut seen, mut open) = (BTreeSet::new(), Vec::from_iter(self.awaited(job, dependency)));
+        let named = self.reached_from(dependency.targets().collect(), overlap);
+        let closes_cycle = |job: &&Job| {
+            let is_own = |target: &JobRef| overlap(*target, job.rank.arrival);
+            // What a singleton waits for differs from task to task.
+            let mut elders =
+                self.awaited(job, dependency).skip(dependency.targets().count()).peekable();
+            named.iter().any(is_own)
+                || (elders.peek().is_some()
+                    && self.reached_from(elders.collect(), overlap).iter().any(is_own))
+        };
+        ids.iter().filter_map(|id| self.jobs.get(id)).filter(closes_cycle).map(Job::id).collect()
+    }
+
+    /// These jobs, and all that they wait for.
+    fn reached_from(
+        &self,
+        mut open: Vec<JobRef>,
+        overlap: impl Fn(JobRef, JobRef) -> bool,
+    ) -> BTreeSet<JobRef> {
+        let mut seen = BTreeSet::from_iter(open.iter().copied());
         while let Some(target) = open.pop() {
-            if overlap(target, own) {
-                return true;
-            }
             // An array's tasks have consecutive ids, starting at the array's id.
             let family = self.jobs.range(target.job..).map(|(_, job)| job);
             let family = family.take_while(|job| job.rank.arrival.job == target.job);
@@ -277,6 +291,6 @@ impl Queue {
             });
             open.extend(next.filter(|next| seen.insert(*next)));
         }
-        false
+        seen
     }
 }

@@ -400,7 +400,8 @@ fn dependencies_follow_jobs_and_arrays() {
     );
     machine.tick(1);
     assert_eq!(machine.state(others[4]), State::Running);
-    let circles =
-        |own: JobId, text: &str| machine.queue.would_create_cycle(own, &text.parse().unwrap());
+    let circles = |own: JobId, text: &str| {
+        machine.queue.would_create_cycle(&[own], &text.parse().unwrap()).contains(&own)
+    };
     assert!(circles(JobId(5), "afterok:10") && !circles(JobId(5), "afterok:4"));
 }

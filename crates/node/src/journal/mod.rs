@@ -10,6 +10,8 @@ mod retention;
 mod serials;
 mod sql;
 mod submissions;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -111,6 +113,8 @@ impl Journal {
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
              PRAGMA journal_size_limit = 8388608; PRAGMA cache_size = -512;",
         )?;
+        // A job's life takes more statements than the default of 16.
+        db.set_prepared_statement_cache_capacity(48);
         // An admin's open `sqlite3` must not stall the daemon.
         db.busy_timeout(std::time::Duration::from_millis(100))?;
         for (version, migration) in (version + 1..).zip(migrations) {
@@ -167,24 +171,21 @@ impl Journal {
         let change = self.0.transaction()?;
         for report in reports {
             let (id, ended_at) = (report.id.0, report.ended_at.map(Timestamp::as_second));
+            // Naming `ended_at` rewrites three indexes, even if its value stays.
+            let Some(ended_at) = ended_at else {
+                let values = params![Json(report), placement.map(Json), id];
+                run(&change, "UPDATE jobs SET report = ?, placement = ? WHERE id = ?", values)?;
+                continue;
+            };
+            let values = params![Json(report), placement.map(Json), ended_at, id];
             run(
                 &change,
                 "UPDATE jobs SET report = ?, placement = ?, ended_at = ? WHERE id = ?",
-                params![Json(report), placement.map(Json), ended_at, id],
+                values,
             )?;
-            if let Some(ended_at) = ended_at {
-                write_ending(&change, report, ended_at, notifies)?;
-            }
+            write_ending(&change, report, ended_at, notifies)?;
         }
         commit_with_events(change, reports)
-    }
-
-    /// Replaces the report and the submission of a job that has not started.
-    pub fn amend(&mut self, report: &Report, admitted: &Admitted) -> Result<Event> {
-        let (change, id) = (self.0.transaction()?, report.id.0);
-        run(&change, "UPDATE jobs SET report = ? WHERE id = ?", params![Json(report), id])?;
-        run(&change, "UPDATE submissions SET body = ? WHERE job = ?", params![Json(admitted), id])?;
-        commit_with_event(change, job_event(report))
     }
 
     pub fn set_controller_state(&mut self, controller_state: &[StateEntry]) -> Result<()> {
@@ -217,18 +218,25 @@ impl Journal {
         self.one("SELECT report FROM jobs WHERE id = ?", [clamp(id.0)]).optional()
     }
 
-    pub fn ids_of(&self, jobs: &[JobRef]) -> Result<BTreeSet<JobId>> {
+    /// The first `limit` ids above `after` that these references match.
+    pub fn ids_of(
+        &self,
+        jobs: &[JobRef],
+        after: Option<JobId>,
+        limit: usize,
+    ) -> Result<Vec<JobId>> {
         let mut query = self.0.prepare_cached(
-            "SELECT id FROM jobs WHERE id = ?1 AND ?2 IS NULL UNION
-             SELECT id FROM jobs WHERE array_job = ?1 AND (?2 IS NULL OR array_index = ?2)",
+            "SELECT id FROM jobs WHERE id = ?1 AND ?2 IS NULL AND id > ?3 UNION
+             SELECT id FROM jobs INDEXED BY jobs_by_task
+             WHERE array_job = ?1 AND (?2 IS NULL OR array_index = ?2) AND id > ?3 ORDER BY id LIMIT ?4",
         )?;
-        let mut ids = BTreeSet::new();
+        let (mut ids, after) = (BTreeSet::new(), clamp(after.map_or(0, |id| id.0)));
         for JobRef { job, index } in jobs {
-            let found =
-                query.query_map(params![clamp(job.0), index], |row| row.get(0).map(JobId))?;
+            let values = params![clamp(job.0), index, after, clamp(limit as u64)];
+            let found = query.query_map(values, |row| row.get(0).map(JobId))?;
             ids.extend(found.collect::<Result<Vec<_>>>()?);
         }
-        Ok(ids)
+        Ok(ids.into_iter().take(limit).collect())
     }
 
     pub fn find_key(&self, uid: Uid, key: &str) -> Result<Option<(JobId, Vec<u8>)>> {
@@ -332,8 +340,11 @@ fn write_ending(
 }
 
 fn add_event(change: &Transaction, what: Happening) -> Result<Event> {
-    let event =
-        Event { cursor: Cursor(last_serial(change, "events")? + 1), time: Timestamp::now(), what };
+    insert_event(change, Cursor(last_serial(change, "events")? + 1), what)
+}
+
+fn insert_event(change: &Transaction, cursor: Cursor, what: Happening) -> Result<Event> {
+    let event = Event { cursor, time: Timestamp::now(), what };
     let values = params![event.cursor.0, event.time.as_second(), Json(&event)];
     run(change, "INSERT INTO events VALUES (?, ?, ?)", values).map(|()| event)
 }
@@ -343,12 +354,14 @@ fn commit_with_event(change: Transaction, what: Happening) -> Result<Event> {
 }
 
 fn commit_with_events(change: Transaction, reports: &[Report]) -> Result<Vec<Event>> {
-    let events: Result<_> = reports.iter().map(|job| add_event(&change, job_event(job))).collect();
+    let cursors = (last_serial(&change, "events")? + 1..).map(Cursor);
+    let events: Result<_> = reports
+        .iter()
+        .zip(cursors)
+        .map(|(job, cursor)| insert_event(&change, cursor, job_event(job)))
+        .collect();
     events.and_then(|events| change.commit().map(|()| events))
 }
-
-#[cfg(test)]
-mod tests;
 
 /// Moves an ended job to `attempts` to free its id: a controller that chooses ids reuses one for the next attempt.
 pub(super) fn retire_id(change: &Transaction, id: JobId) -> Result<()> {

@@ -229,7 +229,8 @@ impl Replacement {
         run(&change, statement, [serials.job, serials.cursor])?;
         let query = "SELECT report FROM jobs LEFT JOIN submissions AS own ON own.job = id
                      LEFT JOIN arrays ON arrays.job = array_job WHERE ended_at IS NULL
-                     AND (own.body IS NULL OR (own.body = '' AND arrays.body IS NULL))";
+                     AND (own.body IS NULL OR (arrays.body IS NULL
+                          AND coalesce(nullif(own.body, '') ->> '$.has_array_inputs', own.body = '')))";
         let read = |row: &Row| Ok(row.get::<_, Json<Report>>(0)?.0);
         let lost_submissions: Vec<_> =
             change.prepare(query)?.query_map([], read)?.collect::<Result<_>>()?;

@@ -7,10 +7,16 @@ use serde::de::DeserializeOwned;
 
 pub struct Json<T>(pub T);
 
+impl<T: Serialize> Json<T> {
+    pub fn to_text(&self) -> Result<String> {
+        serde_json::to_string(&self.0)
+            .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
+    }
+}
+
 impl<T: Serialize> ToSql for Json<T> {
     fn to_sql(&self, slot: Assign) -> Result<()> {
-        let text = serde_json::to_string(&self.0);
-        text.map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?.into_sql(slot)
+        self.to_text()?.into_sql(slot)
     }
 }
 

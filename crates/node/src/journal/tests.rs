@@ -140,8 +140,8 @@ fn opens_a_version_6_journal_whole() {
     assert_eq!([spec(1).name, spec(3).name], ["wrap", "changed"].map(|name| Some(name.to_owned())));
     assert_eq!(spec(1).env["GREETING"], "hello".into());
     assert_eq!(
-        journal.ids_of(&["1_1".parse().unwrap(), "4".parse().unwrap()]).unwrap(),
-        [2, 4].map(JobId).into()
+        journal.ids_of(&["1_1".parse().unwrap(), "4".parse().unwrap()], None, 9).unwrap(),
+        [2, 4].map(JobId)
     );
 }
 

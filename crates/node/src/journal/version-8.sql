@@ -10,3 +10,5 @@ CREATE TABLE kept_submissions (
     has_environment INTEGER NOT NULL,
     PRIMARY KEY (job, is_array)
 ) STRICT, WITHOUT ROWID;
+-- For a page of an array's tasks, and for one task by its index.
+CREATE INDEX jobs_by_task ON jobs (array_job, id, array_index) WHERE array_job IS NOT NULL;

@@ -6,8 +6,8 @@ use super::once::current_key;
 use super::{Node, supervisors};
 use crate::assignment::{Assignment, GpuAssignment};
 use crate::journal::StateEntry;
-use crate::submission::Submission;
-use crate::{Accepted, Caller, Error, Result, Wait};
+use crate::submission::{Reopened, Submission};
+use crate::{Accepted, Caller, Error, Outcomes, Result, Wait};
 use jobfence_runtime::launch::Account;
 use jobfence_types::{JobId, Report, Request, RequeueMode, Spec, Uid};
 
@@ -81,32 +81,37 @@ impl Node {
         self.with(move |registry| registry.owner_of(id)).await
     }
 
-    /// Returns the current spec of a job that has not started, for the caller to edit and pass to `amend`.
-    pub async fn reopen(&self, id: JobId) -> Result<Submission> {
-        self.with(move |registry| registry.reopen(id)).await
+    /// Returns the specs of jobs that have not started, for the caller to edit and pass to `amend`, and the refusals.
+    pub async fn reopen(&self, ids: Vec<JobId>) -> Result<(Vec<Reopened>, Outcomes)> {
+        self.with(move |registry| registry.reopen(&ids)).await
     }
 
     pub async fn amend(
         &self,
-        id: JobId,
+        ids: Vec<JobId>,
         new: Submission,
         array_limit: Option<u32>,
-    ) -> Result<Report> {
+    ) -> Result<Outcomes> {
         new.spec.validate()?;
         let key = current_key();
-        self.with(move |registry| registry.amend(id, new, array_limit, key)).await
+        self.with(move |registry| registry.amend(&ids, new, array_limit, key)).await
     }
 
-    /// Like `reopen`, for a job that has ended. The caller passes the result to `rerun`.
-    pub async fn reopen_ended(&self, id: JobId) -> Result<Submission> {
-        self.with(move |registry| registry.reopen_ended(id)).await
+    /// Like `reopen`, for jobs that have ended. The caller passes the result to `rerun`.
+    pub async fn reopen_ended(&self, ids: Vec<JobId>) -> Result<(Vec<Reopened>, Outcomes)> {
+        self.with(move |registry| registry.reopen_ended(&ids)).await
     }
 
-    /// Queues an ended job again, as its next attempt.
-    pub async fn rerun(&self, id: JobId, new: Submission, mode: RequeueMode) -> Result<Report> {
+    /// Queues ended jobs again, each as its next attempt.
+    pub async fn rerun(
+        &self,
+        ids: Vec<JobId>,
+        new: Submission,
+        mode: RequeueMode,
+    ) -> Result<Outcomes> {
         new.spec.validate()?;
         let key = current_key();
-        self.with(move |registry| registry.rerun(id, new, mode, key)).await
+        self.with(move |registry| registry.rerun(&ids, &new, mode, key)).await
     }
 
     /// Starts a waiting job now, or says why it must wait.

@@ -8,6 +8,7 @@ mod endings;
 mod events;
 mod gpus;
 mod once;
+mod readings;
 mod requests;
 mod service;
 mod site_hooks;
@@ -25,11 +26,11 @@ pub use events::Events;
 use crate::accounts::Accounts;
 use crate::journal::{AttemptFilter, Filter};
 use crate::registry::Registry;
-use crate::snapshot::{JobsByGpu, Snapshot};
+use crate::snapshot::JobsByGpu;
 use crate::state_dir::StateDir;
 use crate::status::Status;
 use crate::time_share::QueuePermit;
-use crate::{Error, Result};
+use crate::{Error, Outcomes, Result};
 use jobfence_types::{JobId, JobRef, JobResult, Report, Submitted, Uid};
 
 type Work = Box<dyn FnOnce(&mut Registry) + Send>;
@@ -42,6 +43,7 @@ pub struct Node {
     news: broadcast::Sender<JobId>,
     health_wanted: watch::Sender<jobfence_runtime::launch::Environment>,
     is_stalled: watch::Sender<bool>,
+    readings_renewed_at: Arc<tokio::sync::Mutex<Option<tokio::time::Instant>>>,
     accounts: Arc<Accounts>,
     state_dir: Arc<StateDir>,
 }
@@ -122,9 +124,8 @@ impl Node {
         self.with(move |registry| registry.report(id)).await
     }
 
-    /// Uses the last GPU scan, and schedules another in time for the next call, assuming a steady call interval.
-    pub async fn snapshot(&self) -> Result<Snapshot> {
-        self.with(|registry| registry.snapshot()).await
+    pub async fn last_known_all(&self, ids: Vec<JobId>) -> Result<Outcomes> {
+        self.with(move |registry| Ok(registry.outcomes(ids))).await
     }
 
     /// The jobs on each GPU or slice. GPUs are numbered by NVML index.

@@ -41,6 +41,7 @@ impl Node {
             news,
             health_wanted: Default::default(),
             is_stalled: watch::Sender::default(),
+            readings_renewed_at: Arc::default(),
             accounts: Arc::default(),
             state_dir,
         };

@@ -2,7 +2,7 @@
 
 use super::Node;
 use super::once::current_key;
-use crate::{Error, Result};
+use crate::{Error, Outcomes, Result};
 use jobfence_runtime::supervisor::SupervisorRequest;
 use jobfence_types::{Bytes, JobChange, JobId, Report, Signal, Steps, TimeLimit, Uid};
 
@@ -61,14 +61,14 @@ impl Node {
         self.request(id, SupervisorRequest::Relabel { name, comment }).await
     }
 
-    pub async fn hold(&self, id: JobId, by_admin: bool) -> Result<Report> {
-        self.with(move |registry| registry.hold(id, by_admin)).await
+    pub async fn hold(&self, ids: Vec<JobId>, by_admin: bool) -> Result<Outcomes> {
+        self.with(move |registry| registry.hold(&ids, by_admin)).await
     }
 
-    /// Releases a held job into the queue.
-    pub async fn release(&self, id: JobId, by_admin: bool) -> Result<Report> {
+    /// Releases held jobs into the queue.
+    pub async fn release(&self, ids: Vec<JobId>, by_admin: bool) -> Result<Outcomes> {
         let key = current_key();
-        self.with(move |registry| registry.release(id, by_admin, key)).await
+        self.with(move |registry| registry.release(&ids, by_admin, key)).await
     }
 
     /// Moves a process into the user's job. If no job is named, uses the newest running job that accepts it.

@@ -11,7 +11,7 @@ use crate::state_dir::{Attempt, StateDir};
 use crate::{Error, Node, Result};
 use jobfence_runtime::supervisor::{Envelope, Outcome, Reply, SupervisorRequest, UsageSample};
 use jobfence_sys::Channel;
-use jobfence_types::{JobId, Report};
+use jobfence_types::{JobId, Reading, Report};
 
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -70,8 +70,10 @@ async fn follow_once(
     let attempt = started.attempt;
     match connected.map_or_else(
         || {
-            node.state_dir
-                .tell(attempt, &SupervisorRequest::Watch { readings: true, is_current: false })
+            node.state_dir.tell(
+                attempt,
+                &SupervisorRequest::Watch { readings: true, is_current: false, polls: true },
+            )
         },
         Ok,
     ) {
@@ -149,6 +151,14 @@ async fn listen(node: &Node, id: JobId, stream: UnixStream) -> Result<bool> {
         node.with(|registry| registry.observe(report)).await?;
     }
     Ok(false)
+}
+
+/// An error also if the supervisor is of an earlier release, and so sends its readings unasked.
+pub async fn ask_for_reading(state_dir: &StateDir, attempt: Attempt) -> io::Result<Reading> {
+    let stream =
+        tokio::net::UnixStream::from_std(state_dir.tell(attempt, &SupervisorRequest::Sample)?)?;
+    let line = BufReader::with_capacity(1024, stream).lines().next_line().await?;
+    Ok(serde_json::from_str::<UsageSample>(&line.unwrap_or_default())?.reading)
 }
 
 /// Sends a request to a supervisor. The outer error means no reply, and the inner error a refusal.

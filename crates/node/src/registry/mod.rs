@@ -2,10 +2,9 @@
 //! so a failed write leaves things as they were.
 
 mod assignments;
+mod changes;
 mod drains;
 mod endings;
-mod unstarted;
-
 mod gpus;
 mod journal_upkeep;
 mod jumps;
@@ -16,6 +15,7 @@ mod scratch;
 mod slices;
 mod snapshot;
 mod submissions;
+mod unstarted;
 mod upkeep;
 mod views;
 

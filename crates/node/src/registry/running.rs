@@ -110,7 +110,10 @@ impl Registry {
         // This waits in the listener's backlog, so that it is the first request that the supervisor gets.
         let link = self
             .state_dir
-            .tell(attempt, &SupervisorRequest::Watch { readings: true, is_current: true })
+            .tell(
+                attempt,
+                &SupervisorRequest::Watch { readings: true, is_current: true, polls: true },
+            )
             .map_err(Error::unavailable("connect to the supervisor"))?;
         if exclusive {
             self.move_sharers(shared)?

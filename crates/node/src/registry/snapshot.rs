@@ -8,6 +8,7 @@ use super::Registry;
 use crate::Result;
 use crate::jobs::{Live, Observed, Phase};
 use crate::snapshot::{Backlog, JobsByGpu, RunningJob, Snapshot};
+use crate::state_dir::Attempt;
 use jobfence_types::{Enforcement, JobId, Level, Reading};
 
 impl Registry {
@@ -27,8 +28,16 @@ impl Registry {
         self.jobs.readings.insert(id, Observed { reading, xids_before });
     }
 
-    fn started_jobs(&self) -> impl Iterator<Item = &Live> {
+    pub(super) fn started_jobs(&self) -> impl Iterator<Item = &Live> {
         self.allocator.holder_ids().filter_map(|id| self.jobs.get(&id))
+    }
+
+    pub fn read_on_demand(&self) -> Vec<Attempt> {
+        self.started_jobs()
+            .map(|job| &job.report)
+            .filter(|job| job.is_read_on_demand())
+            .map(Attempt::of)
+            .collect()
     }
 
     pub fn snapshot(&mut self) -> Result<Snapshot> {

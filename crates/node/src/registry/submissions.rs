@@ -1,14 +1,10 @@
-//! Turns a submitted spec into journalled jobs, and amends, holds or releases jobs that have not started.
-
-use std::num::NonZeroU32;
+//! Turns a submitted spec into journalled jobs.
 
 use super::Registry;
-use crate::jobs::Phase;
 use crate::submission::Submission;
 use jobfence_runtime::supervisor::Admitted;
 use jobfence_types::{
-    ArrayTask, GpuRequest, Invalid, JobId, QueueAttributes, Report, Request, RequestKey, Spec,
-    Submitted, Uid,
+    ArrayTask, GpuRequest, Invalid, JobId, Report, Request, Spec, Submitted, Uid,
 };
 
 use crate::quota::{QuotaUsage, SubmissionSize, terms_of};
@@ -27,7 +23,6 @@ pub struct Draft {
     admitted: Admitted,
     digest: Option<Vec<u8>>,
     bytes: u64,
-    notes: Vec<String>,
     main: Report,
 }
 
@@ -44,26 +39,16 @@ impl Draft {
         let report_of = |(id, index): (u64, &u32)| {
             let (request, task) =
                 (self.main.requested.clone(), ArrayTask { index: *index, ..last });
-            let mut report = self.admitted.first_report(JobId(id), request, Some(task))?;
-            self.notes.iter().for_each(|note| report.note(note));
-            Ok(report)
+            let report = self.admitted.report_without_notes(JobId(id), request, Some(task))?;
+            Ok(Report { notes: self.main.notes.clone(), ..report })
         };
         let others = all.indices().split_last().map(|(_, others)| others).unwrap_or_default();
         (self.main.id.0 + 1..).zip(others).map(report_of).collect()
     }
 }
 
-pub(super) fn size_of(admitted: &Admitted) -> Result<u64> {
+fn size_of(admitted: &Admitted) -> Result<u64> {
     Ok(serde_json::to_vec(admitted).map_err(Error::unavailable("encode the job"))?.len() as u64)
-}
-
-/// The report of a job that has not started, after its spec has changed.
-pub(super) fn amended(old: Report, new: &Admitted, request: Request) -> Result<Report> {
-    let Report { name, requested, requeue, queue, output, error, .. } =
-        new.first_report(old.id, request, old.queue.array)?;
-    let QueueAttributes { held_by_admin, now, requeued, .. } = old.queue;
-    let queue = QueueAttributes { held_by_admin, now, requeued, ..queue };
-    Ok(Report { name, requested, requeue, queue, output, error, ..old })
 }
 
 impl Registry {
@@ -160,7 +145,7 @@ impl Registry {
         });
         let mut main = admitted.first_report(first, request, task)?;
         notes.iter().for_each(|note| main.note(note));
-        Ok(Draft { admitted, digest, bytes, notes, main })
+        Ok(Draft { admitted, digest, bytes, main })
     }
 
     pub fn accept(&mut self, submission: Submission) -> Result<Accepted> {
@@ -172,7 +157,7 @@ impl Registry {
         }
         let draft = self.draft(submission)?;
         let mut others = draft.others()?;
-        let Draft { admitted, digest, bytes, main, .. } = draft;
+        let Draft { admitted, digest, bytes, main } = draft;
         let tasks = admitted.spec.array.as_ref().map(|_| others.len() + 1);
         others.insert(0, main.clone());
         let events = self.journal.insert(&others, &admitted, digest.as_deref(), &[])?;
@@ -184,13 +169,6 @@ impl Registry {
         };
         others.into_iter().for_each(|report| self.add(report, admitted.spec.attach, weight));
         Ok(Accepted { report: main, is_new: true })
-    }
-
-    fn unstarted_report(&self, id: JobId) -> Result<&Report> {
-        match self.jobs.get(&id) {
-            Some(job) if !matches!(job.phase, Phase::Started(_)) => Ok(&job.report),
-            _ => Err(Error::Conflict(format!("job {id} is {}", self.report(id)?.verdict.state))),
-        }
     }
 
     pub fn submitted(&self, id: JobId) -> Result<Option<Submitted>> {
@@ -205,94 +183,5 @@ impl Registry {
 
     pub fn owner_of(&self, id: JobId) -> Result<Account> {
         Ok(self.journal.submission(id)?.account)
-    }
-
-    pub fn reopen(&self, id: JobId) -> Result<Submission> {
-        let report = self.unstarted_report(id)?;
-        Ok(Submission::reopened(self.journal.submission(id)?, report))
-    }
-
-    pub fn amend(
-        &mut self,
-        id: JobId,
-        new: Submission,
-        array_limit: Option<u32>,
-        key: Option<RequestKey>,
-    ) -> Result<Report> {
-        let (old, request) = (self.unstarted_report(id)?.clone(), self.resolve(&new.spec)?);
-        let admitted = Admitted::new(new.spec, new.account, self.host.offer.default_kill_wait);
-        let (was, own) = (self.live(id)?.weight, size_of(&admitted)?);
-        let [had, has] =
-            [&old.queue.dependency, &admitted.spec.dependency].map(|it| terms_of(it.as_ref()));
-        let more = QuotaUsage {
-            jobs: 0,
-            bytes: own.saturating_sub(was.own),
-            terms: has.saturating_sub(had),
-        };
-        self.jobs.quotas.check(&admitted.account, more, 0)?;
-        let mut report = amended(old.clone(), &admitted, request)?;
-        if let Some((task, limit)) = report.queue.array.as_mut().zip(array_limit) {
-            task.limit = NonZeroU32::new(limit);
-        }
-        new.notes.iter().for_each(|note| report.note(note));
-        report.mark_applied(key);
-        let event = self.journal.amend(&report, &admitted)?;
-        tracing::info!(job = %id, user = report.user, "changed on request");
-        self.announce(event);
-        let weight = SubmissionSize { own, ..was };
-        self.jobs.quotas.refund(&old, was);
-        self.jobs.quotas.charge(&report, weight);
-        self.jobs.get_mut(&id).into_iter().for_each(|job| job.weight = weight);
-        self.notifier.job_changed(id);
-        self.remember(report);
-        self.report(id)
-    }
-
-    pub fn hold(&mut self, id: JobId, by_admin: bool) -> Result<Report> {
-        let mut report = self.unstarted_report(id)?.clone();
-        if self.live(id)?.needs_client {
-            return Err(Error::Conflict(format!(
-                "job {id} is in the foreground, and cannot be held"
-            )));
-        }
-        report.queue.held_by_admin |= by_admin;
-        self.record(report.into_held(), None)?;
-        self.enqueue(id);
-        tracing::info!(job = %id, user = self.owner_name(id), by_admin, "held");
-        self.report(id)
-    }
-
-    /// Only root may suspend a job that has a maximum time: it would keep its resources with its clock stopped.
-    pub fn check_owner_may_suspend(&self, id: JobId) -> Result<()> {
-        let attributes = self.report(id)?.queue;
-        let most = self.config.queue.max_time(&attributes.partition, attributes.qos.as_deref());
-        most.map_or(Ok(()), |(_, whose)| {
-            Err(Error::Forbidden(format!(
-                "only root may suspend job {id}, since {whose} has a maximum time"
-            )))
-        })
-    }
-
-    pub fn release(
-        &mut self,
-        id: JobId,
-        by_admin: bool,
-        key: Option<RequestKey>,
-    ) -> Result<Report> {
-        let mut report = self.report(id)?;
-        let state = report.verdict.state;
-        if !report.held {
-            return Err(Error::Conflict(format!("job {id} is {state}, and not held")));
-        }
-        if std::mem::take(&mut report.queue.held_by_admin) && !by_admin {
-            return Err(Error::Forbidden(format!(
-                "root holds job {id}, so only root may release it"
-            )));
-        }
-        report.mark_applied(key);
-        self.record(Report { held: false, ..report.unstarted() }, None)?;
-        self.enqueue(id);
-        tracing::info!(job = %id, user = self.owner_name(id), by_admin, "released");
-        self.report(id)
     }
 }

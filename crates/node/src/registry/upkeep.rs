@@ -5,7 +5,11 @@ use std::time::Instant;
 use jiff::Timestamp;
 
 use super::Registry;
+use crate::jobs::Phase;
+use crate::state_dir::Attempt;
 use crate::{Error, Result};
+use jobfence_runtime::fence::FencePlan;
+use jobfence_runtime::supervisor::SupervisorRequest;
 use jobfence_sys as sys;
 use jobfence_types::config::Config;
 use jobfence_types::{CpuSet, Dependency};
@@ -55,7 +59,10 @@ impl Registry {
             self.journal.prune(&keep, &spared.collect(), Timestamp::now())?;
             let was_quiet = self.upkeep.pruned_at.replace(Instant::now()).is_some();
             if was_quiet {
-                sys::shed_memory().map_err(Error::unavailable("give back memory"))?;
+                sys::trim_heap();
+                if self.started_jobs().next().is_none() {
+                    self.fork_server.disconnect();
+                }
             }
         }
         Ok(())
@@ -67,13 +74,27 @@ impl Registry {
                 "part of the cgroup tree, or a controller, was removed; making it again"
             );
             self.tree.prepare(&self.host).map_err(Error::unavailable("rebuild the cgroup tree"))?;
+            self.request_checks(|_| true);
             self.upkeep.shared_cpus = CpuSet::default();
             self.move_sharers(self.allocator.shared_cpus())?;
         }
         Ok(())
     }
 
+    /// Has these jobs' supervisors check their limits, after a change of which the kernel does not tell them.
+    fn request_checks(&self, is_affected: impl Fn(&FencePlan) -> bool) {
+        for job in self.started_jobs() {
+            if matches!(&job.phase, Phase::Started(placement) if is_affected(&placement.fence))
+                && let Err(error) =
+                    self.state_dir.tell(Attempt::of(&job.report), &SupervisorRequest::CheckLimits)
+            {
+                tracing::debug!(job = %job.report.id, "cannot reach its supervisor: {error}");
+            }
+        }
+    }
+
     fn repair_tree(&mut self) -> Result<()> {
+        self.request_checks(|fence| !fence.has_its_device_filter());
         self.restore_tree()?;
         let repairs = self
             .tree

@@ -10,7 +10,7 @@ use crate::jobs::{Live, Phase};
 use crate::journal::{AttemptFilter, Filter};
 use crate::queue_update::{Stage, Supply, Update};
 use crate::status::{DrainCause, NodeState, NumaNode, Status};
-use crate::{Error, Result};
+use crate::{Error, Outcomes, Result};
 use jobfence_types::{CardOffer, Cursor, Event, JobId, JobRef, JobResult, Report, State, Uid};
 
 const EVENTS_PER_READ: usize = 200;
@@ -31,14 +31,7 @@ impl Registry {
 
     pub fn list(&self, filter: &Filter) -> Result<Vec<Report>> {
         if !filter.jobs.is_empty() {
-            let mut ids = self.journal.ids_of(&filter.jobs)?;
-            ids.retain(|id| {
-                Some(*id) > filter.after && (filter.ended_too || self.jobs.contains_key(id))
-            });
-            let reports = ids.into_iter().map(|id| self.report(id));
-            let wanted =
-                reports.filter(|found| found.as_ref().map_or(true, |job| filter.admits(job)));
-            return wanted.take(filter.limit).collect();
+            return self.list_named(filter);
         }
         if filter.ended_too {
             let freshest =
@@ -50,6 +43,26 @@ impl Registry {
         Ok(wanted.take(filter.limit).map(Live::report_now).collect())
     }
 
+    fn list_named(&self, filter: &Filter) -> Result<Vec<Report>> {
+        let (mut found, mut after) = (Vec::new(), filter.after);
+        while found.len() < filter.limit {
+            let ids = self.journal.ids_of(&filter.jobs, after, filter.limit)?;
+            for id in ids.iter().filter(|id| filter.ended_too || self.jobs.contains_key(id)) {
+                found.extend(Some(self.report(*id)?).filter(|job| filter.admits(job)));
+            }
+            if ids.len() < filter.limit {
+                break;
+            }
+            after = ids.last().copied();
+        }
+        found.truncate(filter.limit);
+        Ok(found)
+    }
+
+    pub fn outcomes(&self, ids: impl IntoIterator<Item = JobId>) -> Outcomes {
+        Outcomes(ids.into_iter().map(|id| (id, self.report(id))).collect())
+    }
+
     /// The results of the jobs that match a job or array reference, including pruned jobs, sorted by id.
     pub fn results(
         &self,
@@ -58,8 +71,7 @@ impl Registry {
         limit: usize,
     ) -> Result<Vec<JobResult>> {
         let mut results = self.journal.pruned_results(name, after.unwrap_or(JobId(0)), limit)?;
-        let kept = self.journal.ids_of(&[name])?.into_iter().filter(|id| Some(*id) > after);
-        for id in kept.take(limit) {
+        for id in self.journal.ids_of(&[name], after, limit)? {
             results.push(self.report(id)?.result());
         }
         results.sort_by_key(|result| result.id);

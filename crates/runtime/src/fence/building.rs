@@ -1,5 +1,6 @@
 //! Creates a job's cgroups, sets their limits, and restores limits that were changed from outside.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 
 use super::cgroup::{Cgroup, Result};
@@ -152,6 +153,14 @@ impl Fence {
         Ok(repairs)
     }
 
+    /// Opens the cgroups whose files `repair` compares.
+    pub fn open_limited(&self, steps: &[StepFence]) -> Result<Vec<File>> {
+        let limits =
+            self.limits()?.into_iter().chain(steps.iter().flat_map(|step| self.step_limits(*step)));
+        let paths = BTreeSet::from_iter(limits.map(|(cgroup, _)| cgroup.0));
+        paths.into_iter().map(|path| Cgroup(path).open()).collect()
+    }
+
     fn limits(&self) -> Result<Vec<(Cgroup, Limit<'_>)>> {
         let (Some(job), Some(work)) = (&self.plan.cgroup, self.work()) else {
             return Ok(Vec::new());
@@ -177,5 +186,13 @@ impl Fence {
             .chain(of_job.into_iter().chain(of_pages).map(|limit| (job.clone(), limit)))
             .filter(|(_, limit)| self.plan.has(limit.controller()))
             .collect())
+    }
+}
+
+impl FencePlan {
+    /// False also while the job's cgroup is missing.
+    pub fn has_its_device_filter(&self) -> bool {
+        let job = self.cgroup.as_ref().filter(|_| self.filters_devices);
+        job.is_none_or(|job| devices::is_attached(job).is_ok_and(|is_attached| is_attached))
     }
 }

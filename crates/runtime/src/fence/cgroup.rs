@@ -10,42 +10,10 @@ use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+pub use super::kernel_text::{Error, Result};
+pub(super) use super::kernel_text::{field, parse, unless_gone};
 use jobfence_sys::PidFd;
 use jobfence_types::Signal;
-
-/// A failed operation, with its path and the kernel's error.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {}: {cause}", path.display())]
-pub struct Error {
-    action: String,
-    path: PathBuf,
-    cause: io::Error,
-}
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-impl Error {
-    pub(super) fn new(
-        action: impl Into<String>,
-        path: impl Into<PathBuf>,
-        cause: io::Error,
-    ) -> Self {
-        Self { action: action.into(), path: path.into(), cause }
-    }
-
-    /// The file, its cgroup or its process does not exist, or no longer does.
-    pub(super) fn is_gone(&self) -> bool {
-        matches!(self.cause.raw_os_error(), Some(libc::ENOENT | libc::ENODEV | libc::ESRCH))
-    }
-}
-
-/// Maps an error for which `is_gone` holds to `None`.
-pub(super) fn unless_gone<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.is_gone() => Ok(None),
-        result => result.map(Some),
-    }
-}
 
 /// Process names are any bytes, so no kernel file may be assumed to be UTF-8.
 pub(super) fn read_file(path: impl AsRef<Path>) -> Result<String> {
@@ -55,22 +23,6 @@ pub(super) fn read_file(path: impl AsRef<Path>) -> Result<String> {
         .and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes))
         .map_err(|cause| Error::new("read", path.as_ref(), cause))?;
     Ok(String::from_utf8_lossy(&bytes).trim_end().to_owned())
-}
-
-pub(super) fn parse<T: std::str::FromStr>(
-    text: Option<&str>,
-    path: impl Into<PathBuf>,
-) -> Result<T> {
-    text.and_then(|text| text.parse().ok())
-        .ok_or_else(|| Error::new("understand", path, io::Error::other(format!("found {text:?}"))))
-}
-
-/// The first word after `key` in a file of `key value` lines.
-pub(super) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    text.lines().find_map(|line| {
-        let mut words = line.split_ascii_whitespace();
-        (words.next() == Some(key)).then(|| words.next())?
-    })
 }
 
 pub(super) fn is_cgroup2(path: &Path) -> bool {

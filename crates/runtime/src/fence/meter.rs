@@ -12,7 +12,7 @@ use super::node_memory::MemInfo;
 use super::processes::{self, Memory, Status};
 use super::{Controller, Fence, FencePlan, Process, Scope, huge_pages};
 use jobfence_sys::{self as sys, Reaped};
-use jobfence_types::{Bytes, Level, Reading, Usage};
+use jobfence_types::{Bytes, Reading, Usage};
 
 /// How fast a job is assumed to fill memory: the nearer its limit, the sooner the next sample.
 const FILL_BYTES_PER_SECOND: f64 = 4e9;
@@ -21,7 +21,11 @@ const MAX_WATCH: Duration = Duration::from_millis(100);
 /// At level `kernel`, samples only break the peak down by memory type, so they can be infrequent.
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_BUSY_POLL_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_IDLE_POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// For a job whose memory has stopped growing, and for one that sleeps.
+const MAX_STEADY_POLL_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_IDLE_POLL_INTERVAL: Duration = Duration::from_secs(60);
+/// Where samples do more: they give the peak itself before Linux 5.19, and hold the huge pages of a node with a pool.
+const MAX_NEEDED_POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// The interval of the checks that visit every thread.
 const SCAN_EVERY: Duration = Duration::from_millis(50);
 /// The interval between checks for a huge page pool, and the shortest window for `busy_cpus_peak`.
@@ -54,6 +58,8 @@ pub struct Meter {
     pub held: Bytes,
     began: Instant,
     last_busy: Instant,
+    /// The memory peak when it last rose by more than a sixteenth, and when that was.
+    last_growth: (Bytes, Instant),
     pin_due: Instant,
     exact_due: Instant,
     files: Option<MemoryFiles>,
@@ -83,6 +89,7 @@ impl Meter {
             held: Bytes(0),
             began: now,
             last_busy: now,
+            last_growth: (Bytes(0), now),
             pin_due: now,
             exact_due: now,
             files: (!plan.has(Controller::Memory)).then(|| MemoryFiles::from_now(plan)),
@@ -118,6 +125,9 @@ impl Meter {
             self.cpu = cpu;
             self.last_busy = now;
             breach = self.read_memory_and_pids(fence)?.or(self.watch_huge_pages(fence, now)?);
+            if self.peaks.memory_peak_bytes.0 > self.last_growth.0.0 / 16 * 17 {
+                self.last_growth = (self.peaks.memory_peak_bytes, now);
+            }
             if now >= self.pin_due {
                 self.strayed |= fence.pin(false)?;
                 self.pin_due = now + SCAN_EVERY;
@@ -205,12 +215,17 @@ impl Meter {
     }
 
     fn interval(&self, fence: &Fence, now: Instant) -> Duration {
-        let levels = fence.plan.enforcement();
         let idle = now.duration_since(self.last_busy);
-        if ![levels.memory, levels.pids, levels.cpu].contains(&Level::Watched) {
+        if !fence.plan.enforcement().needs_sampling() {
             let busy = (now.duration_since(self.began) / 4)
                 .clamp(MIN_POLL_INTERVAL, MAX_BUSY_POLL_INTERVAL);
-            return busy.max(idle / 2).min(MAX_IDLE_POLL_INTERVAL);
+            if self.peaks.memory_peak_sampled
+                || self.huge_page_pool.is_some_and(|(has_pool, _)| has_pool)
+            {
+                return busy.max(idle / 2).min(MAX_NEEDED_POLL_INTERVAL);
+            }
+            let steady = (now.duration_since(self.last_growth.1) / 2).min(MAX_STEADY_POLL_INTERVAL);
+            return busy.max(steady).max(idle).min(MAX_IDLE_POLL_INTERVAL);
         }
         let headroom = fence.plan.request.memory_bytes.0.saturating_sub(self.held.0);
         let to_fill = Duration::from_secs_f64(headroom as f64 / FILL_BYTES_PER_SECOND);

@@ -17,6 +17,7 @@ mod job_directory;
 mod job_fence;
 mod keeper;
 mod kept;
+mod kernel_text;
 mod limits;
 mod member;
 mod memory_files;

@@ -24,7 +24,7 @@ impl MemInfo {
     pub fn read() -> Result<Self> {
         let path = "/proc/meminfo";
         let text = read_file(path)?;
-        let size = |kib| parse::<u64>(kib, path).map(|kib| Bytes(kib * 1024));
+        let size = |kib| parse::<u64>(kib, path).map(|kib| Bytes(kib.saturating_mul(1024)));
         Ok(Self {
             total: size(field(&text, "MemTotal:"))?,
             swap: size(field(&text, "SwapTotal:"))?,

@@ -62,7 +62,7 @@ impl Memory {
 
     fn parse(text: &str, keys: [&str; 4]) -> Option<Self> {
         let [anonymous, shared, cache, swap] =
-            keys.map(|key| Some(field(text, key)?.parse::<u64>().ok()? * 1024));
+            keys.map(|key| Some(field(text, key)?.parse::<u64>().ok()?.saturating_mul(1024)));
         Some(Self { anonymous: anonymous?, shared: shared?, cache: cache?, swap: swap? })
     }
 }
@@ -124,7 +124,8 @@ pub fn stat(pid: Pid) -> Option<Stat> {
 /// Whether a peak RSS is too large to come from the launch. The peak survives `exec`, and how much of our program
 /// a launch maps depends on the kernel and file system, so the threshold is our whole virtual size.
 pub(super) fn exceeds_launch_rss(mark: Bytes) -> bool {
-    stat(Pid::this()).is_some_and(|own| mark.0 > own.vsize)
+    // The program alone is larger than this.
+    mark > Bytes::mib(8) && stat(Pid::this()).is_some_and(|own| mark.0 > own.vsize)
 }
 
 /// The pid of a process in its own PID namespace.

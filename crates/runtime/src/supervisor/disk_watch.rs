@@ -1,6 +1,6 @@
 //! Keeping a job's directory from filling the node's disk.
 //!
-//! While the disk has room, only its free space is polled. Once it is nearly full, the job's files
+//! Nothing is polled until the job uses its directory. Then, while the disk has room, only its free space is polled. Once it is nearly full, the job's files
 //! are measured. A job over its fair share is frozen until there is room again, or until it is known
 //! to be the job furthest over, in which case it is killed.
 
@@ -10,6 +10,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
 use nix::sys::statvfs::fstatvfs;
 use nix::unistd::{SysconfVar, sysconf};
 
@@ -19,7 +22,7 @@ use super::steps::Steps;
 use super::verdict::Failure;
 use crate::fence::{Amount, JobDirectory, ProjectQuota, Ranking, Scope, Space, Unit};
 use crate::launch::HelperProcess;
-use jobfence_sys::Exit;
+use jobfence_sys::{self as sys, Exit};
 use jobfence_types::{Bytes, Cause, CpuShare, Report, Usage};
 
 /// Assumed write rate of a job. It sets the poll interval: the fuller the disk, the sooner the next check.
@@ -27,6 +30,9 @@ const FILL_BYTES_PER_SECOND: f64 = 4e9;
 const MIN_INTERVAL: Duration = Duration::from_millis(20);
 /// Poll interval for a job that uses no CPU, on a disk with little room.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+/// `fallocate` is faster than any assumed rate.
+const MAX_INTERVAL: Duration = Duration::from_secs(5);
+pub const DIRECTORY_CHANGED: Signal = Signal::SIGURG;
 /// When a measurement goes stale. Free space can hide this job's growth, since other jobs may free as much.
 const MEASUREMENT_LIFETIME: Duration = Duration::from_secs(10);
 /// How long a frozen job waits for another job's files to be measured and removed.
@@ -43,7 +49,9 @@ struct Measurement {
 }
 
 pub struct DiskWatch {
-    pub due: Instant,
+    due: Instant,
+    /// The directory, until `DIRECTORY_CHANGED` says that it has been used.
+    unused: Option<File>,
     pub helper: Option<HelperProcess>,
     helper_began: Option<(Instant, Amount)>,
     parent: PathBuf,
@@ -76,6 +84,8 @@ impl DiskWatch {
         quota.iter_mut().try_for_each(|quota| quota.follow(space, part))?;
         Ok(Self {
             due: now,
+            // A quota's limits follow the disk's free space.
+            unused: quota.is_none().then(|| watch_if_empty(path, opened)).flatten(),
             helper: None,
             helper_began: None,
             parent,
@@ -156,11 +166,20 @@ impl DiskWatch {
         };
         let to_fill = Duration::from_secs_f64(room as f64 / FILL_BYTES_PER_SECOND);
         let idle = (now.saturating_duration_since(self.activity.1) / 2).min(IDLE_INTERVAL);
-        self.due = now + to_fill.max(idle).max(MIN_INTERVAL);
+        self.due = now + to_fill.max(idle).clamp(MIN_INTERVAL, MAX_INTERVAL);
+    }
+
+    pub fn note_use(&mut self) {
+        self.unused = None;
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        self.unused.is_none().then_some(self.due)
     }
 
     pub fn is_due(&self, now: Instant) -> bool {
-        now >= self.due || self.helper.as_ref().is_some_and(|helper| helper.exit.is_some())
+        self.due().is_some_and(|due| now >= due)
+            || self.helper.as_ref().is_some_and(|helper| helper.exit.is_some())
     }
 
     /// Returns a failure if the job must be killed. `cpu` is the job's CPU time.
@@ -275,6 +294,15 @@ impl DiskWatch {
         }
         Ok(true)
     }
+}
+
+/// `None` also on a kernel without dnotify.
+fn watch_if_empty(path: &Path, opened: &File) -> Option<File> {
+    // Not a `dup`, since closing `opened` would then cancel the signal.
+    let directory =
+        File::from(openat(opened, ".", OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).ok()?);
+    sys::signal_next_change(&directory, DIRECTORY_CHANGED).ok()?;
+    std::fs::read_dir(path).ok()?.next().is_none().then_some(directory)
 }
 
 pub struct LastCheck {

@@ -7,9 +7,10 @@ use nix::poll::PollFlags;
 use nix::sys::signal::{self, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
+use super::disk_watch::{DIRECTORY_CHANGED, DiskWatch};
 use super::gpu_monitor::Monitor;
 use super::job::Job;
-use super::limits::REPAIR_EVERY;
+use super::repairs::{CGROUP_CHANGED, REPAIR_EVERY};
 use super::steps::Step;
 use super::verdict::Failure;
 use super::{clients, requests};
@@ -21,6 +22,7 @@ use jobfence_types::{Signal, StepId};
 enum Source {
     Signals,
     Requests,
+    Daemon,
     Oom,
     Launch,
     Helpers,
@@ -35,8 +37,16 @@ enum Source {
 pub fn take_over_signals() -> anyhow::Result<SignalFd> {
     // An ignored SIGCHLD, which we may have inherited, would discard exit statuses.
     sys::reset_signal(Signal(libc::SIGCHLD))?;
-    let wanted: SigSet =
-        [signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP].into_iter().collect();
+    let wanted: SigSet = [
+        signal::SIGCHLD,
+        signal::SIGTERM,
+        signal::SIGINT,
+        signal::SIGHUP,
+        CGROUP_CHANGED,
+        DIRECTORY_CHANGED,
+    ]
+    .into_iter()
+    .collect();
     // Block all signals, since a program may signal its parent to say that it is ready.
     SigSet::all().thread_block()?;
     nix::sys::prctl::set_child_subreaper(true)?;
@@ -56,6 +66,7 @@ pub fn wait(job: &mut Job, signals: &SignalFd) -> anyhow::Result<()> {
             Source::Client(id) => clients::read_client(job, id)?,
             Source::Relay(id, task) => clients::read_relay(job, id, task)?,
             Source::Signals => take_signals(job, signals)?,
+            Source::Daemon => job.link.daemon = None,
             Source::Oom => job.check_oom()?,
             Source::Requests => requests::take_request(job)?,
             Source::Gpus => job.gpus.iter_mut().for_each(|gpus| gpus.read(Instant::now())),
@@ -89,6 +100,8 @@ fn sources<'a>(job: &'a Job, signals: &'a SignalFd) -> Vec<(Source, (BorrowedFd<
     }
     add(Source::Signals, Some(signals.as_fd()), readable);
     add(Source::Oom, job.limits.oom.as_ref().map(|oom| oom.notifier()), PollFlags::POLLPRI);
+    // Before the requests, one of which may be the next daemon's.
+    add(Source::Daemon, job.link.daemon.as_ref().map(AsFd::as_fd), hang_up);
     // Requests take effect in order, so none is accepted while one awaits its reply.
     let listener = job.link.listener.as_ref().filter(|_| job.link.awaits_reply.is_none());
     add(Source::Requests, listener.map(AsFd::as_fd), readable);
@@ -105,7 +118,14 @@ fn sources<'a>(job: &'a Job, signals: &'a SignalFd) -> Vec<(Source, (BorrowedFd<
 fn take_signals(job: &mut Job, signals: &SignalFd) -> anyhow::Result<()> {
     while let Some(info) = signals.read_signal()? {
         let signal = Signal(info.ssi_signo.cast_signed());
-        if signal.is_interrupt() {
+        if signal.0 == CGROUP_CHANGED as i32 {
+            job.limits.repairs.request_check();
+        } else if signal.0 == DIRECTORY_CHANGED as i32 {
+            job.tmpdir
+                .iter_mut()
+                .flat_map(|tmpdir| &mut tmpdir.watch)
+                .for_each(DiskWatch::note_use);
+        } else if signal.is_interrupt() {
             let why = format!("the job's supervisor got {signal}, as when the node shuts down");
             job.terminate(&Failure::Fault(why.clone()), &why)?;
         }

@@ -126,7 +126,8 @@ impl ForkServer {
         self.failure = Some((failure, Instant::now()));
     }
 
-    fn disconnect(&mut self) {
+    /// It exits, and the next job starts another.
+    pub fn disconnect(&mut self) {
         self.unreaped.extend(self.process.take().map(|process| process.pid));
     }
 }
@@ -140,9 +141,6 @@ pub fn main(relay: Relay) -> anyhow::Result<()> {
     entry::init_process()?;
     // With SIGCHLD ignored, the kernel reaps the supervisors.
     sys::ignore_signal(Signal(libc::SIGCHLD))?;
-    if let Err(error) = sys::shed_memory() {
-        channel.offer(&ForkReply::Failure(format!("cannot give back memory: {error}")));
-    }
     loop {
         let mut descriptors = match sys::receive_with_descriptors(channel.as_fd()) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),

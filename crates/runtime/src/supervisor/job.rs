@@ -25,7 +25,10 @@ use super::warning::{DelayedEnding, Warning};
 use crate::fence::{Fence, Scope};
 use crate::launch::HelperProcess;
 use jobfence_sys::{self as sys, Channel};
-use jobfence_types::{Cause, Efficiency, State, StepId, Usage, Verdict};
+use jobfence_types::{Cause, Efficiency, Reading, State, StepId, Usage, Verdict};
+
+/// For reports that are sent unasked, several of which come with each step.
+const COUNTERS_LIFETIME: Duration = Duration::from_millis(500);
 
 pub struct Job {
     pub cx: Context,
@@ -49,6 +52,7 @@ pub struct Job {
     pub preparing: &'static str,
     /// Set once the verdict is decided. It is copied to the report only when teardown is complete.
     pub verdict: Option<Verdict>,
+    counters_read_at: Instant,
 }
 
 impl Job {
@@ -80,6 +84,7 @@ impl Job {
             notices: Notices::default(),
             preparing: "its fence is being built",
             verdict: None,
+            counters_read_at: now,
             cx: Context::new(report, run, fence),
         }
     }
@@ -270,7 +275,7 @@ impl Job {
     }
 
     pub fn publish(&mut self) {
-        let updated = self.update_usage();
+        let updated = self.update_report(COUNTERS_LIFETIME);
         self.cx.note_failure(updated);
         self.list_steps();
         self.link.publish(&self.cx.report);
@@ -283,14 +288,23 @@ impl Job {
     }
 
     pub fn update_usage(&mut self) -> anyhow::Result<()> {
+        self.update_report(Duration::ZERO)
+    }
+
+    /// The kernel's counters take a file for each process, and are read only if those in the report are this old.
+    fn update_report(&mut self, max_age: Duration) -> anyhow::Result<()> {
         if self.verdict.is_some() || !self.cx.fence.can_be_read() {
             return Ok(());
         }
         let now = Instant::now();
         let seconds = |time: Duration| time.as_millis() as f64 / 1e3;
         let launch_cpu_seconds = self.cx.report.usage.launch_cpu_seconds;
-        let read = self.limits.meter.usage(&self.cx.fence);
-        let read = read.map(|usage| self.cx.report.usage = Usage { launch_cpu_seconds, ..usage });
+        let mut read = Ok(());
+        if now >= self.counters_read_at + max_age {
+            let usage = self.limits.meter.usage(&self.cx.fence);
+            read = usage.map(|usage| self.cx.report.usage = Usage { launch_cpu_seconds, ..usage });
+            self.counters_read_at = now;
+        }
         let usage = &mut self.cx.report.usage;
         usage.elapsed_seconds = seconds(self.cx.clock.elapsed(now));
         usage.suspended_seconds = seconds(self.cx.clock.paused(now));
@@ -321,9 +335,19 @@ impl Job {
             // Send the report too, so that the daemon gets the launch timings.
             self.publish();
         }
+        if self.link.is_polled() && self.cx.report.is_read_on_demand() {
+            return self.readings.skip(now);
+        }
         let sent =
             self.readings.send(&self.cx, &mut self.limits, self.gpus.as_ref(), &mut self.link, now);
         self.cx.note_failure(sent);
+    }
+
+    pub fn take_reading(&mut self) -> anyhow::Result<Reading> {
+        let is_running =
+            self.steps.is_open && self.verdict.is_none() && self.cx.fence.can_be_read();
+        anyhow::ensure!(is_running, "it is not running");
+        self.readings.answer(&self.cx, &mut self.limits, self.gpus.as_ref(), Instant::now())
     }
 
     pub fn tell_user(&mut self, text: String) {

@@ -1,16 +1,15 @@
 //! Watches the job's memory, processes and CPU quota, and attributes OOM kills to steps.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::Context as _;
 use nix::unistd::Pid;
 
 use super::context::Context;
+use super::repairs::Repairs;
 use super::steps::{Stage, Steps};
 use super::verdict::Failure;
 use crate::fence::{Breach, FencePlan, Meter, OomWatch, Process, StepMeter, Throttle};
 
-pub const REPAIR_EVERY: Duration = Duration::from_secs(5);
 /// A job that is still over its memory limit after this many kills is growing too fast, and is ended.
 const MAX_MEMORY_VICTIMS: usize = 2;
 
@@ -20,7 +19,7 @@ pub struct Limits {
     pub logins: Option<StepMeter>,
     pub oom: Option<OomWatch>,
     pub throttle: Option<Throttle>,
-    pub repair_due: Instant,
+    pub repairs: Repairs,
     /// Processes killed for memory since the job was last within its limit.
     memory_victims: Vec<Pid>,
 }
@@ -32,7 +31,7 @@ impl Limits {
             logins: None,
             oom: None,
             throttle: plan.watched_quota().map(|share| Throttle::new(share, now)),
-            repair_due: now + REPAIR_EVERY,
+            repairs: Repairs::new(now),
             memory_victims: Vec::new(),
         }
     }
@@ -47,8 +46,7 @@ impl Limits {
         if cx.freeze.throttled_until.take_if(|until| now >= *until).is_some() {
             cx.update_freezer()?;
         }
-        // Also sample at each limit repair, so that an idle job wakes us once for both.
-        if now < self.meter.due.min(self.repair_due) || steps.has_nothing_to_measure() {
+        if now < self.meter.due || steps.has_nothing_to_measure() {
             return Ok(None);
         }
         let cpu_before = self.meter.cpu;
@@ -66,22 +64,6 @@ impl Limits {
             }
         }
         Ok(breach)
-    }
-
-    /// Puts back the limits that were changed from outside, if that is due. Returns a message for each.
-    pub fn repair(
-        &mut self,
-        cx: &mut Context,
-        steps: &Steps,
-        now: Instant,
-    ) -> anyhow::Result<Vec<String>> {
-        if now < self.repair_due {
-            return Ok(Vec::new());
-        }
-        self.repair_due = now + REPAIR_EVERY;
-        let running = steps.live.iter().filter(|step| !step.tasks.is_empty());
-        let steps = Vec::from_iter(running.map(|step| step.fence()));
-        cx.fence.repair(&steps).context("the fence was changed, and cannot be fixed")
     }
 
     pub fn check_oom(&mut self, cx: &Context, steps: &mut Steps) -> anyhow::Result<()> {

@@ -20,11 +20,18 @@ pub struct Link {
     pub outcome: Option<OutcomeFile>,
     /// The connection on which the daemon gets our reports.
     pub daemon: Option<Channel>,
+    /// What that daemon's `Watch` said.
+    pub daemon_polls: bool,
     /// The connection of a request to suspend, while the job is freezing.
     pub awaits_reply: Option<Channel>,
 }
 
 impl Link {
+    /// Whether a daemon is there that checks the device filter, and asks for readings.
+    pub fn is_polled(&self) -> bool {
+        self.daemon.is_some() && self.daemon_polls
+    }
+
     /// Sends to the daemon. One that is not keeping up is disconnected; it reconnects and gets the latest report.
     pub fn publish(&mut self, news: &impl serde::Serialize) {
         self.daemon.take_if(|daemon| !daemon.offer(news));

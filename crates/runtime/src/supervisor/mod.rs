@@ -31,6 +31,7 @@ mod phases;
 mod plan;
 mod protocol;
 mod readings;
+mod repairs;
 mod requests;
 mod root_hook;
 mod signals;

@@ -128,6 +128,9 @@ pub struct Admitted {
     /// Set by the journal, some time after the job's end. The job can then not run again.
     #[serde(default)]
     pub is_environment_erased: bool,
+    /// Set only in the journal, where a changed task leaves its environment and script to its array.
+    #[serde(default)]
+    pub has_array_inputs: bool,
 }
 
 /// How a job is treated, where controllers differ. The default is as for a command from a shell.
@@ -164,6 +167,7 @@ impl Admitted {
             hook_plugins: HookPlugins::default(),
             mps_directory: None,
             is_environment_erased: false,
+            has_array_inputs: false,
         }
     }
 
@@ -174,9 +178,24 @@ impl Admitted {
         requested: Request,
         array: Option<ArrayTask>,
     ) -> Result<Report, Invalid> {
+        let report = self.report_without_notes(id, requested, array)?;
+        let mut report = Report { notes: self.spec.warnings(), ..report };
+        // A foreground command prints the first report's notes, and nearly every job would have one of these.
+        if !self.spec.attach {
+            self.note_cut_rlimits(&mut report);
+        }
+        Ok(report)
+    }
+
+    /// For each of an array's tasks, whose notes are all the same and are costly to find.
+    pub fn report_without_notes(
+        &self,
+        id: JobId,
+        requested: Request,
+        array: Option<ArrayTask>,
+    ) -> Result<Report, Invalid> {
         let (spec, account) = (&self.spec, &self.account);
-        let mut report = Report {
-            notes: spec.warnings(),
+        let report = Report {
             requeue: if spec.attach { Some(false) } else { spec.requeue },
             queue: QueueAttributes { array, ..QueueAttributes::of(spec) },
             chdir: Some(self.chdir().clone()),
@@ -185,10 +204,6 @@ impl Admitted {
             mail_user: spec.mail_user.clone(),
             ..Report::new(id, spec.display_name(), account.name.clone(), account.uid, requested)
         };
-        // A foreground command prints the first report's notes, and nearly every job would have one of these.
-        if !spec.attach {
-            self.note_cut_rlimits(&mut report);
-        }
         let node = &hooks::node_name();
         let resolve = |pattern: &OsText| -> OsText {
             self.chdir()

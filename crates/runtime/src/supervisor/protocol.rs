@@ -24,7 +24,14 @@ pub enum SupervisorRequest {
         /// Whether the daemon already has the supervisor's initial report.
         #[serde(default)]
         is_current: bool,
+        /// Whether the daemon sends `CheckLimits` and `Sample` as they are needed.
+        #[serde(default)]
+        polls: bool,
     },
+    /// The device filter or a controller may have been taken away. It has no reply.
+    CheckLimits,
+    /// Answered by a `UsageSample`.
+    Sample,
     Report,
     Cancel {
         reason: String,
@@ -161,6 +168,8 @@ impl SupervisorRequest {
         !matches!(
             self,
             Self::Watch { .. }
+                | Self::CheckLimits
+                | Self::Sample
                 | Self::Report
                 | Self::Cancel { .. }
                 | Self::Fail { .. }

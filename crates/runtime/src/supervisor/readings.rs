@@ -1,4 +1,4 @@
-//! Pushes the job's usage samples to the daemon, so that a metrics scrape need not query supervisors.
+//! The job's usage samples for the daemon. A job that is polled anyway sends them unasked, and any other on demand.
 
 use std::time::{Duration, Instant};
 
@@ -40,6 +40,21 @@ impl Readings {
 
     pub fn has_sent_one(&self) -> bool {
         self.sent_at.is_some()
+    }
+
+    pub fn skip(&mut self, now: Instant) {
+        self.sent_at = Some(now);
+    }
+
+    pub fn answer(
+        &mut self,
+        cx: &Context,
+        limits: &mut Limits,
+        gpus: Option<&Monitor>,
+        now: Instant,
+    ) -> anyhow::Result<Reading> {
+        self.last = self.take(cx, limits, gpus, now)?;
+        Ok(self.last.clone())
     }
 
     /// Sends a reading, unless it is the same as the last.

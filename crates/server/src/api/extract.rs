@@ -72,11 +72,14 @@ impl FromRequestParts<Api> for OwnJob {
 
 impl OwnJob {
     pub async fn find(api: &Api, peer: &Peer, id: JobId) -> Result<Self, ApiError> {
-        let job = api.node.last_known(id).await?;
+        Self::of(peer, api.node.last_known(id).await?)
+    }
+
+    pub fn of(peer: &Peer, job: Report) -> Result<Self, ApiError> {
         let Some(caller) = peer.acting_for(job.uid) else {
             return Err(ApiError::new(
                 ErrorCode::Forbidden,
-                format!("job {id} belongs to {}", job.user),
+                format!("job {} belongs to {}", job.id, job.user),
             ));
         };
         Ok(Self { sender: peer.name_for_reason(&job), job, caller, peer: peer.clone() })

@@ -11,13 +11,12 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::Api;
 use super::audit::asked;
+use super::bulk::{Action, RequeueRequest};
 use super::error::{ApiError, ErrorBody, ErrorCode};
 use super::extract::{Admin, Body, Key, OwnJob, Params};
 use super::peer::Peer;
-use jobfence_node::Error;
 use jobfence_types::{
-    Bytes, JobChange, JobId, Report, RequeueMode, Signal, Spec, StepId, StepReport, Steps,
-    Submitted, TimeLimit, Uid,
+    JobChange, JobId, Report, Signal, Spec, StepId, StepReport, Steps, Submitted, Uid,
 };
 
 type Answer = Result<Json<Report>, ApiError>;
@@ -123,22 +122,7 @@ job_route! {
     /// Change a job. Only root may raise its time limit or its priority. Takes `Idempotency-Key`.
     patch "/v1/jobs/{id}", JobChange;
     pub async fn change(State(api): State<Api>, own: OwnJob, Key(key): Key, change: Body<JobChange>) -> Answer {
-        asked!(own.peer, on own.job, change = given_fields(&change.value)?, "asked to change");
-        let changed = api.controller.change(own.caller, own.job.clone(), change.value);
-        api.explained(api.node.once(&own.job, key, changed).await?).await
-    }
-}
-
-fn given_fields(change: &JobChange) -> Result<String, ApiError> {
-    let mut fields = serde_json::to_value(change).map_err(Error::unavailable("log the change"))?;
-    fields.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
-    Ok(fields.to_string())
-}
-
-impl OwnJob {
-    /// Whether an admin is acting on another user's job. On their own job, an admin counts as an ordinary user.
-    fn is_admin_override(&self) -> bool {
-        self.caller.is_admin() && self.caller.uid != self.job.uid
+        api.explained(api.act_on_one(&own, Action::Change(change.value.into()), key).await?).await
     }
 }
 
@@ -227,8 +211,7 @@ job_route! {
     /// Keep a job from starting. If root holds another user's job, only root can release it.
     post "/v1/jobs/{id}/hold";
     pub async fn hold(State(api): State<Api>, own: OwnJob) -> Answer {
-        asked!(own.peer, on own.job, "asked to hold");
-        api.explained(api.node.hold(own.job.id, own.is_admin_override()).await?).await
+        api.explained(api.act_on_one(&own, Action::Hold, None).await?).await
     }
 }
 
@@ -236,43 +219,15 @@ job_route! {
     /// Let a held job wait its turn. Takes `Idempotency-Key`.
     post "/v1/jobs/{id}/release";
     pub async fn release(State(api): State<Api>, own: OwnJob, Key(key): Key) -> Answer {
-        asked!(own.peer, on own.job, "asked to release");
-        let released = api.node.release(own.job.id, own.caller.is_admin());
-        api.explained(api.node.once(&own.job, key, released).await?).await
+        api.explained(api.act_on_one(&own, Action::Release, key).await?).await
     }
-}
-
-#[derive(Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct RequeueRequest {
-    #[serde(rename = "comeback")]
-    pub requeue_mode: RequeueMode,
-    /// These two replace those of a job that has ended.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub mem: Option<Bytes>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub time: Option<TimeLimit>,
 }
 
 job_route! {
     /// Queue a job again under the same id. One that runs is first ended, as by a cancel. Takes `Idempotency-Key`.
     post "/v1/jobs/{id}/requeue", RequeueRequest;
     pub async fn requeue(State(api): State<Api>, own: OwnJob, Key(key): Key, request: Body<RequeueRequest>) -> Answer {
-        asked!(own.peer, on own.job, "asked to requeue");
-        let reason = format!("the job was queued again by {}", own.sender);
-        let RequeueRequest { requeue_mode, mem, time } = request.value;
-        let (job, change) = (&own.job, JobChange { mem, time, ..JobChange::default() });
-        let requeued = async {
-            if job.verdict.state.has_ended() {
-                api.controller.rerun(own.caller, job.clone(), change, requeue_mode).await
-            } else if change == JobChange::default() {
-                api.node.requeue(job.id, requeue_mode, reason).await
-            } else {
-                let name = job.reference();
-                Err(Error::Conflict(format!("job {name} has not ended; to requeue it with other limits, cancel it first")))
-            }
-        };
-        Ok(Json(api.node.once(job, key, requeued).await?))
+        Ok(Json(api.act_on_one(&own, Action::Requeue(request.value), key).await?))
     }
 }
 

@@ -4,6 +4,7 @@ mod allowed_users;
 mod attach;
 mod audit;
 
+mod bulk;
 mod connection;
 mod error;
 mod extract;
@@ -20,10 +21,11 @@ mod tls;
 mod unsigned;
 
 pub use attach::UPGRADE_PROTOCOL;
+pub use bulk::{Action, BulkAnswer, BulkRequest, MAX_BULK_JOBS, RequeueRequest};
 pub use error::{ApiError, ErrorBody, ErrorCode};
 pub use extract::check_size;
 pub use history::{AttemptList, AttemptQuery, ResultList, ResultQuery};
-pub use jobs::{AdoptRequest, CancelRequest, RequeueRequest, SignalRequest};
+pub use jobs::{AdoptRequest, CancelRequest, SignalRequest};
 pub use lists::{JobList, ListQuery, ReportList};
 pub use node::{DrainRequest, MigRequest, Overview, RestoreRequest};
 pub use server::{Socket, serve};

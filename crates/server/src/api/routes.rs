@@ -10,7 +10,7 @@ use utoipa_axum::routes;
 
 use super::error::{ApiError, ErrorCode};
 use super::state::Api;
-use super::{attach, audit, history, jobs, lists, node, unsigned};
+use super::{attach, audit, bulk, history, jobs, lists, node, unsigned};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -35,6 +35,7 @@ fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(history::attempts))
         .routes(routes!(lists::queue))
         .routes(routes!(jobs::cancel_all))
+        .routes(routes!(bulk::bulk))
         .routes(routes!(jobs::hold))
         .routes(routes!(jobs::requeue))
         .routes(routes!(jobs::show, jobs::change))

@@ -1,5 +1,7 @@
 //! `scontrol`: shows and changes jobs and the node, and shows the settings.
 
+mod job_update;
+mod keywords;
 mod orders;
 mod record;
 mod show_job;
@@ -11,7 +13,8 @@ mod write;
 use std::ffi::OsString;
 
 use anyhow::{Context, bail, ensure};
-use syntax::{SCONTROL, find};
+use keywords::find;
+use syntax::SCONTROL;
 
 use super::getopt::ParsedArgs;
 use super::view::machine::Machine;

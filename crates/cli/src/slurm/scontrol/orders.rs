@@ -1,15 +1,18 @@
 //! `scontrol hold`, `release`, `requeue`, `suspend` and `resume`, and applying an action to each job of a list.
 
+use std::collections::BTreeMap;
+
 use anyhow::ensure;
 
-use super::syntax::{SCONTROL, find};
+use super::keywords::find;
+use super::syntax::SCONTROL;
 use crate::client::Client;
-use crate::requeue;
 use crate::slurm::view::pick::JobSelector;
 use crate::slurm::view::selection::{Detail, Lookback, Selection, caller};
 use crate::slurm::view::tool;
 use crate::target::own_job;
-use jobfence_server::api::RequeueRequest;
+use crate::{bulk, requeue};
+use jobfence_server::api::{Action, RequeueRequest};
 use jobfence_types::{RequeueMode, State, Summary, Uid};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,28 +65,18 @@ pub fn run(order: JobAction, words: &[String], client: &Client) -> anyhow::Resul
         JobAction::Requeue | JobAction::RequeueHeld => OwnId::MeansTask,
         _ => OwnId::MeansArray,
     };
-    let requeue = |job: &Summary, requeue_mode| {
-        client.requeue(job.id, &RequeueRequest { requeue_mode, mem: None, time: None })
+    let requeue =
+        |requeue_mode| Action::Requeue(RequeueRequest { requeue_mode, mem: None, time: None });
+    let act = |job: &Summary| match order {
+        JobAction::Hold | JobAction::UserHold => Ok(Some(Action::Hold)),
+        // As in Slurm, it is no error that there is nothing to release.
+        JobAction::Release => Ok((job.held || job.state.has_ended()).then_some(Action::Release)),
+        JobAction::Requeue => Ok(Some(requeue(RequeueMode::Waiting))),
+        JobAction::RequeueHeld => Ok(Some(requeue(RequeueMode::Held))),
+        JobAction::Suspend => client.act(job.id, "suspend").map(|_| None),
+        JobAction::Resume => client.act(job.id, "resume").map(|_| None),
     };
-    for_each_job(
-        picks,
-        own_id,
-        client,
-        |tasks| order.choose(tasks),
-        |job| {
-            let done = match order {
-                JobAction::Hold | JobAction::UserHold => client.act(job.id, "hold"),
-                // As in Slurm, it is no error that there is nothing to release.
-                JobAction::Release if !job.held && !job.state.has_ended() => return Ok(()),
-                JobAction::Release => client.act(job.id, "release"),
-                JobAction::Requeue => requeue(job, RequeueMode::Waiting),
-                JobAction::RequeueHeld => requeue(job, RequeueMode::Held),
-                JobAction::Suspend => client.act(job.id, "suspend"),
-                JobAction::Resume => client.act(job.id, "resume"),
-            };
-            done.map(drop)
-        },
-    )
+    for_each_job(picks, own_id, client, |tasks| order.choose(tasks), act)
 }
 
 /// The caller's unfinished jobs with this name; for root, everyone's.
@@ -96,13 +89,14 @@ fn named(name: &str, client: &Client) -> anyhow::Result<Vec<JobSelector>> {
 }
 
 /// Continues after a failure, and returns the exit status. If `choose` rejects all tasks of an
-/// array, the first is tried anyway, to get the daemon's error message.
+/// array, the first is tried anyway, to get the daemon's error message. `act` returns what is
+/// left to do, which is then done for all jobs together.
 pub fn for_each_job(
     picks: Vec<JobSelector>,
     own_id: OwnId,
     client: &Client,
     choose: impl for<'a> Fn(&[&'a Summary]) -> Vec<&'a Summary>,
-    act: impl Fn(&Summary) -> anyhow::Result<()>,
+    act: impl Fn(&Summary) -> anyhow::Result<Option<Action>>,
 ) -> anyhow::Result<u8> {
     ensure!(!picks.is_empty(), "name a job by its id");
     ensure!(picks.iter().all(|pick| pick.step.is_none()), "name a job, and not a step");
@@ -136,8 +130,16 @@ pub fn for_each_job(
     // The job that we run in comes last, since the request may kill or freeze this process too.
     jobs.sort_by_key(|job| (Some(job.id) == own_job(), job.reference()));
     jobs.dedup_by_key(|job| job.id);
+    let (mut work, mut refused) = (Vec::new(), BTreeMap::new());
+    for job in &jobs {
+        match act(job) {
+            Ok(left) => work.extend(left.map(|action| (*job, action))),
+            Err(error) => drop(refused.insert(job.id, error)),
+        }
+    }
+    refused.extend(bulk::act(work, client).refused);
     for job in jobs {
-        if let Err(error) = act(job) {
+        if let Some(error) = refused.get(&job.id) {
             // The daemon's error names a task by its raw job id, which the user may not know. Show ID_INDEX.
             let why = format!("{error:#}");
             let rest = why.strip_prefix(&format!("job {}", job.id));

@@ -1,4 +1,4 @@
-//! The options of `scontrol`, and how its keywords are matched.
+//! The options of `scontrol`.
 
 use crate::slurm::getopt::opt;
 use crate::slurm::view::tool::Tool;
@@ -27,12 +27,3 @@ pub const SCONTROL: Tool = Tool {
     ignored_options: &[opt("v|verbose", "there is nothing more to tell")],
     variables: &[],
 };
-
-/// As in Slurm, keywords ignore case and may be abbreviated. Without an exact match, the first prefix match wins.
-pub fn find<T: Copy>(known: &[(&str, T)], word: &str) -> Option<T> {
-    let starts =
-        |name: &str| name.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));
-    let exact = known.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
-    let cut = || known.iter().find(|(name, _)| word.len() >= 2 && starts(name));
-    exact.or_else(cut).map(|(_, meaning)| *meaning)
-}

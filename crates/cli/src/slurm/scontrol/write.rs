@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, bail};
 
-use super::syntax::find;
+use super::keywords::find;
 use crate::client::Client;
 use crate::render::print;
 use crate::submitted::{print_script, script_of};

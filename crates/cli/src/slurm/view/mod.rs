@@ -3,6 +3,7 @@
 pub mod columns;
 pub mod entry;
 pub mod machine;
+pub mod node_states;
 pub mod notation;
 pub mod pick;
 pub mod selection;

@@ -1,7 +1,7 @@
 //! The job runs: watches its limits, and starts and ends its steps.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::containers::Fencing;
 use super::setup::Setup;
@@ -20,6 +20,9 @@ use crate::supervisor::terminal_notices::tell_terminals;
 use crate::supervisor::time_limit;
 use crate::supervisor::verdict::Failure;
 use jobfence_types::{Cause, Report, State, StepId};
+
+const LONG_WAIT: Duration = Duration::from_secs(6);
+const MAX_WAIT: Duration = Duration::from_secs(3600);
 
 pub struct Running {
     relay: Relay,
@@ -63,7 +66,9 @@ impl Running {
             job.send_reading(now);
         }
         // One report for each, since the daemon logs the last note of a report.
-        for repair in job.limits.repair(&mut job.cx, &job.steps, now)? {
+        for repair in
+            job.limits.repairs.advance(&mut job.cx, &job.steps, job.link.is_polled(), now)?
+        {
             job.cx.report.limits_repaired = job.cx.report.limits_repaired.saturating_add(1);
             job.cx.report.note(repair);
             job.publish();
@@ -195,8 +200,7 @@ fn watch_limits(job: &mut Job, now: Instant) -> anyhow::Result<Option<Failure>> 
         return Ok(Some(Failure::Breach(breach)));
     }
     let Some(tmpdir) = &mut job.tmpdir else { return Ok(None) };
-    // Also check the disk at each limit repair, so that an idle job wakes us once for both.
-    match tmpdir.watch.as_mut().filter(|watch| watch.is_due(now) || now >= job.limits.repair_due) {
+    match tmpdir.watch.as_mut().filter(|watch| watch.is_due(now)) {
         Some(watch) => watch.check(&mut job.cx, &tmpdir.directory, job.limits.meter.cpu, now),
         None => Ok(None),
     }
@@ -272,10 +276,9 @@ fn next_deadline(job: &Job, now: Instant) -> Instant {
         job.terminal_notices.due(&job.cx, &job.steps),
         idleness_due(job),
         time_limit::due(&job.cx, &job.steps).map(|(due, _)| due),
-        sample,
         job.cx.freeze.throttled_until,
         job.signals.due(now),
-        job.tmpdir.as_ref().and_then(|tmpdir| Some(tmpdir.watch.as_ref()?.due)),
+        job.tmpdir.as_ref().and_then(|tmpdir| tmpdir.watch.as_ref()?.due()),
         job.gpus.as_ref().map(|gpus| gpus.due),
         expects_exits.then(|| now + RECHECK),
     ];
@@ -284,6 +287,11 @@ fn next_deadline(job: &Job, now: Instant) -> Instant {
     let kills = job.steps.tasks().map(|task| task.kill_at).chain([job.steps.ending.kill_at]);
     let limits = job.steps.live.iter().map(|step| Some(step.time_limit(&job.cx)?.0));
     let steps = launches.chain(kills.filter(|at| *at > Some(now))).chain(limits);
-    // `repair_due` keeps the timeout short, which matters: the kernel lets a poll overrun by 0.1 % of it.
-    own.into_iter().chain(steps).flatten().fold(job.limits.repair_due, Instant::min)
+    // The kernel lets a poll overrun by 0.1 % of its timeout, up to 100 ms. So a long wait ends early, and a short one follows.
+    let exact = own.into_iter().chain(steps).flatten().min();
+    let exact = exact.map(|at| if at > now + LONG_WAIT { at - LONG_WAIT / 10 } else { at });
+    [exact, sample, job.limits.repairs.due(&job.steps)]
+        .into_iter()
+        .flatten()
+        .fold(now + MAX_WAIT, Instant::min)
 }

@@ -81,7 +81,12 @@ fn report_task_end(
     is_measured: &mut bool,
 ) -> anyhow::Result<()> {
     job.check_oom()?;
-    if job.steps.live[index].relay.is_some() && !std::mem::replace(is_measured, true) {
+    let step = &job.steps.live[index];
+    // Only a failure's reason quotes the usage.
+    if step.relay.is_some()
+        && !step.tasks[task].status.is_success()
+        && !std::mem::replace(is_measured, true)
+    {
         job.update_usage()?;
     }
     let is_job_ending = job.steps.ending.kill_at.is_some();

@@ -13,7 +13,7 @@ use nix::sys::socket::sockopt::SndBufForce;
 use nix::unistd::Pid;
 
 use super::job::Job;
-use super::protocol::{Envelope, Reply, SupervisorRequest, VERSION};
+use super::protocol::{Envelope, Reply, SupervisorRequest, UsageSample, VERSION};
 use super::signals::{signal_all, signal_tasks};
 use super::steps::Step;
 use super::verdict::Failure;
@@ -36,17 +36,29 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
         Ok(request) if job.cx.report.requested.borrows_cgroups && request.needs_own_processes() => {
             Err(anyhow::anyhow!("its processes are in containers, which only their runtime steers"))
         }
-        Ok(SupervisorRequest::Watch { readings, is_current }) => {
+        Ok(SupervisorRequest::Watch { readings, is_current, polls }) => {
             job.readings.begin(readings);
             stream.set_nonblocking(true)?;
             // Make room for a report with many steps. If this fails, the daemon only reconnects more often.
             setsockopt(&stream, SndBufForce, &(4 << 20)).unwrap_or_default();
-            job.link.daemon = Some(daemon);
+            (job.link.daemon, job.link.daemon_polls) = (Some(daemon), polls);
+            job.limits.repairs.request_check();
             if !is_current {
                 job.publish();
             }
             return Ok(());
         }
+        Ok(SupervisorRequest::CheckLimits) => {
+            job.limits.repairs.request_check();
+            return Ok(());
+        }
+        Ok(SupervisorRequest::Sample) => match job.take_reading() {
+            Ok(reading) => {
+                daemon.offer(&UsageSample { reading });
+                return Ok(());
+            }
+            Err(error) => Err(error),
+        },
         Ok(SupervisorRequest::Cancel { reason, by }) => {
             let report = &mut job.cx.report;
             (report.requeue, report.requeue_mode) = (Some(false), None);
@@ -86,9 +98,18 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
             }
             begun
         }
+        // The step starts only after this reply, whose usage nobody reads.
+        Ok(
+            request @ (SupervisorRequest::StartTasks { .. } | SupervisorRequest::StartStep { .. }),
+        ) => {
+            let done = apply_request(job, request, descriptor);
+            daemon.offer(&reply(job, done, None));
+            return Ok(());
+        }
         Ok(request) => apply_request_once(job, request, descriptor),
         Err(error) => Err(error),
     };
+    let done = done.and_then(|()| job.update_usage());
     daemon.offer(&reply(job, done, measured));
     Ok(())
 }
@@ -100,6 +121,7 @@ pub fn finish_suspending(job: &mut Job) {
         job.enter(State::Suspended, "the job is frozen, and its clock is stopped");
     }
     if let Some(daemon) = job.link.awaits_reply.take() {
+        let done = done.and_then(|()| job.update_usage());
         daemon.offer(&reply(job, done, None));
     }
 }
@@ -119,7 +141,7 @@ fn reply(
     done: anyhow::Result<()>,
     mut measured: Option<(StepId, TasksReport)>,
 ) -> Reply {
-    if let Err(error) = done.and_then(|()| job.update_usage()) {
+    if let Err(error) = done {
         return Reply::Refused(format!("{error:#}"));
     }
     job.list_steps();
@@ -159,6 +181,8 @@ fn apply_request(
 ) -> anyhow::Result<()> {
     match request {
         SupervisorRequest::Watch { .. }
+        | SupervisorRequest::CheckLimits
+        | SupervisorRequest::Sample
         | SupervisorRequest::Report
         | SupervisorRequest::Cancel { .. }
         | SupervisorRequest::Fail { .. }
