@@ -10,15 +10,22 @@ use crate::slurm::exports::ExportTarget;
 use crate::slurm::getopt::{Opt, Order, ParsedArgs, parse};
 use crate::slurm::job_options::{all_options, job_spec, merged};
 use crate::slurm::moment::{DateBias, Moment};
+use crate::slurm::scontrol::{job_update::JobUpdate, keywords};
 use crate::slurm::shape::Shape;
 use crate::slurm::view::columns::{Format, Sorting};
 use crate::slurm::view::entry::Entry;
+use crate::slurm::view::node_states;
 use crate::slurm::view::notation::Units;
 use crate::slurm::{foreign, header, sacct, squeue};
-use jobfence_types::{Report, Spec};
+use jobfence_types::{JobChange, Report, Spec};
 
 /// Without `--export-file`, which would read the host's files.
 static KNOWN: LazyLock<Vec<Opt>> = LazyLock::new(|| all_options([]));
+
+static REPORT: LazyLock<Report> = LazyLock::new(|| {
+    let sample = serde_json::from_str(include_str!("../../tests/formats/report-1.json"));
+    Report { name: "é|\n".to_owned(), ..sample.unwrap() }
+});
 
 fn submit(layers: Vec<ParsedArgs>) -> anyhow::Result<()> {
     let given = merged(layers)?;
@@ -42,6 +49,32 @@ pub fn line(bytes: &[u8]) {
     drop(parse(&KNOWN, Order::OptionsFirst, args.collect()).and_then(|line| submit(vec![line])));
 }
 
+/// The words after `scontrol update`, one in each line.
+pub fn scontrol(bytes: &[u8]) {
+    let words = Vec::from_iter(String::from_utf8_lossy(bytes).split('\n').map(str::to_owned));
+    let Ok(update) = keywords::pairs(&words).and_then(|pairs| JobUpdate::read(&pairs)) else {
+        return;
+    };
+    let mut job = REPORT.summary();
+    job.requested.time_limit_seconds = Some(60.0);
+    let Ok(change) = update.change_for(&job) else { return };
+    // The daemon gets it as JSON, and may refuse it.
+    let sent = serde_json::from_value::<JobChange>(serde_json::to_value(change).unwrap());
+    let spec = Spec { command: vec!["true".into()], ..Spec::default() };
+    sent.into_iter().for_each(|change| admit(&change.apply_to(spec.clone())));
+}
+
+pub fn sinfo_states(bytes: &[u8]) {
+    let given = ParsedArgs {
+        options: vec![("states", OsStr::from_bytes(bytes).to_owned())],
+        words: Vec::new(),
+    };
+    let is_word = |state: &String| {
+        !state.is_empty() && state.bytes().all(|it| it.is_ascii_lowercase() || it == b'_')
+    };
+    assert!(node_states::asked(&given).unwrap_or_default().iter().all(is_word));
+}
+
 pub fn moment(bytes: &[u8]) {
     for lean in [DateBias::Ahead, DateBias::Back] {
         let Ok(moment) = Moment::read(&String::from_utf8_lossy(bytes), lean) else { continue };
@@ -56,10 +89,6 @@ pub fn moment(bytes: &[u8]) {
 
 /// Of `squeue` and `sacct`. `sinfo` reads its own as `squeue` does.
 pub fn format(bytes: &[u8]) {
-    static REPORT: LazyLock<Report> = LazyLock::new(|| {
-        let sample = serde_json::from_str(include_str!("../../tests/formats/report-1.json"));
-        Report { name: "é|\n".to_owned(), ..sample.unwrap() }
-    });
     let report = Some(Box::new(REPORT.clone()));
     let entry =
         Entry { job: REPORT.summary(), report, folded: None, node: "n1".into(), submitted: None };

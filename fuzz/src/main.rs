@@ -7,11 +7,13 @@
 // The included files name these crates.
 extern crate self as jobfence_node;
 extern crate self as jobfence_runtime;
+extern crate self as jobfence_sys;
 
 mod answers;
 mod cluster;
 mod commands;
 mod documents;
+mod files;
 mod stand_ins;
 mod values;
 
@@ -28,6 +30,10 @@ mod slurm {
         pub mod fields;
         pub mod table;
     }
+    pub mod scontrol {
+        pub mod job_update;
+        pub mod keywords;
+    }
     pub mod squeue {
         pub mod fields;
     }
@@ -35,6 +41,7 @@ mod slurm {
         pub use crate::stand_ins::tool;
         pub mod columns;
         pub mod entry;
+        pub mod node_states;
         pub mod notation;
         pub mod pick;
         pub mod states;
@@ -46,6 +53,9 @@ mod slurm {
 mod slurmd {
     pub mod binding;
     pub mod topology;
+    pub mod site {
+        pub mod plugstack;
+    }
 }
 
 #[path = "../../crates/gpu/src/mps.rs"]
@@ -54,8 +64,17 @@ mod mps;
 #[path = "../../crates/runtime/src"]
 mod runtime {
     pub mod fence {
-        pub use crate::stand_ins::{Core, Process, cores_of};
+        pub use crate::stand_ins::{Core, cores_of};
+        use kernel_text::Error;
+        use processes::Process;
+        #[path = "../../../../fuzz/src/proc_files.rs"]
+        pub mod cgroup;
+        mod huge_pages;
+        mod kernel_text;
+        mod memory_stat;
+        mod node_memory;
         pub mod oom_record;
+        pub mod processes;
     }
     pub mod hooks {
         pub use crate::stand_ins::node_name;
@@ -73,6 +92,7 @@ use std::sync::LazyLock;
 use runtime::{fence, hooks, launch};
 use stand_ins::cli::{client, container_options, options, render, say, submitted};
 use stand_ins::node::Status;
+use stand_ins::share_memory;
 
 /// Panics if the input shows a fault.
 type Trial = fn(&[u8]);
@@ -92,6 +112,12 @@ const TRIALS: &[(&str, Trial)] = &[
     ("command_line", commands::line),
     ("moment", commands::moment),
     ("format", commands::format),
+    ("scontrol", commands::scontrol),
+    ("sinfo_states", commands::sinfo_states),
+    ("export_file", files::export_file),
+    ("include", files::include),
+    ("plugstack", files::plugstack),
+    ("proc", fence::cgroup::read_all),
     ("units", values::units),
     ("lists", values::lists),
     ("spec", documents::spec),

@@ -16,9 +16,8 @@ pub fn cores_of(cpus: &CpuSet) -> anyhow::Result<Vec<Core>> {
         .collect())
 }
 
-pub struct Process {
-    pub pid: nix::unistd::Pid,
-    pub name: String,
+pub fn share_memory(_: nix::unistd::Pid, _: nix::unistd::Pid) -> bool {
+    false
 }
 
 pub fn node_name() -> String {
