@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures a daemon on this machine's own kernel, under load. Needs root.
 
-    bench/scale.py [latency] [running] [soak] [vram]    all four, unless some are named
+    bench/scale.py [latency] [running] [arrays] [reconnects] [soak] [vram]    all, unless some are named
 
 PROGRAM=FILE takes that jobfence in place of a new build, and JOBS=N shortens the soak.
 """
@@ -11,6 +11,7 @@ import json
 import os
 import re
 import select
+import shutil
 import signal
 import socket
 import statistics
@@ -19,39 +20,27 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-REPOSITORY = Path(__file__).resolve().parent.parent
-PARTS = ["latency", "running", "soak", "vram"]
+from measure import (
+    REPOSITORY,
+    cgroups_below,
+    chosen_parts,
+    cpu_seconds,
+    descriptors,
+    kibibytes,
+    kibibytes_in,
+    release_build,
+    seconds_for,
+    until,
+)
+
+PARTS = ["latency", "running", "arrays", "reconnects", "soak", "vram"]
+NOBODY = 65534
 TINY = {"cpus": 0.001, "mem": "8M", "output": "/dev/null"}
-
-
-def until(holds: Callable[[], object], pause: float = 0.1) -> None:
-    deadline = time.monotonic() + 1800
-    while not holds():
-        if time.monotonic() > deadline:
-            sys.exit("gave up waiting")
-        time.sleep(pause)
-
-
-def seconds_for(deed: Callable[[], object]) -> float:
-    began = time.monotonic()
-    deed()
-    return time.monotonic() - began
-
-
-def kibibytes(pid: int, key: str) -> int:
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))
-
-
-def cpu_seconds(pid: int) -> float:
-    return (
-        sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
 
 
 class Node:
@@ -92,6 +81,10 @@ class Node:
             sys.exit(f"{route}: {answer.decode()}")
         return json.loads(answer or "null")
 
+    def as_user(self, uid: int, *words: str) -> list[str | Path]:
+        ids = [f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+        return ["setpriv", *ids, "env", "-C", "/", self.home / "jobfence", "--socket", self.socket, *words]
+
     def scrape(self) -> str:
         with (self.home / "log").open() as log:
             url = next(found[0] for line in log if (found := re.search(r"http://\S+/metrics", line)))
@@ -120,6 +113,9 @@ class Node:
 def running_node(program: Path, with_gpus: bool = False) -> Iterator[Node]:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         home = Path(name)
+        # Other users may not reach the build.
+        home.chmod(0o755)
+        shutil.copy(program, home / "jobfence")
         if with_gpus:
             subprocess.run([REPOSITORY / "tests/gpu-simulator/build", home], check=True)
             (home / "node").write_text((REPOSITORY / "tests/gpu-simulator/node").read_text())
@@ -176,6 +172,62 @@ def running(program: Path, count: int) -> None:
         )
 
 
+def arrays(program: Path) -> None:
+    def measure(count: int) -> dict[str, float]:
+        with running_node(program) as node:
+            submit = f"submit --hold --begin now+1day --mem 8M --output /dev/null --array 1-{count} true"
+            lines = [
+                submit,
+                "update 1 --mem 16M",
+                "release 1",
+                "hold 1",
+                "cancel 1",
+                "wait 1",
+                "requeue 1 --mem 32M",
+            ]
+            times = {}
+            for line in lines:
+                # Until the user's share of the daemon's time has come back.
+                time.sleep(count / 2500)
+                began = time.monotonic()
+                done = subprocess.run(
+                    node.as_user(NOBODY, *line.split()), check=False, capture_output=True, text=True
+                )
+                times[line.split()[0]] = time.monotonic() - began
+                # The tasks that it waits for were cancelled.
+                if done.returncode != (143 if line == "wait 1" else 0):
+                    sys.exit(f"{line}: {done.stderr}")
+            return times
+
+    small, large = measure(1000), measure(10000)
+    print("an array, seconds    1,000 tasks   10,000")
+    for name in small:
+        print(f"  {name:18} {small[name]:11.2f} {large[name]:8.2f}")
+
+
+def reconnects(program: Path) -> None:
+    with running_node(program) as node:
+        probe = node.home / "probe"
+        subprocess.run(["cc", "-O1", "-pthread", REPOSITORY / "tests/probe.c", "-o", probe], check=True)
+        ask = partial(subprocess.check_output, node.as_user(NOBODY - 1, "node"))
+
+        def row(title: str) -> None:
+            times = []
+            for _ in range(200):
+                time.sleep(0.01)
+                times.append(seconds_for(ask) * 1e3)
+            print(
+                f"`jobfence node` {title}: median {statistics.median(times):.1f} ms, worst {max(times):.1f} ms"
+            )
+
+        row("alone")
+        with subprocess.Popen([probe, "redial", node.socket], user=NOBODY, stdout=subprocess.DEVNULL) as loop:
+            row("beside another user's reconnect loop")
+            if loop.poll() is not None:
+                sys.exit("the loop ended early")
+            loop.kill()
+
+
 def soak(program: Path) -> None:
     total, batch = int(os.environ.get("JOBS", "100000")), 1000
     with running_node(program) as node:
@@ -192,11 +244,9 @@ def soak(program: Path) -> None:
             rate = max(total // 10, batch) / (time.monotonic() - began)
             # Until the daemon has pruned its journal, and the kernel has freed what was removed.
             time.sleep(6)
-            cgroups = sum(int(count) for count in (tree / "cgroup.stat").read_text().split()[1:4:2])
-            state = sum(file.stat().st_size for file in (node.home / "state").rglob("*")) // 1024
-            descriptors = len(os.listdir(f"/proc/{pid}/fd"))
             print(
-                f"{done:7} {rate:9.0f} {kibibytes(pid, 'Anonymous'):11} {descriptors:12} {cgroups:8} {state:10}"
+                f"{done:7} {rate:9.0f} {kibibytes(pid, 'Anonymous'):11} {descriptors(pid):12}"
+                f" {cgroups_below(tree):8} {kibibytes_in(node.home / 'state'):10}"
             )
             began = time.monotonic()
         if f'jobfence_jobs_ended_total{{state="COMPLETED"}} {total + 1}\n' not in node.scrape():
@@ -227,17 +277,15 @@ def vram(program: Path) -> None:
 
 
 def main() -> None:
-    parts = sys.argv[1:] or PARTS
-    if not set(parts) <= set(PARTS):
-        sys.exit(__doc__)
-    if "PROGRAM" not in os.environ:
-        subprocess.run(["cargo", "build", "--locked", "--release", "--quiet"], cwd=REPOSITORY, check=True)
-    built = REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target") / "release/jobfence"
-    program = Path(os.environ.get("PROGRAM", built)).resolve()
+    parts, program = chosen_parts(PARTS, __doc__), release_build()
     if "latency" in parts:
         latency(program)
     for count in [100, 1000] if "running" in parts else []:
         running(program, count)
+    if "arrays" in parts:
+        arrays(program)
+    if "reconnects" in parts:
+        reconnects(program)
     if "soak" in parts:
         soak(program)
     if "vram" in parts:
