@@ -64,6 +64,7 @@ fn every_route_that_changes_something_logs_who_asked() {
     let id = fixture.occupy(Alice, SMALL);
     let held =
         fixture.submit(Root, &format!("{SMALL} --user {user} --hold --begin now+1hour -- true"));
+    let array = fixture.submit(Alice, &format!("{SMALL} --begin now+1hour --array 0-1 -- true"));
     let on = |id: u64, message: &str| json!({"message": message, "job_id": id, "user": user});
     let plain = |message: &str| json!({"message": message});
     let uid = Alice.account().uid;
@@ -77,6 +78,7 @@ fn every_route_that_changes_something_logs_who_asked() {
         ("/v1/jobs/{id}/attach", format!("run {SMALL} -- true"), plain("asked to attach")),
         ("/v1/jobs/{id}/release", format!("release {held}"), on(held, "asked to release")),
         ("/v1/jobs/{id}/hold", format!("hold {held}"), on(held, "asked to hold")),
+        ("/v1/bulk", format!("hold {array}"), on(array + 1, "asked to hold")),
         ("/v1/adopt", format!("adopt --user {uid} --job {held}"), plain("asked to adopt a login")),
         ("/v1/jobs/{id}/requeue", format!("requeue {id} --hold"), on(id, "asked to requeue")),
         ("/v1/jobs/{id}/cancel", format!("cancel {held}"), on(held, "asked to cancel")),

@@ -41,7 +41,7 @@ fn a_reader_that_has_stopped_holds_up_nobody() {
     let id = cluster.sbatch("alice", "", &format!("srun sh -c '{task}' > whole"));
     until("it runs", || cluster.fixture.file("whole") == "ready");
     let line = format!(
-        "sattach {id}.0 2>&1 | {{ head -n1; until [ -e wake ]; do sleep .1; done; grep -o 'too slow'; echo gone; }}"
+        "sattach {id}.0 2>&1 | {{ head -n1; until [ -e wake ]; do sleep .1; done; grep --line-buffered -o 'too slow'; echo gone; }}"
     );
     let (slow, admin) = (
         cluster.enter("alice", &line).background(),
@@ -54,8 +54,10 @@ fn a_reader_that_has_stopped_holds_up_nobody() {
     cluster.start_node("n1");
     cluster.alice("touch go").ok();
     until("srun has all of it", || cluster.root("tail -n1 whole") == "tick");
-    cluster.alice("touch wake; sleep 2; touch end").ok();
+    cluster.alice("touch wake").ok();
+    assert_eq!(slow.line(), "too slow");
+    cluster.alice("touch end").ok();
     cluster.assert_completes(id, "");
     assert_eq!(cluster.root("grep -c '^[0-9]' whole"), "4000000");
-    assert_eq!([slow.line(), admin.line()], ["too slow", "ended"]);
+    assert_eq!(admin.line(), "ended");
 }
