@@ -70,7 +70,7 @@ fn cluster() -> Cluster {
 fn before_the_cut_under_slurm() {
     let mut cluster = cluster();
     ["n1", "n2"].into_iter().for_each(|name| cluster.start_node(name));
-    cluster.root("cp -r /usr/local/lib/mpi/. .; chmod -R a+rX .");
+    cluster.root("cp -r /usr/local/lib/mpi/. .; chmod -R a+rX .; install -m 666 /dev/null runs");
     let note = "echo $SLURM_JOB_ID ${SLURM_RESTART_COUNT-0} >> runs; sync runs";
     let mpi = "HOME=$PWD LD_LIBRARY_PATH=$PWD OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp \
         OMPI_MCA_btl_tcp_if_include=lo srun --mpi=pmix ./allreduce gate go";
