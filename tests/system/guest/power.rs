@@ -56,7 +56,8 @@ fn cluster() -> Cluster {
     let state = format!("{PLACE}/slurmctld");
     std::process::Command::new("install").args(["-d", "-o", "slurm", &state]).status().unwrap();
     // slurmctld keeps a requeued job back until its credential has expired.
-    let slurm_conf = &format!("StateSaveLocation={state}\nAuthInfo=cred_expire=20\nMinJobAge=0\n");
+    let slurm_conf =
+        &format!("StateSaveLocation={state}\nAuthInfo=cred_expire=20\nMinJobAge=3600\n");
     Cluster::with(&Layout {
         more_nodes: 1,
         has_key: true,
