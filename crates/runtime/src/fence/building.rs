@@ -142,8 +142,7 @@ impl Fence {
     pub fn repair(&mut self, steps: &[StepFence]) -> Result<Vec<String>> {
         self.limit_new_disks()?;
         let Some(job) = &self.plan.cgroup else { return Ok(Vec::new()) };
-        let mut limits = self.limits()?;
-        limits.extend(steps.iter().flat_map(|step| self.step_limits(*step)));
+        let limits = self.limits_with_steps(steps)?;
         let repairs = limits.iter().filter_map(|(cgroup, limit)| limit.repair(cgroup).transpose());
         let mut repairs: Vec<String> = repairs.collect::<Result<_>>()?;
         if self.plan.filters_devices && !devices::is_attached(job)? {
@@ -155,10 +154,18 @@ impl Fence {
 
     /// Opens the cgroups whose files `repair` compares.
     pub fn open_limited(&self, steps: &[StepFence]) -> Result<Vec<File>> {
-        let limits =
-            self.limits()?.into_iter().chain(steps.iter().flat_map(|step| self.step_limits(*step)));
+        let limits = self.limits_with_steps(steps)?.into_iter();
         let paths = BTreeSet::from_iter(limits.map(|(cgroup, _)| cgroup.0));
         paths.into_iter().map(|path| Cgroup(path).open()).collect()
+    }
+
+    fn limits_with_steps<'a>(
+        &'a self,
+        steps: &[StepFence<'a>],
+    ) -> Result<Vec<(Cgroup, Limit<'a>)>> {
+        let mut limits = self.limits()?;
+        limits.extend(steps.iter().flat_map(|step| self.step_limits(*step)));
+        Ok(limits)
     }
 
     fn limits(&self) -> Result<Vec<(Cgroup, Limit<'_>)>> {
