@@ -404,25 +404,17 @@ impl Cluster {
     /// Returns the reason that `sinfo` gives.
     #[track_caller]
     pub fn await_node(&self, name: &str, state: &str) -> String {
-        let show = |format| self.root(&format!("sinfo -h -n {name} -p main -o {format}"));
-        let mut seen = String::new();
-        until(&format!("{name} is {state}"), || {
-            let now = show("%t");
-            if now != seen {
-                writeln!(
-                    File::options()
-                        .create(true)
-                        .append(true)
-                        .open(self.fixture.beside("log"))
-                        .unwrap(),
-                    "sinfo: {name} is {now}"
-                )
-                .unwrap();
-            }
-            seen = now;
-            // Backfill marks a node for which it has planned a job.
-            seen.replace("plnd", "idle").trim_end_matches('-') == state
-        });
+        // Asked about one node alone, slurmctld does not count its CPUs again, and can say `mix` for ever.
+        let show = |format| {
+            self.root(&format!("sinfo -hN -p main -o '%N {format}' | sed -n 's/^{name} //p'"))
+        };
+        let (mut shown, deadline) = (show("%t"), std::time::Instant::now() + super::TIMEOUT);
+        // Backfill marks a node for which it has planned a job.
+        while shown.replace("plnd", "idle").trim_end_matches('-') != state {
+            assert!(std::time::Instant::now() < deadline, "{name} is {shown}, and not {state}");
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            shown = show("%t");
+        }
         show("%E")
     }
 
