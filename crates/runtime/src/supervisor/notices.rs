@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use jiff::Timestamp;
 
 use super::context::{Awaited, Context};
 use super::steps::Step;
@@ -79,9 +78,11 @@ pub fn ending_notice(cx: &Context, main: Option<&Step>, verdict: &Verdict) -> Op
         return None;
     }
     let (id, node) = (cx.report.id, node_name());
-    let now = Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::system());
-    let banner =
-        |why| format!("*** JOB {id} ON {node} CANCELLED AT {}{why} ***", now.strftime("%FT%T"));
+    // Only a banner looks up the time zone, which lists all of /usr/share/zoneinfo.
+    let banner = |why| {
+        let now = jiff::ZonedDateTime::now();
+        format!("*** JOB {id} ON {node} CANCELLED AT {}{why} ***", now.strftime("%FT%T"))
+    };
     let start = match verdict.cause {
         None | Some(Cause::Exit | Cause::Signal | Cause::Launch) => return None,
         Some(Cause::MemoryLimit | Cause::GpuMemoryLimit) => {
