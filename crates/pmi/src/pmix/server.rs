@@ -125,6 +125,8 @@ impl Endpoint {
             ("PMIX_MCA_gds", STORAGE.as_ref()),
             // hwloc's plugins would load GPU drivers, and connect to X servers.
             ("HWLOC_PLUGINS_PATH", "/dev/null".as_ref()),
+            // Reading every PCI device is slow, and each rank finds its devices by itself.
+            ("HWLOC_COMPONENTS", "-linux:pci,-linux:io".as_ref()),
         ];
         jobfence_sys::set_own_variables(&settings)?;
         self.listener.set_nonblocking(true)?;
