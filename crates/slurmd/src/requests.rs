@@ -29,11 +29,13 @@ pub struct Request {
 
 impl Request {
     pub fn read<T: Wire>(&self) -> Result<T, Refusal> {
+        self.reader()?.finish().map_err(Refusal::malformed)
+    }
+
+    pub fn reader(&self) -> Result<Reader<'_>, Refusal> {
         let number = self.header.version;
         let version = Version::from_number(number).ok_or_else(|| Refusal::bad_version(number))?;
-        Reader { version, credentials: self.credentials, rest: &self.body }
-            .finish()
-            .map_err(Refusal::malformed)
+        Ok(Reader { version, credentials: self.credentials, rest: &self.body })
     }
 
     /// The request's own version. A housekeeping request that is older than all of ours is answered in our oldest.

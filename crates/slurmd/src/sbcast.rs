@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
@@ -23,7 +24,7 @@ use jobfence_runtime::launch::Account;
 use jobfence_slurm_proto::auth::Purpose;
 use jobfence_slurm_proto::hostlist;
 use jobfence_slurm_proto::wire::numbers::{broadcast, code};
-use jobfence_slurm_proto::wire::{BroadcastCredential, FileBlock, Text};
+use jobfence_slurm_proto::wire::{BlockHead, BroadcastCredential, FileBlock, Text};
 use jobfence_sys::Channel;
 use jobfence_types::{JobId, OsText, Uid};
 
@@ -34,8 +35,10 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 impl Agent {
     /// Returns 0, or the errno that `sbcast` prints.
     pub async fn take_block(&self, request: &Request) -> Result<u32, Refusal> {
-        let (block, site): (FileBlock, _) = (request.read()?, self.settings.site());
-        let (grant, has) = (&block.credential.grant, |flag| block.flags & flag != 0);
+        let FileBlock { head: block, data, credential } =
+            FileBlock::read(request.reader()?).map_err(Refusal::malformed)?;
+        let site = self.settings.site();
+        let (grant, has) = (&credential.grant, |flag| block.flags & flag != 0);
         if Uid(grant.uid) != request.sender {
             return Err(Refusal::new(code::BAD_CREDENTIAL, "the credential is another user's"));
         } else if [&block.file, &block.program].iter().any(|path| path.bytes().len() > MAX_PATH) {
@@ -72,7 +75,7 @@ impl Agent {
                     self.open_file(&key, account, &block).await?
                 }
                 (1, None) => {
-                    let account = self.check_broadcast(&block.credential).await?;
+                    let account = self.check_broadcast(&credential).await?;
                     if has(broadcast::LIBRARIES_FOLLOW) {
                         self.transfers.programs.insert(key.clone(), account.clone());
                     }
@@ -80,7 +83,7 @@ impl Agent {
                 }
                 _ => self.transfers.writers.take(&key).ok_or_else(unknown)?,
             };
-            let code = write(&mut writer.socket, &block).await?;
+            let code = write(&mut writer.socket, &block, data).await?;
             if code == code::OK && !has(broadcast::LAST_BLOCK) {
                 self.transfers.writers.insert(key.clone(), writer);
                 // A long program must not outlast the leave to send its libraries.
@@ -132,7 +135,7 @@ impl Agent {
         &self,
         key: &Key,
         account: Account,
-        block: &FileBlock,
+        block: &BlockHead,
     ) -> Result<Writer, Refusal> {
         let (job, failed) = (JobId(key.job.into()), |error: anyhow::Error| {
             Refusal::new(libc::EIO.cast_unsigned(), error)
@@ -169,6 +172,8 @@ impl Agent {
         };
         let begin = async {
             ours.set_nonblocking(true)?;
+            // So that the daemon and the writer take fewer turns. The kernel caps it at `net.core.wmem_max`.
+            setsockopt(&ours, sockopt::SndBuf, &(1 << 20))?;
             let mut socket = UnixStream::from_std(ours)?;
             socket
                 .write_all(&Channel::encode(&open)?)
@@ -240,7 +245,7 @@ fn spawn_writer(socket: OwnedFd) -> std::io::Result<tokio::process::Child> {
         .spawn()
 }
 
-async fn write(writer: &mut UnixStream, block: &FileBlock) -> Result<u32, Refusal> {
+async fn write(writer: &mut UnixStream, block: &BlockHead, data: &[u8]) -> Result<u32, Refusal> {
     let unpacked_length = match block.compression {
         broadcast::PLAIN => None,
         broadcast::LZ4 => Some(block.unpacked_length as usize),
@@ -254,10 +259,10 @@ async fn write(writer: &mut UnixStream, block: &FileBlock) -> Result<u32, Refusa
         .filter(|_| block.accessed != 0);
     let last = (block.flags & broadcast::LAST_BLOCK != 0)
         .then_some(Attributes { mode: block.mode.into(), times });
-    let head = Channel::encode(&Block { length: block.data.0.len() as u64, unpacked_length, last })
+    let head = Channel::encode(&Block { length: data.len() as u64, unpacked_length, last })
         .map_err(Refusal::malformed)?;
     // A writer that has failed takes no more, and its code says why.
-    drop(async { writer.write_all(&head).await.and(writer.write_all(&block.data.0).await) }.await);
+    drop(async { writer.write_all(&head).await.and(writer.write_all(data).await) }.await);
     writer.read_u32().await.map_err(|_| {
         Refusal::new(
             libc::EIO.cast_unsigned(),

@@ -1,17 +1,16 @@
 //! The blocks of a file that `sbcast` or `srun --bcast` sends.
 
-use super::codec::{Blob, CredType, Malformed, Reader, Text, Wire, Writer, record};
+use super::codec::{CredType, Malformed, Reader, Text, Wire, Writer, bytes, record};
 use super::credential::StepName;
 use super::version::Version::V44;
 use crate::jwt::unverified_claims;
 
 record! {
-    /// Untrusted, but for the credential. `number` counts from 1. `program` is set for a library.
-    FileBlock {
+    /// Untrusted. `number` counts from 1. `program` is set for a library.
+    BlockHead {
         number: u32, compression: u16, flags: u16, mode: u16, uid: u32, user: Text, gid: u32,
         accessed: i64, modified: i64, file: Text, program: Text,
-        length: u32, unpacked_length: u32, offset: u64, file_size: u64, data: Blob,
-        credential: BroadcastCredential,
+        length: u32, unpacked_length: u32, offset: u64, file_size: u64,
     }
 
     /// The part of the credential that the signature covers.
@@ -19,6 +18,20 @@ record! {
         name: StepName where V44..,
         uid: u32, gid: u32, user: Text, full_name: Text, home: Text, shell: Text, groups: Vec<u32>, group_names: Vec<Text>,
         created: i64, expires: i64, old_job: u32 where ..V44, leader: u32, old_step: u32 where ..V44, nodes: Text,
+    }
+}
+
+/// It borrows its data, which is megabytes long.
+pub struct FileBlock<'a> {
+    pub head: BlockHead,
+    pub data: &'a [u8],
+    pub credential: BroadcastCredential,
+}
+
+impl<'a> FileBlock<'a> {
+    pub fn read(mut input: Reader<'a>) -> Result<Self, Malformed> {
+        let (head, length) = (BlockHead::pull(&mut input)?, u32::pull(&mut input)?);
+        Ok(Self { head, data: bytes(&mut input, length as usize)?, credential: input.finish()? })
     }
 }
 

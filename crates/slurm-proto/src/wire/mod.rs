@@ -13,7 +13,7 @@ mod step;
 pub mod trial;
 mod version;
 
-pub use broadcast::{BroadcastCredential, BroadcastGrant, FileBlock};
+pub use broadcast::{BlockHead, BroadcastCredential, BroadcastGrant, FileBlock};
 pub use codec::{
     Blob, CredType, Malformed, Reader, Rest, Runs, Short, Text, Wire, Writer, decode, encode,
 };

@@ -11,6 +11,18 @@ fn round_trip<T: Wire>(input: Reader) -> Option<T> {
     Some(message)
 }
 
+fn round_trip_block(input: Reader) -> Option<()> {
+    let (version, body) = (input.version, input.rest);
+    let FileBlock { head, data, credential } = FileBlock::read(input).ok()?;
+    let parts = [
+        encode(version, &head),
+        encode(version, &Blob(data.to_vec())),
+        encode(version, &credential),
+    ];
+    assert_eq!(parts.concat(), body, "a block is not written as it was read");
+    Some(())
+}
+
 fn read_shares(job_credential: &JobCredential) {
     for position in 0..3 {
         if let Some((width, cores)) = job_credential.cores_at(position, &job_credential.job_cores) {
@@ -58,7 +70,7 @@ pub fn body(kind: u16, body: Reader) -> bool {
                 .map(|it| drop(round_trip::<PmiMessage>(Reader::new(version, &it.data.0))))
         }
         kind::ATTACH => round_trip::<Attach>(body).map(drop),
-        kind::FILE_BLOCK => round_trip::<FileBlock>(body).map(drop),
+        kind::FILE_BLOCK => round_trip_block(body),
         kind::PONG => round_trip::<Pong>(body).map(drop),
         kind::REBOOT => round_trip::<Reboot>(body).map(drop),
         kind::POWER_ACTION => round_trip::<PowerAction>(body).map(drop),
