@@ -6,13 +6,14 @@ use jiff::Timestamp;
 
 use super::Registry;
 use crate::jobs::Phase;
+use crate::journal::Serials;
 use crate::state_dir::Attempt;
 use crate::{Error, Result};
 use jobfence_runtime::fence::FencePlan;
 use jobfence_runtime::supervisor::SupervisorRequest;
 use jobfence_sys as sys;
 use jobfence_types::config::Config;
-use jobfence_types::{CpuSet, Dependency};
+use jobfence_types::{CpuSet, Dependency, JobId};
 
 impl Registry {
     pub fn run_maintenance(&mut self) {
@@ -105,11 +106,12 @@ impl Registry {
         Ok(())
     }
 
-    pub(super) fn collect_orphans(&mut self) -> Result<()> {
+    fn collect_orphans(&mut self) -> Result<()> {
+        let last = JobId(Serials::cached(&self.journal, &mut self.upkeep.serials)?.job);
         let is_running = |id| self.jobs.has_started(id);
         let removed = self
             .tree
-            .collect(self.journal.next_id()?, is_running)
+            .collect(last, is_running)
             .map_err(Error::unavailable("collect orphaned cgroups"))?;
         removed.iter().for_each(|cgroup| tracing::warn!(cgroup, "removed an orphaned cgroup"));
         Ok(())

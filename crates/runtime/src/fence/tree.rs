@@ -92,10 +92,10 @@ impl Tree {
     }
 
     /// Removes the cgroups of jobs that do not run, and returns their names. A cgroup with
-    /// processes is killed only if its id is below `next_id`: the others are not from our journal.
+    /// processes is killed only if its id is at most `last_id`: the others are not from our journal.
     pub fn collect(
         &self,
-        next_id: JobId,
+        last_id: JobId,
         is_running: impl Fn(JobId) -> bool,
     ) -> Result<Vec<String>> {
         let Some(root) = &self.site.root else { return Ok(Vec::new()) };
@@ -106,7 +106,7 @@ impl Tree {
         {
             let id = cgroup.name().strip_prefix("job_").and_then(|id| id.parse().ok());
             let Some(id) = id.filter(|id| !is_running(*id)) else { continue };
-            if (id < next_id || !cgroup.is_populated()?) && cgroup.destroy()? {
+            if (id <= last_id || !cgroup.is_populated()?) && cgroup.destroy()? {
                 removed.push(cgroup.name().to_owned());
             }
         }
