@@ -23,8 +23,7 @@ use jobfence_server::api::{
 use jobfence_sys::Channel;
 use jobfence_types::config::{Changes, Config, DEFAULT_FILE};
 use jobfence_types::{
-    Cursor, Event, JobChange, JobId, JobRef, JobResult, Report, Spec, StepId, StepReport,
-    Submitted, Summary, Uid,
+    JobChange, JobId, JobRef, JobResult, Report, Spec, StepId, StepReport, Submitted, Summary, Uid,
 };
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -384,49 +383,9 @@ impl Client {
         self.send("POST", &path, body, Some(UPGRADE_PROTOCOL), Response::into_channel)
     }
 
-    pub fn events(
-        &self,
-        after: Option<Cursor>,
-        job: Option<JobId>,
-    ) -> anyhow::Result<EventStream<'_>> {
-        let query =
-            [after.map(|cursor| format!("after={cursor}")), job.map(|id| format!("job={id}"))];
-        let path =
-            format!("/v1/events?{}", query.into_iter().flatten().collect::<Vec<_>>().join("&"));
-        let body = self.send("GET", &path, NO_BODY, None, Ok)?;
-        Ok(EventStream { client: self, body, cursor: after, job })
-    }
-
-    /// Calls `meanwhile` every `pace` until the job has ended, and returns its report.
-    pub fn wait(
-        &self,
-        id: JobId,
-        pace: Duration,
-        mut meanwhile: impl FnMut() -> anyhow::Result<()>,
-    ) -> anyhow::Result<Report> {
-        // Open the event stream before reading the report, so that the job's end cannot be missed in between.
-        let mut events = self.events(None, Some(id))?;
-        loop {
-            let report = self.report(id)?;
-            if report.verdict.state.has_ended() {
-                return Ok(report);
-            }
-            loop {
-                match events.next(pace)? {
-                    StreamItem::Nothing => meanwhile()?,
-                    StreamItem::Event(event)
-                        if event.job().is_some_and(|job| job.id == id && job.state.has_ended()) =>
-                    {
-                        break;
-                    }
-                    StreamItem::Event(_) => {}
-                    StreamItem::HangUp => {
-                        events = self.events(None, Some(id))?;
-                        break;
-                    }
-                }
-            }
-        }
+    /// For a route whose body does not end.
+    pub fn stream(&self, path: &str) -> anyhow::Result<Response> {
+        self.send("GET", path, NO_BODY, None, Ok)
     }
 }
 
@@ -458,47 +417,6 @@ fn random_key() -> anyhow::Result<String> {
 fn is_daemon_down(error: &io::Error) -> bool {
     is_hang_up(error)
         || matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
-}
-
-pub enum StreamItem {
-    Event(Box<Event>),
-    Nothing,
-    HangUp,
-}
-
-pub struct EventStream<'a> {
-    client: &'a Client,
-    body: Response,
-    cursor: Option<Cursor>,
-    job: Option<JobId>,
-}
-
-impl EventStream<'_> {
-    pub fn next(&mut self, timeout: Duration) -> anyhow::Result<StreamItem> {
-        loop {
-            while let Some(end) = self.body.unread.windows(2).position(|pair| pair == b"\n\n") {
-                let block = String::from_utf8(self.body.unread.drain(..end + 2).collect())?;
-                let field = |name| block.lines().find_map(|line| line.strip_prefix(name));
-                self.cursor = field("id:").and_then(|id| id.parse().ok()).or(self.cursor);
-                if let Some(data) = field("data:") {
-                    return Ok(StreamItem::Event(
-                        serde_json::from_str(data).context("cannot understand an event")?,
-                    ));
-                }
-            }
-            match self.body.fill_within(timeout) {
-                Ok(true) => {}
-                Ok(false) => return Ok(StreamItem::Nothing),
-                Err(_) => return Ok(StreamItem::HangUp),
-            }
-        }
-    }
-
-    /// Reconnects, and continues after the last event received.
-    pub fn resume(&mut self) -> anyhow::Result<()> {
-        *self = self.client.events(self.cursor, self.job)?;
-        Ok(())
-    }
 }
 
 pub type Locate<'a> = &'a dyn Fn() -> anyhow::Result<Client>;

@@ -8,8 +8,9 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::args::SubmitArgs;
-use super::client::{Client, StreamItem};
+use super::client::Client;
 use super::ending::{ReportFile, exit_status};
+use super::events::{EventStream, StreamItem};
 use super::render::{self, Output};
 use super::target::{Target, own_job};
 use super::wait::{Ending, wait_for_all};
@@ -158,7 +159,7 @@ pub fn events(
     client: &Client,
     out: Output,
 ) -> anyhow::Result<()> {
-    let mut stream = client.events(after, job)?;
+    let mut stream = EventStream::open(client, after, job)?;
     loop {
         match stream.next(HOUR)? {
             StreamItem::Event(event) if out.json => render::print(&serde_json::to_string(&event)?)?,

@@ -8,6 +8,7 @@ mod client;
 mod container_options;
 mod dispatch;
 mod ending;
+mod events;
 mod figures;
 mod foreground;
 mod gpus;

@@ -11,6 +11,7 @@ use anyhow::{Context, bail, ensure};
 use nix::unistd::geteuid;
 
 use super::client::Client;
+use super::events::{EventStream, StreamItem, await_end};
 use super::render::{ending, print};
 use super::say;
 use super::target::Target;
@@ -82,7 +83,7 @@ fn print_log(id: JobId, tail: &mut Tail, follow: bool, client: &Client) -> anyho
     }
     if follow {
         tail.print_new()?;
-        job = client.wait(id, LOOK_EVERY, || tail.print_new())?;
+        job = await_end(client, id, LOOK_EVERY, || tail.print_new())?;
     }
     tail.print_new()?;
     if tail.file.is_none() {
@@ -93,7 +94,7 @@ fn print_log(id: JobId, tail: &mut Tail, follow: bool, client: &Client) -> anyho
 
 /// Returns once the job has opened its files, or has ended.
 fn await_start(id: JobId, client: &Client) -> anyhow::Result<Report> {
-    let mut events = client.events(None, Some(id))?;
+    let mut events = EventStream::open(client, None, Some(id))?;
     let is_launching = |job: &Report| {
         job.verdict.state == State::Running
             && job.steps.first().is_none_or(|step| step.verdict.state == State::Pending)
@@ -105,8 +106,8 @@ fn await_start(id: JobId, client: &Client) -> anyhow::Result<Report> {
             _ if is_launching(&job) => LOOK_EVERY / 5,
             _ => return Ok(job),
         };
-        if matches!(events.next(timeout)?, super::client::StreamItem::HangUp) {
-            events = client.events(None, Some(id))?;
+        if matches!(events.next(timeout)?, StreamItem::HangUp) {
+            events = EventStream::open(client, None, Some(id))?;
         }
     }
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use super::client::{Client, StreamItem};
+use super::client::Client;
+use super::events::{EventStream, StreamItem};
 use super::sweep;
 use jobfence_types::{JobId, JobRef, State};
 
@@ -24,7 +25,8 @@ pub fn follow(name: JobRef, client: &Client) -> anyhow::Result<bool> {
         if known.len() < 2 || known.values().all(|state| state.has_ended()) {
             return Ok(known.len() > 1);
         }
-        let (mut events, mut states) = (client.events(None, Some(name.job))?, states_now()?);
+        let (mut events, mut states) =
+            (EventStream::open(client, None, Some(name.job))?, states_now()?);
         let mut drawn_at = None;
         while !states.values().all(|state| state.has_ended()) {
             if drawn_at.is_none_or(|at: Instant| at.elapsed() >= REDRAW_INTERVAL) {

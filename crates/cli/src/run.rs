@@ -8,6 +8,7 @@ use anyhow::{Context, bail, ensure};
 use super::args::{ExecArgs, RunArgs};
 use super::client::{Client, Receipt};
 use super::ending::{ReportFile, exit_status, is_commands_own, reraise_fatal_signal, was_hindered};
+use super::events::await_end;
 use super::foreground::{AttachOutcome, Foreground};
 use super::target::own_job;
 use super::{options, say, standalone};
@@ -89,7 +90,7 @@ pub fn follow_job(
             AttachOutcome::Ended(_, report) => return Ok(*report),
             // The daemon restarted, or the supervisor died before the launch.
             AttachOutcome::LostWhileWaiting if is_queued_again(id, client)? => {}
-            _ => return client.wait(id, Duration::from_secs(3600), || Ok(())),
+            _ => return await_end(client, id, Duration::from_secs(3600), || Ok(())),
         }
     }
 }

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::client::{Client, ListParams, is_not_found, no_such_job};
 use super::ending::{ReportFile, exit_status};
+use super::events::await_end;
 use super::render::{self, Output};
 use super::{progress, sweep};
 use jobfence_types::{JobId, JobRef, JobResult, Report, printable};
@@ -96,7 +97,7 @@ fn ended_among(ids: Vec<JobRef>, client: &Client) -> anyhow::Result<BTreeMap<Job
 }
 
 fn wait_for(id: JobId, client: &Client) -> anyhow::Result<Ending> {
-    match client.wait(id, HOUR, || Ok(())) {
+    match await_end(client, id, HOUR, || Ok(())) {
         Err(error) if is_not_found(&error) => {
             let result = client.results(id.into())?.into_iter().find(|result| result.id == id);
             result.map(Ending::Result).ok_or(error)

@@ -15,8 +15,9 @@ use super::job_options::{
 };
 use super::shape::Shape;
 use super::view::tool::{print_help_or_version, variable_value};
-use crate::client::{Client, Locate, StreamItem};
+use crate::client::{Client, Locate};
 use crate::ending::{exit_status, is_commands_own};
+use crate::events::{EventStream, StreamItem};
 use crate::foreground::Foreground;
 use crate::run::follow_job;
 use crate::target::own_job;
@@ -109,7 +110,7 @@ fn await_start(
     let mut has_told = false;
     loop {
         // Open the stream before reading the report, so that the start cannot be missed in between.
-        let (mut events, job) = (client.events(None, Some(id))?, client.report(id)?);
+        let (mut events, job) = (EventStream::open(client, None, Some(id))?, client.report(id)?);
         ensure!(!job.verdict.state.has_ended(), "{}", render::ending(&job));
         if job.verdict.state != State::Pending {
             return Ok(());
