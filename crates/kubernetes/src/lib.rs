@@ -72,7 +72,12 @@ impl Controller for Kubernetes {
         Err(not_ours())
     }
 
-    async fn change(&self, _: Caller, _: Report, _: JobChange) -> node::Result<Report> {
+    async fn change(
+        &self,
+        _: Caller,
+        _: Vec<Report>,
+        _: JobChange,
+    ) -> node::Result<node::Outcomes> {
         Err(not_ours())
     }
 }

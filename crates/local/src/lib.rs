@@ -161,12 +161,7 @@ impl Controller for Local {
         self.submit_job(caller, spec, is_dry_run).await
     }
 
-    async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report> {
-        let id = job.id;
-        self.alter(caller, vec![job], change).await?.of(id)
-    }
-
-    async fn change_all(
+    async fn change(
         &self,
         caller: Caller,
         jobs: Vec<Report>,

@@ -22,22 +22,13 @@ pub trait Controller: Send + Sync {
     /// Handles a submission from the API. With `is_dry_run`, the job is validated but not stored.
     async fn submit(&self, caller: Caller, spec: Spec, is_dry_run: bool) -> Result<Accepted>;
 
-    /// Changes a job. The API has already checked that the job is the caller's.
-    async fn change(&self, caller: Caller, job: Report, change: JobChange) -> Result<Report>;
-
-    /// Like `change`, for jobs of one user.
-    async fn change_all(
+    /// Changes jobs of one user. The API has already checked that they are the caller's.
+    async fn change(
         &self,
         caller: Caller,
         jobs: Vec<Report>,
         change: JobChange,
-    ) -> Result<Outcomes> {
-        let mut outcomes = Outcomes::default();
-        for job in jobs {
-            outcomes.0.insert(job.id, self.change(caller, job, change.clone()).await);
-        }
-        Ok(outcomes)
-    }
+    ) -> Result<Outcomes>;
 
     /// Queues ended jobs of the caller's again, with this change.
     async fn rerun(

@@ -1,7 +1,7 @@
 //! The code that the manual shows, kept here so that it goes on compiling.
 
 use async_trait::async_trait;
-use jobfence_node::{self as node, Accepted, Caller, Controller, Filter, Node};
+use jobfence_node::{self as node, Accepted, Caller, Controller, Filter, Node, Outcomes};
 use jobfence_types::{JobChange, Report, Spec};
 
 /// Starts whatever fits, the smallest in memory first.
@@ -31,7 +31,7 @@ impl Controller for Smallest {
         self.0.accept(submission).await
     }
 
-    async fn change(&self, _: Caller, _: Report, _: JobChange) -> node::Result<Report> {
+    async fn change(&self, _: Caller, _: Vec<Report>, _: JobChange) -> node::Result<Outcomes> {
         Err(node::Error::Conflict("cancel the job, and submit it again".to_owned()))
     }
 }

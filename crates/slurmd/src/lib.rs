@@ -211,10 +211,23 @@ impl Controller for Slurm {
         ))
     }
 
-    async fn change(&self, caller: Caller, job: Report, change: JobChange) -> node::Result<Report> {
-        match change.time.filter(|_| JobChange { time: None, ..change } == JobChange::default()) {
-            Some(limit) => self.agent.node.set_time_limit(job.id, limit, caller.is_admin()).await,
-            None => Err(node::Error::Conflict("the job is Slurm's; use scontrol".to_owned())),
+    async fn change(
+        &self,
+        caller: Caller,
+        jobs: Vec<Report>,
+        change: JobChange,
+    ) -> node::Result<node::Outcomes> {
+        let limit =
+            change.time.filter(|_| JobChange { time: None, ..change } == JobChange::default());
+        let limit = limit
+            .ok_or_else(|| node::Error::Conflict("the job is Slurm's; use scontrol".to_owned()))?;
+        let mut outcomes = node::Outcomes::default();
+        for job in jobs {
+            outcomes.0.insert(
+                job.id,
+                self.agent.node.set_time_limit(job.id, limit, caller.is_admin()).await,
+            );
         }
+        Ok(outcomes)
     }
 }

@@ -1,8 +1,8 @@
-//! Keeping a job's directory from filling the node's disk.
+//! Keeps a job's directory from filling the node's disk.
 //!
-//! Nothing is polled until the job uses its directory. Then, while the disk has room, only its free space is polled. Once it is nearly full, the job's files
-//! are measured. A job over its fair share is frozen until there is room again, or until it is known
-//! to be the job furthest over, in which case it is killed.
+//! Nothing is polled until the job uses its directory. Then, while the disk has room, only its free space is polled.
+//! Once it is nearly full, the job's files are measured. A job over its fair share is frozen until there is room
+//! again, or until it is known to be the job furthest over, in which case it is killed.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;

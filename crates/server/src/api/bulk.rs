@@ -171,7 +171,7 @@ impl Api {
                 }
                 Action::Release => self.node.release(ids(jobs), caller.is_admin()).await,
                 Action::Change(change) => {
-                    self.controller.change_all(caller, jobs, (**change).clone()).await
+                    self.controller.change(caller, jobs, (**change).clone()).await
                 }
                 Action::Requeue(request) => self.requeue(own, jobs, request).await,
             }
