@@ -34,9 +34,9 @@ impl Agent {
         let frame = Header { origin: Address(Some(request.origin)), ..request.header.clone() }
             .frame(&request.body);
         let ask = async |name: String| {
-            let _turn = turns.acquire().await;
+            let turn = tokio::time::timeout_at(deadline, turns.acquire()).await;
             let timeout = deadline.saturating_duration_since(Instant::now());
-            let reply = match addresses.get(&name) {
+            let reply = match addresses.get(&name).filter(|_| turn.is_ok()) {
                 Some(node) => {
                     link::exchange((&*node.host, node.port), &frame, timeout).await.ok().flatten()
                 }
