@@ -127,8 +127,8 @@ fn a_bulk_request_refuses_each_job_alone_and_is_done_once() {
     let fixture = Fixture::new();
     fixture.submit(Alice, "--hold --begin now+1hour --array 0-1 true");
     fixture.submit(Bob, "--hold --begin now+1hour true");
-    let refused = |user, key: &str, ids: &[u64]| {
-        let body = json!({"ids": ids, "action": "release"}).to_string();
+    let ask = |action: &str, user, key: &str, ids: &[u64]| {
+        let body = json!({"ids": ids, "action": action}).to_string();
         let length = body.len();
         let request = format!(
             "POST /v1/bulk HTTP/1.0\r\nidempotency-key: {key}\r\ncontent-length: {length}\r\n\r\n{body}"
@@ -139,10 +139,15 @@ fn a_bulk_request_refuses_each_job_alone_and_is_done_once() {
         let each = |it: &Value| format!("{} {}", it["id"], it.text("/error/code"));
         Vec::from_iter(answer["refused"].as_array().unwrap().iter().map(each))
     };
+    let refused = |user, key, ids: &[u64]| ask("release", user, key, ids);
     assert_eq!(refused(Bob, "a", &[1, 2]), ["1 forbidden", "2 forbidden"]);
     assert_eq!(refused(Alice, "b", &[3, 1, 2, 2, 9]), ["3 forbidden", "9 not_found"]);
     fixture.sh(Alice, "jobfence hold 1_0").ok();
     assert_eq!(refused(Alice, "b", &[1, 2]), [""; 0]);
     assert_eq!([1, 2, 3].map(|id| fixture.show(id)["held"] == true), [false, true, true]);
     assert_eq!(refused(Root, "c", &[1, 2, 3]), ["3 invalid", "1 conflict"]);
+    assert_eq!(ask("hold", Alice, "d", &[1, 2]), [""; 0]);
+    fixture.sh(Alice, "jobfence release 1_0").ok();
+    assert_eq!(ask("hold", Alice, "d", &[1, 2]), [""; 0]);
+    assert_eq!([1, 2].map(|id| fixture.show(id)["held"] == true), [true, false]);
 }

@@ -62,7 +62,8 @@ impl Node {
     }
 
     pub async fn hold(&self, ids: Vec<JobId>, by_admin: bool) -> Result<Outcomes> {
-        self.with(move |registry| registry.hold(&ids, by_admin)).await
+        let key = current_key();
+        self.with(move |registry| registry.hold(&ids, by_admin, key)).await
     }
 
     /// Releases held jobs into the queue.

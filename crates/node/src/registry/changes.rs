@@ -105,7 +105,12 @@ impl Registry {
         Ok(outcomes)
     }
 
-    pub fn hold(&mut self, ids: &[JobId], by_admin: bool) -> Result<Outcomes> {
+    pub fn hold(
+        &mut self,
+        ids: &[JobId],
+        by_admin: bool,
+        key: Option<RequestKey>,
+    ) -> Result<Outcomes> {
         self.set_held(ids, ("held", by_admin), |registry, id| {
             let mut report = registry.unstarted_report(id)?;
             if registry.live(id)?.needs_client {
@@ -114,6 +119,7 @@ impl Registry {
                 )));
             }
             report.queue.held_by_admin |= by_admin;
+            report.mark_applied(key.clone());
             Ok(report.into_held())
         })
     }

@@ -85,8 +85,10 @@ pub async fn bulk(
     }
     let mut owner = None;
     for ids in ids.chunks(JOBS_PER_COMMIT) {
-        let mut jobs = Vec::new();
-        for (id, job) in api.node.last_known_all(ids.to_vec()).await?.0 {
+        // No error ends the request, since earlier jobs have been changed.
+        let (mut jobs, mut found) = (Vec::new(), Outcomes::default());
+        found.add(ids, api.node.last_known_all(ids.to_vec()).await);
+        for (id, job) in found.0 {
             match job.map_err(ApiError::from).and_then(|job| of_one_owner(&peer, &mut owner, job)) {
                 Ok(job) => jobs.push(job),
                 Err(error) => answer.refused.push(Refused { id, error }),
