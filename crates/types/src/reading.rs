@@ -12,7 +12,7 @@ pub struct Reading {
     pub cpu_seconds: f64,
     /// The part of that in the kernel. Null without a cgroup.
     pub system_seconds: Option<f64>,
-    /// How many CPUs it has kept busy since the last reading.
+    /// How many CPUs it has kept busy since the last reading, but over two minutes at most.
     pub cpus_busy: f64,
     /// Time for which its quota held it back.
     pub throttled_seconds: f64,

@@ -52,8 +52,8 @@ pub struct Meter {
     huge_pages: Option<u64>,
     /// Whether the node has a huge page pool, and when that was last checked.
     huge_page_pool: Option<(bool, Instant)>,
-    /// The start of the current window for `busy_cpus_peak`, and the CPU time then.
-    cpu_mark: (Instant, Duration),
+    /// The starts of the current and the previous window for `busy_cpus_peak`, and the CPU time at each.
+    cpu_marks: [(Instant, Duration); 2],
     pids: u32,
     pub held: Bytes,
     began: Instant,
@@ -84,7 +84,7 @@ impl Meter {
             stat: None,
             huge_pages: None,
             huge_page_pool: None,
-            cpu_mark: (now, Duration::ZERO),
+            cpu_marks: [(now, Duration::ZERO); 2],
             pids: 0,
             held: Bytes(0),
             began: now,
@@ -266,13 +266,19 @@ impl Meter {
         Ok(if watch_memory { self.watch_memory(fence, &members, limit) } else { None })
     }
 
+    /// The age of the latest mark that is at least a second old, and the CPU time then.
+    pub fn recent_cpu_mark(&self, now: Instant) -> Option<(Duration, Duration)> {
+        let aged = self.cpu_marks.map(|(then, cpu)| (now.duration_since(then), cpu));
+        aged.into_iter().find(|(age, _)| *age >= SECOND)
+    }
+
     fn record_busy_cpus(&mut self, now: Instant, cpu: Duration) {
-        let (then, cpu_then) = self.cpu_mark;
+        let (then, cpu_then) = self.cpu_marks[0];
         if now >= then + SECOND {
             let busy = cpu.saturating_sub(cpu_then).div_duration_f64(now - then);
             let peak = self.peaks.busy_cpus_peak.get_or_insert(0.0);
             *peak = peak.max((busy * 100.0).round() / 100.0);
-            self.cpu_mark = (now, cpu);
+            self.cpu_marks = [(now, cpu), (then, cpu_then)];
         }
     }
 

@@ -86,9 +86,14 @@ impl Readings {
         let gpu_busy = gpus.map(|gpus| gpus.busy).unwrap_or_default();
         let base = (cx.clock.elapsed(now), limits.meter.cpu, gpu_busy);
         let (then, _, (busy_sum, busy_count)) = std::mem::replace(&mut self.base, base);
-        let seconds = base.0.saturating_sub(then).as_secs_f64().max(WHILE_BUSY.as_secs_f64());
-        reading.cpus_busy =
-            ((reading.cpu_seconds - last.cpu_seconds) / seconds * 1e3).round() / 1e3;
+        // Where nobody has asked for hours, the mean since the last reading would hide what the job does now.
+        let since_last = base.0.saturating_sub(then);
+        let (window, cpu_then) = match limits.meter.recent_cpu_mark(now) {
+            Some((age, cpu)) if age < since_last => (age, cpu.as_secs_f64()),
+            _ => (since_last.max(WHILE_BUSY), last.cpu_seconds),
+        };
+        let used = (reading.cpu_seconds - cpu_then).max(0.0);
+        reading.cpus_busy = (used / window.as_secs_f64() * 1e3).round() / 1e3;
         reading.throttled_seconds +=
             limits.throttle.as_ref().map_or(0.0, |it| it.held.as_secs_f64());
         reading.oom_kills = limits.oom.as_ref().map_or(0, |oom| oom.kills);
