@@ -1,6 +1,7 @@
 //! The jobs that have not ended, and what is counted for them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::ops::Deref;
 use std::time::Instant;
 
@@ -37,6 +38,8 @@ pub struct Live {
     pub weight: SubmissionSize,
     /// Whether the wall clock jumped while the job was in phase `Started`.
     pub has_seen_jump: bool,
+    /// Its cgroup, once the upkeep has opened it. Only in phase `Started`.
+    pub cgroup: Option<File>,
 }
 
 impl Live {
@@ -78,7 +81,8 @@ impl Jobs {
     pub fn add(&mut self, report: Report, needs_client: bool, weight: SubmissionSize) {
         self.quotas.charge(&report, weight);
         let (as_of, phase) = (Instant::now(), Phase::AwaitingClient);
-        let job = Live { report, as_of, phase, needs_client, weight, has_seen_jump: false };
+        let job =
+            Live { report, as_of, phase, needs_client, weight, has_seen_jump: false, cgroup: None };
         self.by_id.insert(job.report.id, job);
     }
 
@@ -105,6 +109,7 @@ impl Jobs {
     pub fn set_phase(&mut self, id: JobId, phase: Phase) -> Option<Phase> {
         let job = self.by_id.get_mut(&id)?;
         self.readings.remove(&id);
+        job.cgroup = None;
         if matches!(phase, Phase::Waiting(_)) {
             self.waiting.insert(id);
         } else {

@@ -24,6 +24,8 @@ tests![
     a_device_filter_is_put_back_with_or_without_the_daemon,
     a_step_is_held_to_its_cpus_and_its_limits_are_put_back,
     a_controller_that_is_taken_away_comes_back,
+    a_limit_that_a_parent_resets_is_put_back,
+    the_first_reading_of_a_job_shows_what_it_does_now,
     a_subtree_without_the_memory_controller_is_refused,
 ];
 
@@ -325,6 +327,33 @@ fn a_controller_that_is_taken_away_comes_back() {
         .run(Alice, "--mem 32M -- probe hog 100 0")
         .1
         .assert_ended("OUT_OF_MEMORY", "probe (pid");
+}
+
+fn a_limit_that_a_parent_resets_is_put_back() {
+    let fixture = Fixture::new();
+    let id = fixture.occupy(Alice, "--cpus 0.5");
+    let job = fixture.cgroup(id);
+    let (quota, controllers) = (job.join("cpu.max"), job.with_file_name("cgroup.subtree_control"));
+    let before = read(&quota);
+    assert!(!before.starts_with("max"), "{before}");
+    fixture.await_watch_on(id, &job);
+    for change in ["-cpu", "+cpu"] {
+        std::fs::write(&controllers, change).unwrap();
+    }
+    until("the quota is back", || read(&quota) == before);
+    fixture.release(id);
+}
+
+fn the_first_reading_of_a_job_shows_what_it_does_now() {
+    let fixture = Fixture::new();
+    let spin = "sh -c 'timeout 2 sha1sum /dev/zero; sleep 9; exec \"$@\"' sh";
+    let id = fixture.occupy_under(Alice, "-c 1", spin);
+    let view = fixture.sh(Alice, "jobfence top --json").json();
+    view.assert_within("/jobs/0/reading/cpu_seconds", 0.5..9.0);
+    let busy = view["jobs"][0]["reading"]["cpus_busy"].as_f64().unwrap();
+    let mean = view["jobs"][0]["reading"]["cpu_seconds"].as_f64().unwrap() / 11.0;
+    assert!(busy < mean * 0.6, "{view}");
+    fixture.release(id);
 }
 
 fn a_subtree_without_the_memory_controller_is_refused() {

@@ -5,11 +5,10 @@ use std::time::Instant;
 use jiff::Timestamp;
 
 use super::Registry;
-use crate::jobs::Phase;
+use crate::jobs::{Live, Phase};
 use crate::journal::Serials;
 use crate::state_dir::Attempt;
 use crate::{Error, Result};
-use jobfence_runtime::fence::FencePlan;
 use jobfence_runtime::supervisor::SupervisorRequest;
 use jobfence_sys as sys;
 use jobfence_types::config::Config;
@@ -75,27 +74,32 @@ impl Registry {
                 "part of the cgroup tree, or a controller, was removed; making it again"
             );
             self.tree.prepare(&self.host).map_err(Error::unavailable("rebuild the cgroup tree"))?;
-            self.request_checks(|_| true);
+            self.allocator.holder_ids().for_each(|id| self.request_check(id));
             self.upkeep.shared_cpus = CpuSet::default();
             self.move_sharers(self.allocator.shared_cpus())?;
         }
         Ok(())
     }
 
-    /// Has these jobs' supervisors check their limits, after a change of which the kernel does not tell them.
-    fn request_checks(&self, is_affected: impl Fn(&FencePlan) -> bool) {
-        for job in self.started_jobs() {
-            if matches!(&job.phase, Phase::Started(placement) if is_affected(&placement.fence))
-                && let Err(error) =
-                    self.state_dir.tell(Attempt::of(&job.report), &SupervisorRequest::CheckLimits)
-            {
-                tracing::debug!(job = %job.report.id, "cannot reach its supervisor: {error}");
-            }
+    /// Has a job's supervisor check its limits, after a change of which the kernel does not tell it.
+    fn request_check(&self, id: JobId) {
+        if let Some(job) = self.jobs.get(&id)
+            && let Err(error) =
+                self.state_dir.tell(Attempt::of(&job.report), &SupervisorRequest::CheckLimits)
+        {
+            tracing::debug!(job = %id, "cannot reach its supervisor: {error}");
         }
     }
 
     fn repair_tree(&mut self) -> Result<()> {
-        self.request_checks(|fence| !fence.has_its_device_filter());
+        for id in self.allocator.holder_ids() {
+            if let Some(Live { phase: Phase::Started(placement), cgroup, .. }) =
+                self.jobs.get_mut(&id)
+                && !placement.fence.has_its_device_filter(cgroup)
+            {
+                self.request_check(id);
+            }
+        }
         self.restore_tree()?;
         let repairs = self
             .tree

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::os::fd::AsFd;
 
 use super::cgroup::{Cgroup, Result};
 use super::controllers::Controller;
 use super::limits::Limit;
 use super::{Fence, FencePlan, Imex, Scope, devices, host, node_memory};
+use jobfence_sys as sys;
 use jobfence_types::{Bytes, CpuSet, StepId};
 
 /// An MPS server has at most 60 clients, and a thread or two for each.
@@ -152,10 +154,12 @@ impl Fence {
         Ok(repairs)
     }
 
-    /// Opens the cgroups whose files `repair` compares.
+    /// Opens the cgroups whose files `repair` compares, and the job's parent, whose `cgroup.subtree_control` can
+    /// remove those files.
     pub fn open_limited(&self, steps: &[StepFence]) -> Result<Vec<File>> {
         let limits = self.limits_with_steps(steps)?.into_iter();
-        let paths = BTreeSet::from_iter(limits.map(|(cgroup, _)| cgroup.0));
+        let parent = self.plan.cgroup_path().and_then(|job| Some(job.parent()?.to_owned()));
+        let paths = BTreeSet::from_iter(limits.map(|(cgroup, _)| cgroup.0).chain(parent));
         paths.into_iter().map(|path| Cgroup(path).open()).collect()
     }
 
@@ -197,9 +201,13 @@ impl Fence {
 }
 
 impl FencePlan {
-    /// False also while the job's cgroup is missing.
-    pub fn has_its_device_filter(&self) -> bool {
-        let job = self.cgroup.as_ref().filter(|_| self.filters_devices);
-        job.is_none_or(|job| devices::is_attached(job).is_ok_and(|is_attached| is_attached))
+    /// False also while the job's cgroup is missing. `opened` keeps the cgroup between calls, since opening it
+    /// costs more than the query.
+    pub fn has_its_device_filter(&self, opened: &mut Option<File>) -> bool {
+        let Some(job) = self.cgroup.as_ref().filter(|_| self.filters_devices) else { return true };
+        let has_filter =
+            |cgroup: &File| sys::count_device_programs(cgroup.as_fd()).is_ok_and(|count| count > 0);
+        *opened = opened.take().or_else(|| job.open().ok()).filter(has_filter);
+        opened.is_some()
     }
 }
