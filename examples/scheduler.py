@@ -216,7 +216,7 @@ def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", type=Path, help='JSON: {NAME: {"cores": 1, "gpus": 0, "spec": {...}}}')
     parser.add_argument("--run", required=True, help="a name for this run, which starts each key")
-    parser.add_argument("--socket", default="/run/jobfence/api.sock")
+    parser.add_argument("--socket", default=os.environ.get("JOBFENCE_SOCKET", "/run/jobfence/api.sock"))
     parser.add_argument("--tls", metavar="HOST:PORT", help="in place of the socket; needs the next three")
     parser.add_argument("--node-certificate")
     parser.add_argument("--certificate")
