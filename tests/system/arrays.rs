@@ -121,6 +121,8 @@ fn a_large_array_is_changed_and_run_again_without_copies() {
         fixture.sh(Alice, "jobfence hold 1 --json | grep -c '^  \"held\": true'").ok(),
         "1099"
     );
+    // The fixture would end the tasks one by one.
+    fixture.sh(Alice, "jobfence cancel 1").ok();
 }
 
 fn a_bulk_request_refuses_each_job_alone_and_is_done_once() {
