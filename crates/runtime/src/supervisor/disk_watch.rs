@@ -58,6 +58,9 @@ pub struct DiskWatch {
     disk: File,
     part: Amount,
     quota: Option<ProjectQuota>,
+    /// When the quota last followed a shortage. ext4 takes an extent from the free space before it charges the
+    /// quota, so such a limit can refuse the extent, and leave the disk with room again.
+    tightened: Option<(Instant, Unit)>,
     /// Joined only after the launch, since the job cannot update its entry while its Prolog runs.
     ranking: Option<Ranking>,
     measurement: Option<Measurement>,
@@ -92,6 +95,7 @@ impl DiskWatch {
             disk,
             part,
             quota,
+            tightened: None,
             ranking: None,
             measurement: None,
             frozen_at: None,
@@ -217,6 +221,7 @@ impl DiskWatch {
         }
         if let Some(quota) = &mut self.quota {
             quota.follow(space, self.part)?;
+            self.tightened = space.shortage().map(|unit| (now, unit)).or(self.tightened);
             // Used only for reporting, never for a verdict, since users can move their files between quota projects.
             self.peak = self.peak.max(Bytes(quota.held()?.bytes));
         }
@@ -263,7 +268,8 @@ impl DiskWatch {
         }
         let ranking = self.ranking.take();
         let (space, began) = (Space::of(&fstatvfs(&self.disk)?), Instant::now());
-        let Some(unit) = space.shortage() else { return Ok(None) };
+        let lately = self.tightened.filter(|(at, _)| at.elapsed() < MAX_INTERVAL);
+        let Some(unit) = space.shortage().or(lately.map(|(_, unit)| unit)) else { return Ok(None) };
         let mut ranking = ranking.map_or_else(|| Ranking::join(self.disk.metadata()?.dev()), Ok)?;
         ranking.forget_excess()?;
         self.ranking = Some(ranking);
