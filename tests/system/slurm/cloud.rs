@@ -25,7 +25,7 @@ pub fn assert_runs_steps_on_both(cluster: &Cluster) {
 
 /// Waits for a node that `sinfo` may not know yet.
 fn await_idle(cluster: &Cluster, name: &str) {
-    let line = format!("sinfo -h -n {name} -o %t");
+    let line = format!("sinfo -hN -o '%N %t' | sed -n 's/^{name} //p'");
     until(&format!("{name} is idle"), || cluster.enter("root", &line).run().out.trim() == "idle");
 }
 
