@@ -62,6 +62,8 @@ pub struct Meter {
     last_growth: (Bytes, Instant),
     pin_due: Instant,
     exact_due: Instant,
+    /// Whether the last sample saw a possible peak, and put off the exact reading.
+    is_behind: bool,
     files: Option<MemoryFiles>,
     files_due: Instant,
     file_bytes: u64,
@@ -92,6 +94,7 @@ impl Meter {
             last_growth: (Bytes(0), now),
             pin_due: now,
             exact_due: now,
+            is_behind: false,
             files: (!plan.has(Controller::Memory)).then(|| MemoryFiles::from_now(plan)),
             files_due: now,
             file_bytes: 0,
@@ -121,7 +124,7 @@ impl Meter {
         let cpu = self.read_cpu(fence)?;
         self.record_busy_cpus(now, cpu);
         // A job that used no CPU time has not grown. Only a cgroup's CPU clock is precise enough to show that.
-        if cpu > self.cpu || fence.work().is_none() {
+        if std::mem::take(&mut self.is_behind) || cpu > self.cpu || fence.work().is_none() {
             self.cpu = cpu;
             self.last_busy = now;
             breach = self.read_memory_and_pids(fence)?.or(self.watch_huge_pages(fence, now)?);
@@ -342,6 +345,7 @@ impl Meter {
         if members.len() > 1 {
             let new_peak = self.held.0 + memory.cache > self.peaks.memory_peak_bytes.0;
             if self.held <= limit && !(new_peak && now >= self.exact_due) {
+                self.is_behind = new_peak;
                 return None;
             }
             memory = exact_memory(members).with_files(self.file_bytes + self.scratch_bytes);

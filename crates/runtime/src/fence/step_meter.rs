@@ -38,6 +38,8 @@ pub struct StepMeter {
     /// Each task's figures that no cgroup counter records.
     tasks: Vec<Figures>,
     exact_due: Instant,
+    /// Whether the last sample left out a task, because its exact reading was not due.
+    pub is_behind: bool,
     virtual_due: Instant,
     gpus: Option<GpuFigures>,
 }
@@ -46,7 +48,7 @@ impl StepMeter {
     /// `scopes` has one for each task.
     pub fn new(scopes: Vec<Scope>) -> Self {
         let (tasks, now) = (vec![Figures::default(); scopes.len()], Instant::now());
-        Self { tasks, scopes, exact_due: now, virtual_due: now, gpus: None }
+        Self { tasks, scopes, exact_due: now, is_behind: false, virtual_due: now, gpus: None }
     }
 
     /// `held` and `busy` are the whole job's, which has this many `cards`.
@@ -71,6 +73,7 @@ impl StepMeter {
     pub fn sample(&mut self, fence: &Fence, limit: Option<Bytes>) -> Result<Option<Process>> {
         let (now, mut all) = (Instant::now(), Vec::new());
         let may_be_exact = now >= self.exact_due;
+        self.is_behind = false;
         if now >= self.virtual_due {
             self.virtual_due = now + VIRTUAL_EVERY;
             self.sample_virtual(fence)?;
@@ -86,7 +89,11 @@ impl StepMeter {
             let resident = match &members[..] {
                 [only] => only.memory,
                 _ if may_be_exact => exact_memory(&members),
-                _ => Memory::default(),
+                [] => Memory::default(),
+                _ => {
+                    self.is_behind = true;
+                    Memory::default()
+                }
             };
             figures.peak = figures.peak.max(resident.held().0 + resident.cache);
             all.extend(members);
@@ -112,7 +119,7 @@ impl StepMeter {
     }
 
     pub fn report(&mut self, fence: &Fence) -> Result<TasksReport> {
-        self.virtual_due = Instant::now();
+        (self.virtual_due, self.exact_due) = (Instant::now(), Instant::now());
         self.sample(fence, None)?;
         let mut tasks = self.tasks.clone();
         for (&scope, figures) in self.scopes.iter().zip(&mut tasks) {

@@ -51,7 +51,8 @@ impl Limits {
         }
         let cpu_before = self.meter.cpu;
         let mut breach = self.meter.sample(&cx.fence)?;
-        if self.meter.cpu > cpu_before {
+        let mut meters = steps.live.iter().flat_map(|step| &step.meter).chain(&self.logins);
+        if meters.any(|meter| meter.is_behind) || self.meter.cpu > cpu_before {
             self.logins.iter_mut().try_for_each(|meter| meter.sample(&cx.fence, None).map(drop))?;
             breach = self.enforce_memory(cx, steps, breach)?;
         }
