@@ -54,7 +54,8 @@ impl Agent {
             let record = slot.entry.lock().await.record.clone();
             sockets.update(&self.node, &self.settings.site(), slot.job, record.run.as_ref());
             let next = match &record.run {
-                Some(run) => self.advance(&slot, run, &mut progress).await.map(Some),
+                // Boxed, since this task lives on for minutes after its job, and would keep that future's 8 KiB.
+                Some(run) => Box::pin(self.advance(&slot, run, &mut progress)).await.map(Some),
                 None => self.expire(&slot, &record).await,
             };
             let next = match next {
@@ -306,5 +307,20 @@ impl Agent {
             session.close(slot.job, self.settings.site().message_timeout).await;
         }
         self.change_record(slot, |record| record.run = None).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A node that ends ten jobs a second has over a thousand of these.
+    #[test]
+    fn an_ended_jobs_task_is_small() {
+        fn size_of_task<F>(_: impl Fn(Arc<Agent>, Arc<Slot>) -> F) -> usize {
+            size_of::<F>()
+        }
+        let bytes = size_of_task(Agent::poll);
+        assert!(bytes < 2048, "{bytes}");
     }
 }
