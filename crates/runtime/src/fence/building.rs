@@ -2,13 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::os::fd::AsFd;
 
 use super::cgroup::{Cgroup, Result};
 use super::controllers::Controller;
 use super::limits::Limit;
 use super::{Fence, FencePlan, Imex, Scope, devices, host, node_memory};
-use jobfence_sys as sys;
 use jobfence_types::{Bytes, CpuSet, StepId};
 
 /// An MPS server has at most 60 clients, and a thread or two for each.
@@ -205,8 +203,7 @@ impl FencePlan {
     /// costs more than the query.
     pub fn has_its_device_filter(&self, opened: &mut Option<File>) -> bool {
         let Some(job) = self.cgroup.as_ref().filter(|_| self.filters_devices) else { return true };
-        let has_filter =
-            |cgroup: &File| sys::count_device_programs(cgroup.as_fd()).is_ok_and(|count| count > 0);
+        let has_filter = |cgroup: &File| devices::has_filter(cgroup).is_ok_and(|has| has);
         *opened = opened.take().or_else(|| job.open().ok()).filter(has_filter);
         opened.is_some()
     }

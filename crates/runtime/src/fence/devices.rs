@@ -27,8 +27,12 @@ struct RenderNode {
 }
 
 pub(super) fn is_attached(cgroup: &Cgroup) -> Result<bool> {
-    let count = sys::count_device_programs(cgroup.open()?.as_fd());
-    Ok(count.map_err(|cause| Error::new("list the device filters of", &cgroup.0, cause))? > 0)
+    has_filter(&cgroup.open()?)
+        .map_err(|cause| Error::new("list the device filters of", &cgroup.0, cause))
+}
+
+pub(super) fn has_filter(cgroup: &fs::File) -> io::Result<bool> {
+    Ok(sys::count_device_programs(cgroup.as_fd())? > 0)
 }
 
 /// Attaches the filter, and checks that it is there.
