@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use super::programs::Slurm;
-use super::{Background, Fixture, Ran, RunExt, User, level, read, until};
+use super::{Background, Fixture, Ran, RunExt, User, level, read, until, until_shown};
 
 /// Each node claims four CPUs, whatever the host has.
 const SLURM_CONF: &str = "\
@@ -389,15 +389,11 @@ impl Cluster {
     /// Accounting lags, so this waits until it shows these rows.
     #[track_caller]
     pub fn await_sacct(&self, options: &str, rows: &[&str]) {
-        let (mut shown, deadline) = (String::new(), std::time::Instant::now() + super::TIMEOUT);
-        while !shown.lines().eq(rows.iter().copied()) {
-            assert!(
-                std::time::Instant::now() < deadline,
-                "sacct {options} shows\n{shown}\nand not {rows:?}"
-            );
-            std::thread::sleep(std::time::Duration::from_millis(200));
-            shown = self.root(&format!("sacct -a -nP {options}"));
-        }
+        until_shown(
+            &format!("sacct {options} shows {rows:?}"),
+            || self.root(&format!("sleep 0.1; sacct -a -nP {options}")),
+            |shown| shown.lines().eq(rows.iter().copied()),
+        );
     }
 
     /// Returns the reason that `sinfo` gives.
@@ -407,13 +403,9 @@ impl Cluster {
         let show = |format| {
             self.root(&format!("sinfo -hN -p main -o '%N {format}' | sed -n 's/^{name} //p'"))
         };
-        let (mut shown, deadline) = (show("%t"), std::time::Instant::now() + super::TIMEOUT);
         // Backfill marks a node for which it has planned a job.
-        while shown.replace("plnd", "idle").trim_end_matches('-') != state {
-            assert!(std::time::Instant::now() < deadline, "{name} is {shown}, and not {state}");
-            std::thread::sleep(std::time::Duration::from_millis(50));
-            shown = show("%t");
-        }
+        let is_right = |shown: &str| shown.replace("plnd", "idle").trim_end_matches('-') == state;
+        until_shown(&format!("{name} is {state}"), || show("%t"), is_right);
         show("%E")
     }
 

@@ -137,13 +137,29 @@ pub fn read(path: impl AsRef<Path>) -> String {
 
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    assert!(holds_in_time(&mut holds), "gave up waiting until {what}");
+}
+
+/// Like `until`, but a failure also says what was shown last.
+#[track_caller]
+pub fn until_shown(what: &str, mut show: impl FnMut() -> String, is_right: impl Fn(&str) -> bool) {
+    let mut shown = String::new();
+    let holds = holds_in_time(|| {
+        shown = show();
+        is_right(&shown)
+    });
+    assert!(holds, "gave up waiting until {what}; the last look showed\n{shown}");
+}
+
+fn holds_in_time(mut holds: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + TIMEOUT;
     loop {
         let looked = Instant::now();
         if holds() {
-            return;
+            return true;
+        } else if Instant::now() >= deadline {
+            return false;
         }
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
         // Under emulation a look can cost more than what it waits for.
         std::thread::sleep(
             looked.elapsed().clamp(Duration::from_millis(20), Duration::from_secs(1)),
