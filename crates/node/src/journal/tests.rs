@@ -162,6 +162,21 @@ fn opens_a_version_7_journal_whole() {
 }
 
 #[test]
+fn opens_a_version_8_journal_whole() {
+    let (mut journal, _directory) =
+        restore(include_str!("../../../../tests/formats/journal-8.sql"));
+    assert_eq!(ids(&journal), [1, 2, 3]);
+    let kept = |journal: &Journal, id| journal.kept_submission(JobId(id)).unwrap().unwrap();
+    assert_eq!(kept(&journal, 2).spec.env["GREETING"], "hello".into());
+    assert!(kept(&journal, 3).is_environment_erased && kept(&journal, 3).spec.script.is_some());
+    let keep =
+        config::Journal { keep_environment_for: Span::seconds(1), ..config::Journal::default() };
+    let ended_at = journal.report(JobId(3)).unwrap().unwrap().ended_at.unwrap();
+    journal.prune(&keep, &BTreeSet::new(), ended_at + std::time::Duration::from_secs(9)).unwrap();
+    assert!(kept(&journal, 2).is_environment_erased && kept(&journal, 2).spec.env.is_empty());
+}
+
+#[test]
 fn an_id_that_is_used_again_keeps_its_earlier_attempt() {
     let directory = tempfile::tempdir().unwrap();
     let mut journal = Journal::open(&directory.path().join("journal")).unwrap();
