@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import re
 import subprocess
+from pathlib import Path
 
 import pynvml as nv
 
@@ -46,6 +48,13 @@ def check_cards():
         assert (memory.total, memory.used) == (15360 * MIB, 1004 * MIB)
         [sample] = nv.nvmlDeviceGetProcessUtilization(t4, 0)
         assert (sample.pid, sample.smUtil) == (job.pid, 40)
+        listed = Path(f"live/process.{job.pid}").read_text()
+
+    # As if it had been killed, and another process had got its pid.
+    Path("live/process.reused").write_text(
+        re.sub(rf"(owner|GPU-c) {job.pid} ", rf"\1 {os.getpid()} ", listed)
+    )
+    assert nv.nvmlDeviceGetComputeRunningProcesses(t4) == []
 
     events = nv.nvmlEventSetCreate()
     nv.nvmlDeviceRegisterEvents(t4, nv.nvmlEventTypeXidCriticalError, events)

@@ -88,8 +88,8 @@ static void join_mps(void) {
 static void list_process(const struct process *process) {
     char name[32];
     snprintf(name, sizeof name, "process.%d", process->pid);
-    set_live(name, process->mib ? "process %s %d %llu %s %u\n" : NULL, process->gpu->uuid, process->pid, process->mib,
-             process->list, process->instance);
+    set_live(name, process->mib ? "owner %d %llu\nprocess %s %d %llu %s %u\n" : NULL, process->pid,
+             start_of(process->pid), process->gpu->uuid, process->pid, process->mib, process->list, process->instance);
 }
 
 static void hold(unsigned long long mib) {

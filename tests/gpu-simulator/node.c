@@ -43,6 +43,18 @@ int is_alive(int pid) {
     return readlink(path, target, sizeof target) >= 0 || errno == EACCES;
 }
 
+unsigned long long start_of(int pid) {
+    char path[64], text[1024] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "re");
+    if (!file) return 0;
+    /* The start is the twentieth field after the name. */
+    char *field = fread(text, 1, sizeof text - 1, file) ? strrchr(text, ')') : NULL;
+    fclose(file);
+    for (int i = 0; field && i < 20; i++) field = strchr(field + 1, ' ');
+    return field ? strtoull(field, NULL, 10) : 0;
+}
+
 static void read_fact(const char *line) {
     if (node.gpu_count == MOST_GPUS || node.process_count == MOST || node.fault_count == MOST ||
         node.event_count == MOST || node.limit_count == MOST) {
@@ -116,7 +128,15 @@ static void read_fact(const char *line) {
 static void read_facts(const char *path) {
     char line[512];
     FILE *file = fopen(path, "re");
-    while (file && fgets(line, sizeof line, file)) read_fact(line);
+    int pid;
+    unsigned long long then, now;
+    while (file && fgets(line, sizeof line, file)) {
+        if (sscanf(line, " owner %d %llu", &pid, &then) != 2) {
+            read_fact(line);
+        } else if (then && (now = start_of(pid)) && now != then) {
+            break;
+        }
+    }
     if (file) fclose(file);
 }
 

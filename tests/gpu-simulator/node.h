@@ -9,6 +9,7 @@
  *   mig UUID [CURRENT PENDING]                         MIG mode is on, or as given
  *   instance UUID ID PROFILE_ID START COMPUTE_COUNT    a GPU instance; in `live/instance.UUID.ID`
  *   process UUID PID MIB compute|mps|graphics [ID]     counts only while that pid lives
+ *   owner PID START                                    the rest of the file is void once that pid is reused
  *   limit UUID BYTES CGROUP                            the driver's limit on a cgroup
  *   leak UUID MIB                                      memory in use by no process
  *   busy UUID PERCENT                                  the card's utilisation, and each process's
@@ -89,6 +90,8 @@ __attribute__((format(printf, 1, 2))) void record(const char *format, ...);
 int lock_node(void);
 
 int is_alive(int pid);
+/* In clock ticks since boot, or 0 if it cannot be read. */
+unsigned long long start_of(int pid);
 /* Of an instance, or with NO_INSTANCE of the whole card. */
 unsigned long long used_mib(const struct gpu *gpu, unsigned instance);
 unsigned long long cgroup_mib(const struct gpu *gpu, const char *cgroup);

@@ -80,7 +80,9 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, struct handle **device) {
     char name[32];
     if (is_any_lost()) return GPU_IS_LOST;
     snprintf(name, sizeof name, "subscriber.%d", getpid());
-    if (strncmp(uuid, "MIG-", 4) == 0) set_live(name, "subscriber %d\n", getpid());
+    if (strncmp(uuid, "MIG-", 4) == 0) {
+        set_live(name, "owner %d %llu\nsubscriber %d\n", getpid(), start_of(getpid()), getpid());
+    }
     for (struct gpu *gpu = node.gpus; gpu < node.gpus + node.gpu_count; gpu++) {
         if (strcmp(gpu->uuid, uuid) == 0) return nvmlDeviceGetHandleByIndex_v2(gpu - node.gpus, device);
         for (unsigned id = 0; id < 15; id++) {

@@ -77,8 +77,9 @@ fn no_job_is_lost_repeated_or_misjudged() {
         if ended > progress.0 {
             progress = (ended, std::time::Instant::now());
         }
-        let last_refusal = || fixture.file("refusals").lines().next_back().map(str::to_owned);
-        assert!(progress.1.elapsed() < TIMEOUT, "stuck after {ended} jobs: {:?}", last_refusal());
+        let state =
+            || fixture.sh(Root, "sleep 2; tail -n 1 refusals; jobfence list; jobfence gpus").out;
+        assert!(progress.1.elapsed() < TIMEOUT, "stuck after {ended} jobs:\n{}", state());
     }
     println!("{} jobs, {crashes} crashes", jobs.len());
     assert!(submitter.wait().success() && crashes >= full_or_short(5, 2));
