@@ -165,7 +165,8 @@ fn top_shows_jobs_against_their_limits() {
 
 fn usage_sums_and_show_advises() {
     let fixture = Fixture::new();
-    fixture.run(Alice, "-c 1 --mem 1G sleep 1").0.ok();
+    // A job of under a second gets no advice on memory, and its clock starts a moment after its command.
+    fixture.run(Alice, "-c 1 --mem 1G sleep 2").0.ok();
     fixture.run(Bob, "-c 1 --mem 16M tail /dev/zero");
     assert_has(fixture.sh(Alice, "jobfence show 1 | tail -n 2").ok(), "--mem 64M: it needed");
     assert_has(fixture.sh(Bob, "jobfence show 2 | tail -n 2").ok(), "--mem 64M: it needs more");
