@@ -53,7 +53,9 @@ fn a_plugin_sees_the_same_as_under_slurmd() {
         cluster.ending(id);
         cluster.await_node("n1", "idle");
         cluster.stop(if is_slurmd { "slurmd" } else { "n1" }, SIGTERM);
-        (step.out, cluster.output(id), cluster.root("cat calls; : > calls"))
+        // That line comes through the task's stderr, so it has no fixed place among the others.
+        let printed = step.out.replacen("probe says one\n", "", 1);
+        (printed, cluster.output(id), cluster.root("cat calls; : > calls"))
     });
     assert_eq!((&ours.0, &ours.1), (&slurmds.0, &slurmds.1));
     assert_has(&ours.1, "early\nlate\nsbatch\n0");
