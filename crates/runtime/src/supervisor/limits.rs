@@ -52,7 +52,9 @@ impl Limits {
         let cpu_before = self.meter.cpu;
         let mut breach = self.meter.sample(&cx.fence)?;
         let mut meters = steps.live.iter().flat_map(|step| &step.meter).chain(&self.logins);
-        if meters.any(|meter| meter.is_behind) || self.meter.cpu > cpu_before {
+        let is_behind = meters.any(|meter| meter.is_behind);
+        // A breach can come with no new CPU time, since the kernel counts a running process's only at each tick.
+        if breach.is_some() || is_behind || self.meter.cpu > cpu_before {
             self.logins.iter_mut().try_for_each(|meter| meter.sample(&cx.fence, None).map(drop))?;
             breach = self.enforce_memory(cx, steps, breach)?;
         }
