@@ -1,7 +1,5 @@
 //! Real MPICH under `--mpi=pmi2`. Each program prints its world's size, since a rank that runs alone exits 0 too.
 
-use nix::sys::signal::Signal::SIGKILL;
-
 use crate::harness::User::{Alice, Root};
 use crate::harness::{Cluster, Fixture, Layout, RunExt, assert_has, mpich};
 
@@ -115,7 +113,7 @@ fn a_restart_of_the_daemon_disturbs_no_rank() {
         cluster.sbatch("alice", "-N2", &format!("{SETUP} srun --mpi=pmi2 ./allreduce gate go"));
     cluster.await_output(id, "ready\nready");
     // srun's release of the first fence finds the port closed.
-    cluster.stop("n2", SIGKILL);
+    cluster.crash_between_requests("n2");
     cluster.alice("touch go; sleep 2").ok();
     cluster.start_node("n2");
     cluster.assert_completes(id, "ready\nready\nsize 2, sum 1");

@@ -1,7 +1,5 @@
 //! Real Open MPI under `--mpi=pmix`. Debian's Slurm 26.05 has no PMIx plugin for its `srun`, so these use 24.11.
 
-use nix::sys::signal::Signal::SIGKILL;
-
 use super::mpi::FAILURES;
 use crate::harness::User::{Alice, Root};
 use crate::harness::{Cluster, Fixture, Layout, RunExt, Slurm, assert_has, open_mpi};
@@ -75,7 +73,7 @@ fn ranks_find_each_other_on_eight_nodes() {
     // Another user's connections are closed at once.
     let knock = "for port in $(cut -d: -f3 uri.*); do exec 3<> /dev/tcp/127.0.0.1/$port; cat <&3; echo closed; done";
     assert_eq!(cluster.enter("bob", knock).run().ok(), "closed\nclosed");
-    cluster.stop("n1", SIGKILL);
+    cluster.crash_between_requests("n1");
     cluster.alice("touch go; sleep 2").ok();
     cluster.start_node("n1");
     cluster.assert_completes(id, "ready\nready\nsize 2, sum 1");

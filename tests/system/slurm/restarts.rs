@@ -25,7 +25,7 @@ fn jobs_and_steps_outlive_the_daemon() {
         .enter("alice", "exec srun sh -c 'echo up; read x; echo $x; exit 4' 2> /dev/null")
         .background();
     assert_eq!(srun.line(), "up");
-    cluster.stop("n1", SIGKILL);
+    cluster.crash_between_requests("n1");
 
     // srun needs no daemon for its streams, nor to hear of the exit.
     srun.send("still here");

@@ -1,7 +1,5 @@
 //! `sattach`.
 
-use nix::sys::signal::Signal::SIGKILL;
-
 use crate::harness::{Cluster, Layout, RunExt, assert_has, until};
 
 tests![readers_get_output_and_exits_as_under_slurmd, a_reader_that_has_stopped_holds_up_nobody];
@@ -50,7 +48,7 @@ fn a_reader_that_has_stopped_holds_up_nobody() {
             .background(),
     );
     assert_eq!([slow.line(), admin.line()], ["ready"; 2]);
-    cluster.stop("n1", SIGKILL);
+    cluster.crash_between_requests("n1");
     cluster.start_node("n1");
     cluster.alice("touch go").ok();
     until("srun has all of it", || cluster.root("tail -n1 whole") == "tick");

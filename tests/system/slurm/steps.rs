@@ -177,7 +177,10 @@ fn streams_carry_everything_and_files_are_per_task() {
     );
     cluster.alice("srun -n2 -l -o labelled.%t printf 'a\\nb'").ok();
     assert_eq!(cluster.fixture.file("labelled.1"), "1: a\n1: b");
-    cluster.alice("srun -o /proc/out.%t true").fails(1, "cannot open the output file /proc/out.0");
+    // srun exits with the error's number if that is the answer to its launch, and with 1 if it comes later.
+    let refused = cluster.alice("srun -o /proc/out.%t true");
+    assert!(matches!(refused.status.code(), Some(1 | 181)), "{refused:#?}");
+    assert_has(refused.err, "cannot open the output file /proc/out.0");
 
     cluster.alice("printf '0 echo first\\n* echo rest %%t\\n' > programs").ok();
     assert_eq!(

@@ -1,7 +1,5 @@
 //! X11 forwarding, to a real Xvfb that wants its cookie.
 
-use nix::sys::signal::Signal::SIGKILL;
-
 use crate::harness::User::Root;
 use crate::harness::{Cluster, Layout, RunExt, assert_has};
 
@@ -35,7 +33,7 @@ fn a_step_opens_the_users_display() {
         .enter("alice", &format!("{user} salloc -Q --x11 -w n1 srun sh -c '{task}'"))
         .background();
     assert_eq!(step.line(), "ready");
-    cluster.stop("n1", SIGKILL);
+    cluster.crash_between_requests("n1");
     step.send("");
     assert_eq!(step.line(), "321 123");
     cluster.start_node("n1");
