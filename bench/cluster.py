@@ -96,7 +96,7 @@ def soak_batch(cluster: Cluster, first: int, count: int) -> None:
 
 
 def crash_a_node(cluster: Cluster, name: str) -> None:
-    # A launch that a crash leaves unanswered is slurmctld's to give up, so none is under way.
+    # slurmctld puts off a job for two minutes if a crash leaves its launch unanswered, so few are under way.
     cluster.run("scontrol update partition=j state=down; sleep 0.3")
     cluster.stop(name, signal.SIGKILL)
     cluster.start_node(name)

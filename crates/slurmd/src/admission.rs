@@ -122,7 +122,8 @@ impl Agent {
         change.commit(self, None).await
     }
 
-    pub async fn launch_batch(&self, message: BatchLaunch) -> Result<(), Refusal> {
+    pub async fn launch_batch(&self, request: &Request) -> Result<(), Refusal> {
+        let message: BatchLaunch = request.read()?;
         let mut launch = self
             .read_launch(
                 message.credential.version,
@@ -134,6 +135,7 @@ impl Agent {
         let lacks_x11 = self.find_x11(&mut launch).await.err();
         let slot = self.jobs.find_or_add(launch.job_credential.step.job);
         let mut change = self.begin_change(&slot, &launch).await?;
+        change.entry.is_batch_answered = Some(request.is_answered.subscribe());
         // A retry: slurmctld did not receive the earlier reply.
         if change.run.has_main_step {
             return Ok(());

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::agent::Agent;
-use super::progress::{MAX_RETRY, Next, Progress};
+use super::progress::{MAX_RETRY, Next, OVERDUE, Progress};
 use super::records::{Ending, Run, Slot, task_set_entry};
 use super::signals::cancel_notice;
 use jobfence_node::{self as node, Wait};
-use jobfence_types::{Cause, JobId, Reach, Report, Signal, State};
+use jobfence_types::{Cause, JobId, Reach, Report, Signal, State, StepId};
 
 /// The delay between SIGTSTP and the freeze, as under slurmd. A program may use it to release a licence.
 const SUSPEND_GRACE: Duration = Duration::from_secs(2);
@@ -46,8 +46,17 @@ impl Agent {
             .filter(|task_set| run.steps.contains_key(&task_set.id))
             .cloned()
             .collect();
+        let mut next = Next::OnJobEvent;
         for task_set in task_sets {
             let step = task_set.id;
+            if step == StepId::MAIN
+                && !run.is_interactive
+                && report.step(step).is_none()
+                && !self.may_start_script(slot, progress).await
+            {
+                next = Next::After(MAX_RETRY);
+                continue;
+            }
             match self.node.start_tasks(id, task_set, run.steps.keys().copied().collect()).await {
                 Ok(_) => {
                     let mut entry = slot.entry.lock().await;
@@ -70,7 +79,7 @@ impl Agent {
                 Err(error) => return Err(error.into()),
             }
         }
-        let Some(suspends) = run.to_suspend else { return Ok(Next::OnJobEvent) };
+        let Some(suspends) = run.to_suspend else { return Ok(next) };
         if suspends {
             if progress.suspend_warned_at.is_none() {
                 self.signal_each_step(id, run, Signal::TSTP).await?;
@@ -89,7 +98,19 @@ impl Agent {
             run.to_suspend = run.to_suspend.filter(|wish| *wish != suspends)
         })
         .await;
-        Ok(Next::OnJobEvent)
+        Ok(next)
+    }
+
+    /// slurmctld requeues a job whose launch it has had no answer to, even with `--no-requeue`, so the script would
+    /// run twice. Where the answer was late, or a restart has come between, slurmctld first gets time to end the job.
+    async fn may_start_script(&self, slot: &Slot, progress: &mut Progress) -> bool {
+        let is_answered = slot.entry.lock().await.is_batch_answered.clone();
+        if let Some(mut is_answered) = is_answered
+            && is_answered.wait_for(|it| *it).await.is_ok()
+        {
+            return true;
+        }
+        progress.unanswered.known_for(&self.registrar) > Some(OVERDUE)
     }
 
     async fn signal_each_step(&self, id: JobId, run: &Run, signal: Signal) -> node::Result<()> {

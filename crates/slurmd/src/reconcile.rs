@@ -2,15 +2,14 @@
 //! Every action is safe to repeat, so a restart needs no separate recovery.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::broadcast::error::RecvError;
 
 use super::accounting;
 use super::agent::Agent;
-use super::lock::lock;
-use super::progress::{MAX_RETRY, Next, Progress};
+use super::progress::{Inquiry, MAX_RETRY, Next, OVERDUE, Progress};
 use super::records::{Ending, Entry, Record, Run, Slot, task_set_entry};
 use super::step_sockets::StepSockets;
 use jobfence_node as node;
@@ -21,8 +20,6 @@ use jobfence_slurm_proto::wire::{
 use jobfence_types::{Cause, JobId, Report, State, Verdict};
 
 const MIN_RETRY: Duration = Duration::from_millis(250);
-/// The time within which slurmctld ends a job that it knows has finished.
-const OVERDUE: Duration = Duration::from_secs(9);
 /// Like `OVERDUE`, for a job that registrations omit. slurmctld takes 20 s or more to notice that.
 const LOSS_OVERDUE: Duration = Duration::from_secs(120);
 
@@ -174,15 +171,11 @@ impl Agent {
         report: &Report,
         progress: &mut Progress,
     ) -> anyhow::Result<Next> {
-        let orphaned_at = *progress.orphaned_at.get_or_insert_with(Instant::now);
-        progress.registered_at = progress
-            .registered_at
-            .or(lock(&self.registrar.answered_at).filter(|at| *at > orphaned_at));
-        let ignored_for = progress.registered_at.map(|at| at.elapsed());
+        let ignored_for = progress.orphaned.known_for(&self.registrar);
         if run.is_lost && ignored_for > Some(LOSS_OVERDUE) {
-            (progress.orphaned_at, progress.registered_at) = (None, None);
+            progress.orphaned = Inquiry::default();
             self.change_run(slot, |run| run.is_lost = false).await;
-        } else if run.is_lost || (ignored_for.is_none() && orphaned_at.elapsed() >= MAX_RETRY) {
+        } else if run.is_lost {
             self.registrar.wanted.notify_one();
         } else if ignored_for > Some(OVERDUE) {
             self.requeue_or_cancel(slot, run, report).await?;

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, oneshot, watch};
 
 use super::energy::Mark;
 use super::gres::GresOrder;
@@ -277,6 +277,8 @@ pub struct Entry {
     pub launch_replies: BTreeMap<StepId, oneshot::Sender<Result<(), Refusal>>>,
     /// The steps whose end has been reported to srun.
     pub told: BTreeSet<StepId>,
+    /// `Request::is_answered` of the batch launch. A restart loses it.
+    pub is_batch_answered: Option<watch::Receiver<bool>>,
 }
 
 #[derive(Default)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::Context;
+use tokio::sync::watch;
 
 use super::agent::Agent;
 use super::link::Reply;
@@ -25,6 +26,8 @@ pub struct Request {
     pub is_privileged: bool,
     /// The original sender's address. For a forwarded request it comes from the header.
     pub origin: SocketAddr,
+    /// Becomes true once the reply is sent to a peer that was still waiting, and is dropped after that attempt.
+    pub is_answered: watch::Sender<bool>,
 }
 
 impl Request {
@@ -127,7 +130,7 @@ impl Agent {
             kind::PROLOG_LAUNCH => {
                 self.launch_prolog(request.reply_version(), request.read()?).await.map(done)?
             }
-            kind::BATCH_LAUNCH => self.launch_batch(request.read()?).await.map(done)?,
+            kind::BATCH_LAUNCH => self.launch_batch(request).await.map(done)?,
             kind::SUSPEND => self.suspend(request.read()?, request.sender).await.map(done)?,
             // From a node below this one in a wide step's tree.
             kind::STEP_COMPLETE => {

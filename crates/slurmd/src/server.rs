@@ -2,12 +2,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
 
 use super::agent::Agent;
@@ -146,6 +149,7 @@ impl Agent {
             received.unwrap_or_else(|_| Err(Refusal::malformed("it did not arrive in time")));
         let version =
             received.as_ref().map_or(Version::OLDEST, |(request, _)| request.reply_version());
+        let is_answered = received.as_ref().ok().map(|(request, _)| request.is_answered.clone());
         let (outcome, relayed) = match received {
             Ok((request, permit)) => {
                 let own = Semaphore::new(FORWARDS_AT_ONCE);
@@ -158,12 +162,16 @@ impl Agent {
             limits.log_refusal(peer, &refusal.reason);
             Some(refusal.into_reply(version))
         });
-        if let Some(reply) = reply {
-            // Ignore errors: the peer may have disconnected, and retries if it still needs the reply.
-            drop(
-                tokio::time::timeout(timeout, stream.write_all(&frame(version, reply, relayed)))
-                    .await,
-            );
+        let Some(reply) = reply else { return };
+        // The first write to a closed connection succeeds.
+        let peeked =
+            recv(stream.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
+        let frame = frame(version, reply, relayed);
+        // A peer that has gone asks again if it still needs the reply.
+        let sent = tokio::time::timeout(timeout, stream.write_all(&frame)).await;
+        let was_waiting = matches!(peeked, Ok(1) | Err(Errno::EAGAIN));
+        if let Some(is_answered) = is_answered {
+            is_answered.send_replace(was_waiting && matches!(sent, Ok(Ok(()))));
         }
     }
 
@@ -205,6 +213,7 @@ impl Agent {
                 sender: token.uid,
                 is_privileged,
                 origin,
+                is_answered: watch::Sender::default(),
             },
             permit,
         ))

@@ -280,6 +280,10 @@ impl Cluster {
         self.daemons.get_mut(name).unwrap().has_exited()
     }
 
+    pub fn signal(&mut self, name: &str, signal: Signal) {
+        self.daemons.get_mut(name).unwrap().signal(signal);
+    }
+
     pub fn stop(&mut self, name: &str, signal: Signal) {
         let mut daemon = self.daemons.remove(name).unwrap();
         if !daemon.has_exited() {

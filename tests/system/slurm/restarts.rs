@@ -114,7 +114,7 @@ fn no_job_is_lost_or_repeated_through_many_crashes() {
     let mut crashes = 0;
     while !cluster.root("squeue -h").is_empty() {
         assert!(crashes < 300, "{}", cluster.root("squeue"));
-        // A launch that a crash leaves unanswered is slurmctld's to give up, so none is under way.
+        // slurmctld puts off a job for two minutes if a crash leaves its launch unanswered, so none is under way.
         cluster.root("scontrol update partition=main state=down");
         until("each job has reached the node", || {
             let running = cluster.root("squeue -h -t R -o %A");

@@ -4,12 +4,13 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 
 use k12::{CustomRefKt128, ExtendableOutput, Update};
-use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
+use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 
 use crate::harness::{Background, Cluster, Layout, RunExt, Slurm, TIMEOUT, assert_has, until};
 
 tests![
     only_a_fresh_token_of_the_right_user_is_obeyed,
+    a_launch_that_slurmctld_gives_up_runs_only_as_its_next_attempt,
     a_step_credential_is_good_once_and_as_signed,
     under_auth_slurm_no_token_passes_for_another,
     only_a_steps_owner_reaches_its_pmi,
@@ -190,6 +191,26 @@ fn only_a_fresh_token_of_the_right_user_is_obeyed() {
         [1007, 4008]
     );
     assert_eq!(cluster.fixture.file("ran"), "a");
+}
+
+fn a_launch_that_slurmctld_gives_up_runs_only_as_its_next_attempt() {
+    let mut cluster = patient_cluster();
+    let line = "sbatch --no-requeue --wrap 'echo ran $SLURM_RESTART_COUNT >> runs'";
+    let [launch] = intercept(&mut cluster, BATCH, [line]);
+    // The node gets to the launch only after its sender has hung up.
+    let bytes = signed(&cluster, "slurm", BATCH, &launch.body);
+    cluster.signal("n1", SIGSTOP);
+    cluster.on_network(|| TcpStream::connect(NODE).unwrap()).write_all(&bytes).unwrap();
+    cluster.signal("n1", SIGCONT);
+    until("the job has started", || cluster.log("n1").contains("started job=1 "));
+    // This one's script would have started second.
+    cluster.assert_completes(cluster.sbatch("bob", "", "echo later"), "later");
+    drop(launch);
+    cluster.await_state(1, "PENDING");
+    // Within the second of its end, its credential would be revoked.
+    cluster.root("sleep 1; scontrol update job=1 StartTime=now");
+    assert_eq!(cluster.ending(1), "COMPLETED 0:0");
+    assert_eq!(cluster.fixture.file("runs"), "ran 1");
 }
 
 fn a_step_credential_is_good_once_and_as_signed() {
