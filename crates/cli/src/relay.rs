@@ -145,7 +145,7 @@ impl Relay {
             // The terminal hung up. The job learns of that through SIGHUP.
             _ => (self.hung_up, self.saved) = (true, None),
         }
-        let settings = termios::tcgetattr(&self.slave)?;
+        let mut settings = termios::tcgetattr(&self.slave)?;
         let keys = [
             (SpecialCharacterIndices::VINTR, libc::SIGINT),
             (SpecialCharacterIndices::VQUIT, libc::SIGQUIT),
@@ -154,9 +154,15 @@ impl Relay {
         let pressed = keys
             .into_iter()
             .find(|(key, _)| self.typed.contains(&settings.control_chars[*key as usize]));
-        Ok(pressed
-            .filter(|_| settings.local_flags.contains(LocalFlags::ISIG))
-            .map(|(_, signal)| Signal(signal)))
+        let pressed = pressed.filter(|_| settings.local_flags.contains(LocalFlags::ISIG));
+        // If the pty is no task's controlling terminal, the supervisor sends the signal. That can overtake the key,
+        // which would then discard what the tasks' handlers have printed. So only the input is discarded.
+        if pressed.is_some() && !tcgetpgrp(&self.master).is_ok_and(|group| group.as_raw() > 0) {
+            settings.local_flags.insert(LocalFlags::NOFLSH);
+            termios::tcsetattr(&self.slave, SetArg::TCSANOW, &settings)?;
+            termios::tcflush(&self.slave, termios::FlushArg::TCIFLUSH)?;
+        }
+        Ok(pressed.map(|(_, signal)| Signal(signal)))
     }
 
     /// Copies pending input to the pty and output to the terminal. Returns whether there was any output.
