@@ -88,8 +88,8 @@ static void join_mps(void) {
 static void list_process(const struct process *process) {
     char name[32];
     snprintf(name, sizeof name, "process.%d", process->pid);
-    set_live(name, process->mib ? "owner %d %llu\nprocess %s %d %llu %s %u\n" : NULL, process->pid,
-             start_of(process->pid), process->gpu->uuid, process->pid, process->mib, process->list, process->instance);
+    set_live(name, process->pid, process->mib ? "process %s %d %llu %s %u\n" : NULL, process->gpu->uuid,
+             process->pid, process->mib, process->list, process->instance);
 }
 
 static void hold(unsigned long long mib) {
@@ -268,7 +268,7 @@ int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned gr
     } else {
         char name[32];
         snprintf(name, sizeof name, "xid.%d", getpid());
-        set_live(name, "xid %s 31 %u\n", own.gpu->uuid, own.instance);
+        set_live(name, 0, "xid %s 31 %u\n", own.gpu->uuid, own.instance);
         fault = ILLEGAL_ADDRESS;
     }
     return SUCCESS;

@@ -24,7 +24,7 @@ static void start_server(void) {
     closefrom(3);
     if (injected("mps-server")) _exit(1);
     snprintf(name, sizeof name, "process.%d", getpid());
-    set_live(name, "owner %d %llu\nprocess %s %d %d compute\n", getpid(), start_of(getpid()), gpu, getpid(), SERVER_MIB);
+    set_live(name, getpid(), "process %s %d %d compute\n", gpu, getpid(), SERVER_MIB);
     for (;;) pause();
 }
 

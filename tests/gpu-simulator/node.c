@@ -43,7 +43,8 @@ int is_alive(int pid) {
     return readlink(path, target, sizeof target) >= 0 || errno == EACCES;
 }
 
-unsigned long long start_of(int pid) {
+/* In clock ticks since boot, or 0 if it cannot be read. */
+static unsigned long long start_of(int pid) {
     char path[64], text[1024] = "";
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
     FILE *file = fopen(path, "re");
@@ -166,7 +167,7 @@ static int open_to_append(const char *name) {
     return file;
 }
 
-void set_live(const char *name, const char *format, ...) {
+void set_live(const char *name, int owner, const char *format, ...) {
     int live = open(path_of("live/", ""), O_RDONLY | O_CLOEXEC);
     if (flock(live, LOCK_EX) != 0) abort();
     unlink(path_of("live/", name));
@@ -174,6 +175,7 @@ void set_live(const char *name, const char *format, ...) {
         va_list arguments;
         va_start(arguments, format);
         int file = open_to_append(name);
+        if (owner) dprintf(file, "owner %d %llu\n", owner, start_of(owner));
         vdprintf(file, format, arguments);
         close(file);
         va_end(arguments);

@@ -83,15 +83,13 @@ extern struct node {
 void read_node(void);
 /* The error injected into this call, or 0. */
 int injected(const char *function);
-/* Replaces a file in `live/` with one line or, with no format, removes it. */
-__attribute__((format(printf, 2, 3))) void set_live(const char *name, const char *format, ...);
+/* Replaces a file in `live/` with one line or, with no format, removes it. `owner` is a pid, or 0. */
+__attribute__((format(printf, 3, 4))) void set_live(const char *name, int owner, const char *format, ...);
 __attribute__((format(printf, 1, 2))) void record(const char *format, ...);
 /* Keeps other processes out until the descriptor is closed, and reads the node anew. */
 int lock_node(void);
 
 int is_alive(int pid);
-/* In clock ticks since boot, or 0 if it cannot be read. */
-unsigned long long start_of(int pid);
 /* Of an instance, or with NO_INSTANCE of the whole card. */
 unsigned long long used_mib(const struct gpu *gpu, unsigned instance);
 unsigned long long cgroup_mib(const struct gpu *gpu, const char *cgroup);

@@ -19,7 +19,7 @@ int nvmlDeviceSetMemoryLimits_v1(struct handle *device, const struct limits *lim
     if (!clears && (limits->soft > limits->hard || limits->hard > gpu->mib * MIB)) return INVALID_ARGUMENT;
     snprintf(name, sizeof name, "limit.%s.%s", gpu->uuid, limits->cgroup);
     for (char *slash; (slash = strchr(name, '/'));) *slash = '-';
-    set_live(name, clears ? NULL : "limit %s %llu %s\n", gpu->uuid, limits->hard, limits->cgroup);
+    set_live(name, 0, clears ? NULL : "limit %s %llu %s\n", gpu->uuid, limits->hard, limits->cgroup);
     return SUCCESS;
 }
 

@@ -18,7 +18,7 @@ static int save(const struct handle *handle, struct instance instance) {
     char name[128];
     if (geteuid() != 0) return NO_PERMISSION;
     snprintf(name, sizeof name, "instance.%s.%u", handle->gpu->uuid, handle->instance);
-    set_live(name, instance.exists ? "instance %s %u %u %u %u\n" : NULL, handle->gpu->uuid, handle->instance,
+    set_live(name, 0, instance.exists ? "instance %s %u %u %u %u\n" : NULL, handle->gpu->uuid, handle->instance,
              instance.profile_id, instance.start, instance.computes);
     *instance_of(handle) = instance;
     return SUCCESS;
@@ -44,7 +44,7 @@ int nvmlDeviceSetMigMode(struct handle *device, unsigned mode, int *activation) 
     gpu->mig_pending = mode;
     if (*activation == SUCCESS) gpu->mig = mode;
     snprintf(name, sizeof name, "mig.%s", gpu->uuid);
-    set_live(name, "mig %s %u %u\n", gpu->uuid, gpu->mig, mode);
+    set_live(name, 0, "mig %s %u %u\n", gpu->uuid, gpu->mig, mode);
     record("set-mode %s %u\n", gpu->uuid, mode);
     return SUCCESS;
 }

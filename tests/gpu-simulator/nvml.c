@@ -81,7 +81,7 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, struct handle **device) {
     if (is_any_lost()) return GPU_IS_LOST;
     snprintf(name, sizeof name, "subscriber.%d", getpid());
     if (strncmp(uuid, "MIG-", 4) == 0) {
-        set_live(name, "owner %d %llu\nsubscriber %d\n", getpid(), start_of(getpid()), getpid());
+        set_live(name, getpid(), "subscriber %d\n", getpid());
     }
     for (struct gpu *gpu = node.gpus; gpu < node.gpus + node.gpu_count; gpu++) {
         if (strcmp(gpu->uuid, uuid) == 0) return nvmlDeviceGetHandleByIndex_v2(gpu - node.gpus, device);
