@@ -68,13 +68,12 @@ impl Agent {
     /// A restart then only repeats an action, or waits for slurmctld to repeat its request.
     pub async fn change_record<T>(&self, slot: &Slot, change: impl FnOnce(&mut Record) -> T) -> T {
         let mut entry = slot.entry.lock().await;
-        let Entry { record, task_sets, launch_replies, told, is_batch_answered } = &mut *entry;
+        let Entry { record, task_sets, launch_replies, told, .. } = &mut *entry;
         let result = change(record);
         let is_kept =
             |id: &StepId| record.run.as_ref().is_some_and(|run| run.steps.contains_key(id));
         launch_replies.retain(|id, _| is_kept(id));
         told.retain(is_kept);
-        is_batch_answered.take_if(|_| record.run.is_none());
         let gone = task_sets
             .extract_if(.., |id, _| !is_kept(id))
             .map(|(id, _)| task_set_entry(slot.job, id, None));

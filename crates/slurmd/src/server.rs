@@ -97,6 +97,12 @@ impl Limits {
     }
 }
 
+/// A write cannot tell: the first one to a closed connection succeeds.
+fn is_peer_waiting(stream: &TcpStream) -> bool {
+    let peeked = recv(stream.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
+    matches!(peeked, Ok(1) | Err(Errno::EAGAIN))
+}
+
 impl Agent {
     /// Returns after a shutdown, once the requests already received are answered. `srun` retries a
     /// refused connection, but abandons its step if a connection breaks.
@@ -163,15 +169,12 @@ impl Agent {
             Some(refusal.into_reply(version))
         });
         let Some(reply) = reply else { return };
-        // The first write to a closed connection succeeds.
-        let peeked =
-            recv(stream.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
+        let is_answered = is_answered.filter(|it| !it.is_closed() && is_peer_waiting(&stream));
         let frame = frame(version, reply, relayed);
         // A peer that has gone asks again if it still needs the reply.
         let sent = tokio::time::timeout(timeout, stream.write_all(&frame)).await;
-        let was_waiting = matches!(peeked, Ok(1) | Err(Errno::EAGAIN));
         if let Some(is_answered) = is_answered {
-            is_answered.send_replace(was_waiting && matches!(sent, Ok(Ok(()))));
+            is_answered.send_replace(matches!(sent, Ok(Ok(()))));
         }
     }
 

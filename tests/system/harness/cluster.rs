@@ -295,8 +295,8 @@ impl Cluster {
     /// Kills a node's daemon once no request is open. A task can print before srun has the answer to its launch, and
     /// srun gives up a step if that answer never comes.
     pub fn crash_between_requests(&mut self, name: &str) {
-        // Established, on the ports from 7001 to 7007.
-        let open = "cat /proc/net/tcp* | awk '$4 == \"01\" && $2 ~ /:1B5[9A-F]$/'";
+        // Established, on the ports from 7001 to 7008.
+        let open = "cat /proc/net/tcp* | awk '$4 == \"01\" && $2 ~ /:1B(5[9A-F]|60)$/'";
         until_shown("the nodes have answered", || self.root(open), str::is_empty);
         self.stop(name, Signal::SIGKILL);
     }

@@ -29,15 +29,6 @@ impl Serials {
         Ok(Self { job, cursor })
     }
 
-    /// Like `of`, with no query unless the journal has been written since `cache` was filled.
-    pub fn cached(journal: &Journal, cache: &mut Option<(u64, Self)>) -> rusqlite::Result<Self> {
-        let writes = journal.0.total_changes();
-        match *cache {
-            Some((then, serials)) if then == writes => Ok(serials),
-            _ => Ok(cache.insert((writes, Self::of(journal)?)).1),
-        }
-    }
-
     /// Reads `serials.json`. An unreadable file is treated as missing, and is rewritten later.
     pub fn saved_serials(journal: &Path) -> Option<Self> {
         serde_json::from_slice(&fs::read(serials_path(journal)).ok()?).ok()

@@ -42,7 +42,7 @@ impl Registry {
         }
         (self.journal_monitor.lost_runs, self.journal_monitor.lost_submissions) =
             Default::default();
-        let serials = Serials::cached(&self.journal, &mut self.upkeep.serials)?;
+        let serials = Serials::of(&self.journal)?;
         if self.journal_monitor.saved_serials != Some(serials) {
             serials.note(&path).map_err(Error::unavailable("note the latest job id"))?;
             self.journal_monitor.saved_serials = Some(serials);
@@ -72,7 +72,7 @@ impl Registry {
             }
         }
         let (journal, drained) = install(new, path, cause, self.drains.clone())?;
-        (self.journal, self.upkeep.serials) = (journal, None);
+        self.journal = journal;
         self.journal_monitor.lost_submissions = lost_submissions;
         self.journal_monitor.inode = fs::metadata(path)?.ino();
         if let Some(event) = drained {

@@ -33,7 +33,7 @@ use super::allocator::Allocator;
 use super::counters::Counters;
 use super::gpus::Gpus;
 use super::jobs::{Jobs, Live, Phase};
-use super::journal::{Journal, Placement, Serials};
+use super::journal::{Journal, Placement};
 use super::notifier::Notifier;
 use super::quota::SubmissionSize;
 use super::started::{Origin, Started};
@@ -74,8 +74,6 @@ struct Upkeep {
     /// When the journal was last pruned. `None` if an event or a reload has happened since.
     pruned_at: Option<Instant>,
     directories_collected_at: Option<Instant>,
-    /// For `Serials::cached`.
-    serials: Option<(u64, Serials)>,
     /// The CPUs to which jobs with a share were last moved.
     shared_cpus: CpuSet,
     /// A description of what is using the withheld memory.
@@ -112,7 +110,6 @@ impl Registry {
                 wall_clock: WallClock::new(Instant::now(), jiff::Timestamp::now()),
                 pruned_at: None,
                 directories_collected_at: None,
-                serials: None,
                 shared_cpus: CpuSet::default(),
                 memory_holders: None,
                 lacks_ports: false,

@@ -111,7 +111,7 @@ impl Registry {
     }
 
     fn collect_orphans(&mut self) -> Result<()> {
-        let last = JobId(Serials::cached(&self.journal, &mut self.upkeep.serials)?.job);
+        let last = JobId(Serials::of(&self.journal)?.job);
         let is_running = |id| self.jobs.has_started(id);
         let removed = self
             .tree
