@@ -31,6 +31,8 @@ DefMemPerCPU=200
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
 MessageTimeout=60
+# Ended jobs count for five minutes, in which the soak can pass the default of 10,000.
+MaxJobCount=200000
 ReturnToService=2
 MailProg=/bin/true
 """
