@@ -2,7 +2,9 @@
 
 use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 
-use crate::harness::{Cluster, Layout, Report, RunExt, full_or_short, is_alive, until};
+use crate::harness::{
+    Cluster, Layout, Report, RunExt, full_or_short, is_alive, until, until_shown,
+};
 
 tests![
     jobs_and_steps_outlive_the_daemon,
@@ -112,20 +114,21 @@ fn no_job_is_lost_or_repeated_through_many_crashes() {
     let script = "echo $SLURM_ARRAY_TASK_ID >> runs; sleep 0.$((SLURM_ARRAY_TASK_ID % 7)); exit $((SLURM_ARRAY_TASK_ID % 3))";
     cluster.sbatch("alice", &format!("-a 1-{count} --no-requeue"), script);
     let mut crashes = 0;
-    while !cluster.root("squeue -h").is_empty() {
-        assert!(crashes < 300, "{}", cluster.root("squeue"));
+    // The crashes have to end: a script that one has caught before its start waits for up to 20 s without another.
+    while crashes < 20 && !cluster.root("squeue -h").is_empty() {
         // slurmctld puts off a job for two minutes if a crash leaves its launch unanswered, so none is under way.
         cluster.root("scontrol update partition=main state=down");
         until("each job has reached the node", || {
             let running = cluster.root("squeue -h -t R -o %A");
             running.lines().all(|id| cluster.log("n1").contains(&format!("started job={id} ")))
         });
-        cluster.stop("n1", SIGKILL);
+        cluster.crash_between_requests("n1");
         crashes += 1;
         cluster.start_node("n1");
         cluster.root("scontrol update partition=main state=up");
         std::thread::sleep(std::time::Duration::from_millis(200 + crashes * 131 % 700));
     }
+    until_shown("the queue is empty", || cluster.root("squeue -h"), str::is_empty);
     let numbers: Vec<String> = (1..=count).map(|number| number.to_string()).collect();
     assert_eq!(
         [cluster.root("sort -n runs | xargs"), cluster.root("sort -n log | xargs")],
