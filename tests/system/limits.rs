@@ -17,6 +17,7 @@ tests![
     zombies_count_as_processes,
     a_small_job_is_not_charged_for_its_launch,
     spinning_threads_stay_on_their_core,
+    a_launch_is_not_taken_for_a_move_off_the_core,
     a_share_gets_no_more_than_its_quota,
     daemons_go_with_the_job,
     a_further_steps_limit_is_the_jobs,
@@ -139,6 +140,17 @@ fn spinning_threads_stay_on_their_core() {
     if level() == "watched" {
         assert_has(report["notes"].to_string(), "they were put back");
     }
+}
+
+fn a_launch_is_not_taken_for_a_move_off_the_core() {
+    // The loops keep new tasks waiting for the core, so that samples find some.
+    let script = "for lane in 1 2 3 4; do timeout 4 sh -c 'while :; do :; done' & done
+        while [ -n \"$(jobs -r)\" ]; do jobfence srun -O -n 32 true || exit; done";
+    let fixture = Fixture::new();
+    std::fs::write(fixture.work.join("script"), script).unwrap();
+    let (_, report) = fixture.run(Alice, "-c 1 --mem 1G -- bash script");
+    report.assert_ended("COMPLETED", "code 0");
+    assert!(!report["notes"].to_string().contains("put back"), "{}", report["notes"]);
 }
 
 fn a_share_gets_no_more_than_its_quota() {

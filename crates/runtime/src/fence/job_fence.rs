@@ -13,7 +13,7 @@ use super::cgroup::{Cgroup, Error, Result, signal_each, unless_gone};
 use super::controllers::Controller;
 use super::{FencePlan, MARKER_VARIABLE, Scratch, borrowed, processes};
 use jobfence_sys as sys;
-use jobfence_types::{BorrowedCgroup, Signal, StepId};
+use jobfence_types::{BorrowedCgroup, CpuSet, Signal, StepId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
@@ -82,6 +82,8 @@ pub struct Fence {
     pub sessions: BTreeMap<Pid, Scope>,
     pub scratch: Option<Scratch>,
     borrowed: Vec<Cgroup>,
+    /// The CPUs from which we have moved the job. A process that was forked during a move keeps them.
+    former_cpus: CpuSet,
     pub(super) limited_disks: Vec<(u64, u64)>,
     /// Whether this process is the subreaper of the job's orphans.
     is_reaper: bool,
@@ -97,6 +99,7 @@ impl Fence {
             sessions: BTreeMap::new(),
             scratch: None,
             borrowed: Vec::new(),
+            former_cpus: CpuSet::default(),
             limited_disks: Vec::new(),
             is_reaper: true,
         }
@@ -280,19 +283,29 @@ impl Fence {
         self.work().map_or(Ok(true), |work| Ok(work.counter("cgroup.events", "frozen")? != 0))
     }
 
-    /// Resets the affinity of each thread that may run outside the job's CPUs, and returns whether there was one.
+    pub fn set_cpus(&mut self, cpus: CpuSet) -> Result<()> {
+        self.plan.cpus.replace(cpus).iter().for_each(|former| self.former_cpus.add(former));
+        self.pin(true).map(drop)
+    }
+
+    /// Resets the affinity of each thread that may run outside the job's CPUs, and returns whether the job had moved one.
     /// With `all`, sets every thread's affinity to all of the job's CPUs.
     pub fn pin(&self, all: bool) -> Result<bool> {
         let Some(cpus) = self.plan.watched_cpus() else { return Ok(false) };
         let mut moved = false;
         for thread in self.members(Scope::Job)?.into_iter().flat_map(processes::threads) {
+            let outside = || sys::affinity(thread).map(|affinity| affinity.without(cpus));
             let pin_one = || -> io::Result<bool> {
-                let astray = all || !sys::affinity(thread)?.is_subset(cpus);
-                if astray {
-                    sys::set_affinity(thread, Some(cpus)).map(|()| true)
-                } else {
-                    Ok(false)
+                // A launch starts with our affinity, and sets its own.
+                if !all && (outside()?.is_empty() || processes::is_launching(thread)) {
+                    return Ok(false);
                 }
+                // Read again: the launch may just have finished.
+                let outside = outside()?;
+                if all || !outside.is_empty() {
+                    sys::set_affinity(thread, Some(cpus))?;
+                }
+                Ok(!outside.is_subset(&self.former_cpus))
             };
             moved |= match pin_one() {
                 // Gone, or a setuid program, or a kernel worker that cannot be moved.

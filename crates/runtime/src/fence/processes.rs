@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -119,6 +120,16 @@ impl Status {
 
 pub fn stat(pid: Pid) -> Option<Stat> {
     procfs::process::Process::new(pid.as_raw()).and_then(|process| process.stat()).ok()
+}
+
+/// Whether a thread still has our program and our user, as a child has until it becomes the job's command.
+pub(super) fn is_launching(thread: Pid) -> bool {
+    let identity = |pid: Pid| {
+        let program = fs::metadata(format!("/proc/{pid}/exe")).ok()?;
+        let status = procfs::process::Process::new(pid.as_raw()).ok()?.status().ok()?;
+        Some((program.dev(), program.ino(), status.ruid))
+    };
+    identity(thread).is_some_and(|theirs| Some(theirs) == identity(Pid::this()))
 }
 
 /// Whether a peak RSS is too large to come from the launch. The peak survives `exec`, and how much of our program

@@ -77,8 +77,7 @@ pub fn take_request(job: &mut Job) -> anyhow::Result<()> {
                 .allocation
                 .iter_mut()
                 .for_each(|allocation| allocation.cpus = cpus.clone());
-            job.cx.fence.plan.cpus = Some(cpus);
-            return Ok(job.cx.fence.pin(true).map(drop)?);
+            return Ok(job.cx.fence.set_cpus(cpus)?);
         }
         Ok(SupervisorRequest::End { cause, reason, with_grace, notices }) => {
             controller::end_job(job, cause, reason, with_grace, notices)?;
